@@ -1,0 +1,122 @@
+//! Topic names and topic filters.
+
+use crate::{DecodeError, wire};
+
+/// The most levels in a topic name or filter. It bounds the work of matching one message.
+pub const MAX_LEVELS: usize = 128;
+
+/// Why a topic name or filter is not usable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TopicError {
+    #[error("it is empty")]
+    Empty,
+    #[error("it is longer than 65,535 bytes")]
+    TooLong,
+    #[error("it has more than {MAX_LEVELS} levels")]
+    TooDeep,
+    #[error("it holds U+0000")]
+    Nul,
+    #[error("+ and # may only appear in a filter")]
+    Wildcard,
+    #[error("+ must fill a whole level")]
+    MisplacedPlus,
+    #[error("# must fill the last level")]
+    MisplacedHash,
+    #[error("a shared subscription is $share/GROUP/FILTER, with no + or # in GROUP")]
+    BadShare,
+}
+
+/// Checks a name that a message may be published on.
+pub fn check_name(name: &str) -> Result<(), TopicError> {
+    check_size(name)?;
+    if name.contains(['+', '#']) { Err(TopicError::Wildcard) } else { Ok(()) }
+}
+
+/// Checks the topic field of a PUBLISH, which is empty when an alias stands for it.
+#[inline]
+pub(crate) fn check_field(field: &[u8]) -> Result<(), DecodeError> {
+    // Nearly every topic is short and made of ASCII above `+`, which one vectorised pass shows.
+    let plain = field.iter().fold(true, |plain, &byte| plain & (byte as i8 > b'+' as i8));
+    if plain && field.len() < MAX_LEVELS {
+        return Ok(());
+    }
+    check_name(wire::text(field)?).map_err(DecodeError::Topic)
+}
+
+fn check_size(text: &str) -> Result<(), TopicError> {
+    match text.len() {
+        0 => Err(TopicError::Empty),
+        65_536.. => Err(TopicError::TooLong),
+        _ if text.contains('\0') => Err(TopicError::Nul),
+        _ if text.bytes().filter(|&byte| byte == b'/').count() >= MAX_LEVELS => Err(TopicError::TooDeep),
+        _ => Ok(()),
+    }
+}
+
+/// The levels of a topic name or filter.
+#[inline]
+pub fn levels(topic: &[u8]) -> impl Iterator<Item = &[u8]> {
+    topic.split(|&byte| byte == b'/')
+}
+
+/// Whether the name belongs to the server. A filter that starts with a wildcard never matches it.
+#[inline]
+pub fn is_reserved(name: &[u8]) -> bool {
+    name.first() == Some(&b'$')
+}
+
+/// A valid topic filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter<'a> {
+    pattern: &'a str,
+    group: Option<&'a str>,
+}
+
+impl<'a> Filter<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, TopicError> {
+        let (group, pattern) = match text.strip_prefix("$share/") {
+            Some(_) if text.len() > u16::MAX.into() => return Err(TopicError::TooLong),
+            Some(rest) => match rest.split_once('/') {
+                Some((group, pattern)) if check_name(group).is_ok() => (Some(group), pattern),
+                _ => return Err(TopicError::BadShare),
+            },
+            None => (None, text),
+        };
+        check_size(pattern)?;
+        let mut levels = pattern.split('/').peekable();
+        while let Some(level) = levels.next() {
+            if level.contains('#') && (level != "#" || levels.peek().is_some()) {
+                return Err(TopicError::MisplacedHash);
+            }
+            if level.contains('+') && level != "+" {
+                return Err(TopicError::MisplacedPlus);
+            }
+        }
+        Ok(Self { pattern, group })
+    }
+
+    /// The part that is matched against topic names: the filter without any `$share/GROUP/`.
+    pub fn pattern(&self) -> &'a str {
+        self.pattern
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.group.is_some()
+    }
+
+    pub fn matches(&self, name: &[u8]) -> bool {
+        if is_reserved(name) && self.pattern.starts_with(['+', '#']) {
+            return false;
+        }
+        let mut names = levels(name);
+        for wanted in levels(self.pattern.as_bytes()) {
+            match (wanted, names.next()) {
+                (b"#", _) => return true,
+                (b"+", Some(_)) => {}
+                (wanted, Some(level)) if wanted == level => {}
+                _ => return false,
+            }
+        }
+        names.next().is_none()
+    }
+}
