@@ -1,0 +1,54 @@
+//! Why a connection ends.
+
+use weirmq_codec::{DecodeError, PacketType, ReasonCode};
+
+/// The text is what the client reads as the reason string, and the operator in the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    #[error("the client sent DISCONNECT {0}")]
+    Disconnected(ReasonCode),
+    #[error("the connection ended without DISCONNECT")]
+    ConnectionLost,
+    #[error("{0}")]
+    Transport(&'static str),
+    #[error(transparent)]
+    Decode(#[from] DecodeError),
+    #[error("protocol error: a connected client may not send {0}")]
+    Unexpected(PacketType),
+    #[error("protocol error: {0}")]
+    Protocol(&'static str),
+    #[error("topic alias {alias} is over the limit of {limit} (topic_alias_maximum)")]
+    AliasOutOfRange { alias: u16, limit: u16 },
+    #[error("protocol error: topic alias {0} has not been set on this connection")]
+    AliasUnknown(u16),
+    #[error("more than {0} publishes are unacknowledged (receive_maximum)")]
+    ReceiveMaximumExceeded(u16),
+    #[error("the answer would be over the client's Maximum Packet Size")]
+    AnswerTooLarge,
+    #[error("the client keeps sending without reading the answers")]
+    AnswersUnread,
+    #[error("nothing was received for 1.5 times the keep alive of {0} s")]
+    KeepAliveTimeout(u16),
+    #[error("another connection took over this client id")]
+    TakenOver,
+    #[error("the server is shutting down")]
+    ShuttingDown,
+}
+
+impl Cause {
+    /// The code of the DISCONNECT that an MQTT 5.0 client gets, unless it ended the connection itself.
+    pub fn reason_code(self) -> Option<ReasonCode> {
+        Some(match self {
+            Self::Disconnected(_) | Self::ConnectionLost | Self::Transport(_) => return None,
+            Self::Decode(error) => error.reason_code(),
+            Self::Unexpected(_) | Self::Protocol(_) | Self::AliasUnknown(_) => ReasonCode::PROTOCOL_ERROR,
+            Self::AliasOutOfRange { .. } => ReasonCode::TOPIC_ALIAS_INVALID,
+            Self::ReceiveMaximumExceeded(_) => ReasonCode::RECEIVE_MAXIMUM_EXCEEDED,
+            Self::AnswerTooLarge => ReasonCode::IMPLEMENTATION_SPECIFIC,
+            Self::AnswersUnread => ReasonCode::QUOTA_EXCEEDED,
+            Self::KeepAliveTimeout(_) => ReasonCode::KEEP_ALIVE_TIMEOUT,
+            Self::TakenOver => ReasonCode::SESSION_TAKEN_OVER,
+            Self::ShuttingDown => ReasonCode::SERVER_SHUTTING_DOWN,
+        })
+    }
+}

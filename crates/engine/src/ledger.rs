@@ -1,0 +1,73 @@
+//! What became of every copy of every message.
+
+/// Counts copies: one for each matching session or shared group, retained replays included.
+///
+/// Summed over a broker's shards at rest, `routed` is `delivered` plus `pending` plus the drops.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ledger {
+    pub routed: u64,
+    /// Acknowledged, or written for QoS 0.
+    pub delivered: u64,
+    /// Counted from the queues and windows themselves, when the ledger is read.
+    pub pending: u64,
+    dropped: [u64; DropReason::ALL.len()],
+}
+
+impl Ledger {
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.dropped[reason as usize]
+    }
+
+    pub fn is_balanced(&self) -> bool {
+        self.routed == self.delivered + self.pending + self.dropped.iter().sum::<u64>()
+    }
+
+    pub(crate) fn count_dropped(&mut self, reason: DropReason, copies: u64) {
+        self.dropped[reason as usize] += copies;
+    }
+}
+
+impl std::iter::Sum for Ledger {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            routed: sum.routed + part.routed,
+            delivered: sum.delivered + part.delivered,
+            pending: sum.pending + part.pending,
+            dropped: std::array::from_fn(|reason| sum.dropped[reason] + part.dropped[reason]),
+        })
+    }
+}
+
+/// Why a copy was not delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DropReason {
+    /// Its Message Expiry Interval passed while it waited.
+    Expired,
+    /// It was the oldest in a queue at `max_queued_messages`.
+    QueueFull,
+    /// QoS 0, and too many bytes were already waiting for the subscriber.
+    SlowConsumer,
+    /// QoS 0, and the subscriber was not connected.
+    Offline,
+    /// Over the subscriber's Maximum Packet Size.
+    TooLarge,
+    /// The subscriber published it and asked for No Local.
+    NoLocal,
+    /// The subscriber acknowledged it with an error code.
+    Refused,
+    /// The session or shared group ended first.
+    SessionEnded,
+}
+
+impl DropReason {
+    pub const ALL: [Self; 8] = [
+        Self::Expired,
+        Self::QueueFull,
+        Self::SlowConsumer,
+        Self::Offline,
+        Self::TooLarge,
+        Self::NoLocal,
+        Self::Refused,
+        Self::SessionEnded,
+    ];
+}

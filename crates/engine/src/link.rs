@@ -1,0 +1,253 @@
+//! A session's connection: what the client can take, and the bytes on their way in and out.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use weirmq_codec::{Ack, Packet, PacketType, Properties, Property, PublishHead, ReasonCode, Status, Version};
+
+use crate::aliases::{Aliases, Naming};
+use crate::context::{Context, Event};
+use crate::message::{Draft, Terms};
+use crate::{Cause, Dialect, Hello, LinkId, Output, Refusal, Time};
+
+/// From this size a message's bytes are shared between outputs. Below it, copying is cheaper.
+pub(crate) const SHARE_FROM_BYTES: usize = 8 << 10;
+/// This much output is written without waiting for the end of the round.
+const FLUSH_AT_BYTES: usize = 64 << 10;
+/// With this much unwritten, messages wait in the session, where they share memory and can expire.
+const CONGESTED_AT_BYTES: usize = 256 << 10;
+/// Answers that a client may leave unread, beyond what the socket holds: a million acknowledgements.
+const UNREAD_ANSWER_BYTES: usize = 4 << 20;
+
+/// The caller's name for a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token(pub u32);
+
+pub(crate) struct Link {
+    pub id: LinkId,
+    pub dialect: Dialect,
+    pub bridge: bool,
+    /// The client's Receive Maximum.
+    pub window: u16,
+    pub keep_alive: u16,
+    pub last_heard: Time,
+    pub intake: Intake,
+    /// Received and not yet acted on.
+    pub input: BytesMut,
+    /// Nothing will follow `input`.
+    pub input_ended: bool,
+    pub output: Output,
+    /// Listed in [`Context::dirty`].
+    pub is_dirty: bool,
+    /// Bytes of answers added to a congested output and not yet written.
+    unread_answers: u32,
+    outbound_alias_limit: u16,
+    aliases: Option<Box<Aliases>>,
+}
+
+/// What is happening to a connection's input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Intake {
+    /// Acted on as it arrives. At most part of a packet is stored.
+    Open,
+    /// Stored behind the shard's other work, with a letter to come back to it.
+    Queued,
+    /// Stored, from a PUBLISH that must wait. This many bytes have been searched for packets that
+    /// may pass it.
+    Paused(u32),
+}
+
+/// How a PUBLISH is sent, besides its terms.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sending {
+    pub packet_id: u16,
+    pub dup: bool,
+    /// A replay sends each topic once, so an alias would be wasted on it.
+    pub one_off: bool,
+}
+
+impl Link {
+    pub fn new(id: LinkId, hello: &Hello, cx: &Context) -> Self {
+        Self {
+            id,
+            dialect: hello.dialect,
+            bridge: hello.bridge,
+            window: hello.receive_maximum,
+            keep_alive: hello.keep_alive,
+            last_heard: cx.now,
+            intake: Intake::Open,
+            input: BytesMut::new(),
+            input_ended: false,
+            output: Output::default(),
+            is_dirty: false,
+            unread_answers: 0,
+            outbound_alias_limit: hello.topic_alias_maximum.min(cx.plan.topic_alias_maximum),
+            aliases: None,
+        }
+    }
+
+    /// When silence ends this connection.
+    pub fn silent_at(&self) -> Time {
+        match self.keep_alive {
+            0 => Time::NEVER,
+            seconds => self.last_heard + Duration::from_millis(u64::from(seconds) * 1500),
+        }
+    }
+
+    #[inline]
+    pub fn is_congested(&self) -> bool {
+        self.output.len() >= CONGESTED_AT_BYTES
+    }
+
+    pub fn handle_written(&mut self, count: usize) {
+        self.output.advance(count);
+        self.unread_answers = self.unread_answers.min(self.output.len() as u32);
+    }
+
+    pub fn resolve_alias(&mut self, alias: u16, topic: &[u8], limit: u16) -> Result<Rc<[u8]>, Cause> {
+        self.aliases.get_or_insert_default().resolve(alias, topic, limit)
+    }
+
+    /// Appends an answer to one of the client's packets.
+    #[inline]
+    pub fn answer(
+        &mut self,
+        cx: &mut Context,
+        write: impl FnOnce(Dialect, &mut Vec<u8>) -> bool,
+    ) -> Result<(), Cause> {
+        let before = self.output.len();
+        if !write(self.dialect, self.output.buffer()) {
+            return Err(Cause::AnswerTooLarge);
+        }
+        self.wrote(before, cx);
+        if before >= CONGESTED_AT_BYTES {
+            self.unread_answers += (self.output.len() - before) as u32;
+            if self.unread_answers as usize > UNREAD_ANSWER_BYTES {
+                return Err(Cause::AnswersUnread);
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends an acknowledgement. It is smaller than the CONNACK that the client has already taken.
+    #[inline]
+    pub fn acknowledge(
+        &mut self,
+        kind: PacketType,
+        packet_id: u16,
+        code: ReasonCode,
+        cx: &mut Context,
+    ) -> Result<(), Cause> {
+        self.answer(cx, |dialect, out| {
+            Ack { kind, packet_id, status: code.into() }.encode(dialect.version, out);
+            true
+        })
+    }
+
+    /// Appends an acknowledgement with an error code, which before MQTT 5.0 looks like success.
+    pub fn decline(
+        &mut self,
+        kind: PacketType,
+        packet_id: u16,
+        refusal: &Refusal,
+        cx: &mut Context,
+    ) -> Result<(), Cause> {
+        self.answer(cx, |dialect, out| {
+            dialect.explain(out, &refusal.reason, |properties| {
+                Packet::Ack(Ack { kind, packet_id, status: Status { code: refusal.code, properties } })
+            })
+        })
+    }
+
+    /// Appends a PUBLISH. Returns `false` if it is over the client's Maximum Packet Size.
+    #[inline]
+    pub fn publish(&mut self, draft: &Draft, terms: &Terms, sending: Sending, cx: &mut Context) -> bool {
+        if self.outbound_alias_limit > 0 && !sending.one_off {
+            let naming =
+                self.aliases.get_or_insert_default().choose(draft.view.topic, self.outbound_alias_limit);
+            // The three bytes of a new alias may be all that puts the packet over the limit.
+            if naming.is_some() && self.publish_named(draft, terms, sending, naming, cx) {
+                if let Some(Naming::New(alias)) = naming {
+                    self.aliases.get_or_insert_default().teach(alias, draft.view.topic);
+                }
+                return true;
+            }
+        }
+        self.publish_named(draft, terms, sending, None, cx)
+    }
+
+    #[inline(always)]
+    fn publish_named(
+        &mut self,
+        draft: &Draft,
+        terms: &Terms,
+        sending: Sending,
+        naming: Option<Naming>,
+        cx: &mut Context,
+    ) -> bool {
+        let (message, version) = (&draft.view, self.dialect.version);
+        let mut shared = Properties::NONE;
+        cx.own_properties.clear();
+        if version == Version::V5 {
+            shared = message.properties;
+            if message.envelope.expires != Time::NEVER {
+                let left = message.envelope.expires.until(cx.now).as_millis().div_ceil(1000);
+                cx.own_properties.push(Property::MessageExpiry, u32::try_from(left).unwrap_or(u32::MAX));
+            }
+            for &id in terms.ids.as_slice() {
+                cx.own_properties.push(Property::SubscriptionId, id);
+            }
+            if let Some(Naming::Known(alias) | Naming::New(alias)) = naming {
+                cx.own_properties.push(Property::TopicAlias, u32::from(alias));
+            }
+        }
+        let head = PublishHead {
+            version,
+            dup: sending.dup,
+            qos: terms.qos,
+            retain: terms.retain,
+            topic: if let Some(Naming::Known(_)) = naming { &[] } else { message.topic },
+            packet_id: sending.packet_id,
+            own_properties: cx.own_properties.properties(),
+            shared_properties_len: shared.as_bytes().len(),
+            payload_len: message.payload.len(),
+        };
+        let (size, before) = (head.packet_len(), self.output.len());
+        if size > self.dialect.max_packet_size as usize {
+            return false;
+        }
+        let (buffer, tail) = (self.output.buffer(), head.shared_properties_len + head.payload_len);
+        head.encode(buffer);
+        if tail >= SHARE_FROM_BYTES {
+            self.output.share(draft.owned().tail(tail));
+        } else {
+            if !shared.is_empty() {
+                buffer.extend_from_slice(shared.as_bytes());
+            }
+            buffer.extend_from_slice(message.payload);
+        }
+        cx.spend(size);
+        self.wrote(before, cx);
+        true
+    }
+
+    #[inline]
+    fn wrote(&mut self, before: usize, cx: &mut Context) {
+        if !self.is_dirty {
+            self.is_dirty = true;
+            cx.dirty.push_back(self.id);
+        }
+        if before < FLUSH_AT_BYTES && self.output.len() >= FLUSH_AT_BYTES {
+            cx.events.push_back(Event::Flush(self.id.token));
+        }
+    }
+
+    /// Tells the client why, where it can be told, and hands the connection back.
+    pub fn close(mut self, cause: Cause, cx: &mut Context) {
+        if let Some(code) = cause.reason_code() {
+            self.dialect.disconnect(self.output.buffer(), code, &cause.to_string());
+        }
+        cx.events.push_back(Event::Close { token: self.id.token, output: self.output, cause });
+    }
+}

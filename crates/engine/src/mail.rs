@@ -1,0 +1,258 @@
+//! How a broker's shards reach each other: letters, posted in batches.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::broker::{Address, QueueId};
+use crate::group::{GroupLetter, Job};
+use crate::link::SHARE_FROM_BYTES;
+use crate::message::{Draft, Envelope, Layout, Message};
+use crate::routes::{Matcher, Recipient};
+use crate::{Broker, LinkId};
+
+/// Publishers pause while another worker has this much of their work to catch up on.
+const PAUSE_AT_WEIGHT: usize = 4 << 20;
+/// A worker confirms its progress each time it has done this much.
+const RECEIPT_AT_WEIGHT: usize = PAUSE_AT_WEIGHT / 4;
+/// What one copy weighs, besides the message's bytes.
+const COPY_WEIGHT: usize = 32;
+
+/// A piece of work for a shard, from another or from itself. A shard does them in order.
+pub(crate) enum Letter {
+    Deliveries(Box<Batch>),
+    Receipt {
+        from: u8,
+        weight: usize,
+    },
+    ToGroup(Address, GroupLetter),
+    Job(Address, Job),
+    /// Carry on with the input that this connection has stored.
+    Consume(LinkId),
+    /// Carry on sending what waits for this session.
+    Pump(u32, QueueId),
+}
+
+/// Where letters wait for one shard.
+#[derive(Default)]
+pub(crate) struct Mailbox {
+    letters: Mutex<VecDeque<Letter>>,
+    /// Lets the owner look for mail without taking the lock.
+    flagged: AtomicBool,
+}
+
+/// One shard's end of the mail.
+pub(crate) struct Post {
+    worker: u8,
+    /// One for each worker. This shard's own holds the work that it has yet to do.
+    lanes: Box<[Lane]>,
+    unposted: bool,
+    /// Lanes with too much unconfirmed.
+    lagging: usize,
+    /// Batches that this shard has left for itself, which newer messages must not overtake.
+    own_batches: usize,
+}
+
+#[derive(Default)]
+struct Lane {
+    letters: VecDeque<Letter>,
+    /// Sent that way and not yet confirmed.
+    unconfirmed: usize,
+    /// Received from there, done, and not yet confirmed.
+    to_confirm: usize,
+}
+
+impl Post {
+    pub fn new(worker: u8, workers: usize) -> Self {
+        let lanes = (0..workers).map(|_| Lane::default()).collect();
+        Self { worker, lanes, unposted: false, lagging: 0, own_batches: 0 }
+    }
+
+    pub fn send(&mut self, worker: u8, letter: Letter) {
+        self.unposted |= worker != self.worker;
+        self.lanes[usize::from(worker)].letters.push_back(letter);
+    }
+
+    pub fn send_to_self(&mut self, letter: Letter) {
+        self.send(self.worker, letter);
+    }
+
+    pub fn send_to_group(&mut self, group: Address, letter: GroupLetter) {
+        self.send(group.worker, Letter::ToGroup(group, letter));
+    }
+
+    /// Adds the message to the batch for each worker with recipients, this one only if `to_self`.
+    pub fn send_copies(&mut self, draft: &Draft, matcher: &Matcher, to_self: bool) {
+        let mut workers = matcher.workers & !(u128::from(!to_self) << self.worker);
+        while workers != 0 {
+            let worker = workers.trailing_zeros() as u8;
+            workers &= workers - 1;
+            let last = self.lanes[usize::from(worker)].letters.back();
+            if !matches!(last, Some(Letter::Deliveries(batch)) if batch.from == self.worker) {
+                self.own_batches += usize::from(worker == self.worker);
+                self.send(
+                    worker,
+                    Letter::Deliveries(Box::new(Batch { from: self.worker, ..Batch::default() })),
+                );
+            }
+            let lane = &mut self.lanes[usize::from(worker)];
+            if let Some(Letter::Deliveries(batch)) = lane.letters.back_mut() {
+                let weight = batch.push(draft, matcher, worker);
+                if worker != self.worker {
+                    self.lagging -= usize::from(lane.is_lagging());
+                    lane.unconfirmed += weight;
+                    self.lagging += usize::from(lane.is_lagging());
+                }
+            }
+        }
+    }
+
+    /// Notes that a batch has been delivered in full.
+    pub fn finish(&mut self, batch: &Batch) {
+        if batch.from == self.worker {
+            self.own_batches -= 1;
+            return;
+        }
+        let lane = &mut self.lanes[usize::from(batch.from)];
+        lane.to_confirm += batch.weight;
+        if lane.to_confirm >= RECEIPT_AT_WEIGHT {
+            let weight = std::mem::take(&mut lane.to_confirm);
+            self.send(batch.from, Letter::Receipt { from: self.worker, weight });
+        }
+    }
+
+    pub fn handle_receipt(&mut self, from: u8, weight: usize) {
+        let lane = &mut self.lanes[usize::from(from)];
+        self.lagging -= usize::from(lane.is_lagging());
+        lane.unconfirmed -= weight;
+        self.lagging += usize::from(lane.is_lagging());
+    }
+
+    /// Whether publishers must wait for another worker.
+    #[inline]
+    pub fn is_congested(&self) -> bool {
+        self.lagging > 0
+    }
+
+    #[inline]
+    pub fn has_own_batches(&self) -> bool {
+        self.own_batches > 0
+    }
+
+    /// The letters that this shard has yet to act on.
+    #[inline]
+    pub fn inbox(&mut self) -> &mut VecDeque<Letter> {
+        &mut self.lanes[usize::from(self.worker)].letters
+    }
+
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.lanes[usize::from(self.worker)].letters.is_empty()
+    }
+
+    /// Moves what other shards have posted into the inbox.
+    #[inline]
+    pub fn collect(&mut self, broker: &Broker) {
+        let mailbox = &broker.mailboxes[usize::from(self.worker)];
+        if mailbox.flagged.load(Ordering::Acquire) {
+            let mut letters = mailbox.letters.lock();
+            mailbox.flagged.store(false, Ordering::Relaxed);
+            self.inbox().append(&mut letters);
+        }
+    }
+
+    /// Hands the letters for other shards over to them.
+    #[inline]
+    pub fn dispatch(&mut self, broker: &Broker) {
+        if !std::mem::take(&mut self.unposted) {
+            return;
+        }
+        for (worker, (lane, mailbox)) in self.lanes.iter_mut().zip(&broker.mailboxes).enumerate() {
+            if worker != usize::from(self.worker) && !lane.letters.is_empty() {
+                let mut letters = mailbox.letters.lock();
+                letters.append(&mut lane.letters);
+                let was_flagged = mailbox.flagged.swap(true, Ordering::Release);
+                drop(letters);
+                if !was_flagged {
+                    broker.host.wake(worker, broker.id());
+                }
+            }
+        }
+    }
+}
+
+impl Lane {
+    fn is_lagging(&self) -> bool {
+        self.unconfirmed >= PAUSE_AT_WEIGHT
+    }
+}
+
+/// Messages with their recipients on one worker, packed so that none needs an allocation.
+#[derive(Default)]
+pub(crate) struct Batch {
+    from: u8,
+    bodies: Vec<u8>,
+    parcels: Vec<Parcel>,
+    recipients: Vec<Recipient>,
+    /// The match that the last parcel's recipients came from.
+    last_match: u64,
+    weight: usize,
+    /// How far delivery has got: whole parcels, and recipients of the next.
+    done: (usize, usize),
+}
+
+struct Parcel {
+    body: Body,
+    recipients: Range<usize>,
+}
+
+enum Body {
+    Packed(Envelope, Layout, Range<usize>),
+    Shared(Message),
+}
+
+impl Batch {
+    /// Adds a message for its recipients on `worker`, and returns its weight.
+    fn push(&mut self, draft: &Draft, matcher: &Matcher, worker: u8) -> usize {
+        let recipients = match self.parcels.last() {
+            Some(last) if self.last_match == matcher.serial => last.recipients.clone(),
+            _ => {
+                let start = self.recipients.len();
+                self.recipients.extend(matcher.recipients.iter().filter(|r| r.to.worker == worker).cloned());
+                start..self.recipients.len()
+            }
+        };
+        self.last_match = matcher.serial;
+        let (start, size) = (self.bodies.len(), draft.view.size());
+        let body = match size < SHARE_FROM_BYTES {
+            true => Body::Packed(draft.view.envelope, draft.view.pack(&mut self.bodies), start..start + size),
+            false => Body::Shared(draft.owned().clone()),
+        };
+        let weight = size + recipients.len() * COPY_WEIGHT;
+        self.parcels.push(Parcel { body, recipients });
+        self.weight += weight;
+        weight
+    }
+
+    /// Passes copies to `deliver` until it returns `false`, and says whether none is left.
+    pub fn deliver(&mut self, mut deliver: impl FnMut(&Draft, &Recipient) -> bool) -> bool {
+        while let Some(parcel) = self.parcels.get(self.done.0) {
+            let draft = match &parcel.body {
+                Body::Packed(envelope, layout, at) => {
+                    Draft::new(layout.unpack(*envelope, &self.bodies[at.clone()]))
+                }
+                Body::Shared(message) => Draft::of(message),
+            };
+            for recipient in &self.recipients[parcel.recipients.clone()][self.done.1..] {
+                self.done.1 += 1;
+                if !deliver(&draft, recipient) {
+                    return false;
+                }
+            }
+            self.done = (self.done.0 + 1, 0);
+        }
+        true
+    }
+}

@@ -1,0 +1,175 @@
+//! Application messages: borrowed while they pass straight through, owned once they have to wait.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use weirmq_codec::{Properties, QoS};
+
+use crate::Time;
+
+/// What is known of a message besides its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub qos: QoS,
+    pub retain: bool,
+    /// The last moment at which its delivery may start.
+    pub expires: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MessageRef<'a> {
+    pub envelope: Envelope,
+    pub topic: &'a [u8],
+    /// Those that are forwarded unchanged, so neither the expiry nor a topic alias.
+    pub properties: Properties<'a>,
+    pub payload: &'a [u8],
+}
+
+impl MessageRef<'_> {
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.topic.len() + self.properties.as_bytes().len() + self.payload.len()
+    }
+
+    /// Appends topic, properties and payload to `body`, and says how to find them there.
+    #[inline]
+    pub(crate) fn pack(&self, body: &mut Vec<u8>) -> Layout {
+        body.extend_from_slice(self.topic);
+        body.extend_from_slice(self.properties.as_bytes());
+        body.extend_from_slice(self.payload);
+        let topic_end = self.topic.len() as u32;
+        Layout { topic_end, properties_end: topic_end + self.properties.as_bytes().len() as u32 }
+    }
+
+    pub fn to_message(self) -> Message {
+        let mut body = Vec::with_capacity(self.size());
+        let layout = self.pack(&mut body);
+        Message { envelope: self.envelope, layout, body: body.into() }
+    }
+}
+
+/// Where the parts of a packed message end.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    topic_end: u32,
+    properties_end: u32,
+}
+
+impl Layout {
+    #[inline]
+    pub fn unpack(self, envelope: Envelope, body: &[u8]) -> MessageRef<'_> {
+        let (head, payload) = body.split_at(self.properties_end as usize);
+        let (topic, properties) = head.split_at(self.topic_end as usize);
+        MessageRef { envelope, topic, properties: Properties::from_checked(properties), payload }
+    }
+}
+
+/// An owned message. Clones share one body.
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub envelope: Envelope,
+    layout: Layout,
+    body: Bytes,
+}
+
+impl Message {
+    #[inline]
+    pub fn view(&self) -> MessageRef<'_> {
+        self.layout.unpack(self.envelope, &self.body)
+    }
+
+    pub fn size(&self) -> usize {
+        self.body.len()
+    }
+
+    /// The last `length` bytes of the body, without copying them.
+    pub(crate) fn tail(&self, length: usize) -> Bytes {
+        self.body.slice(self.body.len() - length..)
+    }
+}
+
+/// A message on its way to recipients. It is copied at most once, when the first of them keeps it.
+pub(crate) struct Draft<'a> {
+    pub view: MessageRef<'a>,
+    original: Option<&'a Message>,
+    copy: OnceCell<Message>,
+}
+
+impl<'a> Draft<'a> {
+    #[inline]
+    pub fn new(view: MessageRef<'a>) -> Self {
+        Self { view, original: None, copy: OnceCell::new() }
+    }
+
+    #[inline]
+    pub fn of(message: &'a Message) -> Self {
+        Self { original: Some(message), ..Self::new(message.view()) }
+    }
+
+    pub fn owned(&self) -> &Message {
+        self.original.unwrap_or_else(|| self.copy.get_or_init(|| self.view.to_message()))
+    }
+}
+
+/// How one recipient gets a message.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    pub qos: QoS,
+    pub retain: bool,
+    pub ids: SubscriptionIds,
+}
+
+impl Terms {
+    /// Takes these as the most that a subscription grants, and lowers them to what was published.
+    #[inline]
+    pub(crate) fn for_message(&self, envelope: &Envelope) -> Self {
+        Self {
+            qos: self.qos.min(envelope.qos),
+            retain: self.retain && envelope.retain,
+            ids: self.ids.clone(),
+        }
+    }
+}
+
+/// The identifiers of the subscriptions that a message matched.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum SubscriptionIds {
+    #[default]
+    None,
+    One(u32),
+    Many(Arc<Vec<u32>>),
+}
+
+impl SubscriptionIds {
+    #[inline]
+    pub fn as_slice(&self) -> &[u32] {
+        match self {
+            Self::None => &[],
+            Self::One(id) => std::slice::from_ref(id),
+            Self::Many(ids) => ids,
+        }
+    }
+
+    pub fn push(&mut self, id: u32) {
+        match self {
+            Self::None => *self = Self::One(id),
+            Self::One(first) => *self = Self::Many(Arc::new(vec![*first, id])),
+            Self::Many(ids) => Arc::make_mut(ids).push(id),
+        }
+    }
+}
+
+/// One copy of a message, waiting for its recipient.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    pub message: Message,
+    pub terms: Terms,
+}
+
+impl Delivery {
+    /// The memory that it holds, roughly.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.message.size()
+    }
+}

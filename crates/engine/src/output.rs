@@ -1,0 +1,140 @@
+//! Bytes waiting to be written to one connection.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::mem::take;
+
+use bytes::{Buf, Bytes};
+
+/// The capacity of the spare buffers that one thread keeps: enough for a round of wide fan-out.
+const POOL_BYTES: usize = 24 << 20;
+
+/// Small packets are copied into one buffer; large payloads are shared with other connections.
+///
+/// An empty output owns no memory: it borrows its buffer from the thread's pool.
+#[derive(Debug, Default)]
+pub struct Output {
+    /// These come before `buffer`.
+    sealed: VecDeque<Bytes>,
+    sealed_bytes: usize,
+    buffer: Vec<u8>,
+}
+
+impl Output {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.sealed_bytes + self.buffer.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The waiting bytes, in order. They end on a packet boundary.
+    pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
+        self.sealed.iter().map(|chunk| &chunk[..]).chain([&self.buffer[..]]).filter(|slice| !slice.is_empty())
+    }
+
+    /// Forgets the first `count` bytes, which have been written.
+    pub fn advance(&mut self, mut count: usize) {
+        while let Some(chunk) = self.sealed.front_mut() {
+            let taken = count.min(chunk.len());
+            chunk.advance(taken);
+            self.sealed_bytes -= taken;
+            count -= taken;
+            if !chunk.is_empty() {
+                return;
+            }
+            self.sealed.pop_front();
+        }
+        if count == self.buffer.len() {
+            self.sealed = VecDeque::new();
+            POOL.with_borrow_mut(|pool| pool.give(take(&mut self.buffer)));
+        } else if count > 0 {
+            self.seal_from(count);
+        }
+    }
+
+    /// The buffer to append packets to.
+    #[inline]
+    pub(crate) fn buffer(&mut self) -> &mut Vec<u8> {
+        if self.buffer.capacity() == 0 {
+            self.buffer = POOL.with_borrow_mut(Pool::lend);
+        }
+        &mut self.buffer
+    }
+
+    /// Appends bytes without copying them.
+    pub(crate) fn share(&mut self, bytes: Bytes) {
+        self.seal_from(0);
+        self.sealed_bytes += bytes.len();
+        self.sealed.push_back(bytes);
+    }
+
+    fn seal_from(&mut self, start: usize) {
+        self.sealed_bytes += self.buffer.len() - start;
+        self.sealed.push_back(Bytes::copy_from_slice(&self.buffer[start..]));
+        self.buffer.clear();
+    }
+}
+
+impl From<Vec<u8>> for Output {
+    fn from(buffer: Vec<u8>) -> Self {
+        Self { buffer, ..Self::default() }
+    }
+}
+
+thread_local! {
+    static POOL: RefCell<Pool> = const { RefCell::new(Pool { spare: Vec::new(), capacity: 0 }) };
+}
+
+struct Pool {
+    spare: Vec<Vec<u8>>,
+    capacity: usize,
+}
+
+impl Pool {
+    fn lend(&mut self) -> Vec<u8> {
+        let Some(buffer) = self.spare.pop() else { return Vec::with_capacity(256) };
+        self.capacity -= buffer.capacity();
+        buffer
+    }
+
+    fn give(&mut self, mut buffer: Vec<u8>) {
+        if buffer.capacity() > 0 && self.capacity + buffer.capacity() <= POOL_BYTES {
+            buffer.clear();
+            self.capacity += buffer.capacity();
+            self.spare.push(buffer);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_leave_in_order_however_they_are_added_and_taken() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut output, mut expected) = (Output::default(), Vec::new());
+        for _ in 0..5000 {
+            let bytes: Vec<u8> = (0..random.usize(1..9)).map(|_| random.u8(..)).collect();
+            match random.u8(..3) {
+                0 => output.buffer().extend(&bytes),
+                1 => output.share(bytes.clone().into()),
+                _ => {
+                    let count = random.usize(..=expected.len());
+                    output.advance(count);
+                    expected.drain(..count);
+                    continue;
+                }
+            }
+            expected.extend(bytes);
+            assert_eq!(output.slices().collect::<Vec<_>>().concat(), expected);
+            assert_eq!(output.len(), expected.len());
+        }
+        output.advance(expected.len());
+        assert_eq!((output.buffer.capacity(), output.sealed.capacity()), (0, 0));
+    }
+}

@@ -1,0 +1,179 @@
+//! A broker's subscriptions, as publishers on every worker see them.
+
+use hashbrown::HashMap;
+use weirmq_codec::{QoS, SubscriptionOptions};
+
+use crate::broker::{Address, QueueId};
+use crate::message::{SubscriptionIds, Terms};
+use crate::trie::{Handle, Trie};
+
+#[derive(Default)]
+pub(crate) struct Routes {
+    trie: Trie<Route>,
+    /// By the whole filter, `$share/GROUP/` included.
+    groups: HashMap<Box<str>, GroupEntry>,
+    /// Goes up with each change, which tells a [`Matcher`] that its answer is out of date.
+    generation: u64,
+}
+
+/// One subscription of a session, or one shared group.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub to: Address,
+    pub grant: Grant,
+}
+
+/// What a subscription asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub options: SubscriptionOptions,
+    /// The subscription identifier, or 0.
+    pub id: u32,
+}
+
+impl Grant {
+    /// A group takes each message as published. Its members' own grants apply when they get it.
+    const GROUP: Self = Self {
+        options: SubscriptionOptions {
+            qos: QoS::ExactlyOnce,
+            no_local: false,
+            retain_as_published: true,
+            retain_handling: weirmq_codec::RetainHandling::Never,
+        },
+        id: 0,
+    };
+
+    /// The most that this subscription gets of any message.
+    #[inline]
+    pub(crate) fn terms(self) -> Terms {
+        let ids = if self.id == 0 { SubscriptionIds::None } else { SubscriptionIds::One(self.id) };
+        Terms { qos: self.options.qos, retain: self.options.retain_as_published, ids }
+    }
+}
+
+struct GroupEntry {
+    address: Address,
+    handle: Handle,
+    /// Sessions that subscribe, connected or not.
+    members: u32,
+}
+
+impl Routes {
+    pub fn len(&self) -> usize {
+        self.trie.len()
+    }
+
+    pub fn add(&mut self, pattern: &str, route: Route) -> Handle {
+        self.generation += 1;
+        self.trie.insert(pattern, route)
+    }
+
+    pub fn change(&mut self, handle: Handle) -> &mut Route {
+        self.generation += 1;
+        self.trie.get_mut(handle)
+    }
+
+    pub fn remove(&mut self, handle: Handle) {
+        self.generation += 1;
+        self.trie.remove(handle);
+    }
+
+    /// Adds a member to the group of this filter. `found` makes the group for its first member.
+    pub fn join(&mut self, filter: &str, pattern: &str, found: impl FnOnce() -> Address) -> Address {
+        if let Some(group) = self.groups.get_mut(filter) {
+            group.members += 1;
+            return group.address;
+        }
+        let address = found();
+        let handle = self.add(pattern, Route { to: address, grant: Grant::GROUP });
+        self.groups.insert(filter.into(), GroupEntry { address, handle, members: 1 });
+        address
+    }
+
+    /// Takes a member from a group, and says whether it was the last.
+    pub fn leave(&mut self, filter: &str) -> bool {
+        let group = self.groups.get_mut(filter).expect("a group is listed while it has a member");
+        group.members -= 1;
+        let (handle, was_last) = (group.handle, group.members == 0);
+        if was_last {
+            self.groups.remove(filter);
+            self.remove(handle);
+        }
+        was_last
+    }
+}
+
+/// A session or group that gets one copy of a message.
+#[derive(Clone)]
+pub(crate) struct Recipient {
+    pub to: Address,
+    /// The most that its matching subscriptions grant between them.
+    pub terms: Terms,
+}
+
+/// Works out who gets a message, and remembers the answer for a run of messages on one topic.
+#[derive(Default)]
+pub(crate) struct Matcher {
+    pub recipients: Vec<Recipient>,
+    /// A bit for each worker with a recipient.
+    pub workers: u128,
+    /// The publisher's session matches, but only through subscriptions with No Local.
+    pub hidden_by_no_local: bool,
+    /// Differs between any two answers.
+    pub serial: u64,
+    topic: Vec<u8>,
+    asked: Option<(u64, QueueId)>,
+    frontier: Vec<u32>,
+}
+
+impl Matcher {
+    /// Brings the answer up to date, and says whether that took a search.
+    #[inline]
+    pub fn resolve(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId) -> bool {
+        let question = Some((routes.generation, publisher));
+        let is_new = self.asked != question || self.topic != topic;
+        if is_new {
+            self.asked = question;
+            self.search(routes, topic, publisher);
+        }
+        is_new
+    }
+
+    fn search(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId) {
+        self.serial += 1;
+        self.topic.clear();
+        self.topic.extend_from_slice(topic);
+        self.recipients.clear();
+        self.workers = 0;
+        let (mut filters, mut hidden) = (0, false);
+        routes.trie.search(topic, &mut self.frontier, |found| {
+            filters += 1;
+            for (_, Route { to, grant }) in found {
+                if grant.options.no_local && to.id == publisher {
+                    hidden = true;
+                } else {
+                    self.workers |= 1 << to.worker;
+                    self.recipients.push(Recipient { to: *to, terms: grant.terms() });
+                }
+            }
+        });
+        if filters > 1 {
+            self.merge_overlaps();
+        }
+        self.hidden_by_no_local = hidden && self.recipients.iter().all(|other| other.to.id != publisher);
+    }
+
+    /// One copy for each session: the highest QoS, every identifier, and RETAIN if any asks.
+    fn merge_overlaps(&mut self) {
+        self.recipients.sort_by_key(|recipient| recipient.to.id);
+        self.recipients.dedup_by(|extra, kept| {
+            let same = extra.to.id == kept.to.id;
+            if same {
+                kept.terms.qos = kept.terms.qos.max(extra.terms.qos);
+                kept.terms.retain |= extra.terms.retain;
+                extra.terms.ids.as_slice().iter().for_each(|&id| kept.terms.ids.push(id));
+            }
+            same
+        });
+    }
+}

@@ -1,0 +1,178 @@
+//! One client's state. The files here are its parts; the shard decides when it begins and ends.
+
+mod jobs;
+mod outbound;
+mod replay;
+mod waiting;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+
+use self::jobs::Memberships;
+use self::replay::ReplayKey;
+use self::waiting::Waiting;
+use crate::broker::Address;
+use crate::context::Context;
+use crate::hello::Will;
+use crate::link::Link;
+use crate::routes::Grant;
+use crate::time::{Alarm, Owner};
+use crate::trie::Handle;
+use crate::window::{Received, Stage, Window};
+use crate::{DropReason, Time};
+
+/// How often a connected session gives back the memory that a burst made it take.
+const TIDY_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(crate) struct Session {
+    pub address: Address,
+    pub client_id: Arc<str>,
+    /// Seconds that it outlives its connection; `u32::MAX` is for ever.
+    pub expiry: u32,
+    pub link: Option<Link>,
+    /// When its last connection ended.
+    pub left_at: Time,
+    pub will: Option<Box<Will>>,
+    /// By filter.
+    pub subscriptions: IndexMap<Box<str>, Subscription, RandomState>,
+    pub received: Received,
+    window: Window,
+    /// Absent when nothing waits, which is what lets a message go straight out.
+    waiting: Option<Box<Waiting>>,
+    memberships: Option<Box<Memberships>>,
+    /// A letter to carry on sending is on its way.
+    will_pump: bool,
+    alarm: Alarm,
+}
+
+pub(crate) struct Subscription {
+    pub grant: Grant,
+    pub source: Source,
+    /// Its latest replay of retained messages, which may have finished.
+    replay: Option<ReplayKey>,
+}
+
+/// Where a subscription's messages come from.
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Route(Handle),
+    Group(Address),
+}
+
+impl Subscription {
+    pub fn new(grant: Grant, source: Source) -> Self {
+        Self { grant, source, replay: None }
+    }
+}
+
+impl Session {
+    pub fn new(address: Address, client_id: Arc<str>, now: Time) -> Self {
+        Self {
+            address,
+            client_id,
+            expiry: 0,
+            link: None,
+            left_at: now,
+            will: None,
+            subscriptions: IndexMap::default(),
+            received: Received::default(),
+            window: Window::default(),
+            waiting: None,
+            memberships: None,
+            will_pump: false,
+            alarm: Alarm::OFF,
+        }
+    }
+
+    /// Whether it outlives its connection.
+    #[inline]
+    pub fn is_lasting(&self) -> bool {
+        self.expiry > 0
+    }
+
+    /// The connection, in code that only runs for a connected client.
+    #[inline]
+    pub fn link(&mut self) -> &mut Link {
+        self.link.as_mut().expect("only a connected client's packets are handled")
+    }
+
+    /// Copies that it holds, in flight or waiting.
+    pub fn pending(&self) -> u64 {
+        self.window.len() as u64 + self.waiting.as_ref().map_or(0, |waiting| waiting.len())
+    }
+
+    /// Takes up a connection that has been sent its CONNACK, and starts sending on it.
+    pub fn connect(&mut self, link: Link, cx: &mut Context) {
+        self.link = Some(link);
+        self.start_resending(cx);
+        self.offer_to_groups(cx);
+        self.pump(cx);
+        self.set_alarm(cx);
+    }
+
+    /// Gives up the connection, and whatever cannot wait for the next one.
+    pub fn disconnect(&mut self, cx: &mut Context) -> Option<Link> {
+        let link = self.link.take()?;
+        self.left_at = cx.now;
+        self.withdraw_from_groups(cx);
+        self.window.handle_disconnect();
+        if let Some(waiting) = &mut self.waiting {
+            waiting.handle_offline(cx);
+        }
+        self.tidy();
+        Some(link)
+    }
+
+    /// Accounts for all that a disconnected session still holds.
+    pub fn end(&mut self, cx: &mut Context) {
+        // A client that has sent PUBREC has the message, whether or not the exchange is finished.
+        let received =
+            self.window.in_order().iter().filter(|(_, stage)| *stage == Stage::Released).count() as u64;
+        cx.ledger.delivered += received;
+        cx.ledger.count_dropped(DropReason::SessionEnded, self.pending() - received);
+        cx.timers.cancel(&mut self.alarm, Owner::Session(self.address.slot));
+    }
+
+    /// When a disconnected session ends.
+    pub fn ends_at(&self) -> Time {
+        if self.expiry == u32::MAX { Time::NEVER } else { self.left_at.plus_seconds(self.expiry) }
+    }
+
+    /// When a disconnected session's will is published, unless the session ends first.
+    pub fn will_at(&self) -> Time {
+        self.will.as_ref().map_or(Time::NEVER, |will| self.left_at.plus_seconds(will.delay))
+    }
+
+    /// Does the housekeeping that is due, and leaves the alarm off.
+    pub fn handle_alarm(&mut self, cx: &mut Context) {
+        cx.timers.cancel(&mut self.alarm, Owner::Session(self.address.slot));
+        if let Some(waiting) = &mut self.waiting {
+            waiting.queue.sweep(cx);
+        }
+        self.recall_stuck_jobs(cx);
+        self.tidy();
+    }
+
+    /// Sets the alarm for the soonest of the session's deadlines.
+    pub fn set_alarm(&mut self, cx: &mut Context) {
+        let own = match &self.link {
+            Some(link) => link.silent_at().min(cx.now + TIDY_INTERVAL),
+            None => self.ends_at().min(self.will_at()),
+        };
+        let waiting = self.waiting.as_ref().map_or(Time::NEVER, |waiting| waiting.deadline());
+        self.ring_by(own.min(waiting), cx);
+    }
+
+    fn ring_by(&mut self, deadline: Time, cx: &mut Context) {
+        cx.timers.ring_by(&mut self.alarm, Owner::Session(self.address.slot), deadline);
+    }
+
+    fn tidy(&mut self) {
+        self.waiting.take_if(|waiting| waiting.is_empty());
+        self.window.shrink();
+        self.received.shrink_to_fit();
+    }
+}

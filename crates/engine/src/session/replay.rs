@@ -1,0 +1,122 @@
+//! Sending a new subscription its retained messages, at the subscriber's pace.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+
+use weirmq_codec::topic::Filter;
+
+use super::Session;
+use super::waiting::Next;
+use crate::DropReason;
+use crate::context::Context;
+use crate::credit::ByQoS;
+use crate::message::{Delivery, Terms};
+use crate::retained::{Cursor, Step};
+use crate::routes::Grant;
+
+/// Looking up one retained topic costs about as much as moving this many bytes.
+const STEP_BYTES: usize = 512;
+
+/// A session's unfinished replays, oldest first. Those at QoS 0 can pass a full window.
+#[derive(Default)]
+pub(super) struct Replays {
+    running: ByQoS<BTreeMap<ReplayKey, Replay>>,
+    /// Live messages lost so far. After a loss, a replay no longer relies on them.
+    losses: u64,
+}
+
+/// Differs between any two replays of a shard.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ReplayKey(NonZeroU64);
+
+struct Replay {
+    filter: Box<str>,
+    grant: Grant,
+    cursor: Cursor,
+    /// The queue position at which it was asked for. Earlier messages go first.
+    position: u64,
+    /// Messages retained after this version reach the subscription live, so they are left out.
+    version: u64,
+    losses: u64,
+}
+
+impl Session {
+    /// Starts sending the retained messages of a subscription from the first. `version` is that of
+    /// the retained messages at the moment when the subscription became visible.
+    pub fn start_replay(&mut self, filter: &str, version: u64, cx: &mut Context) {
+        self.stop_replay(filter);
+        let Some(subscription) = self.subscriptions.get_mut(filter) else { return };
+        let (waiting, grant) = (self.waiting.get_or_insert_default(), subscription.grant);
+        let key = ReplayKey(NonZeroU64::MIN.saturating_add(cx.replays_started));
+        cx.replays_started += 1;
+        let (position, losses) = (waiting.queue.end(), waiting.replays.losses);
+        let replay =
+            Replay { filter: filter.into(), grant, cursor: Cursor::default(), position, version, losses };
+        waiting.replays.running[grant.options.qos].insert(key, replay);
+        subscription.replay = Some(key);
+    }
+
+    pub fn stop_replay(&mut self, filter: &str) {
+        self.take_replay(filter);
+    }
+
+    /// Lets a running replay carry on under the subscription's new options.
+    pub fn update_replay(&mut self, filter: &str, grant: Grant) {
+        if let Some((key, replay)) = self.take_replay(filter) {
+            let running = &mut self.waiting.get_or_insert_default().replays.running;
+            running[grant.options.qos].insert(key, Replay { grant, ..replay });
+        }
+    }
+
+    fn take_replay(&mut self, filter: &str) -> Option<(ReplayKey, Replay)> {
+        let key = self.subscriptions.get(filter)?.replay?;
+        self.waiting.as_mut()?.replays.running.0.iter_mut().find_map(|running| running.remove_entry(&key))
+    }
+}
+
+impl Replays {
+    pub fn is_empty(&self) -> bool {
+        self.running.0.iter().all(BTreeMap::is_empty)
+    }
+
+    /// Notes that a live message did not, or may not, reach the session.
+    pub fn note_loss(&mut self) {
+        self.losses += 1;
+    }
+
+    /// Moves the first replay that is due on by one topic. `front` is the position of the queue's
+    /// first message, or `None` if the window is full.
+    pub fn next(&mut self, front: Option<u64>, client_id: &str, cx: &mut Context) -> Option<Next> {
+        let [plain, reliable] = &mut self.running.0;
+        let candidates = [plain.first_entry(), reliable.first_entry().filter(|_| front.is_some())];
+        let mut entry = candidates.into_iter().flatten().min_by_key(|entry| *entry.key())?;
+        let replay = entry.get_mut();
+        if front.is_some_and(|front| front < replay.position) {
+            return None;
+        }
+        cx.spend(STEP_BYTES);
+        let filter = Filter::parse(&replay.filter).expect("it was parsed when subscribing");
+        // Each value is read as it is sent, so an older one never follows a newer.
+        let retained = cx.broker.retained.read();
+        let found = match retained.step(filter, &mut replay.cursor) {
+            Step::Match(found) => found,
+            Step::Miss => return Some(Next::Again),
+            Step::End => {
+                entry.remove();
+                return Some(Next::Again);
+            }
+        };
+        replay.cursor.pass(found.message.view().topic);
+        let arrives_live = found.version > replay.version && replay.losses == self.losses;
+        if arrives_live || found.message.envelope.expires < cx.now {
+            return Some(Next::Again);
+        }
+        cx.ledger.routed += 1;
+        if replay.grant.options.no_local && *found.publisher == *client_id {
+            cx.ledger.count_dropped(DropReason::NoLocal, 1);
+            return Some(Next::Again);
+        }
+        let terms = Terms { retain: true, ..replay.grant.terms().for_message(&found.message.envelope) };
+        Some(Next::Retained(Delivery { message: found.message.clone(), terms }))
+    }
+}

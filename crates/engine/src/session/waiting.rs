@@ -1,0 +1,69 @@
+//! All that waits to be sent to one client, and what goes next.
+
+use std::collections::VecDeque;
+
+use super::replay::Replays;
+use crate::Time;
+use crate::context::Context;
+use crate::group::JobTag;
+use crate::message::Delivery;
+use crate::queue::Queue;
+
+#[derive(Default)]
+pub(super) struct Waiting {
+    /// Packet ids of messages that were in flight when the last connection ended.
+    pub resends: VecDeque<u16>,
+    /// Jobs from shared groups. They take the next free place, as other members could be doing them.
+    pub jobs: VecDeque<(JobTag, Delivery)>,
+    /// When the jobs go back to their groups, unless one is sent first.
+    pub recall_at: Option<Time>,
+    pub replays: Replays,
+    pub queue: Queue,
+}
+
+pub(super) enum Next {
+    Resend(u16),
+    Job(JobTag, Delivery),
+    Queued(Delivery),
+    Retained(Delivery),
+    /// Some work was done that gave nothing to send. Ask again.
+    Again,
+}
+
+impl Waiting {
+    /// Copies that wait. Resends are counted in the window, and a replay's copies as it makes them.
+    pub fn len(&self) -> u64 {
+        self.queue.len() + self.jobs.len() as u64
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0 && self.resends.is_empty() && self.replays.is_empty()
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.queue.sweep_at().min(self.recall_at.unwrap_or(Time::NEVER))
+    }
+
+    /// Takes what is to be sent next. Without `room` in the window, that can only be QoS 0.
+    pub fn next(&mut self, room: bool, client_id: &str, cx: &mut Context) -> Option<Next> {
+        if let Some(packet_id) = self.resends.pop_front_if(|_| room) {
+            return Some(Next::Resend(packet_id));
+        }
+        if let Some((tag, job)) = self.jobs.pop_front_if(|(_, job)| room || !job.terms.qos.is_acknowledged())
+        {
+            self.recall_at = None;
+            return Some(Next::Job(tag, job));
+        }
+        if let Some(next) = self.replays.next(room.then(|| self.queue.front()), client_id, cx) {
+            return Some(next);
+        }
+        let plain = self.queue.pop_plain(!room);
+        plain.or_else(|| room.then(|| self.queue.pop_reliable()).flatten()).map(Next::Queued)
+    }
+
+    pub fn handle_offline(&mut self, cx: &mut Context) {
+        self.resends = VecDeque::new();
+        self.queue.handle_offline(cx);
+        self.replays.note_loss();
+    }
+}

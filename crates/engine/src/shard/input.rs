@@ -1,0 +1,239 @@
+//! From a connection's bytes to its packets, and what happens to them when they have to wait.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use bytes::{Buf, BytesMut};
+use weirmq_codec::{Ack, Frame, Packet, PacketType, Publish};
+
+use super::{Flow, LinkId, Shard};
+use crate::context::Event;
+use crate::link::Intake;
+use crate::mail::Letter;
+use crate::{Cause, Time};
+
+/// How far past a waiting PUBLISH to read, in search of acknowledgements and pings.
+const READ_AHEAD_BYTES: usize = 64 << 10;
+
+/// Why the packets in some input were not all acted on.
+#[derive(Clone, Copy, PartialEq)]
+enum Stop {
+    /// What is left is less than a packet.
+    Incomplete,
+    OutOfFuel,
+    /// The next packet is a PUBLISH, which must wait.
+    Paused,
+}
+
+/// Whether to stop for lack of fuel, or for a pause.
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    Normal,
+    /// The connection is about to be closed, so this is the last chance.
+    Final,
+}
+
+impl Shard {
+    /// Takes the next bytes from a connection. They need not end on a packet boundary.
+    pub fn handle_input(&mut self, id: LinkId, bytes: &[u8], now: Time) -> Flow {
+        self.begin(now);
+        // Whatever was posted before these bytes were read may be what made the client send them.
+        self.read_letters();
+        let is_behind = self.has_work();
+        let Some(session) = self.queues.connected(id) else { return Flow::Hold };
+        let link = session.link();
+        link.last_heard = now;
+        if link.intake == Intake::Open && link.input.is_empty() && !is_behind {
+            let outcome = self.consume(id.slot, bytes, Pace::Normal);
+            return self.settle(id, outcome.map(|(used, stop)| (bytes[used..].into(), stop)));
+        }
+        link.input.extend_from_slice(bytes);
+        match link.intake {
+            Intake::Open if is_behind => self.queue_input(id),
+            Intake::Open => self.consume_input(id, Pace::Normal),
+            Intake::Queued => Flow::Hold,
+            Intake::Paused(_) => self.read_ahead(id),
+        }
+    }
+
+    /// Notes that a connection has no more input. What it has already sent is still acted on.
+    pub fn handle_closed(&mut self, id: LinkId, now: Time) {
+        self.begin(now);
+        let Some(session) = self.queues.connected(id) else { return };
+        session.link().input_ended = true;
+        if session.link().intake == Intake::Open {
+            self.close(id.slot, Cause::ConnectionLost);
+        }
+    }
+
+    /// Takes up input that was queued.
+    pub(super) fn consume_stored(&mut self, id: LinkId) {
+        let Some(session) = self.queues.connected(id) else { return };
+        if session.link().intake == Intake::Queued {
+            session.link().last_heard = self.cx.now;
+            if self.consume_input(id, Pace::Normal) == Flow::Read {
+                self.cx.events.push_back(Event::Read(id.token));
+            }
+        }
+    }
+
+    /// Acts on all the input that a connection has stored, which may close it.
+    pub(super) fn consume_last(&mut self, id: LinkId) {
+        self.consume_input(id, Pace::Final);
+    }
+
+    /// Lets paused publishers try again.
+    pub(super) fn resume_publishers(&mut self) {
+        if self.cx.post.is_congested() {
+            return;
+        }
+        for id in take(&mut self.paused) {
+            if self
+                .queues
+                .connected(id)
+                .is_some_and(|session| matches!(session.link().intake, Intake::Paused(_)))
+            {
+                self.queue_input(id);
+            }
+        }
+    }
+
+    fn queue_input(&mut self, id: LinkId) -> Flow {
+        self.queues[id.slot].link().intake = Intake::Queued;
+        self.cx.post.send_to_self(Letter::Consume(id));
+        Flow::Hold
+    }
+
+    fn consume_input(&mut self, id: LinkId, pace: Pace) -> Flow {
+        let mut input = take(&mut self.queues[id.slot].link().input);
+        let outcome = self.consume(id.slot, &input, pace).map(|(used, stop)| {
+            input.advance(used);
+            if used > 0 && stop == Stop::Incomplete {
+                // A few bytes must not keep a large buffer alive.
+                input = input[..].into();
+            }
+            (input, stop)
+        });
+        self.settle(id, outcome)
+    }
+
+    /// Stores the input that is left, and decides what happens to the connection next.
+    #[inline]
+    fn settle(&mut self, id: LinkId, outcome: Result<(BytesMut, Stop), Cause>) -> Flow {
+        let (rest, stop) = match outcome {
+            Ok(outcome) => outcome,
+            Err(cause) => return self.fail(id, cause),
+        };
+        let session = &mut self.queues[id.slot];
+        session.pump(&mut self.cx);
+        let link = session.link();
+        link.input = rest;
+        match stop {
+            Stop::Incomplete if link.input_ended => self.fail(id, Cause::ConnectionLost),
+            Stop::Incomplete => {
+                link.intake = Intake::Open;
+                Flow::Read
+            }
+            Stop::OutOfFuel => self.queue_input(id),
+            Stop::Paused => {
+                link.intake = Intake::Paused(0);
+                self.paused.push(id);
+                self.read_ahead(id)
+            }
+        }
+    }
+
+    fn fail(&mut self, id: LinkId, cause: Cause) -> Flow {
+        self.close(id.slot, cause);
+        Flow::Hold
+    }
+
+    /// Acts on the packets at the start of `bytes`, and says how many bytes they came to.
+    fn consume(&mut self, slot: u32, bytes: &[u8], pace: Pace) -> Result<(usize, Stop), Cause> {
+        let broker = Arc::clone(&self.cx.broker);
+        // Locked once for a whole run of publishes and acknowledgements.
+        let mut routes = None;
+        let version = self.queues[slot].link().dialect.version;
+        let limit = self.cx.plan.max_packet_size as usize;
+        let mut rest = bytes;
+        let stop = loop {
+            let Some(frame) = Frame::split(rest, limit)? else { break Stop::Incomplete };
+            if !self.cx.has_fuel() && pace == Pace::Normal {
+                break Stop::OutOfFuel;
+            }
+            match frame.packet_type() {
+                PacketType::Publish if self.must_pause() && pace == Pace::Normal => break Stop::Paused,
+                PacketType::Publish => {
+                    let routes = routes.get_or_insert_with(|| broker.routes.read());
+                    self.handle_publish(slot, &Publish::decode(frame, version)?, routes)?;
+                }
+                PacketType::PubAck | PacketType::PubRec | PacketType::PubComp => {
+                    self.queues[slot].handle_ack(Ack::decode(frame, version)?, &mut self.cx)?;
+                }
+                PacketType::PubRel => self.handle_pubrel(slot, Ack::decode(frame, version)?.packet_id)?,
+                _ => {
+                    routes = None;
+                    self.handle_packet(slot, Packet::decode(frame, version)?)?;
+                }
+            }
+            self.cx.spend(0);
+            rest = &rest[frame.bytes().len()..];
+        };
+        Ok((bytes.len() - rest.len(), stop))
+    }
+
+    #[inline]
+    fn must_pause(&self) -> bool {
+        self.cx.post.is_congested()
+    }
+
+    /// Acts on any packet but a PUBLISH or PUBREL.
+    fn handle_packet(&mut self, slot: u32, packet: Packet) -> Result<(), Cause> {
+        match packet {
+            Packet::Ack(ack) => self.queues[slot].handle_ack(ack, &mut self.cx),
+            Packet::Subscribe(subscribe) => self.handle_subscribe(slot, &subscribe),
+            Packet::Unsubscribe(unsubscribe) => self.handle_unsubscribe(slot, &unsubscribe),
+            Packet::PingReq => self.queues[slot]
+                .link()
+                .answer(&mut self.cx, |dialect, out| dialect.append(out, &Packet::PingResp)),
+            Packet::Disconnect(status) => Err(self.handle_disconnect(slot, status)),
+            other => Err(Cause::Unexpected(other.packet_type())),
+        }
+    }
+
+    /// While a PUBLISH waits, picks out the acknowledgements and pings behind it. Otherwise a
+    /// paused publisher could receive nothing, and would take the server for dead.
+    fn read_ahead(&mut self, id: LinkId) -> Flow {
+        let link = self.queues[id.slot].link();
+        let Intake::Paused(searched) = link.intake else { unreachable!("only called while paused") };
+        let (version, mut input) = (link.dialect.version, take(&mut link.input));
+        let (mut kept, mut at) = (searched as usize, searched as usize);
+        // A packet that cannot be read is reported in its turn, after those before it.
+        while let Ok(Some(frame)) = Frame::split(&input[at..], self.cx.plan.max_packet_size as usize) {
+            use PacketType::{Disconnect, PingReq, PubAck, PubComp, PubRec};
+            let (length, kind) = (frame.bytes().len(), frame.packet_type());
+            if matches!(kind, PubAck | PubRec | PubComp | PingReq) {
+                let Ok(packet) = Packet::decode(frame, version) else { break };
+                if let Err(cause) = self.handle_packet(id.slot, packet) {
+                    return self.fail(id, cause);
+                }
+            } else if kind == Disconnect {
+                break;
+            } else {
+                input.copy_within(at..at + length, kept);
+                kept += length;
+            }
+            at += length;
+        }
+        input.copy_within(at.., kept);
+        let length = input.len() - (at - kept);
+        input.truncate(length);
+        let first = Frame::declared_size(&input).ok().flatten().unwrap_or(0);
+        let flow = if input.len() < first + READ_AHEAD_BYTES { Flow::Read } else { Flow::Hold };
+        let session = &mut self.queues[id.slot];
+        session.pump(&mut self.cx);
+        let link = session.link();
+        (link.input, link.intake) = (input, Intake::Paused(kept as u32));
+        flow
+    }
+}

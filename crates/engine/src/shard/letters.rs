@@ -1,0 +1,85 @@
+//! Work that does not come straight from a client: letters and alarms.
+
+use super::Shard;
+use crate::DropReason;
+use crate::broker::Address;
+use crate::context::FUEL;
+use crate::group::GroupLetter;
+use crate::mail::Letter;
+use crate::time::Owner;
+
+/// An alarm costs about as much as moving this many bytes.
+const ALARM_BYTES: usize = 1024;
+
+impl Shard {
+    #[inline]
+    pub(super) fn read_letters(&mut self) {
+        while self.cx.has_fuel()
+            && let Some(letter) = self.cx.post.inbox().pop_front()
+        {
+            self.cx.spend(0);
+            self.read_letter(letter);
+        }
+    }
+
+    fn read_letter(&mut self, letter: Letter) {
+        let (queues, cx) = (&mut self.queues, &mut self.cx);
+        match letter {
+            Letter::Deliveries(mut batch) => {
+                let finished = batch.deliver(|draft, recipient| {
+                    queues.deliver(draft, recipient, cx);
+                    cx.has_fuel()
+                });
+                if finished {
+                    cx.post.finish(&batch);
+                } else {
+                    cx.post.inbox().push_front(Letter::Deliveries(batch));
+                }
+            }
+            Letter::Receipt { from, weight } => {
+                cx.post.handle_receipt(from, weight);
+                self.resume_publishers();
+            }
+            Letter::ToGroup(address, letter) => self.read_group_letter(address, letter),
+            Letter::Job(member, job) => match queues.session(member.slot, member.id) {
+                Some(session) => session.handle_job(job, cx),
+                None => cx.post.send_to_group(job.tag.group, GroupLetter::Return(job)),
+            },
+            Letter::Consume(link) => self.consume_stored(link),
+            Letter::Pump(slot, id) => {
+                if let Some(session) = queues.session(slot, id) {
+                    session.handle_pump_letter(cx);
+                }
+            }
+        }
+    }
+
+    fn read_group_letter(&mut self, address: Address, letter: GroupLetter) {
+        match (self.queues.group(address), letter) {
+            (Some(_), GroupLetter::Dissolve) => {
+                self.queues.groups.remove(address.slot as usize).dissolve(&mut self.cx)
+            }
+            (Some(group), letter) => group.handle_letter(letter, &mut self.cx),
+            (None, GroupLetter::Return(_)) => self.cx.ledger.count_dropped(DropReason::SessionEnded, 1),
+            (None, _) => {}
+        }
+    }
+
+    /// Uses at most half the fuel, so that a flood of deadlines leaves some for the letters.
+    pub(super) fn ring_alarms(&mut self) {
+        while self.cx.fuel > FUEL / 2
+            && let Some(owner) = self.cx.timers.ringing(self.cx.now)
+        {
+            self.cx.spend(ALARM_BYTES);
+            match owner {
+                Owner::Session(slot) => self.handle_session_alarm(slot),
+                Owner::Group(slot) => self.queues.groups[slot as usize].handle_alarm(&mut self.cx),
+                Owner::Retained => {
+                    self.cx.timers.cancel(&mut self.retained_alarm, owner);
+                    let next = self.cx.broker.retained.write().expire(self.cx.now, 4);
+                    self.cx.timers.ring_by(&mut self.retained_alarm, owner, next);
+                }
+            }
+        }
+    }
+}

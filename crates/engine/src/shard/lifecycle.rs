@@ -1,0 +1,187 @@
+//! How connections and sessions begin and end. Takeover, will delay and session expiry meet here.
+//!
+//! A session is connected, away or ended. Every connection ends through [`Shard::close`] and every
+//! session through [`Shard::end_session`], and a will is taken out of its session to be published.
+//! So it goes out at most once: when its delay is over or its session ends, whichever comes first.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use weirmq_codec::{ConnAck, Packet, Property, PropertyList, ReasonCode, Status};
+
+use super::{LinkId, Shard};
+use crate::broker::Address;
+use crate::link::{Intake, Link};
+use crate::message::Draft;
+use crate::session::Session;
+use crate::{Cause, Hello, Refusal, Time, Token};
+
+impl Shard {
+    /// Gives an admitted client its session and its CONNACK. This must be the shard on
+    /// [`crate::Broker::worker_of`] its client id. A refusal leaves any existing session untouched.
+    pub fn attach(&mut self, hello: Hello, token: Token, now: Time) -> Result<LinkId, Refusal> {
+        self.begin(now);
+        let limits = self.announce_limits(&hello);
+        let connack = |session_present| {
+            Packet::ConnAck(ConnAck {
+                session_present,
+                code: ReasonCode::SUCCESS,
+                properties: limits.properties(),
+            })
+        };
+        if !hello.dialect.append(&mut Vec::new(), &connack(false)) {
+            return Err(Refusal::new(ReasonCode::IMPLEMENTATION_SPECIFIC, Cause::AnswerTooLarge));
+        }
+        let resumed = self.claim_session(&hello);
+        let slot = resumed.unwrap_or_else(|| self.begin_session(&hello.client_id));
+        let id = LinkId { slot, token };
+        let mut link = Link::new(id, &hello, &self.cx);
+        let sent = link.answer(&mut self.cx, |dialect, out| dialect.append(out, &connack(resumed.is_some())));
+        sent.expect("its size has been checked");
+        let session = &mut self.queues[slot];
+        // This also cancels a will that was waiting out its delay.
+        (session.expiry, session.will) = (hello.session_expiry, hello.will);
+        session.connect(link, &mut self.cx);
+        Ok(id)
+    }
+
+    /// The connection that now has this client id.
+    pub fn connection_of(&self, client_id: &str) -> Option<Token> {
+        self.link_of(client_id).map(|link| link.token)
+    }
+
+    /// Closes a connection for a cause outside the engine, once its stored input has been acted on.
+    pub fn disconnect(&mut self, link: LinkId, cause: Cause, now: Time) {
+        self.begin(now);
+        self.evict(link, cause);
+    }
+
+    fn announce_limits(&self, hello: &Hello) -> PropertyList {
+        let (mut limits, plan) = (PropertyList::default(), &self.cx.plan);
+        limits.push(Property::ReceiveMaximum, u32::from(plan.receive_maximum));
+        limits.push(Property::TopicAliasMaximum, u32::from(plan.topic_alias_maximum));
+        limits.push(Property::MaximumPacketSize, plan.max_packet_size);
+        if hello.id_was_assigned {
+            limits.push(Property::AssignedClientId, &*hello.client_id);
+        }
+        limits
+    }
+
+    /// Takes the client id from any connection that has it, and returns the session to resume.
+    fn claim_session(&mut self, hello: &Hello) -> Option<u32> {
+        if let Some(old) = self.link_of(&hello.client_id) {
+            self.evict(old, Cause::TakenOver);
+        }
+        // A deadline may have passed without its alarm having had its turn.
+        self.act_on_absence(self.find(&hello.client_id)?);
+        let slot = self.find(&hello.client_id)?;
+        if hello.clean_start {
+            self.end_session(slot);
+            return None;
+        }
+        Some(slot)
+    }
+
+    fn evict(&mut self, link: LinkId, cause: Cause) {
+        if self.queues.connected(link).is_some() {
+            self.consume_last(link);
+        }
+        if self.queues.connected(link).is_some() {
+            self.close(link.slot, cause);
+        }
+    }
+
+    /// Applies a client's DISCONNECT, and returns the cause with which to close.
+    pub(super) fn handle_disconnect(&mut self, slot: u32, status: Status) -> Cause {
+        let session = &mut self.queues[slot];
+        if let Some(expiry) = status.properties.number(Property::SessionExpiry) {
+            if !session.is_lasting() && expiry > 0 {
+                return Cause::Protocol("DISCONNECT may not raise a Session Expiry Interval of 0");
+            }
+            session.expiry = expiry;
+        }
+        Cause::Disconnected(status.code)
+    }
+
+    pub(super) fn close(&mut self, slot: u32, cause: Cause) {
+        let session = &mut self.queues[slot];
+        if let Some(link) = session.disconnect(&mut self.cx) {
+            link.close(cause, &mut self.cx);
+        }
+        // A server that stops has not lost its clients, so it announces nothing of them.
+        if matches!(cause, Cause::Disconnected(ReasonCode::SUCCESS) | Cause::ShuttingDown) {
+            session.will = None;
+        }
+        self.act_on_absence(slot);
+    }
+
+    pub(super) fn handle_session_alarm(&mut self, slot: u32) {
+        let session = &mut self.queues[slot];
+        session.handle_alarm(&mut self.cx);
+        let Some(link) = &mut session.link else { return self.act_on_absence(slot) };
+        if link.intake != Intake::Open {
+            // The server is the one that is not listening.
+            link.last_heard = self.cx.now;
+        }
+        if link.silent_at() <= self.cx.now {
+            let cause = Cause::KeepAliveTimeout(link.keep_alive);
+            return self.close(slot, cause);
+        }
+        session.set_alarm(&mut self.cx);
+    }
+
+    /// Does what is due for a session that is away, and sets its alarm for the rest.
+    fn act_on_absence(&mut self, slot: u32) {
+        if self.queues[slot].ends_at() <= self.cx.now {
+            return self.end_session(slot);
+        }
+        if self.queues[slot].will_at() <= self.cx.now {
+            self.publish_will(slot);
+        }
+        self.queues[slot].set_alarm(&mut self.cx);
+    }
+
+    fn begin_session(&mut self, client_id: &str) -> u32 {
+        let sessions = &mut self.queues.sessions;
+        let (id, slot) = (self.cx.broker.host.new_queue_id(), sessions.vacant_key() as u32);
+        let address = Address { id, slot, worker: self.cx.worker, is_group: false };
+        sessions.insert(Session::new(address, client_id.into(), self.cx.now));
+        let hash = |&slot: &u32| self.hasher.hash_one(&*sessions[slot as usize].client_id);
+        self.names.insert_unique(hash(&slot), slot, hash);
+        slot
+    }
+
+    fn end_session(&mut self, slot: u32) {
+        while let Some((filter, _)) = self.queues[slot].subscriptions.last() {
+            self.unsubscribe(slot, &filter.clone());
+        }
+        self.publish_will(slot);
+        let mut session = self.queues.sessions.remove(slot as usize);
+        let name = self.names.find_entry(self.hasher.hash_one(&*session.client_id), |&other| other == slot);
+        name.expect("every session is listed by name").remove();
+        session.end(&mut self.cx);
+    }
+
+    fn publish_will(&mut self, slot: u32) {
+        let session = &mut self.queues[slot];
+        let Some(mut will) = session.will.take() else { return };
+        let (publisher, client_id) = (session.address.id, Arc::clone(&session.client_id));
+        will.message.envelope.expires =
+            will.message_expiry.map_or(Time::NEVER, |seconds| self.cx.now.plus_seconds(seconds));
+        let (draft, broker) = (Draft::of(&will.message), Arc::clone(&self.cx.broker));
+        let routes = broker.routes.read();
+        if will.message.envelope.retain {
+            self.retain(&draft, client_id);
+        }
+        self.route(&draft, publisher, &routes);
+    }
+
+    fn find(&self, client_id: &str) -> Option<u32> {
+        let is_it = |&slot: &u32| *self.queues[slot].client_id == *client_id;
+        self.names.find(self.hasher.hash_one(client_id), is_it).copied()
+    }
+
+    fn link_of(&self, client_id: &str) -> Option<LinkId> {
+        self.queues[self.find(client_id)?].link.as_ref().map(|link| link.id)
+    }
+}

@@ -1,0 +1,215 @@
+//! One broker on one worker: the door into the engine.
+
+mod input;
+mod letters;
+mod lifecycle;
+mod publish;
+mod subscribe;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use slab::Slab;
+use weirmq_codec::PropertyList;
+
+use crate::broker::{Address, QueueId};
+use crate::context::{Context, Event, FUEL};
+use crate::group::Group;
+use crate::mail::Post;
+use crate::routes::Matcher;
+use crate::session::Session;
+use crate::time::{Alarm, Timers};
+use crate::{Broker, Ledger, Output, Time, Token};
+
+/// The sessions and shared groups of one broker that live on one worker.
+///
+/// Its owner works in rounds:
+///
+/// 1. Pass on what has happened: [`Self::attach`], [`Self::handle_input`], [`Self::handle_closed`].
+/// 2. Call [`Self::run`] if the host was told to wake this shard, if [`Self::has_work`], or at
+///    [`Self::next_deadline`].
+/// 3. For each connection from [`Self::poll_dirty`], write [`Self::output`] and report it with
+///    [`Self::handle_written`].
+///
+/// After every call, act on all of [`Self::poll_event`]. Call [`Self::post`] before leaving the
+/// shard for a while. Each call does a bounded amount of work and leaves the rest to `run`.
+pub struct Shard {
+    queues: Queues,
+    /// Session slots, by client id.
+    names: HashTable<u32>,
+    hasher: RandomState,
+    matcher: Matcher,
+    /// Connections whose publishes wait.
+    paused: Vec<LinkId>,
+    /// Scratch space for the properties of one incoming PUBLISH.
+    forwarded: PropertyList,
+    retained_alarm: Alarm,
+    cx: Context,
+}
+
+/// Names an attached connection, until its [`Event::Close`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkId {
+    pub(crate) slot: u32,
+    pub(crate) token: Token,
+}
+
+/// Whether to go on reading from a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Read,
+    /// Not until [`Event::Read`].
+    Hold,
+}
+
+impl Shard {
+    pub fn new(broker: Arc<Broker>, worker: usize) -> Self {
+        let worker = worker as u8;
+        Self {
+            queues: Queues::default(),
+            names: HashTable::new(),
+            hasher: RandomState::default(),
+            matcher: Matcher::default(),
+            paused: Vec::new(),
+            forwarded: PropertyList::default(),
+            retained_alarm: Alarm::OFF,
+            cx: Context {
+                plan: broker.plan.clone(),
+                worker,
+                now: Time(0),
+                fuel: 0,
+                ledger: Ledger::default(),
+                timers: Timers::default(),
+                post: Post::new(worker, broker.host.workers()),
+                events: VecDeque::new(),
+                dirty: VecDeque::new(),
+                replays_started: 0,
+                own_properties: PropertyList::default(),
+                broker,
+            },
+        }
+    }
+
+    /// Acts on deadlines, on letters from other workers, and on work left over from earlier calls.
+    pub fn run(&mut self, now: Time) {
+        self.begin(now);
+        self.ring_alarms();
+        self.read_letters();
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.cx.post.has_work()
+    }
+
+    pub fn next_deadline(&self) -> Time {
+        self.cx.timers.next_deadline()
+    }
+
+    /// Hands over what this shard has for other workers.
+    pub fn post(&mut self) {
+        self.cx.post.dispatch(&self.cx.broker);
+    }
+
+    pub fn poll_event(&mut self) -> Option<Event> {
+        let event = self.cx.events.pop_front()?;
+        if let Event::Close { .. } = event {
+            self.post();
+        }
+        Some(event)
+    }
+
+    /// How many connections [`Self::poll_dirty`] has to give, at most.
+    pub fn dirty_count(&self) -> usize {
+        self.cx.dirty.len()
+    }
+
+    /// A connection that has been given output since it was last returned from here.
+    pub fn poll_dirty(&mut self) -> Option<Token> {
+        loop {
+            let id = self.cx.dirty.pop_front()?;
+            if let Some(session) = self.queues.connected(id) {
+                session.link().is_dirty = false;
+                return Some(id.token);
+            }
+        }
+    }
+
+    /// The bytes to write to a connection.
+    ///
+    /// This posts first. So whatever a client does on seeing these bytes comes, on every worker,
+    /// after all that led to them.
+    pub fn output(&mut self, link: LinkId) -> Option<&Output> {
+        self.post();
+        Some(&self.queues.connected(link)?.link().output)
+    }
+
+    pub fn handle_written(&mut self, link: LinkId, count: usize) {
+        if let Some(session) = self.queues.connected(link) {
+            session.handle_written(count, &mut self.cx);
+        }
+    }
+
+    /// This shard's part of the broker's ledger. It takes time in proportion to the sessions.
+    pub fn ledger(&self) -> Ledger {
+        let sessions = self.queues.sessions.iter().map(|(_, session)| session.pending());
+        let groups = self.queues.groups.iter().map(|(_, group)| group.pending());
+        let mut ledger = self.cx.ledger.clone();
+        ledger.pending = sessions.chain(groups).sum();
+        ledger
+    }
+
+    pub fn session_count(&self) -> usize {
+        self.queues.sessions.len()
+    }
+
+    /// Starts a call from outside.
+    #[inline]
+    fn begin(&mut self, now: Time) {
+        (self.cx.now, self.cx.fuel) = (now, FUEL);
+        self.cx.post.collect(&self.cx.broker);
+    }
+}
+
+/// The shard's sessions and groups.
+#[derive(Default)]
+struct Queues {
+    sessions: Slab<Session>,
+    groups: Slab<Group>,
+}
+
+impl Queues {
+    #[inline]
+    fn session(&mut self, slot: u32, id: QueueId) -> Option<&mut Session> {
+        self.sessions.get_mut(slot as usize).filter(|session| session.address.id == id)
+    }
+
+    #[inline]
+    fn group(&mut self, address: Address) -> Option<&mut Group> {
+        self.groups.get_mut(address.slot as usize).filter(|group| group.address.id == address.id)
+    }
+
+    /// The session that has this connection.
+    #[inline]
+    fn connected(&mut self, link: LinkId) -> Option<&mut Session> {
+        let session = self.sessions.get_mut(link.slot as usize)?;
+        session.link.as_ref().is_some_and(|own| own.id == link).then_some(session)
+    }
+}
+
+impl std::ops::Index<u32> for Queues {
+    type Output = Session;
+
+    #[inline]
+    fn index(&self, slot: u32) -> &Session {
+        &self.sessions[slot as usize]
+    }
+}
+
+impl std::ops::IndexMut<u32> for Queues {
+    #[inline]
+    fn index_mut(&mut self, slot: u32) -> &mut Session {
+        &mut self.sessions[slot as usize]
+    }
+}

@@ -1,0 +1,152 @@
+//! SUBSCRIBE and UNSUBSCRIBE.
+
+use std::sync::Arc;
+
+use weirmq_codec::topic::Filter;
+use weirmq_codec::{
+    Packet, PacketType, Property, ReasonCode, RetainHandling, SubAck, Subscribe, Unsubscribe,
+};
+
+use super::Shard;
+use crate::broker::Address;
+use crate::group::{Group, GroupLetter};
+use crate::routes::{Grant, Route, Routes};
+use crate::session::{Source, Subscription};
+use crate::{Cause, Refusal};
+
+/// Changing one subscription costs about as much as moving this many bytes.
+const CHANGE_BYTES: usize = 2048;
+
+impl Shard {
+    pub(super) fn handle_subscribe(&mut self, slot: u32, packet: &Subscribe) -> Result<(), Cause> {
+        if packet.filters.iter().any(|(text, options)| options.no_local && text.starts_with("$share/")) {
+            return Err(Cause::Protocol("No Local is not allowed on a shared subscription"));
+        }
+        let id = packet.properties.number(Property::SubscriptionId).unwrap_or(0);
+        let bridge = self.queues[slot].link().bridge;
+        let outcomes = packet.filters.iter().map(|&(text, mut options)| {
+            let filter = parse(text)?;
+            options.no_local |= bridge && !filter.is_shared();
+            options.retain_as_published |= bridge;
+            self.subscribe(slot, text, filter, Grant { options, id });
+            Ok(ReasonCode(options.qos as u8))
+        });
+        let outcomes = outcomes.collect();
+        self.answer_filters(slot, PacketType::SubAck, packet.packet_id, outcomes)?;
+        self.queues[slot].pump(&mut self.cx);
+        Ok(())
+    }
+
+    pub(super) fn handle_unsubscribe(&mut self, slot: u32, packet: &Unsubscribe) -> Result<(), Cause> {
+        let outcomes = packet.filters.iter().map(|&text| {
+            parse(text)?;
+            Ok(if self.unsubscribe(slot, text) {
+                ReasonCode::SUCCESS
+            } else {
+                ReasonCode::NO_SUBSCRIPTION_EXISTED
+            })
+        });
+        let outcomes = outcomes.collect();
+        self.answer_filters(slot, PacketType::UnsubAck, packet.packet_id, outcomes)
+    }
+
+    /// Sends one code for each filter. The reason string explains the first that failed.
+    fn answer_filters(
+        &mut self,
+        slot: u32,
+        kind: PacketType,
+        packet_id: u16,
+        outcomes: Vec<Result<ReasonCode, Refusal>>,
+    ) -> Result<(), Cause> {
+        let codes: Vec<_> =
+            outcomes.iter().map(|outcome| outcome.as_ref().map_or_else(|no| no.code, |code| *code)).collect();
+        let failure =
+            outcomes.iter().zip(1..).find_map(|(outcome, number)| Some((outcome.as_ref().err()?, number)));
+        let reason = failure
+            .map(|(refusal, number)| format!("filter {number}: {}", refusal.reason))
+            .unwrap_or_default();
+        self.queues[slot].link().answer(&mut self.cx, |dialect, out| {
+            dialect.explain(out, &reason, |properties| {
+                Packet::SubAck(SubAck { kind, packet_id, properties, codes: codes.clone() })
+            })
+        })
+    }
+
+    /// Adds a subscription, or replaces its options. Every worker sees it once this returns.
+    fn subscribe(&mut self, slot: u32, text: &str, filter: Filter, grant: Grant) {
+        self.cx.spend(CHANGE_BYTES);
+        let broker = Arc::clone(&self.cx.broker);
+        let mut routes = broker.routes.write();
+        let existing = self.queues[slot].subscriptions.get_mut(text).map(|subscription| {
+            subscription.grant = grant;
+            subscription.source
+        });
+        if let Some(Source::Route(handle)) = existing {
+            routes.change(handle).grant = grant;
+        }
+        let source =
+            existing.unwrap_or_else(|| self.add_subscription(slot, text, filter, grant, &mut routes));
+        let (has_retained, version) = {
+            let retained = broker.retained.read();
+            (retained.len() > 0, retained.version())
+        };
+        let session = &mut self.queues[slot];
+        match (source, grant.options.retain_handling) {
+            (Source::Group(group), _) => session.join_group(group, grant, &mut self.cx),
+            (_, RetainHandling::Never) => session.update_replay(text, grant),
+            (_, RetainHandling::IfNew) if existing.is_some() => session.update_replay(text, grant),
+            _ if has_retained => session.start_replay(text, version, &mut self.cx),
+            _ => session.stop_replay(text),
+        }
+    }
+
+    fn add_subscription(
+        &mut self,
+        slot: u32,
+        text: &str,
+        filter: Filter,
+        grant: Grant,
+        routes: &mut Routes,
+    ) -> Source {
+        let source = if filter.is_shared() {
+            Source::Group(routes.join(text, filter.pattern(), || self.found_group()))
+        } else {
+            Source::Route(routes.add(filter.pattern(), Route { to: self.queues[slot].address, grant }))
+        };
+        let subscriptions = &mut self.queues[slot].subscriptions;
+        if subscriptions.is_empty() {
+            subscriptions.reserve_exact(1);
+        }
+        subscriptions.insert(text.into(), Subscription::new(grant, source));
+        source
+    }
+
+    fn found_group(&mut self) -> Address {
+        let (id, slot) = (self.cx.broker.host.new_queue_id(), self.queues.groups.vacant_key() as u32);
+        let address = Address { id, slot, worker: self.cx.worker, is_group: true };
+        self.queues.groups.insert(Group::new(address));
+        address
+    }
+
+    /// Removes a subscription, and says whether there was one. What it has queued is still sent.
+    pub(super) fn unsubscribe(&mut self, slot: u32, text: &str) -> bool {
+        self.cx.spend(CHANGE_BYTES);
+        let session = &mut self.queues[slot];
+        session.stop_replay(text);
+        let Some(subscription) = session.subscriptions.swap_remove(text) else { return false };
+        match subscription.source {
+            Source::Route(handle) => self.cx.broker.routes.write().remove(handle),
+            Source::Group(group) => {
+                session.leave_group(group, &mut self.cx);
+                if self.cx.broker.routes.write().leave(text) {
+                    self.cx.post.send_to_group(group, GroupLetter::Dissolve);
+                }
+            }
+        }
+        true
+    }
+}
+
+fn parse(text: &str) -> Result<Filter<'_>, Refusal> {
+    Filter::parse(text).map_err(|error| Refusal::new(ReasonCode::TOPIC_FILTER_INVALID, error))
+}

@@ -1,0 +1,315 @@
+//! Finds the filters that match a topic name.
+
+use std::hash::{BuildHasher, Hasher};
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use slab::Slab;
+use weirmq_codec::topic;
+
+/// The root is nobody's child, so its index can stand for "no child".
+const ROOT: u32 = 0;
+
+/// Values filed under topic filters.
+///
+/// Nodes live in one arena and are linked by index, so neither matching nor dropping recurses.
+pub(crate) struct Trie<T> {
+    nodes: Slab<Node<T>>,
+    /// Every edge with a literal level, by the hash of its parent and level.
+    edges: HashTable<u32>,
+    /// For each handle, where its value is. This keeps removal constant in a crowded node.
+    places: Slab<Place>,
+    hasher: RandomState,
+}
+
+struct Node<T> {
+    parent: u32,
+    plus: u32,
+    hash: u32,
+    literal_children: u32,
+    level: Level,
+    values: Vec<(Handle, T)>,
+}
+
+struct Place {
+    node: u32,
+    index: u32,
+}
+
+/// Names a value in a [`Trie`] until it is removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(u32);
+
+impl<T> Default for Trie<T> {
+    fn default() -> Self {
+        let mut nodes = Slab::with_capacity(1);
+        nodes.insert(Node::new(ROOT, b""));
+        Self { nodes, edges: HashTable::new(), places: Slab::new(), hasher: RandomState::default() }
+    }
+}
+
+impl<T> Trie<T> {
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Adds a value under a valid filter pattern.
+    pub fn insert(&mut self, pattern: &str, value: T) -> Handle {
+        let node = topic::levels(pattern.as_bytes()).fold(ROOT, |node, level| self.child_or_new(node, level));
+        let values = &mut self.nodes[node as usize].values;
+        let handle = Handle(self.places.insert(Place { node, index: values.len() as u32 }) as u32);
+        if values.is_empty() {
+            values.reserve_exact(1);
+        }
+        values.push((handle, value));
+        handle
+    }
+
+    pub fn remove(&mut self, handle: Handle) -> T {
+        let Place { node, index } = self.places.remove(handle.0 as usize);
+        let values = &mut self.nodes[node as usize].values;
+        let (_, value) = values.swap_remove(index as usize);
+        if let Some((moved, _)) = values.get(index as usize) {
+            self.places[moved.0 as usize].index = index;
+        }
+        if values.len() * 4 < values.capacity() {
+            values.shrink_to(values.len() * 2);
+        }
+        self.prune(node);
+        value
+    }
+
+    pub fn get_mut(&mut self, handle: Handle) -> &mut T {
+        let Place { node, index } = self.places[handle.0 as usize];
+        &mut self.nodes[node as usize].values[index as usize].1
+    }
+
+    /// Calls `found` with the values of each filter that matches `name`. `frontier` is scratch space.
+    #[inline]
+    pub fn search(&self, name: &[u8], frontier: &mut Vec<u32>, mut found: impl FnMut(&[(Handle, T)])) {
+        let mut report = |node: u32| {
+            if node != ROOT && !self.node(node).values.is_empty() {
+                found(&self.node(node).values);
+            }
+        };
+        let mut wildcards_apply = !topic::is_reserved(name);
+        frontier.clear();
+        frontier.push(ROOT);
+        // The nodes reached by the levels so far are `frontier[start..]`.
+        let mut start = 0;
+        for level in topic::levels(name) {
+            let (end, level_hash) = (frontier.len(), hash_level(&self.hasher, level));
+            for at in start..end {
+                let node = self.node(frontier[at]);
+                if node.literal_children > 0
+                    && let Some(child) = self.literal_child(frontier[at], level, level_hash)
+                {
+                    frontier.push(child);
+                }
+                if wildcards_apply {
+                    report(node.hash);
+                    if node.plus != ROOT {
+                        frontier.push(node.plus);
+                    }
+                }
+            }
+            if frontier.len() == end {
+                return;
+            }
+            (start, wildcards_apply) = (end, true);
+        }
+        for &node in &frontier[start..] {
+            report(node);
+            report(self.node(node).hash);
+        }
+    }
+
+    #[inline]
+    fn node(&self, index: u32) -> &Node<T> {
+        &self.nodes[index as usize]
+    }
+
+    #[inline]
+    fn literal_child(&self, parent: u32, level: &[u8], level_hash: u64) -> Option<u32> {
+        let is_it =
+            |&child: &u32| self.node(child).parent == parent && self.node(child).level.as_bytes() == level;
+        self.edges.find(hash_edge(parent, level_hash), is_it).copied()
+    }
+
+    fn child_or_new(&mut self, parent: u32, level: &[u8]) -> u32 {
+        let level_hash = hash_level(&self.hasher, level);
+        let existing = match level {
+            b"+" => self.node(parent).plus,
+            b"#" => self.node(parent).hash,
+            _ => self.literal_child(parent, level, level_hash).unwrap_or(ROOT),
+        };
+        if existing != ROOT {
+            return existing;
+        }
+        let child = self.nodes.insert(Node::new(parent, level)) as u32;
+        match level {
+            b"+" => self.nodes[parent as usize].plus = child,
+            b"#" => self.nodes[parent as usize].hash = child,
+            _ => {
+                self.nodes[parent as usize].literal_children += 1;
+                let rehash = |&node: &u32| self.nodes[node as usize].edge_hash(&self.hasher);
+                self.edges.insert_unique(hash_edge(parent, level_hash), child, rehash);
+            }
+        }
+        child
+    }
+
+    /// Removes `at` and its ancestors, for as long as they lead to no value.
+    fn prune(&mut self, mut at: u32) {
+        while at != ROOT && self.node(at).is_bare() {
+            let node = self.nodes.remove(at as usize);
+            let parent = &mut self.nodes[node.parent as usize];
+            match node.level.as_bytes() {
+                b"+" => parent.plus = ROOT,
+                b"#" => parent.hash = ROOT,
+                _ => {
+                    parent.literal_children -= 1;
+                    let edge = self.edges.find_entry(node.edge_hash(&self.hasher), |&child| child == at);
+                    edge.expect("every literal node has an edge").remove();
+                }
+            }
+            at = node.parent;
+        }
+    }
+}
+
+impl<T> Node<T> {
+    fn new(parent: u32, level: &[u8]) -> Self {
+        Self { parent, plus: ROOT, hash: ROOT, literal_children: 0, level: level.into(), values: Vec::new() }
+    }
+
+    fn is_bare(&self) -> bool {
+        self.values.is_empty() && self.plus == ROOT && self.hash == ROOT && self.literal_children == 0
+    }
+
+    fn edge_hash(&self, hasher: &RandomState) -> u64 {
+        hash_edge(self.parent, hash_level(hasher, self.level.as_bytes()))
+    }
+}
+
+#[inline]
+fn hash_level(hasher: &RandomState, level: &[u8]) -> u64 {
+    let mut hasher = hasher.build_hasher();
+    hasher.write(level);
+    hasher.finish()
+}
+
+/// A level is hashed once, however many nodes it is looked up under.
+#[inline]
+fn hash_edge(parent: u32, level_hash: u64) -> u64 {
+    level_hash ^ u64::from(parent).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+}
+
+/// The text of one level. Short ones sit in the node, which saves a cache miss on each comparison.
+enum Level {
+    Short(u8, [u8; Self::SHORT]),
+    Long(Box<[u8]>),
+}
+
+impl Level {
+    const SHORT: usize = 22;
+
+    #[inline]
+    fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::Short(length, bytes) => &bytes[..usize::from(*length)],
+            Self::Long(bytes) => bytes,
+        }
+    }
+}
+
+impl From<&[u8]> for Level {
+    fn from(level: &[u8]) -> Self {
+        let mut bytes = [0; Self::SHORT];
+        let Some(used) = bytes.get_mut(..level.len()) else { return Self::Long(level.into()) };
+        used.copy_from_slice(level);
+        Self::Short(level.len() as u8, bytes)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    pub const NAME: &str = r"(a|a!|b|\$s|é|a-level-too-long-to-sit-in-its-node)(/(a|a!|a0|b|\$s|)){0,3}|/|/a";
+    pub const FILTER: &str =
+        r"(a|a!|b|\$s|\+|a-level-too-long-to-sit-in-its-node)(/(a|a!|a0|b|\+|)){0,3}(/#)?|#|/\+|/#";
+
+    pub fn config() -> Config {
+        Config { rng_seed: RngSeed::Fixed(1883), failure_persistence: None, ..Config::default() }
+    }
+
+    /// The specification's rules, written as plainly as they can be.
+    pub fn naive_match(filter: &str, name: &str) -> bool {
+        fn walk(filter: &[&str], name: &[&str]) -> bool {
+            match (filter, name) {
+                (["#"], _) | ([], []) => true,
+                ([wanted, filter @ ..], [level, name @ ..]) => {
+                    (*wanted == "+" || wanted == level) && walk(filter, name)
+                }
+                _ => false,
+            }
+        }
+        let hidden = name.starts_with('$') && filter.starts_with(['+', '#']);
+        !hidden && walk(&filter.split('/').collect::<Vec<_>>(), &name.split('/').collect::<Vec<_>>())
+    }
+
+    fn search(trie: &Trie<usize>, name: &str) -> Vec<usize> {
+        let mut found = Vec::new();
+        trie.search(name.as_bytes(), &mut Vec::new(), |values| {
+            found.extend(values.iter().map(|pair| pair.1))
+        });
+        found.sort();
+        found
+    }
+
+    proptest! {
+        #![proptest_config(config())]
+
+        /// 5.0 [MQTT-3.3.2-3] [MQTT-4.7.2-1]
+        /// 3.1.1 [MQTT-3.3.2-3] [MQTT-4.7.2-1]
+        #[test]
+        fn agrees_with_a_naive_matcher(
+            filters in prop::collection::vec((FILTER, any::<bool>()), 0..40),
+            names in prop::collection::vec(NAME, 20),
+        ) {
+            let mut trie = Trie::default();
+            let handles: Vec<_> = filters.iter().enumerate().map(|(n, (filter, _))| trie.insert(filter, n)).collect();
+            let (kept, removed): (Vec<_>, Vec<_>) = (0..filters.len()).partition(|&n| filters[n].1);
+            for n in removed {
+                assert_eq!(trie.remove(handles[n]), n);
+            }
+            for name in &names {
+                let expected: Vec<_> = kept.iter().copied().filter(|&n| naive_match(&filters[n].0, name)).collect();
+                assert_eq!(search(&trie, name), expected, "{name}");
+                for (filter, _) in &filters {
+                    let matches = topic::Filter::parse(filter).unwrap().matches(name.as_bytes());
+                    assert_eq!(matches, naive_match(filter, name), "{filter} on {name}");
+                }
+            }
+            for n in kept {
+                assert_eq!(trie.remove(handles[n]), n);
+            }
+            assert_eq!((trie.nodes.len(), trie.edges.len(), trie.len()), (1, 0, 0));
+        }
+    }
+
+    #[test]
+    fn depth_costs_no_stack() {
+        let deep = "/".repeat(60_000);
+        let work = move || {
+            let mut trie = Trie::default();
+            trie.insert(&deep, 7);
+            assert_eq!(search(&trie, &deep), [7]);
+        };
+        std::thread::Builder::new().stack_size(64 << 10).spawn(work).unwrap().join().unwrap();
+    }
+}
