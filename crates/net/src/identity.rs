@@ -1,0 +1,116 @@
+//! The certificate that a TLS listener presents, which can be replaced while it serves.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use rustls::{InconsistentKeys, ServerConfig};
+
+/// A certificate chain and its key. Replacing them affects later handshakes only.
+#[derive(Debug)]
+pub struct Identity(RwLock<Arc<CertifiedKey>>);
+
+/// Each message names the file and what to do about it.
+#[derive(Debug, thiserror::Error)]
+pub enum IdentityError {
+    #[error("cannot read {0}: {1}. Check the path, and that this user may read the file")]
+    Unreadable(PathBuf, io::Error),
+    #[error(
+        "{0} is not PEM text. If it is DER or PKCS#12, convert it with openssl; if UTF-16, save it as UTF-8"
+    )]
+    NotText(PathBuf),
+    #[error("{0} is cut short or damaged ({1}). Copy it again, whole")]
+    Damaged(PathBuf, pem::Error),
+    #[error("{0} holds no certificate. Give a PEM file with BEGIN CERTIFICATE in it")]
+    NoCertificate(PathBuf),
+    #[error("{0} holds no private key. Give a PEM file with a PKCS#1, SEC1 or PKCS#8 key")]
+    NoKey(PathBuf),
+    #[error("{0} is protected by a passphrase. Remove it with `openssl pkey -in FILE -out plain.pem`")]
+    Encrypted(PathBuf),
+    #[error("the key in {key} does not belong to the first certificate in {cert}. Give a matching pair")]
+    Mismatch { cert: PathBuf, key: PathBuf },
+    #[error(
+        "{cert} and {key} cannot be used ({error}). Use an X.509 version 3 certificate with an RSA \
+         (2048 to 8192 bits), P-256, P-384, P-521 or Ed25519 key"
+    )]
+    Unusable { cert: PathBuf, key: PathBuf, error: rustls::Error },
+}
+
+impl Identity {
+    /// Reads a pair of PEM files, and checks that they belong together.
+    pub fn load(cert: &Path, key: &Path) -> Result<Self, IdentityError> {
+        Self::new(read_certificates(cert)?, read_key(key)?).map_err(|error| {
+            let (cert, key) = (cert.into(), key.into());
+            match error {
+                rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch) => {
+                    IdentityError::Mismatch { cert, key }
+                }
+                error => IdentityError::Unusable { cert, key, error },
+            }
+        })
+    }
+
+    pub fn new(
+        chain: Vec<CertificateDer<'static>>,
+        key: PrivateKeyDer<'static>,
+    ) -> Result<Self, rustls::Error> {
+        let pair = CertifiedKey::from_der(chain, key, &crypto())?;
+        Ok(Self(RwLock::new(Arc::new(pair))))
+    }
+
+    pub fn replace(&self, new: Self) {
+        *self.0.write() = new.0.into_inner();
+    }
+
+    /// TLS 1.2 and 1.3 with this identity.
+    pub fn server_config(self: &Arc<Self>) -> Arc<ServerConfig> {
+        let builder = ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
+        let builder = builder.expect("the default provider supports the default versions");
+        Arc::new(builder.with_no_client_auth().with_cert_resolver(Arc::clone(self) as _))
+    }
+}
+
+impl ResolvesServerCert for Identity {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        Some(Arc::clone(&self.0.read()))
+    }
+}
+
+/// The one provider of cryptography for all TLS in the program.
+pub fn crypto() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+/// Every certificate in a PEM file; at least one.
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, IdentityError> {
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
+    let chain = chain.map_err(|error| IdentityError::Damaged(path.into(), error))?;
+    if chain.is_empty() { Err(IdentityError::NoCertificate(path.into())) } else { Ok(chain) }
+}
+
+/// The first private key in a PEM file.
+pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, IdentityError> {
+    let text = read_pem(path)?;
+    if text.contains("BEGIN ENCRYPTED") || text.contains("Proc-Type: 4,ENCRYPTED") {
+        return Err(IdentityError::Encrypted(path.into()));
+    }
+    PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
+        pem::Error::NoItemsFound => IdentityError::NoKey(path.into()),
+        error => IdentityError::Damaged(path.into(), error),
+    })
+}
+
+/// The text without the byte order marks and indentation that editors and pasting leave in it.
+fn read_pem(path: &Path) -> Result<String, IdentityError> {
+    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => IdentityError::NotText(path.into()),
+        _ => IdentityError::Unreadable(path.into(), error),
+    })?;
+    Ok(text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}').trim(), "\n"]).collect())
+}

@@ -1,0 +1,291 @@
+//! A non-blocking connection that carries MQTT bytes: TCP, with TLS and WebSocket where wanted.
+//!
+//! The layers work on memory alone, so each `read` here is one system call however many records or
+//! frames it brings.
+
+mod tls;
+mod websocket;
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::net::Shutdown;
+
+use mio::event::Event;
+use mio::net::TcpStream;
+
+use self::tls::Tls;
+use self::websocket::WebSocket;
+
+/// The most taken from a socket in one read.
+const READ_BYTES: usize = 256 << 10;
+/// The most handed to TLS or WebSocket at once, which bounds what a stalled connection holds there.
+const LAYER_BYTES: usize = 64 << 10;
+/// The most buffers in one vectored write.
+const MAX_SLICES: usize = 64;
+
+/// It remembers what the socket's edge-triggered events have said.
+pub struct Stream {
+    socket: TcpStream,
+    layers: Option<Box<Layers>>,
+    readable: bool,
+    /// The peer has closed, so even a short read leaves something to find: the end.
+    read_closed: bool,
+    writable: bool,
+    /// A write has failed, and nothing more can be sent.
+    broken: bool,
+}
+
+struct Layers {
+    tls: Option<Tls>,
+    websocket: Option<WebSocket>,
+}
+
+/// Scratch space for reading, shared by all the streams of one thread.
+pub struct Buffers {
+    raw: Box<[u8]>,
+    decrypted: Vec<u8>,
+    unframed: Vec<u8>,
+}
+
+impl Default for Buffers {
+    fn default() -> Self {
+        Self { raw: vec![0; READ_BYTES].into(), decrypted: Vec::new(), unframed: Vec::new() }
+    }
+}
+
+/// What one read brought.
+pub struct Received<'a> {
+    pub bytes: &'a [u8],
+    /// Set if nothing can follow `bytes`.
+    pub ending: Option<Ending>,
+}
+
+/// How a stream's input ended.
+#[derive(Debug, thiserror::Error)]
+pub enum Ending {
+    #[error("the connection was closed")]
+    Closed,
+    #[error(transparent)]
+    Socket(io::Error),
+    #[error("TLS: {0}")]
+    Tls(rustls::Error),
+    #[error("WebSocket: {0}")]
+    WebSocket(String),
+    #[error("a WebSocket message of {bytes} bytes is over the limit")]
+    MessageTooLarge { bytes: usize },
+}
+
+impl Stream {
+    /// The server's end. WebSocket messages are limited to `message_limit` bytes.
+    pub fn accept(
+        socket: TcpStream,
+        tls: Option<rustls::ServerConnection>,
+        websocket: bool,
+        message_limit: usize,
+    ) -> Self {
+        Self::new(socket, tls.map(Tls::new), websocket.then(|| WebSocket::accept(message_limit)))
+    }
+
+    /// The client's end, on a socket that is connected. With a `websocket` URL, nothing can be
+    /// written until the server's answer has been read.
+    pub fn connect(
+        socket: TcpStream,
+        tls: Option<rustls::ClientConnection>,
+        websocket: Option<&str>,
+    ) -> Result<Self, Ending> {
+        Ok(Self::new(socket, tls.map(Tls::new), websocket.map(WebSocket::connect).transpose()?))
+    }
+
+    fn new(socket: TcpStream, tls: Option<Tls>, websocket: Option<WebSocket>) -> Self {
+        // Writes are already batched by round, so Nagle's algorithm could only add delay.
+        // It fails only on a connection that is already dead, which the first read reports.
+        let _ = socket.set_nodelay(true);
+        let layers = (tls.is_some() || websocket.is_some()).then(|| Box::new(Layers { tls, websocket }));
+        Self { socket, layers, readable: false, read_closed: false, writable: true, broken: false }
+    }
+
+    pub fn register(&mut self, registry: &mio::Registry, token: usize) -> io::Result<()> {
+        registry.register(
+            &mut self.socket,
+            mio::Token(token),
+            mio::Interest::READABLE | mio::Interest::WRITABLE,
+        )
+    }
+
+    pub fn deregister(&mut self, registry: &mio::Registry) -> io::Result<()> {
+        registry.deregister(&mut self.socket)
+    }
+
+    pub fn set_message_limit(&mut self, bytes: usize) {
+        if let Some(websocket) = self.layers.as_mut().and_then(|layers| layers.websocket.as_mut()) {
+            websocket.set_message_limit(bytes);
+        }
+    }
+
+    /// Notes an event, and says whether it unblocked writing.
+    #[inline]
+    pub fn handle_event(&mut self, event: &Event) -> bool {
+        self.read_closed |= event.is_read_closed() || event.is_error();
+        self.readable |= event.is_readable() || self.read_closed;
+        let unblocked = event.is_writable() && !self.writable && !self.broken;
+        self.writable |= unblocked;
+        unblocked
+    }
+
+    /// Whether a read may find something.
+    #[inline]
+    pub fn is_readable(&self) -> bool {
+        self.readable
+    }
+
+    /// Makes the stream count as readable without an event, until a read finds nothing.
+    pub fn expect_input(&mut self) {
+        self.readable = true;
+    }
+
+    /// Whether a write has failed. What the peer sent before that can still be read.
+    pub fn is_broken(&self) -> bool {
+        self.broken
+    }
+
+    /// Reads once. A layer may have an answer to send afterwards, for [`Self::flush`].
+    #[inline]
+    pub fn read<'b>(&mut self, buffers: &'b mut Buffers) -> Received<'b> {
+        let Received { mut bytes, mut ending } = self.read_socket(&mut buffers.raw);
+        let Some(layers) = &mut self.layers else { return Received { bytes, ending } };
+        if let Some(tls) = &mut layers.tls {
+            buffers.decrypted.clear();
+            ending = tls.decrypt(bytes, &mut buffers.decrypted).err().or(ending);
+            bytes = &buffers.decrypted;
+        }
+        if let Some(websocket) = &mut layers.websocket {
+            buffers.unframed.clear();
+            buffers.unframed.shrink_to(2 * READ_BYTES);
+            ending = websocket.unframe(bytes, &mut buffers.unframed).err().or(ending);
+            bytes = &buffers.unframed;
+        }
+        Received { bytes, ending }
+    }
+
+    /// Reads once and throws the bytes away. Returns `false` at the end of the input.
+    pub fn discard(&mut self, buffers: &mut Buffers) -> bool {
+        self.read_socket(&mut buffers.raw).ending.is_none()
+    }
+
+    #[inline]
+    fn read_socket<'b>(&mut self, buffer: &'b mut [u8]) -> Received<'b> {
+        let (count, ending) = match self.socket.read(buffer) {
+            Ok(0) => (0, Some(Ending::Closed)),
+            Ok(count) => (count, None),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => (0, None),
+            Err(error) => (0, Some(Ending::Socket(error))),
+        };
+        // A short read has emptied the socket, which saves the call that would only say so.
+        self.readable = count == buffer.len() || (count > 0 && self.read_closed);
+        Received { bytes: &buffer[..count], ending }
+    }
+
+    /// Takes bytes from the front of `slices`, which end on a packet boundary, and says how many.
+    /// It takes none while the socket is full.
+    #[inline]
+    pub fn write<'s>(&mut self, mut slices: impl Iterator<Item = &'s [u8]>) -> usize {
+        if !self.flush() {
+            return 0;
+        }
+        if let Some(layers) = &mut self.layers {
+            let count = layers.take(slices);
+            self.flush();
+            return count;
+        }
+        let Some(first) = slices.next() else { return 0 };
+        let Some(second) = slices.next() else {
+            let result = self.socket.write(first);
+            return self.note_write(result, first.len());
+        };
+        let mut vector = [IoSlice::new(&[]); MAX_SLICES];
+        let (mut used, mut offered) = (0, 0);
+        for (place, slice) in vector.iter_mut().zip([first, second].into_iter().chain(slices)) {
+            *place = IoSlice::new(slice);
+            (used, offered) = (used + 1, offered + slice.len());
+        }
+        let result = self.socket.write_vectored(&vector[..used]);
+        self.note_write(result, offered)
+    }
+
+    /// Sends what the layers hold, and says whether more can be written.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        while self.writable
+            && let Some(result) = self.layers.as_mut().and_then(|layers| layers.send(&mut self.socket))
+        {
+            self.note_write(result, 1);
+        }
+        self.writable
+    }
+
+    #[inline]
+    fn note_write(&mut self, result: io::Result<usize>, expected: usize) -> usize {
+        self.broken = result.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock);
+        if self.broken {
+            (self.readable, self.read_closed) = (true, true);
+        }
+        let count = result.unwrap_or(0);
+        self.writable = count >= expected;
+        count
+    }
+
+    /// Says goodbye in each layer and closes the sending half. Call it until it returns `true`.
+    pub fn finish(&mut self) -> bool {
+        if let Some(websocket) = self.layers.as_mut().and_then(|layers| layers.websocket.as_mut()) {
+            websocket.close();
+        }
+        if self.flush()
+            && let Some(tls) = self.layers.as_mut().and_then(|layers| layers.tls.as_mut())
+        {
+            tls.close();
+        }
+        let is_done = self.flush();
+        if is_done {
+            // It fails only if the peer has gone already.
+            let _ = self.socket.shutdown(Shutdown::Write);
+        }
+        is_done
+    }
+}
+
+impl Layers {
+    fn take<'s>(&mut self, slices: impl Iterator<Item = &'s [u8]>) -> usize {
+        let mut room = LAYER_BYTES;
+        let parts = slices.take(MAX_SLICES).map_while(|slice| {
+            let part = &slice[..slice.len().min(room)];
+            room -= part.len();
+            (!part.is_empty()).then(|| IoSlice::new(part))
+        });
+        let parts: Vec<_> = parts.collect();
+        match (&mut self.websocket, &mut self.tls) {
+            (Some(websocket), _) => websocket.frame(&parts),
+            (None, Some(tls)) => tls.encrypt(&parts),
+            (None, None) => unreachable!("a stream without layers writes to its socket"),
+        }
+    }
+
+    /// Writes once, if there is anything to write.
+    fn send(&mut self, socket: &mut TcpStream) -> Option<io::Result<usize>> {
+        let framed = self.websocket.as_mut().map(WebSocket::outgoing).filter(|framed| !framed.is_empty());
+        let Some(tls) = &mut self.tls else {
+            let framed = framed?;
+            return Some(socket.write(framed).inspect(|&count| forget_sent(framed, count)));
+        };
+        if let Some(framed) = framed.filter(|_| !tls.has_unsent()) {
+            let count = tls.encrypt(&[IoSlice::new(framed)]);
+            forget_sent(framed, count);
+        }
+        tls.has_unsent().then(|| tls.send(socket))
+    }
+}
+
+fn forget_sent(buffer: &mut Vec<u8>, count: usize) {
+    buffer.drain(..count);
+    if buffer.is_empty() {
+        *buffer = Vec::new();
+    }
+}

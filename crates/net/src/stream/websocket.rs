@@ -1,0 +1,253 @@
+//! The WebSocket layer: the HTTP upgrade, and MQTT bytes in binary messages.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, Read, Write};
+use std::mem::take;
+
+use tungstenite::Message;
+use tungstenite::client::IntoClientRequest;
+use tungstenite::error::{CapacityError, Error};
+use tungstenite::handshake::machine::TryParse;
+use tungstenite::handshake::{client, derive_accept_key, server};
+use tungstenite::http::header::{HeaderValue, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_PROTOCOL};
+use tungstenite::protocol::{Role, WebSocketConfig};
+use weirmq_codec::{Frame, MAX_PACKET_BYTES};
+
+use super::Ending;
+
+/// In order of preference. The second is what MQTT 3.1 clients offer.
+const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
+/// The longest HTTP head in the upgrade. It leaves room for a browser's cookies.
+const MAX_HEAD_BYTES: usize = 32 << 10;
+/// Frames left unsent. Only a peer that pings and never reads can come near it.
+const MAX_UNSENT_BYTES: usize = 1 << 20;
+
+pub(super) struct WebSocket {
+    socket: tungstenite::WebSocket<Pipe>,
+    /// Present until the HTTP upgrade is complete.
+    upgrade: Option<Upgrade>,
+    /// What is left of the packet in which the last outgoing message ended.
+    packet_left: usize,
+}
+
+struct Upgrade {
+    head: Vec<u8>,
+    /// On the client, what the server must answer to its key.
+    expected_accept: Option<String>,
+}
+
+impl WebSocket {
+    pub fn accept(message_limit: usize) -> Self {
+        Self::new(Role::Server, None, message_limit)
+    }
+
+    pub fn connect(url: &str) -> Result<Self, Ending> {
+        let mut request = url.into_client_request().map_err(ending)?;
+        request.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(SUBPROTOCOLS[0]));
+        let (head, key) = client::generate_request(request).map_err(ending)?;
+        let mut websocket =
+            Self::new(Role::Client, Some(derive_accept_key(key.as_bytes())), MAX_PACKET_BYTES);
+        *websocket.outgoing() = head;
+        Ok(websocket)
+    }
+
+    fn new(role: Role, expected_accept: Option<String>, message_limit: usize) -> Self {
+        // The defaults would cost 131 KB for each connection.
+        let config = WebSocketConfig::default().read_buffer_size(1024).write_buffer_size(0);
+        let socket = tungstenite::WebSocket::from_raw_socket(Pipe::default(), role, Some(config));
+        let mut websocket =
+            Self { socket, upgrade: Some(Upgrade { head: Vec::new(), expected_accept }), packet_left: 0 };
+        websocket.set_message_limit(message_limit);
+        websocket
+    }
+
+    pub fn set_message_limit(&mut self, bytes: usize) {
+        self.socket.set_config(|config| {
+            (config.max_frame_size, config.max_message_size) = (Some(bytes), Some(bytes))
+        });
+    }
+
+    /// Bytes for the layer below to send.
+    pub fn outgoing(&mut self) -> &mut Vec<u8> {
+        &mut self.socket.get_mut().outgoing
+    }
+
+    /// Appends the MQTT bytes in `input` to `out`, also when the stream ends among them.
+    pub fn unframe(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
+        let Some(frames) = self.upgrade(input)? else { return Ok(()) };
+        self.socket.get_mut().incoming = frames.into();
+        loop {
+            match self.socket.read() {
+                Ok(Message::Binary(bytes)) => out.extend_from_slice(&bytes),
+                Ok(Message::Text(_)) => {
+                    return Err(Ending::WebSocket("MQTT needs binary messages, not text".into()));
+                }
+                Ok(Message::Close(_)) => return Err(Ending::Closed),
+                Ok(_) if self.outgoing().len() > MAX_UNSENT_BYTES => {
+                    return Err(Ending::WebSocket("the peer pings without reading the answers".into()));
+                }
+                Ok(_) => {}
+                Err(Error::Io(error)) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(error) => return Err(ending(error)),
+            }
+        }
+    }
+
+    /// Sends bytes from the front of `parts` as one message, and says how many.
+    pub fn frame(&mut self, parts: &[IoSlice]) -> usize {
+        if self.upgrade.is_some() || parts.is_empty() {
+            return 0;
+        }
+        let mut bytes = parts.iter().map(|part| &part[..]).collect::<Vec<_>>().concat();
+        // Some clients expect whole packets in a message, so end on a boundary if there is one.
+        let (mut boundary, mut next) = (0, self.packet_left);
+        while next <= bytes.len() {
+            boundary = next;
+            let Ok(Some(size)) = Frame::declared_size(&bytes[next..]) else { break };
+            next += size;
+        }
+        if boundary > 0 {
+            bytes.truncate(boundary);
+            next = boundary;
+        }
+        let count = bytes.len();
+        self.packet_left = next.saturating_sub(count);
+        if self.socket.send(Message::Binary(bytes.into())).is_ok() { count } else { 0 }
+    }
+
+    pub fn close(&mut self) {
+        if self.upgrade.is_none() {
+            // An error here only says that the closing handshake is already over.
+            let _ = self.socket.close(None);
+        }
+    }
+
+    /// Passes `input` through the upgrade. Once that is done, returns what follows the HTTP head.
+    fn upgrade(&mut self, input: &[u8]) -> Result<Option<Vec<u8>>, Ending> {
+        let Some(upgrade) = &mut self.upgrade else { return Ok(Some(input.into())) };
+        upgrade.head.extend_from_slice(input);
+        // A head ends with a line, so nothing else is worth parsing again for.
+        let head =
+            if input.contains(&b'\n') || upgrade.head.len() == input.len() { &upgrade.head[..] } else { &[] };
+        let outgoing = &mut self.socket.get_mut().outgoing;
+        let used = match &upgrade.expected_accept {
+            Some(expected) => check_response(head, expected),
+            None => answer_request(head, outgoing).inspect_err(|why| reject_request(why, outgoing)),
+        };
+        match used.map_err(Ending::WebSocket)? {
+            Some(used) => Ok(self.upgrade.take().map(|mut upgrade| upgrade.head.split_off(used))),
+            None if upgrade.head.len() > MAX_HEAD_BYTES => {
+                Err(Ending::WebSocket(format!("the HTTP head is longer than {MAX_HEAD_BYTES} bytes")))
+            }
+            None => Ok(None),
+        }
+    }
+}
+
+/// Once `head` holds a whole request, writes the response and returns the request's length.
+fn answer_request(head: &[u8], out: &mut Vec<u8>) -> Result<Option<usize>, String> {
+    let Some((used, request)) = server::Request::try_parse(head).map_err(|error| error.to_string())? else {
+        return Ok(None);
+    };
+    let mut response = server::create_response(&request).map_err(|error| error.to_string())?;
+    let offers = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL);
+    let offered: Vec<_> =
+        offers.iter().flat_map(|value| value.to_str().unwrap_or("").split(',').map(str::trim)).collect();
+    let chosen = SUBPROTOCOLS.into_iter().find(|name| offered.contains(name));
+    let chosen = chosen.ok_or("the client must offer the subprotocol mqtt")?;
+    response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(chosen));
+    server::write_response(out, &response).map_err(|error| error.to_string())?;
+    Ok(Some(used))
+}
+
+fn reject_request(why: &str, out: &mut Vec<u8>) {
+    let body = format!("This port serves MQTT over WebSocket: {why}\n");
+    let head = "HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Type: text/plain\r\nContent-Length";
+    out.extend(format!("{head}: {}\r\n\r\n{body}", body.len()).bytes());
+}
+
+/// Once `head` holds a whole response that agrees to the upgrade, returns its length.
+fn check_response(head: &[u8], expected_accept: &str) -> Result<Option<usize>, String> {
+    match client::Response::try_parse(head).map_err(|error| error.to_string())? {
+        None => Ok(None),
+        Some((used, response))
+            if response.headers().get(SEC_WEBSOCKET_ACCEPT).is_some_and(|key| key == expected_accept) =>
+        {
+            Ok(Some(used))
+        }
+        Some((_, response)) => Err(format!("the server answered the upgrade with {}", response.status())),
+    }
+}
+
+fn ending(error: Error) -> Ending {
+    match error {
+        Error::ConnectionClosed | Error::AlreadyClosed => Ending::Closed,
+        Error::Capacity(CapacityError::MessageTooLong { size, .. }) => {
+            Ending::MessageTooLarge { bytes: size }
+        }
+        error => Ending::WebSocket(error.to_string()),
+    }
+}
+
+/// What `tungstenite` takes for a socket.
+#[derive(Default)]
+struct Pipe {
+    incoming: VecDeque<u8>,
+    outgoing: Vec<u8>,
+}
+
+impl Read for Pipe {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.incoming.is_empty() {
+            drop(take(&mut self.incoming));
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        self.incoming.read(buffer)
+    }
+}
+
+impl Write for Pipe {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.outgoing.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weirmq_codec::{Packet, Publish, Version};
+
+    use super::*;
+
+    fn pair() -> (WebSocket, WebSocket) {
+        let (mut client, mut server) =
+            (WebSocket::connect("ws://localhost/any").unwrap(), WebSocket::accept(1 << 20));
+        for byte in take(client.outgoing()) {
+            server.unframe(&[byte], &mut Vec::new()).unwrap();
+        }
+        client.unframe(&take(server.outgoing()), &mut Vec::new()).unwrap();
+        (client, server)
+    }
+
+    #[test]
+    fn messages_end_on_packet_boundaries_where_they_can() {
+        let (mut client, mut server) = pair();
+        let packet = |size| {
+            Packet::Publish(Publish { topic: b"t", payload: &vec![7; size], ..Publish::default() })
+                .to_bytes(Version::V3_1_1)
+        };
+        let stream = [packet(35), packet(35), packet(35), packet(244), packet(5)].concat();
+        let (mut rest, mut sizes, mut arrived) = (&stream[..], Vec::new(), Vec::new());
+        while !rest.is_empty() {
+            let count = server.frame(&[IoSlice::new(&rest[..rest.len().min(100)])]);
+            client.unframe(&take(server.outgoing()), &mut arrived).unwrap();
+            sizes.push(count);
+            rest = &rest[count..];
+        }
+        assert_eq!(sizes, [80, 40, 100, 100, 60]);
+        assert_eq!(arrived, stream);
+    }
+}

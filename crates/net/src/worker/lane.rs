@@ -1,0 +1,284 @@
+//! A broker's turn on this worker. It works in rounds: read, route, flush.
+//!
+//! A round may span many slices. It writes to each connection once, at its end, so the busier the
+//! broker is, the more each system call carries.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use weirmq_codec::{DecodeError, ReasonCode};
+use weirmq_engine::{Broker, Cause, Event, Flow, Refusal, Shard, Time, Token};
+
+use super::lobby::Admitted;
+use super::{Attached, State, Timer, Turn, Worker};
+use crate::{Ending, Received};
+
+/// Calls into the engine between a round's reads and its writes. This is enough for a burst of a
+/// hundred messages to a thousand subscribers, and keeps a backlog from holding up the reads.
+const RUNS_PER_ROUND: usize = 128;
+/// A WebSocket message may hold many packets, so its limit is this much above that of one.
+const MESSAGE_SLACK_BYTES: usize = 4 << 20;
+
+pub(super) struct Lane {
+    broker: Arc<Broker>,
+    shard: Shard,
+    /// Connections with input, with room for output again, or waiting to attach.
+    pub ready: VecDeque<u32>,
+    phase: Phase,
+    has_turn: bool,
+    /// The shard has mail, or a deadline has come.
+    is_woken: bool,
+    timer: Time,
+}
+
+/// Each holds the number of steps that it has left.
+#[derive(Clone, Copy)]
+enum Phase {
+    Read(usize),
+    Route(usize),
+    Flush(usize),
+}
+
+impl Worker {
+    pub(super) fn lane_for(&mut self, broker: &Arc<Broker>) -> u32 {
+        *self.lane_of.entry(broker.id()).or_insert_with(|| {
+            self.lanes.insert(Lane {
+                broker: Arc::clone(broker),
+                shard: Shard::new(Arc::clone(broker), self.index),
+                ready: VecDeque::new(),
+                phase: Phase::Flush(0),
+                has_turn: false,
+                is_woken: false,
+                timer: Time::NEVER,
+            }) as u32
+        })
+    }
+
+    #[inline]
+    pub(super) fn schedule_lane(&mut self, lane: u32) {
+        if !std::mem::replace(&mut self.lanes[lane as usize].has_turn, true) {
+            self.turns.push_back(Turn::Lane(lane));
+        }
+    }
+
+    pub(super) fn wake_lane(&mut self, lane: u32) {
+        self.lanes[lane as usize].is_woken = true;
+        self.schedule_lane(lane);
+    }
+
+    pub(super) fn handle_lane_timer(&mut self, lane: u32) {
+        self.lanes[lane as usize].timer = Time::NEVER;
+        self.wake_lane(lane);
+    }
+
+    /// Works until `slice_end`, and says whether there is more to do.
+    pub(super) fn run_lane(&mut self, index: u32, slice_end: Instant) -> bool {
+        let mut has_more = true;
+        while has_more {
+            has_more = self.step(index);
+            if has_more && self.tick() >= slice_end {
+                break;
+            }
+        }
+        let lane = &mut self.lanes[index as usize];
+        lane.has_turn = has_more;
+        lane.shard.post();
+        let deadline = lane.shard.next_deadline();
+        if deadline < lane.timer {
+            self.timers.remove(&(lane.timer, Timer::Lane(index)));
+            self.timers.insert((deadline, Timer::Lane(index)));
+            lane.timer = deadline;
+        }
+        has_more
+    }
+
+    /// Does the next piece of the round. Returns `false` if there is none.
+    #[inline]
+    fn step(&mut self, index: u32) -> bool {
+        let lane = &mut self.lanes[index as usize];
+        loop {
+            let must_run = lane.is_woken || lane.shard.has_work();
+            match lane.phase {
+                Phase::Read(left @ 1..) => {
+                    lane.phase = Phase::Read(left - 1);
+                    let token = lane.ready.pop_front().expect("the round began with this many");
+                    self.serve(index, token);
+                    break;
+                }
+                Phase::Read(_) => lane.phase = Phase::Route(RUNS_PER_ROUND),
+                Phase::Route(left @ 1..) if must_run => {
+                    lane.phase = Phase::Route(left - 1);
+                    lane.shard.run(self.now);
+                    lane.is_woken = lane.shard.next_deadline() <= self.now;
+                    break;
+                }
+                Phase::Route(_) => lane.phase = Phase::Flush(lane.shard.dirty_count()),
+                Phase::Flush(left @ 1..) => {
+                    lane.phase = Phase::Flush(left - 1);
+                    if let Some(Token(token)) = lane.shard.poll_dirty() {
+                        self.flush(token);
+                    }
+                    break;
+                }
+                Phase::Flush(_) if must_run || !lane.ready.is_empty() || lane.shard.dirty_count() > 0 => {
+                    lane.phase = Phase::Read(lane.ready.len());
+                }
+                Phase::Flush(_) => return false,
+            }
+        }
+        self.handle_engine_events(index);
+        true
+    }
+
+    #[inline]
+    fn handle_engine_events(&mut self, lane: u32) {
+        while let Some(event) = self.lanes[lane as usize].shard.poll_event() {
+            match event {
+                Event::Flush(Token(token)) => self.flush(token),
+                Event::Read(Token(token)) => {
+                    let connection = &mut self.connections[token as usize];
+                    if let State::Attached(attached) = &mut connection.state {
+                        attached.is_held = false;
+                    }
+                    if connection.stream.is_readable() {
+                        self.list(token);
+                    }
+                }
+                Event::Close { token: Token(token), output, cause } => {
+                    tracing::debug!(peer = %self.connections[token as usize].arrival.peer, "disconnected: {cause}");
+                    self.close(token, output);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn serve(&mut self, lane: u32, token: u32) {
+        let Some(connection) = self.connections.get_mut(token as usize) else { return };
+        match &mut connection.state {
+            State::Attached(attached) if attached.lane == lane => {
+                connection.is_listed = false;
+                if std::mem::take(&mut attached.is_unblocked) {
+                    self.flush(token);
+                }
+                self.read(token);
+            }
+            State::Admitted(own, _) if *own == lane => self.attach(lane, token),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn read(&mut self, token: u32) {
+        let connection = &mut self.connections[token as usize];
+        let State::Attached(attached) = &mut connection.state else { return };
+        if attached.is_held || attached.has_ended || !connection.stream.is_readable() {
+            return;
+        }
+        let Received { bytes, ending } = connection.stream.read(&mut self.buffers);
+        self.lanes[attached.lane as usize].receive(attached, bytes, ending, self.now);
+        connection.stream.flush();
+        if connection.stream.is_readable() {
+            self.list(token);
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self, token: u32) {
+        let connection = &mut self.connections[token as usize];
+        let State::Attached(Attached { lane, link, .. }) = connection.state else { return };
+        let shard = &mut self.lanes[lane as usize].shard;
+        while let Some(output) = shard.output(link)
+            && let count @ 1.. = connection.stream.write(output.slices())
+        {
+            let is_all = count == output.len();
+            shard.handle_written(link, count);
+            if is_all {
+                break;
+            }
+        }
+        if connection.stream.is_broken() {
+            // What it sent before it went is still to be read.
+            self.list(token);
+        }
+    }
+
+    fn attach(&mut self, index: u32, token: u32) {
+        let State::Admitted(_, admitted) = self.set_state(token, State::Greeting(Vec::new()), Time::NEVER)
+        else {
+            unreachable!("the caller has matched the state");
+        };
+        let Admitted { hello, input, ending, .. } = *admitted;
+        let dialect = hello.dialect;
+        if self.stopping {
+            return self.refuse(
+                token,
+                dialect,
+                &Refusal::new(ReasonCode::SERVER_UNAVAILABLE, Cause::ShuttingDown),
+            );
+        }
+        if let Some(Token(old)) = self.lanes[index as usize].shard.connection_of(&hello.client_id) {
+            self.read_last(old);
+        }
+        let (connection, lane) = (&mut self.connections[token as usize], &mut self.lanes[index as usize]);
+        tracing::debug!(peer = %connection.arrival.peer, client_id = ?hello.client_id, "connecting with MQTT {}", dialect.version);
+        let link = match lane.shard.attach(hello, Token(token), self.now) {
+            Ok(link) => link,
+            Err(refusal) => return self.refuse(token, dialect, &refusal),
+        };
+        connection
+            .stream
+            .set_message_limit(lane.broker.plan().max_packet_size as usize + MESSAGE_SLACK_BYTES);
+        let mut attached =
+            Attached { lane: index, link, is_held: false, has_ended: false, is_unblocked: false };
+        lane.receive(&mut attached, &input, ending, self.now);
+        connection.state = State::Attached(attached);
+        if connection.stream.is_readable() {
+            self.list(token);
+        }
+    }
+
+    /// Reads once more from a connection that is about to be closed, in case its last
+    /// acknowledgements have arrived unnoticed.
+    fn read_last(&mut self, token: u32) {
+        let connection = &mut self.connections[token as usize];
+        if let State::Attached(attached) = &mut connection.state {
+            attached.is_held = false;
+            connection.stream.expect_input();
+            self.read(token);
+        }
+    }
+
+    /// Disconnects a client because the server is stopping.
+    pub(super) fn shut_out(&mut self, token: u32) {
+        let State::Attached(Attached { lane, link, .. }) = self.connections[token as usize].state else {
+            return;
+        };
+        self.read_last(token);
+        self.lanes[lane as usize].shard.disconnect(link, Cause::ShuttingDown, self.now);
+        self.handle_engine_events(lane);
+    }
+}
+
+impl Lane {
+    /// Gives the engine what a read has brought.
+    #[inline]
+    fn receive(&mut self, attached: &mut Attached, bytes: &[u8], ending: Option<Ending>, now: Time) {
+        if !bytes.is_empty() {
+            attached.is_held = self.shard.handle_input(attached.link, bytes, now) == Flow::Hold;
+        }
+        let Some(ending) = ending else { return };
+        attached.has_ended = true;
+        let cause = match ending {
+            Ending::Closed | Ending::Socket(_) => return self.shard.handle_closed(attached.link, now),
+            Ending::Tls(_) => Cause::Transport("the client broke the TLS protocol"),
+            Ending::WebSocket(_) => Cause::Transport("the client broke the rules of MQTT over WebSocket"),
+            Ending::MessageTooLarge { bytes } => Cause::Decode(DecodeError::TooLarge {
+                bytes: u32::try_from(bytes).unwrap_or(u32::MAX),
+                limit: self.broker.plan().max_packet_size,
+            }),
+        };
+        self.shard.disconnect(attached.link, cause, now);
+    }
+}

@@ -1,0 +1,281 @@
+//! One thread's event loop.
+//!
+//! Work is divided into *turns*: one for each broker with something to do, and one for the lobby,
+//! which holds the connections that no broker has. Turns go round in slices, and the loop polls
+//! between them, so that one broker's flood is not another's latency.
+
+mod accept;
+mod lane;
+mod lobby;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io::ErrorKind;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use mio::{Events, Poll};
+use slab::Slab;
+use weirmq_engine::{BrokerId, LinkId, Time};
+
+pub(crate) use self::accept::Acceptor;
+use self::lane::Lane;
+use self::lobby::{Admitted, Closing};
+use crate::clock::Clock;
+use crate::server::Door;
+use crate::{Arrival, Buffers, Gatekeeper, Stream};
+
+/// How long a turn lasts if others may be waiting.
+const SLICE: Duration = Duration::from_micros(250);
+const EVENTS_PER_POLL: usize = 4096;
+
+pub(crate) const WAKER: mio::Token = mio::Token(usize::MAX);
+const LISTENERS: mio::Token = mio::Token(usize::MAX - 1);
+
+/// What another thread asks of a worker.
+pub(crate) enum Command {
+    /// A new connection, to take through its handshakes.
+    Greet(Stream, Arrival),
+    /// An admitted client whose session belongs here.
+    Adopt(Stream, Arrival, Box<Admitted>),
+    /// This broker's shard has mail.
+    Wake(BrokerId),
+    Stop,
+}
+
+pub(crate) struct Worker {
+    index: usize,
+    poll: Poll,
+    inbox: mpsc::Receiver<Command>,
+    doors: Arc<[Door]>,
+    acceptor: Acceptor,
+    gatekeeper: Arc<dyn Gatekeeper>,
+    clock: Clock,
+    now: Time,
+    buffers: Buffers,
+    connections: Slab<Connection>,
+    lanes: Slab<Lane>,
+    lane_of: HashMap<BrokerId, u32>,
+    /// Connections without a broker that have something to do.
+    lobby: VecDeque<u32>,
+    lobby_has_turn: bool,
+    turns: VecDeque<Turn>,
+    timers: BTreeSet<(Time, Timer)>,
+    stopping: bool,
+}
+
+struct Connection {
+    stream: Stream,
+    arrival: Arrival,
+    state: State,
+    /// Listed in the lobby or in its lane.
+    is_listed: bool,
+    /// When its time in the lobby is up.
+    deadline: Time,
+}
+
+enum State {
+    /// In the lobby, with what has come of its CONNECT.
+    Greeting(Vec<u8>),
+    /// Waiting for its broker's turn.
+    Admitted(u32, Box<Admitted>),
+    Attached(Attached),
+    /// In the lobby again.
+    Closing(Box<Closing>),
+}
+
+#[derive(Clone, Copy)]
+struct Attached {
+    lane: u32,
+    link: LinkId,
+    /// The engine wants no input for now.
+    is_held: bool,
+    /// Its input has ended, and the engine knows.
+    has_ended: bool,
+    /// The socket has room again after being full.
+    is_unblocked: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Turn {
+    Lobby,
+    Lane(u32),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Connection(u32),
+    Lane(u32),
+    Accept,
+}
+
+impl Worker {
+    pub fn new(
+        index: usize,
+        poll: Poll,
+        inbox: mpsc::Receiver<Command>,
+        doors: Arc<[Door]>,
+        acceptor: Acceptor,
+        gatekeeper: Arc<dyn Gatekeeper>,
+        clock: Clock,
+    ) -> Self {
+        Self {
+            index,
+            poll,
+            inbox,
+            doors,
+            acceptor,
+            gatekeeper,
+            clock,
+            now: clock.at(Instant::now()),
+            buffers: Buffers::default(),
+            connections: Slab::new(),
+            lanes: Slab::new(),
+            lane_of: HashMap::new(),
+            lobby: VecDeque::new(),
+            lobby_has_turn: false,
+            turns: VecDeque::new(),
+            timers: BTreeSet::new(),
+            stopping: false,
+        }
+    }
+
+    pub fn run(mut self) {
+        let mut events = Events::with_capacity(EVENTS_PER_POLL);
+        let mut unfinished = None;
+        while !(self.stopping && self.connections.is_empty()) {
+            let is_busy = unfinished.is_some() || !self.turns.is_empty();
+            let next_timer = self.timers.first().map(|(deadline, _)| deadline.until(self.now));
+            match self.poll.poll(&mut events, if is_busy { Some(Duration::ZERO) } else { next_timer }) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                result => result.expect("polling fails only on a bad descriptor"),
+            }
+            let slice_end = self.tick() + SLICE;
+            self.handle_events(&events);
+            self.fire_timers();
+            // The turn that used up the last slice goes behind those that have just woken.
+            self.turns.extend(unfinished);
+            unfinished = self.take_turns(slice_end);
+        }
+    }
+
+    /// Reads the clock.
+    #[inline]
+    fn tick(&mut self) -> Instant {
+        let instant = Instant::now();
+        self.now = self.clock.at(instant);
+        instant
+    }
+
+    /// Works until `slice_end`, and returns the turn that this cut short.
+    fn take_turns(&mut self, slice_end: Instant) -> Option<Turn> {
+        while let Some(turn) = self.turns.pop_front() {
+            let has_more = match turn {
+                Turn::Lobby => self.run_lobby(slice_end),
+                Turn::Lane(lane) => self.run_lane(lane, slice_end),
+            };
+            if has_more {
+                return Some(turn);
+            }
+            if !self.turns.is_empty() && self.tick() >= slice_end {
+                break;
+            }
+        }
+        None
+    }
+
+    fn handle_events(&mut self, events: &Events) {
+        let mut has_commands = false;
+        for event in events {
+            match event.token() {
+                WAKER => has_commands = true,
+                LISTENERS => self.wake_acceptor(),
+                mio::Token(token) => {
+                    let Some(connection) = self.connections.get_mut(token) else { continue };
+                    let unblocked = connection.stream.handle_event(event);
+                    if let State::Attached(attached) = &mut connection.state {
+                        attached.is_unblocked |= unblocked;
+                    }
+                    if unblocked || connection.stream.is_readable() {
+                        self.list(token as u32);
+                    }
+                }
+            }
+        }
+        while has_commands && let Ok(command) = self.inbox.try_recv() {
+            match command {
+                Command::Greet(stream, arrival) => self.greet(stream, arrival),
+                Command::Adopt(stream, arrival, admitted) => self.adopt(stream, arrival, admitted),
+                Command::Wake(broker) => {
+                    if let Some(&lane) = self.lane_of.get(&broker) {
+                        self.wake_lane(lane);
+                    }
+                }
+                Command::Stop => self.stop(),
+            }
+        }
+    }
+
+    fn fire_timers(&mut self) {
+        while let Some(&(deadline, timer)) = self.timers.first().filter(|(deadline, _)| *deadline <= self.now)
+        {
+            self.timers.remove(&(deadline, timer));
+            match timer {
+                Timer::Connection(token) => self.time_out(token),
+                Timer::Lane(lane) => self.handle_lane_timer(lane),
+                Timer::Accept => self.wake_acceptor(),
+            }
+        }
+    }
+
+    /// Puts a connection in line for attention, with its broker or in the lobby.
+    #[inline]
+    fn list(&mut self, token: u32) {
+        let connection = &mut self.connections[token as usize];
+        if std::mem::replace(&mut connection.is_listed, true) {
+            return;
+        }
+        match connection.state {
+            State::Admitted(lane, _) | State::Attached(Attached { lane, .. }) => {
+                self.lanes[lane as usize].ready.push_back(token);
+                self.schedule_lane(lane);
+            }
+            State::Greeting(_) | State::Closing(_) => {
+                self.lobby.push_back(token);
+                self.schedule_lobby();
+            }
+        }
+    }
+
+    /// Moves a connection on. An entry for it in its old line becomes stale, and is skipped there.
+    fn set_state(&mut self, token: u32, state: State, deadline: Time) -> State {
+        let connection = &mut self.connections[token as usize];
+        connection.is_listed = false;
+        self.timers.remove(&(connection.deadline, Timer::Connection(token)));
+        connection.deadline = deadline;
+        if deadline != Time::NEVER {
+            self.timers.insert((deadline, Timer::Connection(token)));
+        }
+        std::mem::replace(&mut connection.state, state)
+    }
+
+    fn remove(&mut self, token: u32) -> Connection {
+        let connection = self.connections.remove(token as usize);
+        self.timers.remove(&(connection.deadline, Timer::Connection(token)));
+        connection
+    }
+
+    fn stop(&mut self) {
+        self.stopping = true;
+        self.acceptor.close();
+        let tokens: Vec<_> = self.connections.iter().map(|(token, _)| token as u32).collect();
+        for token in tokens {
+            match self.connections[token as usize].state {
+                State::Greeting(_) => drop(self.remove(token)),
+                State::Attached(_) => self.shut_out(token),
+                // The first is refused in its turn, and the second ends by itself.
+                State::Admitted(..) | State::Closing(_) => {}
+            }
+        }
+    }
+}
