@@ -1,0 +1,131 @@
+//! `weirmq bench`: a load generator that checks every message it receives.
+
+mod meter;
+mod publisher;
+mod report;
+mod scenario;
+mod swarm;
+mod tally;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use indicatif::{ProgressBar, ProgressStyle};
+use weirmq_codec::QoS;
+
+use self::meter::Reading;
+use self::report::Report;
+use self::scenario::{Scenario, Workload};
+use self::swarm::Swarm;
+use self::tally::Stamp;
+use crate::client::{Target, TargetArgs, qos, seconds};
+use crate::terminal::say;
+
+/// A broker that is silent for this long is taken to have nothing more to deliver.
+const QUIET: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct BenchArgs {
+    /// The traffic to send. The flags below replace its sizes
+    #[arg(default_value = "pairs-q1")]
+    scenario: Scenario,
+    /// How long to measure
+    #[arg(long, visible_alias = "duration", value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+    seconds: Duration,
+    /// How long to send before that
+    #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = seconds)]
+    warmup: Duration,
+    #[arg(long, value_name = "N", value_parser = between(1, 1_000_000))]
+    publishers: Option<usize>,
+    /// Where each publisher has its own subscriber, this is the number of pairs too
+    #[arg(long, value_name = "N", value_parser = between(1, 1_000_000))]
+    subscribers: Option<usize>,
+    #[arg(short, long, value_parser = qos)]
+    qos: Option<QoS>,
+    /// At least 16
+    #[arg(long, value_name = "BYTES", value_parser = between(Stamp::BYTES as u64, 128 << 20))]
+    payload: Option<usize>,
+    /// Messages that a publisher may have undelivered or unacknowledged
+    #[arg(long, value_name = "N", value_parser = between(1, 32_768))]
+    window: Option<usize>,
+    /// Send this many messages a second in all, and measure their latency
+    #[arg(long, value_name = "N", value_parser = between(1, 100_000_000))]
+    rate: Option<usize>,
+    /// The broker's process on this Linux machine, to measure its CPU time and memory
+    #[arg(long)]
+    pid: Option<u32>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+fn between(low: u64, high: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(low..=high)
+}
+
+pub fn run(args: &BenchArgs) -> Result<()> {
+    let (target, workload) = (Target::new(&args.target)?, Workload::new(args));
+    weirmq_net::raise_open_file_limit();
+    let style = ProgressStyle::with_template("{prefix:>10} [{wide_bar}] {msg:<24}")?.progress_chars("=> ");
+    let bar = ProgressBar::new(0).with_style(style);
+    let outcome = measure(args, &target, &workload, &bar);
+    bar.finish_and_clear();
+    let report = outcome?;
+    say(if args.json { serde_json::to_string(&report)? } else { report.table() });
+    if report.is_faultless() { Ok(()) } else { bail!("not every message arrived once and in order") }
+}
+
+fn measure(args: &BenchArgs, target: &Target, workload: &Workload, bar: &ProgressBar) -> Result<Report> {
+    let unloaded = Reading::take(args.pid)?;
+    let mut swarm = Swarm::new(target, workload)?;
+    let roster = workload.roster();
+    bar.set_prefix("connecting");
+    bar.set_length(roster.len() as u64);
+    for member in roster {
+        swarm.add(member)?;
+        bar.inc(1);
+    }
+    swarm.await_handshakes(0)?;
+    let connected = Reading::take(args.pid)?;
+
+    swarm.start();
+    send_for(&mut swarm, args.warmup, bar, "warming up")?;
+    swarm.latencies.clear();
+    let (start, delivered_before) = (Reading::take(args.pid)?, swarm.tally.delivered);
+    send_for(&mut swarm, args.seconds, bar, "measuring")?;
+    let (end, measured) = (Reading::take(args.pid)?, swarm.tally.delivered - delivered_before);
+
+    swarm.stop();
+    bar.set_prefix("draining");
+    let stopped = Instant::now();
+    while swarm.is_owed_anything() && swarm.last_progress.max(stopped).elapsed() < QUIET {
+        swarm.turn()?;
+    }
+    let report = Report::new(workload, target, &mut swarm, measured, [unloaded, connected, start, end]);
+    swarm.leave()?;
+    Ok(report)
+}
+
+fn send_for(swarm: &mut Swarm, duration: Duration, bar: &ProgressBar, stage: &'static str) -> Result<()> {
+    bar.set_prefix(stage);
+    bar.set_length(duration.as_millis() as u64);
+    let (start, before, mut shown) = (Instant::now(), swarm.tally.delivered, Duration::ZERO);
+    while let elapsed = start.elapsed()
+        && elapsed < duration
+    {
+        swarm.turn()?;
+        if elapsed > shown + Duration::from_millis(100) {
+            shown = elapsed;
+            bar.set_position(elapsed.as_millis() as u64);
+            bar.set_message(format!(
+                "{:.0} messages/s",
+                (swarm.tally.delivered - before) as f64 / elapsed.as_secs_f64()
+            ));
+        }
+    }
+    Ok(())
+}

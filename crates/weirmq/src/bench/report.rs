@@ -1,0 +1,130 @@
+//! The result of a run.
+
+use comfy_table::{CellAlignment, Table, presets};
+use indicatif::HumanCount;
+use serde::Serialize;
+
+use super::meter::Reading;
+use super::publisher::Publisher;
+use super::scenario::{Scenario, Workload};
+use super::swarm::Swarm;
+use crate::client::Target;
+
+/// Figures that were not measured are `null`.
+#[derive(Serialize)]
+pub struct Report {
+    scenario: Scenario,
+    url: String,
+    protocol: String,
+    publishers: usize,
+    subscribers: usize,
+    qos: u8,
+    payload_bytes: usize,
+    seconds: f64,
+    connects_per_s: u64,
+    /// Deliveries in the measured time. The counts below cover the whole run.
+    msgs_per_s: u64,
+    msgs_per_cpu_s: Option<u64>,
+    rss_bytes_per_connection: Option<u64>,
+    latency_p50_us: Option<u64>,
+    latency_p99_us: Option<u64>,
+    latency_max_us: Option<u64>,
+    sent: u64,
+    refused: u64,
+    delivered: u64,
+    lost: u64,
+    repeated: u64,
+    reordered: u64,
+    stray: u64,
+    disconnects: u64,
+}
+
+impl Report {
+    /// The readings are from before and after connecting, and from before and after the `measured` deliveries.
+    pub fn new(
+        workload: &Workload,
+        target: &Target,
+        swarm: &mut Swarm,
+        measured: u64,
+        readings: [Reading; 4],
+    ) -> Self {
+        let [unloaded, connected, start, end] = readings;
+        let (seconds, connections) = ((end.at - start.at).as_secs_f64(), swarm.connections() as f64);
+        let cpu_seconds =
+            start.process.zip(end.process).map(|(start, end)| end.cpu_seconds - start.cpu_seconds);
+        let growth = unloaded
+            .process
+            .zip(end.process)
+            .map(|(before, after)| after.resident_bytes - before.resident_bytes);
+        swarm.latencies.sort_unstable();
+        let latency = |percent: usize| {
+            Some(swarm.latencies.get(swarm.latencies.len().checked_sub(1)? * percent / 100)? / 1000)
+        };
+        let total = |count: &dyn Fn(&Publisher) -> u64| swarm.publishers.iter().map(count).sum();
+        Self {
+            scenario: workload.scenario,
+            url: target.endpoint.to_string(),
+            protocol: target.version.to_string(),
+            publishers: workload.publishers,
+            subscribers: workload.subscribers,
+            qos: workload.qos as u8,
+            payload_bytes: workload.payload,
+            seconds,
+            connects_per_s: (connections / (connected.at - unloaded.at).as_secs_f64()) as u64,
+            msgs_per_s: (measured as f64 / seconds) as u64,
+            msgs_per_cpu_s: cpu_seconds
+                .filter(|cpu| *cpu > 0.0 && measured > 0)
+                .map(|cpu| (measured as f64 / cpu) as u64),
+            rss_bytes_per_connection: growth
+                .filter(|_| workload.scenario == Scenario::Idle)
+                .map(|bytes| (bytes / connections) as u64),
+            latency_p50_us: latency(50),
+            latency_p99_us: latency(99),
+            latency_max_us: latency(100),
+            sent: total(&|publisher| publisher.sent.into()),
+            refused: total(&|publisher| publisher.refused.into()),
+            delivered: swarm.tally.delivered,
+            lost: total(&|publisher| publisher.owed(workload)),
+            repeated: swarm.tally.repeated,
+            reordered: swarm.tally.reordered,
+            stray: swarm.tally.stray,
+            disconnects: swarm.disconnects,
+        }
+    }
+
+    pub fn is_faultless(&self) -> bool {
+        self.lost + self.repeated + self.reordered + self.stray + self.disconnects == 0
+    }
+
+    pub fn table(&self) -> String {
+        let rows = [
+            ("Connections a second", Some(self.connects_per_s)),
+            ("Messages a second", Some(self.msgs_per_s)),
+            ("Messages a CPU-second", self.msgs_per_cpu_s),
+            ("Bytes a connection", self.rss_bytes_per_connection),
+            ("Median latency, µs", self.latency_p50_us),
+            ("99th percentile, µs", self.latency_p99_us),
+            ("Highest latency, µs", self.latency_max_us),
+            ("Sent", Some(self.sent)),
+            ("Refused", Some(self.refused)),
+            ("Delivered", Some(self.delivered)),
+            ("Lost", Some(self.lost)),
+            ("Repeated", Some(self.repeated)),
+            ("Reordered", Some(self.reordered)),
+            ("Stray", Some(self.stray)),
+            ("Disconnects", Some(self.disconnects)),
+        ];
+        let mut table = Table::new();
+        table.load_preset(presets::NOTHING);
+        table.add_rows(
+            rows.into_iter().filter_map(|(name, value)| Some([name.into(), HumanCount(value?).to_string()])),
+        );
+        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        let Self { url, protocol, publishers, subscribers, qos, payload_bytes, seconds, .. } = self;
+        format!(
+            "{url}, MQTT {protocol}: {publishers} publishing, {subscribers} subscribing, QoS {qos}, \
+             {payload_bytes} B, {seconds:.1} s\n{}",
+            table.trim_fmt()
+        )
+    }
+}

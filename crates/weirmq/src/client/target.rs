@@ -1,0 +1,148 @@
+//! Which broker to connect to, over what, and as whom.
+
+use std::net::{SocketAddr, TcpStream};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use clap::{ArgAction, Args};
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, RootCertStore};
+use weirmq_codec::{Connect, Version};
+use weirmq_net::{Stream, Transport};
+
+use super::{Wire, field};
+use crate::WrongCall;
+use crate::endpoint::Endpoint;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Args)]
+#[command(next_help_heading = "Broker", disable_help_flag = true)]
+pub struct TargetArgs {
+    /// The broker's host name or address
+    #[arg(short, long, default_value = "localhost")]
+    host: String,
+    /// Its port [default: 1883, or 8883 with --cafile]
+    #[arg(short, long)]
+    port: Option<u16>,
+    /// In place of those two: mqtt://, mqtts://, ws:// or wss://HOST[:PORT]. A path is the
+    /// WebSocket's path, or else the topic
+    #[arg(short = 'L', long, conflicts_with_all = ["host", "port"])]
+    url: Option<Endpoint>,
+    #[arg(short, long, value_parser = field)]
+    username: Option<String>,
+    #[arg(short = 'P', long, visible_alias = "pw", env = "WEIRMQ_PASSWORD", hide_env_values = true, value_parser = field)]
+    password: Option<String>,
+    /// 5, 311 or 31
+    #[arg(short = 'V', long, value_name = "VERSION", default_value = "5", value_parser = version)]
+    protocol_version: Version,
+    /// Use TLS, and trust the authorities in this PEM file [default for TLS: the system's]
+    #[arg(long, value_name = "FILE")]
+    cafile: Option<PathBuf>,
+    /// A client certificate for TLS
+    #[arg(long, value_name = "FILE", requires = "key")]
+    cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    key: Option<PathBuf>,
+    /// Print help
+    #[arg(long, action = ArgAction::Help)]
+    help: Option<bool>,
+}
+
+fn version(text: &str) -> Result<Version, &'static str> {
+    match text.trim_start_matches("mqttv") {
+        "5" | "5.0" => Ok(Version::V5),
+        "311" | "3.1.1" => Ok(Version::V3_1_1),
+        "31" | "3.1" => Ok(Version::V3_1),
+        _ => Err("give 5, 311 or 31"),
+    }
+}
+
+pub struct Target {
+    pub endpoint: Endpoint,
+    pub version: Version,
+    addresses: Vec<SocketAddr>,
+    tls: Option<Arc<ClientConfig>>,
+    username: Option<String>,
+    password: Option<String>,
+}
+
+impl Target {
+    pub fn new(args: &TargetArgs) -> Result<Self> {
+        let wants_tls = args.cafile.is_some() || args.cert.is_some();
+        let transport = if wants_tls || args.port == Some(8883) { Transport::Tls } else { Transport::Tcp };
+        let named = || Endpoint::new(transport, &args.host, args.port.unwrap_or(transport.default_port()));
+        let endpoint = args.url.clone().unwrap_or_else(named);
+        if wants_tls && !endpoint.transport.is_secure() {
+            return Err(WrongCall(
+                "--cafile and --cert need a URL that starts with mqtts:// or wss://".into(),
+            )
+            .into());
+        }
+        if args.password.is_some() && args.username.is_none() && args.protocol_version != Version::V5 {
+            return Err(WrongCall("before MQTT 5 a password needs a username".into()).into());
+        }
+        Ok(Self {
+            version: args.protocol_version,
+            addresses: endpoint.resolve()?,
+            tls: endpoint.transport.is_secure().then(|| tls_config(args)).transpose()?,
+            username: args.username.clone(),
+            password: args.password.clone(),
+            endpoint,
+        })
+    }
+
+    /// The topic in a URL such as `mqtt://host/some/topic`.
+    pub fn topic(&self) -> Option<&str> {
+        self.endpoint.path.strip_prefix('/').filter(|_| !self.endpoint.transport.is_websocket())
+    }
+
+    /// A clean CONNECT with the credentials.
+    pub fn hello<'a>(&'a self, client_id: &'a str) -> Connect<'a> {
+        let (username, password) = (self.username.as_deref(), self.password.as_deref().map(str::as_bytes));
+        Connect { username, password, ..Connect::new(self.version, client_id) }
+    }
+
+    /// Opens a connection and registers it. Its handshakes go on as it is read and written.
+    pub fn connect(&self, registry: &mio::Registry, token: usize) -> Result<Wire> {
+        let mut attempt = TcpStream::connect_timeout(&self.addresses[0], CONNECT_TIMEOUT);
+        for address in &self.addresses[1..] {
+            attempt =
+                attempt.or_else(|first| TcpStream::connect_timeout(address, CONNECT_TIMEOUT).or(Err(first)));
+        }
+        let socket = attempt.with_context(|| format!("cannot connect to {}", self.endpoint))?;
+        socket.set_nonblocking(true)?;
+        let tls = self.tls.clone().map(|config| -> Result<_> {
+            Ok(ClientConnection::new(config, ServerName::try_from(self.endpoint.host.clone())?)?)
+        });
+        let path = if self.endpoint.path.is_empty() { "/mqtt" } else { "" };
+        let websocket = self.endpoint.transport.is_websocket().then(|| format!("{}{path}", self.endpoint));
+        let mut stream =
+            Stream::connect(mio::net::TcpStream::from_std(socket), tls.transpose()?, websocket.as_deref())?;
+        stream.register(registry, token)?;
+        Ok(Wire::new(stream))
+    }
+}
+
+fn tls_config(args: &TargetArgs) -> Result<Arc<ClientConfig>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match &args.cafile {
+        Some(path) => weirmq_net::read_certificates(path)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    if roots.is_empty() {
+        return Err(anyhow!("there is no certificate authority to trust; name one with --cafile"));
+    }
+    let builder =
+        ClientConfig::builder_with_provider(weirmq_net::crypto()).with_safe_default_protocol_versions()?;
+    let builder = builder.with_root_certificates(roots);
+    Ok(Arc::new(match args.cert.as_ref().zip(args.key.as_ref()) {
+        Some((cert, key)) => {
+            builder.with_client_auth_cert(weirmq_net::read_certificates(cert)?, weirmq_net::read_key(key)?)?
+        }
+        None => builder.with_no_client_auth(),
+    }))
+}

@@ -1,0 +1,59 @@
+//! A client's connection, with the bytes on their way in and out.
+
+use anyhow::Result;
+use weirmq_codec::{Frame, MAX_PACKET_BYTES};
+use weirmq_net::{Buffers, Ending, Received, Stream};
+
+pub struct Wire {
+    pub stream: Stream,
+    /// Whole packets, for [`Self::flush`] to send.
+    pub output: Vec<u8>,
+    written: usize,
+    /// The start of a packet.
+    partial: Vec<u8>,
+}
+
+impl Wire {
+    pub fn new(stream: Stream) -> Self {
+        Self { stream, output: Vec::new(), written: 0, partial: Vec::new() }
+    }
+
+    /// Writes as much as the socket takes, and says whether that was everything.
+    pub fn flush(&mut self) -> bool {
+        while self.written < self.output.len()
+            && let count @ 1.. = self.stream.write(std::iter::once(&self.output[self.written..]))
+        {
+            self.written += count;
+        }
+        if self.written == self.output.len() {
+            self.output.clear();
+            self.written = 0;
+        }
+        self.stream.flush() && self.output.is_empty()
+    }
+
+    /// Reads once, and gives each whole packet to `handle` along with the output.
+    pub fn receive(
+        &mut self,
+        buffers: &mut Buffers,
+        mut handle: impl FnMut(Frame, &mut Vec<u8>) -> Result<()>,
+    ) -> Result<Option<Ending>> {
+        let Received { bytes, ending } = self.stream.read(buffers);
+        let is_joined = !self.partial.is_empty();
+        if is_joined {
+            self.partial.extend_from_slice(bytes);
+        }
+        let mut rest = if is_joined { &self.partial } else { bytes };
+        while let Some(frame) = Frame::split(rest, MAX_PACKET_BYTES)? {
+            handle(frame, &mut self.output)?;
+            rest = &rest[frame.bytes().len()..];
+        }
+        let left = rest.len();
+        if is_joined {
+            self.partial.drain(..self.partial.len() - left);
+        } else {
+            self.partial.extend_from_slice(&bytes[bytes.len() - left..]);
+        }
+        Ok(ending)
+    }
+}

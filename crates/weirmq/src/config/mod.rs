@@ -1,0 +1,118 @@
+//! The server's settings. Flags beat `WEIRMQ_*` variables, which beat the file.
+
+mod file;
+mod values;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use weirmq_net::Transport;
+
+use self::file::File;
+pub use self::values::{HttpAddress, LogLevel, WebUrl, WorkerCount};
+use crate::endpoint::Endpoint;
+
+#[derive(Args, Clone, Default)]
+pub struct Flags {
+    /// A TOML configuration file
+    #[arg(long, short, env = "WEIRMQ_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where the server keeps its files [default: ./weirmq-data]
+    #[arg(long, env = "WEIRMQ_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Listen on mqtt://, mqtts://, ws:// or wss://ADDRESS:PORT, in place of the default listeners.
+    /// May be repeated
+    #[arg(long, env = "WEIRMQ_LISTEN", value_name = "URL", value_delimiter = ',')]
+    listen: Vec<Endpoint>,
+    /// The address of the HTTP interface [default: 127.0.0.1:8080]
+    #[arg(long, env = "WEIRMQ_HTTP", value_name = "ADDR")]
+    http: Option<HttpAddress>,
+    /// Worker threads [default: one for each core]
+    #[arg(long, env = "WEIRMQ_WORKERS", value_name = "N")]
+    workers: Option<WorkerCount>,
+    /// Admit clients without a username on the listeners that you name
+    #[arg(long, env = "WEIRMQ_ALLOW_ANONYMOUS", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_anonymous: Option<bool>,
+    /// How much to log; debug names each connection and why it ended [default: info]
+    #[arg(long, env = "WEIRMQ_LOG_LEVEL", value_name = "LEVEL")]
+    log_level: Option<LogLevel>,
+}
+
+impl Flags {
+    pub fn for_file(path: PathBuf) -> Self {
+        Self { config: Some(path), ..Self::default() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub data_dir: PathBuf,
+    pub workers: usize,
+    pub log_level: LogLevel,
+    pub http: SocketAddr,
+    pub http_public_url: Option<WebUrl>,
+    pub listeners: Vec<ListenerSettings>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ListenerSettings {
+    pub url: Endpoint,
+    pub public_url: Option<Endpoint>,
+    /// Without them, a TLS listener gets a certificate from the server's own authority.
+    pub files: Option<IdentityFiles>,
+    pub anonymous: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct IdentityFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+impl Settings {
+    pub fn load(flags: &Flags) -> Result<Self> {
+        let file = flags.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+        let plain = |url| ListenerSettings { url, public_url: None, files: None, anonymous: false };
+        let mut listeners = match flags.listen.is_empty() {
+            true => file.listeners(),
+            false => flags.listen.iter().cloned().map(plain).collect(),
+        };
+        let anonymous = flags.allow_anonymous.or(file.allow_anonymous).unwrap_or(listeners.is_empty());
+        if listeners.is_empty() {
+            let local =
+                |transport: Transport| Endpoint::new(transport, "127.0.0.1", transport.default_port());
+            listeners.extend(Transport::ALL.map(local).map(plain));
+        }
+        listeners.iter_mut().for_each(|listener| listener.anonymous |= anonymous);
+        Ok(Self {
+            data_dir: flags.data_dir.clone().or(file.data_dir).unwrap_or_else(|| "./weirmq-data".into()),
+            workers: flags.workers.or(file.workers).unwrap_or_default().0,
+            log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
+            http: flags
+                .http
+                .or(file.http.listen)
+                .map_or((Ipv4Addr::LOCALHOST, 8080).into(), |address| address.0),
+            http_public_url: file.http.public_url,
+            listeners,
+        })
+    }
+
+    /// The first setting that differs in `new` and that a running server cannot change.
+    pub fn needs_restart_for(&self, new: &Self) -> Option<&'static str> {
+        let urls = |settings: &Self| {
+            settings.listeners.iter().map(|listener| listener.url.clone()).collect::<Vec<_>>()
+        };
+        let differences = [
+            ("data_dir", self.data_dir != new.data_dir),
+            ("workers", self.workers != new.workers),
+            ("log_level", self.log_level != new.log_level),
+            ("http.listen", self.http != new.http),
+            ("the listeners' urls", urls(self) != urls(new)),
+        ];
+        differences.into_iter().find(|(_, differs)| *differs).map(|(name, _)| name)
+    }
+}

@@ -1,0 +1,58 @@
+//! The `weirmq` program: an MQTT server, and clients to try it with.
+
+mod bench;
+mod client;
+mod config;
+mod endpoint;
+mod serve;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(name = "weirmq", version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the server
+    Serve(config::Flags),
+    /// Check a configuration file, and the certificates that it names
+    Check(serve::CheckArgs),
+    /// Publish messages to any MQTT broker
+    Pub(client::PubArgs),
+    /// Subscribe to any MQTT broker and print what arrives
+    Sub(client::SubArgs),
+    /// Measure any MQTT broker, counting lost, repeated and reordered messages
+    Bench(bench::BenchArgs),
+}
+
+/// A mistake in the command line that only shows once it has been parsed.
+#[derive(Debug)]
+struct WrongCall(String);
+
+impl std::fmt::Display for WrongCall {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for WrongCall {}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Serve(flags) => serve::run(&flags),
+        Command::Check(args) => serve::check(&args),
+        Command::Pub(args) => client::publish(&args),
+        Command::Sub(args) => client::subscribe(&args),
+        Command::Bench(args) => bench::run(&args),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    terminal::note(format_args!("weirmq: {error:#}"));
+    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+}

@@ -1,0 +1,94 @@
+//! The server's own certificate authority, for TLS listeners that are given no certificate.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose,
+};
+use rustls::pki_types::PrivateKeyDer;
+use time::{Duration, OffsetDateTime};
+use weirmq_net::Identity;
+
+/// Devices keep the authority for as long as they are in the field.
+const AUTHORITY_LIFE: Duration = Duration::days(30 * 365);
+/// Within what Apple's and Google's TLS stacks accept.
+const CERTIFICATE_LIFE: Duration = Duration::days(365);
+/// Certificates are dated back by this much, for clients whose clocks are slow.
+const CLOCK_SLACK: Duration = Duration::days(7);
+
+pub struct Authority {
+    pub file: PathBuf,
+    issuer: Issuer<'static, KeyPair>,
+}
+
+impl Authority {
+    /// Loads the authority in a data directory, making it first if there is none.
+    pub fn open(data_dir: &Path) -> Result<Self> {
+        let folder = data_dir.join("tls");
+        let (file, key_file) = (folder.join("ca.pem"), folder.join("ca-key.pem"));
+        // The certificate is written last, so a start that was cut short has left nothing to trust.
+        if !file.exists() {
+            create(&folder, &file, &key_file).with_context(|| {
+                format!("cannot make a certificate authority in {}; give --data-dir a folder that this user may write", folder.display())
+            })?;
+        }
+        let load = || -> Result<_> {
+            Identity::load(&file, &key_file)?;
+            let key = KeyPair::try_from(&weirmq_net::read_key(&key_file)?)?;
+            Ok(Issuer::from_ca_cert_der(&weirmq_net::read_certificates(&file)?[0], key)?)
+        };
+        let issuer = load().with_context(|| {
+            format!(
+                "the certificate authority is damaged; restore {}, or delete it to get a new one",
+                folder.display()
+            )
+        })?;
+        Ok(Self { file, issuer })
+    }
+
+    /// A fresh server certificate for these host names and addresses.
+    pub fn issue(&self, names: &[String]) -> Result<Identity> {
+        let mut params = params(names, &names[0], CERTIFICATE_LIFE)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate()?;
+        let certificate = params.signed_by(&key, &self.issuer)?;
+        Ok(Identity::new(vec![certificate.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?)
+    }
+}
+
+fn create(folder: &Path, file: &Path, key_file: &Path) -> Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+    // A client may trust several servers' authorities, and tells them apart by name.
+    let mut params = params(&[], &format!("WeirMQ local CA {:08x}", fastrand::u32(..)), AUTHORITY_LIFE)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    let key = KeyPair::generate()?;
+    write_whole(folder, key_file, &key.serialize_pem(), 0o600)?;
+    write_whole(folder, file, &params.self_signed(&key)?.pem(), 0o644)
+}
+
+fn params(names: &[String], common_name: &str, life: Duration) -> Result<CertificateParams> {
+    let mut params = CertificateParams::new(names)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    let now = OffsetDateTime::now_utc();
+    (params.not_before, params.not_after) = (now - CLOCK_SLACK, now + life);
+    params.use_authority_key_identifier_extension = true;
+    Ok(params)
+}
+
+/// Writes a file that is either all there or absent, even after a power cut.
+fn write_whole(folder: &Path, path: &Path, text: &str, mode: u32) -> Result<()> {
+    let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(fs::File::open(folder)?.sync_all()?)
+}

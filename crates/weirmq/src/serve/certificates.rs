@@ -1,0 +1,136 @@
+//! Each TLS listener's certificate, kept current while the server runs.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use weirmq_net::Identity;
+
+use super::authority::Authority;
+use super::sockets::reachable_at;
+use crate::config::{IdentityFiles, ListenerSettings, Settings};
+
+/// How often the server's own certificates are issued anew. It goes by the wall clock, as they do.
+const REISSUE_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
+
+pub struct Certificates {
+    authority: Option<Authority>,
+    /// By listener.
+    served: Vec<Option<Served>>,
+}
+
+struct Served {
+    identity: Arc<Identity>,
+    source: Source,
+}
+
+enum Source {
+    Files { files: IdentityFiles, tried: Option<Contents>, seen: Option<Contents> },
+    Issued { listener: ListenerSettings, at: SystemTime },
+}
+
+/// The certificate and the key, as they stand on disk.
+type Contents = [Vec<u8>; 2];
+
+impl Certificates {
+    pub fn load(settings: &Settings) -> Result<Self> {
+        let is_issued =
+            |listener: &ListenerSettings| listener.url.transport.is_secure() && listener.files.is_none();
+        let authority = settings
+            .listeners
+            .iter()
+            .any(is_issued)
+            .then(|| Authority::open(&settings.data_dir))
+            .transpose()?;
+        let served = settings.listeners.iter().map(|listener| {
+            let (identity, source) = match (&listener.files, &authority) {
+                (Some(files), _) => {
+                    let tried = read(files);
+                    (
+                        Identity::load(&files.cert, &files.key)?,
+                        Source::Files { files: files.clone(), seen: tried.clone(), tried },
+                    )
+                }
+                (None, Some(authority)) if is_issued(listener) => (
+                    authority.issue(&names(listener)?)?,
+                    Source::Issued { listener: listener.clone(), at: SystemTime::now() },
+                ),
+                _ => return Ok(None),
+            };
+            Ok(Some(Served { identity: Arc::new(identity), source }))
+        });
+        Ok(Self { served: served.collect::<Result<_>>()?, authority })
+    }
+
+    pub fn identity(&self, listener: usize) -> Option<&Arc<Identity>> {
+        self.served[listener].as_ref().map(|served| &served.identity)
+    }
+
+    /// The file that clients must trust, if any listener uses the server's own authority.
+    pub fn authority_file(&self) -> Option<&Path> {
+        self.authority.as_ref().map(|authority| authority.file.as_path())
+    }
+
+    /// Serves what was loaded for the same listeners from new settings.
+    pub fn replace(&mut self, new: Self) {
+        self.authority = new.authority;
+        for (served, new) in self.served.iter_mut().flatten().zip(new.served.into_iter().flatten()) {
+            served.identity.replace(Arc::into_inner(new.identity).expect("it has not been handed out"));
+            served.source = new.source;
+        }
+    }
+
+    /// Takes up certificates that have changed or are due. A failure leaves the old one serving.
+    pub fn renew(&mut self) {
+        for served in self.served.iter_mut().flatten() {
+            match served.source.renewal(self.authority.as_ref()) {
+                Ok(Some(identity)) => served.identity.replace(identity),
+                Ok(None) => {}
+                Err(error) => tracing::warn!("still serving the old certificate: {error:#}"),
+            }
+        }
+    }
+}
+
+impl Source {
+    fn renewal(&mut self, authority: Option<&Authority>) -> Result<Option<Identity>> {
+        match self {
+            Self::Files { files, tried, seen } => {
+                // A chain cut short between two certificates would load, so wait for it to hold still.
+                let is_still = std::mem::replace(seen, read(files)) == *seen;
+                if !is_still || seen == tried {
+                    return Ok(None);
+                }
+                tried.clone_from(seen);
+                let identity = Identity::load(&files.cert, &files.key)?;
+                tracing::info!("serving the renewed certificate in {}", files.cert.display());
+                Ok(Some(identity))
+            }
+            Self::Issued { at, .. } if at.elapsed().is_ok_and(|age| age < REISSUE_INTERVAL) => Ok(None),
+            Self::Issued { listener, at } => {
+                *at = SystemTime::now();
+                authority.map(|authority| authority.issue(&names(listener)?)).transpose()
+            }
+        }
+    }
+}
+
+fn read(files: &IdentityFiles) -> Option<Contents> {
+    Some([std::fs::read(&files.cert).ok()?, std::fs::read(&files.key).ok()?])
+}
+
+/// All the names by which clients may reach a listener, the public one first.
+fn names(listener: &ListenerSettings) -> Result<Vec<String>> {
+    let bound = listener.url.resolve()?[0].ip();
+    let public = listener.public_url.iter().map(|url| url.host.clone());
+    let written = (!bound.is_unspecified()).then(|| listener.url.host.clone());
+    let addresses = reachable_at(bound).into_iter().map(|ip| ip.to_string());
+    let mut names: Vec<String> = Vec::new();
+    for name in public.chain(["localhost".into()]).chain(written).chain(addresses) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    Ok(names)
+}

@@ -1,0 +1,80 @@
+//! Opening the server's ports, and the addresses at which clients find them.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+
+use anyhow::{Result, anyhow};
+
+use crate::config::{ListenerSettings, Settings};
+use crate::endpoint::Endpoint;
+
+pub struct Sockets {
+    /// By listener.
+    pub mqtt: Vec<TcpListener>,
+    pub http: TcpListener,
+}
+
+impl Sockets {
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let addresses = settings.listeners.iter().map(|listener| Ok(listener.url.resolve()?[0]));
+        let addresses: Vec<_> = addresses.collect::<Result<_>>()?;
+        // `[::]` takes IPv4 clients too, unless another listener is there for them.
+        let bind = |address: SocketAddr| {
+            weirmq_net::bind(
+                address,
+                !addresses.iter().any(|other| other.is_ipv4() && other.port() == address.port()),
+            )
+        };
+        let mqtt = settings.listeners.iter().zip(&addresses).map(|(listener, &address)| {
+            bind(address)
+                .map_err(|error| explain(&error, &listener.url.to_string(), "--listen or the listener's url"))
+        });
+        let mqtt = mqtt.collect::<Result<_>>()?;
+        let http = bind(settings.http).map_err(|error| {
+            explain(&error, &format!("http://{}", settings.http), "--http or http.listen")
+        })?;
+        Ok(Self { mqtt, http })
+    }
+}
+
+fn explain(error: &io::Error, url: &str, setting: &str) -> anyhow::Error {
+    let cure = match error.kind() {
+        ErrorKind::AddrInUse => "Stop the program that has this port, or choose another port",
+        ErrorKind::PermissionDenied => {
+            "A port below 1024 needs CAP_NET_BIND_SERVICE; grant that, or choose a higher port"
+        }
+        _ => "Choose an address that this machine has",
+    };
+    anyhow!("cannot listen on {url}: {error}. {cure} with {setting}")
+}
+
+/// What clients should be told to connect to.
+pub fn public_urls(listener: &ListenerSettings, bound: SocketAddr) -> Vec<Endpoint> {
+    let url = |ip: IpAddr| Endpoint::new(listener.url.transport, &ip.to_string(), bound.port());
+    listener
+        .public_url
+        .clone()
+        .map_or_else(|| reachable_at(bound.ip()).into_iter().map(url).collect(), |url| vec![url])
+}
+
+pub fn web_urls(settings: &Settings, bound: SocketAddr) -> Vec<String> {
+    let url = |ip| format!("http://{}", SocketAddr::new(ip, bound.port()));
+    settings
+        .http_public_url
+        .clone()
+        .map_or_else(|| reachable_at(bound.ip()).into_iter().map(url).collect(), |url| vec![url.0])
+}
+
+/// The address itself or, for a wildcard, those of this machine that it covers. Loopback comes last.
+pub fn reachable_at(bound: IpAddr) -> Vec<IpAddr> {
+    if !bound.is_unspecified() {
+        return vec![bound];
+    }
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let usable =
+        interfaces.iter().filter(|interface| !interface.is_link_local()).map(if_addrs::Interface::ip);
+    let mut addresses: Vec<_> = usable.filter(|ip| bound.is_ipv6() || ip.is_ipv4()).collect();
+    addresses.sort_by_key(|ip| (ip.is_loopback(), *ip));
+    addresses.dedup();
+    if addresses.is_empty() { vec![bound] } else { addresses }
+}

@@ -1,0 +1,23 @@
+//! Printing for people. Text from elsewhere must never act on their terminal.
+
+use std::fmt::Display;
+use std::io::Write;
+
+/// The text with its control characters written as escapes.
+pub fn escaped(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() { out.extend(character.escape_default()) } else { out.push(character) }
+    }
+    out
+}
+
+/// Prints lines to standard output. A reader that has gone away is no reason to stop.
+pub fn say(lines: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{lines}");
+}
+
+/// Prints one line to standard error.
+pub fn note(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{}", escaped(&line.to_string()));
+}
