@@ -116,3 +116,25 @@ impl Settings {
         differences.into_iter().find(|(_, differs)| *differs).map(|(name, _)| name)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_start_is_open_to_this_machine_only() {
+        let settings = Settings::load(&Flags::default()).unwrap();
+        let urls: Vec<_> = settings.listeners.iter().map(|listener| listener.url.to_string()).collect();
+        assert_eq!(
+            urls,
+            [
+                "mqtt://127.0.0.1:1883",
+                "mqtts://127.0.0.1:8883",
+                "ws://127.0.0.1:8083",
+                "wss://127.0.0.1:8084"
+            ]
+        );
+        assert!(settings.listeners.iter().all(|listener| listener.anonymous));
+        assert_eq!(settings.http.to_string(), "127.0.0.1:8080");
+    }
+}

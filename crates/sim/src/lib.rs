@@ -1,0 +1,119 @@
+//! The real engine on a simulated clock and network, for tests.
+//!
+//! A scenario is an exchange of packets. After each step the workers run until they are idle.
+//! Every client checks the rules that hold for all packets, such as its Receive Maximum, and every
+//! scenario ends by checking that the ledger balances.
+
+mod client;
+mod got;
+mod packets;
+mod world;
+
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
+use std::time::Duration;
+
+pub use weirmq_codec::Version::{V3_1, V3_1_1, V5};
+use weirmq_codec::{PacketType, Version};
+use weirmq_engine::{DropReason, Ledger, Plan};
+
+pub use self::client::Client;
+pub use self::got::{Got, texts};
+pub use self::packets::{Hello, Msg, frame, hello, msg, numbered, options};
+pub use self::world::World;
+
+/// Runs a scenario on MQTT 5.0, with one worker and with several.
+pub fn on_v5(scenario: impl Fn(&Sim)) {
+    run(&[V5], &Plan::UNLIMITED, scenario);
+}
+
+/// Runs a scenario on MQTT 5.0 and 3.1.1, with one worker and with several.
+pub fn on_both(scenario: impl Fn(&Sim)) {
+    run(&[V5, V3_1_1], &Plan::UNLIMITED, scenario);
+}
+
+pub fn run(versions: &[Version], plan: &Plan, scenario: impl Fn(&Sim)) {
+    for &version in versions {
+        for workers in [1, 3] {
+            println!("MQTT {version} with {workers} worker(s)");
+            let sim = Sim::new(version, workers, plan.clone());
+            scenario(&sim);
+            assert!(sim.ledger().is_balanced(), "{:?}", sim.ledger());
+        }
+    }
+}
+
+pub struct Sim {
+    /// What clients speak unless they say otherwise.
+    pub version: Version,
+    world: Rc<RefCell<World>>,
+}
+
+impl Sim {
+    pub fn new(version: Version, workers: usize, plan: Plan) -> Self {
+        Self { version, world: Rc::new(RefCell::new(World::new(workers, plan))) }
+    }
+
+    pub fn world(&self) -> RefMut<'_, World> {
+        self.world.borrow_mut()
+    }
+
+    pub fn is_v5(&self) -> bool {
+        self.version == V5
+    }
+
+    /// A connection on which nothing has been sent.
+    pub fn socket(&self) -> Client {
+        Client::new(&self.world, self.version, &hello(""))
+    }
+
+    /// Sends CONNECT, whatever comes of it.
+    pub fn attempt(&self, hello: Hello) -> Client {
+        let version = hello.version.unwrap_or(self.version);
+        let client = Client::new(&self.world, version, &hello);
+        client.send_bytes(&hello.to_bytes(version));
+        client
+    }
+
+    /// An accepted connection.
+    #[track_caller]
+    pub fn connect(&self, hello: Hello) -> Client {
+        let mut client = self.attempt(hello);
+        client.connack = client.expect(PacketType::ConnAck);
+        assert_eq!(client.connack.code(), 0, "{:?}", client.connack);
+        client
+    }
+
+    /// An accepted connection with a client id of its own.
+    pub fn client(&self) -> Client {
+        let number = self.world().connections();
+        self.connect(hello(&format!("client-{number}")))
+    }
+
+    pub fn subscriber(&self, filter: &str, qos: u8) -> Client {
+        self.client().subscribed(filter, qos)
+    }
+
+    /// Publishes each payload from a new client, which then leaves.
+    pub fn send(&self, topic: &str, qos: u8, payloads: &[impl AsRef<str>]) {
+        self.send_all(payloads.iter().map(|payload| msg(topic, payload.as_ref()).qos(qos)));
+    }
+
+    pub fn send_all(&self, messages: impl IntoIterator<Item = Msg>) {
+        let client = self.client();
+        messages.into_iter().for_each(|message| _ = client.publish(message));
+        client.disconnect();
+    }
+
+    pub fn advance(&self, seconds: f64) {
+        self.world().advance(Duration::from_secs_f64(seconds));
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        self.world().ledger()
+    }
+
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.ledger().dropped(reason)
+    }
+}

@@ -1,0 +1,249 @@
+//! The workers, the clock and the sockets: what the network layer is to the real server.
+
+use std::mem::take;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use weirmq_engine::{
+    Broker, BrokerId, Event, Flow, Hello, Host, Ledger, LinkId, Output, Plan, Shard, Time, Token,
+};
+
+/// The most that one read takes from a socket, as in the real server.
+const READ_BYTES: usize = 256 << 10;
+
+pub struct World {
+    pub broker: Arc<Broker>,
+    pub now: Time,
+    /// Workers that are given no turn.
+    pub frozen: Vec<usize>,
+    /// The most output that any one call into the engine has produced.
+    pub most_output_per_call: usize,
+    shards: Vec<Shard>,
+    woken: Arc<[AtomicBool]>,
+    sockets: Vec<Socket>,
+    /// Sockets that may have something for the server to do.
+    active: std::collections::BTreeSet<usize>,
+}
+
+#[derive(Default)]
+struct Socket {
+    state: State,
+    to_server: Vec<u8>,
+    to_client: Vec<u8>,
+    /// The client has closed its side.
+    has_ended: bool,
+    /// The client is not reading, and its buffers are full.
+    is_stalled: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+enum State {
+    #[default]
+    Greeting,
+    Attached {
+        worker: usize,
+        link: LinkId,
+        is_held: bool,
+    },
+    Closed,
+}
+
+impl World {
+    pub fn new(workers: usize, plan: Plan) -> Self {
+        let woken: Arc<[AtomicBool]> = (0..workers).map(|_| AtomicBool::new(false)).collect();
+        let flags = Arc::clone(&woken);
+        let host = Host::new(workers, move |worker, _| flags[worker].store(true, Ordering::Relaxed));
+        let broker = Broker::new(&host, BrokerId::DEFAULT, plan);
+        let shards = (0..workers).map(|worker| Shard::new(Arc::clone(&broker), worker)).collect();
+        let (sockets, frozen, active) = Default::default();
+        Self { broker, now: Time(1_000_000), frozen, most_output_per_call: 0, shards, woken, sockets, active }
+    }
+
+    pub fn workers(&self) -> usize {
+        self.shards.len()
+    }
+
+    /// A client id whose session lives on this worker.
+    pub fn id_on(&self, worker: usize, stem: &str) -> String {
+        let mut ids = (0..).map(|number| format!("{stem}{number}"));
+        ids.find(|id| self.broker.worker_of(id) == worker).expect("the ids never end")
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        self.shards.iter().map(Shard::ledger).sum()
+    }
+
+    pub fn sessions(&self) -> usize {
+        self.shards.iter().map(Shard::session_count).sum()
+    }
+
+    /// Whether any worker is waiting for a deadline.
+    pub fn has_timers(&self) -> bool {
+        self.shards.iter().any(|shard| shard.next_deadline() != Time::NEVER)
+    }
+
+    pub fn connections(&self) -> usize {
+        self.sockets.len()
+    }
+
+    pub fn open(&mut self) -> usize {
+        self.sockets.push(Socket::default());
+        self.sockets.len() - 1
+    }
+
+    pub fn write(&mut self, socket: usize, bytes: &[u8]) {
+        self.sockets[socket].to_server.extend(bytes);
+        self.active.insert(socket);
+    }
+
+    pub fn read(&mut self, socket: usize) -> Vec<u8> {
+        take(&mut self.sockets[socket].to_client)
+    }
+
+    pub fn end(&mut self, socket: usize) {
+        self.sockets[socket].has_ended = true;
+        self.active.insert(socket);
+    }
+
+    pub fn set_stalled(&mut self, socket: usize, is_stalled: bool) {
+        self.sockets[socket].is_stalled = is_stalled;
+        self.flush(socket);
+    }
+
+    pub fn is_closed(&self, socket: usize) -> bool {
+        matches!(self.sockets[socket].state, State::Closed)
+    }
+
+    /// Bytes that the client has written and the server has not read.
+    pub fn unread(&self, socket: usize) -> usize {
+        self.sockets[socket].to_server.len()
+    }
+
+    /// Moves the clock on, stopping at each deadline on the way.
+    pub fn advance(&mut self, duration: Duration) {
+        let end = self.now + duration;
+        while self.now < end {
+            let running = self.shards.iter().enumerate().filter(|(worker, _)| !self.frozen.contains(worker));
+            self.now = running.map(|(_, shard)| shard.next_deadline()).fold(end, Ord::min).max(self.now);
+            self.settle();
+        }
+    }
+
+    /// Runs the workers until they are all idle.
+    pub fn settle(&mut self) {
+        while (0..self.workers()).filter(|&worker| self.step(worker)).count() > 0 {}
+    }
+
+    /// Gives a worker one short round, and says whether it had anything to do.
+    pub fn step(&mut self, worker: usize) -> bool {
+        if self.frozen.contains(&worker) {
+            return false;
+        }
+        let mut was_busy = false;
+        for socket in self.active.clone() {
+            was_busy |= self.serve(worker, socket);
+        }
+        let shard = &mut self.shards[worker];
+        if self.woken[worker].swap(false, Ordering::Relaxed)
+            || shard.has_work()
+            || shard.next_deadline() <= self.now
+        {
+            shard.run(self.now);
+            was_busy = true;
+        }
+        self.finish_call(worker) || was_busy
+    }
+
+    fn serve(&mut self, worker: usize, index: usize) -> bool {
+        let socket = &mut self.sockets[index];
+        match &mut socket.state {
+            State::Greeting => return self.greet(worker, index),
+            State::Attached { worker: home, .. } if *home != worker => return false,
+            State::Attached { link, is_held: is_held @ false, .. } if !socket.to_server.is_empty() => {
+                let bytes: Vec<_> =
+                    socket.to_server.drain(..socket.to_server.len().min(READ_BYTES)).collect();
+                *is_held = self.shards[worker].handle_input(*link, &bytes, self.now) == Flow::Hold;
+            }
+            State::Attached { link, is_held: is_held @ false, .. } if socket.has_ended => {
+                self.shards[worker].handle_closed(*link, self.now);
+                *is_held = true;
+                socket.has_ended = false;
+            }
+            _ => {
+                self.active.remove(&index);
+                return false;
+            }
+        }
+        self.finish_call(worker);
+        true
+    }
+
+    fn greet(&mut self, worker: usize, index: usize) -> bool {
+        let socket = &mut self.sockets[index];
+        let outcome = match Hello::parse(&socket.to_server) {
+            Ok(None) if socket.has_ended => Err(Vec::new()),
+            Ok(None) => return false,
+            Err((dialect, refusal)) => Err(dialect.refuse(&refusal)),
+            Ok(Some((mut hello, used))) => {
+                if hello.client_id.is_empty() {
+                    hello.assign_client_id((index as u128) << 64);
+                }
+                if self.broker.worker_of(&hello.client_id) != worker {
+                    return false;
+                }
+                socket.to_server.drain(..used);
+                let dialect = hello.dialect;
+                self.shards[worker]
+                    .attach(hello, Token(index as u32), self.now)
+                    .map_err(|refusal| dialect.refuse(&refusal))
+            }
+        };
+        match outcome {
+            Ok(link) => socket.state = State::Attached { worker, link, is_held: false },
+            Err(connack) => self.close(index, &connack.into()),
+        }
+        self.finish_call(worker);
+        true
+    }
+
+    /// Acts on a shard's events and writes its output. Says whether there was any.
+    fn finish_call(&mut self, worker: usize) -> bool {
+        let (mut was_busy, mut written) = (false, 0);
+        while let Some(event) =
+            self.shards[worker].poll_event().or_else(|| self.shards[worker].poll_dirty().map(Event::Flush))
+        {
+            match event {
+                Event::Flush(Token(index)) => written += self.flush(index as usize),
+                Event::Read(Token(index)) => {
+                    if let State::Attached { is_held, .. } = &mut self.sockets[index as usize].state {
+                        *is_held = false;
+                        self.active.insert(index as usize);
+                    }
+                }
+                Event::Close { token: Token(index), output, .. } => self.close(index as usize, &output),
+            }
+            was_busy = true;
+        }
+        self.shards[worker].post();
+        self.most_output_per_call = self.most_output_per_call.max(written);
+        was_busy
+    }
+
+    fn flush(&mut self, index: usize) -> usize {
+        let socket = &mut self.sockets[index];
+        let State::Attached { worker, link, .. } = socket.state else { return 0 };
+        let Some(output) = self.shards[worker].output(link).filter(|_| !socket.is_stalled) else { return 0 };
+        let before = socket.to_client.len();
+        output.slices().for_each(|slice| socket.to_client.extend(slice));
+        let count = socket.to_client.len() - before;
+        self.shards[worker].handle_written(link, count);
+        count
+    }
+
+    fn close(&mut self, index: usize, output: &Output) {
+        let socket = &mut self.sockets[index];
+        output.slices().for_each(|slice| socket.to_client.extend(slice));
+        socket.state = State::Closed;
+    }
+}

@@ -1,0 +1,169 @@
+//! Receive Maximum in both directions, slow subscribers and paused publishers.
+
+use crate::prelude::*;
+
+/// A subscriber with a window of 1, holding m1 while m2 waits.
+fn blocked(sim: &Sim, qos: u8) -> (Client, Got) {
+    let client = sim.connect(hello("slow").window(1)).subscribed("t", qos);
+    sim.send("t", qos, &numbered(2));
+    let first = client.holds(&["m1"]).remove(0);
+    (client, first)
+}
+
+/// 5.0 [MQTT-3.3.4-9] [MQTT-4.9.0-1] [MQTT-4.9.0-2]
+#[test]
+fn a_device_that_returns_to_200_messages_gets_five_at_a_time() {
+    on_v5(|sim| {
+        sim.connect(hello("esp").lasting()).subscribed("t", 1).disconnect();
+        sim.send("t", 1, &numbered(200));
+        let device = sim.connect(hello("esp").lasting().window(5));
+        let mut held = device.holds(&numbered(5));
+        for next in &numbered(200)[5..] {
+            device.ack(&held.remove(0));
+            held.extend(device.holds(&[next]));
+        }
+    });
+}
+
+#[test]
+fn a_slot_is_freed_by_puback_pubcomp_or_an_error_pubrec() {
+    for (qos, kind, code) in [(1, PubAck, 0), (1, PubAck, 0x97), (2, PubRec, 0x80)] {
+        on_v5(|sim| {
+            let (client, first) = blocked(sim, qos);
+            client.reply(kind, first.id, code);
+            client.holds(&["m2"]);
+            client.is_silent();
+            assert_eq!(sim.dropped(DropReason::Refused), u64::from(code > 0));
+        });
+    }
+    on_v5(|sim| {
+        let (client, first) = blocked(sim, 2);
+        client.reply(PubRec, first.id, 0);
+        client.expect_id(PubRel, first.id);
+        client.is_silent();
+        client.reply(PubComp, first.id, 0);
+        client.receives(&["m2"]);
+    });
+}
+
+#[test]
+fn a_stray_acknowledgement_never_widens_the_window() {
+    for (qos, wrong_kinds) in [(1, [PubRec, PubComp]), (2, [PubAck, PubComp])] {
+        on_v5(|sim| {
+            let (client, first) = blocked(sim, qos);
+            let unknown = [PubAck, PubRec, PubComp].map(|kind| (kind, first.id + 1));
+            for (kind, id) in unknown.into_iter().chain(wrong_kinds.map(|kind| (kind, first.id))) {
+                client.send(&Packet::Ack(weirmq_codec::Ack::new(kind, id)));
+            }
+            client.is_silent();
+        });
+    }
+}
+
+/// 5.0 [MQTT-3.3.4-10] [MQTT-4.9.0-3]
+#[test]
+fn qos_0_and_control_packets_pass_a_full_window() {
+    on_v5(|sim| {
+        let (client, first) = blocked(sim, 1);
+        client.ping();
+        sim.send_all([msg("kept", "retained").qos(1).retain()]);
+        client.subscribe("kept", 0);
+        client.publish(msg("out", "x").qos(2));
+        sim.send("t", 0, &["z1", "z2"]);
+        client.holds(&["retained", "z1", "z2"]);
+        client.ack(&first);
+        client.receives(&["m2"]);
+    });
+}
+
+#[test]
+fn resent_messages_count_against_the_new_window() {
+    on_v5(|sim| {
+        let client = sim.connect(hello("a").lasting()).subscribed("t", 1);
+        sim.send("t", 1, &numbered(6));
+        client.vanish();
+        sim.send("t", 1, &["new"]);
+        let client = sim.connect(hello("a").lasting().window(2));
+        let held = client.holds(&["m1", "m2"]);
+        held.iter().for_each(|message| client.ack(message));
+        let rest = client.receives(&["m3", "m4", "m5", "m6", "new"]);
+        assert_eq!(rest.iter().map(|got| got.dup).collect::<Vec<_>>(), [true, true, true, true, false]);
+    });
+}
+
+#[test]
+fn without_a_receive_maximum_the_window_is_65535() {
+    let sim = Sim::new(V3_1_1, 1, Plan::UNLIMITED);
+    let (subscriber, publisher) = (sim.subscriber("t", 1), sim.client());
+    let burst: Vec<_> = (1..=1000).flat_map(|id| msg("t", "x").qos(1).to_bytes(V3_1_1, id)).collect();
+    (0..66).for_each(|_| publisher.send_bytes(&burst));
+    let held = subscriber.held();
+    assert_eq!(held.len(), 65_535);
+    subscriber.ack(&held[40_000]);
+    assert_eq!(subscriber.holds(&["x"])[0].id, held[40_000].id);
+}
+
+#[test]
+fn receive_maximum_0_is_a_protocol_error() {
+    on_v5(|sim| sim.attempt(hello("a").window(0)).is_refused_with(Some(0x82)));
+}
+
+#[test]
+fn too_many_open_qos_2_exchanges_end_an_mqtt_5_connection() {
+    run(&[V5, V3_1_1], &Plan { receive_maximum: 3, ..Plan::UNLIMITED }, |sim| {
+        let client = sim.client();
+        [1, 2, 3, 3].into_iter().for_each(|id| client.send_publish(&msg("t", "x").qos(2), id));
+        client.reply(PubRel, 2, 0);
+        client.send_publish(&msg("t", "x").qos(2), 4);
+        client.publish(msg("t", "x").qos(0));
+        assert_eq!((client.packets().len(), client.is_closed()), (6, false));
+        client.send_publish(&msg("t", "x").qos(2), 5);
+        if sim.is_v5() { client.is_closed_with(0x93) } else { _ = client.expect_id(PubRec, 5) }
+    });
+}
+
+#[test]
+fn a_subscriber_that_stops_reading_loses_only_qos_0_and_stalls_nobody() {
+    on_both(|sim| {
+        let (stalled, healthy, publisher) = (sim.subscriber("t", 1), sim.subscriber("t", 1), sim.client());
+        stalled.stall(true);
+        let payload = "x".repeat(100_000);
+        for n in 0..300 {
+            publisher.publish(msg("t", &payload).qos(u8::from(n % 3 == 0)));
+            assert_eq!(healthy.drain().len(), 1);
+        }
+        stalled.stall(false);
+        let (reliable, plain): (Vec<_>, Vec<_>) = stalled.drain().into_iter().partition(|got| got.qos == 1);
+        assert_eq!(reliable.len(), 100);
+        assert!((80..100).contains(&plain.len()), "{} fit 8 MiB", plain.len());
+        assert_eq!(sim.dropped(DropReason::SlowConsumer), 200 - plain.len() as u64);
+    });
+}
+
+#[test]
+fn a_publisher_is_paused_while_another_worker_is_behind() {
+    let sim = Sim::new(V5, 2, Plan::UNLIMITED);
+    let [near, far] = [0, 1].map(|worker| sim.world().id_on(worker, "c"));
+    let subscriber = sim.connect(hello(&far)).subscribed("out", 0);
+    let publisher = sim.connect(hello(&near).keep_alive(1).window(1)).subscribed("in", 1);
+    subscriber.publish(msg("in", "m1").qos(1));
+    subscriber.publish(msg("in", "m2").qos(1));
+    sim.world().frozen = vec![1];
+    let payloads: Vec<_> = (0..6000).map(|n| format!("{n:01000}")).collect();
+    let mut unsent = payloads.iter();
+    let send_next = |payload| publisher.send_publish(&msg("out", payload).qos(1), publisher.next_id());
+    while unsent.next().map(send_next).is_some() && publisher.take(PubAck).is_some() {}
+    assert!(unsent.len() > 1000, "it was never paused");
+
+    // Its acknowledgements and pings get past the publishes that wait.
+    publisher.ping();
+    publisher.receives(&["m1", "m2"]);
+    unsent.for_each(send_next);
+    assert!(sim.world().unread(publisher.socket) > 1_000_000);
+    sim.advance(60.0);
+    publisher.is_silent();
+
+    sim.world().frozen.clear();
+    sim.world().settle();
+    subscriber.receives(&payloads);
+}

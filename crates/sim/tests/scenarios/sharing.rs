@@ -1,0 +1,159 @@
+//! Shared subscriptions as a work queue.
+
+use crate::prelude::*;
+
+const GROUP: &str = "$share/g/jobs/#";
+
+fn jobs(sim: &Sim, qos: u8, payloads: &[impl AsRef<str>]) {
+    sim.send("jobs/a", qos, payloads);
+}
+
+#[test]
+fn members_take_turns_whoever_publishes() {
+    on_both(|sim| {
+        let workers = [sim.subscriber(GROUP, 1), sim.subscriber(GROUP, 0)];
+        numbered(6).iter().zip([0, 1, 2].repeat(2)).for_each(|(job, qos)| jobs(sim, qos, &[job]));
+        workers[0].receives(&["m1", "m3", "m5"]);
+        workers[1].receives(&["m2", "m4", "m6"]);
+    });
+}
+
+/// 5.0 [MQTT-4.8.2-3]
+#[test]
+fn each_group_gets_one_copy_on_its_members_terms_and_no_retained_messages() {
+    on_v5(|sim| {
+        sim.send_all([msg("jobs/old", "stored").retain()]);
+        let members = [0, 1, 2].map(|qos| {
+            let client = sim.client();
+            client.subscribe_all(&[(&format!("$share/g{qos}/jobs/#"), qos)], Some(u32::from(qos) + 1));
+            client
+        });
+        jobs(sim, 2, &["x"]);
+        for (member, qos) in members.iter().zip(0..) {
+            let got = member.receives_one("x");
+            assert_eq!(
+                (&*got.topic, got.qos, got.number(Property::SubscriptionId)),
+                ("jobs/a", qos, Some(u32::from(qos) + 1))
+            );
+        }
+    });
+}
+
+#[test]
+fn no_job_waits_behind_a_full_window() {
+    on_v5(|sim| {
+        let (stuck, quick) =
+            (sim.connect(hello("stuck").window(1)).subscribed(GROUP, 1), sim.subscriber(GROUP, 1));
+        jobs(sim, 1, &numbered(10));
+        stuck.holds(&["m1"]);
+        quick.receives(&numbered(10)[1..]);
+    });
+}
+
+#[test]
+fn jobs_leave_a_member_whose_window_is_full_of_other_messages() {
+    on_v5(|sim| {
+        let busy = sim.connect(hello("busy").window(1)).subscribed(GROUP, 1).subscribed("own", 1);
+        let quick = sim.subscriber(GROUP, 1);
+        sim.send("own", 1, &["own"]);
+        jobs(sim, 1, &numbered(3));
+        sim.advance(0.2);
+        quick.receives(&["m2", "m3", "m1"]);
+        busy.receives(&["own"]);
+        jobs(sim, 1, &numbered(2));
+        busy.receives(&["m1"]);
+    });
+}
+
+#[test]
+fn a_slow_member_with_its_own_backlog_still_gets_jobs() {
+    on_v5(|sim| {
+        let member = sim.connect(hello("a").window(1)).subscribed(GROUP, 1).subscribed("own", 1);
+        sim.send("own", 1, &numbered(100));
+        jobs(sim, 1, &["job"]);
+        let mut seen = (0..10).map(|_| {
+            let message = member.expect(Publish);
+            sim.advance(0.5);
+            member.ack(&message);
+            message.text
+        });
+        assert!(seen.any(|text| text == "job"));
+    });
+}
+
+#[test]
+fn a_member_holds_at_most_1024_jobs() {
+    on_both(|sim| {
+        let first = sim.subscriber(GROUP, 1);
+        jobs(sim, 1, &numbered(1030));
+        first.holds(&numbered(1024));
+        jobs(sim, 0, &["passes"]);
+        first.holds(&["passes"]);
+        sim.subscriber(GROUP, 1).receives(&numbered(1030)[1024..]);
+    });
+}
+
+#[test]
+fn the_queue_lasts_while_any_members_session_does() {
+    on_v5(|sim| {
+        sim.connect(hello("a").expiry(60)).subscribed(GROUP, 1).disconnect();
+        jobs(sim, 1, &numbered(3));
+        jobs(sim, 0, &["dropped"]);
+        let newcomer = sim.subscriber(GROUP, 1);
+        newcomer.receives(&numbered(3));
+        newcomer.unsubscribe(&[GROUP]);
+        jobs(sim, 1, &["abandoned"]);
+        sim.advance(61.0);
+        sim.subscriber(GROUP, 1).is_silent();
+        assert_eq!([DropReason::Offline, DropReason::SessionEnded].map(|reason| sim.dropped(reason)), [1, 1]);
+    });
+}
+
+#[test]
+fn unacknowledged_qos_1_returns_to_the_front_when_the_connection_ends() {
+    on_v5(|sim| {
+        let first = sim.connect(hello("a").lasting().window(2)).subscribed(GROUP, 1);
+        jobs(sim, 1, &numbered(4));
+        first.holds(&["m1", "m2"]);
+        first.vanish();
+        sim.subscriber(GROUP, 1).receives(&numbered(4));
+        sim.connect(hello("a").lasting()).is_silent();
+    });
+}
+
+/// 5.0 [MQTT-4.8.2-4] [MQTT-4.8.2-5]
+#[test]
+fn qos_2_under_way_never_moves() {
+    on_both(|sim| {
+        let first = sim.connect(hello("a").lasting()).subscribed(GROUP, 2);
+        jobs(sim, 2, &["job"]);
+        let other = sim.subscriber(GROUP, 2);
+        first.vanish();
+        assert!(sim.connect(hello("a").lasting()).holds(&["job"])[0].dup);
+        sim.connect(hello("a"));
+        other.is_silent();
+        assert_eq!(sim.dropped(DropReason::SessionEnded), 1);
+    });
+}
+
+/// 5.0 [MQTT-4.8.2-6]
+#[test]
+fn a_refused_job_is_not_passed_on() {
+    on_v5(|sim| {
+        let first = sim.subscriber(GROUP, 1);
+        jobs(sim, 1, &["bad"]);
+        let other = sim.subscriber(GROUP, 1);
+        first.reply(PubAck, first.expect(Publish).id, 0x80);
+        first.vanish();
+        other.is_silent();
+    });
+}
+
+/// 5.0 [MQTT-4.8.2-1] [MQTT-4.8.2-2]
+#[test]
+fn a_share_needs_a_plain_name_and_a_filter() {
+    on_v5(|sim| {
+        let filters = ["$share//t", "$share/+/t", "$share/a#/t", "$share/g", "$share/g/", "$share/g/#/t"];
+        assert_eq!(sim.client().subscribe_all(&filters.map(|filter| (filter, 0)), None).codes, [0x8F; 6]);
+    });
+}
