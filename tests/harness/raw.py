@@ -1,0 +1,127 @@
+"""MQTT 5 byte by byte, for what a real client would not send or would not show."""
+
+import socket
+import ssl
+
+import websocket
+
+from .server import PATIENCE
+
+CONNACK, PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP, SUBACK, PINGRESP, DISCONNECT = 2, 3, 4, 5, 6, 7, 9, 13, 14
+PING = b"\xc0\0"
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def field(text):
+    data = text.encode() if isinstance(text, str) else text
+    return len(data).to_bytes(2, "big") + data
+
+
+def packet(first, *parts):
+    body = b"".join(parts)
+    return bytes([first]) + varint(len(body)) + body
+
+
+def connect(client_id="", *, lasting=False, username=None, keep_alive=0, will=None):
+    flags = (0 if lasting else 2) | (0x80 if username is not None else 0) | (0x0C if will else 0)
+    properties = b"\x05\x11\0\0\x0e\x10" if lasting else b"\0"
+    head = field("MQTT") + bytes([5, flags]) + keep_alive.to_bytes(2, "big") + properties
+    tail = (b"\0" + field(will) + field("gone") if will else b"") + (
+        b"" if username is None else field(username)
+    )
+    return packet(0x10, head, field(client_id), tail)
+
+
+def publish(topic, payload, qos=0, packet_id=1, *, properties=b"", retain=False):
+    number = packet_id.to_bytes(2, "big") if qos else b""
+    return packet(
+        0x30 | qos << 1 | retain, field(topic), number, varint(len(properties)), properties, payload
+    )
+
+
+def ack(kind, packet_id):
+    return packet(kind << 4 | (2 if kind == PUBREL else 0), packet_id.to_bytes(2, "big"))
+
+
+def open_socket(server, scheme, host="127.0.0.1"):
+    """A TCP or TLS socket to a listener."""
+    sock = socket.create_connection((host, server.ports[scheme]), PATIENCE)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if scheme in ("mqtts", "wss"):
+        context = ssl.create_default_context(cafile=server.ca)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        sock = context.wrap_socket(sock, server_hostname=host)
+    return sock
+
+
+def open_websocket(server, scheme, subprotocols=("mqtt",), path="/mqtt"):
+    sock = open_socket(server, scheme)
+    url = server.url(scheme) + path
+    return websocket.create_connection(url, PATIENCE, socket=sock, subprotocols=list(subprotocols))
+
+
+class Raw:
+    def __init__(self, server, scheme="mqtt", host="127.0.0.1"):
+        self.ws = open_websocket(server, scheme) if scheme.startswith("ws") else None
+        self.sock = self.ws.sock if self.ws else open_socket(server, scheme, host)
+        self._buffer = bytearray()
+
+    def send(self, data):
+        self.ws.send_binary(data) if self.ws else self.sock.sendall(data)
+        return self
+
+    def _take(self, count):
+        while len(self._buffer) < count:
+            if not (data := self.ws.recv() if self.ws else self.sock.recv(1 << 18)):
+                raise EOFError
+            self._buffer += data
+        taken = bytes(self._buffer[:count])
+        del self._buffer[:count]
+        return taken
+
+    def receive(self):
+        """The next packet's first byte and body."""
+        first, length, shift = self._take(1)[0], 0, 0
+        while (byte := self._take(1)[0]) >= 128:
+            length, shift = length | (byte & 127) << shift, shift + 7
+        return first, self._take(length | byte << shift)
+
+    def expect(self, kind):
+        first, body = self.receive()
+        assert first >> 4 == kind, (hex(first), body[:100])
+        return body
+
+    def hello(self, *args, **more):
+        connack = self.send(connect(*args, **more)).expect(CONNACK)
+        assert connack[1] == 0, connack
+        self.session_present = bool(connack[0])
+        return self
+
+    def subscribe(self, name, qos=0):
+        assert self.send(packet(0x82, b"\0\1\0", field(name), bytes([qos]))).expect(SUBACK)[3] == qos
+        return self
+
+    def message(self):
+        """The packet id and payload of a PUBLISH with under 128 bytes of properties."""
+        first, body = self.receive()
+        assert first >> 4 == PUBLISH, (hex(first), body[:100])
+        rest = body[2 + int.from_bytes(body[:2], "big") :]
+        packet_id, rest = (int.from_bytes(rest[:2], "big"), rest[2:]) if first & 6 else (0, rest)
+        return packet_id, rest[1 + rest[0] :]
+
+    def ping(self):
+        """Also shows that nothing else was waiting."""
+        self.send(PING).expect(PINGRESP)
+
+    def has_ended(self):
+        try:
+            self.receive()
+        except EOFError:
+            return True
+        return False
+
+    def close(self):
+        self.sock.close()

@@ -1,0 +1,12 @@
+"""MQTT.js over every transport."""
+
+import pytest
+from harness.server import ROOT
+
+
+@pytest.mark.parametrize(
+    "scenario", ["slowSubscriber", "sharedJobs", "requestResponse", "subscriptionOptions"]
+)
+def test_scenario(server, scheme, spawn, scenario):
+    script = ROOT / "tests/mqttjs/scenarios.js"
+    assert spawn("node", script, scenario, server.url(scheme), server.ca).finish() == ["held"]

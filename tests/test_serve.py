@@ -1,0 +1,136 @@
+"""Starting, configuring, reloading and stopping."""
+
+import http.client
+import socket
+
+import pytest
+from harness import raw
+from harness.certificates import make_pair, openssl
+from harness.raw import Raw
+from harness.server import SCHEMES, weirmq
+
+LISTENER = '[[listeners]]\nurl = "mqtt://127.0.0.1:0"\n'
+
+
+def connack(server, **hello):
+    return Raw(server).send(raw.connect(**hello)).expect(raw.CONNACK)[1]
+
+
+def test_healthz_is_open(server):
+    connection = http.client.HTTPConnection("127.0.0.1", server.ports["http"])
+    connection.request("GET", "/healthz")
+    assert connection.getresponse().status == 200
+
+
+def test_named_listeners_refuse_anonymous_clients_unless_told(serve):
+    closed = serve("--listen", "mqtt://127.0.0.1:0")
+    assert connack(closed) == 0x87 and "--allow-anonymous" in closed.out
+    closed.stop()
+    opened = serve("--listen", "mqtt://127.0.0.1:0", "--allow-anonymous")
+    assert [connack(opened), connack(opened, username=""), connack(opened, username="someone")] == [
+        0,
+        0,
+        0x86,
+    ]
+
+
+def test_flags_beat_variables_which_beat_the_file(serve, tmp_path):
+    (tmp_path / "c.toml").write_bytes(
+        b"\xef\xbb\xbf" + f"  workers = 3 \n{LISTENER}".replace("\n", "\r\n").encode()
+    )
+    for flags, env, workers in [
+        ((), {}, 3),
+        ((), {"WEIRMQ_WORKERS": "4"}, 4),
+        (("--workers", 5), {"WEIRMQ_WORKERS": "4"}, 5),
+    ]:
+        server = serve("--config", "c.toml", *flags, env=env)
+        assert f"with {workers} workers" in server.out
+        server.stop()
+
+
+def test_sigterm_tells_every_client_and_exits_with_0(server):
+    clients = [Raw(server, scheme).hello() for scheme in SCHEMES]
+    server.popen.terminate()
+    assert [client.expect(raw.DISCONNECT)[0] for client in clients] == [0x8B] * 4
+    server.finish()
+
+
+def test_sighup_reloads_the_whole_file_or_nothing(serve, tmp_path):
+    config, opened = tmp_path / "c.toml", LISTENER + 'anonymous = "default"\n'
+    config.write_text(opened)
+    server = serve("--config", config)
+    client = Raw(server).hello()
+    for text, complaint in [
+        (LISTENER + "colour = 1\n", "c.toml:3"),
+        ("workers = 77\n" + LISTENER, "needs a restart"),
+    ]:
+        config.write_text(text)
+        assert complaint in server.reload()
+        assert connack(server) == 0
+    config.write_text(LISTENER)
+    assert "reloaded the configuration" in server.reload()
+    assert connack(server) == 0x87
+    client.ping()
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cure"),
+    [
+        ("\nwokers = 2\n", 2, "`workers`"),
+        ("workers = 0\n", 1, "from 1 to 128"),
+        ('allow_anonymous = "yes"\n', 1, "expected a boolean"),
+        ('[http]\nlisten = "8080"\n', 2, "like 127.0.0.1:8080"),
+        ('[listeners]\nurl = "mqtt://127.0.0.1:1"\n', 1, "[["),
+        ('[[listeners]]\nurl = "tcp://127.0.0.1:1"\n', 2, "mqtt://"),
+        ("[[listeners]]\nurl = mqtt://127.0.0.1:1\n", 2, "quoted"),
+        ('[[listeners]]\nurl = "mqtts://127.0.0.1:1"\ncert = "c.pem"\n', 2, "both `cert` and `key`"),
+        (LISTENER + 'cert = "c.pem"\nkey = "k.pem"\n', 2, "use mqtts://"),
+        (LISTENER + "anonymous = true\n", 3, '"default"'),
+        (LISTENER + 'anonymous = "nowhere"\n', 3, '"default"'),
+    ],
+)
+def test_a_mistake_in_the_file_names_its_line_and_cure(tmp_path, text, line, cure):
+    (tmp_path / "c.toml").write_text(text)
+    for command in ("check", "serve"):
+        result = weirmq(command, "--config", "c.toml", cwd=tmp_path)
+        assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
+        assert f"c.toml:{line}: " in result.stderr and cure in result.stderr
+
+
+def test_a_bad_key_is_named_with_its_cure(tmp_path):
+    (cert, key), (_, other_key) = make_pair(tmp_path, "good"), make_pair(tmp_path, "other")
+    config, tried = tmp_path / "c.toml", tmp_path / "tried.pem"
+    config.write_text('[[listeners]]\nurl = "mqtts://127.0.0.1:0"\ncert = "good.crt"\nkey = "tried.pem"\n')
+    for content, cure in [
+        (None, "Check the path"),
+        (cert.read_bytes(), "holds no private key"),
+        (other_key.read_bytes(), "matching pair"),
+        (openssl("pkey -outform DER -in", key), "convert it"),
+        (openssl("pkey -aes128 -passout pass:secret -in", key), "passphrase"),
+    ]:
+        if content:
+            tried.write_bytes(content)
+        for command in (["check"], ["serve", "--http", "127.0.0.1:0", "--data-dir", tmp_path / "data"]):
+            result = weirmq(*command, "--config", config)
+            assert result.returncode == 1 and str(tried) in result.stderr and cure in result.stderr
+    tried.write_bytes(key.read_bytes())
+    assert "is valid" in weirmq("check", "--config", config).stdout
+
+
+def test_a_port_in_use_is_named_with_its_cure(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        for mqtt, web, flag in [(address, "127.0.0.1:0", "--listen"), ("127.0.0.1:0", address, "--http")]:
+            result = weirmq("serve", "--listen", f"mqtt://{mqtt}", "--http", web, cwd=tmp_path)
+            assert (
+                result.returncode == 1
+                and address in result.stderr
+                and f"another port with {flag}" in result.stderr
+            )
+
+
+@pytest.mark.parametrize(
+    "args", [["serve", "--workers", "many"], ["serve", "--listen", "1883"], ["check"], ["sevre"]]
+)
+def test_a_wrong_call_exits_with_2(args, tmp_path):
+    assert weirmq(*args, cwd=tmp_path).returncode == 2
