@@ -168,7 +168,8 @@ impl<'a> ConnAck<'a> {
         };
         let properties = Properties::decode(&mut reader, version, Place::Packet(PacketType::ConnAck))?;
         reader.finish()?;
-        Ok(Self { session_present: flags == 1 && version != Version::V3_1, code, properties })
+        let session_present = flags == 1 && version != Version::V3_1 && code == ReasonCode::SUCCESS;
+        Ok(Self { session_present, code, properties })
     }
 
     pub fn encode(&self, version: Version, out: &mut Vec<u8>) {

@@ -80,9 +80,11 @@ impl Parts {
                 password: (self.bit(31) && retain).then_some(payload),
                 ..Connect::new(self.version, &self.text)
             })),
-            PacketType::ConnAck => {
-                Packet::ConnAck(ConnAck { session_present: v5 && retain, code, properties })
-            }
+            PacketType::ConnAck => Packet::ConnAck(ConnAck {
+                session_present: v5 && retain && code == ReasonCode::SUCCESS,
+                code,
+                properties,
+            }),
             PacketType::Publish => Packet::Publish(Publish {
                 dup: qos.is_acknowledged() && self.bit(29),
                 qos,
@@ -166,5 +168,16 @@ proptest! {
         let publish = Publish { topic: name.as_bytes(), ..Publish::default() };
         let bytes = Packet::Publish(publish).to_bytes(Version::V5);
         assert_eq!(decode(&bytes, Version::V5).is_ok(), topic::check_name(&name).is_ok());
+    }
+}
+
+#[test]
+fn a_refusal_never_reports_a_session() {
+    for version in [Version::V3_1_1, Version::V5] {
+        let Ok(Some(Packet::ConnAck(connack))) = decode(&[0x20, 2, 1, 1], version) else { panic!() };
+        assert_eq!(
+            (connack.session_present, connack.code),
+            (false, ReasonCode::UNSUPPORTED_PROTOCOL_VERSION)
+        );
     }
 }
