@@ -1,6 +1,6 @@
 //! The topic aliases of one connection, in both directions.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
@@ -16,7 +16,7 @@ const MISSES_PER_EVICTION: u32 = 16;
 #[derive(Default)]
 pub(crate) struct Aliases {
     /// The client's, each at its number less one.
-    inbound: Vec<Option<Rc<[u8]>>>,
+    inbound: Vec<Option<Arc<[u8]>>>,
     /// The server's, likewise.
     outbound: IndexSet<Box<[u8]>, RandomState>,
     misses: u32,
@@ -33,7 +33,7 @@ pub(crate) enum Naming {
 
 impl Aliases {
     /// The topic that a client's alias stands for, after setting it if `topic` is given.
-    pub fn resolve(&mut self, alias: u16, topic: &[u8], limit: u16) -> Result<Rc<[u8]>, Cause> {
+    pub fn resolve(&mut self, alias: u16, topic: &[u8], limit: u16) -> Result<Arc<[u8]>, Cause> {
         if !(1..=limit).contains(&alias) {
             return Err(Cause::AliasOutOfRange { alias, limit });
         }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
 
 use crate::Plan;
+use crate::journal::{Journal, MessageId};
 use crate::mail::Mailbox;
 use crate::retained::Retained;
 use crate::routes::Routes;
@@ -16,16 +18,20 @@ pub const MAX_WORKERS: usize = 128;
 
 /// What the engine needs from the server around it.
 pub struct Host {
+    pub journal: Journal,
     workers: usize,
     wake: Box<dyn Fn(usize, BrokerId) + Send + Sync>,
+    /// Ids of queues and messages come from one sequence.
     last_id: AtomicU64,
+    recovered_id: AtomicU64,
 }
 
 impl Host {
     /// `wake(worker, broker)` must lead that worker to call [`crate::Shard::run`] for the broker.
     pub fn new(workers: usize, wake: impl Fn(usize, BrokerId) + Send + Sync + 'static) -> Arc<Self> {
         assert!((1..=MAX_WORKERS).contains(&workers), "the configuration bounds the number of workers");
-        Arc::new(Self { workers, wake: Box::new(wake), last_id: AtomicU64::new(0) })
+        let (journal, last_id, recovered_id) = Default::default();
+        Arc::new(Self { journal, workers, wake: Box::new(wake), last_id, recovered_id })
     }
 
     pub fn workers(&self) -> usize {
@@ -37,12 +43,30 @@ impl Host {
     }
 
     pub(crate) fn new_queue_id(&self) -> QueueId {
-        QueueId(self.last_id.fetch_add(1, Ordering::Relaxed) + 1)
+        QueueId(self.new_message_id(0).0)
+    }
+
+    /// Its low digits name the worker.
+    #[inline]
+    pub(crate) fn new_message_id(&self, worker: u8) -> MessageId {
+        let step = MAX_WORKERS as u64;
+        MessageId(self.last_id.fetch_add(step, Ordering::Relaxed) + step + u64::from(worker))
+    }
+
+    /// Makes all new ids higher than any in the log. It must come before the first shard.
+    pub fn resume_after(&self, highest_id: u64) {
+        self.recovered_id.store(highest_id, Ordering::Relaxed);
+        self.last_id.store(highest_id.next_multiple_of(MAX_WORKERS as u64), Ordering::Relaxed);
+    }
+
+    /// The highest id from before the server started.
+    pub(crate) fn recovered(&self) -> MessageId {
+        MessageId(self.recovered_id.load(Ordering::Relaxed))
     }
 }
 
 /// Names a broker. It is never used again, unlike the broker's name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BrokerId(pub u64);
 
 impl BrokerId {
@@ -100,8 +124,20 @@ impl Broker {
 }
 
 /// Names a session or a shared group. It is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueId(pub u64);
+
+impl QueueId {
+    pub const NONE: Self = Self(0);
+}
+
+/// Names the credential that a client logged in with. It is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CredentialId(pub u64);
+
+impl CredentialId {
+    pub const ANONYMOUS: Self = Self(0);
+}
 
 /// Where a session or shared group lives. Slots are reused, so the holder of one checks the id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,6 +27,8 @@ pub enum Cause {
     AnswerTooLarge,
     #[error("the client keeps sending without reading the answers")]
     AnswersUnread,
+    #[error("the disk has no room for new lasting messages (max_disk, or the free space)")]
+    DiskFull,
     #[error("nothing was received for 1.5 times the keep alive of {0} s")]
     KeepAliveTimeout(u16),
     #[error("another connection took over this client id")]
@@ -45,7 +47,7 @@ impl Cause {
             Self::AliasOutOfRange { .. } => ReasonCode::TOPIC_ALIAS_INVALID,
             Self::ReceiveMaximumExceeded(_) => ReasonCode::RECEIVE_MAXIMUM_EXCEEDED,
             Self::AnswerTooLarge => ReasonCode::IMPLEMENTATION_SPECIFIC,
-            Self::AnswersUnread => ReasonCode::QUOTA_EXCEEDED,
+            Self::AnswersUnread | Self::DiskFull => ReasonCode::QUOTA_EXCEEDED,
             Self::KeepAliveTimeout(_) => ReasonCode::KEEP_ALIVE_TIMEOUT,
             Self::TakenOver => ReasonCode::SESSION_TAKEN_OVER,
             Self::ShuttingDown => ReasonCode::SERVER_SHUTTING_DOWN,

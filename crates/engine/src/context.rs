@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use weirmq_codec::PropertyList;
 
+use crate::journal::{MessageId, Scribe};
 use crate::mail::Post;
+use crate::message::Delivery;
 use crate::time::Timers;
 use crate::{Broker, Cause, Ledger, LinkId, Output, Plan, Time, Token};
+use crate::{DropReason, QueueId};
 
 /// The work that one call into a shard may do: a unit for each packet, copy, or 64 bytes moved.
 /// It comes to about 50 microseconds, which is how finely brokers can take turns.
@@ -23,6 +26,9 @@ pub(crate) struct Context {
     pub ledger: Ledger,
     pub timers: Timers,
     pub post: Post,
+    pub scribe: Scribe,
+    /// What the heads of all queues hold.
+    pub head_bytes: usize,
     pub events: VecDeque<Event>,
     /// Connections with output for the end of the round.
     pub dirty: VecDeque<LinkId>,
@@ -41,6 +47,17 @@ impl Context {
     #[inline]
     pub fn has_fuel(&self) -> bool {
         self.fuel > 0
+    }
+
+    #[inline]
+    pub fn new_message_id(&self) -> MessageId {
+        self.broker.host.new_message_id(self.worker)
+    }
+
+    /// Accounts for a copy that will not be sent, in the ledger and in the log.
+    pub fn drop_copy(&mut self, queue: QueueId, delivery: &Delivery, reason: DropReason) {
+        self.scribe.done(queue, delivery.logged_id());
+        self.ledger.count_dropped(reason, 1);
     }
 }
 

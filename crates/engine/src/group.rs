@@ -10,20 +10,28 @@ use crate::DropReason;
 use crate::broker::{Address, QueueId};
 use crate::context::Context;
 use crate::credit::{ByQoS, Credit};
+use crate::journal::{MessageId, Reply, SavedQueue};
 use crate::mail::Letter;
 use crate::message::{Delivery, Draft, Message, Terms};
 use crate::queue::Queue;
+use crate::queue::Spill;
 use crate::time::{Alarm, Owner};
 
 /// How long an expired job that came back may stay in memory, so that one sweep frees many.
 const SWEEP_DELAY: Duration = Duration::from_secs(1);
 
+/// Jobs to keep at hand while any member is connected.
+const APPETITE: usize = 2048;
+
 /// It lives on the worker of its first member, and knows only the members that are connected.
 pub(crate) struct Group {
     pub address: Address,
+    /// With its `$share/GROUP/`.
+    pub filter: Box<str>,
+    pub spill: Spill,
     queue: Queue,
     /// Jobs that came back, by number. They go out before the queue.
-    returned: BTreeMap<u64, Message>,
+    returned: BTreeMap<u64, Job>,
     seats: BTreeMap<QueueId, Seat>,
     /// The members with credit for a message published at QoS 0, and for one at QoS 1 or 2.
     ready: ByQoS<BTreeSet<QueueId>>,
@@ -47,7 +55,9 @@ pub(crate) enum GroupLetter {
     /// From the group itself, when it ran out of fuel.
     Continue,
     /// The last member's subscription has ended.
-    Dissolve,
+    Dissolve {
+        is_in_log: bool,
+    },
 }
 
 /// A connected member.
@@ -68,14 +78,31 @@ pub(crate) struct Job {
 #[derive(Clone, Copy)]
 pub(crate) struct JobTag {
     pub group: Address,
+    /// The group's copy in the log, or [`MessageId::NONE`].
+    pub logged: MessageId,
     number: u64,
 }
 
+impl JobTag {
+    pub fn is_logged(self) -> bool {
+        self.logged != MessageId::NONE
+    }
+}
+
+impl Job {
+    fn drop_as(&self, reason: DropReason, cx: &mut Context) {
+        cx.scribe.done(self.tag.group.id, self.tag.logged);
+        cx.ledger.count_dropped(reason, 1);
+    }
+}
+
 impl Group {
-    pub fn new(address: Address) -> Self {
+    pub fn new(address: Address, filter: &str) -> Self {
         Self {
             address,
-            queue: Queue::default(),
+            filter: filter.into(),
+            spill: Spill::Off,
+            queue: Queue::new(address, 0),
             returned: BTreeMap::new(),
             seats: BTreeMap::new(),
             ready: ByQoS::default(),
@@ -90,17 +117,42 @@ impl Group {
         self.queue.len() + self.returned.len() as u64
     }
 
+    /// Takes on the jobs that it had when the server last stopped.
+    pub fn restore(&mut self, saved: &SavedQueue, cx: &mut Context) {
+        self.spill = Spill::ALWAYS;
+        self.queue.restore(saved.waiting, saved.next_expiry, cx);
+        self.set_alarm(cx);
+    }
+
+    /// Whether it has spilled, and has since caught up.
+    pub fn can_stop_spilling(&self) -> bool {
+        matches!(self.spill, Spill::After(_)) && self.queue.is_empty()
+    }
+
     pub fn deliver(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) {
         if !terms.qos.is_acknowledged() && self.seats.is_empty() {
             return cx.ledger.count_dropped(DropReason::Offline, 1);
         }
-        let message = draft.owned().clone();
-        if self.pending() == 0 && !self.ready[terms.qos].is_empty() {
-            return self.assign(None, message, cx);
+        if terms.is_logged {
+            self.spill.review_soon(self.address, &mut self.alarm, cx);
         }
-        self.queue.push(Delivery { message, terms }, cx);
-        cx.timers.ring_by(&mut self.alarm, Owner::Group(self.address.slot), self.queue.sweep_at());
+        if self.queue.is_empty() && self.returned.is_empty() && !self.ready[terms.qos].is_empty() {
+            let job = self.new_job(Delivery { message: draft.owned().clone(), terms });
+            return self.assign(job, cx);
+        }
+        self.queue.push(draft, terms, &mut self.spill, cx);
+        self.set_alarm(cx);
         self.dispatch(cx);
+    }
+
+    pub fn handle_reply(&mut self, reply: Reply, cx: &mut Context) {
+        self.queue.handle_reply(reply, cx);
+        self.set_alarm(cx);
+        self.dispatch(cx);
+    }
+
+    fn set_alarm(&mut self, cx: &mut Context) {
+        cx.timers.ring_by(&mut self.alarm, Owner::Group(self.address.slot), self.queue.sweep_at());
     }
 
     /// Acts on any letter but [`GroupLetter::Dissolve`], which is for [`Self::dissolve`].
@@ -109,6 +161,7 @@ impl Group {
             GroupLetter::Offer(seat) => {
                 let member = seat.member.id;
                 self.seats.insert(member, seat);
+                self.queue.set_appetite(APPETITE, cx);
                 self.review(member);
             }
             GroupLetter::Credit(member, credit) => {
@@ -122,7 +175,7 @@ impl Group {
                 self.seats.remove(&member);
                 self.review(member);
                 if self.seats.is_empty() {
-                    self.queue.handle_offline(cx);
+                    self.queue.set_appetite(0, cx);
                     self.drop_returned(DropReason::Offline, cx, |message| {
                         !message.envelope.qos.is_acknowledged()
                     });
@@ -133,19 +186,20 @@ impl Group {
             {
                 cx.ledger.count_dropped(DropReason::Offline, 1);
             }
-            GroupLetter::Return(Job { tag, message }) => {
-                let expired = message.envelope.expires + SWEEP_DELAY;
+            GroupLetter::Return(job) => {
+                let expired = job.message.envelope.expires + SWEEP_DELAY;
                 cx.timers.ring_by(&mut self.alarm, Owner::Group(self.address.slot), expired);
-                self.returned.insert(tag.number, message);
+                self.returned.insert(job.tag.number, job);
             }
             GroupLetter::Continue => self.will_continue = false,
-            GroupLetter::Dissolve => unreachable!("the shard removes a dissolved group"),
+            GroupLetter::Dissolve { .. } => unreachable!("the shard removes a dissolved group"),
         }
         self.dispatch(cx);
     }
 
     pub fn dissolve(mut self, cx: &mut Context) {
-        cx.ledger.count_dropped(DropReason::SessionEnded, self.pending());
+        let copies = self.queue.close(cx) + self.returned.len() as u64;
+        cx.ledger.count_dropped(DropReason::SessionEnded, copies);
         cx.timers.cancel(&mut self.alarm, Owner::Group(self.address.slot));
     }
 
@@ -154,19 +208,19 @@ impl Group {
         cx.timers.cancel(&mut self.alarm, owner);
         self.queue.sweep(cx);
         self.drop_returned(DropReason::Expired, cx, |message| message.envelope.expires < now);
-        let expiries = self.returned.values().map(|message| message.envelope.expires + SWEEP_DELAY);
+        let expiries = self.returned.values().map(|job| job.message.envelope.expires + SWEEP_DELAY);
         cx.timers.ring_by(&mut self.alarm, owner, expiries.fold(self.queue.sweep_at(), Ord::min));
     }
 
     /// Hands out jobs for as long as a member has credit for the next one.
     fn dispatch(&mut self, cx: &mut Context) {
         while cx.has_fuel() {
-            let Some((number, message)) = self.next_job() else { return };
-            if message.envelope.expires < cx.now {
+            let Some(job) = self.next_job(cx) else { return };
+            if job.message.envelope.expires < cx.now {
                 cx.spend(0);
-                cx.ledger.count_dropped(DropReason::Expired, 1);
+                job.drop_as(DropReason::Expired, cx);
             } else {
-                self.assign(number, message, cx);
+                self.assign(job, cx);
             }
         }
         if !std::mem::replace(&mut self.will_continue, true) {
@@ -174,33 +228,38 @@ impl Group {
         }
     }
 
-    fn next_job(&mut self) -> Option<(Option<u64>, Message)> {
+    fn next_job(&mut self, cx: &mut Context) -> Option<Job> {
         let wanted = |qos| !self.ready[qos].is_empty();
-        if let Some(first) = self.returned.first_entry().filter(|first| wanted(first.get().envelope.qos)) {
-            let (number, message) = first.remove_entry();
-            return Some((Some(number), message));
+        if let Some(first) =
+            self.returned.first_entry().filter(|first| wanted(first.get().message.envelope.qos))
+        {
+            return Some(first.remove());
         }
         let reliable = wanted(QoS::AtLeastOnce);
         let plain = wanted(QoS::AtMostOnce).then(|| self.queue.pop_plain(!reliable)).flatten();
-        let delivery = plain.or_else(|| reliable.then(|| self.queue.pop_reliable()).flatten())?;
-        Some((None, delivery.message))
+        let delivery = plain.or_else(|| reliable.then(|| self.queue.pop_reliable(cx)).flatten())?;
+        Some(self.new_job(delivery))
+    }
+
+    fn new_job(&mut self, delivery: Delivery) -> Job {
+        self.last_job += 1;
+        let tag = JobTag { group: self.address, logged: delivery.logged_id(), number: self.last_job };
+        Job { tag, message: delivery.message }
     }
 
     /// Gives a job to the next member in turn. The caller has seen that one is ready for it.
-    fn assign(&mut self, number: Option<u64>, message: Message, cx: &mut Context) {
-        let ready = &self.ready[message.envelope.qos];
-        let next = ready.range((Bound::Excluded(self.turn), Bound::Unbounded)).next().or(ready.first());
-        self.turn = *next.expect("a member is ready");
+    fn assign(&mut self, job: Job, cx: &mut Context) {
+        let qos = job.message.envelope.qos;
+        let next = self.ready[qos].range((Bound::Excluded(self.turn), Bound::Unbounded)).next();
+        self.turn = *next.or(self.ready[qos].first()).expect("a member is ready");
         let seat = self.seats.get_mut(&self.turn).expect("a ready member has a seat");
-        let (member, credit) = (seat.member, &mut seat.credit[seat.qos.min(message.envelope.qos)]);
-        *credit = *credit - Credit::for_job(&message);
+        let (member, credit) = (seat.member, &mut seat.credit[seat.qos.min(qos)]);
+        *credit = *credit - Credit::for_job(&job.message);
         if !credit.is_available() {
             self.review(member.id);
         }
-        self.last_job += 1;
-        let tag = JobTag { group: self.address, number: number.unwrap_or(self.last_job) };
         cx.spend(0);
-        cx.post.send(member.worker, Letter::Job(member, Job { tag, message }));
+        cx.post.send(member.worker, Letter::Job(member, job));
     }
 
     /// Brings `ready` up to date with a member's seat.
@@ -216,8 +275,8 @@ impl Group {
     }
 
     fn drop_returned(&mut self, reason: DropReason, cx: &mut Context, doomed: impl Fn(&Message) -> bool) {
-        let before = self.returned.len();
-        self.returned.retain(|_, message| !doomed(message));
-        cx.ledger.count_dropped(reason, (before - self.returned.len()) as u64);
+        self.returned
+            .extract_if(.., |_, job| doomed(&job.message))
+            .for_each(|(_, job)| job.drop_as(reason, cx));
     }
 }

@@ -4,8 +4,9 @@ use weirmq_codec::{
     Connect, DecodeError, Frame, PacketType, Properties, Property, PropertyList, ReasonCode, Version, topic,
 };
 
+use crate::CredentialId;
 use crate::message::{Envelope, Message, MessageRef};
-use crate::{Dialect, Refusal, Time};
+use crate::{Dialect, Refusal};
 
 /// The most that is read from a client before it is admitted. It fits the largest will payload
 /// together with a long token as the password.
@@ -19,6 +20,8 @@ pub struct Hello {
     /// `None` for an anonymous client, which an empty username also means.
     pub username: Option<String>,
     pub password: Option<Vec<u8>>,
+    /// For whoever admits the client to set.
+    pub credential: CredentialId,
     pub(crate) id_was_assigned: bool,
     pub(crate) bridge: bool,
     pub(crate) clean_start: bool,
@@ -38,6 +41,8 @@ pub struct Will {
     pub message_expiry: Option<u32>,
     /// In seconds from the end of the connection.
     pub delay: u32,
+    /// Of its connection. It sets how long the client has to come back after a restart.
+    pub keep_alive: u16,
 }
 
 impl Hello {
@@ -78,6 +83,7 @@ impl Hello {
             client_id: connect.client_id.into(),
             username: connect.username.filter(|name| !name.is_empty()).map(String::from),
             password: connect.password.map(Vec::from),
+            credential: CredentialId::ANONYMOUS,
             id_was_assigned: false,
             bridge: connect.bridge,
             clean_start: connect.clean_start,
@@ -89,23 +95,24 @@ impl Hello {
             },
             receive_maximum: number(Property::ReceiveMaximum).map_or(u16::MAX, |count| count as u16),
             topic_alias_maximum: number(Property::TopicAliasMaximum).map_or(0, |count| count as u16),
-            will: connect.will.map(|will| Box::new(Will::new(will))),
+            will: connect.will.map(|will| Box::new(Will::new(will, connect.keep_alive))),
         }
     }
 }
 
 impl Will {
-    fn new(will: weirmq_codec::Will) -> Self {
+    fn new(will: weirmq_codec::Will, keep_alive: u16) -> Self {
         let is_forwarded = |property| !matches!(property, Property::WillDelay | Property::MessageExpiry);
         let forwarded: PropertyList = will.properties.iter().filter(|pair| is_forwarded(pair.0)).collect();
         let message = MessageRef {
-            envelope: Envelope { qos: will.qos, retain: will.retain, expires: Time::NEVER },
+            envelope: Envelope::new(will.qos, will.retain),
             topic: will.topic.as_bytes(),
             properties: forwarded.properties(),
             payload: will.payload,
         };
         Self {
             message: message.to_message(),
+            keep_alive,
             message_expiry: will.properties.number(Property::MessageExpiry),
             delay: will.properties.number(Property::WillDelay).unwrap_or(0),
         }

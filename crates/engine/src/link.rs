@@ -1,13 +1,16 @@
 //! A session's connection: what the client can take, and the bytes on their way in and out.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
 use weirmq_codec::{Ack, Packet, PacketType, Properties, Property, PublishHead, ReasonCode, Status, Version};
 
+use crate::Sendable;
 use crate::aliases::{Aliases, Naming};
 use crate::context::{Context, Event};
+use crate::holds::Holds;
+use crate::journal::Waiter;
 use crate::message::{Draft, Terms};
 use crate::{Cause, Dialect, Hello, LinkId, Output, Refusal, Time};
 
@@ -44,6 +47,7 @@ pub(crate) struct Link {
     unread_answers: u32,
     outbound_alias_limit: u16,
     aliases: Option<Box<Aliases>>,
+    holds: Option<Box<Holds>>,
 }
 
 /// What is happening to a connection's input.
@@ -56,6 +60,16 @@ pub(crate) enum Intake {
     /// Stored, from a PUBLISH that must wait. This many bytes have been searched for packets that
     /// may pass it.
     Paused(u32),
+}
+
+/// The server's step in an exchange that the client began.
+#[derive(Clone, Copy)]
+pub(crate) struct Answer<'a> {
+    pub kind: PacketType,
+    pub packet_id: u16,
+    pub outcome: Result<ReasonCode, &'a Refusal>,
+    /// It may not leave until all that has been logged so far is durable.
+    pub awaits_log: bool,
 }
 
 /// How a PUBLISH is sent, besides its terms.
@@ -84,6 +98,7 @@ impl Link {
             unread_answers: 0,
             outbound_alias_limit: hello.topic_alias_maximum.min(cx.plan.topic_alias_maximum),
             aliases: None,
+            holds: None,
         }
     }
 
@@ -100,12 +115,21 @@ impl Link {
         self.output.len() >= CONGESTED_AT_BYTES
     }
 
+    #[inline]
+    pub fn sendable(&self) -> Sendable<'_> {
+        let open = self.holds.as_ref().and_then(|holds| holds.open_bytes());
+        Sendable { output: &self.output, len: open.unwrap_or(self.output.len()) }
+    }
+
     pub fn handle_written(&mut self, count: usize) {
+        if let Some(holds) = &mut self.holds {
+            holds.handle_written(count);
+        }
         self.output.advance(count);
         self.unread_answers = self.unread_answers.min(self.output.len() as u32);
     }
 
-    pub fn resolve_alias(&mut self, alias: u16, topic: &[u8], limit: u16) -> Result<Rc<[u8]>, Cause> {
+    pub fn resolve_alias(&mut self, alias: u16, topic: &[u8], limit: u16) -> Result<Arc<[u8]>, Cause> {
         self.aliases.get_or_insert_default().resolve(alias, topic, limit)
     }
 
@@ -130,34 +154,72 @@ impl Link {
         Ok(())
     }
 
-    /// Appends an acknowledgement. It is smaller than the CONNACK that the client has already taken.
+    /// Appends a PUBREL.
     #[inline]
-    pub fn acknowledge(
-        &mut self,
-        kind: PacketType,
-        packet_id: u16,
-        code: ReasonCode,
-        cx: &mut Context,
-    ) -> Result<(), Cause> {
+    pub fn release(&mut self, packet_id: u16, cx: &mut Context) -> Result<(), Cause> {
         self.answer(cx, |dialect, out| {
-            Ack { kind, packet_id, status: code.into() }.encode(dialect.version, out);
+            Ack::new(PacketType::PubRel, packet_id).encode(dialect.version, out);
             true
         })
     }
 
-    /// Appends an acknowledgement with an error code, which before MQTT 5.0 looks like success.
-    pub fn decline(
-        &mut self,
-        kind: PacketType,
-        packet_id: u16,
-        refusal: &Refusal,
-        cx: &mut Context,
-    ) -> Result<(), Cause> {
-        self.answer(cx, |dialect, out| {
-            dialect.explain(out, &refusal.reason, |properties| {
+    /// Appends a PUBACK, PUBREC or PUBCOMP, behind any that are held back. Before MQTT 5.0 a refusal
+    /// looks like success.
+    #[inline]
+    pub fn acknowledge(&mut self, answer: Answer, cx: &mut Context) -> Result<(), Cause> {
+        let Answer { kind, packet_id, outcome, awaits_log } = answer;
+        let write = |dialect: Dialect, out: &mut Vec<u8>| match outcome {
+            // It is smaller than the CONNACK that the client has already taken.
+            Ok(code) => {
+                Ack { kind, packet_id, status: code.into() }.encode(dialect.version, out);
+                true
+            }
+            Err(refusal) => dialect.explain(out, &refusal.reason, |properties| {
                 Packet::Ack(Ack { kind, packet_id, status: Status { code: refusal.code, properties } })
-            })
-        })
+            }),
+        };
+        if !awaits_log && self.held_answers() == 0 {
+            return self.answer(cx, write);
+        }
+        let (dialect, is_unread) = (self.dialect, self.unread_answers as usize > UNREAD_ANSWER_BYTES);
+        let holds = if awaits_log { self.await_log(cx) } else { self.holds.get_or_insert_default() };
+        let before = holds.answers.len();
+        write(dialect, &mut holds.answers);
+        holds.note_answer(awaits_log.then(|| cx.scribe.mark()), holds.answers.len() - before);
+        if is_unread || before > UNREAD_ANSWER_BYTES { Err(Cause::AnswersUnread) } else { Ok(()) }
+    }
+
+    /// Answers that wait for the log.
+    #[inline]
+    pub fn held_answers(&self) -> u32 {
+        self.holds.as_ref().map_or(0, |holds| holds.answer_count())
+    }
+
+    /// Holds back all that is appended from now on, until the entries of the shard's next
+    /// submission are durable.
+    pub fn hold_output(&mut self, cx: &mut Context) {
+        let length = self.output.len();
+        self.await_log(cx).add_gate(cx.scribe.mark(), length);
+    }
+
+    #[inline]
+    fn await_log(&mut self, cx: &mut Context) -> &mut Holds {
+        let holds = self.holds.get_or_insert_default();
+        if std::mem::replace(&mut holds.awaited, cx.scribe.mark()) != cx.scribe.mark() {
+            cx.scribe.wait(Waiter::Link(self.id));
+        }
+        holds
+    }
+
+    /// Lets go of what has become durable.
+    pub fn release_holds(&mut self, cx: &mut Context) {
+        let (Some(holds), before) = (&mut self.holds, self.output.len()) else { return };
+        holds.release(&cx.scribe, &mut self.output);
+        self.holds.take_if(|holds| holds.is_empty());
+        self.wrote(before, cx);
+        if before >= CONGESTED_AT_BYTES {
+            self.unread_answers += (self.output.len() - before) as u32;
+        }
     }
 
     /// Appends a PUBLISH. Returns `false` if it is over the client's Maximum Packet Size.
@@ -245,9 +307,16 @@ impl Link {
 
     /// Tells the client why, where it can be told, and hands the connection back.
     pub fn close(mut self, cause: Cause, cx: &mut Context) {
+        if let Some(holds) = &self.holds {
+            self.output.buffer().extend_from_slice(&holds.answers);
+        }
         if let Some(code) = cause.reason_code() {
             self.dialect.disconnect(self.output.buffer(), code, &cause.to_string());
         }
-        cx.events.push_back(Event::Close { token: self.id.token, output: self.output, cause });
+        let event = Event::Close { token: self.id.token, output: self.output, cause };
+        match self.holds {
+            Some(_) => cx.scribe.wait(Waiter::Close(Box::new(event))),
+            None => cx.events.push_back(event),
+        }
     }
 }

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::broker::{Address, QueueId};
 use crate::group::{GroupLetter, Job};
+use crate::journal::Reply;
 use crate::link::SHARE_FROM_BYTES;
 use crate::message::{Draft, Envelope, Layout, Message};
 use crate::routes::{Matcher, Recipient};
@@ -29,6 +30,10 @@ pub(crate) enum Letter {
     },
     ToGroup(Address, GroupLetter),
     Job(Address, Job),
+    /// From the store, to a session or group.
+    Reply(Address, Box<Reply>),
+    /// Have publishers log for this session or group.
+    Spill(Address),
     /// Carry on with the input that this connection has stored.
     Consume(LinkId),
     /// Carry on sending what waits for this session.
@@ -41,6 +46,19 @@ pub(crate) struct Mailbox {
     letters: Mutex<VecDeque<Letter>>,
     /// Lets the owner look for mail without taking the lock.
     flagged: AtomicBool,
+}
+
+impl Mailbox {
+    /// Adds letters, and wakes the worker unless it has been woken for earlier ones.
+    pub fn deliver(&self, new: impl IntoIterator<Item = Letter>, worker: u8, broker: &Broker) {
+        let mut letters = self.letters.lock();
+        letters.extend(new);
+        let was_flagged = self.flagged.swap(true, Ordering::Release);
+        drop(letters);
+        if !was_flagged {
+            broker.host.wake(worker.into(), broker.id());
+        }
+    }
 }
 
 /// One shard's end of the mail.
@@ -171,13 +189,7 @@ impl Post {
         }
         for (worker, (lane, mailbox)) in self.lanes.iter_mut().zip(&broker.mailboxes).enumerate() {
             if worker != usize::from(self.worker) && !lane.letters.is_empty() {
-                let mut letters = mailbox.letters.lock();
-                letters.append(&mut lane.letters);
-                let was_flagged = mailbox.flagged.swap(true, Ordering::Release);
-                drop(letters);
-                if !was_flagged {
-                    broker.host.wake(worker, broker.id());
-                }
+                mailbox.deliver(lane.letters.drain(..), worker as u8, broker);
             }
         }
     }

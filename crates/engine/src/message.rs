@@ -7,6 +7,7 @@ use bytes::Bytes;
 use weirmq_codec::{Properties, QoS};
 
 use crate::Time;
+use crate::journal::MessageId;
 
 /// What is known of a message besides its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +16,8 @@ pub struct Envelope {
     pub retain: bool,
     /// The last moment at which its delivery may start.
     pub expires: Time,
+    /// [`MessageId::NONE`] unless it has been logged, for any recipient.
+    pub id: MessageId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +27,14 @@ pub struct MessageRef<'a> {
     /// Those that are forwarded unchanged, so neither the expiry nor a topic alias.
     pub properties: Properties<'a>,
     pub payload: &'a [u8],
+}
+
+impl Envelope {
+    /// Of a message that never expires and has not been logged.
+    #[inline]
+    pub(crate) fn new(qos: QoS, retain: bool) -> Self {
+        Self { qos, retain, expires: Time::NEVER, id: MessageId::NONE }
+    }
 }
 
 impl MessageRef<'_> {
@@ -117,6 +128,8 @@ impl<'a> Draft<'a> {
 pub struct Terms {
     pub qos: QoS,
     pub retain: bool,
+    /// The log has a copy for this recipient's own queue.
+    pub is_logged: bool,
     pub ids: SubscriptionIds,
 }
 
@@ -124,16 +137,20 @@ impl Terms {
     /// Takes these as the most that a subscription grants, and lowers them to what was published.
     #[inline]
     pub(crate) fn for_message(&self, envelope: &Envelope) -> Self {
-        Self {
-            qos: self.qos.min(envelope.qos),
-            retain: self.retain && envelope.retain,
-            ids: self.ids.clone(),
-        }
+        let qos = self.qos.min(envelope.qos);
+        let is_logged = self.is_logged && qos.is_acknowledged();
+        Self { qos, retain: self.retain && envelope.retain, is_logged, ids: self.ids.clone() }
+    }
+
+    /// The id of this recipient's copy in the log, or [`MessageId::NONE`].
+    #[inline]
+    pub(crate) fn logged_id(&self, envelope: &Envelope) -> MessageId {
+        if self.is_logged { envelope.id } else { MessageId::NONE }
     }
 }
 
 /// The identifiers of the subscriptions that a message matched.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum SubscriptionIds {
     #[default]
     None,
@@ -168,6 +185,10 @@ pub struct Delivery {
 }
 
 impl Delivery {
+    pub fn logged_id(&self) -> MessageId {
+        self.terms.logged_id(&self.message.envelope)
+    }
+
     /// The memory that it holds, roughly.
     pub fn weight(&self) -> usize {
         size_of::<Self>() + self.message.size()

@@ -50,7 +50,7 @@ impl Output {
         }
         if count == self.buffer.len() {
             self.sealed = VecDeque::new();
-            POOL.with_borrow_mut(|pool| pool.give(take(&mut self.buffer)));
+            return_buffer(take(&mut self.buffer));
         } else if count > 0 {
             self.seal_from(count);
         }
@@ -60,7 +60,7 @@ impl Output {
     #[inline]
     pub(crate) fn buffer(&mut self) -> &mut Vec<u8> {
         if self.buffer.capacity() == 0 {
-            self.buffer = POOL.with_borrow_mut(Pool::lend);
+            self.buffer = borrow_buffer();
         }
         &mut self.buffer
     }
@@ -83,6 +83,32 @@ impl From<Vec<u8>> for Output {
     fn from(buffer: Vec<u8>) -> Self {
         Self { buffer, ..Self::default() }
     }
+}
+
+/// The part of an output that may be written now. It ends on a packet boundary.
+pub struct Sendable<'a> {
+    pub(crate) output: &'a Output,
+    pub len: usize,
+}
+
+impl<'a> Sendable<'a> {
+    #[inline]
+    pub fn slices(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let mut left = self.len;
+        self.output.slices().map_while(move |slice| {
+            let part = &slice[..slice.len().min(left)];
+            left -= part.len();
+            (!part.is_empty()).then_some(part)
+        })
+    }
+}
+
+pub(crate) fn borrow_buffer() -> Vec<u8> {
+    POOL.with_borrow_mut(Pool::lend)
+}
+
+pub(crate) fn return_buffer(buffer: Vec<u8>) {
+    POOL.with_borrow_mut(|pool| pool.give(buffer));
 }
 
 thread_local! {

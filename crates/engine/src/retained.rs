@@ -45,18 +45,22 @@ impl Retained {
         self.entries.insert(topic, Entry { message, publisher, version: self.version });
     }
 
-    pub fn remove(&mut self, topic: &[u8]) {
-        if let Some((topic, old)) = self.entries.remove_entry(topic) {
-            self.expiries.remove(&(old.message.envelope.expires, topic));
-        }
+    /// Says whether there was a message to remove.
+    pub fn remove(&mut self, topic: &[u8]) -> bool {
+        let Some((topic, old)) = self.entries.remove_entry(topic) else { return false };
+        self.expiries.remove(&(old.message.envelope.expires, topic));
+        true
     }
 
-    /// Frees up to `most` expired messages, and says when to come back for more.
-    pub fn expire(&mut self, now: Time, most: usize) -> Time {
-        for _ in 0..most {
-            let Some((_, topic)) = self.expiries.first().filter(|(expires, _)| *expires < now) else { break };
-            self.remove(&topic.clone());
-        }
+    /// Removes one message that has expired, and returns its topic.
+    pub fn pop_expired(&mut self, now: Time) -> Option<Box<[u8]>> {
+        let (_, topic) = self.expiries.first().filter(|(expires, _)| *expires < now)?.clone();
+        self.remove(&topic);
+        Some(topic)
+    }
+
+    /// When [`Self::pop_expired`] will next find something.
+    pub fn next_expired(&self) -> Time {
         self.expiries.first().map_or(Time::NEVER, |(expires, _)| Time(expires.0 + 1))
     }
 
@@ -138,7 +142,7 @@ mod tests {
 
     fn store<'a>(names: impl IntoIterator<Item = &'a String>) -> Retained {
         let mut retained = Retained::default();
-        let envelope = Envelope { qos: QoS::AtMostOnce, retain: true, expires: Time::NEVER };
+        let envelope = Envelope::new(QoS::AtMostOnce, true);
         for name in names {
             let message =
                 MessageRef { envelope, topic: name.as_bytes(), properties: Properties::NONE, payload: b"x" };

@@ -4,6 +4,7 @@ use hashbrown::HashMap;
 use weirmq_codec::{QoS, SubscriptionOptions};
 
 use crate::broker::{Address, QueueId};
+use crate::journal::{StoredCopy, encode};
 use crate::message::{SubscriptionIds, Terms};
 use crate::trie::{Handle, Trie};
 
@@ -21,6 +22,18 @@ pub(crate) struct Routes {
 pub(crate) struct Route {
     pub to: Address,
     pub grant: Grant,
+    pub keeping: Keeping,
+}
+
+/// What a publisher must do about a recipient's QoS 1 and 2 copies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Keeping {
+    /// Nothing.
+    Memory,
+    /// Log them, because its backlog has outgrown its memory.
+    Spilled,
+    /// Log them, and acknowledge only once they are durable.
+    Lasting,
 }
 
 /// What a subscription asks for.
@@ -47,15 +60,20 @@ impl Grant {
     #[inline]
     pub(crate) fn terms(self) -> Terms {
         let ids = if self.id == 0 { SubscriptionIds::None } else { SubscriptionIds::One(self.id) };
-        Terms { qos: self.options.qos, retain: self.options.retain_as_published, ids }
+        Terms { qos: self.options.qos, retain: self.options.retain_as_published, is_logged: false, ids }
     }
 }
 
-struct GroupEntry {
-    address: Address,
+pub(crate) struct GroupEntry {
+    pub address: Address,
     handle: Handle,
     /// Sessions that subscribe, connected or not.
     members: u32,
+    pub lasting_members: u32,
+    /// Once set, only the group itself clears it, when it has no backlog.
+    pub is_logged: bool,
+    /// Whether it has ever been logged.
+    pub has_header: bool,
 }
 
 impl Routes {
@@ -85,21 +103,45 @@ impl Routes {
             return group.address;
         }
         let address = found();
-        let handle = self.add(pattern, Route { to: address, grant: Grant::GROUP });
-        self.groups.insert(filter.into(), GroupEntry { address, handle, members: 1 });
+        let handle = self.add(pattern, Route { to: address, grant: Grant::GROUP, keeping: Keeping::Memory });
+        self.groups.insert(
+            filter.into(),
+            GroupEntry {
+                address,
+                handle,
+                members: 1,
+                lasting_members: 0,
+                is_logged: false,
+                has_header: false,
+            },
+        );
         address
     }
 
-    /// Takes a member from a group, and says whether it was the last.
-    pub fn leave(&mut self, filter: &str) -> bool {
-        let group = self.groups.get_mut(filter).expect("a group is listed while it has a member");
-        group.members -= 1;
-        let (handle, was_last) = (group.handle, group.members == 0);
-        if was_last {
-            self.groups.remove(filter);
-            self.remove(handle);
-        }
-        was_last
+    /// Changes what is known of a group, and brings its route up to date.
+    pub fn change_group<T>(&mut self, filter: &str, change: impl FnOnce(&mut GroupEntry) -> T) -> Option<T> {
+        let group = self.groups.get_mut(filter)?;
+        let outcome = change(group);
+        group.is_logged |= group.lasting_members > 0;
+        let (handle, is_logged, is_lasting) = (group.handle, group.is_logged, group.lasting_members > 0);
+        self.change(handle).keeping = match (is_lasting, is_logged) {
+            (true, _) => Keeping::Lasting,
+            (false, true) => Keeping::Spilled,
+            (false, false) => Keeping::Memory,
+        };
+        Some(outcome)
+    }
+
+    /// Takes a member from a group. If it was the last, returns what was known of the group.
+    pub fn leave(&mut self, filter: &str, is_lasting: bool) -> Option<GroupEntry> {
+        let members = self.change_group(filter, |group| {
+            group.lasting_members -= u32::from(is_lasting);
+            group.members -= 1;
+            group.members
+        });
+        let group = (members == Some(0)).then(|| self.groups.remove(filter))??;
+        self.remove(group.handle);
+        Some(group)
     }
 }
 
@@ -117,6 +159,10 @@ pub(crate) struct Matcher {
     pub recipients: Vec<Recipient>,
     /// A bit for each worker with a recipient.
     pub workers: u128,
+    /// The recipients that need a QoS 1 or 2 message logged, encoded for its entry.
+    pub copies: Vec<u8>,
+    /// Whether any of those is lasting.
+    pub is_lasting: bool,
     /// The publisher's session matches, but only through subscriptions with No Local.
     pub hidden_by_no_local: bool,
     /// Differs between any two answers.
@@ -145,20 +191,32 @@ impl Matcher {
         self.topic.extend_from_slice(topic);
         self.recipients.clear();
         self.workers = 0;
-        let (mut filters, mut hidden) = (0, false);
+        let (mut filters, mut hidden, mut most) = (0, false, Keeping::Memory);
         routes.trie.search(topic, &mut self.frontier, |found| {
             filters += 1;
-            for (_, Route { to, grant }) in found {
+            for (_, Route { to, grant, keeping }) in found {
                 if grant.options.no_local && to.id == publisher {
                     hidden = true;
                 } else {
                     self.workers |= 1 << to.worker;
-                    self.recipients.push(Recipient { to: *to, terms: grant.terms() });
+                    let keeping =
+                        if grant.options.qos.is_acknowledged() { *keeping } else { Keeping::Memory };
+                    most = most.max(keeping);
+                    let terms = Terms { is_logged: keeping != Keeping::Memory, ..grant.terms() };
+                    self.recipients.push(Recipient { to: *to, terms });
                 }
             }
         });
         if filters > 1 {
             self.merge_overlaps();
+        }
+        self.is_lasting = most == Keeping::Lasting;
+        self.copies.clear();
+        if most != Keeping::Memory {
+            let logged = self.recipients.iter().filter(|recipient| recipient.terms.is_logged);
+            logged.for_each(|Recipient { to, terms }| {
+                encode(&StoredCopy::new(to.id, terms, None), &mut self.copies)
+            });
         }
         self.hidden_by_no_local = hidden && self.recipients.iter().all(|other| other.to.id != publisher);
     }
@@ -171,6 +229,7 @@ impl Matcher {
             if same {
                 kept.terms.qos = kept.terms.qos.max(extra.terms.qos);
                 kept.terms.retain |= extra.terms.retain;
+                kept.terms.is_logged |= extra.terms.is_logged;
                 extra.terms.ids.as_slice().iter().for_each(|&id| kept.terms.ids.push(id));
             }
             same

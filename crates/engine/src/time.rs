@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Add;
 use std::time::Duration;
 
-/// Milliseconds on a clock that never goes back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Milliseconds on a clock that never goes back, even across restarts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Time(pub u64);
 
 impl Time {
@@ -37,6 +37,7 @@ const TICK_MS: u64 = 20;
 pub(crate) enum Owner {
     Session(u32),
     Group(u32),
+    Orphan(u32),
     Retained,
 }
 

@@ -5,6 +5,7 @@ use std::hash::{BuildHasherDefault, Hasher};
 use hashbrown::{HashMap, HashSet};
 
 use crate::group::JobTag;
+use crate::journal::MessageId;
 use crate::message::Delivery;
 
 /// The packet ids of a client's QoS 2 publishes that await their PUBREL.
@@ -25,7 +26,9 @@ pub(crate) struct InFlight {
     /// Sent on an earlier connection only.
     pub needs_resend: bool,
     order: u64,
-    /// Absent if the message can never be needed again, as in a session that ends with its connection.
+    /// Its copy in the log, from which a lasting session resends it.
+    pub logged: MessageId,
+    /// Only for a job, which may have to go back to its group, and for a message about to be resent.
     pub kept: Option<Box<Kept>>,
 }
 
@@ -35,7 +38,7 @@ pub(crate) struct Kept {
 }
 
 /// How far an exchange has got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Stage {
     /// Awaits PUBACK.
     AtLeastOnce,
@@ -70,10 +73,11 @@ impl Window {
     }
 
     #[inline]
-    pub fn insert(&mut self, packet_id: u16, stage: Stage, kept: Option<Box<Kept>>) {
+    pub fn insert(&mut self, packet_id: u16, stage: Stage, logged: MessageId, kept: Option<Box<Kept>>) {
         self.occupied += 1;
         self.last_order += 1;
-        self.entries.insert(packet_id, InFlight { stage, needs_resend: false, order: self.last_order, kept });
+        self.entries
+            .insert(packet_id, InFlight { stage, needs_resend: false, order: self.last_order, logged, kept });
     }
 
     pub fn get(&self, packet_id: u16) -> Option<&InFlight> {
@@ -89,30 +93,40 @@ impl Window {
         Some(entry)
     }
 
-    /// Notes a PUBREC, and says whether it calls for a PUBREL.
+    /// Notes a PUBREC. If it calls for a PUBREL, returns the id of the copy in the log.
     #[inline]
-    pub fn release(&mut self, packet_id: u16) -> bool {
-        let Some(entry) = self.entries.get_mut(&packet_id).filter(|entry| entry.stage != Stage::AtLeastOnce)
-        else {
-            return false;
-        };
+    pub fn release(&mut self, packet_id: u16) -> Option<MessageId> {
+        let entry = self.entries.get_mut(&packet_id).filter(|entry| entry.stage != Stage::AtLeastOnce)?;
         self.last_order += 1;
         (entry.stage, entry.order) = (Stage::Released, self.last_order);
+        let logged = entry.logged;
         self.mark_sent(packet_id);
-        true
+        Some(logged)
+    }
+
+    /// Holds a message that has been read back, until it has been resent.
+    pub fn lend(&mut self, packet_id: u16, delivery: Delivery) {
+        let is_wanted = |entry: &&mut InFlight| entry.needs_resend && entry.logged == delivery.logged_id();
+        if let Some(entry) = self.entries.get_mut(&packet_id).filter(is_wanted) {
+            entry.kept.get_or_insert_with(|| Box::new(Kept { delivery, job: None }));
+        }
     }
 
     #[inline]
     pub fn mark_sent(&mut self, packet_id: u16) {
         if let Some(entry) = self.entries.get_mut(&packet_id) {
             self.occupied += u16::from(std::mem::take(&mut entry.needs_resend));
+            entry.kept.take_if(|kept| kept.job.is_none());
         }
     }
 
     /// Marks everything as due to be sent again.
     pub fn handle_disconnect(&mut self) {
         self.occupied = 0;
-        self.entries.values_mut().for_each(|entry| entry.needs_resend = true);
+        for entry in self.entries.values_mut() {
+            entry.needs_resend = true;
+            entry.kept.take_if(|kept| kept.job.is_none());
+        }
     }
 
     /// The packet ids and stages, in the order in which they were last sent.

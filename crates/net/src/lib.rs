@@ -2,7 +2,6 @@
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 
-mod clock;
 mod identity;
 mod listener;
 mod server;

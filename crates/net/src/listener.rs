@@ -10,6 +10,9 @@ use socket2::{Domain, Socket, Type};
 /// Connections that the kernel may hold for us while a fleet reconnects. It applies its own cap.
 const BACKLOG: i32 = 8192;
 
+/// Descriptors that clients may not take, so that the log and HTTP can always open theirs.
+const SPARE_FILES: usize = 16;
+
 /// A way to carry MQTT. It displays as its URL scheme.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -63,6 +66,13 @@ pub fn bind(address: SocketAddr, dual_stack: bool) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())
+}
+
+/// How many connections fit within the limit on open files, beside those that are open now.
+pub(crate) fn connection_limit() -> usize {
+    let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count);
+    let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    limit.saturating_sub(open + SPARE_FILES)
 }
 
 /// Raises the limit on open files, and so on connections, as far as this process may.

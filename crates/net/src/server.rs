@@ -6,10 +6,11 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use mio::{Poll, Waker};
-use weirmq_engine::{Broker, Hello, Host, Refusal};
+use weirmq_engine::{Broker, Hello, Host, Refusal, Shard};
+use weirmq_store::Clock;
 
 use crate::Listener;
-use crate::clock::Clock;
+
 use crate::worker::{Command, WAKER, Worker};
 
 /// Decides which broker a client joins. Every listener and transport goes through it.
@@ -65,15 +66,23 @@ impl Workers {
         &self.host
     }
 
-    pub fn start(self, mut listeners: Vec<Listener>, gatekeeper: Arc<dyn Gatekeeper>) -> io::Result<Server> {
-        let clock = Clock::start();
+    /// `restored` holds each recovered broker's shards, in the order of the workers.
+    pub fn start(
+        self,
+        mut listeners: Vec<Listener>,
+        gatekeeper: Arc<dyn Gatekeeper>,
+        clock: Clock,
+        restored: Vec<Vec<Shard>>,
+    ) -> io::Result<Server> {
+        let mut restored: Vec<_> = restored.into_iter().map(Vec::into_iter).collect();
         let mut threads = Vec::new();
         for (index, (poll, inbox)) in self.loops.into_iter().enumerate() {
             // The first worker accepts for all.
             let acceptor = crate::worker::Acceptor::new(std::mem::take(&mut listeners), poll.registry())?;
             let (doors, gatekeeper) = (Arc::clone(&self.doors), Arc::clone(&gatekeeper));
-            let run = move || Worker::new(index, poll, inbox, doors, acceptor, gatekeeper, clock).run();
-            threads.push(thread::Builder::new().name(format!("worker-{index}")).spawn(run)?);
+            let mut worker = Worker::new(index, poll, inbox, doors, acceptor, gatekeeper, clock);
+            restored.iter_mut().filter_map(Iterator::next).for_each(|shard| worker.resume_lane(shard));
+            threads.push(thread::Builder::new().name(format!("worker-{index}")).spawn(move || worker.run())?);
         }
         Ok(Server { doors: self.doors, threads })
     }
@@ -86,7 +95,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Stops accepting, tells every client, and waits up to two seconds for the last bytes to leave.
+    /// Stops accepting, tells every client, and waits a few seconds at most for the last bytes to leave.
     pub fn stop(self) {
         self.doors.iter().for_each(|door| door.send(Command::Stop));
         for thread in self.threads {

@@ -4,6 +4,7 @@ mod bench;
 mod client;
 mod config;
 mod endpoint;
+mod repair;
 mod serve;
 mod terminal;
 
@@ -24,6 +25,8 @@ enum Command {
     Serve(config::Flags),
     /// Check a configuration file, and the certificates that it names
     Check(serve::CheckArgs),
+    /// Make a damaged data directory usable again, and report what is lost
+    Repair(repair::RepairArgs),
     /// Publish messages to any MQTT broker
     Pub(client::PubArgs),
     /// Subscribe to any MQTT broker and print what arrives
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(flags) => serve::run(&flags),
         Command::Check(args) => serve::check(&args),
+        Command::Repair(args) => repair::run(args),
         Command::Pub(args) => client::publish(&args),
         Command::Sub(args) => client::subscribe(&args),
         Command::Bench(args) => bench::run(&args),

@@ -80,13 +80,14 @@ impl Session {
         if self.waiting.is_none() && self.can_send(delivery.terms.qos) {
             self.send_owned(&delivery, Sending::default(), Some(job.tag), cx);
         } else {
-            self.waiting.get_or_insert_default().jobs.push_back((job.tag, delivery));
+            self.waiting().jobs.push_back((job.tag, delivery));
             self.send_waiting(cx);
         }
     }
 
     /// Notes that a job has been delivered or dropped, which earns credit for another.
     pub(super) fn finish_job(&mut self, tag: JobTag, job: &Delivery, cx: &mut Context) {
+        cx.scribe.done(tag.group.id, tag.logged);
         let Some(memberships) = &mut self.memberships else { return };
         let Some(membership) = memberships.groups.get_mut(&tag.group.id) else { return };
         if membership.owed == ByQoS::default() {

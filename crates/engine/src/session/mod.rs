@@ -1,8 +1,10 @@
 //! One client's state. The files here are its parts; the shard decides when it begins and ends.
 
 mod jobs;
+mod keeping;
 mod outbound;
 mod replay;
+mod resend;
 mod waiting;
 
 use std::sync::Arc;
@@ -14,11 +16,14 @@ use indexmap::IndexMap;
 use self::jobs::Memberships;
 use self::replay::ReplayKey;
 use self::waiting::Waiting;
+use crate::CredentialId;
 use crate::broker::Address;
 use crate::context::Context;
 use crate::hello::Will;
 use crate::link::Link;
+use crate::queue::Spill;
 use crate::routes::Grant;
+use crate::routes::Keeping;
 use crate::time::{Alarm, Owner};
 use crate::trie::Handle;
 use crate::window::{Received, Stage, Window};
@@ -27,9 +32,13 @@ use crate::{DropReason, Time};
 /// How often a connected session gives back the memory that a burst made it take.
 const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 
+/// The messages to have at hand from a backlog are twice the window, within these bounds.
+const APPETITE: (usize, usize) = (64, 4096);
+
 pub(crate) struct Session {
     pub address: Address,
     pub client_id: Arc<str>,
+    pub credential: CredentialId,
     /// Seconds that it outlives its connection; `u32::MAX` is for ever.
     pub expiry: u32,
     pub link: Option<Link>,
@@ -39,6 +48,11 @@ pub(crate) struct Session {
     /// By filter.
     pub subscriptions: IndexMap<Box<str>, Subscription, RandomState>,
     pub received: Received,
+    /// What its routes now ask of publishers.
+    pub keeping: Keeping,
+    pub spill: Spill,
+    /// It has a header in the log.
+    pub is_in_log: bool,
     window: Window,
     /// Absent when nothing waits, which is what lets a message go straight out.
     waiting: Option<Box<Waiting>>,
@@ -79,6 +93,10 @@ impl Session {
             will: None,
             subscriptions: IndexMap::default(),
             received: Received::default(),
+            credential: CredentialId::ANONYMOUS,
+            keeping: Keeping::Memory,
+            spill: Spill::Off,
+            is_in_log: false,
             window: Window::default(),
             waiting: None,
             memberships: None,
@@ -104,9 +122,25 @@ impl Session {
         self.window.len() as u64 + self.waiting.as_ref().map_or(0, |waiting| waiting.len())
     }
 
+    fn waiting(&mut self) -> &mut Waiting {
+        let (owner, appetite) = (self.address, self.appetite());
+        self.waiting.get_or_insert_with(|| Box::new(Waiting::new(owner, appetite)))
+    }
+
+    fn appetite(&self) -> usize {
+        self.link.as_ref().map_or(0, |link| (usize::from(link.window) * 2).clamp(APPETITE.0, APPETITE.1))
+    }
+
     /// Takes up a connection that has been sent its CONNACK, and starts sending on it.
     pub fn connect(&mut self, link: Link, cx: &mut Context) {
         self.link = Some(link);
+        if self.is_lasting() || self.is_in_log {
+            self.log_header(cx);
+        }
+        let appetite = self.appetite();
+        if let Some(waiting) = &mut self.waiting {
+            waiting.queue.set_appetite(appetite, cx);
+        }
         self.start_resending(cx);
         self.offer_to_groups(cx);
         self.pump(cx);
@@ -119,8 +153,11 @@ impl Session {
         self.left_at = cx.now;
         self.withdraw_from_groups(cx);
         self.window.handle_disconnect();
-        if let Some(waiting) = &mut self.waiting {
-            waiting.handle_offline(cx);
+        if self.is_lasting() {
+            self.log_header(cx);
+            if let Some(waiting) = &mut self.waiting {
+                waiting.handle_offline(cx);
+            }
         }
         self.tidy();
         Some(link)
@@ -133,6 +170,10 @@ impl Session {
             self.window.in_order().iter().filter(|(_, stage)| *stage == Stage::Released).count() as u64;
         cx.ledger.delivered += received;
         cx.ledger.count_dropped(DropReason::SessionEnded, self.pending() - received);
+        if let Some(waiting) = self.waiting.take() {
+            waiting.queue.close(cx);
+        }
+
         cx.timers.cancel(&mut self.alarm, Owner::Session(self.address.slot));
     }
 

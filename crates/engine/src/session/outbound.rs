@@ -1,11 +1,12 @@
 //! Sending messages to a client within its window, and taking its acknowledgements.
 
-use weirmq_codec::{Ack, PacketType, QoS, ReasonCode};
+use weirmq_codec::{Ack, PacketType, QoS};
 
 use super::Session;
 use super::waiting::Next;
 use crate::context::Context;
 use crate::group::JobTag;
+use crate::journal::{Body, Flight, MessageId, StoredCopy, encode};
 use crate::link::Sending;
 use crate::mail::Letter;
 use crate::message::{Delivery, Draft, Terms};
@@ -16,6 +17,9 @@ impl Session {
     /// Takes a copy of a message: sends it if nothing is in its way, and otherwise queues it.
     #[inline]
     pub fn deliver(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) {
+        if terms.is_logged && !self.is_lasting() {
+            self.spill.review_soon(self.address, &mut self.alarm, cx);
+        }
         if self.waiting.is_none() && self.can_send(terms.qos) {
             self.send(draft, &terms, Sending::default(), None, cx);
         } else {
@@ -28,11 +32,13 @@ impl Session {
             cx.spend(0);
             return cx.ledger.count_dropped(DropReason::Offline, 1);
         }
-        let waiting = self.waiting.get_or_insert_default();
-        if !waiting.queue.push(Delivery { message: draft.owned().clone(), terms }, cx) {
+        let mut spill = self.spill;
+        let waiting = self.waiting();
+        if !waiting.queue.push(draft, terms, &mut spill, cx) {
             waiting.replays.note_loss();
         }
         let sweep_at = waiting.queue.sweep_at();
+        self.spill = spill;
         self.ring_by(sweep_at, cx);
         self.send_waiting(cx);
     }
@@ -84,13 +90,15 @@ impl Session {
                 break;
             }
             let room = self.can_send(QoS::AtLeastOnce);
+            let reader = self.reader();
             let Some(next) =
-                self.waiting.as_mut().and_then(|waiting| waiting.next(room, &self.client_id, cx))
+                self.waiting.as_mut().and_then(|waiting| waiting.next(room, &self.client_id, reader, cx))
             else {
                 break;
             };
             match next {
-                Next::Resend(packet_id) => self.resend(packet_id, cx),
+                Next::Resend if self.resend(cx) => {}
+                Next::Resend => break,
                 Next::Job(tag, delivery) => self.send_owned(&delivery, Sending::default(), Some(tag), cx),
                 Next::Queued(delivery) => self.send_owned(&delivery, Sending::default(), None, cx),
                 Next::Retained(delivery) => {
@@ -112,7 +120,7 @@ impl Session {
     ) {
         let in_flight = if delivery.message.envelope.expires < cx.now {
             cx.spend(0);
-            cx.ledger.count_dropped(DropReason::Expired, 1);
+            cx.drop_copy(self.address.id, delivery, DropReason::Expired);
             false
         } else {
             self.send(&Draft::of(&delivery.message), &delivery.terms, sending, job, cx)
@@ -134,9 +142,15 @@ impl Session {
     ) -> bool {
         if terms.qos.is_acknowledged() {
             sending.packet_id = self.window.next_id();
+            // After a crash it must come again under the same packet id, and to nobody else.
+            if terms.qos == QoS::ExactlyOnce && (self.is_lasting() || job.is_some_and(|job| job.is_logged()))
+            {
+                self.link().hold_output(cx);
+            }
         }
         if !self.link().publish(draft, terms, sending, cx) {
             cx.spend(0);
+            cx.scribe.done(self.address.id, terms.logged_id(&draft.view.envelope));
             cx.ledger.count_dropped(DropReason::TooLarge, 1);
             return false;
         }
@@ -148,64 +162,83 @@ impl Session {
             QoS::AtLeastOnce => Stage::AtLeastOnce,
             QoS::ExactlyOnce => Stage::ExactlyOnce,
         };
-        let kept = (self.is_lasting() || job.is_some()).then(|| {
+        let logged = self.log_sending(draft, terms, Flight { packet_id: sending.packet_id, stage }, job, cx);
+        let kept = job.map(|_| {
             Box::new(Kept {
                 delivery: Delivery { message: draft.owned().clone(), terms: terms.clone() },
                 job,
             })
         });
-        self.window.insert(sending.packet_id, stage, kept);
+        self.window.insert(sending.packet_id, stage, logged, kept);
         true
     }
 
-    /// On a new connection, repeats each unanswered PUBREL and lines up each unanswered PUBLISH.
-    pub(super) fn start_resending(&mut self, cx: &mut Context) {
-        for (packet_id, stage) in self.window.in_order() {
-            if stage == Stage::Released {
-                self.window.mark_sent(packet_id);
-                let sent = self.link().acknowledge(PacketType::PubRel, packet_id, ReasonCode::SUCCESS, cx);
-                sent.expect("a new connection has room for a window of PUBRELs");
-            } else {
-                self.waiting.get_or_insert_default().resends.push_back(packet_id);
-            }
+    /// Logs what a resend will need, and returns the id under which the session's copy is logged.
+    #[inline]
+    fn log_sending(
+        &mut self,
+        draft: &Draft,
+        terms: &Terms,
+        flight: Flight,
+        job: Option<JobTag>,
+        cx: &mut Context,
+    ) -> MessageId {
+        let (queue, id) = (self.address.id, terms.logged_id(&draft.view.envelope));
+        match job {
+            // It stays the group's until it is acknowledged.
+            Some(_) if flight.stage == Stage::AtLeastOnce => return MessageId::NONE,
+            Some(job) => cx.scribe.done(job.group.id, job.logged),
+            None => {}
         }
-    }
-
-    fn resend(&mut self, packet_id: u16, cx: &mut Context) {
-        // The client may have acknowledged it since, from its memory of the last connection.
-        let Some(entry) = self.window.get(packet_id).filter(|entry| entry.needs_resend) else { return };
-        let (Some(link), Some(kept)) = (&mut self.link, &entry.kept) else {
-            unreachable!("a session that is resumed has kept its messages, and is connected");
-        };
-        let sending = Sending { packet_id, dup: true, one_off: false };
-        if link.publish(&Draft::of(&kept.delivery.message), &kept.delivery.terms, sending, cx) {
-            self.window.mark_sent(packet_id);
-        } else {
-            self.finish(packet_id, entry.stage, Some(DropReason::TooLarge), cx);
+        if !self.is_lasting() {
+            cx.scribe.done(queue, id);
+            return MessageId::NONE;
         }
+        if terms.is_logged {
+            cx.scribe.sent(queue, id, flight);
+            return id;
+        }
+        // A retained message or a job is not the session's, and may be gone before it is acknowledged.
+        let (id, mut copy) = (cx.new_message_id(), Vec::new());
+        encode(&StoredCopy::new(queue, terms, Some(flight)), &mut copy);
+        cx.scribe.message(id, &Body::new(&draft.view, ""), false, &copy);
+        id
     }
 
     /// Takes a PUBACK, PUBREC or PUBCOMP. One that fits no open exchange is ignored.
     #[inline]
     pub fn handle_ack(&mut self, ack: Ack, cx: &mut Context) -> Result<(), Cause> {
-        let refused = ack.status.code.is_failure().then_some(DropReason::Refused);
+        let (packet_id, refused) =
+            (ack.packet_id, ack.status.code.is_failure().then_some(DropReason::Refused));
         match ack.kind {
-            PacketType::PubAck => self.finish(ack.packet_id, Stage::AtLeastOnce, refused, cx),
+            PacketType::PubAck => self.finish(packet_id, Stage::AtLeastOnce, refused, cx),
             PacketType::PubRec if refused.is_some() => {
-                self.finish(ack.packet_id, Stage::ExactlyOnce, refused, cx)
+                self.finish(packet_id, Stage::ExactlyOnce, refused, cx)
             }
-            PacketType::PubRec if self.window.release(ack.packet_id) => {
-                self.link().acknowledge(PacketType::PubRel, ack.packet_id, ReasonCode::SUCCESS, cx)?;
+            PacketType::PubRec if let Some(logged) = self.window.release(packet_id) => {
+                // The client forgets the id at PUBREL, so a crash after that must not resend the PUBLISH.
+                if logged != MessageId::NONE {
+                    cx.scribe.sent(self.address.id, logged, Flight { packet_id, stage: Stage::Released });
+                    self.link().hold_output(cx);
+                }
+                self.link().release(packet_id, cx)?;
             }
-            PacketType::PubComp => self.finish(ack.packet_id, Stage::Released, None, cx),
+            PacketType::PubComp => self.finish(packet_id, Stage::Released, None, cx),
             _ => {}
         }
         Ok(())
     }
 
     #[inline]
-    fn finish(&mut self, packet_id: u16, stage: Stage, dropped: Option<DropReason>, cx: &mut Context) {
+    pub(super) fn finish(
+        &mut self,
+        packet_id: u16,
+        stage: Stage,
+        dropped: Option<DropReason>,
+        cx: &mut Context,
+    ) {
         let Some(entry) = self.window.finish(packet_id, stage) else { return };
+        cx.scribe.done(self.address.id, entry.logged);
         match dropped {
             None => cx.ledger.delivered += 1,
             Some(reason) => cx.ledger.count_dropped(reason, 1),

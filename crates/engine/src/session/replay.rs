@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
+use serde_bytes::Bytes;
 use weirmq_codec::topic::Filter;
 
 use super::Session;
 use super::waiting::Next;
 use crate::DropReason;
+use crate::QueueId;
 use crate::context::Context;
 use crate::credit::ByQoS;
+use crate::journal::facts::Key;
 use crate::message::{Delivery, Terms};
 use crate::retained::{Cursor, Step};
 use crate::routes::Grant;
@@ -41,29 +44,39 @@ struct Replay {
 }
 
 impl Session {
-    /// Starts sending the retained messages of a subscription from the first. `version` is that of
-    /// the retained messages at the moment when the subscription became visible.
-    pub fn start_replay(&mut self, filter: &str, version: u64, cx: &mut Context) {
-        self.stop_replay(filter);
-        let Some(subscription) = self.subscriptions.get_mut(filter) else { return };
-        let (waiting, grant) = (self.waiting.get_or_insert_default(), subscription.grant);
+    /// Starts sending the retained messages of a subscription, from `cursor` on. `version` is that
+    /// of the retained messages at the moment when the subscription became visible.
+    pub fn start_replay(&mut self, filter: &str, cursor: Cursor, version: u64, cx: &mut Context) {
+        self.take_replay(filter);
         let key = ReplayKey(NonZeroU64::MIN.saturating_add(cx.replays_started));
         cx.replays_started += 1;
-        let (position, losses) = (waiting.queue.end(), waiting.replays.losses);
-        let replay =
-            Replay { filter: filter.into(), grant, cursor: Cursor::default(), position, version, losses };
-        waiting.replays.running[grant.options.qos].insert(key, replay);
+        let Some(subscription) = self.subscriptions.get_mut(filter) else { return };
         subscription.replay = Some(key);
+        let grant = subscription.grant;
+        if let Some(session) = self.reader() {
+            cx.scribe.put(session, Key::Replay(filter), &Bytes::new(&cursor.0));
+        }
+        let waiting = self.waiting();
+        let (position, losses) = (waiting.queue.end(), waiting.replays.losses);
+        let replay = Replay { filter: filter.into(), grant, cursor, position, version, losses };
+        waiting.replays.running[grant.options.qos].insert(key, replay);
     }
 
-    pub fn stop_replay(&mut self, filter: &str) {
-        self.take_replay(filter);
+    pub fn stop_replay(&mut self, filter: &str, cx: &mut Context) {
+        if let Some((_, session)) = self.take_replay(filter).zip(self.reader()) {
+            cx.scribe.delete(session, Key::Replay(filter));
+        }
+    }
+
+    /// The queue under which its replays' cursors are logged, if they are.
+    pub(super) fn reader(&self) -> Option<QueueId> {
+        self.is_lasting().then_some(self.address.id)
     }
 
     /// Lets a running replay carry on under the subscription's new options.
     pub fn update_replay(&mut self, filter: &str, grant: Grant) {
         if let Some((key, replay)) = self.take_replay(filter) {
-            let running = &mut self.waiting.get_or_insert_default().replays.running;
+            let running = &mut self.waiting().replays.running;
             running[grant.options.qos].insert(key, Replay { grant, ..replay });
         }
     }
@@ -86,7 +99,13 @@ impl Replays {
 
     /// Moves the first replay that is due on by one topic. `front` is the position of the queue's
     /// first message, or `None` if the window is full.
-    pub fn next(&mut self, front: Option<u64>, client_id: &str, cx: &mut Context) -> Option<Next> {
+    pub fn next(
+        &mut self,
+        front: Option<u64>,
+        client_id: &str,
+        reader: Option<QueueId>,
+        cx: &mut Context,
+    ) -> Option<Next> {
         let [plain, reliable] = &mut self.running.0;
         let candidates = [plain.first_entry(), reliable.first_entry().filter(|_| front.is_some())];
         let mut entry = candidates.into_iter().flatten().min_by_key(|entry| *entry.key())?;
@@ -102,6 +121,9 @@ impl Replays {
             Step::Match(found) => found,
             Step::Miss => return Some(Next::Again),
             Step::End => {
+                if let Some(session) = reader {
+                    cx.scribe.delete(session, Key::Replay(&replay.filter));
+                }
                 entry.remove();
                 return Some(Next::Again);
             }
@@ -115,6 +137,9 @@ impl Replays {
         if replay.grant.options.no_local && *found.publisher == *client_id {
             cx.ledger.count_dropped(DropReason::NoLocal, 1);
             return Some(Next::Again);
+        }
+        if let Some(session) = reader {
+            cx.scribe.put(session, Key::Replay(&replay.filter), &Bytes::new(&replay.cursor.0));
         }
         let terms = Terms { retain: true, ..replay.grant.terms().for_message(&found.message.envelope) };
         Some(Next::Retained(Delivery { message: found.message.clone(), terms }))

@@ -4,15 +4,17 @@ use std::collections::VecDeque;
 
 use super::replay::Replays;
 use crate::Time;
+use crate::broker::{Address, QueueId};
 use crate::context::Context;
 use crate::group::JobTag;
 use crate::message::Delivery;
 use crate::queue::Queue;
 
-#[derive(Default)]
 pub(super) struct Waiting {
     /// Packet ids of messages that were in flight when the last connection ended.
     pub resends: VecDeque<u16>,
+    /// The store has been asked for the first of those.
+    pub awaits_resends: bool,
     /// Jobs from shared groups. They take the next free place, as other members could be doing them.
     pub jobs: VecDeque<(JobTag, Delivery)>,
     /// When the jobs go back to their groups, unless one is sent first.
@@ -22,7 +24,8 @@ pub(super) struct Waiting {
 }
 
 pub(super) enum Next {
-    Resend(u16),
+    /// The first of the resends.
+    Resend,
     Job(JobTag, Delivery),
     Queued(Delivery),
     Retained(Delivery),
@@ -31,13 +34,25 @@ pub(super) enum Next {
 }
 
 impl Waiting {
+    pub fn new(owner: Address, appetite: usize) -> Self {
+        let (resends, jobs, replays) = Default::default();
+        Self {
+            resends,
+            awaits_resends: false,
+            jobs,
+            recall_at: None,
+            replays,
+            queue: Queue::new(owner, appetite),
+        }
+    }
+
     /// Copies that wait. Resends are counted in the window, and a replay's copies as it makes them.
     pub fn len(&self) -> u64 {
         self.queue.len() + self.jobs.len() as u64
     }
 
     pub fn is_empty(&self) -> bool {
-        self.len() == 0 && self.resends.is_empty() && self.replays.is_empty()
+        self.queue.is_empty() && self.jobs.is_empty() && self.resends.is_empty() && self.replays.is_empty()
     }
 
     pub fn deadline(&self) -> Time {
@@ -45,25 +60,31 @@ impl Waiting {
     }
 
     /// Takes what is to be sent next. Without `room` in the window, that can only be QoS 0.
-    pub fn next(&mut self, room: bool, client_id: &str, cx: &mut Context) -> Option<Next> {
-        if let Some(packet_id) = self.resends.pop_front_if(|_| room) {
-            return Some(Next::Resend(packet_id));
+    pub fn next(
+        &mut self,
+        room: bool,
+        client_id: &str,
+        reader: Option<QueueId>,
+        cx: &mut Context,
+    ) -> Option<Next> {
+        if room && !self.resends.is_empty() {
+            return Some(Next::Resend);
         }
         if let Some((tag, job)) = self.jobs.pop_front_if(|(_, job)| room || !job.terms.qos.is_acknowledged())
         {
             self.recall_at = None;
             return Some(Next::Job(tag, job));
         }
-        if let Some(next) = self.replays.next(room.then(|| self.queue.front()), client_id, cx) {
+        if let Some(next) = self.replays.next(room.then(|| self.queue.front()), client_id, reader, cx) {
             return Some(next);
         }
         let plain = self.queue.pop_plain(!room);
-        plain.or_else(|| room.then(|| self.queue.pop_reliable()).flatten()).map(Next::Queued)
+        plain.or_else(|| room.then(|| self.queue.pop_reliable(cx)).flatten()).map(Next::Queued)
     }
 
     pub fn handle_offline(&mut self, cx: &mut Context) {
         self.resends = VecDeque::new();
-        self.queue.handle_offline(cx);
+        self.queue.set_appetite(0, cx);
         self.replays.note_loss();
     }
 }

@@ -21,13 +21,13 @@ enum Stop {
     /// What is left is less than a packet.
     Incomplete,
     OutOfFuel,
-    /// The next packet is a PUBLISH, which must wait.
+    /// The next packet must wait for another worker or for the disk.
     Paused,
 }
 
 /// Whether to stop for lack of fuel, or for a pause.
 #[derive(Clone, Copy, PartialEq)]
-enum Pace {
+pub(super) enum Pace {
     Normal,
     /// The connection is about to be closed, so this is the last chance.
     Final,
@@ -39,7 +39,7 @@ impl Shard {
         self.begin(now);
         // Whatever was posted before these bytes were read may be what made the client send them.
         self.read_letters();
-        let is_behind = self.has_work();
+        let is_behind = self.cx.post.has_work();
         let Some(session) = self.queues.connected(id) else { return Flow::Hold };
         let link = session.link();
         link.last_heard = now;
@@ -82,20 +82,20 @@ impl Shard {
         self.consume_input(id, Pace::Final);
     }
 
-    /// Lets paused publishers try again.
+    /// Lets a connection try again, if it is paused.
+    pub(super) fn resume(&mut self, id: LinkId) {
+        if self.queues.connected(id).is_some_and(|session| matches!(session.link().intake, Intake::Paused(_)))
+        {
+            self.queue_input(id);
+        }
+    }
+
+    /// Lets all that were paused for the sake of another worker or the disk try again.
     pub(super) fn resume_publishers(&mut self) {
         if self.cx.post.is_congested() {
             return;
         }
-        for id in take(&mut self.paused) {
-            if self
-                .queues
-                .connected(id)
-                .is_some_and(|session| matches!(session.link().intake, Intake::Paused(_)))
-            {
-                self.queue_input(id);
-            }
-        }
+        take(&mut self.paused).into_iter().for_each(|id| self.resume(id));
     }
 
     fn queue_input(&mut self, id: LinkId) -> Flow {
@@ -137,7 +137,10 @@ impl Shard {
             Stop::OutOfFuel => self.queue_input(id),
             Stop::Paused => {
                 link.intake = Intake::Paused(0);
-                self.paused.push(id);
+                // One that is held back by its own unanswered publishes resumes as those are answered.
+                if link.held_answers() == 0 {
+                    self.paused.push(id);
+                }
                 self.read_ahead(id)
             }
         }
@@ -162,10 +165,16 @@ impl Shard {
                 break Stop::OutOfFuel;
             }
             match frame.packet_type() {
-                PacketType::Publish if self.must_pause() && pace == Pace::Normal => break Stop::Paused,
                 PacketType::Publish => {
                     let routes = routes.get_or_insert_with(|| broker.routes.read());
-                    self.handle_publish(slot, &Publish::decode(frame, version)?, routes)?;
+                    if !self.handle_publish(slot, &Publish::decode(frame, version)?, routes, pace)? {
+                        break Stop::Paused;
+                    }
+                }
+                PacketType::Subscribe | PacketType::Unsubscribe
+                    if pace == Pace::Normal && self.must_await_disk(slot) =>
+                {
+                    break Stop::Paused;
                 }
                 PacketType::PubAck | PacketType::PubRec | PacketType::PubComp => {
                     self.queues[slot].handle_ack(Ack::decode(frame, version)?, &mut self.cx)?;
@@ -180,11 +189,6 @@ impl Shard {
             rest = &rest[frame.bytes().len()..];
         };
         Ok((bytes.len() - rest.len(), stop))
-    }
-
-    #[inline]
-    fn must_pause(&self) -> bool {
-        self.cx.post.is_congested()
     }
 
     /// Acts on any packet but a PUBLISH or PUBREL.

@@ -2,9 +2,11 @@
 
 use super::Shard;
 use crate::DropReason;
+use crate::QueueId;
 use crate::broker::Address;
 use crate::context::FUEL;
 use crate::group::GroupLetter;
+use crate::journal::facts::Key;
 use crate::mail::Letter;
 use crate::time::Owner;
 
@@ -45,6 +47,17 @@ impl Shard {
                 Some(session) => session.handle_job(job, cx),
                 None => cx.post.send_to_group(job.tag.group, GroupLetter::Return(job)),
             },
+            Letter::Reply(to, reply) if to.is_group => {
+                if let Some(group) = queues.group(to) {
+                    group.handle_reply(*reply, cx);
+                }
+            }
+            Letter::Reply(to, reply) => {
+                if let Some(session) = queues.session(to.slot, to.id) {
+                    session.handle_reply(*reply, cx);
+                }
+            }
+            Letter::Spill(queue) => self.set_spilling(queue, true),
             Letter::Consume(link) => self.consume_stored(link),
             Letter::Pump(slot, id) => {
                 if let Some(session) = queues.session(slot, id) {
@@ -56,8 +69,11 @@ impl Shard {
 
     fn read_group_letter(&mut self, address: Address, letter: GroupLetter) {
         match (self.queues.group(address), letter) {
-            (Some(_), GroupLetter::Dissolve) => {
-                self.queues.groups.remove(address.slot as usize).dissolve(&mut self.cx)
+            (Some(_), GroupLetter::Dissolve { is_in_log }) => {
+                self.queues.groups.remove(address.slot as usize).dissolve(&mut self.cx);
+                if is_in_log {
+                    self.cx.scribe.end(address.id);
+                }
             }
             (Some(group), letter) => group.handle_letter(letter, &mut self.cx),
             (None, GroupLetter::Return(_)) => self.cx.ledger.count_dropped(DropReason::SessionEnded, 1),
@@ -73,13 +89,27 @@ impl Shard {
             self.cx.spend(ALARM_BYTES);
             match owner {
                 Owner::Session(slot) => self.handle_session_alarm(slot),
-                Owner::Group(slot) => self.queues.groups[slot as usize].handle_alarm(&mut self.cx),
-                Owner::Retained => {
-                    self.cx.timers.cancel(&mut self.retained_alarm, owner);
-                    let next = self.cx.broker.retained.write().expire(self.cx.now, 4);
-                    self.cx.timers.ring_by(&mut self.retained_alarm, owner, next);
+                Owner::Group(slot) => {
+                    let group = &mut self.queues.groups[slot as usize];
+                    group.handle_alarm(&mut self.cx);
+                    if let (true, address) = (group.can_stop_spilling(), group.address) {
+                        self.set_spilling(address, false);
+                    }
                 }
+                Owner::Orphan(slot) => self.publish_orphan(slot),
+                Owner::Retained => self.expire_retained(),
             }
         }
+    }
+
+    fn expire_retained(&mut self) {
+        let cx = &mut self.cx;
+        let mut retained = cx.broker.retained.write();
+        if let Some(topic) = retained.pop_expired(cx.now) {
+            cx.scribe.delete(QueueId::NONE, Key::Retained(&topic));
+            cx.scribe.submit();
+        }
+        cx.timers.cancel(&mut self.retained_alarm, Owner::Retained);
+        cx.timers.ring_by(&mut self.retained_alarm, Owner::Retained, retained.next_expired());
     }
 }

@@ -5,14 +5,15 @@
 //! So it goes out at most once: when its delay is over or its session ends, whichever comes first.
 
 use std::hash::BuildHasher;
-use std::sync::Arc;
 
 use weirmq_codec::{ConnAck, Packet, Property, PropertyList, ReasonCode, Status};
 
 use super::{LinkId, Shard};
+use crate::QueueId;
 use crate::broker::Address;
 use crate::link::{Intake, Link};
-use crate::message::Draft;
+use crate::queue::Spill;
+use crate::routes::Keeping;
 use crate::session::Session;
 use crate::{Cause, Hello, Refusal, Time, Token};
 
@@ -32,16 +33,32 @@ impl Shard {
         if !hello.dialect.append(&mut Vec::new(), &connack(false)) {
             return Err(Refusal::new(ReasonCode::IMPLEMENTATION_SPECIFIC, Cause::AnswerTooLarge));
         }
+        let needs_log = hello.session_expiry > 0 || hello.will.is_some();
+        if needs_log && self.cx.broker.host.journal.is_overloaded() {
+            return Err(Refusal::new(
+                ReasonCode::SERVER_BUSY,
+                "the disk is too far behind; try again shortly",
+            ));
+        }
+        self.cancel_orphan(&hello.client_id);
         let resumed = self.claim_session(&hello);
-        let slot = resumed.unwrap_or_else(|| self.begin_session(&hello.client_id));
+        let slot = resumed
+            .unwrap_or_else(|| self.begin_session(&hello.client_id, self.cx.broker.host.new_queue_id()));
+        self.replace_will(slot, hello.will.clone(), hello.credential);
+        let session = &mut self.queues[slot];
+        (session.expiry, session.credential) = (hello.session_expiry, hello.credential);
+        if session.is_lasting() {
+            session.spill = Spill::ALWAYS;
+        }
+        self.update_routes(slot);
         let id = LinkId { slot, token };
         let mut link = Link::new(id, &hello, &self.cx);
+        if hello.session_expiry > 0 || resumed.is_some() || self.endings.is_pending(&hello.client_id) {
+            link.hold_output(&mut self.cx);
+        }
         let sent = link.answer(&mut self.cx, |dialect, out| dialect.append(out, &connack(resumed.is_some())));
         sent.expect("its size has been checked");
-        let session = &mut self.queues[slot];
-        // This also cancels a will that was waiting out its delay.
-        (session.expiry, session.will) = (hello.session_expiry, hello.will);
-        session.connect(link, &mut self.cx);
+        self.queues[slot].connect(link, &mut self.cx);
         Ok(id)
     }
 
@@ -108,16 +125,17 @@ impl Shard {
         if let Some(link) = session.disconnect(&mut self.cx) {
             link.close(cause, &mut self.cx);
         }
-        // A server that stops has not lost its clients, so it announces nothing of them.
-        if matches!(cause, Cause::Disconnected(ReasonCode::SUCCESS) | Cause::ShuttingDown) {
-            session.will = None;
-        }
+        self.settle_will(slot, cause);
         self.act_on_absence(slot);
     }
 
     pub(super) fn handle_session_alarm(&mut self, slot: u32) {
         let session = &mut self.queues[slot];
         session.handle_alarm(&mut self.cx);
+        if let (true, address) = (session.can_stop_spilling(), session.address) {
+            self.set_spilling(address, false);
+        }
+        let session = &mut self.queues[slot];
         let Some(link) = &mut session.link else { return self.act_on_absence(slot) };
         if link.intake != Intake::Open {
             // The server is the one that is not listening.
@@ -131,7 +149,7 @@ impl Shard {
     }
 
     /// Does what is due for a session that is away, and sets its alarm for the rest.
-    fn act_on_absence(&mut self, slot: u32) {
+    pub(super) fn act_on_absence(&mut self, slot: u32) {
         if self.queues[slot].ends_at() <= self.cx.now {
             return self.end_session(slot);
         }
@@ -141,9 +159,9 @@ impl Shard {
         self.queues[slot].set_alarm(&mut self.cx);
     }
 
-    fn begin_session(&mut self, client_id: &str) -> u32 {
+    pub(super) fn begin_session(&mut self, client_id: &str, id: QueueId) -> u32 {
         let sessions = &mut self.queues.sessions;
-        let (id, slot) = (self.cx.broker.host.new_queue_id(), sessions.vacant_key() as u32);
+        let slot = sessions.vacant_key() as u32;
         let address = Address { id, slot, worker: self.cx.worker, is_group: false };
         sessions.insert(Session::new(address, client_id.into(), self.cx.now));
         let hash = |&slot: &u32| self.hasher.hash_one(&*sessions[slot as usize].client_id);
@@ -151,7 +169,16 @@ impl Shard {
         slot
     }
 
-    fn end_session(&mut self, slot: u32) {
+    pub(super) fn end_session(&mut self, slot: u32) {
+        let session = &mut self.queues[slot];
+        if session.keeping == Keeping::Lasting {
+            self.endings.add(&session.client_id, &mut self.cx.scribe);
+        }
+        // One entry deletes all its facts, so none is deleted on its own.
+        session.expiry = 0;
+        if std::mem::take(&mut session.is_in_log) {
+            self.cx.scribe.end(session.address.id);
+        }
         while let Some((filter, _)) = self.queues[slot].subscriptions.last() {
             self.unsubscribe(slot, &filter.clone());
         }
@@ -162,21 +189,7 @@ impl Shard {
         session.end(&mut self.cx);
     }
 
-    fn publish_will(&mut self, slot: u32) {
-        let session = &mut self.queues[slot];
-        let Some(mut will) = session.will.take() else { return };
-        let (publisher, client_id) = (session.address.id, Arc::clone(&session.client_id));
-        will.message.envelope.expires =
-            will.message_expiry.map_or(Time::NEVER, |seconds| self.cx.now.plus_seconds(seconds));
-        let (draft, broker) = (Draft::of(&will.message), Arc::clone(&self.cx.broker));
-        let routes = broker.routes.read();
-        if will.message.envelope.retain {
-            self.retain(&draft, client_id);
-        }
-        self.route(&draft, publisher, &routes);
-    }
-
-    fn find(&self, client_id: &str) -> Option<u32> {
+    pub(super) fn find(&self, client_id: &str) -> Option<u32> {
         let is_it = |&slot: &u32| *self.queues[slot].client_id == *client_id;
         self.names.find(self.hasher.hash_one(client_id), is_it).copied()
     }

@@ -1,10 +1,13 @@
 //! One broker on one worker: the door into the engine.
 
 mod input;
+mod keeping;
 mod letters;
 mod lifecycle;
 mod publish;
+mod restore;
 mod subscribe;
+mod wills;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,14 +17,17 @@ use hashbrown::HashTable;
 use slab::Slab;
 use weirmq_codec::PropertyList;
 
+use self::keeping::Endings;
+use self::wills::Orphans;
 use crate::broker::{Address, QueueId};
 use crate::context::{Context, Event, FUEL};
 use crate::group::Group;
+use crate::journal::Scribe;
 use crate::mail::Post;
 use crate::routes::Matcher;
 use crate::session::Session;
 use crate::time::{Alarm, Timers};
-use crate::{Broker, Ledger, Output, Time, Token};
+use crate::{Broker, Ledger, Sendable, Time, Token};
 
 /// The sessions and shared groups of one broker that live on one worker.
 ///
@@ -46,6 +52,8 @@ pub struct Shard {
     /// Scratch space for the properties of one incoming PUBLISH.
     forwarded: PropertyList,
     retained_alarm: Alarm,
+    orphans: Orphans,
+    endings: Endings,
     cx: Context,
 }
 
@@ -75,6 +83,8 @@ impl Shard {
             paused: Vec::new(),
             forwarded: PropertyList::default(),
             retained_alarm: Alarm::OFF,
+            orphans: Orphans::default(),
+            endings: Endings::default(),
             cx: Context {
                 plan: broker.plan.clone(),
                 worker,
@@ -83,6 +93,8 @@ impl Shard {
                 ledger: Ledger::default(),
                 timers: Timers::default(),
                 post: Post::new(worker, broker.host.workers()),
+                scribe: Scribe::new(&broker, worker),
+                head_bytes: 0,
                 events: VecDeque::new(),
                 dirty: VecDeque::new(),
                 replays_started: 0,
@@ -92,23 +104,30 @@ impl Shard {
         }
     }
 
-    /// Acts on deadlines, on letters from other workers, and on work left over from earlier calls.
+    /// Acts on deadlines, on what has become durable, on letters from other workers, and on work
+    /// left over from earlier calls.
     pub fn run(&mut self, now: Time) {
         self.begin(now);
+        self.release_waiters();
         self.ring_alarms();
         self.read_letters();
     }
 
+    pub fn broker(&self) -> &Arc<Broker> {
+        &self.cx.broker
+    }
+
     pub fn has_work(&self) -> bool {
-        self.cx.post.has_work()
+        self.cx.post.has_work() || self.cx.scribe.has_ready_waiter()
     }
 
     pub fn next_deadline(&self) -> Time {
         self.cx.timers.next_deadline()
     }
 
-    /// Hands over what this shard has for other workers.
+    /// Hands over what this shard has for the store, and then what it has for other workers.
     pub fn post(&mut self) {
+        self.cx.scribe.submit();
         self.cx.post.dispatch(&self.cx.broker);
     }
 
@@ -140,9 +159,9 @@ impl Shard {
     ///
     /// This posts first. So whatever a client does on seeing these bytes comes, on every worker,
     /// after all that led to them.
-    pub fn output(&mut self, link: LinkId) -> Option<&Output> {
+    pub fn output(&mut self, link: LinkId) -> Option<Sendable<'_>> {
         self.post();
-        Some(&self.queues.connected(link)?.link().output)
+        Some(self.queues.connected(link)?.link().sendable())
     }
 
     pub fn handle_written(&mut self, link: LinkId, count: usize) {

@@ -1,39 +1,41 @@
-//! Taking a message from a client and routing it.
+//! Taking a message from a client, logging it where it must last, and routing it.
 
 use std::mem::take;
 use std::sync::Arc;
 
 use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Value, Version, topic};
 
+use super::input::Pace;
 use super::{Queues, Shard};
 use crate::broker::QueueId;
 use crate::context::{Context, FUEL};
+use crate::journal::Body;
+use crate::journal::facts::Key;
+use crate::link::Answer;
 use crate::message::{Draft, Envelope, MessageRef};
 use crate::routes::{Recipient, Routes};
 use crate::time::Owner;
-use crate::{Cause, DropReason, Refusal, Time};
+use crate::{Cause, DropReason, Refusal};
 
 /// A wider fan-out is left as a letter, so that it can be spread over several calls.
 const DIRECT_RECIPIENTS: usize = FUEL as usize / 2;
 
 impl Shard {
+    /// Returns `false`, having changed nothing, if the publish must wait.
     #[inline]
     pub(super) fn handle_publish(
         &mut self,
         slot: u32,
         publish: &Publish,
         routes: &Routes,
-    ) -> Result<(), Cause> {
-        let message = MessageRef {
-            envelope: Envelope { qos: publish.qos, retain: publish.retain, expires: Time::NEVER },
-            topic: publish.topic,
-            properties: publish.properties,
-            payload: publish.payload,
-        };
-        if publish.properties.is_empty() {
-            self.accept(slot, publish.packet_id, message, routes)
+        pace: Pace,
+    ) -> Result<bool, Cause> {
+        let Publish { qos, retain, topic, packet_id, properties, payload, .. } = *publish;
+        let message = MessageRef { envelope: Envelope::new(qos, retain), topic, properties, payload };
+        if properties.is_empty() {
+            self.accept(slot, packet_id, message, routes, pace)
         } else {
-            self.accept_with_properties(slot, publish.packet_id, message, routes)
+            self.accept_with_properties(slot, packet_id, message, routes, pace)
         }
     }
 
@@ -44,7 +46,8 @@ impl Shard {
         packet_id: u16,
         mut message: MessageRef,
         routes: &Routes,
-    ) -> Result<(), Cause> {
+        pace: Pace,
+    ) -> Result<bool, Cause> {
         let (mut forwarded, mut aliased) = (take(&mut self.forwarded), None);
         forwarded.clear();
         self.cx.spend(message.properties.as_bytes().len() * 8);
@@ -65,12 +68,8 @@ impl Shard {
             }
         }
         let topic = aliased.as_deref().unwrap_or(message.topic);
-        let outcome = self.accept(
-            slot,
-            packet_id,
-            MessageRef { topic, properties: forwarded.properties(), ..message },
-            routes,
-        );
+        let stripped = MessageRef { topic, properties: forwarded.properties(), ..message };
+        let outcome = self.accept(slot, packet_id, stripped, routes, pace);
         // Keep the scratch space, unless a rare large packet has inflated it.
         if message.properties.as_bytes().len() <= 4096 {
             self.forwarded = forwarded;
@@ -85,73 +84,151 @@ impl Shard {
         packet_id: u16,
         message: MessageRef,
         routes: &Routes,
-    ) -> Result<(), Cause> {
-        let (qos, session) = (message.envelope.qos, &mut self.queues[slot]);
-        let answer = if qos == QoS::ExactlyOnce { PacketType::PubRec } else { PacketType::PubAck };
+        pace: Pace,
+    ) -> Result<bool, Cause> {
+        let (Envelope { qos, retain, .. }, session) = (message.envelope, &mut self.queues[slot]);
+        let limit = self.cx.plan.receive_maximum;
+        let is_over_window = qos.is_acknowledged() && session.link().held_answers() >= limit.into();
+        if pace == Pace::Normal && (is_over_window || self.cx.post.is_congested()) {
+            return Ok(false);
+        }
+        let kind = if qos == QoS::ExactlyOnce { PacketType::PubRec } else { PacketType::PubAck };
+        // A lasting session's packet id is what keeps a repeat after a crash from being delivered.
+        let logs_id = qos == QoS::ExactlyOnce && session.is_lasting();
+        let mut answer = Answer { kind, packet_id, outcome: Ok(ReasonCode::SUCCESS), awaits_log: logs_id };
         if qos == QoS::ExactlyOnce {
             if session.received.contains(&packet_id) {
-                return session.link().acknowledge(answer, packet_id, ReasonCode::SUCCESS, &mut self.cx);
+                return session.link().acknowledge(answer, &mut self.cx).map(|()| true);
             }
-            let limit = self.cx.plan.receive_maximum;
             if session.received.len() >= limit.into() && session.link().dialect.version == Version::V5 {
                 return Err(Cause::ReceiveMaximumExceeded(limit));
             }
         }
         if topic::is_reserved(message.topic) {
-            return match qos {
-                QoS::AtMostOnce => Ok(()),
-                _ => session.link().decline(answer, packet_id, &Refusal::reserved_topic(), &mut self.cx),
-            };
+            return self.refuse(slot, qos, answer, &Refusal::reserved_topic());
+        }
+        let publisher = session.address.id;
+        self.find_recipients(message.topic, publisher, routes);
+        let logs_copies = qos.is_acknowledged() && !self.matcher.copies.is_empty();
+        if logs_copies || logs_id || retain {
+            if pace == Pace::Normal && self.cx.broker.host.journal.is_behind() {
+                self.await_disk();
+                return Ok(false);
+            }
+            let takes_room = logs_copies || (retain && !message.payload.is_empty());
+            if takes_room && !self.cx.scribe.has_room_for(message.size() + self.matcher.copies.len()) {
+                if qos.is_acknowledged() && self.queues[slot].link().dialect.version != Version::V5 {
+                    return Err(Cause::DiskFull);
+                }
+                return self.refuse(
+                    slot,
+                    qos,
+                    answer,
+                    &Refusal::new(ReasonCode::QUOTA_EXCEEDED, Cause::DiskFull),
+                );
+            }
         }
         if qos == QoS::ExactlyOnce {
-            session.received.insert(packet_id);
+            self.queues[slot].received.insert(packet_id);
         }
-        let (draft, publisher) = (Draft::new(message), session.address.id);
-        if message.envelope.retain {
-            let client_id = Arc::clone(&session.client_id);
-            self.retain(&draft, client_id);
+        if logs_id {
+            self.cx.scribe.put(publisher, Key::Received(packet_id), &());
         }
-        let matched = self.route(&draft, publisher, routes);
-        if !qos.is_acknowledged() {
-            return Ok(());
+        let retainer = retain.then(|| Arc::clone(&self.queues[slot].client_id));
+        self.distribute(message, retainer);
+        if qos.is_acknowledged() {
+            answer.awaits_log |= retain || self.matcher.is_lasting;
+            if self.matcher.recipients.is_empty() && !self.matcher.hidden_by_no_local {
+                answer.outcome = Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS);
+            }
+            self.queues[slot].link().acknowledge(answer, &mut self.cx)?;
         }
-        let code = if matched { ReasonCode::SUCCESS } else { ReasonCode::NO_MATCHING_SUBSCRIBERS };
-        self.queues[slot].link().acknowledge(answer, packet_id, code, &mut self.cx)
+        Ok(true)
+    }
+
+    fn refuse(&mut self, slot: u32, qos: QoS, answer: Answer, refusal: &Refusal) -> Result<bool, Cause> {
+        if qos.is_acknowledged() {
+            let answer = Answer { outcome: Err(refusal), awaits_log: false, ..answer };
+            self.queues[slot].link().acknowledge(answer, &mut self.cx)?;
+        }
+        Ok(true)
     }
 
     pub(super) fn handle_pubrel(&mut self, slot: u32, packet_id: u16) -> Result<(), Cause> {
         let session = &mut self.queues[slot];
-        if session.received.remove(&packet_id) {
-            return session.link().acknowledge(
-                PacketType::PubComp,
-                packet_id,
-                ReasonCode::SUCCESS,
-                &mut self.cx,
-            );
+        let was_open = session.received.remove(&packet_id);
+        // The client reuses the id after PUBCOMP, so a crash after that must not find it in use.
+        let awaits_log = session.is_lasting();
+        if was_open && awaits_log {
+            self.cx.scribe.delete(session.address.id, Key::Received(packet_id));
         }
-        let unknown = Refusal::new(ReasonCode::PACKET_ID_NOT_FOUND, "no QoS 2 publish with this id is open");
-        session.link().decline(PacketType::PubComp, packet_id, &unknown, &mut self.cx)
+        let unknown = (!was_open)
+            .then(|| Refusal::new(ReasonCode::PACKET_ID_NOT_FOUND, "no QoS 2 publish with this id is open"));
+        let outcome = unknown.as_ref().map_or(Ok(ReasonCode::SUCCESS), Err);
+        session
+            .link()
+            .acknowledge(Answer { kind: PacketType::PubComp, packet_id, outcome, awaits_log }, &mut self.cx)
     }
 
-    /// Stores or clears a retained message. The caller holds the routes, so each subscription gets
-    /// the message either live or from its replay.
-    pub(super) fn retain(&mut self, draft: &Draft, publisher: Arc<str>) {
-        self.cx.spend(1024 + draft.view.size());
-        if draft.view.payload.is_empty() {
-            return self.cx.broker.retained.write().remove(draft.view.topic);
-        }
-        self.cx.broker.retained.write().set(draft.owned().clone(), publisher);
-        let expired = Time(draft.view.envelope.expires.0.saturating_add(1));
-        self.cx.timers.ring_by(&mut self.retained_alarm, Owner::Retained, expired);
-    }
-
-    /// Sends a copy toward each matching session and group, and says whether there was any.
+    /// Leaves the recipients of a topic in the matcher.
     #[inline]
-    pub(super) fn route(&mut self, draft: &Draft, publisher: QueueId, routes: &Routes) -> bool {
-        let Self { matcher, queues, cx, .. } = self;
-        if matcher.resolve(routes, draft.view.topic, publisher) {
-            cx.spend(256 + matcher.recipients.len() * 16);
+    pub(super) fn find_recipients(&mut self, topic: &[u8], publisher: QueueId, routes: &Routes) {
+        if self.matcher.resolve(routes, topic, publisher) {
+            self.cx.spend(256 + self.matcher.recipients.len() * 16);
         }
+    }
+
+    /// Logs, retains and routes a message, to the recipients just found. `retainer` is the client id
+    /// of a publisher that has set RETAIN.
+    ///
+    /// The caller still holds the routes, so each subscription gets a retained message either live
+    /// or from its replay.
+    #[inline]
+    pub(super) fn distribute(&mut self, mut message: MessageRef, retainer: Option<Arc<str>>) {
+        let logs_copies = message.envelope.qos.is_acknowledged() && !self.matcher.copies.is_empty();
+        if logs_copies || retainer.is_some() {
+            message.envelope.id = self.cx.new_message_id();
+            self.cx.spend(message.size() + self.matcher.copies.len());
+        }
+        let draft = Draft::new(message);
+        match retainer {
+            Some(client_id) => self.retain(&draft, client_id, logs_copies),
+            None if logs_copies => {
+                self.cx.scribe.message(
+                    message.envelope.id,
+                    &Body::new(&message, ""),
+                    false,
+                    &self.matcher.copies,
+                );
+            }
+            None => {}
+        }
+        self.route(&draft);
+    }
+
+    /// Stores or clears a retained message, and logs that together with its copies.
+    fn retain(&mut self, draft: &Draft, publisher: Arc<str>, logs_copies: bool) {
+        let (message, cx) = (&draft.view, &mut self.cx);
+        cx.spend(1024);
+        let is_kept = !message.payload.is_empty();
+        if is_kept || logs_copies {
+            let copies = if logs_copies { &self.matcher.copies[..] } else { &[] };
+            cx.scribe.message(message.envelope.id, &Body::new(message, &publisher), is_kept, copies);
+        }
+        let mut retained = cx.broker.retained.write();
+        if is_kept {
+            retained.set(draft.owned().clone(), publisher);
+            cx.timers.ring_by(&mut self.retained_alarm, Owner::Retained, retained.next_expired());
+        } else if retained.remove(message.topic) {
+            cx.scribe.delete(QueueId::NONE, Key::Retained(message.topic));
+        }
+        // Under the lock, so that the log has a topic's changes in the order in which they were made.
+        cx.scribe.submit();
+    }
+
+    #[inline]
+    fn route(&mut self, draft: &Draft) {
+        let Self { matcher, queues, cx, .. } = self;
         if matcher.hidden_by_no_local {
             cx.ledger.routed += 1;
             cx.ledger.count_dropped(DropReason::NoLocal, 1);
@@ -169,7 +246,6 @@ impl Shard {
                 }
             }
         }
-        matcher.hidden_by_no_local || !matcher.recipients.is_empty()
     }
 }
 

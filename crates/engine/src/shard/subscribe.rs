@@ -8,8 +8,12 @@ use weirmq_codec::{
 };
 
 use super::Shard;
+use crate::QueueId;
 use crate::broker::Address;
 use crate::group::{Group, GroupLetter};
+use crate::journal::facts::{Key, StoredSubscription};
+use crate::retained::Cursor;
+use crate::routes::Keeping;
 use crate::routes::{Grant, Route, Routes};
 use crate::session::{Source, Subscription};
 use crate::{Cause, Refusal};
@@ -65,7 +69,11 @@ impl Shard {
         let reason = failure
             .map(|(refusal, number)| format!("filter {number}: {}", refusal.reason))
             .unwrap_or_default();
-        self.queues[slot].link().answer(&mut self.cx, |dialect, out| {
+        let session = &mut self.queues[slot];
+        if session.is_lasting() {
+            session.link().hold_output(&mut self.cx);
+        }
+        session.link().answer(&mut self.cx, |dialect, out| {
             dialect.explain(out, &reason, |properties| {
                 Packet::SubAck(SubAck { kind, packet_id, properties, codes: codes.clone() })
             })
@@ -85,33 +93,47 @@ impl Shard {
             routes.change(handle).grant = grant;
         }
         let source =
-            existing.unwrap_or_else(|| self.add_subscription(slot, text, filter, grant, &mut routes));
+            existing.unwrap_or_else(|| self.add_subscription(slot, text, filter, grant, None, &mut routes));
         let (has_retained, version) = {
             let retained = broker.retained.read();
             (retained.len() > 0, retained.version())
         };
         let session = &mut self.queues[slot];
+        if session.is_lasting() {
+            let group = if let Source::Group(group) = source { group.id } else { QueueId::NONE };
+            let stored = StoredSubscription { options: grant.options.to_byte(), id: grant.id, group };
+            self.cx.scribe.put(session.address.id, Key::Subscription(text), &stored);
+        }
         match (source, grant.options.retain_handling) {
             (Source::Group(group), _) => session.join_group(group, grant, &mut self.cx),
             (_, RetainHandling::Never) => session.update_replay(text, grant),
             (_, RetainHandling::IfNew) if existing.is_some() => session.update_replay(text, grant),
-            _ if has_retained => session.start_replay(text, version, &mut self.cx),
-            _ => session.stop_replay(text),
+            _ if has_retained => session.start_replay(text, Cursor::default(), version, &mut self.cx),
+            _ => session.stop_replay(text, &mut self.cx),
         }
+        // A queue's header must be in the journal before any publisher can name the queue.
+        self.cx.scribe.submit();
     }
 
-    fn add_subscription(
+    /// A group that this founds gets the id `group`, or else a new one.
+    pub(super) fn add_subscription(
         &mut self,
         slot: u32,
         text: &str,
         filter: Filter,
         grant: Grant,
+        group: Option<QueueId>,
         routes: &mut Routes,
     ) -> Source {
+        let (to, keeping) = (self.queues[slot].address, self.queues[slot].keeping);
         let source = if filter.is_shared() {
-            Source::Group(routes.join(text, filter.pattern(), || self.found_group()))
+            let address = routes.join(text, filter.pattern(), || self.found_group(text, group));
+            if keeping == Keeping::Lasting {
+                self.change_group(text, routes, |group| group.lasting_members += 1);
+            }
+            Source::Group(address)
         } else {
-            Source::Route(routes.add(filter.pattern(), Route { to: self.queues[slot].address, grant }))
+            Source::Route(routes.add(filter.pattern(), Route { to, grant, keeping }))
         };
         let subscriptions = &mut self.queues[slot].subscriptions;
         if subscriptions.is_empty() {
@@ -121,10 +143,13 @@ impl Shard {
         source
     }
 
-    fn found_group(&mut self) -> Address {
-        let (id, slot) = (self.cx.broker.host.new_queue_id(), self.queues.groups.vacant_key() as u32);
+    fn found_group(&mut self, filter: &str, id: Option<QueueId>) -> Address {
+        let (id, slot) = (
+            id.unwrap_or_else(|| self.cx.broker.host.new_queue_id()),
+            self.queues.groups.vacant_key() as u32,
+        );
         let address = Address { id, slot, worker: self.cx.worker, is_group: true };
-        self.queues.groups.insert(Group::new(address));
+        self.queues.groups.insert(Group::new(address, filter));
         address
     }
 
@@ -132,14 +157,20 @@ impl Shard {
     pub(super) fn unsubscribe(&mut self, slot: u32, text: &str) -> bool {
         self.cx.spend(CHANGE_BYTES);
         let session = &mut self.queues[slot];
-        session.stop_replay(text);
+        session.stop_replay(text, &mut self.cx);
         let Some(subscription) = session.subscriptions.swap_remove(text) else { return false };
+        if session.is_lasting() {
+            self.cx.scribe.delete(session.address.id, Key::Subscription(text));
+        }
         match subscription.source {
             Source::Route(handle) => self.cx.broker.routes.write().remove(handle),
             Source::Group(group) => {
                 session.leave_group(group, &mut self.cx);
-                if self.cx.broker.routes.write().leave(text) {
-                    self.cx.post.send_to_group(group, GroupLetter::Dissolve);
+                let mut routes = self.cx.broker.routes.write();
+                // Once the group is gone another worker can found its successor, which the log must show later.
+                self.cx.scribe.submit();
+                if let Some(last) = routes.leave(text, session.keeping == Keeping::Lasting) {
+                    self.cx.post.send_to_group(group, GroupLetter::Dissolve { is_in_log: last.has_header });
                 }
             }
         }

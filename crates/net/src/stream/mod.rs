@@ -8,6 +8,7 @@ mod websocket;
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::Shutdown;
+use std::sync::Arc;
 
 use mio::event::Event;
 use mio::net::TcpStream;
@@ -32,6 +33,8 @@ pub struct Stream {
     writable: bool,
     /// A write has failed, and nothing more can be sent.
     broken: bool,
+    /// Counts it against the limit on connections for as long as it is open.
+    _seat: Option<Arc<()>>,
 }
 
 struct Layers {
@@ -81,8 +84,10 @@ impl Stream {
         tls: Option<rustls::ServerConnection>,
         websocket: bool,
         message_limit: usize,
+        seat: Arc<()>,
     ) -> Self {
-        Self::new(socket, tls.map(Tls::new), websocket.then(|| WebSocket::accept(message_limit)))
+        let websocket = websocket.then(|| WebSocket::accept(message_limit));
+        Self { _seat: Some(seat), ..Self::new(socket, tls.map(Tls::new), websocket) }
     }
 
     /// The client's end, on a socket that is connected. With a `websocket` URL, nothing can be
@@ -100,7 +105,15 @@ impl Stream {
         // It fails only on a connection that is already dead, which the first read reports.
         let _ = socket.set_nodelay(true);
         let layers = (tls.is_some() || websocket.is_some()).then(|| Box::new(Layers { tls, websocket }));
-        Self { socket, layers, readable: false, read_closed: false, writable: true, broken: false }
+        Self {
+            socket,
+            layers,
+            readable: false,
+            read_closed: false,
+            writable: true,
+            broken: false,
+            _seat: None,
+        }
     }
 
     pub fn register(&mut self, registry: &mio::Registry, token: usize) -> io::Result<()> {

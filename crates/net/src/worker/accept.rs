@@ -20,6 +20,9 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub(crate) struct Acceptor {
     ports: Vec<Port>,
     next_worker: usize,
+    /// Each open connection holds a clone.
+    seats: Arc<()>,
+    limit: usize,
     paused_until: Time,
     quiet_until: Time,
 }
@@ -41,6 +44,8 @@ impl Acceptor {
         Ok(Self {
             ports: ports.collect::<io::Result<_>>()?,
             next_worker: 0,
+            seats: Arc::new(()),
+            limit: crate::listener::connection_limit(),
             paused_until: Time(0),
             quiet_until: Time(0),
         })
@@ -52,12 +57,12 @@ impl Acceptor {
 }
 
 impl Port {
-    fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
+    fn accept(&self, seat: Arc<()>) -> io::Result<(Stream, SocketAddr)> {
         let (socket, mut peer) = self.socket.accept()?;
         peer.set_ip(peer.ip().to_canonical());
         let tls = self.tls.clone().map(ServerConnection::new).transpose().map_err(io::Error::other)?;
         // One message may hold the CONNECT and the packets that a client sends straight after it.
-        Ok((Stream::accept(socket, tls, self.websocket, 2 * MAX_CONNECT_BYTES), peer))
+        Ok((Stream::accept(socket, tls, self.websocket, 2 * MAX_CONNECT_BYTES, seat), peer))
     }
 }
 
@@ -76,7 +81,11 @@ impl Worker {
             if !port.may_have_more {
                 continue;
             }
-            match port.accept() {
+            if Arc::strong_count(&self.acceptor.seats) > self.acceptor.limit {
+                self.pause_accepting(&io::Error::other("the limit on open files has been reached"));
+                break;
+            }
+            match port.accept(Arc::clone(&self.acceptor.seats)) {
                 Ok((stream, peer)) => self.deal(stream, Arrival { listener, peer }),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => port.may_have_more = false,
                 Err(error)

@@ -21,8 +21,7 @@ const RUNS_PER_ROUND: usize = 128;
 const MESSAGE_SLACK_BYTES: usize = 4 << 20;
 
 pub(super) struct Lane {
-    broker: Arc<Broker>,
-    shard: Shard,
+    pub shard: Shard,
     /// Connections with input, with room for output again, or waiting to attach.
     pub ready: VecDeque<u32>,
     phase: Phase,
@@ -42,17 +41,21 @@ enum Phase {
 
 impl Worker {
     pub(super) fn lane_for(&mut self, broker: &Arc<Broker>) -> u32 {
-        *self.lane_of.entry(broker.id()).or_insert_with(|| {
-            self.lanes.insert(Lane {
-                broker: Arc::clone(broker),
-                shard: Shard::new(Arc::clone(broker), self.index),
-                ready: VecDeque::new(),
-                phase: Phase::Flush(0),
-                has_turn: false,
-                is_woken: false,
-                timer: Time::NEVER,
-            }) as u32
-        })
+        let known = self.lane_of.get(&broker.id()).copied();
+        known.unwrap_or_else(|| self.add_lane(Shard::new(Arc::clone(broker), self.index)))
+    }
+
+    /// Takes on a shard from before the server started, whose deadlines may have passed.
+    pub fn resume_lane(&mut self, shard: Shard) {
+        let lane = self.add_lane(shard);
+        self.wake_lane(lane);
+    }
+
+    fn add_lane(&mut self, shard: Shard) -> u32 {
+        self.lane_of.insert(shard.broker().id(), self.lanes.vacant_key() as u32);
+        let (ready, phase) = (VecDeque::new(), Phase::Flush(0));
+        self.lanes.insert(Lane { shard, ready, phase, has_turn: false, is_woken: false, timer: Time::NEVER })
+            as u32
     }
 
     #[inline]
@@ -192,7 +195,7 @@ impl Worker {
         while let Some(output) = shard.output(link)
             && let count @ 1.. = connection.stream.write(output.slices())
         {
-            let is_all = count == output.len();
+            let is_all = count == output.len;
             shard.handle_written(link, count);
             if is_all {
                 break;
@@ -229,7 +232,7 @@ impl Worker {
         };
         connection
             .stream
-            .set_message_limit(lane.broker.plan().max_packet_size as usize + MESSAGE_SLACK_BYTES);
+            .set_message_limit(lane.shard.broker().plan().max_packet_size as usize + MESSAGE_SLACK_BYTES);
         let mut attached =
             Attached { lane: index, link, is_held: false, has_ended: false, is_unblocked: false };
         lane.receive(&mut attached, &input, ending, self.now);
@@ -258,6 +261,7 @@ impl Worker {
         self.read_last(token);
         self.lanes[lane as usize].shard.disconnect(link, Cause::ShuttingDown, self.now);
         self.handle_engine_events(lane);
+        self.schedule_lane(lane);
     }
 }
 
@@ -276,7 +280,7 @@ impl Lane {
             Ending::WebSocket(_) => Cause::Transport("the client broke the rules of MQTT over WebSocket"),
             Ending::MessageTooLarge { bytes } => Cause::Decode(DecodeError::TooLarge {
                 bytes: u32::try_from(bytes).unwrap_or(u32::MAX),
-                limit: self.broker.plan().max_packet_size,
+                limit: self.shard.broker().plan().max_packet_size,
             }),
         };
         self.shard.disconnect(attached.link, cause, now);

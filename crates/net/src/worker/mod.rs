@@ -17,17 +17,20 @@ use hashbrown::HashMap;
 use mio::{Events, Poll};
 use slab::Slab;
 use weirmq_engine::{BrokerId, LinkId, Time};
+use weirmq_store::Clock;
 
 pub(crate) use self::accept::Acceptor;
 use self::lane::Lane;
 use self::lobby::{Admitted, Closing};
-use crate::clock::Clock;
+
 use crate::server::Door;
 use crate::{Arrival, Buffers, Gatekeeper, Stream};
 
 /// How long a turn lasts if others may be waiting.
 const SLICE: Duration = Duration::from_micros(250);
 const EVENTS_PER_POLL: usize = 4096;
+/// How long a stop waits for last answers, which a disk that has failed would hold back for ever.
+const STOP_TIME: Duration = Duration::from_secs(4);
 
 pub(crate) const WAKER: mio::Token = mio::Token(usize::MAX);
 const LISTENERS: mio::Token = mio::Token(usize::MAX - 1);
@@ -107,6 +110,7 @@ enum Timer {
     Connection(u32),
     Lane(u32),
     Accept,
+    GiveUp,
 }
 
 impl Worker {
@@ -153,10 +157,14 @@ impl Worker {
             let slice_end = self.tick() + SLICE;
             self.handle_events(&events);
             self.fire_timers();
+            if self.stopping && self.connections.is_empty() {
+                break;
+            }
             // The turn that used up the last slice goes behind those that have just woken.
             self.turns.extend(unfinished);
             unfinished = self.take_turns(slice_end);
         }
+        self.lanes.iter_mut().for_each(|(_, lane)| lane.shard.post());
     }
 
     /// Reads the clock.
@@ -224,6 +232,7 @@ impl Worker {
                 Timer::Connection(token) => self.time_out(token),
                 Timer::Lane(lane) => self.handle_lane_timer(lane),
                 Timer::Accept => self.wake_acceptor(),
+                Timer::GiveUp => return self.connections.clear(),
             }
         }
     }
@@ -267,6 +276,7 @@ impl Worker {
 
     fn stop(&mut self) {
         self.stopping = true;
+        self.timers.insert((self.now + STOP_TIME, Timer::GiveUp));
         self.acceptor.close();
         let tokens: Vec<_> = self.connections.iter().map(|(token, _)| token as u32).collect();
         for token in tokens {

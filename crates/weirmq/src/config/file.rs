@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{HttpAddress, IdentityFiles, ListenerSettings, LogLevel, WebUrl, WorkerCount};
+use super::{HttpAddress, IdentityFiles, ListenerSettings, LogLevel, MaxDisk, WebUrl, WorkerCount};
 use crate::endpoint::Endpoint;
 
 #[derive(Default, Deserialize)]
@@ -18,6 +18,8 @@ pub struct File {
     pub workers: Option<WorkerCount>,
     pub allow_anonymous: Option<bool>,
     pub log_level: Option<LogLevel>,
+    pub durability: Option<weirmq_store::Durability>,
+    pub max_disk: Option<MaxDisk>,
     #[serde(default)]
     pub http: Http,
     #[serde(default)]

@@ -10,16 +10,17 @@ use anyhow::Result;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use weirmq_net::Transport;
+use weirmq_store::Durability;
 
 use self::file::File;
-pub use self::values::{HttpAddress, LogLevel, WebUrl, WorkerCount};
+pub use self::values::{HttpAddress, LogLevel, MaxDisk, WebUrl, WorkerCount};
 use crate::endpoint::Endpoint;
 
 #[derive(Args, Clone, Default)]
 pub struct Flags {
     /// A TOML configuration file
     #[arg(long, short, env = "WEIRMQ_CONFIG", value_name = "FILE")]
-    pub config: Option<PathBuf>,
+    config: Option<PathBuf>,
     /// Where the server keeps its files [default: ./weirmq-data]
     #[arg(long, env = "WEIRMQ_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -37,14 +38,21 @@ pub struct Flags {
     #[arg(long, env = "WEIRMQ_ALLOW_ANONYMOUS", value_name = "BOOL", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     allow_anonymous: Option<bool>,
+    /// What acknowledgements wait for: fsync survives a power cut, os a killed process [default: fsync]
+    #[arg(long, env = "WEIRMQ_DURABILITY", value_name = "fsync|os", value_parser = values::durability)]
+    durability: Option<Durability>,
+    /// A limit on the space for messages, such as "50 GiB" [default: what the disk has]
+    #[arg(long, env = "WEIRMQ_MAX_DISK", value_name = "SIZE")]
+    max_disk: Option<MaxDisk>,
     /// How much to log; debug names each connection and why it ended [default: info]
     #[arg(long, env = "WEIRMQ_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<LogLevel>,
 }
 
 impl Flags {
-    pub fn for_file(path: PathBuf) -> Self {
-        Self { config: Some(path), ..Self::default() }
+    /// For commands that only need to find the server's files.
+    pub fn locating(config: Option<PathBuf>, data_dir: Option<PathBuf>) -> Self {
+        Self { config, data_dir, ..Self::default() }
     }
 }
 
@@ -53,6 +61,7 @@ pub struct Settings {
     pub data_dir: PathBuf,
     pub workers: usize,
     pub log_level: LogLevel,
+    pub store: weirmq_store::Options,
     pub http: SocketAddr,
     pub http_public_url: Option<WebUrl>,
     pub listeners: Vec<ListenerSettings>,
@@ -92,6 +101,10 @@ impl Settings {
             data_dir: flags.data_dir.clone().or(file.data_dir).unwrap_or_else(|| "./weirmq-data".into()),
             workers: flags.workers.or(file.workers).unwrap_or_default().0,
             log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
+            store: weirmq_store::Options {
+                durability: flags.durability.or(file.durability).unwrap_or_default(),
+                max_disk: flags.max_disk.or(file.max_disk).and_then(|limit| limit.0),
+            },
             http: flags
                 .http
                 .or(file.http.listen)
@@ -109,6 +122,7 @@ impl Settings {
         let differences = [
             ("data_dir", self.data_dir != new.data_dir),
             ("workers", self.workers != new.workers),
+            ("durability", self.store.durability != new.store.durability),
             ("log_level", self.log_level != new.log_level),
             ("http.listen", self.http != new.http),
             ("the listeners' urls", urls(self) != urls(new)),

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use serde::Deserialize;
 use weirmq_engine::MAX_WORKERS;
+use weirmq_store::{Durability, MIN_DISK_BYTES};
 
 /// Lets the configuration file hold, as a string, a value that flags parse with `FromStr`.
 macro_rules! from_string {
@@ -94,5 +95,37 @@ pub enum LogLevel {
 impl From<LogLevel> for tracing::Level {
     fn from(level: LogLevel) -> Self {
         [Self::ERROR, Self::WARN, Self::INFO, Self::DEBUG][level as usize]
+    }
+}
+
+pub fn durability(text: &str) -> Result<Durability, serde::de::value::Error> {
+    Durability::deserialize(serde::de::value::StrDeserializer::new(text))
+}
+
+/// `None` is as much as the disk has.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct MaxDisk(pub Option<u64>);
+
+impl FromStr for MaxDisk {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().parse::<bytesize::ByteSize>() {
+            _ if text.trim() == "unlimited" => Ok(Self(None)),
+            Ok(size) if size.0 >= MIN_DISK_BYTES => Ok(Self(Some(size.0))),
+            _ => Err(format!(
+                "give a size of at least {} MiB, such as \"50 GiB\", or \"unlimited\"",
+                MIN_DISK_BYTES >> 20
+            )),
+        }
+    }
+}
+
+impl TryFrom<toml::Value> for MaxDisk {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
     }
 }

@@ -1,0 +1,211 @@
+//! The entries of the log, in the postcard encoding. **This is a stored format:** see
+//! `docs/durability.md` before changing a type here or in `facts.rs`.
+//!
+//! The log holds two kinds of state. *Facts* are keyed values that belong to a queue or to a broker.
+//! *Copies* are a queue's references to messages. A queue is a session or a shared group.
+
+use serde::{Deserialize, Serialize};
+use weirmq_codec::{Properties, QoS};
+
+use crate::message::{Envelope, MessageRef, SubscriptionIds, Terms};
+use crate::window::Stage;
+use crate::{BrokerId, MAX_WORKERS, QueueId, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Entry<'a> {
+    /// Followed by its [`Body`].
+    Message {
+        broker: BrokerId,
+        id: MessageId,
+        /// It is also the fact under [`super::retained_key`] of its topic.
+        is_retained: bool,
+        /// [`StoredCopy`] values, one after another.
+        #[serde(with = "serde_bytes")]
+        copies: &'a [u8],
+    },
+    /// A copy has been sent, or its exchange has moved on.
+    Sent { queue: QueueId, id: MessageId, flight: Flight },
+    /// A copy has been delivered or dropped.
+    Done { queue: QueueId, id: MessageId },
+    /// Sets a fact of a queue, or of the broker if `queue` is [`QueueId::NONE`].
+    Put {
+        broker: BrokerId,
+        queue: QueueId,
+        #[serde(with = "serde_bytes")]
+        key: &'a [u8],
+        #[serde(with = "serde_bytes")]
+        value: &'a [u8],
+    },
+    Delete {
+        broker: BrokerId,
+        queue: QueueId,
+        #[serde(with = "serde_bytes")]
+        key: &'a [u8],
+    },
+    /// Deletes a queue with all its facts and copies.
+    End { queue: QueueId },
+}
+
+/// Names a logged message. Ids only go up, and a queue's order is that of its ids.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct MessageId(pub u64);
+
+impl MessageId {
+    /// Of a message that is not in the log.
+    pub const NONE: Self = Self(0);
+
+    /// The worker that logged it, if that was since the server started.
+    pub(crate) fn worker(self) -> u8 {
+        (self.0 % MAX_WORKERS as u64) as u8
+    }
+}
+
+/// A message, without its recipients.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Body<'a> {
+    #[serde(with = "qos")]
+    pub qos: QoS,
+    pub retain: bool,
+    pub expires: Option<Time>,
+    /// The client id that published it. Empty unless it is retained.
+    pub publisher: &'a str,
+    #[serde(with = "serde_bytes")]
+    pub topic: &'a [u8],
+    #[serde(with = "serde_bytes")]
+    pub properties: &'a [u8],
+    #[serde(with = "serde_bytes")]
+    pub payload: &'a [u8],
+}
+
+impl<'a> Body<'a> {
+    #[inline]
+    pub(crate) fn new(message: &MessageRef<'a>, publisher: &'a str) -> Self {
+        let MessageRef { envelope: Envelope { qos, retain, expires, .. }, topic, properties, payload } =
+            *message;
+        let expires = (expires != Time::NEVER).then_some(expires);
+        Self { qos, retain, expires, publisher, topic, properties: properties.as_bytes(), payload }
+    }
+
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, Undecodable> {
+        Ok(postcard::from_bytes(bytes)?)
+    }
+
+    pub fn view(&self, id: MessageId) -> MessageRef<'a> {
+        let envelope =
+            Envelope { qos: self.qos, retain: self.retain, expires: self.expires.unwrap_or(Time::NEVER), id };
+        MessageRef {
+            envelope,
+            topic: self.topic,
+            properties: Properties::from_checked(self.properties),
+            payload: self.payload,
+        }
+    }
+}
+
+/// One recipient of a logged message.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredCopy {
+    pub queue: QueueId,
+    /// This and `retain` are the most that the recipient gets. The message may lower them.
+    #[serde(with = "qos")]
+    pub qos: QoS,
+    pub retain: bool,
+    pub subscription_ids: SubscriptionIds,
+    pub flight: Option<Flight>,
+}
+
+impl StoredCopy {
+    pub(crate) fn new(queue: QueueId, terms: &Terms, flight: Option<Flight>) -> Self {
+        Self { queue, qos: terms.qos, retain: terms.retain, subscription_ids: terms.ids.clone(), flight }
+    }
+
+    /// The copies of an [`Entry::Message`].
+    pub fn all(mut copies: &[u8]) -> impl Iterator<Item = Result<Self, Undecodable>> {
+        std::iter::from_fn(move || {
+            let outcome =
+                postcard::take_from_bytes(Some(std::mem::take(&mut copies)).filter(|rest| !rest.is_empty())?);
+            Some(outcome.map_err(Undecodable::from).map(|(copy, rest)| {
+                copies = rest;
+                copy
+            }))
+        })
+    }
+}
+
+/// The open exchange of a copy that has been sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flight {
+    pub packet_id: u16,
+    pub stage: Stage,
+}
+
+/// Bytes that passed their checksum and still make no sense.
+#[derive(Debug, thiserror::Error)]
+#[error("an entry cannot be decoded ({0})")]
+pub struct Undecodable(#[from] postcard::Error);
+
+/// Reads entries one after another. With each comes its body, if it has one, decoded and as bytes.
+pub struct Entries<'a>(pub &'a [u8]);
+
+impl<'a> Iterator for Entries<'a> {
+    type Item = Result<(Entry<'a>, Option<(Body<'a>, &'a [u8])>), Undecodable>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        let bytes = Some(std::mem::take(&mut self.0)).filter(|bytes| !bytes.is_empty())?;
+        let mut read = || {
+            let (entry, rest) = postcard::take_from_bytes(bytes)?;
+            let Entry::Message { .. } = entry else {
+                self.0 = rest;
+                return Ok((entry, None));
+            };
+            let (body, after) = postcard::take_from_bytes(rest)?;
+            self.0 = after;
+            Ok((entry, Some((body, &rest[..rest.len() - after.len()]))))
+        };
+        Some(read())
+    }
+}
+
+/// Appends a value in the log's encoding.
+#[inline]
+pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
+    postcard::serialize_with_flavor(value, Append(out)).expect("these types always encode");
+}
+
+struct Append<'a>(&'a mut Vec<u8>);
+
+impl postcard::ser_flavors::Flavor for Append<'_> {
+    type Output = ();
+
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
+    }
+}
+
+/// A QoS is stored as its number.
+mod qos {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+    use weirmq_codec::QoS;
+
+    pub fn serialize<S: Serializer>(qos: &QoS, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u8(*qos as u8)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<QoS, D::Error> {
+        QoS::new(u8::deserialize(deserializer)?).ok_or_else(|| D::Error::custom("not a QoS"))
+    }
+}

@@ -1,0 +1,66 @@
+//! The keys and values of facts. **This is a stored format,** like `entry.rs`.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Body, encode};
+use crate::{CredentialId, QueueId, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Key<'a> {
+    /// Of a queue: a [`Header`]. A queue exists in the log while it has one.
+    Header,
+    /// Of a session, by filter: a [`StoredSubscription`].
+    Subscription(&'a str),
+    /// Of a session, by filter: the cursor of an unfinished replay, as bytes.
+    Replay(&'a str),
+    /// Of a session: the packet id of a QoS 2 publish that awaits its PUBREL. It has no value.
+    Received(u16),
+    /// Of a broker, by client id: a [`StoredWill`].
+    Will(&'a str),
+    /// Of a broker, by topic: a [`Body`].
+    Retained(#[serde(with = "serde_bytes")] &'a [u8]),
+}
+
+/// [`Key::Header`], encoded.
+pub const HEADER_KEY: &[u8] = &[0];
+
+/// The key of the retained message on a topic.
+pub fn retained_key(topic: &[u8]) -> Vec<u8> {
+    let mut key = Vec::with_capacity(topic.len() + 4);
+    encode(&Key::Retained(topic), &mut key);
+    key
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Header<'a> {
+    Session {
+        client_id: &'a str,
+        credential: CredentialId,
+        /// In seconds. With 0, the session is only here for its backlog, and a restart ends it.
+        expiry: u32,
+        /// `None` while it is connected.
+        left_at: Option<Time>,
+    },
+    Group,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StoredSubscription {
+    /// As in an MQTT 5.0 SUBSCRIBE.
+    pub options: u8,
+    pub id: u32,
+    /// Its shared group, or [`QueueId::NONE`].
+    pub group: QueueId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StoredWill<'a> {
+    pub credential: CredentialId,
+    pub keep_alive: u16,
+    pub delay: u32,
+    /// Its client was lost while the server ran, and it is waiting out its delay.
+    pub is_triggered: bool,
+    pub message_expiry: Option<u32>,
+    #[serde(borrow)]
+    pub body: Body<'a>,
+}

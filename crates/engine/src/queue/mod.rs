@@ -1,0 +1,291 @@
+//! Messages that wait for one session or shared group: a head in memory, and a tail in the log.
+
+mod tail;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+pub(crate) use self::tail::Spill;
+use self::tail::Tail;
+use crate::broker::Address;
+use crate::context::Context;
+use crate::journal::{Ask, Reply, Spans};
+use crate::message::{Delivery, Draft, Terms};
+use crate::{DropReason, Time};
+
+/// The QoS 0 messages that may wait for one recipient, in bytes. Later ones are dropped.
+const PLAIN_BUDGET_BYTES: usize = 8 << 20;
+/// The head of one queue. It is large enough that an ordinary burst never touches the disk.
+const HEAD_BUDGET_BYTES: usize = 2 << 20;
+/// Once the heads of a shard hold this much together, each is held to the smaller budget.
+const SHARD_BUDGET_BYTES: usize = 32 << 20;
+const TIGHT_HEAD_BUDGET_BYTES: usize = 32 << 10;
+/// A sweep for expired messages reads the whole head, so it runs no more often than this.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Keeps the order of arrival, except that QoS 0 may pass messages that wait for a window.
+///
+/// A *position* is the number of QoS 1 and 2 messages that came before.
+pub(crate) struct Queue {
+    owner: Address,
+    /// QoS 1 and 2, with their positions.
+    head: VecDeque<(u64, Delivery)>,
+    head_bytes: usize,
+    tail: Option<Box<Tail>>,
+    /// QoS 0, with their positions. These are never logged.
+    plain: VecDeque<(u64, Delivery)>,
+    plain_bytes: usize,
+    end: u64,
+    sweep_at: Time,
+    /// How many messages to have at hand: none while nobody is there to take them.
+    appetite: usize,
+}
+
+impl Queue {
+    pub fn new(owner: Address, appetite: usize) -> Self {
+        let (head, plain) = Default::default();
+        Self {
+            owner,
+            head,
+            head_bytes: 0,
+            tail: None,
+            plain,
+            plain_bytes: 0,
+            end: 0,
+            sweep_at: Time::NEVER,
+            appetite,
+        }
+    }
+
+    /// Takes on the copies that were in the log when the server started.
+    pub fn restore(&mut self, count: u64, next_expiry: Time, cx: &mut Context) {
+        let spans = Spans::recovered(cx.broker.host.recovered());
+        self.tail = (count > 0).then(|| Box::new(Tail { spans, len: count, next_expiry, ..Tail::default() }));
+        (self.end, self.sweep_at) = (count, Time(next_expiry.0.saturating_add(1)));
+        cx.ledger.routed += count;
+    }
+
+    pub fn len(&self) -> u64 {
+        self.reliable_len() + self.plain.len() as u64
+    }
+
+    /// Whether it holds nothing and expects nothing.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.head.is_empty() && self.plain.is_empty() && self.tail.is_none()
+    }
+
+    /// The position of the first QoS 1 or 2 message that waits.
+    pub fn front(&self) -> u64 {
+        self.head.front().map_or(self.tail_position(), |&(position, _)| position)
+    }
+
+    /// The position that the next message will get.
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    /// When [`Self::sweep`] has work to do.
+    pub fn sweep_at(&self) -> Time {
+        self.sweep_at
+    }
+
+    /// Adds a message. Returns `false` if a limit drops it, or an older one to make room.
+    pub fn push(&mut self, draft: &Draft, terms: Terms, spill: &mut Spill, cx: &mut Context) -> bool {
+        let envelope = draft.view.envelope;
+        self.note_expiry(envelope.expires, cx.now);
+        if !terms.qos.is_acknowledged() {
+            return self.push_plain(draft, terms, cx);
+        }
+        let has_room = self.head_bytes < head_budget(cx);
+        if terms.is_logged
+            && spill.allows(envelope.id)
+            && (self.tail.is_some() || self.appetite == 0 || !has_room)
+        {
+            cx.spend(0);
+            self.tail.get_or_insert_default().add(envelope.id, envelope.expires, cx);
+        } else {
+            if !has_room {
+                spill.ask(self.owner, cx);
+            }
+            cx.spend(draft.view.size());
+            self.push_head(self.tail_position(), Delivery { message: draft.owned().clone(), terms }, cx);
+        }
+        self.end += 1;
+        let fits = self.reliable_len() <= cx.plan.max_queued_messages;
+        self.tend(false, cx);
+        fits
+    }
+
+    fn push_plain(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) -> bool {
+        cx.spend(draft.view.size());
+        if self.plain_bytes >= PLAIN_BUDGET_BYTES {
+            cx.ledger.count_dropped(DropReason::SlowConsumer, 1);
+            return false;
+        }
+        let delivery = Delivery { message: draft.owned().clone(), terms };
+        self.plain_bytes += delivery.weight();
+        self.plain.push_back((self.end, delivery));
+        true
+    }
+
+    /// The next QoS 0 message, if nothing is ahead of it or if it may `pass` what is.
+    pub fn pop_plain(&mut self, pass: bool) -> Option<Delivery> {
+        let front = self.front();
+        let (_, delivery) = self.plain.pop_front_if(|(position, _)| pass || *position <= front)?;
+        self.plain_bytes -= delivery.weight();
+        Some(delivery)
+    }
+
+    /// The next QoS 1 or 2 message, unless it has yet to come back from the log.
+    pub fn pop_reliable(&mut self, cx: &mut Context) -> Option<Delivery> {
+        let delivery = self.pop_head(cx);
+        if self.tail.is_some() {
+            self.tend(false, cx);
+        }
+        delivery
+    }
+
+    /// Says how many messages to keep at hand. With none, nobody is connected, so QoS 0 is dropped.
+    pub fn set_appetite(&mut self, appetite: usize, cx: &mut Context) {
+        self.appetite = appetite;
+        if appetite == 0 {
+            cx.ledger.count_dropped(DropReason::Offline, self.plain.len() as u64);
+            (self.plain, self.plain_bytes) = (VecDeque::new(), 0);
+        }
+        self.tend(false, cx);
+    }
+
+    /// Frees the messages that have expired.
+    pub fn sweep(&mut self, cx: &mut Context) {
+        if cx.now < self.sweep_at {
+            return;
+        }
+        let mut soonest = Time::NEVER;
+        for lane in [&mut self.head, &mut self.plain] {
+            cx.spend(lane.len() * 16);
+            lane.retain(|(_, delivery)| {
+                let expires = delivery.message.envelope.expires;
+                if expires < cx.now {
+                    cx.drop_copy(self.owner.id, delivery, DropReason::Expired);
+                } else {
+                    soonest = soonest.min(expires);
+                }
+                expires >= cx.now
+            });
+            lane.shrink_to(lane.len() * 2);
+        }
+        let weigh =
+            |lane: &VecDeque<(u64, Delivery)>| lane.iter().map(|(_, delivery)| delivery.weight()).sum();
+        cx.head_bytes -= self.head_bytes;
+        (self.head_bytes, self.plain_bytes) = (weigh(&self.head), weigh(&self.plain));
+        cx.head_bytes += self.head_bytes;
+        self.sweep_at = Time::NEVER;
+        self.note_expiry(
+            soonest.min(self.tail.as_ref().map_or(Time::NEVER, |tail| tail.next_expiry)),
+            cx.now,
+        );
+        self.tend(true, cx);
+    }
+
+    /// Takes the answer to the tail's request.
+    pub fn handle_reply(&mut self, reply: Reply, cx: &mut Context) {
+        let (Reply::Tail { fetched, expired, discarded, next_expiry }, Some(tail)) = (reply, &mut self.tail)
+        else {
+            unreachable!("a tail stays until its request is answered");
+        };
+        cx.ledger.count_dropped(DropReason::Expired, expired);
+        cx.ledger.count_dropped(DropReason::QueueFull, discarded);
+        tail.is_requested = false;
+        tail.len -= expired + discarded + fetched.len() as u64;
+        fetched
+            .iter()
+            .for_each(|found| tail.spans.pass(found.message.envelope.id, cx.broker.host.recovered()));
+        if let Some(next_expiry) = next_expiry {
+            tail.next_expiry = next_expiry.min(tail.newest_expiry);
+        }
+        let first = self.tail_position() - fetched.len() as u64;
+        for (found, position) in fetched.into_iter().zip(first..) {
+            cx.spend(0);
+            self.note_expiry(found.message.envelope.expires, cx.now);
+            self.push_head(position, found.into_delivery(), cx);
+        }
+        // A sweep that found much may have been cut short.
+        self.tend(expired > 0, cx);
+    }
+
+    /// Gives back the memory of a queue that has ended, and says how many copies it held.
+    pub fn close(self, cx: &mut Context) -> u64 {
+        cx.head_bytes -= self.head_bytes;
+        self.len()
+    }
+
+    /// Enforces the limit on length, and asks the store for whatever the tail needs.
+    fn tend(&mut self, may_sweep: bool, cx: &mut Context) {
+        let limit = cx.plan.max_queued_messages;
+        while self.reliable_len() > limit
+            && let Some(oldest) = self.pop_head(cx)
+        {
+            cx.drop_copy(self.owner.id, &oldest, DropReason::QueueFull);
+        }
+        if self.tail.as_ref().is_some_and(|tail| tail.is_requested) {
+            return;
+        }
+        // A group cannot do this: jobs that it has handed out look unsent in the log.
+        if self.appetite == 0 && !self.owner.is_group {
+            self.return_head_to_log(cx);
+        }
+        self.tail.take_if(|tail| tail.len == 0);
+        let Some(tail) = &mut self.tail else { return };
+        let bytes = head_budget(cx) / 4;
+        let is_hungry = self.head.len() < self.appetite && self.head_bytes < bytes;
+        let sweep = (may_sweep && tail.next_expiry < cx.now).then_some(cx.now);
+        let discard = tail.len.saturating_sub(limit);
+        if is_hungry || sweep.is_some() || discard > 0 {
+            (tail.is_requested, tail.newest_expiry) = (true, Time::NEVER);
+            let count = if is_hungry { self.appetite } else { 0 };
+            cx.scribe
+                .request(self.owner, Ask::Tail { spans: tail.spans.clone(), sweep, discard, count, bytes });
+        }
+    }
+
+    /// Only a lasting session is ever away, and all of its copies are logged.
+    fn return_head_to_log(&mut self, cx: &mut Context) {
+        while let Some(Delivery { message, .. }) = self.pop_head(cx) {
+            self.tail.get_or_insert_default().add(message.envelope.id, message.envelope.expires, cx);
+        }
+        self.head = VecDeque::new();
+    }
+
+    fn push_head(&mut self, position: u64, delivery: Delivery, cx: &mut Context) {
+        self.head_bytes += delivery.weight();
+        cx.head_bytes += delivery.weight();
+        self.head.push_back((position, delivery));
+    }
+
+    fn pop_head(&mut self, cx: &mut Context) -> Option<Delivery> {
+        let (_, delivery) = self.head.pop_front()?;
+        self.head_bytes -= delivery.weight();
+        cx.head_bytes -= delivery.weight();
+        Some(delivery)
+    }
+
+    fn tail_position(&self) -> u64 {
+        self.end - self.tail.as_ref().map_or(0, |tail| tail.len)
+    }
+
+    fn reliable_len(&self) -> u64 {
+        self.head.len() as u64 + self.tail.as_ref().map_or(0, |tail| tail.len)
+    }
+
+    fn note_expiry(&mut self, expires: Time, now: Time) {
+        if expires < self.sweep_at {
+            self.sweep_at = self.sweep_at.min(Time(expires.0 + 1).max(now + SWEEP_INTERVAL));
+        }
+    }
+}
+
+/// What one queue may hold in memory, as things stand.
+pub(crate) fn head_budget(cx: &Context) -> usize {
+    if cx.head_bytes < SHARD_BUDGET_BYTES { HEAD_BUDGET_BYTES } else { TIGHT_HEAD_BUDGET_BYTES }
+}

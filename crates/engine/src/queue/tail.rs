@@ -1,0 +1,79 @@
+//! The part of a queue that is only in the log.
+
+use std::time::Duration;
+
+use crate::Time;
+use crate::broker::Address;
+use crate::context::Context;
+use crate::journal::{MessageId, Spans};
+use crate::mail::Letter;
+use crate::time::{Alarm, Owner};
+
+/// How long after a logged message a queue looks whether it can do without the log again.
+const SPILL_REVIEW: Duration = Duration::from_secs(1);
+
+/// The store has the copies; this only knows which of the queue's they are, and how many.
+pub(super) struct Tail {
+    pub spans: Spans,
+    pub len: u64,
+    /// None of them expires before this.
+    pub next_expiry: Time,
+    /// The same, of those added since the last request.
+    pub newest_expiry: Time,
+    pub is_requested: bool,
+}
+
+impl Default for Tail {
+    fn default() -> Self {
+        Self {
+            spans: Spans::default(),
+            len: 0,
+            next_expiry: Time::NEVER,
+            newest_expiry: Time::NEVER,
+            is_requested: false,
+        }
+    }
+}
+
+impl Tail {
+    pub fn add(&mut self, id: MessageId, expires: Time, cx: &Context) {
+        self.spans.include(id, cx.broker.host.recovered());
+        self.len += 1;
+        self.next_expiry = self.next_expiry.min(expires);
+        self.newest_expiry = self.newest_expiry.min(expires);
+    }
+}
+
+/// Whether a queue may leave new messages in the log. Publishers log for a lasting queue always, and
+/// for any other once it has outgrown its memory and asked them to.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Spill {
+    Off,
+    /// A letter to turn it on is on its way.
+    Asked,
+    /// Only for ids above this one. A message logged during an earlier spell may be followed by
+    /// one that was not, which would overtake it if it went to the tail.
+    After(MessageId),
+}
+
+impl Spill {
+    pub const ALWAYS: Self = Self::After(MessageId::NONE);
+
+    pub fn allows(self, id: MessageId) -> bool {
+        matches!(self, Self::After(last) if id > last)
+    }
+
+    pub fn ask(&mut self, queue: Address, cx: &mut Context) {
+        if *self == Self::Off {
+            *self = Self::Asked;
+            cx.post.send_to_self(Letter::Spill(queue));
+        }
+    }
+
+    /// Notes that publishers are logging for a queue that may not need it.
+    pub fn review_soon(&mut self, queue: Address, alarm: &mut Alarm, cx: &mut Context) {
+        self.ask(queue, cx);
+        let owner = if queue.is_group { Owner::Group(queue.slot) } else { Owner::Session(queue.slot) };
+        cx.timers.ring_by(alarm, owner, cx.now + SPILL_REVIEW);
+    }
+}

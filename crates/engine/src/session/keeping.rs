@@ -1,0 +1,49 @@
+//! What a session has in the log besides its messages, and how it is put together from that.
+
+use super::Session;
+use crate::context::Context;
+use crate::journal::SavedQueue;
+use crate::journal::facts::{Header, Key};
+use crate::queue::Spill;
+use crate::routes::Keeping;
+
+impl Session {
+    /// What its routes should ask of publishers.
+    pub fn wanted_keeping(&self) -> Keeping {
+        match self.spill {
+            _ if self.is_lasting() => Keeping::Lasting,
+            Spill::After(_) => Keeping::Spilled,
+            Spill::Off | Spill::Asked => Keeping::Memory,
+        }
+    }
+
+    /// Logs who it is, whether it is connected, and how long it lasts.
+    pub fn log_header(&mut self, cx: &mut Context) {
+        self.is_in_log = true;
+        let left_at = self.link.is_none().then_some(self.left_at);
+        let header = Header::Session {
+            client_id: &self.client_id,
+            credential: self.credential,
+            expiry: self.expiry,
+            left_at,
+        };
+        cx.scribe.put(self.address.id, Key::Header, &header);
+    }
+
+    /// Whether it has spilled, and has since caught up.
+    pub fn can_stop_spilling(&self) -> bool {
+        self.wanted_keeping() == Keeping::Spilled && self.waiting.is_none()
+    }
+
+    /// Takes on the copies that it had when the server last stopped.
+    pub fn restore_copies(&mut self, saved: &SavedQueue, cx: &mut Context) {
+        for &(id, flight) in &saved.in_flight {
+            self.window.insert(flight.packet_id, flight.stage, id, None);
+        }
+        self.window.handle_disconnect();
+        cx.ledger.routed += self.window.len() as u64;
+        if saved.waiting > 0 {
+            self.waiting().queue.restore(saved.waiting, saved.next_expiry, cx);
+        }
+    }
+}

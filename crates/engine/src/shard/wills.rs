@@ -1,0 +1,131 @@
+//! Keeping wills in the log, and publishing them.
+//!
+//! A will is a fact of the broker under its client id, so it needs no lasting session.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use slab::Slab;
+use weirmq_codec::ReasonCode;
+
+use super::Shard;
+use crate::context::Context;
+use crate::hello::Will;
+use crate::journal::facts::{Key, StoredWill};
+use crate::journal::{Body, MessageId};
+use crate::time::{Alarm, Owner};
+use crate::{Cause, CredentialId, QueueId, Time};
+
+/// How long a client without a keep alive has to come back after a restart.
+const DEFAULT_GRACE: Duration = Duration::from_secs(60);
+
+/// Wills whose clients were connected when the server last stopped. It was the server that went
+/// away, so each client gets the time that its keep alive would have given it to come back.
+#[derive(Default)]
+pub(super) struct Orphans {
+    wills: Slab<Orphan>,
+    slots: HashMap<Arc<str>, u32>,
+}
+
+struct Orphan {
+    client_id: Arc<str>,
+    will: Will,
+    alarm: Alarm,
+}
+
+impl Shard {
+    /// Gives a session the will of its new connection, which cancels one that was waiting.
+    pub(super) fn replace_will(&mut self, slot: u32, will: Option<Box<Will>>, credential: CredentialId) {
+        let session = &mut self.queues[slot];
+        match (&will, &session.will) {
+            (Some(will), _) => log_will(&session.client_id, will, credential, false, &mut self.cx),
+            (None, Some(_)) => self.cx.scribe.delete(QueueId::NONE, Key::Will(&session.client_id)),
+            (None, None) => {}
+        }
+        session.will = will;
+    }
+
+    /// Decides what the end of a connection means for its will.
+    pub(super) fn settle_will(&mut self, slot: u32, cause: Cause) {
+        let session = &mut self.queues[slot];
+        match (cause, &session.will) {
+            (Cause::Disconnected(ReasonCode::SUCCESS), _) => {
+                self.replace_will(slot, None, CredentialId::ANONYMOUS)
+            }
+            // It stays in the log, and is an orphan at the next start.
+            (Cause::ShuttingDown, _) => session.will = None,
+            (_, Some(will)) if will.delay > 0 && session.is_lasting() => {
+                log_will(&session.client_id, will, session.credential, true, &mut self.cx);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn publish_will(&mut self, slot: u32) {
+        let session = &mut self.queues[slot];
+        if let Some(will) = session.will.take() {
+            let (client_id, publisher) = (Arc::clone(&session.client_id), session.address.id);
+            self.release_will(&will, client_id, publisher);
+        }
+    }
+
+    pub(super) fn publish_orphan(&mut self, slot: u32) {
+        let Orphan { client_id, will, .. } = self.take_orphan(slot);
+        let publisher = self.find(&client_id).map_or(QueueId::NONE, |slot| self.queues[slot].address.id);
+        self.release_will(&will, client_id, publisher);
+    }
+
+    /// The client is back, so the will that a restart orphaned is not published.
+    pub(super) fn cancel_orphan(&mut self, client_id: &str) {
+        if let Some(&slot) = self.orphans.slots.get(client_id) {
+            self.take_orphan(slot);
+            self.cx.scribe.delete(QueueId::NONE, Key::Will(client_id));
+        }
+    }
+
+    /// Takes up a will from the log, after the sessions.
+    pub(super) fn restore_will(&mut self, client_id: &str, stored: &StoredWill) {
+        let StoredWill { keep_alive, delay, message_expiry, body, .. } = *stored;
+        let will =
+            Will { message: body.view(MessageId::NONE).to_message(), message_expiry, delay, keep_alive };
+        if let Some(slot) = self.find(client_id).filter(|_| stored.is_triggered) {
+            self.queues[slot].will = Some(Box::new(will));
+            return self.queues[slot].set_alarm(&mut self.cx);
+        }
+        let grace =
+            if keep_alive == 0 { DEFAULT_GRACE } else { Duration::from_millis(u64::from(keep_alive) * 1500) };
+        let due = (self.cx.now + grace).plus_seconds(delay);
+        let (slot, client_id) = (self.orphans.wills.vacant_key() as u32, Arc::from(client_id));
+        let mut alarm = Alarm::OFF;
+        self.cx.timers.ring_by(&mut alarm, Owner::Orphan(slot), due);
+        self.orphans.slots.insert(Arc::clone(&client_id), slot);
+        self.orphans.wills.insert(Orphan { client_id, will, alarm });
+    }
+
+    fn take_orphan(&mut self, slot: u32) -> Orphan {
+        let mut orphan = self.orphans.wills.remove(slot as usize);
+        self.orphans.slots.remove(&orphan.client_id);
+        self.cx.timers.cancel(&mut orphan.alarm, Owner::Orphan(slot));
+        orphan
+    }
+
+    /// The deletion and the message are submitted together, so a crash neither loses nor repeats it.
+    fn release_will(&mut self, will: &Will, client_id: Arc<str>, publisher: QueueId) {
+        self.cx.scribe.delete(QueueId::NONE, Key::Will(&client_id));
+        let mut message = will.message.view();
+        message.envelope.expires =
+            will.message_expiry.map_or(Time::NEVER, |seconds| self.cx.now.plus_seconds(seconds));
+        let broker = Arc::clone(&self.cx.broker);
+        let routes = broker.routes.read();
+        self.find_recipients(message.topic, publisher, &routes);
+        self.distribute(message, message.envelope.retain.then_some(client_id));
+    }
+}
+
+fn log_will(client_id: &str, will: &Will, credential: CredentialId, is_triggered: bool, cx: &mut Context) {
+    let Will { keep_alive, delay, message_expiry, .. } = *will;
+    let body = Body::new(&will.message.view(), "");
+    let stored = StoredWill { credential, keep_alive, delay, is_triggered, message_expiry, body };
+    cx.scribe.put(QueueId::NONE, Key::Will(client_id), &stored);
+}

@@ -1,0 +1,77 @@
+//! The engine's time, and how it carries on across a restart.
+//!
+//! It starts as the wall clock's milliseconds since 1970, and then follows the monotonic clock. Each
+//! record of the log holds both, so a start can add the time that the server was down. A wall clock
+//! that is set while the server runs therefore moves no deadline.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use weirmq_engine::Time;
+
+/// 2020. A wall clock that shows less has not been set since the machine started.
+const EARLIEST_WALL_MS: u64 = 1_577_836_800_000;
+/// A smaller change of the wall clock is not worth a record.
+const JUMP_MS: u64 = 2000;
+
+/// One moment on both clocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub time: Time,
+    /// Milliseconds since 1970.
+    pub wall: u64,
+}
+
+impl Stamp {
+    /// The present, given the log's last stamp and the wall clock.
+    pub(crate) fn resume(last: Option<Self>, wall: u64) -> Self {
+        let Some(last) = last else { return Self { time: Time(wall), wall } };
+        if wall + JUMP_MS < last.wall || (last.wall < EARLIEST_WALL_MS && wall >= EARLIEST_WALL_MS) {
+            tracing::warn!(
+                "the clock shows {} and showed {} when the server last ran, so the time in between is \
+                 unknown. It is not counted against any deadline",
+                date(wall),
+                date(last.wall),
+            );
+            return Self { time: last.time, wall };
+        }
+        Self { time: Time(last.time.0 + wall.saturating_sub(last.wall)), wall }
+    }
+
+    /// By how much the wall clock has been set since `earlier`, if it has.
+    pub(crate) fn jump_since(self, earlier: Self) -> Option<Duration> {
+        let jump = self.wall.abs_diff(earlier.wall + self.time.0.saturating_sub(earlier.time.0));
+        (jump >= JUMP_MS).then(|| Duration::from_secs(jump / 1000))
+    }
+}
+
+pub(crate) fn date(wall: u64) -> impl std::fmt::Display {
+    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(wall))
+}
+
+/// The real clocks.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    origin: Instant,
+    at_origin: Time,
+}
+
+impl Clock {
+    /// A clock that showed `at_origin` at that instant.
+    pub fn new(origin: Instant, at_origin: Time) -> Self {
+        Self { origin, at_origin }
+    }
+
+    #[inline]
+    pub fn at(&self, instant: Instant) -> Time {
+        let elapsed = instant.duration_since(self.origin);
+        Time(self.at_origin.0 + elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis()))
+    }
+
+    pub fn wall() -> u64 {
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        Stamp { time: self.at(Instant::now()), wall: Self::wall() }
+    }
+}

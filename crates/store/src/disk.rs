@@ -1,0 +1,169 @@
+//! The files under the store. Tests put a simulated disk here.
+
+use std::fmt::Debug;
+use std::fs::{self, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::Error;
+
+/// A data directory. Names are relative to it, with at most one folder.
+pub trait Disk: Send + Sync {
+    /// For messages.
+    fn path(&self, name: &str) -> PathBuf;
+    /// The names of the files in a folder, without the folder.
+    fn list(&self, folder: &str) -> io::Result<Vec<String>>;
+    fn open(&self, name: &str, create: bool) -> io::Result<Box<dyn File>>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes the creation and removal of a folder's files durable.
+    fn sync_folder(&self, folder: &str) -> io::Result<()>;
+    fn space(&self) -> io::Result<Space>;
+}
+
+pub trait File: Debug + Send + Sync {
+    fn size(&self) -> io::Result<u64>;
+    fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    fn resize(&self, size: u64) -> io::Result<()>;
+    /// Grows it to this size with space that nothing else can take.
+    fn allocate(&self, size: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// Of the whole file system, in bytes.
+#[derive(Clone, Copy)]
+pub struct Space {
+    pub used: u64,
+    pub free: u64,
+}
+
+/// A real data directory, locked against other processes for as long as this lives.
+pub struct Folder {
+    root: PathBuf,
+    _lock: fs::File,
+}
+
+impl Folder {
+    /// Makes the directory if there is none.
+    pub fn lock(root: &Path) -> Result<Arc<Self>, Error> {
+        let failed = |error| Error::io(root.into(), error);
+        let is_new = !root.exists();
+        fs::create_dir_all(root).map_err(failed)?;
+        if is_new {
+            fs::File::open(root.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
+        }
+        let lock = private_file(&root.join("lock"), true).map_err(failed)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Error::Locked(root.into()),
+            TryLockError::Error(error) => failed(error),
+        })?;
+        Ok(Arc::new(Self { root: root.into(), _lock: lock }))
+    }
+}
+
+fn private_file(path: &Path, create: bool) -> io::Result<fs::File> {
+    fs::File::options().read(true).write(true).create(create).truncate(false).mode(0o600).open(path)
+}
+
+impl Disk for Folder {
+    fn path(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<String>> {
+        match fs::read_dir(self.path(folder)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            entries => entries?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect(),
+        }
+    }
+
+    fn open(&self, name: &str, create: bool) -> io::Result<Box<dyn File>> {
+        if let Some((folder, _)) =
+            name.split_once('/').filter(|(folder, _)| create && !self.path(folder).exists())
+        {
+            fs::DirBuilder::new().mode(0o700).create(self.path(folder))?;
+            self.sync_folder("")?;
+        }
+        Ok(Box::new(private_file(&self.path(name), create)?))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path(name))
+    }
+
+    fn sync_folder(&self, folder: &str) -> io::Result<()> {
+        fs::File::open(self.path(folder))?.sync_all()
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        let stats = rustix::fs::statvfs(&self.root)?;
+        Ok(Space {
+            used: (stats.f_blocks - stats.f_bfree) * stats.f_frsize,
+            free: stats.f_bavail * stats.f_frsize,
+        })
+    }
+}
+
+impl File for fs::File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        self.read_exact_at(out, offset)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn resize(&self, size: u64) -> io::Result<()> {
+        self.set_len(size)
+    }
+
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        Ok(rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, size)?)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}
+
+/// What the store does with whole files, with errors that name them.
+impl dyn Disk + '_ {
+    pub(crate) fn fail<'a>(&'a self, name: &'a str) -> impl Fn(io::Error) -> Error + 'a {
+        move |error| Error::io(self.path(name), error)
+    }
+
+    /// Replaces `out` with a file's content, and says whether there is such a file.
+    pub(crate) fn read_whole(&self, name: &str, out: &mut Vec<u8>) -> Result<bool, Error> {
+        let read = self.open(name, false).and_then(|file| {
+            out.resize(file.size()? as usize, 0);
+            file.read(0, out)
+        });
+        match read {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            read => read.map(|()| true).map_err(self.fail(name)),
+        }
+    }
+
+    /// Makes or replaces a file, durably.
+    pub(crate) fn write_whole(&self, name: &str, bytes: &[u8]) -> Result<Box<dyn File>, Error> {
+        let file = self.open(name, true).map_err(self.fail(name))?;
+        file.write(0, bytes).and_then(|()| file.resize(bytes.len() as u64)).map_err(self.fail(name))?;
+        let synced = file
+            .sync()
+            .and_then(|()| self.sync_folder(name.split_once('/').map_or("", |(folder, _)| folder)));
+        synced.map(|()| file).map_err(|error| Error::Sync { path: self.path(name), error })
+    }
+
+    pub(crate) fn remove_if_there(&self, name: &str) -> Result<(), Error> {
+        match self.remove(name) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(self.fail(name)(error)),
+            _ => Ok(()),
+        }
+    }
+}

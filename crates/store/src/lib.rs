@@ -1,0 +1,33 @@
+//! The message log, its index and recovery.
+//!
+//! Internal to WeirMQ: the supported surface is the `weirmq` binary.
+//!
+//! The log is the only truth. The [`Store`] appends what the engine has put in its journal, and
+//! keeps track of where each live fact and copy is. It checkpoints that knowledge in an index, which
+//! can always be rebuilt. `docs/durability.md` gives the promises and the format.
+
+mod cleaner;
+mod clock;
+mod disk;
+mod error;
+mod fetch;
+mod index;
+mod log;
+mod recovery;
+mod repair;
+mod space;
+mod state;
+mod store;
+mod thread;
+
+pub use clock::{Clock, Stamp};
+pub use disk::{Disk, File, Folder, Space};
+pub use error::{Damage, Error};
+pub use log::{Log, Position};
+pub use recovery::Recovered;
+pub use repair::{Loss, RepairReport, repair};
+pub use store::{Durability, MIN_DISK_BYTES, Options, Store};
+pub use thread::StoreThread;
+
+/// The version of the data directory's format that this program writes. It reads all up to it.
+pub const FORMAT_VERSION: u32 = 1;

@@ -1,0 +1,143 @@
+//! Reading every segment to the end, and telling a torn tail from damage. Nothing is written here.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::format::{self, Fields, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader};
+use crate::{Damage, Disk, Error, FORMAT_VERSION, Position, Stamp};
+
+/// The state of the log's files.
+pub struct Survey {
+    /// Those that belong to the log, by number.
+    pub segments: BTreeMap<u32, Segment>,
+    /// Files that a crash has left over: cleaned and not yet deleted, or begun and not yet used.
+    pub leftovers: Vec<u32>,
+    /// The numbers that the log must have.
+    pub needed: Range<u32>,
+    pub identity: Option<u64>,
+}
+
+pub struct Segment {
+    pub size: u32,
+    pub has_header: bool,
+    /// Bytes after the header that are in no valid record.
+    pub gaps: Vec<Gap>,
+    /// The last valid record.
+    pub last: Option<RecordHeader>,
+    pub identity: Option<u64>,
+}
+
+pub struct Gap {
+    pub bytes: Range<u32>,
+    /// Of the valid records on either side, within the segment.
+    pub after: Option<Stamp>,
+    pub before: Option<Stamp>,
+}
+
+impl Survey {
+    pub fn take(disk: &dyn Disk) -> Result<Self, Error> {
+        let (mut segments, mut bytes) = (BTreeMap::new(), Vec::new());
+        let names = disk.list(format::FOLDER).map_err(disk.fail(format::FOLDER))?;
+        for number in names.iter().filter_map(|name| format::segment_number(name)) {
+            let name = format::segment_name(number);
+            disk.read_whole(&name, &mut bytes)?;
+            if let Some(SegmentHeader { version, .. }) =
+                SegmentHeader::decode(&bytes).filter(|h| h.version > FORMAT_VERSION)
+            {
+                return Err(Error::Newer { path: disk.path(&name), version });
+            }
+            segments.insert(number, Segment::scan(number, &bytes));
+        }
+        let mut leftovers = Vec::new();
+        if let Some((&newest, segment)) = segments.last_key_value()
+            && segment.size as usize <= SEGMENT_HEADER_BYTES
+            && segments.get(&newest.wrapping_sub(1)).is_some_and(|previous| !previous.is_continued())
+        {
+            leftovers.extend(segments.pop_last().map(|(number, _)| number));
+        }
+        let stated = segments.values().filter_map(|segment| Some(segment.last?.first_segment)).max();
+        let first = stated.or(segments.keys().next().copied()).unwrap_or(1);
+        let end = segments
+            .last_key_value()
+            .map_or(first, |(newest, segment)| newest + u32::from(segment.is_continued()))
+            + 1;
+        let needed = segments.split_off(&first);
+        leftovers.extend(segments.into_keys());
+        let identity = needed.values().rev().find_map(|segment| segment.identity);
+        Ok(Self { segments: needed, leftovers, needed: first..end, identity })
+    }
+
+    pub fn last_stamp(&self) -> Option<Stamp> {
+        self.segments.values().rev().find_map(|segment| Some(segment.last?.stamp))
+    }
+
+    /// Where the log ends once a torn tail is cut. `indexed` is a position known to have been synced.
+    ///
+    /// Bytes that cannot be read are a torn tail only if nothing shows that they were ever synced.
+    pub fn verdict(&self, disk: &dyn Disk, indexed: Option<Position>) -> Result<Position, Damage> {
+        let mut end = Position { segment: self.needed.start, offset: 0 };
+        for number in self.needed.clone() {
+            let path = disk.path(&format::segment_name(number));
+            let Some(segment) = self.segments.get(&number) else { return Err(Damage::Missing(path)) };
+            if !segment.has_header || segment.identity != self.identity {
+                return Err(Damage::Corrupt { path, offset: 0 });
+            }
+            let offset = segment.gaps.first().map_or(segment.size, |gap| gap.bytes.start);
+            end = Position { segment: number, offset };
+            let is_whole = match number + 1 == self.needed.end {
+                true => {
+                    segment.last.is_none_or(|last| last.synced <= offset)
+                        && indexed.is_none_or(|indexed| indexed <= end)
+                }
+                false => segment.gaps.is_empty() && segment.is_continued(),
+            };
+            if !is_whole {
+                return Err(if offset < segment.size {
+                    Damage::Corrupt { path, offset }
+                } else {
+                    Damage::Truncated { path, offset }
+                });
+            }
+        }
+        Ok(end)
+    }
+}
+
+impl Segment {
+    fn scan(number: u32, bytes: &[u8]) -> Self {
+        let header = SegmentHeader::decode(bytes).filter(|header| header.number == number);
+        // Without a header, the first record is the other place that holds the log's identity.
+        let identity = header.as_ref().map(|header| header.identity).or_else(|| {
+            let records = bytes.get(SEGMENT_HEADER_BYTES..)?;
+            Fields(records).u64().filter(|&identity| RecordHeader::decode(records, identity).is_some())
+        });
+        let mut segment = Self {
+            size: bytes.len() as u32,
+            has_header: header.is_some(),
+            gaps: Vec::new(),
+            last: None,
+            identity,
+        };
+        let decode = |at: usize| RecordHeader::decode(&bytes[at..], identity?);
+        let mut at = SEGMENT_HEADER_BYTES;
+        while at < bytes.len() {
+            if let Some((record, entries)) = decode(at) {
+                segment.last = Some(record);
+                at += RECORD_HEADER_BYTES + entries.len();
+                continue;
+            }
+            let wanted = identity.unwrap_or_default().to_le_bytes();
+            let mut candidates = memchr::memmem::find_iter(&bytes[at..], &wanted).map(|found| at + found);
+            let next = candidates.find_map(|start| Some((start, decode(start)?.0.stamp)));
+            let end = next.map_or(bytes.len(), |(start, _)| start);
+            let (after, before) = (segment.last.map(|last| last.stamp), next.map(|(_, stamp)| stamp));
+            segment.gaps.push(Gap { bytes: at as u32..end as u32, after, before });
+            at = end;
+        }
+        segment
+    }
+
+    pub fn is_continued(&self) -> bool {
+        self.last.is_some_and(|last| last.is_continued)
+    }
+}

@@ -1,0 +1,69 @@
+//! The thread that runs the store.
+
+use std::io;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use weirmq_engine::Host;
+
+use crate::{Clock, Error, Store};
+
+/// How often an idle store looks for work of its own.
+const TICK: Duration = Duration::from_millis(500);
+/// How often a write that found no space is tried again.
+const RETRY: Duration = Duration::from_millis(100);
+
+pub struct StoreThread {
+    host: Arc<Host>,
+    commands: mpsc::Sender<Command>,
+    thread: JoinHandle<Result<(), Error>>,
+}
+
+enum Command {
+    SetMaxDisk(Option<u64>),
+    Stop,
+}
+
+impl StoreThread {
+    /// `on_end` is called when the store ends, whether it was stopped or has failed.
+    pub fn spawn(store: Store, clock: Clock, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+        let (host, (commands, inbox)) = (Arc::clone(&store.host), mpsc::channel());
+        let thread = thread::Builder::new().name("store".into()).spawn(move || {
+            let outcome = run(store, clock, &inbox);
+            on_end();
+            outcome
+        })?;
+        Ok(Self { host, commands, thread })
+    }
+
+    pub fn set_max_disk(&self, max_disk: Option<u64>) {
+        self.send(Command::SetMaxDisk(max_disk));
+    }
+
+    /// Makes all that has been submitted durable, or returns the error that ended the store earlier.
+    pub fn stop(self) -> Result<(), Error> {
+        self.send(Command::Stop);
+        self.thread.join().expect("the store does not panic")
+    }
+
+    fn send(&self, command: Command) {
+        if self.commands.send(command).is_ok() {
+            self.host.journal.interrupt();
+        }
+    }
+}
+
+fn run(mut store: Store, clock: Clock, inbox: &mpsc::Receiver<Command>) -> Result<(), Error> {
+    loop {
+        let has_more = store.step(clock.stamp())?;
+        match inbox.recv_timeout(if store.is_stalled() { RETRY } else { Duration::ZERO }) {
+            Ok(Command::SetMaxDisk(max_disk)) => store.set_max_disk(max_disk),
+            Ok(Command::Stop) | Err(mpsc::RecvTimeoutError::Disconnected) => {
+                return store.close(clock.stamp());
+            }
+            Err(mpsc::RecvTimeoutError::Timeout) if !has_more => store.wait(TICK),
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+        }
+    }
+}

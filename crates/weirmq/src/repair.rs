@@ -1,0 +1,45 @@
+//! `weirmq repair`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use weirmq_store::{Clock, Disk, Folder};
+
+use crate::config::{Flags, Settings};
+use crate::terminal::say;
+
+#[derive(Args)]
+pub struct RepairArgs {
+    /// The data directory of a server that is not running [default: ./weirmq-data]
+    #[arg(long, env = "WEIRMQ_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// A configuration file that names it
+    #[arg(long, short, env = "WEIRMQ_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub fn run(args: RepairArgs) -> Result<()> {
+    let folder = Settings::load(&Flags::locating(args.config, args.data_dir))?.data_dir;
+    let is_data = ["log", "format"].iter().any(|name| folder.join(name).exists());
+    ensure!(is_data, "{} is not a data directory. Name the server's with --data-dir", folder.display());
+    let disk: Arc<dyn Disk> = Folder::lock(&folder)?;
+    let report = weirmq_store::repair(&disk, Clock::wall())?;
+    if report.losses.is_empty() {
+        say(format_args!("The log in {} is whole. Nothing was changed.", folder.display()));
+        return Ok(());
+    }
+    say("Could not be saved:");
+    report.losses.iter().for_each(|loss| say(format_args!("  {loss}")));
+    if report.ownerless_messages > 0 {
+        say(format_args!("  {} messages whose session or group was lost", report.ownerless_messages));
+    }
+    report.kept.iter().for_each(|path| say(format_args!("The damaged file is kept as {}", path.display())));
+    say(format_args!(
+        "{} sessions and groups remain, with {} messages. Where the record of a delivery or deletion was \
+         lost, that message or session comes back. The server can start again.",
+        report.queues, report.messages
+    ));
+    Ok(())
+}
