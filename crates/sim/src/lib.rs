@@ -1,10 +1,12 @@
-//! The real engine on a simulated clock and network, for tests.
+//! The real engine and store on a simulated clock, network and disk, for tests.
 //!
 //! A scenario is an exchange of packets. After each step the workers run until they are idle.
 //! Every client checks the rules that hold for all packets, such as its Receive Maximum, and every
 //! scenario ends by checking that the ledger balances.
 
 mod client;
+mod disk;
+mod fleet;
 mod got;
 mod packets;
 mod world;
@@ -18,9 +20,11 @@ use weirmq_codec::{PacketType, Version};
 use weirmq_engine::{DropReason, Ledger, Plan};
 
 pub use self::client::Client;
+pub use self::disk::{Faults, SimDisk};
+pub use self::fleet::simulate;
 pub use self::got::{Got, texts};
 pub use self::packets::{Hello, Msg, frame, hello, msg, numbered, options};
-pub use self::world::World;
+pub use self::world::{Stop, World};
 
 /// Runs a scenario on MQTT 5.0, with one worker and with several.
 pub fn on_v5(scenario: impl Fn(&Sim)) {
@@ -30,6 +34,14 @@ pub fn on_v5(scenario: impl Fn(&Sim)) {
 /// Runs a scenario on MQTT 5.0 and 3.1.1, with one worker and with several.
 pub fn on_both(scenario: impl Fn(&Sim)) {
     run(&[V5, V3_1_1], &Plan::UNLIMITED, scenario);
+}
+
+/// Runs a scenario on MQTT 5.0 for each way of stopping, with one worker and with several.
+pub fn on_each_stop(scenario: impl Fn(&Sim, Stop)) {
+    for how in Stop::ALL {
+        println!("{how:?}");
+        on_v5(|sim| scenario(sim, how));
+    }
 }
 
 pub fn run(versions: &[Version], plan: &Plan, scenario: impl Fn(&Sim)) {
@@ -69,9 +81,16 @@ impl Sim {
 
     /// Sends CONNECT, whatever comes of it.
     pub fn attempt(&self, hello: Hello) -> Client {
+        let client = self.dial(&hello);
+        self.world().settle();
+        client
+    }
+
+    /// Sends CONNECT, and does not let the workers run yet.
+    pub fn dial(&self, hello: &Hello) -> Client {
         let version = hello.version.unwrap_or(self.version);
-        let client = Client::new(&self.world, version, &hello);
-        client.send_bytes(&hello.to_bytes(version));
+        let client = Client::new(&self.world, version, hello);
+        self.world().write(client.socket, &hello.to_bytes(version));
         client
     }
 
@@ -88,6 +107,19 @@ impl Sim {
     pub fn client(&self) -> Client {
         let number = self.world().connections();
         self.connect(hello(&format!("client-{number}")))
+    }
+
+    /// Leaves a lasting session with one subscription, and nobody connected to it.
+    pub fn absentee(&self, client_id: &str, filter: &str, options: u8) {
+        self.connect(hello(client_id).lasting()).subscribed(filter, options).disconnect();
+    }
+
+    /// A connection to a lasting session, which must be there.
+    #[track_caller]
+    pub fn resume(&self, hello: Hello) -> Client {
+        let client = self.connect(hello.lasting());
+        assert!(client.connack.session_present, "the session is gone");
+        client
     }
 
     pub fn subscriber(&self, filter: &str, qos: u8) -> Client {
@@ -107,6 +139,22 @@ impl Sim {
 
     pub fn advance(&self, seconds: f64) {
         self.world().advance(Duration::from_secs_f64(seconds));
+    }
+
+    /// Stops the server, and starts it after this many seconds with another number of workers.
+    pub fn restart(&self, how: Stop, seconds_down: u64) {
+        let workers = self.world().workers() % 3 + 1;
+        self.stop(how);
+        self.world().wall += seconds_down * 1000;
+        self.world().start(workers).expect("the data directory opens");
+        self.world().settle();
+    }
+
+    pub fn stop(&self, how: Stop) {
+        assert!(self.ledger().is_balanced(), "{:?}", self.ledger());
+        let mut world = self.world();
+        let seed = world.connections() as u64;
+        world.stop(how, &mut fastrand::Rng::with_seed(seed));
     }
 
     pub fn ledger(&self) -> Ledger {

@@ -1,13 +1,20 @@
 //! The workers, the clock and the sockets: what the network layer is to the real server.
 
+mod machine;
+
 use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use crate::SimDisk;
+use std::collections::BTreeSet;
 use weirmq_engine::{
     Broker, BrokerId, Event, Flow, Hello, Host, Ledger, LinkId, Output, Plan, Shard, Time, Token,
 };
+use weirmq_store::{Error, Options, Store};
+
+pub use self::machine::Stop;
 
 /// The most that one read takes from a socket, as in the real server.
 const READ_BYTES: usize = 256 << 10;
@@ -15,15 +22,24 @@ const READ_BYTES: usize = 256 << 10;
 pub struct World {
     pub broker: Arc<Broker>,
     pub now: Time,
+    /// The wall clock, in milliseconds since 1970.
+    pub wall: u64,
+    pub disk: SimDisk,
+    /// For the next start.
+    pub options: Options,
+    /// The error that ended the store.
+    pub failure: Option<Error>,
+    pub is_store_frozen: bool,
     /// Workers that are given no turn.
     pub frozen: Vec<usize>,
     /// The most output that any one call into the engine has produced.
     pub most_output_per_call: usize,
     shards: Vec<Shard>,
+    store: Option<Store>,
     woken: Arc<[AtomicBool]>,
     sockets: Vec<Socket>,
     /// Sockets that may have something for the server to do.
-    active: std::collections::BTreeSet<usize>,
+    active: BTreeSet<usize>,
 }
 
 #[derive(Default)]
@@ -51,15 +67,25 @@ enum State {
 
 impl World {
     pub fn new(workers: usize, plan: Plan) -> Self {
-        let woken: Arc<[AtomicBool]> = (0..workers).map(|_| AtomicBool::new(false)).collect();
-        let flags = Arc::clone(&woken);
-        let host = Host::new(workers, move |worker, _| flags[worker].store(true, Ordering::Relaxed));
-        let broker = Broker::new(&host, BrokerId::DEFAULT, plan);
-        let shards = (0..workers).map(|worker| Shard::new(Arc::clone(&broker), worker)).collect();
-        let (sockets, frozen, active) = Default::default();
-        Self { broker, now: Time(1_000_000), frozen, most_output_per_call: 0, shards, woken, sockets, active }
+        let mut world = Self {
+            broker: Broker::new(&Host::new(workers, |_, _| {}), BrokerId::DEFAULT, plan),
+            now: Time(0),
+            wall: 1_800_000_000_000,
+            disk: SimDisk::default(),
+            options: Options::default(),
+            failure: None,
+            is_store_frozen: false,
+            frozen: Vec::new(),
+            most_output_per_call: 0,
+            shards: Vec::new(),
+            store: None,
+            woken: Arc::default(),
+            sockets: Vec::new(),
+            active: BTreeSet::new(),
+        };
+        world.start(workers).expect("an empty disk is usable");
+        world
     }
-
     pub fn workers(&self) -> usize {
         self.shards.len()
     }
@@ -120,19 +146,25 @@ impl World {
         self.sockets[socket].to_server.len()
     }
 
+    /// Moves the clock on by this many milliseconds, and gives nothing a turn.
+    pub fn skip(&mut self, milliseconds: u64) {
+        (self.wall, self.now) = (self.wall + milliseconds, Time(self.now.0 + milliseconds));
+    }
+
     /// Moves the clock on, stopping at each deadline on the way.
     pub fn advance(&mut self, duration: Duration) {
         let end = self.now + duration;
         while self.now < end {
             let running = self.shards.iter().enumerate().filter(|(worker, _)| !self.frozen.contains(worker));
-            self.now = running.map(|(_, shard)| shard.next_deadline()).fold(end, Ord::min).max(self.now);
+            let next = running.map(|(_, shard)| shard.next_deadline()).fold(end, Ord::min).max(self.now);
+            self.skip(next.0 - self.now.0);
             self.settle();
         }
     }
 
-    /// Runs the workers until they are all idle.
+    /// Runs the store and the workers until they are all idle.
     pub fn settle(&mut self) {
-        while (0..self.workers()).filter(|&worker| self.step(worker)).count() > 0 {}
+        while self.step_store() | ((0..self.workers()).filter(|&worker| self.step(worker)).count() > 0) {}
     }
 
     /// Gives a worker one short round, and says whether it had anything to do.

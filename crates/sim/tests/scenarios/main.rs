@@ -2,15 +2,19 @@
 
 mod connecting;
 mod delivery;
+mod faults;
 mod flow;
 mod limits;
 mod malformed;
 mod messages;
+mod restarts;
 mod retained;
 mod sessions;
 mod sharing;
+mod space;
 mod statements;
 mod subscribing;
+mod syncing;
 mod wills;
 
 mod prelude {

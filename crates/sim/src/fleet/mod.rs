@@ -1,0 +1,188 @@
+//! A seeded simulation: random clients against a server that keeps crashing, checked by a model.
+//!
+//! Nothing acknowledged is lost, QoS 2 never repeats, order holds, no window is overrun, the ledger
+//! balances, and the disk space comes back.
+
+mod device;
+mod model;
+
+use fastrand::Rng;
+use weirmq_engine::Plan;
+use weirmq_store::Durability;
+
+use self::device::{Device, Role};
+use self::model::Model;
+use crate::{Faults, Sim, Stop, V5};
+
+const STEPS: usize = 6000;
+/// Device 3 speaks MQTT 3.1.1, where a clean session cannot last.
+const ROLES: [Role; 7] =
+    [Role::Anchor, Role::Anchor, Role::Lasting, Role::Passing, Role::Lasting, Role::Passing, Role::Lasting];
+
+/// What differs between runs, besides the order of events.
+struct Setting {
+    /// Large payloads make queues spill to the log.
+    largest_payload: usize,
+    /// A device that stays connected and rarely acknowledges.
+    sluggish: usize,
+    /// The disk is small enough to fill.
+    may_refuse: bool,
+    /// A crash comes about once in this many steps.
+    steps_per_crash: usize,
+}
+
+impl Setting {
+    fn is_sluggish(&self, device: usize) -> bool {
+        device == self.sluggish
+    }
+
+    fn payload_bytes(&self, random: &mut Rng) -> usize {
+        let limit = if random.u8(..4) == 0 { self.largest_payload } else { 100 };
+        random.usize(..limit)
+    }
+}
+
+/// Runs the simulation that this seed stands for, and returns how many messages arrived. It panics
+/// if a promise is broken. `stops` are the ways in which the server may end.
+pub fn simulate(seed: u64, durability: Durability, stops: &[Stop]) -> usize {
+    let mut random = Rng::with_seed(seed);
+    let setting = Setting {
+        largest_payload: [200, 4000, 4000, 150_000][random.usize(..4)],
+        sluggish: random.usize(..ROLES.len()),
+        may_refuse: random.u8(..4) == 0,
+        steps_per_crash: [150, 600, 3000][random.usize(..3)],
+    };
+    let sim = Sim::new(V5, 1, Plan::UNLIMITED);
+    sim.world().options.durability = durability;
+    sim.world().options.max_disk = setting.may_refuse.then_some(weirmq_store::MIN_DISK_BYTES);
+    let devices = ROLES.into_iter().enumerate().map(|(number, role)| Device::new(number, role)).collect();
+    let mut fleet = Fleet { sim, devices, model: Model::default(), setting, random, stops };
+    fleet.crash();
+    (0..STEPS).for_each(|_| fleet.step());
+    fleet.finish();
+    fleet.model.arrivals()
+}
+
+struct Fleet<'a> {
+    sim: Sim,
+    devices: Vec<Device>,
+    model: Model,
+    setting: Setting,
+    random: Rng,
+    stops: &'a [Stop],
+}
+
+impl Fleet<'_> {
+    fn step(&mut self) {
+        let Self { sim, devices, model, setting, random, .. } = self;
+        let workers = sim.world().workers();
+        match random.u8(..100) {
+            0..45 => devices[random.usize(..ROLES.len())].act(sim, model, setting, random),
+            45..85 => _ = sim.world().step(random.usize(..workers)),
+            85..97 => _ = sim.world().step_store(),
+            97..99 => sim.world().skip(random.u64(..700)),
+            _ => {
+                sim.world().settle();
+                let ledger = sim.ledger();
+                assert!(ledger.is_balanced(), "{ledger:?}");
+            }
+        }
+        let failure = sim.world().failure.as_ref().map(ToString::to_string);
+        if let Some(failure) = failure {
+            assert!(is_injected(&failure), "{failure}");
+            self.crash();
+        } else if random.usize(..setting.steps_per_crash) == 0 {
+            // Most crashes come in the middle of the store's work.
+            match random.u32(..40) {
+                changes @ 0..30 => sim.world().disk.set_faults(dying_after(changes)),
+                _ => self.crash(),
+            }
+        }
+    }
+
+    fn crash(&mut self) {
+        let Self { sim, devices, model, setting, random, stops } = self;
+        loop {
+            let mut world = sim.world();
+            world.stop(stops[random.usize(..stops.len())], random);
+            world.wall += random.u64(..2000);
+            if random.u8(..5) == 0 {
+                world.disk.tamper("index.redb", None);
+            }
+            // The recovery may be cut short too.
+            if random.u8(..4) == 0 {
+                world.disk.set_faults(dying_after(random.u32(..40)));
+            }
+            match world.start(random.usize(1..=3)) {
+                Ok(()) => break,
+                Err(error) => assert!(is_injected(&error.to_string()), "{error}"),
+            }
+        }
+        for device in devices {
+            if random.bool() {
+                device.read(model, setting);
+            }
+            device.hang_up(model);
+        }
+        self.check_retained();
+    }
+
+    fn check_retained(&mut self) {
+        let probe = self.sim.dial(&crate::hello("probe"));
+        probe.send_subscribe(&[("other/retained/+", 0)], None);
+        let publisher =
+            |topic: &str| topic.rsplit('/').next().and_then(|level| level.parse().ok()).expect("a number");
+        let found = probe.held().into_iter().map(|got| (publisher(&got.topic), read_payload(&got.text)));
+        self.model.check_retained(&found.collect());
+        probe.disconnect();
+    }
+
+    /// Lets every device collect what it is owed.
+    fn finish(&mut self) {
+        self.sim.world().disk.set_faults(Faults::default());
+        if self.sim.world().failure.is_some() {
+            self.crash();
+            return self.finish();
+        }
+        let Self { sim, devices, model, setting, random, .. } = self;
+        let mut quiet_rounds = 0;
+        for _ in 0..100_000 {
+            devices.iter_mut().for_each(|device| device.catch_up(sim, model, setting, random));
+            sim.advance(0.1);
+            devices.iter_mut().for_each(|device| device.read(model, setting));
+            quiet_rounds = if devices.iter().all(Device::is_at_rest) { quiet_rounds + 1 } else { 0 };
+            if quiet_rounds == 50 {
+                break;
+            }
+        }
+        assert_eq!(quiet_rounds, 50, "the devices never came to rest");
+        model.check_nothing_is_owed();
+        let ledger = sim.ledger();
+        assert!(ledger.is_balanced() && ledger.pending == 0, "{ledger:?}");
+        let log_bytes = sim.world().disk.size("log/") as usize;
+        let retained_bytes = ROLES.len() * setting.largest_payload;
+        assert!(log_bytes <= 2 * retained_bytes + (32 << 10), "the log keeps {log_bytes} bytes");
+        self.check_retained();
+    }
+}
+
+fn dying_after(changes: u32) -> Faults {
+    Faults { dies_after: Some(changes), ..Faults::default() }
+}
+
+fn is_injected(failure: &str) -> bool {
+    failure.contains("the simulated process has died")
+}
+
+/// A message's number and length, and padding that depends on both.
+fn payload(number: usize, padding: usize) -> String {
+    let letter = char::from(b'a' + ((number + padding) % 26) as u8);
+    format!("{number} {padding} {}", letter.to_string().repeat(padding))
+}
+
+fn read_payload(text: &str) -> usize {
+    let mut numbers = text.split(' ').map(|word| word.parse().expect("a number"));
+    let (number, padding) = numbers.next().zip(numbers.next()).expect("two numbers");
+    assert!(text == payload(number, padding), "message {number} has changed");
+    number
+}

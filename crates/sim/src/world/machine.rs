@@ -1,0 +1,83 @@
+//! The server's process: its store, and the ways in which it stops and starts.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use fastrand::Rng;
+use weirmq_engine::{Broker, BrokerId, Cause, Host, Shard};
+use weirmq_store::{Error, Options, Stamp, Store};
+
+use super::{State, World};
+
+/// The store sizes its segments by its limit at the start. This one gives the smallest.
+const LIMIT_FOR_SMALL_SEGMENTS: u64 = 2 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stop {
+    /// As on SIGTERM.
+    Shutdown,
+    /// As on SIGKILL.
+    Kill,
+    PowerCut,
+}
+
+impl Stop {
+    pub const ALL: [Self; 3] = [Self::Shutdown, Self::Kill, Self::PowerCut];
+}
+
+impl World {
+    pub fn start(&mut self, workers: usize) -> Result<(), Error> {
+        let woken: Arc<[AtomicBool]> = (0..workers).map(|_| AtomicBool::new(false)).collect();
+        self.woken = Arc::clone(&woken);
+        let host = Host::new(workers, move |worker, _| woken[worker].store(true, Ordering::Relaxed));
+        let max_disk = self.options.max_disk.or(Some(LIMIT_FOR_SMALL_SEGMENTS));
+        let (mut store, mut recovered) =
+            Store::open(self.disk.mount(), Options { max_disk, ..self.options }, &host, self.wall)?;
+        store.set_max_disk(self.options.max_disk);
+        self.now = recovered.now;
+        self.broker = Broker::new(&host, BrokerId::DEFAULT, self.broker.plan().clone());
+        let saved = recovered.brokers.remove(&BrokerId::DEFAULT).unwrap_or_default();
+        self.shards = Shard::restore(&self.broker, &saved, self.now)?;
+        (self.store, self.failure) = (Some(store), None);
+        self.step_store();
+        Ok(())
+    }
+
+    pub fn stop(&mut self, how: Stop, random: &mut Rng) {
+        if how == Stop::Shutdown {
+            for socket in 0..self.sockets.len() {
+                if let State::Attached { worker, link, .. } = self.sockets[socket].state {
+                    self.shards[worker].disconnect(link, Cause::ShuttingDown, self.now);
+                    self.finish_call(worker);
+                } else {
+                    self.sockets[socket].state = State::Closed;
+                }
+            }
+            self.settle();
+            if let Some(store) = self.store.take() {
+                self.failure = store.close(self.stamp()).err();
+            }
+        }
+        if how == Stop::PowerCut {
+            self.disk.cut_power(random)
+        } else {
+            self.disk.kill()
+        }
+        self.sockets.iter_mut().for_each(|socket| socket.state = State::Closed);
+        (self.store, self.shards) = (None, Vec::new());
+    }
+
+    /// Gives the store one step, and says whether it has more to do at once.
+    pub fn step_store(&mut self) -> bool {
+        let stamp = self.stamp();
+        let Some(store) = self.store.as_mut().filter(|_| !self.is_store_frozen) else { return false };
+        store.step(stamp).unwrap_or_else(|error| {
+            (self.store, self.failure) = (None, Some(error));
+            false
+        })
+    }
+
+    fn stamp(&self) -> Stamp {
+        Stamp { time: self.now, wall: self.wall }
+    }
+}

@@ -1,0 +1,40 @@
+//! The seeded simulation. `SEEDS=7..8` repeats one run, and a wider range searches further.
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use weirmq_sim::{Stop, simulate};
+use weirmq_store::Durability;
+
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("SEEDS") else { return usual };
+    let (first, end) = text.split_once("..").expect("write SEEDS like 0..1000");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn search(seeds: Range<u64>, durability: Durability, stops: &[Stop]) {
+    for seed in seeds {
+        let arrivals = catch_unwind(|| simulate(seed, durability, stops));
+        let arrivals = arrivals.unwrap_or_else(|_| panic!("repeat this with SEEDS={seed}..{}", seed + 1));
+        assert!(arrivals > 100, "seed {seed} tests too little: {arrivals} messages arrived");
+    }
+}
+
+#[test]
+fn the_promises_hold_through_kills_and_power_cuts() {
+    search(seeds(0..48), Durability::Fsync, &[Stop::Shutdown, Stop::Kill, Stop::PowerCut, Stop::PowerCut]);
+}
+
+#[test]
+fn without_syncs_they_hold_through_kills() {
+    search(seeds(100..108), Durability::Os, &[Stop::Kill]);
+}
+
+/// `os` is the same code with the sync before each acknowledgement removed.
+#[test]
+fn the_simulation_catches_a_removed_sync() {
+    let failures =
+        (0..5).filter_map(|seed| catch_unwind(|| simulate(seed, Durability::Os, &[Stop::PowerCut])).err());
+    let messages: Vec<_> = failures.map(|failure| *failure.downcast::<String>().unwrap()).collect();
+    assert!(messages.iter().any(|message| message.starts_with("acknowledged and lost")), "{messages:?}");
+}
