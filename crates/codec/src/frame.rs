@@ -14,7 +14,7 @@ impl<'a> Frame<'a> {
     /// The packet at the start of `stream`, or `None` until all of it has arrived.
     ///
     /// A packet over `limit` bytes is refused on its header alone.
-    #[inline]
+    #[inline(always)]
     pub fn split(stream: &'a [u8], limit: usize) -> Result<Option<Self>, DecodeError> {
         let Some((header, total)) = lengths(stream)? else { return Ok(None) };
         if total > limit {
@@ -40,7 +40,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Checks the reserved flags, and on MQTT 5.0 that the length is not padded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_header(&self, version: Version) -> Result<(), DecodeError> {
         let kind = self.packet_type();
         // MQTT 3.1 sets DUP on a repeated PUBREL, SUBSCRIBE or UNSUBSCRIBE.
@@ -57,8 +57,11 @@ impl<'a> Frame<'a> {
 }
 
 /// The lengths of the fixed header and of the whole packet.
-#[inline]
+#[inline(always)]
 fn lengths(stream: &[u8]) -> Result<Option<(usize, usize)>, DecodeError> {
+    if let [_, body @ ..0x80, ..] = *stream {
+        return Ok(Some((2, 2 + usize::from(body))));
+    }
     let Some(rest) = stream.get(1..) else { return Ok(None) };
     Ok(wire::peek_varint(rest)?.map(|(body, width)| (1 + width, 1 + width + body as usize)))
 }

@@ -44,7 +44,7 @@ impl<'a> Properties<'a> {
         if let Value::Text(text) = self.get(property)? { Some(text) } else { None }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decode(
         reader: &mut Reader<'a>,
         version: Version,
@@ -53,11 +53,13 @@ impl<'a> Properties<'a> {
         if version != Version::V5 {
             return Ok(Self::NONE);
         }
+        if let [0, rest @ ..] = reader.0 {
+            reader.0 = rest;
+            return Ok(Self::NONE);
+        }
         let length = reader.varint()?;
         let properties = Self(reader.take(length as usize)?);
-        if length > 0 {
-            properties.check(place)?;
-        }
+        properties.check(place)?;
         Ok(properties)
     }
 

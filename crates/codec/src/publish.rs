@@ -92,12 +92,18 @@ impl PublishHead<'_> {
         1 + wire::varint_len(body) + body
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let flags = u8::from(self.dup) << 3 | (self.qos as u8) << 1 | u8::from(self.retain);
-        out.push(PacketType::Publish.first_byte() | flags);
-        wire::put_varint(out, self.body_len());
-        wire::put_binary(out, self.topic);
+        let (first_byte, body) = (PacketType::Publish.first_byte() | flags, self.body_len());
+        if body < 0x80 {
+            out.extend_from_slice(&[first_byte, body as u8, 0, self.topic.len() as u8]);
+            out.extend_from_slice(self.topic);
+        } else {
+            out.push(first_byte);
+            wire::put_varint(out, body);
+            wire::put_binary(out, self.topic);
+        }
         if self.qos.is_acknowledged() {
             out.extend_from_slice(&self.packet_id.to_be_bytes());
         }
@@ -141,14 +147,14 @@ impl<'a> Ack<'a> {
     }
 
     /// Decodes a frame of one of the four types.
-    #[inline]
+    #[inline(always)]
     pub fn decode(frame: Frame<'a>, version: Version) -> Result<Self, DecodeError> {
         frame.check_header(version)?;
         let (kind, mut reader) = (frame.packet_type(), Reader(frame.body));
         Ok(Self { kind, packet_id: reader.packet_id()?, status: Status::decode(reader, version, kind)? })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, version: Version, out: &mut Vec<u8>) {
         let [high, low] = self.packet_id.to_be_bytes();
         if self.status.is_implied(version) {

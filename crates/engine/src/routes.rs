@@ -174,7 +174,7 @@ pub(crate) struct Matcher {
 
 impl Matcher {
     /// Brings the answer up to date, and says whether that took a search.
-    #[inline]
+    #[inline(always)]
     pub fn resolve(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId) -> bool {
         let question = Some((routes.generation, publisher));
         let is_new = self.asked != question || self.topic != topic;
@@ -185,6 +185,7 @@ impl Matcher {
         is_new
     }
 
+    #[inline(never)]
     fn search(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId) {
         self.serial += 1;
         self.topic.clear();

@@ -98,7 +98,7 @@ impl Scribe {
         self.requests.push(Request { ask, broker: Arc::clone(&self.broker), from });
     }
 
-    #[inline]
+    #[inline(never)]
     fn write(&mut self, entry: &Entry) {
         if self.entries.capacity() == 0 {
             self.entries = output::borrow_buffer();

@@ -162,7 +162,10 @@ impl Session {
             QoS::AtLeastOnce => Stage::AtLeastOnce,
             QoS::ExactlyOnce => Stage::ExactlyOnce,
         };
-        let logged = self.log_sending(draft, terms, Flight { packet_id: sending.packet_id, stage }, job, cx);
+        let logged = match terms.is_logged || self.is_lasting() || job.is_some_and(JobTag::is_logged) {
+            true => self.log_sending(draft, terms, Flight { packet_id: sending.packet_id, stage }, job, cx),
+            false => MessageId::NONE,
+        };
         let kept = job.map(|_| {
             Box::new(Kept {
                 delivery: Delivery { message: draft.owned().clone(), terms: terms.clone() },
@@ -174,7 +177,7 @@ impl Session {
     }
 
     /// Logs what a resend will need, and returns the id under which the session's copy is logged.
-    #[inline]
+    #[inline(never)]
     fn log_sending(
         &mut self,
         draft: &Draft,

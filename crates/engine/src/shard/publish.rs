@@ -134,8 +134,12 @@ impl Shard {
         if logs_id {
             self.cx.scribe.put(publisher, Key::Received(packet_id), &());
         }
-        let retainer = retain.then(|| Arc::clone(&self.queues[slot].client_id));
-        self.distribute(message, retainer);
+        if logs_copies || retain {
+            let retainer = retain.then(|| Arc::clone(&self.queues[slot].client_id));
+            self.distribute(message, retainer);
+        } else {
+            self.route(&Draft::new(message));
+        }
         if qos.is_acknowledged() {
             answer.awaits_log |= retain || self.matcher.is_lasting;
             if self.matcher.recipients.is_empty() && !self.matcher.hidden_by_no_local {
@@ -171,7 +175,7 @@ impl Shard {
     }
 
     /// Leaves the recipients of a topic in the matcher.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_recipients(&mut self, topic: &[u8], publisher: QueueId, routes: &Routes) {
         if self.matcher.resolve(routes, topic, publisher) {
             self.cx.spend(256 + self.matcher.recipients.len() * 16);
@@ -183,7 +187,6 @@ impl Shard {
     ///
     /// The caller still holds the routes, so each subscription gets a retained message either live
     /// or from its replay.
-    #[inline]
     pub(super) fn distribute(&mut self, mut message: MessageRef, retainer: Option<Arc<str>>) {
         let logs_copies = message.envelope.qos.is_acknowledged() && !self.matcher.copies.is_empty();
         if logs_copies || retainer.is_some() {
@@ -226,7 +229,7 @@ impl Shard {
         cx.scribe.submit();
     }
 
-    #[inline]
+    #[inline(always)]
     fn route(&mut self, draft: &Draft) {
         let Self { matcher, queues, cx, .. } = self;
         if matcher.hidden_by_no_local {
