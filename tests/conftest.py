@@ -41,6 +41,19 @@ def server(serve):
     return serve()
 
 
+@pytest.fixture
+def configured(serve, tmp_path):
+    """Starts a server with two workers from `c.toml`: this text, and a listener for each of `schemes`
+    with the `listener` text in it."""
+
+    def start(text="", listener="", schemes=SCHEMES, **more):
+        tables = [f'[[listeners]]\nurl = "{scheme}://127.0.0.1:0"\n{listener}\n' for scheme in schemes]
+        (tmp_path / "c.toml").write_text("\n".join([text, *tables]))
+        return serve("--config", "c.toml", "--workers", 2, **more)
+
+    return start
+
+
 @pytest.fixture(params=SCHEMES)
 def scheme(request):
     return request.param

@@ -1,5 +1,6 @@
 """The real binary on a real disk: kills, damage, and data from earlier versions."""
 
+import json
 import random
 import shutil
 import socket
@@ -140,14 +141,18 @@ def test_clients_cannot_take_the_descriptors_that_the_log_needs(serve):
     assert len(list((server.data / "log").iterdir())) > 5 and crowd
 
 
-@pytest.mark.parametrize("has_index", [True, False])
-def test_a_directory_in_format_1_opens_whole(serve, paho, tmp_path, has_index):
+@pytest.mark.parametrize("source", ["directory", "directory without its index", "backup"])
+def test_data_in_format_1_opens_whole(serve, paho, tmp_path, source):
     """`fixtures/README.md` says what it holds."""
     shutil.unpack_archive(ROOT / "tests/fixtures/format-1.tar.gz", tmp_path)
-    if not has_index:
+    if source == "backup":
+        shutil.rmtree(tmp_path / "weirmq-data")
+        assert weirmq("restore", "backup.tar", "--data-dir", "weirmq-data", cwd=tmp_path).returncode == 0
+    elif source != "directory":
         (tmp_path / "weirmq-data/index.redb").unlink()
     server = serve(*OPEN)
-    assert ("rebuilding the index" in server.err) != has_index
+    assert ("rebuilding the index" in server.err) or source != "directory without its index"
+    check_hosting_in_format_1(server, json.loads((tmp_path / "logins.json").read_text()))
     forever = {"SessionExpiryInterval": 0xFFFFFFFF}
 
     device = paho(server, "mqtt", "device", **forever)
@@ -166,3 +171,23 @@ def test_a_directory_in_format_1_opens_whole(serve, paho, tmp_path, has_index):
     assert midway.send(ack(PUBREL, 9)).expect(PUBCOMP) == b"\0\x09"
     watcher.publish("state/last", "last")
     assert watcher.texts(1) == ["last"]
+
+
+def check_hosting_in_format_1(server, logins):
+    api, (generated, chosen) = server.api, logins
+    brokers = [(one["name"], one["plan"], one["suspended"]) for one in api.get("/brokers")["items"]]
+    assert brokers == [
+        ("acme", "unlimited", False),
+        ("default", "unlimited", False),
+        ("idle", "sandbox", True),
+    ]
+    assert api.get("/brokers/acme/usage")["items"][-1]["messages_published"] == 1
+    assert Raw(server).attempt("tenant", **chosen) == 0x87
+    assert Raw(server).hello("tenant", lasting=True, **generated).message()[1] == b"private"
+    pinned = Raw(server).hello("pump", **chosen)
+    assert (pinned.post("own/pump"), pinned.post("other")) == (0x10, 0x87)
+    assert api.get("/brokers/acme/clients/pump")["window"] == 3
+    assert (Raw(server).attempt("noisy", **generated), Raw(server, source="127.0.0.77").attempt()) == (
+        0x8A,
+        0x8A,
+    )

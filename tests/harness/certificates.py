@@ -23,3 +23,13 @@ def make_pair(folder, name, kind="SEC1"):
     assert KEYS[kind][1] in key.read_text()
     cert.write_bytes(openssl(f"req -x509 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -key", key))
     return cert, key
+
+
+def make_signed_pair(folder, name, authority):
+    """A certificate for 127.0.0.1 signed by the pair `authority`, and its key."""
+    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
+    key.write_bytes(openssl(KEYS["SEC1"][0]))
+    extensions = "-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
+    words = f"req -x509 -subj /CN={name} {extensions} -key"
+    cert.write_bytes(openssl(words, key, "-CA", authority[0], "-CAkey", authority[1]))
+    return cert, key

@@ -25,14 +25,13 @@ def packet(first, *parts):
     return bytes([first]) + varint(len(body)) + body
 
 
-def connect(client_id="", *, lasting=False, username=None, keep_alive=0, will=None):
-    flags = (0 if lasting else 2) | (0x80 if username is not None else 0) | (0x0C if will else 0)
+def connect(client_id="", *, lasting=False, username=None, password=None, keep_alive=0, will=None):
+    login = [(flag, text) for flag, text in [(0x80, username), (0x40, password)] if text is not None]
+    flags = (0 if lasting else 2) | sum(flag for flag, _ in login) | (0x0C if will else 0)
     properties = b"\x05\x11\0\0\x0e\x10" if lasting else b"\0"
     head = field("MQTT") + bytes([5, flags]) + keep_alive.to_bytes(2, "big") + properties
-    tail = (b"\0" + field(will) + field("gone") if will else b"") + (
-        b"" if username is None else field(username)
-    )
-    return packet(0x10, head, field(client_id), tail)
+    last_words = b"\0" + field(will) + field("gone") if will else b""
+    return packet(0x10, head, field(client_id), last_words, *(field(text) for _, text in login))
 
 
 def publish(topic, payload, qos=0, packet_id=1, *, properties=b"", retain=False):
@@ -46,27 +45,31 @@ def ack(kind, packet_id):
     return packet(kind << 4 | (2 if kind == PUBREL else 0), packet_id.to_bytes(2, "big"))
 
 
-def open_socket(server, scheme, host="127.0.0.1"):
-    """A TCP or TLS socket to a listener."""
-    sock = socket.create_connection((host, server.ports[scheme]), PATIENCE)
+def open_socket(server, scheme, host="127.0.0.1", *, source=None, preamble=b"", pair=None):
+    """A TCP or TLS socket to a listener. `source` is a loopback address, `preamble` goes before all
+    else, and `pair` is a client certificate and its key."""
+    sock = socket.create_connection((host, server.ports[scheme]), PATIENCE, source and (source, 0))
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.sendall(preamble)
     if scheme in ("mqtts", "wss"):
         context = ssl.create_default_context(cafile=server.ca)
         context.verify_flags |= ssl.VERIFY_X509_STRICT
+        if pair:
+            context.load_cert_chain(*pair)
         sock = context.wrap_socket(sock, server_hostname=host)
     return sock
 
 
-def open_websocket(server, scheme, subprotocols=("mqtt",), path="/mqtt"):
-    sock = open_socket(server, scheme)
+def open_websocket(server, scheme, subprotocols=("mqtt",), path="/mqtt", **route):
+    sock = open_socket(server, scheme, **route)
     url = server.url(scheme) + path
     return websocket.create_connection(url, PATIENCE, socket=sock, subprotocols=list(subprotocols))
 
 
 class Raw:
-    def __init__(self, server, scheme="mqtt", host="127.0.0.1"):
-        self.ws = open_websocket(server, scheme) if scheme.startswith("ws") else None
-        self.sock = self.ws.sock if self.ws else open_socket(server, scheme, host)
+    def __init__(self, server, scheme="mqtt", host="127.0.0.1", **route):
+        self.ws = open_websocket(server, scheme, **route) if scheme.startswith("ws") else None
+        self.sock = self.ws.sock if self.ws else open_socket(server, scheme, host, **route)
         self._buffer = bytearray()
 
     def send(self, data):
@@ -99,6 +102,18 @@ class Raw:
         assert connack[1] == 0, connack
         self.session_present = bool(connack[0])
         return self
+
+    def attempt(self, *args, **more):
+        """The code of the CONNACK."""
+        return self.send(connect(*args, **more)).expect(CONNACK)[1]
+
+    def post(self, topic, payload=b"x", **more):
+        """Publishes at QoS 1, and returns the code of the PUBACK."""
+        return (self.send(publish(topic, payload, 1, **more)).expect(PUBACK) + b"\0")[2]
+
+    def farewell(self):
+        """The code of the server's DISCONNECT."""
+        return self.expect(DISCONNECT)[0]
 
     def subscribe(self, name, qos=0):
         assert self.send(packet(0x82, b"\0\1\0", field(name), bytes([qos]))).expect(SUBACK)[3] == qos

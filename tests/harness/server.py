@@ -7,6 +7,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from .api import Api
+
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ.get("TEST_WEIRMQ", str(ROOT / "target/debug/weirmq"))
 SCHEMES = ["mqtt", "mqtts", "ws", "wss"]
@@ -70,16 +72,27 @@ class Process:
 
 class Server(Process):
     def __init__(self, folder, args, wrapper=(), **more):
-        self.data = folder / "weirmq-data"
+        self.folder = folder
+        self.data = folder / (args[args.index("--data-dir") + 1] if "--data-dir" in args else "weirmq-data")
         self.ca = self.data / "tls/ca.pem"
         super().__init__(folder, [*wrapper, BINARY, "serve", *args], **more)
 
     def ready(self):
         self.wait_for("Ready.")
-        found = re.findall(r"(\w+)://\S+:(\d+)", self.out)
+        found = re.findall(r"(\w+)://\S+:(\d+)", self.out.split("\n\n")[0])
         self.ports = {scheme: int(port) for scheme, port in reversed(found)}
         self.port = self.ports.get("mqtt")
         return self
+
+    @property
+    def api(self):
+        return Api(self.ports["http"], (self.data / "admin-token").read_text().strip())
+
+    def command(self, *args, status=0, **more):
+        """Runs a command that has to find this server by itself, and returns what it printed."""
+        result = weirmq(*args, cwd=self.folder, **more)
+        assert result.returncode == status, result.stderr
+        return result.stdout + result.stderr
 
     def url(self, scheme="mqtt"):
         return f"{scheme}://127.0.0.1:{self.ports[scheme]}"

@@ -1,8 +1,18 @@
-//! Who may connect, and the HTTP interface.
+//! Which brokers there are, who may connect to them, and the HTTP interface.
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 
 mod admission;
+pub mod backup;
+mod error;
 pub mod http;
+mod moment;
+mod names;
+mod registry;
+mod secrets;
 
 pub use admission::Admission;
+pub use error::Error;
+pub use names::{DEFAULT_BROKER, SANDBOX_BROKER, check_name, parse_range};
+pub use registry::{Hosting, Issued, Registry};
+pub use secrets::random_secret;

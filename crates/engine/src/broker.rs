@@ -1,69 +1,21 @@
-//! What the workers share: the server as a whole, and each broker in it.
+//! What a broker's shards share, and the names of things in it.
 
 use std::hash::BuildHasher;
+use std::mem::{replace, take};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
+use weirmq_codec::topic::Filter;
 
-use crate::Plan;
-use crate::journal::{Journal, MessageId};
+use crate::depths::Depths;
 use crate::mail::Mailbox;
-use crate::retained::Retained;
+use crate::meter::Storage;
+use crate::retained::{Cursor, Retained, RetainedMessage, Step};
 use crate::routes::Routes;
-
-/// The most worker threads in one server.
-pub const MAX_WORKERS: usize = 128;
-
-/// What the engine needs from the server around it.
-pub struct Host {
-    pub journal: Journal,
-    workers: usize,
-    wake: Box<dyn Fn(usize, BrokerId) + Send + Sync>,
-    /// Ids of queues and messages come from one sequence.
-    last_id: AtomicU64,
-    recovered_id: AtomicU64,
-}
-
-impl Host {
-    /// `wake(worker, broker)` must lead that worker to call [`crate::Shard::run`] for the broker.
-    pub fn new(workers: usize, wake: impl Fn(usize, BrokerId) + Send + Sync + 'static) -> Arc<Self> {
-        assert!((1..=MAX_WORKERS).contains(&workers), "the configuration bounds the number of workers");
-        let (journal, last_id, recovered_id) = Default::default();
-        Arc::new(Self { journal, workers, wake: Box::new(wake), last_id, recovered_id })
-    }
-
-    pub fn workers(&self) -> usize {
-        self.workers
-    }
-
-    pub(crate) fn wake(&self, worker: usize, broker: BrokerId) {
-        (self.wake)(worker, broker);
-    }
-
-    pub(crate) fn new_queue_id(&self) -> QueueId {
-        QueueId(self.new_message_id(0).0)
-    }
-
-    /// Its low digits name the worker.
-    #[inline]
-    pub(crate) fn new_message_id(&self, worker: u8) -> MessageId {
-        let step = MAX_WORKERS as u64;
-        MessageId(self.last_id.fetch_add(step, Ordering::Relaxed) + step + u64::from(worker))
-    }
-
-    /// Makes all new ids higher than any in the log. It must come before the first shard.
-    pub fn resume_after(&self, highest_id: u64) {
-        self.recovered_id.store(highest_id, Ordering::Relaxed);
-        self.last_id.store(highest_id.next_multiple_of(MAX_WORKERS as u64), Ordering::Relaxed);
-    }
-
-    /// The highest id from before the server started.
-    pub(crate) fn recovered(&self) -> MessageId {
-        MessageId(self.recovered_id.load(Ordering::Relaxed))
-    }
-}
+use crate::seats::Seats;
+use crate::{Holdings, Host, Pass, Policy, Schedule, Traffic};
 
 /// Names a broker. It is never used again, unlike the broker's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -76,26 +28,52 @@ impl BrokerId {
 
 /// One isolated space of client ids, topics and retained messages.
 ///
-/// Code that holds both locks takes `routes` first.
+/// Code that holds several of `routes`, `retaining` and `retained` takes them in that order. Nothing
+/// else is locked while any other lock is held.
 pub struct Broker {
     id: BrokerId,
     pub(crate) host: Arc<Host>,
-    pub(crate) plan: Plan,
+    pub(crate) policy: RwLock<Policy>,
+    /// Goes up with each change that sessions must be reviewed for.
+    pub(crate) policy_version: AtomicU64,
     pub(crate) routes: RwLock<Routes>,
+    /// Held from counting the retained messages to adding one, on a plan that limits them.
+    pub(crate) retaining: Mutex<()>,
     pub(crate) retained: RwLock<Retained>,
+    pub(crate) seats: Mutex<Seats>,
+    pub(crate) depths: Mutex<Depths>,
+    /// For `messages_per_second`.
+    pub(crate) schedule: Mutex<Schedule>,
+    pub(crate) storage: Arc<Storage>,
+    pub(crate) subscription_bytes: AtomicU64,
+    /// Since the meter was last read.
+    pub(crate) traffic: Mutex<Traffic>,
+    /// What counts against `monthly_traffic`.
+    pub(crate) month_bytes: AtomicU64,
     /// One for each worker.
     pub(crate) mailboxes: Box<[Mailbox]>,
 }
 
 impl Broker {
-    pub fn new(host: &Arc<Host>, id: BrokerId, plan: Plan) -> Arc<Self> {
+    pub fn new(host: &Arc<Host>, id: BrokerId, policy: Policy) -> Arc<Self> {
+        let storage = Arc::default();
+        host.storage.write().insert(id, Arc::clone(&storage));
         Arc::new(Self {
             id,
             host: Arc::clone(host),
-            plan,
+            retained: RwLock::new(Retained::new(policy.plan.max_retained_age)),
+            policy: RwLock::new(policy),
+            policy_version: AtomicU64::new(1),
             routes: RwLock::default(),
-            retained: RwLock::default(),
-            mailboxes: (0..host.workers).map(|_| Mailbox::default()).collect(),
+            retaining: Mutex::default(),
+            seats: Mutex::default(),
+            depths: Mutex::default(),
+            schedule: Mutex::default(),
+            storage,
+            subscription_bytes: AtomicU64::new(0),
+            traffic: Mutex::default(),
+            month_bytes: AtomicU64::new(0),
+            mailboxes: (0..host.workers()).map(|_| Mailbox::default()).collect(),
         })
     }
 
@@ -103,14 +81,70 @@ impl Broker {
         self.id
     }
 
-    pub fn plan(&self) -> &Plan {
-        &self.plan
+    /// It applies to new connections at once. Each shard then reviews the sessions that it has.
+    pub fn change_policy(&self, change: impl FnOnce(&mut Policy)) {
+        let mut policy = self.policy.write();
+        let old_rate = policy.plan.messages_per_second;
+        change(&mut policy);
+        let (rate, age) = (policy.plan.messages_per_second, policy.plan.max_retained_age);
+        drop(policy);
+        if rate != old_rate {
+            *self.schedule.lock() = Schedule::default();
+        }
+        self.retained.write().set_max_age(age);
+        self.policy_version.fetch_add(1, Ordering::Release);
+        (0..self.host.workers()).for_each(|worker| self.host.wake(worker, self.id));
+    }
+
+    /// Adds a new credential, which no session needs reviewing for.
+    pub fn add_pass(&self, credential: CredentialId, pass: Pass) {
+        self.policy.write().set_pass(credential, pass);
+    }
+
+    /// The traffic since the last call, and the most connections that it had at once.
+    pub fn read_meter(&self) -> (Traffic, u64) {
+        let traffic = take(&mut *self.traffic.lock());
+        let Seats { peak, connections, .. } = &mut *self.seats.lock();
+        (traffic, replace(peak, *connections))
+    }
+
+    /// Says how much of the month's traffic has been used. The broker counts on from there.
+    pub fn set_month_bytes(&self, bytes: u64) {
+        self.month_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    pub fn holdings(&self) -> Holdings {
+        let (retained, storage) = (self.retained_count() as u64, self.storage.bytes());
+        let Seats { connections, sessions, .. } = *self.seats.lock();
+        Holdings { connections, sessions, retained, storage }
+    }
+
+    /// The retained messages that match, in the order of their topics, from `first` on.
+    pub fn retained<'a>(
+        &'a self,
+        filter: Filter<'a>,
+        first: &[u8],
+    ) -> impl Iterator<Item = RetainedMessage> + 'a {
+        let mut cursor = Cursor(first.into());
+        // It is locked for one step at a time, so a long search holds up no publisher.
+        std::iter::from_fn(move || {
+            loop {
+                match self.retained.read().step(filter, &mut cursor) {
+                    Step::Match(found) => {
+                        cursor.pass(found.message.view().topic);
+                        return Some(found.clone());
+                    }
+                    Step::Miss => {}
+                    Step::End => return None,
+                }
+            }
+        })
     }
 
     /// The worker that holds this client's session, and so must hold its connection.
     pub fn worker_of(&self, client_id: &str) -> usize {
         let hash = foldhash::quality::FixedState::with_seed(self.id.0).hash_one(client_id);
-        (hash % self.host.workers as u64) as usize
+        (hash % self.host.workers() as u64) as usize
     }
 
     /// Subscriptions now routed to; a shared group counts once.
@@ -120,6 +154,12 @@ impl Broker {
 
     pub fn retained_count(&self) -> usize {
         self.retained.read().len()
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        self.host.storage.write().remove(&self.id);
     }
 }
 

@@ -1,6 +1,8 @@
 //! Why a connection ends.
 
-use weirmq_codec::{DecodeError, PacketType, ReasonCode};
+use weirmq_codec::{DecodeError, PacketType, QoS, ReasonCode};
+
+use crate::{Bar, Quota};
 
 /// The text is what the client reads as the reason string, and the operator in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -27,8 +29,20 @@ pub enum Cause {
     AnswerTooLarge,
     #[error("the client keeps sending without reading the answers")]
     AnswersUnread,
-    #[error("the disk has no room for new lasting messages (max_disk, or the free space)")]
-    DiskFull,
+    #[error(transparent)]
+    Quota(#[from] Quota),
+    #[error("the plan allows QoS {} at most (max_qos)", *.0 as u8)]
+    QosNotSupported(QoS),
+    #[error("the plan does not allow retained messages (retain)")]
+    RetainNotSupported,
+    #[error("the broker is over its {0} publishes a second (messages_per_second)")]
+    RateExceeded(u64),
+    #[error(transparent)]
+    Barred(#[from] Bar),
+    #[error("an operator has ended this connection")]
+    Kicked,
+    #[error("the broker's plan has changed; connect again to get its limits")]
+    PlanChanged,
     #[error("nothing was received for 1.5 times the keep alive of {0} s")]
     KeepAliveTimeout(u16),
     #[error("another connection took over this client id")]
@@ -47,7 +61,12 @@ impl Cause {
             Self::AliasOutOfRange { .. } => ReasonCode::TOPIC_ALIAS_INVALID,
             Self::ReceiveMaximumExceeded(_) => ReasonCode::RECEIVE_MAXIMUM_EXCEEDED,
             Self::AnswerTooLarge => ReasonCode::IMPLEMENTATION_SPECIFIC,
-            Self::AnswersUnread | Self::DiskFull => ReasonCode::QUOTA_EXCEEDED,
+            Self::AnswersUnread | Self::Quota(_) => ReasonCode::QUOTA_EXCEEDED,
+            Self::QosNotSupported(_) => ReasonCode::QOS_NOT_SUPPORTED,
+            Self::RetainNotSupported => ReasonCode::RETAIN_NOT_SUPPORTED,
+            Self::RateExceeded(_) => ReasonCode::MESSAGE_RATE_TOO_HIGH,
+            Self::Barred(bar) => bar.disconnect_code(),
+            Self::Kicked | Self::PlanChanged => ReasonCode::ADMINISTRATIVE_ACTION,
             Self::KeepAliveTimeout(_) => ReasonCode::KEEP_ALIVE_TIMEOUT,
             Self::TakenOver => ReasonCode::SESSION_TAKEN_OVER,
             Self::ShuttingDown => ReasonCode::SERVER_SHUTTING_DOWN,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use weirmq_codec::PropertyList;
 
@@ -10,7 +11,7 @@ use crate::mail::Post;
 use crate::message::Delivery;
 use crate::time::Timers;
 use crate::{Broker, Cause, Ledger, LinkId, Output, Plan, Time, Token};
-use crate::{DropReason, QueueId};
+use crate::{DropReason, QueueId, Quota, Traffic};
 
 /// The work that one call into a shard may do: a unit for each packet, copy, or 64 bytes moved.
 /// It comes to about 50 microseconds, which is how finely brokers can take turns.
@@ -20,6 +21,10 @@ const BYTES_PER_FUEL: usize = 64;
 pub(crate) struct Context {
     pub broker: Arc<Broker>,
     pub plan: Plan,
+    /// See [`Plan::is_strict`].
+    pub is_strict: bool,
+    /// Goes up when a plan takes back something that CONNACK has announced.
+    pub announcement: u16,
     pub worker: u8,
     pub now: Time,
     pub fuel: isize,
@@ -29,6 +34,15 @@ pub(crate) struct Context {
     pub scribe: Scribe,
     /// What the heads of all queues hold.
     pub head_bytes: usize,
+    /// What the QoS 0 messages in all queues hold.
+    pub plain_bytes: usize,
+    /// All other memory that this shard has taken, less what it has freed. One shard may free a
+    /// retained message that another has stored.
+    pub other_bytes: i64,
+    /// Since the last report, apart from `delivered`, which the ledger counts.
+    pub traffic: Traffic,
+    /// The memory and the deliveries that have been reported.
+    pub reported: (i64, u64),
     pub events: VecDeque<Event>,
     /// Connections with output for the end of the round.
     pub dirty: VecDeque<LinkId>,
@@ -52,6 +66,27 @@ impl Context {
     #[inline]
     pub fn new_message_id(&self) -> MessageId {
         self.broker.host.new_message_id(self.worker)
+    }
+
+    pub fn check_traffic(&self) -> Result<(), Quota> {
+        let used = self.broker.month_bytes.load(Ordering::Relaxed) + self.traffic.bytes();
+        if used < self.plan.monthly_traffic { Ok(()) } else { Err(Quota::Traffic(self.plan.monthly_traffic)) }
+    }
+
+    /// Adds this shard's latest use to the broker's and the server's.
+    pub fn report_use(&mut self) {
+        let memory = (self.head_bytes + self.plain_bytes) as i64 + self.other_bytes;
+        let (old_memory, old_delivered) =
+            std::mem::replace(&mut self.reported, (memory, self.ledger.delivered));
+        if memory != old_memory {
+            self.broker.host.memory.add(memory - old_memory);
+        }
+        let traffic =
+            Traffic { delivered: self.ledger.delivered - old_delivered, ..std::mem::take(&mut self.traffic) };
+        if traffic != Traffic::default() {
+            self.broker.month_bytes.fetch_add(traffic.bytes(), Ordering::Relaxed);
+            *self.broker.traffic.lock() += traffic;
+        }
     }
 
     /// Accounts for a copy that will not be sent, in the ledger and in the log.

@@ -4,6 +4,8 @@ use weirmq_codec::{
     ConnAck, MAX_PACKET_BYTES, Packet, Properties, Property, PropertyList, ReasonCode, Status, Version,
 };
 
+use crate::Cause;
+
 /// What a client said in CONNECT about the packets that it can take.
 #[derive(Clone, Copy, Debug)]
 pub struct Dialect {
@@ -81,7 +83,20 @@ impl Refusal {
         Self { code, reason: reason.to_string() }
     }
 
+    pub(crate) fn denied(action: &str) -> Self {
+        Self::new(
+            ReasonCode::NOT_AUTHORIZED,
+            format_args!("the credential's access rules do not allow {action}"),
+        )
+    }
+
     pub(crate) fn reserved_topic() -> Self {
         Self::new(ReasonCode::NOT_AUTHORIZED, "topics that start with $ are reserved for the server")
+    }
+}
+
+impl From<Cause> for Refusal {
+    fn from(cause: Cause) -> Self {
+        Self::new(cause.reason_code().unwrap_or(ReasonCode::UNSPECIFIED_ERROR), cause)
     }
 }

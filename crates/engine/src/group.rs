@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
+use std::sync::Arc;
 use std::time::Duration;
 
 use weirmq_codec::QoS;
 
 use crate::DropReason;
+use crate::access::Access;
 use crate::broker::{Address, QueueId};
 use crate::context::Context;
 use crate::credit::{ByQoS, Credit};
@@ -46,7 +48,7 @@ pub(crate) struct Group {
 /// What a member tells its group.
 pub(crate) enum GroupLetter {
     /// Replaces all that the member has said before.
-    Offer(Seat),
+    Offer(Box<Seat>),
     /// Adds to its credit.
     Credit(QueueId, ByQoS<Credit>),
     /// It has disconnected or unsubscribed.
@@ -68,6 +70,7 @@ pub(crate) struct Seat {
     pub credit: ByQoS<Credit>,
     /// Credit for jobs from before this offer must not add up to more.
     pub limit: ByQoS<Credit>,
+    pub access: Option<Arc<Access>>,
 }
 
 pub(crate) struct Job {
@@ -81,6 +84,12 @@ pub(crate) struct JobTag {
     /// The group's copy in the log, or [`MessageId::NONE`].
     pub logged: MessageId,
     number: u64,
+}
+
+impl Seat {
+    fn may_take(&self, job: &Job) -> bool {
+        self.access.as_ref().is_none_or(|access| access.may_receive(job.message.view().topic))
+    }
 }
 
 impl JobTag {
@@ -117,6 +126,26 @@ impl Group {
         self.queue.len() + self.returned.len() as u64
     }
 
+    pub fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    pub fn connected_members(&self) -> usize {
+        self.seats.len()
+    }
+
+    /// Drops the jobs that no member holds, and says how many that is.
+    pub fn purge(&mut self, cx: &mut Context) -> u64 {
+        let returned = self.returned.len() as u64;
+        self.drop_returned(DropReason::Purged, cx, |_| true);
+        returned + self.queue.purge(cx)
+    }
+
+    /// Comes into line with a new plan.
+    pub fn review_queue(&mut self, cx: &mut Context) {
+        self.queue.review(cx);
+    }
+
     /// Takes on the jobs that it had when the server last stopped.
     pub fn restore(&mut self, saved: &SavedQueue, cx: &mut Context) {
         self.spill = Spill::ALWAYS;
@@ -138,7 +167,8 @@ impl Group {
         }
         if self.queue.is_empty() && self.returned.is_empty() && !self.ready[terms.qos].is_empty() {
             let job = self.new_job(Delivery { message: draft.owned().clone(), terms });
-            return self.assign(job, cx);
+            self.assign(job, cx);
+            return;
         }
         self.queue.push(draft, terms, &mut self.spill, cx);
         self.set_alarm(cx);
@@ -160,7 +190,7 @@ impl Group {
         match letter {
             GroupLetter::Offer(seat) => {
                 let member = seat.member.id;
-                self.seats.insert(member, seat);
+                self.seats.insert(member, *seat);
                 self.queue.set_appetite(APPETITE, cx);
                 self.review(member);
             }
@@ -186,11 +216,7 @@ impl Group {
             {
                 cx.ledger.count_dropped(DropReason::Offline, 1);
             }
-            GroupLetter::Return(job) => {
-                let expired = job.message.envelope.expires + SWEEP_DELAY;
-                cx.timers.ring_by(&mut self.alarm, Owner::Group(self.address.slot), expired);
-                self.returned.insert(job.tag.number, job);
-            }
+            GroupLetter::Return(job) => self.take_back(job, cx),
             GroupLetter::Continue => self.will_continue = false,
             GroupLetter::Dissolve { .. } => unreachable!("the shard removes a dissolved group"),
         }
@@ -219,8 +245,8 @@ impl Group {
             if job.message.envelope.expires < cx.now {
                 cx.spend(0);
                 job.drop_as(DropReason::Expired, cx);
-            } else {
-                self.assign(job, cx);
+            } else if !self.assign(job, cx) {
+                return;
             }
         }
         if !std::mem::replace(&mut self.will_continue, true) {
@@ -236,7 +262,7 @@ impl Group {
             return Some(first.remove());
         }
         let reliable = wanted(QoS::AtLeastOnce);
-        let plain = wanted(QoS::AtMostOnce).then(|| self.queue.pop_plain(!reliable)).flatten();
+        let plain = wanted(QoS::AtMostOnce).then(|| self.queue.pop_plain(!reliable, cx)).flatten();
         let delivery = plain.or_else(|| reliable.then(|| self.queue.pop_reliable(cx)).flatten())?;
         Some(self.new_job(delivery))
     }
@@ -247,12 +273,31 @@ impl Group {
         Job { tag, message: delivery.message }
     }
 
-    /// Gives a job to the next member in turn. The caller has seen that one is ready for it.
-    fn assign(&mut self, job: Job, cx: &mut Context) {
+    fn take_back(&mut self, job: Job, cx: &mut Context) {
+        let expired = job.message.envelope.expires + SWEEP_DELAY;
+        cx.timers.ring_by(&mut self.alarm, Owner::Group(self.address.slot), expired);
+        self.returned.insert(job.tag.number, job);
+    }
+
+    /// Gives a job to the next member in turn that may have it. Returns `false` if it has to wait
+    /// for one. A job that no connected member may have is dropped, or it would block all others.
+    fn assign(&mut self, job: Job, cx: &mut Context) -> bool {
         let qos = job.message.envelope.qos;
-        let next = self.ready[qos].range((Bound::Excluded(self.turn), Bound::Unbounded)).next();
-        self.turn = *next.or(self.ready[qos].first()).expect("a member is ready");
-        let seat = self.seats.get_mut(&self.turn).expect("a ready member has a seat");
+        let (ready, seats) = (&self.ready[qos], &self.seats);
+        let may_take = |member: &&QueueId| seats[*member].may_take(&job);
+        let next = ready.range((Bound::Excluded(self.turn), Bound::Unbounded)).find(may_take);
+        let Some(&next) = next.or_else(|| ready.range(..=self.turn).find(may_take)) else {
+            cx.spend(seats.len() * 64);
+            let must_wait = seats.values().any(|seat| seat.may_take(&job));
+            if must_wait {
+                self.take_back(job, cx)
+            } else {
+                job.drop_as(DropReason::NotAuthorized, cx)
+            }
+            return !must_wait;
+        };
+        self.turn = next;
+        let seat = self.seats.get_mut(&next).expect("a ready member has a seat");
         let (member, credit) = (seat.member, &mut seat.credit[seat.qos.min(qos)]);
         *credit = *credit - Credit::for_job(&job.message);
         if !credit.is_available() {
@@ -260,6 +305,7 @@ impl Group {
         }
         cx.spend(0);
         cx.post.send(member.worker, Letter::Job(member, job));
+        true
     }
 
     /// Brings `ready` up to date with a member's seat.

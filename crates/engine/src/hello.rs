@@ -11,7 +11,7 @@ use crate::{Dialect, Refusal};
 /// The most that is read from a client before it is admitted. It fits the largest will payload
 /// together with a long token as the password.
 pub const MAX_CONNECT_BYTES: usize = 128 << 10;
-const MAX_CLIENT_ID_BYTES: usize = 1024;
+pub const MAX_CLIENT_ID_BYTES: usize = 1024;
 
 pub struct Hello {
     pub dialect: Dialect,
@@ -22,6 +22,8 @@ pub struct Hello {
     pub password: Option<Vec<u8>>,
     /// For whoever admits the client to set.
     pub credential: CredentialId,
+    /// The bytes of its CONNECT.
+    pub(crate) size: usize,
     pub(crate) id_was_assigned: bool,
     pub(crate) bridge: bool,
     pub(crate) clean_start: bool,
@@ -65,17 +67,21 @@ impl Hello {
         let connect = Connect::decode(frame).map_err(undecodable)?;
         let dialect = Dialect::new(connect.version, connect.properties);
         check(&connect).map_err(|refusal| (dialect, refusal))?;
-        Ok(Some((Self::new(&connect, dialect), frame.bytes().len())))
+        Ok(Some((Self::new(&connect, dialect, frame.bytes().len()), frame.bytes().len())))
     }
 
     /// Gives a client that sent no id one of 23 characters. Whoever knows an id can take over its
     /// session, so `random` must be hard to guess.
     pub fn assign_client_id(&mut self, random: u128) {
-        self.client_id = format!("auto{:019x}", random >> 52);
-        self.id_was_assigned = true;
+        self.assign(format!("auto{:019x}", random >> 52));
     }
 
-    fn new(connect: &Connect, dialect: Dialect) -> Self {
+    /// Gives a client that sent no id this one.
+    pub fn assign(&mut self, client_id: String) {
+        (self.client_id, self.id_was_assigned) = (client_id, true);
+    }
+
+    fn new(connect: &Connect, dialect: Dialect, size: usize) -> Self {
         let number = |property| connect.properties.number(property);
         let lasts_for_ever = connect.version != Version::V5 && !connect.clean_start;
         Self {
@@ -84,6 +90,7 @@ impl Hello {
             username: connect.username.filter(|name| !name.is_empty()).map(String::from),
             password: connect.password.map(Vec::from),
             credential: CredentialId::ANONYMOUS,
+            size,
             id_was_assigned: false,
             bridge: connect.bridge,
             clean_start: connect.clean_start,

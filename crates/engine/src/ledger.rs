@@ -43,7 +43,7 @@ impl std::iter::Sum for Ledger {
 pub enum DropReason {
     /// Its Message Expiry Interval passed while it waited.
     Expired,
-    /// It was the oldest in a queue at `max_queued_messages`.
+    /// It was the oldest in a queue at `max_queued_messages`, or a will that a quota kept out.
     QueueFull,
     /// QoS 0, and too many bytes were already waiting for the subscriber.
     SlowConsumer,
@@ -53,21 +53,43 @@ pub enum DropReason {
     TooLarge,
     /// The subscriber published it and asked for No Local.
     NoLocal,
+    /// The access rules of the subscriber's credential deny its topic.
+    NotAuthorized,
     /// The subscriber acknowledged it with an error code.
     Refused,
+    /// An operator emptied the queue.
+    Purged,
     /// The session or shared group ended first.
     SessionEnded,
 }
 
 impl DropReason {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Expired,
         Self::QueueFull,
         Self::SlowConsumer,
         Self::Offline,
         Self::TooLarge,
         Self::NoLocal,
+        Self::NotAuthorized,
         Self::Refused,
+        Self::Purged,
         Self::SessionEnded,
     ];
+
+    /// What it is called outside the program.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Expired => "expired",
+            Self::QueueFull => "queue_full",
+            Self::SlowConsumer => "slow_consumer",
+            Self::Offline => "offline",
+            Self::TooLarge => "too_large",
+            Self::NoLocal => "no_local",
+            Self::NotAuthorized => "not_authorized",
+            Self::Refused => "refused",
+            Self::Purged => "purged",
+            Self::SessionEnded => "session_ended",
+        }
+    }
 }

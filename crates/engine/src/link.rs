@@ -12,7 +12,8 @@ use crate::context::{Context, Event};
 use crate::holds::Holds;
 use crate::journal::Waiter;
 use crate::message::{Draft, Terms};
-use crate::{Cause, Dialect, Hello, LinkId, Output, Refusal, Time};
+use crate::rate::Throttle;
+use crate::{Cause, Dialect, Hello, LinkId, Output, Pass, Refusal, Time};
 
 /// From this size a message's bytes are shared between outputs. Below it, copying is cheaper.
 pub(crate) const SHARE_FROM_BYTES: usize = 8 << 10;
@@ -31,8 +32,16 @@ pub(crate) struct Link {
     pub id: LinkId,
     pub dialect: Dialect,
     pub bridge: bool,
-    /// The client's Receive Maximum.
+    pub receive_maximum: u16,
+    /// The same, capped by `max_in_flight`.
     pub window: u16,
+    /// The [`Context::announcement`] that its CONNACK made.
+    pub announcement: u16,
+    /// It is counted among the broker's connections.
+    pub has_seat: bool,
+    pub throttle: Option<Box<Throttle>>,
+    /// What its buffers have been charged to the memory budget.
+    charged: u32,
     pub keep_alive: u16,
     pub last_heard: Time,
     pub intake: Intake,
@@ -87,7 +96,12 @@ impl Link {
             id,
             dialect: hello.dialect,
             bridge: hello.bridge,
+            receive_maximum: hello.receive_maximum,
             window: hello.receive_maximum,
+            announcement: cx.announcement,
+            has_seat: true,
+            throttle: None,
+            charged: 0,
             keep_alive: hello.keep_alive,
             last_heard: cx.now,
             intake: Intake::Open,
@@ -100,6 +114,23 @@ impl Link {
             aliases: None,
             holds: None,
         }
+    }
+
+    pub fn cap_window(&mut self, pass: &Pass, cx: &Context) {
+        self.window =
+            self.receive_maximum.min(cx.plan.max_in_flight).min(pass.max_in_flight.unwrap_or(u16::MAX));
+    }
+
+    /// When a publish that waits for its turn may go.
+    pub fn turn(&self) -> Time {
+        self.throttle.as_ref().and_then(|throttle| throttle.turn).unwrap_or(Time::NEVER)
+    }
+
+    /// Brings the memory budget up to date with its buffers.
+    #[inline]
+    pub fn charge(&mut self, cx: &mut Context) {
+        let bytes = (self.input.len() + self.output.len()) as u32;
+        cx.other_bytes += i64::from(bytes) - i64::from(std::mem::replace(&mut self.charged, bytes));
     }
 
     /// When silence ends this connection.
@@ -307,6 +338,7 @@ impl Link {
 
     /// Tells the client why, where it can be told, and hands the connection back.
     pub fn close(mut self, cause: Cause, cx: &mut Context) {
+        cx.other_bytes -= i64::from(self.charged);
         if let Some(holds) = &self.holds {
             self.output.buffer().extend_from_slice(&holds.answers);
         }

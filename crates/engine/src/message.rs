@@ -16,6 +16,8 @@ pub struct Envelope {
     pub retain: bool,
     /// The last moment at which its delivery may start.
     pub expires: Time,
+    /// Its QoS 1 and 2 copies have places booked in [`crate::depths::Depths`].
+    pub is_reserved: bool,
     /// [`MessageId::NONE`] unless it has been logged, for any recipient.
     pub id: MessageId,
 }
@@ -33,7 +35,7 @@ impl Envelope {
     /// Of a message that never expires and has not been logged.
     #[inline]
     pub(crate) fn new(qos: QoS, retain: bool) -> Self {
-        Self { qos, retain, expires: Time::NEVER, id: MessageId::NONE }
+        Self { qos, retain, expires: Time::NEVER, is_reserved: false, id: MessageId::NONE }
     }
 }
 

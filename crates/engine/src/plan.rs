@@ -1,23 +1,169 @@
 //! A broker's limits.
 
-/// The limits that a broker holds its clients to.
+use weirmq_codec::QoS;
+
+/// The limits that a broker holds its clients to. A number's highest value stands for no limit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
+    pub max_connections: u64,
+    pub max_connections_per_address: u64,
+    /// Connected or not.
+    pub max_sessions: u64,
+    /// For each client.
+    pub max_subscriptions: u64,
+    pub max_qos: QoS,
+    pub retain: bool,
+    pub wildcards: bool,
+    pub shared_subscriptions: bool,
     /// QoS 1 and 2 publishes that a client may have unacknowledged.
     pub receive_maximum: u16,
+    pub receive_maximum_exceeded: Excess,
+    /// Caps the window toward a client.
+    pub max_in_flight: u16,
     /// Topic aliases in each direction of a connection.
     pub topic_alias_maximum: u16,
     /// The largest packet accepted, in bytes.
     pub max_packet_size: u32,
-    /// QoS 1 and 2 messages waiting for one session or shared group. Past it the oldest is dropped.
+    /// In seconds.
+    pub max_session_expiry: u32,
+    /// QoS 1 and 2 messages waiting for one session or shared group.
     pub max_queued_messages: u64,
+    pub queue_full: QueueFull,
+    pub max_retained_messages: u64,
+    /// In seconds.
+    pub max_retained_age: u32,
+    /// Bytes in the log.
+    pub max_storage: u64,
+    /// Publishes, by all clients together.
+    pub messages_per_second: u64,
+    pub client_messages_per_second: u64,
+    /// MQTT bytes in both directions, in a calendar month.
+    pub monthly_traffic: u64,
 }
+
+/// What happens to a client that has more publishes unacknowledged than `receive_maximum`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Excess {
+    Slow,
+    Disconnect,
+}
+
+/// What happens to a message for a queue at `max_queued_messages`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum QueueFull {
+    DropOldest,
+    Reject,
+}
+
+const DAY: u32 = 24 * 60 * 60;
 
 impl Plan {
     pub const UNLIMITED: Self = Self {
+        max_connections: u64::MAX,
+        max_connections_per_address: u64::MAX,
+        max_sessions: u64::MAX,
+        max_subscriptions: u64::MAX,
+        max_qos: QoS::ExactlyOnce,
+        retain: true,
+        wildcards: true,
+        shared_subscriptions: true,
         receive_maximum: 1024,
+        receive_maximum_exceeded: Excess::Slow,
+        max_in_flight: u16::MAX,
         topic_alias_maximum: 64,
         max_packet_size: 16 << 20,
+        max_session_expiry: u32::MAX,
         max_queued_messages: 10_000_000,
+        queue_full: QueueFull::DropOldest,
+        max_retained_messages: u64::MAX,
+        max_retained_age: u32::MAX,
+        max_storage: u64::MAX,
+        messages_per_second: u64::MAX,
+        client_messages_per_second: u64::MAX,
+        monthly_traffic: u64::MAX,
     };
+
+    /// The free plan. It fits a large home: Zigbee2MQTT retains a device list of over 1 MB and
+    /// thousands of discovery topics at each start, and Home Assistant subscribes to each device.
+    pub const SERVERLESS: Self = Self {
+        max_connections: 100,
+        max_sessions: 200,
+        max_subscriptions: 1000,
+        receive_maximum: 128,
+        topic_alias_maximum: 16,
+        max_packet_size: 4 << 20,
+        max_session_expiry: 7 * DAY,
+        max_queued_messages: 10_000,
+        max_retained_messages: 10_000,
+        max_storage: 100 << 20,
+        messages_per_second: 1000,
+        client_messages_per_second: 500,
+        monthly_traffic: 10 << 30,
+        ..Self::UNLIMITED
+    };
+
+    /// For a broker that strangers share. Whatever they leave behind goes away by itself.
+    pub const SANDBOX: Self = Self {
+        max_connections: 5000,
+        max_connections_per_address: 20,
+        max_sessions: 20_000,
+        max_subscriptions: 50,
+        receive_maximum: 32,
+        max_in_flight: 32,
+        topic_alias_maximum: 8,
+        max_packet_size: 256 << 10,
+        max_session_expiry: 30 * 60,
+        max_queued_messages: 1000,
+        max_retained_messages: 50_000,
+        max_retained_age: 60 * 60,
+        max_storage: 512 << 20,
+        messages_per_second: 5000,
+        client_messages_per_second: 50,
+        ..Self::UNLIMITED
+    };
+
+    pub const BUILT_IN: [(&str, Self); 3] =
+        [("unlimited", Self::UNLIMITED), ("serverless", Self::SERVERLESS), ("sandbox", Self::SANDBOX)];
+
+    /// Whether it has any limit that a publish must be checked against, besides its size.
+    pub(crate) fn is_strict(&self) -> bool {
+        let amounts = [
+            self.max_retained_messages,
+            self.max_storage,
+            self.messages_per_second,
+            self.client_messages_per_second,
+            self.monthly_traffic,
+        ];
+        amounts != [u64::MAX; 5]
+            || self.max_qos < QoS::ExactlyOnce
+            || !self.retain
+            || self.receive_maximum_exceeded == Excess::Disconnect
+            || self.queue_full == QueueFull::Reject
+    }
+
+    /// Whether a client that keeps to the CONNACK of `old` could break this plan's limits.
+    pub(crate) fn announces_less_than(&self, old: &Self) -> bool {
+        let announced = |plan: &Self| {
+            [
+                plan.receive_maximum.into(),
+                plan.topic_alias_maximum.into(),
+                plan.max_packet_size,
+                plan.max_qos as u32,
+                plan.retain.into(),
+                plan.wildcards.into(),
+                plan.shared_subscriptions.into(),
+            ]
+        };
+        announced(self).into_iter().zip(announced(old)).any(|(new, old)| new < old)
+    }
+
+    /// The length past which a queue drops its oldest message.
+    pub(crate) fn drop_limit(&self) -> u64 {
+        match self.queue_full {
+            QueueFull::DropOldest => self.max_queued_messages,
+            QueueFull::Reject => u64::MAX,
+        }
+    }
 }

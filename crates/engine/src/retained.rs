@@ -10,22 +10,66 @@ use crate::Time;
 use crate::message::Message;
 
 /// Sorted by topic, so that a position is just a topic and stays valid through any change.
-#[derive(Default)]
 pub(crate) struct Retained {
-    entries: BTreeMap<Box<[u8]>, Entry>,
+    entries: BTreeMap<Box<[u8]>, RetainedMessage>,
+    /// Of those that expire, or reach `max_age`.
     expiries: BTreeSet<(Time, Box<[u8]>)>,
+    /// In seconds; `u32::MAX` is for ever.
+    max_age: u32,
     version: u64,
+    bytes: i64,
 }
 
-pub(crate) struct Entry {
+#[derive(Clone)]
+pub struct RetainedMessage {
     pub message: Message,
     /// The client id that published it, for No Local.
     pub publisher: Arc<str>,
+    pub stored_at: Time,
     /// The store's [`Retained::version`] once this was set.
-    pub version: u64,
+    pub(crate) version: u64,
+}
+
+/// About what one takes in memory besides its bytes.
+const ENTRY_BYTES: usize = 256;
+
+impl RetainedMessage {
+    fn last_moment(&self, max_age: u32) -> Time {
+        let aged = if max_age == u32::MAX { Time::NEVER } else { self.stored_at.plus_seconds(max_age) };
+        aged.min(self.message.envelope.expires)
+    }
+
+    fn weight(&self) -> i64 {
+        (ENTRY_BYTES + self.message.size() + self.message.view().topic.len()) as i64
+    }
 }
 
 impl Retained {
+    pub fn new(max_age: u32) -> Self {
+        Self { entries: BTreeMap::new(), expiries: BTreeSet::new(), max_age, version: 0, bytes: 0 }
+    }
+
+    /// It applies to those already stored too.
+    pub fn set_max_age(&mut self, max_age: u32) {
+        if std::mem::replace(&mut self.max_age, max_age) != max_age {
+            let all = self.entries.iter().map(|(topic, entry)| (entry.last_moment(max_age), topic.clone()));
+            self.expiries = all.filter(|(last, _)| *last != Time::NEVER).collect();
+        }
+    }
+
+    /// The memory that they hold, roughly.
+    pub fn bytes(&self) -> i64 {
+        self.bytes
+    }
+
+    pub fn get(&self, topic: &[u8]) -> Option<&RetainedMessage> {
+        self.entries.get(topic)
+    }
+
+    pub fn first_topic(&self) -> Option<Box<[u8]>> {
+        self.entries.keys().next().cloned()
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -35,31 +79,32 @@ impl Retained {
         self.version
     }
 
-    pub fn set(&mut self, message: Message, publisher: Arc<str>) {
-        let (topic, expires): (Box<[u8]>, _) = (message.view().topic.into(), message.envelope.expires);
+    pub fn set(&mut self, message: Message, publisher: Arc<str>, stored_at: Time) {
+        let topic: Box<[u8]> = message.view().topic.into();
         self.remove(&topic);
-        if expires != Time::NEVER {
-            self.expiries.insert((expires, topic.clone()));
-        }
         self.version += 1;
-        self.entries.insert(topic, Entry { message, publisher, version: self.version });
+        let entry = RetainedMessage { message, publisher, stored_at, version: self.version };
+        if entry.last_moment(self.max_age) != Time::NEVER {
+            self.expiries.insert((entry.last_moment(self.max_age), topic.clone()));
+        }
+        self.bytes += entry.weight();
+        self.entries.insert(topic, entry);
     }
 
     /// Says whether there was a message to remove.
     pub fn remove(&mut self, topic: &[u8]) -> bool {
         let Some((topic, old)) = self.entries.remove_entry(topic) else { return false };
-        self.expiries.remove(&(old.message.envelope.expires, topic));
+        self.expiries.remove(&(old.last_moment(self.max_age), topic));
+        self.bytes -= old.weight();
         true
     }
 
-    /// Removes one message that has expired, and returns its topic.
-    pub fn pop_expired(&mut self, now: Time) -> Option<Box<[u8]>> {
-        let (_, topic) = self.expiries.first().filter(|(expires, _)| *expires < now)?.clone();
-        self.remove(&topic);
-        Some(topic)
+    /// The topic of one message that has expired.
+    pub fn expired(&self, now: Time) -> Option<Box<[u8]>> {
+        self.expiries.first().filter(|(expires, _)| *expires < now).map(|(_, topic)| topic.clone())
     }
 
-    /// When [`Self::pop_expired`] will next find something.
+    /// When [`Self::expired`] will next find something.
     pub fn next_expired(&self) -> Time {
         self.expiries.first().map_or(Time::NEVER, |(expires, _)| Time(expires.0 + 1))
     }
@@ -79,7 +124,7 @@ impl Retained {
 }
 
 pub(crate) enum Step<'a> {
-    Match(&'a Entry),
+    Match(&'a RetainedMessage),
     Miss,
     End,
 }
@@ -141,12 +186,12 @@ mod tests {
     use crate::trie::tests::{FILTER, NAME, config, naive_match};
 
     fn store<'a>(names: impl IntoIterator<Item = &'a String>) -> Retained {
-        let mut retained = Retained::default();
+        let mut retained = Retained::new(u32::MAX);
         let envelope = Envelope::new(QoS::AtMostOnce, true);
         for name in names {
             let message =
                 MessageRef { envelope, topic: name.as_bytes(), properties: Properties::NONE, payload: b"x" };
-            retained.set(message.to_message(), "publisher".into());
+            retained.set(message.to_message(), "publisher".into(), Time(0));
         }
         retained
     }

@@ -68,7 +68,7 @@ pub(crate) struct GroupEntry {
     pub address: Address,
     handle: Handle,
     /// Sessions that subscribe, connected or not.
-    members: u32,
+    pub members: u32,
     pub lasting_members: u32,
     /// Once set, only the group itself clears it, when it has no backlog.
     pub is_logged: bool,
@@ -79,6 +79,10 @@ pub(crate) struct GroupEntry {
 impl Routes {
     pub fn len(&self) -> usize {
         self.trie.len()
+    }
+
+    pub fn group(&self, filter: &str) -> Option<&GroupEntry> {
+        self.groups.get(filter)
     }
 
     pub fn add(&mut self, pattern: &str, route: Route) -> Handle {

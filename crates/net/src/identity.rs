@@ -8,9 +8,10 @@ use parking_lot::RwLock;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
-use rustls::{InconsistentKeys, ServerConfig};
+use rustls::{InconsistentKeys, RootCertStore, ServerConfig};
 
 /// A certificate chain and its key. Replacing them affects later handshakes only.
 #[derive(Debug)]
@@ -29,6 +30,8 @@ pub enum IdentityError {
     Damaged(PathBuf, pem::Error),
     #[error("{0} holds no certificate. Give a PEM file with BEGIN CERTIFICATE in it")]
     NoCertificate(PathBuf),
+    #[error("{0} holds a certificate that cannot be read ({1}). Give the authority's X.509 certificate")]
+    NoAuthority(PathBuf, rustls::Error),
     #[error("{0} holds no private key. Give a PEM file with a PKCS#1, SEC1 or PKCS#8 key")]
     NoKey(PathBuf),
     #[error("{0} is protected by a passphrase. Remove it with `openssl pkey -in FILE -out plain.pem`")]
@@ -68,11 +71,27 @@ impl Identity {
         *self.0.write() = new.0.into_inner();
     }
 
-    /// TLS 1.2 and 1.3 with this identity.
-    pub fn server_config(self: &Arc<Self>) -> Arc<ServerConfig> {
+    /// TLS 1.2 and 1.3 with this identity. With `clients`, each must have a certificate from there.
+    pub fn server_config(self: &Arc<Self>, clients: Option<ClientAuthorities>) -> Arc<ServerConfig> {
         let builder = ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
         let builder = builder.expect("the default provider supports the default versions");
-        Arc::new(builder.with_no_client_auth().with_cert_resolver(Arc::clone(self) as _))
+        let verifier = clients.map_or_else(WebPkiClientVerifier::no_client_auth, |clients| clients.0);
+        Arc::new(builder.with_client_cert_verifier(verifier).with_cert_resolver(Arc::clone(self) as _))
+    }
+}
+
+/// Those whose signatures a listener accepts on client certificates.
+#[derive(Clone)]
+pub struct ClientAuthorities(Arc<dyn ClientCertVerifier>);
+
+impl ClientAuthorities {
+    pub fn load(path: &Path) -> Result<Self, IdentityError> {
+        let mut roots = RootCertStore::empty();
+        for certificate in read_certificates(path)? {
+            roots.add(certificate).map_err(|error| IdentityError::NoAuthority(path.into(), error))?;
+        }
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto()).build();
+        Ok(Self(verifier.expect("there is a root, and no revocation list")))
     }
 }
 
@@ -106,11 +125,15 @@ pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, IdentityError> {
     })
 }
 
-/// The text without the byte order marks and indentation that editors and pasting leave in it.
+/// PEM text without the byte order marks and indentation that editors and pasting leave in it.
+pub fn tidy_pem(text: &str) -> String {
+    text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}').trim(), "\n"]).collect()
+}
+
 fn read_pem(path: &Path) -> Result<String, IdentityError> {
     let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
         io::ErrorKind::InvalidData => IdentityError::NotText(path.into()),
         _ => IdentityError::Unreadable(path.into(), error),
     })?;
-    Ok(text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}').trim(), "\n"]).collect())
+    Ok(tidy_pem(&text))
 }

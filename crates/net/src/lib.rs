@@ -2,13 +2,21 @@
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 
+mod gate;
+mod guard;
 mod identity;
 mod listener;
 mod server;
 mod stream;
 mod worker;
 
-pub use identity::{Identity, IdentityError, crypto, read_certificates, read_key};
-pub use listener::{Listener, Transport, bind, raise_open_file_limit};
-pub use server::{Arrival, Gatekeeper, Server, Workers};
+pub use gate::{Applicant, Arrival, Gatekeeper, Verdict, Welcome};
+pub use guard::{AddressLimits, Guard, OpenSockets, Rates, SocketTicket};
+pub use identity::{
+    ClientAuthorities, Identity, IdentityError, crypto, read_certificates, read_key, tidy_pem,
+};
+pub use listener::{
+    Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
+};
+pub use server::{Order, Remote, Server, Workers};
 pub use stream::{Buffers, Ending, Received, Stream};

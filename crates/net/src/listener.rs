@@ -4,13 +4,15 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
+use ipnet::IpNet;
+use parking_lot::RwLock;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
 
 /// Connections that the kernel may hold for us while a fleet reconnects. It applies its own cap.
 const BACKLOG: i32 = 8192;
 
-/// Descriptors that clients may not take, so that the log and HTTP can always open theirs.
+/// Descriptors that no connection may take, so that the log and local commands can always open theirs.
 const SPARE_FILES: usize = 16;
 
 /// A way to carry MQTT. It displays as its URL scheme.
@@ -51,8 +53,16 @@ impl std::fmt::Display for Transport {
 /// A socket from [`bind`], and the layers that its clients speak.
 pub struct Listener {
     pub socket: TcpListener,
-    pub tls: Option<Arc<rustls::ServerConfig>>,
     pub websocket: bool,
+    pub options: Arc<RwLock<ListenerOptions>>,
+}
+
+/// What can change while a listener serves. It applies to later connections.
+#[derive(Clone, Default)]
+pub struct ListenerOptions {
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    /// A connection from one of these must begin with a PROXY protocol header, which is believed.
+    pub trusted_proxies: Vec<IpNet>,
 }
 
 /// Opens a non-blocking listening socket. With `dual_stack`, one on `[::]` takes IPv4 clients too.
@@ -68,11 +78,19 @@ pub fn bind(address: SocketAddr, dual_stack: bool) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// How many connections fit within the limit on open files, beside those that are open now.
+/// How many MQTT connections fit within the limit on open files, beside those that are open now.
 pub(crate) fn connection_limit() -> usize {
     let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count);
-    let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
-    limit.saturating_sub(open + SPARE_FILES)
+    file_limit().saturating_sub(open + SPARE_FILES + http_connection_limit())
+}
+
+/// The descriptors that are set aside for HTTP, so that neither kind of client can crowd out the other.
+pub fn http_connection_limit() -> usize {
+    (file_limit() / 32).clamp(4, 4096)
+}
+
+fn file_limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
 /// Raises the limit on open files, and so on connections, as far as this process may.

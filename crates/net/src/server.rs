@@ -1,30 +1,16 @@
 //! Starting and stopping the workers.
 
 use std::io;
-use std::net::SocketAddr;
+
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use mio::{Poll, Waker};
-use weirmq_engine::{Broker, Hello, Host, Refusal, Shard};
+use weirmq_engine::{Broker, Host, Shard, Time};
 use weirmq_store::Clock;
 
-use crate::Listener;
-
-use crate::worker::{Command, WAKER, Worker};
-
-/// Decides which broker a client joins. Every listener and transport goes through it.
-pub trait Gatekeeper: Send + Sync {
-    fn admit(&self, hello: &Hello, arrival: &Arrival) -> Result<Arc<Broker>, Refusal>;
-}
-
-/// Where a connection came from.
-#[derive(Clone, Copy, Debug)]
-pub struct Arrival {
-    /// Its place in the list given to [`Workers::start`].
-    pub listener: usize,
-    pub peer: SocketAddr,
-}
+use crate::worker::{Command, Shared, WAKER, Worker};
+use crate::{Gatekeeper, Guard, Listener};
 
 /// How to reach one worker from another thread.
 pub(crate) struct Door {
@@ -38,6 +24,24 @@ impl Door {
         if self.commands.send(command).is_ok() {
             self.waker.wake().expect("a worker's waker stays open");
         }
+    }
+}
+
+/// Work to do on a shard, in its broker's turn. It is called until it returns `true`.
+pub type Order = Box<dyn FnMut(&mut Shard, Time) -> bool + Send>;
+
+/// How other threads reach the shards.
+#[derive(Clone)]
+pub struct Remote(Arc<[Door]>);
+
+impl Remote {
+    pub fn workers(&self) -> usize {
+        self.0.len()
+    }
+
+    /// A worker that has stopped drops the order.
+    pub fn order(&self, worker: usize, broker: &Arc<Broker>, order: Order) {
+        self.0[worker].send(Command::Order(Arc::clone(broker), order));
     }
 }
 
@@ -66,21 +70,26 @@ impl Workers {
         &self.host
     }
 
+    pub fn remote(&self) -> Remote {
+        Remote(Arc::clone(&self.doors))
+    }
+
     /// `restored` holds each recovered broker's shards, in the order of the workers.
     pub fn start(
         self,
         mut listeners: Vec<Listener>,
         gatekeeper: Arc<dyn Gatekeeper>,
+        guard: Arc<Guard>,
         clock: Clock,
         restored: Vec<Vec<Shard>>,
     ) -> io::Result<Server> {
         let mut restored: Vec<_> = restored.into_iter().map(Vec::into_iter).collect();
+        let shared = Shared { doors: Arc::clone(&self.doors), gatekeeper, guard, clock };
         let mut threads = Vec::new();
         for (index, (poll, inbox)) in self.loops.into_iter().enumerate() {
             // The first worker accepts for all.
             let acceptor = crate::worker::Acceptor::new(std::mem::take(&mut listeners), poll.registry())?;
-            let (doors, gatekeeper) = (Arc::clone(&self.doors), Arc::clone(&gatekeeper));
-            let mut worker = Worker::new(index, poll, inbox, doors, acceptor, gatekeeper, clock);
+            let mut worker = Worker::new(index, poll, inbox, acceptor, shared.clone());
             restored.iter_mut().filter_map(Iterator::next).for_each(|shard| worker.resume_lane(shard));
             threads.push(thread::Builder::new().name(format!("worker-{index}")).spawn(move || worker.run())?);
         }

@@ -38,7 +38,7 @@ impl Client {
         Self {
             connack: Got::new(&Packet::PingResp, 0),
             version,
-            socket: world.borrow_mut().open(),
+            socket: world.borrow_mut().open(hello.host),
             world: Rc::clone(world),
             announced: if version == Version::V5 {
                 hello.properties.clone()
@@ -283,6 +283,27 @@ impl Client {
             self.packets().iter().map(|got| (got.kind, got.code(), got.session_present)).collect();
         assert_eq!(answers, Vec::from_iter(code.map(|code| (PacketType::ConnAck, code, false))));
         assert!(self.is_closed(), "still open");
+    }
+
+    /// Like [`Self::is_refused_with`], for a code that is `v5` there and `v3` before, and a reason that holds `words`.
+    #[track_caller]
+    pub fn is_refused_for(&self, v5: u8, v3: u8, words: &str) {
+        let connack = self.expect(PacketType::ConnAck);
+        match self.version {
+            Version::V5 => connack.fails_with(v5, words),
+            _ => assert_eq!(ReasonCode(connack.code()).return_code(), Some(v3)),
+        }
+        assert!(self.is_closed(), "still open");
+    }
+
+    /// A QoS 1 or 2 publish gets 0x97 with a reason that names `key`, or before MQTT 5 no answer and is closed.
+    #[track_caller]
+    pub fn is_over_quota(&self, message: Msg, key: &str) {
+        if self.version == Version::V5 {
+            return self.publish(message).expect("an answer").fails_with(0x97, key);
+        }
+        self.send_publish(&message, self.next_id());
+        assert!(self.is_closed() && self.packets().is_empty());
     }
 
     fn pull(&self) {

@@ -51,6 +51,15 @@ impl Got {
         self.codes[0]
     }
 
+    #[track_caller]
+    pub fn fails_with(&self, code: u8, words: &str) {
+        assert!(
+            self.codes.contains(&code)
+                && self.string(Property::ReasonString).is_some_and(|reason| reason.contains(words)),
+            "{self:?}"
+        );
+    }
+
     pub fn number(&self, property: Property) -> Option<u32> {
         self.properties.properties().number(property)
     }

@@ -2,12 +2,13 @@
 //!
 //! A scenario is an exchange of packets. After each step the workers run until they are idle.
 //! Every client checks the rules that hold for all packets, such as its Receive Maximum, and every
-//! scenario ends by checking that the ledger balances.
+//! scenario ends by checking that the ledger balances and that deleting the broker frees everything.
 
 mod client;
 mod disk;
 mod fleet;
 mod got;
+mod operator;
 mod packets;
 mod world;
 
@@ -51,6 +52,7 @@ pub fn run(versions: &[Version], plan: &Plan, scenario: impl Fn(&Sim)) {
             let sim = Sim::new(version, workers, plan.clone());
             scenario(&sim);
             assert!(sim.ledger().is_balanced(), "{:?}", sim.ledger());
+            sim.delete_broker();
         }
     }
 }

@@ -9,6 +9,7 @@ pub fn hello(client_id: &str) -> Hello {
 #[derive(Clone, Default)]
 pub struct Hello {
     pub(crate) version: Option<Version>,
+    pub(crate) host: u8,
     pub(crate) properties: PropertyList,
     client_id: String,
     clean_start: bool,
@@ -50,6 +51,15 @@ impl Hello {
 
     pub fn username(self, username: &str) -> Self {
         Self { username: Some(username.into()), ..self }
+    }
+
+    pub fn credential(self, id: u64) -> Self {
+        self.username(&id.to_string())
+    }
+
+    /// Connects from 10.0.0.`host`.
+    pub fn host(self, host: u8) -> Self {
+        Self { host, ..self }
     }
 
     pub fn bridge(self) -> Self {

@@ -3,6 +3,7 @@
 //! Only the oldest can go. Any other may hold the deletion of something in a segment before it,
 //! which would then come back to life. Order comes from ids, so moving a message changes nothing.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use weirmq_engine::QueueId;
@@ -21,6 +22,9 @@ const IDLE_AFTER: Duration = Duration::from_secs(1);
 impl Store {
     /// Cleans a little, and says whether there is more to do. `committed` is the size of the last commit.
     pub(crate) fn clean(&mut self, committed: usize) -> Result<bool, Error> {
+        if Arc::strong_count(&self.progress.pins) > 1 {
+            return Ok(false);
+        }
         let oldest = self.log.start().segment;
         let is_older = oldest < self.log.end().segment;
         let is_all_dead = is_older && self.state.live_bytes_in(oldest) == 0;

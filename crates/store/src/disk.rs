@@ -151,7 +151,7 @@ impl dyn Disk + '_ {
     }
 
     /// Makes or replaces a file, durably.
-    pub(crate) fn write_whole(&self, name: &str, bytes: &[u8]) -> Result<Box<dyn File>, Error> {
+    pub fn write_whole(&self, name: &str, bytes: &[u8]) -> Result<Box<dyn File>, Error> {
         let file = self.open(name, true).map_err(self.fail(name))?;
         file.write(0, bytes).and_then(|()| file.resize(bytes.len() as u64)).map_err(self.fail(name))?;
         let synced = file

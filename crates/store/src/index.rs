@@ -12,7 +12,7 @@ use crate::{Disk, Error, File, Position};
 
 const NAME: &str = "index.redb";
 /// An index with another layout is rebuilt, so this can change without a new data format.
-const LAYOUT: u32 = 1;
+const LAYOUT: u32 = 2;
 const CACHE_BYTES: usize = 8 << 20;
 /// An index this small is not worth compacting.
 const COMPACT_FROM_BYTES: u64 = 2 << 20;
@@ -165,7 +165,7 @@ pub(crate) fn corrupted(why: &str) -> redb::Error {
 }
 
 #[derive(Debug)]
-struct Backend(Arc<dyn File>);
+pub(crate) struct Backend(pub Arc<dyn File>);
 
 impl redb::StorageBackend for Backend {
     fn len(&self) -> Result<u64, BackendError> {

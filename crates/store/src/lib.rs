@@ -1,4 +1,4 @@
-//! The message log, its index and recovery.
+//! The message log, its index and recovery; the directory.
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 //!
@@ -8,6 +8,7 @@
 
 mod cleaner;
 mod clock;
+mod directory;
 mod disk;
 mod error;
 mod fetch;
@@ -15,19 +16,22 @@ mod index;
 mod log;
 mod recovery;
 mod repair;
+mod snapshot;
 mod space;
 mod state;
 mod store;
 mod thread;
 
 pub use clock::{Clock, Stamp};
+pub use directory::{Change, Directory};
 pub use disk::{Disk, File, Folder, Space};
 pub use error::{Damage, Error};
 pub use log::{Log, Position};
 pub use recovery::Recovered;
 pub use repair::{Loss, RepairReport, repair};
+pub use snapshot::Snapshot;
 pub use store::{Durability, MIN_DISK_BYTES, Options, Store};
-pub use thread::StoreThread;
+pub use thread::{StoreHandle, StoreThread};
 
 /// The version of the data directory's format that this program writes. It reads all up to it.
 pub const FORMAT_VERSION: u32 = 1;

@@ -91,6 +91,7 @@ impl Store {
         let mut store = Self { disk, host, durability, log: Box::new(log), state, budget, now, progress };
         let recovered = store.gather()?;
         store.begin()?;
+        store.state.resize_all();
         Ok((store, recovered))
     }
 

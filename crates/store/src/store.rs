@@ -54,6 +54,8 @@ pub(crate) struct Progress {
     requests: VecDeque<Request>,
     /// The next record to clean, while the oldest segment is being cleaned.
     pub cleaning: Option<Position>,
+    /// Each [`crate::Snapshot`] holds a clone, and nothing is cleaned meanwhile.
+    pub pins: Arc<()>,
     /// When the engine last logged anything.
     pub last_traffic: Time,
     last_checkpoint: Time,
@@ -70,6 +72,7 @@ impl Progress {
             batch: Batch::default(),
             requests: VecDeque::new(),
             cleaning: None,
+            pins: Arc::default(),
             last_traffic: now.time,
             last_checkpoint: now.time,
             last_record: now,
@@ -93,6 +96,12 @@ impl Store {
 
     pub fn set_max_disk(&mut self, max_disk: Option<u64>) {
         self.budget.max_disk = max_disk;
+    }
+
+    /// Tells the brokers what they have in the log. Those that are to hear of what was recovered must
+    /// exist by the first call, which the first step makes at the latest.
+    pub fn report_sizes(&mut self) {
+        self.host.report_storage(self.state.take_sizes());
     }
 
     /// Commits what has been submitted and does some other work. Says whether more is due at once.
@@ -184,6 +193,8 @@ impl Store {
             self.state.apply(&batch.entries, at)?;
             self.progress.last_traffic = self.now.time;
         }
+        self.report_sizes();
+        batch.settle_charges();
         batch.entries.clear();
         self.progress.requests.extend(batch.requests.drain(..));
         Ok(size)
@@ -195,7 +206,9 @@ impl Store {
             return Ok(());
         }
         let at = self.append(entries)?;
-        self.state.apply(entries, at)
+        self.state.apply(entries, at)?;
+        self.report_sizes();
+        Ok(())
     }
 
     fn append(&mut self, entries: &[u8]) -> Result<Position, Error> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use weirmq_engine::Host;
 
-use crate::{Clock, Error, Store};
+use crate::{Clock, Error, Snapshot, Store};
 
 /// How often an idle store looks for work of its own.
 const TICK: Duration = Duration::from_millis(500);
@@ -15,36 +15,57 @@ const TICK: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(100);
 
 pub struct StoreThread {
+    handle: StoreHandle,
+    thread: JoinHandle<Result<(), Error>>,
+}
+
+/// How other threads reach the store.
+#[derive(Clone)]
+pub struct StoreHandle {
     host: Arc<Host>,
     commands: mpsc::Sender<Command>,
-    thread: JoinHandle<Result<(), Error>>,
 }
 
 enum Command {
     SetMaxDisk(Option<u64>),
+    Snapshot(mpsc::SyncSender<Snapshot>),
     Stop,
 }
 
 impl StoreThread {
     /// `on_end` is called when the store ends, whether it was stopped or has failed.
-    pub fn spawn(store: Store, clock: Clock, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+    pub fn spawn(mut store: Store, clock: Clock, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+        store.report_sizes();
         let (host, (commands, inbox)) = (Arc::clone(&store.host), mpsc::channel());
         let thread = thread::Builder::new().name("store".into()).spawn(move || {
             let outcome = run(store, clock, &inbox);
             on_end();
             outcome
         })?;
-        Ok(Self { host, commands, thread })
+        Ok(Self { handle: StoreHandle { host, commands }, thread })
     }
 
-    pub fn set_max_disk(&self, max_disk: Option<u64>) {
-        self.send(Command::SetMaxDisk(max_disk));
+    pub fn handle(&self) -> &StoreHandle {
+        &self.handle
     }
 
     /// Makes all that has been submitted durable, or returns the error that ended the store earlier.
     pub fn stop(self) -> Result<(), Error> {
-        self.send(Command::Stop);
+        self.handle.send(Command::Stop);
         self.thread.join().expect("the store does not panic")
+    }
+}
+
+impl StoreHandle {
+    pub fn set_max_disk(&self, max_disk: Option<u64>) {
+        self.send(Command::SetMaxDisk(max_disk));
+    }
+
+    /// Waits for the store to end its present step. `None` if it has stopped.
+    pub fn snapshot(&self) -> Option<Snapshot> {
+        let (answer, snapshot) = mpsc::sync_channel(1);
+        self.send(Command::Snapshot(answer));
+        snapshot.recv().ok()
     }
 
     fn send(&self, command: Command) {
@@ -59,6 +80,7 @@ fn run(mut store: Store, clock: Clock, inbox: &mpsc::Receiver<Command>) -> Resul
         let has_more = store.step(clock.stamp())?;
         match inbox.recv_timeout(if store.is_stalled() { RETRY } else { Duration::ZERO }) {
             Ok(Command::SetMaxDisk(max_disk)) => store.set_max_disk(max_disk),
+            Ok(Command::Snapshot(answer)) => _ = answer.send(store.snapshot()?),
             Ok(Command::Stop) | Err(mpsc::RecvTimeoutError::Disconnected) => {
                 return store.close(clock.stamp());
             }

@@ -1,16 +1,19 @@
 //! The `weirmq` program: an MQTT server, and clients to try it with.
 
+mod admin;
 mod bench;
 mod client;
 mod config;
 mod endpoint;
+mod files;
 mod repair;
 mod serve;
 mod terminal;
+mod welcome;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 #[derive(Parser)]
 #[command(name = "weirmq", version, about)]
@@ -25,6 +28,10 @@ enum Command {
     Serve(config::Flags),
     /// Check a configuration file, and the certificates that it names
     Check(serve::CheckArgs),
+    #[command(flatten)]
+    Admin(admin::Command),
+    /// Fill an empty data directory from a backup
+    Restore(admin::RestoreArgs),
     /// Make a damaged data directory usable again, and report what is lost
     Repair(repair::RepairArgs),
     /// Publish messages to any MQTT broker
@@ -33,6 +40,8 @@ enum Command {
     Sub(client::SubArgs),
     /// Measure any MQTT broker, counting lost, repeated and reordered messages
     Bench(bench::BenchArgs),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// A mistake in the command line that only shows once it has been parsed.
@@ -55,8 +64,23 @@ fn main() -> ExitCode {
         Command::Pub(args) => client::publish(&args),
         Command::Sub(args) => client::subscribe(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Admin(command) => admin::run(command),
+        Command::Restore(args) => admin::restore(&args),
+        Command::Completions { shell } => completions(shell),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     terminal::note(format_args!("weirmq: {error:#}"));
     ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "weirmq", &mut script);
+    terminal::say(String::from_utf8(script)?);
+    Ok(())
+}
+
+#[test]
+fn no_flags_collide() {
+    Cli::command().debug_assert();
 }

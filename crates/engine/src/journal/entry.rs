@@ -67,8 +67,9 @@ pub struct Body<'a> {
     pub qos: QoS,
     pub retain: bool,
     pub expires: Option<Time>,
-    /// The client id that published it. Empty unless it is retained.
-    pub publisher: &'a str,
+    /// Only where it was logged as the retained message of its topic.
+    #[serde(borrow)]
+    pub origin: Option<Origin<'a>>,
     #[serde(with = "serde_bytes")]
     pub topic: &'a [u8],
     #[serde(with = "serde_bytes")]
@@ -77,13 +78,20 @@ pub struct Body<'a> {
     pub payload: &'a [u8],
 }
 
+/// Who set a retained message, and when.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin<'a> {
+    pub client_id: &'a str,
+    pub at: Time,
+}
+
 impl<'a> Body<'a> {
     #[inline]
-    pub(crate) fn new(message: &MessageRef<'a>, publisher: &'a str) -> Self {
+    pub(crate) fn new(message: &MessageRef<'a>, origin: Option<Origin<'a>>) -> Self {
         let MessageRef { envelope: Envelope { qos, retain, expires, .. }, topic, properties, payload } =
             *message;
         let expires = (expires != Time::NEVER).then_some(expires);
-        Self { qos, retain, expires, publisher, topic, properties: properties.as_bytes(), payload }
+        Self { qos, retain, expires, origin, topic, properties: properties.as_bytes(), payload }
     }
 
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Undecodable> {
@@ -91,8 +99,11 @@ impl<'a> Body<'a> {
     }
 
     pub fn view(&self, id: MessageId) -> MessageRef<'a> {
-        let envelope =
-            Envelope { qos: self.qos, retain: self.retain, expires: self.expires.unwrap_or(Time::NEVER), id };
+        let envelope = Envelope {
+            expires: self.expires.unwrap_or(Time::NEVER),
+            id,
+            ..Envelope::new(self.qos, self.retain)
+        };
         MessageRef {
             envelope,
             topic: self.topic,

@@ -12,16 +12,18 @@ mod request;
 mod saved;
 mod scribe;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-pub use self::entry::{Body, Entries, Entry, Flight, MessageId, StoredCopy, Undecodable, encode};
+pub use self::entry::{Body, Entries, Entry, Flight, MessageId, Origin, StoredCopy, Undecodable, encode};
 pub use self::facts::{HEADER_KEY, retained_key};
 pub use self::request::{Ask, Fetched, Reply, Request, Spans};
 pub use self::saved::{Fact, SavedBroker, SavedQueue};
 pub(crate) use self::scribe::{Mark, Scribe, Waiter};
+use crate::meter::Storage;
 use crate::{BrokerId, Host};
 
 /// Publishes that need the log are paused while this much waits to be written.
@@ -50,6 +52,8 @@ pub struct Batch {
     /// To be answered once the entries have been applied.
     pub requests: Vec<Request>,
     waiters: Vec<(u8, BrokerId)>,
+    /// What the entries add to brokers whose storage is limited.
+    charges: Vec<(Arc<Storage>, u64)>,
     end: u64,
     is_interrupted: bool,
 }
@@ -62,6 +66,13 @@ impl Batch {
 
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty() && self.requests.is_empty() && self.waiters.is_empty()
+    }
+
+    /// Call this once [`Host::report_storage`] has been told of what the entries have changed.
+    pub fn settle_charges(&mut self) {
+        self.charges
+            .drain(..)
+            .for_each(|(storage, bytes)| _ = storage.unreported.fetch_sub(bytes, Ordering::Release));
     }
 
     fn is_urgent(&self) -> bool {
@@ -123,11 +134,18 @@ impl Journal {
 /// A shard's side.
 impl Journal {
     /// Returns the position that covers these entries and all before them.
-    fn submit(&self, entries: &[u8], requests: &mut Vec<Request>, waiter: Option<(u8, BrokerId)>) -> u64 {
+    fn submit(
+        &self,
+        entries: &[u8],
+        requests: &mut Vec<Request>,
+        waiter: Option<(u8, BrokerId)>,
+        charge: Option<(Arc<Storage>, u64)>,
+    ) -> u64 {
         let mut open = self.open.lock();
         let before = (open.is_empty(), open.is_urgent());
         open.entries.extend_from_slice(entries);
         open.requests.append(requests);
+        open.charges.extend(charge);
         if waiter.is_some() && open.waiters.last() != waiter.as_ref() {
             open.waiters.extend(waiter);
         }
@@ -148,7 +166,7 @@ impl Journal {
         self.backlog() >= PAUSE_AT_BYTES
     }
 
-    pub(crate) fn is_overloaded(&self) -> bool {
+    pub fn is_overloaded(&self) -> bool {
         self.backlog() >= OVERLOAD_AT_BYTES
     }
 

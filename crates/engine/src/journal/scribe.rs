@@ -25,6 +25,8 @@ pub(crate) enum Waiter {
     Publishers,
     /// The end of a lasting session.
     Endings,
+    /// An operator's request.
+    Call(Box<dyn FnOnce() + Send>),
 }
 
 /// Entries written between two submissions reach the log together or not at all.
@@ -33,6 +35,8 @@ pub(crate) struct Scribe {
     worker: u8,
     entries: Vec<u8>,
     requests: Vec<Request>,
+    /// What `entries` have been charged to the broker's storage.
+    charged: u64,
     /// Of the next submission.
     mark: Mark,
     kept: Mark,
@@ -49,6 +53,7 @@ impl Scribe {
             worker,
             entries,
             requests,
+            charged: 0,
             mark: Mark(1),
             kept: Mark(0),
             unconfirmed,
@@ -106,6 +111,12 @@ impl Scribe {
         encode(entry, &mut self.entries);
     }
 
+    /// Counts bytes that are about to be logged as stored, until the store has counted them itself.
+    pub fn charge(&mut self, bytes: u64) {
+        self.broker.storage.unreported.fetch_add(bytes, Ordering::Relaxed);
+        self.charged += bytes;
+    }
+
     /// Whether the disk has room for a new message of this size.
     #[inline]
     pub fn has_room_for(&self, bytes: usize) -> bool {
@@ -136,7 +147,8 @@ impl Scribe {
             return;
         }
         let waiter = is_awaited.then_some((self.worker, self.broker.id()));
-        let position = self.broker.host.journal.submit(&self.entries, &mut self.requests, waiter);
+        let charge = (self.charged > 0).then(|| (Arc::clone(&self.broker.storage), take(&mut self.charged)));
+        let position = self.broker.host.journal.submit(&self.entries, &mut self.requests, waiter, charge);
         output::return_buffer(take(&mut self.entries));
         if is_awaited {
             self.unconfirmed.push_back((self.mark, position));
@@ -155,6 +167,10 @@ impl Scribe {
     #[inline]
     pub fn has_ready_waiter(&self) -> bool {
         self.waiters.front().is_some_and(|(mark, _)| self.is_kept(*mark))
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        !self.waiters.is_empty()
     }
 
     pub fn poll_waiter(&mut self) -> Option<Waiter> {

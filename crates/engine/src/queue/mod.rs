@@ -11,13 +11,16 @@ use crate::broker::Address;
 use crate::context::Context;
 use crate::journal::{Ask, Reply, Spans};
 use crate::message::{Delivery, Draft, Terms};
-use crate::{DropReason, Time};
+use crate::{DropReason, QueueFull, Time};
 
 /// The QoS 0 messages that may wait for one recipient, in bytes. Later ones are dropped.
 const PLAIN_BUDGET_BYTES: usize = 8 << 20;
+/// The same, once those of a shard come to the plan's `max_storage`, or the server is short of memory.
+const TIGHT_PLAIN_BUDGET_BYTES: usize = 64 << 10;
 /// The head of one queue. It is large enough that an ordinary burst never touches the disk.
 const HEAD_BUDGET_BYTES: usize = 2 << 20;
-/// Once the heads of a shard hold this much together, each is held to the smaller budget.
+/// Once the heads of a shard hold this much together, or a quarter of the plan's `max_storage`, each is
+/// held to the smaller budget. So is each while the server is short of memory.
 const SHARD_BUDGET_BYTES: usize = 32 << 20;
 const TIGHT_HEAD_BUDGET_BYTES: usize = 32 << 10;
 /// A sweep for expired messages reads the whole head, so it runs no more often than this.
@@ -39,6 +42,8 @@ pub(crate) struct Queue {
     sweep_at: Time,
     /// How many messages to have at hand: none while nobody is there to take them.
     appetite: usize,
+    /// The length that publishers have been told of.
+    depth: u64,
 }
 
 impl Queue {
@@ -54,6 +59,7 @@ impl Queue {
             end: 0,
             sweep_at: Time::NEVER,
             appetite,
+            depth: 0,
         }
     }
 
@@ -67,6 +73,11 @@ impl Queue {
 
     pub fn len(&self) -> u64 {
         self.reliable_len() + self.plain.len() as u64
+    }
+
+    /// Its size, given what the log holds for it.
+    pub fn bytes(&self, logged: u64) -> u64 {
+        logged.max(self.head_bytes as u64) + self.plain_bytes as u64
     }
 
     /// Whether it holds nothing and expects nothing.
@@ -112,35 +123,37 @@ impl Queue {
             self.push_head(self.tail_position(), Delivery { message: draft.owned().clone(), terms }, cx);
         }
         self.end += 1;
-        let fits = self.reliable_len() <= cx.plan.max_queued_messages;
+        let fits = self.reliable_len() <= cx.plan.drop_limit();
         self.tend(false, cx);
         fits
     }
 
     fn push_plain(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) -> bool {
         cx.spend(draft.view.size());
-        if self.plain_bytes >= PLAIN_BUDGET_BYTES {
+        if self.plain_bytes >= plain_budget(cx) {
             cx.ledger.count_dropped(DropReason::SlowConsumer, 1);
             return false;
         }
         let delivery = Delivery { message: draft.owned().clone(), terms };
         self.plain_bytes += delivery.weight();
+        cx.plain_bytes += delivery.weight();
         self.plain.push_back((self.end, delivery));
         true
     }
 
     /// The next QoS 0 message, if nothing is ahead of it or if it may `pass` what is.
-    pub fn pop_plain(&mut self, pass: bool) -> Option<Delivery> {
+    pub fn pop_plain(&mut self, pass: bool, cx: &mut Context) -> Option<Delivery> {
         let front = self.front();
         let (_, delivery) = self.plain.pop_front_if(|(position, _)| pass || *position <= front)?;
         self.plain_bytes -= delivery.weight();
+        cx.plain_bytes -= delivery.weight();
         Some(delivery)
     }
 
     /// The next QoS 1 or 2 message, unless it has yet to come back from the log.
     pub fn pop_reliable(&mut self, cx: &mut Context) -> Option<Delivery> {
         let delivery = self.pop_head(cx);
-        if self.tail.is_some() {
+        if self.tail.is_some() || self.depth > 0 {
             self.tend(false, cx);
         }
         delivery
@@ -150,9 +163,31 @@ impl Queue {
     pub fn set_appetite(&mut self, appetite: usize, cx: &mut Context) {
         self.appetite = appetite;
         if appetite == 0 {
-            cx.ledger.count_dropped(DropReason::Offline, self.plain.len() as u64);
-            (self.plain, self.plain_bytes) = (VecDeque::new(), 0);
+            self.drop_plain(DropReason::Offline, cx);
         }
+        self.tend(false, cx);
+    }
+
+    /// Drops all that waits, and says how many that is. The store deletes the tail a part at a time.
+    pub fn purge(&mut self, cx: &mut Context) -> u64 {
+        let count = self.len() - self.tail.as_ref().map_or(0, |tail| tail.doomed);
+        self.drop_plain(DropReason::Purged, cx);
+        while let Some(delivery) = self.pop_head(cx) {
+            cx.drop_copy(self.owner.id, &delivery, DropReason::Purged);
+        }
+        if let Some(tail) = &mut self.tail {
+            tail.doomed = tail.len;
+        }
+        self.tend(false, cx);
+        count
+    }
+
+    pub fn is_purging(&self) -> bool {
+        self.tail.as_ref().is_some_and(|tail| tail.doomed > 0)
+    }
+
+    /// Comes into line with a new plan.
+    pub fn review(&mut self, cx: &mut Context) {
         self.tend(false, cx);
     }
 
@@ -177,9 +212,11 @@ impl Queue {
         }
         let weigh =
             |lane: &VecDeque<(u64, Delivery)>| lane.iter().map(|(_, delivery)| delivery.weight()).sum();
-        cx.head_bytes -= self.head_bytes;
+        (cx.head_bytes, cx.plain_bytes) =
+            (cx.head_bytes - self.head_bytes, cx.plain_bytes - self.plain_bytes);
         (self.head_bytes, self.plain_bytes) = (weigh(&self.head), weigh(&self.plain));
-        cx.head_bytes += self.head_bytes;
+        (cx.head_bytes, cx.plain_bytes) =
+            (cx.head_bytes + self.head_bytes, cx.plain_bytes + self.plain_bytes);
         self.sweep_at = Time::NEVER;
         self.note_expiry(
             soonest.min(self.tail.as_ref().map_or(Time::NEVER, |tail| tail.next_expiry)),
@@ -190,17 +227,27 @@ impl Queue {
 
     /// Takes the answer to the tail's request.
     pub fn handle_reply(&mut self, reply: Reply, cx: &mut Context) {
-        let (Reply::Tail { fetched, expired, discarded, next_expiry }, Some(tail)) = (reply, &mut self.tail)
+        let (Reply::Tail { mut fetched, expired, discarded, next_expiry }, Some(tail)) =
+            (reply, &mut self.tail)
         else {
             unreachable!("a tail stays until its request is answered");
         };
         cx.ledger.count_dropped(DropReason::Expired, expired);
-        cx.ledger.count_dropped(DropReason::QueueFull, discarded);
+        // Only a request from before a purge can sweep or fetch what is doomed, and it knew of nothing newer.
+        tail.doomed = tail.doomed.saturating_sub(expired);
+        let purged = discarded.min(tail.doomed);
+        tail.doomed -= purged;
+        cx.ledger.count_dropped(DropReason::Purged, purged);
+        cx.ledger.count_dropped(DropReason::QueueFull, discarded - purged);
         tail.is_requested = false;
         tail.len -= expired + discarded + fetched.len() as u64;
         fetched
             .iter()
             .for_each(|found| tail.spans.pass(found.message.envelope.id, cx.broker.host.recovered()));
+        for found in fetched.drain(..fetched.len().min(tail.doomed as usize)) {
+            tail.doomed -= 1;
+            cx.drop_copy(self.owner.id, &found.into_delivery(), DropReason::Purged);
+        }
         if let Some(next_expiry) = next_expiry {
             tail.next_expiry = next_expiry.min(tail.newest_expiry);
         }
@@ -215,14 +262,17 @@ impl Queue {
     }
 
     /// Gives back the memory of a queue that has ended, and says how many copies it held.
-    pub fn close(self, cx: &mut Context) -> u64 {
+    pub fn close(mut self, cx: &mut Context) -> u64 {
         cx.head_bytes -= self.head_bytes;
+        cx.plain_bytes -= self.plain_bytes;
+        self.set_depth(0, cx);
         self.len()
     }
 
     /// Enforces the limit on length, and asks the store for whatever the tail needs.
     fn tend(&mut self, may_sweep: bool, cx: &mut Context) {
-        let limit = cx.plan.max_queued_messages;
+        let limit = cx.plan.drop_limit();
+        self.set_depth(if cx.plan.queue_full == QueueFull::Reject { self.reliable_len() } else { 0 }, cx);
         while self.reliable_len() > limit
             && let Some(oldest) = self.pop_head(cx)
         {
@@ -238,15 +288,27 @@ impl Queue {
         self.tail.take_if(|tail| tail.len == 0);
         let Some(tail) = &mut self.tail else { return };
         let bytes = head_budget(cx) / 4;
-        let is_hungry = self.head.len() < self.appetite && self.head_bytes < bytes;
-        let sweep = (may_sweep && tail.next_expiry < cx.now).then_some(cx.now);
-        let discard = tail.len.saturating_sub(limit);
+        let is_hungry = tail.doomed == 0 && self.head.len() < self.appetite && self.head_bytes < bytes;
+        let sweep = (may_sweep && tail.doomed == 0 && tail.next_expiry < cx.now).then_some(cx.now);
+        let discard = tail.len.saturating_sub(limit).max(tail.doomed);
         if is_hungry || sweep.is_some() || discard > 0 {
             (tail.is_requested, tail.newest_expiry) = (true, Time::NEVER);
             let count = if is_hungry { self.appetite } else { 0 };
             cx.scribe
                 .request(self.owner, Ask::Tail { spans: tail.spans.clone(), sweep, discard, count, bytes });
         }
+    }
+
+    fn set_depth(&mut self, depth: u64, cx: &Context) {
+        if std::mem::replace(&mut self.depth, depth) != depth {
+            cx.broker.depths.lock().set_waiting(self.owner.id, depth);
+        }
+    }
+
+    fn drop_plain(&mut self, reason: DropReason, cx: &mut Context) {
+        cx.ledger.count_dropped(reason, self.plain.len() as u64);
+        cx.plain_bytes -= self.plain_bytes;
+        (self.plain, self.plain_bytes) = (VecDeque::new(), 0);
     }
 
     /// Only a lasting session is ever away, and all of its copies are logged.
@@ -287,5 +349,11 @@ impl Queue {
 
 /// What one queue may hold in memory, as things stand.
 pub(crate) fn head_budget(cx: &Context) -> usize {
-    if cx.head_bytes < SHARD_BUDGET_BYTES { HEAD_BUDGET_BYTES } else { TIGHT_HEAD_BUDGET_BYTES }
+    let is_tight = cx.head_bytes as u64 >= (SHARD_BUDGET_BYTES as u64).min(cx.plan.max_storage / 4);
+    if is_tight || cx.broker.host.memory.is_tight() { TIGHT_HEAD_BUDGET_BYTES } else { HEAD_BUDGET_BYTES }
+}
+
+fn plain_budget(cx: &Context) -> usize {
+    let is_tight = cx.plain_bytes as u64 >= cx.plan.max_storage || cx.broker.host.memory.is_tight();
+    if is_tight { TIGHT_PLAIN_BUDGET_BYTES } else { PLAIN_BUDGET_BYTES }
 }

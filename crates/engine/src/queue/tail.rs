@@ -21,6 +21,8 @@ pub(super) struct Tail {
     /// The same, of those added since the last request.
     pub newest_expiry: Time,
     pub is_requested: bool,
+    /// This many of the oldest have been purged, and have yet to be deleted.
+    pub doomed: u64,
 }
 
 impl Default for Tail {
@@ -31,6 +33,7 @@ impl Default for Tail {
             next_expiry: Time::NEVER,
             newest_expiry: Time::NEVER,
             is_requested: false,
+            doomed: 0,
         }
     }
 }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::mem::take;
+use std::sync::Arc;
 use std::time::Duration;
 
 use weirmq_codec::QoS;
 
 use super::Session;
+use crate::access::Access;
 use crate::broker::{Address, QueueId};
 use crate::context::Context;
 use crate::credit::{ByQoS, Credit};
@@ -55,7 +57,7 @@ impl Session {
         let membership = memberships.groups.entry(group.id).or_insert(fresh);
         membership.grant = grant;
         if let Some(link) = &self.link {
-            membership.offer(self.address, link.window, memberships.withheld, cx);
+            membership.offer(self.address, link.window, memberships.withheld, self.access.clone(), cx);
         }
     }
 
@@ -114,7 +116,7 @@ impl Session {
     pub(super) fn offer_to_groups(&mut self, cx: &mut Context) {
         let (Some(memberships), Some(link)) = (&mut self.memberships, &self.link) else { return };
         for membership in memberships.groups.values_mut() {
-            membership.offer(self.address, link.window, memberships.withheld, cx);
+            membership.offer(self.address, link.window, memberships.withheld, self.access.clone(), cx);
         }
     }
 
@@ -208,15 +210,22 @@ fn give_back(jobs: Vec<Job>, cx: &mut Context) {
 }
 
 impl Membership {
-    fn offer(&mut self, member: Address, window: u16, withheld: ByQoS<bool>, cx: &mut Context) {
+    fn offer(
+        &mut self,
+        member: Address,
+        window: u16,
+        withheld: ByQoS<bool>,
+        access: Option<Arc<Access>>,
+        cx: &mut Context,
+    ) {
         let limit = Credit::limit(window);
         let credit = ByQoS([0, 1].map(|kind| match withheld.0[kind] {
             true => Credit::default(),
             false => limit.0[kind] - self.held.0[kind],
         }));
         self.owed = ByQoS::default();
-        let seat = Seat { member, qos: self.grant.options.qos, credit, limit };
-        cx.post.send_to_group(self.group, GroupLetter::Offer(seat));
+        let seat = Seat { member, qos: self.grant.options.qos, credit, limit, access };
+        cx.post.send_to_group(self.group, GroupLetter::Offer(Box::new(seat)));
     }
 
     /// Stops counting a job as held. One from an earlier membership was never counted.

@@ -5,8 +5,10 @@ mod keeping;
 mod outbound;
 mod replay;
 mod resend;
+mod terms;
 mod waiting;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,11 +19,12 @@ use self::jobs::Memberships;
 use self::replay::ReplayKey;
 use self::waiting::Waiting;
 use crate::CredentialId;
+use crate::access::Access;
 use crate::broker::Address;
 use crate::context::Context;
 use crate::hello::Will;
 use crate::link::Link;
-use crate::queue::Spill;
+use crate::queue::{Queue, Spill};
 use crate::routes::Grant;
 use crate::routes::Keeping;
 use crate::time::{Alarm, Owner};
@@ -39,6 +42,12 @@ pub(crate) struct Session {
     pub address: Address,
     pub client_id: Arc<str>,
     pub credential: CredentialId,
+    /// Its credential's rules, if it has any. They stay when the credential goes.
+    pub access: Option<Arc<Access>>,
+    /// Where it last connected from, if that was since the server started.
+    pub peer: Option<SocketAddr>,
+    /// It is counted among the broker's sessions.
+    pub has_seat: bool,
     /// Seconds that it outlives its connection; `u32::MAX` is for ever.
     pub expiry: u32,
     pub link: Option<Link>,
@@ -94,6 +103,9 @@ impl Session {
             subscriptions: IndexMap::default(),
             received: Received::default(),
             credential: CredentialId::ANONYMOUS,
+            access: None,
+            peer: None,
+            has_seat: true,
             keeping: Keeping::Memory,
             spill: Spill::Off,
             is_in_log: false,
@@ -120,6 +132,29 @@ impl Session {
     /// Copies that it holds, in flight or waiting.
     pub fn pending(&self) -> u64 {
         self.window.len() as u64 + self.waiting.as_ref().map_or(0, |waiting| waiting.len())
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.window.len()
+    }
+
+    pub fn queue(&self) -> Option<&Queue> {
+        self.waiting.as_ref().map(|waiting| &waiting.queue)
+    }
+
+    /// Drops what it has queued, and the QoS 1 messages that it is due to resend. Says how many.
+    pub fn purge(&mut self, cx: &mut Context) -> u64 {
+        let mut count = self.waiting.as_mut().map_or(0, |waiting| waiting.queue.purge(cx));
+        for (packet_id, stage) in self.window.in_order() {
+            if stage == Stage::AtLeastOnce
+                && self.window.get(packet_id).is_some_and(|entry| entry.needs_resend)
+            {
+                self.finish(packet_id, stage, Some(DropReason::Purged), cx);
+                count += 1;
+            }
+        }
+        self.pump_later(cx);
+        count
     }
 
     fn waiting(&mut self) -> &mut Waiting {
@@ -200,6 +235,10 @@ impl Session {
     /// Sets the alarm for the soonest of the session's deadlines.
     pub fn set_alarm(&mut self, cx: &mut Context) {
         let own = match &self.link {
+            // A publish whose turn has come may still wait for something else, which then resumes it.
+            Some(link) if link.turn() > cx.now => {
+                link.silent_at().min(link.turn()).min(cx.now + TIDY_INTERVAL)
+            }
             Some(link) => link.silent_at().min(cx.now + TIDY_INTERVAL),
             None => self.ends_at().min(self.will_at()),
         };

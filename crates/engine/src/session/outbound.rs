@@ -32,6 +32,9 @@ impl Session {
             cx.spend(0);
             return cx.ledger.count_dropped(DropReason::Offline, 1);
         }
+        if !self.may_receive(draft.view.topic) {
+            return self.drop_unsent(draft, &terms, DropReason::NotAuthorized, cx);
+        }
         let mut spill = self.spill;
         let waiting = self.waiting();
         if !waiting.queue.push(draft, terms, &mut spill, cx) {
@@ -41,6 +44,13 @@ impl Session {
         self.spill = spill;
         self.ring_by(sweep_at, cx);
         self.send_waiting(cx);
+    }
+
+    #[cold]
+    fn drop_unsent(&self, draft: &Draft, terms: &Terms, reason: DropReason, cx: &mut Context) {
+        cx.spend(0);
+        cx.scribe.done(self.address.id, terms.logged_id(&draft.view.envelope));
+        cx.ledger.count_dropped(reason, 1);
     }
 
     #[inline]
@@ -77,7 +87,16 @@ impl Session {
 
     pub fn handle_written(&mut self, count: usize, cx: &mut Context) {
         let was_congested = self.link().is_congested();
-        self.link().handle_written(count);
+        let open = self.received.len() as u32;
+        let link = self.link();
+        link.handle_written(count);
+        link.charge(cx);
+        cx.traffic.bytes_out += count as u64;
+        if link.throttle.is_some() {
+            // Any answer may have been among those bytes, unless it is held back.
+            let held = link.held_answers().saturating_sub(open);
+            link.throttle.iter_mut().for_each(|throttle| throttle.unanswered = throttle.unanswered.min(held));
+        }
         if was_congested && (self.waiting.is_some() || self.memberships.is_some()) {
             self.pump_later(cx);
         }
@@ -122,12 +141,31 @@ impl Session {
             cx.spend(0);
             cx.drop_copy(self.address.id, delivery, DropReason::Expired);
             false
+        } else if delivery.terms.qos > cx.plan.max_qos {
+            self.send_lowered(delivery, sending, job, cx)
         } else {
             self.send(&Draft::of(&delivery.message), &delivery.terms, sending, job, cx)
         };
         if let Some(job) = job.filter(|_| !in_flight) {
             self.finish_job(job, delivery, cx);
         }
+    }
+
+    /// For a message that was queued under a plan with a higher `max_qos`.
+    #[cold]
+    fn send_lowered(
+        &mut self,
+        delivery: &Delivery,
+        sending: Sending,
+        job: Option<JobTag>,
+        cx: &mut Context,
+    ) -> bool {
+        let terms =
+            Terms { qos: cx.plan.max_qos, ..delivery.terms.clone() }.for_message(&delivery.message.envelope);
+        if !terms.is_logged {
+            cx.scribe.done(self.address.id, delivery.logged_id());
+        }
+        self.send(&Draft::of(&delivery.message), &terms, sending, job, cx)
     }
 
     /// Sends a message for the first time, and says whether it now awaits an acknowledgement.
@@ -140,6 +178,10 @@ impl Session {
         job: Option<JobTag>,
         cx: &mut Context,
     ) -> bool {
+        if !self.may_receive(draft.view.topic) {
+            self.drop_unsent(draft, terms, DropReason::NotAuthorized, cx);
+            return false;
+        }
         if terms.qos.is_acknowledged() {
             sending.packet_id = self.window.next_id();
             // After a crash it must come again under the same packet id, and to nobody else.
@@ -149,9 +191,7 @@ impl Session {
             }
         }
         if !self.link().publish(draft, terms, sending, cx) {
-            cx.spend(0);
-            cx.scribe.done(self.address.id, terms.logged_id(&draft.view.envelope));
-            cx.ledger.count_dropped(DropReason::TooLarge, 1);
+            self.drop_unsent(draft, terms, DropReason::TooLarge, cx);
             return false;
         }
         let stage = match terms.qos {
@@ -204,7 +244,7 @@ impl Session {
         // A retained message or a job is not the session's, and may be gone before it is acknowledged.
         let (id, mut copy) = (cx.new_message_id(), Vec::new());
         encode(&StoredCopy::new(queue, terms, Some(flight)), &mut copy);
-        cx.scribe.message(id, &Body::new(&draft.view, ""), false, &copy);
+        cx.scribe.message(id, &Body::new(&draft.view, None), false, &copy);
         id
     }
 

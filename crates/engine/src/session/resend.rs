@@ -51,7 +51,10 @@ impl Session {
         };
         waiting.resends.pop_front();
         let sending = Sending { packet_id, dup: true, one_off: false };
-        if link.publish(&Draft::of(&kept.delivery.message), &kept.delivery.terms, sending, cx) {
+        let draft = Draft::of(&kept.delivery.message);
+        if self.access.as_ref().is_some_and(|access| !access.may_receive(draft.view.topic)) {
+            self.finish(packet_id, entry.stage, Some(DropReason::NotAuthorized), cx);
+        } else if link.publish(&draft, &kept.delivery.terms, sending, cx) {
             self.window.mark_sent(packet_id);
         } else {
             self.finish(packet_id, entry.stage, Some(DropReason::TooLarge), cx);

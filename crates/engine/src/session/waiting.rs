@@ -78,7 +78,7 @@ impl Waiting {
         if let Some(next) = self.replays.next(room.then(|| self.queue.front()), client_id, reader, cx) {
             return Some(next);
         }
-        let plain = self.queue.pop_plain(!room);
+        let plain = self.queue.pop_plain(!room, cx);
         plain.or_else(|| room.then(|| self.queue.pop_reliable(cx)).flatten()).map(Next::Queued)
     }
 

@@ -21,7 +21,7 @@ enum Stop {
     /// What is left is less than a packet.
     Incomplete,
     OutOfFuel,
-    /// The next packet must wait for another worker or for the disk.
+    /// The next packet must wait for another worker, the disk, or its turn under a rate.
     Paused,
 }
 
@@ -43,11 +43,13 @@ impl Shard {
         let Some(session) = self.queues.connected(id) else { return Flow::Hold };
         let link = session.link();
         link.last_heard = now;
+        self.cx.traffic.bytes_in += bytes.len() as u64;
         if link.intake == Intake::Open && link.input.is_empty() && !is_behind {
             let outcome = self.consume(id.slot, bytes, Pace::Normal);
             return self.settle(id, outcome.map(|(used, stop)| (bytes[used..].into(), stop)));
         }
         link.input.extend_from_slice(bytes);
+        link.charge(&mut self.cx);
         match link.intake {
             Intake::Open if is_behind => self.queue_input(id),
             Intake::Open => self.consume_input(id, Pace::Normal),
@@ -128,6 +130,7 @@ impl Shard {
         session.pump(&mut self.cx);
         let link = session.link();
         link.input = rest;
+        link.charge(&mut self.cx);
         match stop {
             Stop::Incomplete if link.input_ended => self.fail(id, Cause::ConnectionLost),
             Stop::Incomplete => {
@@ -137,10 +140,7 @@ impl Shard {
             Stop::OutOfFuel => self.queue_input(id),
             Stop::Paused => {
                 link.intake = Intake::Paused(0);
-                // One that is held back by its own unanswered publishes resumes as those are answered.
-                if link.held_answers() == 0 {
-                    self.paused.push(id);
-                }
+
                 self.read_ahead(id)
             }
         }

@@ -80,8 +80,9 @@ impl Shard {
         });
     }
 
-    /// Arranges for paused publishers to try again when the log has caught up.
-    pub(super) fn await_disk(&mut self) {
+    /// Arranges for a client to try again when the log has caught up.
+    pub(super) fn await_disk(&mut self, slot: u32) {
+        self.paused.push(self.queues[slot].link().id);
         self.cx.scribe.wait(Waiter::Publishers);
     }
 
@@ -89,7 +90,7 @@ impl Shard {
     pub(super) fn must_await_disk(&mut self, slot: u32) -> bool {
         let must_wait = self.queues[slot].is_lasting() && self.cx.broker.host.journal.is_overloaded();
         if must_wait {
-            self.await_disk();
+            self.await_disk(slot);
         }
         must_wait
     }
@@ -112,6 +113,7 @@ impl Shard {
                 Waiter::Close(event) => self.cx.events.push_back(*event),
                 Waiter::Publishers => self.resume_publishers(),
                 Waiter::Endings => self.endings.forget_oldest(),
+                Waiter::Call(call) => call(),
             }
         }
     }

@@ -2,11 +2,11 @@
 
 use super::Shard;
 use crate::DropReason;
-use crate::QueueId;
+
 use crate::broker::Address;
 use crate::context::FUEL;
 use crate::group::GroupLetter;
-use crate::journal::facts::Key;
+
 use crate::mail::Letter;
 use crate::time::Owner;
 
@@ -103,13 +103,14 @@ impl Shard {
     }
 
     fn expire_retained(&mut self) {
+        let now = self.cx.now;
+        self.delete_retained_at(|retained| retained.expired(now));
         let cx = &mut self.cx;
-        let mut retained = cx.broker.retained.write();
-        if let Some(topic) = retained.pop_expired(cx.now) {
-            cx.scribe.delete(QueueId::NONE, Key::Retained(&topic));
-            cx.scribe.submit();
-        }
         cx.timers.cancel(&mut self.retained_alarm, Owner::Retained);
-        cx.timers.ring_by(&mut self.retained_alarm, Owner::Retained, retained.next_expired());
+        cx.timers.ring_by(
+            &mut self.retained_alarm,
+            Owner::Retained,
+            cx.broker.retained.read().next_expired(),
+        );
     }
 }

@@ -5,8 +5,9 @@
 //! So it goes out at most once: when its delay is over or its session ends, whichever comes first.
 
 use std::hash::BuildHasher;
+use std::net::SocketAddr;
 
-use weirmq_codec::{ConnAck, Packet, Property, PropertyList, ReasonCode, Status};
+use weirmq_codec::{ConnAck, Packet, Property, ReasonCode, Status};
 
 use super::{LinkId, Shard};
 use crate::QueueId;
@@ -20,7 +21,13 @@ use crate::{Cause, Hello, Refusal, Time, Token};
 impl Shard {
     /// Gives an admitted client its session and its CONNACK. This must be the shard on
     /// [`crate::Broker::worker_of`] its client id. A refusal leaves any existing session untouched.
-    pub fn attach(&mut self, hello: Hello, token: Token, now: Time) -> Result<LinkId, Refusal> {
+    pub fn attach(
+        &mut self,
+        hello: Hello,
+        peer: SocketAddr,
+        token: Token,
+        now: Time,
+    ) -> Result<LinkId, Refusal> {
         self.begin(now);
         let limits = self.announce_limits(&hello);
         let connack = |session_present| {
@@ -33,27 +40,28 @@ impl Shard {
         if !hello.dialect.append(&mut Vec::new(), &connack(false)) {
             return Err(Refusal::new(ReasonCode::IMPLEMENTATION_SPECIFIC, Cause::AnswerTooLarge));
         }
-        let needs_log = hello.session_expiry > 0 || hello.will.is_some();
-        if needs_log && self.cx.broker.host.journal.is_overloaded() {
-            return Err(Refusal::new(
-                ReasonCode::SERVER_BUSY,
-                "the disk is too far behind; try again shortly",
-            ));
-        }
+        let pass = self.admit(&hello, peer.ip())?;
+        self.cx.traffic.connections += 1;
+        self.cx.traffic.bytes_in += hello.size as u64;
         self.cancel_orphan(&hello.client_id);
         let resumed = self.claim_session(&hello);
         let slot = resumed
             .unwrap_or_else(|| self.begin_session(&hello.client_id, self.cx.broker.host.new_queue_id()));
         self.replace_will(slot, hello.will.clone(), hello.credential);
         let session = &mut self.queues[slot];
-        (session.expiry, session.credential) = (hello.session_expiry, hello.credential);
-        if session.is_lasting() {
+        session.expiry = hello.session_expiry.min(self.cx.plan.max_session_expiry);
+        (session.credential, session.peer, session.has_seat) = (hello.credential, Some(peer), true);
+        session.set_rules(&pass);
+        let is_lasting = session.is_lasting();
+        if is_lasting {
             session.spill = Spill::ALWAYS;
         }
         self.update_routes(slot);
+        self.review_subscriptions(slot);
         let id = LinkId { slot, token };
         let mut link = Link::new(id, &hello, &self.cx);
-        if hello.session_expiry > 0 || resumed.is_some() || self.endings.is_pending(&hello.client_id) {
+        link.cap_window(&pass, &self.cx);
+        if is_lasting || resumed.is_some() || self.endings.is_pending(&hello.client_id) {
             link.hold_output(&mut self.cx);
         }
         let sent = link.answer(&mut self.cx, |dialect, out| dialect.append(out, &connack(resumed.is_some())));
@@ -73,17 +81,6 @@ impl Shard {
         self.evict(link, cause);
     }
 
-    fn announce_limits(&self, hello: &Hello) -> PropertyList {
-        let (mut limits, plan) = (PropertyList::default(), &self.cx.plan);
-        limits.push(Property::ReceiveMaximum, u32::from(plan.receive_maximum));
-        limits.push(Property::TopicAliasMaximum, u32::from(plan.topic_alias_maximum));
-        limits.push(Property::MaximumPacketSize, plan.max_packet_size);
-        if hello.id_was_assigned {
-            limits.push(Property::AssignedClientId, &*hello.client_id);
-        }
-        limits
-    }
-
     /// Takes the client id from any connection that has it, and returns the session to resume.
     fn claim_session(&mut self, hello: &Hello) -> Option<u32> {
         if let Some(old) = self.link_of(&hello.client_id) {
@@ -99,7 +96,7 @@ impl Shard {
         Some(slot)
     }
 
-    fn evict(&mut self, link: LinkId, cause: Cause) {
+    pub(super) fn evict(&mut self, link: LinkId, cause: Cause) {
         if self.queues.connected(link).is_some() {
             self.consume_last(link);
         }
@@ -115,7 +112,7 @@ impl Shard {
             if !session.is_lasting() && expiry > 0 {
                 return Cause::Protocol("DISCONNECT may not raise a Session Expiry Interval of 0");
             }
-            session.expiry = expiry;
+            session.expiry = expiry.min(self.cx.plan.max_session_expiry);
         }
         Cause::Disconnected(status.code)
     }
@@ -123,6 +120,9 @@ impl Shard {
     pub(super) fn close(&mut self, slot: u32, cause: Cause) {
         let session = &mut self.queues[slot];
         if let Some(link) = session.disconnect(&mut self.cx) {
+            if let Some(peer) = session.peer.filter(|_| link.has_seat) {
+                self.cx.broker.seats.lock().free_connection(peer.ip());
+            }
             link.close(cause, &mut self.cx);
         }
         self.settle_will(slot, cause);
@@ -145,7 +145,11 @@ impl Shard {
             let cause = Cause::KeepAliveTimeout(link.keep_alive);
             return self.close(slot, cause);
         }
+        let (id, has_turn) = (link.id, link.turn() <= self.cx.now);
         session.set_alarm(&mut self.cx);
+        if has_turn {
+            self.resume(id);
+        }
     }
 
     /// Does what is due for a session that is away, and sets its alarm for the rest.
@@ -166,6 +170,7 @@ impl Shard {
         sessions.insert(Session::new(address, client_id.into(), self.cx.now));
         let hash = |&slot: &u32| self.hasher.hash_one(&*sessions[slot as usize].client_id);
         self.names.insert_unique(hash(&slot), slot, hash);
+        self.cx.other_bytes += session_bytes(client_id);
         slot
     }
 
@@ -187,6 +192,8 @@ impl Shard {
         let name = self.names.find_entry(self.hasher.hash_one(&*session.client_id), |&other| other == slot);
         name.expect("every session is listed by name").remove();
         session.end(&mut self.cx);
+        self.cx.other_bytes -= session_bytes(&session.client_id);
+        self.cx.broker.seats.lock().sessions -= u64::from(session.has_seat);
     }
 
     pub(super) fn find(&self, client_id: &str) -> Option<u32> {
@@ -194,7 +201,12 @@ impl Shard {
         self.names.find(self.hasher.hash_one(client_id), is_it).copied()
     }
 
-    fn link_of(&self, client_id: &str) -> Option<LinkId> {
+    pub(super) fn link_of(&self, client_id: &str) -> Option<LinkId> {
         self.queues[self.find(client_id)?].link.as_ref().map(|link| link.id)
     }
+}
+
+/// About what a session and its connection take while they are idle.
+fn session_bytes(client_id: &str) -> i64 {
+    1024 + client_id.len() as i64
 }

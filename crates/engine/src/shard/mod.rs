@@ -1,16 +1,23 @@
 //! One broker on one worker: the door into the engine.
 
+mod admit;
+mod distribute;
 mod input;
 mod keeping;
 mod letters;
 mod lifecycle;
+mod operate;
 mod publish;
 mod restore;
+mod review;
 mod subscribe;
+mod throttle;
+mod views;
 mod wills;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
@@ -18,6 +25,9 @@ use slab::Slab;
 use weirmq_codec::PropertyList;
 
 use self::keeping::Endings;
+pub use self::operate::{Publication, QueueName};
+use self::review::Review;
+pub use self::views::{ClientView, ConnectionView, GroupView};
 use self::wills::Orphans;
 use crate::broker::{Address, QueueId};
 use crate::context::{Context, Event, FUEL};
@@ -27,7 +37,7 @@ use crate::mail::Post;
 use crate::routes::Matcher;
 use crate::session::Session;
 use crate::time::{Alarm, Timers};
-use crate::{Broker, Ledger, Sendable, Time, Token};
+use crate::{Broker, Ledger, Plan, Sendable, Time, Token, Traffic};
 
 /// The sessions and shared groups of one broker that live on one worker.
 ///
@@ -54,6 +64,7 @@ pub struct Shard {
     retained_alarm: Alarm,
     orphans: Orphans,
     endings: Endings,
+    review: Review,
     cx: Context,
 }
 
@@ -74,7 +85,7 @@ pub enum Flow {
 
 impl Shard {
     pub fn new(broker: Arc<Broker>, worker: usize) -> Self {
-        let worker = worker as u8;
+        let (worker, plan) = (worker as u8, broker.policy.read().plan.clone());
         Self {
             queues: Queues::default(),
             names: HashTable::new(),
@@ -85,8 +96,11 @@ impl Shard {
             retained_alarm: Alarm::OFF,
             orphans: Orphans::default(),
             endings: Endings::default(),
+            review: Review::default(),
             cx: Context {
-                plan: broker.plan.clone(),
+                is_strict: plan.is_strict(),
+                plan,
+                announcement: 0,
                 worker,
                 now: Time(0),
                 fuel: 0,
@@ -95,6 +109,10 @@ impl Shard {
                 post: Post::new(worker, broker.host.workers()),
                 scribe: Scribe::new(&broker, worker),
                 head_bytes: 0,
+                plain_bytes: 0,
+                other_bytes: 0,
+                traffic: Traffic::default(),
+                reported: (0, 0),
                 events: VecDeque::new(),
                 dirty: VecDeque::new(),
                 replays_started: 0,
@@ -104,12 +122,13 @@ impl Shard {
         }
     }
 
-    /// Acts on deadlines, on what has become durable, on letters from other workers, and on work
-    /// left over from earlier calls.
+    /// Acts on deadlines, on what has become durable, on a change of policy, on letters from other
+    /// workers, and on work left over from earlier calls.
     pub fn run(&mut self, now: Time) {
         self.begin(now);
         self.release_waiters();
         self.ring_alarms();
+        self.carry_on_reviewing();
         self.read_letters();
     }
 
@@ -117,16 +136,27 @@ impl Shard {
         &self.cx.broker
     }
 
+    pub fn plan(&self) -> &Plan {
+        &self.cx.plan
+    }
+
     pub fn has_work(&self) -> bool {
-        self.cx.post.has_work() || self.cx.scribe.has_ready_waiter()
+        self.cx.post.has_work() || self.cx.scribe.has_ready_waiter() || self.review.is_under_way()
     }
 
     pub fn next_deadline(&self) -> Time {
         self.cx.timers.next_deadline()
     }
 
-    /// Hands over what this shard has for the store, and then what it has for other workers.
+    /// Hands over all that this shard has for others.
     pub fn post(&mut self) {
+        self.hand_over();
+        self.cx.report_use();
+    }
+
+    /// First what it has for the store, and then what it has for other workers.
+    #[inline]
+    fn hand_over(&mut self) {
         self.cx.scribe.submit();
         self.cx.post.dispatch(&self.cx.broker);
     }
@@ -134,7 +164,7 @@ impl Shard {
     pub fn poll_event(&mut self) -> Option<Event> {
         let event = self.cx.events.pop_front()?;
         if let Event::Close { .. } = event {
-            self.post();
+            self.hand_over();
         }
         Some(event)
     }
@@ -157,11 +187,13 @@ impl Shard {
 
     /// The bytes to write to a connection.
     ///
-    /// This posts first. So whatever a client does on seeing these bytes comes, on every worker,
+    /// This hands over its entries and letters first. So whatever a client does on seeing these bytes comes, on every worker,
     /// after all that led to them.
     pub fn output(&mut self, link: LinkId) -> Option<Sendable<'_>> {
-        self.post();
-        Some(self.queues.connected(link)?.link().sendable())
+        self.hand_over();
+        let link = self.queues.connected(link)?.link();
+        link.charge(&mut self.cx);
+        Some(link.sendable())
     }
 
     pub fn handle_written(&mut self, link: LinkId, count: usize) {
@@ -188,6 +220,10 @@ impl Shard {
     fn begin(&mut self, now: Time) {
         (self.cx.now, self.cx.fuel) = (now, FUEL);
         self.cx.post.collect(&self.cx.broker);
+        let version = self.cx.broker.policy_version.load(Ordering::Acquire);
+        if version != self.review.version {
+            self.begin_review(version);
+        }
     }
 }
 

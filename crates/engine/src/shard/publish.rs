@@ -1,24 +1,18 @@
-//! Taking a message from a client, logging it where it must last, and routing it.
+//! Taking a publish from a client, and answering it.
 
 use std::mem::take;
 use std::sync::Arc;
 
 use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Value, Version, topic};
 
+use super::Shard;
+use super::distribute::{Hindrance, Sender};
 use super::input::Pace;
-use super::{Queues, Shard};
-use crate::broker::QueueId;
-use crate::context::{Context, FUEL};
-use crate::journal::Body;
 use crate::journal::facts::Key;
 use crate::link::Answer;
 use crate::message::{Draft, Envelope, MessageRef};
-use crate::routes::{Recipient, Routes};
-use crate::time::Owner;
-use crate::{Cause, DropReason, Refusal};
-
-/// A wider fan-out is left as a letter, so that it can be spread over several calls.
-const DIRECT_RECIPIENTS: usize = FUEL as usize / 2;
+use crate::routes::Routes;
+use crate::{Cause, Refusal, Time};
 
 impl Shard {
     /// Returns `false`, having changed nothing, if the publish must wait.
@@ -86,10 +80,18 @@ impl Shard {
         routes: &Routes,
         pace: Pace,
     ) -> Result<bool, Cause> {
+        if self.cx.is_strict && !self.take_turn(slot, &message.envelope, packet_id, pace)? {
+            return Ok(false);
+        }
         let (Envelope { qos, retain, .. }, session) = (message.envelope, &mut self.queues[slot]);
         let limit = self.cx.plan.receive_maximum;
         let is_over_window = qos.is_acknowledged() && session.link().held_answers() >= limit.into();
         if pace == Pace::Normal && (is_over_window || self.cx.post.is_congested()) {
+            // One that is held back by its own unanswered publishes resumes as those are answered.
+            if !is_over_window {
+                self.paused.push(session.link().id);
+            }
+            self.hold_until(slot, self.cx.now);
             return Ok(false);
         }
         let kind = if qos == QoS::ExactlyOnce { PacketType::PubRec } else { PacketType::PubAck };
@@ -107,38 +109,19 @@ impl Shard {
         if topic::is_reserved(message.topic) {
             return self.refuse(slot, qos, answer, &Refusal::reserved_topic());
         }
+        if session.access.as_ref().is_some_and(|access| !access.may_publish(message.topic)) {
+            return self.refuse(slot, qos, answer, &Refusal::denied("publishing to this topic"));
+        }
         let publisher = session.address.id;
         self.find_recipients(message.topic, publisher, routes);
-        let logs_copies = qos.is_acknowledged() && !self.matcher.copies.is_empty();
-        if logs_copies || logs_id || retain {
-            if pace == Pace::Normal && self.cx.broker.host.journal.is_behind() {
-                self.await_disk();
-                return Ok(false);
-            }
-            let takes_room = logs_copies || (retain && !message.payload.is_empty());
-            if takes_room && !self.cx.scribe.has_room_for(message.size() + self.matcher.copies.len()) {
-                if qos.is_acknowledged() && self.queues[slot].link().dialect.version != Version::V5 {
-                    return Err(Cause::DiskFull);
-                }
-                return self.refuse(
-                    slot,
-                    qos,
-                    answer,
-                    &Refusal::new(ReasonCode::QUOTA_EXCEEDED, Cause::DiskFull),
-                );
-            }
+        let needs_log = self.logs_copies(&message) || logs_id || retain;
+        if !needs_log && !self.cx.is_strict {
+            self.route(&Draft::new(message));
+        } else if let Some(outcome) = self.accept_with_care(slot, message, answer, needs_log, pace) {
+            return outcome;
         }
         if qos == QoS::ExactlyOnce {
             self.queues[slot].received.insert(packet_id);
-        }
-        if logs_id {
-            self.cx.scribe.put(publisher, Key::Received(packet_id), &());
-        }
-        if logs_copies || retain {
-            let retainer = retain.then(|| Arc::clone(&self.queues[slot].client_id));
-            self.distribute(message, retainer);
-        } else {
-            self.route(&Draft::new(message));
         }
         if qos.is_acknowledged() {
             answer.awaits_log |= retain || self.matcher.is_lasting;
@@ -148,6 +131,46 @@ impl Shard {
             self.queues[slot].link().acknowledge(answer, &mut self.cx)?;
         }
         Ok(true)
+    }
+
+    /// For a message that needs the log or counts against a quota. Gives the outcome unless it was routed.
+    #[inline(never)]
+    fn accept_with_care(
+        &mut self,
+        slot: u32,
+        message: MessageRef,
+        answer: Answer,
+        needs_log: bool,
+        pace: Pace,
+    ) -> Option<Result<bool, Cause>> {
+        let (qos, may_wait) = (message.envelope.qos, pace == Pace::Normal);
+        if may_wait && needs_log && self.cx.broker.host.journal.is_behind() {
+            self.await_disk(slot);
+            self.hold_until(slot, self.cx.now);
+            return Some(Ok(false));
+        }
+        let session = &self.queues[slot];
+        let exchange = answer.awaits_log.then_some((session.address.id, answer.packet_id));
+        let retainer = message.envelope.retain.then(|| Arc::clone(&session.client_id));
+        let checked = self.check_new_message(&message).map_err(Hindrance::from);
+        Some(
+            match checked
+                .and_then(|()| self.distribute(message, Sender { retainer, exchange, may_wait }))
+                .err()?
+            {
+                Hindrance::Unsure => {
+                    self.hold_until(slot, Time(self.cx.now.0 + 1));
+                    Ok(false)
+                }
+                // Its acknowledgement would look like success.
+                Hindrance::Quota(quota)
+                    if qos.is_acknowledged() && self.queues[slot].link().dialect.version != Version::V5 =>
+                {
+                    Err(quota.into())
+                }
+                Hindrance::Quota(quota) => self.refuse(slot, qos, answer, &quota.into()),
+            },
+        )
     }
 
     fn refuse(&mut self, slot: u32, qos: QoS, answer: Answer, refusal: &Refusal) -> Result<bool, Cause> {
@@ -172,100 +195,5 @@ impl Shard {
         session
             .link()
             .acknowledge(Answer { kind: PacketType::PubComp, packet_id, outcome, awaits_log }, &mut self.cx)
-    }
-
-    /// Leaves the recipients of a topic in the matcher.
-    #[inline(always)]
-    pub(super) fn find_recipients(&mut self, topic: &[u8], publisher: QueueId, routes: &Routes) {
-        if self.matcher.resolve(routes, topic, publisher) {
-            self.cx.spend(256 + self.matcher.recipients.len() * 16);
-        }
-    }
-
-    /// Logs, retains and routes a message, to the recipients just found. `retainer` is the client id
-    /// of a publisher that has set RETAIN.
-    ///
-    /// The caller still holds the routes, so each subscription gets a retained message either live
-    /// or from its replay.
-    pub(super) fn distribute(&mut self, mut message: MessageRef, retainer: Option<Arc<str>>) {
-        let logs_copies = message.envelope.qos.is_acknowledged() && !self.matcher.copies.is_empty();
-        if logs_copies || retainer.is_some() {
-            message.envelope.id = self.cx.new_message_id();
-            self.cx.spend(message.size() + self.matcher.copies.len());
-        }
-        let draft = Draft::new(message);
-        match retainer {
-            Some(client_id) => self.retain(&draft, client_id, logs_copies),
-            None if logs_copies => {
-                self.cx.scribe.message(
-                    message.envelope.id,
-                    &Body::new(&message, ""),
-                    false,
-                    &self.matcher.copies,
-                );
-            }
-            None => {}
-        }
-        self.route(&draft);
-    }
-
-    /// Stores or clears a retained message, and logs that together with its copies.
-    fn retain(&mut self, draft: &Draft, publisher: Arc<str>, logs_copies: bool) {
-        let (message, cx) = (&draft.view, &mut self.cx);
-        cx.spend(1024);
-        let is_kept = !message.payload.is_empty();
-        if is_kept || logs_copies {
-            let copies = if logs_copies { &self.matcher.copies[..] } else { &[] };
-            cx.scribe.message(message.envelope.id, &Body::new(message, &publisher), is_kept, copies);
-        }
-        let mut retained = cx.broker.retained.write();
-        if is_kept {
-            retained.set(draft.owned().clone(), publisher);
-            cx.timers.ring_by(&mut self.retained_alarm, Owner::Retained, retained.next_expired());
-        } else if retained.remove(message.topic) {
-            cx.scribe.delete(QueueId::NONE, Key::Retained(message.topic));
-        }
-        // Under the lock, so that the log has a topic's changes in the order in which they were made.
-        cx.scribe.submit();
-    }
-
-    #[inline(always)]
-    fn route(&mut self, draft: &Draft) {
-        let Self { matcher, queues, cx, .. } = self;
-        if matcher.hidden_by_no_local {
-            cx.ledger.routed += 1;
-            cx.ledger.count_dropped(DropReason::NoLocal, 1);
-        }
-        let later =
-            matcher.recipients.len() > DIRECT_RECIPIENTS || cx.post.has_own_batches() || !cx.has_fuel();
-        if later || matcher.workers & !(1 << cx.worker) != 0 {
-            cx.spend(draft.view.size());
-            cx.post.send_copies(draft, matcher, later);
-        }
-        if !later {
-            for recipient in &matcher.recipients {
-                if recipient.to.worker == cx.worker {
-                    queues.deliver(draft, recipient, cx);
-                }
-            }
-        }
-    }
-}
-
-impl Queues {
-    /// Gives a copy to a session or group on this worker.
-    #[inline]
-    pub(super) fn deliver(&mut self, draft: &Draft, recipient: &Recipient, cx: &mut Context) {
-        let (to, terms) = (recipient.to, recipient.terms.for_message(&draft.view.envelope));
-        cx.ledger.routed += 1;
-        if to.is_group {
-            if let Some(group) = self.group(to) {
-                return group.deliver(draft, terms, cx);
-            }
-        } else if let Some(session) = self.session(to.slot, to.id) {
-            return session.deliver(draft, terms, cx);
-        }
-        cx.spend(0);
-        cx.ledger.count_dropped(DropReason::SessionEnded, 1);
     }
 }

@@ -15,13 +15,13 @@ use crate::queue::Spill;
 use crate::retained::Cursor;
 use crate::routes::Grant;
 use crate::session::Source;
-use crate::time::Owner;
+
 use crate::{Broker, QueueId, Time};
 
 impl Shard {
     /// Makes a broker's shards, one for each worker, with all that it had when the server last
-    /// stopped. The number of workers need not be the same. Deadlines that have passed are acted on
-    /// when the shards first run.
+    /// stopped. The number of workers need not be the same. Deadlines that have passed, and a policy that has
+    /// changed, are acted on when the shards first run.
     pub fn restore(broker: &Arc<Broker>, saved: &SavedBroker, now: Time) -> Result<Vec<Self>, Undecodable> {
         let mut shards: Vec<_> =
             (0..broker.host.workers()).map(|worker| Self::new(Arc::clone(broker), worker)).collect();
@@ -40,6 +40,7 @@ impl Shard {
                         shard.end_session(older);
                     }
                     let slot = shard.begin_session(client_id, queue.id);
+                    broker.seats.lock().sessions += 1;
                     let session = &mut shard.queues[slot];
                     (session.credential, session.expiry, session.left_at) =
                         (credential, expiry, left_at.unwrap_or(now));
@@ -68,16 +69,17 @@ impl Shard {
                 }
                 _ => {
                     let body = Body::decode(value)?;
-                    broker
-                        .retained
-                        .write()
-                        .set(body.view(MessageId::NONE).to_message(), body.publisher.into());
+                    let origin = body.origin.ok_or(postcard::Error::DeserializeBadEncoding)?;
+                    let message = body.view(MessageId::NONE).to_message();
+                    broker.retained.write().set(message, origin.client_id.into(), origin.at);
                 }
             }
         }
-        let Self { cx, retained_alarm, .. } = &mut shards[0];
-        cx.timers.ring_by(retained_alarm, Owner::Retained, broker.retained.read().next_expired());
-        shards.iter_mut().for_each(Self::post);
+        shards[0].cx.other_bytes += broker.retained.read().bytes();
+        for shard in &mut shards {
+            shard.begin(now);
+            shard.post();
+        }
         Ok(shards)
     }
 

@@ -1,10 +1,11 @@
 //! SUBSCRIBE and UNSUBSCRIBE.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use weirmq_codec::topic::Filter;
+use weirmq_codec::topic::{self, Filter};
 use weirmq_codec::{
-    Packet, PacketType, Property, ReasonCode, RetainHandling, SubAck, Subscribe, Unsubscribe,
+    Packet, PacketType, Property, QoS, ReasonCode, RetainHandling, SubAck, Subscribe, Unsubscribe,
 };
 
 use super::Shard;
@@ -16,10 +17,12 @@ use crate::retained::Cursor;
 use crate::routes::Keeping;
 use crate::routes::{Grant, Route, Routes};
 use crate::session::{Source, Subscription};
-use crate::{Cause, Refusal};
+use crate::{Cause, Quota, Refusal};
 
 /// Changing one subscription costs about as much as moving this many bytes.
 const CHANGE_BYTES: usize = 2048;
+/// A broker's subscriptions may take as much memory as its `max_storage`, and at least this much.
+const LEAST_SUBSCRIPTION_BYTES: u64 = 1 << 20;
 
 impl Shard {
     pub(super) fn handle_subscribe(&mut self, slot: u32, packet: &Subscribe) -> Result<(), Cause> {
@@ -30,6 +33,9 @@ impl Shard {
         let bridge = self.queues[slot].link().bridge;
         let outcomes = packet.filters.iter().map(|&(text, mut options)| {
             let filter = parse(text)?;
+            self.check_filter(slot, filter)?;
+            self.check_room(slot, text)?;
+            options.qos = options.qos.min(self.cx.plan.max_qos);
             options.no_local |= bridge && !filter.is_shared();
             options.retain_as_published |= bridge;
             self.subscribe(slot, text, filter, Grant { options, id });
@@ -52,6 +58,67 @@ impl Shard {
         });
         let outcomes = outcomes.collect();
         self.answer_filters(slot, PacketType::UnsubAck, packet.packet_id, outcomes)
+    }
+
+    /// Whether the plan and the session's access rules allow a filter.
+    fn check_filter(&mut self, slot: u32, filter: Filter) -> Result<(), Refusal> {
+        let plan = &self.cx.plan;
+        if filter.is_shared() && !plan.shared_subscriptions {
+            let reason = "the plan does not allow shared subscriptions (shared_subscriptions)";
+            return Err(Refusal::new(ReasonCode::SHARED_SUBSCRIPTIONS_NOT_SUPPORTED, reason));
+        }
+        if !plan.wildcards && filter.pattern().contains(['+', '#']) {
+            let reason = "the plan does not allow + or # in a filter (wildcards)";
+            return Err(Refusal::new(ReasonCode::WILDCARDS_NOT_SUPPORTED, reason));
+        }
+        let Some(access) = &self.queues[slot].access else { return Ok(()) };
+        self.cx.spend(access.rules.list.len() * 256);
+        if access.may_subscribe(filter.pattern()) {
+            Ok(())
+        } else {
+            Err(Refusal::denied("subscribing to this filter"))
+        }
+    }
+
+    fn check_room(&self, slot: u32, text: &str) -> Result<(), Quota> {
+        self.cx.check_traffic()?;
+        let (subscriptions, plan, broker) =
+            (&self.queues[slot].subscriptions, &self.cx.plan, &self.cx.broker);
+        let most_bytes = plan.max_storage.max(LEAST_SUBSCRIPTION_BYTES);
+        if subscriptions.contains_key(text) {
+            Ok(())
+        } else if subscriptions.len() as u64 >= plan.max_subscriptions {
+            Err(Quota::Subscriptions(plan.max_subscriptions))
+        } else if broker.subscription_bytes.load(Ordering::Relaxed) + weight(text) > most_bytes {
+            Err(Quota::SubscriptionBytes(most_bytes))
+        } else if broker.host.memory.is_spent() {
+            Err(Quota::Memory)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Ends the subscriptions that would now be refused, and lowers those above the plan's QoS.
+    pub(super) fn review_subscriptions(&mut self, slot: u32) {
+        let (session, plan) = (&self.queues[slot], &self.cx.plan);
+        let max_qos = plan.max_qos;
+        if session.access.is_none()
+            && plan.wildcards
+            && plan.shared_subscriptions
+            && max_qos == QoS::ExactlyOnce
+        {
+            return;
+        }
+        let all: Vec<_> = session.subscriptions.iter().map(|(text, own)| (text.clone(), own.grant)).collect();
+        for (text, mut grant) in all {
+            let filter = parse(&text).expect("it was parsed when subscribing");
+            if self.check_filter(slot, filter).is_err() {
+                self.unsubscribe(slot, &text);
+            } else if grant.options.qos > max_qos {
+                (grant.options.qos, grant.options.retain_handling) = (max_qos, RetainHandling::Never);
+                self.subscribe(slot, &text, filter, grant);
+            }
+        }
     }
 
     /// Sends one code for each filter. The reason string explains the first that failed.
@@ -140,6 +207,8 @@ impl Shard {
             subscriptions.reserve_exact(1);
         }
         subscriptions.insert(text.into(), Subscription::new(grant, source));
+        self.cx.broker.subscription_bytes.fetch_add(weight(text), Ordering::Relaxed);
+        self.cx.other_bytes += weight(text) as i64;
         source
     }
 
@@ -159,6 +228,8 @@ impl Shard {
         let session = &mut self.queues[slot];
         session.stop_replay(text, &mut self.cx);
         let Some(subscription) = session.subscriptions.swap_remove(text) else { return false };
+        self.cx.broker.subscription_bytes.fetch_sub(weight(text), Ordering::Relaxed);
+        self.cx.other_bytes -= weight(text) as i64;
         if session.is_lasting() {
             self.cx.scribe.delete(session.address.id, Key::Subscription(text));
         }
@@ -180,4 +251,9 @@ impl Shard {
 
 fn parse(text: &str) -> Result<Filter<'_>, Refusal> {
     Filter::parse(text).map_err(|error| Refusal::new(ReasonCode::TOPIC_FILTER_INVALID, error))
+}
+
+/// About the most memory that a subscription takes, in its session and in the trie.
+fn weight(text: &str) -> u64 {
+    (128 + 2 * text.len() + 80 * topic::levels(text.as_bytes()).count()) as u64
 }

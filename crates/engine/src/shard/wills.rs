@@ -10,12 +10,15 @@ use slab::Slab;
 use weirmq_codec::ReasonCode;
 
 use super::Shard;
+use super::distribute::Sender;
+use crate::access::Access;
 use crate::context::Context;
 use crate::hello::Will;
 use crate::journal::facts::{Key, StoredWill};
 use crate::journal::{Body, MessageId};
+use crate::policy::Who;
 use crate::time::{Alarm, Owner};
-use crate::{Cause, CredentialId, QueueId, Time};
+use crate::{Cause, CredentialId, DropReason, Pass, QueueId, Time};
 
 /// How long a client without a keep alive has to come back after a restart.
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
@@ -30,8 +33,19 @@ pub(super) struct Orphans {
 
 struct Orphan {
     client_id: Arc<str>,
+    credential: CredentialId,
     will: Will,
     alarm: Alarm,
+}
+
+impl Orphans {
+    pub fn credential_of(&self, client_id: &str) -> Option<CredentialId> {
+        self.slots.get(client_id).map(|&slot| self.wills[slot as usize].credential)
+    }
+
+    pub fn any(&self) -> Option<u32> {
+        self.slots.values().next().copied()
+    }
 }
 
 impl Shard {
@@ -43,6 +57,7 @@ impl Shard {
             (None, Some(_)) => self.cx.scribe.delete(QueueId::NONE, Key::Will(&session.client_id)),
             (None, None) => {}
         }
+        self.cx.other_bytes += weight(&will) - weight(&session.will);
         session.will = will;
     }
 
@@ -54,7 +69,7 @@ impl Shard {
                 self.replace_will(slot, None, CredentialId::ANONYMOUS)
             }
             // It stays in the log, and is an orphan at the next start.
-            (Cause::ShuttingDown, _) => session.will = None,
+            (Cause::ShuttingDown, _) => self.cx.other_bytes -= weight(&session.will.take()),
             (_, Some(will)) if will.delay > 0 && session.is_lasting() => {
                 log_will(&session.client_id, will, session.credential, true, &mut self.cx);
             }
@@ -64,16 +79,25 @@ impl Shard {
 
     pub(super) fn publish_will(&mut self, slot: u32) {
         let session = &mut self.queues[slot];
+        self.cx.other_bytes -= weight(&session.will);
         if let Some(will) = session.will.take() {
             let (client_id, publisher) = (Arc::clone(&session.client_id), session.address.id);
-            self.release_will(&will, client_id, publisher);
+            let pass = self.cx.broker.policy.read().judge_will(session.who()).ok();
+            self.release_will(&will, client_id, publisher, pass);
         }
     }
 
     pub(super) fn publish_orphan(&mut self, slot: u32) {
-        let Orphan { client_id, will, .. } = self.take_orphan(slot);
+        let Orphan { client_id, credential, will, .. } = self.take_orphan(slot);
         let publisher = self.find(&client_id).map_or(QueueId::NONE, |slot| self.queues[slot].address.id);
-        self.release_will(&will, client_id, publisher);
+        let pass = self
+            .cx
+            .broker
+            .policy
+            .read()
+            .judge_will(Who { credential, client_id: &client_id, address: None })
+            .ok();
+        self.release_will(&will, client_id, publisher, pass);
     }
 
     /// The client is back, so the will that a restart orphaned is not published.
@@ -86,11 +110,12 @@ impl Shard {
 
     /// Takes up a will from the log, after the sessions.
     pub(super) fn restore_will(&mut self, client_id: &str, stored: &StoredWill) {
-        let StoredWill { keep_alive, delay, message_expiry, body, .. } = *stored;
+        let StoredWill { credential, keep_alive, delay, message_expiry, body, .. } = *stored;
         let will =
             Will { message: body.view(MessageId::NONE).to_message(), message_expiry, delay, keep_alive };
         if let Some(slot) = self.find(client_id).filter(|_| stored.is_triggered) {
             self.queues[slot].will = Some(Box::new(will));
+            self.cx.other_bytes += weight(&self.queues[slot].will);
             return self.queues[slot].set_alarm(&mut self.cx);
         }
         let grace =
@@ -100,7 +125,7 @@ impl Shard {
         let mut alarm = Alarm::OFF;
         self.cx.timers.ring_by(&mut alarm, Owner::Orphan(slot), due);
         self.orphans.slots.insert(Arc::clone(&client_id), slot);
-        self.orphans.wills.insert(Orphan { client_id, will, alarm });
+        self.orphans.wills.insert(Orphan { client_id, credential, will, alarm });
     }
 
     fn take_orphan(&mut self, slot: u32) -> Orphan {
@@ -110,22 +135,45 @@ impl Shard {
         orphan
     }
 
+    /// Publishes a will if its client still may: `pass` is `None` if it is revoked or banned.
+    ///
     /// The deletion and the message are submitted together, so a crash neither loses nor repeats it.
-    fn release_will(&mut self, will: &Will, client_id: Arc<str>, publisher: QueueId) {
+    fn release_will(&mut self, will: &Will, client_id: Arc<str>, publisher: QueueId, pass: Option<Pass>) {
         self.cx.scribe.delete(QueueId::NONE, Key::Will(&client_id));
         let mut message = will.message.view();
+        let allows = |rules| Access::new(rules, Arc::clone(&client_id)).may_publish(message.topic);
+        if !pass.is_some_and(|pass| pass.rules.is_none_or(allows)) {
+            return;
+        }
+        message.envelope.qos = message.envelope.qos.min(self.cx.plan.max_qos);
+        message.envelope.retain &= self.cx.plan.retain;
         message.envelope.expires =
             will.message_expiry.map_or(Time::NEVER, |seconds| self.cx.now.plus_seconds(seconds));
         let broker = Arc::clone(&self.cx.broker);
         let routes = broker.routes.read();
         self.find_recipients(message.topic, publisher, &routes);
-        self.distribute(message, message.envelope.retain.then_some(client_id));
+        // Nobody is there to be refused, so one that cannot be retained still goes to the subscribers.
+        for retain in [true, false].into_iter().skip(usize::from(!message.envelope.retain)) {
+            message.envelope.retain = retain;
+            let sender =
+                Sender { retainer: retain.then(|| Arc::clone(&client_id)), exchange: None, may_wait: false };
+            if self.distribute(message, sender).is_ok() {
+                return;
+            }
+        }
+        let copies = self.matcher.recipients.len() as u64;
+        self.cx.ledger.routed += copies;
+        self.cx.ledger.count_dropped(DropReason::QueueFull, copies);
     }
+}
+
+fn weight(will: &Option<Box<Will>>) -> i64 {
+    will.as_ref().map_or(0, |will| (size_of::<Will>() + will.message.size()) as i64)
 }
 
 fn log_will(client_id: &str, will: &Will, credential: CredentialId, is_triggered: bool, cx: &mut Context) {
     let Will { keep_alive, delay, message_expiry, .. } = *will;
-    let body = Body::new(&will.message.view(), "");
+    let body = Body::new(&will.message.view(), None);
     let stored = StoredWill { credential, keep_alive, delay, is_triggered, message_expiry, body };
     cx.scribe.put(QueueId::NONE, Key::Will(client_id), &stored);
 }

@@ -3,6 +3,7 @@
 //! The layers work on memory alone, so each `read` here is one system call however many records or
 //! frames it brings.
 
+mod proxy;
 mod tls;
 mod websocket;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use mio::event::Event;
 use mio::net::TcpStream;
 
+pub(crate) use self::proxy::Proxied;
 use self::tls::Tls;
 use self::websocket::WebSocket;
 
@@ -126,6 +128,11 @@ impl Stream {
 
     pub fn deregister(&mut self, registry: &mio::Registry) -> io::Result<()> {
         registry.deregister(&mut self.socket)
+    }
+
+    /// The certificate that the peer has proved to be its own, in DER.
+    pub fn peer_certificate(&self) -> Option<&[u8]> {
+        self.layers.as_ref()?.tls.as_ref()?.peer_certificate()
     }
 
     pub fn set_message_limit(&mut self, bytes: usize) {

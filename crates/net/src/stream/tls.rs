@@ -32,6 +32,10 @@ impl Tls {
         Ok(())
     }
 
+    pub fn peer_certificate(&self) -> Option<&[u8]> {
+        Some(self.0.peer_certificates()?.first()?)
+    }
+
     pub fn encrypt(&mut self, parts: &[IoSlice]) -> usize {
         self.0.writer().write_vectored(parts).unwrap_or(0)
     }

@@ -1,17 +1,18 @@
 //! Accepting connections and dealing them out to the workers.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use mio::net::TcpListener;
 use mio::{Interest, Registry};
-use rustls::{ServerConfig, ServerConnection};
+use parking_lot::RwLock;
+use rustls::ServerConnection;
 use weirmq_engine::{MAX_CONNECT_BYTES, Time};
 
-use super::{Command, LISTENERS, Timer, Worker};
-use crate::{Arrival, Listener, Stream};
+use super::{Command, Connection, LISTENERS, Timer, Worker};
+use crate::{Arrival, Listener, ListenerOptions, Stream};
 
 /// How long to leave clients in the kernel's backlog after running out of descriptors or memory.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -29,17 +30,17 @@ pub(crate) struct Acceptor {
 
 struct Port {
     socket: TcpListener,
-    tls: Option<Arc<ServerConfig>>,
+    options: Arc<RwLock<ListenerOptions>>,
     websocket: bool,
     may_have_more: bool,
 }
 
 impl Acceptor {
     pub fn new(listeners: Vec<Listener>, registry: &Registry) -> io::Result<Self> {
-        let ports = listeners.into_iter().map(|Listener { socket, tls, websocket }| {
+        let ports = listeners.into_iter().map(|Listener { socket, options, websocket }| {
             let mut socket = TcpListener::from_std(socket);
             registry.register(&mut socket, LISTENERS, Interest::READABLE)?;
-            Ok(Port { socket, tls, websocket, may_have_more: false })
+            Ok(Port { socket, options, websocket, may_have_more: false })
         });
         Ok(Self {
             ports: ports.collect::<io::Result<_>>()?,
@@ -57,12 +58,15 @@ impl Acceptor {
 }
 
 impl Port {
-    fn accept(&self, seat: Arc<()>) -> io::Result<(Stream, SocketAddr)> {
+    fn accept(&self, listener: usize, seat: Arc<()>) -> io::Result<Connection> {
         let (socket, mut peer) = self.socket.accept()?;
         peer.set_ip(peer.ip().to_canonical());
-        let tls = self.tls.clone().map(ServerConnection::new).transpose().map_err(io::Error::other)?;
+        let options = self.options.read();
+        let tls = options.tls.clone().map(ServerConnection::new).transpose().map_err(io::Error::other)?;
         // One message may hold the CONNECT and the packets that a client sends straight after it.
-        Ok((Stream::accept(socket, tls, self.websocket, 2 * MAX_CONNECT_BYTES, seat), peer))
+        let stream = Stream::accept(socket, tls, self.websocket, 2 * MAX_CONNECT_BYTES, seat);
+        let is_proxy = options.trusted_proxies.iter().any(|range| range.contains(&peer.ip()));
+        Ok(Connection::new(stream, Arrival { listener, peer }, is_proxy))
     }
 }
 
@@ -85,8 +89,8 @@ impl Worker {
                 self.pause_accepting(&io::Error::other("the limit on open files has been reached"));
                 break;
             }
-            match port.accept(Arc::clone(&self.acceptor.seats)) {
-                Ok((stream, peer)) => self.deal(stream, Arrival { listener, peer }),
+            match port.accept(listener, Arc::clone(&self.acceptor.seats)) {
+                Ok(connection) => self.deal(connection),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => port.may_have_more = false,
                 Err(error)
                     if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
@@ -97,13 +101,13 @@ impl Worker {
     }
 
     /// Takes the workers in turn, which spreads the cost of TLS handshakes.
-    fn deal(&mut self, stream: Stream, arrival: Arrival) {
+    fn deal(&mut self, connection: Connection) {
         let worker = self.acceptor.next_worker;
-        self.acceptor.next_worker = (worker + 1) % self.doors.len();
+        self.acceptor.next_worker = (worker + 1) % self.shared.doors.len();
         if worker == self.index {
-            self.greet(stream, arrival);
+            self.greet(connection);
         } else {
-            self.doors[worker].send(Command::Greet(stream, arrival));
+            self.shared.doors[worker].send(Command::Greet(Box::new(connection)));
         }
     }
 

@@ -10,9 +10,9 @@ use std::time::Instant;
 use weirmq_codec::{DecodeError, ReasonCode};
 use weirmq_engine::{Broker, Cause, Event, Flow, Refusal, Shard, Time, Token};
 
-use super::lobby::Admitted;
+use super::greeting::Candidate;
 use super::{Attached, State, Timer, Turn, Worker};
-use crate::{Ending, Received};
+use crate::{Ending, Order, Received};
 
 /// Calls into the engine between a round's reads and its writes. This is enough for a burst of a
 /// hundred messages to a thousand subscribers, and keeps a backlog from holding up the reads.
@@ -24,6 +24,7 @@ pub(super) struct Lane {
     pub shard: Shard,
     /// Connections with input, with room for output again, or waiting to attach.
     pub ready: VecDeque<u32>,
+    orders: VecDeque<Order>,
     phase: Phase,
     has_turn: bool,
     /// The shard has mail, or a deadline has come.
@@ -53,9 +54,16 @@ impl Worker {
 
     fn add_lane(&mut self, shard: Shard) -> u32 {
         self.lane_of.insert(shard.broker().id(), self.lanes.vacant_key() as u32);
-        let (ready, phase) = (VecDeque::new(), Phase::Flush(0));
-        self.lanes.insert(Lane { shard, ready, phase, has_turn: false, is_woken: false, timer: Time::NEVER })
-            as u32
+        let (ready, orders, phase) = (VecDeque::new(), VecDeque::new(), Phase::Flush(0));
+        self.lanes.insert(Lane {
+            shard,
+            ready,
+            orders,
+            phase,
+            has_turn: false,
+            is_woken: false,
+            timer: Time::NEVER,
+        }) as u32
     }
 
     #[inline]
@@ -67,6 +75,12 @@ impl Worker {
 
     pub(super) fn wake_lane(&mut self, lane: u32) {
         self.lanes[lane as usize].is_woken = true;
+        self.schedule_lane(lane);
+    }
+
+    pub(super) fn take_order(&mut self, broker: &Arc<Broker>, order: Order) {
+        let lane = self.lane_for(broker);
+        self.lanes[lane as usize].orders.push_back(order);
         self.schedule_lane(lane);
     }
 
@@ -93,6 +107,11 @@ impl Worker {
             self.timers.insert((deadline, Timer::Lane(index)));
             lane.timer = deadline;
         }
+        if !has_more && lane.shard.is_finished() {
+            self.timers.remove(&(lane.timer, Timer::Lane(index)));
+            self.lane_of.remove(&lane.shard.broker().id());
+            self.lanes.remove(index as usize);
+        }
         has_more
     }
 
@@ -101,7 +120,7 @@ impl Worker {
     fn step(&mut self, index: u32) -> bool {
         let lane = &mut self.lanes[index as usize];
         loop {
-            let must_run = lane.is_woken || lane.shard.has_work();
+            let must_run = lane.is_woken || lane.shard.has_work() || !lane.orders.is_empty();
             match lane.phase {
                 Phase::Read(left @ 1..) => {
                     lane.phase = Phase::Read(left - 1);
@@ -113,6 +132,11 @@ impl Worker {
                 Phase::Route(left @ 1..) if must_run => {
                     lane.phase = Phase::Route(left - 1);
                     lane.shard.run(self.now);
+                    if let Some(mut order) = lane.orders.pop_front()
+                        && !order(&mut lane.shard, self.now)
+                    {
+                        lane.orders.push_back(order);
+                    }
                     lane.is_woken = lane.shard.next_deadline() <= self.now;
                     break;
                 }
@@ -208,11 +232,10 @@ impl Worker {
     }
 
     fn attach(&mut self, index: u32, token: u32) {
-        let State::Admitted(_, admitted) = self.set_state(token, State::Greeting(Vec::new()), Time::NEVER)
-        else {
+        let State::Admitted(_, admitted) = self.take_state(token) else {
             unreachable!("the caller has matched the state");
         };
-        let Admitted { hello, input, ending, .. } = *admitted;
+        let Candidate { hello, input, ending } = admitted.candidate;
         let dialect = hello.dialect;
         if self.stopping {
             return self.refuse(
@@ -226,17 +249,16 @@ impl Worker {
         }
         let (connection, lane) = (&mut self.connections[token as usize], &mut self.lanes[index as usize]);
         tracing::debug!(peer = %connection.arrival.peer, client_id = ?hello.client_id, "connecting with MQTT {}", dialect.version);
-        let link = match lane.shard.attach(hello, Token(token), self.now) {
+        let link = match lane.shard.attach(hello, connection.arrival.peer, Token(token), self.now) {
             Ok(link) => link,
             Err(refusal) => return self.refuse(token, dialect, &refusal),
         };
-        connection
-            .stream
-            .set_message_limit(lane.shard.broker().plan().max_packet_size as usize + MESSAGE_SLACK_BYTES);
+        connection.stream.set_message_limit(lane.shard.plan().max_packet_size as usize + MESSAGE_SLACK_BYTES);
         let mut attached =
             Attached { lane: index, link, is_held: false, has_ended: false, is_unblocked: false };
         lane.receive(&mut attached, &input, ending, self.now);
         connection.state = State::Attached(attached);
+        connection.ticket = None;
         if connection.stream.is_readable() {
             self.list(token);
         }
@@ -280,7 +302,7 @@ impl Lane {
             Ending::WebSocket(_) => Cause::Transport("the client broke the rules of MQTT over WebSocket"),
             Ending::MessageTooLarge { bytes } => Cause::Decode(DecodeError::TooLarge {
                 bytes: u32::try_from(bytes).unwrap_or(u32::MAX),
-                limit: self.shard.broker().plan().max_packet_size,
+                limit: self.shard.plan().max_packet_size,
             }),
         };
         self.shard.disconnect(attached.link, cause, now);

@@ -5,6 +5,7 @@
 //! between them, so that one broker's flood is not another's latency.
 
 mod accept;
+mod greeting;
 mod lane;
 mod lobby;
 
@@ -16,15 +17,16 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use mio::{Events, Poll};
 use slab::Slab;
-use weirmq_engine::{BrokerId, LinkId, Time};
+use weirmq_engine::{Broker, BrokerId, LinkId, Time};
 use weirmq_store::Clock;
 
 pub(crate) use self::accept::Acceptor;
+use self::greeting::{Admitted, Candidate, Greeting};
 use self::lane::Lane;
-use self::lobby::{Admitted, Closing};
-
+use self::lobby::Closing;
+use crate::gate::Case;
 use crate::server::Door;
-use crate::{Arrival, Buffers, Gatekeeper, Stream};
+use crate::{Arrival, Buffers, Gatekeeper, Guard, Order, SocketTicket, Stream, Verdict};
 
 /// How long a turn lasts if others may be waiting.
 const SLICE: Duration = Duration::from_micros(250);
@@ -38,22 +40,34 @@ const LISTENERS: mio::Token = mio::Token(usize::MAX - 1);
 /// What another thread asks of a worker.
 pub(crate) enum Command {
     /// A new connection, to take through its handshakes.
-    Greet(Stream, Arrival),
+    Greet(Box<Connection>),
     /// An admitted client whose session belongs here.
-    Adopt(Stream, Arrival, Box<Admitted>),
+    Adopt(Box<Connection>, Box<Admitted>),
+    /// The gatekeeper's slow answer.
+    Decide(Case, Verdict),
+    Order(Arc<Broker>, Order),
     /// This broker's shard has mail.
     Wake(BrokerId),
     Stop,
+}
+
+/// What all workers have in common.
+#[derive(Clone)]
+pub(crate) struct Shared {
+    pub doors: Arc<[Door]>,
+    pub gatekeeper: Arc<dyn Gatekeeper>,
+    pub guard: Arc<Guard>,
+    pub clock: Clock,
 }
 
 pub(crate) struct Worker {
     index: usize,
     poll: Poll,
     inbox: mpsc::Receiver<Command>,
-    doors: Arc<[Door]>,
     acceptor: Acceptor,
-    gatekeeper: Arc<dyn Gatekeeper>,
-    clock: Clock,
+    shared: Shared,
+    /// CONNECTs put to the gatekeeper.
+    cases: u64,
     now: Time,
     buffers: Buffers,
     connections: Slab<Connection>,
@@ -67,9 +81,11 @@ pub(crate) struct Worker {
     stopping: bool,
 }
 
-struct Connection {
+pub(crate) struct Connection {
     stream: Stream,
     arrival: Arrival,
+    /// Counts it against its address until it is attached.
+    ticket: Option<Box<SocketTicket>>,
     state: State,
     /// Listed in the lobby or in its lane.
     is_listed: bool,
@@ -78,8 +94,10 @@ struct Connection {
 }
 
 enum State {
-    /// In the lobby, with what has come of its CONNECT.
-    Greeting(Vec<u8>),
+    /// In the lobby, until its CONNECT has come.
+    Greeting(Greeting),
+    /// Waiting for the gatekeeper.
+    Deciding(Case, Box<Candidate>),
     /// Waiting for its broker's turn.
     Admitted(u32, Box<Admitted>),
     Attached(Attached),
@@ -118,20 +136,17 @@ impl Worker {
         index: usize,
         poll: Poll,
         inbox: mpsc::Receiver<Command>,
-        doors: Arc<[Door]>,
         acceptor: Acceptor,
-        gatekeeper: Arc<dyn Gatekeeper>,
-        clock: Clock,
+        shared: Shared,
     ) -> Self {
         Self {
             index,
             poll,
             inbox,
-            doors,
             acceptor,
-            gatekeeper,
-            clock,
-            now: clock.at(Instant::now()),
+            now: shared.clock.at(Instant::now()),
+            shared,
+            cases: 0,
             buffers: Buffers::default(),
             connections: Slab::new(),
             lanes: Slab::new(),
@@ -171,7 +186,7 @@ impl Worker {
     #[inline]
     fn tick(&mut self) -> Instant {
         let instant = Instant::now();
-        self.now = self.clock.at(instant);
+        self.now = self.shared.clock.at(instant);
         instant
     }
 
@@ -212,8 +227,10 @@ impl Worker {
         }
         while has_commands && let Ok(command) = self.inbox.try_recv() {
             match command {
-                Command::Greet(stream, arrival) => self.greet(stream, arrival),
-                Command::Adopt(stream, arrival, admitted) => self.adopt(stream, arrival, admitted),
+                Command::Greet(connection) => self.greet(*connection),
+                Command::Adopt(connection, admitted) => self.adopt(*connection, admitted),
+                Command::Decide(case, verdict) => self.handle_verdict(case, verdict),
+                Command::Order(broker, order) => self.take_order(&broker, order),
                 Command::Wake(broker) => {
                     if let Some(&lane) = self.lane_of.get(&broker) {
                         self.wake_lane(lane);
@@ -253,6 +270,7 @@ impl Worker {
                 self.lobby.push_back(token);
                 self.schedule_lobby();
             }
+            State::Deciding(..) => {}
         }
     }
 
@@ -281,7 +299,7 @@ impl Worker {
         let tokens: Vec<_> = self.connections.iter().map(|(token, _)| token as u32).collect();
         for token in tokens {
             match self.connections[token as usize].state {
-                State::Greeting(_) => drop(self.remove(token)),
+                State::Greeting(_) | State::Deciding(..) => drop(self.remove(token)),
                 State::Attached(_) => self.shut_out(token),
                 // The first is refused in its turn, and the second ends by itself.
                 State::Admitted(..) | State::Closing(_) => {}

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use fastrand::Rng;
-use weirmq_engine::{Broker, BrokerId, Cause, Host, Shard};
+use weirmq_engine::{Broker, BrokerId, Cause, Host, Policy, Shard, Time};
 use weirmq_store::{Error, Options, Stamp, Store};
 
 use super::{State, World};
@@ -35,7 +35,8 @@ impl World {
             Store::open(self.disk.mount(), Options { max_disk, ..self.options }, &host, self.wall)?;
         store.set_max_disk(self.options.max_disk);
         self.now = recovered.now;
-        self.broker = Broker::new(&host, BrokerId::DEFAULT, self.broker.plan().clone());
+        self.broker = Broker::new(&host, BrokerId::DEFAULT, self.policy.clone());
+        self.host = host;
         let saved = recovered.brokers.remove(&BrokerId::DEFAULT).unwrap_or_default();
         self.shards = Shard::restore(&self.broker, &saved, self.now)?;
         (self.store, self.failure) = (Some(store), None);
@@ -65,6 +66,20 @@ impl World {
         }
         self.sockets.iter_mut().for_each(|socket| socket.state = State::Closed);
         (self.store, self.shards) = (None, Vec::new());
+    }
+
+    /// It lasts through restarts, as the directory would make it.
+    pub fn change_policy(&mut self, change: impl FnOnce(&mut Policy)) {
+        change(&mut self.policy);
+        self.broker.change_policy(|policy| *policy = self.policy.clone());
+        self.settle();
+    }
+
+    /// Does what an operator asks on each shard, and gives what each has answered.
+    pub fn operate<T>(&mut self, mut order: impl FnMut(&mut Shard, Time) -> T) -> Vec<T> {
+        let answers = self.shards.iter_mut().map(|shard| order(shard, self.now)).collect();
+        self.settle();
+        answers
     }
 
     /// Gives the store one step, and says whether it has more to do at once.

@@ -3,6 +3,7 @@
 mod machine;
 
 use std::mem::take;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,7 +11,8 @@ use std::time::Duration;
 use crate::SimDisk;
 use std::collections::BTreeSet;
 use weirmq_engine::{
-    Broker, BrokerId, Event, Flow, Hello, Host, Ledger, LinkId, Output, Plan, Shard, Time, Token,
+    Broker, BrokerId, CredentialId, Event, Flow, Hello, Host, Ledger, LinkId, Output, Plan, Policy, Shard,
+    Time, Token,
 };
 use weirmq_store::{Error, Options, Store};
 
@@ -21,6 +23,7 @@ const READ_BYTES: usize = 256 << 10;
 
 pub struct World {
     pub broker: Arc<Broker>,
+    pub host: Arc<Host>,
     pub now: Time,
     /// The wall clock, in milliseconds since 1970.
     pub wall: u64,
@@ -34,6 +37,7 @@ pub struct World {
     pub frozen: Vec<usize>,
     /// The most output that any one call into the engine has produced.
     pub most_output_per_call: usize,
+    policy: Policy,
     shards: Vec<Shard>,
     store: Option<Store>,
     woken: Arc<[AtomicBool]>,
@@ -51,6 +55,8 @@ struct Socket {
     has_ended: bool,
     /// The client is not reading, and its buffers are full.
     is_stalled: bool,
+    /// The last byte of its address.
+    host: u8,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -67,8 +73,11 @@ enum State {
 
 impl World {
     pub fn new(workers: usize, plan: Plan) -> Self {
+        let (host, policy) = (Host::new(workers, |_, _| {}), Policy::new(plan));
         let mut world = Self {
-            broker: Broker::new(&Host::new(workers, |_, _| {}), BrokerId::DEFAULT, plan),
+            broker: Broker::new(&host, BrokerId::DEFAULT, policy.clone()),
+            host,
+            policy,
             now: Time(0),
             wall: 1_800_000_000_000,
             disk: SimDisk::default(),
@@ -113,8 +122,9 @@ impl World {
         self.sockets.len()
     }
 
-    pub fn open(&mut self) -> usize {
-        self.sockets.push(Socket::default());
+    /// A connection from 10.0.0.`host`.
+    pub fn open(&mut self, host: u8) -> usize {
+        self.sockets.push(Socket { host, ..Socket::default() });
         self.sockets.len() - 1
     }
 
@@ -226,8 +236,12 @@ impl World {
                 }
                 socket.to_server.drain(..used);
                 let dialect = hello.dialect;
+                // A username that is a number stands for having logged in with that credential.
+                hello.credential =
+                    CredentialId(hello.username.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0));
+                let peer = (IpAddr::from([10, 0, 0, socket.host]), 1000).into();
                 self.shards[worker]
-                    .attach(hello, Token(index as u32), self.now)
+                    .attach(hello, peer, Token(index as u32), self.now)
                     .map_err(|refusal| dialect.refuse(&refusal))
             }
         };

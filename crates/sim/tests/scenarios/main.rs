@@ -1,12 +1,18 @@
 //! The engine's behaviour, as exchanges of packets. Each scenario names the statements that it checks.
 
+mod access;
 mod connecting;
 mod delivery;
 mod faults;
 mod flow;
+mod identity;
 mod limits;
 mod malformed;
 mod messages;
+mod operating;
+mod plans;
+mod quotas;
+mod rates;
 mod restarts;
 mod retained;
 mod sessions;
@@ -19,8 +25,8 @@ mod wills;
 
 mod prelude {
     pub use weirmq_codec::PacketType::*;
-    pub use weirmq_codec::{Packet, Property, Value};
-    pub use weirmq_engine::{DropReason, Plan};
+    pub use weirmq_codec::{Packet, Property, QoS, Value};
+    pub use weirmq_engine::{DropReason, Excess, Plan, QueueFull, State};
     pub use weirmq_sim::options::*;
     pub use weirmq_sim::*;
 }

@@ -21,6 +21,8 @@ pub trait Log: Send {
     fn end(&self) -> Position;
     /// The bytes that it takes up.
     fn size(&self) -> u64;
+    /// The bytes of one segment.
+    fn size_of(&self, segment: u32) -> u32;
     /// Tells this log from any other.
     fn identity(&self) -> u64;
     /// Fills `out` from within one segment, without checking it.

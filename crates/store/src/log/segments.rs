@@ -119,10 +119,6 @@ impl Segments {
         });
         Ok(&*self.readers[0].1)
     }
-
-    fn size_of(&self, number: u32) -> u32 {
-        self.older.get((number - self.first) as usize).copied().unwrap_or(self.size)
-    }
 }
 
 impl Log for Segments {
@@ -158,6 +154,10 @@ impl Log for Segments {
 
     fn size(&self) -> u64 {
         self.older_bytes + u64::from(self.size)
+    }
+
+    fn size_of(&self, number: u32) -> u32 {
+        self.older.get((number - self.first) as usize).copied().unwrap_or(self.size)
     }
 
     fn identity(&self) -> u64 {

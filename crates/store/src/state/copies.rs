@@ -33,6 +33,8 @@ pub(crate) struct Reference {
 pub(crate) struct Summary {
     pub len: u32,
     pub in_flight: u32,
+    /// The weights of all.
+    bytes: u64,
     last: MessageId,
     /// Of those that are not in flight.
     pub next_expiry: Time,
@@ -57,6 +59,8 @@ pub(crate) struct Copies {
     chunks: BTreeMap<MessageId, Chunk>,
     /// Keys of chunks that are gone, and still in the index.
     removed: Vec<MessageId>,
+    /// The weights of all its references.
+    pub bytes: u64,
 }
 
 type Outcome<T> = Result<T, redb::Error>;
@@ -67,6 +71,7 @@ impl Copies {
     }
 
     pub fn restore(&mut self, key: MessageId, summary: Summary) {
+        self.bytes += summary.bytes;
         self.chunks.insert(key, Chunk { stored: Some(summary), loaded: None, is_dirty: false });
     }
 
@@ -78,6 +83,7 @@ impl Copies {
     #[inline]
     pub fn insert(&mut self, owner: u64, new: Reference, loader: &mut Loader) -> Outcome<Option<Reference>> {
         loader.loaded += 1;
+        self.bytes += u64::from(new.weight);
         let found = self.chunks.range_mut(..=new.id).next_back();
         let Some((&key, chunk)) = found.filter(|(_, chunk)| chunk.should_take(new.id)) else {
             self.chunks.insert(new.id, Chunk::new([new].into()));
@@ -88,6 +94,7 @@ impl Copies {
         match find(references, new.id) {
             Ok(index) => {
                 loader.loaded -= 1;
+                self.bytes -= u64::from(references[index].weight);
                 return Ok(Some(std::mem::replace(&mut references[index], new)));
             }
             Err(index) => references.insert(index, new),
@@ -121,6 +128,7 @@ impl Copies {
         let references = chunk.load(owner, key, loader)?;
         let removed = find(references, id).ok().and_then(|index| references.remove(index));
         loader.loaded -= usize::from(removed.is_some());
+        self.bytes -= removed.as_ref().map_or(0, |reference| reference.weight.into());
         if references.is_empty() {
             self.removed.extend(self.chunks.remove(&key).and_then(|chunk| chunk.stored).map(|_| key));
         }
@@ -134,6 +142,7 @@ impl Copies {
         let references = std::mem::take(first.get_mut().load(owner, key, loader)?);
         self.removed.extend(first.remove().stored.map(|_| key));
         loader.loaded -= references.len();
+        self.bytes -= weigh(&references);
         Ok(references)
     }
 
@@ -205,6 +214,7 @@ impl Chunk {
         Summary {
             len: references.len() as u32,
             in_flight: (references.len() - waiting().count()) as u32,
+            bytes: weigh(references),
             last: references.back().map_or(MessageId::NONE, |last| last.id),
             next_expiry: waiting().filter_map(|reference| reference.expires).min().unwrap_or(Time::NEVER),
         }
@@ -220,6 +230,10 @@ impl Chunk {
         }
         Ok(self.loaded.get_or_insert_default())
     }
+}
+
+fn weigh(references: &VecDeque<Reference>) -> u64 {
+    references.iter().map(|reference| u64::from(reference.weight)).sum()
 }
 
 /// Nearly every copy is added at the back, marked as sent there, and removed from the front.

@@ -32,6 +32,8 @@ pub(crate) struct State {
     changed_facts: HashSet<(OwnerId, Box<[u8]>)>,
     /// Owners with chunks in memory, or with chunks to remove from the index.
     touched: Vec<OwnerId>,
+    /// Owners whose size the engine has yet to hear of.
+    resized: Vec<OwnerId>,
     /// Scratch space for the copies of one entry.
     copies: Vec<StoredCopy>,
 }
@@ -64,7 +66,9 @@ pub(crate) struct Owner {
     pub is_open: bool,
     has_ended: bool,
     copies: Copies,
+    fact_bytes: u64,
     is_touched: bool,
+    is_resized: bool,
 }
 
 impl Owner {
@@ -107,7 +111,7 @@ fn fact_weight(key: &[u8], place: Place) -> u32 {
 
 impl State {
     pub fn new(index: Index) -> Self {
-        let (owners, live, ended, changed_facts, touched, copies) = Default::default();
+        let (owners, live, ended, changed_facts, touched, resized, copies) = Default::default();
         let loader = Loader { index, loaded: 0 };
         Self {
             owners,
@@ -118,6 +122,7 @@ impl State {
             ended,
             changed_facts,
             touched,
+            resized,
             copies,
         }
     }
@@ -128,6 +133,21 @@ impl State {
 
     pub fn live_bytes_in(&self, segment: u32) -> u64 {
         self.live.by_segment.get(&segment).copied().unwrap_or(0)
+    }
+
+    /// The live bytes of each owner that may have changed since the last call.
+    pub fn take_sizes(&mut self) -> impl Iterator<Item = (BrokerId, QueueId, u64)> {
+        self.resized.drain(..).filter_map(|id| {
+            let owner = self.owners.get_mut(&id)?;
+            owner.is_resized = false;
+            let bytes = if owner.has_ended { 0 } else { owner.fact_bytes + owner.copies.bytes };
+            Some((owner.broker?, id.queue().unwrap_or(QueueId::NONE), bytes))
+        })
+    }
+
+    /// Has [`Self::take_sizes`] give every owner.
+    pub fn resize_all(&mut self) {
+        self.owners.iter_mut().for_each(|(&id, owner)| owner.resize(id, &mut self.resized));
     }
 
     pub fn forget_segments_before(&mut self, first: u32) {
@@ -207,6 +227,7 @@ impl State {
             self.changed_facts.insert((id, key));
         }
         owner.touch(id, &mut self.touched);
+        owner.resize(id, &mut self.resized);
         self.ended.push(id);
     }
 
@@ -262,6 +283,7 @@ impl State {
         let id = OwnerId::of_queue(queue);
         let owner = self.owners.get_mut(&id).filter(|owner| owner.is_open || self.is_replaying)?;
         owner.touch(id, &mut self.touched);
+        owner.resize(id, &mut self.resized);
         Some((id.0, &mut owner.copies, &mut self.loader))
     }
 
@@ -271,13 +293,18 @@ impl State {
         self.changed_facts.insert((id, key.clone()));
         self.live.add(place, fact_weight(&key, place));
         let key_bytes = key.len() as u32;
-        if let Some(old) = self.owners.entry(id).or_default().set_fact(broker, key, place) {
+        let owner = self.owners.entry(id).or_default();
+        owner.resize(id, &mut self.resized);
+        if let Some(old) = owner.set_fact(broker, key, place) {
             self.live.remove(old, fact_weight(&[], old) + key_bytes);
         }
     }
 
     fn delete(&mut self, id: OwnerId, key: &[u8]) {
-        if let Some((key, old)) = self.owners.get_mut(&id).and_then(|owner| owner.facts.remove_entry(key)) {
+        let Some(owner) = self.owners.get_mut(&id) else { return };
+        if let Some((key, old)) = owner.facts.remove_entry(key) {
+            owner.fact_bytes -= u64::from(fact_weight(&key, old));
+            owner.resize(id, &mut self.resized);
             self.live.remove(old, fact_weight(&key, old));
             self.changed_facts.insert((id, key));
         }
@@ -288,7 +315,18 @@ impl Owner {
     fn set_fact(&mut self, broker: BrokerId, key: Box<[u8]>, place: Place) -> Option<Place> {
         self.broker = Some(broker);
         self.is_open |= *key == *HEADER_KEY;
-        self.facts.insert(key, place)
+        let weight = fact_weight(&key, place);
+        let old = self.facts.insert(key, place);
+        self.fact_bytes += u64::from(if old.is_some() { place.length } else { weight });
+        self.fact_bytes -= old.map_or(0, |old| old.length.into());
+        old
+    }
+
+    #[inline]
+    fn resize(&mut self, id: OwnerId, resized: &mut Vec<OwnerId>) {
+        if !std::mem::replace(&mut self.is_resized, true) {
+            resized.push(id);
+        }
     }
 
     #[inline]

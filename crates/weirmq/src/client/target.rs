@@ -1,13 +1,13 @@
 //! Which broker to connect to, over what, and as whom.
 
 use std::net::{SocketAddr, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args};
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use weirmq_codec::{Connect, Version};
 use weirmq_net::{Stream, Transport};
@@ -127,15 +127,19 @@ impl Target {
     }
 }
 
-fn tls_config(args: &TargetArgs) -> Result<Arc<ClientConfig>> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match &args.cafile {
+/// Those in a file, or else the system's.
+pub fn authorities(cafile: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
+    let found = match cafile {
         Some(path) => weirmq_net::read_certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
-    });
-    if roots.is_empty() {
-        return Err(anyhow!("there is no certificate authority to trust; name one with --cafile"));
-    }
+    };
+    ensure!(!found.is_empty(), "there is no certificate authority to trust; name one with --cafile");
+    Ok(found)
+}
+
+fn tls_config(args: &TargetArgs) -> Result<Arc<ClientConfig>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(authorities(args.cafile.as_deref())?);
     let builder =
         ClientConfig::builder_with_provider(weirmq_net::crypto()).with_safe_default_protocol_versions()?;
     let builder = builder.with_root_certificates(roots);

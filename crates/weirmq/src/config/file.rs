@@ -1,14 +1,19 @@
 //! The configuration file. Every error names the file, the line and the cure.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
+use weirmq_engine::Plan;
+use weirmq_net::AddressLimits;
 
-use super::{HttpAddress, IdentityFiles, ListenerSettings, LogLevel, MaxDisk, WebUrl, WorkerCount};
+use super::values::{AddressRange, Limit, MaxMemory};
+use super::{HttpAddress, IdentityFiles, ListenerSettings, LogLevel, MaxDisk, WebUrl, WorkerCount, plans};
 use crate::endpoint::Endpoint;
 
 #[derive(Default, Deserialize)]
@@ -20,6 +25,13 @@ pub struct File {
     pub log_level: Option<LogLevel>,
     pub durability: Option<weirmq_store::Durability>,
     pub max_disk: Option<MaxDisk>,
+    pub max_memory: Option<MaxMemory>,
+    #[serde(default)]
+    per_address: PerAddress,
+    #[serde(default)]
+    default_broker: DefaultBroker,
+    #[serde(default)]
+    plans: plans::Tables,
     #[serde(default)]
     pub http: Http,
     #[serde(default)]
@@ -31,6 +43,24 @@ pub struct File {
 pub struct Http {
     pub listen: Option<HttpAddress>,
     pub public_url: Option<WebUrl>,
+    cert: Option<Spanned<PathBuf>>,
+    key: Option<Spanned<PathBuf>>,
+    #[serde(default)]
+    pub trusted_proxies: Vec<AddressRange>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [per_address]")]
+struct PerAddress {
+    connections_per_minute: Option<Limit>,
+    failed_logins_per_minute: Option<Limit>,
+    unauthenticated_sockets: Option<Limit>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [default_broker]")]
+struct DefaultBroker {
+    plan: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize)]
@@ -40,11 +70,14 @@ struct Listener {
     public_url: Option<Endpoint>,
     cert: Option<PathBuf>,
     key: Option<PathBuf>,
-    anonymous: Option<Spanned<BrokerName>>,
+    client_ca: Option<PathBuf>,
+    anonymous: Option<BrokerName>,
+    #[serde(default)]
+    trusted_proxies: Vec<AddressRange>,
 }
 
 /// What is wrong, and where in the text.
-type Mistake = (Range<usize>, String);
+pub type Mistake = (Range<usize>, String);
 
 impl File {
     /// Reads and checks a file. The paths in it are taken as relative to it.
@@ -58,9 +91,12 @@ impl File {
             let source = text.lines().nth(line - 1).unwrap_or_default().trim_start_matches('\u{feff}').trim();
             anyhow!("{}:{line}: {message} (line {line} is `{source}`)", path.display())
         })?;
-        let listeners =
-            file.listeners.iter_mut().flat_map(|listener| [&mut listener.cert, &mut listener.key]);
-        for relative in listeners.chain([&mut file.data_dir]).flatten() {
+        let listeners = file
+            .listeners
+            .iter_mut()
+            .flat_map(|listener| [&mut listener.cert, &mut listener.key, &mut listener.client_ca]);
+        let http = [&mut file.http.cert, &mut file.http.key].into_iter().flatten().map(Spanned::get_mut);
+        for relative in listeners.chain([&mut file.data_dir]).flatten().chain(http) {
             *relative = path.with_file_name("").join(&*relative);
         }
         Ok(file)
@@ -79,7 +115,45 @@ impl File {
         for (index, listener) in file.listeners.iter().enumerate() {
             listener.check(&file.listeners[..index])?;
         }
-        Ok(file)
+        if let (Some(one), None) | (None, Some(one)) = (&file.http.cert, &file.http.key) {
+            return Err((one.span(), "[http] needs both `cert` and `key`, or neither".into()));
+        }
+        let plans = plans::read(&file.plans)?;
+        match &file.default_broker.plan {
+            Some(plan) if !plans.contains_key(plan.get_ref().trim()) => {
+                let names = Vec::from_iter(plans.into_keys()).join(", ");
+                Err((
+                    plan.span(),
+                    format!("there is no such plan; choose from {names}, or add its [plans.NAME]"),
+                ))
+            }
+            _ => Ok(file),
+        }
+    }
+
+    pub fn plans(&self) -> BTreeMap<String, Plan> {
+        plans::read(&self.plans).expect("they were checked when the file was read")
+    }
+
+    pub fn default_plan(&self) -> Option<String> {
+        self.default_broker.plan.as_ref().map(|plan| plan.get_ref().trim().into())
+    }
+
+    pub fn http_files(&self) -> Option<IdentityFiles> {
+        Some(IdentityFiles {
+            cert: self.http.cert.clone()?.into_inner(),
+            key: self.http.key.clone()?.into_inner(),
+        })
+    }
+
+    pub fn address_limits(&self) -> AddressLimits {
+        let (given, usual) = (&self.per_address, AddressLimits::default());
+        let or = |given: Option<Limit>, usual| given.map_or(usual, |limit| limit.0);
+        AddressLimits {
+            connections_per_minute: or(given.connections_per_minute, usual.connections_per_minute),
+            failed_logins_per_minute: or(given.failed_logins_per_minute, usual.failed_logins_per_minute),
+            unauthenticated_sockets: or(given.unauthenticated_sockets, usual.unauthenticated_sockets),
+        }
     }
 
     pub fn listeners(&self) -> Vec<ListenerSettings> {
@@ -91,10 +165,16 @@ impl File {
                 .clone()
                 .zip(listener.key.clone())
                 .map(|(cert, key)| IdentityFiles { cert, key }),
-            anonymous: listener.anonymous.is_some(),
+            client_ca: listener.client_ca.clone(),
+            anonymous: listener.anonymous.as_ref().map(|name| name.0.clone()),
+            trusted_proxies: ranges(&listener.trusted_proxies),
         });
         settings.collect()
     }
+}
+
+pub fn ranges(written: &[AddressRange]) -> Vec<IpNet> {
+    written.iter().map(|range| range.0).collect()
 }
 
 impl Listener {
@@ -109,6 +189,9 @@ impl Listener {
                 "this listener has a certificate but no TLS; use mqtts:// or wss://, or remove `cert` and `key`",
             );
         }
+        if self.client_ca.is_some() && !url.transport.is_secure() {
+            return wrong("this listener has `client_ca` but no TLS; use mqtts:// or wss://");
+        }
         if url.port != 0
             && earlier
                 .iter()
@@ -117,12 +200,7 @@ impl Listener {
         {
             return wrong("an earlier listener has the same address; give each its own port");
         }
-        match &self.anonymous {
-            Some(name) if name.get_ref().0 != "default" => {
-                Err((name.span(), "there is no such broker; write anonymous = \"default\"".into()))
-            }
-            _ => Ok(()),
-        }
+        Ok(())
     }
 }
 
@@ -131,12 +209,14 @@ impl Listener {
 struct BrokerName(String);
 
 impl TryFrom<toml::Value> for BrokerName {
-    type Error = &'static str;
+    type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
         let name = value.as_str().ok_or(
             "name the broker that anonymous clients join, such as \"default\", or leave this key out",
         )?;
+        weirmq_control::check_name(name.trim())
+            .map_err(|cure| format!("in a broker's name, such as \"default\", {cure}"))?;
         Ok(Self(name.trim().into()))
     }
 }

@@ -1,6 +1,7 @@
 //! The server's settings. Flags beat `WEIRMQ_*` variables, which beat the file.
 
 mod file;
+mod plans;
 mod values;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -9,11 +10,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use weirmq_net::Transport;
+use ipnet::IpNet;
+use weirmq_control::{DEFAULT_BROKER, Hosting};
+use weirmq_net::{AddressLimits, Transport};
 use weirmq_store::Durability;
 
 use self::file::File;
-pub use self::values::{HttpAddress, LogLevel, MaxDisk, WebUrl, WorkerCount};
+pub use self::values::{HttpAddress, LogLevel, MaxDisk, MaxMemory, WebUrl, WorkerCount};
+use crate::WrongCall;
 use crate::endpoint::Endpoint;
 
 #[derive(Args, Clone, Default)]
@@ -38,12 +42,18 @@ pub struct Flags {
     #[arg(long, env = "WEIRMQ_ALLOW_ANONYMOUS", value_name = "BOOL", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     allow_anonymous: Option<bool>,
+    /// Open the default listeners to the local network, for credentials only, and print one at the first start
+    #[arg(long, env = "WEIRMQ_LAN", value_parser = BoolishValueParser::new())]
+    lan: bool,
     /// What acknowledgements wait for: fsync survives a power cut, os a killed process [default: fsync]
     #[arg(long, env = "WEIRMQ_DURABILITY", value_name = "fsync|os", value_parser = values::durability)]
     durability: Option<Durability>,
     /// A limit on the space for messages, such as "50 GiB" [default: what the disk has]
     #[arg(long, env = "WEIRMQ_MAX_DISK", value_name = "SIZE")]
     max_disk: Option<MaxDisk>,
+    /// A limit on the memory held for clients, past which new ones get 0x89 [default: half of what there is]
+    #[arg(long, env = "WEIRMQ_MAX_MEMORY", value_name = "SIZE")]
+    max_memory: Option<MaxMemory>,
     /// How much to log; debug names each connection and why it ended [default: info]
     #[arg(long, env = "WEIRMQ_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<LogLevel>,
@@ -64,6 +74,12 @@ pub struct Settings {
     pub store: weirmq_store::Options,
     pub http: SocketAddr,
     pub http_public_url: Option<WebUrl>,
+    pub http_files: Option<IdentityFiles>,
+    pub http_trusted_proxies: Vec<IpNet>,
+    pub lan: bool,
+    pub max_memory: u64,
+    pub address_limits: AddressLimits,
+    pub hosting: Hosting,
     pub listeners: Vec<ListenerSettings>,
 }
 
@@ -73,7 +89,10 @@ pub struct ListenerSettings {
     pub public_url: Option<Endpoint>,
     /// Without them, a TLS listener gets a certificate from the server's own authority.
     pub files: Option<IdentityFiles>,
-    pub anonymous: bool,
+    pub client_ca: Option<PathBuf>,
+    /// The broker that anonymous clients join.
+    pub anonymous: Option<String>,
+    pub trusted_proxies: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,26 +103,56 @@ pub struct IdentityFiles {
 
 impl Settings {
     pub fn load(flags: &Flags) -> Result<Self> {
+        if flags.lan && flags.allow_anonymous == Some(true) {
+            let cure = "--lan is for credentials only. To let anyone on the network in, use --listen mqtt://0.0.0.0 --allow-anonymous";
+            return Err(WrongCall(cure.into()).into());
+        }
         let file = flags.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
-        let plain = |url| ListenerSettings { url, public_url: None, files: None, anonymous: false };
+        let plain = |url| ListenerSettings {
+            url,
+            public_url: None,
+            files: None,
+            client_ca: None,
+            anonymous: None,
+            trusted_proxies: Vec::new(),
+        };
         let mut listeners = match flags.listen.is_empty() {
             true => file.listeners(),
             false => flags.listen.iter().cloned().map(plain).collect(),
         };
-        let anonymous = flags.allow_anonymous.or(file.allow_anonymous).unwrap_or(listeners.is_empty());
+        let anonymous =
+            !flags.lan && flags.allow_anonymous.or(file.allow_anonymous).unwrap_or(listeners.is_empty());
         if listeners.is_empty() {
-            let local =
-                |transport: Transport| Endpoint::new(transport, "127.0.0.1", transport.default_port());
-            listeners.extend(Transport::ALL.map(local).map(plain));
+            let host = if flags.lan { "0.0.0.0" } else { "127.0.0.1" };
+            listeners.extend(
+                Transport::ALL
+                    .map(|transport| plain(Endpoint::new(transport, host, transport.default_port()))),
+            );
         }
-        listeners.iter_mut().for_each(|listener| listener.anonymous |= anonymous);
+        for listener in listeners.iter_mut().filter(|_| anonymous) {
+            listener.anonymous.get_or_insert_with(|| DEFAULT_BROKER.into());
+        }
+        let anonymous = listeners.iter().map(|listener| listener.anonymous.clone()).collect();
         Ok(Self {
+            hosting: Hosting { plans: file.plans(), default_plan: file.default_plan(), anonymous },
+            address_limits: file.address_limits(),
+            http_files: file.http_files(),
+            http_trusted_proxies: file::ranges(&file.http.trusted_proxies),
+            lan: flags.lan,
+            max_memory: flags
+                .max_memory
+                .or(file.max_memory)
+                .map_or_else(|| machine_memory() / 2, |limit| limit.0),
             data_dir: flags.data_dir.clone().or(file.data_dir).unwrap_or_else(|| "./weirmq-data".into()),
             workers: flags.workers.or(file.workers).unwrap_or_default().0,
             log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
             store: weirmq_store::Options {
                 durability: flags.durability.or(file.durability).unwrap_or_default(),
-                max_disk: flags.max_disk.or(file.max_disk).and_then(|limit| limit.0),
+                max_disk: flags
+                    .max_disk
+                    .or(file.max_disk)
+                    .map(|limit| limit.0)
+                    .filter(|&bytes| bytes != u64::MAX),
             },
             http: flags
                 .http
@@ -125,10 +174,19 @@ impl Settings {
             ("durability", self.store.durability != new.store.durability),
             ("log_level", self.log_level != new.log_level),
             ("http.listen", self.http != new.http),
+            ("whether HTTP has TLS", self.http_files.is_some() != new.http_files.is_some()),
             ("the listeners' urls", urls(self) != urls(new)),
         ];
         differences.into_iter().find(|(_, differs)| *differs).map(|(name, _)| name)
     }
+}
+
+/// What the machine has, or what its container may use if that is less.
+fn machine_memory() -> u64 {
+    let system = rustix::system::sysinfo();
+    let allowed =
+        std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    (system.totalram as u64 * u64::from(system.mem_unit)).min(allowed.unwrap_or(u64::MAX))
 }
 
 #[cfg(test)]
@@ -148,7 +206,16 @@ mod tests {
                 "wss://127.0.0.1:8084"
             ]
         );
-        assert!(settings.listeners.iter().all(|listener| listener.anonymous));
+        assert!(settings.listeners.iter().all(|listener| listener.anonymous.as_deref() == Some("default")));
+        assert_eq!(settings.http.to_string(), "127.0.0.1:8080");
+    }
+
+    #[test]
+    fn lan_opens_the_mqtt_ports_alone_and_to_credentials_only() {
+        let settings = Settings::load(&Flags { lan: true, ..Flags::default() }).unwrap();
+        let listeners =
+            settings.listeners.iter().map(|one| (&*one.url.host, one.url.port, one.anonymous.clone()));
+        assert!(listeners.eq([1883, 8883, 8083, 8084].map(|port| ("0.0.0.0", port, None))));
         assert_eq!(settings.http.to_string(), "127.0.0.1:8080");
     }
 }

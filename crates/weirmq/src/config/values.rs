@@ -1,9 +1,13 @@
 //! Values that are checked in the same way wherever they are written.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use bytesize::ByteSize;
+use ipnet::IpNet;
 use serde::Deserialize;
+use toml::Value;
 use weirmq_engine::MAX_WORKERS;
 use weirmq_store::{Durability, MIN_DISK_BYTES};
 
@@ -20,7 +24,7 @@ macro_rules! from_string {
     )+};
 }
 
-from_string!(HttpAddress, WebUrl);
+from_string!(HttpAddress, WebUrl, AddressRange);
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
@@ -102,30 +106,85 @@ pub fn durability(text: &str) -> Result<Durability, serde::de::value::Error> {
     Durability::deserialize(serde::de::value::StrDeserializer::new(text))
 }
 
-/// `None` is as much as the disk has.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct MaxDisk(pub Option<u64>);
+#[serde(try_from = "String")]
+pub struct AddressRange(pub IpNet);
 
-impl FromStr for MaxDisk {
+impl FromStr for AddressRange {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().parse::<bytesize::ByteSize>() {
-            _ if text.trim() == "unlimited" => Ok(Self(None)),
-            Ok(size) if size.0 >= MIN_DISK_BYTES => Ok(Self(Some(size.0))),
-            _ => Err(format!(
-                "give a size of at least {} MiB, such as \"50 GiB\", or \"unlimited\"",
-                MIN_DISK_BYTES >> 20
-            )),
-        }
+        Ok(Self(weirmq_control::parse_range(text)?))
     }
 }
 
-impl TryFrom<toml::Value> for MaxDisk {
+/// Bytes, from `LEAST` up. `u64::MAX` is no limit.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Size<const LEAST: u64>(pub u64);
+
+pub type MaxDisk = Size<MIN_DISK_BYTES>;
+pub type MaxMemory = Size<{ 1 << 20 }>;
+
+impl<const LEAST: u64> TryFrom<Value> for Size<LEAST> {
     type Error = String;
 
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+    fn try_from(value: Value) -> Result<Self, String> {
+        size(&value, LEAST..=u64::MAX).map(Self)
     }
+}
+
+impl<const LEAST: u64> FromStr for Size<LEAST> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::try_from(Value::from(text))
+    }
+}
+
+/// A number from 1 up. `u64::MAX` is no limit.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Limit(pub u64);
+
+impl TryFrom<Value> for Limit {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        count(&value, 1..=u64::MAX).map(Self)
+    }
+}
+
+/// A number, text that `parse` makes one of, or `"unlimited"`, which is the end of the range.
+fn amount(value: &Value, range: &RangeInclusive<u64>, parse: impl Fn(&str) -> Option<u64>) -> Option<u64> {
+    let number = match value.as_str().map(str::trim) {
+        Some("unlimited") => Some(*range.end()),
+        Some(text) => text.parse().ok().or_else(|| parse(text)),
+        None => value.as_integer()?.try_into().ok(),
+    };
+    number.filter(|number| range.contains(number))
+}
+
+pub fn count(value: &Value, range: RangeInclusive<u64>) -> Result<u64, String> {
+    let end = if *range.end() == u64::MAX { "up".into() } else { format!("to {}", range.end()) };
+    amount(value, &range, |_| None)
+        .ok_or(format!("give a whole number from {} {end}, or \"unlimited\"", range.start()))
+}
+
+pub fn size(value: &Value, range: RangeInclusive<u64>) -> Result<u64, String> {
+    amount(value, &range, |text| Some(text.parse::<ByteSize>().ok()?.0)).ok_or_else(|| {
+        let (least, most) = (ByteSize(*range.start()), ByteSize(*range.end()));
+        let most = if most.0 == u64::MAX { String::new() } else { format!(" and at most {most}") };
+        format!("give a size of at least {least}{most}, such as \"100 MiB\", or \"unlimited\"")
+            .replace(".0 ", " ")
+    })
+}
+
+/// `u32::MAX` is no limit.
+pub fn seconds(value: &Value, least: u64) -> Result<u32, String> {
+    let whole = |text: &str| {
+        Some(humantime::parse_duration(text).ok().filter(|time| time.subsec_nanos() == 0)?.as_secs())
+    };
+    let seconds = amount(value, &(least..=u32::MAX.into()), whole).map(|seconds| seconds as u32);
+    seconds.ok_or(format!("give a time in whole seconds from {least} s to 136 years, such as \"30m\" or \"7d\", or \"unlimited\""))
 }

@@ -1,8 +1,7 @@
 //! The server's own certificate authority, for TLS listeners that are given no certificate.
 
-use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -13,6 +12,8 @@ use rcgen::{
 use rustls::pki_types::PrivateKeyDer;
 use time::{Duration, OffsetDateTime};
 use weirmq_net::Identity;
+
+use crate::files::write_whole;
 
 /// Devices keep the authority for as long as they are in the field.
 const AUTHORITY_LIFE: Duration = Duration::days(30 * 365);
@@ -70,8 +71,8 @@ fn create(folder: &Path, file: &Path, key_file: &Path) -> Result<()> {
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     let key = KeyPair::generate()?;
-    write_whole(folder, key_file, &key.serialize_pem(), 0o600)?;
-    write_whole(folder, file, &params.self_signed(&key)?.pem(), 0o644)
+    write_whole(key_file, &key.serialize_pem(), 0o600)?;
+    write_whole(file, &params.self_signed(&key)?.pem(), 0o644)
 }
 
 fn params(names: &[String], common_name: &str, life: Duration) -> Result<CertificateParams> {
@@ -82,13 +83,4 @@ fn params(names: &[String], common_name: &str, life: Duration) -> Result<Certifi
     (params.not_before, params.not_after) = (now - CLOCK_SLACK, now + life);
     params.use_authority_key_identifier_extension = true;
     Ok(params)
-}
-
-/// Writes a file that is either all there or absent, even after a power cut.
-fn write_whole(folder: &Path, path: &Path, text: &str, mode: u32) -> Result<()> {
-    let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
-    file.write_all(text.as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(fs::File::open(folder)?.sync_all()?)
 }

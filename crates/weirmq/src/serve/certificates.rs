@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use weirmq_net::Identity;
+use rustls::ServerConfig;
+use weirmq_net::{ClientAuthorities, Identity};
 
 use super::authority::Authority;
 use super::sockets::reachable_at;
@@ -16,13 +17,14 @@ const REISSUE_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub struct Certificates {
     authority: Option<Authority>,
-    /// By listener.
+    /// By listener, and then for HTTP.
     served: Vec<Option<Served>>,
 }
 
 struct Served {
     identity: Arc<Identity>,
     source: Source,
+    clients: Option<ClientAuthorities>,
 }
 
 enum Source {
@@ -44,27 +46,30 @@ impl Certificates {
             .then(|| Authority::open(&settings.data_dir))
             .transpose()?;
         let served = settings.listeners.iter().map(|listener| {
-            let (identity, source) = match (&listener.files, &authority) {
-                (Some(files), _) => {
-                    let tried = read(files);
-                    (
-                        Identity::load(&files.cert, &files.key)?,
-                        Source::Files { files: files.clone(), seen: tried.clone(), tried },
-                    )
-                }
-                (None, Some(authority)) if is_issued(listener) => (
-                    authority.issue(&names(listener)?)?,
-                    Source::Issued { listener: listener.clone(), at: SystemTime::now() },
-                ),
+            let served = match (&listener.files, &authority) {
+                (Some(files), _) => Served::from_files(files)?,
+                (None, Some(authority)) if is_issued(listener) => Served {
+                    identity: Arc::new(authority.issue(&names(listener)?)?),
+                    source: Source::Issued { listener: listener.clone(), at: SystemTime::now() },
+                    clients: None,
+                },
                 _ => return Ok(None),
             };
-            Ok(Some(Served { identity: Arc::new(identity), source }))
+            Ok(Some(Served {
+                clients: listener.client_ca.as_deref().map(ClientAuthorities::load).transpose()?,
+                ..served
+            }))
         });
-        Ok(Self { served: served.collect::<Result<_>>()?, authority })
+        let http = settings.http_files.as_ref().map(Served::from_files).transpose();
+        Ok(Self { served: served.chain([http]).collect::<Result<_>>()?, authority })
     }
 
-    pub fn identity(&self, listener: usize) -> Option<&Arc<Identity>> {
-        self.served[listener].as_ref().map(|served| &served.identity)
+    pub fn for_listener(&self, listener: usize) -> Option<Arc<ServerConfig>> {
+        self.served[listener].as_ref().map(|served| served.identity.server_config(served.clients.clone()))
+    }
+
+    pub fn for_http(&self) -> Option<Arc<ServerConfig>> {
+        self.for_listener(self.served.len() - 1)
     }
 
     /// The file that clients must trust, if any listener uses the server's own authority.
@@ -77,7 +82,7 @@ impl Certificates {
         self.authority = new.authority;
         for (served, new) in self.served.iter_mut().flatten().zip(new.served.into_iter().flatten()) {
             served.identity.replace(Arc::into_inner(new.identity).expect("it has not been handed out"));
-            served.source = new.source;
+            (served.source, served.clients) = (new.source, new.clients);
         }
     }
 
@@ -90,6 +95,18 @@ impl Certificates {
                 Err(error) => tracing::warn!("still serving the old certificate: {error:#}"),
             }
         }
+    }
+}
+
+impl Served {
+    fn from_files(files: &IdentityFiles) -> Result<Self> {
+        let tried = read(files);
+        let identity = Arc::new(Identity::load(&files.cert, &files.key)?);
+        Ok(Self {
+            identity,
+            source: Source::Files { files: files.clone(), seen: tried.clone(), tried },
+            clients: None,
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Opening the server's ports, and the addresses at which clients find them.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 
 use anyhow::{Result, anyhow};
 
@@ -12,6 +12,9 @@ pub struct Sockets {
     /// By listener.
     pub mqtt: Vec<TcpListener>,
     pub http: TcpListener,
+    /// Plain HTTP on loopback, for this machine's commands, if `http` has TLS or is not on loopback alone.
+    /// It has connections of its own, so they get through however busy the public port is.
+    pub local: Option<TcpListener>,
 }
 
 impl Sockets {
@@ -33,7 +36,13 @@ impl Sockets {
         let http = bind(settings.http).map_err(|error| {
             explain(&error, &format!("http://{}", settings.http), "--http or http.listen")
         })?;
-        Ok(Self { mqtt, http })
+        let is_public = settings.http_files.is_some() || !settings.http.ip().is_loopback();
+        let local = is_public.then(|| bind((Ipv4Addr::LOCALHOST, 0).into())).transpose()?;
+        Ok(Self { mqtt, http, local })
+    }
+
+    pub fn local_url(&self) -> io::Result<String> {
+        Ok(format!("http://{}", self.local.as_ref().unwrap_or(&self.http).local_addr()?))
     }
 }
 
@@ -58,7 +67,8 @@ pub fn public_urls(listener: &ListenerSettings, bound: SocketAddr) -> Vec<Endpoi
 }
 
 pub fn web_urls(settings: &Settings, bound: SocketAddr) -> Vec<String> {
-    let url = |ip| format!("http://{}", SocketAddr::new(ip, bound.port()));
+    let scheme = if settings.http_files.is_some() { "https" } else { "http" };
+    let url = |ip| format!("{scheme}://{}", SocketAddr::new(ip, bound.port()));
     settings
         .http_public_url
         .clone()

@@ -1,0 +1,73 @@
+//! Reading a request's body, query and path, so that each mistake names its field.
+
+use std::fmt::Display;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+
+use super::problem::{Answer, Problem};
+
+/// A JSON object. An empty body counts as `{}`.
+pub struct Body<T>(pub T);
+pub struct Query<T>(pub T);
+pub struct Path<T>(pub T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, state: &S) -> Answer<Self> {
+        let bytes = Bytes::from_request(request, state)
+            .await
+            .map_err(|no| Problem::new(no.status(), no.body_text()))?;
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+        let object: serde_json::Map<_, _> =
+            serde_json::from_slice(if text.is_empty() { b"{}" } else { text }).map_err(|error| {
+                Problem::new(StatusCode::BAD_REQUEST, format_args!("the body is not a JSON object: {error}"))
+            })?;
+        parse(serde_json::Value::Object(object)).map(Self)
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+        let pairs = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+        parse(serde_urlencoded::Deserializer::new(pairs)).map(Self)
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|no| Problem::new(no.status(), no.body_text()))
+    }
+}
+
+fn parse<'de, T: Deserialize<'de>>(input: impl Deserializer<'de, Error: Display>) -> Answer<T> {
+    serde_path_to_error::deserialize(input).map_err(|error| {
+        let (path, message) = (error.path().to_string(), error.inner().to_string());
+        // The path of a missing field ends at the object that lacks it.
+        match message.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`')) {
+            Some(name) => Problem::invalid(format!("{path}.{name}").trim_start_matches('.'), "it is missing"),
+            // The message would repeat the value.
+            None if path == "password" => {
+                Problem::invalid(path, "give a string, where a password is taken at all")
+            }
+            None => Problem::invalid(path, message),
+        }
+    })
+}
+
+/// With `#[serde(default)]`, tells a member that is `null` from one that is left out.
+pub fn nullable<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<Option<T>>, D::Error> {
+    Option::deserialize(input).map(Some)
+}

@@ -1,0 +1,81 @@
+//! Taking HTTP connections, with or without TLS, within limits.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::Request;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tower::ServiceExt;
+use weirmq_net::OpenSockets;
+
+use super::Api;
+use super::auth::Peer;
+
+/// For the TLS handshake, and for the head of each request.
+const HEAD_TIME: Duration = Duration::from_secs(10);
+/// How long a client may leave an answer unread. A backup holds up the log's cleaning for that long.
+const STALL_TIME: Duration = Duration::from_secs(60);
+const MAX_HEAD_BYTES: usize = 64 << 10;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves on a non-blocking socket until the future is dropped. One address may have a quarter of
+/// `most_connections`, and at least four.
+pub async fn serve(
+    api: Arc<Api>,
+    socket: std::net::TcpListener,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    most_connections: usize,
+) -> io::Result<()> {
+    let (listener, routes) = (TcpListener::from_std(socket)?, super::routes(&api));
+    let (seats, sockets) = (Arc::new(Semaphore::new(most_connections)), OpenSockets::default());
+    loop {
+        let seat = Arc::clone(&seats).acquire_owned().await.expect("the semaphore is never closed");
+        let Ok((stream, peer)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let peer = peer.ip().to_canonical();
+        let limit = if api.is_trusted_proxy(peer) { usize::MAX } else { (most_connections / 4).max(4) };
+        let Some(ticket) = sockets.take(peer, limit as u64) else { continue };
+        // These fail only on a connection that is already dead.
+        let _ = stream
+            .set_nodelay(true)
+            .and(socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_TIME)));
+        let (routes, tls) = (routes.clone(), tls.clone().map(TlsAcceptor::from));
+        tokio::spawn(async move {
+            let _held = (seat, ticket);
+            match tls {
+                None => converse(stream, peer, routes).await,
+                Some(tls) => match timeout(HEAD_TIME, tls.accept(stream)).await {
+                    Ok(Ok(stream)) => converse(stream, peer, routes).await,
+                    _ => tracing::debug!(%peer, "did not finish its TLS handshake for HTTP"),
+                },
+            }
+        });
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: IpAddr, routes: Router) {
+    let service = routes.map_request(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(Peer(peer));
+        request
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(MAX_HEAD_BYTES);
+    if let Err(error) =
+        builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)).await
+    {
+        tracing::debug!(%peer, "an HTTP connection ended: {error}");
+    }
+}

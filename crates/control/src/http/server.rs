@@ -1,0 +1,106 @@
+//! The server as a whole: health, addresses and backup.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde::{Deserialize, Serialize};
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::auth::{Operator, blocking};
+use super::problem::{Answer, Problem};
+use super::{Api, Routes};
+use crate::backup::Backup;
+
+const CHUNK_BYTES: usize = 256 << 10;
+
+pub fn open_routes() -> Routes {
+    Routes::new().routes(routes!(health)).routes(routes!(readiness))
+}
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(show_server)).routes(routes!(back_up))
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Server)]
+struct ServerView {
+    version: &'static str,
+    workers: usize,
+    listeners: Vec<ListenerView>,
+    /// The file, on the server, that clients of a listener with `own_ca` must trust.
+    ca_file: Option<String>,
+    /// The bytes held for clients, which count against `max_memory`.
+    memory: u64,
+    max_memory: Option<u64>,
+}
+
+/// One address at which clients find a listener.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = Listener)]
+pub struct ListenerView {
+    pub url: String,
+    /// The broker that anonymous clients join.
+    pub anonymous: Option<String>,
+    /// Its certificate is from the server's own authority.
+    pub own_ca: bool,
+    /// Clients need a certificate.
+    pub mutual_tls: bool,
+}
+
+/// Whether the server runs
+#[utoipa::path(get, path = "/healthz", responses((status = OK, body = String)))]
+async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Whether the server takes new clients
+#[utoipa::path(get, path = "/readyz", responses((status = OK, body = String), (status = SERVICE_UNAVAILABLE, body = Problem)))]
+async fn readiness(State(api): State<Arc<Api>>) -> Answer<&'static str> {
+    let not_ready = |detail| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
+    match &api.host {
+        host if host.journal.is_overloaded() => not_ready("the disk is too far behind"),
+        host if host.memory.is_spent() => not_ready("the server is short of memory (max_memory)"),
+        _ => Ok("ok\n"),
+    }
+}
+
+/// The server's version, addresses and memory
+#[utoipa::path(get, path = "/api/v1/server", responses((status = OK, body = ServerView)))]
+async fn show_server(Operator { api, .. }: Operator) -> Json<ServerView> {
+    let site = api.site.read();
+    Json(ServerView {
+        version: env!("CARGO_PKG_VERSION"),
+        workers: api.host.workers(),
+        listeners: site.listeners.clone(),
+        ca_file: site.ca_file.as_ref().map(|path| path.display().to_string()),
+        memory: api.host.memory.used(),
+        max_memory: Some(api.host.memory.budget()).filter(|&bytes| bytes != u64::MAX),
+    })
+}
+
+/// A backup of the whole server
+///
+/// An archive that a failure has cut short lacks its manifest, and does not restore.
+#[utoipa::path(get, path = "/api/v1/backup", responses((status = OK, content_type = "application/x-tar")))]
+async fn back_up(operator: Operator) -> Answer<impl IntoResponse> {
+    operator.log("began a backup");
+    let api = Arc::clone(&operator.api);
+    let backup = blocking(move || Backup::take(&api.registry, &api.store).map_err(Problem::internal)).await?;
+    let (reader, writer) = tokio::io::duplex(CHUNK_BYTES);
+    let writer = SyncIoBridge::new(writer);
+    tokio::task::spawn_blocking(move || {
+        if let Err(error) = backup.write(&operator.api.data_dir, writer) {
+            tracing::warn!("a backup was not finished: {error}");
+        }
+    });
+    Ok((
+        [(header::CONTENT_TYPE, "application/x-tar")],
+        Body::from_stream(ReaderStream::with_capacity(reader, CHUNK_BYTES)),
+    ))
+}

@@ -1,0 +1,71 @@
+//! Working on a broker's shards from a handler. The work takes its turn like a client's.
+
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+use weirmq_engine::{Broker, Shard, Time};
+use weirmq_net::Remote;
+
+use super::problem::{Answer, Problem};
+
+pub struct Shards {
+    pub remote: Remote,
+    pub broker: Arc<Broker>,
+}
+
+impl Shards {
+    pub fn workers(&self) -> std::ops::Range<usize> {
+        0..self.remote.workers()
+    }
+
+    /// Calls `step` on one shard until it gives something.
+    pub async fn until<T: Send + 'static>(
+        &self,
+        worker: usize,
+        mut step: impl FnMut(&mut Shard, Time) -> Option<T> + Send + 'static,
+    ) -> Answer<T> {
+        let (sender, outcome) = oneshot::channel();
+        let mut sender = Some(sender);
+        let order = move |shard: &mut Shard, now| {
+            step(shard, now).map(|value| sender.take().map(|to| to.send(value))).is_some()
+        };
+        self.remote.order(worker, &self.broker, Box::new(order));
+        outcome.await.map_err(|_| Problem::stopping())
+    }
+
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        worker: usize,
+        question: impl FnOnce(&mut Shard, Time) -> T + Send + 'static,
+    ) -> Answer<T> {
+        let mut question = Some(question);
+        self.until(worker, move |shard, now| question.take().map(|question| question(shard, now))).await
+    }
+
+    /// Takes `state` through each shard in turn. `step` gets a slot to count with, and says when it is done.
+    pub async fn scan<S: Send + 'static>(
+        &self,
+        mut state: S,
+        step: impl Fn(&mut Shard, &mut usize, &mut S, Time) -> bool + Clone + Send + 'static,
+    ) -> Answer<S> {
+        for worker in self.workers() {
+            let (step, mut next, mut carried) = (step.clone(), 0, Some(state));
+            state = self
+                .until(worker, move |shard, now| carried.take_if(|state| step(shard, &mut next, state, now)))
+                .await?;
+        }
+        Ok(state)
+    }
+
+    /// Waits until all that this shard has logged is durable.
+    pub async fn synced(&self, worker: usize) -> Answer<()> {
+        let (sender, synced) = oneshot::channel();
+        self.ask(worker, |shard, _| shard.after_sync(|| _ = sender.send(()))).await?;
+        synced.await.map_err(|_| Problem::stopping())
+    }
+
+    /// Waits until the broker's present policy has reached every session.
+    pub async fn reviewed(&self) -> Answer<()> {
+        self.scan((), |shard, _, (), _| shard.is_reviewed()).await
+    }
+}

@@ -1,0 +1,188 @@
+//! Making, changing and revoking credentials.
+
+use std::sync::{Arc, OnceLock};
+
+use weirmq_engine::{CredentialId, Pass, Rule, Rules};
+use weirmq_store::Change;
+
+use super::rows::{self, CredentialRow, RuleRow, ServerRow};
+use super::{Books, Expiring, Login, hosted_mut};
+use crate::error::{Error, Result};
+use crate::moment::Moment;
+use crate::names::{check_client_id, check_text, check_username, qualify};
+use crate::secrets::{Digest, Hashed, random_text};
+use crate::{DEFAULT_BROKER, random_secret};
+
+/// Each is tried for each message, in both directions.
+const MAX_RULES: usize = 256;
+const MAX_RULE_FILTER_BYTES: usize = 1024;
+
+/// A new credential, with the one sight of its password.
+pub struct Issued {
+    pub username: String,
+    /// `None` if it was chosen, or if there is only a certificate.
+    pub password: Option<String>,
+    pub client_id: String,
+}
+
+/// How a new credential's clients prove who they are. With neither, it gets a generated password.
+#[derive(Default)]
+pub(crate) struct Secret {
+    pub chosen_password: Option<Hashed>,
+    pub certificate: Option<Digest>,
+}
+
+/// What can be changed of a credential.
+#[derive(Default)]
+pub(crate) struct Terms {
+    pub client_id: Option<String>,
+    pub pinned: Option<bool>,
+    pub acl: Option<Option<Vec<RuleRow>>>,
+    pub max_in_flight: Option<Option<u16>>,
+    pub expires_at: Option<Option<Moment>>,
+}
+
+impl Books {
+    pub fn create_credential(
+        &mut self,
+        broker: &str,
+        username: Option<&str>,
+        secret: Secret,
+        terms: Terms,
+    ) -> Result<Issued> {
+        let id = self.hosted(broker)?.row.id;
+        let username =
+            qualify(&username.map_or_else(|| format!("user-{}", random_text(10)), String::from), broker);
+        check_username(&username, broker)?;
+        let Secret { chosen_password, certificate } = secret;
+        let password = (chosen_password.is_none() && certificate.is_none()).then(random_secret);
+        let row = terms.apply(CredentialRow {
+            broker: id,
+            // Random, so that not even a lost directory can give a session to another credential.
+            id: CredentialId(getrandom::u64().expect("the system has a source of randomness").max(1)),
+            username: username.clone(),
+            password: chosen_password
+                .or(password.as_ref().map(|text| Hashed::Sha256(Digest::of(text.as_bytes())))),
+            certificate,
+            client_id: format!("client{}", random_text(12)),
+            pinned: false,
+            acl: None,
+            max_in_flight: None,
+            created_at: Moment::now(),
+            expires_at: None,
+        })?;
+        if self.logins.read().by_username.contains_key(&username) {
+            return Err(Error::conflict("username", "a credential with this username exists"));
+        }
+        if certificate.is_some_and(|digest| self.logins.read().by_certificate.contains_key(&digest)) {
+            return Err(Error::conflict("certificate", "another credential has this certificate"));
+        }
+        self.directory.commit([rows::put(row.key(), &row)])?;
+        let client_id = row.client_id.clone();
+        self.install_credential(broker, row)?;
+        Ok(Issued { username, password, client_id })
+    }
+
+    pub fn credential(&self, broker: &str, username: &str) -> Result<&Arc<Login>> {
+        self.hosted(broker)?.credentials.get(&qualify(username, broker)).ok_or(Error::NotFound("credential"))
+    }
+
+    pub fn change_credential(&mut self, broker: &str, username: &str, terms: Terms) -> Result<&Arc<Login>> {
+        let row = terms.apply(self.credential(broker, username)?.row.clone())?;
+        self.directory.commit([rows::put(row.key(), &row)])?;
+        self.install_credential(broker, row)?;
+        self.credential(broker, username)
+    }
+
+    pub fn revoke_credential(&mut self, broker: &str, username: &str) -> Result<()> {
+        let login = Arc::clone(self.credential(broker, username)?);
+        self.directory.commit([Change::Delete(login.row.key())])?;
+        let hosted = hosted_mut(&mut self.brokers, broker)?;
+        hosted.credentials.remove(&login.row.username);
+        hosted.usernames.remove(&login.row.id);
+        self.logins.write().remove(&login.row);
+        expiry(broker, &login.row).inspect(|expiry| _ = self.expiries.remove(expiry));
+        login.broker.change_policy(|policy| policy.revoke(login.row.id));
+        Ok(())
+    }
+
+    pub(super) fn first_credential(&mut self) -> Result<Option<Issued>> {
+        if self.server.has_made_lan_credential || !self.hosted(DEFAULT_BROKER)?.credentials.is_empty() {
+            return Ok(None);
+        }
+        let issued = self.create_credential(DEFAULT_BROKER, None, Secret::default(), Terms::default())?;
+        self.server = ServerRow { has_made_lan_credential: true, ..self.server };
+        self.directory.commit([rows::put(rows::SERVER_KEY.into(), &self.server)])?;
+        Ok(Some(issued))
+    }
+
+    /// Puts into effect a credential that is in the directory, new or changed.
+    pub(super) fn install_credential(&mut self, broker: &str, row: CredentialRow) -> Result<()> {
+        let (hosted, pass) = (hosted_mut(&mut self.brokers, broker)?, pass(&row, Moment::now())?);
+        let old = hosted.credentials.get(&row.username);
+        match old {
+            Some(old) => {
+                expiry(broker, &old.row).inspect(|expiry| _ = self.expiries.remove(expiry));
+                hosted.broker.change_policy(|policy| policy.set_pass(row.id, pass));
+            }
+            None => hosted.broker.add_pass(row.id, pass),
+        }
+        self.expiries.extend(expiry(broker, &row));
+        let known = old.map_or_else(OnceLock::new, |old| old.known.clone());
+        let login = Arc::new(Login { row, broker: Arc::clone(&hosted.broker), known });
+        self.logins.write().add(&login);
+        hosted.usernames.insert(login.row.id, login.row.username.clone());
+        hosted.credentials.insert(login.row.username.clone(), login);
+        Ok(())
+    }
+
+    /// It stays listed, so that the operator can see what happened and extend it.
+    pub(super) fn expire_credential(&self, broker: &str, username: &str, now: Moment) {
+        if let Ok(login) = self.credential(broker, username)
+            && let Ok(pass) = pass(&login.row, now)
+        {
+            login.broker.change_policy(|policy| policy.set_pass(login.row.id, pass));
+        }
+    }
+}
+
+impl Terms {
+    fn apply(self, old: CredentialRow) -> Result<CredentialRow> {
+        let row = CredentialRow {
+            client_id: self.client_id.unwrap_or(old.client_id),
+            pinned: self.pinned.unwrap_or(old.pinned),
+            acl: self.acl.unwrap_or(old.acl),
+            max_in_flight: self.max_in_flight.unwrap_or(old.max_in_flight),
+            expires_at: self.expires_at.unwrap_or(old.expires_at),
+            ..old
+        };
+        check_client_id(&row.client_id)?;
+        if row.max_in_flight == Some(0) {
+            return Err(Error::invalid("max_in_flight", "give a number from 1 to 65535"));
+        }
+        if row.acl.as_ref().is_some_and(|acl| acl.len() > MAX_RULES) {
+            return Err(Error::invalid("acl", format_args!("give at most {MAX_RULES} rules")));
+        }
+        pass(&row, row.created_at).map(|_| row)
+    }
+}
+
+fn pass(row: &CredentialRow, now: Moment) -> Result<Pass> {
+    let rule = |(index, rule): (usize, &RuleRow)| {
+        let field = format!("acl[{index}].filter");
+        check_text(&field, &rule.filter, MAX_RULE_FILTER_BYTES)?;
+        Rule::new(rule.effect, rule.action, &rule.filter).map_err(|error| Error::invalid(field, error))
+    };
+    let list =
+        row.acl.as_ref().map(|acl| acl.iter().enumerate().map(rule).collect::<Result<_>>()).transpose()?;
+    Ok(Pass {
+        rules: list.map(|list| Arc::new(Rules { username: row.username.as_str().into(), list })),
+        max_in_flight: row.max_in_flight,
+        pinned_client_id: row.pinned.then(|| row.client_id.as_str().into()),
+        is_expired: row.expires_at.is_some_and(|at| at <= now),
+    })
+}
+
+fn expiry(broker: &str, row: &CredentialRow) -> Option<(Moment, Expiring)> {
+    Some((row.expires_at?, Expiring::Credential { broker: broker.into(), username: row.username.clone() }))
+}

@@ -1,0 +1,171 @@
+//! The rows of the directory. **This is a stored format:** see `docs/durability.md`.
+
+use std::ops::{ControlFlow, Range};
+
+use ipnet::IpNet;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use weirmq_engine::{Action, BrokerId, CredentialId, Effect};
+use weirmq_store::{Change, Directory};
+
+use crate::error::{Error, Result};
+use crate::moment::Moment;
+use crate::secrets::{Digest, Hashed};
+
+pub const SERVER_KEY: &str = "server";
+pub const BROKERS: &str = "broker/";
+pub const CREDENTIALS: &str = "credential/";
+pub const BANS: &str = "ban/";
+/// These sort after all other keys.
+pub const USAGE: &str = "usage/";
+/// Server-wide bans are filed under this id, which no broker has.
+pub const WHOLE_SERVER: BrokerId = BrokerId(0);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ServerRow {
+    /// A broker id up to this one that has no row has been deleted.
+    pub last_broker_id: u64,
+    pub has_made_lan_credential: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BrokerRow {
+    pub id: BrokerId,
+    pub name: String,
+    pub plan: String,
+    pub suspended: bool,
+    pub created_at: Moment,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CredentialRow {
+    pub broker: BrokerId,
+    pub id: CredentialId,
+    pub username: String,
+    pub password: Option<Hashed>,
+    pub certificate: Option<Digest>,
+    pub client_id: String,
+    pub pinned: bool,
+    pub acl: Option<Vec<RuleRow>>,
+    pub max_in_flight: Option<u16>,
+    pub created_at: Moment,
+    pub expires_at: Option<Moment>,
+}
+
+/// An access rule. The first that matches decides, and no match denies.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = Rule)]
+pub struct RuleRow {
+    #[schema(value_type = String, pattern = "^(allow|deny)$")]
+    pub effect: Effect,
+    #[schema(value_type = String, pattern = "^(publish|subscribe|all)$")]
+    pub action: Action,
+    /// A topic filter. A level `%c` stands for the client id, and `%u` for the username.
+    pub filter: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BanRow {
+    pub broker: BrokerId,
+    pub target: Target,
+    pub reason: Option<String>,
+    pub created_at: Moment,
+    pub expires_at: Option<Moment>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    Address(IpNet),
+    ClientId(String),
+}
+
+/// What a broker used in one hour or month of UTC.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Usage)]
+pub struct UsageRow {
+    pub start: Moment,
+    /// Connections accepted.
+    pub connections: u64,
+    pub peak_connections: u64,
+    pub messages_published: u64,
+    pub messages_delivered: u64,
+    /// MQTT bytes received. With `bytes_out`, they count against `monthly_traffic`.
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+    /// In bytes, sampled once a second.
+    pub peak_storage: u64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Period {
+    Hour,
+    #[default]
+    Month,
+}
+
+impl BrokerRow {
+    pub fn put(&self) -> Change {
+        put(prefix(BROKERS, self.id), self)
+    }
+}
+
+impl CredentialRow {
+    pub fn key(&self) -> String {
+        format!("{}{:016x}", prefix(CREDENTIALS, self.broker), self.id.0)
+    }
+}
+
+impl BanRow {
+    /// Unique within its broker.
+    pub fn id(&self) -> String {
+        match &self.target {
+            Target::Address(range) => format!("address:{range}"),
+            Target::ClientId(client_id) => format!("client:{client_id}"),
+        }
+    }
+
+    pub fn key(&self) -> String {
+        prefix(BANS, self.broker) + &self.id()
+    }
+}
+
+impl Period {
+    pub fn prefix(self, broker: BrokerId) -> String {
+        prefix(USAGE, broker) + if self == Self::Hour { "hour/" } else { "month/" }
+    }
+
+    pub fn key(self, broker: BrokerId, start: Moment) -> String {
+        format!("{}{:012}", self.prefix(broker), start.seconds())
+    }
+}
+
+/// What the keys of one kind begin with, for one broker.
+pub fn prefix(kind: &str, broker: BrokerId) -> String {
+    format!("{kind}{:016x}/", broker.0)
+}
+
+/// The keys that begin with this. What follows it is always ASCII.
+pub fn under(prefix: &str) -> Range<String> {
+    prefix.into()..format!("{prefix}\u{7f}")
+}
+
+pub fn put(key: String, row: &impl Serialize) -> Change {
+    Change::Put(key, serde_json::to_string(row).expect("these types always encode"))
+}
+
+/// All the rows whose keys begin with this.
+pub fn read<T: DeserializeOwned>(directory: &Directory, prefix: &str) -> Result<Vec<T>> {
+    let (keys, mut rows) = (under(prefix), Vec::new());
+    directory.scan(&keys.start..&keys.end, |key, value| {
+        rows.push(
+            serde_json::from_str(value)
+                .map_err(|error| Error::Unreadable { key: key.into(), why: error.to_string() }),
+        );
+        ControlFlow::Continue(())
+    })?;
+    rows.into_iter().collect()
+}

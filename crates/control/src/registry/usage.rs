@@ -1,0 +1,177 @@
+//! Metering each broker by hour and by month.
+
+use weirmq_engine::{Broker, BrokerId};
+use weirmq_store::{Change, Directory};
+
+use super::rows::{self, Period, UsageRow};
+use super::{Books, hosted_mut};
+use crate::error::Result;
+use crate::moment::Moment;
+
+/// Long enough to look into all of last month. Months are kept for as long as their broker is.
+const HOURS_KEPT_DAYS: i64 = 62;
+
+pub(super) struct Meter {
+    hour: UsageRow,
+    month: UsageRow,
+    /// They differ from what the directory has.
+    is_unsaved: bool,
+    /// Rows of hours and months that have ended, and have yet to be saved.
+    closed: Vec<(Period, UsageRow)>,
+}
+
+impl Meter {
+    /// Carries on from what the directory has for this hour and month.
+    pub fn open(directory: &Directory, broker: &Broker, now: Moment) -> Result<Self> {
+        let hour = stored(directory, Period::Hour, broker.id(), now.start_of_hour())?;
+        let month = stored(directory, Period::Month, broker.id(), now.start_of_month())?;
+        broker.set_month_bytes(month.bytes_in + month.bytes_out);
+        Ok(Self { hour, month, is_unsaved: false, closed: Vec::new() })
+    }
+
+    fn read(&mut self, directory: &Directory, broker: &Broker, now: Moment) -> Result<()> {
+        let ((traffic, peak_connections), storage) = (broker.read_meter(), broker.holdings().storage);
+        for row in [&mut self.hour, &mut self.month] {
+            let before = *row;
+            row.connections += traffic.connections;
+            row.messages_published += traffic.published;
+            row.messages_delivered += traffic.delivered;
+            row.bytes_in += traffic.bytes_in;
+            row.bytes_out += traffic.bytes_out;
+            row.peak_connections = row.peak_connections.max(peak_connections);
+            row.peak_storage = row.peak_storage.max(storage);
+            self.is_unsaved |= *row != before;
+        }
+        let periods = [
+            (Period::Hour, &mut self.hour, now.start_of_hour()),
+            (Period::Month, &mut self.month, now.start_of_month()),
+        ];
+        for (period, row, start) in periods.into_iter().filter(|(_, row, start)| row.start != *start) {
+            // The directory may have the new one already, if the clock has been set back.
+            let ended = std::mem::replace(row, stored(directory, period, broker.id(), start)?);
+            self.closed.extend(self.is_unsaved.then_some((period, ended)));
+            if period == Period::Month {
+                broker.set_month_bytes(row.bytes_in + row.bytes_out);
+            }
+        }
+        Ok(())
+    }
+
+    /// The rows that the directory lacks, or has older figures for.
+    fn unsaved(&self) -> impl Iterator<Item = (Period, UsageRow)> {
+        let open = [(Period::Hour, self.hour), (Period::Month, self.month)];
+        self.closed.iter().copied().chain(open.into_iter().filter(|_| self.is_unsaved))
+    }
+}
+
+impl Books {
+    pub(super) fn meter(&mut self, now: Moment, save: bool) -> Result<()> {
+        let mut changes = Vec::new();
+        for hosted in self.brokers.values_mut() {
+            hosted.meter.read(&self.directory, &hosted.broker, now)?;
+            let id = hosted.row.id;
+            if save && hosted.meter.is_unsaved {
+                changes.extend(
+                    hosted.meter.unsaved().map(|(period, row)| rows::put(period.key(id, row.start), &row)),
+                );
+                changes.push(Change::DeleteRange(
+                    Period::Hour.prefix(id)..Period::Hour.key(id, now.days_earlier(HOURS_KEPT_DAYS)),
+                ));
+            }
+        }
+        if !changes.is_empty() {
+            self.directory.commit(changes)?;
+            for hosted in self.brokers.values_mut() {
+                (hosted.meter.is_unsaved, hosted.meter.closed) = (false, Vec::new());
+            }
+        }
+        Ok(())
+    }
+
+    /// The present hour or month, up to this moment.
+    pub fn present_usage(&mut self, broker: &str, period: Period, now: Moment) -> Result<UsageRow> {
+        let hosted = hosted_mut(&mut self.brokers, broker)?;
+        hosted.meter.read(&self.directory, &hosted.broker, now)?;
+        Ok(if period == Period::Hour { hosted.meter.hour } else { hosted.meter.month })
+    }
+
+    /// The present hour or month, and all before it in which anything was used, newest first.
+    pub fn usage(&mut self, broker: &str, period: Period, now: Moment) -> Result<Vec<UsageRow>> {
+        let mut all = vec![self.present_usage(broker, period, now)?];
+        let hosted = self.hosted(broker)?;
+        all.extend(hosted.meter.unsaved().filter(|(kind, _)| *kind == period).map(|(_, row)| row));
+        all.extend(rows::read::<UsageRow>(&self.directory, &period.prefix(hosted.row.id))?);
+        all.sort_by_key(|row| std::cmp::Reverse(row.start));
+        all.dedup_by_key(|row| row.start);
+        Ok(all)
+    }
+}
+
+fn stored(directory: &Directory, period: Period, broker: BrokerId, start: Moment) -> Result<UsageRow> {
+    Ok(rows::read(directory, &period.key(broker, start))?.pop().unwrap_or(UsageRow {
+        start,
+        connections: 0,
+        peak_connections: 0,
+        messages_published: 0,
+        messages_delivered: 0,
+        bytes_in: 0,
+        bytes_out: 0,
+        peak_storage: 0,
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use weirmq_codec::{Properties, QoS};
+    use weirmq_engine::{Host, Plan, Publication, Shard, Time};
+    use weirmq_store::Folder;
+
+    use super::*;
+    use crate::{Hosting, Registry};
+
+    #[test]
+    fn a_new_month_starts_from_nothing_and_old_hours_are_forgotten() {
+        let folder = tempfile::tempdir().unwrap();
+        let plans = [("unlimited".into(), Plan { monthly_traffic: 150, ..Plan::UNLIMITED })].into();
+        let hosting = Hosting { plans, default_plan: None, anonymous: Vec::new() };
+        let directory = Directory::open(Folder::lock(folder.path()).unwrap()).unwrap();
+        let (registry, _) =
+            Registry::open(directory, &Host::new(1, |_, _| {}), hosting, [].into(), Time(0)).unwrap();
+        let mut books = registry.lock();
+        let mut shard = Shard::new(books.hosted("default").unwrap().broker.clone(), 0);
+        let mut publish = || {
+            let (qos, properties) = (QoS::AtMostOnce, Properties::NONE);
+            let message =
+                Publication { topic: "t", payload: &[0; 99], qos, retain: false, expiry: None, properties };
+            let outcome = shard.publish(&message, Time(0));
+            shard.post();
+            outcome.is_ok()
+        };
+        let at = |text: &str| serde_json::from_value::<Moment>(text.into()).unwrap();
+        let used = |books: &mut Books, period, now| -> Vec<_> {
+            books
+                .usage("default", period, at(now))
+                .unwrap()
+                .iter()
+                .map(|row| (row.start, row.bytes_in))
+                .collect()
+        };
+
+        books.meter(at("2090-01-31T22:59:00Z"), true).unwrap();
+        assert!(publish());
+        books.meter(at("2090-01-31T23:00:00Z"), false).unwrap();
+        assert_eq!([publish(), publish()], [true, false]);
+        books.meter(at("2090-02-01T00:00:01Z"), true).unwrap();
+        assert!(publish());
+        let now = "2090-02-01T00:30:00Z";
+        let (february, january) = (at("2090-02-01T00:00:00Z"), at("2090-01-01T00:00:00Z"));
+        assert_eq!(used(&mut books, Period::Month, now), [(february, 100), (january, 200)]);
+        let hours = [(february, 100), (at("2090-01-31T23:00:00Z"), 100), (at("2090-01-31T22:00:00Z"), 100)];
+        assert_eq!(used(&mut books, Period::Hour, now), hours);
+
+        let later = "2090-06-01T00:00:00Z";
+        books.meter(at(later), true).unwrap();
+        assert_eq!(used(&mut books, Period::Hour, later), [(at(later), 0)]);
+        assert_eq!(used(&mut books, Period::Month, later).len(), 3);
+    }
+}

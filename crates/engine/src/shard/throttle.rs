@@ -1,0 +1,103 @@
+//! Holding a publisher to the features, the window and the rates of a strict plan.
+
+use std::time::Duration;
+
+use weirmq_codec::{DecodeError, QoS, Version};
+
+use super::Shard;
+use super::input::Pace;
+use crate::message::Envelope;
+use crate::{Cause, Excess, Rate, Time};
+
+/// How far ahead of the broker's rate a publish that cannot wait may go. Others wait that much longer.
+const MOST_DEBT: Duration = Duration::from_secs(2);
+
+impl Shard {
+    pub(super) fn check_features(&self, envelope: &Envelope) -> Result<(), Cause> {
+        match &self.cx.plan {
+            plan if envelope.qos > plan.max_qos => Err(Cause::QosNotSupported(plan.max_qos)),
+            plan if envelope.retain && !plan.retain => Err(Cause::RetainNotSupported),
+            _ => Ok(()),
+        }
+    }
+
+    /// For a message that has not come in a PUBLISH.
+    pub(super) fn check_size(&self, bytes: usize) -> Result<(), Cause> {
+        let (bytes, limit) = (u32::try_from(bytes).unwrap_or(u32::MAX), self.cx.plan.max_packet_size);
+        if bytes <= limit { Ok(()) } else { Err(DecodeError::TooLarge { bytes, limit }.into()) }
+    }
+
+    /// Counts a publish when it is first seen, and says whether its turn has come.
+    #[inline(never)]
+    pub(super) fn take_turn(
+        &mut self,
+        slot: u32,
+        envelope: &Envelope,
+        packet_id: u16,
+        pace: Pace,
+    ) -> Result<bool, Cause> {
+        self.check_features(envelope)?;
+        let booked = self.queues[slot].link().throttle.get_or_insert_default().turn.take();
+        let turn = match booked {
+            Some(turn) => turn,
+            None if pace == Pace::Final => return self.jump_line().map(|()| true),
+            None => {
+                self.count_unanswered(slot, envelope.qos, packet_id)?;
+                self.book_turn(slot)
+            }
+        };
+        let must_wait = turn > self.cx.now && pace == Pace::Normal;
+        if must_wait {
+            self.hold_until(slot, turn);
+        }
+        Ok(!must_wait)
+    }
+
+    /// Notes that a publish which has been counted waits. If `turn` is still to come, it is tried again then.
+    pub(super) fn hold_until(&mut self, slot: u32, turn: Time) {
+        let session = &mut self.queues[slot];
+        if let Some(throttle) = &mut session.link().throttle {
+            throttle.turn = Some(turn);
+            session.set_alarm(&mut self.cx);
+        }
+    }
+
+    /// Charges the broker's rate for a publish that cannot wait, unless it is too far ahead already.
+    pub(super) fn jump_line(&self) -> Result<(), Cause> {
+        let (limit, now) = (self.cx.plan.messages_per_second, self.cx.now);
+        let (rate, mut schedule) = (Rate::per_second(limit), self.cx.broker.schedule.lock());
+        if schedule.next_turn(rate, now) > now + MOST_DEBT {
+            return Err(Cause::RateExceeded(limit));
+        }
+        schedule.book(rate, now);
+        Ok(())
+    }
+
+    fn book_turn(&mut self, slot: u32) -> Time {
+        let (plan, now) = (&self.cx.plan, self.cx.now);
+        let throttle = self.queues[slot].link().throttle.get_or_insert_default();
+        let own = throttle.schedule.book(Rate::per_second(plan.client_messages_per_second), now);
+        match plan.messages_per_second {
+            u64::MAX => own,
+            limit => own.max(self.cx.broker.schedule.lock().book(Rate::per_second(limit), now)),
+        }
+    }
+
+    /// Only what the client cannot have seen answered is counted, so one that keeps to the limit is safe.
+    fn count_unanswered(&mut self, slot: u32, qos: QoS, packet_id: u16) -> Result<(), Cause> {
+        let (session, plan) = (&mut self.queues[slot], &self.cx.plan);
+        let is_repeat = qos == QoS::ExactlyOnce && session.received.contains(&packet_id);
+        let (open, link) = (session.received.len(), session.link());
+        let is_bound =
+            plan.receive_maximum_exceeded == Excess::Disconnect && link.dialect.version == Version::V5;
+        if !is_bound || !qos.is_acknowledged() || is_repeat {
+            return Ok(());
+        }
+        let throttle = link.throttle.get_or_insert_default();
+        if throttle.unanswered as usize + open >= plan.receive_maximum.into() {
+            return Err(Cause::ReceiveMaximumExceeded(plan.receive_maximum));
+        }
+        throttle.unanswered += u32::from(qos == QoS::AtLeastOnce);
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! Where the workers ask who may come in.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Poll;
+
+use weirmq_engine::{Broker, CredentialId, Hello, Refusal, Time};
+
+use crate::server::Door;
+use crate::worker::Command;
+
+/// Decides which broker a client joins. Every listener and transport goes through it.
+pub trait Gatekeeper: Send + Sync {
+    /// It runs on a worker, so it must be quick. It gives a slow answer through [`Applicant::later`].
+    fn admit(&self, applicant: &Applicant) -> Poll<Verdict>;
+}
+
+pub type Verdict = Result<Welcome, Refusal>;
+
+pub struct Welcome {
+    pub broker: Arc<Broker>,
+    pub credential: CredentialId,
+    /// For a client that has left the choice to the server. Without it, it gets a random one.
+    pub client_id: Option<String>,
+}
+
+/// Where a connection came from.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// Its place in the list given to [`crate::Workers::start`].
+    pub listener: usize,
+    /// Behind a trusted proxy, the client that the proxy names.
+    pub peer: SocketAddr,
+}
+
+/// A client that has sent its CONNECT.
+pub struct Applicant<'a> {
+    pub hello: &'a Hello,
+    pub arrival: Arrival,
+    /// One that the listener's `client_ca` vouches for, in DER.
+    pub certificate: Option<&'a [u8]>,
+    pub now: Time,
+    pub(crate) doors: &'a Arc<[Door]>,
+    pub(crate) case: Case,
+}
+
+/// Names a connection that waits for a verdict.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Case {
+    pub worker: usize,
+    pub token: u32,
+    /// Tokens are used again, and this is not.
+    pub number: u64,
+}
+
+impl Applicant<'_> {
+    /// What to call, from any thread, after having answered [`Poll::Pending`].
+    pub fn later(&self) -> impl FnOnce(Verdict) + Send + use<> {
+        let (doors, case) = (Arc::clone(self.doors), self.case);
+        move |verdict| doors[case.worker].send(Command::Decide(case, verdict))
+    }
+}

@@ -1,0 +1,127 @@
+//! Whose session it is, and who is kept out.
+
+use weirmq_engine::Pass;
+
+use crate::prelude::*;
+
+#[test]
+fn a_client_id_alone_neither_resumes_nor_evicts_a_session() {
+    on_both(|sim| {
+        sim.set_pass(1, Pass::default());
+        sim.set_pass(2, Pass::default());
+        let watcher = sim.subscriber("will", 0);
+        for (owner, stranger) in [(1, 2), (1, 0), (0, 1)] {
+            let id = format!("{owner}{stranger}");
+            let intrude = || {
+                for attempt in [hello(&id), hello(&id).lasting()] {
+                    sim.attempt(attempt.credential(stranger).will(msg("will", "x"))).is_refused_for(
+                        0x87,
+                        5,
+                        "another credential",
+                    );
+                }
+            };
+            let client = sim.connect(hello(&id).credential(owner).lasting()).subscribed(&id, 1);
+            intrude();
+            client.ping();
+            client.disconnect();
+            sim.send(&id, 1, &["mine"]);
+            intrude();
+            sim.resume(hello(&id).credential(owner)).receives(&["mine"]);
+        }
+        watcher.is_silent();
+        sim.restart(Stop::PowerCut, 0);
+        sim.attempt(hello("12").credential(2)).is_refused_for(0x87, 5, "another credential");
+    });
+}
+
+#[test]
+fn a_stranger_cannot_cancel_a_will_that_a_restart_has_orphaned() {
+    on_v5(|sim| {
+        sim.set_pass(1, Pass::default());
+        sim.connect(hello("a").credential(1).will(msg("will", "gone")));
+        sim.restart(Stop::Shutdown, 0);
+        let watcher = sim.subscriber("will", 0);
+        sim.attempt(hello("a")).is_refused_for(0x87, 5, "another credential");
+        sim.advance(61.0);
+        watcher.receives(&["gone"]);
+    });
+}
+
+#[test]
+fn expiry_ends_the_connection_publishes_the_will_and_frees_the_session() {
+    on_both(|sim| {
+        sim.set_pass(1, Pass::default());
+        sim.set_pass(2, Pass::default());
+        let watcher = sim.subscriber("will", 0);
+        let client = sim.connect(hello("a").credential(1).lasting().will(msg("will", "gone")));
+        sim.set_pass(1, Pass { is_expired: true, ..Pass::default() });
+        client.is_closed_with(0x87);
+        watcher.receives(&["gone"]);
+        sim.attempt(hello("a").credential(1)).is_refused_for(0x86, 4, "expired");
+        sim.resume(hello("a").credential(2));
+    });
+}
+
+#[test]
+fn anonymous_sessions_pass_on_once_nobody_anonymous_can_come() {
+    on_v5(|sim| {
+        sim.set_pass(1, Pass::default());
+        sim.absentee("a", "t", 1);
+        sim.world().change_policy(|policy| policy.admits_anonymous = false);
+        sim.resume(hello("a").credential(1));
+    });
+}
+
+#[test]
+fn a_pinned_credential_has_one_client_id() {
+    on_both(|sim| {
+        sim.set_pass(1, Pass::default());
+        let [own, other] = ["own", "other"].map(|id| sim.connect(hello(id).credential(1)));
+        sim.set_pass(1, Pass { pinned_client_id: Some("own".into()), ..Pass::default() });
+        other.is_closed_with(0x87);
+        own.ping();
+        sim.attempt(hello("other").credential(1)).is_refused_for(0x87, 5, "pinned");
+    });
+}
+
+#[test]
+fn a_ban_on_a_range_reaches_just_the_addresses_in_it() {
+    on_both(|sim| {
+        let watcher = sim.subscriber("will", 0);
+        let clients = [7, 8, 15, 16]
+            .map(|host| sim.connect(hello(&format!("h{host}")).host(host).will(msg("will", "x"))));
+        sim.world().change_policy(|policy| policy.bans.add_range("10.0.0.9/29".parse().unwrap()));
+        assert_eq!(clients.each_ref().map(Client::is_closed), [false, true, true, false]);
+        clients[1].is_closed_with(0x98);
+        watcher.is_silent();
+        sim.attempt(hello("h7").host(8)).is_refused_for(0x8A, 5, "banned");
+        clients[0].ping();
+    });
+}
+
+#[test]
+fn suspending_ends_the_connections_and_keeps_the_data() {
+    on_both(|sim| {
+        let client = sim.connect(hello("a").lasting()).subscribed("t", 1);
+        sim.send_all([msg("t", "kept").qos(1).retain()]);
+        sim.set_state(State::Suspended);
+        client.is_closed_with(0x98);
+        sim.restart(Stop::Kill, 0);
+        sim.attempt(hello("a").lasting()).is_refused_for(0x8A, 5, "suspended");
+        sim.set_state(State::Open);
+        sim.resume(hello("a")).receives(&["kept"]);
+        sim.subscriber("t", 0).receives(&["kept"]);
+    });
+}
+
+#[test]
+fn a_review_reaches_more_sessions_than_one_call_can() {
+    on_v5(|sim| {
+        sim.set_pass(1, Pass::default());
+        let clients: Vec<_> =
+            (0..3000).map(|number| sim.connect(hello(&number.to_string()).credential(number % 2))).collect();
+        sim.revoke(1);
+        assert!(clients.iter().zip(0..).all(|(client, number)| client.is_closed() == (number % 2 == 1)));
+    });
+}

@@ -1,0 +1,100 @@
+//! What an operator does to queues and retained messages.
+
+use weirmq_codec::topic::Filter;
+use weirmq_engine::{Cursor, QueueName};
+
+use crate::prelude::*;
+
+fn purge(sim: &Sim, queue: QueueName) -> u64 {
+    sim.world().operate(|shard, now| shard.purge(queue, now)).into_iter().flatten().sum()
+}
+
+#[test]
+fn a_purge_drops_what_waits_and_nothing_that_comes_later() {
+    for (filter, queue) in [("t", QueueName::Client("a")), ("$share/g/t", QueueName::Group("$share/g/t"))] {
+        on_v5(|sim| {
+            let client = sim.connect(hello("a").lasting().window(2)).subscribed(filter, 1);
+            sim.send("t", 1, &numbered(500));
+            client.vanish();
+            sim.world().is_store_frozen = true;
+            assert_eq!([purge(sim, queue), purge(sim, queue)], [500, 0]);
+            let returning = sim.dial(&hello("a").lasting());
+            sim.client().send_publish(&msg("t", "later").qos(1), 1);
+            sim.world().is_store_frozen = false;
+            sim.world().settle();
+            returning.expect(ConnAck);
+            returning.holds(&["later"]);
+            assert_eq!(sim.dropped(DropReason::Purged), 500);
+            sim.restart(Stop::PowerCut, 0);
+            sim.resume(hello("a")).receives(&["later"]);
+        });
+    }
+}
+
+#[test]
+fn a_purge_catches_messages_on_their_way_back_from_the_log() {
+    on_v5(|sim| {
+        sim.absentee("a", "t", 1);
+        sim.send("t", 1, &numbered(300));
+        sim.world().is_store_frozen = true;
+        let client = sim.attempt(hello("a").lasting().window(5));
+        assert_eq!(purge(sim, QueueName::Client("a")), 300);
+        sim.world().is_store_frozen = false;
+        sim.send("t", 1, &["later"]);
+        client.expect(ConnAck);
+        client.receives(&["later"]);
+        assert_eq!((sim.dropped(DropReason::Purged), sim.ledger().pending), (300, 0));
+    });
+}
+
+#[test]
+fn a_kick_leaves_the_session_and_a_deletion_does_not() {
+    on_both(|sim| {
+        let client = sim.connect(hello("a").lasting());
+        sim.world().operate(|shard, now| shard.kick("a", now));
+        client.is_closed_with(0x98);
+        let client = sim.resume(hello("a"));
+        sim.world().operate(|shard, now| shard.delete_session("a", now));
+        client.is_closed_with(0x98);
+        sim.restart(Stop::PowerCut, 0);
+        assert!(!sim.connect(hello("a").lasting()).connack.session_present);
+    });
+}
+
+#[test]
+fn deleting_retained_messages_takes_several_calls_and_lasts() {
+    on_v5(|sim| {
+        sim.send_all(
+            (0..1000).flat_map(|n| ["gone", "kept"].map(|end| msg(&format!("{n}/{end}"), end).retain())),
+        );
+        let (filter, mut progress, mut calls) = (Filter::parse("+/gone").unwrap(), (Cursor::default(), 0), 0);
+        sim.world().operate(|shard, now| {
+            while !shard.delete_retained(filter, &mut progress, now) {
+                calls += 1;
+            }
+        });
+        assert!(progress.1 == 1000 && calls > 1);
+        sim.restart(Stop::Kill, 0);
+        sim.subscriber("#", 0).receives(&["kept"; 1000]);
+    });
+}
+
+#[test]
+fn a_deletion_that_a_crash_has_cut_short_is_finished_at_the_start() {
+    on_v5(|sim| {
+        sim.absentee("a", "t", 1);
+        sim.absentee("b", "$share/g/t", 1);
+        sim.connect(hello("c").will(msg("t", "will").qos(1).retain()));
+        sim.send_all((0..100).map(|_| msg("t", "x").qos(1).retain()));
+        sim.world().is_store_frozen = true;
+        sim.set_state(State::Deleted);
+        sim.stop(Stop::Kill);
+        sim.world().is_store_frozen = false;
+        sim.world().start(2).unwrap();
+        assert!(sim.holdings().storage > 0);
+        sim.world().settle();
+        sim.set_state(State::Open);
+        sim.restart(Stop::Shutdown, 0);
+        assert_eq!(sim.holdings(), Default::default());
+    });
+}

@@ -1,0 +1,93 @@
+//! The directory: brokers, credentials, bans and usage, as JSON under text keys.
+//!
+//! Unlike the index, it cannot be rebuilt from the log.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+
+use crate::index::Backend;
+
+use crate::{Disk, Error};
+
+const NAME: &str = "directory.redb";
+const ROWS: TableDefinition<&str, &str> = TableDefinition::new("rows");
+const CACHE_BYTES: usize = 4 << 20;
+
+pub struct Directory {
+    disk: Arc<dyn Disk>,
+    /// A failed write, as on a full disk, leaves it unusable. It is then opened again when next needed.
+    database: Mutex<Option<Database>>,
+}
+
+pub enum Change {
+    Put(String, String),
+    Delete(String),
+    DeleteRange(Range<String>),
+}
+
+impl Directory {
+    /// Opens it, checking every page, or starts one. [`crate::Store::open`] must have checked the format.
+    pub fn open(disk: Arc<dyn Disk>) -> Result<Self, Error> {
+        let directory = Self { disk, database: Mutex::new(None) };
+        // Only a new one is written to, so that a server can start on a full disk.
+        if directory.with_database(|database| Ok(database.begin_read()?.list_tables()?.count()))? == 0 {
+            directory.commit([])?;
+            directory.disk.sync_folder("").map_err(directory.disk.fail(""))?;
+        }
+        Ok(directory)
+    }
+
+    /// Makes all the changes durable, or none.
+    pub fn commit(&self, changes: impl IntoIterator<Item = Change>) -> Result<(), Error> {
+        self.with_database(|database| {
+            let transaction = database.begin_write()?;
+            let mut rows = transaction.open_table(ROWS)?;
+            for change in changes {
+                match change {
+                    Change::Put(key, value) => _ = rows.insert(&*key, &*value)?,
+                    Change::Delete(key) => _ = rows.remove(&*key)?,
+                    Change::DeleteRange(keys) => rows.retain_in(&*keys.start..&*keys.end, |_, _| false)?,
+                }
+            }
+            drop(rows);
+            Ok(transaction.commit()?)
+        })
+    }
+
+    /// Shows the rows with these keys, in order, as they are at one moment.
+    pub fn scan(
+        &self,
+        keys: Range<&str>,
+        mut each: impl FnMut(&str, &str) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        self.with_database(|database| {
+            for row in database.begin_read()?.open_table(ROWS)?.range(keys)? {
+                let (key, value) = row?;
+                if each(key.value(), value.value()).is_break() {
+                    break;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn with_database<T>(&self, work: impl FnOnce(&Database) -> Result<T, redb::Error>) -> Result<T, Error> {
+        let failed = |error| Error::Directory { path: self.disk.path(NAME), error };
+        let mut slot = self.database.lock();
+        let database = match slot.take() {
+            Some(database) => database,
+            None => {
+                let file = self.disk.open(NAME, true).map_err(self.disk.fail(NAME))?;
+                let mut builder = Database::builder();
+                builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+                builder.create_with_backend(Backend(file.into())).map_err(|error| failed(error.into()))?
+            }
+        };
+        let outcome = work(&database).map_err(failed)?;
+        *slot = Some(database);
+        Ok(outcome)
+    }
+}

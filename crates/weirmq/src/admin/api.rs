@@ -1,0 +1,211 @@
+//! Finding the server, and calling it.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::Args;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+use ureq::http::{Method, Request, Uri};
+use ureq::tls::{Certificate, TlsConfig};
+use ureq::{Agent, Body};
+use weirmq_control::DEFAULT_BROKER;
+
+use crate::config::{Flags, Settings, WebUrl};
+use crate::files::{self, URL_FILE};
+
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// Deleting a broker with millions of sessions takes a while.
+const ANSWER_TIME: Duration = Duration::from_secs(300);
+const PAGE_ITEMS: usize = 1000;
+
+#[derive(Args)]
+#[command(next_help_heading = "Server")]
+pub struct ServerArgs {
+    /// The broker to act on [default: default]
+    #[arg(long, short, global = true, env = "WEIRMQ_BROKER", value_name = "NAME")]
+    broker: Option<String>,
+    /// Print JSON, for programs
+    #[arg(long, global = true)]
+    json: bool,
+    /// The address of the HTTP API [default: that of the server with this data directory]
+    #[arg(long, global = true, env = "WEIRMQ_SERVER", value_name = "URL")]
+    server: Option<WebUrl>,
+    /// The operator's token [default: the one in the data directory]
+    #[arg(long, global = true, env = "WEIRMQ_ADMIN_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// For https, trust the authorities in this PEM file [default: the system's]
+    #[arg(long, global = true, value_name = "FILE")]
+    cafile: Option<PathBuf>,
+    /// The data directory of a server on this machine [default: ./weirmq-data]
+    #[arg(long, global = true, env = "WEIRMQ_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// A configuration file that names it
+    #[arg(long, short, global = true, env = "WEIRMQ_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub struct Api {
+    pub json: bool,
+    /// As given by `--broker`.
+    pub named_broker: Option<String>,
+    url: String,
+    token: String,
+    agent: Agent,
+}
+
+/// Which items of a list to fetch.
+#[derive(Args)]
+pub struct Listing {
+    /// Stop after this many [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+}
+
+impl Api {
+    pub fn new(args: ServerArgs) -> Result<Self> {
+        let local = || Settings::load(&Flags::locating(args.config.clone(), args.data_dir.clone()));
+        let token =
+            args.token.as_deref().filter(|token| !token.is_empty()).map(files::tidy_token).transpose()?;
+        let url = match args.server.clone() {
+            Some(WebUrl(url)) => url,
+            None => local_url(&local()?, token.is_some())?,
+        };
+        let uri: Uri = url.parse()?;
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let is_here = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        let token = match token {
+            Some(token) => token,
+            None if is_here => files::read_token(&local()?.data_dir).context(
+                "give the operator's token with --token or WEIRMQ_ADMIN_TOKEN, or the server's --data-dir",
+            )?,
+            // This machine's token is not for other servers to see.
+            None => bail!("give that server's token with --token or WEIRMQ_ADMIN_TOKEN"),
+        };
+        let mut config = Agent::config_builder().http_status_as_error(false).max_redirects(0);
+        config = config.timeout_connect(Some(CONNECT_TIME)).timeout_recv_response(Some(ANSWER_TIME));
+        if is_here {
+            config = config.proxy(None);
+        }
+        if uri.scheme_str() == Some("https") {
+            let roots = crate::client::authorities(args.cafile.as_deref())?;
+            let roots = roots.iter().map(|der| Certificate::from_der(der).to_owned());
+            let tls = TlsConfig::builder()
+                .root_certs(roots.into())
+                .unversioned_rustls_crypto_provider(weirmq_net::crypto());
+            config = config.tls_config(tls.build());
+        }
+        Ok(Self { json: args.json, named_broker: args.broker, url, token, agent: config.build().into() })
+    }
+
+    pub fn broker(&self) -> &str {
+        self.named_broker.as_deref().unwrap_or(DEFAULT_BROKER)
+    }
+
+    /// The path of something in the broker that the command acts on.
+    pub fn in_broker(&self, parts: &[&str]) -> String {
+        path(&[&["brokers", self.broker()], parts].concat())
+    }
+
+    pub fn get(&self, path: &str) -> Result<Value> {
+        self.call(Method::GET, path, None)
+    }
+
+    pub fn post(&self, path: &str, body: Value) -> Result<Value> {
+        self.call(Method::POST, path, Some(body))
+    }
+
+    pub fn patch(&self, path: &str, body: Value) -> Result<Value> {
+        self.call(Method::PATCH, path, Some(body))
+    }
+
+    pub fn delete(&self, path: &str) -> Result<Value> {
+        self.call(Method::DELETE, path, None)
+    }
+
+    /// Joins the pages of a list into one.
+    pub fn list(&self, path: &str, query: &[(&str, Option<&str>)], listing: &Listing) -> Result<Value> {
+        let (mut items, mut next) = (Vec::new(), Value::Null);
+        let wanted = listing.limit.map_or(usize::MAX, |limit| limit as usize);
+        loop {
+            let limit = (wanted - items.len()).min(PAGE_ITEMS).to_string();
+            let paging = [("limit", Some(&*limit)), ("cursor", next.as_str())];
+            let mut page = self.get(&with_query(path, &[query, &paging].concat()))?;
+            items.append(page["items"].as_array_mut().context("the server's answer is not a list")?);
+            next = page["next"].take();
+            if next.is_null() || items.len() >= wanted {
+                return Ok(json!({ "items": items, "next": next }));
+            }
+        }
+    }
+
+    /// Gives the body of a successful answer.
+    pub fn open(&self, method: Method, path: &str, body: Option<Value>) -> Result<Body> {
+        let request = Request::builder().method(method).uri(format!("{}/api/v1{path}", self.url));
+        let request = request.header("authorization", format!("Bearer {}", self.token));
+        let sent = match body {
+            Some(body) => {
+                self.agent.run(request.header("content-type", "application/json").body(body.to_string())?)
+            }
+            None => self.agent.run(request.body(())?),
+        };
+        let response = sent.map_err(|error| {
+            anyhow!("cannot reach {}: {error}. Check that the server runs, and --server", self.url)
+        })?;
+        let (status, mut body) = (response.status(), response.into_body());
+        if status.is_success() {
+            return Ok(body);
+        }
+        match serde_json::from_reader::<_, Value>(body.as_reader())
+            .ok()
+            .as_ref()
+            .and_then(|problem| problem["detail"].as_str())
+        {
+            Some(detail) => bail!("{detail}"),
+            None => {
+                bail!("{} answered {status}. Check that it is the address of WeirMQ's HTTP API", self.url)
+            }
+        }
+    }
+
+    fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value> {
+        let bytes = self.open(method, path, body)?.with_config().read_to_vec()?;
+        if bytes.is_empty() {
+            return Ok(json!({}));
+        }
+        let object = serde_json::from_slice(&bytes).map(Value::Object);
+        object.with_context(|| format!("{} did not answer as WeirMQ's HTTP API does", self.url))
+    }
+}
+
+fn local_url(settings: &Settings, has_token: bool) -> Result<String> {
+    match std::fs::read_to_string(settings.data_dir.join(URL_FILE)) {
+        Ok(url) => Ok(url),
+        Err(_) if has_token => Ok(format!("http://{}", settings.http)),
+        Err(error) => bail!(
+            "cannot find a running server with the data directory {} ({error}). Start `weirmq serve`, or give its \
+             --data-dir, or --server and --token",
+            settings.data_dir.display()
+        ),
+    }
+}
+
+/// A path under `/api/v1`, from parts that may hold any text.
+pub fn path(parts: &[&str]) -> String {
+    parts.iter().map(|part| format!("/{}", utf8_percent_encode(part, NON_ALPHANUMERIC))).collect()
+}
+
+pub fn with_query(path: &str, query: &[(&str, Option<&str>)]) -> String {
+    let pair = |(name, value): &(&str, Option<&str>)| {
+        Some(format!("{name}={}", utf8_percent_encode((*value)?, NON_ALPHANUMERIC)))
+    };
+    format!("{path}?{}", query.iter().filter_map(pair).collect::<Vec<_>>().join("&"))
+}
+
+/// An object without the members that are `null`.
+pub fn given(mut object: Value) -> Value {
+    object.as_object_mut().into_iter().for_each(|members| members.retain(|_, value| !value.is_null()));
+    object
+}

@@ -1,0 +1,185 @@
+//! `weirmq credential`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::api::{Listing, given, path};
+use super::{Api, seconds, show};
+use crate::terminal::escaped;
+use crate::welcome::Welcome;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make a credential. What is left out is generated
+    Create(NewArgs),
+    /// List a broker's credentials
+    List(Listing),
+    /// Show a credential, with its access rules
+    Show { username: String },
+    /// Change a credential, also for the clients that are using it
+    Update {
+        username: String,
+        #[command(flatten)]
+        terms: Terms,
+        /// Take a restriction away. May be repeated
+        #[arg(long, value_name = "WHAT", value_parser = ["rules", "expiry", "max-in-flight", "pin"])]
+        remove: Vec<String>,
+    },
+    /// Revoke a credential, and disconnect its clients. Their sessions stay, for another to take
+    Revoke { username: String },
+}
+
+#[derive(Args)]
+pub struct NewArgs {
+    /// Outside the broker default, @ and the broker's name are added
+    #[arg(long, short)]
+    username: Option<String>,
+    /// Other users of this machine can see it; --password-stdin hides it
+    #[arg(long, short = 'P')]
+    password: Option<String>,
+    /// Take the password from the first line of standard input
+    #[arg(long, conflicts_with = "password")]
+    password_stdin: bool,
+    /// Log in with this client certificate, in PEM, on a listener with client_ca
+    #[arg(long, value_name = "FILE")]
+    certificate: Option<PathBuf>,
+    #[command(flatten)]
+    terms: Terms,
+}
+
+#[derive(Args)]
+pub struct Terms {
+    /// Allow no other client id than this
+    #[arg(long, value_name = "ID")]
+    client_id: Option<String>,
+    /// Allow no other client id than the credential's own
+    #[arg(long)]
+    pin: bool,
+    /// An access rule, such as "allow publish devices/%c/#". May be repeated: the first match
+    /// decides, and no match denies [default: everything is allowed]
+    #[arg(long, value_name = "allow|deny publish|subscribe|all FILTER", value_parser = rule)]
+    rule: Vec<Value>,
+    /// The most QoS 1 and 2 messages that its clients are sent without acknowledging them
+    #[arg(long, value_name = "N")]
+    max_in_flight: Option<u16>,
+    /// End it after a time such as 30d
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    expires_in: Option<u64>,
+}
+
+impl Terms {
+    fn to_json(&self) -> Value {
+        given(json!({
+            "client_id": self.client_id,
+            "pinned": (self.pin || self.client_id.is_some()).then_some(true),
+            "acl": Some(&self.rule).filter(|rules| !rules.is_empty()),
+            "max_in_flight": self.max_in_flight,
+            "expires_in": self.expires_in,
+        }))
+    }
+}
+
+impl Command {
+    pub fn run(self, api: &Api) -> Result<()> {
+        match self {
+            Self::Create(args) => args.run(api),
+            Self::List(listing) => api.list(&api.in_broker(&["credentials"]), &[], &listing).map(|list| {
+                let columns =
+                    ["username", "client_id", "pinned", "acl", "created_at", "expires_at", "expired"];
+                api.show_list(&list, &columns, "There are no credentials.");
+            }),
+            Self::Show { username } => api.get(&locate(api, &username)).map(|found| describe(api, &found)),
+            Self::Update { username, terms, remove } => {
+                let mut change = terms.to_json();
+                for what in remove {
+                    match &*what {
+                        "rules" => change["acl"] = Value::Null,
+                        "expiry" => change["expires_at"] = Value::Null,
+                        "max-in-flight" => change["max_in_flight"] = Value::Null,
+                        _ => change["pinned"] = false.into(),
+                    }
+                }
+                api.patch(&locate(api, &username), change).map(|changed| describe(api, &changed))
+            }
+            Self::Revoke { username } => api
+                .delete(&locate(api, &username))
+                .map(|answer| api.confirm(&answer, format_args!("Revoked {username}."))),
+        }
+    }
+}
+
+impl NewArgs {
+    fn run(self, api: &Api) -> Result<()> {
+        let mut new = self.terms.to_json();
+        (new["username"], new["password"]) = (json!(self.username), json!(self.password));
+        if self.password_stdin {
+            let line = std::io::stdin().lines().next().context("standard input holds no password")?;
+            new["password"] = line.context("cannot read the password")?.trim_start_matches('\u{feff}').into();
+        }
+        if let Some(path) = &self.certificate {
+            // Only the certificate is sent, even if the file holds its key too.
+            new["certificate"] =
+                pem::encode(&pem::Pem::new("CERTIFICATE", &*weirmq_net::read_certificates(path)?[0])).into();
+        }
+        let credential = api.post(&api.in_broker(&["credentials"]), given(new))?;
+        api.report(
+            &credential,
+            format_args!(
+                "Created a credential in the broker {}.\n{}",
+                api.broker(),
+                welcome(api, &credential)
+            ),
+        );
+        Ok(())
+    }
+}
+
+/// The password is in no later answer, so it is shown even if the server's addresses cannot be had.
+pub fn welcome(api: &Api, credential: &Value) -> Welcome {
+    let mut server = api.get("/server").unwrap_or_else(|_| json!({}));
+    let text = |member: &str| credential[member].as_str().map(escaped);
+    Welcome {
+        username: text("username").unwrap_or_default(),
+        password: text("password"),
+        client_id: text("client_id").unwrap_or_default(),
+        has_certificate: credential["certificate_sha256"].is_string(),
+        listeners: serde_json::from_value(server["listeners"].take()).unwrap_or_default(),
+        ca_file: server["ca_file"].as_str().map(|path| escaped(path).into()),
+    }
+}
+
+fn describe(api: &Api, credential: &Value) {
+    let rules = show::table(&credential["acl"], &["effect", "action", "filter"]);
+    let otherwise = if credential["acl"].is_null() {
+        "Everything in its broker is allowed."
+    } else {
+        "Nothing is allowed."
+    };
+    api.report(
+        credential,
+        format_args!("{}\n\n{}", show::fields(credential, "-"), rules.as_deref().unwrap_or(otherwise)),
+    );
+}
+
+/// Without `--broker`, a username such as `name@acme` says which broker it is in.
+fn locate(api: &Api, username: &str) -> String {
+    let own =
+        username.rsplit_once('@').map(|(_, end)| end).filter(|end| weirmq_control::check_name(end).is_ok());
+    path(&["brokers", api.named_broker.as_deref().or(own).unwrap_or(api.broker()), "credentials", username])
+}
+
+fn rule(text: &str) -> Result<Value, &'static str> {
+    let words = text
+        .trim()
+        .split_once(' ')
+        .and_then(|(effect, rest)| Some((effect, rest.trim_start().split_once(' ')?)));
+    match words {
+        Some((effect @ ("allow" | "deny"), (action @ ("publish" | "subscribe" | "all"), filter))) => {
+            Ok(json!({ "effect": effect, "action": action, "filter": filter.trim_start() }))
+        }
+        _ => Err("write it in quotes, like 'allow publish devices/%c/#' or 'deny all admin/#'"),
+    }
+}

@@ -1,0 +1,77 @@
+//! The commands that call the HTTP API.
+
+mod api;
+mod backup;
+mod bans;
+mod brokers;
+mod credentials;
+mod messages;
+mod queues;
+mod show;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+
+use self::api::{Api, ServerArgs};
+pub use self::backup::{RestoreArgs, restore};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make, change and delete brokers
+    Broker(Family<brokers::BrokerCommand>),
+    /// Show the plans
+    Plan(Family<brokers::PlanCommand>),
+    /// Show what a broker has used, by month or by hour
+    Usage(Single<brokers::UsageArgs>),
+    /// Make, change and revoke credentials
+    Credential(Family<credentials::Command>),
+    /// Keep out addresses and client ids
+    Ban(Family<bans::Command>),
+    /// Look at clients, and kick, purge or delete them
+    Client(Family<queues::ClientCommand>),
+    /// Look at shared groups, and purge or delete them
+    Group(Family<queues::GroupCommand>),
+    /// Browse and delete retained messages
+    Retained(Family<messages::RetainedCommand>),
+    /// Publish a message as the operator, without an MQTT credential
+    Publish(Single<messages::PublishArgs>),
+    /// Copy the whole server to a file, while it runs
+    Backup(Single<backup::BackupArgs>),
+}
+
+#[derive(Args)]
+pub struct Family<C: Subcommand> {
+    #[command(subcommand)]
+    command: C,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+#[derive(Args)]
+pub struct Single<A: Args> {
+    #[command(flatten)]
+    args: A,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Broker(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Plan(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Usage(Single { args, server }) => args.run(&Api::new(server)?),
+        Command::Credential(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Ban(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Client(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Group(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Retained(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Publish(Single { args, server }) => args.run(&Api::new(server)?),
+        Command::Backup(Single { args, server }) => args.run(&Api::new(server)?),
+    }
+}
+
+/// Reads a time such as `30m` or `7d`, or a number of seconds.
+fn seconds(text: &str) -> Result<u64, &'static str> {
+    let parsed = text.parse().ok().or_else(|| Some(humantime::parse_duration(text).ok()?.as_secs()));
+    parsed.ok_or("write a time like 90s, 30m or 7d")
+}

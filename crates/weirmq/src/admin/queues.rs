@@ -1,0 +1,117 @@
+//! `weirmq client` and `weirmq group`.
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::api::Listing;
+use super::{Api, show};
+
+#[derive(Subcommand)]
+pub enum ClientCommand {
+    /// List the clients that have a session
+    List(Selection),
+    /// Show a client, with its subscriptions
+    Show { client_id: String },
+    /// End a client's connection, and leave its session
+    Kick { client_id: String },
+    /// Drop the messages that wait for a client
+    Purge { client_id: String },
+    /// End a client's connection and its session
+    Delete { client_id: String },
+}
+
+#[derive(Subcommand)]
+pub enum GroupCommand {
+    /// List the shared groups
+    List(Selection),
+    /// Drop the jobs that wait in a group
+    Purge(WhichGroup),
+    /// Unsubscribe all the members of a group, and drop its jobs
+    Delete(WhichGroup),
+}
+
+#[derive(Args)]
+pub struct WhichGroup {
+    /// Its whole filter, in single quotes: '$share/GROUP/FILTER'
+    group: String,
+}
+
+#[derive(Args)]
+pub struct Selection {
+    /// By storage or queued, the largest come first
+    #[arg(long, default_value = "name", value_parser = ["name", "storage", "queued"])]
+    sort: String,
+    /// Only those with this in their name
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
+    #[command(flatten)]
+    listing: Listing,
+}
+
+impl Selection {
+    fn fetch(&self, api: &Api, kind: &str) -> Result<Value> {
+        api.list(
+            &api.in_broker(&[kind]),
+            &[("sort", Some(&self.sort)), ("search", self.search.as_deref())],
+            &self.listing,
+        )
+    }
+}
+
+impl ClientCommand {
+    pub fn run(self, api: &Api) -> Result<()> {
+        match self {
+            Self::List(selection) => selection.fetch(api, "clients").map(|list| {
+                let columns =
+                    ["client_id", "connected", "username", "address", "in_flight", "queued", "storage"];
+                api.show_list(&list, &columns, "There are no clients.");
+            }),
+            Self::Show { client_id } => api.get(&api.in_broker(&["clients", &client_id])).map(|client| {
+                let columns = ["filter", "qos", "no_local", "retain_as_published", "retain_handling"];
+                let subscriptions =
+                    show::table(&client["subscriptions"], &columns).map(|table| format!("\n\n{table}"));
+                api.report(&client, show::fields(&client, "-") + &subscriptions.unwrap_or_default());
+            }),
+            Self::Kick { client_id } => {
+                api.post(&api.in_broker(&["clients", &client_id, "kick"]), json!({})).map(|answer| {
+                    let outcome = if answer["was_connected"] == true {
+                        "has been disconnected"
+                    } else {
+                        "was not connected"
+                    };
+                    api.confirm(&answer, format_args!("{client_id} {outcome}."));
+                })
+            }
+            Self::Purge { client_id } => purge(api, "clients", &client_id),
+            Self::Delete { client_id } => delete(api, "clients", &client_id),
+        }
+    }
+}
+
+impl GroupCommand {
+    pub fn run(self, api: &Api) -> Result<()> {
+        match self {
+            Self::List(selection) => selection.fetch(api, "groups").map(|list| {
+                api.show_list(
+                    &list,
+                    &["group", "members", "connected_members", "queued", "storage"],
+                    "There are no groups.",
+                );
+            }),
+            Self::Purge(which) => purge(api, "groups", &which.group),
+            Self::Delete(which) => delete(api, "groups", &which.group),
+        }
+    }
+}
+
+fn purge(api: &Api, kind: &str, name: &str) -> Result<()> {
+    let answer = api.post(&api.in_broker(&[kind, name, "purge"]), json!({}))?;
+    api.confirm(&answer, format_args!("Messages dropped for {name}: {}", answer["purged"]));
+    Ok(())
+}
+
+fn delete(api: &Api, kind: &str, name: &str) -> Result<()> {
+    api.delete(&api.in_broker(&[kind, name]))
+        .map(|answer| api.confirm(&answer, format_args!("Deleted {name}.")))
+}

@@ -1,0 +1,100 @@
+//! Printing the server's answers: tables for people, or JSON for programs.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use comfy_table::{Table, presets};
+use serde_json::Value;
+
+use super::Api;
+use crate::terminal::{escaped, say};
+
+/// A payload is cut short in a table after this many characters.
+const PAYLOAD_CHARS: usize = 60;
+const SIZES: [&str; 8] = [
+    "storage",
+    "peak_storage",
+    "size",
+    "bytes_in",
+    "bytes_out",
+    "max_packet_size",
+    "max_storage",
+    "monthly_traffic",
+];
+const TIMES: [&str; 6] =
+    ["age", "expires_in", "keep_alive", "session_expiry", "max_session_expiry", "max_retained_age"];
+
+impl Api {
+    /// Prints the answer as JSON if that was asked for, and otherwise the text.
+    pub fn report(&self, answer: &Value, text: impl Display) {
+        if self.json {
+            // JSON may hold these as they are, and a terminal might act on them.
+            let escape =
+                |c: char| if c > '~' && c.is_control() { format!("\\u{:04x}", c as u32) } else { c.into() };
+            say(format!("{answer:#}").chars().map(escape).collect::<String>());
+        } else {
+            say(text);
+        }
+    }
+
+    /// Prints one line about what has been done.
+    pub fn confirm(&self, answer: &Value, line: impl Display) {
+        self.report(answer, escaped(&line.to_string()));
+    }
+
+    /// `none` says that the list is empty.
+    pub fn show_list(&self, list: &Value, columns: &[&str], none: &str) {
+        let more = if list["next"].is_null() { "" } else { "\nThere are more; raise --limit." };
+        self.report(list, table(&list["items"], columns).map_or(none.into(), |table| table + more));
+    }
+}
+
+/// One row for each item, unless there is none.
+pub fn table(items: &Value, columns: &[&str]) -> Option<String> {
+    let items = items.as_array().filter(|items| !items.is_empty())?;
+    let heading = columns.iter().map(|column| column.replace('_', " ").to_uppercase()).collect();
+    let rows = items.iter().map(|item| columns.iter().map(|column| cell(column, &item[column])).collect());
+    Some(layout([heading].into_iter().chain(rows)))
+}
+
+/// One line for each of an object's members that is not a list. `null` is shown as `absent`.
+pub fn fields(object: &Value, absent: &str) -> String {
+    let members = object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_array());
+    layout(members.map(|(name, value)| {
+        vec![escaped(name), if value.is_null() { absent.into() } else { cell(name, value) }]
+    }))
+}
+
+fn layout(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+fn cell(name: &str, value: &Value) -> String {
+    match (value, value.as_u64()) {
+        (_, Some(bytes)) if SIZES.contains(&name) => ByteSize(bytes).to_string(),
+        (_, Some(seconds)) if TIMES.contains(&name) => {
+            humantime::format_duration(Duration::from_secs(seconds)).to_string()
+        }
+        (Value::Null, _) => "-".into(),
+        (Value::Bool(is_so), _) => if *is_so { "yes" } else { "no" }.into(),
+        (Value::Array(rules), _) => format!("{} rules", rules.len()),
+        (Value::String(text), _)
+            if name == "payload"
+                && let Some((end, _)) = text.char_indices().nth(PAYLOAD_CHARS) =>
+        {
+            escaped(&text[..end]) + "..."
+        }
+        (Value::String(time), _)
+            if name.ends_with("_at")
+                && let Some((seconds, _)) = time.split_once('.') =>
+        {
+            escaped(seconds) + "Z"
+        }
+        (Value::String(text), _) => escaped(text),
+        _ => escaped(&value.to_string()),
+    }
+}

@@ -1,0 +1,55 @@
+//! The small files in a data directory through which commands find the server.
+
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+/// The operator's token, unless `WEIRMQ_ADMIN_TOKEN` gives it.
+pub const TOKEN_FILE: &str = "admin-token";
+/// While the server runs: where this machine reaches its API without TLS.
+pub const URL_FILE: &str = "local-url";
+
+pub fn read_token(data_dir: &Path) -> Result<String> {
+    let path = data_dir.join(TOKEN_FILE);
+    let text = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    tidy_token(&text)
+        .with_context(|| format!("{} holds no usable token; delete it to get a new one", path.display()))
+}
+
+/// A token without what an editor has put around it. It must fit in an HTTP header.
+pub fn tidy_token(text: &str) -> Result<String> {
+    let token = text.trim_start_matches('\u{feff}').trim();
+    ensure!(
+        !token.is_empty() && token.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()),
+        "a token is one line of ASCII text"
+    );
+    Ok(token.into())
+}
+
+/// Writes a file that is either all there or absent, even after a power cut.
+pub fn write_whole(path: &Path, text: &str, mode: u32) -> Result<()> {
+    write_with(path, mode, |file| Ok(file.write_all(text.as_bytes())?))
+}
+
+/// The same, with what `fill` writes. If that fails, nothing is left.
+pub fn write_with<T>(
+    path: &Path,
+    mode: u32,
+    fill: impl FnOnce(&mut NamedTempFile) -> Result<T>,
+) -> Result<T> {
+    let folder = path.with_file_name(".");
+    let cannot = || format!("cannot write {}", path.display());
+    let mut file = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(&folder)
+        .with_context(cannot)?;
+    let outcome = fill(&mut file)?;
+    file.as_file().sync_all().with_context(cannot)?;
+    file.persist(path).with_context(cannot)?;
+    File::open(folder)?.sync_all().with_context(cannot)?;
+    Ok(outcome)
+}

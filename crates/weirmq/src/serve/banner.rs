@@ -1,0 +1,49 @@
+//! What the server prints once it is ready.
+
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+
+use weirmq_control::{DEFAULT_BROKER, Issued};
+
+use super::running::Running;
+use super::sockets::web_urls;
+use super::{TOKEN_VARIABLE, token_from_environment};
+use crate::files::TOKEN_FILE;
+use crate::welcome::Welcome;
+
+pub fn banner(running: &Running, http: SocketAddr, first: Option<Issued>) -> String {
+    let Running { settings, certificates, api, .. } = running;
+    let (version, workers, site) = (env!("CARGO_PKG_VERSION"), settings.workers, api.site.read());
+    let plural = if workers == 1 { "" } else { "s" };
+    let mut lines = vec![format!(
+        "WeirMQ {version} with {workers} worker{plural}, data in {}",
+        settings.data_dir.display()
+    )];
+    for listener in &site.listeners {
+        let access = match listener.anonymous.as_deref() {
+            Some(DEFAULT_BROKER) => "admits anonymous clients".into(),
+            Some(name) if api.registry.has_broker(name) => format!("admits anonymous clients to {name}"),
+            Some(name) => format!("refuses anonymous clients until there is a broker {name}"),
+            None if settings.lan => "needs a credential (see weirmq credential create)".into(),
+            None => "needs a credential (see weirmq credential create, or --allow-anonymous)".into(),
+        };
+        lines.push(format!("  {:<28} {access}", listener.url));
+    }
+    let token = token_from_environment()
+        .map_or_else(|| settings.data_dir.join(TOKEN_FILE).display().to_string(), |_| TOKEN_VARIABLE.into());
+    lines.extend(
+        web_urls(settings, http)
+            .iter()
+            .map(|url| format!("  {url:<28} is the HTTP API; its token is in {token}")),
+    );
+    lines.extend(
+        certificates.authority_file().map(|path| format!("TLS clients should trust {}", path.display())),
+    );
+    if let Some(Issued { username, password, client_id }) = first {
+        let (listeners, ca_file) = (site.listeners.clone(), site.ca_file.clone());
+        let welcome = Welcome { username, password, client_id, has_certificate: false, listeners, ca_file };
+        lines.push(format!("\nHere is a credential for your first device.\n{welcome}\n"));
+    }
+    lines.push(if std::io::stdout().is_terminal() { "Ready. Ctrl-C stops it." } else { "Ready." }.into());
+    lines.join("\n")
+}

@@ -1,0 +1,84 @@
+//! What changes while the server runs: reloads, renewed certificates, expiries and metering.
+
+use std::net::SocketAddr;
+use std::path::absolute;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use parking_lot::RwLock;
+use weirmq_control::Registry;
+use weirmq_control::http::{Api, ListenerView, Site};
+use weirmq_net::ListenerOptions;
+
+use super::certificates::Certificates;
+use super::sockets::public_urls;
+use crate::config::{Flags, Settings};
+
+/// How often credentials and bans are looked at for their expiry.
+const TICK: Duration = Duration::from_millis(200);
+const TICKS_PER_READING: u64 = 5;
+/// A killed server loses the usage of this many ticks.
+const TICKS_PER_SAVE: u64 = 25;
+
+pub struct Running {
+    pub settings: Settings,
+    pub certificates: Certificates,
+    pub api: Arc<Api>,
+    /// By listener.
+    pub ports: Vec<(SocketAddr, Arc<RwLock<ListenerOptions>>)>,
+}
+
+impl Running {
+    /// Everything that can fail comes before the first change.
+    pub fn reload(&mut self, flags: &Flags) -> Result<()> {
+        let settings = Settings::load(flags)?;
+        if let Some(name) = self.settings.needs_restart_for(&settings) {
+            bail!("a change to {name} needs a restart");
+        }
+        let certificates = Certificates::load(&settings)?;
+        self.api.registry.configure(settings.hosting.clone())?;
+        self.certificates.replace(certificates);
+        self.settings = settings;
+        self.apply();
+        Ok(())
+    }
+
+    /// Hands the settings to the parts that go by them.
+    pub fn apply(&self) {
+        let Self { settings, certificates, api, ports } = self;
+        api.store.set_max_disk(settings.store.max_disk);
+        api.host.memory.set_budget(settings.max_memory);
+        api.guard.set_limits(settings.address_limits);
+        let mut listeners = Vec::new();
+        for (index, (listener, (bound, options))) in settings.listeners.iter().zip(ports).enumerate() {
+            let tls = certificates.for_listener(index);
+            let own_ca = tls.is_some() && listener.files.is_none();
+            *options.write() = ListenerOptions { tls, trusted_proxies: listener.trusted_proxies.clone() };
+            listeners.extend(public_urls(listener, *bound).into_iter().map(|url| ListenerView {
+                url: url.to_string(),
+                anonymous: listener.anonymous.clone(),
+                own_ca,
+                mutual_tls: listener.client_ca.is_some(),
+            }));
+        }
+        let ca_file = certificates.authority_file().and_then(|path| absolute(path).ok());
+        *api.site.write() =
+            Site { listeners, ca_file, trusted_proxies: settings.http_trusted_proxies.clone() };
+    }
+}
+
+/// Runs until it is dropped.
+pub async fn keep_books(registry: Arc<Registry>) {
+    for tick in 1.. {
+        tokio::time::sleep(TICK).await;
+        let registry = Arc::clone(&registry);
+        let work = move || {
+            registry.expire()?;
+            if tick % TICKS_PER_READING == 0 { registry.meter(tick % TICKS_PER_SAVE == 0) } else { Ok(()) }
+        };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(work).await {
+            tracing::error!("{error}");
+        }
+    }
+}

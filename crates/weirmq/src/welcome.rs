@@ -1,0 +1,70 @@
+//! A new credential, as it is shown to a person: its parts, and commands that are ready to paste.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use weirmq_control::http::ListenerView;
+
+use crate::endpoint::Endpoint;
+
+pub struct Welcome {
+    pub username: String,
+    /// `None` unless it was generated.
+    pub password: Option<String>,
+    pub client_id: String,
+    pub has_certificate: bool,
+    pub listeners: Vec<ListenerView>,
+    pub ca_file: Option<PathBuf>,
+}
+
+impl Welcome {
+    /// One that fits the credential; then one that mosquitto_pub can use; then TLS that needs no
+    /// file, plain TCP, and TLS that does.
+    fn listener(&self) -> Option<(&ListenerView, Endpoint)> {
+        let parsed = self
+            .listeners
+            .iter()
+            .filter_map(|listener| Some((listener, listener.url.parse::<Endpoint>().ok()?)));
+        parsed.min_by_key(|(listener, url)| {
+            let misfits = listener.mutual_tls != self.has_certificate;
+            (misfits, url.transport.is_websocket(), listener.own_ca, !url.transport.is_secure())
+        })
+    }
+
+    fn flags(&self, listener: &ListenerView) -> Vec<String> {
+        let ca_file =
+            self.ca_file.as_ref().filter(|_| listener.own_ca).map(|path| path.display().to_string());
+        let has_password = self.password.is_some() || !self.has_certificate;
+        let flags = [
+            ("--cafile", ca_file.as_deref()),
+            ("--cert", listener.mutual_tls.then_some("CERT.pem")),
+            ("--key", listener.mutual_tls.then_some("KEY.pem")),
+            ("-u", has_password.then_some(&self.username)),
+            ("-P", has_password.then_some(self.password.as_deref().unwrap_or("PASSWORD"))),
+            ("-i", Some(&self.client_id)),
+        ];
+        flags
+            .into_iter()
+            .filter_map(|(flag, value)| Some(format!("{flag} {}", shlex::try_quote(value?).ok()?)))
+            .collect()
+    }
+}
+
+impl fmt::Display for Welcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\n  Username   {}", self.username)?;
+        self.password.iter().try_for_each(|password| write!(f, "\n  Password   {password}"))?;
+        write!(f, "\n  Client id  {}", self.client_id)?;
+        let Some((listener, url)) = self.listener() else { return Ok(()) };
+        let once = if self.password.is_some() { "The password is shown only now. " } else { "" };
+        let flags = format!("{} -t hello -m world -q 1", self.flags(listener).join(" "));
+        let quoted = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
+        write!(f, "\n  Address    {url}\n\n{once}To publish a first message:\n")?;
+        write!(f, "\n  weirmq pub -L {} {flags}", quoted(&url.to_string()))?;
+        if !url.transport.is_websocket() {
+            let tls = if url.transport.is_secure() && !listener.own_ca { " --tls-use-os-certs" } else { "" };
+            write!(f, "\n  mosquitto_pub -h {} -p {}{tls} {flags}", quoted(&url.host), url.port)?;
+        }
+        Ok(())
+    }
+}
