@@ -16,7 +16,7 @@ EXAMPLES = ["expiring_command", "request_response", "shared_jobs", "slow_device"
 @pytest.fixture
 def sandbox(serve, tmp_path):
     config = tmp_path / "sandbox.toml"
-    config.write_text('[[listeners]]\nurl = "mqtt://127.0.0.1:0"\nanonymous = "default"\n')
+    config.write_text('[[listeners]]\nurl = "mqtt://127.0.0.1:0"\nanonymous = "sandbox"\n')
     return serve("--config", config)
 
 

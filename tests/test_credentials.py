@@ -1,0 +1,164 @@
+"""Logging in, access rules, revocation and secrets, on every transport."""
+
+import ssl
+import stat
+
+import pytest
+import websocket
+from harness import raw
+from harness.api import part, rules
+from harness.certificates import make_pair, make_signed_pair
+from harness.raw import Raw
+from harness.server import eventually
+
+
+@pytest.mark.parametrize("chosen", [{}, {"username": "alice", "password": "correct horse é"}])
+def test_only_the_right_password_gets_in_also_after_a_restart(serve, scheme, chosen):
+    server = serve()
+    server.api.broker("acme")
+    login = server.api.credential("acme", **chosen)
+    assert login["username"].endswith("@acme")
+    server.kill()
+    server = serve()
+    owner = None
+    for _ in range(2):
+        wrong = [
+            {"password": login["password"][:-1]},
+            {"password": ""},
+            {"password": None},
+            {"username": "alice"},
+        ]
+        assert [Raw(server, scheme).attempt("a", **{**login, **change}) for change in wrong] == [0x86] * 4
+        owner = owner or Raw(server, scheme).hello("a", **login)
+    owner.ping()
+
+
+def test_packets_sent_behind_a_slowly_checked_connect_are_kept(server):
+    login = server.api.credential(password="chosen")
+    watcher = Raw(server).hello().subscribe("t")
+    Raw(server).send(raw.connect("a", **login) + raw.publish("t", b"one shot") + b"\xe0\0").close()
+    assert watcher.message()[1] == b"one shot"
+
+
+def test_rules_and_revocation_act_on_every_transport(server, scheme):
+    api = server.api
+    login = api.credential(username="dev", acl=rules("deny all d/%u/secret", "allow all d/%u/#"))
+    watcher = Raw(server).hello().subscribe("#")
+    client = Raw(server, scheme).hello("a", lasting=True, will="d/dev/will", **login).subscribe("d/+/in", 1)
+    assert [client.post(topic) for topic in ["d/you/x", "d/dev/secret", "d/dev/x"]] == [0x87, 0x87, 0]
+    watcher.message()
+    api.patch("/brokers/default/credentials/dev", acl=rules("allow publish d/dev/will"))
+    assert client.post("d/dev/x") == 0x87
+    assert api.get("/brokers/default/clients/a")["subscriptions"] == []
+    api.delete("/brokers/default/credentials/dev", status=204)
+    assert not api.get("/brokers/default/clients/a")["connected"]
+    assert (client.farewell(), Raw(server, scheme).attempt("a", **login)) == (0x87, 0x86)
+    watcher.ping()
+
+
+def test_rotation_hands_a_session_on_only_after_the_revocation(server):
+    api, old = server.api, server.api.broker("acme")
+    new = api.credential("acme")
+    Raw(server).hello("device", lasting=True, **old).subscribe("t", 1).close()
+    eventually(lambda: api.get("/brokers/acme")["connections"] == 0)
+    api.post("/brokers/acme/publish", topic="t", payload="waiting", qos=1)
+    assert Raw(server).attempt("device", lasting=True, **new) == 0x87
+    api.delete(f"/brokers/acme/credentials/{part(old['username'])}")
+    assert Raw(server).hello("device", lasting=True, **new).message()[1] == b"waiting"
+
+
+def test_a_username_made_again_is_another_credential(server):
+    first = server.api.credential(username="dev")
+    server.api.call("POST", "/brokers/default/credentials", {"username": "dev"}, status=409)
+    server.api.delete("/brokers/default/credentials/dev")
+    second = server.api.credential(username="dev")
+    assert (Raw(server).attempt(**first), Raw(server).attempt(**second)) == (0x86, 0)
+
+
+def test_expiry_disconnects_and_can_be_extended(server):
+    login, path = server.api.credential(username="dev"), "/brokers/default/credentials/dev"
+    client = Raw(server).hello(**login)
+    server.api.patch(path, expires_in=1)
+    assert (client.farewell(), Raw(server).attempt(**login)) == (0x87, 0x86)
+    assert server.api.get(path)["expired"]
+    server.api.patch(path, expires_at=None)
+    Raw(server).hello(**login)
+
+
+def test_a_client_id_is_a_suggestion_unless_it_is_pinned(server):
+    Raw(server).hello("any", **server.api.credential())
+    login = server.api.credential(client_id="pump-7")
+    assert Raw(server).attempt("pump-8", **login) == 0x87
+    assert b"pump-7" in Raw(server).send(raw.connect("", **login)).expect(raw.CONNACK)
+
+
+def test_no_username_reaches_into_another_broker(server):
+    server.api.broker("a")
+    server.api.broker("b")
+    server.api.call("POST", "/brokers/default/credentials", {"username": "x@a"}, status=400)
+    assert server.api.credential(username="alice@example.com")["username"] == "alice@example.com"
+    assert server.api.credential("b", username="x@a")["username"] == "x@a@b"
+    login = server.api.credential("a", username="x@a")
+    server.api.delete("/brokers/default/credentials/x@a", status=404)
+    server.api.delete("/brokers/b/credentials/x@a")
+    server.api.delete("/brokers/b/credentials/x@a", status=404)
+    Raw(server).hello("mine", lasting=True, **login)
+    assert server.api.get("/brokers/a/clients/mine")["username"] == "x@a"
+
+
+@pytest.mark.parametrize("secure", ["mqtts", "wss"])
+def test_a_client_certificate_is_one_credential(configured, tmp_path, secure):
+    authority, other_authority = make_pair(tmp_path, "devices"), make_pair(tmp_path, "strangers")
+    mapped, unmapped = (make_signed_pair(tmp_path, name, authority) for name in ["mapped", "unmapped"])
+    foreign = make_signed_pair(tmp_path, "foreign", other_authority)
+    server = configured(listener='client_ca = "devices.crt"', schemes=[secure])
+    api, password = server.api, server.api.broker("acme")
+    pem = "\ufeff" + mapped[0].read_text().replace("\n", " \r\n")
+    login = api.credential("acme", certificate=pem, acl=rules("allow publish t"))
+    api.credential("acme", certificate=foreign[0].read_text())
+    assert login["password"] is None
+    api.call("POST", "/brokers/default/credentials", {"certificate": pem}, status=409)
+
+    client = Raw(server, secure, pair=mapped).hello("a")
+    assert (client.post("t"), client.post("u"), api.get("/brokers/acme")["connections"]) == (0x10, 0x87, 1)
+    assert Raw(server, secure, pair=mapped).attempt(**password) == 0x86
+    assert Raw(server, secure, pair=unmapped).attempt() == 0x87
+    assert Raw(server, secure, pair=unmapped).attempt(username=login["username"], password="") == 0x86
+    assert Raw(server, secure, pair=unmapped).attempt(**password) == 0
+    for pair in [None, foreign]:
+        with pytest.raises((ssl.SSLError, ConnectionError, EOFError, websocket.WebSocketException)):
+            Raw(server, secure, pair=pair).attempt(**password)
+
+    api.delete(f"/brokers/acme/credentials/{login['username']}")
+    assert (client.farewell(), Raw(server, secure, pair=mapped).attempt()) == (0x87, 0x87)
+    authority[0].write_text("not a certificate")
+    assert "holds no certificate" in server.reload()
+    assert Raw(server, secure, pair=unmapped).attempt(**password) == 0
+    authority[0].write_bytes(other_authority[0].read_bytes())
+    server.reload()
+    assert Raw(server, secure, pair=foreign).attempt() == 0
+
+
+def test_secrets_are_in_no_log_answer_or_open_file(configured, tmp_path):
+    server = configured('log_level = "debug"')
+    api = server.api
+    generated, chosen = api.credential(), api.credential(username="dev", password="planted-secret")
+    for login in [generated, chosen, {**chosen, "password": "planted-mistake"}]:
+        Raw(server).attempt(**login)
+    answers = [api.get(f"/brokers/default/{rest}") for rest in ["credentials", "credentials/dev", "clients"]]
+    for body in [{"password": 7654321}, {"password": "planted\nline"}, b'{"password": "planted']:
+        answers.append(api.call("POST", "/brokers/default/credentials", body, status=400))
+    answers.append(api.request("GET", "/api/v1/server", headers={"Authorization": "Bearer planted-token"})[2])
+    server.command("backup", "b.tar")
+    server.stop()
+
+    files = [path for path in server.data.rglob("*") if path.is_file()]
+    stored = b"".join(path.read_bytes() for path in files if path.name not in ("admin-token", "reserve"))
+    seen = (server.out + server.err + repr(answers)).encode()
+    for secret in [generated["password"], "planted", "7654321", api.token]:
+        assert secret.encode() not in seen + stored
+    assert b"argon2" not in seen and b"$argon2id$" in stored
+    readable = [
+        path.name for path in [*files, tmp_path / "b.tar"] if stat.S_IMODE(path.stat().st_mode) & 0o077
+    ]
+    assert readable == ["ca.pem"]
