@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from harness import raw
 from harness.raw import Raw
 from harness.server import ROOT, eventually
@@ -61,7 +62,7 @@ def test_a_deleted_broker_frees_everything_and_its_name_starts_empty(serve):
     for number in range(20):
         client.post(f"t/{number}", b"x" * 500_000, retain=True)
     server.api.post("/brokers/acme/bans", client_id="away")
-    assert server.api.get("/server")["memory"] > 10_000_000
+    assert server.api.get("/server")["memory"] > 9_900_000
 
     server.api.delete("/brokers/acme", status=204)
     assert client.farewell() == 0x98
@@ -225,7 +226,7 @@ def test_one_setting_opens_a_sandbox_beside_private_brokers(configured):
 def test_anonymous_clients_are_refused_while_their_broker_is_not_there(configured):
     server = configured(listener='anonymous = "guests"')
     assert Raw(server).attempt() == 0x87 and "weirmq broker create guests" in server.err
-    server.api.broker("guests")
+    assert server.api.post("/brokers", name="guests")["plan"] == "sandbox"
     guest = Raw(server).hello()
     assert server.api.get("/brokers/guests")["connections"] == 1
     server.api.delete("/brokers/guests")
@@ -245,11 +246,13 @@ def test_a_lost_directory_loses_no_message_and_opens_nothing(serve):
     Raw(server).hello(**server.api.broker("new")).subscribe("#").ping()
 
 
-def test_a_damaged_directory_stops_the_start(serve):
+@pytest.mark.parametrize("how", ["stop", "kill"])
+def test_a_damaged_directory_stops_the_start(serve, how):
     server = serve()
-    server.api.broker("acme")
-    server.stop()
+    server.api.post("/brokers", name="acme")
+    getattr(server, how)()
     directory = server.data / "directory.redb"
     directory.write_bytes(directory.read_bytes().replace(b'"name":"acme"', b'"name":"acne"'))
     said = server.command("serve", "--listen", "mqtt://127.0.0.1:0", "--http", "127.0.0.1:0", status=1)
     assert "directory.redb" in said and "backup" in said
+    assert "directory.redb" in server.command("repair", status=1)

@@ -28,7 +28,7 @@ def paste(printed):
 def test_creating_a_broker_prints_commands_that_work(configured, scheme, commands):
     server = configured(schemes=[scheme])
     assert paste(server.command("broker", "create", "acme", "--plan", "serverless")) == commands
-    odd = ["--username", "it's $(odd)", "--client-id", "a b;c"]
+    odd = ["--username", "it's $(odd)", "--client-id", "a b;c", "--rule", "allow publish d/%c/+"]
     assert paste(server.command("credential", "create", "--broker", "acme", *odd)) == commands
     assert server.api.get("/brokers/acme/usage")["items"][0]["messages_published"] == 2 * commands
 
@@ -110,6 +110,10 @@ def test_failures_name_their_cure(server, tmp_path):
     assert "token is wrong" in server.command("broker", "list", "--token", "nope", status=1)
     assert "allow publish" in server.command("credential", "create", "--rule", "allow", status=2)
     assert "--token" in server.command("broker", "list", "--server", "http://server.invalid", status=1)
+    assert "name the broker" in server.command("broker", "suspend", status=2)
+    replace = ["credential", "update", "u", "--rule", "deny all #", "--remove", "rules"]
+    assert "leave out --remove" in server.command(*replace, status=2)
+    assert "cannot find" in server.command("broker", "list", "--data-dir", "no", "--token", "t", status=1)
     (elsewhere := tmp_path / "elsewhere").mkdir()
     assert "--data-dir" in weirmq("broker", "list", cwd=elsewhere).stderr
     remote = ["broker", "list", "--server", server.url("http"), "--token", server.api.token]

@@ -74,7 +74,9 @@ pub(crate) struct Backup {
 
 impl Backup {
     pub fn take(registry: &Registry, store: &StoreHandle) -> Result<Self> {
-        registry.meter(true)?;
+        if let Err(error) = registry.meter(true) {
+            tracing::warn!("the backup lacks the latest usage: {error}");
+        }
         // No broker or credential comes or goes between the two halves.
         let books = registry.lock();
         let log = store.snapshot().ok_or_else(|| io::Error::other("the server is stopping"))?;

@@ -5,6 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use weirmq_codec::topic::{self, Filter, TopicError};
 
+/// Past this many pairs of rules a filter is granted, which is safe because each message is checked too.
+const MOST_COMPARISONS: usize = 1024;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
@@ -79,6 +82,11 @@ impl Access {
         Self { rules, client_id }
     }
 
+    /// Checking one topic costs at most about as much as moving this many bytes.
+    pub fn cost(&self) -> usize {
+        self.rules.list.len() * 64
+    }
+
     #[inline(never)]
     pub fn may_publish(&self, name: &[u8]) -> bool {
         self.decide(Action::Publish, name)
@@ -92,15 +100,16 @@ impl Access {
     /// Whether some topic that this pattern matches may be received.
     pub fn may_subscribe(&self, pattern: &str) -> bool {
         let wanted: Vec<_> = topic::levels(pattern.as_bytes()).map(Level::of).collect();
-        let mut denied: Vec<Vec<Level>> = Vec::new();
+        let (mut denied, mut comparisons): (Vec<Vec<Level>>, _) = (Vec::new(), 0);
         for rule in self.rules_for(Action::Subscribe) {
             let levels: Vec<_> = self.levels(rule).collect();
             if rule.effect == Effect::Deny {
                 denied.push(levels);
-            } else if overlap(&wanted, &levels)
-                .is_some_and(|both| !denied.iter().any(|deny| covers(deny, &both)))
-            {
-                return true;
+            } else if let Some(both) = overlap(&wanted, &levels) {
+                comparisons += denied.len();
+                if comparisons > MOST_COMPARISONS || !denied.iter().any(|deny| covers(deny, &both)) {
+                    return true;
+                }
             }
         }
         false

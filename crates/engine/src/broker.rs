@@ -11,7 +11,7 @@ use weirmq_codec::topic::Filter;
 
 use crate::depths::Depths;
 use crate::mail::Mailbox;
-use crate::meter::Storage;
+use crate::meter::{Gauge, Storage};
 use crate::retained::{Cursor, Retained, RetainedMessage, Step};
 use crate::routes::Routes;
 use crate::seats::Seats;
@@ -45,6 +45,7 @@ pub struct Broker {
     /// For `messages_per_second`.
     pub(crate) schedule: Mutex<Schedule>,
     pub(crate) storage: Arc<Storage>,
+    pub(crate) memory: Arc<Gauge>,
     pub(crate) subscription_bytes: AtomicU64,
     /// Since the meter was last read.
     pub(crate) traffic: Mutex<Traffic>,
@@ -70,6 +71,7 @@ impl Broker {
             depths: Mutex::default(),
             schedule: Mutex::default(),
             storage,
+            memory: Gauge::new(&host.memory),
             subscription_bytes: AtomicU64::new(0),
             traffic: Mutex::default(),
             month_bytes: AtomicU64::new(0),
@@ -116,7 +118,7 @@ impl Broker {
     pub fn holdings(&self) -> Holdings {
         let (retained, storage) = (self.retained_count() as u64, self.storage.bytes());
         let Seats { connections, sessions, .. } = *self.seats.lock();
-        Holdings { connections, sessions, retained, storage }
+        Holdings { connections, sessions, retained, storage, memory: self.memory.bytes() }
     }
 
     /// The retained messages that match, in the order of their topics, from `first` on.

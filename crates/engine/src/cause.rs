@@ -27,6 +27,8 @@ pub enum Cause {
     ReceiveMaximumExceeded(u16),
     #[error("the answer would be over the client's Maximum Packet Size")]
     AnswerTooLarge,
+    #[error("a packet has more than {0} topic filters")]
+    TooManyFilters(usize),
     #[error("the client keeps sending without reading the answers")]
     AnswersUnread,
     #[error(transparent)]
@@ -35,8 +37,8 @@ pub enum Cause {
     QosNotSupported(QoS),
     #[error("the plan does not allow retained messages (retain)")]
     RetainNotSupported,
-    #[error("the broker is over its {0} publishes a second (messages_per_second)")]
-    RateExceeded(u64),
+    #[error("this is too far over {0} publishes a second to wait ({1})")]
+    RateExceeded(u64, &'static str),
     #[error(transparent)]
     Barred(#[from] Bar),
     #[error("an operator has ended this connection")]
@@ -61,10 +63,10 @@ impl Cause {
             Self::AliasOutOfRange { .. } => ReasonCode::TOPIC_ALIAS_INVALID,
             Self::ReceiveMaximumExceeded(_) => ReasonCode::RECEIVE_MAXIMUM_EXCEEDED,
             Self::AnswerTooLarge => ReasonCode::IMPLEMENTATION_SPECIFIC,
-            Self::AnswersUnread | Self::Quota(_) => ReasonCode::QUOTA_EXCEEDED,
+            Self::AnswersUnread | Self::TooManyFilters(_) | Self::Quota(_) => ReasonCode::QUOTA_EXCEEDED,
             Self::QosNotSupported(_) => ReasonCode::QOS_NOT_SUPPORTED,
             Self::RetainNotSupported => ReasonCode::RETAIN_NOT_SUPPORTED,
-            Self::RateExceeded(_) => ReasonCode::MESSAGE_RATE_TOO_HIGH,
+            Self::RateExceeded(..) => ReasonCode::MESSAGE_RATE_TOO_HIGH,
             Self::Barred(bar) => bar.disconnect_code(),
             Self::Kicked | Self::PlanChanged => ReasonCode::ADMINISTRATIVE_ACTION,
             Self::KeepAliveTimeout(_) => ReasonCode::KEEP_ALIVE_TIMEOUT,

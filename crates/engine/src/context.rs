@@ -36,7 +36,7 @@ pub(crate) struct Context {
     pub head_bytes: usize,
     /// What the QoS 0 messages in all queues hold.
     pub plain_bytes: usize,
-    /// All other memory that this shard has taken, less what it has freed. One shard may free a
+    /// The memory besides messages' bytes that this shard has taken, less what it has freed. One shard may free a
     /// retained message that another has stored.
     pub other_bytes: i64,
     /// Since the last report, apart from `delivered`, which the ledger counts.
@@ -73,13 +73,20 @@ impl Context {
         if used < self.plan.monthly_traffic { Ok(()) } else { Err(Quota::Traffic(self.plan.monthly_traffic)) }
     }
 
+    /// Whether the plan and the disk have room for another copy in the log.
+    pub fn may_log_more(&self) -> bool {
+        self.broker.storage.bytes() < self.plan.max_storage
+            && !self.broker.host.journal.is_behind()
+            && self.scribe.has_room_for(0)
+    }
+
     /// Adds this shard's latest use to the broker's and the server's.
     pub fn report_use(&mut self) {
-        let memory = (self.head_bytes + self.plain_bytes) as i64 + self.other_bytes;
+        let memory = self.other_bytes;
         let (old_memory, old_delivered) =
             std::mem::replace(&mut self.reported, (memory, self.ledger.delivered));
         if memory != old_memory {
-            self.broker.host.memory.add(memory - old_memory);
+            self.broker.memory.add(memory - old_memory);
         }
         let traffic =
             Traffic { delivered: self.ledger.delivered - old_delivered, ..std::mem::take(&mut self.traffic) };

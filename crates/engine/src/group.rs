@@ -17,6 +17,7 @@ use crate::mail::Letter;
 use crate::message::{Delivery, Draft, Message, Terms};
 use crate::queue::Queue;
 use crate::queue::Spill;
+use crate::routes::Members;
 use crate::time::{Alarm, Owner};
 
 /// How long an expired job that came back may stay in memory, so that one sweep frees many.
@@ -31,6 +32,7 @@ pub(crate) struct Group {
     /// With its `$share/GROUP/`.
     pub filter: Box<str>,
     pub spill: Spill,
+    members: Members,
     queue: Queue,
     /// Jobs that came back, by number. They go out before the queue.
     returned: BTreeMap<u64, Job>,
@@ -106,9 +108,10 @@ impl Job {
 }
 
 impl Group {
-    pub fn new(address: Address, filter: &str) -> Self {
+    pub fn new(address: Address, filter: &str, members: Members) -> Self {
         Self {
             address,
+            members,
             filter: filter.into(),
             spill: Spill::Off,
             queue: Queue::new(address, 0),
@@ -166,7 +169,7 @@ impl Group {
             self.spill.review_soon(self.address, &mut self.alarm, cx);
         }
         if self.queue.is_empty() && self.returned.is_empty() && !self.ready[terms.qos].is_empty() {
-            let job = self.new_job(Delivery { message: draft.owned().clone(), terms });
+            let job = self.new_job(Delivery { message: draft.owned(&cx.broker.memory).clone(), terms });
             self.assign(job, cx);
             return;
         }
@@ -280,15 +283,17 @@ impl Group {
     }
 
     /// Gives a job to the next member in turn that may have it. Returns `false` if it has to wait
-    /// for one. A job that no connected member may have is dropped, or it would block all others.
+    /// for one. That may be one that is away, or a member that may not read a backlog could destroy it.
+    /// A job that no member may have is dropped.
     fn assign(&mut self, job: Job, cx: &mut Context) -> bool {
         let qos = job.message.envelope.qos;
         let (ready, seats) = (&self.ready[qos], &self.seats);
         let may_take = |member: &&QueueId| seats[*member].may_take(&job);
         let next = ready.range((Bound::Excluded(self.turn), Bound::Unbounded)).find(may_take);
         let Some(&next) = next.or_else(|| ready.range(..=self.turn).find(may_take)) else {
-            cx.spend(seats.len() * 64);
-            let must_wait = seats.values().any(|seat| seat.may_take(&job));
+            cx.spend(seats.values().filter_map(|seat| Some(seat.access.as_ref()?.cost())).sum());
+            let awaits_absent = qos.is_acknowledged() && seats.len() < self.members.count() as usize;
+            let must_wait = awaits_absent || seats.values().any(|seat| seat.may_take(&job));
             if must_wait {
                 self.take_back(job, cx)
             } else {
@@ -298,6 +303,7 @@ impl Group {
         };
         self.turn = next;
         let seat = self.seats.get_mut(&next).expect("a ready member has a seat");
+        seat.access.iter().for_each(|access| cx.spend(access.cost()));
         let (member, credit) = (seat.member, &mut seat.credit[seat.qos.min(qos)]);
         *credit = *credit - Credit::for_job(&job.message);
         if !credit.is_available() {

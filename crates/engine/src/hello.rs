@@ -118,7 +118,7 @@ impl Will {
             payload: will.payload,
         };
         Self {
-            message: message.to_message(),
+            message: message.to_message(None),
             keep_alive,
             message_expiry: will.properties.number(Property::MessageExpiry),
             delay: will.properties.number(Property::WillDelay).unwrap_or(0),

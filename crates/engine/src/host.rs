@@ -16,7 +16,7 @@ pub const MAX_WORKERS: usize = 128;
 /// What the engine needs from the server around it.
 pub struct Host {
     pub journal: Journal,
-    pub memory: Memory,
+    pub memory: Arc<Memory>,
     /// Of each broker that exists.
     pub(crate) storage: RwLock<HashMap<BrokerId, Arc<Storage>>>,
     workers: usize,

@@ -13,6 +13,7 @@ use crate::holds::Holds;
 use crate::journal::Waiter;
 use crate::message::{Draft, Terms};
 use crate::rate::Throttle;
+use crate::shard::Filtering;
 use crate::{Cause, Dialect, Hello, LinkId, Output, Pass, Refusal, Time};
 
 /// From this size a message's bytes are shared between outputs. Below it, copying is cheaper.
@@ -40,6 +41,8 @@ pub(crate) struct Link {
     /// It is counted among the broker's connections.
     pub has_seat: bool,
     pub throttle: Option<Box<Throttle>>,
+    /// A SUBSCRIBE or UNSUBSCRIBE that was too long for one call.
+    pub filtering: Option<Box<Filtering>>,
     /// What its buffers have been charged to the memory budget.
     charged: u32,
     pub keep_alive: u16,
@@ -101,6 +104,7 @@ impl Link {
             announcement: cx.announcement,
             has_seat: true,
             throttle: None,
+            filtering: None,
             charged: 0,
             keep_alive: hello.keep_alive,
             last_heard: cx.now,
@@ -129,7 +133,9 @@ impl Link {
     /// Brings the memory budget up to date with its buffers.
     #[inline]
     pub fn charge(&mut self, cx: &mut Context) {
-        let bytes = (self.input.len() + self.output.len()) as u32;
+        // Any more output than this is a large message, whose bytes are charged by themselves.
+        let own_output = self.output.len().min(CONGESTED_AT_BYTES + self.unread_answers as usize);
+        let bytes = (self.input.len() + own_output) as u32;
         cx.other_bytes += i64::from(bytes) - i64::from(std::mem::replace(&mut self.charged, bytes));
     }
 
@@ -313,7 +319,7 @@ impl Link {
         let (buffer, tail) = (self.output.buffer(), head.shared_properties_len + head.payload_len);
         head.encode(buffer);
         if tail >= SHARE_FROM_BYTES {
-            self.output.share(draft.owned().tail(tail));
+            self.output.share(draft.owned(&cx.broker.memory).tail(tail));
         } else {
             if !shared.is_empty() {
                 buffer.extend_from_slice(shared.as_bytes());

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
@@ -11,6 +12,7 @@ use crate::group::{GroupLetter, Job};
 use crate::journal::Reply;
 use crate::link::SHARE_FROM_BYTES;
 use crate::message::{Draft, Envelope, Layout, Message};
+use crate::meter::Gauge;
 use crate::routes::{Matcher, Recipient};
 use crate::{Broker, LinkId};
 
@@ -102,7 +104,7 @@ impl Post {
     }
 
     /// Adds the message to the batch for each worker with recipients, this one only if `to_self`.
-    pub fn send_copies(&mut self, draft: &Draft, matcher: &Matcher, to_self: bool) {
+    pub fn send_copies(&mut self, draft: &Draft, matcher: &Matcher, to_self: bool, gauge: &Arc<Gauge>) {
         let mut workers = matcher.workers & !(u128::from(!to_self) << self.worker);
         while workers != 0 {
             let worker = workers.trailing_zeros() as u8;
@@ -117,7 +119,7 @@ impl Post {
             }
             let lane = &mut self.lanes[usize::from(worker)];
             if let Some(Letter::Deliveries(batch)) = lane.letters.back_mut() {
-                let weight = batch.push(draft, matcher, worker);
+                let weight = batch.push(draft, matcher, worker, gauge);
                 if worker != self.worker {
                     self.lagging -= usize::from(lane.is_lagging());
                     lane.unconfirmed += weight;
@@ -144,7 +146,8 @@ impl Post {
     pub fn handle_receipt(&mut self, from: u8, weight: usize) {
         let lane = &mut self.lanes[usize::from(from)];
         self.lagging -= usize::from(lane.is_lagging());
-        lane.unconfirmed -= weight;
+        // A deleted broker's shard can be made anew, and find a receipt that was meant for the old one.
+        lane.unconfirmed = lane.unconfirmed.saturating_sub(weight);
         self.lagging += usize::from(lane.is_lagging());
     }
 
@@ -227,7 +230,7 @@ enum Body {
 
 impl Batch {
     /// Adds a message for its recipients on `worker`, and returns its weight.
-    fn push(&mut self, draft: &Draft, matcher: &Matcher, worker: u8) -> usize {
+    fn push(&mut self, draft: &Draft, matcher: &Matcher, worker: u8, gauge: &Arc<Gauge>) -> usize {
         let recipients = match self.parcels.last() {
             Some(last) if self.last_match == matcher.serial => last.recipients.clone(),
             _ => {
@@ -240,7 +243,7 @@ impl Batch {
         let (start, size) = (self.bodies.len(), draft.view.size());
         let body = match size < SHARE_FROM_BYTES {
             true => Body::Packed(draft.view.envelope, draft.view.pack(&mut self.bodies), start..start + size),
-            false => Body::Shared(draft.owned().clone()),
+            false => Body::Shared(draft.owned(gauge).clone()),
         };
         let weight = size + recipients.len() * COPY_WEIGHT;
         self.parcels.push(Parcel { body, recipients });

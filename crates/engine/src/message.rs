@@ -8,6 +8,7 @@ use weirmq_codec::{Properties, QoS};
 
 use crate::Time;
 use crate::journal::MessageId;
+use crate::meter::{Charged, Gauge};
 
 /// What is known of a message besides its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,10 +56,15 @@ impl MessageRef<'_> {
         Layout { topic_end, properties_end: topic_end + self.properties.as_bytes().len() as u32 }
     }
 
-    pub fn to_message(self) -> Message {
+    /// With a gauge, its bytes are charged there for as long as they are held.
+    pub(crate) fn to_message(self, gauge: Option<&Arc<Gauge>>) -> Message {
         let mut body = Vec::with_capacity(self.size());
         let layout = self.pack(&mut body);
-        Message { envelope: self.envelope, layout, body: body.into() }
+        let body = match gauge {
+            Some(gauge) => Bytes::from_owner(Charged::new(body, gauge)),
+            None => body.into(),
+        };
+        Message { envelope: self.envelope, layout, body }
     }
 }
 
@@ -120,8 +126,8 @@ impl<'a> Draft<'a> {
         Self { original: Some(message), ..Self::new(message.view()) }
     }
 
-    pub fn owned(&self) -> &Message {
-        self.original.unwrap_or_else(|| self.copy.get_or_init(|| self.view.to_message()))
+    pub fn owned(&self, gauge: &Arc<Gauge>) -> &Message {
+        self.original.unwrap_or_else(|| self.copy.get_or_init(|| self.view.to_message(Some(gauge))))
     }
 }
 

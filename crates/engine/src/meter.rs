@@ -1,5 +1,6 @@
 //! What a broker uses: traffic, storage and memory.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use hashbrown::HashMap;
@@ -43,6 +44,7 @@ pub struct Holdings {
     pub retained: u64,
     /// Its live bytes in the log.
     pub storage: u64,
+    pub memory: u64,
 }
 
 /// A broker's live bytes in the log, as the store reports them.
@@ -103,8 +105,63 @@ impl Memory {
     pub(crate) fn is_tight(&self) -> bool {
         self.used() >= self.budget() / 2
     }
+}
 
-    pub(crate) fn add(&self, bytes: i64) {
-        self.used.fetch_add(bytes, Relaxed);
+/// A broker's memory reaches the server's total in steps of this many bits, so that workers seldom meet there.
+const GRAIN_BITS: u32 = 16;
+
+/// The memory that one broker holds. A message's bytes count once, however many queues share them.
+pub(crate) struct Gauge {
+    bytes: AtomicI64,
+    server: Arc<Memory>,
+}
+
+impl Gauge {
+    pub fn new(server: &Arc<Memory>) -> Arc<Self> {
+        Arc::new(Self { bytes: AtomicI64::new(0), server: Arc::clone(server) })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed).max(0) as u64
+    }
+
+    #[inline]
+    pub fn add(&self, bytes: i64) {
+        let old = self.bytes.fetch_add(bytes, Relaxed);
+        let grains = ((old + bytes) >> GRAIN_BITS) - (old >> GRAIN_BITS);
+        if grains != 0 {
+            self.server.used.fetch_add(grains << GRAIN_BITS, Relaxed);
+        }
+    }
+}
+
+/// A message's bytes, which are charged to a broker for as long as anything holds them.
+pub(crate) struct Charged {
+    bytes: Vec<u8>,
+    gauge: Arc<Gauge>,
+}
+
+impl Charged {
+    /// For the allocations, and for what a job or a retained message keeps beside the bytes.
+    const OVERHEAD_BYTES: i64 = 128;
+
+    #[inline]
+    pub fn new(bytes: Vec<u8>, gauge: &Arc<Gauge>) -> Self {
+        gauge.add(Self::OVERHEAD_BYTES + bytes.len() as i64);
+        Self { bytes, gauge: Arc::clone(gauge) }
+    }
+}
+
+impl AsRef<[u8]> for Charged {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Charged {
+    #[inline]
+    fn drop(&mut self) {
+        self.gauge.add(-Self::OVERHEAD_BYTES - self.bytes.len() as i64);
     }
 }

@@ -159,6 +159,12 @@ impl Plan {
         announced(self).into_iter().zip(announced(old)).any(|(new, old)| new < old)
     }
 
+    /// The memory past which a broker takes no publish and reads no backlog, until its clients have taken
+    /// some of what it holds. Retained messages alone, or a few large packets, never come to this.
+    pub(crate) fn max_memory(&self) -> u64 {
+        self.max_storage.saturating_mul(3).saturating_add(4 * u64::from(self.max_packet_size)).max(16 << 20)
+    }
+
     /// The length past which a queue drops its oldest message.
     pub(crate) fn drop_limit(&self) -> u64 {
         match self.queue_full {

@@ -23,6 +23,10 @@ pub enum Quota {
     Retained(u64),
     #[error("this would store more than the {0} bytes that the plan allows (max_storage)")]
     Storage(u64),
+    #[error(
+        "the broker's clients have left {0} bytes untaken in memory, which is all that it may hold (max_storage)"
+    )]
+    BrokerMemory(u64),
     #[error("the broker has used the {0} bytes that its plan allows this month (monthly_traffic)")]
     Traffic(u64),
     #[error("the disk has no room for new lasting messages (max_disk, or the free space)")]

@@ -31,7 +31,7 @@ pub struct RetainedMessage {
 }
 
 /// About what one takes in memory besides its bytes.
-const ENTRY_BYTES: usize = 256;
+const ENTRY_BYTES: usize = 128;
 
 impl RetainedMessage {
     fn last_moment(&self, max_age: u32) -> Time {
@@ -40,7 +40,7 @@ impl RetainedMessage {
     }
 
     fn weight(&self) -> i64 {
-        (ENTRY_BYTES + self.message.size() + self.message.view().topic.len()) as i64
+        (ENTRY_BYTES + self.message.view().topic.len()) as i64
     }
 }
 
@@ -57,7 +57,7 @@ impl Retained {
         }
     }
 
-    /// The memory that they hold, roughly.
+    /// The memory that they hold besides the messages' bytes, roughly.
     pub fn bytes(&self) -> i64 {
         self.bytes
     }
@@ -191,7 +191,7 @@ mod tests {
         for name in names {
             let message =
                 MessageRef { envelope, topic: name.as_bytes(), properties: Properties::NONE, payload: b"x" };
-            retained.set(message.to_message(), "publisher".into(), Time(0));
+            retained.set(message.to_message(None), "publisher".into(), Time(0));
         }
         retained
     }

@@ -1,5 +1,8 @@
 //! A broker's subscriptions, as publishers on every worker see them.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use hashbrown::HashMap;
 use weirmq_codec::{QoS, SubscriptionOptions};
 
@@ -67,13 +70,22 @@ impl Grant {
 pub(crate) struct GroupEntry {
     pub address: Address,
     handle: Handle,
-    /// Sessions that subscribe, connected or not.
-    pub members: u32,
+    pub members: Members,
     pub lasting_members: u32,
     /// Once set, only the group itself clears it, when it has no backlog.
     pub is_logged: bool,
     /// Whether it has ever been logged.
     pub has_header: bool,
+}
+
+/// How many sessions subscribe to a group, connected or not. The group reads it without the routes' lock.
+#[derive(Clone, Default)]
+pub(crate) struct Members(Arc<AtomicU32>);
+
+impl Members {
+    pub fn count(&self) -> u32 {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 impl Routes {
@@ -101,23 +113,17 @@ impl Routes {
     }
 
     /// Adds a member to the group of this filter. `found` makes the group for its first member.
-    pub fn join(&mut self, filter: &str, pattern: &str, found: impl FnOnce() -> Address) -> Address {
+    pub fn join(&mut self, filter: &str, pattern: &str, found: impl FnOnce(Members) -> Address) -> Address {
         if let Some(group) = self.groups.get_mut(filter) {
-            group.members += 1;
+            group.members.0.fetch_add(1, Ordering::Relaxed);
             return group.address;
         }
-        let address = found();
+        let members = Members(Arc::new(1.into()));
+        let address = found(members.clone());
         let handle = self.add(pattern, Route { to: address, grant: Grant::GROUP, keeping: Keeping::Memory });
         self.groups.insert(
             filter.into(),
-            GroupEntry {
-                address,
-                handle,
-                members: 1,
-                lasting_members: 0,
-                is_logged: false,
-                has_header: false,
-            },
+            GroupEntry { address, handle, members, lasting_members: 0, is_logged: false, has_header: false },
         );
         address
     }
@@ -140,8 +146,7 @@ impl Routes {
     pub fn leave(&mut self, filter: &str, is_lasting: bool) -> Option<GroupEntry> {
         let members = self.change_group(filter, |group| {
             group.lasting_members -= u32::from(is_lasting);
-            group.members -= 1;
-            group.members
+            group.members.0.fetch_sub(1, Ordering::Relaxed) - 1
         });
         let group = (members == Some(0)).then(|| self.groups.remove(filter))??;
         self.remove(group.handle);

@@ -43,7 +43,9 @@ impl Directory {
     /// Makes all the changes durable, or none.
     pub fn commit(&self, changes: impl IntoIterator<Item = Change>) -> Result<(), Error> {
         self.with_database(|database| {
-            let transaction = database.begin_write()?;
+            let mut transaction = database.begin_write()?;
+            // Otherwise damage to the last commit would pass for a torn write, and undo a revocation.
+            transaction.set_two_phase_commit(true);
             let mut rows = transaction.open_table(ROWS)?;
             for change in changes {
                 match change {

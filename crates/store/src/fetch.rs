@@ -25,9 +25,11 @@ impl Store {
                         break;
                     }
                 }
-                Ok(Reply::InFlight(self.read(wanted)?))
+                Ok(Reply::InFlight(self.read(wanted, request)?))
             }
             Ask::Tail { ref spans, sweep, discard, count, bytes } => {
+                let is_deferred = count > 0 && !request.has_memory();
+                let count = if is_deferred { 0 } else { count };
                 let (expired, next_expiry) =
                     sweep.map(|now| self.find_expired(queue, spans, now)).transpose()?.unzip();
                 let expired = expired.unwrap_or_default();
@@ -56,7 +58,7 @@ impl Store {
                         Continue(())
                     },
                 )?;
-                let (fetched, mut entries) = (self.read(wanted)?, Vec::new());
+                let (fetched, mut entries) = (self.read(wanted, request)?, Vec::new());
                 expired
                     .iter()
                     .chain(&discarded)
@@ -67,6 +69,7 @@ impl Store {
                     expired: expired.len() as u64,
                     discarded: discarded.len() as u64,
                     next_expiry,
+                    is_deferred,
                 })
             }
         }
@@ -105,12 +108,12 @@ impl Store {
         Ok((expired, of_skipped.min(of_visited)))
     }
 
-    fn read(&mut self, wanted: Selection) -> Result<Vec<Fetched>, Error> {
+    fn read(&mut self, wanted: Selection, request: &Request) -> Result<Vec<Fetched>, Error> {
         let places: Vec<_> = wanted.references.iter().map(|reference| reference.place).collect();
         let (mut references, mut fetched) = (wanted.references.into_iter(), Vec::with_capacity(places.len()));
         read_places(&mut *self.log, &places, |body| {
             let Reference { id, copy, .. } = references.next().expect("each place has its reference");
-            fetched.push(Fetched { message: Body::decode(body)?.view(id).to_message(), copy });
+            fetched.push(Fetched { message: request.message(&Body::decode(body)?, id), copy });
             Ok(())
         })?;
         Ok(fetched)

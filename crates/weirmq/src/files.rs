@@ -35,7 +35,7 @@ pub fn write_whole(path: &Path, text: &str, mode: u32) -> Result<()> {
     write_with(path, mode, |file| Ok(file.write_all(text.as_bytes())?))
 }
 
-/// The same, with what `fill` writes. If that fails, nothing is left.
+/// The same, with what `fill` writes. If that fails, nothing is left; if the program is killed, `PATH.partial` is.
 pub fn write_with<T>(
     path: &Path,
     mode: u32,
@@ -43,10 +43,11 @@ pub fn write_with<T>(
 ) -> Result<T> {
     let folder = path.with_file_name(".");
     let cannot = || format!("cannot write {}", path.display());
-    let mut file = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(mode))
-        .tempfile_in(&folder)
-        .with_context(cannot)?;
+    let name = path.file_name().with_context(cannot)?;
+    let _ = std::fs::remove_file(path.with_added_extension("partial"));
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(name).rand_bytes(0).suffix(".partial").permissions(Permissions::from_mode(mode));
+    let mut file = builder.tempfile_in(&folder).with_context(cannot)?;
     let outcome = fill(&mut file)?;
     file.as_file().sync_all().with_context(cannot)?;
     file.persist(path).with_context(cannot)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use weirmq_store::{Clock, Disk, Folder};
+use weirmq_store::{Clock, Directory, Disk, Folder};
 
 use crate::config::{Flags, Settings};
 use crate::terminal::say;
@@ -28,7 +28,7 @@ pub fn run(args: RepairArgs) -> Result<()> {
     let report = weirmq_store::repair(&disk, Clock::wall())?;
     if report.losses.is_empty() {
         say(format_args!("The log in {} is whole. Nothing was changed.", folder.display()));
-        return Ok(());
+        return check_directory(disk);
     }
     say("Could not be saved:");
     report.losses.iter().for_each(|loss| say(format_args!("  {loss}")));
@@ -38,8 +38,16 @@ pub fn run(args: RepairArgs) -> Result<()> {
     report.kept.iter().for_each(|path| say(format_args!("The damaged file is kept as {}", path.display())));
     say(format_args!(
         "{} sessions and groups remain, with {} messages. Where the record of a delivery or deletion was \
-         lost, that message or session comes back. The server can start again.",
+         lost, that message or session comes back.",
         report.queues, report.messages
     ));
+    check_directory(disk)
+}
+
+/// It cannot be repaired, but it would stop the next start.
+fn check_directory(disk: Arc<dyn Disk>) -> Result<()> {
+    if disk.path("directory.redb").exists() {
+        Directory::open(disk)?;
+    }
     Ok(())
 }

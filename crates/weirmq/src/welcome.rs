@@ -13,6 +13,7 @@ pub struct Welcome {
     pub password: Option<String>,
     pub client_id: String,
     pub has_certificate: bool,
+    pub topic: String,
     pub listeners: Vec<ListenerView>,
     pub ca_file: Option<PathBuf>,
 }
@@ -56,9 +57,15 @@ impl fmt::Display for Welcome {
         self.password.iter().try_for_each(|password| write!(f, "\n  Password   {password}"))?;
         write!(f, "\n  Client id  {}", self.client_id)?;
         let Some((listener, url)) = self.listener() else { return Ok(()) };
-        let once = if self.password.is_some() { "The password is shown only now. " } else { "" };
-        let flags = format!("{} -t hello -m world -q 1", self.flags(listener).join(" "));
+        if self.has_certificate && !listener.mutual_tls {
+            return write!(
+                f,
+                "\n\nIts certificate can be used once a listener has `client_ca`; none has now."
+            );
+        }
         let quoted = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
+        let once = if self.password.is_some() { "The password is shown only now. " } else { "" };
+        let flags = format!("{} -t {} -m world -q 1", self.flags(listener).join(" "), quoted(&self.topic));
         write!(f, "\n  Address    {url}\n\n{once}To publish a first message:\n")?;
         write!(f, "\n  weirmq pub -L {} {flags}", quoted(&url.to_string()))?;
         if !url.transport.is_websocket() {

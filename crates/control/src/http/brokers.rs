@@ -40,14 +40,17 @@ struct BrokerView {
     retained_messages: u64,
     /// The bytes that count against `max_storage`.
     storage: u64,
+    /// The bytes that it holds in memory for its clients.
+    memory: u64,
 }
 
 impl BrokerView {
     fn new(Hosted { row, plan, broker, .. }: &Hosted) -> Self {
-        let Holdings { connections, sessions, retained: retained_messages, storage } = broker.holdings();
+        let Holdings { connections, sessions, retained: retained_messages, storage, memory } =
+            broker.holdings();
         let (name, plan, suspended, created_at) =
             (row.name.clone(), plan.clone(), row.suspended, row.created_at);
-        Self { name, plan, suspended, created_at, connections, sessions, retained_messages, storage }
+        Self { name, plan, suspended, created_at, connections, sessions, retained_messages, storage, memory }
     }
 }
 
@@ -56,7 +59,7 @@ impl BrokerView {
 struct NewBroker {
     #[schema(pattern = "^[a-z0-9-]{1,63}$")]
     name: String,
-    /// `unlimited` unless given.
+    /// Unless given, `sandbox` for a broker that admits anonymous clients, and otherwise `unlimited`.
     plan: Option<String>,
 }
 
@@ -104,8 +107,7 @@ async fn create_broker(
 ) -> Answer<(StatusCode, Json<BrokerView>)> {
     operator
         .with_books(move |books, operator| {
-            let view =
-                BrokerView::new(books.create_broker(&new.name, new.plan.as_deref().unwrap_or("unlimited"))?);
+            let view = BrokerView::new(books.create_broker(&new.name, new.plan.as_deref())?);
             operator.log(format_args!("created the broker {} on the plan {}", view.name, view.plan));
             Ok((StatusCode::CREATED, Json(view)))
         })

@@ -105,6 +105,7 @@ struct NewCredential {
 #[serde(deny_unknown_fields)]
 struct CredentialChange {
     client_id: Option<String>,
+    /// It becomes `true` if `client_id` is given, unless stated.
     pinned: Option<bool>,
     #[serde(default, deserialize_with = "nullable")]
     #[schema(value_type = Option<Vec<RuleRow>>)]
@@ -195,6 +196,7 @@ async fn update_credential(
     Body(change): Body<CredentialChange>,
 ) -> Answer<Json<CredentialView>> {
     let CredentialChange { client_id, pinned, acl, max_in_flight, expires_at, expires_in } = change;
+    let pinned = pinned.or(client_id.is_some().then_some(true));
     let expires_at = Moment::expiry(expires_at.flatten(), expires_in)?.map(Some).or(expires_at);
     let (shards, terms) =
         (operator.shards(&broker).await?, Terms { client_id, pinned, acl, max_in_flight, expires_at });

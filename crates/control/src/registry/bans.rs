@@ -58,12 +58,24 @@ impl Books {
         self.change_bans(broker, |bans| bans.extend(rows.into_iter().map(|row| (row.id(), row))))
     }
 
-    /// It is lifted even if the directory cannot be written. Its row then expires again at the next start.
-    pub(super) fn expire_ban(&mut self, broker: Option<&str>, id: &str, now: Moment) -> Result<()> {
-        let due = self.bans(broker)?.get(id).filter(|row| row.expires_at.is_some_and(|at| at <= now));
-        let Some(key) = due.map(BanRow::key) else { return Ok(()) };
-        self.change_bans(broker, |bans| _ = bans.remove(id))?;
-        Ok(self.directory.commit([Change::Delete(key)])?)
+    /// `ids` are by broker. They are lifted even if the directory cannot be written, and their rows
+    /// then expire again at the next start.
+    pub(super) fn expire_bans(
+        &mut self,
+        ids: BTreeMap<Option<String>, Vec<String>>,
+        now: Moment,
+    ) -> Result<()> {
+        let mut changes = Vec::new();
+        for (broker, ids) in ids {
+            self.change_bans(broker.as_deref(), |bans| {
+                for id in ids {
+                    if bans.get(&id).is_some_and(|row| row.expires_at.is_some_and(|at| at <= now)) {
+                        changes.extend(bans.remove(&id).map(|row| Change::Delete(row.key())));
+                    }
+                }
+            })?;
+        }
+        if changes.is_empty() { Ok(()) } else { Ok(self.directory.commit(changes)?) }
     }
 
     fn change_bans(

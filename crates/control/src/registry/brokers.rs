@@ -11,10 +11,14 @@ use super::usage::Meter;
 use super::{Books, Hosted, hosted_mut};
 use crate::error::{Error, Result};
 use crate::moment::Moment;
-use crate::{DEFAULT_BROKER, check_name};
+use crate::{DEFAULT_BROKER, SANDBOX_BROKER, check_name};
 
 impl Books {
-    pub fn create_broker(&mut self, name: &str, plan: &str) -> Result<&Hosted> {
+    /// Without a plan it is unlimited, unless strangers will be let into it.
+    pub fn create_broker(&mut self, name: &str, plan: Option<&str>) -> Result<&Hosted> {
+        let is_public =
+            name == SANDBOX_BROKER || self.hosting.anonymous.iter().flatten().any(|open| open == name);
+        let plan = plan.unwrap_or(if is_public { "sandbox" } else { "unlimited" });
         check_name(name).map_err(|cure| Error::invalid("name", cure))?;
         self.check_plan_name(plan)?;
         if self.brokers.contains_key(name) {

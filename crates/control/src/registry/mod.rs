@@ -110,13 +110,14 @@ impl Registry {
     /// Ends the credentials and bans whose time is up.
     pub fn expire(&self) -> Result<()> {
         let (mut books, now) = (self.lock(), Moment::now());
+        let mut bans: BTreeMap<_, Vec<_>> = BTreeMap::new();
         while books.expiries.first().is_some_and(|(at, _)| *at <= now) {
             match books.expiries.pop_first().expect("there is a first").1 {
                 Expiring::Credential { broker, username } => books.expire_credential(&broker, &username, now),
-                Expiring::Ban { broker, id } => books.expire_ban(broker.as_deref(), &id, now)?,
+                Expiring::Ban { broker, id } => bans.entry(broker).or_default().push(id),
             }
         }
-        Ok(())
+        books.expire_bans(bans, now)
     }
 
     /// Reads every broker's meter. With `save`, it also writes what has changed.

@@ -1,6 +1,6 @@
 //! Putting the registry together at a start, and taking on a configuration.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -98,7 +98,8 @@ impl Books {
         self.brokers.values().try_for_each(|hosted| check_plan(&hosted.row, &hosting))?;
         let wants_sandbox = hosting.anonymous.iter().flatten().any(|name| name == SANDBOX_BROKER);
         if wants_sandbox && !self.brokers.contains_key(SANDBOX_BROKER) {
-            self.create_broker(SANDBOX_BROKER, "sandbox")?;
+            self.create_broker(SANDBOX_BROKER, None)?;
+            tracing::info!("made the broker {SANDBOX_BROKER}, for anonymous clients");
         }
         let old = std::mem::replace(&mut self.hosting, hosting);
         for hosted in self.brokers.values_mut() {
@@ -112,10 +113,16 @@ impl Books {
             hosted.plan = name.into();
         }
         self.route_anonymous();
-        for name in self.hosting.anonymous.iter().flatten().filter(|&name| !self.brokers.contains_key(name)) {
-            tracing::warn!(
-                "a listener refuses anonymous clients until its broker exists: weirmq broker create {name}"
-            );
+        for name in BTreeSet::from_iter(self.hosting.anonymous.iter().flatten()) {
+            match self.brokers.get(name) {
+                None => tracing::warn!(
+                    "a listener refuses anonymous clients until its broker exists: weirmq broker create {name}"
+                ),
+                Some(hosted) if name != DEFAULT_BROKER && hosted.plan == "unlimited" => tracing::warn!(
+                    "anonymous clients have no limits in the broker {name}. To set some: weirmq broker update {name} --plan sandbox"
+                ),
+                Some(_) => {}
+            }
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{MessageId, StoredCopy};
+use super::{Body, MessageId, StoredCopy};
 use crate::broker::Address;
 use crate::mail::Letter;
 use crate::message::{Delivery, Message, Terms};
@@ -12,6 +12,7 @@ pub struct Request {
     pub ask: Ask,
     pub(crate) broker: Arc<Broker>,
     pub(crate) from: Address,
+    pub(crate) max_memory: u64,
 }
 
 pub enum Ask {
@@ -37,6 +38,8 @@ pub enum Reply {
         discarded: u64,
         /// After a sweep: nothing left expires before this. It is in the past if the sweep was cut short.
         next_expiry: Option<Time>,
+        /// Nothing was read, as the broker holds too much already.
+        is_deferred: bool,
     },
     InFlight(Vec<Fetched>),
 }
@@ -57,6 +60,16 @@ impl Fetched {
 impl Request {
     pub fn queue(&self) -> QueueId {
         self.from.id
+    }
+
+    /// Whether its broker may hold more. Each queue gets a copy of its own, so one stored message could
+    /// otherwise fill the memory.
+    pub fn has_memory(&self) -> bool {
+        self.broker.memory.bytes() < self.max_memory
+    }
+
+    pub fn message(&self, body: &Body, id: MessageId) -> Message {
+        body.view(id).to_message(Some(&self.broker.memory))
     }
 
     pub fn answer(self, reply: Reply) {

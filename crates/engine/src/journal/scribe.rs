@@ -99,8 +99,8 @@ impl Scribe {
         self.write(&Entry::End { queue });
     }
 
-    pub fn request(&mut self, from: Address, ask: Ask) {
-        self.requests.push(Request { ask, broker: Arc::clone(&self.broker), from });
+    pub fn request(&mut self, from: Address, ask: Ask, max_memory: u64) {
+        self.requests.push(Request { ask, broker: Arc::clone(&self.broker), from, max_memory });
     }
 
     #[inline(never)]

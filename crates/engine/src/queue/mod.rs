@@ -23,6 +23,8 @@ const HEAD_BUDGET_BYTES: usize = 2 << 20;
 /// held to the smaller budget. So is each while the server is short of memory.
 const SHARD_BUDGET_BYTES: usize = 32 << 20;
 const TIGHT_HEAD_BUDGET_BYTES: usize = 32 << 10;
+/// What a message takes in a queue, besides the bytes that it may share.
+const ENTRY_BYTES: i64 = size_of::<(u64, Delivery)>() as i64;
 /// A sweep for expired messages reads the whole head, so it runs no more often than this.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -120,7 +122,11 @@ impl Queue {
                 spill.ask(self.owner, cx);
             }
             cx.spend(draft.view.size());
-            self.push_head(self.tail_position(), Delivery { message: draft.owned().clone(), terms }, cx);
+            self.push_head(
+                self.tail_position(),
+                Delivery { message: draft.owned(&cx.broker.memory).clone(), terms },
+                cx,
+            );
         }
         self.end += 1;
         let fits = self.reliable_len() <= cx.plan.drop_limit();
@@ -134,9 +140,10 @@ impl Queue {
             cx.ledger.count_dropped(DropReason::SlowConsumer, 1);
             return false;
         }
-        let delivery = Delivery { message: draft.owned().clone(), terms };
+        let delivery = Delivery { message: draft.owned(&cx.broker.memory).clone(), terms };
         self.plain_bytes += delivery.weight();
         cx.plain_bytes += delivery.weight();
+        cx.other_bytes += ENTRY_BYTES;
         self.plain.push_back((self.end, delivery));
         true
     }
@@ -147,6 +154,7 @@ impl Queue {
         let (_, delivery) = self.plain.pop_front_if(|(position, _)| pass || *position <= front)?;
         self.plain_bytes -= delivery.weight();
         cx.plain_bytes -= delivery.weight();
+        cx.other_bytes -= ENTRY_BYTES;
         Some(delivery)
     }
 
@@ -203,6 +211,7 @@ impl Queue {
                 let expires = delivery.message.envelope.expires;
                 if expires < cx.now {
                     cx.drop_copy(self.owner.id, delivery, DropReason::Expired);
+                    cx.other_bytes -= ENTRY_BYTES;
                 } else {
                     soonest = soonest.min(expires);
                 }
@@ -227,7 +236,7 @@ impl Queue {
 
     /// Takes the answer to the tail's request.
     pub fn handle_reply(&mut self, reply: Reply, cx: &mut Context) {
-        let (Reply::Tail { mut fetched, expired, discarded, next_expiry }, Some(tail)) =
+        let (Reply::Tail { mut fetched, expired, discarded, next_expiry, is_deferred }, Some(tail)) =
             (reply, &mut self.tail)
         else {
             unreachable!("a tail stays until its request is answered");
@@ -257,6 +266,10 @@ impl Queue {
             self.note_expiry(found.message.envelope.expires, cx.now);
             self.push_head(position, found.into_delivery(), cx);
         }
+        if is_deferred && expired + discarded == 0 && !self.is_purging() {
+            // The next sweep asks again.
+            return self.note_expiry(cx.now, cx.now);
+        }
         // A sweep that found much may have been cut short.
         self.tend(expired > 0, cx);
     }
@@ -265,6 +278,7 @@ impl Queue {
     pub fn close(mut self, cx: &mut Context) -> u64 {
         cx.head_bytes -= self.head_bytes;
         cx.plain_bytes -= self.plain_bytes;
+        cx.other_bytes -= ENTRY_BYTES * (self.head.len() + self.plain.len()) as i64;
         self.set_depth(0, cx);
         self.len()
     }
@@ -294,8 +308,11 @@ impl Queue {
         if is_hungry || sweep.is_some() || discard > 0 {
             (tail.is_requested, tail.newest_expiry) = (true, Time::NEVER);
             let count = if is_hungry { self.appetite } else { 0 };
-            cx.scribe
-                .request(self.owner, Ask::Tail { spans: tail.spans.clone(), sweep, discard, count, bytes });
+            cx.scribe.request(
+                self.owner,
+                Ask::Tail { spans: tail.spans.clone(), sweep, discard, count, bytes },
+                cx.plan.max_memory(),
+            );
         }
     }
 
@@ -307,6 +324,7 @@ impl Queue {
 
     fn drop_plain(&mut self, reason: DropReason, cx: &mut Context) {
         cx.ledger.count_dropped(reason, self.plain.len() as u64);
+        cx.other_bytes -= ENTRY_BYTES * self.plain.len() as i64;
         cx.plain_bytes -= self.plain_bytes;
         (self.plain, self.plain_bytes) = (VecDeque::new(), 0);
     }
@@ -322,6 +340,7 @@ impl Queue {
     fn push_head(&mut self, position: u64, delivery: Delivery, cx: &mut Context) {
         self.head_bytes += delivery.weight();
         cx.head_bytes += delivery.weight();
+        cx.other_bytes += ENTRY_BYTES;
         self.head.push_back((position, delivery));
     }
 
@@ -329,6 +348,7 @@ impl Queue {
         let (_, delivery) = self.head.pop_front()?;
         self.head_bytes -= delivery.weight();
         cx.head_bytes -= delivery.weight();
+        cx.other_bytes -= ENTRY_BYTES;
         Some(delivery)
     }
 

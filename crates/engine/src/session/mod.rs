@@ -227,6 +227,8 @@ impl Session {
         cx.timers.cancel(&mut self.alarm, Owner::Session(self.address.slot));
         if let Some(waiting) = &mut self.waiting {
             waiting.queue.sweep(cx);
+            // A replay may have been waiting for the next month's traffic.
+            self.pump_later(cx);
         }
         self.recall_stuck_jobs(cx);
         self.tidy();

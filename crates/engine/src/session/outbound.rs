@@ -32,7 +32,7 @@ impl Session {
             cx.spend(0);
             return cx.ledger.count_dropped(DropReason::Offline, 1);
         }
-        if !self.may_receive(draft.view.topic) {
+        if !self.may_receive(draft.view.topic, cx) {
             return self.drop_unsent(draft, &terms, DropReason::NotAuthorized, cx);
         }
         let mut spill = self.spill;
@@ -108,7 +108,7 @@ impl Session {
                 self.pump_later(cx);
                 break;
             }
-            let room = self.can_send(QoS::AtLeastOnce);
+            let room = self.can_send(QoS::AtLeastOnce) && !self.must_spare_log(cx);
             let reader = self.reader();
             let Some(next) =
                 self.waiting.as_mut().and_then(|waiting| waiting.next(room, &self.client_id, reader, cx))
@@ -178,7 +178,7 @@ impl Session {
         job: Option<JobTag>,
         cx: &mut Context,
     ) -> bool {
-        if !self.may_receive(draft.view.topic) {
+        if !self.may_receive(draft.view.topic, cx) {
             self.drop_unsent(draft, terms, DropReason::NotAuthorized, cx);
             return false;
         }
@@ -208,7 +208,7 @@ impl Session {
         };
         let kept = job.map(|_| {
             Box::new(Kept {
-                delivery: Delivery { message: draft.owned().clone(), terms: terms.clone() },
+                delivery: Delivery { message: draft.owned(&cx.broker.memory).clone(), terms: terms.clone() },
                 job,
             })
         });
@@ -244,6 +244,9 @@ impl Session {
         // A retained message or a job is not the session's, and may be gone before it is acknowledged.
         let (id, mut copy) = (cx.new_message_id(), Vec::new());
         encode(&StoredCopy::new(queue, terms, Some(flight)), &mut copy);
+        if cx.plan.max_storage != u64::MAX {
+            cx.scribe.charge(draft.view.size() as u64);
+        }
         cx.scribe.message(id, &Body::new(&draft.view, None), false, &copy);
         id
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
 use serde_bytes::Bytes;
+use weirmq_codec::QoS;
 use weirmq_codec::topic::Filter;
 
 use super::Session;
@@ -73,6 +74,15 @@ impl Session {
         self.is_lasting().then_some(self.address.id)
     }
 
+    /// A lasting session's replay logs a copy of each message. Without room for that, it sends one at a time.
+    pub(super) fn must_spare_log(&self, cx: &Context) -> bool {
+        let is_replaying = self
+            .waiting
+            .as_ref()
+            .is_some_and(|waiting| !waiting.replays.running[QoS::AtLeastOnce].is_empty());
+        is_replaying && self.is_lasting() && !self.window.has_room(1) && !cx.may_log_more()
+    }
+
     /// Lets a running replay carry on under the subscription's new options.
     pub fn update_replay(&mut self, filter: &str, grant: Grant) {
         if let Some((key, replay)) = self.take_replay(filter) {
@@ -110,7 +120,7 @@ impl Replays {
         let candidates = [plain.first_entry(), reliable.first_entry().filter(|_| front.is_some())];
         let mut entry = candidates.into_iter().flatten().min_by_key(|entry| *entry.key())?;
         let replay = entry.get_mut();
-        if front.is_some_and(|front| front < replay.position) {
+        if front.is_some_and(|front| front < replay.position) || cx.check_traffic().is_err() {
             return None;
         }
         cx.spend(STEP_BYTES);

@@ -2,12 +2,14 @@
 //!
 //! A message in flight is only a reference to the log, so its bytes have to be read back first.
 
+use weirmq_codec::QoS;
+
 use super::Session;
 use crate::DropReason;
 use crate::context::Context;
 use crate::journal::{Ask, Reply};
 use crate::link::Sending;
-use crate::message::Draft;
+use crate::message::{Draft, Terms};
 use crate::queue::head_budget;
 use crate::window::Stage;
 
@@ -44,17 +46,23 @@ impl Session {
                     .filter(|entry| entry.kept.is_none())
                     .map(|entry| entry.logged)
                     .take(RESENDS_PER_REQUEST);
-                cx.scribe
-                    .request(self.address, Ask::InFlight { ids: ids.collect(), bytes: head_budget(cx) / 4 });
+                cx.scribe.request(
+                    self.address,
+                    Ask::InFlight { ids: ids.collect(), bytes: head_budget(cx) / 4 },
+                    u64::MAX,
+                );
             }
             return false;
         };
         waiting.resends.pop_front();
         let sending = Sending { packet_id, dup: true, one_off: false };
         let draft = Draft::of(&kept.delivery.message);
+        // It may first have been sent at a lower QoS than its copy has, under a plan's `max_qos`.
+        let qos = if entry.stage == Stage::AtLeastOnce { QoS::AtLeastOnce } else { QoS::ExactlyOnce };
+        let terms = Terms { qos, ..kept.delivery.terms.clone() };
         if self.access.as_ref().is_some_and(|access| !access.may_receive(draft.view.topic)) {
             self.finish(packet_id, entry.stage, Some(DropReason::NotAuthorized), cx);
-        } else if link.publish(&draft, &kept.delivery.terms, sending, cx) {
+        } else if link.publish(&draft, &terms, sending, cx) {
             self.window.mark_sent(packet_id);
         } else {
             self.finish(packet_id, entry.stage, Some(DropReason::TooLarge), cx);

@@ -18,8 +18,11 @@ impl Session {
     }
 
     #[inline]
-    pub(super) fn may_receive(&self, topic: &[u8]) -> bool {
-        self.access.as_ref().is_none_or(|access| access.may_receive(topic))
+    pub(super) fn may_receive(&self, topic: &[u8], cx: &mut Context) -> bool {
+        self.access
+            .as_ref()
+            .inspect(|access| cx.spend(access.cost()))
+            .is_none_or(|access| access.may_receive(topic))
     }
 
     /// Takes on a credential's rules, and says whether they are new to it.
@@ -33,9 +36,11 @@ impl Session {
         is_new
     }
 
-    /// Comes into line with the plan, and with its credential's `pass` unless that is gone.
-    pub fn review(&mut self, pass: Option<&Pass>, cx: &mut Context) {
-        let mut has_news = pass.is_some_and(|pass| self.set_rules(pass));
+    /// Comes into line with the plan, and with its credential's `pass` unless that is gone. Says
+    /// whether its rules have changed.
+    pub fn review(&mut self, pass: Option<&Pass>, cx: &mut Context) -> bool {
+        let has_new_rules = pass.is_some_and(|pass| self.set_rules(pass));
+        let mut has_news = has_new_rules;
         // A connected session cannot stop lasting, so it is left one second.
         let most = cx.plan.max_session_expiry.max(1);
         if self.expiry > most {
@@ -55,5 +60,6 @@ impl Session {
             self.pump_later(cx);
         }
         self.set_alarm(cx);
+        has_new_rules
     }
 }

@@ -8,7 +8,10 @@ use super::Shard;
 use crate::access::Access;
 use crate::policy::Who;
 use crate::seats::Held;
-use crate::{Hello, Pass, Refusal};
+use crate::{Hello, Pass, Quota, Refusal};
+
+/// A will up to this size is taken whatever the broker has stored, so that devices can come to drain it.
+const SMALL_WILL_BYTES: u64 = 4 << 10;
 
 impl Shard {
     /// Checks a client against the policy and takes its seats. A refusal changes nothing.
@@ -65,6 +68,10 @@ impl Shard {
         let Some(will) = &hello.will else { return Ok(()) };
         self.check_features(&will.message.envelope)?;
         self.check_size(will.message.size())?;
+        let (size, limit) = (will.message.size() as u64, self.cx.plan.max_storage);
+        if size > SMALL_WILL_BYTES && self.cx.broker.storage.bytes() + size > limit {
+            return Err(Quota::Storage(limit).into());
+        }
         let access = pass.rules.clone().map(|rules| Access::new(rules, hello.client_id.as_str().into()));
         match access.is_none_or(|access| access.may_publish(will.message.view().topic)) {
             true => Ok(()),

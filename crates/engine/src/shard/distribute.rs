@@ -59,6 +59,10 @@ impl Shard {
     /// The checks that a will is spared, as it was taken with its connection.
     pub(super) fn check_new_message(&self, message: &MessageRef) -> Result<(), Quota> {
         self.cx.check_traffic()?;
+        // An empty message is let through, as it may clear a retained one.
+        if self.cx.broker.memory.bytes() >= self.cx.plan.max_memory() && !message.payload.is_empty() {
+            return Err(Quota::BrokerMemory(self.cx.plan.max_memory()));
+        }
         let takes_room =
             self.logs_copies(message) || (message.envelope.retain && !message.payload.is_empty());
         let has_room = !takes_room || self.cx.scribe.has_room_for(message.size() + self.matcher.copies.len());
@@ -122,12 +126,14 @@ impl Shard {
         if plan.max_storage == u64::MAX {
             return Ok(0);
         }
-        if self.logs_copies(message) {
-            let copies = self.matcher.recipients.iter().filter(|recipient| recipient.terms.is_logged).count();
-            growth += size + copies as u64 * STORED_OVERHEAD_BYTES;
+        let logged = self.matcher.recipients.iter().filter(|recipient| recipient.terms.is_logged);
+        let copies = if self.logs_copies(message) { logged.count() as u64 } else { 0 };
+        // Each queue is charged for its copy, but the bytes are stored once, so one copy has to fit.
+        let needed = growth + copies.min(1) * (size + STORED_OVERHEAD_BYTES);
+        match needed == 0 || broker.storage.bytes() + needed <= plan.max_storage {
+            true => Ok(growth + copies * (size + STORED_OVERHEAD_BYTES)),
+            false => Err(Quota::Storage(plan.max_storage)),
         }
-        let fits = growth == 0 || broker.storage.bytes() + growth <= plan.max_storage;
-        if fits { Ok(growth) } else { Err(Quota::Storage(plan.max_storage)) }
     }
 
     /// Books a place in each recipient's queue if the plan asks for that, and says whether it has.
@@ -160,7 +166,7 @@ impl Shard {
         let mut retained = cx.broker.retained.write();
         cx.other_bytes -= retained.bytes();
         if is_kept {
-            retained.set(draft.owned().clone(), publisher, cx.now);
+            retained.set(draft.owned(&cx.broker.memory).clone(), publisher, cx.now);
             cx.timers.ring_by(&mut self.retained_alarm, Owner::Retained, retained.next_expired());
         } else if retained.remove(message.topic) {
             cx.scribe.delete(QueueId::NONE, Key::Retained(message.topic));
@@ -196,7 +202,7 @@ impl Shard {
             matcher.recipients.len() > DIRECT_RECIPIENTS || cx.post.has_own_batches() || !cx.has_fuel();
         if later || matcher.workers & !(1 << cx.worker) != 0 {
             cx.spend(draft.view.size());
-            cx.post.send_copies(draft, matcher, later);
+            cx.post.send_copies(draft, matcher, later, &cx.broker.memory);
         }
         if !later {
             for recipient in &matcher.recipients {

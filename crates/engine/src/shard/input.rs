@@ -127,7 +127,10 @@ impl Shard {
             Err(cause) => return self.fail(id, cause),
         };
         let session = &mut self.queues[id.slot];
-        session.pump(&mut self.cx);
+        // Retained messages follow the SUBACK.
+        if session.link().filtering.is_none() {
+            session.pump(&mut self.cx);
+        }
         let link = session.link();
         link.input = rest;
         link.charge(&mut self.cx);
@@ -153,6 +156,11 @@ impl Shard {
 
     /// Acts on the packets at the start of `bytes`, and says how many bytes they came to.
     fn consume(&mut self, slot: u32, bytes: &[u8], pace: Pace) -> Result<(usize, Stop), Cause> {
+        // A connection that is being closed gets no answer, so what it has left unfinished stays so.
+        if let Some(work) = self.queues[slot].link().filtering.take().filter(|_| pace == Pace::Normal) {
+            self.work_through(slot, *work)?;
+            return Ok((0, Stop::OutOfFuel));
+        }
         let broker = Arc::clone(&self.cx.broker);
         // Locked once for a whole run of publishes and acknowledgements.
         let mut routes = None;
@@ -176,6 +184,7 @@ impl Shard {
                 {
                     break Stop::Paused;
                 }
+                PacketType::Subscribe | PacketType::Unsubscribe if !self.cx.has_fuel() => {}
                 PacketType::PubAck | PacketType::PubRec | PacketType::PubComp => {
                     self.queues[slot].handle_ack(Ack::decode(frame, version)?, &mut self.cx)?;
                 }
@@ -183,6 +192,10 @@ impl Shard {
                 _ => {
                     routes = None;
                     self.handle_packet(slot, Packet::decode(frame, version)?)?;
+                    if self.queues[slot].link().filtering.is_some() && pace == Pace::Normal {
+                        rest = &rest[frame.bytes().len()..];
+                        break Stop::OutOfFuel;
+                    }
                 }
             }
             self.cx.spend(0);

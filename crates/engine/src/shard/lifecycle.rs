@@ -14,6 +14,7 @@ use crate::QueueId;
 use crate::broker::Address;
 use crate::link::{Intake, Link};
 use crate::queue::Spill;
+use crate::rate::Throttle;
 use crate::routes::Keeping;
 use crate::session::Session;
 use crate::{Cause, Hello, Refusal, Time, Token};
@@ -44,6 +45,7 @@ impl Shard {
         self.cx.traffic.connections += 1;
         self.cx.traffic.bytes_in += hello.size as u64;
         self.cancel_orphan(&hello.client_id);
+        self.last_throttle = None;
         let resumed = self.claim_session(&hello);
         let slot = resumed
             .unwrap_or_else(|| self.begin_session(&hello.client_id, self.cx.broker.host.new_queue_id()));
@@ -51,16 +53,22 @@ impl Shard {
         let session = &mut self.queues[slot];
         session.expiry = hello.session_expiry.min(self.cx.plan.max_session_expiry);
         (session.credential, session.peer, session.has_seat) = (hello.credential, Some(peer), true);
-        session.set_rules(&pass);
+        let has_new_rules = session.set_rules(&pass);
         let is_lasting = session.is_lasting();
         if is_lasting {
             session.spill = Spill::ALWAYS;
         }
         self.update_routes(slot);
-        self.review_subscriptions(slot);
+        if has_new_rules || self.review.is_under_way() {
+            self.review_subscriptions(slot);
+        }
         let id = LinkId { slot, token };
         let mut link = Link::new(id, &hello, &self.cx);
         link.cap_window(&pass, &self.cx);
+        link.throttle = self
+            .last_throttle
+            .take()
+            .map(|old| Box::new(Throttle { schedule: old.schedule, ..Throttle::default() }));
         if is_lasting || resumed.is_some() || self.endings.is_pending(&hello.client_id) {
             link.hold_output(&mut self.cx);
         }
@@ -119,7 +127,8 @@ impl Shard {
 
     pub(super) fn close(&mut self, slot: u32, cause: Cause) {
         let session = &mut self.queues[slot];
-        if let Some(link) = session.disconnect(&mut self.cx) {
+        if let Some(mut link) = session.disconnect(&mut self.cx) {
+            self.last_throttle = link.throttle.take();
             if let Some(peer) = session.peer.filter(|_| link.has_seat) {
                 self.cx.broker.seats.lock().free_connection(peer.ip());
             }

@@ -2,6 +2,7 @@
 
 mod admit;
 mod distribute;
+mod filters;
 mod input;
 mod keeping;
 mod letters;
@@ -24,6 +25,7 @@ use hashbrown::HashTable;
 use slab::Slab;
 use weirmq_codec::PropertyList;
 
+pub(crate) use self::filters::Filtering;
 use self::keeping::Endings;
 pub use self::operate::{Publication, QueueName};
 use self::review::Review;
@@ -34,6 +36,7 @@ use crate::context::{Context, Event, FUEL};
 use crate::group::Group;
 use crate::journal::Scribe;
 use crate::mail::Post;
+use crate::rate::Throttle;
 use crate::routes::Matcher;
 use crate::session::Session;
 use crate::time::{Alarm, Timers};
@@ -65,6 +68,8 @@ pub struct Shard {
     orphans: Orphans,
     endings: Endings,
     review: Review,
+    /// Of the connection that was closed last, for one that takes over from it.
+    last_throttle: Option<Box<Throttle>>,
     cx: Context,
 }
 
@@ -97,6 +102,7 @@ impl Shard {
             orphans: Orphans::default(),
             endings: Endings::default(),
             review: Review::default(),
+            last_throttle: None,
             cx: Context {
                 is_strict: plan.is_strict(),
                 plan,

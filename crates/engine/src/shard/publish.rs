@@ -109,7 +109,12 @@ impl Shard {
         if topic::is_reserved(message.topic) {
             return self.refuse(slot, qos, answer, &Refusal::reserved_topic());
         }
-        if session.access.as_ref().is_some_and(|access| !access.may_publish(message.topic)) {
+        if session
+            .access
+            .as_ref()
+            .inspect(|access| self.cx.spend(access.cost()))
+            .is_some_and(|access| !access.may_publish(message.topic))
+        {
             return self.refuse(slot, qos, answer, &Refusal::denied("publishing to this topic"));
         }
         let publisher = session.address.id;

@@ -70,7 +70,7 @@ impl Shard {
                 _ => {
                     let body = Body::decode(value)?;
                     let origin = body.origin.ok_or(postcard::Error::DeserializeBadEncoding)?;
-                    let message = body.view(MessageId::NONE).to_message();
+                    let message = body.view(MessageId::NONE).to_message(Some(&broker.memory));
                     broker.retained.write().set(message, origin.client_id.into(), origin.at);
                 }
             }

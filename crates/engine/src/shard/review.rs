@@ -16,6 +16,8 @@ pub(super) struct Review {
     /// Of the policy that it is for.
     pub version: u64,
     is_deleted: bool,
+    /// The plan has changed since the last review that was finished.
+    is_for_plan: bool,
     /// It goes round the slots from wherever the last review had got to, so that none is left out
     /// however often the policy changes.
     next_slot: usize,
@@ -53,6 +55,9 @@ impl Shard {
         };
         let cx = &mut self.cx;
         cx.announcement = cx.announcement.wrapping_add(plan.announces_less_than(&cx.plan).into());
+        let is_for_plan = plan != cx.plan
+            || self.review.version == 0
+            || (self.review.is_under_way() && self.review.is_for_plan);
         (cx.is_strict, cx.plan) = (plan.is_strict(), plan);
         cx.timers.ring_by(
             &mut self.retained_alarm,
@@ -60,8 +65,14 @@ impl Shard {
             cx.broker.retained.read().next_expired(),
         );
         let slots = self.queues.sessions.capacity().max(self.queues.groups.capacity()).max(1);
-        self.review =
-            Review { version, is_deleted: state == State::Deleted, slots, slots_left: slots, ..self.review };
+        self.review = Review {
+            version,
+            is_deleted: state == State::Deleted,
+            is_for_plan,
+            slots,
+            slots_left: slots,
+            ..self.review
+        };
     }
 
     /// Uses at most three quarters of the fuel, so that some is left for the letters.
@@ -105,7 +116,8 @@ impl Shard {
         if matches!(verdict, Err(Bar::Deleted)) {
             return self.end_session(slot);
         }
-        session.review(verdict.as_ref().ok(), &mut self.cx);
-        self.review_subscriptions(slot);
+        if session.review(verdict.as_ref().ok(), &mut self.cx) || self.review.is_for_plan {
+            self.review_subscriptions(slot);
+        }
     }
 }

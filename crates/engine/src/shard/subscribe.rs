@@ -1,12 +1,10 @@
-//! SUBSCRIBE and UNSUBSCRIBE.
+//! A session's subscriptions: which it may have, and adding and removing them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use weirmq_codec::topic::{self, Filter};
-use weirmq_codec::{
-    Packet, PacketType, Property, QoS, ReasonCode, RetainHandling, SubAck, Subscribe, Unsubscribe,
-};
+use weirmq_codec::{QoS, ReasonCode, RetainHandling};
 
 use super::Shard;
 use crate::QueueId;
@@ -14,10 +12,9 @@ use crate::broker::Address;
 use crate::group::{Group, GroupLetter};
 use crate::journal::facts::{Key, StoredSubscription};
 use crate::retained::Cursor;
-use crate::routes::Keeping;
-use crate::routes::{Grant, Route, Routes};
+use crate::routes::{Grant, Keeping, Members, Route, Routes};
 use crate::session::{Source, Subscription};
-use crate::{Cause, Quota, Refusal};
+use crate::{Quota, Refusal};
 
 /// Changing one subscription costs about as much as moving this many bytes.
 const CHANGE_BYTES: usize = 2048;
@@ -25,43 +22,8 @@ const CHANGE_BYTES: usize = 2048;
 const LEAST_SUBSCRIPTION_BYTES: u64 = 1 << 20;
 
 impl Shard {
-    pub(super) fn handle_subscribe(&mut self, slot: u32, packet: &Subscribe) -> Result<(), Cause> {
-        if packet.filters.iter().any(|(text, options)| options.no_local && text.starts_with("$share/")) {
-            return Err(Cause::Protocol("No Local is not allowed on a shared subscription"));
-        }
-        let id = packet.properties.number(Property::SubscriptionId).unwrap_or(0);
-        let bridge = self.queues[slot].link().bridge;
-        let outcomes = packet.filters.iter().map(|&(text, mut options)| {
-            let filter = parse(text)?;
-            self.check_filter(slot, filter)?;
-            self.check_room(slot, text)?;
-            options.qos = options.qos.min(self.cx.plan.max_qos);
-            options.no_local |= bridge && !filter.is_shared();
-            options.retain_as_published |= bridge;
-            self.subscribe(slot, text, filter, Grant { options, id });
-            Ok(ReasonCode(options.qos as u8))
-        });
-        let outcomes = outcomes.collect();
-        self.answer_filters(slot, PacketType::SubAck, packet.packet_id, outcomes)?;
-        self.queues[slot].pump(&mut self.cx);
-        Ok(())
-    }
-
-    pub(super) fn handle_unsubscribe(&mut self, slot: u32, packet: &Unsubscribe) -> Result<(), Cause> {
-        let outcomes = packet.filters.iter().map(|&text| {
-            parse(text)?;
-            Ok(if self.unsubscribe(slot, text) {
-                ReasonCode::SUCCESS
-            } else {
-                ReasonCode::NO_SUBSCRIPTION_EXISTED
-            })
-        });
-        let outcomes = outcomes.collect();
-        self.answer_filters(slot, PacketType::UnsubAck, packet.packet_id, outcomes)
-    }
-
     /// Whether the plan and the session's access rules allow a filter.
-    fn check_filter(&mut self, slot: u32, filter: Filter) -> Result<(), Refusal> {
+    pub(super) fn check_filter(&mut self, slot: u32, filter: Filter) -> Result<(), Refusal> {
         let plan = &self.cx.plan;
         if filter.is_shared() && !plan.shared_subscriptions {
             let reason = "the plan does not allow shared subscriptions (shared_subscriptions)";
@@ -72,7 +34,7 @@ impl Shard {
             return Err(Refusal::new(ReasonCode::WILDCARDS_NOT_SUPPORTED, reason));
         }
         let Some(access) = &self.queues[slot].access else { return Ok(()) };
-        self.cx.spend(access.rules.list.len() * 256);
+        self.cx.spend(access.cost() * 16);
         if access.may_subscribe(filter.pattern()) {
             Ok(())
         } else {
@@ -80,7 +42,7 @@ impl Shard {
         }
     }
 
-    fn check_room(&self, slot: u32, text: &str) -> Result<(), Quota> {
+    pub(super) fn check_room(&self, slot: u32, text: &str) -> Result<(), Quota> {
         self.cx.check_traffic()?;
         let (subscriptions, plan, broker) =
             (&self.queues[slot].subscriptions, &self.cx.plan, &self.cx.broker);
@@ -111,7 +73,7 @@ impl Shard {
         }
         let all: Vec<_> = session.subscriptions.iter().map(|(text, own)| (text.clone(), own.grant)).collect();
         for (text, mut grant) in all {
-            let filter = parse(&text).expect("it was parsed when subscribing");
+            let filter = Filter::parse(&text).expect("it was parsed when subscribing");
             if self.check_filter(slot, filter).is_err() {
                 self.unsubscribe(slot, &text);
             } else if grant.options.qos > max_qos {
@@ -121,34 +83,8 @@ impl Shard {
         }
     }
 
-    /// Sends one code for each filter. The reason string explains the first that failed.
-    fn answer_filters(
-        &mut self,
-        slot: u32,
-        kind: PacketType,
-        packet_id: u16,
-        outcomes: Vec<Result<ReasonCode, Refusal>>,
-    ) -> Result<(), Cause> {
-        let codes: Vec<_> =
-            outcomes.iter().map(|outcome| outcome.as_ref().map_or_else(|no| no.code, |code| *code)).collect();
-        let failure =
-            outcomes.iter().zip(1..).find_map(|(outcome, number)| Some((outcome.as_ref().err()?, number)));
-        let reason = failure
-            .map(|(refusal, number)| format!("filter {number}: {}", refusal.reason))
-            .unwrap_or_default();
-        let session = &mut self.queues[slot];
-        if session.is_lasting() {
-            session.link().hold_output(&mut self.cx);
-        }
-        session.link().answer(&mut self.cx, |dialect, out| {
-            dialect.explain(out, &reason, |properties| {
-                Packet::SubAck(SubAck { kind, packet_id, properties, codes: codes.clone() })
-            })
-        })
-    }
-
     /// Adds a subscription, or replaces its options. Every worker sees it once this returns.
-    fn subscribe(&mut self, slot: u32, text: &str, filter: Filter, grant: Grant) {
+    pub(super) fn subscribe(&mut self, slot: u32, text: &str, filter: Filter, grant: Grant) {
         self.cx.spend(CHANGE_BYTES);
         let broker = Arc::clone(&self.cx.broker);
         let mut routes = broker.routes.write();
@@ -194,7 +130,8 @@ impl Shard {
     ) -> Source {
         let (to, keeping) = (self.queues[slot].address, self.queues[slot].keeping);
         let source = if filter.is_shared() {
-            let address = routes.join(text, filter.pattern(), || self.found_group(text, group));
+            let address =
+                routes.join(text, filter.pattern(), |members| self.found_group(text, group, members));
             if keeping == Keeping::Lasting {
                 self.change_group(text, routes, |group| group.lasting_members += 1);
             }
@@ -212,13 +149,13 @@ impl Shard {
         source
     }
 
-    fn found_group(&mut self, filter: &str, id: Option<QueueId>) -> Address {
+    fn found_group(&mut self, filter: &str, id: Option<QueueId>, members: Members) -> Address {
         let (id, slot) = (
             id.unwrap_or_else(|| self.cx.broker.host.new_queue_id()),
             self.queues.groups.vacant_key() as u32,
         );
         let address = Address { id, slot, worker: self.cx.worker, is_group: true };
-        self.queues.groups.insert(Group::new(address, filter));
+        self.queues.groups.insert(Group::new(address, filter, members));
         address
     }
 
@@ -249,11 +186,8 @@ impl Shard {
     }
 }
 
-fn parse(text: &str) -> Result<Filter<'_>, Refusal> {
-    Filter::parse(text).map_err(|error| Refusal::new(ReasonCode::TOPIC_FILTER_INVALID, error))
-}
-
 /// About the most memory that a subscription takes, in its session and in the trie.
 fn weight(text: &str) -> u64 {
-    (128 + 2 * text.len() + 80 * topic::levels(text.as_bytes()).count()) as u64
+    let group = if text.starts_with("$share/") { 1024 } else { 0 };
+    (128 + group + 2 * text.len() + 80 * topic::levels(text.as_bytes()).count()) as u64
 }

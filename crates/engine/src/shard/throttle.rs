@@ -11,6 +11,8 @@ use crate::{Cause, Excess, Rate, Time};
 
 /// How far ahead of the broker's rate a publish that cannot wait may go. Others wait that much longer.
 const MOST_DEBT: Duration = Duration::from_secs(2);
+/// The same, of its client's rate. The connection that takes over waits that much longer.
+const MOST_OWN_DEBT: Duration = Duration::from_secs(10);
 
 impl Shard {
     pub(super) fn check_features(&self, envelope: &Envelope) -> Result<(), Cause> {
@@ -40,7 +42,9 @@ impl Shard {
         let booked = self.queues[slot].link().throttle.get_or_insert_default().turn.take();
         let turn = match booked {
             Some(turn) => turn,
-            None if pace == Pace::Final => return self.jump_line().map(|()| true),
+            None if pace == Pace::Final => {
+                return self.jump_own_line(slot).and_then(|()| self.jump_line()).map(|()| true);
+            }
             None => {
                 self.count_unanswered(slot, envelope.qos, packet_id)?;
                 self.book_turn(slot)
@@ -67,10 +71,25 @@ impl Shard {
         let (limit, now) = (self.cx.plan.messages_per_second, self.cx.now);
         let (rate, mut schedule) = (Rate::per_second(limit), self.cx.broker.schedule.lock());
         if schedule.next_turn(rate, now) > now + MOST_DEBT {
-            return Err(Cause::RateExceeded(limit));
+            return Err(Cause::RateExceeded(limit, "messages_per_second"));
         }
         schedule.book(rate, now);
         Ok(())
+    }
+
+    fn jump_own_line(&mut self, slot: u32) -> Result<(), Cause> {
+        let (limit, now) = (self.cx.plan.client_messages_per_second, self.cx.now);
+        let turn = self.queues[slot]
+            .link()
+            .throttle
+            .get_or_insert_default()
+            .schedule
+            .book(Rate::per_second(limit), now);
+        if turn <= now + MOST_OWN_DEBT {
+            Ok(())
+        } else {
+            Err(Cause::RateExceeded(limit, "client_messages_per_second"))
+        }
     }
 
     fn book_turn(&mut self, slot: u32) -> Time {

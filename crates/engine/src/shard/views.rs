@@ -73,8 +73,13 @@ impl Shard {
     pub fn scan_groups(&self, next: &mut usize, mut each: impl FnMut(GroupView)) -> bool {
         let (groups, first) = (&self.queues.groups, std::mem::replace(next, *next + SLOTS_PER_CALL));
         for group in (first..*next).filter_map(|slot| groups.get(slot)) {
-            let entry =
-                self.cx.broker.routes.read().group(&group.filter).map(|entry| (entry.address, entry.members));
+            let entry = self
+                .cx
+                .broker
+                .routes
+                .read()
+                .group(&group.filter)
+                .map(|entry| (entry.address, entry.members.count()));
             // Otherwise it is about to be dissolved.
             if let Some((_, members)) = entry.filter(|(address, _)| *address == group.address) {
                 each(GroupView {

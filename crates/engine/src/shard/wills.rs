@@ -112,7 +112,7 @@ impl Shard {
     pub(super) fn restore_will(&mut self, client_id: &str, stored: &StoredWill) {
         let StoredWill { credential, keep_alive, delay, message_expiry, body, .. } = *stored;
         let will =
-            Will { message: body.view(MessageId::NONE).to_message(), message_expiry, delay, keep_alive };
+            Will { message: body.view(MessageId::NONE).to_message(None), message_expiry, delay, keep_alive };
         if let Some(slot) = self.find(client_id).filter(|_| stored.is_triggered) {
             self.queues[slot].will = Some(Box::new(will));
             self.cx.other_bytes += weight(&self.queues[slot].will);

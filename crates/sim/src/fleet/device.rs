@@ -45,6 +45,7 @@ struct Outgoing {
     number: usize,
     /// `None` once it has been released.
     message: Option<Msg>,
+    is_repeated: bool,
 }
 
 impl Device {
@@ -175,6 +176,7 @@ impl Device {
         assert!(got.session_present || !self.has_session, "acknowledged and lost: session {}", self.number);
         assert!(self.has_session || !got.session_present, "a clean start found a session");
         (self.is_accepted, self.has_session) = (true, self.role != Role::Passing);
+        self.outgoing.iter_mut().for_each(|open| open.is_repeated = true);
         for Outgoing { packet_id, message, .. } in &self.outgoing {
             match message {
                 Some(message) => self.client().send_publish(&message.clone().dup(), *packet_id),
@@ -191,7 +193,12 @@ impl Device {
         let is_refused = got.code() == 0x97 && setting.may_refuse;
         if !is_completion && !is_refused {
             assert!(got.code() < 0x80, "{got:?}");
-            model.acknowledge(open.number);
+            // If a refusal was lost with its connection, the repeat may be taken, while the QoS 2
+            // messages behind it were taken the first time.
+            model.acknowledge(
+                open.number,
+                !(setting.may_refuse && open.is_repeated && got.kind == PacketType::PubRec),
+            );
         }
         if got.kind == PacketType::PubRec && !is_refused {
             open.message = None;
@@ -229,7 +236,12 @@ impl Device {
         let (message, packet_id) = (message.qos(qos), self.next_id());
         self.client().send_publish(&message, packet_id);
         if qos > 0 {
-            self.outgoing.push_back(Outgoing { packet_id, number, message: Some(message) });
+            self.outgoing.push_back(Outgoing {
+                packet_id,
+                number,
+                message: Some(message),
+                is_repeated: false,
+            });
         }
     }
 

@@ -65,14 +65,15 @@ impl Model {
         values.push((number, (!is_deletion).then_some(number)));
     }
 
-    pub fn acknowledge(&mut self, number: usize) {
+    /// Unless it is `in_order`, an earlier message may have taken effect after it.
+    pub fn acknowledge(&mut self, number: usize, in_order: bool) {
         let message = &self.messages[number];
         for (claim, serial) in &message.claims {
             if self.claims.get(claim) == Some(serial) && !message.arrivals.contains(&claim.holder) {
                 self.owed.insert((claim.holder, number));
             }
         }
-        if let Some(values) = self.retained.get_mut(&message.publisher)
+        if let Some(values) = self.retained.get_mut(&message.publisher).filter(|_| in_order)
             && let Some(index) = values.iter().rposition(|(sent, _)| *sent == number)
         {
             values.drain(..index);

@@ -57,11 +57,14 @@ fn a_job_goes_to_a_member_that_may_have_it() {
     on_v5(|sim| {
         sim.grant(1, NO_SECRETS);
         let limited = sim.connect(hello("limited").credential(1)).subscribed("$share/g/t/#", 1);
-        let trusted = sim.connect(hello("trusted").window(1)).subscribed("$share/g/t/#", 1);
+        let trusted = sim.connect(hello("trusted").lasting().window(1)).subscribed("$share/g/t/#", 1);
         sim.send("t/secret", 1, &numbered(4));
         limited.is_silent();
         trusted.receives(&numbered(4));
         trusted.disconnect();
+        sim.send("t/secret", 1, &["awaited"]);
+        sim.resume(hello("trusted")).receives(&["awaited"]);
+        sim.connect(hello("trusted")).disconnect();
         sim.send_all([msg("t/secret", "nobody's").qos(1), msg("t/open", "open").qos(1)]);
         limited.receives(&["open"]);
         assert_eq!(sim.dropped(DropReason::NotAuthorized), 1);

@@ -145,6 +145,7 @@ fn what_is_stored_comes_into_line_with_a_smaller_plan() {
         sim.set_plan(Plan { max_queued_messages: 2, max_session_expiry: 100, ..BARE });
         sim.restart(how, 0);
         sim.send("wild/x", 1, &["unsubscribed"]);
+        sim.resume(hello("device")).holds(&numbered(5)[3..]);
         let device = sim.resume(hello("device"));
         assert!(device.receives(&numbered(5)[3..]).iter().all(|message| message.qos == 1));
         sim.advance(101.0);

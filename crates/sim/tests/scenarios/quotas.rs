@@ -192,7 +192,7 @@ fn a_server_short_of_memory_is_busy_and_recovers() {
     on_both(|sim| {
         sim.world().host.memory.set_budget(1 << 20);
         let (hog, other) = (sim.client(), sim.connect(hello("other")));
-        hog.send_bytes(&msg("t", vec![0; 2 << 20]).to_bytes(sim.version, 0)[..1 << 20]);
+        hog.send_bytes(&msg("t", vec![0; 2 << 20]).to_bytes(sim.version, 0)[..3 << 19]);
         sim.attempt(hello("new")).is_refused_for(0x89, 3, "max_memory");
         other.ping();
         sim.connect(hello("other")).is_over_quota(msg("r", "x").qos(1).retain(), "max_memory");
@@ -225,12 +225,88 @@ fn whatever_a_client_leaves_unfinished_is_given_back() {
             (0..5).for_each(|_| client.send_publish(&msg("t", [0; 1000]).qos(2).dup(), 7));
             (0..5).for_each(|number| _ = client.publish(msg(&format!("new/{round}/{number}"), "x")));
             client.send_bytes(&[0x30, 0x7f, 0]);
-            most = most.max(sim.world().host.memory.used());
+            most = most.max(sim.holdings().memory);
         }
         assert!(most < 80_000, "{most}");
         sim.restart(Stop::Kill, 0);
         sim.advance(2.0 * 3600.0);
         assert_eq!(sim.holdings(), Default::default());
         assert_eq!(sim.world().host.memory.used(), 0);
+    });
+}
+
+#[test]
+fn a_message_that_many_queues_share_is_charged_to_memory_once() {
+    run(&[V5], &Plan::SERVERLESS, |sim| {
+        let stuck = sim.connect(hello("stuck").window(1));
+        (0..200).for_each(|group| stuck.subscribe(&format!("$share/g{group}/t"), 1));
+        sim.send_all([msg("t", "small").qos(1), msg("t", vec![0; 3 << 20]).qos(1)]);
+        assert!((3 << 20..4 << 20).contains(&sim.holdings().memory), "{:?}", sim.holdings());
+    });
+}
+
+#[test]
+fn jobs_that_are_never_acknowledged_cannot_fill_the_memory() {
+    run(&[V5], &Plan { max_storage: 1 << 20, max_packet_size: 2 << 20, ..Plan::UNLIMITED }, |sim| {
+        let (hoarder, publisher) = (sim.client(), sim.client());
+        (0..17).for_each(|group| hoarder.subscribe(&format!("$share/g/{group}"), 1));
+        let job = |group: usize| msg(&group.to_string(), vec![0; 1 << 20]).qos(1);
+        let taken = (0..16).filter(|&group| publisher.publish(job(group)).unwrap().code() == 0).count();
+        assert!(taken >= 15, "{taken}");
+        publisher.is_over_quota(job(16), "max_storage");
+        assert_eq!(hoarder.drain().len(), taken);
+        assert_eq!(publisher.publish(job(16)).unwrap().code(), 0);
+    });
+}
+
+#[test]
+fn one_stored_message_is_not_read_back_for_all_its_queues_at_once() {
+    run(&[V5], &Plan { max_storage: 2 << 20, max_packet_size: 2 << 20, ..Plan::UNLIMITED }, |sim| {
+        let member = sim.connect(hello("member").lasting());
+        (0..40).for_each(|group| member.subscribe(&format!("$share/g{group}/t"), 1));
+        member.disconnect();
+        sim.send_all([msg("t", vec![0; 1 << 20]).qos(1)]);
+        let member = sim.resume(hello("member"));
+        assert!(sim.holdings().memory < 18 << 20, "{:?}", sim.holdings());
+        let mut arrived = 0;
+        for _ in 0..5 {
+            arrived += member.drain().len();
+            sim.advance(1.1);
+        }
+        assert_eq!(arrived, 40);
+    });
+}
+
+#[test]
+fn a_backlog_is_charged_in_full_when_others_have_taken_their_copies() {
+    run(&[V5], &Plan { max_storage: 100_000, ..Plan::UNLIMITED }, |sim| {
+        sim.absentee("away", "t", 1);
+        let (present, publisher) =
+            (["a", "b", "c"].map(|id| sim.connect(hello(id).lasting()).subscribed("t", 1)), sim.client());
+        let is_taken = |_: &usize| {
+            present.iter().for_each(|client| _ = client.drain());
+            publisher.publish(msg("t", [7; 9000]).qos(1)).unwrap().code() == 0
+        };
+        assert_eq!((0..50).filter(is_taken).count(), 11);
+    });
+}
+
+#[test]
+fn replays_and_wills_keep_to_the_storage_and_the_traffic() {
+    run(&[V5], &Plan { max_storage: 100_000, monthly_traffic: 500_000, ..Plan::UNLIMITED }, |sim| {
+        sim.send_all([msg("a/b/c/d/e", [7; 40_000]).qos(1).retain()]);
+        let filter = |bits: usize| {
+            Vec::from_iter((0..5).map(|n| if bits >> n & 1 == 1 { "+" } else { &"abcde"[n..=n] })).join("/")
+        };
+        let (greedy, filters) = (sim.connect(hello("greedy").lasting()), Vec::from_iter((0..32).map(filter)));
+        greedy.subscribe_all(&Vec::from_iter(filters.iter().map(|text| (&**text, 1))), None);
+        assert!(sim.holdings().storage < 150_000, "{:?}", sim.holdings());
+        sim.attempt(hello("w").will(msg("t", [0; 5000]))).is_refused_for(0x97, 3, "max_storage");
+        sim.connect(hello("w").will(msg("t", "small")));
+        let early = greedy.drain().len();
+        assert!((10..15).contains(&early), "{early}");
+        sim.set_plan(Plan::UNLIMITED);
+        sim.advance(61.0);
+        assert_eq!(early + greedy.drain().len(), 32);
     });
 }

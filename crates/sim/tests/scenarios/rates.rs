@@ -15,7 +15,8 @@ fn flood(client: &Client, topic: &str, qos: u8, count: usize) {
 fn a_client_gets_a_burst_and_then_its_rate() {
     run(BOTH, &Plan { client_messages_per_second: 10, ..Plan::UNLIMITED }, |sim| {
         for qos in [0, 1] {
-            let (watcher, publisher) = (sim.subscriber("t", qos), sim.connect(hello("p").keep_alive(1)));
+            let (watcher, publisher) =
+                (sim.subscriber("t", qos), sim.connect(hello(&format!("p{qos}")).keep_alive(1)));
             flood(&publisher, "t", qos, 50);
             watcher.receives(&numbered(50)[..10]);
             sim.send("t", qos, &["another client"]);
@@ -64,12 +65,18 @@ fn what_a_slowed_client_sent_before_it_left_still_arrives() {
 }
 
 #[test]
-fn takeovers_are_no_way_around_the_brokers_rate() {
-    run(&[V5], &Plan { messages_per_second: 10, ..Plan::UNLIMITED }, |sim| {
-        let watcher = sim.subscriber("t", 0);
-        (0..10).for_each(|_| flood(&sim.connect(hello("p")), "t", 0, 100));
-        assert!(watcher.drain().len() < 45);
-    });
+fn takeovers_are_no_way_around_a_rate() {
+    let plans = [
+        Plan { messages_per_second: 10, ..Plan::UNLIMITED },
+        Plan { client_messages_per_second: 2, ..Plan::UNLIMITED },
+    ];
+    for plan in plans {
+        run(&[V5], &plan, |sim| {
+            let watcher = sim.subscriber("t", 0);
+            (0..10).for_each(|_| flood(&sim.connect(hello("p")), "t", 0, 100));
+            assert!(watcher.drain().len() < 45);
+        });
+    }
 }
 
 #[test]

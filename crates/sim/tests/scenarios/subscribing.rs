@@ -123,3 +123,25 @@ fn unsubscribe_removes_exact_filters_and_lets_deliveries_finish() {
         client.receives(&["begun", "still"]);
     });
 }
+
+#[test]
+fn a_long_subscribe_takes_several_calls_and_keeps_its_place() {
+    on_both(|sim| {
+        sim.send_all([msg("t/0", "retained").retain()]);
+        let (client, filters) =
+            (sim.connect(hello("a").lasting()), Vec::from_iter((0..3000).map(|n| format!("t/{n}"))));
+        client.stop_settling();
+        client.send_subscribe(&Vec::from_iter(filters.iter().map(|text| (&**text, 0))), None);
+        client.send_publish(&msg("t/2999", "behind it"), 0);
+        let home = sim.world().broker.worker_of("a");
+        sim.world().step(home);
+        assert!((1..1000).contains(&sim.world().broker.route_count()));
+        sim.world().settle();
+        let packets = client.packets();
+        assert_eq!((packets[0].codes.len(), texts(&packets[1..])), (3000, vec!["retained", "behind it"]));
+
+        client.send_subscribe(&vec![("t", 0); 65_536], None);
+        sim.world().settle();
+        client.is_closed_with(0x97);
+    });
+}

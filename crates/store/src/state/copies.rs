@@ -29,11 +29,19 @@ pub(crate) struct Reference {
     pub copy: StoredCopy,
 }
 
+impl Reference {
+    /// What its queue is charged. With only its `weight`, a backlog would look smaller for each other
+    /// subscriber that has long since acknowledged it.
+    fn charge(&self) -> u64 {
+        u64::from(super::OVERHEAD_BYTES + self.place.length)
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Summary {
     pub len: u32,
     pub in_flight: u32,
-    /// The weights of all.
+    /// The charges of all.
     bytes: u64,
     last: MessageId,
     /// Of those that are not in flight.
@@ -59,7 +67,7 @@ pub(crate) struct Copies {
     chunks: BTreeMap<MessageId, Chunk>,
     /// Keys of chunks that are gone, and still in the index.
     removed: Vec<MessageId>,
-    /// The weights of all its references.
+    /// The charges of all its references.
     pub bytes: u64,
 }
 
@@ -83,7 +91,7 @@ impl Copies {
     #[inline]
     pub fn insert(&mut self, owner: u64, new: Reference, loader: &mut Loader) -> Outcome<Option<Reference>> {
         loader.loaded += 1;
-        self.bytes += u64::from(new.weight);
+        self.bytes += new.charge();
         let found = self.chunks.range_mut(..=new.id).next_back();
         let Some((&key, chunk)) = found.filter(|(_, chunk)| chunk.should_take(new.id)) else {
             self.chunks.insert(new.id, Chunk::new([new].into()));
@@ -94,7 +102,7 @@ impl Copies {
         match find(references, new.id) {
             Ok(index) => {
                 loader.loaded -= 1;
-                self.bytes -= u64::from(references[index].weight);
+                self.bytes -= references[index].charge();
                 return Ok(Some(std::mem::replace(&mut references[index], new)));
             }
             Err(index) => references.insert(index, new),
@@ -128,7 +136,7 @@ impl Copies {
         let references = chunk.load(owner, key, loader)?;
         let removed = find(references, id).ok().and_then(|index| references.remove(index));
         loader.loaded -= usize::from(removed.is_some());
-        self.bytes -= removed.as_ref().map_or(0, |reference| reference.weight.into());
+        self.bytes -= removed.as_ref().map_or(0, Reference::charge);
         if references.is_empty() {
             self.removed.extend(self.chunks.remove(&key).and_then(|chunk| chunk.stored).map(|_| key));
         }
@@ -233,7 +241,7 @@ impl Chunk {
 }
 
 fn weigh(references: &VecDeque<Reference>) -> u64 {
-    references.iter().map(|reference| u64::from(reference.weight)).sum()
+    references.iter().map(Reference::charge).sum()
 }
 
 /// Nearly every copy is added at the back, marked as sent there, and removed from the front.

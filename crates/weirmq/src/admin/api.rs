@@ -66,12 +66,14 @@ pub struct Listing {
 
 impl Api {
     pub fn new(args: ServerArgs) -> Result<Self> {
-        let local = || Settings::load(&Flags::locating(args.config.clone(), args.data_dir.clone()));
+        // A mistake in the file must not get in the way if the directory is known.
+        let config = args.config.clone().filter(|_| args.data_dir.is_none());
+        let local = || Settings::load(&Flags::locating(config.clone(), args.data_dir.clone()));
         let token =
             args.token.as_deref().filter(|token| !token.is_empty()).map(files::tidy_token).transpose()?;
         let url = match args.server.clone() {
             Some(WebUrl(url)) => url,
-            None => local_url(&local()?, token.is_some())?,
+            None => local_url(&local()?, token.is_some() && args.data_dir.is_none() && config.is_none())?,
         };
         let uri: Uri = url.parse()?;
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
@@ -180,10 +182,11 @@ impl Api {
     }
 }
 
-fn local_url(settings: &Settings, has_token: bool) -> Result<String> {
+/// With `may_guess`, the caller has a token and has named no server, so the usual address is tried.
+fn local_url(settings: &Settings, may_guess: bool) -> Result<String> {
     match std::fs::read_to_string(settings.data_dir.join(URL_FILE)) {
         Ok(url) => Ok(url),
-        Err(_) if has_token => Ok(format!("http://{}", settings.http)),
+        Err(_) if may_guess => Ok(format!("http://{}", settings.http)),
         Err(error) => bail!(
             "cannot find a running server with the data directory {} ({error}). Start `weirmq serve`, or give its \
              --data-dir, or --server and --token",

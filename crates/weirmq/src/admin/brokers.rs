@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::api::{Listing, given, path};
 use super::{Api, credentials, show};
+use crate::WrongCall;
 use crate::terminal::note;
 
 #[derive(Subcommand)]
@@ -16,7 +17,7 @@ pub enum BrokerCommand {
     Create {
         /// 1 to 63 of the characters a-z, 0-9 and -
         name: String,
-        /// See `weirmq plan list` [default: unlimited]
+        /// See `weirmq plan list` [default: unlimited, or sandbox if it admits anonymous clients]
         #[arg(long)]
         plan: Option<String>,
         /// Make no credential
@@ -55,16 +56,18 @@ pub struct Which {
 }
 
 impl Which {
-    fn path(&self, api: &Api) -> (String, String) {
-        let name = self.name.as_deref().unwrap_or(api.broker());
-        (name.into(), path(&["brokers", name]))
+    /// The name and the path of a broker that is to be changed, which is never `default` by omission.
+    fn path(&self, api: &Api) -> Result<(String, String)> {
+        let name =
+            self.name.as_ref().or(api.named_broker.as_ref()).ok_or(WrongCall("name the broker".into()))?;
+        Ok((name.into(), path(&["brokers", name])))
     }
 }
 
 impl BrokerCommand {
     pub fn run(self, api: &Api) -> Result<()> {
         let change = |which: Which, body: Value, outcome: &str| {
-            let (name, path) = which.path(api);
+            let (name, path) = which.path(api)?;
             api.patch(&path, body)
                 .map(|broker| api.confirm(&broker, format_args!("The broker {name} is {outcome}.")))
         };
@@ -75,16 +78,16 @@ impl BrokerCommand {
                     ["name", "plan", "suspended", "connections", "sessions", "retained_messages", "storage"];
                 api.show_list(&list, &columns, "There are no brokers.");
             }),
-            Self::Show(which) => {
-                api.get(&which.path(api).1).map(|broker| api.report(&broker, show::fields(&broker, "-")))
-            }
+            Self::Show(which) => api
+                .get(&path(&["brokers", which.name.as_deref().unwrap_or(api.broker())]))
+                .map(|broker| api.report(&broker, show::fields(&broker, "-"))),
             Self::Update { which, plan } => {
                 change(which, json!({ "plan": plan }), &format!("on the plan {plan}"))
             }
             Self::Suspend(which) => change(which, json!({ "suspended": true }), "suspended"),
             Self::Resume(which) => change(which, json!({ "suspended": false }), "open"),
             Self::Delete { which, yes } => {
-                let (name, path) = which.path(api);
+                let (name, path) = which.path(api)?;
                 if !yes && stdin().is_terminal() {
                     api.get(&path)?;
                     note(format_args!(

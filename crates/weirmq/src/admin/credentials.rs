@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::{Listing, given, path};
 use super::{Api, seconds, show};
+use crate::WrongCall;
 use crate::terminal::escaped;
 use crate::welcome::Welcome;
 
@@ -95,12 +96,18 @@ impl Command {
             Self::Update { username, terms, remove } => {
                 let mut change = terms.to_json();
                 for what in remove {
-                    match &*what {
-                        "rules" => change["acl"] = Value::Null,
-                        "expiry" => change["expires_at"] = Value::Null,
-                        "max-in-flight" => change["max_in_flight"] = Value::Null,
-                        _ => change["pinned"] = false.into(),
-                    }
+                    let (members, value): (&[_], _) = match &*what {
+                        "rules" => (&["acl"], Value::Null),
+                        "expiry" => (&["expires_at", "expires_in"], Value::Null),
+                        "max-in-flight" => (&["max_in_flight"], Value::Null),
+                        _ => (&["pinned"], false.into()),
+                    };
+                    let is_set = members.iter().any(|member| terms.to_json().get(member).is_some());
+                    ensure!(
+                        !is_set,
+                        WrongCall(format!("leave out --remove {what}: what you give replaces what is there"))
+                    );
+                    change[members[0]] = value;
                 }
                 api.patch(&locate(api, &username), change).map(|changed| describe(api, &changed))
             }
@@ -146,9 +153,24 @@ pub fn welcome(api: &Api, credential: &Value) -> Welcome {
         password: text("password"),
         client_id: text("client_id").unwrap_or_default(),
         has_certificate: credential["certificate_sha256"].is_string(),
+        topic: escaped(&first_topic(credential)),
         listeners: serde_json::from_value(server["listeners"].take()).unwrap_or_default(),
         ca_file: server["ca_file"].as_str().map(|path| escaped(path).into()),
     }
+}
+
+/// A topic to try a credential on: one that its first rule for publishing allows.
+fn first_topic(credential: &Value) -> String {
+    let mut rules = credential["acl"].as_array().into_iter().flatten();
+    let rule = rules.find(|rule| rule["effect"] == "allow" && rule["action"] != "subscribe");
+    let levels =
+        rule.and_then(|rule| rule["filter"].as_str()).unwrap_or("#").split('/').map(|level| match level {
+            "+" | "#" => "hello",
+            "%c" => credential["client_id"].as_str().unwrap_or_default(),
+            "%u" => credential["username"].as_str().unwrap_or_default(),
+            level => level,
+        });
+    levels.collect::<Vec<_>>().join("/")
 }
 
 fn describe(api: &Api, credential: &Value) {

@@ -41,7 +41,15 @@ pub fn banner(running: &Running, http: SocketAddr, first: Option<Issued>) -> Str
     );
     if let Some(Issued { username, password, client_id }) = first {
         let (listeners, ca_file) = (site.listeners.clone(), site.ca_file.clone());
-        let welcome = Welcome { username, password, client_id, has_certificate: false, listeners, ca_file };
+        let welcome = Welcome {
+            username,
+            password,
+            client_id,
+            has_certificate: false,
+            topic: "hello".into(),
+            listeners,
+            ca_file,
+        };
         lines.push(format!("\nHere is a credential for your first device.\n{welcome}\n"));
     }
     lines.push(if std::io::stdout().is_terminal() { "Ready. Ctrl-C stops it." } else { "Ready." }.into());

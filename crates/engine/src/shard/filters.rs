@@ -1,0 +1,116 @@
+//! SUBSCRIBE and UNSUBSCRIBE. A packet with many filters is worked through over several calls.
+
+use std::collections::VecDeque;
+
+use weirmq_codec::topic::Filter;
+use weirmq_codec::{
+    Packet, PacketType, Property, ReasonCode, SubAck, Subscribe, SubscriptionOptions, Unsubscribe,
+};
+
+use super::Shard;
+use crate::routes::Grant;
+use crate::{Cause, Refusal};
+
+/// In one packet. They are all parsed at once, and wait in memory.
+const MAX_FILTERS: usize = 65_535;
+
+pub(crate) struct Filtering {
+    /// SUBACK or UNSUBACK.
+    answer: PacketType,
+    packet_id: u16,
+    subscription_id: u32,
+    /// Options are for a SUBSCRIBE.
+    left: VecDeque<(Box<str>, Option<SubscriptionOptions>)>,
+    codes: Vec<ReasonCode>,
+    /// It explains the first that failed.
+    reason: String,
+}
+
+impl Filtering {
+    fn new<'a>(
+        answer: PacketType,
+        packet_id: u16,
+        filters: impl ExactSizeIterator<Item = (&'a str, Option<SubscriptionOptions>)>,
+    ) -> Result<Self, Cause> {
+        if filters.len() > MAX_FILTERS {
+            return Err(Cause::TooManyFilters(MAX_FILTERS));
+        }
+        let left = filters.map(|(text, options)| (text.into(), options)).collect();
+        Ok(Self { answer, packet_id, subscription_id: 0, left, codes: Vec::new(), reason: String::new() })
+    }
+}
+
+impl Shard {
+    pub(super) fn handle_subscribe(&mut self, slot: u32, packet: &Subscribe) -> Result<(), Cause> {
+        if packet.filters.iter().any(|(text, options)| options.no_local && text.starts_with("$share/")) {
+            return Err(Cause::Protocol("No Local is not allowed on a shared subscription"));
+        }
+        let filters = packet.filters.iter().map(|&(text, options)| (text, Some(options)));
+        let subscription_id = packet.properties.number(Property::SubscriptionId).unwrap_or(0);
+        self.work_through(
+            slot,
+            Filtering { subscription_id, ..Filtering::new(PacketType::SubAck, packet.packet_id, filters)? },
+        )
+    }
+
+    pub(super) fn handle_unsubscribe(&mut self, slot: u32, packet: &Unsubscribe) -> Result<(), Cause> {
+        let filters = packet.filters.iter().map(|&text| (text, None));
+        self.work_through(slot, Filtering::new(PacketType::UnsubAck, packet.packet_id, filters)?)
+    }
+
+    /// Deals with one filter, and with more while there is fuel. The rest is left with the connection.
+    pub(super) fn work_through(&mut self, slot: u32, mut work: Filtering) -> Result<(), Cause> {
+        while let Some((text, options)) = work.left.pop_front() {
+            self.cx.spend(text.len());
+            let outcome = match options {
+                Some(options) => self.subscribe_to(slot, &text, Grant { options, id: work.subscription_id }),
+                None => parse(&text).map(|_| match self.unsubscribe(slot, &text) {
+                    true => ReasonCode::SUCCESS,
+                    false => ReasonCode::NO_SUBSCRIPTION_EXISTED,
+                }),
+            };
+            let code = outcome.unwrap_or_else(|refusal| {
+                self.cx.spend(1024);
+                if work.reason.is_empty() {
+                    work.reason = format!("filter {}: {}", work.codes.len() + 1, refusal.reason);
+                }
+                refusal.code
+            });
+            work.codes.push(code);
+            if !self.cx.has_fuel() && !work.left.is_empty() {
+                self.queues[slot].link().filtering = Some(Box::new(work));
+                return Ok(());
+            }
+        }
+        self.answer_filters(slot, &work)
+    }
+
+    fn subscribe_to(&mut self, slot: u32, text: &str, mut grant: Grant) -> Result<ReasonCode, Refusal> {
+        let (filter, bridge) = (parse(text)?, self.queues[slot].link().bridge);
+        self.check_filter(slot, filter)?;
+        self.check_room(slot, text)?;
+        grant.options.qos = grant.options.qos.min(self.cx.plan.max_qos);
+        grant.options.no_local |= bridge && !filter.is_shared();
+        grant.options.retain_as_published |= bridge;
+        self.subscribe(slot, text, filter, grant);
+        Ok(ReasonCode(grant.options.qos as u8))
+    }
+
+    fn answer_filters(&mut self, slot: u32, work: &Filtering) -> Result<(), Cause> {
+        let (session, kind, packet_id) = (&mut self.queues[slot], work.answer, work.packet_id);
+        if session.is_lasting() {
+            session.link().hold_output(&mut self.cx);
+        }
+        session.link().answer(&mut self.cx, |dialect, out| {
+            dialect.explain(out, &work.reason, |properties| {
+                Packet::SubAck(SubAck { kind, packet_id, properties, codes: work.codes.clone() })
+            })
+        })?;
+        session.pump(&mut self.cx);
+        Ok(())
+    }
+}
+
+fn parse(text: &str) -> Result<Filter<'_>, Refusal> {
+    Filter::parse(text).map_err(|error| Refusal::new(ReasonCode::TOPIC_FILTER_INVALID, error))
+}
