@@ -6,6 +6,7 @@
 //! packets borrow from the input, and decoding takes time linear in its length.
 
 mod connect;
+mod describe;
 mod error;
 mod frame;
 mod packet;
@@ -17,6 +18,7 @@ pub mod topic;
 mod wire;
 
 pub use connect::{ConnAck, Connect, Will};
+pub use describe::{Detail, describe};
 pub use error::DecodeError;
 pub use frame::{Frame, PacketType};
 pub use packet::{Packet, Status};

@@ -95,6 +95,11 @@ impl<'a> Filter<'a> {
         Ok(Self { pattern, group })
     }
 
+    /// Wraps text that came from [`Self::pattern`].
+    pub fn plain(pattern: &'a str) -> Self {
+        Self { pattern, group: None }
+    }
+
     /// The part that is matched against topic names: the filter without any `$share/GROUP/`.
     pub fn pattern(&self) -> &'a str {
         self.pattern

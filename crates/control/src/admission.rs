@@ -8,13 +8,13 @@ use std::{io, thread};
 
 use parking_lot::{Mutex, RwLock};
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Bar, CredentialId, Refusal, Time, address_key};
-use weirmq_net::{Applicant, Gatekeeper, Guard, Rates, Verdict, Welcome};
+use weirmq_engine::{Bar, Broker, Claim, CredentialId, Hello, Refusal, Time, address_key};
+use weirmq_net::{Applicant, Arrival, Gatekeeper, Guard, Rates, Verdict, Welcome};
 
-use crate::Registry;
 use crate::moment::Moment;
 use crate::registry::{Login, Logins};
 use crate::secrets::Digest;
+use crate::{DEFAULT_BROKER, Registry};
 
 /// Logins that may wait for a slow hash, and for how long. Past either, they get 0x89. The length
 /// takes a fleet that shares a password, all of which is let in once the first has been checked.
@@ -100,6 +100,26 @@ impl Admission {
 impl Gatekeeper for Admission {
     fn admit(&self, applicant: &Applicant) -> Poll<Verdict> {
         self.identify(applicant).transpose().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn file_under(
+        &self,
+        hello: &Hello,
+        arrival: Arrival,
+        certificate: Option<&[u8]>,
+    ) -> Option<(Arc<Broker>, Claim)> {
+        let logins = self.logins.read();
+        let by_certificate = certificate.and_then(|der| logins.by_certificate.get(&Digest::of(der)));
+        if let Some(login) = by_certificate.or_else(|| logins.by_username.get(hello.username.as_ref()?)) {
+            return Some((Arc::clone(&login.broker), Claim::User(login.row.username.clone())));
+        }
+        let (broker, claim) = match &hello.username {
+            Some(username) => {
+                (username.rsplit_once('@').and_then(|(_, end)| logins.brokers.get(end)), Claim::UnknownUser)
+            }
+            None => (logins.anonymous[arrival.listener].as_ref(), Claim::Anonymous),
+        };
+        Some((Arc::clone(broker.or_else(|| logins.brokers.get(DEFAULT_BROKER))?), claim))
     }
 }
 

@@ -1,10 +1,11 @@
-//! Which brokers there are, who may connect to them, and the HTTP interface.
+//! Which brokers there are, who may connect to them, what is wrong with a client, and the HTTP interface.
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 
 mod admission;
 pub mod backup;
 mod error;
+mod findings;
 pub mod http;
 mod moment;
 mod names;

@@ -47,6 +47,10 @@ impl Moment {
         Self(self.0.replace_time(Time::MIDNIGHT) - Duration::days(i64::from(self.0.day()) - 1))
     }
 
+    pub fn earlier(self, by: std::time::Duration) -> Self {
+        Self(self.0 - by)
+    }
+
     pub fn days_earlier(self, days: i64) -> Self {
         Self(self.0 - Duration::days(days))
     }

@@ -47,6 +47,10 @@ impl Aliases {
         entry.clone().ok_or(Cause::AliasUnknown(alias))
     }
 
+    pub fn inbound(&self, alias: u32) -> Option<&[u8]> {
+        self.inbound.get((alias as usize).checked_sub(1)?)?.as_deref()
+    }
+
     /// Picks an alias from 1 to `limit` for this topic, if it should have one.
     pub fn choose(&mut self, topic: &[u8], limit: u16) -> Option<Naming> {
         if let Some(index) = self.outbound.get_index_of(topic) {

@@ -1,7 +1,7 @@
 //! What a broker's shards share, and the names of things in it.
 
 use std::hash::BuildHasher;
-use std::mem::{replace, take};
+use std::mem::replace;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -15,7 +15,8 @@ use crate::meter::{Gauge, Storage};
 use crate::retained::{Cursor, Retained, RetainedMessage, Step};
 use crate::routes::Routes;
 use crate::seats::Seats;
-use crate::{Holdings, Host, Pass, Policy, Schedule, Traffic};
+use crate::totals::Report;
+use crate::{Holdings, Host, Partings, Pass, Policy, Schedule, Time, Totals};
 
 /// Names a broker. It is never used again, unlike the broker's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -47,8 +48,10 @@ pub struct Broker {
     pub(crate) storage: Arc<Storage>,
     pub(crate) memory: Arc<Gauge>,
     pub(crate) subscription_bytes: AtomicU64,
-    /// Since the meter was last read.
-    pub(crate) traffic: Mutex<Traffic>,
+    pub(crate) subscriptions: AtomicU64,
+    /// By worker, once that has a shard.
+    pub(crate) reports: Box<[Mutex<Option<Box<Report>>>]>,
+    pub(crate) partings: Mutex<Partings>,
     /// What counts against `monthly_traffic`.
     pub(crate) month_bytes: AtomicU64,
     /// One for each worker.
@@ -73,7 +76,9 @@ impl Broker {
             storage,
             memory: Gauge::new(&host.memory),
             subscription_bytes: AtomicU64::new(0),
-            traffic: Mutex::default(),
+            subscriptions: AtomicU64::new(0),
+            reports: (0..host.workers()).map(|_| Mutex::default()).collect(),
+            partings: Mutex::default(),
             month_bytes: AtomicU64::new(0),
             mailboxes: (0..host.workers()).map(|_| Mailbox::default()).collect(),
         })
@@ -103,11 +108,27 @@ impl Broker {
         self.policy.write().set_pass(credential, pass);
     }
 
-    /// The traffic since the last call, and the most connections that it had at once.
-    pub fn read_meter(&self) -> (Traffic, u64) {
-        let traffic = take(&mut *self.traffic.lock());
+    /// Without the load averages, which take some work to bring up to date.
+    pub fn totals(&self) -> Totals {
+        self.reports.iter().filter_map(|report| report.lock().as_deref().map(Report::read_counts)).sum()
+    }
+
+    pub(crate) fn totals_with_load(&self, now: Time) -> Totals {
+        self.reports
+            .iter()
+            .filter_map(|report| report.lock().as_deref().copied())
+            .map(|report| report.read(now))
+            .sum()
+    }
+
+    pub fn partings(&self) -> Partings {
+        self.partings.lock().clone()
+    }
+
+    /// The most connections that it has had at once since the last call.
+    pub fn take_peak(&self) -> u64 {
         let Seats { peak, connections, .. } = &mut *self.seats.lock();
-        (traffic, replace(peak, *connections))
+        replace(peak, *connections)
     }
 
     /// Says how much of the month's traffic has been used. The broker counts on from there.
@@ -118,7 +139,14 @@ impl Broker {
     pub fn holdings(&self) -> Holdings {
         let (retained, storage) = (self.retained_count() as u64, self.storage.bytes());
         let Seats { connections, sessions, .. } = *self.seats.lock();
-        Holdings { connections, sessions, retained, storage, memory: self.memory.bytes() }
+        Holdings {
+            connections,
+            sessions,
+            subscriptions: self.subscriptions.load(Ordering::Relaxed),
+            retained,
+            storage,
+            memory: self.memory.bytes(),
+        }
     }
 
     /// The retained messages that match, in the order of their topics, from `first` on.

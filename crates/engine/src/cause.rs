@@ -54,6 +54,23 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// One of a few words for its kind, as metrics give it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Disconnected(_) => "client",
+            Self::ConnectionLost => "lost",
+            Self::KeepAliveTimeout(_) => "keep_alive_timeout",
+            Self::TakenOver => "taken_over",
+            Self::ShuttingDown => "shutdown",
+            Self::Barred(_) | Self::Kicked | Self::PlanChanged => "operator",
+            Self::Quota(_) | Self::RateExceeded(..) | Self::AnswersUnread | Self::TooManyFilters(_) => {
+                "quota"
+            }
+            Self::Decode(DecodeError::TooLarge { .. }) => "packet_too_large",
+            _ => "protocol_error",
+        }
+    }
+
     /// The code of the DISCONNECT that an MQTT 5.0 client gets, unless it ended the connection itself.
     pub fn reason_code(self) -> Option<ReasonCode> {
         Some(match self {

@@ -6,12 +6,14 @@ use std::sync::atomic::Ordering;
 
 use weirmq_codec::PropertyList;
 
+use crate::broker::Address;
 use crate::journal::{MessageId, Scribe};
 use crate::mail::Post;
 use crate::message::Delivery;
 use crate::time::Timers;
+use crate::trace::Tap;
 use crate::{Broker, Cause, Ledger, LinkId, Output, Plan, Time, Token};
-use crate::{DropReason, QueueId, Quota, Traffic};
+use crate::{DropReason, Quota, TraceKind, Traffic};
 
 /// The work that one call into a shard may do: a unit for each packet, copy, or 64 bytes moved.
 /// It comes to about 50 microseconds, which is how finely brokers can take turns.
@@ -39,10 +41,14 @@ pub(crate) struct Context {
     /// The memory besides messages' bytes that this shard has taken, less what it has freed. One shard may free a
     /// retained message that another has stored.
     pub other_bytes: i64,
-    /// Since the last report, apart from `delivered`, which the ledger counts.
     pub traffic: Traffic,
-    /// The memory and the deliveries that have been reported.
+    /// The memory and the bytes of traffic that have been reported.
     pub reported: (i64, u64),
+    /// Bytes of `$SYS` messages that have yet to be written. They are not counted as traffic.
+    pub free_bytes: u64,
+    /// Drops that have yet to be noted for their session or group.
+    pub drops: Vec<(Address, DropReason, u64)>,
+    pub tap: Option<Box<Tap>>,
     pub events: VecDeque<Event>,
     /// Connections with output for the end of the round.
     pub dirty: VecDeque<LinkId>,
@@ -69,7 +75,7 @@ impl Context {
     }
 
     pub fn check_traffic(&self) -> Result<(), Quota> {
-        let used = self.broker.month_bytes.load(Ordering::Relaxed) + self.traffic.bytes();
+        let used = self.broker.month_bytes.load(Ordering::Relaxed) + self.traffic.bytes() - self.reported.1;
         if used < self.plan.monthly_traffic { Ok(()) } else { Err(Quota::Traffic(self.plan.monthly_traffic)) }
     }
 
@@ -82,26 +88,58 @@ impl Context {
 
     /// Adds this shard's latest use to the broker's and the server's.
     pub fn report_use(&mut self) {
-        let memory = self.other_bytes;
-        let (old_memory, old_delivered) =
-            std::mem::replace(&mut self.reported, (memory, self.ledger.delivered));
+        let (memory, bytes) = (self.other_bytes, self.traffic.bytes());
+        let (old_memory, old_bytes) = std::mem::replace(&mut self.reported, (memory, bytes));
         if memory != old_memory {
             self.broker.memory.add(memory - old_memory);
         }
-        let traffic =
-            Traffic { delivered: self.ledger.delivered - old_delivered, ..std::mem::take(&mut self.traffic) };
-        if traffic != Traffic::default() {
-            self.broker.month_bytes.fetch_add(traffic.bytes(), Ordering::Relaxed);
-            *self.broker.traffic.lock() += traffic;
+        if bytes != old_bytes {
+            self.broker.month_bytes.fetch_add(bytes - old_bytes, Ordering::Relaxed);
+        }
+        let mut report = self.broker.reports[usize::from(self.worker)].lock();
+        report.get_or_insert_default().update(&self.traffic, &self.ledger, self.now);
+    }
+
+    /// Tells any watchers of something that is not a packet.
+    #[inline]
+    pub fn trace(&self, kind: TraceKind, client_id: &str, topic: Option<&[u8]>, text: impl Fn() -> String) {
+        if let Some(tap) = &self.tap {
+            tap.note(self.now, kind, client_id, topic, &text);
         }
     }
 
-    /// Accounts for a copy that will not be sent, in the ledger and in the log.
-    pub fn drop_copy(&mut self, queue: QueueId, delivery: &Delivery, reason: DropReason) {
-        self.scribe.done(queue, delivery.logged_id());
-        self.ledger.count_dropped(reason, 1);
+    /// Accounts for a copy that will not be sent, in the log too.
+    pub fn drop_copy(&mut self, holder: Holder, delivery: &Delivery, reason: DropReason) {
+        self.scribe.done(holder.0.id, delivery.logged_id());
+        self.count_dropped(holder, Some(delivery.message.view().topic), reason, 1);
+    }
+
+    /// Accounts for copies in the ledger, in their holder's own figures and in any trace.
+    pub fn count_dropped(
+        &mut self,
+        Holder(address, name): Holder,
+        topic: Option<&[u8]>,
+        reason: DropReason,
+        copies: u64,
+    ) {
+        if copies == 0 {
+            return;
+        }
+        self.ledger.drops.add(reason, copies);
+        match self.drops.last_mut() {
+            Some((holder, same, count)) if *holder == address && *same == reason => *count += copies,
+            _ => self.drops.push((address, reason, copies)),
+        }
+        self.trace(TraceKind::Dropped(reason), name, topic, || match copies {
+            1 => reason.name().into(),
+            _ => format!("{}, {copies} messages", reason.name()),
+        });
     }
 }
+
+/// A session with its client id, or a shared group with its filter.
+#[derive(Clone, Copy)]
+pub(crate) struct Holder<'a>(pub Address, pub &'a str);
 
 /// Something that a connection's owner must do at once.
 #[derive(Debug)]

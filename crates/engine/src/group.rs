@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use weirmq_codec::QoS;
 
-use crate::DropReason;
 use crate::access::Access;
 use crate::broker::{Address, QueueId};
-use crate::context::Context;
+use crate::context::{Context, Holder};
 use crate::credit::{ByQoS, Credit};
 use crate::journal::{MessageId, Reply, SavedQueue};
 use crate::mail::Letter;
@@ -18,7 +17,9 @@ use crate::message::{Delivery, Draft, Message, Terms};
 use crate::queue::Queue;
 use crate::queue::Spill;
 use crate::routes::Members;
+use crate::shares::Shares;
 use crate::time::{Alarm, Owner};
+use crate::{DropReason, Drops, Time};
 
 /// How long an expired job that came back may stay in memory, so that one sweep frees many.
 const SWEEP_DELAY: Duration = Duration::from_secs(1);
@@ -30,9 +31,11 @@ const APPETITE: usize = 2048;
 pub(crate) struct Group {
     pub address: Address,
     /// With its `$share/GROUP/`.
-    pub filter: Box<str>,
+    pub filter: Arc<str>,
+    pub drops: Drops,
+    shares: Shares,
     pub spill: Spill,
-    members: Members,
+    pub members: Members,
     queue: Queue,
     /// Jobs that came back, by number. They go out before the queue.
     returned: BTreeMap<u64, Job>,
@@ -67,6 +70,9 @@ pub(crate) enum GroupLetter {
 /// A connected member.
 pub(crate) struct Seat {
     pub member: Address,
+    pub client_id: Arc<str>,
+    /// The jobs that it has been handed since its offer.
+    pub jobs: u64,
     pub qos: QoS,
     /// By the QoS at which the member is sent a job.
     pub credit: ByQoS<Credit>,
@@ -86,6 +92,7 @@ pub(crate) struct JobTag {
     /// The group's copy in the log, or [`MessageId::NONE`].
     pub logged: MessageId,
     number: u64,
+    queued_at: Time,
 }
 
 impl Seat {
@@ -101,20 +108,23 @@ impl JobTag {
 }
 
 impl Job {
-    fn drop_as(&self, reason: DropReason, cx: &mut Context) {
+    fn drop_as(&self, reason: DropReason, filter: &str, cx: &mut Context) {
         cx.scribe.done(self.tag.group.id, self.tag.logged);
-        cx.ledger.count_dropped(reason, 1);
+        cx.count_dropped(Holder(self.tag.group, filter), Some(self.message.view().topic), reason, 1);
     }
 }
 
 impl Group {
     pub fn new(address: Address, filter: &str, members: Members) -> Self {
+        let filter: Arc<str> = filter.into();
         Self {
             address,
             members,
-            filter: filter.into(),
+            drops: Drops::default(),
+            shares: Shares::default(),
             spill: Spill::Off,
-            queue: Queue::new(address, 0),
+            queue: Queue::new(address, Arc::clone(&filter), 0),
+            filter,
             returned: BTreeMap::new(),
             seats: BTreeMap::new(),
             ready: ByQoS::default(),
@@ -135,6 +145,17 @@ impl Group {
 
     pub fn connected_members(&self) -> usize {
         self.seats.len()
+    }
+
+    /// When the oldest job that no member holds arrived.
+    pub fn waits_since(&self) -> Option<Time> {
+        self.returned.values().next().map(|job| job.tag.queued_at).or(self.queue.waits_since())
+    }
+
+    /// Each member's client id, whether it is connected, and the jobs that it has been handed.
+    pub fn shares(&self) -> impl Iterator<Item = (&Arc<str>, bool, u64)> {
+        let seated = self.seats.values().map(|seat| (&seat.client_id, true, seat.jobs));
+        seated.chain(self.shares.iter().map(|(client_id, jobs)| (client_id, false, jobs)))
     }
 
     /// Drops the jobs that no member holds, and says how many that is.
@@ -163,13 +184,19 @@ impl Group {
 
     pub fn deliver(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) {
         if !terms.qos.is_acknowledged() && self.seats.is_empty() {
-            return cx.ledger.count_dropped(DropReason::Offline, 1);
+            return cx.count_dropped(
+                Holder(self.address, &self.filter),
+                Some(draft.view.topic),
+                DropReason::Offline,
+                1,
+            );
         }
         if terms.is_logged {
             self.spill.review_soon(self.address, &mut self.alarm, cx);
         }
         if self.queue.is_empty() && self.returned.is_empty() && !self.ready[terms.qos].is_empty() {
-            let job = self.new_job(Delivery { message: draft.owned(&cx.broker.memory).clone(), terms });
+            let job =
+                self.new_job(Delivery { message: draft.owned(&cx.broker.memory).clone(), terms }, cx.now);
             self.assign(job, cx);
             return;
         }
@@ -193,7 +220,9 @@ impl Group {
         match letter {
             GroupLetter::Offer(seat) => {
                 let member = seat.member.id;
-                self.seats.insert(member, *seat);
+                let jobs =
+                    self.seats.get(&member).map_or_else(|| self.shares.take(&seat.client_id), |old| old.jobs);
+                self.seats.insert(member, Seat { jobs, ..*seat });
                 self.queue.set_appetite(APPETITE, cx);
                 self.review(member);
             }
@@ -205,7 +234,9 @@ impl Group {
                 self.review(member);
             }
             GroupLetter::Withdraw(member) => {
-                self.seats.remove(&member);
+                if let Some(seat) = self.seats.remove(&member) {
+                    self.shares.keep(seat.client_id, seat.jobs);
+                }
                 self.review(member);
                 if self.seats.is_empty() {
                     self.queue.set_appetite(0, cx);
@@ -217,7 +248,7 @@ impl Group {
             GroupLetter::Return(job)
                 if self.seats.is_empty() && !job.message.envelope.qos.is_acknowledged() =>
             {
-                cx.ledger.count_dropped(DropReason::Offline, 1);
+                job.drop_as(DropReason::Offline, &self.filter, cx);
             }
             GroupLetter::Return(job) => self.take_back(job, cx),
             GroupLetter::Continue => self.will_continue = false,
@@ -228,7 +259,7 @@ impl Group {
 
     pub fn dissolve(mut self, cx: &mut Context) {
         let copies = self.queue.close(cx) + self.returned.len() as u64;
-        cx.ledger.count_dropped(DropReason::SessionEnded, copies);
+        cx.count_dropped(Holder(self.address, &self.filter), None, DropReason::SessionEnded, copies);
         cx.timers.cancel(&mut self.alarm, Owner::Group(self.address.slot));
     }
 
@@ -247,7 +278,7 @@ impl Group {
             let Some(job) = self.next_job(cx) else { return };
             if job.message.envelope.expires < cx.now {
                 cx.spend(0);
-                job.drop_as(DropReason::Expired, cx);
+                job.drop_as(DropReason::Expired, &self.filter, cx);
             } else if !self.assign(job, cx) {
                 return;
             }
@@ -264,15 +295,17 @@ impl Group {
         {
             return Some(first.remove());
         }
+        let queued_at = self.queue.waits_since().unwrap_or(cx.now);
         let reliable = wanted(QoS::AtLeastOnce);
         let plain = wanted(QoS::AtMostOnce).then(|| self.queue.pop_plain(!reliable, cx)).flatten();
         let delivery = plain.or_else(|| reliable.then(|| self.queue.pop_reliable(cx)).flatten())?;
-        Some(self.new_job(delivery))
+        Some(self.new_job(delivery, queued_at))
     }
 
-    fn new_job(&mut self, delivery: Delivery) -> Job {
+    fn new_job(&mut self, delivery: Delivery, queued_at: Time) -> Job {
         self.last_job += 1;
-        let tag = JobTag { group: self.address, logged: delivery.logged_id(), number: self.last_job };
+        let tag =
+            JobTag { group: self.address, logged: delivery.logged_id(), number: self.last_job, queued_at };
         Job { tag, message: delivery.message }
     }
 
@@ -297,13 +330,14 @@ impl Group {
             if must_wait {
                 self.take_back(job, cx)
             } else {
-                job.drop_as(DropReason::NotAuthorized, cx)
+                job.drop_as(DropReason::NotAuthorized, &self.filter, cx)
             }
             return !must_wait;
         };
         self.turn = next;
         let seat = self.seats.get_mut(&next).expect("a ready member has a seat");
         seat.access.iter().for_each(|access| cx.spend(access.cost()));
+        seat.jobs += 1;
         let (member, credit) = (seat.member, &mut seat.credit[seat.qos.min(qos)]);
         *credit = *credit - Credit::for_job(&job.message);
         if !credit.is_available() {
@@ -329,6 +363,6 @@ impl Group {
     fn drop_returned(&mut self, reason: DropReason, cx: &mut Context, doomed: impl Fn(&Message) -> bool) {
         self.returned
             .extract_if(.., |_, job| doomed(&job.message))
-            .for_each(|(_, job)| job.drop_as(reason, cx));
+            .for_each(|(_, job)| job.drop_as(reason, &self.filter, cx));
     }
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use hashbrown::HashMap;
 use parking_lot::RwLock;
 
 use crate::journal::{Journal, MessageId};
 use crate::meter::{Memory, Storage};
-use crate::{BrokerId, QueueId};
+use crate::{BrokerId, QueueId, Time};
 
 /// The most worker threads in one server.
 pub const MAX_WORKERS: usize = 128;
@@ -24,14 +25,24 @@ pub struct Host {
     /// Ids of queues and messages come from one sequence.
     last_id: AtomicU64,
     recovered_id: AtomicU64,
+    started_at: AtomicU64,
 }
 
 impl Host {
     /// `wake(worker, broker)` must lead that worker to call [`crate::Shard::run`] for the broker.
     pub fn new(workers: usize, wake: impl Fn(usize, BrokerId) + Send + Sync + 'static) -> Arc<Self> {
         assert!((1..=MAX_WORKERS).contains(&workers), "the configuration bounds the number of workers");
-        let (journal, memory, storage, last_id, recovered_id) = Default::default();
-        Arc::new(Self { journal, memory, storage, workers, wake: Box::new(wake), last_id, recovered_id })
+        let (journal, memory, storage, last_id, recovered_id, started_at) = Default::default();
+        Arc::new(Self {
+            journal,
+            memory,
+            storage,
+            workers,
+            wake: Box::new(wake),
+            last_id,
+            recovered_id,
+            started_at,
+        })
     }
 
     pub fn workers(&self) -> usize {
@@ -54,9 +65,14 @@ impl Host {
     }
 
     /// Makes all new ids higher than any in the log. It must come before the first shard.
-    pub fn resume_after(&self, highest_id: u64) {
+    pub fn resume_after(&self, highest_id: u64, now: Time) {
+        self.started_at.store(now.0, Ordering::Relaxed);
         self.recovered_id.store(highest_id, Ordering::Relaxed);
         self.last_id.store(highest_id.next_multiple_of(MAX_WORKERS as u64), Ordering::Relaxed);
+    }
+
+    pub fn uptime(&self, now: Time) -> Duration {
+        now.until(Time(self.started_at.load(Ordering::Relaxed)))
     }
 
     /// Takes the store's word for the live bytes of some queues, or of a broker's own facts.

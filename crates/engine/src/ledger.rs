@@ -3,27 +3,42 @@
 /// Counts copies: one for each matching session or shared group, retained replays included.
 ///
 /// Summed over a broker's shards at rest, `routed` is `delivered` plus `pending` plus the drops.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ledger {
     pub routed: u64,
     /// Acknowledged, or written for QoS 0.
     pub delivered: u64,
     /// Counted from the queues and windows themselves, when the ledger is read.
     pub pending: u64,
-    dropped: [u64; DropReason::ALL.len()],
+    pub drops: Drops,
+}
+
+/// Copies that were dropped, by reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drops([u64; DropReason::ALL.len()]);
+
+impl Drops {
+    pub fn total(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
+    /// Each reason's name, with its count.
+    pub fn by_name(self) -> impl Iterator<Item = (&'static str, u64)> {
+        DropReason::ALL.map(DropReason::name).into_iter().zip(self.0)
+    }
+
+    pub(crate) fn add(&mut self, reason: DropReason, copies: u64) {
+        self.0[reason as usize] += copies;
+    }
 }
 
 impl Ledger {
     pub fn dropped(&self, reason: DropReason) -> u64 {
-        self.dropped[reason as usize]
+        self.drops.0[reason as usize]
     }
 
     pub fn is_balanced(&self) -> bool {
-        self.routed == self.delivered + self.pending + self.dropped.iter().sum::<u64>()
-    }
-
-    pub(crate) fn count_dropped(&mut self, reason: DropReason, copies: u64) {
-        self.dropped[reason as usize] += copies;
+        self.routed == self.delivered + self.pending + self.drops.total()
     }
 }
 
@@ -33,13 +48,13 @@ impl std::iter::Sum for Ledger {
             routed: sum.routed + part.routed,
             delivered: sum.delivered + part.delivered,
             pending: sum.pending + part.pending,
-            dropped: std::array::from_fn(|reason| sum.dropped[reason] + part.dropped[reason]),
+            drops: Drops(std::array::from_fn(|reason| sum.drops.0[reason] + part.drops.0[reason])),
         })
     }
 }
 
 /// Why a copy was not delivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DropReason {
     /// Its Message Expiry Interval passed while it waited.
     Expired,

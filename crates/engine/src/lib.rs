@@ -9,6 +9,7 @@
 
 mod access;
 mod aliases;
+mod archive;
 mod broker;
 mod cause;
 mod context;
@@ -17,6 +18,7 @@ mod depths;
 mod dialect;
 mod group;
 mod hello;
+mod history;
 mod holds;
 mod host;
 pub mod journal;
@@ -31,12 +33,16 @@ mod policy;
 mod queue;
 mod quota;
 mod rate;
+mod recent;
 mod retained;
 mod routes;
 mod seats;
 mod session;
 mod shard;
+mod shares;
 mod time;
+mod totals;
+mod trace;
 mod trie;
 mod window;
 
@@ -46,18 +52,25 @@ pub use cause::Cause;
 pub use context::Event;
 pub use dialect::{Dialect, Refusal};
 pub use hello::{Hello, MAX_CLIENT_ID_BYTES, MAX_CONNECT_BYTES};
+pub use history::{Claim, Denial, Greeting, History, Note, RateKey, Rebuff, Record};
 pub use host::{Host, MAX_WORKERS};
-pub use ledger::{DropReason, Ledger};
+pub use ledger::{DropReason, Drops, Ledger};
 pub use link::Token;
 pub use message::{Message, SubscriptionIds};
-pub use meter::{Holdings, Memory, Traffic};
+pub use meter::{Holdings, Memory};
 pub use output::{Output, Sendable};
 pub use plan::{Excess, Plan, QueueFull};
 pub use policy::{Bans, Bar, Pass, Policy, State};
 pub use quota::Quota;
 pub use rate::{Rate, Schedule};
+pub use recent::RecentTopic;
 pub use retained::{Cursor, RetainedMessage};
 pub use seats::address_key;
-pub use shard::{ClientView, ConnectionView, Flow, GroupView, LinkId, Publication, QueueName, Shard};
+pub use shard::{
+    ClientRef, ClientView, ConnectionView, Flow, GroupView, LinkId, MAX_WATCHERS, MemberView, Publication,
+    QueueName, SessionView, Shard,
+};
 pub use time::Time;
+pub use totals::{Partings, Totals, Traffic};
+pub use trace::{TraceEvent, TraceKind, Watcher};
 pub use window::Stage;

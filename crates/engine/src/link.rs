@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use weirmq_codec::{Ack, Packet, PacketType, Properties, Property, PublishHead, ReasonCode, Status, Version};
+use weirmq_codec::{
+    Ack, Frame, Packet, PacketType, Properties, Property, Publish, PublishHead, ReasonCode, Status, Version,
+};
 
 use crate::Sendable;
 use crate::aliases::{Aliases, Naming};
@@ -14,7 +16,7 @@ use crate::journal::Waiter;
 use crate::message::{Draft, Terms};
 use crate::rate::Throttle;
 use crate::shard::Filtering;
-use crate::{Cause, Dialect, Hello, LinkId, Output, Pass, Refusal, Time};
+use crate::{Cause, Dialect, Hello, LinkId, Output, Pass, Refusal, Time, TraceKind};
 
 /// From this size a message's bytes are shared between outputs. Below it, copying is cheaper.
 pub(crate) const SHARE_FROM_BYTES: usize = 8 << 10;
@@ -31,6 +33,18 @@ pub struct Token(pub u32);
 
 pub(crate) struct Link {
     pub id: LinkId,
+    pub client_id: Arc<str>,
+    pub connected_at: Time,
+    pub clean_start: bool,
+    pub session_present: bool,
+    /// PUBACKs that the client cannot have seen yet.
+    pub unanswered: u32,
+    /// For a small window: when a second began, in the low bits of a count of 64 ms, and the QoS 0 messages sent in it.
+    pub plain_burst: (u16, u16),
+    /// When it is next sent the `$SYS` topics.
+    pub system_at: Time,
+    /// The packet at the start of `input` has been seen before, and has had to wait.
+    pub is_retrying: bool,
     pub dialect: Dialect,
     pub bridge: bool,
     pub receive_maximum: u16,
@@ -94,9 +108,17 @@ pub(crate) struct Sending {
 }
 
 impl Link {
-    pub fn new(id: LinkId, hello: &Hello, cx: &Context) -> Self {
+    pub fn new(id: LinkId, client_id: Arc<str>, hello: &Hello, session_present: bool, cx: &Context) -> Self {
         Self {
             id,
+            client_id,
+            connected_at: cx.now,
+            clean_start: hello.clean_start,
+            session_present,
+            unanswered: 0,
+            plain_burst: (0, 0),
+            system_at: Time::NEVER,
+            is_retrying: false,
             dialect: hello.dialect,
             bridge: hello.bridge,
             receive_maximum: hello.receive_maximum,
@@ -178,9 +200,12 @@ impl Link {
         write: impl FnOnce(Dialect, &mut Vec<u8>) -> bool,
     ) -> Result<(), Cause> {
         let before = self.output.len();
-        if !write(self.dialect, self.output.buffer()) {
+        let buffer = self.output.buffer();
+        let start = buffer.len();
+        if !write(self.dialect, buffer) {
             return Err(Cause::AnswerTooLarge);
         }
+        note_answer(&buffer[start..], &self.client_id, self.dialect.version, cx);
         self.wrote(before, cx);
         if before >= CONGESTED_AT_BYTES {
             self.unread_answers += (self.output.len() - before) as u32;
@@ -205,6 +230,7 @@ impl Link {
     #[inline]
     pub fn acknowledge(&mut self, answer: Answer, cx: &mut Context) -> Result<(), Cause> {
         let Answer { kind, packet_id, outcome, awaits_log } = answer;
+        self.unanswered += u32::from(kind == PacketType::PubAck);
         let write = |dialect: Dialect, out: &mut Vec<u8>| match outcome {
             // It is smaller than the CONNACK that the client has already taken.
             Ok(code) => {
@@ -223,6 +249,9 @@ impl Link {
         let before = holds.answers.len();
         write(dialect, &mut holds.answers);
         holds.note_answer(awaits_log.then(|| cx.scribe.mark()), holds.answers.len() - before);
+        if let Some(holds) = &self.holds {
+            note_answer(&holds.answers[before..], &self.client_id, dialect.version, cx);
+        }
         if is_unread || before > UNREAD_ANSWER_BYTES { Err(Cause::AnswersUnread) } else { Ok(()) }
     }
 
@@ -328,7 +357,33 @@ impl Link {
         }
         cx.spend(size);
         self.wrote(before, cx);
+        cx.traffic.publishes_out += 1;
+        if cx.tap.is_some() {
+            self.trace_publish(draft, terms, sending, cx);
+        }
         true
+    }
+
+    #[cold]
+    fn trace_publish(&self, draft: &Draft, terms: &Terms, sending: Sending, cx: &mut Context) {
+        let Some(tap) = &mut cx.tap else { return };
+        let (&Terms { qos, retain, .. }, Sending { packet_id, dup, .. }) = (terms, sending);
+        let (topic, payload, properties) =
+            (draft.view.topic, draft.view.payload, cx.own_properties.properties());
+        let packet = Packet::Publish(Publish { dup, qos, retain, topic, packet_id, properties, payload });
+        tap.packet(cx.now, TraceKind::Out, &self.client_id, &packet);
+    }
+
+    /// One that cannot be decoded shows as the cause of the connection's end.
+    #[cold]
+    pub fn trace_input(&self, frame: Frame, cx: &mut Context) {
+        let Some(tap) = &mut cx.tap else { return };
+        let Ok(mut packet) = Packet::decode(frame, self.dialect.version) else { return };
+        if let Packet::Publish(publish @ Publish { topic: [], .. }) = &mut packet {
+            let alias = publish.properties.number(Property::TopicAlias).zip(self.aliases.as_ref());
+            publish.topic = alias.and_then(|(alias, aliases)| aliases.inbound(alias)).unwrap_or_default();
+        }
+        tap.packet(cx.now, TraceKind::In, &self.client_id, &packet);
     }
 
     #[inline]
@@ -349,12 +404,28 @@ impl Link {
             self.output.buffer().extend_from_slice(&holds.answers);
         }
         if let Some(code) = cause.reason_code() {
-            self.dialect.disconnect(self.output.buffer(), code, &cause.to_string());
+            let buffer = self.output.buffer();
+            let start = buffer.len();
+            self.dialect.disconnect(buffer, code, &cause.to_string());
+            if buffer.len() > start {
+                note_answer(&buffer[start..], &self.client_id, self.dialect.version, cx);
+            }
         }
+        cx.trace(TraceKind::Closed, &self.client_id, None, || cause.to_string());
+        *cx.broker.partings.lock().closed.entry(cause.name()).or_default() += 1;
         let event = Event::Close { token: self.id.token, output: self.output, cause };
         match self.holds {
             Some(_) => cx.scribe.wait(Waiter::Close(Box::new(event))),
             None => cx.events.push_back(event),
         }
+    }
+}
+
+/// Counts and traces any packet for a client but a PUBLISH.
+#[inline]
+fn note_answer(bytes: &[u8], client_id: &Arc<str>, version: Version, cx: &mut Context) {
+    cx.traffic.answers_out += 1;
+    if let Some(tap) = &mut cx.tap {
+        tap.bytes(cx.now, TraceKind::Out, client_id, bytes, version);
     }
 }

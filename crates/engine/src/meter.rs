@@ -1,4 +1,4 @@
-//! What a broker uses: traffic, storage and memory.
+//! What a broker holds: storage and memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
@@ -8,39 +8,12 @@ use parking_lot::Mutex;
 
 use crate::QueueId;
 
-/// What has passed through a broker over some time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    /// Connections accepted.
-    pub connections: u64,
-    pub published: u64,
-    pub delivered: u64,
-    /// MQTT bytes, without those of TCP, TLS and WebSocket.
-    pub bytes_in: u64,
-    pub bytes_out: u64,
-}
-
-impl Traffic {
-    pub fn bytes(&self) -> u64 {
-        self.bytes_in + self.bytes_out
-    }
-}
-
-impl std::ops::AddAssign for Traffic {
-    fn add_assign(&mut self, more: Self) {
-        self.connections += more.connections;
-        self.published += more.published;
-        self.delivered += more.delivered;
-        self.bytes_in += more.bytes_in;
-        self.bytes_out += more.bytes_out;
-    }
-}
-
 /// What a broker holds just now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Holdings {
     pub connections: u64,
     pub sessions: u64,
+    pub subscriptions: u64,
     pub retained: u64,
     /// Its live bytes in the log.
     pub storage: u64,

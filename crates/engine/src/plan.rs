@@ -139,7 +139,6 @@ impl Plan {
         amounts != [u64::MAX; 5]
             || self.max_qos < QoS::ExactlyOnce
             || !self.retain
-            || self.receive_maximum_exceeded == Excess::Disconnect
             || self.queue_full == QueueFull::Reject
     }
 

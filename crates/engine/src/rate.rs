@@ -55,6 +55,4 @@ pub(crate) struct Throttle {
     pub schedule: Schedule,
     /// Set while a publish that has been counted waits. It may not go before this time.
     pub turn: Option<Time>,
-    /// QoS 1 publishes whose PUBACK the client cannot have seen yet.
-    pub unanswered: u32,
 }

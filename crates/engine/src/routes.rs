@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use hashbrown::HashMap;
 use weirmq_codec::{QoS, SubscriptionOptions};
 
+use crate::Time;
 use crate::broker::{Address, QueueId};
 use crate::journal::{StoredCopy, encode};
 use crate::message::{SubscriptionIds, Terms};
@@ -174,18 +175,21 @@ pub(crate) struct Matcher {
     pub is_lasting: bool,
     /// The publisher's session matches, but only through subscriptions with No Local.
     pub hidden_by_no_local: bool,
+    /// The publisher's session is among the recipients.
+    pub echoes: bool,
     /// Differs between any two answers.
     pub serial: u64,
     topic: Vec<u8>,
-    asked: Option<(u64, QueueId)>,
+    asked: Option<(u64, QueueId, u64)>,
     frontier: Vec<u32>,
 }
 
 impl Matcher {
-    /// Brings the answer up to date, and says whether that took a search.
+    /// Brings the answer up to date, and says whether that took a search. It searches at least every
+    /// eight seconds, as only a search shows that a topic is still in use.
     #[inline(always)]
-    pub fn resolve(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId) -> bool {
-        let question = Some((routes.generation, publisher));
+    pub fn resolve(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId, now: Time) -> bool {
+        let question = Some((routes.generation, publisher, now.0 >> 13));
         let is_new = self.asked != question || self.topic != topic;
         if is_new {
             self.asked = question;
@@ -200,7 +204,7 @@ impl Matcher {
         self.topic.clear();
         self.topic.extend_from_slice(topic);
         self.recipients.clear();
-        self.workers = 0;
+        (self.workers, self.echoes) = (0, false);
         let (mut filters, mut hidden, mut most) = (0, false, Keeping::Memory);
         routes.trie.search(topic, &mut self.frontier, |found| {
             filters += 1;
@@ -209,6 +213,7 @@ impl Matcher {
                     hidden = true;
                 } else {
                     self.workers |= 1 << to.worker;
+                    self.echoes |= to.id == publisher;
                     let keeping =
                         if grant.options.qos.is_acknowledged() { *keeping } else { Keeping::Memory };
                     most = most.max(keeping);
@@ -228,7 +233,7 @@ impl Matcher {
                 encode(&StoredCopy::new(to.id, terms, None), &mut self.copies)
             });
         }
-        self.hidden_by_no_local = hidden && self.recipients.iter().all(|other| other.to.id != publisher);
+        self.hidden_by_no_local = hidden && !self.echoes;
     }
 
     /// One copy for each session: the highest QoS, every identifier, and RETAIN if any asks.

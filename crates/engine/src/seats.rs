@@ -12,6 +12,8 @@ pub(crate) struct Seats {
     pub connections: u64,
     /// The most connections since the meter was last read.
     pub peak: u64,
+    /// The same, since the server started.
+    pub most: u64,
     by_address: HashMap<IpAddr, u64>,
 }
 
@@ -52,6 +54,7 @@ impl Seats {
         self.sessions += u64::from(!held.session);
         self.connections += 1;
         self.peak = self.peak.max(self.connections);
+        self.most = self.most.max(self.connections);
         *self.by_address.entry(key).or_default() += 1;
         Ok(())
     }

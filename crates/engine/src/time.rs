@@ -39,6 +39,7 @@ pub(crate) enum Owner {
     Group(u32),
     Orphan(u32),
     Retained,
+    Archive,
 }
 
 /// An owner's entry in [`Timers`].

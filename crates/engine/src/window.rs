@@ -1,9 +1,11 @@
 //! Unfinished QoS 1 and 2 exchanges, by packet id.
 
 use std::hash::{BuildHasherDefault, Hasher};
+use std::time::Duration;
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::{HashSet, HashTable};
 
+use crate::Time;
 use crate::group::JobTag;
 use crate::journal::MessageId;
 use crate::message::Delivery;
@@ -14,17 +16,22 @@ pub(crate) type Received = HashSet<u16, BuildHasherDefault<IdHasher>>;
 /// Messages sent to a client and not yet acknowledged in full.
 #[derive(Default)]
 pub(crate) struct Window {
-    entries: HashMap<u16, InFlight, BuildHasherDefault<IdHasher>>,
+    entries: HashTable<InFlight>,
     /// Entries that have been sent on the present connection.
     occupied: u16,
     last_id: u16,
     last_order: u64,
+    /// A running average of how long exchanges take, in sixteenths of a millisecond, plus one. 0 if none has ended.
+    ack_time: u32,
 }
 
 pub(crate) struct InFlight {
+    packet_id: u16,
     pub stage: Stage,
     /// Sent on an earlier connection only.
     pub needs_resend: bool,
+    /// The low bits of the time at which it was last sent.
+    sent_at: u32,
     order: u64,
     /// Its copy in the log, from which a lasting session resends it.
     pub logged: MessageId,
@@ -66,64 +73,99 @@ impl Window {
     pub fn next_id(&mut self) -> u16 {
         loop {
             self.last_id = self.last_id.checked_add(1).unwrap_or(1);
-            if !self.entries.contains_key(&self.last_id) {
+            if self.get(self.last_id).is_none() {
                 return self.last_id;
             }
         }
     }
 
+    /// The id must be free.
     #[inline]
-    pub fn insert(&mut self, packet_id: u16, stage: Stage, logged: MessageId, kept: Option<Box<Kept>>) {
+    pub fn insert(
+        &mut self,
+        packet_id: u16,
+        stage: Stage,
+        logged: MessageId,
+        kept: Option<Box<Kept>>,
+        now: Time,
+    ) {
         self.occupied += 1;
         self.last_order += 1;
-        self.entries
-            .insert(packet_id, InFlight { stage, needs_resend: false, order: self.last_order, logged, kept });
+        let (sent_at, order) = (now.0 as u32, self.last_order);
+        let entry = InFlight { packet_id, stage, needs_resend: false, sent_at, order, logged, kept };
+        self.entries.insert_unique(hash(packet_id), entry, |other| hash(other.packet_id));
     }
 
+    #[inline]
     pub fn get(&self, packet_id: u16) -> Option<&InFlight> {
-        self.entries.get(&packet_id)
+        self.entries.find(hash(packet_id), |entry| entry.packet_id == packet_id)
+    }
+
+    #[inline]
+    fn get_mut(&mut self, packet_id: u16) -> Option<&mut InFlight> {
+        self.entries.find_mut(hash(packet_id), |entry| entry.packet_id == packet_id)
     }
 
     /// Ends the exchange with this id, if it is at this stage.
     #[inline]
     pub fn finish(&mut self, packet_id: u16, stage: Stage) -> Option<InFlight> {
-        let hashbrown::hash_map::Entry::Occupied(entry) = self.entries.entry(packet_id) else { return None };
-        let entry = (entry.get().stage == stage).then(|| entry.remove())?;
+        let is_it = |entry: &InFlight| entry.packet_id == packet_id && entry.stage == stage;
+        let (entry, _) = self.entries.find_entry(hash(packet_id), is_it).ok()?.remove();
         self.occupied -= u16::from(!entry.needs_resend);
         Some(entry)
     }
 
+    /// Takes an exchange that the client has finished into the average.
+    #[inline]
+    pub fn time(&mut self, entry: &InFlight, now: Time) {
+        let sample = (now.0 as u32).wrapping_sub(entry.sent_at).min(u32::MAX >> 8) * 16 + 1;
+        self.ack_time = if self.ack_time == 0 { sample } else { (self.ack_time * 3 + sample) / 4 };
+    }
+
+    pub fn ack_time(&self) -> Option<Duration> {
+        self.ack_time.checked_sub(1).map(|sixteenths| Duration::from_millis(sixteenths.into()) / 16)
+    }
+
+    /// How long the oldest message on the present connection has been unacknowledged.
+    pub fn oldest(&self, now: Time) -> Option<Duration> {
+        let sent = self.entries.iter().filter(|entry| !entry.needs_resend);
+        sent.map(|entry| Duration::from_millis((now.0 as u32).wrapping_sub(entry.sent_at).into())).max()
+    }
+
     /// Notes a PUBREC. If it calls for a PUBREL, returns the id of the copy in the log.
     #[inline]
-    pub fn release(&mut self, packet_id: u16) -> Option<MessageId> {
-        let entry = self.entries.get_mut(&packet_id).filter(|entry| entry.stage != Stage::AtLeastOnce)?;
+    pub fn release(&mut self, packet_id: u16, now: Time) -> Option<MessageId> {
         self.last_order += 1;
-        (entry.stage, entry.order) = (Stage::Released, self.last_order);
+        let order = self.last_order;
+        let entry = self.get_mut(packet_id).filter(|entry| entry.stage != Stage::AtLeastOnce)?;
+        (entry.stage, entry.order) = (Stage::Released, order);
         let logged = entry.logged;
-        self.mark_sent(packet_id);
+        self.mark_sent(packet_id, now);
         Some(logged)
     }
 
     /// Holds a message that has been read back, until it has been resent.
     pub fn lend(&mut self, packet_id: u16, delivery: Delivery) {
         let is_wanted = |entry: &&mut InFlight| entry.needs_resend && entry.logged == delivery.logged_id();
-        if let Some(entry) = self.entries.get_mut(&packet_id).filter(is_wanted) {
+        if let Some(entry) = self.get_mut(packet_id).filter(is_wanted) {
             entry.kept.get_or_insert_with(|| Box::new(Kept { delivery, job: None }));
         }
     }
 
     #[inline]
-    pub fn mark_sent(&mut self, packet_id: u16) {
-        if let Some(entry) = self.entries.get_mut(&packet_id) {
-            self.occupied += u16::from(std::mem::take(&mut entry.needs_resend));
+    pub fn mark_sent(&mut self, packet_id: u16, now: Time) {
+        if let Some(entry) = self.entries.find_mut(hash(packet_id), |entry| entry.packet_id == packet_id) {
+            if std::mem::take(&mut entry.needs_resend) {
+                (self.occupied, entry.sent_at) = (self.occupied + 1, now.0 as u32);
+            }
             entry.kept.take_if(|kept| kept.job.is_none());
         }
     }
 
     /// Marks everything as due to be sent again.
     pub fn handle_disconnect(&mut self) {
-        self.occupied = 0;
-        for entry in self.entries.values_mut() {
+        (self.occupied, self.ack_time) = (0, 0);
+        for entry in self.entries.iter_mut() {
             entry.needs_resend = true;
             entry.kept.take_if(|kept| kept.job.is_none());
         }
@@ -132,16 +174,20 @@ impl Window {
     /// The packet ids and stages, in the order in which they were last sent.
     pub fn in_order(&self) -> Vec<(u16, Stage)> {
         let mut entries: Vec<_> = self.entries.iter().collect();
-        entries.sort_unstable_by_key(|(_, entry)| entry.order);
-        entries.into_iter().map(|(&packet_id, entry)| (packet_id, entry.stage)).collect()
+        entries.sort_unstable_by_key(|entry| entry.order);
+        entries.into_iter().map(|entry| (entry.packet_id, entry.stage)).collect()
     }
 
     pub fn shrink(&mut self) {
-        self.entries.shrink_to_fit();
+        self.entries.shrink_to_fit(|entry| hash(entry.packet_id));
     }
 }
 
 /// Gives consecutive ids different buckets. With 65,535 keys in all, few can collide.
+#[inline]
+fn hash(packet_id: u16) -> u64 {
+    u64::from(packet_id).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+}
 #[derive(Default)]
 pub(crate) struct IdHasher(u64);
 
@@ -153,6 +199,6 @@ impl Hasher for IdHasher {
 
     #[inline]
     fn finish(&self) -> u64 {
-        self.0.wrapping_mul(0x9E37_79B9_7F4A_7C15)
+        hash(self.0 as u16)
     }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
 
-use weirmq_engine::{Broker, CredentialId, Hello, Refusal, Time};
+use weirmq_engine::{Broker, Claim, CredentialId, Hello, Refusal, Time};
 
 use crate::server::Door;
 use crate::worker::Command;
@@ -13,6 +13,14 @@ use crate::worker::Command;
 pub trait Gatekeeper: Send + Sync {
     /// It runs on a worker, so it must be quick. It gives a slow answer through [`Applicant::later`].
     fn admit(&self, applicant: &Applicant) -> Poll<Verdict>;
+
+    /// The broker in whose history a refused client belongs, and who it has claimed to be.
+    fn file_under(
+        &self,
+        hello: &Hello,
+        arrival: Arrival,
+        certificate: Option<&[u8]>,
+    ) -> Option<(Arc<Broker>, Claim)>;
 }
 
 pub type Verdict = Result<Welcome, Refusal>;

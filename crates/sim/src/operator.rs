@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weirmq_engine::{Action, CredentialId, Effect, Holdings, Pass, Plan, Rule, Rules, State};
+use weirmq_engine::{Action, CredentialId, Effect, Holdings, Pass, Plan, Rule, Rules, State, Totals};
 
 use crate::Sim;
 
@@ -41,6 +41,10 @@ impl Sim {
         self.world().change_policy(|policy| policy.revoke(CredentialId(credential)));
     }
 
+    pub fn totals(&self) -> Totals {
+        self.world().broker.totals()
+    }
+
     pub fn holdings(&self) -> Holdings {
         self.world().broker.holdings()
     }
@@ -56,6 +60,7 @@ impl Sim {
         assert_eq!((world.broker.holdings(), world.broker.route_count()), (Holdings::default(), 0));
         assert_eq!((world.host.memory.used(), world.ledger().pending), (0, 0));
         assert!(world.ledger().is_balanced(), "{:?}", world.ledger());
+        assert_eq!(world.broker.totals().ledger, world.ledger());
         assert!(world.operate(|shard, _| shard.is_finished()).into_iter().all(|is_finished| is_finished));
     }
 }

@@ -30,7 +30,7 @@ pub use log::{Log, Position};
 pub use recovery::Recovered;
 pub use repair::{Loss, RepairReport, repair};
 pub use snapshot::Snapshot;
-pub use store::{Durability, MIN_DISK_BYTES, Options, Store};
+pub use store::{Durability, Figures, MIN_DISK_BYTES, Options, Store};
 pub use thread::{StoreHandle, StoreThread};
 
 /// The version of the data directory's format that this program writes. It reads all up to it.

@@ -84,9 +84,9 @@ impl Store {
             }
         }
         state.forget_segments_before(log.start().segment);
-        host.resume_after(state.highest_id);
 
         let now = Stamp::resume(survey.last_stamp(), wall);
+        host.resume_after(state.highest_id, now.time);
         let (host, durability, progress) = (Arc::clone(host), options.durability, Progress::new(now));
         let mut store = Self { disk, host, durability, log: Box::new(log), state, budget, now, progress };
         let recovered = store.gather()?;

@@ -35,6 +35,17 @@ pub struct Options {
     pub max_disk: Option<u64>,
 }
 
+/// What the store says of itself, for metrics.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Figures {
+    pub log_bytes: u64,
+    pub live_bytes: u64,
+    /// The bytes of new messages that fit.
+    pub room: u64,
+    /// Group commits that an acknowledgement has waited for.
+    pub commits: u64,
+}
+
 /// After an error from any method it must not be used again.
 pub struct Store {
     pub(crate) disk: Arc<dyn Disk>,
@@ -56,6 +67,7 @@ pub(crate) struct Progress {
     pub cleaning: Option<Position>,
     /// Each [`crate::Snapshot`] holds a clone, and nothing is cleaned meanwhile.
     pub pins: Arc<()>,
+    pub commits: u64,
     /// When the engine last logged anything.
     pub last_traffic: Time,
     last_checkpoint: Time,
@@ -73,6 +85,7 @@ impl Progress {
             requests: VecDeque::new(),
             cleaning: None,
             pins: Arc::default(),
+            commits: 0,
             last_traffic: now.time,
             last_checkpoint: now.time,
             last_record: now,
@@ -92,6 +105,15 @@ impl Store {
 
     pub fn is_stalled(&self) -> bool {
         self.progress.is_stalled
+    }
+
+    pub fn figures(&self) -> Figures {
+        Figures {
+            log_bytes: self.log.size(),
+            live_bytes: self.state.live_bytes(),
+            room: self.budget.room,
+            commits: self.progress.commits,
+        }
     }
 
     pub fn set_max_disk(&mut self, max_disk: Option<u64>) {
@@ -188,6 +210,7 @@ impl Store {
         if batch.is_awaited() && self.durability == Durability::Fsync {
             self.log.sync()?;
         }
+        self.progress.commits += u64::from(batch.is_awaited());
         self.host.journal.confirm(batch, &self.host);
         if let Some(at) = at {
             self.state.apply(&batch.entries, at)?;

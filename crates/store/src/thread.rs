@@ -5,9 +5,10 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use weirmq_engine::Host;
 
-use crate::{Clock, Error, Snapshot, Store};
+use crate::{Clock, Error, Figures, Snapshot, Store};
 
 /// How often an idle store looks for work of its own.
 const TICK: Duration = Duration::from_millis(500);
@@ -24,6 +25,7 @@ pub struct StoreThread {
 pub struct StoreHandle {
     host: Arc<Host>,
     commands: mpsc::Sender<Command>,
+    figures: Arc<Mutex<Figures>>,
 }
 
 enum Command {
@@ -37,12 +39,14 @@ impl StoreThread {
     pub fn spawn(mut store: Store, clock: Clock, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         store.report_sizes();
         let (host, (commands, inbox)) = (Arc::clone(&store.host), mpsc::channel());
+        let figures = Arc::new(Mutex::new(store.figures()));
+        let handle = StoreHandle { host, commands, figures: Arc::clone(&figures) };
         let thread = thread::Builder::new().name("store".into()).spawn(move || {
-            let outcome = run(store, clock, &inbox);
+            let outcome = run(store, clock, &inbox, &figures);
             on_end();
             outcome
         })?;
-        Ok(Self { handle: StoreHandle { host, commands }, thread })
+        Ok(Self { handle, thread })
     }
 
     pub fn handle(&self) -> &StoreHandle {
@@ -61,6 +65,10 @@ impl StoreHandle {
         self.send(Command::SetMaxDisk(max_disk));
     }
 
+    pub fn figures(&self) -> Figures {
+        *self.figures.lock()
+    }
+
     /// Waits for the store to end its present step. `None` if it has stopped.
     pub fn snapshot(&self) -> Option<Snapshot> {
         let (answer, snapshot) = mpsc::sync_channel(1);
@@ -75,9 +83,15 @@ impl StoreHandle {
     }
 }
 
-fn run(mut store: Store, clock: Clock, inbox: &mpsc::Receiver<Command>) -> Result<(), Error> {
+fn run(
+    mut store: Store,
+    clock: Clock,
+    inbox: &mpsc::Receiver<Command>,
+    figures: &Mutex<Figures>,
+) -> Result<(), Error> {
     loop {
         let has_more = store.step(clock.stamp())?;
+        *figures.lock() = store.figures();
         match inbox.recv_timeout(if store.is_stalled() { RETRY } else { Duration::ZERO }) {
             Ok(Command::SetMaxDisk(max_disk)) => store.set_max_disk(max_disk),
             Ok(Command::Snapshot(answer)) => _ = answer.send(store.snapshot()?),

@@ -7,9 +7,14 @@ use std::io::Write;
 pub fn escaped(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() { out.extend(character.escape_default()) } else { out.push(character) }
+        if is_control(character) { out.extend(character.escape_default()) } else { out.push(character) }
     }
     out
+}
+
+/// Also those that reverse the order of the text after them.
+pub fn is_control(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Prints lines to standard output. A reader that has gone away is no reason to stop.

@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
@@ -74,7 +73,7 @@ pub(super) async fn authenticate(
 }
 
 fn check(api: &Api, given: &str, address: IpAddr) -> Answer<()> {
-    let (limit, now) = (api.guard.limits().failed_logins_per_minute, api.clock.at(Instant::now()));
+    let (limit, now) = (api.guard.limits().failed_logins_per_minute, api.now());
     let (token, key) = (&api.token, address_key(address));
     let mut failures = token.failures.lock();
     if !(token.is_short && failures.is_spent(&key, limit, now)) && token.digest.is_of(given.as_bytes()) {

@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
-use weirmq_engine::{DropReason, Holdings, Ledger};
+use weirmq_engine::{Holdings, Ledger};
 
 use super::Routes;
 use super::auth::Operator;
@@ -37,6 +37,7 @@ struct BrokerView {
     connections: u64,
     /// Connected or not.
     sessions: u64,
+    subscriptions: u64,
     retained_messages: u64,
     /// The bytes that count against `max_storage`.
     storage: u64,
@@ -46,11 +47,22 @@ struct BrokerView {
 
 impl BrokerView {
     fn new(Hosted { row, plan, broker, .. }: &Hosted) -> Self {
-        let Holdings { connections, sessions, retained: retained_messages, storage, memory } =
+        let Holdings { connections, sessions, subscriptions, retained: retained_messages, storage, memory } =
             broker.holdings();
         let (name, plan, suspended, created_at) =
             (row.name.clone(), plan.clone(), row.suspended, row.created_at);
-        Self { name, plan, suspended, created_at, connections, sessions, retained_messages, storage, memory }
+        Self {
+            name,
+            plan,
+            suspended,
+            created_at,
+            connections,
+            sessions,
+            subscriptions,
+            retained_messages,
+            storage,
+            memory,
+        }
     }
 }
 
@@ -174,7 +186,7 @@ async fn show_ledger(operator: Operator, Path(broker): Path<String>) -> Answer<J
         parts.push(shards.ask(worker, |shard, _| shard.ledger()).await?);
     }
     let ledger: Ledger = parts.into_iter().sum();
-    let dropped = DropReason::ALL.map(|reason| (reason.name().into(), ledger.dropped(reason))).into();
+    let dropped = ledger.drops.by_name().map(|(name, count)| (name.into(), count)).collect();
     Ok(Json(LedgerView {
         routed: ledger.routed,
         delivered: ledger.delivered,

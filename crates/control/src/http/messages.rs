@@ -1,7 +1,5 @@
 //! Publishing, and retained messages.
 
-use std::time::Instant;
-
 use axum::Json;
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
@@ -175,11 +173,11 @@ async fn list_retained(
     Query(matching): Query<Matching>,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<Retained>>> {
-    let (broker, now) = (operator.shards(&broker).await?.broker, operator.api.clock.at(Instant::now()));
+    let (broker, now) = (operator.shards(&broker).await?.broker, operator.api.now());
     blocking(move || {
         let (mut pager, mut bytes) = (paging.pager()?, 0);
-        for found in
-            broker.retained(parse(matching.filter.as_deref().unwrap_or("#"))?, pager.start().as_bytes())
+        for found in broker
+            .retained(parse("filter", matching.filter.as_deref().unwrap_or("#"))?, pager.start().as_bytes())
         {
             pager.offer(0, &String::from_utf8_lossy(found.message.view().topic), || {
                 bytes += found.message.size();
@@ -209,7 +207,7 @@ async fn delete_retained(
     let text = matching
         .filter
         .ok_or_else(|| Problem::invalid("filter", "it is missing; %23, which is #, matches all"))?;
-    parse(&text)?;
+    parse("filter", &text)?;
     operator.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
     let mut progress = (Cursor::default(), 0);
     let deleted = shards.until(0, move |shard, now| {
@@ -221,10 +219,10 @@ async fn delete_retained(
     shards.synced(0).await.map(|()| Json(Deleted { deleted }))
 }
 
-fn parse(text: &str) -> Answer<Filter<'_>> {
+pub(super) fn parse<'a>(field: &str, text: &'a str) -> Answer<Filter<'a>> {
     match Filter::parse(text) {
-        Ok(filter) if filter.is_shared() => Err(Problem::invalid("filter", "leave out $share/GROUP/")),
-        filter => filter.map_err(|error| Problem::invalid("filter", error)),
+        Ok(filter) if filter.is_shared() => Err(Problem::invalid(field, "leave out $share/GROUP/")),
+        filter => filter.map_err(|error| Problem::invalid(field, error)),
     }
 }
 

@@ -3,20 +3,26 @@
 mod auth;
 mod bans;
 mod brokers;
+mod clients;
 mod credentials;
+mod explain;
 mod extract;
+mod groups;
 mod listener;
 mod messages;
+mod metrics;
 mod page;
 mod plans;
 mod problem;
 mod queues;
 mod server;
 mod shards;
+mod trace;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -30,7 +36,7 @@ use utoipa::openapi::path::Operation;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
-use weirmq_engine::Host;
+use weirmq_engine::{Host, Time};
 use weirmq_net::{Guard, Remote};
 use weirmq_store::{Clock, StoreHandle};
 
@@ -67,6 +73,10 @@ pub struct Site {
 }
 
 impl Api {
+    fn now(&self) -> Time {
+        self.clock.at(Instant::now())
+    }
+
     fn is_trusted_proxy(&self, address: IpAddr) -> bool {
         self.site.read().trusted_proxies.iter().any(|range| range.contains(&address))
     }
@@ -86,7 +96,11 @@ fn routes(api: &Arc<Api>) -> Router {
         brokers::routes(),
         credentials::routes(),
         bans::routes(),
-        queues::routes(),
+        clients::routes(),
+        groups::routes(),
+        explain::routes(),
+        trace::routes(),
+        metrics::routes(),
         messages::routes(),
     ];
     let (guarded, mut document) = parts

@@ -77,6 +77,9 @@ impl Books {
         let hosted = self.brokers.remove(name).expect("it has just been found");
         hosted.broker.change_policy(|policy| policy.state = State::Deleted);
         hosted.credentials.values().for_each(|login| self.logins.write().remove(&login.row));
+        self.logins.write().brokers.remove(name);
+        self.retired.0 = [self.retired.0, hosted.broker.totals()].into_iter().sum();
+        self.retired.1.add(&hosted.broker.partings());
         self.expiries.retain(|(_, expiring)| expiring.broker() != Some(name));
         self.route_anonymous();
         Ok(hosted.broker)
@@ -90,6 +93,7 @@ impl Books {
         policy.server_bans = Arc::clone(&self.logins.read().server_bans);
         let broker = Broker::new(&self.host, row.id, policy);
         let meter = Meter::open(&self.directory, &broker, Moment::now())?;
+        self.logins.write().brokers.insert(row.name.clone(), Arc::clone(&broker));
         let (credentials, usernames, bans) = Default::default();
         self.brokers
             .insert(row.name.clone(), Hosted { row, plan, broker, credentials, usernames, bans, meter });

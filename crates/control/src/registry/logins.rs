@@ -17,6 +17,8 @@ static MEMORY_KEY: LazyLock<hmac::Key> =
 pub(crate) struct Logins {
     pub by_username: HashMap<String, Arc<Login>>,
     pub by_certificate: HashMap<Digest, Arc<Login>>,
+    /// By name.
+    pub brokers: HashMap<String, Arc<Broker>>,
     /// By listener.
     pub anonymous: Vec<Option<Arc<Broker>>>,
     pub server_bans: Arc<Bans>,

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use weirmq_engine::{Broker, CredentialId, Host, Plan};
+use weirmq_engine::{Broker, CredentialId, Host, Partings, Plan, Totals};
 use weirmq_store::Directory;
 
 pub use self::credentials::Issued;
@@ -54,6 +54,8 @@ pub(crate) struct Books {
     logins: Arc<RwLock<Logins>>,
     /// An entry may be out of date, so what it names is looked at before it is acted on.
     expiries: BTreeSet<(Moment, Expiring)>,
+    /// What deleted brokers had counted, so that the server's counters never go down.
+    pub retired: (Totals, Partings),
 }
 
 pub(crate) struct Hosted {

@@ -24,9 +24,10 @@ impl Registry {
         now: Time,
     ) -> Result<(Self, Vec<Vec<Shard>>)> {
         let server: ServerRow = rows::read(&directory, rows::SERVER_KEY)?.pop().unwrap_or_default();
-        let (brokers, server_bans, logins, expiries) = Default::default();
+        let (brokers, server_bans, logins, expiries, retired) = Default::default();
         let (host, directory) = (Arc::clone(host), Arc::new(directory));
-        let mut books = Books { host, directory, hosting, server, brokers, server_bans, logins, expiries };
+        let mut books =
+            Books { host, directory, hosting, server, brokers, server_bans, logins, expiries, retired };
         books.load(saved.keys().copied())?;
         books.configure(books.hosting.clone())?;
 

@@ -1,6 +1,6 @@
 //! Metering each broker by hour and by month.
 
-use weirmq_engine::{Broker, BrokerId};
+use weirmq_engine::{Broker, BrokerId, Totals};
 use weirmq_store::{Change, Directory};
 
 use super::rows::{self, Period, UsageRow};
@@ -16,6 +16,8 @@ pub(super) struct Meter {
     month: UsageRow,
     /// They differ from what the directory has.
     is_unsaved: bool,
+    /// The counts of the last reading, in the order of [`counts`].
+    read: [u64; 5],
     /// Rows of hours and months that have ended, and have yet to be saved.
     closed: Vec<(Period, UsageRow)>,
 }
@@ -26,18 +28,23 @@ impl Meter {
         let hour = stored(directory, Period::Hour, broker.id(), now.start_of_hour())?;
         let month = stored(directory, Period::Month, broker.id(), now.start_of_month())?;
         broker.set_month_bytes(month.bytes_in + month.bytes_out);
-        Ok(Self { hour, month, is_unsaved: false, closed: Vec::new() })
+        Ok(Self { hour, month, is_unsaved: false, read: [0; 5], closed: Vec::new() })
     }
 
     fn read(&mut self, directory: &Directory, broker: &Broker, now: Moment) -> Result<()> {
-        let ((traffic, peak_connections), storage) = (broker.read_meter(), broker.holdings().storage);
+        let (total, peak_connections, storage) =
+            (counts(&broker.totals()), broker.take_peak(), broker.holdings().storage);
+        let earlier = std::mem::replace(&mut self.read, total);
         for row in [&mut self.hour, &mut self.month] {
             let before = *row;
-            row.connections += traffic.connections;
-            row.messages_published += traffic.published;
-            row.messages_delivered += traffic.delivered;
-            row.bytes_in += traffic.bytes_in;
-            row.bytes_out += traffic.bytes_out;
+            let UsageRow { connections, messages_published, messages_delivered, bytes_in, bytes_out, .. } =
+                row;
+            for (index, sum) in [connections, messages_published, messages_delivered, bytes_in, bytes_out]
+                .into_iter()
+                .enumerate()
+            {
+                *sum += total[index] - earlier[index];
+            }
             row.peak_connections = row.peak_connections.max(peak_connections);
             row.peak_storage = row.peak_storage.max(storage);
             self.is_unsaved |= *row != before;
@@ -105,6 +112,10 @@ impl Books {
         all.dedup_by_key(|row| row.start);
         Ok(all)
     }
+}
+
+fn counts(Totals { traffic, ledger, .. }: &Totals) -> [u64; 5] {
+    [traffic.connections, traffic.published, ledger.delivered, traffic.bytes_in, traffic.bytes_out]
 }
 
 fn stored(directory: &Directory, period: Period, broker: BrokerId, start: Moment) -> Result<UsageRow> {

@@ -1,17 +1,20 @@
 //! Messages that wait for one session or shared group: a head in memory, and a tail in the log.
 
+mod ages;
 mod tail;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
+use self::ages::Ages;
 pub(crate) use self::tail::Spill;
 use self::tail::Tail;
 use crate::broker::Address;
-use crate::context::Context;
+use crate::context::{Context, Holder};
 use crate::journal::{Ask, Reply, Spans};
 use crate::message::{Delivery, Draft, Terms};
-use crate::{DropReason, QueueFull, Time};
+use crate::{DropReason, QueueFull, Time, TraceKind};
 
 /// The QoS 0 messages that may wait for one recipient, in bytes. Later ones are dropped.
 const PLAIN_BUDGET_BYTES: usize = 8 << 20;
@@ -33,6 +36,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// A *position* is the number of QoS 1 and 2 messages that came before.
 pub(crate) struct Queue {
     owner: Address,
+    name: Arc<str>,
+    ages: Ages,
     /// QoS 1 and 2, with their positions.
     head: VecDeque<(u64, Delivery)>,
     head_bytes: usize,
@@ -49,10 +54,12 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub fn new(owner: Address, appetite: usize) -> Self {
+    pub fn new(owner: Address, name: Arc<str>, appetite: usize) -> Self {
         let (head, plain) = Default::default();
         Self {
             owner,
+            name,
+            ages: Ages::default(),
             head,
             head_bytes: 0,
             tail: None,
@@ -71,10 +78,16 @@ impl Queue {
         self.tail = (count > 0).then(|| Box::new(Tail { spans, len: count, next_expiry, ..Tail::default() }));
         (self.end, self.sweep_at) = (count, Time(next_expiry.0.saturating_add(1)));
         cx.ledger.routed += count;
+        self.ages.mark(0, 0, cx.now);
     }
 
     pub fn len(&self) -> u64 {
         self.reliable_len() + self.plain.len() as u64
+    }
+
+    /// When its oldest QoS 1 or 2 message arrived, or else when the server started.
+    pub fn waits_since(&self) -> Option<Time> {
+        self.ages.arrival(self.front()).filter(|_| self.reliable_len() > 0)
     }
 
     /// Its size, given what the log holds for it.
@@ -110,6 +123,8 @@ impl Queue {
         if !terms.qos.is_acknowledged() {
             return self.push_plain(draft, terms, cx);
         }
+        self.ages.mark(self.end, self.front(), cx.now);
+        self.trace_push(draft, cx);
         let has_room = self.head_bytes < head_budget(cx);
         if terms.is_logged
             && spill.allows(envelope.id)
@@ -134,16 +149,27 @@ impl Queue {
         fits
     }
 
+    #[inline]
+    fn trace_push(&self, draft: &Draft, cx: &Context) {
+        cx.trace(TraceKind::Queued, &self.name, Some(draft.view.topic), || format!("behind {}", self.len()));
+    }
+
     fn push_plain(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) -> bool {
         cx.spend(draft.view.size());
         if self.plain_bytes >= plain_budget(cx) {
-            cx.ledger.count_dropped(DropReason::SlowConsumer, 1);
+            cx.count_dropped(
+                Holder(self.owner, &self.name),
+                Some(draft.view.topic),
+                DropReason::SlowConsumer,
+                1,
+            );
             return false;
         }
         let delivery = Delivery { message: draft.owned(&cx.broker.memory).clone(), terms };
         self.plain_bytes += delivery.weight();
         cx.plain_bytes += delivery.weight();
         cx.other_bytes += ENTRY_BYTES;
+        self.trace_push(draft, cx);
         self.plain.push_back((self.end, delivery));
         true
     }
@@ -181,7 +207,7 @@ impl Queue {
         let count = self.len() - self.tail.as_ref().map_or(0, |tail| tail.doomed);
         self.drop_plain(DropReason::Purged, cx);
         while let Some(delivery) = self.pop_head(cx) {
-            cx.drop_copy(self.owner.id, &delivery, DropReason::Purged);
+            cx.drop_copy(Holder(self.owner, &self.name), &delivery, DropReason::Purged);
         }
         if let Some(tail) = &mut self.tail {
             tail.doomed = tail.len;
@@ -210,7 +236,7 @@ impl Queue {
             lane.retain(|(_, delivery)| {
                 let expires = delivery.message.envelope.expires;
                 if expires < cx.now {
-                    cx.drop_copy(self.owner.id, delivery, DropReason::Expired);
+                    cx.drop_copy(Holder(self.owner, &self.name), delivery, DropReason::Expired);
                     cx.other_bytes -= ENTRY_BYTES;
                 } else {
                     soonest = soonest.min(expires);
@@ -241,13 +267,13 @@ impl Queue {
         else {
             unreachable!("a tail stays until its request is answered");
         };
-        cx.ledger.count_dropped(DropReason::Expired, expired);
+        cx.count_dropped(Holder(self.owner, &self.name), None, DropReason::Expired, expired);
         // Only a request from before a purge can sweep or fetch what is doomed, and it knew of nothing newer.
         tail.doomed = tail.doomed.saturating_sub(expired);
         let purged = discarded.min(tail.doomed);
         tail.doomed -= purged;
-        cx.ledger.count_dropped(DropReason::Purged, purged);
-        cx.ledger.count_dropped(DropReason::QueueFull, discarded - purged);
+        cx.count_dropped(Holder(self.owner, &self.name), None, DropReason::Purged, purged);
+        cx.count_dropped(Holder(self.owner, &self.name), None, DropReason::QueueFull, discarded - purged);
         tail.is_requested = false;
         tail.len -= expired + discarded + fetched.len() as u64;
         fetched
@@ -255,7 +281,7 @@ impl Queue {
             .for_each(|found| tail.spans.pass(found.message.envelope.id, cx.broker.host.recovered()));
         for found in fetched.drain(..fetched.len().min(tail.doomed as usize)) {
             tail.doomed -= 1;
-            cx.drop_copy(self.owner.id, &found.into_delivery(), DropReason::Purged);
+            cx.drop_copy(Holder(self.owner, &self.name), &found.into_delivery(), DropReason::Purged);
         }
         if let Some(next_expiry) = next_expiry {
             tail.next_expiry = next_expiry.min(tail.newest_expiry);
@@ -290,7 +316,7 @@ impl Queue {
         while self.reliable_len() > limit
             && let Some(oldest) = self.pop_head(cx)
         {
-            cx.drop_copy(self.owner.id, &oldest, DropReason::QueueFull);
+            cx.drop_copy(Holder(self.owner, &self.name), &oldest, DropReason::QueueFull);
         }
         if self.tail.as_ref().is_some_and(|tail| tail.is_requested) {
             return;
@@ -323,7 +349,7 @@ impl Queue {
     }
 
     fn drop_plain(&mut self, reason: DropReason, cx: &mut Context) {
-        cx.ledger.count_dropped(reason, self.plain.len() as u64);
+        cx.count_dropped(Holder(self.owner, &self.name), None, reason, self.plain.len() as u64);
         cx.other_bytes -= ENTRY_BYTES * self.plain.len() as i64;
         cx.plain_bytes -= self.plain_bytes;
         (self.plain, self.plain_bytes) = (VecDeque::new(), 0);

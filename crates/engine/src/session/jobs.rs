@@ -13,7 +13,7 @@ use crate::broker::{Address, QueueId};
 use crate::context::Context;
 use crate::credit::{ByQoS, Credit};
 use crate::group::{GroupLetter, Job, JobTag, Seat};
-use crate::link::Sending;
+use crate::link::{Link, Sending};
 use crate::message::Delivery;
 use crate::routes::Grant;
 use crate::window::{Kept, Stage};
@@ -57,7 +57,7 @@ impl Session {
         let membership = memberships.groups.entry(group.id).or_insert(fresh);
         membership.grant = grant;
         if let Some(link) = &self.link {
-            membership.offer(self.address, link.window, memberships.withheld, self.access.clone(), cx);
+            membership.offer(self.address, link, memberships.withheld, self.access.clone(), cx);
         }
     }
 
@@ -116,7 +116,7 @@ impl Session {
     pub(super) fn offer_to_groups(&mut self, cx: &mut Context) {
         let (Some(memberships), Some(link)) = (&mut self.memberships, &self.link) else { return };
         for membership in memberships.groups.values_mut() {
-            membership.offer(self.address, link.window, memberships.withheld, self.access.clone(), cx);
+            membership.offer(self.address, link, memberships.withheld, self.access.clone(), cx);
         }
     }
 
@@ -213,18 +213,26 @@ impl Membership {
     fn offer(
         &mut self,
         member: Address,
-        window: u16,
+        link: &Link,
         withheld: ByQoS<bool>,
         access: Option<Arc<Access>>,
         cx: &mut Context,
     ) {
-        let limit = Credit::limit(window);
+        let limit = Credit::limit(link.window);
         let credit = ByQoS([0, 1].map(|kind| match withheld.0[kind] {
             true => Credit::default(),
             false => limit.0[kind] - self.held.0[kind],
         }));
         self.owed = ByQoS::default();
-        let seat = Seat { member, qos: self.grant.options.qos, credit, limit, access };
+        let seat = Seat {
+            member,
+            client_id: Arc::clone(&link.client_id),
+            jobs: 0,
+            qos: self.grant.options.qos,
+            credit,
+            limit,
+            access,
+        };
         cx.post.send_to_group(self.group, GroupLetter::Offer(Box::new(seat)));
     }
 

@@ -38,7 +38,11 @@ impl Session {
     /// Takes on the copies that it had when the server last stopped.
     pub fn restore_copies(&mut self, saved: &SavedQueue, cx: &mut Context) {
         for &(id, flight) in &saved.in_flight {
-            self.window.insert(flight.packet_id, flight.stage, id, None);
+            // After a repair, the end of an earlier exchange with this id may be missing.
+            if let Some(stage) = self.window.get(flight.packet_id).map(|earlier| earlier.stage) {
+                self.window.finish(flight.packet_id, stage);
+            }
+            self.window.insert(flight.packet_id, flight.stage, id, None, cx.now);
         }
         self.window.handle_disconnect();
         cx.ledger.routed += self.window.len() as u64;

@@ -2,9 +2,11 @@
 
 mod jobs;
 mod keeping;
+mod notes;
 mod outbound;
 mod replay;
 mod resend;
+mod system;
 mod terms;
 mod waiting;
 
@@ -17,11 +19,12 @@ use indexmap::IndexMap;
 
 use self::jobs::Memberships;
 use self::replay::ReplayKey;
+pub(crate) use self::system::is_system;
 use self::waiting::Waiting;
 use crate::CredentialId;
 use crate::access::Access;
 use crate::broker::Address;
-use crate::context::Context;
+use crate::context::{Context, Holder};
 use crate::hello::Will;
 use crate::link::Link;
 use crate::queue::{Queue, Spill};
@@ -30,7 +33,7 @@ use crate::routes::Keeping;
 use crate::time::{Alarm, Owner};
 use crate::trie::Handle;
 use crate::window::{Received, Stage, Window};
-use crate::{DropReason, Time};
+use crate::{DropReason, History, Time};
 
 /// How often a connected session gives back the memory that a burst made it take.
 const TIDY_INTERVAL: Duration = Duration::from_secs(60);
@@ -62,6 +65,10 @@ pub(crate) struct Session {
     pub spill: Spill,
     /// It has a header in the log.
     pub is_in_log: bool,
+    /// Absent while all that has happened is its present connection, which an idle fleet keeps it at.
+    pub history: Option<Box<History>>,
+    /// Messages whose QoS was lowered: the low bits of the second of the last note, and how many since.
+    lowered: (u32, u32),
     window: Window,
     /// Absent when nothing waits, which is what lets a message go straight out.
     waiting: Option<Box<Waiting>>,
@@ -109,12 +116,18 @@ impl Session {
             keeping: Keeping::Memory,
             spill: Spill::Off,
             is_in_log: false,
+            history: None,
+            lowered: (0, 0),
             window: Window::default(),
             waiting: None,
             memberships: None,
             will_pump: false,
             alarm: Alarm::OFF,
         }
+    }
+
+    pub fn holder(&self) -> Holder<'_> {
+        Holder(self.address, &self.client_id)
     }
 
     /// Whether it outlives its connection.
@@ -134,8 +147,8 @@ impl Session {
         self.window.len() as u64 + self.waiting.as_ref().map_or(0, |waiting| waiting.len())
     }
 
-    pub fn in_flight(&self) -> usize {
-        self.window.len()
+    pub fn window(&self) -> &Window {
+        &self.window
     }
 
     pub fn queue(&self) -> Option<&Queue> {
@@ -159,7 +172,8 @@ impl Session {
 
     fn waiting(&mut self) -> &mut Waiting {
         let (owner, appetite) = (self.address, self.appetite());
-        self.waiting.get_or_insert_with(|| Box::new(Waiting::new(owner, appetite)))
+        self.waiting
+            .get_or_insert_with(|| Box::new(Waiting::new(owner, Arc::clone(&self.client_id), appetite)))
     }
 
     fn appetite(&self) -> usize {
@@ -169,6 +183,8 @@ impl Session {
     /// Takes up a connection that has been sent its CONNACK, and starts sending on it.
     pub fn connect(&mut self, link: Link, cx: &mut Context) {
         self.link = Some(link);
+        self.note_connection(cx);
+        self.schedule_system(cx);
         if self.is_lasting() || self.is_in_log {
             self.log_header(cx);
         }
@@ -204,7 +220,7 @@ impl Session {
         let received =
             self.window.in_order().iter().filter(|(_, stage)| *stage == Stage::Released).count() as u64;
         cx.ledger.delivered += received;
-        cx.ledger.count_dropped(DropReason::SessionEnded, self.pending() - received);
+        cx.count_dropped(self.holder(), None, DropReason::SessionEnded, self.pending() - received);
         if let Some(waiting) = self.waiting.take() {
             waiting.queue.close(cx);
         }
@@ -231,6 +247,8 @@ impl Session {
             self.pump_later(cx);
         }
         self.recall_stuck_jobs(cx);
+        self.refresh_system(cx);
+        self.history.take_if(|history| self.link.is_some() && history.stale_at() <= cx.now);
         self.tidy();
     }
 
@@ -244,6 +262,7 @@ impl Session {
             Some(link) => link.silent_at().min(cx.now + TIDY_INTERVAL),
             None => self.ends_at().min(self.will_at()),
         };
+        let own = own.min(self.link.as_ref().map_or(Time::NEVER, |link| link.system_at));
         let waiting = self.waiting.as_ref().map_or(Time::NEVER, |waiting| waiting.deadline());
         self.ring_by(own.min(waiting), cx);
     }

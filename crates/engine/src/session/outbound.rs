@@ -4,7 +4,7 @@ use weirmq_codec::{Ack, PacketType, QoS};
 
 use super::Session;
 use super::waiting::Next;
-use crate::context::Context;
+use crate::context::{Context, Holder};
 use crate::group::JobTag;
 use crate::journal::{Body, Flight, MessageId, StoredCopy, encode};
 use crate::link::Sending;
@@ -30,7 +30,7 @@ impl Session {
     fn enqueue(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) {
         if self.link.is_none() && !terms.qos.is_acknowledged() {
             cx.spend(0);
-            return cx.ledger.count_dropped(DropReason::Offline, 1);
+            return cx.count_dropped(self.holder(), Some(draft.view.topic), DropReason::Offline, 1);
         }
         if !self.may_receive(draft.view.topic, cx) {
             return self.drop_unsent(draft, &terms, DropReason::NotAuthorized, cx);
@@ -50,7 +50,7 @@ impl Session {
     fn drop_unsent(&self, draft: &Draft, terms: &Terms, reason: DropReason, cx: &mut Context) {
         cx.spend(0);
         cx.scribe.done(self.address.id, terms.logged_id(&draft.view.envelope));
-        cx.ledger.count_dropped(reason, 1);
+        cx.count_dropped(self.holder(), Some(draft.view.topic), reason, 1);
     }
 
     #[inline]
@@ -91,12 +91,11 @@ impl Session {
         let link = self.link();
         link.handle_written(count);
         link.charge(cx);
-        cx.traffic.bytes_out += count as u64;
-        if link.throttle.is_some() {
-            // Any answer may have been among those bytes, unless it is held back.
-            let held = link.held_answers().saturating_sub(open);
-            link.throttle.iter_mut().for_each(|throttle| throttle.unanswered = throttle.unanswered.min(held));
-        }
+        let free = cx.free_bytes.min(count as u64);
+        (cx.free_bytes, cx.traffic.bytes_out) =
+            (cx.free_bytes - free, cx.traffic.bytes_out + count as u64 - free);
+        // Any answer may have been among those bytes, unless it is held back.
+        link.unanswered = link.unanswered.min(link.held_answers().saturating_sub(open));
         if was_congested && (self.waiting.is_some() || self.memberships.is_some()) {
             self.pump_later(cx);
         }
@@ -110,8 +109,10 @@ impl Session {
             }
             let room = self.can_send(QoS::AtLeastOnce) && !self.must_spare_log(cx);
             let reader = self.reader();
-            let Some(next) =
-                self.waiting.as_mut().and_then(|waiting| waiting.next(room, &self.client_id, reader, cx))
+            let Some(next) = self
+                .waiting
+                .as_mut()
+                .and_then(|waiting| waiting.next(room, Holder(self.address, &self.client_id), reader, cx))
             else {
                 break;
             };
@@ -139,7 +140,7 @@ impl Session {
     ) {
         let in_flight = if delivery.message.envelope.expires < cx.now {
             cx.spend(0);
-            cx.drop_copy(self.address.id, delivery, DropReason::Expired);
+            cx.drop_copy(self.holder(), delivery, DropReason::Expired);
             false
         } else if delivery.terms.qos > cx.plan.max_qos {
             self.send_lowered(delivery, sending, job, cx)
@@ -194,9 +195,13 @@ impl Session {
             self.drop_unsent(draft, terms, DropReason::TooLarge, cx);
             return false;
         }
+        if terms.qos < draft.view.envelope.qos {
+            self.note_lowered(draft, terms.qos, cx);
+        }
         let stage = match terms.qos {
             QoS::AtMostOnce => {
                 cx.ledger.delivered += 1;
+                self.note_plain(draft, cx);
                 return false;
             }
             QoS::AtLeastOnce => Stage::AtLeastOnce,
@@ -212,7 +217,7 @@ impl Session {
                 job,
             })
         });
-        self.window.insert(sending.packet_id, stage, logged, kept);
+        self.window.insert(sending.packet_id, stage, logged, kept, cx.now);
         true
     }
 
@@ -261,7 +266,7 @@ impl Session {
             PacketType::PubRec if refused.is_some() => {
                 self.finish(packet_id, Stage::ExactlyOnce, refused, cx)
             }
-            PacketType::PubRec if let Some(logged) = self.window.release(packet_id) => {
+            PacketType::PubRec if let Some(logged) = self.window.release(packet_id, cx.now) => {
                 // The client forgets the id at PUBREL, so a crash after that must not resend the PUBLISH.
                 if logged != MessageId::NONE {
                     cx.scribe.sent(self.address.id, logged, Flight { packet_id, stage: Stage::Released });
@@ -285,9 +290,12 @@ impl Session {
     ) {
         let Some(entry) = self.window.finish(packet_id, stage) else { return };
         cx.scribe.done(self.address.id, entry.logged);
-        match dropped {
-            None => cx.ledger.delivered += 1,
-            Some(reason) => cx.ledger.count_dropped(reason, 1),
+        if dropped.is_none() {
+            cx.ledger.delivered += 1;
+            self.window.time(&entry, cx.now);
+        }
+        if dropped.is_some() || cx.tap.is_some() {
+            self.note_finished(packet_id, dropped, cx);
         }
         if let Some(Kept { delivery, job: Some(job) }) = entry.kept.as_deref() {
             self.finish_job(*job, delivery, cx);

@@ -11,7 +11,7 @@ use super::Session;
 use super::waiting::Next;
 use crate::DropReason;
 use crate::QueueId;
-use crate::context::Context;
+use crate::context::{Context, Holder};
 use crate::credit::ByQoS;
 use crate::journal::facts::Key;
 use crate::message::{Delivery, Terms};
@@ -112,7 +112,7 @@ impl Replays {
     pub fn next(
         &mut self,
         front: Option<u64>,
-        client_id: &str,
+        holder: Holder,
         reader: Option<QueueId>,
         cx: &mut Context,
     ) -> Option<Next> {
@@ -144,8 +144,10 @@ impl Replays {
             return Some(Next::Again);
         }
         cx.ledger.routed += 1;
-        if replay.grant.options.no_local && *found.publisher == *client_id {
-            cx.ledger.count_dropped(DropReason::NoLocal, 1);
+        if replay.grant.options.no_local && *found.publisher == *holder.1 {
+            let own = found.message.clone();
+            drop(retained);
+            cx.count_dropped(holder, Some(own.view().topic), DropReason::NoLocal, 1);
             return Some(Next::Again);
         }
         if let Some(session) = reader {

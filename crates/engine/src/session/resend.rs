@@ -21,7 +21,7 @@ impl Session {
     pub(super) fn start_resending(&mut self, cx: &mut Context) {
         for (packet_id, stage) in self.window.in_order() {
             if stage == Stage::Released {
-                self.window.mark_sent(packet_id);
+                self.window.mark_sent(packet_id, cx.now);
                 self.link()
                     .release(packet_id, cx)
                     .expect("a new connection has room for a window of PUBRELs");
@@ -63,7 +63,7 @@ impl Session {
         if self.access.as_ref().is_some_and(|access| !access.may_receive(draft.view.topic)) {
             self.finish(packet_id, entry.stage, Some(DropReason::NotAuthorized), cx);
         } else if link.publish(&draft, &terms, sending, cx) {
-            self.window.mark_sent(packet_id);
+            self.window.mark_sent(packet_id, cx.now);
         } else {
             self.finish(packet_id, entry.stage, Some(DropReason::TooLarge), cx);
         }

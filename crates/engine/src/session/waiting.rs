@@ -1,11 +1,12 @@
 //! All that waits to be sent to one client, and what goes next.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::replay::Replays;
 use crate::Time;
 use crate::broker::{Address, QueueId};
-use crate::context::Context;
+use crate::context::{Context, Holder};
 use crate::group::JobTag;
 use crate::message::Delivery;
 use crate::queue::Queue;
@@ -34,7 +35,7 @@ pub(super) enum Next {
 }
 
 impl Waiting {
-    pub fn new(owner: Address, appetite: usize) -> Self {
+    pub fn new(owner: Address, client_id: Arc<str>, appetite: usize) -> Self {
         let (resends, jobs, replays) = Default::default();
         Self {
             resends,
@@ -42,7 +43,7 @@ impl Waiting {
             jobs,
             recall_at: None,
             replays,
-            queue: Queue::new(owner, appetite),
+            queue: Queue::new(owner, client_id, appetite),
         }
     }
 
@@ -63,7 +64,7 @@ impl Waiting {
     pub fn next(
         &mut self,
         room: bool,
-        client_id: &str,
+        holder: Holder,
         reader: Option<QueueId>,
         cx: &mut Context,
     ) -> Option<Next> {
@@ -75,7 +76,7 @@ impl Waiting {
             self.recall_at = None;
             return Some(Next::Job(tag, job));
         }
-        if let Some(next) = self.replays.next(room.then(|| self.queue.front()), client_id, reader, cx) {
+        if let Some(next) = self.replays.next(room.then(|| self.queue.front()), holder, reader, cx) {
             return Some(next);
         }
         let plain = self.queue.pop_plain(!room, cx);

@@ -12,7 +12,7 @@ use crate::message::{Draft, MessageRef};
 use crate::retained::Retained;
 use crate::routes::{Recipient, Routes};
 use crate::time::Owner;
-use crate::{DropReason, QueueFull, Quota};
+use crate::{DropReason, QueueFull, Quota, TraceKind};
 
 /// A wider fan-out is left as a letter, so that it can be spread over several calls.
 const DIRECT_RECIPIENTS: usize = FUEL as usize / 2;
@@ -21,8 +21,10 @@ const STORED_OVERHEAD_BYTES: u64 = 48;
 
 /// Who a message is from.
 pub(super) struct Sender {
-    /// Its client id, if it has set RETAIN. An operator's is empty.
-    pub retainer: Option<Arc<str>>,
+    /// An operator's is empty.
+    pub client_id: Arc<str>,
+    /// What a trace says of a message that has not come in a PUBLISH.
+    pub origin: &'static str,
     /// The session and packet id of a QoS 2 publish, if they must be logged together with it.
     pub exchange: Option<(QueueId, u16)>,
     pub may_wait: bool,
@@ -45,9 +47,26 @@ impl Shard {
     /// Leaves the recipients of a topic in the matcher.
     #[inline(always)]
     pub(super) fn find_recipients(&mut self, topic: &[u8], publisher: QueueId, routes: &Routes) {
-        if self.matcher.resolve(routes, topic, publisher) {
+        if self.matcher.resolve(routes, topic, publisher, self.cx.now) {
+            self.recent.note(
+                topic,
+                !self.matcher.recipients.is_empty() || self.matcher.hidden_by_no_local,
+                self.cx.now,
+            );
             self.cx.spend(256 + self.matcher.recipients.len() * 16);
         }
+    }
+
+    /// Tells any watchers who the recipients just found are. What becomes of each copy follows.
+    #[inline]
+    fn trace_routing(&self, publisher: &str, message: &MessageRef, origin: &str) {
+        self.cx.trace(TraceKind::Routed, publisher, Some(message.topic), || {
+            match self.matcher.recipients.len() {
+                0 => format!("{origin}no subscription matches"),
+                1 => format!("{origin}to 1 subscriber"),
+                count => format!("{origin}to {count} subscribers"),
+            }
+        });
     }
 
     /// Whether any of the recipients just found needs this message logged.
@@ -74,12 +93,13 @@ impl Shard {
     /// The caller still holds the routes, so each subscription gets a retained message either live
     /// or from its replay.
     pub(super) fn distribute(&mut self, mut message: MessageRef, sender: Sender) -> Result<(), Hindrance> {
-        let (logs_copies, retain) = (self.logs_copies(&message), sender.retainer.is_some());
+        let (logs_copies, retain) = (self.logs_copies(&message), message.envelope.retain);
         let is_counted = retain && self.cx.plan.max_retained_messages != u64::MAX;
         let broker = is_counted.then(|| Arc::clone(&self.cx.broker));
         let _turn = broker.as_ref().map(|broker| broker.retaining.lock());
         let growth = self.check_storage(&message)?;
         message.envelope.is_reserved = self.reserve_places(&message, sender.may_wait)?;
+        self.trace_routing(&sender.client_id, &message, sender.origin);
         if growth > 0 {
             self.cx.scribe.charge(growth);
         }
@@ -91,8 +111,8 @@ impl Shard {
             self.cx.spend(message.size() + self.matcher.copies.len());
         }
         let draft = Draft::new(message);
-        if let Some(client_id) = sender.retainer {
-            self.retain(&draft, client_id, logs_copies);
+        if retain {
+            self.retain(&draft, sender.client_id, logs_copies);
         } else if logs_copies {
             self.cx.scribe.message(
                 message.envelope.id,
@@ -107,7 +127,7 @@ impl Shard {
 
     /// Says by how much a message makes the broker's storage grow, if that is limited. One that
     /// replaces a retained message of its own size always fits.
-    fn check_storage(&self, message: &MessageRef) -> Result<u64, Quota> {
+    pub(super) fn check_storage(&self, message: &MessageRef) -> Result<u64, Quota> {
         let (plan, broker, size) = (&self.cx.plan, &self.cx.broker, message.size() as u64);
         let mut growth = 0;
         if message.envelope.retain && !message.payload.is_empty() {
@@ -136,15 +156,21 @@ impl Shard {
         }
     }
 
+    pub(super) fn reliable_recipients(&self) -> impl Iterator<Item = QueueId> + Clone {
+        self.matcher
+            .recipients
+            .iter()
+            .filter(|recipient| recipient.terms.qos.is_acknowledged())
+            .map(|recipient| recipient.to.id)
+    }
+
     /// Books a place in each recipient's queue if the plan asks for that, and says whether it has.
     fn reserve_places(&self, message: &MessageRef, may_wait: bool) -> Result<bool, Hindrance> {
         let plan = &self.cx.plan;
         if plan.queue_full != QueueFull::Reject || !message.envelope.qos.is_acknowledged() {
             return Ok(false);
         }
-        let reliable =
-            self.matcher.recipients.iter().filter(|recipient| recipient.terms.qos.is_acknowledged());
-        let (queues, mut depths) = (reliable.map(|recipient| recipient.to.id), self.cx.broker.depths.lock());
+        let (queues, mut depths) = (self.reliable_recipients(), self.cx.broker.depths.lock());
         match depths.room(queues.clone(), plan.max_queued_messages) {
             Room::None => return Err(Quota::Queue(plan.max_queued_messages).into()),
             Room::Unsure if may_wait => return Err(Hindrance::Unsure),
@@ -194,10 +220,7 @@ impl Shard {
     pub(super) fn route(&mut self, draft: &Draft) {
         let Self { matcher, queues, cx, .. } = self;
         cx.traffic.published += 1;
-        if matcher.hidden_by_no_local {
-            cx.ledger.routed += 1;
-            cx.ledger.count_dropped(DropReason::NoLocal, 1);
-        }
+
         let later =
             matcher.recipients.len() > DIRECT_RECIPIENTS || cx.post.has_own_batches() || !cx.has_fuel();
         if later || matcher.workers & !(1 << cx.worker) != 0 {
@@ -226,7 +249,7 @@ impl Queues {
             group.deliver(draft, terms, cx);
         } else {
             cx.spend(0);
-            cx.ledger.count_dropped(DropReason::SessionEnded, 1);
+            cx.ledger.drops.add(DropReason::SessionEnded, 1);
         }
         if draft.view.envelope.is_reserved && recipient.terms.qos.is_acknowledged() {
             cx.broker.depths.lock().release(to.id);

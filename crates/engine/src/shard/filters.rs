@@ -4,12 +4,15 @@ use std::collections::VecDeque;
 
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{
-    Packet, PacketType, Property, ReasonCode, SubAck, Subscribe, SubscriptionOptions, Unsubscribe,
+    Packet, PacketType, Property, ReasonCode, RetainHandling, SubAck, Subscribe, SubscriptionOptions,
+    Unsubscribe,
 };
 
 use super::Shard;
+use crate::history::clip;
 use crate::routes::Grant;
-use crate::{Cause, Refusal};
+use crate::session::is_system;
+use crate::{Cause, Denial, Note, Refusal};
 
 /// In one packet. They are all parsed at once, and wait in memory.
 const MAX_FILTERS: usize = 65_535;
@@ -24,6 +27,8 @@ pub(crate) struct Filtering {
     codes: Vec<ReasonCode>,
     /// It explains the first that failed.
     reason: String,
+    /// Subscriptions that are due their `$SYS` topics.
+    system: Vec<Box<str>>,
 }
 
 impl Filtering {
@@ -36,13 +41,24 @@ impl Filtering {
             return Err(Cause::TooManyFilters(MAX_FILTERS));
         }
         let left = filters.map(|(text, options)| (text.into(), options)).collect();
-        Ok(Self { answer, packet_id, subscription_id: 0, left, codes: Vec::new(), reason: String::new() })
+        Ok(Self {
+            answer,
+            packet_id,
+            subscription_id: 0,
+            left,
+            codes: Vec::new(),
+            reason: String::new(),
+            system: Vec::new(),
+        })
     }
 }
 
 impl Shard {
     pub(super) fn handle_subscribe(&mut self, slot: u32, packet: &Subscribe) -> Result<(), Cause> {
-        if packet.filters.iter().any(|(text, options)| options.no_local && text.starts_with("$share/")) {
+        if let Some((text, _)) =
+            packet.filters.iter().find(|(text, options)| options.no_local && text.starts_with("$share/"))
+        {
+            self.queues[slot].note(Note::NoLocalOnShared(clip(text.as_bytes())), self.cx.now);
             return Err(Cause::Protocol("No Local is not allowed on a shared subscription"));
         }
         let filters = packet.filters.iter().map(|&(text, options)| (text, Some(options)));
@@ -63,7 +79,12 @@ impl Shard {
         while let Some((text, options)) = work.left.pop_front() {
             self.cx.spend(text.len());
             let outcome = match options {
-                Some(options) => self.subscribe_to(slot, &text, Grant { options, id: work.subscription_id }),
+                Some(options) => self.subscribe_to(
+                    slot,
+                    &text,
+                    Grant { options, id: work.subscription_id },
+                    &mut work.system,
+                ),
                 None => parse(&text).map(|_| match self.unsubscribe(slot, &text) {
                     true => ReasonCode::SUCCESS,
                     false => ReasonCode::NO_SUBSCRIPTION_EXISTED,
@@ -71,6 +92,10 @@ impl Shard {
             };
             let code = outcome.unwrap_or_else(|refusal| {
                 self.cx.spend(1024);
+                if options.is_some() {
+                    self.queues[slot]
+                        .note(Note::SubscriptionRefused(Denial::new(text.as_bytes(), &refusal)), self.cx.now);
+                }
                 if work.reason.is_empty() {
                     work.reason = format!("filter {}: {}", work.codes.len() + 1, refusal.reason);
                 }
@@ -85,14 +110,39 @@ impl Shard {
         self.answer_filters(slot, &work)
     }
 
-    fn subscribe_to(&mut self, slot: u32, text: &str, mut grant: Grant) -> Result<ReasonCode, Refusal> {
+    fn subscribe_to(
+        &mut self,
+        slot: u32,
+        text: &str,
+        mut grant: Grant,
+        system: &mut Vec<Box<str>>,
+    ) -> Result<ReasonCode, Refusal> {
         let (filter, bridge) = (parse(text)?, self.queues[slot].link().bridge);
         self.check_filter(slot, filter)?;
         self.check_room(slot, text)?;
-        grant.options.qos = grant.options.qos.min(self.cx.plan.max_qos);
+        let (session, now, asked) = (&mut self.queues[slot], self.cx.now, grant.options.qos);
+        grant.options.qos = asked.min(self.cx.plan.max_qos);
+        if grant.options.qos < asked {
+            session.note(Note::SubscriptionLowered(clip(text.as_bytes()), asked, grant.options.qos), now);
+        }
+        let is_due = match grant.options.retain_handling {
+            RetainHandling::IfNew => !session.subscriptions.contains_key(text),
+            handling => handling != RetainHandling::Never,
+        };
+        if is_due
+            && grant.options.retain_handling == RetainHandling::IfNew
+            && !filter.is_shared()
+            && session.is_new_each_time()
+        {
+            session.note(Note::RetainHandlingMoot(clip(text.as_bytes())), now);
+        }
+        system.extend((is_due && is_system(text)).then(|| text.into()));
         grant.options.no_local |= bridge && !filter.is_shared();
         grant.options.retain_as_published |= bridge;
         self.subscribe(slot, text, filter, grant);
+        if is_system(text) {
+            self.queues[slot].schedule_system(&mut self.cx);
+        }
         Ok(ReasonCode(grant.options.qos as u8))
     }
 
@@ -106,6 +156,7 @@ impl Shard {
                 Packet::SubAck(SubAck { kind, packet_id, properties, codes: work.codes.clone() })
             })
         })?;
+        session.send_system(&work.system, true, &mut self.cx);
         session.pump(&mut self.cx);
         Ok(())
     }

@@ -142,7 +142,7 @@ impl Shard {
             }
             Stop::OutOfFuel => self.queue_input(id),
             Stop::Paused => {
-                link.intake = Intake::Paused(0);
+                (link.intake, link.is_retrying) = (Intake::Paused(0), true);
 
                 self.read_ahead(id)
             }
@@ -167,10 +167,14 @@ impl Shard {
         let version = self.queues[slot].link().dialect.version;
         let limit = self.cx.plan.max_packet_size as usize;
         let mut rest = bytes;
+        let is_retrying = take(&mut self.queues[slot].link().is_retrying);
         let stop = loop {
             let Some(frame) = Frame::split(rest, limit)? else { break Stop::Incomplete };
             if !self.cx.has_fuel() && pace == Pace::Normal {
                 break Stop::OutOfFuel;
+            }
+            if self.cx.tap.is_some() && !(is_retrying && rest.len() == bytes.len()) {
+                self.queues[slot].link().trace_input(frame, &mut self.cx);
             }
             match frame.packet_type() {
                 PacketType::Publish => {
@@ -191,14 +195,18 @@ impl Shard {
                 PacketType::PubRel => self.handle_pubrel(slot, Ack::decode(frame, version)?.packet_id)?,
                 _ => {
                     routes = None;
-                    self.handle_packet(slot, Packet::decode(frame, version)?)?;
+                    let outcome = self.handle_packet(slot, Packet::decode(frame, version)?);
+                    self.cx.traffic.packets_in += u64::from(outcome.is_err());
+                    outcome?;
                     if self.queues[slot].link().filtering.is_some() && pace == Pace::Normal {
+                        self.cx.traffic.packets_in += 1;
                         rest = &rest[frame.bytes().len()..];
                         break Stop::OutOfFuel;
                     }
                 }
             }
             self.cx.spend(0);
+            self.cx.traffic.packets_in += 1;
             rest = &rest[frame.bytes().len()..];
         };
         Ok((bytes.len() - rest.len(), stop))
@@ -231,6 +239,8 @@ impl Shard {
             let (length, kind) = (frame.bytes().len(), frame.packet_type());
             if matches!(kind, PubAck | PubRec | PubComp | PingReq) {
                 let Ok(packet) = Packet::decode(frame, version) else { break };
+                self.cx.traffic.packets_in += 1;
+                self.queues[id.slot].link().trace_input(frame, &mut self.cx);
                 if let Err(cause) = self.handle_packet(id.slot, packet) {
                     return self.fail(id, cause);
                 }

@@ -76,7 +76,7 @@ impl Shard {
                 }
             }
             (Some(group), letter) => group.handle_letter(letter, &mut self.cx),
-            (None, GroupLetter::Return(_)) => self.cx.ledger.count_dropped(DropReason::SessionEnded, 1),
+            (None, GroupLetter::Return(_)) => self.cx.ledger.drops.add(DropReason::SessionEnded, 1),
             (None, _) => {}
         }
     }
@@ -98,6 +98,7 @@ impl Shard {
                 }
                 Owner::Orphan(slot) => self.publish_orphan(slot),
                 Owner::Retained => self.expire_retained(),
+                Owner::Archive => self.archive.handle_alarm(&mut self.cx),
             }
         }
     }

@@ -6,6 +6,7 @@
 
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use weirmq_codec::{ConnAck, Packet, Property, ReasonCode, Status};
 
@@ -17,7 +18,7 @@ use crate::queue::Spill;
 use crate::rate::Throttle;
 use crate::routes::Keeping;
 use crate::session::Session;
-use crate::{Cause, Hello, Refusal, Time, Token};
+use crate::{Cause, Hello, Note, Refusal, Time, Token};
 
 impl Shard {
     /// Gives an admitted client its session and its CONNACK. This must be the shard on
@@ -39,14 +40,17 @@ impl Shard {
             })
         };
         if !hello.dialect.append(&mut Vec::new(), &connack(false)) {
-            return Err(Refusal::new(ReasonCode::IMPLEMENTATION_SPECIFIC, Cause::AnswerTooLarge));
+            return Err(self.refuse_hello(&hello, peer, Cause::AnswerTooLarge.into()));
         }
-        let pass = self.admit(&hello, peer.ip())?;
+        self.trace_hello(&hello, peer);
+        let pass =
+            self.admit(&hello, peer.ip()).map_err(|refusal| self.refuse_hello(&hello, peer, refusal))?;
+        self.cx.traffic.packets_in += 1;
         self.cx.traffic.connections += 1;
         self.cx.traffic.bytes_in += hello.size as u64;
         self.cancel_orphan(&hello.client_id);
         self.last_throttle = None;
-        let resumed = self.claim_session(&hello);
+        let resumed = self.claim_session(&hello, peer);
         let slot = resumed
             .unwrap_or_else(|| self.begin_session(&hello.client_id, self.cx.broker.host.new_queue_id()));
         self.replace_will(slot, hello.will.clone(), hello.credential);
@@ -63,7 +67,8 @@ impl Shard {
             self.review_subscriptions(slot);
         }
         let id = LinkId { slot, token };
-        let mut link = Link::new(id, &hello, &self.cx);
+        let mut link =
+            Link::new(id, Arc::clone(&self.queues[slot].client_id), &hello, resumed.is_some(), &self.cx);
         link.cap_window(&pass, &self.cx);
         link.throttle = self
             .last_throttle
@@ -90,9 +95,13 @@ impl Shard {
     }
 
     /// Takes the client id from any connection that has it, and returns the session to resume.
-    fn claim_session(&mut self, hello: &Hello) -> Option<u32> {
+    fn claim_session(&mut self, hello: &Hello, peer: SocketAddr) -> Option<u32> {
         if let Some(old) = self.link_of(&hello.client_id) {
-            self.evict(old, Cause::TakenOver);
+            self.consume_last(old);
+            if let Some(session) = self.queues.connected(old) {
+                session.note(Note::TakenOver(Box::new([session.peer.unwrap_or(peer), peer])), self.cx.now);
+                self.close(old.slot, Cause::TakenOver);
+            }
         }
         // A deadline may have passed without its alarm having had its turn.
         self.act_on_absence(self.find(&hello.client_id)?);
@@ -126,7 +135,12 @@ impl Shard {
     }
 
     pub(super) fn close(&mut self, slot: u32, cause: Cause) {
+        self.file_drops();
         let session = &mut self.queues[slot];
+        // A takeover has been noted with its addresses.
+        if cause != Cause::TakenOver {
+            session.note(Note::Disconnected(cause), self.cx.now);
+        }
         if let Some(mut link) = session.disconnect(&mut self.cx) {
             self.last_throttle = link.throttle.take();
             if let Some(peer) = session.peer.filter(|_| link.has_seat) {
@@ -176,7 +190,9 @@ impl Shard {
         let sessions = &mut self.queues.sessions;
         let slot = sessions.vacant_key() as u32;
         let address = Address { id, slot, worker: self.cx.worker, is_group: false };
-        sessions.insert(Session::new(address, client_id.into(), self.cx.now));
+        let mut session = Session::new(address, client_id.into(), self.cx.now);
+        session.history = self.archive.take(client_id, &mut self.cx);
+        sessions.insert(session);
         let hash = |&slot: &u32| self.hasher.hash_one(&*sessions[slot as usize].client_id);
         self.names.insert_unique(hash(&slot), slot, hash);
         self.cx.other_bytes += session_bytes(client_id);
@@ -187,6 +203,11 @@ impl Shard {
         let session = &mut self.queues[slot];
         if session.keeping == Keeping::Lasting {
             self.endings.add(&session.client_id, &mut self.cx.scribe);
+            let has_expired = session.is_lasting() && session.ends_at() <= self.cx.now;
+            session.note(
+                if has_expired { Note::SessionExpired(session.expiry) } else { Note::SessionDiscarded },
+                self.cx.now,
+            );
         }
         // One entry deletes all its facts, so none is deleted on its own.
         session.expiry = 0;
@@ -197,10 +218,14 @@ impl Shard {
             self.unsubscribe(slot, &filter.clone());
         }
         self.publish_will(slot);
-        let mut session = self.queues.sessions.remove(slot as usize);
+        self.queues[slot].end(&mut self.cx);
+        self.file_drops();
+        let session = self.queues.sessions.remove(slot as usize);
         let name = self.names.find_entry(self.hasher.hash_one(&*session.client_id), |&other| other == slot);
         name.expect("every session is listed by name").remove();
-        session.end(&mut self.cx);
+        if !self.review.is_deleted {
+            self.archive.file(Arc::clone(&session.client_id), Box::new(session.read_history()), &mut self.cx);
+        }
         self.cx.other_bytes -= session_bytes(&session.client_id);
         self.cx.broker.seats.lock().sessions -= u64::from(session.has_seat);
     }

@@ -7,6 +7,7 @@ mod input;
 mod keeping;
 mod letters;
 mod lifecycle;
+mod observe;
 mod operate;
 mod publish;
 mod restore;
@@ -27,16 +28,19 @@ use weirmq_codec::PropertyList;
 
 pub(crate) use self::filters::Filtering;
 use self::keeping::Endings;
+pub use self::observe::MAX_WATCHERS;
 pub use self::operate::{Publication, QueueName};
 use self::review::Review;
-pub use self::views::{ClientView, ConnectionView, GroupView};
+pub use self::views::{ClientRef, ClientView, ConnectionView, GroupView, MemberView, SessionView};
 use self::wills::Orphans;
+use crate::archive::Archive;
 use crate::broker::{Address, QueueId};
 use crate::context::{Context, Event, FUEL};
 use crate::group::Group;
 use crate::journal::Scribe;
 use crate::mail::Post;
 use crate::rate::Throttle;
+use crate::recent::RecentTopics;
 use crate::routes::Matcher;
 use crate::session::Session;
 use crate::time::{Alarm, Timers};
@@ -68,6 +72,8 @@ pub struct Shard {
     orphans: Orphans,
     endings: Endings,
     review: Review,
+    archive: Archive,
+    recent: RecentTopics,
     /// Of the connection that was closed last, for one that takes over from it.
     last_throttle: Option<Box<Throttle>>,
     cx: Context,
@@ -102,6 +108,8 @@ impl Shard {
             orphans: Orphans::default(),
             endings: Endings::default(),
             review: Review::default(),
+            archive: Archive::new(),
+            recent: RecentTopics::default(),
             last_throttle: None,
             cx: Context {
                 is_strict: plan.is_strict(),
@@ -119,6 +127,9 @@ impl Shard {
                 other_bytes: 0,
                 traffic: Traffic::default(),
                 reported: (0, 0),
+                free_bytes: 0,
+                drops: Vec::new(),
+                tap: None,
                 events: VecDeque::new(),
                 dirty: VecDeque::new(),
                 replays_started: 0,
@@ -136,6 +147,7 @@ impl Shard {
         self.ring_alarms();
         self.carry_on_reviewing();
         self.read_letters();
+        self.file_drops();
     }
 
     pub fn broker(&self) -> &Arc<Broker> {
@@ -157,7 +169,9 @@ impl Shard {
     /// Hands over all that this shard has for others.
     pub fn post(&mut self) {
         self.hand_over();
+        self.file_drops();
         self.cx.report_use();
+        self.cx.tap.take_if(|tap| !tap.forget_closed());
     }
 
     /// First what it has for the store, and then what it has for other workers.
@@ -212,7 +226,7 @@ impl Shard {
     pub fn ledger(&self) -> Ledger {
         let sessions = self.queues.sessions.iter().map(|(_, session)| session.pending());
         let groups = self.queues.groups.iter().map(|(_, group)| group.pending());
-        let mut ledger = self.cx.ledger.clone();
+        let mut ledger = self.cx.ledger;
         ledger.pending = sessions.chain(groups).sum();
         ledger
     }

@@ -9,11 +9,12 @@ use weirmq_codec::{Properties, QoS, ReasonCode};
 
 use super::Shard;
 use super::distribute::{Hindrance, Sender};
+use crate::depths::Room;
 use crate::journal::Waiter;
 use crate::message::{Envelope, MessageRef};
 use crate::queue::Queue;
 use crate::retained::{Cursor, Step};
-use crate::{Bar, Cause, QueueId, Refusal, State, Time};
+use crate::{Bar, Cause, QueueId, Quota, Refusal, State, Time};
 
 /// A session or a shared group, by what clients call it.
 #[derive(Clone, Copy)]
@@ -134,16 +135,42 @@ impl Shard {
         let envelope = Envelope { expires, ..Envelope::new(qos, retain) };
         let message = MessageRef { envelope, topic: topic.as_bytes(), properties, payload };
         self.check_publication(&message)?;
+        self.jump_line()?;
         let broker = Arc::clone(&self.cx.broker);
         let routes = broker.routes.read();
         self.find_recipients(message.topic, QueueId::NONE, &routes);
         self.check_new_message(&message)?;
-        let sender = Sender { retainer: retain.then(Arc::default), exchange: None, may_wait: false };
+        let sender = Sender {
+            client_id: Arc::default(),
+            origin: "from an operator, ",
+            exchange: None,
+            may_wait: false,
+        };
         if let Err(Hindrance::Quota(quota)) = self.distribute(message, sender) {
             return Err(quota.into());
         }
         self.cx.traffic.bytes_in += message.size() as u64;
         Ok(self.matcher.recipients.len())
+    }
+
+    /// Why the broker would refuse a small message like this, whoever it came from. Nothing is changed.
+    pub fn try_publishing(&mut self, topic: &str, qos: QoS, retain: bool, now: Time) -> Result<(), Refusal> {
+        self.begin(now);
+        let message = MessageRef {
+            envelope: Envelope::new(qos, retain),
+            topic: topic.as_bytes(),
+            properties: Properties::NONE,
+            payload: b"x",
+        };
+        self.check_publication(&message)?;
+        // The matcher must not take a later publish on this topic for one that it has seen.
+        self.matcher.resolve(&self.cx.broker.routes.read(), message.topic, QueueId::NONE, Time(0));
+        self.check_new_message(&message)?;
+        self.check_storage(&message)?;
+        let limit = self.cx.plan.max_queued_messages;
+        let is_full = qos.is_acknowledged()
+            && self.cx.broker.depths.lock().room(self.reliable_recipients(), limit) == Room::None;
+        if is_full { Err(Quota::Queue(limit).into()) } else { Ok(()) }
     }
 
     fn check_publication(&self, message: &MessageRef) -> Result<(), Refusal> {
@@ -163,7 +190,7 @@ impl Shard {
                 "the disk is too far behind; try again shortly",
             ));
         }
-        Ok(self.jump_line()?)
+        Ok(())
     }
 
     fn find_group(&self, filter: &str) -> Option<usize> {

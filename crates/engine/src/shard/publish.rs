@@ -12,7 +12,7 @@ use crate::journal::facts::Key;
 use crate::link::Answer;
 use crate::message::{Draft, Envelope, MessageRef};
 use crate::routes::Routes;
-use crate::{Cause, Refusal, Time};
+use crate::{Cause, Denial, DropReason, Note, Refusal, Time, TraceKind};
 
 impl Shard {
     /// Returns `false`, having changed nothing, if the publish must wait.
@@ -80,12 +80,18 @@ impl Shard {
         routes: &Routes,
         pace: Pace,
     ) -> Result<bool, Cause> {
-        if self.cx.is_strict && !self.take_turn(slot, &message.envelope, packet_id, pace)? {
+        if self.cx.is_strict && !self.take_turn(slot, &message.envelope, pace)? {
             return Ok(false);
         }
         let (Envelope { qos, retain, .. }, session) = (message.envelope, &mut self.queues[slot]);
         let limit = self.cx.plan.receive_maximum;
-        let is_over_window = qos.is_acknowledged() && session.link().held_answers() >= limit.into();
+        let mut is_over_window = false;
+        if qos.is_acknowledged() {
+            let open = (session.received.len() as u32 + session.link().unanswered)
+                .max(session.link().held_answers());
+            is_over_window = open + 1 >= limit.into() && self.check_window(slot, qos, packet_id, open)?;
+        }
+        let session = &mut self.queues[slot];
         if pace == Pace::Normal && (is_over_window || self.cx.post.is_congested()) {
             // One that is held back by its own unanswered publishes resumes as those are answered.
             if !is_over_window {
@@ -107,7 +113,7 @@ impl Shard {
             }
         }
         if topic::is_reserved(message.topic) {
-            return self.refuse(slot, qos, answer, &Refusal::reserved_topic());
+            return self.refuse(slot, &message, answer, &Refusal::reserved_topic());
         }
         if session
             .access
@@ -115,15 +121,18 @@ impl Shard {
             .inspect(|access| self.cx.spend(access.cost()))
             .is_some_and(|access| !access.may_publish(message.topic))
         {
-            return self.refuse(slot, qos, answer, &Refusal::denied("publishing to this topic"));
+            return self.refuse(slot, &message, answer, &Refusal::denied("publishing to this topic"));
         }
         let publisher = session.address.id;
         self.find_recipients(message.topic, publisher, routes);
         let needs_log = self.logs_copies(&message) || logs_id || retain;
-        if !needs_log && !self.cx.is_strict {
+        if !needs_log && !self.cx.is_strict && self.cx.tap.is_none() {
             self.route(&Draft::new(message));
         } else if let Some(outcome) = self.accept_with_care(slot, message, answer, needs_log, pace) {
             return outcome;
+        }
+        if self.matcher.echoes | self.matcher.hidden_by_no_local {
+            self.note_own_copy(slot, message.topic);
         }
         if qos == QoS::ExactlyOnce {
             self.queues[slot].received.insert(packet_id);
@@ -138,7 +147,7 @@ impl Shard {
         Ok(true)
     }
 
-    /// For a message that needs the log or counts against a quota. Gives the outcome unless it was routed.
+    /// For a message that needs the log, counts against a quota or is being watched. Gives the outcome unless it was routed.
     #[inline(never)]
     fn accept_with_care(
         &mut self,
@@ -156,30 +165,49 @@ impl Shard {
         }
         let session = &self.queues[slot];
         let exchange = answer.awaits_log.then_some((session.address.id, answer.packet_id));
-        let retainer = message.envelope.retain.then(|| Arc::clone(&session.client_id));
+        let sender = Sender { client_id: Arc::clone(&session.client_id), origin: "", exchange, may_wait };
         let checked = self.check_new_message(&message).map_err(Hindrance::from);
-        Some(
-            match checked
-                .and_then(|()| self.distribute(message, Sender { retainer, exchange, may_wait }))
-                .err()?
+        Some(match checked.and_then(|()| self.distribute(message, sender)).err()? {
+            Hindrance::Unsure => {
+                self.hold_until(slot, Time(self.cx.now.0 + 1));
+                Ok(false)
+            }
+            // Its acknowledgement would look like success.
+            Hindrance::Quota(quota)
+                if qos.is_acknowledged() && self.queues[slot].link().dialect.version != Version::V5 =>
             {
-                Hindrance::Unsure => {
-                    self.hold_until(slot, Time(self.cx.now.0 + 1));
-                    Ok(false)
-                }
-                // Its acknowledgement would look like success.
-                Hindrance::Quota(quota)
-                    if qos.is_acknowledged() && self.queues[slot].link().dialect.version != Version::V5 =>
-                {
-                    Err(quota.into())
-                }
-                Hindrance::Quota(quota) => self.refuse(slot, qos, answer, &quota.into()),
-            },
-        )
+                Err(quota.into())
+            }
+            Hindrance::Quota(quota) => self.refuse(slot, &message, answer, &quota.into()),
+        })
     }
 
-    fn refuse(&mut self, slot: u32, qos: QoS, answer: Answer, refusal: &Refusal) -> Result<bool, Cause> {
-        if qos.is_acknowledged() {
+    /// Accounts for a message that its publisher subscribes to.
+    pub(super) fn note_own_copy(&mut self, slot: u32, topic: &[u8]) {
+        let session = &mut self.queues[slot];
+        if self.matcher.hidden_by_no_local {
+            self.cx.ledger.routed += 1;
+            self.cx.count_dropped(session.holder(), Some(topic), DropReason::NoLocal, 1);
+        } else if session.link.as_ref().is_some_and(|link| link.dialect.version != Version::V5) {
+            session.note(Note::Echo, self.cx.now);
+        }
+    }
+
+    #[cold]
+    fn refuse(
+        &mut self,
+        slot: u32,
+        message: &MessageRef,
+        answer: Answer,
+        refusal: &Refusal,
+    ) -> Result<bool, Cause> {
+        let session = &mut self.queues[slot];
+        self.cx.spend(1024);
+        self.cx.trace(TraceKind::Refused, &session.client_id, Some(message.topic), || {
+            format!("{}: {}", refusal.code, refusal.reason)
+        });
+        session.note(Note::PublishRefused(Denial::new(message.topic, refusal)), self.cx.now);
+        if message.envelope.qos.is_acknowledged() {
             let answer = Answer { outcome: Err(refusal), awaits_log: false, ..answer };
             self.queues[slot].link().acknowledge(answer, &mut self.cx)?;
         }

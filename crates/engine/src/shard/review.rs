@@ -15,7 +15,7 @@ const SESSION_BYTES: usize = 512;
 pub(super) struct Review {
     /// Of the policy that it is for.
     pub version: u64,
-    is_deleted: bool,
+    pub is_deleted: bool,
     /// The plan has changed since the last review that was finished.
     is_for_plan: bool,
     /// It goes round the slots from wherever the last review had got to, so that none is left out
@@ -93,9 +93,10 @@ impl Shard {
         }
     }
 
-    /// Lets go of one retained message or orphaned will, and says whether there was any.
+    /// Lets go of one history, retained message or orphaned will, and says whether there was any.
     fn discard_one(&mut self) -> bool {
-        self.delete_retained_at(Retained::first_topic)
+        self.archive.forget_one(&mut self.cx)
+            || self.delete_retained_at(Retained::first_topic)
             || self.orphans.any().map(|slot| self.publish_orphan(slot)).is_some()
     }
 

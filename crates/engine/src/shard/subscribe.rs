@@ -10,11 +10,12 @@ use super::Shard;
 use crate::QueueId;
 use crate::broker::Address;
 use crate::group::{Group, GroupLetter};
+use crate::history::clip;
 use crate::journal::facts::{Key, StoredSubscription};
 use crate::retained::Cursor;
 use crate::routes::{Grant, Keeping, Members, Route, Routes};
 use crate::session::{Source, Subscription};
-use crate::{Quota, Refusal};
+use crate::{Denial, Note, Quota, Refusal};
 
 /// Changing one subscription costs about as much as moving this many bytes.
 const CHANGE_BYTES: usize = 2048;
@@ -74,9 +75,15 @@ impl Shard {
         let all: Vec<_> = session.subscriptions.iter().map(|(text, own)| (text.clone(), own.grant)).collect();
         for (text, mut grant) in all {
             let filter = Filter::parse(&text).expect("it was parsed when subscribing");
-            if self.check_filter(slot, filter).is_err() {
+            if let Err(refusal) = self.check_filter(slot, filter) {
+                self.queues[slot]
+                    .note(Note::SubscriptionRefused(Denial::new(text.as_bytes(), &refusal)), self.cx.now);
                 self.unsubscribe(slot, &text);
             } else if grant.options.qos > max_qos {
+                self.queues[slot].note(
+                    Note::SubscriptionLowered(clip(text.as_bytes()), grant.options.qos, max_qos),
+                    self.cx.now,
+                );
                 (grant.options.qos, grant.options.retain_handling) = (max_qos, RetainHandling::Never);
                 self.subscribe(slot, &text, filter, grant);
             }
@@ -145,6 +152,7 @@ impl Shard {
         }
         subscriptions.insert(text.into(), Subscription::new(grant, source));
         self.cx.broker.subscription_bytes.fetch_add(weight(text), Ordering::Relaxed);
+        self.cx.broker.subscriptions.fetch_add(1, Ordering::Relaxed);
         self.cx.other_bytes += weight(text) as i64;
         source
     }
@@ -166,6 +174,7 @@ impl Shard {
         session.stop_replay(text, &mut self.cx);
         let Some(subscription) = session.subscriptions.swap_remove(text) else { return false };
         self.cx.broker.subscription_bytes.fetch_sub(weight(text), Ordering::Relaxed);
+        self.cx.broker.subscriptions.fetch_sub(1, Ordering::Relaxed);
         self.cx.other_bytes -= weight(text) as i64;
         if session.is_lasting() {
             self.cx.scribe.delete(session.address.id, Key::Subscription(text));

@@ -1,5 +1,6 @@
 //! Holding a publisher to the features, the window and the rates of a strict plan.
 
+use std::cmp::Ordering;
 use std::time::Duration;
 
 use weirmq_codec::{DecodeError, QoS, Version};
@@ -7,7 +8,7 @@ use weirmq_codec::{DecodeError, QoS, Version};
 use super::Shard;
 use super::input::Pace;
 use crate::message::Envelope;
-use crate::{Cause, Excess, Rate, Time};
+use crate::{Cause, Excess, Note, Rate, RateKey, Time};
 
 /// How far ahead of the broker's rate a publish that cannot wait may go. Others wait that much longer.
 const MOST_DEBT: Duration = Duration::from_secs(2);
@@ -31,13 +32,7 @@ impl Shard {
 
     /// Counts a publish when it is first seen, and says whether its turn has come.
     #[inline(never)]
-    pub(super) fn take_turn(
-        &mut self,
-        slot: u32,
-        envelope: &Envelope,
-        packet_id: u16,
-        pace: Pace,
-    ) -> Result<bool, Cause> {
+    pub(super) fn take_turn(&mut self, slot: u32, envelope: &Envelope, pace: Pace) -> Result<bool, Cause> {
         self.check_features(envelope)?;
         let booked = self.queues[slot].link().throttle.get_or_insert_default().turn.take();
         let turn = match booked {
@@ -45,10 +40,7 @@ impl Shard {
             None if pace == Pace::Final => {
                 return self.jump_own_line(slot).and_then(|()| self.jump_line()).map(|()| true);
             }
-            None => {
-                self.count_unanswered(slot, envelope.qos, packet_id)?;
-                self.book_turn(slot)
-            }
+            None => self.book_turn(slot),
         };
         let must_wait = turn > self.cx.now && pace == Pace::Normal;
         if must_wait {
@@ -96,27 +88,47 @@ impl Shard {
         let (plan, now) = (&self.cx.plan, self.cx.now);
         let throttle = self.queues[slot].link().throttle.get_or_insert_default();
         let own = throttle.schedule.book(Rate::per_second(plan.client_messages_per_second), now);
-        match plan.messages_per_second {
-            u64::MAX => own,
-            limit => own.max(self.cx.broker.schedule.lock().book(Rate::per_second(limit), now)),
+        let shared = match plan.messages_per_second {
+            u64::MAX => now,
+            limit => self.cx.broker.schedule.lock().book(Rate::per_second(limit), now),
+        };
+        let (turn, limit, key) = match own >= shared {
+            true => (own, plan.client_messages_per_second, RateKey::Client),
+            false => (shared, plan.messages_per_second, RateKey::Broker),
+        };
+        if turn > now {
+            self.queues[slot].note(Note::Slowed(u32::try_from(limit).unwrap_or(u32::MAX), key), now);
         }
+        turn
     }
 
+    /// For a QoS 1 or 2 publish that fills the server's window or goes beyond it, with `open` before it.
+    /// Says whether it must wait for answers that the disk holds back.
+    ///
     /// Only what the client cannot have seen answered is counted, so one that keeps to the limit is safe.
-    fn count_unanswered(&mut self, slot: u32, qos: QoS, packet_id: u16) -> Result<(), Cause> {
+    #[cold]
+    pub(super) fn check_window(
+        &mut self,
+        slot: u32,
+        qos: QoS,
+        packet_id: u16,
+        open: u32,
+    ) -> Result<bool, Cause> {
         let (session, plan) = (&mut self.queues[slot], &self.cx.plan);
-        let is_repeat = qos == QoS::ExactlyOnce && session.received.contains(&packet_id);
-        let (open, link) = (session.received.len(), session.link());
-        let is_bound =
-            plan.receive_maximum_exceeded == Excess::Disconnect && link.dialect.version == Version::V5;
-        if !is_bound || !qos.is_acknowledged() || is_repeat {
-            return Ok(());
+        let is_new = qos != QoS::ExactlyOnce || !session.received.contains(&packet_id);
+        let (limit, link) = (plan.receive_maximum, session.link());
+        let (is_told, must_wait) = (link.dialect.version == Version::V5, link.held_answers() >= limit.into());
+        match open.cmp(&limit.into()) {
+            _ if !is_told && must_wait => session.note(Note::HeldBack(limit), self.cx.now),
+            _ if !is_told || !is_new => {}
+            Ordering::Less if limit > 1 => session.note(Note::HeldBack(limit), self.cx.now),
+            Ordering::Less => {}
+            _ if plan.receive_maximum_exceeded == Excess::Disconnect => {
+                return Err(Cause::ReceiveMaximumExceeded(limit));
+            }
+            Ordering::Equal => session.note(Note::Overran(limit), self.cx.now),
+            Ordering::Greater => {}
         }
-        let throttle = link.throttle.get_or_insert_default();
-        if throttle.unanswered as usize + open >= plan.receive_maximum.into() {
-            return Err(Cause::ReceiveMaximumExceeded(plan.receive_maximum));
-        }
-        throttle.unanswered += u32::from(qos == QoS::AtLeastOnce);
-        Ok(())
+        Ok(must_wait)
     }
 }

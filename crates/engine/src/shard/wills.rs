@@ -18,7 +18,7 @@ use crate::journal::facts::{Key, StoredWill};
 use crate::journal::{Body, MessageId};
 use crate::policy::Who;
 use crate::time::{Alarm, Owner};
-use crate::{Cause, CredentialId, DropReason, Pass, QueueId, Time};
+use crate::{Cause, CredentialId, DropReason, Pass, QueueId, Time, TraceKind};
 
 /// How long a client without a keep alive has to come back after a restart.
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
@@ -143,7 +143,9 @@ impl Shard {
         let mut message = will.message.view();
         let allows = |rules| Access::new(rules, Arc::clone(&client_id)).may_publish(message.topic);
         if !pass.is_some_and(|pass| pass.rules.is_none_or(allows)) {
-            return;
+            return self.cx.trace(TraceKind::Refused, &client_id, Some(message.topic), || {
+                "its will is no longer allowed".into()
+            });
         }
         message.envelope.qos = message.envelope.qos.min(self.cx.plan.max_qos);
         message.envelope.retain &= self.cx.plan.retain;
@@ -152,18 +154,27 @@ impl Shard {
         let broker = Arc::clone(&self.cx.broker);
         let routes = broker.routes.read();
         self.find_recipients(message.topic, publisher, &routes);
+        if let Some(slot) = self.find(&client_id).filter(|_| self.matcher.hidden_by_no_local) {
+            self.note_own_copy(slot, message.topic);
+        }
         // Nobody is there to be refused, so one that cannot be retained still goes to the subscribers.
         for retain in [true, false].into_iter().skip(usize::from(!message.envelope.retain)) {
             message.envelope.retain = retain;
-            let sender =
-                Sender { retainer: retain.then(|| Arc::clone(&client_id)), exchange: None, may_wait: false };
+            let sender = Sender {
+                client_id: Arc::clone(&client_id),
+                origin: "its will, ",
+                exchange: None,
+                may_wait: false,
+            };
             if self.distribute(message, sender).is_ok() {
                 return;
             }
         }
         let copies = self.matcher.recipients.len() as u64;
         self.cx.ledger.routed += copies;
-        self.cx.ledger.count_dropped(DropReason::QueueFull, copies);
+        self.cx.ledger.drops.add(DropReason::QueueFull, copies);
+        self.cx
+            .trace(TraceKind::Refused, &client_id, Some(message.topic), || "its will is over a quota".into());
     }
 }
 

@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, Dialect, Hello, Output, Refusal, Time};
+use weirmq_engine::{Broker, Dialect, Hello, Output, Rebuff, Refusal, Shard, Time};
 
 use super::{Command, Connection, State, Worker};
 use crate::gate::Case;
@@ -139,11 +139,7 @@ impl Worker {
                 let reason = format_args!(
                     "this address is over {limit} connections a minute (connections_per_minute)"
                 );
-                self.refuse(
-                    token,
-                    hello.dialect,
-                    &Refusal::new(ReasonCode::CONNECTION_RATE_EXCEEDED, reason),
-                );
+                self.turn_away(token, &hello, Refusal::new(ReasonCode::CONNECTION_RATE_EXCEEDED, reason));
             }
             (Ok(Some((hello, used))), ending) => {
                 let input = input.split_off(used);
@@ -197,7 +193,7 @@ impl Worker {
         let hello = &mut candidate.hello;
         let Welcome { broker, credential, client_id } = match verdict {
             Ok(welcome) => welcome,
-            Err(refusal) => return self.refuse(token, hello.dialect, &refusal),
+            Err(refusal) => return self.turn_away(token, hello, refusal),
         };
         hello.credential = credential;
         match client_id {
@@ -219,6 +215,22 @@ impl Worker {
         let mut connection = self.remove(token);
         connection.stream.deregister(self.poll.registry()).expect("it was registered here");
         self.shared.doors[home].send(Command::Adopt(Box::new(connection), admitted));
+    }
+
+    /// Refuses a client that has reached no broker, and tells the one that it was meant for.
+    fn turn_away(&mut self, token: u32, hello: &Hello, refusal: Refusal) {
+        let Connection { arrival, stream, .. } = &self.connections[token as usize];
+        if let Some((broker, claim)) =
+            self.shared.gatekeeper.file_under(hello, *arrival, stream.peer_certificate())
+        {
+            let (client_id, home) = (hello.client_id.clone(), broker.worker_of(&hello.client_id));
+            let mut rebuff = Some(Rebuff { peer: arrival.peer, refusal: refusal.clone(), claim });
+            let order = move |shard: &mut Shard, now| {
+                rebuff.take().map(|rebuff| shard.note_refusal(&client_id, rebuff, now)).is_some()
+            };
+            self.shared.doors[home].send(Command::Order(broker, Box::new(order)));
+        }
+        self.refuse(token, hello.dialect, &refusal);
     }
 
     pub(super) fn refuse(&mut self, token: u32, dialect: Dialect, refusal: &Refusal) {

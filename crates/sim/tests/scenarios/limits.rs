@@ -168,7 +168,11 @@ fn every_way_out_gives_everything_back() {
                 world.broker.retained_count(),
                 world.ledger().pending,
             );
-            assert_eq!((left, world.has_timers()), ((0, 0, 0, 0), false));
+            assert_eq!(left, (0, 0, 0, 0));
+            drop(world);
+            // Its history is kept for a day.
+            sim.advance(86_400.0);
+            assert!(!sim.world().has_timers());
         }
     });
 }

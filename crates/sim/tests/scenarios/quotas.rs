@@ -174,8 +174,8 @@ fn traffic_is_metered_both_ways_and_stops_the_broker_for_the_month() {
         let (watcher, publisher) = (sim.subscriber("t", 0), sim.client());
         (0..5).for_each(|_| _ = publisher.publish(msg("t", [7; 980]).qos(1)));
         assert_eq!(watcher.drain().len(), 5);
-        let (traffic, peak) = sim.world().broker.read_meter();
-        assert_eq!((traffic.connections, peak, traffic.published, traffic.delivered), (2, 2, 5, 5));
+        let (traffic, peak) = (sim.totals().traffic, sim.world().broker.take_peak());
+        assert_eq!((traffic.connections, peak, traffic.published, traffic.publishes_out), (2, 2, 5, 5));
         assert!([traffic.bytes_in, traffic.bytes_out].iter().all(|bytes| (4900..5100).contains(bytes)));
 
         publisher.is_over_quota(msg("t", [7; 980]).qos(1), "monthly_traffic");
@@ -229,7 +229,7 @@ fn whatever_a_client_leaves_unfinished_is_given_back() {
         }
         assert!(most < 80_000, "{most}");
         sim.restart(Stop::Kill, 0);
-        sim.advance(2.0 * 3600.0);
+        sim.advance(25.0 * 3600.0);
         assert_eq!(sim.holdings(), Default::default());
         assert_eq!(sim.world().host.memory.used(), 0);
     });

@@ -138,7 +138,8 @@ impl Api {
             items.append(page["items"].as_array_mut().context("the server's answer is not a list")?);
             next = page["next"].take();
             if next.is_null() || items.len() >= wanted {
-                return Ok(json!({ "items": items, "next": next }));
+                (page["items"], page["next"]) = (items.into(), next);
+                return Ok(page);
             }
         }
     }

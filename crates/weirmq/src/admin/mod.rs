@@ -5,6 +5,7 @@ mod backup;
 mod bans;
 mod brokers;
 mod credentials;
+mod diagnose;
 mod messages;
 mod queues;
 mod show;
@@ -31,6 +32,14 @@ pub enum Command {
     Client(Family<queues::ClientCommand>),
     /// Look at shared groups, and purge or delete them
     Group(Family<queues::GroupCommand>),
+    /// Say what is wrong with a client, and what has happened to it
+    Why(Single<diagnose::WhyArgs>),
+    /// Say who would get a message on a topic, and who would not and why, without publishing
+    Explain(Single<diagnose::ExplainArgs>),
+    /// Watch packets, and what becomes of each message
+    Trace(Single<diagnose::TraceArgs>),
+    /// Show how many messages were delivered, are pending, or were dropped and why
+    Ledger(ServerArgs),
     /// Browse and delete retained messages
     Retained(Family<messages::RetainedCommand>),
     /// Publish a message as the operator, without an MQTT credential
@@ -64,6 +73,10 @@ pub fn run(command: Command) -> Result<()> {
         Command::Ban(Family { command, server }) => command.run(&Api::new(server)?),
         Command::Client(Family { command, server }) => command.run(&Api::new(server)?),
         Command::Group(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Why(Single { args, server }) => args.run(&Api::new(server)?),
+        Command::Explain(Single { args, server }) => args.run(&Api::new(server)?),
+        Command::Trace(Single { args, server }) => args.run(&Api::new(server)?),
+        Command::Ledger(server) => diagnose::ledger(&Api::new(server)?),
         Command::Retained(Family { command, server }) => command.run(&Api::new(server)?),
         Command::Publish(Single { args, server }) => args.run(&Api::new(server)?),
         Command::Backup(Single { args, server }) => args.run(&Api::new(server)?),

@@ -5,12 +5,18 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::Listing;
-use super::{Api, show};
+use super::{Api, diagnose, show};
 
 #[derive(Subcommand)]
 pub enum ClientCommand {
-    /// List the clients that have a session
-    List(Selection),
+    /// List the clients that have a session, with the codes of their findings
+    List {
+        #[command(flatten)]
+        selection: Selection,
+        /// Also those that were refused, and those whose session has ended
+        #[arg(long)]
+        all: bool,
+    },
     /// Show a client, with its subscriptions
     Show { client_id: String },
     /// End a client's connection, and leave its session
@@ -25,6 +31,8 @@ pub enum ClientCommand {
 pub enum GroupCommand {
     /// List the shared groups
     List(Selection),
+    /// Show a group's backlog, and each member's share of the jobs
+    Show(WhichGroup),
     /// Drop the jobs that wait in a group
     Purge(WhichGroup),
     /// Unsubscribe all the members of a group, and drop its jobs
@@ -50,10 +58,10 @@ pub struct Selection {
 }
 
 impl Selection {
-    fn fetch(&self, api: &Api, kind: &str) -> Result<Value> {
+    fn fetch(&self, api: &Api, kind: &str, all: bool) -> Result<Value> {
         api.list(
             &api.in_broker(&[kind]),
-            &[("sort", Some(&self.sort)), ("search", self.search.as_deref())],
+            &[("all", all.then_some("true")), ("sort", Some(&self.sort)), ("search", self.search.as_deref())],
             &self.listing,
         )
     }
@@ -62,16 +70,32 @@ impl Selection {
 impl ClientCommand {
     pub fn run(self, api: &Api) -> Result<()> {
         match self {
-            Self::List(selection) => selection.fetch(api, "clients").map(|list| {
-                let columns =
-                    ["client_id", "connected", "username", "address", "in_flight", "queued", "storage"];
+            Self::List { selection, all } => selection.fetch(api, "clients", all).map(|list| {
+                let columns = [
+                    "client_id",
+                    "connected",
+                    "username",
+                    "address",
+                    "in_flight",
+                    "queued",
+                    "storage",
+                    "findings",
+                ];
                 api.show_list(&list, &columns, "There are no clients.");
             }),
             Self::Show { client_id } => api.get(&api.in_broker(&["clients", &client_id])).map(|client| {
                 let columns = ["filter", "qos", "no_local", "retain_as_published", "retain_handling"];
                 let subscriptions =
                     show::table(&client["subscriptions"], &columns).map(|table| format!("\n\n{table}"));
-                api.report(&client, show::fields(&client, "-") + &subscriptions.unwrap_or_default());
+                api.report(
+                    &client,
+                    format_args!(
+                        "{}{}\n\n{}",
+                        show::fields(&client, "-"),
+                        subscriptions.unwrap_or_default(),
+                        diagnose::findings(&client)
+                    ),
+                );
             }),
             Self::Kick { client_id } => {
                 api.post(&api.in_broker(&["clients", &client_id, "kick"]), json!({})).map(|answer| {
@@ -92,12 +116,25 @@ impl ClientCommand {
 impl GroupCommand {
     pub fn run(self, api: &Api) -> Result<()> {
         match self {
-            Self::List(selection) => selection.fetch(api, "groups").map(|list| {
+            Self::List(selection) => selection.fetch(api, "groups", false).map(|list| {
                 api.show_list(
                     &list,
-                    &["group", "members", "connected_members", "queued", "storage"],
+                    &[
+                        "group",
+                        "members",
+                        "connected_members",
+                        "queued",
+                        "oldest_queued",
+                        "storage",
+                        "dropped",
+                    ],
                     "There are no groups.",
                 );
+            }),
+            Self::Show(which) => api.get(&api.in_broker(&["groups", &which.group])).map(|group| {
+                let shares = show::table(&group["shares"], &["client_id", "connected", "jobs", "share"])
+                    .map(|table| format!("\n\n{table}"));
+                api.report(&group, show::fields(&group, "-") + &shares.unwrap_or_default());
             }),
             Self::Purge(which) => purge(api, "groups", &which.group),
             Self::Delete(which) => delete(api, "groups", &which.group),

@@ -8,7 +8,7 @@ use comfy_table::{Table, presets};
 use serde_json::Value;
 
 use super::Api;
-use crate::terminal::{escaped, say};
+use crate::terminal::{escaped, is_control, say};
 
 /// A payload is cut short in a table after this many characters.
 const PAYLOAD_CHARS: usize = 60;
@@ -25,14 +25,14 @@ const SIZES: [&str; 8] = [
 const TIMES: [&str; 6] =
     ["age", "expires_in", "keep_alive", "session_expiry", "max_session_expiry", "max_retained_age"];
 
+/// These have fractions of a second.
+const SPANS: [&str; 3] = ["oldest_in_flight", "oldest_queued", "ack_time"];
+
 impl Api {
     /// Prints the answer as JSON if that was asked for, and otherwise the text.
     pub fn report(&self, answer: &Value, text: impl Display) {
         if self.json {
-            // JSON may hold these as they are, and a terminal might act on them.
-            let escape =
-                |c: char| if c > '~' && c.is_control() { format!("\\u{:04x}", c as u32) } else { c.into() };
-            say(format!("{answer:#}").chars().map(escape).collect::<String>());
+            say(safe_json(&format!("{answer:#}")));
         } else {
             say(text);
         }
@@ -48,6 +48,13 @@ impl Api {
         let more = if list["next"].is_null() { "" } else { "\nThere are more; raise --limit." };
         self.report(list, table(&list["items"], columns).map_or(none.into(), |table| table + more));
     }
+}
+
+/// JSON may hold some control characters as they are, and a terminal might act on them.
+pub fn safe_json(text: &str) -> String {
+    text.chars()
+        .map(|c| if c > '~' && is_control(c) { format!("\\u{:04x}", c as u32) } else { c.into() })
+        .collect()
 }
 
 /// One row for each item, unless there is none.
@@ -79,6 +86,18 @@ fn cell(name: &str, value: &Value) -> String {
         (_, Some(seconds)) if TIMES.contains(&name) => {
             humantime::format_duration(Duration::from_secs(seconds)).to_string()
         }
+        (Value::Number(seconds), _) if SPANS.contains(&name) => {
+            format!("{:.3} s", seconds.as_f64().unwrap_or_default())
+        }
+        (Value::Number(share), _) if name == "share" => {
+            format!("{:.0}%", share.as_f64().unwrap_or_default() * 100.0)
+        }
+        (Value::Array(findings), _) if name == "findings" => {
+            list(findings.iter().map(|finding| cell("code", &finding["code"])))
+        }
+        (Value::Object(counts), _) => {
+            list(counts.iter().map(|(reason, count)| escaped(&format!("{count} {reason}"))))
+        }
         (Value::Null, _) => "-".into(),
         (Value::Bool(is_so), _) => if *is_so { "yes" } else { "no" }.into(),
         (Value::Array(rules), _) => format!("{} rules", rules.len()),
@@ -97,4 +116,8 @@ fn cell(name: &str, value: &Value) -> String {
         (Value::String(text), _) => escaped(text),
         _ => escaped(&value.to_string()),
     }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.reduce(|all, one| format!("{all}, {one}")).unwrap_or("-".into())
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use mio::{Events, Poll, Waker};
 use weirmq_codec::{
-    Connect, Frame, MAX_PACKET_BYTES, Packet, Property, QoS, ReasonCode, Status, Version, Will,
+    Connect, Detail, Frame, MAX_PACKET_BYTES, Packet, Property, QoS, ReasonCode, Status, Version, Will,
 };
 use weirmq_net::{Buffers, Ending};
 
@@ -154,7 +154,7 @@ impl Session {
             );
         }
         if self.verbose {
-            note(format_args!("> {}", describe::packet(packet)));
+            note(format_args!("> {}", weirmq_codec::describe(packet, Detail::All)));
         }
         self.wire.output.extend(bytes);
         self.last_sent = Instant::now();
@@ -198,7 +198,7 @@ impl Session {
         let Some(bytes) = self.arrived.pop_front() else { return Ok(None) };
         let packet = self.decode(&bytes)?;
         if self.verbose {
-            note(format_args!("< {}", describe::packet(&packet)));
+            note(format_args!("< {}", weirmq_codec::describe(&packet, Detail::All)));
         }
         self.awaits_ping = false;
         if let Packet::Disconnect(status) = packet {

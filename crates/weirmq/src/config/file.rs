@@ -13,7 +13,9 @@ use weirmq_engine::Plan;
 use weirmq_net::AddressLimits;
 
 use super::values::{AddressRange, Limit, MaxMemory};
-use super::{HttpAddress, IdentityFiles, ListenerSettings, LogLevel, MaxDisk, WebUrl, WorkerCount, plans};
+use super::{
+    HttpAddress, IdentityFiles, ListenerSettings, LogFormat, LogLevel, MaxDisk, WebUrl, WorkerCount, plans,
+};
 use crate::endpoint::Endpoint;
 
 #[derive(Default, Deserialize)]
@@ -23,6 +25,7 @@ pub struct File {
     pub workers: Option<WorkerCount>,
     pub allow_anonymous: Option<bool>,
     pub log_level: Option<LogLevel>,
+    pub log_format: Option<LogFormat>,
     pub durability: Option<weirmq_store::Durability>,
     pub max_disk: Option<MaxDisk>,
     pub max_memory: Option<MaxMemory>,

@@ -16,7 +16,7 @@ use weirmq_net::{AddressLimits, Transport};
 use weirmq_store::Durability;
 
 use self::file::File;
-pub use self::values::{HttpAddress, LogLevel, MaxDisk, MaxMemory, WebUrl, WorkerCount};
+pub use self::values::{HttpAddress, LogFormat, LogLevel, MaxDisk, MaxMemory, WebUrl, WorkerCount};
 use crate::WrongCall;
 use crate::endpoint::Endpoint;
 
@@ -57,6 +57,9 @@ pub struct Flags {
     /// How much to log; debug names each connection and why it ended [default: info]
     #[arg(long, env = "WEIRMQ_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<LogLevel>,
+    /// Log lines of text, or of JSON [default: text]
+    #[arg(long, env = "WEIRMQ_LOG_FORMAT", value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
 }
 
 impl Flags {
@@ -71,6 +74,7 @@ pub struct Settings {
     pub data_dir: PathBuf,
     pub workers: usize,
     pub log_level: LogLevel,
+    pub log_format: LogFormat,
     pub store: weirmq_store::Options,
     pub http: SocketAddr,
     pub http_public_url: Option<WebUrl>,
@@ -146,6 +150,7 @@ impl Settings {
             data_dir: flags.data_dir.clone().or(file.data_dir).unwrap_or_else(|| "./weirmq-data".into()),
             workers: flags.workers.or(file.workers).unwrap_or_default().0,
             log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
+            log_format: flags.log_format.or(file.log_format).unwrap_or_default(),
             store: weirmq_store::Options {
                 durability: flags.durability.or(file.durability).unwrap_or_default(),
                 max_disk: flags
@@ -173,6 +178,7 @@ impl Settings {
             ("workers", self.workers != new.workers),
             ("durability", self.store.durability != new.store.durability),
             ("log_level", self.log_level != new.log_level),
+            ("log_format", self.log_format != new.log_format),
             ("http.listen", self.http != new.http),
             ("whether HTTP has TLS", self.http_files.is_some() != new.http_files.is_some()),
             ("the listeners' urls", urls(self) != urls(new)),

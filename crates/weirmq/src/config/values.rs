@@ -96,6 +96,14 @@ pub enum LogLevel {
     Debug,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
 impl From<LogLevel> for tracing::Level {
     fn from(level: LogLevel) -> Self {
         [Self::ERROR, Self::WARN, Self::INFO, Self::DEBUG][level as usize]

@@ -3,6 +3,7 @@
 mod authority;
 mod banner;
 mod certificates;
+mod logging;
 mod running;
 mod sockets;
 
@@ -15,8 +16,7 @@ use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+
 use weirmq_control::http::{self, Api, Token};
 use weirmq_control::{Admission, Registry, backup};
 use weirmq_engine::Shard;
@@ -61,15 +61,7 @@ pub fn check(args: &CheckArgs) -> Result<()> {
 
 pub fn run(flags: &Flags) -> Result<()> {
     let settings = Settings::load(flags)?;
-    let levels = Targets::new().with_default(tracing::Level::from(settings.log_level));
-    let lines = tracing_subscriber::fmt::layer()
-        .with_target(false)
-        .log_internal_errors(false)
-        .with_writer(std::io::stderr);
-    tracing_subscriber::registry()
-        .with(lines)
-        .with(levels.with_target(http::ACTION_LOG, tracing::Level::INFO))
-        .init();
+    logging::init(settings.log_level, settings.log_format);
     weirmq_net::raise_open_file_limit();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(flags, settings))
 }
@@ -83,6 +75,7 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
     let (store_ended, mut store_has_ended) = oneshot::channel();
     let Started { mut running, server, store, mut http } = start(settings, store_ended)?;
     let books = tokio::spawn(running::keep_books(Arc::clone(&running.api.registry)));
+    tokio::spawn(logging::report_omissions());
     let mut watch = tokio::time::interval(WATCH_INTERVAL);
     watch.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let outcome = loop {

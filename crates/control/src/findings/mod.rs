@@ -1,0 +1,35 @@
+//! Turning a client's history and live state into sentences with numbers and a cure.
+
+pub(crate) mod explain;
+mod flow;
+pub(crate) mod near_miss;
+mod past;
+pub(crate) mod story;
+pub(crate) mod words;
+
+use serde::Serialize;
+use weirmq_engine::{ClientView, Time};
+
+use self::near_miss::Published;
+
+/// Something that is keeping messages from a client, or the client from the broker.
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct Finding {
+    /// For programs. `docs/troubleshooting.md` lists them.
+    pub code: &'static str,
+    pub message: String,
+}
+
+impl Finding {
+    fn new(code: &'static str, message: impl ToString) -> Self {
+        Self { code, message: message.to_string() }
+    }
+}
+
+/// What is wrong now comes first, and then what has gone wrong, latest first. A healthy client has none.
+pub fn examine(client: &ClientView, published: &Published, now: Time) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(flow::examine(client));
+    findings.extend(near_miss::examine(client, published, now));
+    findings.extend(past::examine(client, now));
+    findings
+}

@@ -1,0 +1,105 @@
+//! Topics that a filter would match but for case, spaces, or slashes at either end.
+
+use std::collections::BTreeMap;
+
+use weirmq_codec::topic::Filter;
+use weirmq_engine::{ClientView, RecentTopic, Time};
+
+use super::Finding;
+use super::words::ago;
+
+/// For one client. Its other subscriptions are most likely wrong in the same way.
+const MOST_FINDINGS: usize = 5;
+/// The topics that are tried against one client's wildcards.
+const MOST_COMPARISONS: usize = 50_000;
+
+/// The topics that a broker has lately had, by their loose form.
+#[derive(Default)]
+pub struct Published(BTreeMap<String, Vec<RecentTopic>>);
+
+impl Published {
+    pub fn add(&mut self, topics: Vec<RecentTopic>) {
+        for topic in topics {
+            self.0.entry(loosen(&String::from_utf8_lossy(&topic.name))).or_default().push(topic);
+        }
+    }
+
+    /// The latest that this filter nearly matches, unless it is getting messages.
+    fn near_miss(&self, filter: Filter, comparisons: &mut usize) -> Option<&RecentTopic> {
+        let loose = loosen(filter.pattern());
+        let stem = loose.split(['+', '#']).next().unwrap_or_default().trim_end_matches('/').to_owned();
+        let is_exact = stem == loose;
+        let alike = self
+            .0
+            .range(stem.clone()..)
+            .take_while(|(name, _)| name.starts_with(&stem) && (!is_exact || **name == stem));
+        let mut latest: Option<&RecentTopic> = None;
+        for (name, topics) in alike {
+            *comparisons += 1;
+            for topic in topics {
+                match filter.matches(&topic.name) {
+                    true if topic.had_recipients => return None,
+                    false
+                        if latest.is_none_or(|latest| latest.at < topic.at)
+                            && Filter::plain(&loose).matches(name.as_bytes()) =>
+                    {
+                        latest = Some(topic);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        latest
+    }
+}
+
+pub(super) fn examine(client: &ClientView, published: &Published, now: Time) -> Vec<Finding> {
+    let (mut findings, mut comparisons) = (Vec::new(), 0);
+    for (text, _) in client.session.iter().flat_map(|session| &session.subscriptions) {
+        if findings.len() == MOST_FINDINGS || comparisons > MOST_COMPARISONS {
+            break;
+        }
+        let Ok(filter) = Filter::parse(text) else { continue };
+        if let Some(topic) = published.near_miss(filter, &mut comparisons) {
+            let name = String::from_utf8_lossy(&topic.name);
+            let message = format_args!(
+                "Nothing has lately matched its subscription to {text:?}, but {name:?} was published {}. They differ only in \
+                 {}, and MQTT compares topics exactly. Correct the one or the other.",
+                ago(topic.at, now),
+                difference(filter, &name).unwrap_or_default()
+            );
+            findings.push(Finding::new("topic_near_miss", message));
+        }
+    }
+    findings
+}
+
+/// The fewest kinds of difference that keep a filter from matching a name, if it does nearly match.
+pub fn difference(filter: Filter, name: &str) -> Option<&'static str> {
+    const KINDS: [(Slack, &str); 7] = [
+        ([true, false, false], "case"),
+        ([false, true, false], "spaces"),
+        ([false, false, true], "a slash at the start or end"),
+        ([true, true, false], "case and spaces"),
+        ([true, false, true], "case and a slash at the start or end"),
+        ([false, true, true], "spaces and a slash at the start or end"),
+        ([true, true, true], "case, spaces and a slash at the start or end"),
+    ];
+    let matches =
+        |slack| Filter::plain(&loosen_by(filter.pattern(), slack)).matches(loosen_by(name, slack).as_bytes());
+    let is_near = !filter.matches(name.as_bytes()) && matches([true; 3]);
+    is_near.then(|| KINDS.into_iter().find(|(slack, _)| matches(*slack)))?.map(|(_, words)| words)
+}
+
+/// Whether to overlook case, spaces, and slashes at the ends.
+type Slack = [bool; 3];
+
+fn loosen(text: &str) -> String {
+    loosen_by(text, [true; 3])
+}
+
+fn loosen_by(text: &str, [case, spaces, slashes]: Slack) -> String {
+    let mut text = if case { text.to_lowercase() } else { text.into() };
+    text.retain(|character| !(spaces && character.is_whitespace()));
+    if slashes { text.trim_matches('/').into() } else { text }
+}

@@ -1,0 +1,116 @@
+//! Metrics for Prometheus. No label holds anything of a user's making, so their number is fixed.
+
+use axum::http::header;
+use axum::response::IntoResponse;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use utoipa_axum::routes;
+use weirmq_engine::{Broker, Holdings, Partings, Totals};
+
+use super::Routes;
+use super::auth::Operator;
+use super::extract::Path;
+use super::problem::{Answer, Problem};
+
+const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(server_metrics)).routes(routes!(broker_metrics))
+}
+
+/// Metrics of the whole server
+#[utoipa::path(get, path = "/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
+async fn server_metrics(operator: Operator) -> Answer<impl IntoResponse> {
+    let gathered = operator.with_books(|books, _| {
+        let mut page = Page::of(books.brokers.values().map(|hosted| &*hosted.broker), books.retired.clone());
+        page.gauge("brokers", "Brokers on this server", books.brokers.len() as u64);
+        Ok(page)
+    });
+    let (mut page, api) = (gathered.await?, &operator.api);
+    let store = api.store.figures();
+    page.gauge("uptime_seconds", "Time since the start", api.host.uptime(api.now()).as_secs());
+    page.gauge("memory_limit_bytes", "The setting max_memory", api.host.memory.budget());
+    page.gauge("log_bytes", "The size of the log", store.log_bytes);
+    page.gauge("log_live_bytes", "The part of the log that is still needed", store.live_bytes);
+    page.gauge("disk_room_bytes", "What can still be stored before publishes are refused", store.room);
+    page.counter("commits", "Group commits that an acknowledgement has waited for", store.commits);
+    page.finish()
+}
+
+/// The same metrics for one broker, without those of the server itself
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
+async fn broker_metrics(operator: Operator, Path(broker): Path<String>) -> Answer<impl IntoResponse> {
+    Page::of([&*operator.shards(&broker).await?.broker].into_iter(), Default::default()).finish()
+}
+
+struct Page(Registry);
+
+impl Page {
+    /// The sums over these brokers, and over what deleted ones had counted.
+    fn of<'a>(
+        brokers: impl Iterator<Item = &'a Broker>,
+        (retired, mut partings): (Totals, Partings),
+    ) -> Self {
+        let (holdings, totals): (Vec<_>, Vec<_>) = brokers
+            .inspect(|broker| partings.add(&broker.partings()))
+            .map(|broker| (broker.holdings(), broker.totals()))
+            .unzip();
+        let live: Totals = totals.into_iter().sum();
+        let (Totals { traffic, ledger, .. }, mut page) =
+            ([live, retired].into_iter().sum(), Self(Registry::with_prefix("weirmq")));
+        let held = |figure: fn(&Holdings) -> u64| holdings.iter().map(figure).sum();
+        page.gauge("connections", "Clients that are connected", held(|one| one.connections));
+        page.gauge("sessions", "Sessions, connected or not", held(|one| one.sessions));
+        page.gauge("subscriptions", "Subscriptions of all sessions", held(|one| one.subscriptions));
+        page.gauge("retained_messages", "Retained messages", held(|one| one.retained));
+        page.gauge("storage_bytes", "What counts against max_storage", held(|one| one.storage));
+        page.gauge("memory_bytes", "What counts against max_memory", held(|one| one.memory));
+        page.gauge("messages_pending", "Copies that are queued or in flight", live.ledger.pending);
+        page.counter("connections_accepted", "Connections that have been accepted", traffic.connections);
+        page.counter("packets_received", "MQTT packets from clients", traffic.packets_in);
+        page.counter("packets_sent", "MQTT packets to clients", traffic.packets_out());
+        page.counter("received_bytes", "MQTT bytes from clients", traffic.bytes_in);
+        page.counter("sent_bytes", "MQTT bytes to clients", traffic.bytes_out);
+        page.counter("messages_published", "Messages taken from publishers", traffic.published);
+        page.counter("messages_routed", "Copies made, one for each matching session or group", ledger.routed);
+        page.counter("messages_delivered", "Copies acknowledged, or written at QoS 0", ledger.delivered);
+        page.family("messages_dropped", "Copies that were not delivered", "reason", ledger.drops.by_name());
+        let refused = partings.refused.into_iter().map(|(code, count)| (format!("0x{code:02X}"), count));
+        page.family("connections_refused", "CONNECT packets that were refused", "code", refused);
+        page.family(
+            "connections_closed",
+            "Accepted connections that have ended",
+            "cause",
+            partings.closed.into_iter(),
+        );
+        page
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: u64) {
+        self.0.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) {
+        self.0.register(name, help, ConstCounter::new(value));
+    }
+
+    fn family(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &'static str,
+        counts: impl Iterator<Item = (impl Into<String>, u64)>,
+    ) {
+        let family = Family::<[(&str, String); 1], Counter>::default();
+        counts.for_each(|(value, count)| _ = family.get_or_create(&[(label, value.into())]).inc_by(count));
+        self.0.register(name, help, family);
+    }
+
+    fn finish(self) -> Answer<impl IntoResponse> {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.0).map_err(Problem::internal)?;
+        Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
+    }
+}

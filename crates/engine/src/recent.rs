@@ -1,0 +1,64 @@
+//! A sample of the topics that have lately been published, from which near misses are found.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+
+use crate::Time;
+
+/// Of each kind, on each shard.
+const MAX_TOPICS: usize = 2048;
+const MAX_TOPIC_BYTES: usize = 256;
+/// A full sample takes one new topic in this many milliseconds, so that ever-new topics cost little.
+const REPLACE_EVERY_MS: u64 = 8;
+const RECENT: Duration = Duration::from_secs(10 * 60);
+
+pub struct RecentTopic {
+    pub name: Arc<[u8]>,
+    pub at: Time,
+    pub had_recipients: bool,
+}
+
+/// Topics that reached no one have a sample of their own, as most near misses are among them.
+#[derive(Default)]
+pub(crate) struct RecentTopics([Sample; 2]);
+
+#[derive(Default)]
+struct Sample {
+    topics: IndexMap<Arc<[u8]>, Time, RandomState>,
+    /// The period of [`REPLACE_EVERY_MS`] in which one was last replaced.
+    replaced_in: u64,
+}
+
+impl RecentTopics {
+    pub fn note(&mut self, topic: &[u8], had_recipients: bool, now: Time) {
+        let Sample { topics, replaced_in } = &mut self.0[usize::from(had_recipients)];
+        if let Some(at) = topics.get_mut(topic) {
+            *at = now;
+            return;
+        }
+        let period = now.0 / REPLACE_EVERY_MS;
+        if topic.len() > MAX_TOPIC_BYTES
+            || (topics.len() == MAX_TOPICS && std::mem::replace(replaced_in, period) == period)
+        {
+            return;
+        }
+        topics.insert(topic.into(), now);
+        if topics.len() > MAX_TOPICS {
+            topics.swap_remove_index(period as usize % MAX_TOPICS);
+        }
+    }
+
+    pub fn list(&self, now: Time) -> Vec<RecentTopic> {
+        let all = self.0.iter().zip([false, true]).flat_map(|(sample, had_recipients)| {
+            sample.topics.iter().map(move |(name, &at)| RecentTopic {
+                name: Arc::clone(name),
+                at,
+                had_recipients,
+            })
+        });
+        all.filter(|topic| now <= topic.at + RECENT).collect()
+    }
+}

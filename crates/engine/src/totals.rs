@@ -1,0 +1,144 @@
+//! What has passed through a broker since the server started.
+
+use std::collections::BTreeMap;
+
+use crate::{Ledger, Time};
+
+/// The periods of the load averages, in minutes.
+pub const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Connections accepted.
+    pub connections: u64,
+    /// Messages taken from publishers, and from wills and operators.
+    pub published: u64,
+    /// PUBLISH packets sent, repeats included.
+    pub publishes_out: u64,
+    /// All other packets sent.
+    pub answers_out: u64,
+    pub packets_in: u64,
+    /// MQTT bytes, without those of TCP, TLS and WebSocket.
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+}
+
+impl Traffic {
+    pub fn bytes(&self) -> u64 {
+        self.bytes_in + self.bytes_out
+    }
+
+    pub fn packets_out(&self) -> u64 {
+        self.publishes_out + self.answers_out
+    }
+}
+
+/// Each shard has its own, and they are summed when they are read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub traffic: Traffic,
+    /// Its `pending` is what the other figures leave.
+    pub ledger: Ledger,
+    /// Packets a minute, received and sent, as decaying averages over [`LOAD_MINUTES`].
+    pub load: [[f64; 3]; 2],
+}
+
+impl std::iter::Sum for Totals {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut sum = parts.fold(Self::default(), |Self { traffic: a, ledger, load }, part| {
+            let b = part.traffic;
+            let traffic = Traffic {
+                connections: a.connections + b.connections,
+                published: a.published + b.published,
+                publishes_out: a.publishes_out + b.publishes_out,
+                answers_out: a.answers_out + b.answers_out,
+                packets_in: a.packets_in + b.packets_in,
+                bytes_in: a.bytes_in + b.bytes_in,
+                bytes_out: a.bytes_out + b.bytes_out,
+            };
+            let load = [0, 1].map(|way| [0, 1, 2].map(|period| load[way][period] + part.load[way][period]));
+            Self { traffic, ledger: [ledger, part.ledger].into_iter().sum(), load }
+        });
+        let ledger = &mut sum.ledger;
+        ledger.pending = ledger.routed.saturating_sub(ledger.delivered + ledger.drops.total());
+        sum
+    }
+}
+
+/// What one shard has last said of itself.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Report {
+    totals: Totals,
+    /// The load averages are as of this time, and take in this many packets.
+    averaged_at: u64,
+    averaged: [u64; 2],
+}
+
+impl Report {
+    #[inline]
+    pub fn update(&mut self, traffic: &Traffic, ledger: &Ledger, now: Time) {
+        // So all that is not yet in the averages happened within a second of `averaged_at`.
+        if now.0 >= self.averaged_at + 1000 {
+            self.average(now);
+        }
+        (self.totals.traffic, self.totals.ledger) = (*traffic, *ledger);
+    }
+
+    pub fn read(mut self, now: Time) -> Totals {
+        self.average(now);
+        self.totals
+    }
+
+    pub fn read_counts(&self) -> Totals {
+        self.totals
+    }
+
+    fn average(&mut self, now: Time) {
+        let counts = [self.totals.traffic.packets_in, self.totals.traffic.packets_out()];
+        let minutes_since = now.0.saturating_sub(self.averaged_at) as f64 / 60_000.0;
+        for (way, loads) in self.totals.load.iter_mut().enumerate() {
+            for (load, minutes) in loads.iter_mut().zip(LOAD_MINUTES.map(f64::from)) {
+                *load = (*load + counts[way].saturating_sub(self.averaged[way]) as f64 / minutes)
+                    * (-minutes_since / minutes).exp();
+            }
+        }
+        (self.averaged_at, self.averaged) = (now.0, counts);
+    }
+}
+
+/// How connections have failed or ended. Both have few keys, and none of a client's making.
+#[derive(Clone, Debug, Default)]
+pub struct Partings {
+    /// By the code of the CONNACK.
+    pub refused: BTreeMap<u8, u64>,
+    /// By [`crate::Cause::name`].
+    pub closed: BTreeMap<&'static str, u64>,
+}
+
+impl Partings {
+    pub fn add(&mut self, more: &Self) {
+        more.refused.iter().for_each(|(&code, count)| *self.refused.entry(code).or_default() += count);
+        more.closed.iter().for_each(|(&name, count)| *self.closed.entry(name).or_default() += count);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn load_averages_settle_at_the_rate_a_minute_and_fade_without_traffic() {
+        let (mut report, mut traffic) = (Report::default(), Traffic::default());
+        for tenth in 0..72_000 {
+            traffic.packets_in += 1;
+            report.update(&traffic, &Ledger::default(), Time(tenth * 100));
+        }
+        let [received, sent] = report.read(Time(7_200_000)).load;
+        assert!(
+            received.iter().all(|load| (590.0..610.0).contains(load)) && sent == [0.0; 3],
+            "{received:?}"
+        );
+        let faded = report.read(Time(7_500_000)).load[0].map(|load| (load / 10.0).round() * 10.0);
+        assert_eq!(faded, [0.0, 220.0, 430.0]);
+    }
+}

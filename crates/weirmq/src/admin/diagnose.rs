@@ -1,0 +1,192 @@
+//! `weirmq why`, `explain`, `trace` and `ledger`.
+
+use std::io::{BufRead, BufReader, Write};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use serde_json::Value;
+use ureq::http::Method;
+
+use super::api::{Listing, with_query};
+use super::{Api, show};
+use crate::terminal::{escaped, note};
+
+const COLUMNS: usize = 100;
+
+#[derive(Args)]
+pub struct WhyArgs {
+    client_id: String,
+}
+
+impl WhyArgs {
+    pub fn run(self, api: &Api) -> Result<()> {
+        let (id, broker) = (&self.client_id, api.broker());
+        let client = api.get(&api.in_broker(&["clients", id])).map_err(|error| match error.to_string().as_str() {
+            "there is no such client" => anyhow::anyhow!(
+                "the broker {broker} has no session or history for {id:?}. Check the id and --broker with `weirmq client list --all`. \
+                 A client that fails before its CONNECT, as in TLS, shows only in the server's log at --log-level debug"
+            ),
+            _ => error,
+        })?;
+        let state = match (client["connected"] == true, client["has_session"] == true) {
+            (true, _) => format!(
+                "is connected from {} with MQTT {}",
+                text(&client["address"]),
+                text(&client["protocol"])
+            ),
+            (_, true) => "is away, and has a session".into(),
+            _ => "is not connected, and has no session".into(),
+        };
+        let holds = (client["has_session"] == true).then(|| {
+            format!(
+                " Subscriptions: {}. In flight: {}. Queued: {}.",
+                client["subscription_count"], client["in_flight"], client["queued"]
+            )
+        });
+        let history = show::table(&client["history"], &["last_at", "count", "event", "message"])
+            .map(|table| format!("\n\n{table}"));
+        let (holds, history) = (holds.unwrap_or_default(), history.unwrap_or_default());
+        api.report(
+            &client,
+            format_args!("{} {state}.{holds}\n\n{}{history}", escaped(id), findings(&client)),
+        );
+        Ok(())
+    }
+}
+
+/// Each finding's code, with its sentences below.
+pub fn findings(client: &Value) -> String {
+    let layout =
+        textwrap::Options::new(COLUMNS).initial_indent("  ").subsequent_indent("  ").break_words(false);
+    let all = client["findings"].as_array().into_iter().flatten();
+    let paragraphs = all.map(|finding| {
+        format!("{}\n{}", text(&finding["code"]), textwrap::fill(&text(&finding["message"]), &layout))
+    });
+    paragraphs.reduce(|all, one| format!("{all}\n\n{one}")).unwrap_or("No findings.".into())
+}
+
+#[derive(Args)]
+pub struct ExplainArgs {
+    topic: String,
+    /// [default: the plan's highest]
+    #[arg(short, long)]
+    qos: Option<u8>,
+    /// As a retained message
+    #[arg(short, long)]
+    retain: bool,
+    /// As if this client published it, under its access rules
+    #[arg(long, value_name = "CLIENT_ID")]
+    from: Option<String>,
+    #[command(flatten)]
+    listing: Listing,
+}
+
+impl ExplainArgs {
+    pub fn run(self, api: &Api) -> Result<()> {
+        let qos = self.qos.map(|qos| qos.to_string());
+        let query = [
+            ("topic", Some(&*self.topic)),
+            ("qos", qos.as_deref()),
+            ("retain", self.retain.then_some("true")),
+            ("publisher", self.from.as_deref()),
+        ];
+        let answer = api.list(&api.in_broker(&["explain"]), &query, &self.listing)?;
+        let reach = match answer["recipients"].as_u64().unwrap_or_default() {
+            0 => "no one".into(),
+            1 => "1 subscriber".into(),
+            count => format!("{count} subscribers"),
+        };
+        let verdict = match answer["refusal"].as_str() {
+            Some(reason) => {
+                format!("would be refused: {}. Otherwise it would reach {reach}", escaped(reason))
+            }
+            None => format!("would reach {reach}"),
+        };
+        let table = show::table(&answer["items"], &["name", "gets", "qos", "filter", "message"])
+            .map(|table| format!("\n\n{table}"));
+        api.report(
+            &answer,
+            format_args!(
+                "A message on {:?} at QoS {} {verdict}.{}",
+                self.topic,
+                answer["qos"],
+                table.unwrap_or_default()
+            ),
+        );
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct TraceArgs {
+    /// Only what is about this client
+    #[arg(long, value_name = "ID")]
+    client: Option<String>,
+    /// Only what is about a topic that this filter matches
+    #[arg(long, short, value_name = "FILTER")]
+    topic: Option<String>,
+}
+
+impl TraceArgs {
+    pub fn run(self, api: &Api) -> Result<()> {
+        let path = with_query(
+            &api.in_broker(&["trace"]),
+            &[("client", self.client.as_deref()), ("topic", self.topic.as_deref())],
+        );
+        for line in
+            BufReader::new(api.open(Method::GET, &path, None)?.into_reader()).lines().map_while(Result::ok)
+        {
+            let event: Value = serde_json::from_str(&line).context("the server's answer is not a trace")?;
+            let shown = match event["event"].as_str().unwrap_or_default() {
+                "heartbeat" => continue,
+                "started" => {
+                    note(format_args!(
+                        "Tracing the broker {}. Times are in UTC. Ctrl-C ends it.",
+                        api.broker()
+                    ));
+                    continue;
+                }
+                _ if api.json => show::safe_json(&line),
+                kind => describe(kind, &event),
+            };
+            // Whoever was reading, such as `head`, has had enough.
+            if writeln!(std::io::stdout(), "{shown}").is_err() {
+                return Ok(());
+            }
+        }
+        bail!("the trace has ended: the server has stopped, or the broker has been deleted")
+    }
+}
+
+fn describe(kind: &str, event: &Value) -> String {
+    let time = text(&event["time"]);
+    let clock = time.get(11..).unwrap_or_default().trim_end_matches('Z');
+    let (seconds, fraction) = clock.split_once('.').unwrap_or((clock, ""));
+    // A packet's own words name its topic.
+    let topic =
+        event["topic"].as_str().filter(|_| !matches!(kind, "in" | "out")).map(|topic| format!("{topic:?}: "));
+    format!(
+        "{seconds}.{fraction:0<3}  {:<20} {:<9} {}{}",
+        text(&event["client_id"]),
+        escaped(kind),
+        topic.unwrap_or_default(),
+        text(&event["message"])
+    )
+}
+
+pub fn ledger(api: &Api) -> Result<()> {
+    let ledger = api.get(&api.in_broker(&["ledger"]))?;
+    let mut rows = ledger.clone();
+    rows.as_object_mut().and_then(|rows| rows.shift_remove("dropped"));
+    for (reason, count) in
+        ledger["dropped"].as_object().into_iter().flatten().filter(|(_, count)| **count != 0)
+    {
+        rows[format!("dropped: {reason}")] = count.clone();
+    }
+    api.report(&ledger, show::fields(&rows, "-"));
+    Ok(())
+}
+
+fn text(value: &Value) -> String {
+    escaped(value.as_str().unwrap_or_default())
+}
