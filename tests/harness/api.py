@@ -48,6 +48,9 @@ class Api:
             *(self.pages(path, **{**query, "cursor": page["next"]}) if page["next"] else []),
         ]
 
+    def client(self, client_id, broker="default"):
+        return self.get(f"/brokers/{broker}/clients/{part(client_id)}")
+
     def credential(self, broker="default", **body):
         """Makes one, and returns what a client logs in with."""
         made = self.call("POST", f"/brokers/{broker}/credentials", body, status=201)

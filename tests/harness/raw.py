@@ -25,11 +25,24 @@ def packet(first, *parts):
     return bytes([first]) + varint(len(body)) + body
 
 
-def connect(client_id="", *, lasting=False, username=None, password=None, keep_alive=0, will=None):
+def connect(
+    client_id="",
+    *,
+    lasting=False,
+    username=None,
+    password=None,
+    keep_alive=0,
+    will=None,
+    receive_maximum=None,
+    properties=b"",
+    version=5,
+):
     login = [(flag, text) for flag, text in [(0x80, username), (0x40, password)] if text is not None]
     flags = (0 if lasting else 2) | sum(flag for flag, _ in login) | (0x0C if will else 0)
-    properties = b"\x05\x11\0\0\x0e\x10" if lasting else b"\0"
-    head = field("MQTT") + bytes([5, flags]) + keep_alive.to_bytes(2, "big") + properties
+    properties += b"\x11\0\0\x0e\x10" if lasting else b""
+    properties += b"\x21" + receive_maximum.to_bytes(2, "big") if receive_maximum else b""
+    head = field("MQTT") + bytes([version, flags]) + keep_alive.to_bytes(2, "big")
+    head += varint(len(properties)) + properties if version == 5 else b""
     last_words = b"\0" + field(will) + field("gone") if will else b""
     return packet(0x10, head, field(client_id), last_words, *(field(text) for _, text in login))
 
@@ -115,8 +128,13 @@ class Raw:
         """The code of the server's DISCONNECT."""
         return self.expect(DISCONNECT)[0]
 
-    def subscribe(self, name, qos=0):
-        assert self.send(packet(0x82, b"\0\1\0", field(name), bytes([qos]))).expect(SUBACK)[3] == qos
+    def ask_for(self, name, options, version=5):
+        """Subscribes, and returns the code of the SUBACK."""
+        head = b"\0\1\0" if version == 5 else b"\0\1"
+        return self.send(packet(0x82, head, field(name), bytes([options]))).expect(SUBACK)[-1]
+
+    def subscribe(self, name, options=0, version=5):
+        assert self.ask_for(name, options, version) == options & 3
         return self
 
     def message(self):
