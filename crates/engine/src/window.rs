@@ -10,6 +10,9 @@ use crate::group::JobTag;
 use crate::journal::MessageId;
 use crate::message::Delivery;
 
+/// In a larger table, a client that leaves every other id unanswered could make the search for free ones costly.
+const MOST_SEARCHED: usize = 2048;
+
 /// The packet ids of a client's QoS 2 publishes that await their PUBREL.
 pub(crate) type Received = HashSet<u16, BuildHasherDefault<IdHasher>>;
 
@@ -20,6 +23,8 @@ pub(crate) struct Window {
     /// Entries that have been sent on the present connection.
     occupied: u16,
     last_id: u16,
+    /// How many of the ids after that are known to be free.
+    free_ahead: u16,
     last_order: u64,
     /// A running average of how long exchanges take, in sixteenths of a millisecond, plus one. 0 if none has ended.
     ack_time: u32,
@@ -71,15 +76,34 @@ impl Window {
     /// New messages only follow all resends, so room in the window means that an id is free.
     #[inline]
     pub fn next_id(&mut self) -> u16 {
-        loop {
-            self.last_id = self.last_id.checked_add(1).unwrap_or(1);
-            if self.get(self.last_id).is_none() {
-                return self.last_id;
-            }
+        if self.free_ahead == 0 {
+            self.find_free_ids();
         }
+        (self.last_id, self.free_ahead) = (self.last_id + 1, self.free_ahead - 1);
+        self.last_id
     }
 
-    /// The id must be free.
+    /// Moves on to just before a free id, and counts how many follow in a row, so that they need no lookup.
+    #[inline(never)]
+    fn find_free_ids(&mut self) {
+        self.last_id %= u16::MAX;
+        while self.get(self.last_id + 1).is_some() {
+            self.last_id = (self.last_id + 1) % u16::MAX;
+        }
+        let distances = self.entries.iter().filter_map(|entry| entry.packet_id.checked_sub(self.last_id + 1));
+        self.free_ahead = match self.entries.capacity() {
+            ..=MOST_SEARCHED => distances.min().unwrap_or(u16::MAX - self.last_id),
+            _ => 1,
+        };
+    }
+
+    /// Takes back an exchange from before a restart.
+    pub fn restore(&mut self, packet_id: u16, stage: Stage, logged: MessageId, now: Time) {
+        self.free_ahead = 0;
+        self.insert(packet_id, stage, logged, None, now);
+    }
+
+    /// The id must be from [`Self::next_id`].
     #[inline]
     pub fn insert(
         &mut self,
@@ -188,6 +212,7 @@ impl Window {
 fn hash(packet_id: u16) -> u64 {
     u64::from(packet_id).wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }
+
 #[derive(Default)]
 pub(crate) struct IdHasher(u64);
 
@@ -200,5 +225,24 @@ impl Hasher for IdHasher {
     #[inline]
     fn finish(&self) -> u64 {
         hash(self.0 as u16)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_go_round_in_order_and_pass_over_those_in_flight() {
+        for stuck in [vec![], vec![1, 2, 9, 65_535], Vec::from_iter((1..9000).step_by(2))] {
+            let mut window = Window::default();
+            stuck.iter().for_each(|&id| window.restore(id, Stage::AtLeastOnce, MessageId::NONE, Time(0)));
+            let free = (1..=u16::MAX).filter(|id| stuck.binary_search(id).is_err());
+            for expected in free.cycle().take(140_000) {
+                assert_eq!(window.next_id(), expected);
+                window.insert(expected, Stage::AtLeastOnce, MessageId::NONE, None, Time(0));
+                assert!(window.finish(expected, Stage::AtLeastOnce).is_some());
+            }
+        }
     }
 }

@@ -42,7 +42,7 @@ impl Session {
             if let Some(stage) = self.window.get(flight.packet_id).map(|earlier| earlier.stage) {
                 self.window.finish(flight.packet_id, stage);
             }
-            self.window.insert(flight.packet_id, flight.stage, id, None, cx.now);
+            self.window.restore(flight.packet_id, flight.stage, id, cx.now);
         }
         self.window.handle_disconnect();
         cx.ledger.routed += self.window.len() as u64;
