@@ -42,7 +42,7 @@ def test_every_route_but_the_open_ones_needs_the_token(configured):
     ]
     found = operations(server)[1]
     assert len(found) > 30
-    for method, path in found:
+    for method, path in [one for one in found if not one[1].endswith(("/sign-in", "/sign-up"))]:
         for headers in [{}, *({"Authorization": value} for value in wrong)]:
             status = server.api.request(method, re.sub(r"\{\w+\}", "default", path), headers=headers)[0]
             assert status == (200 if path in ("/healthz", "/readyz") else 401), (method, path, headers)

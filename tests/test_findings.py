@@ -311,3 +311,15 @@ def test_topics_that_nearly_match(server):
     assert [codes(server, f"c{wanted}") for wanted in quiet] == [[]] * len(quiet)
     burst(server, "Home/Hall/temp", 1, 0)
     eventually(lambda: codes(server, "cHome/Hall/temp") == [])
+
+
+def test_a_list_by_trouble_has_findings_first_and_the_absent_last(server):
+    Raw(server).hello("away", lasting=True).close()
+    clients = [Raw(server).hello(name) for name in ["healthy", "refused"]]
+    assert clients[1].ask_for("$share//t", 0) >= 0x80
+
+    def listed():
+        pages = server.api.pages("/brokers/default/clients", sort="trouble", limit=1)
+        return [one["client_id"] for page in pages for one in page]
+
+    eventually(lambda: listed() == ["refused", "healthy", "away"])

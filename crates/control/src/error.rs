@@ -6,6 +6,9 @@ pub enum Error {
     /// The request is sound, and does not go with what is there.
     #[error("{message}")]
     Conflict { field: Option<&'static str>, message: String },
+    /// An account has asked for more than it is allowed.
+    #[error("{0}")]
+    Forbidden(String),
     #[error("{field}: {message}")]
     Invalid { field: String, message: String },
     #[error(transparent)]

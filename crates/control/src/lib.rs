@@ -14,6 +14,6 @@ mod secrets;
 
 pub use admission::Admission;
 pub use error::Error;
-pub use names::{DEFAULT_BROKER, SANDBOX_BROKER, check_name, parse_range};
-pub use registry::{Hosting, Issued, Registry};
+pub use names::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name, parse_range};
+pub use registry::{AccountRules, Hosting, Issued, Registry};
 pub use secrets::random_secret;

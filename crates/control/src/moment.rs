@@ -51,6 +51,10 @@ impl Moment {
         Self(self.0 - by)
     }
 
+    pub fn later(self, by: std::time::Duration) -> Self {
+        Self(self.0 + by)
+    }
+
     pub fn days_earlier(self, days: i64) -> Self {
         Self(self.0 - Duration::days(days))
     }

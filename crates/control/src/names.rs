@@ -1,4 +1,4 @@
-//! What brokers, plans, users, clients and address ranges may be called.
+//! What brokers, plans, accounts, users, clients and address ranges may be called.
 
 use std::net::IpAddr;
 
@@ -12,6 +12,23 @@ pub const DEFAULT_BROKER: &str = "default";
 /// It is made when a listener first sends anonymous clients to it.
 pub const SANDBOX_BROKER: &str = "sandbox";
 const MAX_USERNAME_BYTES: usize = 256;
+/// The account that sees everything. It always exists.
+pub const OPERATOR: &str = "operator";
+/// An e-mail address fits.
+const MAX_ACCOUNT_BYTES: usize = 128;
+
+/// An account's name as it is kept, from what a person has typed.
+pub(crate) fn account_name(typed: &str) -> Result<String> {
+    let name = typed.trim().to_ascii_lowercase();
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_@+".contains(&byte));
+    if is_plain && name.len() <= MAX_ACCOUNT_BYTES && name.starts_with(char::is_alphanumeric) {
+        return Ok(name);
+    }
+    let cure = format_args!(
+        "use up to {MAX_ACCOUNT_BYTES} of a-z, 0-9 and . - _ @ +, beginning with a letter or digit"
+    );
+    Err(Error::invalid("name", cure))
+}
 
 /// Checks the name of a broker or a plan.
 pub fn check_name(name: &str) -> Result<(), &'static str> {

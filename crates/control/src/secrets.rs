@@ -39,7 +39,7 @@ impl Digest {
 }
 
 /// How a password is stored.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Hashed {
     /// A generated one cannot be guessed, so a fast hash serves and a reconnect storm stays cheap.

@@ -43,6 +43,11 @@ impl Schedule {
         Time(self.earned_at.saturating_sub(rate.period_nanos).div_ceil(NANOS_PER_MS))
     }
 
+    /// Gives back a turn.
+    pub fn refund(&mut self, rate: Rate) {
+        self.earned_at = self.earned_at.saturating_sub(rate.period_nanos / rate.count);
+    }
+
     /// Whether it is as good as new.
     pub fn is_clear(self, now: Time) -> bool {
         self.earned_at <= now.0 * NANOS_PER_MS

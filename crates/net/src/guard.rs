@@ -19,23 +19,36 @@ pub struct AddressLimits {
     pub connections_per_minute: u64,
     pub failed_logins_per_minute: u64,
     pub unauthenticated_sockets: u64,
+    pub sign_ups_per_hour: u64,
 }
 
 impl Default for AddressLimits {
     fn default() -> Self {
-        Self { connections_per_minute: 120_000, failed_logins_per_minute: 100, unauthenticated_sockets: 4096 }
+        Self {
+            connections_per_minute: 120_000,
+            failed_logins_per_minute: 100,
+            unauthenticated_sockets: 4096,
+            sign_ups_per_hour: 10,
+        }
     }
 }
 
-/// A rate for each of any number of keys. It forgets those that are as good as new.
+/// A rate, by default in a minute, for each of any number of keys. It forgets those that are as good as new.
 pub struct Rates<K> {
     schedules: HashMap<K, Schedule>,
     sweep_at: usize,
+    period: Duration,
 }
 
 impl<K> Default for Rates<K> {
     fn default() -> Self {
-        Self { schedules: HashMap::default(), sweep_at: 0 }
+        Self::over(Duration::from_secs(60))
+    }
+}
+
+impl<K> Rates<K> {
+    pub fn over(period: Duration) -> Self {
+        Self { schedules: HashMap::default(), sweep_at: 0, period }
     }
 }
 
@@ -45,8 +58,8 @@ impl<K: Hash + Eq> Rates<K> {
     }
 
     /// Takes this key's next turn if that comes by `latest`, and says when it is.
-    pub fn book(&mut self, key: K, per_minute: u64, now: Time, latest: Time) -> Option<Time> {
-        let rate = Self::rate(per_minute);
+    pub fn book(&mut self, key: K, count: u64, now: Time, latest: Time) -> Option<Time> {
+        let rate = Rate::new(count, self.period);
         if self.get(&key).next_turn(rate, now) > latest {
             return None;
         }
@@ -59,12 +72,16 @@ impl<K: Hash + Eq> Rates<K> {
     }
 
     /// Whether this key has used up its turns for now.
-    pub fn is_spent(&self, key: &K, per_minute: u64, now: Time) -> bool {
-        self.get(key).next_turn(Self::rate(per_minute), now) > now
+    pub fn is_spent(&self, key: &K, count: u64, now: Time) -> bool {
+        self.get(key).next_turn(Rate::new(count, self.period), now) > now
     }
 
-    fn rate(per_minute: u64) -> Rate {
-        Rate::new(per_minute, Duration::from_secs(60))
+    /// Gives back a turn that this key has taken.
+    pub fn refund(&mut self, key: &K, count: u64) {
+        self.schedules
+            .get_mut(key)
+            .into_iter()
+            .for_each(|schedule| schedule.refund(Rate::new(count, self.period)));
     }
 }
 

@@ -18,5 +18,5 @@ pub use identity::{
 pub use listener::{
     Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
 };
-pub use server::{Order, Remote, Server, Workers};
-pub use stream::{Buffers, Ending, Received, Stream};
+pub use server::{Order, Remote, Server, Tunnel, Workers};
+pub use stream::{Buffers, Ending, Received, Stream, answer_upgrade};

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ipnet::IpNet;
 use parking_lot::RwLock;
@@ -78,10 +78,28 @@ pub fn bind(address: SocketAddr, dual_stack: bool) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// How many MQTT connections fit within the limit on open files, beside those that are open now.
-pub(crate) fn connection_limit() -> usize {
-    let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count);
-    file_limit().saturating_sub(open + SPARE_FILES + http_connection_limit())
+/// The descriptors that MQTT connections may have.
+#[derive(Default)]
+pub(crate) struct Seats {
+    /// Each seat is a clone.
+    taken: Arc<()>,
+    count: OnceLock<usize>,
+}
+
+impl Seats {
+    /// Makes as many as fit within the limit on open files, beside those that are open now.
+    pub fn set_out(&self) {
+        let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count);
+        self.count.get_or_init(|| file_limit().saturating_sub(open + SPARE_FILES + http_connection_limit()));
+    }
+
+    /// It is free again when it is dropped.
+    pub fn take(&self) -> io::Result<Arc<()>> {
+        match self.count.get().is_some_and(|&count| Arc::strong_count(&self.taken) <= count) {
+            true => Ok(Arc::clone(&self.taken)),
+            false => Err(io::Error::other("the limit on open files has been reached")),
+        }
+    }
 }
 
 /// The descriptors that are set aside for HTTP, so that neither kind of client can crowd out the other.

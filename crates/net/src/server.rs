@@ -1,7 +1,8 @@
 //! Starting and stopping the workers.
 
 use std::io;
-
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -9,8 +10,9 @@ use mio::{Poll, Waker};
 use weirmq_engine::{Broker, Host, Shard, Time};
 use weirmq_store::Clock;
 
-use crate::worker::{Command, Shared, WAKER, Worker};
-use crate::{Gatekeeper, Guard, Listener};
+use crate::listener::Seats;
+use crate::worker::{Command, Connection, FIRST_MESSAGE_BYTES, Shared, WAKER, Worker};
+use crate::{Arrival, Gatekeeper, Guard, Listener, Stream};
 
 /// How to reach one worker from another thread.
 pub(crate) struct Door {
@@ -32,16 +34,38 @@ pub type Order = Box<dyn FnMut(&mut Shard, Time) -> bool + Send>;
 
 /// How other threads reach the shards.
 #[derive(Clone)]
-pub struct Remote(Arc<[Door]>);
+pub struct Remote {
+    doors: Arc<[Door]>,
+    seats: Arc<Seats>,
+}
+
+/// Where to write a client's WebSocket frames, and to read the server's.
+pub struct Tunnel {
+    /// It is non-blocking.
+    pub socket: UnixStream,
+    /// For that and for the client's own socket, to be held for as long as they are.
+    pub seats: [Arc<()>; 2],
+}
 
 impl Remote {
     pub fn workers(&self) -> usize {
-        self.0.len()
+        self.doors.len()
     }
 
     /// A worker that has stopped drops the order.
     pub fn order(&self, worker: usize, broker: &Arc<Broker>, order: Order) {
-        self.0[worker].send(Command::Order(Arc::clone(broker), order));
+        self.doors[worker].send(Command::Order(Arc::clone(broker), order));
+    }
+
+    /// Lets in a client whose WebSocket upgrade has been answered elsewhere. It is admitted like any other.
+    pub fn tunnel(&self, arrival: Arrival) -> io::Result<Tunnel> {
+        let (seats, (socket, inner)) = ([self.seats.take()?, self.seats.take()?], UnixStream::pair()?);
+        socket.set_nonblocking(true).and(inner.set_nonblocking(true))?;
+        // A stream only reads, writes and shuts down, which is the same on any stream socket.
+        let inner = mio::net::TcpStream::from_std(OwnedFd::from(inner).into());
+        let stream = Stream::upgraded(inner, FIRST_MESSAGE_BYTES, self.seats.take()?);
+        self.doors[0].send(Command::Greet(Box::new(Connection::new(stream, arrival, false))));
+        Ok(Tunnel { socket, seats })
     }
 }
 
@@ -50,6 +74,7 @@ pub struct Workers {
     loops: Vec<(Poll, mpsc::Receiver<Command>)>,
     doors: Arc<[Door]>,
     host: Arc<Host>,
+    seats: Arc<Seats>,
 }
 
 impl Workers {
@@ -63,7 +88,7 @@ impl Workers {
         let doors: Arc<[Door]> = doors.into();
         let to_wake = Arc::clone(&doors);
         let host = Host::new(count, move |worker, broker| to_wake[worker].send(Command::Wake(broker)));
-        Ok(Self { loops, doors, host })
+        Ok(Self { loops, doors, host, seats: Arc::default() })
     }
 
     pub fn host(&self) -> &Arc<Host> {
@@ -71,7 +96,7 @@ impl Workers {
     }
 
     pub fn remote(&self) -> Remote {
-        Remote(Arc::clone(&self.doors))
+        Remote { doors: Arc::clone(&self.doors), seats: Arc::clone(&self.seats) }
     }
 
     /// `restored` holds each recovered broker's shards, in the order of the workers.
@@ -84,7 +109,8 @@ impl Workers {
         restored: Vec<Vec<Shard>>,
     ) -> io::Result<Server> {
         let mut restored: Vec<_> = restored.into_iter().map(Vec::into_iter).collect();
-        let shared = Shared { doors: Arc::clone(&self.doors), gatekeeper, guard, clock };
+        self.seats.set_out();
+        let shared = Shared { doors: Arc::clone(&self.doors), gatekeeper, guard, seats: self.seats, clock };
         let mut threads = Vec::new();
         for (index, (poll, inbox)) in self.loops.into_iter().enumerate() {
             // The first worker accepts for all.

@@ -40,6 +40,8 @@ enum Command {
     Sub(client::SubArgs),
     /// Measure any MQTT broker, counting lost, repeated and reordered messages
     Bench(bench::BenchArgs),
+    /// Print the OpenAPI description of the HTTP API
+    Openapi,
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -66,11 +68,17 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Admin(command) => admin::run(command),
         Command::Restore(args) => admin::restore(&args),
+        Command::Openapi => openapi(),
         Command::Completions { shell } => completions(shell),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     terminal::note(format_args!("weirmq: {error:#}"));
     ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+}
+
+fn openapi() -> anyhow::Result<()> {
+    terminal::say(weirmq_control::http::document().to_pretty_json()?);
+    Ok(())
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

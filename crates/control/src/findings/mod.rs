@@ -27,7 +27,7 @@ impl Finding {
 }
 
 /// What is wrong now comes first, and then what has gone wrong, latest first. A healthy client has none.
-pub fn examine(client: &ClientView, published: &Published, now: Time) -> Vec<Finding> {
+pub fn examine(client: &ClientView, published: &mut Published, now: Time) -> Vec<Finding> {
     let mut findings = Vec::from_iter(flow::examine(client));
     findings.extend(near_miss::examine(client, published, now));
     findings.extend(past::examine(client, now));

@@ -1,7 +1,9 @@
 //! Topics that a filter would match but for case, spaces, or slashes at either end.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use hashbrown::HashMap;
 use weirmq_codec::topic::Filter;
 use weirmq_engine::{ClientView, RecentTopic, Time};
 
@@ -10,18 +12,49 @@ use super::words::ago;
 
 /// For one client. Its other subscriptions are most likely wrong in the same way.
 const MOST_FINDINGS: usize = 5;
-/// The topics that are tried against one client's wildcards.
+/// The topics that are tried against one client's wildcards, and against those of a whole list.
 const MOST_COMPARISONS: usize = 50_000;
+const MOST_COMPARISONS_IN_ALL: usize = 5_000_000;
 
-/// The topics that a broker has lately had, by their loose form.
+/// A topic, and when it was last published.
+type Miss = (Arc<[u8]>, Time);
+
+/// The topics that a broker has lately had.
 #[derive(Default)]
-pub struct Published(BTreeMap<String, Vec<RecentTopic>>);
+pub struct Published {
+    /// By their loose form.
+    topics: BTreeMap<String, Vec<RecentTopic>>,
+    /// By filter, as a fleet shares its wildcards. Only answers that were costly are kept.
+    answers: HashMap<Box<str>, Option<Miss>>,
+    comparisons: usize,
+}
 
 impl Published {
-    pub fn add(&mut self, topics: Vec<RecentTopic>) {
-        for topic in topics {
-            self.0.entry(loosen(&String::from_utf8_lossy(&topic.name))).or_default().push(topic);
+    pub fn new(recent: impl Iterator<Item = RecentTopic>) -> Self {
+        let mut topics = BTreeMap::<_, Vec<_>>::new();
+        recent.for_each(|topic| {
+            topics.entry(loosen(&String::from_utf8_lossy(&topic.name))).or_default().push(topic)
+        });
+        Self { topics, ..Self::default() }
+    }
+
+    /// The same, ready for another list.
+    pub fn renewed(self) -> Self {
+        Self { comparisons: 0, ..self }
+    }
+
+    fn look_up(&mut self, text: &str, filter: Filter) -> Option<Miss> {
+        if let Some(answer) = self.answers.get(text) {
+            return answer.clone();
         }
+        let mut comparisons = 0;
+        let answer =
+            self.near_miss(filter, &mut comparisons).map(|topic| (Arc::clone(&topic.name), topic.at));
+        self.comparisons += comparisons;
+        if comparisons > 100 {
+            self.answers.insert(text.into(), answer.clone());
+        }
+        answer
     }
 
     /// The latest that this filter nearly matches, unless it is getting messages.
@@ -30,7 +63,7 @@ impl Published {
         let stem = loose.split(['+', '#']).next().unwrap_or_default().trim_end_matches('/').to_owned();
         let is_exact = stem == loose;
         let alike = self
-            .0
+            .topics
             .range(stem.clone()..)
             .take_while(|(name, _)| name.starts_with(&stem) && (!is_exact || **name == stem));
         let mut latest: Option<&RecentTopic> = None;
@@ -53,19 +86,20 @@ impl Published {
     }
 }
 
-pub(super) fn examine(client: &ClientView, published: &Published, now: Time) -> Vec<Finding> {
-    let (mut findings, mut comparisons) = (Vec::new(), 0);
+pub(super) fn examine(client: &ClientView, published: &mut Published, now: Time) -> Vec<Finding> {
+    let (mut findings, most) =
+        (Vec::new(), MOST_COMPARISONS_IN_ALL.min(published.comparisons + MOST_COMPARISONS));
     for (text, _) in client.session.iter().flat_map(|session| &session.subscriptions) {
-        if findings.len() == MOST_FINDINGS || comparisons > MOST_COMPARISONS {
+        if findings.len() == MOST_FINDINGS || published.comparisons > most {
             break;
         }
         let Ok(filter) = Filter::parse(text) else { continue };
-        if let Some(topic) = published.near_miss(filter, &mut comparisons) {
-            let name = String::from_utf8_lossy(&topic.name);
+        if let Some((name, at)) = published.look_up(text, filter) {
+            let name = String::from_utf8_lossy(&name);
             let message = format_args!(
                 "Nothing has lately matched its subscription to {text:?}, but {name:?} was published {}. They differ only in \
                  {}, and MQTT compares topics exactly. Correct the one or the other.",
-                ago(topic.at, now),
+                ago(at, now),
                 difference(filter, &name).unwrap_or_default()
             );
             findings.push(Finding::new("topic_near_miss", message));

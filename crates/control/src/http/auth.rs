@@ -1,22 +1,18 @@
 //! Who is calling. Every route but the open ones passes through here.
 
-use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use axum::extract::{FromRequestParts, Request, State};
+use axum::extract::{FromRequestParts, RawPathParams, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use parking_lot::Mutex;
-use weirmq_engine::address_key;
-use weirmq_net::Rates;
 
-use super::Api;
+use super::caller::Caller;
 use super::problem::{Answer, Problem};
-use super::shards::Shards;
-use crate::registry::Books;
+use super::{Api, cookies};
+use crate::registry::rows::Purpose;
 use crate::secrets::Digest;
 
 /// A shorter token might be guessed, so an address that has failed too often may not try it.
@@ -26,7 +22,6 @@ const SAFE_TOKEN_BYTES: usize = 24;
 pub struct Token {
     digest: Digest,
     is_short: bool,
-    failures: Mutex<Rates<IpAddr>>,
 }
 
 impl Token {
@@ -37,55 +32,83 @@ impl Token {
                 "the operator's token is short enough to be guessed; use at least {SAFE_TOKEN_BYTES} random characters"
             );
         }
-        Self { digest: Digest::of(text.as_bytes()), is_short, failures: Mutex::default() }
+        Self { digest: Digest::of(text.as_bytes()), is_short }
     }
 }
 
 /// The other end of a request's connection.
 #[derive(Clone, Copy)]
-pub(super) struct Peer(pub IpAddr);
+pub(super) struct Peer(pub std::net::SocketAddr);
 
-/// Proof that the caller is the operator, and a handler's only way to the brokers.
-#[derive(Clone)]
-pub(super) struct Operator {
-    pub api: Arc<Api>,
-    address: IpAddr,
+/// Where a request comes from. Behind a trusted proxy, that is the client that the proxy names.
+#[derive(Clone, Copy)]
+pub(super) struct Address(pub IpAddr);
+
+impl FromRequestParts<Arc<Api>> for Address {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Answer<Self> {
+        let Peer(peer) = *parts.extensions.get().expect("the listener names the peer");
+        Ok(Self(client_address(peer.ip(), &parts.headers, |address| api.is_trusted_proxy(address))))
+    }
 }
 
+/// Finds the caller. Where the path names a broker that is not theirs, the request ends here.
 pub(super) async fn authenticate(
     State(api): State<Arc<Api>>,
-    mut request: Request,
+    Address(address): Address,
+    request: Request,
     next: Next,
 ) -> Answer<Response> {
-    let Peer(peer) = *request.extensions().get().expect("the listener names the peer");
-    let address = client_address(peer, request.headers(), |address| api.is_trusted_proxy(address));
-    let words =
-        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let Some((_, given)) = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
-        return Err(Problem::new(
-            StatusCode::UNAUTHORIZED,
-            "send the operator's token as `Authorization: Bearer TOKEN`",
-        ));
+    let (mut parts, body) = request.into_parts();
+    let mut caller = match parts.headers.get(header::AUTHORIZATION) {
+        Some(value) if let Some(token) = bearer(value.to_str().unwrap_or_default()) => {
+            by_token(&api, token, address)?
+        }
+        _ => by_cookie(&api, &parts, address)?,
     };
-    check(&api, given.trim(), address)?;
-    request.extensions_mut().insert(Operator { api, address });
+    if !caller.is_operator() {
+        api.throttles.count_request(&caller.account, &parts, api.now())?;
+        let params = RawPathParams::from_request_parts(&mut parts, &()).await;
+        let params = params.map_err(|no| Problem::new(no.status(), no.body_text()))?;
+        caller.broker = params.iter().find(|(name, _)| *name == "broker").map(|(_, value)| value.into());
+        caller.with_books(|_, _| Ok(())).await?;
+    }
+    parts.extensions.insert(caller);
+    Ok(next.run(Request::from_parts(parts, body)).await)
+}
+
+/// For the routes that are about the server as a whole.
+pub(super) async fn admit_operator(caller: Caller, request: Request, next: Next) -> Answer<Response> {
+    caller.require_operator("use this route")?;
     Ok(next.run(request).await)
 }
 
-fn check(api: &Api, given: &str, address: IpAddr) -> Answer<()> {
-    let (limit, now) = (api.guard.limits().failed_logins_per_minute, api.now());
-    let (token, key) = (&api.token, address_key(address));
-    let mut failures = token.failures.lock();
-    if !(token.is_short && failures.is_spent(&key, limit, now)) && token.digest.is_of(given.as_bytes()) {
-        return Ok(());
+fn bearer(value: &str) -> Option<&str> {
+    value
+        .split_once(' ')
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, token)| token.trim())
+}
+
+fn by_token(api: &Arc<Api>, given: &str, address: IpAddr) -> Answer<Caller> {
+    if let Some(key) = api.find_key(given).filter(|key| matches!(key.purpose, Purpose::Token { .. })) {
+        return Ok(Caller::new(api, address, Some(&key)));
     }
-    if failures.book(key, limit, now, now).is_some() {
-        return Err(Problem::new(StatusCode::UNAUTHORIZED, "the token is wrong"));
+    if !(api.token.is_short && api.has_failed_too_often(address)) && api.token.digest.is_of(given.as_bytes())
+    {
+        return Ok(Caller::new(api, address, None));
     }
-    api.guard.warn(address, "failed_logins_per_minute", now);
-    let detail =
-        format_args!("this address is over {limit} wrong tokens a minute (failed_logins_per_minute)");
-    Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, detail))
+    api.count_failure(address)?;
+    Err(Problem::new(StatusCode::UNAUTHORIZED, "the token is wrong, has expired or has been revoked"))
+}
+
+fn by_cookie(api: &Arc<Api>, parts: &Parts, address: IpAddr) -> Answer<Caller> {
+    let cure = "sign in, or send a token as `Authorization: Bearer TOKEN`";
+    let key =
+        cookies::sign_in(api, &parts.headers).ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, cure))?;
+    cookies::check_is_from_portal(api, &parts.method, &parts.headers)?;
+    Ok(Caller::new(api, address, Some(&key)))
 }
 
 /// Follows `X-Forwarded-For` from the right, for as long as a trusted proxy wrote it.
@@ -100,44 +123,4 @@ fn client_address(peer: IpAddr, headers: &HeaderMap, is_trusted: impl Fn(IpAddr)
         address = hop.to_canonical();
     }
     address
-}
-
-impl<S: Send + Sync> FromRequestParts<S> for Operator {
-    type Rejection = Problem;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
-        parts
-            .extensions
-            .remove()
-            .ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, "this route needs the operator's token"))
-    }
-}
-
-impl Operator {
-    /// Works on the registry, on a thread that may wait for the disk. The work is finished, and so
-    /// logged, even if the caller hangs up.
-    pub async fn with_books<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut Books, &Self) -> Answer<T> + Send + 'static,
-    ) -> Answer<T> {
-        let operator = self.clone();
-        blocking(move || work(&mut operator.api.registry.lock(), &operator)).await
-    }
-
-    pub async fn shards(&self, broker: &str) -> Answer<Shards> {
-        let name = broker.to_owned();
-        let broker = self.with_books(move |books, _| Ok(Arc::clone(&books.hosted(&name)?.broker))).await?;
-        Ok(Shards { remote: self.api.remote.clone(), broker })
-    }
-
-    /// Records what the operator has done. Text of theirs in it must be written with `{:?}`.
-    pub fn log(&self, action: impl Display) {
-        tracing::info!(target: super::ACTION_LOG, "the operator at {} {action}", self.address);
-    }
-}
-
-pub(super) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Answer<T> + Send + 'static,
-) -> Answer<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Problem::internal)?
 }

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::Routes;
-use super::auth::Operator;
+use super::caller::Caller;
 use super::extract::{Body, Path, Query};
 use super::page::{Page, Paging};
 use super::problem::{Answer, Problem};
@@ -18,11 +18,11 @@ use crate::registry::rows::{BanRow, Target};
 const MAX_REASON_BYTES: usize = 1024;
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(list_bans, add_ban))
-        .routes(routes!(remove_ban))
-        .routes(routes!(list_server_bans, add_server_ban))
-        .routes(routes!(remove_server_ban))
+    Routes::new().routes(routes!(list_bans, add_ban)).routes(routes!(remove_ban))
+}
+
+pub fn operator_routes() -> Routes {
+    Routes::new().routes(routes!(list_server_bans, add_server_ban)).routes(routes!(remove_server_ban))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -73,53 +73,53 @@ type Created = Answer<(StatusCode, Json<BanView>)>;
 /// List a broker's bans
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/bans", params(Paging), responses((status = OK, body = Page<BanView>)))]
 async fn list_bans(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<BanView>>> {
-    list(&operator, Some(broker), paging).await
+    list(&caller, Some(broker), paging).await
 }
 
 /// Ban clients from a broker, and disconnect them
 #[utoipa::path(post, path = "/api/v1/brokers/{broker}/bans", request_body = NewBan, responses((status = CREATED, body = BanView)))]
-async fn add_ban(operator: Operator, Path(broker): Path<String>, Body(new): Body<NewBan>) -> Created {
-    let shards = operator.shards(&broker).await?;
-    let created = add(&operator, Some(broker), new).await?;
+async fn add_ban(caller: Caller, Path(broker): Path<String>, Body(new): Body<NewBan>) -> Created {
+    let shards = caller.shards(&broker).await?;
+    let created = add(&caller, Some(broker), new).await?;
     shards.reviewed().await.map(|()| created)
 }
 
 /// Lift a broker's ban
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}/bans/{id}", responses((status = NO_CONTENT)))]
-async fn remove_ban(operator: Operator, Path((broker, id)): Path<(String, String)>) -> Answer<StatusCode> {
-    remove(&operator, Some(broker), id).await
+async fn remove_ban(caller: Caller, Path((broker, id)): Path<(String, String)>) -> Answer<StatusCode> {
+    remove(&caller, Some(broker), id).await
 }
 
 /// List the bans from all brokers
 #[utoipa::path(get, path = "/api/v1/server/bans", params(Paging), responses((status = OK, body = Page<BanView>)))]
-async fn list_server_bans(operator: Operator, Query(paging): Query<Paging>) -> Answer<Json<Page<BanView>>> {
-    list(&operator, None, paging).await
+async fn list_server_bans(caller: Caller, Query(paging): Query<Paging>) -> Answer<Json<Page<BanView>>> {
+    list(&caller, None, paging).await
 }
 
 /// Ban clients from all brokers, and disconnect them
 #[utoipa::path(post, path = "/api/v1/server/bans", request_body = NewBan, responses((status = CREATED, body = BanView)))]
-async fn add_server_ban(operator: Operator, Body(new): Body<NewBan>) -> Created {
-    add(&operator, None, new).await
+async fn add_server_ban(caller: Caller, Body(new): Body<NewBan>) -> Created {
+    add(&caller, None, new).await
 }
 
 /// Lift a ban from all brokers
 #[utoipa::path(delete, path = "/api/v1/server/bans/{id}", responses((status = NO_CONTENT)))]
-async fn remove_server_ban(operator: Operator, Path(id): Path<String>) -> Answer<StatusCode> {
-    remove(&operator, None, id).await
+async fn remove_server_ban(caller: Caller, Path(id): Path<String>) -> Answer<StatusCode> {
+    remove(&caller, None, id).await
 }
 
-async fn list(operator: &Operator, broker: Option<String>, paging: Paging) -> Answer<Json<Page<BanView>>> {
-    operator
+async fn list(caller: &Caller, broker: Option<String>, paging: Paging) -> Answer<Json<Page<BanView>>> {
+    caller
         .with_books(move |books, _| paging.of_map(books.bans(broker.as_deref())?, |_, row| BanView::new(row)))
         .await
         .map(Json)
 }
 
-async fn add(operator: &Operator, broker: Option<String>, new: NewBan) -> Created {
+async fn add(caller: &Caller, broker: Option<String>, new: NewBan) -> Created {
     let target = match (new.address, new.client_id) {
         (Some(address), None) => {
             Target::Address(parse_range(&address).map_err(|cure| Problem::invalid("address", cure))?)
@@ -129,22 +129,22 @@ async fn add(operator: &Operator, broker: Option<String>, new: NewBan) -> Create
     };
     new.reason.as_ref().map(|reason| check_text("reason", reason, MAX_REASON_BYTES)).transpose()?;
     let expires_at = Moment::expiry(new.expires_at, new.expires_in)?;
-    operator
-        .with_books(move |books, operator| {
+    caller
+        .with_books(move |books, caller| {
             let view = BanView::new(&books.add_ban(broker.as_deref(), target, new.reason, expires_at)?);
-            operator.log(format_args!("banned {:?} from {}", view.id, scope(broker)));
+            caller.log(format_args!("banned {:?} from {}", view.id, scope(broker)));
             Ok((StatusCode::CREATED, Json(view)))
         })
         .await
 }
 
-async fn remove(operator: &Operator, broker: Option<String>, id: String) -> Answer<StatusCode> {
+async fn remove(caller: &Caller, broker: Option<String>, id: String) -> Answer<StatusCode> {
     let range = id.strip_prefix("address:").and_then(|text| parse_range(text).ok());
     let id = range.map_or(id, |range| format!("address:{range}"));
-    operator
-        .with_books(move |books, operator| {
+    caller
+        .with_books(move |books, caller| {
             books.remove_ban(broker.as_deref(), &id)?;
-            operator.log(format_args!("lifted the ban on {id:?} from {}", scope(broker)));
+            caller.log(format_args!("lifted the ban on {id:?} from {}", scope(broker)));
             Ok(StatusCode::NO_CONTENT)
         })
         .await

@@ -7,14 +7,14 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
-use weirmq_engine::{Holdings, Ledger};
+use weirmq_engine::{Holdings, Ledger, Totals};
 
 use super::Routes;
-use super::auth::Operator;
+use super::caller::Caller;
 use super::extract::{Body, Path, Query};
-use super::page::{Page, Paging};
+use super::page::{Page, Paging, Search};
 use super::problem::Answer;
-use super::shards::Shards;
+use crate::OPERATOR;
 use crate::moment::Moment;
 use crate::registry::Hosted;
 use crate::registry::rows::{Period, UsageRow};
@@ -32,6 +32,9 @@ pub fn routes() -> Routes {
 struct BrokerView {
     name: String,
     plan: String,
+    /// The account that it belongs to. With `null`, it is the operator's alone.
+    owner: Option<String>,
+    /// By itself, or with its owner.
     suspended: bool,
     created_at: Moment,
     connections: u64,
@@ -43,25 +46,36 @@ struct BrokerView {
     storage: u64,
     /// The bytes that it holds in memory for its clients.
     memory: u64,
+    /// This and the rest count from the server's start.
+    messages_published: u64,
+    messages_delivered: u64,
+    messages_dropped: u64,
+    bytes_in: u64,
+    bytes_out: u64,
 }
 
 impl BrokerView {
-    fn new(Hosted { row, plan, broker, .. }: &Hosted) -> Self {
+    fn new(Hosted { row, plan, is_suspended, broker, .. }: &Hosted) -> Self {
         let Holdings { connections, sessions, subscriptions, retained: retained_messages, storage, memory } =
             broker.holdings();
-        let (name, plan, suspended, created_at) =
-            (row.name.clone(), plan.clone(), row.suspended, row.created_at);
+        let Totals { traffic, ledger, .. } = broker.totals();
         Self {
-            name,
-            plan,
-            suspended,
-            created_at,
+            name: row.name.clone(),
+            plan: plan.clone(),
+            owner: row.owner.clone(),
+            suspended: *is_suspended,
+            created_at: row.created_at,
             connections,
             sessions,
             subscriptions,
             retained_messages,
             storage,
             memory,
+            messages_published: traffic.published,
+            messages_delivered: ledger.delivered,
+            messages_dropped: ledger.drops.total(),
+            bytes_in: traffic.bytes_in,
+            bytes_out: traffic.bytes_out,
         }
     }
 }
@@ -71,8 +85,11 @@ impl BrokerView {
 struct NewBroker {
     #[schema(pattern = "^[a-z0-9-]{1,63}$")]
     name: String,
-    /// Unless given, `sandbox` for a broker that admits anonymous clients, and otherwise `unlimited`.
+    /// Unless given, its owner's first. Without an owner, `sandbox` for a broker that admits anonymous
+    /// clients, and otherwise `unlimited`.
     plan: Option<String>,
+    /// For the operator: the account that is to have it, whatever that account's limits.
+    owner: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -102,25 +119,42 @@ struct LedgerView {
     dropped: BTreeMap<String, u64>,
 }
 
-/// List the brokers
-#[utoipa::path(get, path = "/api/v1/brokers", params(Paging), responses((status = OK, body = Page<BrokerView>)))]
-async fn list_brokers(operator: Operator, Query(paging): Query<Paging>) -> Answer<Json<Page<BrokerView>>> {
-    operator
-        .with_books(move |books, _| paging.of_map(&books.brokers, |_, hosted| BrokerView::new(hosted)))
-        .await
-        .map(Json)
+/// List the brokers that the caller may see
+#[utoipa::path(get, path = "/api/v1/brokers", params(Search, Paging), responses((status = OK, body = Page<BrokerView>)))]
+async fn list_brokers(
+    caller: Caller,
+    Query(search): Query<Search>,
+    Query(paging): Query<Paging>,
+) -> Answer<Json<Page<BrokerView>>> {
+    let listed = caller.with_books(move |books, caller| {
+        let is_shown = |name: &str, Hosted { row, .. }: &Hosted| {
+            caller.may_see(row)
+                && (search.finds(name) || row.owner.as_ref().is_some_and(|owner| search.finds(owner)))
+        };
+        paging.of_some(&books.brokers, is_shown, |_, hosted| BrokerView::new(hosted))
+    });
+    listed.await.map(Json)
 }
 
 /// Make a broker
 #[utoipa::path(post, path = "/api/v1/brokers", request_body = NewBroker, responses((status = CREATED, body = BrokerView)))]
-async fn create_broker(
-    operator: Operator,
-    Body(new): Body<NewBroker>,
-) -> Answer<(StatusCode, Json<BrokerView>)> {
-    operator
-        .with_books(move |books, operator| {
-            let view = BrokerView::new(books.create_broker(&new.name, new.plan.as_deref())?);
-            operator.log(format_args!("created the broker {} on the plan {}", view.name, view.plan));
+async fn create_broker(caller: Caller, Body(new): Body<NewBroker>) -> Answer<(StatusCode, Json<BrokerView>)> {
+    caller.require_whole_account("make brokers")?;
+    if new.owner.as_ref().is_some_and(|owner| *owner != caller.account) {
+        caller.require_operator("make a broker for someone else")?;
+    }
+    caller
+        .with_books(move |books, caller| {
+            let (name, plan) = (&new.name, new.plan.as_deref());
+            let view = BrokerView::new(match caller.is_operator() {
+                true => books.create_broker(
+                    name,
+                    plan,
+                    new.owner.as_deref().filter(|owner| *owner != OPERATOR),
+                )?,
+                false => books.claim_broker(&caller.account, name, plan)?,
+            });
+            caller.log(format_args!("created the broker {} on the plan {}", view.name, view.plan));
             Ok((StatusCode::CREATED, Json(view)))
         })
         .await
@@ -128,60 +162,66 @@ async fn create_broker(
 
 /// Show a broker
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}", responses((status = OK, body = BrokerView)))]
-async fn show_broker(operator: Operator, Path(broker): Path<String>) -> Answer<Json<BrokerView>> {
-    operator.with_books(move |books, _| Ok(Json(BrokerView::new(books.hosted(&broker)?)))).await
+async fn show_broker(caller: Caller, Path(broker): Path<String>) -> Answer<Json<BrokerView>> {
+    caller.with_books(move |books, _| Ok(Json(BrokerView::new(books.hosted(&broker)?)))).await
 }
 
 /// Change a broker's plan, suspend it or resume it
 #[utoipa::path(patch, path = "/api/v1/brokers/{broker}", request_body = BrokerChange, responses((status = OK, body = BrokerView)))]
 async fn update_broker(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Body(change): Body<BrokerChange>,
 ) -> Answer<Json<BrokerView>> {
-    let (shards, name) = (operator.shards(&broker).await?, broker.clone());
-    let changed = operator.with_books(move |books, operator| {
+    caller.require_operator("change a broker's plan, suspend it or resume it")?;
+    let (shards, name) = (caller.shards(&broker).await?, broker.clone());
+    let changed = caller.with_books(move |books, caller| {
         let Hosted { row, plan, .. } =
             books.change_broker(&name, change.plan.as_deref(), change.suspended)?;
         let state = if row.suspended { "suspended" } else { "open" };
-        operator.log(format_args!("changed the broker {name}: it is {state}, on the plan {plan}"));
+        caller.log(format_args!("changed the broker {name}: it is {state}, on the plan {plan}"));
         Ok(())
     });
     changed.await?;
     shards.reviewed().await?;
-    show_broker(operator, Path(broker)).await
+    show_broker(caller, Path(broker)).await
 }
 
 /// Delete a broker with all that it holds
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}", responses((status = NO_CONTENT)))]
-async fn delete_broker(operator: Operator, Path(broker): Path<String>) -> Answer<StatusCode> {
-    let deleted = operator.with_books(move |books, operator| {
+async fn delete_broker(caller: Caller, Path(broker): Path<String>) -> Answer<StatusCode> {
+    caller.require_whole_account("delete it")?;
+    let deleted = caller.with_books(move |books, caller| {
+        // Or else its owner could make it again, and so lift the suspension.
+        if books.hosted(&broker)?.is_suspended {
+            caller.require_operator("delete a suspended broker")?;
+        }
         Ok(books
             .delete_broker(&broker)
-            .inspect(|_| operator.log(format_args!("deleted the broker {broker}")))?)
+            .inspect(|_| caller.log(format_args!("deleted the broker {broker}")))?)
     });
-    Shards { broker: deleted.await?, remote: operator.api.remote.clone() }.reviewed().await?;
+    caller.reviewed([deleted.await?]).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// List what a broker has used, newest first
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/usage", params(UsageQuery, Paging), responses((status = OK, body = Page<UsageRow>)))]
 async fn list_usage(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Query(query): Query<UsageQuery>,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<UsageRow>>> {
     let (mut pager, period) = (paging.pager()?, query.period.unwrap_or_default());
-    let rows = operator.with_books(move |books, _| Ok(books.usage(&broker, period, Moment::now())?)).await?;
+    let rows = caller.with_books(move |books, _| Ok(books.usage(&broker, period, Moment::now())?)).await?;
     rows.into_iter().for_each(|row| pager.offer(!row.start.seconds(), "", || row));
     Ok(Json(pager.finish()))
 }
 
 /// Show a broker's ledger
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/ledger", responses((status = OK, body = LedgerView)))]
-async fn show_ledger(operator: Operator, Path(broker): Path<String>) -> Answer<Json<LedgerView>> {
-    let (shards, mut parts) = (operator.shards(&broker).await?, Vec::new());
+async fn show_ledger(caller: Caller, Path(broker): Path<String>) -> Answer<Json<LedgerView>> {
+    let (shards, mut parts) = (caller.shards(&broker).await?, Vec::new());
     for worker in shards.workers() {
         parts.push(shards.ask(worker, |shard, _| shard.ledger()).await?);
     }

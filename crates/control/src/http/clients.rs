@@ -11,9 +11,9 @@ use weirmq_codec::SubscriptionOptions;
 use weirmq_engine::{ClientView, CredentialId, QueueName, Record, Time};
 
 use super::Routes;
-use super::auth::{Operator, blocking};
+use super::caller::{Caller, blocking};
 use super::extract::{Path, Query};
-use super::page::{Page, Paging};
+use super::page::{Page, Pager, Paging};
 use super::problem::Answer;
 use super::queues::{Purged, Selection, by_reason, purge};
 use super::shards::Shards;
@@ -21,6 +21,9 @@ use crate::Error;
 use crate::findings::near_miss::Published;
 use crate::findings::{self, Finding, story};
 use crate::moment::Moment;
+
+/// How many clients are copied off a worker before they are examined.
+const BATCH: usize = 2048;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -177,22 +180,71 @@ impl HistoryEntry {
 /// List the clients
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/clients", params(Selection, Reach, Paging), responses((status = OK, body = Page<Client>)))]
 async fn list_clients(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Query(selection): Query<Selection>,
     Query(Reach { all }): Query<Reach>,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<Client>>> {
-    let shards = operator.shards(&broker).await?;
-    let found = shards.scan(paging.pager()?, move |shard, next, pager, now| {
-        shard.scan_clients(next, all, |one| {
-            selection.offer(pager, one.client_id, (one.storage(), one.queued()), || one.view(now))
-        })
-    });
-    let Page { items, next } = found.await?.finish();
+    let shards = caller.shards(&broker).await?;
+    let (pager, mut published) = (paging.pager()?, published(&shards).await?);
+    let Page { items, next } = if selection.is_by_trouble() {
+        let ranked = rank_by_trouble(&caller, &shards, (selection, all), (pager, published)).await?;
+        published = ranked.1.renewed();
+        ranked.0.finish()
+    } else {
+        let found = shards.scan(pager, move |shard, next, pager, now| {
+            shard.scan_clients(next, all, |one| {
+                selection.offer(pager, one.client_id, (one.storage(), one.queued()), || one.view(now))
+            })
+        });
+        found.await?.finish()
+    };
     let items =
-        examine(&operator, &shards, broker, items).await?.into_iter().map(|(client, _)| client).collect();
+        examine(&caller, broker, items, published).await?.into_iter().map(|(client, _)| client).collect();
     Ok(Json(Page { items, next }))
+}
+
+/// Offers every client to the pager: those with findings, then the connected, then the rest.
+async fn rank_by_trouble(
+    caller: &Caller,
+    shards: &Shards,
+    (selection, all): (Selection, bool),
+    mut state: (Pager<ClientView>, Published),
+) -> Answer<(Pager<ClientView>, Published)> {
+    for worker in shards.workers() {
+        let mut from = Some(0);
+        while let Some(mut next) = from {
+            let (selection, mut views) = (selection.clone(), Vec::new());
+            let batch = shards.until(worker, move |shard, now| {
+                let is_done = shard.scan_clients(&mut next, all, |one| {
+                    views.extend(selection.finds(one.client_id).then(|| one.view(now)))
+                });
+                (is_done || views.len() >= BATCH)
+                    .then(|| (std::mem::take(&mut views), (!is_done).then_some(next)))
+            });
+            let ((views, rest), now) = (batch.await?, caller.api.now());
+            let ranked = blocking(move || {
+                for view in views {
+                    let is_away = view.session.as_ref().is_none_or(|session| session.connection.is_none());
+                    let is_well = findings::examine(&view, &mut state.1, now).is_empty();
+                    let rank = if is_well { 1 + u64::from(is_away) } else { 0 };
+                    state.0.offer(rank, &view.client_id.clone(), || view);
+                }
+                Ok(state)
+            });
+            (state, from) = (ranked.await?, rest);
+        }
+    }
+    Ok(state)
+}
+
+async fn published(shards: &Shards) -> Answer<Published> {
+    let mut samples = Vec::new();
+    for worker in shards.workers() {
+        samples.push(shards.ask(worker, |shard, now| shard.recent_topics(now)).await?);
+    }
+    blocking(|| Ok(Published::new(samples.into_iter().flatten()))).await
 }
 
 /// Show a client, with its history and findings
@@ -200,17 +252,19 @@ async fn list_clients(
 /// It answers for as long as the client id has a history, with or without a session.
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/clients/{client_id}", responses((status = OK, body = Client)))]
 async fn show_client(
-    operator: Operator,
+    caller: Caller,
     Path((broker, client_id)): Path<(String, String)>,
 ) -> Answer<Json<Client>> {
-    let shards = operator.shards(&broker).await?;
+    let shards = caller.shards(&broker).await?;
     let found = shards.ask(shards.broker.worker_of(&client_id), move |shard, now| {
         Some(shard.client(&client_id)?.view(now))
     });
     let views = Vec::from_iter(found.await?);
-    let (client, view) =
-        examine(&operator, &shards, broker, views).await?.pop().ok_or(Error::NotFound("client"))?;
-    let clocks = (operator.api.now(), Moment::now());
+    let (client, view) = examine(&caller, broker, views, published(&shards).await?)
+        .await?
+        .pop()
+        .ok_or(Error::NotFound("client"))?;
+    let clocks = (caller.api.now(), Moment::now());
     let history = view.history.records.iter().map(|record| HistoryEntry::new(record, clocks)).collect();
     let subscriptions =
         view.session.into_iter().flat_map(|session| session.subscriptions).map(Subscription::new).collect();
@@ -219,28 +273,22 @@ async fn show_client(
 
 /// Works out the findings away from the workers, and outside the registry's lock.
 async fn examine(
-    operator: &Operator,
-    shards: &Shards,
+    caller: &Caller,
     broker: String,
     views: Vec<ClientView>,
+    mut published: Published,
 ) -> Answer<Vec<(Client, ClientView)>> {
-    let mut samples = Vec::new();
-    for worker in shards.workers() {
-        samples.push(shards.ask(worker, |shard, now| shard.recent_topics(now)).await?);
-    }
-    let named = operator.with_books(move |books, _| {
+    let named = caller.with_books(move |books, _| {
         let usernames = &books.hosted(&broker)?.usernames;
         let name = |view: ClientView| {
             (view.session.as_ref().and_then(|session| usernames.get(&session.credential)).cloned(), view)
         };
         Ok(Vec::from_iter(views.into_iter().map(name)))
     });
-    let (named, now) = (named.await?, operator.api.now());
+    let (named, now) = (named.await?, caller.api.now());
     blocking(move || {
-        let mut published = Published::default();
-        samples.into_iter().for_each(|topics| published.add(topics));
         let describe = |(username, view)| {
-            (Client::new(&view, username, findings::examine(&view, &published, now)), view)
+            (Client::new(&view, username, findings::examine(&view, &mut published, now)), view)
         };
         Ok(named.into_iter().map(describe).collect())
     })
@@ -250,11 +298,11 @@ async fn examine(
 /// End a client's connection with 0x98
 #[utoipa::path(post, path = "/api/v1/brokers/{broker}/clients/{client_id}/kick", responses((status = OK, body = Kicked)))]
 async fn kick_client(
-    operator: Operator,
+    caller: Caller,
     Path((broker, client_id)): Path<(String, String)>,
 ) -> Answer<Json<Kicked>> {
-    let shards = operator.shards(&broker).await?;
-    operator.log(format_args!("is kicking the client {client_id:?} from the broker {broker}"));
+    let shards = caller.shards(&broker).await?;
+    caller.log(format_args!("is kicking the client {client_id:?} from the broker {broker}"));
     let kicked =
         shards.ask(shards.broker.worker_of(&client_id), move |shard, now| shard.kick(&client_id, now));
     Ok(Json(Kicked { was_connected: kicked.await?.ok_or(Error::NotFound("session"))? }))
@@ -263,11 +311,11 @@ async fn kick_client(
 /// Drop the messages that wait for a client
 #[utoipa::path(post, path = "/api/v1/brokers/{broker}/clients/{client_id}/purge", responses((status = OK, body = Purged)))]
 async fn purge_client(
-    operator: Operator,
+    caller: Caller,
     Path((broker, client_id)): Path<(String, String)>,
 ) -> Answer<Json<Purged>> {
-    let shards = operator.shards(&broker).await?;
-    operator.log(format_args!("is purging the client {client_id:?} in the broker {broker}"));
+    let shards = caller.shards(&broker).await?;
+    caller.log(format_args!("is purging the client {client_id:?} in the broker {broker}"));
     Ok(purge(&shards, client_id.into(), |name| QueueName::Client(name))
         .await?
         .ok_or(Error::NotFound("session"))?)
@@ -276,11 +324,11 @@ async fn purge_client(
 /// End a client's connection and its session
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}/clients/{client_id}", responses((status = NO_CONTENT)))]
 async fn delete_client(
-    operator: Operator,
+    caller: Caller,
     Path((broker, client_id)): Path<(String, String)>,
 ) -> Answer<StatusCode> {
-    let shards = operator.shards(&broker).await?;
-    operator.log(format_args!("is deleting the client {client_id:?} from the broker {broker}"));
+    let shards = caller.shards(&broker).await?;
+    caller.log(format_args!("is deleting the client {client_id:?} from the broker {broker}"));
     let worker = shards.broker.worker_of(&client_id);
     if !shards.ask(worker, move |shard, now| shard.delete_session(&client_id, now)).await? {
         return Err(Error::NotFound("session").into());

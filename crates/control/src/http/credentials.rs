@@ -2,7 +2,6 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::server::ParsedCertificate;
@@ -10,17 +9,15 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::Routes;
-use super::auth::{Operator, blocking};
+use super::caller::Caller;
 use super::extract::{Body, Path, Query, nullable};
 use super::page::{Page, Paging};
 use super::problem::{Answer, Problem};
-use crate::admission::MAX_PASSWORD_BYTES;
+use super::{Routes, passwords};
 use crate::moment::Moment;
-use crate::names::check_text;
 use crate::registry::rows::{CredentialRow, RuleRow};
 use crate::registry::{Secret, Terms};
-use crate::secrets::{Digest, Hashed};
+use crate::secrets::Digest;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_credentials, create_credential)).routes(routes!(
@@ -48,6 +45,8 @@ struct CredentialView {
     created_at: Moment,
     expires_at: Option<Moment>,
     expired: bool,
+    /// It is removed when it expires.
+    temporary: bool,
 }
 
 impl CredentialView {
@@ -75,6 +74,7 @@ impl CredentialView {
             created_at,
             expires_at,
             expired,
+            temporary: row.temporary,
         }
     }
 }
@@ -98,6 +98,8 @@ struct NewCredential {
     expires_at: Option<Moment>,
     /// In seconds from now.
     expires_in: Option<u64>,
+    /// Remove it when it expires. Otherwise it stays listed, and can be extended.
+    temporary: Option<bool>,
 }
 
 /// What is left out stays, and `null` takes a restriction away.
@@ -123,11 +125,11 @@ struct CredentialChange {
 /// List a broker's credentials
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/credentials", params(Paging), responses((status = OK, body = Page<CredentialView>)))]
 async fn list_credentials(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<CredentialView>>> {
-    operator
+    caller
         .with_books(move |books, _| {
             paging.of_map(&books.hosted(&broker)?.credentials, |_, login| CredentialView::new(&login.row))
         })
@@ -138,7 +140,7 @@ async fn list_credentials(
 /// Make a credential
 #[utoipa::path(post, path = "/api/v1/brokers/{broker}/credentials", request_body = NewCredential, responses((status = CREATED, body = CredentialView)))]
 async fn create_credential(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Body(new): Body<NewCredential>,
 ) -> Answer<(StatusCode, Json<CredentialView>)> {
@@ -152,6 +154,7 @@ async fn create_credential(
         max_in_flight,
         expires_at,
         expires_in,
+        temporary,
     } = new;
     let terms = Terms {
         pinned: pinned.or(Some(client_id.is_some())),
@@ -159,18 +162,26 @@ async fn create_credential(
         acl: Some(acl),
         max_in_flight: Some(max_in_flight),
         expires_at: Some(Moment::expiry(expires_at, expires_in)?),
+        temporary,
     };
+    if certificate.is_some() {
+        // A certificate is public, so an account could name another's device and draw it into its own broker.
+        caller.require_operator("tie a certificate to a credential")?;
+    }
     let certificate = certificate.as_deref().map(fingerprint).transpose()?;
-    let chosen_password = blocking(move || password.as_deref().map(hash).transpose()).await?;
-    operator
-        .with_books(move |books, operator| {
+    let chosen_password = match password {
+        Some(password) => Some(passwords::hash(password).await?),
+        None => None,
+    };
+    caller
+        .with_books(move |books, caller| {
             let issued = books.create_credential(
                 &broker,
                 username.as_deref(),
                 Secret { chosen_password, certificate },
                 terms,
             )?;
-            operator.log(format_args!("created the credential {:?} in the broker {broker}", issued.username));
+            caller.log(format_args!("created the credential {:?} in the broker {broker}", issued.username));
             let view = CredentialView::new(&books.credential(&broker, &issued.username)?.row);
             Ok((StatusCode::CREATED, Json(CredentialView { password: issued.password, ..view })))
         })
@@ -180,10 +191,10 @@ async fn create_credential(
 /// Show a credential
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/credentials/{username}", responses((status = OK, body = CredentialView)))]
 async fn show_credential(
-    operator: Operator,
+    caller: Caller,
     Path((broker, username)): Path<(String, String)>,
 ) -> Answer<Json<CredentialView>> {
-    operator
+    caller
         .with_books(move |books, _| Ok(Json(CredentialView::new(&books.credential(&broker, &username)?.row))))
         .await
 }
@@ -191,18 +202,20 @@ async fn show_credential(
 /// Change a credential, also for the clients that are using it
 #[utoipa::path(patch, path = "/api/v1/brokers/{broker}/credentials/{username}", request_body = CredentialChange, responses((status = OK, body = CredentialView)))]
 async fn update_credential(
-    operator: Operator,
+    caller: Caller,
     Path((broker, username)): Path<(String, String)>,
     Body(change): Body<CredentialChange>,
 ) -> Answer<Json<CredentialView>> {
     let CredentialChange { client_id, pinned, acl, max_in_flight, expires_at, expires_in } = change;
     let pinned = pinned.or(client_id.is_some().then_some(true));
     let expires_at = Moment::expiry(expires_at.flatten(), expires_in)?.map(Some).or(expires_at);
-    let (shards, terms) =
-        (operator.shards(&broker).await?, Terms { client_id, pinned, acl, max_in_flight, expires_at });
-    let changed = operator.with_books(move |books, operator| {
+    let (shards, terms) = (
+        caller.shards(&broker).await?,
+        Terms { client_id, pinned, acl, max_in_flight, expires_at, temporary: None },
+    );
+    let changed = caller.with_books(move |books, caller| {
         let view = CredentialView::new(&books.change_credential(&broker, &username, terms)?.row);
-        operator.log(format_args!("changed the credential {:?} in the broker {broker}", view.username));
+        caller.log(format_args!("changed the credential {:?} in the broker {broker}", view.username));
         Ok(view)
     });
     let view = changed.await?;
@@ -214,25 +227,17 @@ async fn update_credential(
 /// Its clients are disconnected before the answer. Their sessions stay, for another credential to take.
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}/credentials/{username}", responses((status = NO_CONTENT)))]
 async fn revoke_credential(
-    operator: Operator,
+    caller: Caller,
     Path((broker, username)): Path<(String, String)>,
 ) -> Answer<StatusCode> {
-    let shards = operator.shards(&broker).await?;
-    let revoked = operator.with_books(move |books, operator| {
+    let shards = caller.shards(&broker).await?;
+    let revoked = caller.with_books(move |books, caller| {
         books.revoke_credential(&broker, &username)?;
-        operator.log(format_args!("revoked the credential {username:?} in the broker {broker}"));
+        caller.log(format_args!("revoked the credential {username:?} in the broker {broker}"));
         Ok(())
     });
     revoked.await?;
     shards.reviewed().await.map(|()| StatusCode::NO_CONTENT)
-}
-
-fn hash(password: &str) -> Answer<Hashed> {
-    /// Each hash takes 19 MiB.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    check_text("password", password, MAX_PASSWORD_BYTES)?;
-    let _turn = ONE_AT_A_TIME.lock();
-    Ok(Hashed::chosen(password))
 }
 
 fn fingerprint(pem: &str) -> Answer<Digest> {

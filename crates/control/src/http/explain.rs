@@ -7,7 +7,7 @@ use utoipa_axum::routes;
 use weirmq_codec::{QoS, topic};
 
 use super::Routes;
-use super::auth::Operator;
+use super::caller::Caller;
 use super::extract::{Path, Query};
 use super::page::{Page, Pager, Paging};
 use super::problem::{Answer, Problem};
@@ -45,13 +45,13 @@ struct Explanation {
 /// Say who would get a message on a topic, and who would not and why
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/explain", params(Question, Paging), responses((status = OK, body = Explanation)))]
 async fn explain(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     question: Answer<Query<Question>>,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Explanation>> {
     let (shards, Query(Question { topic, qos, retain, publisher })) =
-        (operator.shards(&broker).await?, question?);
+        (caller.shards(&broker).await?, question?);
     topic::check_name(&topic).map_err(|error| Problem::invalid("topic", error))?;
     let qos =
         qos.map(|qos| QoS::new(qos).ok_or_else(|| Problem::invalid("qos", "give 0, 1 or 2"))).transpose()?;

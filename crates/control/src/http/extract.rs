@@ -1,6 +1,7 @@
 //! Reading a request's body, query and path, so that each mistake names its field.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
@@ -11,6 +12,8 @@ use serde::{Deserialize, Deserializer};
 
 use super::problem::{Answer, Problem};
 
+const BODY_TIME: Duration = Duration::from_secs(120);
+
 /// A JSON object. An empty body counts as `{}`.
 pub struct Body<T>(pub T);
 pub struct Query<T>(pub T);
@@ -20,8 +23,11 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, state: &S) -> Answer<Self> {
-        let bytes = Bytes::from_request(request, state)
+        let late =
+            |_| Problem::new(StatusCode::REQUEST_TIMEOUT, format_args!("the body took over {BODY_TIME:?}"));
+        let bytes = tokio::time::timeout(BODY_TIME, Bytes::from_request(request, state))
             .await
+            .map_err(late)?
             .map_err(|no| Problem::new(no.status(), no.body_text()))?;
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
         let object: serde_json::Map<_, _> =
@@ -57,7 +63,7 @@ fn parse<'de, T: Deserialize<'de>>(input: impl Deserializer<'de, Error: Display>
         match message.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`')) {
             Some(name) => Problem::invalid(format!("{path}.{name}").trim_start_matches('.'), "it is missing"),
             // The message would repeat the value.
-            None if path == "password" => {
+            None if path.ends_with("password") => {
                 Problem::invalid(path, "give a string, where a password is taken at all")
             }
             None => Problem::invalid(path, message),

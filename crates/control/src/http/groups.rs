@@ -11,7 +11,7 @@ use utoipa_axum::routes;
 use weirmq_engine::{GroupView, QueueName};
 
 use super::Routes;
-use super::auth::Operator;
+use super::caller::Caller;
 use super::extract::{Path, Query};
 use super::page::{Page, Paging};
 use super::problem::Answer;
@@ -81,12 +81,12 @@ impl Group {
 /// List the shared groups
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/groups", params(Selection, Paging), responses((status = OK, body = Page<Group>)))]
 async fn list_groups(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Query(selection): Query<Selection>,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<Group>>> {
-    let shards = operator.shards(&broker).await?;
+    let shards = caller.shards(&broker).await?;
     let found = shards.scan(paging.pager()?, move |shard, next, pager, now| {
         shard.scan_groups(next, now, |view| {
             selection.offer(pager, &Arc::clone(&view.filter), (view.storage, view.queued), || view)
@@ -97,11 +97,8 @@ async fn list_groups(
 
 /// Show a shared group
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/groups/{group}", responses((status = OK, body = Group)))]
-async fn show_group(
-    operator: Operator,
-    Path((broker, group)): Path<(String, String)>,
-) -> Answer<Json<Group>> {
-    let shards = operator.shards(&broker).await?;
+async fn show_group(caller: Caller, Path((broker, group)): Path<(String, String)>) -> Answer<Json<Group>> {
+    let shards = caller.shards(&broker).await?;
     let found = shards.scan(None, move |shard, next, found, now| {
         found.is_some()
             || shard.scan_groups(next, now, |view| {
@@ -113,12 +110,9 @@ async fn show_group(
 
 /// Drop the jobs that wait in a shared group
 #[utoipa::path(post, path = "/api/v1/brokers/{broker}/groups/{group}/purge", responses((status = OK, body = Purged)))]
-async fn purge_group(
-    operator: Operator,
-    Path((broker, group)): Path<(String, String)>,
-) -> Answer<Json<Purged>> {
-    let shards = operator.shards(&broker).await?;
-    operator.log(format_args!("is purging the group {group:?} in the broker {broker}"));
+async fn purge_group(caller: Caller, Path((broker, group)): Path<(String, String)>) -> Answer<Json<Purged>> {
+    let shards = caller.shards(&broker).await?;
+    caller.log(format_args!("is purging the group {group:?} in the broker {broker}"));
     Ok(purge(&shards, group.into(), |name| QueueName::Group(name)).await?.ok_or(Error::NotFound("group"))?)
 }
 
@@ -126,12 +120,9 @@ async fn purge_group(
 ///
 /// Its members are unsubscribed, and those that are connected are disconnected with 0x98.
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}/groups/{group}", responses((status = NO_CONTENT)))]
-async fn delete_group(
-    operator: Operator,
-    Path((broker, group)): Path<(String, String)>,
-) -> Answer<StatusCode> {
-    let shards = operator.shards(&broker).await?;
-    operator.log(format_args!("is deleting the group {group:?} from the broker {broker}"));
+async fn delete_group(caller: Caller, Path((broker, group)): Path<(String, String)>) -> Answer<StatusCode> {
+    let shards = caller.shards(&broker).await?;
+    caller.log(format_args!("is deleting the group {group:?} from the broker {broker}"));
     let is_shared = group.starts_with("$share/");
     if !is_shared
         || shards.scan(0, move |shard, next, members, now| shard.disband(&group, next, members, now)).await?

@@ -1,7 +1,7 @@
 //! Taking HTTP connections, with or without TLS, within limits.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,9 +45,9 @@ pub async fn serve(
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let peer = peer.ip().to_canonical();
-        let limit = if api.is_trusted_proxy(peer) { usize::MAX } else { (most_connections / 4).max(4) };
-        let Some(ticket) = sockets.take(peer, limit as u64) else { continue };
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let limit = if api.is_trusted_proxy(peer.ip()) { usize::MAX } else { (most_connections / 4).max(4) };
+        let Some(ticket) = sockets.take(peer.ip(), limit as u64) else { continue };
         // These fail only on a connection that is already dead.
         let _ = stream
             .set_nodelay(true)
@@ -66,15 +66,21 @@ pub async fn serve(
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: IpAddr, routes: Router) {
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    peer: SocketAddr,
+    routes: Router,
+) {
     let service = routes.map_request(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(Peer(peer));
         request
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(MAX_HEAD_BYTES);
-    if let Err(error) =
-        builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)).await
+    if let Err(error) = builder
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))
+        .with_upgrades()
+        .await
     {
         tracing::debug!(%peer, "an HTTP connection ended: {error}");
     }

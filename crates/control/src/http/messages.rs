@@ -1,7 +1,7 @@
 //! Publishing, and retained messages.
 
 use axum::Json;
-use axum::extract::DefaultBodyLimit;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request};
 use axum::http::StatusCode;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -13,20 +13,18 @@ use weirmq_codec::{Property, PropertyList, QoS, ReasonCode, Value};
 use weirmq_engine::{Cursor, Publication, Refusal, RetainedMessage, Time};
 
 use super::Routes;
-use super::auth::{Operator, blocking};
+use super::caller::{Caller, blocking};
 use super::extract::{Body, Path, Query};
 use super::page::{Page, Paging};
 use super::problem::{Answer, Problem};
 
-/// It fits a payload of 16 MiB in base64.
+/// For the operator. It fits a payload of 16 MiB in base64.
 const MAX_PUBLISH_BODY_BYTES: usize = 32 << 20;
 /// A page of retained messages ends early once its payloads come to this.
 const PAGE_BYTES: usize = 4 << 20;
 
 pub fn routes() -> Routes {
-    let publishing =
-        Routes::new().routes(routes!(publish)).layer(DefaultBodyLimit::max(MAX_PUBLISH_BODY_BYTES));
-    publishing.routes(routes!(list_retained, delete_retained))
+    Routes::new().routes(routes!(publish)).routes(routes!(list_retained, delete_retained))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -67,7 +65,7 @@ struct Retained {
     /// Of the payload, in bytes.
     size: usize,
     qos: u8,
-    /// The client id that set it; empty for an operator.
+    /// The client id that set it; empty for a publish through the API.
     publisher: String,
     /// In seconds.
     age: u64,
@@ -85,6 +83,13 @@ struct Deleted {
 struct Matching {
     /// A topic filter, in which `+` and `#` must be percent-encoded. Only a list may leave it out.
     filter: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Excerpt {
+    /// Give only this many bytes of each payload. `size` is still that of the whole.
+    payload_bytes: Option<usize>,
 }
 
 impl NewMessage {
@@ -116,13 +121,16 @@ impl NewMessage {
 }
 
 impl Retained {
-    fn new(found: &RetainedMessage, now: Time) -> Self {
+    fn new(found: &RetainedMessage, payload_bytes: usize, now: Time) -> Self {
         let message = found.message.view();
-        let expires = message.envelope.expires;
+        let (expires, payload) = (message.envelope.expires, message.payload);
+        let excerpt = &payload[..payload.len().min(payload_bytes)];
         Self {
             topic: String::from_utf8_lossy(message.topic).into(),
-            payload: str::from_utf8(message.payload).ok().map(String::from),
-            payload_base64: BASE64_STANDARD.encode(message.payload),
+            payload: str::from_utf8(payload)
+                .ok()
+                .map(|text| text[..text.floor_char_boundary(payload_bytes)].into()),
+            payload_base64: BASE64_STANDARD.encode(excerpt),
             size: message.payload.len(),
             qos: message.envelope.qos as u8,
             publisher: found.publisher.to_string(),
@@ -137,11 +145,15 @@ impl Retained {
 /// At QoS 1 or 2, or with `retain`, the answer comes once the message is durable.
 #[utoipa::path(post, path = "/api/v1/brokers/{broker}/publish", request_body = NewMessage, responses((status = OK, body = Published)))]
 async fn publish(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
-    Body(new): Body<NewMessage>,
+    mut request: Request,
 ) -> Answer<Json<Published>> {
-    let shards = operator.shards(&broker).await?;
+    if caller.is_operator() {
+        DefaultBodyLimit::max(MAX_PUBLISH_BODY_BYTES).apply(&mut request);
+    }
+    let Body::<NewMessage>(new) = Body::from_request(request, &()).await?;
+    let shards = caller.shards(&broker).await?;
     topic::check_name(&new.topic).map_err(|error| Problem::invalid("topic", error))?;
     let qos = QoS::new(new.qos).ok_or_else(|| Problem::invalid("qos", "give 0, 1 or 2"))?;
     let properties = new.properties()?;
@@ -151,7 +163,7 @@ async fn publish(
         (None, Some(text)) => decode("payload_base64", &text)?,
         (Some(_), Some(_)) => return Err(Problem::invalid("payload_base64", "give either this or payload")),
     };
-    operator.log(format_args!("is publishing {} bytes on {topic:?} in the broker {broker}", payload.len()));
+    caller.log(format_args!("is publishing {} bytes on {topic:?} in the broker {broker}", payload.len()));
     // Always from one worker, so that an operator's messages keep their order.
     let worker = shards.broker.worker_of("");
     let outcome = shards.ask(worker, move |shard, now| {
@@ -166,14 +178,15 @@ async fn publish(
 }
 
 /// List retained messages, in the order of their topics
-#[utoipa::path(get, path = "/api/v1/brokers/{broker}/retained", params(Matching, Paging), responses((status = OK, body = Page<Retained>)))]
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/retained", params(Matching, Excerpt, Paging), responses((status = OK, body = Page<Retained>)))]
 async fn list_retained(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Query(matching): Query<Matching>,
+    Query(Excerpt { payload_bytes }): Query<Excerpt>,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<Retained>>> {
-    let (broker, now) = (operator.shards(&broker).await?.broker, operator.api.now());
+    let (broker, now) = (caller.shards(&broker).await?.broker, caller.api.now());
     blocking(move || {
         let (mut pager, mut bytes) = (paging.pager()?, 0);
         for found in broker
@@ -181,7 +194,7 @@ async fn list_retained(
         {
             pager.offer(0, &String::from_utf8_lossy(found.message.view().topic), || {
                 bytes += found.message.size();
-                Retained::new(&found, now)
+                Retained::new(&found, payload_bytes.unwrap_or(usize::MAX), now)
             });
             if pager.is_full() {
                 break;
@@ -199,16 +212,16 @@ async fn list_retained(
 /// Subscribers are sent nothing.
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}/retained", params(Matching), responses((status = OK, body = Deleted)))]
 async fn delete_retained(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Query(matching): Query<Matching>,
 ) -> Answer<Json<Deleted>> {
-    let shards = operator.shards(&broker).await?;
+    let shards = caller.shards(&broker).await?;
     let text = matching
         .filter
         .ok_or_else(|| Problem::invalid("filter", "it is missing; %23, which is #, matches all"))?;
     parse("filter", &text)?;
-    operator.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
+    caller.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
     let mut progress = (Cursor::default(), 0);
     let deleted = shards.until(0, move |shard, now| {
         shard

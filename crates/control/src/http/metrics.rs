@@ -10,25 +10,29 @@ use utoipa_axum::routes;
 use weirmq_engine::{Broker, Holdings, Partings, Totals};
 
 use super::Routes;
-use super::auth::Operator;
+use super::caller::Caller;
 use super::extract::Path;
 use super::problem::{Answer, Problem};
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(server_metrics)).routes(routes!(broker_metrics))
+    Routes::new().routes(routes!(broker_metrics))
+}
+
+pub fn operator_routes() -> Routes {
+    Routes::new().routes(routes!(server_metrics))
 }
 
 /// Metrics of the whole server
 #[utoipa::path(get, path = "/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
-async fn server_metrics(operator: Operator) -> Answer<impl IntoResponse> {
-    let gathered = operator.with_books(|books, _| {
+async fn server_metrics(caller: Caller) -> Answer<impl IntoResponse> {
+    let gathered = caller.with_books(|books, _| {
         let mut page = Page::of(books.brokers.values().map(|hosted| &*hosted.broker), books.retired.clone());
         page.gauge("brokers", "Brokers on this server", books.brokers.len() as u64);
         Ok(page)
     });
-    let (mut page, api) = (gathered.await?, &operator.api);
+    let (mut page, api) = (gathered.await?, &caller.api);
     let store = api.store.figures();
     page.gauge("uptime_seconds", "Time since the start", api.host.uptime(api.now()).as_secs());
     page.gauge("memory_limit_bytes", "The setting max_memory", api.host.memory.budget());
@@ -41,8 +45,8 @@ async fn server_metrics(operator: Operator) -> Answer<impl IntoResponse> {
 
 /// The same metrics for one broker, without those of the server itself
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
-async fn broker_metrics(operator: Operator, Path(broker): Path<String>) -> Answer<impl IntoResponse> {
-    Page::of([&*operator.shards(&broker).await?.broker].into_iter(), Default::default()).finish()
+async fn broker_metrics(caller: Caller, Path(broker): Path<String>) -> Answer<impl IntoResponse> {
+    Page::of([&*caller.shards(&broker).await?.broker].into_iter(), Default::default()).finish()
 }
 
 struct Page(Registry);

@@ -1,9 +1,13 @@
 //! The HTTP interface. `docs/api.md` describes it, and the OpenAPI document is made from these files.
 
+mod account;
+mod accounts;
 mod auth;
 mod bans;
 mod brokers;
+mod caller;
 mod clients;
+mod cookies;
 mod credentials;
 mod explain;
 mod extract;
@@ -11,13 +15,20 @@ mod groups;
 mod listener;
 mod messages;
 mod metrics;
+mod openapi;
 mod page;
+mod passwords;
 mod plans;
+mod portal;
 mod problem;
 mod queues;
 mod server;
 mod shards;
+mod sign_in;
+mod throttles;
+mod tokens;
 mod trace;
+mod tunnel;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -31,10 +42,6 @@ use axum::routing::get;
 use axum::{Json, Router, middleware};
 use ipnet::IpNet;
 use parking_lot::RwLock;
-use utoipa::OpenApi;
-use utoipa::openapi::path::Operation;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use weirmq_engine::{Host, Time};
 use weirmq_net::{Guard, Remote};
@@ -42,9 +49,14 @@ use weirmq_store::{Clock, StoreHandle};
 
 pub use self::auth::Token;
 pub use self::listener::serve;
+pub use self::openapi::document;
 use self::problem::Problem;
 pub use self::server::ListenerView;
+pub use self::throttles::Throttles;
 use crate::Registry;
+use crate::moment::Moment;
+use crate::registry::rows::KeyRow;
+use crate::secrets::Digest;
 
 /// The target under which the operator's actions are logged.
 pub const ACTION_LOG: &str = "actions";
@@ -61,15 +73,33 @@ pub struct Api {
     pub token: Token,
     pub data_dir: PathBuf,
     pub site: RwLock<Site>,
+    pub throttles: Throttles,
+    pub portal: portal::Files,
 }
 
 /// What a reload can change.
 #[derive(Default)]
 pub struct Site {
+    /// Where people reach the portal, without a slash at its end.
+    pub url: String,
     pub listeners: Vec<ListenerView>,
+    /// The place of `/mqtt` in [`crate::Hosting::anonymous`].
+    pub own_listener: usize,
     /// The certificate of the server's own authority, if any listener uses that.
     pub ca_file: Option<PathBuf>,
+    pub ca_certificate: Option<String>,
     pub trusted_proxies: Vec<IpNet>,
+}
+
+impl Site {
+    /// The secret is in the fragment, which no proxy logs and no link preview uses up.
+    pub fn login_link(&self, secret: &str) -> String {
+        format!("{}/login#{secret}", self.url)
+    }
+
+    fn is_https(&self) -> bool {
+        self.url.starts_with("https:")
+    }
 }
 
 impl Api {
@@ -77,48 +107,66 @@ impl Api {
         self.clock.at(Instant::now())
     }
 
+    fn find_key(&self, secret: &str) -> Option<Arc<KeyRow>> {
+        let key = self.registry.logins().read().keys.get(&Digest::of(secret.as_bytes())).cloned();
+        key.filter(|key| key.expires_at.is_none_or(|at| at > Moment::now()))
+    }
+
     fn is_trusted_proxy(&self, address: IpAddr) -> bool {
         self.site.read().trusted_proxies.iter().any(|range| range.contains(&address))
     }
 }
 
-#[derive(OpenApi)]
-#[openapi(
-    info(title = "WeirMQ", description = "Brokers, credentials and their use, on one WeirMQ server"),
-    components(schemas(Problem))
-)]
-struct Outline;
+/// Routes by who may call them.
+struct Tiers {
+    open: Routes,
+    /// Any account. One with `{broker}` in its path is for those who may see that broker.
+    guarded: Routes,
+    operator: Routes,
+}
+
+impl Tiers {
+    fn new() -> Self {
+        let join = |parts: Vec<Routes>| parts.into_iter().fold(Routes::new(), Routes::merge);
+        let guarded = vec![
+            server::routes(),
+            account::routes(),
+            tokens::routes(),
+            plans::routes(),
+            brokers::routes(),
+            credentials::routes(),
+            bans::routes(),
+            clients::routes(),
+            groups::routes(),
+            explain::routes(),
+            trace::routes(),
+            metrics::routes(),
+            messages::routes(),
+        ];
+        let operator = vec![
+            server::operator_routes(),
+            accounts::operator_routes(),
+            bans::operator_routes(),
+            metrics::operator_routes(),
+        ];
+        Self {
+            open: server::open_routes().merge(sign_in::open_routes()),
+            guarded: join(guarded),
+            operator: join(operator),
+        }
+    }
+}
 
 fn routes(api: &Arc<Api>) -> Router {
-    let parts = [
-        server::routes(),
-        plans::routes(),
-        brokers::routes(),
-        credentials::routes(),
-        bans::routes(),
-        clients::routes(),
-        groups::routes(),
-        explain::routes(),
-        trace::routes(),
-        metrics::routes(),
-        messages::routes(),
-    ];
-    let (guarded, mut document) = parts
-        .into_iter()
-        .fold(OpenApiRouter::with_openapi(Outline::openapi()), OpenApiRouter::merge)
-        .split_for_parts();
-    describe_guard(&mut document);
-    let (open, open_document) = server::open_routes().split_for_parts();
-    document.merge(open_document);
-    describe_statuses(&mut document);
-    let document = Json(Arc::new(document));
-    guarded
+    let (Tiers { open, guarded, operator }, document) = (Tiers::new(), Json(Arc::new(openapi::document())));
+    Router::from(operator)
+        .route_layer(middleware::from_fn(auth::admit_operator))
+        .merge(guarded)
         .route_layer(middleware::from_fn_with_state(Arc::clone(api), auth::authenticate))
         .merge(open)
         .route("/api/v1/openapi.json", get(async || document))
-        .fallback(async || {
-            Problem::new(StatusCode::NOT_FOUND, "there is no such route; see /api/v1/openapi.json")
-        })
+        .route("/mqtt", get(tunnel::open))
+        .fallback(portal::serve)
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route has no such method")
         })
@@ -127,38 +175,9 @@ fn routes(api: &Arc<Api>) -> Router {
         .with_state(Arc::clone(api))
 }
 
-/// Adds what all guarded routes have in common: the token, and problem details.
-fn describe_guard(document: &mut utoipa::openapi::OpenApi) {
-    let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    document.components.get_or_insert_default().add_security_scheme("token", scheme);
-    let content = Content::new(Some(Ref::from_schema_name("Problem")));
-    let problem = ResponseBuilder::new()
-        .description("What went wrong")
-        .content("application/problem+json", content)
-        .build();
-    for operation in operations(document) {
-        operation.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
-        operation.responses.responses.insert("default".into(), problem.clone().into());
-    }
-}
-
-/// OpenAPI wants a description of each answer. Where a route gives none, its status says it all.
-fn describe_statuses(document: &mut utoipa::openapi::OpenApi) {
-    for (status, answer) in operations(document).flat_map(|operation| &mut operation.responses.responses) {
-        if let (Ok(status), RefOr::T(answer)) = (status.parse::<StatusCode>(), answer) {
-            answer.description = status.canonical_reason().unwrap_or_default().into();
-        }
-    }
-}
-
-fn operations(document: &mut utoipa::openapi::OpenApi) -> impl Iterator<Item = &mut Operation> {
-    let items = document.paths.paths.values_mut();
-    items.flat_map(|item| [&mut item.get, &mut item.post, &mut item.patch, &mut item.delete]).flatten()
-}
-
 /// Answers hold secrets and other people's text, so they are neither to be cached nor guessed at.
 async fn keep_private(mut response: Response) -> Response {
-    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response.headers_mut().entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }

@@ -29,6 +29,19 @@ pub struct Paging {
     limit: Option<usize>,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Search {
+    /// Only those with this in their name.
+    search: Option<String>,
+}
+
+impl Search {
+    pub fn finds(&self, name: &str) -> bool {
+        self.search.as_ref().is_none_or(|search| name.contains(&search.to_lowercase()))
+    }
+}
+
 /// Keeps the first page of whatever it is offered, in the order of rank and then name.
 pub struct Pager<T> {
     after: Option<(u64, String)>,
@@ -56,11 +69,22 @@ impl Paging {
     pub fn of_map<V, T>(
         &self,
         map: &BTreeMap<String, V>,
+        show: impl FnMut(&str, &V) -> T,
+    ) -> Answer<Page<T>> {
+        self.of_some(map, |_, _| true, show)
+    }
+
+    /// The same, of those entries that `is_shown` picks.
+    pub fn of_some<V, T>(
+        &self,
+        map: &BTreeMap<String, V>,
+        is_shown: impl Fn(&str, &V) -> bool,
         mut show: impl FnMut(&str, &V) -> T,
     ) -> Answer<Page<T>> {
         let mut pager = self.pager()?;
         let from = pager.after.as_ref().map_or(Bound::Unbounded, |(_, name)| Bound::Excluded(name.clone()));
-        for (name, value) in map.range((from, Bound::Unbounded)).take(pager.limit + 1) {
+        let shown = map.range((from, Bound::Unbounded)).filter(|(name, value)| is_shown(name, value));
+        for (name, value) in shown.take(pager.limit + 1) {
             pager.offer(0, name, || show(name, value));
         }
         Ok(pager.finish())

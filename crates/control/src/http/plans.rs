@@ -7,11 +7,12 @@ use utoipa_axum::routes;
 use weirmq_engine::{Excess, Plan, QueueFull};
 
 use super::Routes;
-use super::auth::Operator;
+use super::caller::Caller;
 use super::extract::{Path, Query};
 use super::page::{Page, Paging};
 use super::problem::Answer;
 use crate::Error;
+use crate::registry::Books;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_plans)).routes(routes!(show_plan))
@@ -82,16 +83,28 @@ impl PlanView {
 
 /// List the plans
 #[utoipa::path(get, path = "/api/v1/plans", params(Paging), responses((status = OK, body = Page<PlanView>)))]
-async fn list_plans(operator: Operator, Query(paging): Query<Paging>) -> Answer<Json<Page<PlanView>>> {
-    operator.with_books(move |books, _| paging.of_map(&books.hosting.plans, PlanView::new)).await.map(Json)
+async fn list_plans(caller: Caller, Query(paging): Query<Paging>) -> Answer<Json<Page<PlanView>>> {
+    let listed = caller.with_books(move |books, caller| {
+        paging.of_some(&books.hosting.plans, |name, _| concerns(books, caller, name), PlanView::new)
+    });
+    listed.await.map(Json)
 }
 
 /// Show a plan
 #[utoipa::path(get, path = "/api/v1/plans/{plan}", responses((status = OK, body = PlanView)))]
-async fn show_plan(operator: Operator, Path(plan): Path<String>) -> Answer<Json<PlanView>> {
-    operator
-        .with_books(move |books, _| {
-            Ok(Json(PlanView::new(&plan, books.hosting.plans.get(&plan).ok_or(Error::NotFound("plan"))?)))
+async fn show_plan(caller: Caller, Path(plan): Path<String>) -> Answer<Json<PlanView>> {
+    caller
+        .with_books(move |books, caller| {
+            let found = books.hosting.plans.get(&plan).filter(|_| concerns(books, caller, &plan));
+            Ok(Json(PlanView::new(&plan, found.ok_or(Error::NotFound("plan"))?)))
         })
         .await
+}
+
+/// A plan may be named after a customer, so an account sees only those that it has or may choose.
+fn concerns(books: &Books, caller: &Caller, plan: &str) -> bool {
+    books.account(&caller.account).is_ok_and(|account| {
+        books.plans_of(&account.row).iter().any(|name| name == plan)
+            || account.brokers.iter().any(|name| books.brokers[name].plan == plan)
+    })
 }

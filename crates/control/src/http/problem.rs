@@ -37,6 +37,10 @@ impl Problem {
         Error::invalid(field, message).into()
     }
 
+    pub fn about(self, field: &str) -> Self {
+        Self { field: Some(field.into()), ..self }
+    }
+
     pub fn stopping() -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")
     }
@@ -52,6 +56,7 @@ impl From<Error> for Problem {
         let (status, field) = match &error {
             Error::NotFound(_) => (StatusCode::NOT_FOUND, None),
             Error::Conflict { field, .. } => (StatusCode::CONFLICT, field.map(String::from)),
+            Error::Forbidden(_) => (StatusCode::FORBIDDEN, None),
             Error::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field.clone())),
             Error::Store(_) | Error::Unreadable { .. } => return Self::internal(error),
         };

@@ -25,7 +25,8 @@ pub struct Purged {
 #[derive(Clone, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Selection {
-    /// By `name` unless given. By `storage` or `queued`, the largest come first.
+    /// By `name` unless given. By `storage` or `queued`, the largest come first. By `trouble`, clients with
+    /// findings come first, and groups are as by `queued`.
     #[param(inline)]
     sort: Option<Sort>,
     /// Only those with this in their name.
@@ -38,9 +39,18 @@ enum Sort {
     Name,
     Storage,
     Queued,
+    Trouble,
 }
 
 impl Selection {
+    pub fn is_by_trouble(&self) -> bool {
+        matches!(self.sort, Some(Sort::Trouble))
+    }
+
+    pub fn finds(&self, name: &str) -> bool {
+        self.search.as_ref().is_none_or(|search| name.contains(search))
+    }
+
     pub fn offer<T>(
         &self,
         pager: &mut Pager<T>,
@@ -51,9 +61,9 @@ impl Selection {
         let rank = match self.sort.unwrap_or(Sort::Name) {
             Sort::Name => 0,
             Sort::Storage => !storage,
-            Sort::Queued => !queued,
+            Sort::Queued | Sort::Trouble => !queued,
         };
-        if self.search.as_ref().is_none_or(|search| name.contains(search)) {
+        if self.finds(name) {
             pager.offer(rank, name, item);
         }
     }

@@ -12,7 +12,7 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::auth::{Operator, blocking};
+use super::caller::{Caller, blocking};
 use super::problem::{Answer, Problem};
 use super::{Api, Routes};
 use crate::backup::Backup;
@@ -24,7 +24,11 @@ pub fn open_routes() -> Routes {
 }
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(show_server)).routes(routes!(back_up))
+    Routes::new().routes(routes!(show_server))
+}
+
+pub fn operator_routes() -> Routes {
+    Routes::new().routes(routes!(back_up))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -33,10 +37,12 @@ struct ServerView {
     version: &'static str,
     workers: usize,
     listeners: Vec<ListenerView>,
-    /// The file, on the server, that clients of a listener with `own_ca` must trust.
+    /// In PEM: the certificate that clients of a listener with `own_ca` must trust.
+    ca_certificate: Option<String>,
+    /// Where that is on the server. This and the next two are for the operator alone.
     ca_file: Option<String>,
     /// The bytes held for clients, which count against `max_memory`.
-    memory: u64,
+    memory: Option<u64>,
     max_memory: Option<u64>,
 }
 
@@ -72,15 +78,17 @@ async fn readiness(State(api): State<Arc<Api>>) -> Answer<&'static str> {
 
 /// The server's version, addresses and memory
 #[utoipa::path(get, path = "/api/v1/server", responses((status = OK, body = ServerView)))]
-async fn show_server(Operator { api, .. }: Operator) -> Json<ServerView> {
+async fn show_server(caller: Caller) -> Json<ServerView> {
+    let (api, is_operator) = (&caller.api, caller.is_operator());
     let site = api.site.read();
     Json(ServerView {
         version: env!("CARGO_PKG_VERSION"),
         workers: api.host.workers(),
         listeners: site.listeners.clone(),
-        ca_file: site.ca_file.as_ref().map(|path| path.display().to_string()),
-        memory: api.host.memory.used(),
-        max_memory: Some(api.host.memory.budget()).filter(|&bytes| bytes != u64::MAX),
+        ca_certificate: site.ca_certificate.clone(),
+        ca_file: site.ca_file.as_ref().filter(|_| is_operator).map(|path| path.display().to_string()),
+        memory: is_operator.then(|| api.host.memory.used()),
+        max_memory: Some(api.host.memory.budget()).filter(|&bytes| is_operator && bytes != u64::MAX),
     })
 }
 
@@ -88,14 +96,16 @@ async fn show_server(Operator { api, .. }: Operator) -> Json<ServerView> {
 ///
 /// An archive that a failure has cut short lacks its manifest, and does not restore.
 #[utoipa::path(get, path = "/api/v1/backup", responses((status = OK, content_type = "application/x-tar")))]
-async fn back_up(operator: Operator) -> Answer<impl IntoResponse> {
-    operator.log("began a backup");
-    let api = Arc::clone(&operator.api);
+async fn back_up(caller: Caller) -> Answer<impl IntoResponse> {
+    // It holds the operator's own token.
+    caller.require_person("take a backup")?;
+    caller.log("began a backup");
+    let api = Arc::clone(&caller.api);
     let backup = blocking(move || Backup::take(&api.registry, &api.store).map_err(Problem::internal)).await?;
     let (reader, writer) = tokio::io::duplex(CHUNK_BYTES);
     let writer = SyncIoBridge::new(writer);
     tokio::task::spawn_blocking(move || {
-        if let Err(error) = backup.write(&operator.api.data_dir, writer) {
+        if let Err(error) = backup.write(&caller.api.data_dir, writer) {
             tracing::warn!("a backup was not finished: {error}");
         }
     });

@@ -12,10 +12,10 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_engine::{MAX_WATCHERS, TraceEvent, TraceKind, Watcher};
 
-use super::auth::Operator;
+use super::caller::Caller;
 use super::extract::{Path, Query};
 use super::problem::{Answer, Problem};
-use super::{Api, Routes, messages};
+use super::{Routes, messages};
 use crate::moment::Moment;
 
 /// With the watcher's buffer, this caps a trace at about 10,000 events a second.
@@ -42,7 +42,7 @@ struct TraceLine {
     /// `in` or `out` for a packet; `routed`, `refused`, `queued`, `delivered` or `dropped` for a message;
     /// `closed` for a connection; `started`, `skipped` or `heartbeat` for the trace itself.
     event: &'static str,
-    /// For a shared group, its filter. For an operator's publish, empty.
+    /// For a shared group, its filter. For a publish through the API, empty.
     client_id: Option<Box<str>>,
     topic: Option<Box<str>>,
     /// Of a drop.
@@ -52,7 +52,7 @@ struct TraceLine {
 
 /// Closes the watcher when the request ends, however that is.
 struct Running {
-    api: Arc<Api>,
+    caller: Caller,
     watcher: Arc<Watcher>,
     has_started: bool,
 }
@@ -64,7 +64,7 @@ impl Drop for Running {
 }
 
 impl Running {
-    /// `None` once the broker has been deleted, or the server stops.
+    /// `None` once the broker has been deleted, the caller's key has ended, or the server stops.
     async fn next_lines(&mut self) -> Option<Vec<TraceLine>> {
         if !std::mem::replace(&mut self.has_started, true) {
             return Some(vec![TraceLine::about_itself("started", String::new())]);
@@ -72,8 +72,9 @@ impl Running {
         let silent_since = Instant::now();
         loop {
             tokio::time::sleep(GATHER).await;
+            self.caller.is_current().then_some(())?;
             let is_last = Arc::strong_count(&self.watcher) == 1;
-            let ((events, skipped), now, wall) = (self.watcher.take(), self.api.now(), Moment::now());
+            let ((events, skipped), now, wall) = (self.watcher.take(), self.caller.api.now(), Moment::now());
             let mut lines = Vec::from_iter(
                 events.into_iter().map(|event| TraceLine::new(wall.earlier(now.until(event.at)), event)),
             );
@@ -117,15 +118,14 @@ impl TraceLine {
 /// The answer is one line of JSON for each event, until the caller hangs up. It holds no payload or password.
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/trace", params(Focus), responses((status = OK, body = TraceLine, content_type = "application/x-ndjson")))]
 async fn trace(
-    operator: Operator,
+    caller: Caller,
     Path(broker): Path<String>,
     Query(focus): Query<Focus>,
 ) -> Answer<impl IntoResponse> {
-    let shards = operator.shards(&broker).await?;
+    let shards = caller.shards(&broker).await?;
     let filter = focus.topic.as_deref().map(|text| messages::parse("topic", text)).transpose()?;
-    operator.log(format_args!("began a trace of the broker {broker}"));
-    let running =
-        Running { api: operator.api, watcher: Watcher::new(focus.client, filter), has_started: false };
+    caller.log(format_args!("began a trace of the broker {broker}"));
+    let running = Running { caller, watcher: Watcher::new(focus.client, filter), has_started: false };
     for worker in shards.workers() {
         let watcher = Arc::clone(&running.watcher);
         if !shards.ask(worker, |shard, _| shard.watch(watcher)).await? {

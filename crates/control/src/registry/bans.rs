@@ -13,6 +13,8 @@ use crate::moment::Moment;
 
 /// For each broker, and for the server. Each change rebuilds their table.
 const MAX_BANS: usize = 50_000;
+/// For a broker that an account owns.
+const MAX_OWNED_BANS: usize = 1000;
 
 impl Books {
     /// By id.
@@ -34,10 +36,12 @@ impl Books {
             BanRow { broker: id, target, reason, created_at: Moment::now(), expires_at },
             self.bans(broker)?,
         );
-        if bans.len() >= MAX_BANS && !bans.contains_key(&row.id()) {
+        let is_owned = broker.is_some_and(|name| self.brokers[name].row.owner.is_some());
+        let most = if is_owned { MAX_OWNED_BANS } else { MAX_BANS };
+        if bans.len() >= most && !bans.contains_key(&row.id()) {
             return Err(Error::conflict(
                 None,
-                format_args!("there are {MAX_BANS} bans already; remove some, or ban ranges"),
+                format_args!("there are {most} bans already; remove some, or ban ranges"),
             ));
         }
         self.directory.commit([rows::put(row.key(), &row)])?;
@@ -58,13 +62,12 @@ impl Books {
         self.change_bans(broker, |bans| bans.extend(rows.into_iter().map(|row| (row.id(), row))))
     }
 
-    /// `ids` are by broker. They are lifted even if the directory cannot be written, and their rows
-    /// then expire again at the next start.
+    /// `ids` are by broker. Gives the changes that the directory is yet to get.
     pub(super) fn expire_bans(
         &mut self,
         ids: BTreeMap<Option<String>, Vec<String>>,
         now: Moment,
-    ) -> Result<()> {
+    ) -> Result<Vec<Change>> {
         let mut changes = Vec::new();
         for (broker, ids) in ids {
             self.change_bans(broker.as_deref(), |bans| {
@@ -75,7 +78,7 @@ impl Books {
                 }
             })?;
         }
-        if changes.is_empty() { Ok(()) } else { Ok(self.directory.commit(changes)?) }
+        Ok(changes)
     }
 
     fn change_bans(

@@ -5,39 +5,69 @@ use std::sync::Arc;
 use weirmq_engine::{Broker, BrokerId, Policy, State};
 use weirmq_store::Change;
 
-use super::rows::{self, BrokerRow, ServerRow};
+use super::rows::{self, AccountRow, BrokerRow, KeyRow, Period, Purpose, ServerRow};
 use super::start::{admits_anonymous, plan_name};
 use super::usage::Meter;
-use super::{Books, Hosted, hosted_mut};
+use super::{Account, Books, Hosted, hosted_mut};
 use crate::error::{Error, Result};
 use crate::moment::Moment;
-use crate::{DEFAULT_BROKER, SANDBOX_BROKER, check_name};
+use crate::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name};
 
 impl Books {
-    /// Without a plan it is unlimited, unless strangers will be let into it.
-    pub fn create_broker(&mut self, name: &str, plan: Option<&str>) -> Result<&Hosted> {
-        let is_public =
-            name == SANDBOX_BROKER || self.hosting.anonymous.iter().flatten().any(|open| open == name);
-        let plan = plan.unwrap_or(if is_public { "sandbox" } else { "unlimited" });
+    /// Without a plan it has its owner's first. The operator's own is unlimited, unless strangers will be
+    /// let into it.
+    pub fn create_broker(&mut self, name: &str, plan: Option<&str>, owner: Option<&str>) -> Result<&Hosted> {
+        let owner = owner.map(|name| Ok::<_, Error>(self.account(name)?.row.clone())).transpose()?;
+        self.create_broker_for(name, plan, owner)
+    }
+
+    /// The owner's row is written with the broker's, so it may be a new one.
+    pub(super) fn create_broker_for(
+        &mut self,
+        name: &str,
+        plan: Option<&str>,
+        mut owner: Option<AccountRow>,
+    ) -> Result<&Hosted> {
+        let usual = match &owner {
+            Some(owner) => self.plans_of(owner).into_iter().next().unwrap_or_else(|| "serverless".into()),
+            None => if self.is_public(name) { "sandbox" } else { "unlimited" }.into(),
+        };
+        let plan = plan.unwrap_or(&usual);
         check_name(name).map_err(|cure| Error::invalid("name", cure))?;
-        self.check_plan_name(plan)?;
+        self.check_plan_name("plan", plan)?;
         if self.brokers.contains_key(name) {
-            return Err(Error::conflict("name", "a broker with this name exists"));
+            return Err(name_taken());
         }
         let server = ServerRow { last_broker_id: self.server.last_broker_id + 1, ..self.server };
-        let id = BrokerId(server.last_broker_id);
+        let (id, now) = (BrokerId(server.last_broker_id), Moment::now());
         let row = BrokerRow {
             id,
             name: name.into(),
             plan: plan.into(),
             suspended: false,
-            created_at: Moment::now(),
+            created_at: now,
+            owner: owner.as_ref().map(|owner| owner.name.clone()),
         };
-        self.directory.commit([row.put(), rows::put(rows::SERVER_KEY.into(), &server)])?;
+        let mut changes = vec![row.put(), rows::put(rows::SERVER_KEY.into(), &server)];
+        if let Some(owner) = &mut owner {
+            owner.carried.retain(|month| month.start == now.start_of_month());
+            owner.carried.sort_by_key(|month| month.bytes_in + month.bytes_out);
+            changes.extend(
+                owner.carried.pop().map(|month| rows::put(Period::Month.key(id, month.start), &month)),
+            );
+            changes.push(rows::put(owner.key(), owner));
+        }
+        self.directory.commit(changes)?;
         self.server = server;
+        owner.into_iter().for_each(|owner| self.install_account(owner));
         self.host_broker(row)?;
         self.route_anonymous();
         self.hosted(name)
+    }
+
+    /// Whether anonymous clients are, or are likely to be, sent to a broker of this name.
+    pub(super) fn is_public(&self, name: &str) -> bool {
+        name == SANDBOX_BROKER || self.hosting.anonymous.iter().flatten().any(|open| open == name)
     }
 
     pub fn change_broker(
@@ -48,7 +78,7 @@ impl Books {
     ) -> Result<&Hosted> {
         let mut row = self.hosted(name)?.row.clone();
         if let Some(plan) = plan {
-            self.check_plan_name(plan)?;
+            self.check_plan_name("plan", plan)?;
             if name == DEFAULT_BROKER && self.hosting.default_plan.is_some() {
                 return Err(Error::conflict(
                     "plan",
@@ -59,22 +89,43 @@ impl Books {
         }
         row.suspended = suspended.unwrap_or(row.suspended);
         self.directory.commit([row.put()])?;
+        hosted_mut(&mut self.brokers, name)?.row = row;
+        self.enforce(name)
+    }
+
+    /// Brings a broker's policy into line with its row and its owner's.
+    pub(super) fn enforce(&mut self, name: &str) -> Result<&Hosted> {
+        let is_suspended = self.is_suspended(&self.hosted(name)?.row);
         let hosted = hosted_mut(&mut self.brokers, name)?;
-        (hosted.plan, hosted.row) = (plan_name(&row, &self.hosting).into(), row);
+        (hosted.plan, hosted.is_suspended) = (plan_name(&hosted.row, &self.hosting).into(), is_suspended);
         let plan = self.hosting.plans[&hosted.plan].clone();
-        hosted.broker.change_policy(|policy| (policy.plan, policy.state) = (plan, state(&hosted.row)));
+        hosted.broker.change_policy(|policy| (policy.plan, policy.state) = (plan, state(is_suspended)));
         Ok(hosted)
     }
 
-    /// Its shards go on to free what they hold.
+    /// Its shards go on to free what they hold. Its owner keeps what it has used this month.
     pub fn delete_broker(&mut self, name: &str) -> Result<Arc<Broker>> {
-        let id = self.hosted(name)?.row.id;
+        let BrokerRow { id, owner, .. } = self.hosted(name)?.row.clone();
         if name == DEFAULT_BROKER {
             return Err(Error::conflict(None, "the broker default cannot be deleted, only suspended"));
         }
+        let mut owner = owner.map(|name| Ok::<_, Error>(self.account(&name)?.row.clone())).transpose()?;
+        if let Some(owner) = &mut owner {
+            owner.carried.push(self.present_usage(name, Period::Month, Moment::now())?);
+        }
         let kinds = [rows::BROKERS, rows::CREDENTIALS, rows::BANS, rows::USAGE];
-        self.directory.commit(kinds.map(|kind| Change::DeleteRange(rows::under(&rows::prefix(kind, id)))))?;
+        let mut changes =
+            Vec::from(kinds.map(|kind| Change::DeleteRange(rows::under(&rows::prefix(kind, id)))));
+        changes.extend(owner.iter().map(|owner| rows::put(owner.key(), owner)));
+        // A token for it must not reach a later broker of the same name.
+        let is_for_it = |key: &KeyRow| matches!(&key.purpose, Purpose::Token { broker: Some(broker), .. } if broker == name);
+        let holders = Vec::from_iter(owner.iter().map(|owner| owner.name.clone()).chain([OPERATOR.into()]));
+        changes.extend(holders.iter().flat_map(|holder| self.key_deletions(holder, is_for_it)));
+        self.directory.commit(changes)?;
+        holders.iter().for_each(|holder| _ = self.forget_keys(holder, is_for_it));
+        owner.into_iter().for_each(|owner| self.install_account(owner));
         let hosted = self.brokers.remove(name).expect("it has just been found");
+        self.owner_mut(&hosted.row).map(|owner| owner.brokers.remove(name));
         hosted.broker.change_policy(|policy| policy.state = State::Deleted);
         hosted.credentials.values().for_each(|login| self.logins.write().remove(&login.row));
         self.logins.write().brokers.remove(name);
@@ -89,26 +140,48 @@ impl Books {
     pub(super) fn host_broker(&mut self, row: BrokerRow) -> Result<()> {
         let plan = plan_name(&row, &self.hosting).to_owned();
         let mut policy = Policy::new(self.hosting.plans[&plan].clone());
-        (policy.state, policy.admits_anonymous) = (state(&row), admits_anonymous(&row, &self.hosting));
+        let is_suspended = self.is_suspended(&row);
+        (policy.state, policy.admits_anonymous) =
+            (state(is_suspended), admits_anonymous(&row, &self.hosting));
         policy.server_bans = Arc::clone(&self.logins.read().server_bans);
         let broker = Broker::new(&self.host, row.id, policy);
         let meter = Meter::open(&self.directory, &broker, Moment::now())?;
         self.logins.write().brokers.insert(row.name.clone(), Arc::clone(&broker));
+        self.owner_mut(&row).map(|owner| owner.brokers.insert(row.name.clone()));
         let (credentials, usernames, bans) = Default::default();
-        self.brokers
-            .insert(row.name.clone(), Hosted { row, plan, broker, credentials, usernames, bans, meter });
+        self.brokers.insert(
+            row.name.clone(),
+            Hosted { row, plan, is_suspended, broker, credentials, usernames, bans, meter },
+        );
         Ok(())
     }
 
-    fn check_plan_name(&self, plan: &str) -> Result<()> {
+    fn owner_mut(&mut self, row: &BrokerRow) -> Option<&mut Account> {
+        self.accounts.get_mut(row.owner.as_ref()?)
+    }
+
+    fn is_suspended(&self, row: &BrokerRow) -> bool {
+        row.suspended
+            || row
+                .owner
+                .as_ref()
+                .and_then(|name| self.accounts.get(name))
+                .is_some_and(|owner| owner.row.suspended)
+    }
+
+    pub(super) fn check_plan_name(&self, field: &str, plan: &str) -> Result<()> {
         if self.hosting.plans.contains_key(plan) {
             return Ok(());
         }
         let names: Vec<_> = self.hosting.plans.keys().map(String::as_str).collect();
-        Err(Error::invalid("plan", format_args!("there is no such plan; choose from {}", names.join(", "))))
+        Err(Error::invalid(field, format_args!("there is no such plan; choose from {}", names.join(", "))))
     }
 }
 
-fn state(row: &BrokerRow) -> State {
-    if row.suspended { State::Suspended } else { State::Open }
+pub(super) fn name_taken() -> Error {
+    Error::conflict("name", "a broker with this name exists")
+}
+
+fn state(is_suspended: bool) -> State {
+    if is_suspended { State::Suspended } else { State::Open }
 }

@@ -16,6 +16,10 @@ use crate::{DEFAULT_BROKER, random_secret};
 /// Each is tried for each message, in both directions.
 const MAX_RULES: usize = 256;
 const MAX_RULE_FILTER_BYTES: usize = 1024;
+/// For a broker that an account owns: this many credentials, or ten for each session that its plan allows.
+const OWNED_CREDENTIALS: u64 = 1000;
+/// For such a broker, all its rules together may have this many bytes for each credential that it may have.
+const OWNED_RULE_BYTES: u64 = 1024;
 
 /// A new credential, with the one sight of its password.
 pub struct Issued {
@@ -40,6 +44,7 @@ pub(crate) struct Terms {
     pub acl: Option<Option<Vec<RuleRow>>>,
     pub max_in_flight: Option<Option<u16>>,
     pub expires_at: Option<Option<Moment>>,
+    pub temporary: Option<bool>,
 }
 
 impl Books {
@@ -70,6 +75,7 @@ impl Books {
             max_in_flight: None,
             created_at: Moment::now(),
             expires_at: None,
+            temporary: false,
         })?;
         if self.logins.read().by_username.contains_key(&username) {
             return Err(Error::conflict("username", "a credential with this username exists"));
@@ -77,6 +83,7 @@ impl Books {
         if certificate.is_some_and(|digest| self.logins.read().by_certificate.contains_key(&digest)) {
             return Err(Error::conflict("certificate", "another credential has this certificate"));
         }
+        self.check_room(broker, &row)?;
         self.directory.commit([rows::put(row.key(), &row)])?;
         let client_id = row.client_id.clone();
         self.install_credential(broker, row)?;
@@ -89,6 +96,7 @@ impl Books {
 
     pub fn change_credential(&mut self, broker: &str, username: &str, terms: Terms) -> Result<&Arc<Login>> {
         let row = terms.apply(self.credential(broker, username)?.row.clone())?;
+        self.check_room(broker, &row)?;
         self.directory.commit([rows::put(row.key(), &row)])?;
         self.install_credential(broker, row)?;
         self.credential(broker, username)
@@ -97,6 +105,10 @@ impl Books {
     pub fn revoke_credential(&mut self, broker: &str, username: &str) -> Result<()> {
         let login = Arc::clone(self.credential(broker, username)?);
         self.directory.commit([Change::Delete(login.row.key())])?;
+        self.forget_credential(broker, &login)
+    }
+
+    fn forget_credential(&mut self, broker: &str, login: &Login) -> Result<()> {
         let hosted = hosted_mut(&mut self.brokers, broker)?;
         hosted.credentials.remove(&login.row.username);
         hosted.usernames.remove(&login.row.id);
@@ -104,6 +116,27 @@ impl Books {
         expiry(broker, &login.row).inspect(|expiry| _ = self.expiries.remove(expiry));
         login.broker.change_policy(|policy| policy.revoke(login.row.id));
         Ok(())
+    }
+
+    /// Credentials are held in memory, so what a stranger can make of them is bounded.
+    fn check_room(&self, broker: &str, new: &CredentialRow) -> Result<()> {
+        let hosted = self.hosted(broker)?;
+        let most = self.hosting.plans[&hosted.plan].max_sessions.saturating_mul(10).max(OWNED_CREDENTIALS);
+        if hosted.row.owner.is_none() || most == u64::MAX {
+            return Ok(());
+        }
+        let others = hosted.credentials.values().map(|login| &login.row).filter(|row| row.id != new.id);
+        let rules = others.clone().chain([new]).flat_map(|row| row.acl.iter().flatten());
+        let rule_bytes: usize = rules.map(|rule| size_of::<RuleRow>() + rule.filter.len()).sum();
+        if others.count() as u64 >= most {
+            Err(Error::Forbidden(format!("this broker may have {most} credentials; revoke some")))
+        } else if rule_bytes as u64 > most.saturating_mul(OWNED_RULE_BYTES) {
+            Err(Error::Forbidden(
+                "this broker's access rules are too large in all; use wildcards or %c".into(),
+            ))
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn first_credential(&mut self) -> Result<Option<Issued>> {
@@ -136,13 +169,16 @@ impl Books {
         Ok(())
     }
 
-    /// It stays listed, so that the operator can see what happened and extend it.
-    pub(super) fn expire_credential(&self, broker: &str, username: &str, now: Moment) {
-        if let Ok(login) = self.credential(broker, username)
-            && let Ok(pass) = pass(&login.row, now)
-        {
-            login.broker.change_policy(|policy| policy.set_pass(login.row.id, pass));
+    /// Unless it is temporary, it stays listed, so that its owner can see what happened and extend it.
+    /// Gives the change that the directory is yet to get.
+    pub(super) fn expire_credential(&mut self, broker: &str, username: &str, now: Moment) -> Option<Change> {
+        let login = Arc::clone(self.credential(broker, username).ok()?);
+        if login.row.temporary {
+            return self.forget_credential(broker, &login).ok().map(|()| Change::Delete(login.row.key()));
         }
+        let pass = pass(&login.row, now).ok()?;
+        login.broker.change_policy(|policy| policy.set_pass(login.row.id, pass));
+        None
     }
 }
 
@@ -154,9 +190,13 @@ impl Terms {
             acl: self.acl.unwrap_or(old.acl),
             max_in_flight: self.max_in_flight.unwrap_or(old.max_in_flight),
             expires_at: self.expires_at.unwrap_or(old.expires_at),
+            temporary: self.temporary.unwrap_or(old.temporary),
             ..old
         };
         check_client_id(&row.client_id)?;
+        if row.temporary && row.expires_at.is_none() {
+            return Err(Error::invalid("expires_in", "a temporary credential needs this or expires_at"));
+        }
         if row.max_in_flight == Some(0) {
             return Err(Error::invalid("max_in_flight", "give a number from 1 to 65535"));
         }

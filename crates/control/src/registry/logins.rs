@@ -1,4 +1,4 @@
-//! What the workers look up when a client connects.
+//! What is looked up when a client connects or a request comes. Its lock never waits for the disk.
 
 use std::sync::{Arc, LazyLock, OnceLock};
 
@@ -6,7 +6,7 @@ use aws_lc_rs::hmac;
 use hashbrown::HashMap;
 use weirmq_engine::{Bans, Broker};
 
-use super::rows::CredentialRow;
+use super::rows::{CredentialRow, KeyRow};
 use crate::secrets::{Digest, Hashed, random_secret};
 
 /// It never leaves memory, and neither do the tags made with it.
@@ -22,6 +22,7 @@ pub(crate) struct Logins {
     /// By listener.
     pub anonymous: Vec<Option<Arc<Broker>>>,
     pub server_bans: Arc<Bans>,
+    pub keys: HashMap<Digest, Arc<KeyRow>>,
 }
 
 pub(crate) struct Login {

@@ -1,10 +1,12 @@
-//! The server's brokers, with their credentials, bans and usage.
+//! The server's accounts, and its brokers with their credentials, bans and usage.
 //!
 //! A change is made durable in the directory first, and only then takes effect.
 
+mod accounts;
 mod bans;
 mod brokers;
 mod credentials;
+mod keys;
 mod logins;
 pub(crate) mod rows;
 mod start;
@@ -18,6 +20,8 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use weirmq_engine::{Broker, CredentialId, Host, Partings, Plan, Totals};
 use weirmq_store::Directory;
 
+pub use self::accounts::AccountRules;
+pub(crate) use self::accounts::{Account, AccountTerms};
 pub use self::credentials::Issued;
 pub(crate) use self::credentials::{Secret, Terms};
 pub(crate) use self::logins::{Login, Logins};
@@ -32,8 +36,9 @@ pub struct Hosting {
     /// The built-in ones included.
     pub plans: BTreeMap<String, Plan>,
     pub default_plan: Option<String>,
-    /// By listener: the broker that anonymous clients join.
+    /// By listener, with the HTTP port last: the broker that anonymous clients join.
     pub anonymous: Vec<Option<String>>,
+    pub accounts: AccountRules,
 }
 
 pub struct Registry {
@@ -49,6 +54,8 @@ pub(crate) struct Books {
     pub server: ServerRow,
     /// By name.
     pub brokers: BTreeMap<String, Hosted>,
+    /// By name.
+    pub accounts: BTreeMap<String, Account>,
     /// By id.
     server_bans: BTreeMap<String, BanRow>,
     logins: Arc<RwLock<Logins>>,
@@ -62,6 +69,8 @@ pub(crate) struct Hosted {
     pub row: BrokerRow,
     /// The name of the plan in force. For `default`, the configuration may overrule the row.
     pub plan: String,
+    /// By itself, or with its owner.
+    pub is_suspended: bool,
     pub broker: Arc<Broker>,
     /// By username.
     pub credentials: BTreeMap<String, Arc<Login>>,
@@ -74,6 +83,7 @@ pub(crate) struct Hosted {
 enum Expiring {
     Credential { broker: String, username: String },
     Ban { broker: Option<String>, id: String },
+    Key { account: String, id: String },
 }
 
 impl Expiring {
@@ -81,6 +91,7 @@ impl Expiring {
         match self {
             Self::Credential { broker, .. } => Some(broker),
             Self::Ban { broker, .. } => broker.as_deref(),
+            Self::Key { .. } => None,
         }
     }
 }
@@ -109,17 +120,31 @@ impl Registry {
         self.lock().first_credential()
     }
 
-    /// Ends the credentials and bans whose time is up.
+    /// The secret of a new link for the operator to sign in with, unless they have a password.
+    pub fn first_link(&self) -> Result<Option<String>> {
+        let mut books = self.lock();
+        let is_needed = books.account(crate::OPERATOR)?.row.password.is_none();
+        is_needed.then(|| Ok(books.issue_link(crate::OPERATOR, false)?.0)).transpose()
+    }
+
+    /// Ends the credentials, bans and keys whose time is up.
     pub fn expire(&self) -> Result<()> {
         let (mut books, now) = (self.lock(), Moment::now());
-        let mut bans: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let (mut bans, mut changes) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         while books.expiries.first().is_some_and(|(at, _)| *at <= now) {
             match books.expiries.pop_first().expect("there is a first").1 {
-                Expiring::Credential { broker, username } => books.expire_credential(&broker, &username, now),
+                Expiring::Credential { broker, username } => {
+                    changes.extend(books.expire_credential(&broker, &username, now))
+                }
                 Expiring::Ban { broker, id } => bans.entry(broker).or_default().push(id),
+                Expiring::Key { account, id } => {
+                    changes.extend(books.forget_keys(&account, |key| key.id == id))
+                }
             }
         }
-        books.expire_bans(bans, now)
+        changes.extend(books.expire_bans(bans, now)?);
+        // They have ended even if this fails, and their rows then expire again at the next start.
+        if changes.is_empty() { Ok(()) } else { Ok(books.directory.commit(changes)?) }
     }
 
     /// Reads every broker's meter. With `save`, it also writes what has changed.

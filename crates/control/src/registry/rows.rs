@@ -14,6 +14,8 @@ use crate::moment::Moment;
 use crate::secrets::{Digest, Hashed};
 
 pub const SERVER_KEY: &str = "server";
+pub const ACCOUNTS: &str = "account/";
+pub const KEYS: &str = "key/";
 pub const BROKERS: &str = "broker/";
 pub const CREDENTIALS: &str = "credential/";
 pub const BANS: &str = "ban/";
@@ -36,6 +38,44 @@ pub struct BrokerRow {
     pub plan: String,
     pub suspended: bool,
     pub created_at: Moment,
+    /// An account's name. Without one, it is the operator's alone.
+    #[serde(default)]
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AccountRow {
+    pub name: String,
+    pub password: Option<Hashed>,
+    pub suspended: bool,
+    /// This and `plans` overrule `[accounts]` in the configuration.
+    pub max_brokers: Option<u32>,
+    pub plans: Option<Vec<String>>,
+    pub created_at: Moment,
+    /// The months so far of brokers that it has deleted. Each new broker carries on from the largest.
+    pub carried: Vec<UsageRow>,
+}
+
+/// A secret that stands for an account.
+#[derive(Serialize, Deserialize)]
+pub struct KeyRow {
+    pub account: String,
+    pub id: String,
+    pub digest: Digest,
+    pub purpose: Purpose,
+    pub created_at: Moment,
+    pub expires_at: Option<Moment>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// It is exchanged, once, for a sign-in.
+    Link,
+    /// A browser's cookie.
+    SignIn { by_link: bool },
+    /// For programs. With a broker, it reaches no other.
+    Token { name: String, broker: Option<String> },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,6 +91,9 @@ pub struct CredentialRow {
     pub max_in_flight: Option<u16>,
     pub created_at: Moment,
     pub expires_at: Option<Moment>,
+    /// It is removed when it expires.
+    #[serde(default)]
+    pub temporary: bool,
 }
 
 /// An access rule. The first that matches decides, and no match denies.
@@ -110,6 +153,31 @@ pub enum Period {
 impl BrokerRow {
     pub fn put(&self) -> Change {
         put(prefix(BROKERS, self.id), self)
+    }
+}
+
+impl AccountRow {
+    pub fn new(name: &str, password: Option<Hashed>) -> Self {
+        let (name, created_at) = (name.into(), Moment::now());
+        Self {
+            name,
+            password,
+            suspended: false,
+            max_brokers: None,
+            plans: None,
+            created_at,
+            carried: Vec::new(),
+        }
+    }
+
+    pub fn key(&self) -> String {
+        format!("{ACCOUNTS}{}", self.name)
+    }
+}
+
+impl KeyRow {
+    pub fn key(&self) -> String {
+        format!("{KEYS}{}/{}", self.account, self.id)
     }
 }
 

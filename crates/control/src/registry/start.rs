@@ -24,10 +24,21 @@ impl Registry {
         now: Time,
     ) -> Result<(Self, Vec<Vec<Shard>>)> {
         let server: ServerRow = rows::read(&directory, rows::SERVER_KEY)?.pop().unwrap_or_default();
-        let (brokers, server_bans, logins, expiries, retired) = Default::default();
+        let (brokers, accounts, server_bans, logins, expiries, retired) = Default::default();
         let (host, directory) = (Arc::clone(host), Arc::new(directory));
-        let mut books =
-            Books { host, directory, hosting, server, brokers, server_bans, logins, expiries, retired };
+        let mut books = Books {
+            host,
+            directory,
+            hosting,
+            server,
+            brokers,
+            accounts,
+            server_bans,
+            logins,
+            expiries,
+            retired,
+        };
+        books.load_accounts()?;
         books.load(saved.keys().copied())?;
         books.configure(books.hosting.clone())?;
 
@@ -58,6 +69,7 @@ impl Books {
             plan: "unlimited".into(),
             suspended,
             created_at: Moment::now(),
+            owner: None,
         };
         if last == 0 {
             brokers.push(new(BrokerId::DEFAULT, DEFAULT_BROKER.into(), false));
@@ -99,7 +111,7 @@ impl Books {
         self.brokers.values().try_for_each(|hosted| check_plan(&hosted.row, &hosting))?;
         let wants_sandbox = hosting.anonymous.iter().flatten().any(|name| name == SANDBOX_BROKER);
         if wants_sandbox && !self.brokers.contains_key(SANDBOX_BROKER) {
-            self.create_broker(SANDBOX_BROKER, None)?;
+            self.create_broker(SANDBOX_BROKER, None, None)?;
             tracing::info!("made the broker {SANDBOX_BROKER}, for anonymous clients");
         }
         let old = std::mem::replace(&mut self.hosting, hosting);
@@ -122,6 +134,9 @@ impl Books {
                 Some(hosted) if name != DEFAULT_BROKER && hosted.plan == "unlimited" => tracing::warn!(
                     "anonymous clients have no limits in the broker {name}. To set some: weirmq broker update {name} --plan sandbox"
                 ),
+                Some(hosted) if let Some(owner) = &hosted.row.owner => {
+                    tracing::warn!("anonymous clients join the broker {name}, which the account {owner} owns")
+                }
                 Some(_) => {}
             }
         }

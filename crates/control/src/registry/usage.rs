@@ -144,7 +144,8 @@ mod tests {
     fn a_new_month_starts_from_nothing_and_old_hours_are_forgotten() {
         let folder = tempfile::tempdir().unwrap();
         let plans = [("unlimited".into(), Plan { monthly_traffic: 150, ..Plan::UNLIMITED })].into();
-        let hosting = Hosting { plans, default_plan: None, anonymous: Vec::new() };
+        let hosting =
+            Hosting { plans, default_plan: None, anonymous: Vec::new(), accounts: Default::default() };
         let directory = Directory::open(Folder::lock(folder.path()).unwrap()).unwrap();
         let (registry, _) =
             Registry::open(directory, &Host::new(1, |_, _| {}), hosting, [].into(), Time(0)).unwrap();

@@ -17,6 +17,7 @@ use mio::net::TcpStream;
 pub(crate) use self::proxy::Proxied;
 use self::tls::Tls;
 use self::websocket::WebSocket;
+pub use self::websocket::answer_upgrade;
 
 /// The most taken from a socket in one read.
 const READ_BYTES: usize = 256 << 10;
@@ -90,6 +91,11 @@ impl Stream {
     ) -> Self {
         let websocket = websocket.then(|| WebSocket::accept(message_limit));
         Self { _seat: Some(seat), ..Self::new(socket, tls.map(Tls::new), websocket) }
+    }
+
+    /// The server's end of a WebSocket whose upgrade has been answered elsewhere.
+    pub(crate) fn upgraded(socket: TcpStream, message_limit: usize, seat: Arc<()>) -> Self {
+        Self { _seat: Some(seat), ..Self::new(socket, None, Some(WebSocket::upgraded(message_limit))) }
     }
 
     /// The client's end, on a socket that is connected. With a `websocket` URL, nothing can be

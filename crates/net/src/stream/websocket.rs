@@ -41,6 +41,11 @@ impl WebSocket {
         Self::new(Role::Server, None, message_limit)
     }
 
+    /// The server's end, where the HTTP upgrade has been answered elsewhere.
+    pub fn upgraded(message_limit: usize) -> Self {
+        Self { upgrade: None, ..Self::accept(message_limit) }
+    }
+
     pub fn connect(url: &str) -> Result<Self, Ending> {
         let mut request = url.into_client_request().map_err(ending)?;
         request.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(SUBPROTOCOLS[0]));
@@ -149,15 +154,20 @@ fn answer_request(head: &[u8], out: &mut Vec<u8>) -> Result<Option<usize>, Strin
     let Some((used, request)) = server::Request::try_parse(head).map_err(|error| error.to_string())? else {
         return Ok(None);
     };
-    let mut response = server::create_response(&request).map_err(|error| error.to_string())?;
+    server::write_response(out, &answer_upgrade(&request)?).map_err(|error| error.to_string())?;
+    Ok(Some(used))
+}
+
+/// The answer that agrees to MQTT over WebSocket, or why there is none.
+pub fn answer_upgrade(request: &server::Request) -> Result<server::Response, String> {
+    let mut response = server::create_response(request).map_err(|error| error.to_string())?;
     let offers = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL);
     let offered: Vec<_> =
         offers.iter().flat_map(|value| value.to_str().unwrap_or("").split(',').map(str::trim)).collect();
     let chosen = SUBPROTOCOLS.into_iter().find(|name| offered.contains(name));
     let chosen = chosen.ok_or("the client must offer the subprotocol mqtt")?;
     response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(chosen));
-    server::write_response(out, &response).map_err(|error| error.to_string())?;
-    Ok(Some(used))
+    Ok(response)
 }
 
 fn reject_request(why: &str, out: &mut Vec<u8>) {

@@ -18,12 +18,12 @@ use crate::{Arrival, Listener, ListenerOptions, Stream};
 const PAUSE: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
+/// One WebSocket message may hold the CONNECT and the packets that a client sends straight after it.
+pub(crate) const FIRST_MESSAGE_BYTES: usize = 2 * MAX_CONNECT_BYTES;
+
 pub(crate) struct Acceptor {
     ports: Vec<Port>,
     next_worker: usize,
-    /// Each open connection holds a clone.
-    seats: Arc<()>,
-    limit: usize,
     paused_until: Time,
     quiet_until: Time,
 }
@@ -45,8 +45,6 @@ impl Acceptor {
         Ok(Self {
             ports: ports.collect::<io::Result<_>>()?,
             next_worker: 0,
-            seats: Arc::new(()),
-            limit: crate::listener::connection_limit(),
             paused_until: Time(0),
             quiet_until: Time(0),
         })
@@ -63,8 +61,7 @@ impl Port {
         peer.set_ip(peer.ip().to_canonical());
         let options = self.options.read();
         let tls = options.tls.clone().map(ServerConnection::new).transpose().map_err(io::Error::other)?;
-        // One message may hold the CONNECT and the packets that a client sends straight after it.
-        let stream = Stream::accept(socket, tls, self.websocket, 2 * MAX_CONNECT_BYTES, seat);
+        let stream = Stream::accept(socket, tls, self.websocket, FIRST_MESSAGE_BYTES, seat);
         let is_proxy = options.trusted_proxies.iter().any(|range| range.contains(&peer.ip()));
         Ok(Connection::new(stream, Arrival { listener, peer }, is_proxy))
     }
@@ -85,11 +82,7 @@ impl Worker {
             if !port.may_have_more {
                 continue;
             }
-            if Arc::strong_count(&self.acceptor.seats) > self.acceptor.limit {
-                self.pause_accepting(&io::Error::other("the limit on open files has been reached"));
-                break;
-            }
-            match port.accept(listener, Arc::clone(&self.acceptor.seats)) {
+            match self.shared.seats.take().and_then(|seat| port.accept(listener, seat)) {
                 Ok(connection) => self.deal(connection),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => port.may_have_more = false,
                 Err(error)

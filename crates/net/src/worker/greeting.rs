@@ -48,7 +48,7 @@ pub(crate) struct Admitted {
 }
 
 impl Connection {
-    pub(super) fn new(stream: Stream, arrival: Arrival, is_proxy: bool) -> Self {
+    pub(crate) fn new(stream: Stream, arrival: Arrival, is_proxy: bool) -> Self {
         let stage = if is_proxy { Stage::ProxyHeader } else { Stage::Connect };
         let state = State::Greeting(Greeting { stage, ..Greeting::default() });
         Self { stream, arrival, ticket: None, state, is_listed: false, deadline: Time::NEVER }

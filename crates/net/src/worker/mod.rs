@@ -20,11 +20,12 @@ use slab::Slab;
 use weirmq_engine::{Broker, BrokerId, LinkId, Time};
 use weirmq_store::Clock;
 
-pub(crate) use self::accept::Acceptor;
+pub(crate) use self::accept::{Acceptor, FIRST_MESSAGE_BYTES};
 use self::greeting::{Admitted, Candidate, Greeting};
 use self::lane::Lane;
 use self::lobby::Closing;
 use crate::gate::Case;
+use crate::listener::Seats;
 use crate::server::Door;
 use crate::{Arrival, Buffers, Gatekeeper, Guard, Order, SocketTicket, Stream, Verdict};
 
@@ -57,6 +58,7 @@ pub(crate) struct Shared {
     pub doors: Arc<[Door]>,
     pub gatekeeper: Arc<dyn Gatekeeper>,
     pub guard: Arc<Guard>,
+    pub seats: Arc<Seats>,
     pub clock: Clock,
 }
 

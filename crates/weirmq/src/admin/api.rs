@@ -33,7 +33,7 @@ pub struct ServerArgs {
     /// The address of the HTTP API [default: that of the server with this data directory]
     #[arg(long, global = true, env = "WEIRMQ_SERVER", value_name = "URL")]
     server: Option<WebUrl>,
-    /// The operator's token [default: the one in the data directory]
+    /// The operator's token, or an account's [default: the one in the data directory]
     #[arg(long, global = true, env = "WEIRMQ_ADMIN_TOKEN", hide_env_values = true)]
     token: Option<String>,
     /// For https, trust the authorities in this PEM file [default: the system's]

@@ -1,15 +1,12 @@
 //! `weirmq broker`, `weirmq plan` and `weirmq usage`.
 
-use std::io::{IsTerminal, stdin};
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::{Listing, given, path};
-use super::{Api, credentials, show};
+use super::{Api, credentials, delete_whole, show};
 use crate::WrongCall;
-use crate::terminal::note;
 
 #[derive(Subcommand)]
 pub enum BrokerCommand {
@@ -20,6 +17,9 @@ pub enum BrokerCommand {
         /// See `weirmq plan list` [default: unlimited, or sandbox if it admits anonymous clients]
         #[arg(long)]
         plan: Option<String>,
+        /// The account that is to see and manage it [default: only the operator]
+        #[arg(long, value_name = "ACCOUNT")]
+        owner: Option<String>,
         /// Make no credential
         #[arg(long)]
         no_credential: bool,
@@ -72,10 +72,20 @@ impl BrokerCommand {
                 .map(|broker| api.confirm(&broker, format_args!("The broker {name} is {outcome}.")))
         };
         match self {
-            Self::Create { name, plan, no_credential } => create(api, &name, plan, no_credential),
+            Self::Create { name, plan, owner, no_credential } => {
+                create(api, &name, plan, owner, no_credential)
+            }
             Self::List(listing) => api.list("/brokers", &[], &listing).map(|list| {
-                let columns =
-                    ["name", "plan", "suspended", "connections", "sessions", "retained_messages", "storage"];
+                let columns = [
+                    "name",
+                    "plan",
+                    "suspended",
+                    "connections",
+                    "sessions",
+                    "retained_messages",
+                    "storage",
+                    "owner",
+                ];
                 api.show_list(&list, &columns, "There are no brokers.");
             }),
             Self::Show(which) => api
@@ -86,27 +96,19 @@ impl BrokerCommand {
             }
             Self::Suspend(which) => change(which, json!({ "suspended": true }), "suspended"),
             Self::Resume(which) => change(which, json!({ "suspended": false }), "open"),
-            Self::Delete { which, yes } => {
-                let (name, path) = which.path(api)?;
-                if !yes && stdin().is_terminal() {
-                    api.get(&path)?;
-                    note(format_args!(
-                        "This deletes the broker {name} and all that it holds. Type its name to go on:"
-                    ));
-                    ensure!(
-                        stdin().lines().next().transpose()?.is_some_and(|line| line.trim() == name),
-                        "nothing was deleted"
-                    );
-                }
-                api.delete(&path)
-                    .map(|answer| api.confirm(&answer, format_args!("Deleted the broker {name}.")))
-            }
+            Self::Delete { which, yes } => delete_whole(api, "broker", &which.path(api)?.0, yes),
         }
     }
 }
 
-fn create(api: &Api, name: &str, plan: Option<String>, no_credential: bool) -> Result<()> {
-    let mut broker = api.post("/brokers", given(json!({ "name": name, "plan": plan })))?;
+fn create(
+    api: &Api,
+    name: &str,
+    plan: Option<String>,
+    owner: Option<String>,
+    no_credential: bool,
+) -> Result<()> {
+    let mut broker = api.post("/brokers", given(json!({ "name": name, "plan": plan, "owner": owner })))?;
     let line =
         format!("Created the broker {name} on the plan {}.", broker["plan"].as_str().unwrap_or_default());
     if no_credential {

@@ -1,5 +1,6 @@
 //! The commands that call the HTTP API.
 
+mod accounts;
 mod api;
 mod backup;
 mod bans;
@@ -10,16 +11,21 @@ mod messages;
 mod queues;
 mod show;
 
-use anyhow::Result;
+use std::io::{IsTerminal, stdin};
+
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 
 use self::api::{Api, ServerArgs};
 pub use self::backup::{RestoreArgs, restore};
+use crate::terminal::note;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Make, change and delete brokers
     Broker(Family<brokers::BrokerCommand>),
+    /// Make, limit and suspend the portal's accounts, and sign in to them
+    Account(Family<accounts::Command>),
     /// Show the plans
     Plan(Family<brokers::PlanCommand>),
     /// Show what a broker has used, by month or by hour
@@ -67,6 +73,7 @@ pub struct Single<A: Args> {
 pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Broker(Family { command, server }) => command.run(&Api::new(server)?),
+        Command::Account(Family { command, server }) => command.run(&Api::new(server)?),
         Command::Plan(Family { command, server }) => command.run(&Api::new(server)?),
         Command::Usage(Single { args, server }) => args.run(&Api::new(server)?),
         Command::Credential(Family { command, server }) => command.run(&Api::new(server)?),
@@ -81,6 +88,20 @@ pub fn run(command: Command) -> Result<()> {
         Command::Publish(Single { args, server }) => args.run(&Api::new(server)?),
         Command::Backup(Single { args, server }) => args.run(&Api::new(server)?),
     }
+}
+
+/// Deletes a broker or an account. At a terminal, its name has to be typed first unless `yes`.
+fn delete_whole(api: &Api, kind: &str, name: &str, yes: bool) -> Result<()> {
+    let path = api::path(&[&format!("{kind}s"), name]);
+    if !yes && stdin().is_terminal() {
+        api.get(&path)?;
+        note(format_args!("This deletes the {kind} {name} and all that it holds. Type its name to go on:"));
+        ensure!(
+            stdin().lines().next().transpose()?.is_some_and(|line| line.trim() == name),
+            "nothing was deleted"
+        );
+    }
+    api.delete(&path).map(|answer| api.confirm(&answer, format_args!("Deleted the {kind} {name}.")))
 }
 
 /// Reads a time such as `30m` or `7d`, or a number of seconds.

@@ -95,6 +95,7 @@ fn cell(name: &str, value: &Value) -> String {
         (Value::Array(findings), _) if name == "findings" => {
             list(findings.iter().map(|finding| cell("code", &finding["code"])))
         }
+        (Value::Array(plans), _) if name == "plans" => list(plans.iter().map(|plan| cell("plan", plan))),
         (Value::Object(counts), _) => {
             list(counts.iter().map(|(reason, count)| escaped(&format!("{count} {reason}"))))
         }

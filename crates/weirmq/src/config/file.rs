@@ -9,10 +9,11 @@ use anyhow::{Result, anyhow};
 use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
+use weirmq_control::AccountRules;
 use weirmq_engine::Plan;
 use weirmq_net::AddressLimits;
 
-use super::values::{AddressRange, Limit, MaxMemory};
+use super::values::{AddressRange, Limit, MaxBrokers, MaxMemory};
 use super::{
     HttpAddress, IdentityFiles, ListenerSettings, LogFormat, LogLevel, MaxDisk, WebUrl, WorkerCount, plans,
 };
@@ -32,6 +33,8 @@ pub struct File {
     #[serde(default)]
     per_address: PerAddress,
     #[serde(default)]
+    accounts: Accounts,
+    #[serde(default)]
     default_broker: DefaultBroker,
     #[serde(default)]
     plans: plans::Tables,
@@ -50,6 +53,16 @@ pub struct Http {
     key: Option<Spanned<PathBuf>>,
     #[serde(default)]
     pub trusted_proxies: Vec<AddressRange>,
+    anonymous: Option<BrokerName>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [accounts]")]
+struct Accounts {
+    sign_up: Option<bool>,
+    invite_code: Option<Spanned<String>>,
+    max_brokers: Option<MaxBrokers>,
+    plans: Option<Vec<Spanned<String>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -58,6 +71,7 @@ struct PerAddress {
     connections_per_minute: Option<Limit>,
     failed_logins_per_minute: Option<Limit>,
     unauthenticated_sockets: Option<Limit>,
+    sign_ups_per_hour: Option<Limit>,
 }
 
 #[derive(Default, Deserialize)]
@@ -122,16 +136,37 @@ impl File {
             return Err((one.span(), "[http] needs both `cert` and `key`, or neither".into()));
         }
         let plans = plans::read(&file.plans)?;
-        match &file.default_broker.plan {
-            Some(plan) if !plans.contains_key(plan.get_ref().trim()) => {
-                let names = Vec::from_iter(plans.into_keys()).join(", ");
-                Err((
-                    plan.span(),
-                    format!("there is no such plan; choose from {names}, or add its [plans.NAME]"),
-                ))
-            }
-            _ => Ok(file),
+        let mut named = file.default_broker.plan.iter().chain(file.accounts.plans.iter().flatten());
+        if let Some(plan) = named.find(|plan| !plans.contains_key(plan.get_ref().trim())) {
+            let names = Vec::from_iter(plans.into_keys()).join(", ");
+            return Err((
+                plan.span(),
+                format!("there is no such plan; choose from {names}, or add its [plans.NAME]"),
+            ));
         }
+        if let Some(code) = file.accounts.invite_code.as_ref().filter(|code| code.get_ref().trim().is_empty())
+        {
+            return Err((
+                code.span(),
+                "an invite code cannot be empty; to ask for none, leave this key out".into(),
+            ));
+        }
+        Ok(file)
+    }
+
+    pub fn account_rules(&self) -> AccountRules {
+        let (given, usual, text) =
+            (&self.accounts, AccountRules::default(), |text: &Spanned<String>| text.get_ref().trim().into());
+        AccountRules {
+            sign_up: given.sign_up.unwrap_or(usual.sign_up),
+            invite_code: given.invite_code.as_ref().map(text),
+            max_brokers: given.max_brokers.map_or(usual.max_brokers, |most| most.0),
+            plans: given.plans.as_ref().map_or(usual.plans, |plans| plans.iter().map(text).collect()),
+        }
+    }
+
+    pub fn http_anonymous(&self) -> Option<String> {
+        self.http.anonymous.as_ref().map(|name| name.0.clone())
     }
 
     pub fn plans(&self) -> BTreeMap<String, Plan> {
@@ -156,6 +191,7 @@ impl File {
             connections_per_minute: or(given.connections_per_minute, usual.connections_per_minute),
             failed_logins_per_minute: or(given.failed_logins_per_minute, usual.failed_logins_per_minute),
             unauthenticated_sockets: or(given.unauthenticated_sockets, usual.unauthenticated_sockets),
+            sign_ups_per_hour: or(given.sign_ups_per_hour, usual.sign_ups_per_hour),
         }
     }
 

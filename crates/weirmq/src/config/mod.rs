@@ -11,7 +11,7 @@ use anyhow::Result;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use ipnet::IpNet;
-use weirmq_control::{DEFAULT_BROKER, Hosting};
+use weirmq_control::{DEFAULT_BROKER, Hosting, SANDBOX_BROKER};
 use weirmq_net::{AddressLimits, Transport};
 use weirmq_store::Durability;
 
@@ -32,7 +32,7 @@ pub struct Flags {
     /// May be repeated
     #[arg(long, env = "WEIRMQ_LISTEN", value_name = "URL", value_delimiter = ',')]
     listen: Vec<Endpoint>,
-    /// The address of the HTTP interface [default: 127.0.0.1:8080]
+    /// The address of the portal and the HTTP API [default: 127.0.0.1:8080]
     #[arg(long, env = "WEIRMQ_HTTP", value_name = "ADDR")]
     http: Option<HttpAddress>,
     /// Worker threads [default: one for each core]
@@ -45,6 +45,10 @@ pub struct Flags {
     /// Open the default listeners to the local network, for credentials only, and print one at the first start
     #[arg(long, env = "WEIRMQ_LAN", value_parser = BoolishValueParser::new())]
     lan: bool,
+    /// Let anyone make an account in the portal, with a broker on the free plan
+    #[arg(long, env = "WEIRMQ_SIGN_UP", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    sign_up: Option<bool>,
     /// What acknowledgements wait for: fsync survives a power cut, os a killed process [default: fsync]
     #[arg(long, env = "WEIRMQ_DURABILITY", value_name = "fsync|os", value_parser = values::durability)]
     durability: Option<Durability>,
@@ -136,9 +140,14 @@ impl Settings {
         for listener in listeners.iter_mut().filter(|_| anonymous) {
             listener.anonymous.get_or_insert_with(|| DEFAULT_BROKER.into());
         }
-        let anonymous = listeners.iter().map(|listener| listener.anonymous.clone()).collect();
+        let mut anonymous = Vec::from_iter(listeners.iter().map(|listener| listener.anonymous.clone()));
+        // The HTTP port may be open to more people than a listener is, so only the sandbox follows by itself.
+        let sandbox = anonymous.iter().flatten().find(|name| *name == SANDBOX_BROKER).cloned();
+        anonymous.push(file.http_anonymous().or(sandbox).filter(|_| !flags.lan));
+        let mut accounts = file.account_rules();
+        accounts.sign_up = flags.sign_up.unwrap_or(accounts.sign_up);
         Ok(Self {
-            hosting: Hosting { plans: file.plans(), default_plan: file.default_plan(), anonymous },
+            hosting: Hosting { plans: file.plans(), default_plan: file.default_plan(), anonymous, accounts },
             address_limits: file.address_limits(),
             http_files: file.http_files(),
             http_trusted_proxies: file::ranges(&file.http.trusted_proxies),

@@ -163,6 +163,19 @@ impl TryFrom<Value> for Limit {
     }
 }
 
+/// `u32::MAX` is no limit.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct MaxBrokers(pub u32);
+
+impl TryFrom<Value> for MaxBrokers {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        count(&value, 0..=u32::MAX.into()).map(|most| Self(most as u32))
+    }
+}
+
 /// A number, text that `parse` makes one of, or `"unlimited"`, which is the end of the range.
 fn amount(value: &Value, range: &RangeInclusive<u64>, parse: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let number = match value.as_str().map(str::trim) {

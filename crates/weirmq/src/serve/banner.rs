@@ -1,9 +1,8 @@
 //! What the server prints once it is ready.
 
 use std::io::IsTerminal;
-use std::net::SocketAddr;
 
-use weirmq_control::{DEFAULT_BROKER, Issued};
+use weirmq_control::{DEFAULT_BROKER, Issued, OPERATOR};
 
 use super::running::Running;
 use super::sockets::web_urls;
@@ -11,8 +10,9 @@ use super::{TOKEN_VARIABLE, token_from_environment};
 use crate::files::TOKEN_FILE;
 use crate::welcome::Welcome;
 
-pub fn banner(running: &Running, http: SocketAddr, first: Option<Issued>) -> String {
-    let Running { settings, certificates, api, .. } = running;
+/// `link` is the secret with which an operator who has no password signs in.
+pub fn banner(running: &Running, first: Option<Issued>, link: Option<String>) -> String {
+    let Running { settings, certificates, api, http, .. } = running;
     let (version, workers, site) = (env!("CARGO_PKG_VERSION"), settings.workers, api.site.read());
     let plural = if workers == 1 { "" } else { "s" };
     let mut lines = vec![format!(
@@ -32,13 +32,22 @@ pub fn banner(running: &Running, http: SocketAddr, first: Option<Issued>) -> Str
     let token = token_from_environment()
         .map_or_else(|| settings.data_dir.join(TOKEN_FILE).display().to_string(), |_| TOKEN_VARIABLE.into());
     lines.extend(
-        web_urls(settings, http)
+        web_urls(settings, *http)
             .iter()
-            .map(|url| format!("  {url:<28} is the HTTP API; its token is in {token}")),
+            .map(|url| format!("  {url:<28} is the portal, and the HTTP API, whose token is in {token}")),
     );
     lines.extend(
         certificates.authority_file().map(|path| format!("TLS clients should trust {}", path.display())),
     );
+    lines.push(match link {
+        Some(secret) => format!(
+            "\nSign in to the portal with this link, which works once:\n  {}\n",
+            site.login_link(&secret)
+        ),
+        None => {
+            format!("Sign in to the portal as {OPERATOR}, or get a link with `weirmq account login-link`")
+        }
+    });
     if let Some(Issued { username, password, client_id }) = first {
         let (listeners, ca_file) = (site.listeners.clone(), site.ca_file.clone());
         let welcome = Welcome {

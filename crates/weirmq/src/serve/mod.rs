@@ -151,6 +151,8 @@ fn start(settings: Settings, store_ended: oneshot::Sender<()>) -> Result<Started
         token,
         data_dir,
         site,
+        throttles: Default::default(),
+        portal: weirmq_portal::file,
     });
     let (mut listeners, mut ports) = (Vec::new(), Vec::new());
     for (socket, listener) in sockets.mqtt.into_iter().zip(&settings.listeners) {
@@ -158,14 +160,15 @@ fn start(settings: Settings, store_ended: oneshot::Sender<()>) -> Result<Started
         ports.push((socket.local_addr()?, Arc::clone(&options)));
         listeners.push(Listener { socket, websocket: listener.url.transport.is_websocket(), options });
     }
-    let running = Running { settings, certificates, api: Arc::clone(&api), ports };
+    let running =
+        Running { settings, certificates, api: Arc::clone(&api), http: sockets.http.local_addr()?, ports };
     running.apply();
     let server = workers
         .start(listeners, admission, Arc::clone(&api.guard), clock, shards)
         .context("cannot start the workers")?;
 
     let first = if running.settings.lan { api.registry.first_credential()? } else { None };
-    say(banner::banner(&running, sockets.http.local_addr()?, first));
+    say(banner::banner(&running, first, api.registry.first_link()?));
     let (mut http, tls) = (JoinSet::new(), running.certificates.for_http());
     http.spawn(http::serve(Arc::clone(&api), sockets.http, tls, weirmq_net::http_connection_limit()));
     sockets.local.map(|socket| http.spawn(http::serve(api, socket, None, LOCAL_CONNECTIONS)));

@@ -12,10 +12,10 @@ use weirmq_control::http::{Api, ListenerView, Site};
 use weirmq_net::ListenerOptions;
 
 use super::certificates::Certificates;
-use super::sockets::public_urls;
+use super::sockets::{public_urls, web_urls};
 use crate::config::{Flags, Settings};
 
-/// How often credentials and bans are looked at for their expiry.
+/// How often credentials, bans and keys are looked at for their expiry.
 const TICK: Duration = Duration::from_millis(200);
 const TICKS_PER_READING: u64 = 5;
 /// A killed server loses the usage of this many ticks.
@@ -25,6 +25,7 @@ pub struct Running {
     pub settings: Settings,
     pub certificates: Certificates,
     pub api: Arc<Api>,
+    pub http: SocketAddr,
     /// By listener.
     pub ports: Vec<(SocketAddr, Arc<RwLock<ListenerOptions>>)>,
 }
@@ -46,7 +47,7 @@ impl Running {
 
     /// Hands the settings to the parts that go by them.
     pub fn apply(&self) {
-        let Self { settings, certificates, api, ports } = self;
+        let Self { settings, certificates, api, http, ports } = self;
         api.store.set_max_disk(settings.store.max_disk);
         api.host.memory.set_budget(settings.max_memory);
         api.guard.set_limits(settings.address_limits);
@@ -63,8 +64,15 @@ impl Running {
             }));
         }
         let ca_file = certificates.authority_file().and_then(|path| absolute(path).ok());
-        *api.site.write() =
-            Site { listeners, ca_file, trusted_proxies: settings.http_trusted_proxies.clone() };
+        let site = Site {
+            url: web_urls(settings, *http).swap_remove(0),
+            listeners,
+            own_listener: ports.len(),
+            ca_certificate: ca_file.as_ref().and_then(|path| std::fs::read_to_string(path).ok()),
+            ca_file,
+            trusted_proxies: settings.http_trusted_proxies.clone(),
+        };
+        *api.site.write() = site;
     }
 }
 

@@ -1,0 +1,166 @@
+/** Between the model and the packets of `mqtt-packet`. What cannot be sent throws, saying why. */
+
+import { Buffer } from "buffer";
+import type {
+  IConnackPacket,
+  IConnectPacket,
+  IPublishPacket,
+  ISubscribePacket,
+  UserProperties,
+} from "mqtt-packet";
+import { bytes, span } from "./format";
+import type { Draft, Filter, Message, Pair, Settings } from "./model";
+import { isText, toBytes, toHex, toText } from "./payload";
+
+/** Of a larger payload, only this much is kept to be shown. */
+export const KEPT_PAYLOAD_BYTES = 1 << 20;
+const MAX_FIELD_BYTES = 65_535;
+
+export function connectPacket(settings: Settings): IConnectPacket {
+  const { will } = settings;
+  return {
+    cmd: "connect",
+    protocolVersion: settings.version === "5.0" ? 5 : 4,
+    clientId: field("The client id", settings.clientId),
+    clean: settings.cleanStart,
+    keepalive: settings.keepAlive,
+    username: settings.username || settings.password ? field("The username", settings.username) : undefined,
+    password: settings.password ? field("The password", Buffer.from(settings.password)) : undefined,
+    will: will && {
+      topic: topicName(will.topic),
+      payload: field("A will's payload", Buffer.from(toBytes(will.payload, will.encoding))),
+      qos: will.qos,
+      retain: will.retain,
+      properties: { ...messageProperties(will), willDelayInterval: will.delay },
+    },
+    properties: {
+      sessionExpiryInterval: settings.sessionExpiry,
+      receiveMaximum: settings.receiveMaximum,
+      maximumPacketSize: settings.maximumPacketSize,
+      topicAliasMaximum: settings.topicAliasMaximum,
+      requestResponseInformation: settings.requestResponseInformation || undefined,
+      requestProblemInformation: settings.requestProblemInformation ? undefined : false,
+      userProperties: fromPairs(settings.userProperties),
+    },
+  };
+}
+
+export function publishPacket(draft: Draft): IPublishPacket {
+  return {
+    cmd: "publish",
+    topic: draft.topicAlias && !draft.topic ? "" : topicName(draft.topic),
+    payload: Buffer.from(toBytes(draft.payload, draft.encoding)),
+    qos: draft.qos,
+    retain: draft.retain,
+    dup: false,
+    properties: { ...messageProperties(draft), topicAlias: draft.topicAlias },
+  };
+}
+
+export function subscribePacket(filter: Filter): ISubscribePacket {
+  const { qos, noLocal: nl, retainAsPublished: rap, retainHandling: rh } = filter;
+  return {
+    cmd: "subscribe",
+    subscriptions: [{ topic: field("The filter", filter.filter), qos, nl, rap, rh }],
+    properties: {
+      subscriptionIdentifier: filter.identifier,
+      userProperties: fromPairs(filter.userProperties),
+    },
+  };
+}
+
+export function toMessage(packet: IPublishPacket, number: number): Message {
+  const { payloadFormatIndicator, messageExpiryInterval, correlationData, ...rest } = packet.properties ?? {};
+  const payload = packet.payload as Buffer;
+  return {
+    number,
+    time: Date.now(),
+    topic: packet.topic,
+    // Copies, as the packet's bytes are a part of all that came in one read.
+    payload: new Uint8Array(payload.subarray(0, KEPT_PAYLOAD_BYTES)),
+    correlationData: correlationData && new Uint8Array(correlationData),
+    size: payload.length,
+    qos: packet.qos,
+    retain: packet.retain,
+    duplicate: packet.dup,
+    responseTopic: rest.responseTopic,
+    userProperties: toPairs(rest.userProperties),
+    properties: given([
+      ["Payload format", payloadFormatIndicator ? "UTF-8" : undefined],
+      ["Content type", rest.contentType],
+      ["Expires in", messageExpiryInterval === undefined ? undefined : span(messageExpiryInterval)],
+      ["Response topic", rest.responseTopic],
+      ["Correlation data", correlationData && (isText(correlationData) ? toText : toHex)(correlationData)],
+      ["Subscription identifiers", rest.subscriptionIdentifier?.toString()],
+      ["Topic alias", rest.topicAlias?.toString()],
+    ]),
+  };
+}
+
+/** What an MQTT 5 CONNACK announces. What it leaves out has the value that the specification gives it. */
+export function limitsOf({ sessionPresent, properties = {} }: IConnackPacket, settings: Settings): Pair[] {
+  const session: Pair = ["Session", sessionPresent ? "resumed" : "new"];
+  if (settings.version !== "5.0") return [session];
+  const has = (isAvailable = true) => (isAvailable ? "yes" : "no");
+  const expiry = properties.sessionExpiryInterval ?? settings.sessionExpiry ?? 0;
+  const keepAlive = properties.serverKeepAlive ?? settings.keepAlive;
+  return given([
+    session,
+    ["Receive Maximum", String(properties.receiveMaximum ?? 65_535)],
+    ["Maximum Packet Size", properties.maximumPacketSize ? bytes(properties.maximumPacketSize) : "no limit"],
+    ["Maximum QoS", String(properties.maximumQoS ?? 2)],
+    ["Topic Alias Maximum", String(properties.topicAliasMaximum ?? 0)],
+    ["Session expiry", expiry === 0xffff_ffff ? "never" : span(expiry)],
+    ["Keep Alive", keepAlive ? span(keepAlive) : "off"],
+    ["Retain", has(properties.retainAvailable)],
+    ["Wildcards", has(properties.wildcardSubscriptionAvailable)],
+    ["Shared subscriptions", has(properties.sharedSubscriptionAvailable)],
+    ["Subscription identifiers", has(properties.subscriptionIdentifiersAvailable)],
+    ["Assigned client id", properties.assignedClientIdentifier],
+    ["Response information", properties.responseInformation],
+    ...toPairs(properties.userProperties),
+  ]);
+}
+
+function messageProperties(draft: Draft): IPublishPacket["properties"] {
+  const correlation = toBytes(draft.correlationData ?? "", draft.correlationEncoding ?? "text");
+  return {
+    payloadFormatIndicator: draft.isUtf8 || undefined,
+    messageExpiryInterval: draft.messageExpiry,
+    contentType: draft.contentType ? field("The content type", draft.contentType) : undefined,
+    responseTopic: draft.responseTopic ? topicName(draft.responseTopic) : undefined,
+    correlationData: correlation.length ? field("Correlation data", Buffer.from(correlation)) : undefined,
+    userProperties: fromPairs(draft.userProperties),
+  };
+}
+
+function topicName(topic: string): string {
+  if (!topic) throw new Error("Give a topic.");
+  if (/[+#]/.test(topic))
+    throw new Error("A topic to publish on cannot hold + or #. Those are for subscribing.");
+  return field("The topic", topic);
+}
+
+function field<T extends string | Buffer>(name: string, value: T): T {
+  if (Buffer.byteLength(value) > MAX_FIELD_BYTES) throw new Error(`${name} may have at most 65,535 bytes.`);
+  return value;
+}
+
+function fromPairs(pairs: Pair[] = []): UserProperties | undefined {
+  const filled = pairs.filter(([name, value]) => name || value);
+  const grouped = Object.create(null) as Record<string, string[]>;
+  for (const [name, value] of filled) {
+    (grouped[field("A property's name", name)] ??= []).push(field("A property's value", value));
+  }
+  return filled.length ? grouped : undefined;
+}
+
+function toPairs(properties: UserProperties = {}): Pair[] {
+  return Object.entries(properties).flatMap(([name, values]) =>
+    [values].flat().map((value): Pair => [name, value]),
+  );
+}
+
+function given(pairs: [string, string | undefined][]): Pair[] {
+  return pairs.filter((pair): pair is Pair => pair[1] !== undefined);
+}

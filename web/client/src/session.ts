@@ -1,0 +1,231 @@
+/**
+ * The client's side of one MQTT connection.
+ *
+ * MQTT.js would not do here: it ignores the server's Receive Maximum, hides most reason codes, and
+ * stops reading while it holds back an acknowledgement, which a real slow device does not.
+ */
+
+import { Buffer } from "buffer";
+import { generate, parser } from "mqtt-packet";
+import type {
+  IConnackPacket,
+  IPublishPacket,
+  ISubscribePacket,
+  IUnsubscribePacket,
+  Packet,
+} from "mqtt-packet";
+import { Acknowledger } from "./acknowledger";
+import type { Outcome, Settings } from "./model";
+import { connectPacket } from "./packets";
+import { type Answer, failure, outcomeOf } from "./reasons";
+import type { Dialer, Transport } from "./transport";
+
+const CONNECT_MS = 10_000;
+/** Publishes in flight, where the server allows more or does not say. */
+const MOST_IN_FLIGHT = { "5.0": 1024, "3.1.1": 64 };
+const MOST_BACKLOG_BYTES = 1 << 20;
+
+export interface SessionEvents {
+  answered(outcome: Outcome, connack: IConnackPacket): void;
+  message(packet: IPublishPacket): void;
+  /** The last event. Without an outcome, a CONNACK has given the reason. */
+  closed(outcome?: Outcome): void;
+}
+
+type Request = IPublishPacket | ISubscribePacket | IUnsubscribePacket;
+export type Done = (outcome: Outcome) => void;
+
+export class Session {
+  readonly acks = new Acknowledger((packet) => this.#write(packet));
+  readonly #settings: Settings;
+  readonly #events: SessionEvents;
+  readonly #transport: Transport;
+  readonly #options: { protocolVersion: number };
+  readonly #open = new Map<number, { done: Done; isPublish: boolean; received?: Outcome }>();
+  /** Publishes that wait for room in the server's window. */
+  readonly #waiting: [IPublishPacket, Done][] = [];
+  readonly #aliases = new Map<number, string>();
+  #window = 0;
+  #inFlight = 0;
+  /** Random, so that it is unlikely to meet what an earlier connection left open in the session. */
+  #lastId = Math.floor(Math.random() * 65_535);
+  #output: Buffer[] = [];
+  #outputBytes = 0;
+  #timer: ReturnType<typeof setTimeout>;
+  #silentPings = 0;
+  #isClosed = false;
+
+  constructor(settings: Settings, dial: Dialer, events: SessionEvents) {
+    this.#settings = settings;
+    this.#events = events;
+    this.#options = { protocolVersion: settings.version === "5.0" ? 5 : 4 };
+    const hello = generate(connectPacket(settings), this.#options);
+    const reader = parser(this.#options);
+    const garbled = (error: unknown) =>
+      this.#close(
+        failure("The answer is not MQTT", `Check the port, TLS and the MQTT version (${String(error)}).`),
+      );
+    reader.on("packet", (packet) => this.#handle(packet)).on("error", garbled);
+    this.#transport = dial(settings, {
+      opened: () => this.#transport.write(hello),
+      received: (bytes) => {
+        this.#silentPings = 0;
+        try {
+          reader.parse(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength));
+        } catch (error) {
+          garbled(error);
+        }
+      },
+      closed: (outcome) => this.#close(outcome ?? this.#unexplained()),
+    });
+    const silent = failure("No answer in 10 s", "Check the address, the port and any firewall.");
+    this.#timer = setTimeout(() => this.#close(silent), CONNECT_MS);
+  }
+
+  /** Whether a publish would leave at once. */
+  get hasRoom(): boolean {
+    const backlog = this.#outputBytes + this.#transport.backlog();
+    return !this.#isClosed && this.#inFlight < this.#window && backlog < MOST_BACKLOG_BYTES;
+  }
+
+  /** `done` is called once, at the latest when the connection ends. */
+  send(packet: Request, done: Done): void {
+    if (packet.cmd === "publish" && packet.qos === 0) {
+      this.#write(packet);
+      done({ ok: true, name: "Sent", advice: "At QoS 0 the server does not answer." });
+    } else if (packet.cmd === "publish" && this.#inFlight >= this.#window) {
+      this.#waiting.push([packet, done]);
+    } else {
+      do this.#lastId = (this.#lastId % 65_535) + 1;
+      while (this.#open.has(this.#lastId));
+      this.#write({ ...packet, messageId: this.#lastId });
+      this.#open.set(this.#lastId, { done, isPublish: packet.cmd === "publish" });
+      if (packet.cmd === "publish") this.#inFlight++;
+    }
+  }
+
+  /** Without a code, it goes as a device does that loses power. */
+  leave(reasonCode?: number): void {
+    if (reasonCode !== undefined && this.#window > 0) this.#write({ cmd: "disconnect", reasonCode });
+    this.#close({ ok: true, name: "Disconnected" });
+  }
+
+  #handle(packet: Packet): void {
+    if (this.#isClosed) return;
+    const outcome = (answer: Answer, code?: number) => {
+      const properties: { reasonString?: string; serverReference?: string; userProperties?: unknown } =
+        ("properties" in packet && packet.properties) || {};
+      const reason = [properties.reasonString, properties.serverReference].filter(Boolean).join(": ");
+      return outcomeOf(answer, this.#settings.version, code, reason || undefined);
+    };
+    const messageId = packet.messageId ?? 0;
+    switch (packet.cmd) {
+      case "connack":
+        return this.#handleConnack(packet, outcome("CONNACK", packet.reasonCode ?? packet.returnCode));
+      case "publish":
+        return this.#handlePublish(packet);
+      case "pubrel":
+        return this.acks.release(messageId);
+      case "puback":
+        return this.#finish(messageId, outcome("PUBACK", packet.reasonCode));
+      case "pubrec":
+        return this.#handlePubrec(messageId, outcome("PUBREC", packet.reasonCode));
+      case "pubcomp":
+        return this.#finish(messageId, outcome("PUBCOMP", packet.reasonCode));
+      case "suback":
+        return this.#finish(messageId, outcome("SUBACK", packet.granted[0] as number));
+      case "unsuback":
+        return this.#finish(messageId, outcome("UNSUBACK", (packet.granted as number[] | undefined)?.[0]));
+      case "disconnect":
+        return this.#close(outcome("DISCONNECT", packet.reasonCode));
+    }
+  }
+
+  #handleConnack(connack: IConnackPacket, outcome: Outcome): void {
+    clearTimeout(this.#timer);
+    if (outcome.ok) {
+      const most = MOST_IN_FLIGHT[this.#settings.version];
+      this.#window = Math.min(connack.properties?.receiveMaximum || most, most);
+      const keepAlive = connack.properties?.serverKeepAlive ?? this.#settings.keepAlive;
+      // Twice as often as needed, because a browser runs the timers of a hidden page late.
+      if (keepAlive > 0) this.#timer = setInterval(() => this.#ping(), keepAlive * 500);
+    }
+    this.#events.answered(outcome, connack);
+    if (!outcome.ok) this.#close();
+  }
+
+  #handlePublish(packet: IPublishPacket): void {
+    const alias = packet.properties?.topicAlias;
+    if (alias !== undefined) {
+      packet.topic ||= this.#aliases.get(alias) ?? "";
+      this.#aliases.set(alias, packet.topic);
+    }
+    if (this.acks.take(packet)) this.#events.message(packet);
+  }
+
+  #handlePubrec(messageId: number, outcome: Outcome): void {
+    if (!outcome.ok) return this.#finish(messageId, outcome);
+    const exchange = this.#open.get(messageId);
+    if (exchange) exchange.received = outcome;
+    this.#write({ cmd: "pubrel", messageId });
+  }
+
+  #finish(messageId: number, outcome: Outcome): void {
+    const exchange = this.#open.get(messageId);
+    if (!exchange) return;
+    this.#open.delete(messageId);
+    if (exchange.isPublish) {
+      this.#inFlight--;
+      const next = this.#waiting.shift();
+      if (next) this.send(...next);
+    }
+    // The PUBREC says more than a PUBCOMP that merely succeeds.
+    exchange.done((outcome.ok && exchange.received) || outcome);
+  }
+
+  #ping(): void {
+    if (++this.#silentPings <= 2) return this.#write({ cmd: "pingreq" });
+    this.#close(failure("The server has stopped answering", "Check the network, and connect again."));
+  }
+
+  /** All that one event leads to goes in one write. */
+  #write(packet: Packet): void {
+    if (this.#isClosed) return;
+    const bytes = generate(packet, this.#options);
+    this.#outputBytes += bytes.length;
+    if (this.#output.push(bytes) === 1) queueMicrotask(() => this.#flush());
+  }
+
+  #flush(): void {
+    if (this.#output.length > 0) this.#transport.write(Buffer.concat(this.#output));
+    this.#output = [];
+    this.#outputBytes = 0;
+  }
+
+  #unexplained(): Outcome {
+    if (this.#window === 0)
+      return failure("Closed before a CONNACK", "Check the port, TLS and the MQTT version.");
+    const isOld = this.#settings.version !== "5.0";
+    return failure(
+      "Connection lost",
+      isOld ? "MQTT 3.1.1 cannot say why. On MQTT 5 the server can." : undefined,
+    );
+  }
+
+  #close(outcome?: Outcome): void {
+    if (this.#isClosed) return;
+    this.#flush();
+    this.#isClosed = true;
+    clearTimeout(this.#timer);
+    this.acks.stop();
+    this.#transport.close();
+    const unanswered = [...this.#open.values()]
+      .map(({ done }) => done)
+      .concat(this.#waiting.map(([, done]) => done));
+    const cutOff = outcome?.packet
+      ? { ...outcome, ok: false }
+      : failure("The connection ended before an answer");
+    unanswered.forEach((done) => done(cutOff));
+    this.#events.closed(outcome);
+  }
+}

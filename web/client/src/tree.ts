@@ -1,0 +1,78 @@
+/** Topics by their levels. */
+
+/** Levels past this one stay together as one, so that no topic can make the tree deep. */
+const MAX_DEPTH = 16;
+const byName = new Intl.Collator("en", { numeric: true });
+
+export class Branch<T> {
+  value?: T;
+  /** The topics at and below it. */
+  size = 0;
+  readonly level: string;
+  readonly path: string;
+  readonly depth: number;
+  readonly #children = new Map<string, Branch<T>>();
+  #sorted: Branch<T>[] = [];
+
+  constructor(level: string, path: string, depth: number) {
+    this.level = level;
+    this.path = path;
+    this.depth = depth;
+  }
+
+  get hasChildren(): boolean {
+    return this.#children.size > 0;
+  }
+
+  /** In order. Sorting costs little when all but the newest are sorted already. */
+  get children(): Branch<T>[] {
+    if (this.#sorted.length < this.#children.size) {
+      const added = [...this.#children.values()].slice(this.#sorted.length);
+      this.#sorted = [...this.#sorted, ...added].sort((a, b) => byName.compare(a.level, b.level));
+    }
+    return this.#sorted;
+  }
+
+  child(level: string): Branch<T> {
+    const child =
+      this.#children.get(level) ??
+      new Branch(level, this.depth ? `${this.path}/${level}` : level, this.depth + 1);
+    this.#children.set(level, child);
+    return child;
+  }
+}
+
+export class Tree<T> {
+  readonly root = new Branch<T>("", "", 0);
+  readonly #leaves = new Map<string, Branch<T>>();
+
+  get(topic: string): T | undefined {
+    return this.#leaves.get(topic)?.value;
+  }
+
+  values(): T[] {
+    return Array.from(this.#leaves.values(), (leaf) => leaf.value as T);
+  }
+
+  set(topic: string, value: T): void {
+    let branch = this.#leaves.get(topic);
+    if (!branch) {
+      const levels = topic.split("/");
+      if (levels.length > MAX_DEPTH) levels.push(levels.splice(MAX_DEPTH - 1).join("/"));
+      branch = this.root;
+      branch.size++;
+      for (const level of levels) (branch = branch.child(level)).size++;
+      this.#leaves.set(topic, branch);
+    }
+    branch.value = value;
+  }
+
+  /** The branches that can be seen, from top to bottom. */
+  rows(isOpen: (branch: Branch<T>) => boolean): Branch<T>[] {
+    const below = (branch: Branch<T>): Branch<T>[] =>
+      branch.children.flatMap((child) =>
+        child.hasChildren && isOpen(child) ? [child, ...below(child)] : child,
+      );
+    return below(this.root);
+  }
+}

@@ -1,0 +1,210 @@
+import { Plus, X } from "lucide-react";
+import { type ComponentProps, type ReactNode, useId } from "react";
+import type { Pair } from "../model";
+
+interface Labelled {
+  label: string;
+  hint?: ReactNode;
+  error?: string;
+}
+
+interface Bound<T> extends Labelled {
+  value: T;
+  onChange: (value: T) => void;
+}
+
+type Rest<Tag extends "input" | "textarea"> = Omit<ComponentProps<Tag>, "value" | "onChange">;
+
+/** Topics and names must reach the server as they were typed. */
+const VERBATIM = { autoCapitalize: "off", autoCorrect: "off", autoComplete: "off", spellCheck: false };
+
+/** The `value` and `onChange` for one member of an object. */
+export function binder<T>(object: T, change: (object: T) => void) {
+  return <K extends keyof T>(key: K) => ({
+    value: object[key],
+    onChange: (value: T[K]) => change({ ...object, [key]: value }),
+  });
+}
+
+function Field({ label, hint, error, control }: Labelled & { control: (props: object) => ReactNode }) {
+  const id = useId();
+  const note = error ?? hint;
+  return (
+    <div className="field">
+      <label htmlFor={id}>{label}</label>
+      {control({
+        id,
+        "aria-describedby": note ? `${id}-note` : undefined,
+        "aria-invalid": error ? true : undefined,
+      })}
+      {note && (
+        <small id={`${id}-note`} role={error ? "alert" : undefined}>
+          {note}
+        </small>
+      )}
+    </div>
+  );
+}
+
+export function TextField({
+  label,
+  hint,
+  error,
+  value,
+  onChange,
+  ...rest
+}: Omit<Bound<string>, "value"> & { value?: string } & Rest<"input">) {
+  const control = (props: object) => (
+    <input
+      {...VERBATIM}
+      {...props}
+      {...rest}
+      value={value ?? ""}
+      onChange={(event) => onChange(event.target.value)}
+    />
+  );
+  return <Field {...{ label, hint, error, control }} />;
+}
+
+export function AreaField({
+  label,
+  hint,
+  error,
+  value,
+  onChange,
+  ...rest
+}: Bound<string> & Rest<"textarea">) {
+  const control = (props: object) => (
+    <textarea
+      {...VERBATIM}
+      {...props}
+      {...rest}
+      value={value}
+      onChange={(event) => onChange(event.target.value)}
+    />
+  );
+  return <Field {...{ label, hint, error, control }} />;
+}
+
+/** A whole number, or nothing. */
+export function NumberField({ value, onChange, ...rest }: Bound<number | undefined> & Rest<"input">) {
+  const change = (text: string) => onChange(text === "" ? undefined : Number(text));
+  return (
+    <TextField
+      type="number"
+      inputMode="numeric"
+      min={0}
+      {...rest}
+      value={value?.toString()}
+      onChange={change}
+    />
+  );
+}
+
+export type Options<T> = readonly (readonly [value: T, label: string])[];
+
+export function Select<T>({
+  label,
+  hint,
+  error,
+  value,
+  onChange,
+  options,
+}: Bound<T> & { options: Options<T> }) {
+  const control = (props: object) => (
+    <select
+      {...props}
+      value={Math.max(
+        0,
+        options.findIndex(([option]) => option === value),
+      )}
+      onChange={(event) => onChange(options[event.target.selectedIndex]?.[0] as T)}
+    >
+      {options.map(([, text], index) => (
+        <option key={index} value={index}>
+          {text}
+        </option>
+      ))}
+    </select>
+  );
+  return <Field {...{ label, hint, error, control }} />;
+}
+
+export function Check({ label, value, onChange }: Omit<Bound<boolean>, "value"> & { value?: boolean }) {
+  return (
+    <label className="check">
+      <input type="checkbox" checked={value ?? false} onChange={(event) => onChange(event.target.checked)} />
+      {label}
+    </label>
+  );
+}
+
+/** One of a few, side by side. */
+export function Choice<T>({ label, value, onChange, options }: Bound<T> & { options: Options<T> }) {
+  const name = useId();
+  return (
+    <div className="choice" role="radiogroup" aria-label={label}>
+      {options.map(([option, text]) => (
+        <label key={text}>
+          <input type="radio" name={name} checked={option === value} onChange={() => onChange(option)} />
+          {text}
+        </label>
+      ))}
+    </div>
+  );
+}
+
+export function PairsField({
+  label,
+  value = [],
+  onChange,
+}: Omit<Bound<Pair[]>, "value"> & { value?: Pair[] }) {
+  return (
+    <fieldset className="stack tight">
+      <legend>{label}</legend>
+      {value.map((pair, row) => (
+        <div className="row nowrap" key={row}>
+          {(["Name", "Value"] as const).map((part, column) => (
+            <input
+              {...VERBATIM}
+              key={part}
+              aria-label={`${part} ${row + 1}`}
+              placeholder={part}
+              value={pair[column]}
+              onChange={(event) => onChange(value.with(row, pair.with(column, event.target.value) as Pair))}
+            />
+          ))}
+          <IconButton label={`Remove property ${row + 1}`} onClick={() => onChange(value.toSpliced(row, 1))}>
+            <X />
+          </IconButton>
+        </div>
+      ))}
+      <button type="button" className="quiet start" onClick={() => onChange([...value, ["", ""]])}>
+        <Plus /> Add a property
+      </button>
+    </fieldset>
+  );
+}
+
+export function IconButton({ label, ...rest }: { label: string } & ComponentProps<"button">) {
+  return <button type="button" className="icon" aria-label={label} title={label} {...rest} />;
+}
+
+/** The browser checks the fields first. A field at fault in a closed section opens it. */
+export function Form({
+  onSubmit,
+  className = "stack",
+  ...rest
+}: { onSubmit: () => void } & Omit<ComponentProps<"form">, "onSubmit">) {
+  return (
+    <form
+      {...rest}
+      className={className}
+      onInvalid={(event) => (event.target as Element).closest("details")?.setAttribute("open", "")}
+      onSubmit={(event) => {
+        event.preventDefault();
+        onSubmit();
+      }}
+    />
+  );
+}

@@ -1,0 +1,157 @@
+import { Inbox, Pause, Play, Reply, Trash2, X } from "lucide-react";
+import { useState } from "react";
+import { clock, count } from "../format";
+import { MAX_MESSAGES, MAX_TOPICS } from "../inbox";
+import type { Action, Message } from "../model";
+import { preview, visible } from "../payload";
+import type { Shown } from "../store";
+import { Choice, IconButton } from "../ui/Fields";
+import { Rows } from "../ui/Rows";
+import { Badge, Empty, Facts, Name } from "../ui/Text";
+import { PayloadView } from "./PayloadView";
+import { TopicTree } from "./TopicTree";
+
+const VIEWS = [
+  ["list", "Messages"],
+  ["tree", "Topics"],
+] as const;
+
+interface Props {
+  shown: Shown;
+  act: (action: Action) => void;
+  onReply: (request: Message) => void;
+  /** A topic to start on, in the tree. */
+  topic?: string;
+}
+
+export function Messages({ shown: { status, messages, topics }, act, onReply, topic: firstTopic }: Props) {
+  const [view, setView] = useState<"list" | "tree">(firstTopic === undefined ? "list" : "tree");
+  const [search, setSearch] = useState("");
+  const [message, setMessage] = useState<Message>();
+  const [topic, setTopic] = useState(firstTopic);
+  /** While the list is being read, it holds still. */
+  const [held, setHeld] = useState<{ messages: Message[]; received: number; byScrolling: boolean }>();
+  const hold = (byScrolling: boolean) =>
+    setHeld(held ?? { messages, received: status.received, byScrolling });
+  const listed = (held?.messages ?? messages).filter((one) => one.topic.includes(search)).reverse();
+  const opened = view === "list" ? message : topic === undefined ? undefined : topics.get(topic)?.last;
+  const close = () => (view === "list" ? setMessage(undefined) : setTopic(undefined));
+  const clear = () => {
+    act({ do: "clear" });
+    [setHeld, setMessage, setTopic].forEach((set) => set(undefined));
+  };
+  return (
+    <section className="card flush messages" aria-label="Messages">
+      <div className="toolbar">
+        <Choice label="View" options={VIEWS} value={view} onChange={setView} />
+        {view === "list" ? (
+          <>
+            <input
+              type="search"
+              aria-label="Find a topic"
+              placeholder="Find a topic"
+              value={search}
+              onChange={(event) => setSearch(event.target.value)}
+            />
+            <button type="button" className="quiet" onClick={() => (held ? setHeld(undefined) : hold(false))}>
+              {held ? <Play /> : <Pause />}{" "}
+              {held ? `Resume (${count(status.received - held.received)} new)` : "Pause"}
+            </button>
+          </>
+        ) : (
+          <small className="grow">
+            {status.hasMoreTopics && `Only the first ${count(MAX_TOPICS)} topics are kept.`}
+          </small>
+        )}
+        <IconButton label="Clear messages" onClick={clear}>
+          <Trash2 />
+        </IconButton>
+      </div>
+      {messages.length === 0 ? (
+        <Empty icon={<Inbox />} title="No messages yet">
+          {status.subscriptions.length > 0
+            ? "They appear here as they arrive."
+            : "Subscribe to a filter, such as #."}
+        </Empty>
+      ) : view === "tree" ? (
+        <TopicTree tree={topics} chosen={topic} onChoose={setTopic}>
+          {({ last, count: total }) => (
+            <>
+              <span className="preview">{visible(preview(last.payload))}</span>
+              <small>{count(total)}</small>
+            </>
+          )}
+        </TopicTree>
+      ) : listed.length === 0 ? (
+        <Empty title="Nothing matches">
+          None of the last {count(MAX_MESSAGES)} messages has that in its topic.
+        </Empty>
+      ) : (
+        <Rows
+          label="Messages, newest first"
+          role="listbox"
+          items={listed}
+          chosen={message ? listed.indexOf(message) : -1}
+          onChoose={setMessage}
+          onScroll={(isAtTop) => (isAtTop ? held?.byScrolling && setHeld(undefined) : hold(true))}
+        >
+          {(one) => (
+            <>
+              <small className="time">{clock(one.time)}</small>
+              <span className="topic">
+                <Name>{one.topic.slice(0, 300)}</Name>
+              </span>
+              <span className="preview">{visible(preview(one.payload))}</span>
+              {one.retain && <Badge>retained</Badge>}
+              <small>QoS {one.qos}</small>
+            </>
+          )}
+        </Rows>
+      )}
+      {opened && <MessageView message={opened} onClose={close} onReply={onReply} />}
+    </section>
+  );
+}
+
+function MessageView({
+  message,
+  onClose,
+  onReply,
+}: {
+  message: Message;
+  onClose: () => void;
+  onReply: Props["onReply"];
+}) {
+  const flags = [`QoS ${message.qos}`, message.retain && "retained", message.duplicate && "sent again"];
+  return (
+    <div className="detail stack" role="group" aria-label="Message">
+      <div className="row nowrap">
+        <h3 className="grow">
+          <Name>{message.topic}</Name>
+        </h3>
+        {message.responseTopic && (
+          <button type="button" onClick={() => onReply(message)}>
+            <Reply /> Reply
+          </button>
+        )}
+        <IconButton label="Close the message" onClick={onClose}>
+          <X />
+        </IconButton>
+      </div>
+      <Facts
+        pairs={[
+          ["Arrived", clock(message.time)],
+          ["Delivery", flags.filter(Boolean).join(", ")],
+          ...message.properties,
+        ]}
+      />
+      {message.userProperties.length > 0 && (
+        <>
+          <h4>User properties</h4>
+          <Facts pairs={message.userProperties} />
+        </>
+      )}
+      <PayloadView payload={message.payload} size={message.size} />
+    </div>
+  );
+}

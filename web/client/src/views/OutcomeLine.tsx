@@ -1,0 +1,32 @@
+import { CircleAlert, CircleCheck, LoaderCircle } from "lucide-react";
+import type { Outcome } from "../model";
+import { visible } from "../payload";
+import { hexCode } from "../reasons";
+
+/** A reason code by number and name, with the server's words and what to do next. */
+export function OutcomeLine({
+  outcome,
+  waiting = "Waiting for the server",
+}: {
+  outcome?: Outcome;
+  waiting?: string;
+}) {
+  if (!outcome) {
+    return (
+      <p className="outcome muted">
+        <LoaderCircle className="spin" /> {waiting}
+      </p>
+    );
+  }
+  const { ok, packet, code, name, reason, advice } = outcome;
+  return (
+    <p className={ok ? "outcome good" : "outcome bad"} role={ok ? "status" : "alert"}>
+      {ok ? <CircleCheck /> : <CircleAlert />}
+      <span>
+        <strong>{[packet, code !== undefined && hexCode(code), name].filter(Boolean).join(" ")}</strong>
+        {reason && <q>{visible(reason)}</q>}
+        {advice && <span className="muted">{advice}</span>}
+      </span>
+    </p>
+  );
+}

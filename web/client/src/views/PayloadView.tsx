@@ -1,0 +1,50 @@
+import { useMemo, useState } from "react";
+import { bytes } from "../format";
+import { hexDump, isText, prettyJson, toHex, toText, visible } from "../payload";
+import { CopyButton } from "../ui/Copy";
+import { Choice } from "../ui/Fields";
+
+/** A dump is nearly five times its bytes, and a page gets slow with megabytes of text. */
+const DUMPED_BYTES = 64 << 10;
+const VIEWS = [
+  ["text", "Text"],
+  ["json", "JSON"],
+  ["hex", "Hex"],
+] as const;
+
+/** `size` is that of the whole payload, which may be more than was kept. */
+export function PayloadView({ payload, size }: { payload: Uint8Array; size: number }) {
+  const [picked, pick] = useState<"text" | "json" | "hex">();
+  const { text, json, usual } = useMemo(() => {
+    const text = toText(payload);
+    const json = prettyJson(text);
+    // The cut may have split the last character.
+    const isReadable = isText(payload) || (payload.length < size && !text.slice(0, -1).includes("\uFFFD"));
+    return { text, json, usual: json?.includes("\n") ? "json" : isReadable ? "text" : "hex" } as const;
+  }, [payload, size]);
+  const view = picked ?? usual;
+  const shown = view === "hex" ? payload.subarray(0, DUMPED_BYTES) : payload;
+  const content = useMemo(
+    () =>
+      view === "hex"
+        ? hexDump(payload.subarray(0, DUMPED_BYTES))
+        : visible((view === "json" && json) || text),
+    [view, payload, json, text],
+  );
+  const notes = [
+    shown.length < size ? `the first ${bytes(shown.length)} of ${bytes(size)}` : bytes(size),
+    view === "json" && json === undefined && "not JSON",
+  ];
+  return (
+    <div className="stack tight">
+      <div className="row">
+        <Choice label="Payload view" options={VIEWS} value={view} onChange={pick} />
+        <span className="muted grow">{notes.filter(Boolean).join(", ")}</span>
+        <CopyButton what="the payload" text={view === "hex" ? toHex(shown) : text} />
+      </div>
+      <pre className={view === "hex" ? "code" : "code wrap"} aria-label="Payload" tabIndex={0}>
+        {size === 0 ? <i className="muted">empty</i> : content}
+      </pre>
+    </div>
+  );
+}

@@ -1,0 +1,140 @@
+import { Send } from "lucide-react";
+import { useState } from "react";
+import { COUNTER, MAX_BURST } from "../burst";
+import { clock, count, span } from "../format";
+import type { Action, BurstProgress, Draft, Exchange, Status } from "../model";
+import { Choice, Form, NumberField, binder } from "../ui/Fields";
+import { Name } from "../ui/Text";
+import { DraftFields, PropertyFields } from "./DraftFields";
+import { OutcomeLine } from "./OutcomeLine";
+import { PayloadView } from "./PayloadView";
+
+export type Mode = "publish" | "burst" | "request";
+const MODES = [
+  ["publish", "One"],
+  ["burst", "Burst"],
+  ["request", "Request"],
+] as const;
+const VERBS = { publish: "Publish", burst: "Send burst", request: "Send request" };
+
+export interface Composition {
+  mode: Mode;
+  draft: Draft;
+}
+
+interface Props {
+  status: Status;
+  act: (action: Action) => void;
+  composition: Composition;
+  onChange: (composition: Composition) => void;
+}
+
+export function Publisher({ status, act, composition, onChange }: Props) {
+  const [burst, setBurst] = useState<{ count?: number; rate?: number }>({ count: 200 });
+  const isV5 = status.settings.version === "5.0";
+  const { draft } = composition;
+  const mode = composition.mode === "request" && !isV5 ? "publish" : composition.mode;
+  const bind = binder(composition, onChange);
+  const setDraft = bind("draft").onChange;
+  const send = () =>
+    act(
+      mode === "burst" ? { do: mode, draft, count: burst.count ?? 1, rate: burst.rate } : { do: mode, draft },
+    );
+  return (
+    <section className="card" aria-label="Publish">
+      <Form onSubmit={send}>
+        <div className="row spread">
+          <h2>Publish</h2>
+          <Choice<Mode>
+            label="How to publish"
+            options={isV5 ? MODES : MODES.slice(0, 2)}
+            {...bind("mode")}
+            value={mode}
+          />
+        </div>
+        <DraftFields draft={draft} onChange={setDraft} />
+        {mode === "burst" && (
+          <div className="columns">
+            <NumberField
+              label="Messages"
+              required
+              min={1}
+              max={MAX_BURST}
+              hint={`${COUNTER} counts them.`}
+              {...binder(burst, setBurst)("count")}
+            />
+            <NumberField
+              label="Per second"
+              min={1}
+              placeholder="no limit"
+              {...binder(burst, setBurst)("rate")}
+            />
+          </div>
+        )}
+        {isV5 && (
+          <details>
+            <summary>Properties</summary>
+            <div className="stack">
+              <PropertyFields draft={draft} onChange={setDraft}>
+                <NumberField
+                  label="Topic alias"
+                  min={1}
+                  max={65_535}
+                  {...binder(draft, setDraft)("topicAlias")}
+                />
+              </PropertyFields>
+            </div>
+          </details>
+        )}
+        <div className="row">
+          <button className="primary" disabled={status.phase !== "connected"}>
+            <Send /> {VERBS[mode]}
+          </button>
+          {status.burst?.isRunning && (
+            <button type="button" onClick={() => act({ do: "stop burst" })}>
+              Stop burst
+            </button>
+          )}
+        </div>
+        {status.published && (
+          <div>
+            <small>
+              <Name>{status.published.topic}</Name> at {clock(status.published.time)}
+            </small>
+            <OutcomeLine outcome={status.published.outcome} />
+          </div>
+        )}
+        {mode === "burst" && status.burst && <BurstView burst={status.burst} />}
+        {mode === "request" && status.request && <ExchangeView exchange={status.request} />}
+      </Form>
+    </section>
+  );
+}
+
+function BurstView({ burst }: { burst: BurstProgress }) {
+  const refused = burst.refused > 0 ? `, ${count(burst.refused)} refused` : "";
+  return (
+    <div className="stack tight">
+      <progress aria-label="Burst" max={burst.count} value={burst.finished} />
+      <small>
+        {count(burst.finished - burst.refused)} of {count(burst.count)} published in {span(burst.seconds)}
+        {refused}
+      </small>
+      {burst.lastRefusal && <OutcomeLine outcome={burst.lastRefusal} />}
+    </div>
+  );
+}
+
+function ExchangeView({
+  exchange: { responseTopic, response, milliseconds = 0, failure },
+}: {
+  exchange: Exchange;
+}) {
+  const outcome = response ? { ok: true, name: `Response after ${span(milliseconds / 1000)}` } : failure;
+  return (
+    <div className="stack tight">
+      <OutcomeLine outcome={outcome} waiting={`Waiting on ${responseTopic}`} />
+      {response && <PayloadView payload={response.payload} size={response.size} />}
+    </div>
+  );
+}

@@ -1,0 +1,105 @@
+import type { ReactNode } from "react";
+import { EMPTY_DRAFT, type Settings } from "../model";
+import { Check, NumberField, PairsField, Select, TextField, binder } from "../ui/Fields";
+import { DraftFields, MOST_SECONDS, PropertyFields } from "./DraftFields";
+
+const VERSIONS = [
+  ["5.0", "MQTT 5"],
+  ["3.1.1", "MQTT 3.1.1"],
+] as const;
+
+interface Props {
+  settings: Settings;
+  onChange: (settings: Settings) => void;
+  urlHint: string;
+  /** Fields about the transport. */
+  children?: ReactNode;
+}
+
+/** Everything that a CONNECT can say. */
+export function SettingsFields({ settings, onChange, urlHint, children }: Props) {
+  const bind = binder(settings, onChange);
+  const { will } = settings;
+  const isV5 = settings.version === "5.0";
+  return (
+    <>
+      <div className="columns">
+        <TextField label="Name" required {...bind("name")} />
+        <Select label="Version" options={VERSIONS} {...bind("version")} />
+      </div>
+      <TextField label="Address" className="mono" required hint={urlHint} {...bind("url")} />
+      {children}
+      <div className="columns">
+        <TextField label="Username" {...bind("username")} />
+        <TextField label="Password" type="password" autoComplete="new-password" {...bind("password")} />
+        <TextField
+          label="Client id"
+          className="mono"
+          placeholder="assigned by the server"
+          {...bind("clientId")}
+        />
+        <NumberField
+          label="Keep Alive (s)"
+          max={65_535}
+          value={settings.keepAlive}
+          onChange={(keepAlive = 0) => onChange({ ...settings, keepAlive })}
+        />
+        {isV5 && (
+          <>
+            <NumberField
+              label="Receive Maximum"
+              min={1}
+              max={65_535}
+              placeholder="65535"
+              {...bind("receiveMaximum")}
+            />
+            <NumberField
+              label="Session expiry (s)"
+              max={MOST_SECONDS}
+              placeholder="0"
+              {...bind("sessionExpiry")}
+            />
+            <NumberField
+              label="Maximum Packet Size"
+              min={1}
+              max={MOST_SECONDS}
+              placeholder="no limit"
+              {...bind("maximumPacketSize")}
+            />
+            <NumberField
+              label="Topic Alias Maximum"
+              max={65_535}
+              placeholder="0"
+              {...bind("topicAliasMaximum")}
+            />
+          </>
+        )}
+      </div>
+      <div className="row">
+        <Check label={isV5 ? "Clean Start" : "Clean Session"} {...bind("cleanStart")} />
+        {isV5 && <Check label="Request problem information" {...bind("requestProblemInformation")} />}
+        {isV5 && <Check label="Request response information" {...bind("requestResponseInformation")} />}
+      </div>
+      {isV5 && <PairsField label="User properties" {...bind("userProperties")} />}
+      <Check
+        label="Leave a will"
+        value={!!will}
+        onChange={(isOn) => onChange({ ...settings, will: isOn ? EMPTY_DRAFT : undefined })}
+      />
+      {will && (
+        <fieldset className="stack inset" aria-label="Will">
+          <DraftFields draft={will} onChange={bind("will").onChange} />
+          {isV5 && (
+            <PropertyFields draft={will} onChange={bind("will").onChange}>
+              <NumberField
+                label="Will delay (s)"
+                max={MOST_SECONDS}
+                {...binder(will, bind("will").onChange)("delay")}
+              />
+            </PropertyFields>
+          )}
+        </fieldset>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,109 @@
+import { X } from "lucide-react";
+import { useState } from "react";
+import type { Action, Filter, Status } from "../model";
+import { Check, Form, IconButton, NumberField, PairsField, Select, TextField, binder } from "../ui/Fields";
+import { Name } from "../ui/Text";
+import { QOS_LEVELS } from "./DraftFields";
+import { OutcomeLine } from "./OutcomeLine";
+
+const RETAIN_HANDLING = [
+  [0, "0: send retained"],
+  [1, "1: only if new"],
+  [2, "2: do not send"],
+] as const;
+const ACK_DELAYS = [
+  [0, "At once"],
+  [100, "After 100 ms"],
+  [500, "After 500 ms"],
+  [2000, "After 2 s"],
+  [10_000, "After 10 s"],
+  [null, "Never"],
+] as const;
+
+export function Subscriptions({ status, act }: { status: Status; act: (action: Action) => void }) {
+  const [filter, setFilter] = useState<Filter>({ filter: "", qos: 1 });
+  const bind = binder(filter, setFilter);
+  const isV5 = status.settings.version === "5.0";
+  const subscribe = () =>
+    act({ do: "subscribe", filter: isV5 ? filter : { filter: filter.filter, qos: filter.qos } });
+  return (
+    <section className="card stack" aria-label="Subscribe">
+      <h2>Subscribe</h2>
+      <Form onSubmit={subscribe}>
+        <div className="row end nowrap lead">
+          <TextField label="Filter" className="mono" required placeholder="sensors/#" {...bind("filter")} />
+          <Select label="QoS" options={QOS_LEVELS} {...bind("qos")} />
+          <button disabled={status.phase !== "connected"}>Subscribe</button>
+        </div>
+        {isV5 && (
+          <details>
+            <summary>Options</summary>
+            <div className="stack">
+              <div className="row">
+                <Check label="No Local" {...bind("noLocal")} />
+                <Check label="Retain As Published" {...bind("retainAsPublished")} />
+              </div>
+              <div className="columns">
+                <Select label="Retain Handling" options={RETAIN_HANDLING} {...bind("retainHandling")} />
+                <NumberField label="Identifier" min={1} max={268_435_455} {...bind("identifier")} />
+              </div>
+              <PairsField label="User properties" {...bind("userProperties")} />
+            </div>
+          </details>
+        )}
+      </Form>
+      {status.subscriptions.length > 0 && (
+        <ul className="entries">
+          {status.subscriptions.map((one) => (
+            <li key={one.filter}>
+              <div className="grow">
+                <Name>{one.filter}</Name> <small>{describeOptions(one)}</small>
+                {(one.outcome || status.phase !== "closed") && <OutcomeLine outcome={one.outcome} />}
+              </div>
+              <IconButton
+                label={`Unsubscribe from ${one.filter}`}
+                onClick={() => act({ do: "unsubscribe", filter: one.filter })}
+              >
+                <X />
+              </IconButton>
+            </li>
+          ))}
+        </ul>
+      )}
+      {status.unsubscribed && (
+        <div>
+          <small>
+            Unsubscribing from <Name>{status.unsubscribed.filter}</Name>
+          </small>
+          <OutcomeLine outcome={status.unsubscribed.outcome} />
+        </div>
+      )}
+      <Select<number | null>
+        label="Acknowledge"
+        options={ACK_DELAYS}
+        hint={
+          status.ackDelay === 0
+            ? "Slow it down to imitate a device."
+            : `${status.unacknowledged} unacknowledged now.`
+        }
+        value={status.ackDelay}
+        onChange={(milliseconds) => act({ do: "delay acks", milliseconds })}
+      />
+    </section>
+  );
+}
+
+export function describeOptions({
+  noLocal,
+  retainAsPublished,
+  retainHandling,
+  identifier,
+}: Partial<Filter>): string {
+  const options = [
+    noLocal && "No Local",
+    retainAsPublished && "Retain As Published",
+    retainHandling && `Retain Handling ${retainHandling}`,
+    identifier && `identifier ${identifier}`,
+  ];
+  return options.filter(Boolean).join(", ");
+}

@@ -1,0 +1,66 @@
+import type { Schema } from "@weirmq/client/api";
+import { counted } from "@weirmq/client/format";
+import { Dialog } from "@weirmq/client/ui/Dialog";
+import { Form } from "@weirmq/client/ui/Fields";
+import { useState } from "react";
+import { useLocation } from "wouter";
+import { Submit } from "../frame/Forms";
+import { Card, PageHead } from "../frame/Page";
+import { api, useChange } from "../server";
+import { CurrentPasswordField, PasswordForm } from "./Password";
+import { Tokens } from "./Tokens";
+
+export function Account({ account }: { account: Schema["Account"] }) {
+  const [isDeleting, setDeleting] = useState(false);
+  const button = (
+    <button className="danger" onClick={() => setDeleting(true)}>
+      Delete account
+    </button>
+  );
+  return (
+    <>
+      <PageHead title="Your account" about={`Signed in as ${account.name}`} />
+      <Card title="Password">
+        <PasswordForm account={account} className="stack narrow" />
+      </Card>
+      <Tokens />
+      {!account.operator && (
+        <Card
+          title="Delete this account"
+          about="Its brokers go with it, with all that they hold."
+          actions={button}
+        />
+      )}
+      {isDeleting && <Deletion account={account} onClose={() => setDeleting(false)} />}
+    </>
+  );
+}
+
+function Deletion({ account, onClose }: { account: Schema["Account"]; onClose: () => void }) {
+  const [, navigate] = useLocation();
+  const [password, setPassword] = useState("");
+  const change = useChange(
+    () => api.DELETE("/api/v1/account", { body: { current_password: password } }),
+    () => navigate("/"),
+  );
+  return (
+    <Dialog title="Delete your account?" onClose={onClose}>
+      <Form onSubmit={change.mutate}>
+        <p>
+          This deletes {account.name} and {counted(account.brokers, "broker")}, and disconnects every device.
+          It cannot be undone.
+        </p>
+        {!account.may_reset_password && (
+          <CurrentPasswordField
+            value={password}
+            onChange={setPassword}
+            error={change.errorAt("current_password")}
+          />
+        )}
+        <Submit change={change} fields={["current_password"]} onCancel={onClose} look="danger">
+          Delete account
+        </Submit>
+      </Form>
+    </Dialog>
+  );
+}

@@ -1,0 +1,102 @@
+import { date } from "@weirmq/client/format";
+import { Copyable } from "@weirmq/client/ui/Copy";
+import { Dialog } from "@weirmq/client/ui/Dialog";
+import { Form, Select, TextField, binder } from "@weirmq/client/ui/Fields";
+import { Empty, Name, Notice } from "@weirmq/client/ui/Text";
+import { KeyRound, Plus } from "lucide-react";
+import { useState } from "react";
+import { Confirm, LIFETIMES, Submit } from "../frame/Forms";
+import { Card, Loaded } from "../frame/Page";
+import { Table } from "../frame/Table";
+import { api, useChange, usePages, useRead } from "../server";
+
+export function Tokens() {
+  const [isMaking, setMaking] = useState(false);
+  const { read, paging } = usePages(["tokens"], (query) =>
+    api.GET("/api/v1/account/tokens", { params: { query } }),
+  );
+  const button = (
+    <button onClick={() => setMaking(true)}>
+      <Plus /> New token
+    </button>
+  );
+  return (
+    <Card
+      title="API tokens"
+      about="For the HTTP API, the weirmq command and the VS Code extension."
+      actions={button}
+    >
+      <Loaded read={read}>
+        {({ items }) => (
+          <Table
+            label="API tokens"
+            items={items}
+            id={(token) => token.id}
+            paging={paging}
+            empty={<Empty icon={<KeyRound />} title="No tokens yet" />}
+            columns={[
+              { name: "Name", cell: (token) => <Name>{token.name}</Name> },
+              { name: "Reaches", cell: (token) => token.broker ?? "All your brokers" },
+              { name: "Made", cell: (token) => date(token.created_at) },
+              { name: "Expires", cell: (token) => (token.expires_at ? date(token.expires_at) : "Never") },
+              {
+                name: "Actions",
+                kind: "actions",
+                cell: ({ id, name }) => (
+                  <Confirm
+                    quiet
+                    verb="Revoke"
+                    title="Revoke this token?"
+                    call={() => api.DELETE("/api/v1/account/tokens/{id}", { params: { path: { id } } })}
+                  >
+                    Programs that use <Name>{name}</Name> stop working at once.
+                  </Confirm>
+                ),
+              },
+            ]}
+          />
+        )}
+      </Loaded>
+      {isMaking && <NewToken onClose={() => setMaking(false)} />}
+    </Card>
+  );
+}
+
+function NewToken({ onClose }: { onClose: () => void }) {
+  const [given, setGiven] = useState<{ name: string; broker?: string; expires_in?: number }>({ name: "" });
+  const bind = binder(given, setGiven);
+  const brokers = useRead(["broker names"], () =>
+    api.GET("/api/v1/brokers", { params: { query: { limit: 1000 } } }),
+  );
+  const names = brokers.data?.items.map(({ name }) => [name, name] as const) ?? [];
+  const change = useChange(() => api.POST("/api/v1/account/tokens", { body: given }));
+  return (
+    <Dialog title="New API token" onClose={onClose}>
+      {change.data?.token ? (
+        <div className="stack">
+          <Notice tone="good">Copy it now. It is not shown again.</Notice>
+          <Copyable what="the token" text={change.data.token} />
+          <small>
+            Send it as <code>Authorization: Bearer TOKEN</code>, or give it to <code>weirmq --token</code>.
+          </small>
+        </div>
+      ) : (
+        <Form onSubmit={change.mutate}>
+          <TextField
+            label="Name"
+            required
+            maxLength={100}
+            placeholder="What it is for"
+            error={change.errorAt("name")}
+            {...bind("name")}
+          />
+          <Select label="Reaches" options={[[undefined, "All your brokers"], ...names]} {...bind("broker")} />
+          <Select<number | undefined> label="Expires" options={LIFETIMES} {...bind("expires_in")} />
+          <Submit change={change} fields={["name"]} onCancel={onClose}>
+            Create token
+          </Submit>
+        </Form>
+      )}
+    </Dialog>
+  );
+}

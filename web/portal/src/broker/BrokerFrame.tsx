@@ -1,0 +1,115 @@
+import type { Schema } from "@weirmq/client/api";
+import { Badge, Notice } from "@weirmq/client/ui/Text";
+import { Route, Switch, useLocation } from "wouter";
+import { Connect } from "../connect/Connect";
+import { BrokerConsole } from "../console/BrokerConsole";
+import { useReadings } from "../frame/Chart";
+import { Tab } from "../frame/Header";
+import { Loaded, NotFound, useTitle } from "../frame/Page";
+import { api, useRead } from "../server";
+import { Client } from "../watch/Client";
+import { Clients } from "../watch/Clients";
+import { Explain } from "../watch/Explain";
+import { Groups } from "../watch/Groups";
+import { Retained } from "../watch/Retained";
+import { Trace } from "../watch/Trace";
+import { LIVE_SECONDS, Overview } from "./Overview";
+import { Settings } from "./Settings";
+
+const TABS = [
+  ["/", "Overview"],
+  ["/connect", "Connect"],
+  ["/console", "Browser client"],
+  ["/clients", "Clients"],
+  ["/groups", "Shared groups"],
+  ["/retained", "Retained"],
+  ["/trace", "Trace"],
+  ["/explain", "Explain"],
+  ["/settings", "Settings"],
+] as const;
+
+export function BrokerFrame({ name, account }: { name: string; account: Schema["Account"] }) {
+  const read = useRead(
+    ["broker", name],
+    () => api.GET("/api/v1/brokers/{broker}", { params: { path: { broker: name } } }),
+    1000,
+  );
+  return (
+    <Loaded read={read} missing={<NotFound title="You have no broker of this name" />}>
+      {(broker) => <Pages broker={broker} readAt={read.dataUpdatedAt} account={account} />}
+    </Loaded>
+  );
+}
+
+function Pages({
+  broker,
+  readAt,
+  account,
+}: {
+  broker: Schema["Broker"];
+  readAt: number;
+  account: Schema["Account"];
+}) {
+  const [location] = useLocation();
+  // Kept here, so that the charts have a past when one comes back to them.
+  const readings = useReadings(broker, readAt, LIVE_SECONDS + 2);
+  const current = TABS.findLast(([path]) => location.startsWith(path)) ?? TABS[0];
+  const { name } = broker;
+  useTitle(`${current[1]} \u00B7 ${name}`);
+  return (
+    <>
+      <div className="row">
+        <h1>{name}</h1>
+        <Badge tone="info">{broker.plan}</Badge>
+        {account.operator && broker.owner && <small>owned by {broker.owner}</small>}
+      </div>
+      <nav className="tabs" aria-label="Broker">
+        {TABS.map(([path, label]) => (
+          <Tab key={path} href={path} isCurrent={path === current[0]}>
+            {label}
+          </Tab>
+        ))}
+      </nav>
+      {broker.suspended && (
+        <Notice tone="bad">
+          The operator has suspended this broker. Its data is kept, and no client can connect.
+        </Notice>
+      )}
+      <Switch>
+        <Route path="/">
+          <Overview broker={broker} readings={readings} />
+        </Route>
+        <Route path="/connect">
+          <Connect broker={broker} />
+        </Route>
+        <Route path="/console">
+          <BrokerConsole broker={name} />
+        </Route>
+        <Route path="/clients">
+          <Clients broker={broker} />
+        </Route>
+        <Route path="/clients/one">
+          <Client broker={name} />
+        </Route>
+        <Route path="/groups">
+          <Groups broker={name} />
+        </Route>
+        <Route path="/retained">
+          <Retained broker={broker} />
+        </Route>
+        <Route path="/trace">
+          <Trace broker={name} />
+        </Route>
+        <Route path="/explain">
+          <Explain broker={name} />
+        </Route>
+        <Route path="/settings">
+          <Settings broker={broker} account={account} />
+        </Route>
+        <Route>
+          <NotFound />
+        </Route>
+      </Switch>
+    </>
+  );
+}

@@ -1,0 +1,122 @@
+import type { Schema } from "@weirmq/client/api";
+import { bytes, count } from "@weirmq/client/format";
+import { Dialog } from "@weirmq/client/ui/Dialog";
+import { Form, Select, TextField } from "@weirmq/client/ui/Fields";
+import { Badge, Empty } from "@weirmq/client/ui/Text";
+import { Plus, Server } from "lucide-react";
+import { useState } from "react";
+import { Link, useLocation } from "wouter";
+import { Submit } from "../frame/Forms";
+import { Loaded, PageHead } from "../frame/Page";
+import { Search, Table } from "../frame/Table";
+import { makeFirstCredential } from "../memory";
+import { api, useChange, usePages, usePlans } from "../server";
+import { summarise } from "./Limits";
+
+export function Brokers({ account }: { account: Schema["Account"] }) {
+  const [search, setSearch] = useState("");
+  const [isMaking, setMaking] = useState(false);
+  const { read, paging } = usePages(
+    ["brokers", search],
+    (page) => api.GET("/api/v1/brokers", { params: { query: { search, ...page } } }),
+    3000,
+  );
+  const { operator, brokers, max_brokers } = account;
+  const about = operator
+    ? "Every broker on this server."
+    : max_brokers != null && `You have ${brokers} of the ${max_brokers} that your account may have.`;
+  const none = (
+    <Empty icon={<Server />} title={search ? "No broker matches" : "No brokers yet"}>
+      {!search && <p>A broker has its own topics, clients and credentials. A new one is ready at once.</p>}
+    </Empty>
+  );
+  return (
+    <>
+      <PageHead title="Brokers" about={about}>
+        <button className="primary" onClick={() => setMaking(true)}>
+          <Plus /> New broker
+        </button>
+      </PageHead>
+      <div className="card flush">
+        {(operator || brokers > 10) && (
+          <div className="toolbar">
+            <Search label="Find a broker or an owner" onSearch={setSearch} />
+          </div>
+        )}
+        <Loaded read={read}>
+          {({ items }) => (
+            <Table
+              label="Brokers"
+              items={items}
+              id={({ name }) => name}
+              paging={paging}
+              empty={none}
+              columns={[
+                {
+                  name: "Name",
+                  cell: ({ name, suspended }) => (
+                    <span className="row">
+                      <Link href={`/brokers/${name}`}>
+                        <strong>{name}</strong>
+                      </Link>
+                      {suspended && <Badge tone="bad">Suspended</Badge>}
+                    </span>
+                  ),
+                },
+                operator && { name: "Owner", cell: ({ owner }) => owner ?? "operator" },
+                { name: "Plan", cell: ({ plan }) => plan },
+                { name: "Connections", kind: "number", cell: ({ connections }) => count(connections) },
+                {
+                  name: "Retained",
+                  kind: "number",
+                  cell: ({ retained_messages }) => count(retained_messages),
+                },
+                { name: "Storage", kind: "number", cell: ({ storage }) => bytes(storage) },
+              ]}
+            />
+          )}
+        </Loaded>
+      </div>
+      {isMaking && <NewBroker account={account} onClose={() => setMaking(false)} />}
+    </>
+  );
+}
+
+function NewBroker({ account, onClose }: { account: Schema["Account"]; onClose: () => void }) {
+  const [, navigate] = useLocation();
+  const [name, setName] = useState("");
+  const [plan, setPlan] = useState(account.operator ? "unlimited" : account.plans[0]);
+  const chosen = usePlans().find((one) => one.name === plan);
+  const change = useChange(
+    () => api.POST("/api/v1/brokers", { body: { name: name.trim(), plan } }),
+    async (broker) => {
+      await makeFirstCredential(broker.name);
+      navigate(`/brokers/${broker.name}/connect`);
+    },
+  );
+  return (
+    <Dialog title="New broker" onClose={onClose}>
+      <Form onSubmit={change.mutate}>
+        <TextField
+          label="Name"
+          required
+          maxLength={63}
+          hint="Small letters, digits and hyphens."
+          value={name}
+          onChange={setName}
+          error={change.errorAt("name")}
+        />
+        <Select
+          label="Plan"
+          options={account.plans.map((one) => [one, one])}
+          hint={chosen && summarise(chosen)}
+          value={plan}
+          onChange={setPlan}
+        />
+        <Submit change={change} fields={["name"]} onCancel={onClose}>
+          Create broker
+        </Submit>
+      </Form>
+    </Dialog>
+  );
+}

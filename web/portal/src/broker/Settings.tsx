@@ -1,0 +1,87 @@
+import type { Schema } from "@weirmq/client/api";
+import { date } from "@weirmq/client/format";
+import { Form, Select } from "@weirmq/client/ui/Fields";
+import { useState } from "react";
+import { useLocation } from "wouter";
+import { Confirm, Submit } from "../frame/Forms";
+import { Card } from "../frame/Page";
+import { forgetBroker } from "../memory";
+import { api, useChange, usePlans } from "../server";
+import { summarise } from "./Limits";
+
+export function Settings({ broker, account }: { broker: Schema["Broker"]; account: Schema["Account"] }) {
+  const [, navigate] = useLocation();
+  const { name, suspended } = broker;
+  const params = { path: { broker: name } };
+  const [plan, setPlan] = useState(broker.plan);
+  const plans = usePlans();
+  const chosen = plans.find((one) => one.name === plan);
+  const patch = (body: Schema["BrokerChange"]) => api.PATCH("/api/v1/brokers/{broker}", { params, body });
+  const change = useChange(patch);
+  const suspension = suspended ? (
+    <button onClick={() => change.mutate({ suspended: false })}>Resume</button>
+  ) : (
+    <Confirm verb="Suspend" title={`Suspend ${name}?`} call={() => patch({ suspended: true })}>
+      Its clients are disconnected and refused until you resume it.
+    </Confirm>
+  );
+  const leave = () => {
+    forgetBroker(name);
+    navigate("~/");
+  };
+  const deletion = (
+    <Confirm
+      verb="Delete broker"
+      title={`Delete ${name}?`}
+      mustType={name}
+      call={() => api.DELETE("/api/v1/brokers/{broker}", { params })}
+      done={leave}
+    >
+      Its clients are disconnected, and its credentials, sessions and messages are deleted. This cannot be
+      undone.
+    </Confirm>
+  );
+  return (
+    <>
+      <Card title="Plan" about={`This broker was made on ${date(broker.created_at)}.`}>
+        {account.operator ? (
+          <Form className="stack narrow" onSubmit={() => change.mutate({ plan })}>
+            <Select
+              label="Plan"
+              options={plans.map((one) => [one.name, one.name])}
+              hint={chosen && summarise(chosen)}
+              value={plan}
+              onChange={setPlan}
+            />
+            <Submit change={change} disabled={plan === broker.plan}>
+              Change plan
+            </Submit>
+          </Form>
+        ) : (
+          <p>
+            <strong>{broker.plan}:</strong> {chosen && summarise(chosen)} The operator can move it to another
+            plan while it runs.
+          </p>
+        )}
+      </Card>
+      {account.operator && (
+        <Card
+          title="Suspension"
+          about="A suspended broker has no connections, and keeps its data. It is also suspended while its owner is."
+          actions={suspension}
+        />
+      )}
+      {name !== "default" && (
+        <Card
+          title="Delete this broker"
+          about={
+            broker.owner
+              ? "What it has used this month counts for the account's next broker."
+              : "Its name can be used again."
+          }
+          actions={deletion}
+        />
+      )}
+    </>
+  );
+}

@@ -1,0 +1,185 @@
+import type { Schema } from "@weirmq/client/api";
+import { date } from "@weirmq/client/format";
+import { Dialog } from "@weirmq/client/ui/Dialog";
+import { Check, Form, IconButton, NumberField, Select, TextField, binder } from "@weirmq/client/ui/Fields";
+import { ArrowUp, Plus, X } from "lucide-react";
+import { useState } from "react";
+import { LIFETIMES, Submit } from "../frame/Forms";
+import { api, useChange } from "../server";
+
+type Credential = Schema["Credential"];
+type Rule = Schema["Rule"];
+
+/** The expiry that leaves a credential's as it is. */
+const AS_IT_IS = 0;
+const EFFECTS = [
+  ["allow", "Allow"],
+  ["deny", "Deny"],
+] as const;
+const ACTIONS = [
+  ["all", "Both"],
+  ["publish", "Publish"],
+  ["subscribe", "Subscribe"],
+] as const;
+const FIRST_RULE: Rule = { effect: "allow", action: "all", filter: "devices/%c/#" };
+
+interface Props {
+  broker: string;
+  /** The one to change. Without it, a new one is made. */
+  credential?: Credential;
+  onMade: (credential: Credential) => void;
+  onClose: () => void;
+}
+
+export function CredentialDialog({ broker, credential, onMade, onClose }: Props) {
+  const [given, setGiven] = useState({
+    username: "",
+    password: "",
+    clientId: credential?.pinned ? credential.client_id : "",
+    maxInFlight: credential?.max_in_flight ?? undefined,
+    lifetime: (credential?.expires_at ? AS_IT_IS : undefined) as number | undefined,
+    rules: credential?.acl ?? undefined,
+  });
+  const bind = binder(given, setGiven);
+  const terms = {
+    client_id: given.clientId || undefined,
+    pinned: given.clientId !== "",
+    max_in_flight: given.maxInFlight ?? null,
+    acl: given.rules ?? null,
+    expires_in: given.lifetime || undefined,
+    expires_at: given.lifetime === undefined ? null : undefined,
+  };
+  const save = () =>
+    credential
+      ? api.PATCH("/api/v1/brokers/{broker}/credentials/{username}", {
+          params: { path: { broker, username: credential.username } },
+          body: terms,
+        })
+      : api.POST("/api/v1/brokers/{broker}/credentials", {
+          params: { path: { broker } },
+          body: {
+            username: given.username.trim() || undefined,
+            password: given.password || undefined,
+            ...terms,
+          },
+        });
+  const change = useChange(save, (saved) => {
+    onClose();
+    if (!credential) onMade(saved);
+  });
+  const present = credential?.expires_at ? [[AS_IT_IS, date(credential.expires_at)] as const] : [];
+  const ruleFields = given.rules?.map((_, index) => `acl[${index}].filter`) ?? [];
+  return (
+    <Dialog wide title={credential ? "Edit credential" : "New credential"} onClose={onClose}>
+      <Form onSubmit={change.mutate}>
+        <div className="columns">
+          {!credential && (
+            <>
+              <TextField
+                label="Username"
+                placeholder="generated"
+                hint={broker !== "default" && `@${broker} is added.`}
+                error={change.errorAt("username")}
+                {...bind("username")}
+              />
+              <TextField
+                label="Password"
+                type="password"
+                autoComplete="new-password"
+                placeholder="generated"
+                error={change.errorAt("password")}
+                {...bind("password")}
+              />
+            </>
+          )}
+          <TextField
+            label="Only this client id"
+            className="mono"
+            placeholder="any"
+            error={change.errorAt("client_id")}
+            {...bind("clientId")}
+          />
+          <Select<number | undefined>
+            label="Expires"
+            options={[...present, ...LIFETIMES]}
+            {...bind("lifetime")}
+          />
+          <NumberField
+            label="Most messages in flight"
+            min={1}
+            max={65_535}
+            placeholder="as the plan allows"
+            hint="A window for MQTT 3.1.1 devices."
+            {...bind("maxInFlight")}
+          />
+        </div>
+        <Check
+          label="Limit it with access rules"
+          value={!!given.rules}
+          onChange={(isOn) => bind("rules").onChange(isOn ? [FIRST_RULE] : undefined)}
+        />
+        {given.rules && (
+          <Rules
+            rules={given.rules}
+            onChange={bind("rules").onChange}
+            errors={ruleFields.map(change.errorAt)}
+          />
+        )}
+        <Submit
+          change={change}
+          fields={["username", "password", "client_id", ...ruleFields]}
+          onCancel={onClose}
+        >
+          {credential ? "Save" : "Create credential"}
+        </Submit>
+      </Form>
+    </Dialog>
+  );
+}
+
+function Rules({
+  rules,
+  onChange,
+  errors,
+}: {
+  rules: Rule[];
+  onChange: (rules: Rule[]) => void;
+  errors: (string | undefined)[];
+}) {
+  return (
+    <div className="stack tight">
+      <small>
+        The first rule that matches decides, and no match denies. A level <code>%c</code> stands for the
+        client id, and <code>%u</code> for the username.
+      </small>
+      {rules.map((rule, index) => {
+        const bind = binder(rule, (changed) => onChange(rules.with(index, changed)));
+        const without = rules.toSpliced(index, 1);
+        return (
+          <fieldset key={index} className="rule" aria-label={`Rule ${index + 1}`}>
+            <Select<string> label="Effect" options={EFFECTS} {...bind("effect")} />
+            <Select<string> label="Action" options={ACTIONS} {...bind("action")} />
+            <TextField label="Filter" className="mono" required error={errors[index]} {...bind("filter")} />
+            <IconButton
+              label="Move up"
+              disabled={index === 0}
+              onClick={() => onChange(without.toSpliced(index - 1, 0, rule))}
+            >
+              <ArrowUp />
+            </IconButton>
+            <IconButton label="Remove" onClick={() => onChange(without)}>
+              <X />
+            </IconButton>
+          </fieldset>
+        );
+      })}
+      <button
+        type="button"
+        className="quiet start"
+        onClick={() => onChange([...rules, { ...FIRST_RULE, filter: "" }])}
+      >
+        <Plus /> Add a rule
+      </button>
+    </div>
+  );
+}

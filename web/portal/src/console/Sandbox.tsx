@@ -1,0 +1,48 @@
+import type { Schema } from "@weirmq/client/api";
+import { Empty, Notice } from "@weirmq/client/ui/Text";
+import { FlaskConical } from "lucide-react";
+import { Link } from "wouter";
+import { SnippetView } from "../connect/SnippetView";
+import { Card, PageHead } from "../frame/Page";
+import { Console } from "./Console";
+
+export function Sandbox({ entrance }: { entrance: Schema["Entrance"] }) {
+  // A visitor has no way to get the server's own CA certificate.
+  const listeners = entrance.sandbox_listeners.filter((listener) => !listener.own_ca);
+  return (
+    <>
+      <PageHead
+        title="Public sandbox"
+        about={entrance.sandbox && "A broker for trying things out. It needs no account."}
+      />
+      {entrance.sandbox ? (
+        <>
+          <Notice tone="warn">
+            <p>
+              Anyone can read what you send here.{" "}
+              {entrance.sign_up && !entrance.account && <Link href="/sign-up">Get a private broker</Link>}
+            </p>
+          </Notice>
+          <Console
+            place="sandbox"
+            title="An MQTT client in your browser"
+            about="One click connects to the sandbox and subscribes to hello/#."
+            filter={{ filter: "hello/#", qos: 2 }}
+            prepare={(settings) => Promise.resolve(settings)}
+          />
+          {listeners.length > 0 && (
+            <Card title="From your own code">
+              <SnippetView listeners={listeners} topic="hello/world" />
+            </Card>
+          )}
+        </>
+      ) : (
+        <Empty icon={<FlaskConical />} title="This server has no sandbox">
+          <p>
+            Its operator can open one with <code>anonymous = &quot;sandbox&quot;</code> on a listener.
+          </p>
+        </Empty>
+      )}
+    </>
+  );
+}

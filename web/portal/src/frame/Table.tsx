@@ -1,0 +1,94 @@
+import { IconButton } from "@weirmq/client/ui/Fields";
+import { ChevronLeft, ChevronRight } from "lucide-react";
+import { type ReactNode, useEffect, useState } from "react";
+import type { Paging } from "../server";
+
+const TYPING_MS = 200;
+
+export interface Column<T> {
+  name: string;
+  cell: (item: T) => ReactNode;
+  kind?: "number" | "actions" | "long";
+}
+
+interface Props<T> {
+  label: string;
+  items: T[];
+  id: (item: T) => string;
+  columns: (Column<T> | false)[];
+  empty?: ReactNode;
+  paging?: Paging;
+}
+
+/** On a phone, each row becomes a small card. */
+export function Table<T>({ label, items, id, columns: given, empty, paging }: Props<T>) {
+  const columns = given.filter((column) => column !== false);
+  return (
+    <>
+      {items.length === 0 ? (
+        empty
+      ) : (
+        <div className="table">
+          <table aria-label={label}>
+            <thead>
+              <tr>
+                {columns.map(({ name, kind }) => (
+                  <th key={name} scope="col" className={kind}>
+                    <span>{name}</span>
+                  </th>
+                ))}
+              </tr>
+            </thead>
+            <tbody>
+              {items.map((item) => (
+                <tr key={id(item)}>
+                  {columns.map(({ name, kind, cell }) => (
+                    <td key={name} className={kind} data-name={name}>
+                      {cell(item)}
+                    </td>
+                  ))}
+                </tr>
+              ))}
+            </tbody>
+          </table>
+        </div>
+      )}
+      {paging && <Pages paging={paging} />}
+    </>
+  );
+}
+
+export function Pages({ paging: { number, previous, next } }: { paging: Paging }) {
+  if (!previous && !next) return null;
+  return (
+    <nav className="row last pages" aria-label="Pages">
+      <small>Page {number}</small>
+      <IconButton label="Previous page" disabled={!previous} onClick={previous}>
+        <ChevronLeft />
+      </IconButton>
+      <IconButton label="Next page" disabled={!next} onClick={next}>
+        <ChevronRight />
+      </IconButton>
+    </nav>
+  );
+}
+
+/** `onSearch` is called once typing pauses, and must not change between renders. */
+export function Search({ label, onSearch }: { label: string; onSearch: (text: string) => void }) {
+  const [text, setText] = useState("");
+  useEffect(() => {
+    const timer = setTimeout(() => onSearch(text), TYPING_MS);
+    return () => clearTimeout(timer);
+  }, [text, onSearch]);
+  return (
+    <input
+      type="search"
+      aria-label={label}
+      placeholder={label}
+      autoCapitalize="off"
+      spellCheck={false}
+      value={text}
+      onChange={(event) => setText(event.target.value)}
+    />
+  );
+}

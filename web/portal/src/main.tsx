@@ -1,0 +1,20 @@
+import { QueryClientProvider } from "@tanstack/react-query";
+import "@weirmq/client/styles/base.css";
+import "@weirmq/client/styles/views.css";
+import { createRoot } from "react-dom/client";
+import { App } from "./App";
+import { Boundary } from "./frame/Boundary";
+import { applyTheme } from "./frame/Theme";
+import { queries } from "./server";
+import "./styles/theme.css";
+import "./styles/layout.css";
+import "./styles/figures.css";
+
+applyTheme();
+createRoot(document.getElementById("root") as HTMLElement).render(
+  <Boundary>
+    <QueryClientProvider client={queries}>
+      <App />
+    </QueryClientProvider>
+  </Boundary>,
+);

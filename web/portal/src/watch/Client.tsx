@@ -1,0 +1,177 @@
+import type { Schema } from "@weirmq/client/api";
+import { bytes, count, date, span, words } from "@weirmq/client/format";
+import type { Filter } from "@weirmq/client/model";
+import { visible } from "@weirmq/client/payload";
+import { hexCode } from "@weirmq/client/reasons";
+import { Badge, Empty, Facts, Name, Notice } from "@weirmq/client/ui/Text";
+import { Findings } from "@weirmq/client/views/Findings";
+import { describeOptions } from "@weirmq/client/views/Subscriptions";
+import { CircleCheck, SearchX } from "lucide-react";
+import { Link } from "wouter";
+import { useSearch } from "wouter/use-browser-location";
+import { Drops } from "../broker/Ledger";
+import { Confirm } from "../frame/Forms";
+import { Card, Loaded } from "../frame/Page";
+import { api, useRead } from "../server";
+import { Presence } from "./Clients";
+import { FLOW_MS, Flow } from "./Flow";
+
+type Client = Schema["Client"];
+
+export function Client({ broker }: { broker: string }) {
+  const id = new URLSearchParams(useSearch()).get("id") ?? "";
+  const params = { path: { broker, client_id: id } };
+  const read = useRead(
+    ["client", broker, id],
+    () => api.GET("/api/v1/brokers/{broker}/clients/{client_id}", { params }),
+    FLOW_MS,
+  );
+  const unknown = (
+    <Empty icon={<SearchX />} title="No such client">
+      <p>
+        <Name>{id}</Name> has not tried to connect since the server started, or that was long ago.
+      </p>
+    </Empty>
+  );
+  return (
+    <Loaded read={read} missing={unknown}>
+      {(client) => (
+        <>
+          <div className="row spread">
+            <div className="row">
+              <h2>
+                <Name>{id}</Name>
+              </h2>
+              <Presence client={client} />
+            </div>
+            <Actions broker={broker} client={client} />
+          </div>
+          {client.findings.length > 0 ? (
+            <Findings findings={client.findings} />
+          ) : (
+            <Notice tone="good">
+              <CircleCheck /> Nothing is wrong with this client.
+            </Notice>
+          )}
+          {client.has_session && <Flow key={id} client={client} readAt={read.dataUpdatedAt} />}
+          <div className="halves">
+            <div className="stack">
+              <Card title="Session">
+                <Facts pairs={facts(client)} />
+                {Object.keys(client.dropped).length > 0 && <Drops dropped={client.dropped} />}
+              </Card>
+              <Subscriptions subscriptions={client.subscriptions ?? []} />
+            </div>
+            <History history={client.history ?? []} />
+          </div>
+        </>
+      )}
+    </Loaded>
+  );
+}
+
+function facts(client: Client): [string, string][] {
+  const { session_expiry: expiry, expires_in: left, keep_alive: keepAlive } = client;
+  const all: [string, string | false | null | undefined][] = [
+    ["Username", client.anonymous ? "anonymous" : client.username],
+    ["Address", client.address],
+    ["MQTT", client.protocol],
+    ["Keep Alive", keepAlive != null && (keepAlive ? span(keepAlive) : "off")],
+    ["Receive Maximum", client.protocol?.startsWith("5") && count(client.receive_maximum ?? 0)],
+    [
+      "Session expiry",
+      client.has_session && (expiry == null ? "never" : expiry ? span(expiry) : "with its connection"),
+    ],
+    ["Expires in", left != null && span(left)],
+    ["Storage", bytes(client.storage)],
+  ];
+  return all.filter((pair): pair is [string, string] => !!pair[1]);
+}
+
+function Actions({ broker, client }: { broker: string; client: Client }) {
+  const params = { path: { broker, client_id: client.client_id } };
+  return (
+    <div className="row">
+      <Link className="button" href={`/trace?${new URLSearchParams({ client: client.client_id })}`}>
+        Trace
+      </Link>
+      {client.connected && (
+        <Confirm
+          verb="Kick"
+          title="Disconnect this client?"
+          call={() => api.POST("/api/v1/brokers/{broker}/clients/{client_id}/kick", { params })}
+        >
+          It gets DISCONNECT 0x98, and may connect again.
+        </Confirm>
+      )}
+      {client.has_session && (
+        <>
+          <Confirm
+            verb="Purge"
+            title="Drop what waits for this client?"
+            call={() => api.POST("/api/v1/brokers/{broker}/clients/{client_id}/purge", { params })}
+          >
+            Its queued messages are dropped, and counted as purged.
+          </Confirm>
+          <Confirm
+            verb="End session"
+            title="End this session?"
+            call={() => api.DELETE("/api/v1/brokers/{broker}/clients/{client_id}", { params })}
+          >
+            The client is disconnected, and loses its subscriptions and queued messages.
+          </Confirm>
+        </>
+      )}
+    </div>
+  );
+}
+
+function Subscriptions({ subscriptions }: { subscriptions: Schema["Subscription"][] }) {
+  return (
+    <Card title="Subscriptions" about={subscriptions.length === 0 && "It has none."}>
+      {subscriptions.length > 0 && (
+        <ul className="entries scrolling">
+          {subscriptions.map(({ filter, qos, no_local, retain_as_published, retain_handling }) => (
+            <li key={filter}>
+              <div className="grow">
+                <Name>{filter}</Name>{" "}
+                <small>
+                  {describeOptions({
+                    noLocal: no_local,
+                    retainAsPublished: retain_as_published,
+                    retainHandling: retain_handling as Filter["retainHandling"],
+                  })}
+                </small>
+              </div>
+              <Badge>QoS {qos}</Badge>
+            </li>
+          ))}
+        </ul>
+      )}
+    </Card>
+  );
+}
+
+function History({ history }: { history: Schema["HistoryEntry"][] }) {
+  return (
+    <Card title="History" about="Newest first.">
+      <ol className="entries">
+        {history.toReversed().map(({ event, message, code, count: times, last_at }, index) => (
+          <li key={index}>
+            <div className="grow">
+              <div className="row">
+                <strong>{words(event)}</strong>
+                {code != null && code > 0 && (
+                  <Badge tone={code >= 0x80 ? "bad" : "plain"}>{hexCode(code)}</Badge>
+                )}
+                {times > 1 && <Badge>{count(times)} times</Badge>}
+                <small>{date(last_at)}</small>
+              </div>
+              <p className="muted">{visible(message)}</p>
+            </div>
+          </li>
+        ))}
+      </ol>
+    </Card>
+  );
+}

@@ -1,0 +1,100 @@
+import type { Schema } from "@weirmq/client/api";
+import { count, words } from "@weirmq/client/format";
+import { Choice } from "@weirmq/client/ui/Fields";
+import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
+import { Cpu } from "lucide-react";
+import { useState } from "react";
+import { Link } from "wouter";
+import { Loaded } from "../frame/Page";
+import { Search, Table } from "../frame/Table";
+import { api, usePages } from "../server";
+
+const SORTS = [
+  ["trouble", "Trouble first"],
+  ["queued", "Longest queue"],
+  ["name", "Name"],
+] as const;
+
+/** The id is in the query, as a path cannot hold every text. */
+export function ClientLink({ id }: { id: string }) {
+  return (
+    <Link href={`/clients/one?${new URLSearchParams({ id })}`}>
+      <Name>{id || "(no client id)"}</Name>
+    </Link>
+  );
+}
+
+export function Presence({ client }: { client: Pick<Schema["Client"], "connected" | "has_session"> }) {
+  return client.connected ? (
+    <Badge tone="good">Connected</Badge>
+  ) : (
+    <Badge>{client.has_session ? "Away" : "No session"}</Badge>
+  );
+}
+
+export function Clients({ broker: { name: broker, connections, sessions } }: { broker: Schema["Broker"] }) {
+  const [search, setSearch] = useState("");
+  const [sort, setSort] = useState<(typeof SORTS)[number][0]>("trouble");
+  const { read, paging } = usePages(
+    ["clients", broker, search, sort],
+    (page) =>
+      api.GET("/api/v1/brokers/{broker}/clients", {
+        params: { path: { broker }, query: { search, sort, all: true, ...page } },
+      }),
+    // Ranking looks at every client, so a large broker is asked less often.
+    2000 + sessions / 10,
+  );
+  const none = (
+    <Empty icon={<Cpu />} title={search ? "No client id has that in it" : "No clients yet"}>
+      <p>
+        {search
+          ? "Capitals matter."
+          : "Every client that connects is listed here, and so is every one that is refused."}
+      </p>
+      {!search && (
+        <Link href="/connect" className="button">
+          Connect a device
+        </Link>
+      )}
+    </Empty>
+  );
+  return (
+    <div className="card flush">
+      <div className="toolbar">
+        <Search label="Find a client id" onSearch={setSearch} />
+        <small>
+          {count(connections)} connected, {count(Math.max(0, sessions - connections))} away
+        </small>
+        <Choice label="Order" options={SORTS} value={sort} onChange={setSort} />
+      </div>
+      <Loaded read={read}>
+        {({ items }) => (
+          <Table
+            label="Clients"
+            items={items}
+            id={(client) => client.client_id}
+            paging={paging}
+            empty={none}
+            columns={[
+              { name: "Client id", cell: (client) => <ClientLink id={client.client_id} /> },
+              { name: "State", cell: (client) => <Presence client={client} /> },
+              {
+                name: "Findings",
+                kind: "long",
+                cell: ({ findings }) =>
+                  [...new Set(findings.map(({ code }) => code))].map((code) => (
+                    <Badge key={code} tone="warn">
+                      {words(code)}
+                    </Badge>
+                  )),
+              },
+              { name: "MQTT", cell: (client) => client.protocol },
+              { name: "In flight", kind: "number", cell: (client) => count(client.in_flight) },
+              { name: "Queued", kind: "number", cell: (client) => count(client.queued) },
+            ]}
+          />
+        )}
+      </Loaded>
+    </div>
+  );
+}

@@ -1,0 +1,85 @@
+import type { Schema } from "@weirmq/client/api";
+import { brief, count, span } from "@weirmq/client/format";
+import { ArrowRight } from "lucide-react";
+import { Bar, Chart, useReadings } from "../frame/Chart";
+import { Card } from "../frame/Page";
+
+export const FLOW_MS = 500;
+const READINGS = 61;
+/** A larger window is drawn as a bar. */
+const MOST_SLOTS = 32;
+
+/** A client's queue, the window that it drains through, and the client itself. */
+export function Flow({ client, readAt }: { client: Schema["Client"]; readAt: number }) {
+  const readings = useReadings(client, readAt, READINGS).map(({ reading }) => reading);
+  const {
+    queued,
+    in_flight: inFlight,
+    oldest_queued: waited,
+    oldest_in_flight: owed,
+    ack_time: pace,
+  } = client;
+  const size = client.window ?? 0;
+  const tone = size > 0 && inFlight >= size ? "warn" : "info";
+  const axis = {
+    slots: READINGS,
+    format: brief,
+    ago: (back: number) => (back ? `${span((back * FLOW_MS) / 1000)} ago` : "now"),
+  };
+  return (
+    <Card
+      title="Flow control"
+      about="QoS 1 and 2 messages wait in the queue until the window has a free slot."
+    >
+      <div className="flow">
+        <div role="group" aria-label="Queue">
+          <small>Queue</small>
+          <strong>{count(queued)} waiting</strong>
+          <small>{waited != null && queued > 0 ? `the oldest for ${span(waited)}` : "\u00A0"}</small>
+        </div>
+        <ArrowRight />
+        <div role="group" aria-label="Window" className={`window ${tone}`}>
+          <small>Window</small>
+          {size <= MOST_SLOTS ? (
+            <div className="slots" aria-hidden>
+              {Array.from({ length: size }, (_, slot) => (
+                <i key={slot} className={slot < inFlight ? "full" : undefined} />
+              ))}
+            </div>
+          ) : (
+            <Bar share={inFlight / size} tone={tone} />
+          )}
+          <small>
+            {size > 0 ? `${count(inFlight)} of ${count(size)} in flight` : `${count(inFlight)} in flight`}
+          </small>
+        </div>
+        <ArrowRight />
+        <div role="group" aria-label="Acknowledgements">
+          <small>Acknowledgements</small>
+          <strong>
+            {!client.connected
+              ? "Away"
+              : pace == null
+                ? "None yet"
+                : pace < 0.001
+                  ? "Under 1 ms"
+                  : span(pace)}
+          </strong>
+          <small>{owed != null ? `the oldest owed for ${span(owed)}` : "\u00A0"}</small>
+        </div>
+      </div>
+      <div className="halves">
+        <Chart
+          label="Queue"
+          series={[{ name: "Waiting", tone: "second", values: readings.map((one) => one.queued) }]}
+          {...axis}
+        />
+        <Chart
+          label="Window"
+          series={[{ name: "In flight", tone: "first", values: readings.map((one) => one.in_flight) }]}
+          {...axis}
+        />
+      </div>
+    </Card>
+  );
+}

@@ -1,0 +1,94 @@
+import type { Schema } from "@weirmq/client/api";
+import { bytes, count, counted, span } from "@weirmq/client/format";
+import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
+import { Split } from "lucide-react";
+import { Drops } from "../broker/Ledger";
+import { Bar, Figure } from "../frame/Chart";
+import { Confirm } from "../frame/Forms";
+import { Loaded } from "../frame/Page";
+import { Pages } from "../frame/Table";
+import { api, usePages } from "../server";
+import { ClientLink } from "./Clients";
+
+const MOST_MEMBERS = 100;
+
+export function Groups({ broker }: { broker: string }) {
+  const { read, paging } = usePages(
+    ["groups", broker],
+    (query) => api.GET("/api/v1/brokers/{broker}/groups", { params: { path: { broker }, query } }),
+    2000,
+  );
+  return (
+    <Loaded read={read}>
+      {({ items }) => (
+        <>
+          {items.map((group) => (
+            <Group key={group.group} broker={broker} group={group} />
+          ))}
+          {items.length === 0 && (
+            <div className="card">
+              <Empty icon={<Split />} title="No shared groups">
+                <p>
+                  Clients that subscribe to a filter such as <code>$share/workers/jobs/#</code> take turns at
+                  its messages.
+                </p>
+              </Empty>
+            </div>
+          )}
+          <Pages paging={paging} />
+        </>
+      )}
+    </Loaded>
+  );
+}
+
+function Group({ broker, group }: { broker: string; group: Schema["Group"] }) {
+  const params = { path: { broker, group: group.group } };
+  const members = group.shares.toSorted((a, b) => b.jobs - a.jobs).slice(0, MOST_MEMBERS);
+  return (
+    <section className="card stack" aria-label={group.group}>
+      <div className="row spread">
+        <h2>
+          <Name>{group.group}</Name>
+        </h2>
+        <div className="row">
+          <Confirm
+            verb="Purge"
+            title="Drop this group's backlog?"
+            call={() => api.POST("/api/v1/brokers/{broker}/groups/{group}/purge", { params })}
+          >
+            The jobs that wait are dropped, and counted as purged.
+          </Confirm>
+          <Confirm
+            verb="Delete"
+            title="Delete this group?"
+            call={() => api.DELETE("/api/v1/brokers/{broker}/groups/{group}", { params })}
+          >
+            Its jobs are dropped, and its members are unsubscribed and disconnected.
+          </Confirm>
+        </div>
+      </div>
+      <div className="figures">
+        <Figure label="Backlog">{count(group.queued)}</Figure>
+        <Figure label="Oldest has waited">{span(group.oldest_queued ?? 0)}</Figure>
+        <Figure label="Members connected">{`${count(group.connected_members)} of ${count(group.members)}`}</Figure>
+        <Figure label="Storage">{bytes(group.storage)}</Figure>
+      </div>
+      <ul className="entries shares" aria-label="Members">
+        {members.map(({ client_id, connected, jobs, share }) => (
+          <li key={client_id}>
+            <span>
+              <ClientLink id={client_id} /> {!connected && <Badge>Away</Badge>}
+            </span>
+            <Bar share={share} />
+            <small>
+              {Math.round(share * 100)}%, {counted(jobs, "job")}
+            </small>
+          </li>
+        ))}
+      </ul>
+      {group.shares.length > MOST_MEMBERS && <small>These are the {MOST_MEMBERS} busiest members.</small>}
+      {Object.keys(group.dropped).length > 0 && <Drops dropped={group.dropped} />}
+    </section>
+  );
+}

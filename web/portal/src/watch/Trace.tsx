@@ -1,0 +1,142 @@
+import { type Schema, body } from "@weirmq/client/api";
+import { clock, count } from "@weirmq/client/format";
+import { visible } from "@weirmq/client/payload";
+import { Form, TextField, binder } from "@weirmq/client/ui/Fields";
+import { Rows } from "@weirmq/client/ui/Rows";
+import { Badge, Empty, Facts, Name, Notice, type Tone } from "@weirmq/client/ui/Text";
+import { Activity, Play, Square } from "lucide-react";
+import { useEffect, useState } from "react";
+import { api } from "../server";
+
+type Line = Schema["TraceLine"];
+interface Focus {
+  client: string;
+  topic: string;
+}
+
+const MOST_LINES = 5000;
+const TONES: Record<string, Tone> = {
+  in: "info",
+  out: "info",
+  delivered: "good",
+  dropped: "bad",
+  refused: "bad",
+  queued: "warn",
+  skipped: "warn",
+};
+
+export function Trace({ broker }: { broker: string }) {
+  const [focus, setFocus] = useState({
+    client: new URLSearchParams(location.search).get("client") ?? "",
+    topic: "",
+  });
+  const [running, setRunning] = useState<Focus | undefined>(focus);
+  /** Newest first. */
+  const [lines, setLines] = useState<Line[]>([]);
+  const [held, setHeld] = useState<Line[]>();
+  const [chosen, setChosen] = useState<Line>();
+  const [error, setError] = useState<string>();
+  useEffect(() => {
+    if (!running) return;
+    const stop = new AbortController();
+    const add = (more: Line[]) => setLines((old) => [...more.toReversed(), ...old].slice(0, MOST_LINES));
+    follow(broker, running, stop.signal, add).catch((cause: Error) => {
+      if (stop.signal.aborted) return;
+      setError(cause.message);
+      setRunning(undefined);
+    });
+    return () => stop.abort();
+  }, [broker, running]);
+  const start = () => {
+    setLines([]);
+    [setError, setHeld, setChosen].forEach((set) => set(undefined));
+    setRunning({ ...focus });
+  };
+  const bind = binder(focus, setFocus);
+  const shown = held ?? lines;
+  return (
+    <>
+      <Form className="card row end ask" onSubmit={start}>
+        <TextField label="Client id" className="mono" placeholder="any" {...bind("client")} />
+        <TextField label="Topic filter" className="mono" placeholder="any" {...bind("topic")} />
+        <button className="primary">
+          <Play /> {running ? "Restart" : "Start"}
+        </button>
+        <button type="button" disabled={!running} onClick={() => setRunning(undefined)}>
+          <Square /> Stop
+        </button>
+      </Form>
+      {error && <Notice tone="bad">{error}</Notice>}
+      <div className="card flush browser trace">
+        {shown.length === 0 ? (
+          <Empty icon={<Activity />} title={running ? "Listening" : "Stopped"}>
+            <p>
+              Each packet is shown here, with what becomes of each message. The last {count(MOST_LINES)}{" "}
+              events are kept.
+            </p>
+          </Empty>
+        ) : (
+          <Rows
+            label="Events, newest first"
+            role="listbox"
+            items={shown}
+            chosen={chosen ? shown.indexOf(chosen) : -1}
+            onChoose={setChosen}
+            onScroll={(isAtTop) => setHeld(isAtTop ? undefined : shown)}
+          >
+            {({ time, event, client_id, topic, message }) => (
+              <>
+                <small className="time">{clock(time)}</small>
+                <span className="event">
+                  <Badge tone={TONES[event]}>{event}</Badge>
+                </span>
+                <span className="topic">
+                  <Name>{client_id ?? ""}</Name>
+                </span>
+                <span className="preview">
+                  {visible([topic?.slice(0, 300), message].filter(Boolean).join("  "))}
+                </span>
+              </>
+            )}
+          </Rows>
+        )}
+        {chosen && (
+          <div className="detail stack tight">
+            <Facts
+              pairs={Object.entries({
+                Time: clock(chosen.time),
+                Event: chosen.reason ?? chosen.event,
+                Client: chosen.client_id ?? "",
+                Topic: chosen.topic ?? "",
+              })}
+            />
+            <p>{visible(chosen.message)}</p>
+          </div>
+        )}
+      </div>
+    </>
+  );
+}
+
+/** Reads the stream until that fails or ends, which it does only by throwing. */
+async function follow(
+  broker: string,
+  { client, topic }: Focus,
+  signal: AbortSignal,
+  add: (lines: Line[]) => void,
+): Promise<never> {
+  const params = { path: { broker }, query: { client: client || undefined, topic: topic || undefined } };
+  const stream = await body(api.GET("/api/v1/brokers/{broker}/trace", { params, signal, parseAs: "stream" }));
+  const reader = stream?.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader?.read(); read?.value !== undefined; read = await reader?.read()) {
+    const texts = (rest + read.value).split("\n");
+    rest = texts.pop() ?? "";
+    add(
+      texts
+        .map((text) => JSON.parse(text) as Line)
+        .filter(({ event }) => event !== "started" && event !== "heartbeat"),
+    );
+  }
+  throw new Error("The server has ended the trace.");
+}

@@ -1,0 +1,173 @@
+/** Runs the real `weirmq` on loopback, on ports that the system picks. */
+
+import { execFile, spawn } from "node:child_process";
+import { once } from "node:events";
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { promisify } from "node:util";
+import { test as base, expect } from "@playwright/test";
+import mqtt from "mqtt";
+
+export { expect };
+export const ROOT = join(import.meta.dirname, "../..");
+export const BINARY = process.env.TEST_WEIRMQ ?? join(ROOT, "target/debug/weirmq");
+export const PASSWORD = "correct horse battery";
+const ENV = Object.fromEntries(Object.entries(process.env).filter(([name]) => !name.startsWith("WEIRMQ_")));
+const SCHEMES = ["mqtt", "mqtts", "ws", "wss"];
+
+class Server {
+  folder = mkdtempSync(join(tmpdir(), "weirmq-"));
+  #processes = [];
+  #clients = [];
+
+  /** `listener` is text for each listener's table. */
+  async start(config = "[accounts]\nsign_up = true", listener = "") {
+    const tables = SCHEMES.map((scheme) => `[[listeners]]\nurl = "${scheme}://127.0.0.1:0"\n${listener}`);
+    writeFileSync(join(this.folder, "c.toml"), [config, ...tables].join("\n"));
+    this.process = this.spawn(BINARY, [
+      "serve",
+      "--config",
+      "c.toml",
+      "--http",
+      "127.0.0.1:0",
+      "--workers",
+      "2",
+    ]);
+    await expect.poll(() => this.process.output).toContain("Ready.");
+    const urls = this.process.output.match(/\w+:\/\/\S+/g);
+    this.urls = Object.fromEntries(urls.toReversed().map((url) => [url.split(":")[0], url]));
+    this.url = this.urls.http ?? this.urls.https;
+    this.link = urls.find((url) => url.includes("#"));
+    this.ca = join(this.folder, "weirmq-data/tls/ca.pem");
+    this.token = readFileSync(join(this.folder, "weirmq-data/admin-token"), "utf8").trim();
+    return this;
+  }
+
+  /** A program that runs until the test ends. What it prints gathers in `output`. */
+  spawn(program, args, env = {}) {
+    const child = spawn(program, args, { cwd: this.folder, env: { ...ENV, ...env }, detached: true });
+    child.output = "";
+    [child.stdout, child.stderr].forEach((stream) => stream.on("data", (text) => (child.output += text)));
+    this.#processes.push(child);
+    return child;
+  }
+
+  /** A program that runs to its end. */
+  async run(program, args) {
+    return (await promisify(execFile)(program, args, { cwd: this.folder, env: ENV, timeout: 60_000 })).stdout;
+  }
+
+  async api(method, path, body) {
+    const headers = { authorization: `Bearer ${this.token}` };
+    const answer = await fetch(`${this.url}/api/v1${path}`, {
+      method,
+      headers,
+      body: body && JSON.stringify(body),
+    });
+    const text = await answer.text();
+    expect(answer.ok, text).toBe(true);
+    return text && JSON.parse(text);
+  }
+
+  /** An MQTT.js client with a credential of its own. */
+  async device(broker, clientId, options = {}) {
+    const { username, password } = await this.api("POST", `/brokers/${broker}/credentials`, {});
+    const settings = { protocolVersion: 5, reconnectPeriod: 0, clientId, username, password, ...options };
+    const client = await mqtt.connectAsync(this.urls.mqtt, settings);
+    client.got = [];
+    client.on("message", (topic, payload, packet) => client.got.push(packet)).on("error", () => {});
+    this.#clients.push(client);
+    return client;
+  }
+
+  async stop() {
+    this.#clients.forEach((client) => client.end(true));
+    for (const child of this.#processes.filter((one) => one.exitCode === null && one.signalCode === null)) {
+      process.kill(-child.pid, "SIGKILL");
+      await once(child, "exit");
+    }
+    rmSync(this.folder, { recursive: true, maxRetries: 5 });
+    expect(this.process?.output ?? "").not.toContain("panicked");
+  }
+}
+
+export const test = base.extend({
+  // eslint-disable-next-line no-empty-pattern -- Playwright reads a fixture's needs from this pattern.
+  server: async ({}, use) => {
+    const server = new Server();
+    await use(server);
+    await server.stop();
+  },
+});
+
+/** For the portal: any script error, breach of the content security policy or dialog fails the test. */
+export const portalTest = test.extend({
+  page: async ({ page }, use) => {
+    const faults = [];
+    page.on("pageerror", (error) => faults.push(error.message));
+    page.on("dialog", (dialog) => faults.push(`dialog: ${dialog.message()}`));
+    page.on(
+      "console",
+      (line) => /Content.Security.Policy|Trusted/i.test(line.text()) && faults.push(line.text()),
+    );
+    await use(page);
+    expect(faults).toEqual([]);
+  },
+});
+
+export const button = (scope, name) => scope.getByRole("button", { name, exact: true });
+export const region = (scope, name) => scope.getByRole("region", { name, exact: true });
+export const tab = (page, name) =>
+  page.getByRole("navigation").getByRole("link", { name, exact: true }).click();
+
+/** Fills in fields by their labels. */
+export async function fill(scope, values) {
+  for (const [label, value] of Object.entries(values)) {
+    const control = scope.getByLabel(label, { exact: true });
+    if (typeof value === "boolean") await control.setChecked(value);
+    else if (await control.evaluate((element) => element.tagName === "SELECT"))
+      await control.selectOption({ label: value });
+    else await control.fill(value);
+  }
+}
+
+export async function signUp(page, server, name) {
+  await page.goto(`${server.url}/sign-up`);
+  await fill(page, { Name: name, Password: PASSWORD });
+  await button(page, "Create account").click();
+  await expect(region(page, "Send a first message")).toBeVisible();
+}
+
+export async function signInAsOperator(page, server) {
+  await page.goto(server.link);
+  await fill(page, { "New password": PASSWORD });
+  await button(page, "Set password").click();
+  await expect(page.getByRole("heading", { name: "Brokers" })).toBeVisible();
+}
+
+/** The browser client's one click. */
+export async function connect(page) {
+  await tab(page, "Browser client");
+  await button(page, "Connect").click();
+  await expect(region(page, "Subscribe")).toContainText("SUBACK 0x02 Granted QoS 2");
+}
+
+export async function connectWith(page, settings, opener = "Choose settings") {
+  await button(page, opener).click();
+  await fill(page.getByRole("dialog"), settings);
+  await button(page.getByRole("dialog"), "Connect").click();
+  await expect(page.getByRole("dialog")).toBeHidden();
+}
+
+export async function subscribe(page, values) {
+  await fill(region(page, "Subscribe"), values);
+  await button(page, "Subscribe").click();
+}
+
+export async function publish(page, values, verb = "Publish") {
+  await fill(region(page, "Publish"), values);
+  await button(page, verb).click();
+}
+
+export const messages = (page) => region(page, "Messages").getByRole("option");
