@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 
 const WEB: &str = "../../web";
 /// Under `WEB`. npm wants the manifest of every workspace.
-const SOURCES: [&str; 11] = [
+const SOURCES: [&str; 13] = [
     ".npmrc",
     "package.json",
     "package-lock.json",
@@ -21,6 +21,8 @@ const SOURCES: [&str; 11] = [
     "portal/src",
     "portal/vite.config.ts",
     "tsconfig.json",
+    "vite.shared.config.ts",
+    "vscode/package.json",
 ];
 /// Set to `require`, it makes a portal that cannot be built an error.
 const VARIABLE: &str = "WEIRMQ_PORTAL";

@@ -1,7 +1,8 @@
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { gzipSync } from "node:zlib";
-import { type Plugin, defineConfig } from "vite";
+import type { Plugin } from "vite";
+import { shared } from "../vite.shared.config.ts";
 
 /** For `npm run dev`: a `weirmq serve` with its default settings. */
 const SERVER = "http://127.0.0.1:8080";
@@ -16,16 +17,7 @@ const gzip: Plugin = {
   },
 };
 
-export default defineConfig({
+export default shared({
   plugins: [gzip],
-  build: {
-    assetsInlineLimit: 0,
-    chunkSizeWarningLimit: 1000,
-    license: { fileName: "licenses.txt" },
-    // Libraries mark their files "use client", which means nothing without a React server.
-    rolldownOptions: {
-      onLog: (level, log, report) => void (log.code !== "MODULE_LEVEL_DIRECTIVE" && report(level, log)),
-    },
-  },
   server: { proxy: { "/api": SERVER, "/mqtt": { target: SERVER, ws: true } } },
 });

@@ -54,8 +54,10 @@ class Server {
   }
 
   /** A program that runs to its end. */
-  async run(program, args) {
-    return (await promisify(execFile)(program, args, { cwd: this.folder, env: ENV, timeout: 60_000 })).stdout;
+  async run(program, args, env = {}) {
+    return (
+      await promisify(execFile)(program, args, { cwd: this.folder, env: { ...ENV, ...env }, timeout: 60_000 })
+    ).stdout;
   }
 
   async api(method, path, body) {

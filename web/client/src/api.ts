@@ -31,7 +31,8 @@ export function createApi(options: ClientOptions): Api {
         );
       }
     },
-    onError: () => new ApiError(0, "the server cannot be reached"),
+    onError: ({ error }) =>
+      error instanceof ApiError ? error : new ApiError(0, "the server cannot be reached"),
   });
   return api;
 }

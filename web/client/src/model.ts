@@ -32,6 +32,8 @@ export interface Settings {
 export interface Draft {
   topic: string;
   payload: string;
+  /** A file's, which stand in for `payload`. */
+  bytes?: Uint8Array;
   encoding: Encoding;
   qos: QoS;
   retain: boolean;

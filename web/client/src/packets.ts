@@ -49,7 +49,7 @@ export function publishPacket(draft: Draft): IPublishPacket {
   return {
     cmd: "publish",
     topic: draft.topicAlias && !draft.topic ? "" : topicName(draft.topic),
-    payload: Buffer.from(toBytes(draft.payload, draft.encoding)),
+    payload: Buffer.from(draft.bytes ?? toBytes(draft.payload, draft.encoding)),
     qos: draft.qos,
     retain: draft.retain,
     dup: false,

@@ -110,3 +110,8 @@ export function mistake(error: unknown): Outcome {
 export function hexCode(code: number): string {
   return `0x${code.toString(16).toUpperCase().padStart(2, "0")}`;
 }
+
+/** Such as "SUBACK 0x87 Not authorized". */
+export function headline({ packet, code, name }: Outcome): string {
+  return [packet, code !== undefined && hexCode(code), name].filter(Boolean).join(" ");
+}

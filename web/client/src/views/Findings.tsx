@@ -1,9 +1,19 @@
-import { TriangleAlert } from "lucide-react";
+import { CircleCheck, TriangleAlert } from "lucide-react";
 import type { Schema } from "../api";
+import { count, date, words } from "../format";
 import { visible } from "../payload";
+import { hexCode } from "../reasons";
+import { Badge, Notice } from "../ui/Text";
 
 /** What a WeirMQ server has found wrong with a client. */
 export function Findings({ findings }: { findings: Schema["Finding"][] }) {
+  if (findings.length === 0) {
+    return (
+      <Notice tone="good">
+        <CircleCheck /> Nothing is wrong with this client.
+      </Notice>
+    );
+  }
   return (
     <ul className="stack tight" aria-label="Findings">
       {findings.map(({ code, message }, index) => (
@@ -16,5 +26,28 @@ export function Findings({ findings }: { findings: Schema["Finding"][] }) {
         </li>
       ))}
     </ul>
+  );
+}
+
+/** Newest first. */
+export function History({ history }: { history: Schema["HistoryEntry"][] }) {
+  return (
+    <ol className="entries">
+      {history.toReversed().map(({ event, message, code, count: times, last_at }, index) => (
+        <li key={index}>
+          <div className="grow">
+            <div className="row">
+              <strong>{words(event)}</strong>
+              {code != null && code > 0 && (
+                <Badge tone={code >= 0x80 ? "bad" : "plain"}>{hexCode(code)}</Badge>
+              )}
+              {times > 1 && <Badge>{count(times)} times</Badge>}
+              <small>{date(last_at)}</small>
+            </div>
+            <p className="muted">{visible(message)}</p>
+          </div>
+        </li>
+      ))}
+    </ol>
   );
 }

@@ -1,7 +1,7 @@
 import { CircleAlert, CircleCheck, LoaderCircle } from "lucide-react";
 import type { Outcome } from "../model";
 import { visible } from "../payload";
-import { hexCode } from "../reasons";
+import { headline } from "../reasons";
 
 /** A reason code by number and name, with the server's words and what to do next. */
 export function OutcomeLine({
@@ -18,12 +18,12 @@ export function OutcomeLine({
       </p>
     );
   }
-  const { ok, packet, code, name, reason, advice } = outcome;
+  const { ok, reason, advice } = outcome;
   return (
     <p className={ok ? "outcome good" : "outcome bad"} role={ok ? "status" : "alert"}>
       {ok ? <CircleCheck /> : <CircleAlert />}
       <span>
-        <strong>{[packet, code !== undefined && hexCode(code), name].filter(Boolean).join(" ")}</strong>
+        <strong>{headline(outcome)}</strong>
         {reason && <q>{visible(reason)}</q>}
         {advice && <span className="muted">{advice}</span>}
       </span>

@@ -1,5 +1,5 @@
 import { Send } from "lucide-react";
-import { useState } from "react";
+import { type ReactNode, useState } from "react";
 import { COUNTER, MAX_BURST } from "../burst";
 import { clock, count, span } from "../format";
 import type { Action, BurstProgress, Draft, Exchange, Status } from "../model";
@@ -27,9 +27,11 @@ interface Props {
   act: (action: Action) => void;
   composition: Composition;
   onChange: (composition: Composition) => void;
+  /** More ways to fill in the payload. */
+  children?: ReactNode;
 }
 
-export function Publisher({ status, act, composition, onChange }: Props) {
+export function Publisher({ status, act, composition, onChange, children }: Props) {
   const [burst, setBurst] = useState<{ count?: number; rate?: number }>({ count: 200 });
   const isV5 = status.settings.version === "5.0";
   const { draft } = composition;
@@ -53,6 +55,7 @@ export function Publisher({ status, act, composition, onChange }: Props) {
           />
         </div>
         <DraftFields draft={draft} onChange={setDraft} />
+        {children}
         {mode === "burst" && (
           <div className="columns">
             <NumberField

@@ -26,12 +26,24 @@ interface Props {
   onCompose: (composition: Composition) => void;
   /** A topic to show in the tree. */
   topic?: string;
+  /** More ways to fill in the payload. */
+  sources?: ReactNode;
   /** More buttons about the connection. */
   children?: ReactNode;
 }
 
 /** All that can be seen of one connection, and done with it. */
-export function Workbench({ shown, act, onConnect, onEdit, composition, onCompose, topic, children }: Props) {
+export function Workbench({
+  shown,
+  act,
+  onConnect,
+  onEdit,
+  composition,
+  onCompose,
+  topic,
+  sources,
+  children,
+}: Props) {
   const { status } = shown;
   const reply = ({ responseTopic = "", correlationData, qos }: Message) => {
     const correlation = {
@@ -63,7 +75,9 @@ export function Workbench({ shown, act, onConnect, onEdit, composition, onCompos
       </section>
       <div className="stack">
         <Subscriptions status={status} act={act} />
-        <Publisher status={status} act={act} composition={composition} onChange={onCompose} />
+        <Publisher status={status} act={act} composition={composition} onChange={onCompose}>
+          {sources}
+        </Publisher>
       </div>
       <Messages key={topic} shown={shown} act={act} onReply={reply} topic={topic} />
     </div>

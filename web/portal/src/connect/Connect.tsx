@@ -129,7 +129,7 @@ function Addresses({
       <ul className="entries values">
         {[...byEase(listeners), own].map(({ url, own_ca, mutual_tls }) => (
           <li key={url}>
-            <small>{KINDS[url.split(":")[0] ?? ""]}</small>
+            <small>{url === own.url ? "The portal's port" : KINDS[url.split(":")[0] ?? ""]}</small>
             <Copyable what={url} text={url} />
             {own_ca && <Badge>own CA</Badge>}
             {mutual_tls && <Badge tone="warn">client certificate</Badge>}

@@ -1,12 +1,10 @@
 import type { Schema } from "@weirmq/client/api";
-import { bytes, count, date, span, words } from "@weirmq/client/format";
+import { bytes, count, span } from "@weirmq/client/format";
 import type { Filter } from "@weirmq/client/model";
-import { visible } from "@weirmq/client/payload";
-import { hexCode } from "@weirmq/client/reasons";
-import { Badge, Empty, Facts, Name, Notice } from "@weirmq/client/ui/Text";
-import { Findings } from "@weirmq/client/views/Findings";
+import { Badge, Empty, Facts, Name } from "@weirmq/client/ui/Text";
+import { Findings, History } from "@weirmq/client/views/Findings";
 import { describeOptions } from "@weirmq/client/views/Subscriptions";
-import { CircleCheck, SearchX } from "lucide-react";
+import { SearchX } from "lucide-react";
 import { Link } from "wouter";
 import { useSearch } from "wouter/use-browser-location";
 import { Drops } from "../broker/Ledger";
@@ -46,13 +44,7 @@ export function Client({ broker }: { broker: string }) {
             </div>
             <Actions broker={broker} client={client} />
           </div>
-          {client.findings.length > 0 ? (
-            <Findings findings={client.findings} />
-          ) : (
-            <Notice tone="good">
-              <CircleCheck /> Nothing is wrong with this client.
-            </Notice>
-          )}
+          <Findings findings={client.findings} />
           {client.has_session && <Flow key={id} client={client} readAt={read.dataUpdatedAt} />}
           <div className="halves">
             <div className="stack">
@@ -62,7 +54,9 @@ export function Client({ broker }: { broker: string }) {
               </Card>
               <Subscriptions subscriptions={client.subscriptions ?? []} />
             </div>
-            <History history={client.history ?? []} />
+            <Card title="History" about="Newest first.">
+              <History history={client.history ?? []} />
+            </Card>
           </div>
         </>
       )}
@@ -148,30 +142,6 @@ function Subscriptions({ subscriptions }: { subscriptions: Schema["Subscription"
           ))}
         </ul>
       )}
-    </Card>
-  );
-}
-
-function History({ history }: { history: Schema["HistoryEntry"][] }) {
-  return (
-    <Card title="History" about="Newest first.">
-      <ol className="entries">
-        {history.toReversed().map(({ event, message, code, count: times, last_at }, index) => (
-          <li key={index}>
-            <div className="grow">
-              <div className="row">
-                <strong>{words(event)}</strong>
-                {code != null && code > 0 && (
-                  <Badge tone={code >= 0x80 ? "bad" : "plain"}>{hexCode(code)}</Badge>
-                )}
-                {times > 1 && <Badge>{count(times)} times</Badge>}
-                <small>{date(last_at)}</small>
-              </div>
-              <p className="muted">{visible(message)}</p>
-            </div>
-          </li>
-        ))}
-      </ol>
     </Card>
   );
 }

@@ -1,0 +1,93 @@
+/** The saved profiles, and their connections. */
+
+import { Hub } from "@weirmq/client/hub";
+import { type Action, type Filter, type Update, newSettings, randomHex } from "@weirmq/client/model";
+import { Store } from "@weirmq/client/store";
+import type { Dialer } from "@weirmq/client/transport";
+import type { Composition } from "@weirmq/client/views/Publisher";
+import { Disposable, type ExtensionContext } from "vscode";
+import { type Profile, USUAL_TLS } from "./model";
+import { prepareDialer, splitLogin } from "./network/dial";
+import { Vault } from "./vault";
+
+export class Connections {
+  /** They have no secrets in them, and nor has the store. */
+  readonly profiles: Vault<Profile, { password: string; passphrase: string }>;
+  readonly store = new Store();
+  /** By id: what was last being written. */
+  readonly compositions = new Map<string, Composition>();
+  readonly #dialers = new Map<string, Dialer>();
+  readonly #hub = new Hub(
+    (id) => (settings, events) => (this.#dialers.get(id) as Dialer)(settings, events),
+    (update) => this.#report(update),
+  );
+
+  constructor(context: ExtensionContext) {
+    this.profiles = new Vault(context, "profiles");
+  }
+
+  onChange(listener: () => void): Disposable {
+    return Disposable.from(new Disposable(this.store.listen(listener)), this.profiles.onChange(listener));
+  }
+
+  async withSecrets(id: string): Promise<Profile> {
+    const { password = "", passphrase = "" } = await this.profiles.secrets(id);
+    const profile = this.profiles.get(id);
+    if (!profile) throw new Error("This connection has been deleted.");
+    return { ...profile, settings: { ...profile.settings, password }, tls: { ...profile.tls, passphrase } };
+  }
+
+  async save(profile: Profile): Promise<void> {
+    const { password, ...settings } = { ...profile.settings, ...splitLogin(profile.settings.url) };
+    const { passphrase, ...tls } = profile.tls;
+    const { subscriptions } = this.profiles.get(profile.id) ?? profile;
+    await this.profiles.put(
+      { ...profile, subscriptions, settings: { ...settings, password: "" }, tls: { ...tls, passphrase: "" } },
+      { password, passphrase },
+    );
+  }
+
+  async delete(id: string): Promise<void> {
+    this.#hub.act(id, { do: "remove" });
+    this.#dialers.delete(id);
+    this.compositions.delete(id);
+    await this.profiles.delete(id);
+  }
+
+  async connect(id: string): Promise<void> {
+    const { settings, tls, subscriptions } = await this.withSecrets(id);
+    this.#dialers.set(id, await prepareDialer(settings.url, tls));
+    this.#hub.act(id, {
+      do: "connect",
+      settings,
+      subscriptions: this.store.get(id) ? undefined : subscriptions,
+    });
+  }
+
+  act(id: string, action: Action): void {
+    this.#hub.act(id, action);
+  }
+
+  dispose(): void {
+    this.#hub.removeAll();
+  }
+
+  #report(update: Update): void {
+    const { id, status } = update;
+    if (status) status.settings.password = "";
+    this.store.apply(update);
+    const profile = this.profiles.get(id);
+    if (!status || !profile) return;
+    const subscriptions = status.subscriptions
+      .filter(({ outcome }) => outcome?.ok !== false)
+      .map((filter): Filter & { outcome: undefined } => ({ ...filter, outcome: undefined }));
+    if (JSON.stringify(subscriptions) !== JSON.stringify(profile.subscriptions)) {
+      void this.profiles.put({ ...profile, subscriptions });
+    }
+  }
+}
+
+export function newProfile(given: Partial<Profile["settings"]>): Profile {
+  const settings = newSettings({ clientId: `vscode-${randomHex(4)}`, ...given });
+  return { id: randomHex(8), settings, tls: USUAL_TLS, subscriptions: [] };
+}

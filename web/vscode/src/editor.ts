@@ -1,0 +1,42 @@
+/** The selection and the file that the user was last working on. */
+
+import { bytes as size } from "@weirmq/client/format";
+import { type Disposable, type TextEditor, type Uri, window, workspace } from "vscode";
+
+/** While a panel has the focus, no editor is active. */
+let last: TextEditor | undefined;
+
+export function followEditors(): Disposable {
+  last = window.activeTextEditor ?? window.visibleTextEditors[0];
+  return window.onDidChangeActiveTextEditor((editor) => (last = editor ?? last));
+}
+
+function current(): TextEditor {
+  if (!last || last.document.isClosed) throw new Error("Open a file first.");
+  return last;
+}
+
+export function readSelection(mostBytes: number): Uint8Array {
+  const { document, selections } = current();
+  const ranges = selections.filter(({ isEmpty }) => !isEmpty).toSorted((a, b) => a.start.compareTo(b.start));
+  if (ranges.length === 0) throw new Error("Select some text first.");
+  return encode(ranges.map((range) => document.getText(range)).join("\n"), mostBytes);
+}
+
+/** Its bytes as they are on disk, unless it has unsaved changes. */
+export async function readFile(mostBytes: number, uri: Uri = current().document.uri): Promise<Uint8Array> {
+  const document = workspace.textDocuments.find((open) => open.uri.toString() === uri.toString());
+  if (document?.isDirty || document?.isUntitled) return encode(document.getText(), mostBytes);
+  check((await workspace.fs.stat(uri)).size, mostBytes);
+  return workspace.fs.readFile(uri);
+}
+
+function encode(text: string, mostBytes: number): Uint8Array {
+  const bytes = new TextEncoder().encode(text);
+  check(bytes.length, mostBytes);
+  return bytes;
+}
+
+function check(length: number, most: number): void {
+  if (length > most) throw new RangeError(`That is ${size(length)}, and the limit here is ${size(most)}.`);
+}

@@ -1,0 +1,35 @@
+import { CancellationError, type ExtensionContext, Uri, commands, window } from "vscode";
+import { connectionCommands } from "./commands/connections";
+import type { Command, Parts } from "./commands/parts";
+import { publishCommands } from "./commands/publish";
+import { serverCommands } from "./commands/servers";
+import { Connections } from "./connections";
+import { followEditors } from "./editor";
+import { showError } from "./notify";
+import { ConnectionPanels } from "./panels/connection";
+import { Servers } from "./servers";
+import { connectionView } from "./side/connections";
+import type { Item } from "./side/item";
+import { serverItems } from "./side/servers";
+
+export function activate(context: ExtensionContext): void {
+  const [root, connections, servers] = [context.extensionUri, new Connections(context), new Servers(context)];
+  const panels = new ConnectionPanels(root, connections);
+  const parts: Parts = { root, connections, panels, servers, serverItems: serverItems(servers) };
+  const register = ([name, command]: [string, Command]) =>
+    commands.registerCommand(`weirmq.${name}`, async (from?: Partial<Item> | Uri) => {
+      try {
+        await command(parts, from instanceof Uri ? { file: from } : (from?.subject ?? {}));
+      } catch (error) {
+        if (!(error instanceof CancellationError)) showError(error);
+      }
+    });
+  context.subscriptions.push(
+    connections,
+    followEditors(),
+    connectionView(connections),
+    window.registerTreeDataProvider("weirmq.servers", parts.serverItems),
+    servers.saved.onChange(() => parts.serverItems.refresh()),
+    ...Object.entries({ ...connectionCommands, ...publishCommands, ...serverCommands }).map(register),
+  );
+}

@@ -1,0 +1,61 @@
+/** What the errors of sockets and TLS mean for the user. */
+
+import type { Outcome } from "@weirmq/client/model";
+
+type Meaning = [signs: RegExp, name: string, advice: string];
+
+/** The first that matches the error's code or message counts. */
+const MEANINGS: Meaning[] = [
+  [
+    /ECONNREFUSED/,
+    "Connection refused",
+    "Nothing listens there. Check the port, and that the broker is running.",
+  ],
+  [/ENOTFOUND|EAI_AGAIN/, "Unknown host", "Check the host's name, and the network."],
+  [
+    /E(HOST|NET)UNREACH|ETIMEDOUT/,
+    "Cannot reach the host",
+    "Check the address, the network and any firewall.",
+  ],
+  [/ALERT_CERTIFICATE_REQUIRED/, "The server wants a client certificate", "Give one in the settings."],
+  [
+    /ALERT_(UNKNOWN_CA|BAD_CERT|CERTIFICATE_|UNSUPPORTED_CERT|DECRYPT_ERROR)/,
+    "The server has refused the client certificate",
+    "Use one that is current, from an authority that the server trusts.",
+  ],
+  [
+    /ALTNAME_INVALID/,
+    "The certificate is for another name",
+    "Connect by a name that it has, or give that as the server name in the settings.",
+  ],
+  [
+    /CERT_(HAS_EXPIRED|NOT_YET_VALID)/,
+    "The certificate is out of date",
+    "Renew it, or check this machine's clock.",
+  ],
+  [
+    /SELF_SIGNED|UNABLE_TO_(GET_ISSUER|VERIFY)|CERT_SIGNATURE|INVALID_CA/,
+    "The certificate is not trusted",
+    "Give the certificate of the authority that signed it as the CA file in the settings.",
+  ],
+  [
+    /WRONG_VERSION_NUMBER|PACKET_LENGTH_TOO_LONG|before secure TLS/,
+    "The port does not answer with TLS",
+    "Check the port, or use mqtt:// or ws://.",
+  ],
+  [/ERR_SSL|EPROTO/, "TLS has failed", "The server may want a client certificate, or another TLS version."],
+  [
+    /Unexpected server response|subprotocol|HPE_|socket hang up/i,
+    "No MQTT over WebSocket there",
+    "Check the port, and the path, which is often /mqtt.",
+  ],
+];
+
+export function explain(error: NodeJS.ErrnoException, url: URL): Outcome | undefined {
+  // To the session, a reset is a close: it knows better what that means at its stage.
+  const meaning = MEANINGS.find(([signs]) => signs.test(`${error.code} ${error.message}`));
+  if (!meaning && /ECONNRESET|EPIPE/.test(error.code ?? "")) return undefined;
+  const [, name = "The connection has failed", advice] = meaning ?? [];
+  const cause = (error as { reason?: string }).reason ?? (error.message || error.code);
+  return { ok: false, name, reason: `${url.host}: ${cause}`, advice };
+}

@@ -1,0 +1,23 @@
+/// <reference types="vscode-webview" />
+
+import "@weirmq/client/styles/base.css";
+import "@weirmq/client/styles/views.css";
+import { useEffect } from "react";
+import { createRoot } from "react-dom/client";
+import { ClientPage } from "./ClientPage";
+import { ConnectionPage } from "./ConnectionPage";
+import { send } from "./host";
+import "./theme.css";
+
+/** Each page shows nothing until it gets its letters. */
+function Pages() {
+  useEffect(() => send({ is: "ready" }), []);
+  return (
+    <>
+      <ConnectionPage />
+      <ClientPage />
+    </>
+  );
+}
+
+createRoot(document.querySelector("main") as HTMLElement).render(<Pages />);

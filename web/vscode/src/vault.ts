@@ -1,0 +1,45 @@
+/** A list that lasts. Each entry's secrets are in the editor's secret storage, and none of it is in settings. */
+
+import { EventEmitter, type ExtensionContext } from "vscode";
+
+export class Vault<Entry extends { id: string }, Secrets> {
+  readonly #changes = new EventEmitter<void>();
+  readonly onChange = this.#changes.event;
+  readonly #context: ExtensionContext;
+  readonly #name: string;
+
+  constructor(context: ExtensionContext, name: string) {
+    this.#context = context;
+    this.#name = name;
+  }
+
+  all(): Entry[] {
+    return this.#context.globalState.get(this.#name, []);
+  }
+
+  get(id: string): Entry | undefined {
+    return this.all().find((entry) => entry.id === id);
+  }
+
+  async secrets(id: string): Promise<Partial<Secrets>> {
+    return JSON.parse((await this.#context.secrets.get(`${this.#name}/${id}`)) ?? "{}") as Partial<Secrets>;
+  }
+
+  /** Without `secrets`, the present ones stay. */
+  async put(entry: Entry, secrets?: Secrets): Promise<void> {
+    if (secrets) await this.#context.secrets.store(`${this.#name}/${entry.id}`, JSON.stringify(secrets));
+    const all = this.all();
+    const place = all.findIndex(({ id }) => id === entry.id);
+    await this.#write(place < 0 ? [...all, entry] : all.with(place, entry));
+  }
+
+  async delete(id: string): Promise<void> {
+    await this.#write(this.all().filter((entry) => entry.id !== id));
+    await this.#context.secrets.delete(`${this.#name}/${id}`);
+  }
+
+  async #write(all: Entry[]): Promise<void> {
+    await this.#context.globalState.update(this.#name, all);
+    this.#changes.fire();
+  }
+}
