@@ -1,4 +1,5 @@
 import pytest
+from harness.cluster import Cluster, Nats
 from harness.paho import Paho
 from harness.server import SCHEMES, Process, Server
 
@@ -50,6 +51,19 @@ def configured(serve, tmp_path):
         tables = [f'[[listeners]]\nurl = "{scheme}://127.0.0.1:0"\n{listener}\n' for scheme in schemes]
         (tmp_path / "c.toml").write_text("\n".join([text, *tables]))
         return serve("--config", "c.toml", "--workers", 2, **more)
+
+    return start
+
+
+@pytest.fixture
+def clustered(tmp_path, started):
+    """Starts this many NATS servers with `extra` in their configuration, for a cluster that has no node yet."""
+
+    def start(count=1, extra=""):
+        nats = Nats(tmp_path, started, count, extra).start()
+        cluster = Cluster(nats.folder / "nodes", started, nats.url)
+        cluster.nats = nats
+        return cluster
 
     return start
 

@@ -152,7 +152,11 @@ def test_data_in_format_1_opens_whole(serve, paho, tmp_path, source):
         (tmp_path / "weirmq-data/index.redb").unlink()
     server = serve(*OPEN)
     assert ("rebuilding the index" in server.err) or source != "directory without its index"
-    check_hosting_in_format_1(server, json.loads((tmp_path / "logins.json").read_text()))
+    check_format_1(server, paho, json.loads((tmp_path / "logins.json").read_text()))
+
+
+def check_format_1(server, paho, logins):
+    check_hosting_in_format_1(server, logins)
     forever = {"SessionExpiryInterval": 0xFFFFFFFF}
 
     device = paho(server, "mqtt", "device", **forever)

@@ -50,14 +50,14 @@ class Process:
     def err(self):
         return self._err.read_text()
 
-    def wait_for(self, text):
+    def wait_for(self, text, seconds=PATIENCE):
         def seen():
             has_ended = self.popen.poll() is not None
             found = text in self.out + self.err
             assert found or not has_ended, f"it ended without {text!r}:\n{self.out}{self.err}"
             return found
 
-        eventually(seen)
+        eventually(seen, seconds)
         return self
 
     def finish(self, status=0):
@@ -78,7 +78,7 @@ class Server(Process):
         super().__init__(folder, [*wrapper, BINARY, "serve", *args], **more)
 
     def ready(self):
-        self.wait_for("Ready.")
+        self.wait_for("Ready.", 3 * PATIENCE)
         found = re.findall(r"(\w+)://\S+:(\d+)", self.out.split("\n\n")[0])
         self.ports = {scheme: int(port) for scheme, port in reversed(found)}
         self.port = self.ports.get("mqtt")

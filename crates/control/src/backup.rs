@@ -12,11 +12,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirmq_engine::{BrokerId, Host};
-use weirmq_store::{
-    Change, Clock, Directory, Disk, FORMAT_VERSION, Folder, Options, Snapshot, Stamp, Store, StoreHandle,
-};
+use weirmq_store::{Change, Clock, Directory, Disk, FORMAT_VERSION, Folder, Options, Snapshot, Stamp, Store};
 
 use crate::Registry;
+use crate::cluster::Stores;
 use crate::moment::Moment;
 use crate::registry::rows;
 use crate::secrets::Digest;
@@ -73,16 +72,25 @@ pub(crate) struct Backup {
 }
 
 impl Backup {
-    pub fn take(registry: &Registry, store: &StoreHandle) -> Result<Self> {
+    pub fn take(registry: &Registry, stores: &dyn Stores) -> Result<Self> {
         if let Err(error) = registry.meter(true) {
             tracing::warn!("the backup lacks the latest usage: {error}");
         }
-        // No broker or credential comes or goes between the two halves.
+        // A cluster's log takes long to read. Rows from after it still know every broker in it.
+        let is_shared = registry.lock().directory.upstream.is_some();
+        let early = is_shared.then(|| stores.snapshot()).transpose()?;
+        registry.refresh()?;
+        // Otherwise no broker or credential comes or goes between the two halves.
         let books = registry.lock();
-        let log = store.snapshot().ok_or_else(|| io::Error::other("the server is stopping"))?;
+        let log = early.map_or_else(|| stores.snapshot(), Ok)?;
         let rows = read_rows(&books.directory, ""..rows::USAGE, usize::MAX)?;
         let usage = rows::USAGE.into()..rows::prefix(rows::USAGE, BrokerId(books.server.last_broker_id + 1));
-        Ok(Self { log, rows, usage: (Arc::clone(&books.directory), usage), brokers: books.brokers.len() })
+        Ok(Self {
+            log,
+            rows,
+            usage: (Arc::clone(&books.directory.local), usage),
+            brokers: books.brokers.len(),
+        })
     }
 
     pub fn write(self, data_dir: &Path, out: impl Write) -> Result<()> {

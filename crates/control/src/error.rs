@@ -11,6 +11,11 @@ pub enum Error {
     Forbidden(String),
     #[error("{field}: {message}")]
     Invalid { field: String, message: String },
+    #[error("another node has just changed the directory; try again")]
+    Outdated,
+    /// The cluster cannot do it just now.
+    #[error("{0}")]
+    Unavailable(String),
     #[error(transparent)]
     Store(#[from] weirmq_store::Error),
     #[error(

@@ -4,6 +4,7 @@
 
 mod admission;
 pub mod backup;
+pub mod cluster;
 mod error;
 mod findings;
 pub mod http;
@@ -15,5 +16,6 @@ mod secrets;
 pub use admission::Admission;
 pub use error::Error;
 pub use names::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name, parse_range};
-pub use registry::{AccountRules, Hosting, Issued, Registry};
+pub use registry::rows::USAGE as USAGE_KEYS;
+pub use registry::{AccountRules, Hosting, Issued, Registry, Rows};
 pub use secrets::random_secret;

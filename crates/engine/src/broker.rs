@@ -88,6 +88,24 @@ impl Broker {
         self.id
     }
 
+    pub fn host(&self) -> &Arc<Host> {
+        &self.host
+    }
+
+    /// An empty broker with the same id and policy, on another host.
+    pub fn successor(&self, host: &Arc<Host>) -> Arc<Self> {
+        let policy = self.policy.read().clone();
+        Self::new(host, self.id, policy)
+    }
+
+    pub fn knows(&self, credential: CredentialId) -> bool {
+        credential == CredentialId::ANONYMOUS || self.policy.read().passes.contains_key(&credential)
+    }
+
+    pub fn max_packet_size(&self) -> u32 {
+        self.policy.read().plan.max_packet_size
+    }
+
     /// It applies to new connections at once. Each shard then reviews the sessions that it has.
     pub fn change_policy(&self, change: impl FnOnce(&mut Policy)) {
         let mut policy = self.policy.write();
@@ -123,6 +141,10 @@ impl Broker {
 
     pub fn partings(&self) -> Partings {
         self.partings.lock().clone()
+    }
+
+    pub fn connections(&self) -> u64 {
+        self.seats.lock().connections
     }
 
     /// The most connections that it has had at once since the last call.

@@ -51,6 +51,12 @@ pub enum Cause {
     TakenOver,
     #[error("the server is shutting down")]
     ShuttingDown,
+    #[error("the broker is moving to another node; connect again")]
+    HandedOver,
+    #[error("this node has lost touch with the cluster; connect again")]
+    LeaseLapsed,
+    #[error("a node that carried this connection has stopped; connect again")]
+    NodeLost,
 }
 
 impl Cause {
@@ -61,7 +67,7 @@ impl Cause {
             Self::ConnectionLost => "lost",
             Self::KeepAliveTimeout(_) => "keep_alive_timeout",
             Self::TakenOver => "taken_over",
-            Self::ShuttingDown => "shutdown",
+            Self::ShuttingDown | Self::HandedOver | Self::LeaseLapsed | Self::NodeLost => "shutdown",
             Self::Barred(_) | Self::Kicked | Self::PlanChanged => "operator",
             Self::Quota(_) | Self::RateExceeded(..) | Self::AnswersUnread | Self::TooManyFilters(_) => {
                 "quota"
@@ -88,7 +94,9 @@ impl Cause {
             Self::Kicked | Self::PlanChanged => ReasonCode::ADMINISTRATIVE_ACTION,
             Self::KeepAliveTimeout(_) => ReasonCode::KEEP_ALIVE_TIMEOUT,
             Self::TakenOver => ReasonCode::SESSION_TAKEN_OVER,
-            Self::ShuttingDown => ReasonCode::SERVER_SHUTTING_DOWN,
+            Self::ShuttingDown | Self::HandedOver | Self::LeaseLapsed | Self::NodeLost => {
+                ReasonCode::SERVER_SHUTTING_DOWN
+            }
         })
     }
 }

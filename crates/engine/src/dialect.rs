@@ -35,6 +35,13 @@ impl Dialect {
         out
     }
 
+    /// The DISCONNECT for a connection that ends outside its shard. It is empty before MQTT 5.0.
+    pub fn farewell(self, cause: Cause) -> Vec<u8> {
+        let (mut out, Refusal { code, reason }) = (Vec::new(), cause.into());
+        self.disconnect(&mut out, code, &reason);
+        out
+    }
+
     pub(crate) fn disconnect(self, out: &mut Vec<u8>, code: ReasonCode, reason: &str) {
         if self.version == Version::V5 {
             self.explain(out, reason, |properties| Packet::Disconnect(Status { code, properties }));

@@ -97,7 +97,7 @@ pub struct Rebuff {
 }
 
 /// Who a refused client said that it was.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Claim {
     Anonymous,
     /// The name is not kept, as it may be a password in the wrong field.

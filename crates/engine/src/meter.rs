@@ -108,6 +108,13 @@ impl Gauge {
     }
 }
 
+/// A broker that moves to another node is dropped with all that it holds.
+impl Drop for Gauge {
+    fn drop(&mut self) {
+        self.add(-self.bytes.load(Relaxed));
+    }
+}
+
 /// A message's bytes, which are charged to a broker for as long as anything holds them.
 pub(crate) struct Charged {
     bytes: Vec<u8>,

@@ -5,6 +5,7 @@
 mod gate;
 mod guard;
 mod identity;
+mod link;
 mod listener;
 mod server;
 mod stream;
@@ -15,6 +16,7 @@ pub use guard::{AddressLimits, Guard, OpenSockets, Rates, SocketTicket};
 pub use identity::{
     ClientAuthorities, Identity, IdentityError, crypto, read_certificates, read_key, tidy_pem,
 };
+pub use link::{LINK_NAME, LinkKeys, NodeId, Switchboard, moving};
 pub use listener::{
     Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
 };

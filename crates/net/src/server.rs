@@ -5,14 +5,15 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use mio::{Poll, Waker};
-use weirmq_engine::{Broker, Host, Shard, Time};
+use weirmq_engine::{Broker, Host, Rebuff, Shard, Time};
 use weirmq_store::Clock;
 
 use crate::listener::Seats;
-use crate::worker::{Command, Connection, FIRST_MESSAGE_BYTES, Shared, WAKER, Worker};
-use crate::{Arrival, Gatekeeper, Guard, Listener, Stream};
+use crate::worker::{Command, Connection, FIRST_MESSAGE_BYTES, Shared, Stage, WAKER, Worker};
+use crate::{Arrival, Gatekeeper, Guard, LinkKeys, Listener, NodeId, Stream, Switchboard};
 
 /// How to reach one worker from another thread.
 pub(crate) struct Door {
@@ -64,9 +65,66 @@ impl Remote {
         // A stream only reads, writes and shuts down, which is the same on any stream socket.
         let inner = mio::net::TcpStream::from_std(OwnedFd::from(inner).into());
         let stream = Stream::upgraded(inner, FIRST_MESSAGE_BYTES, self.seats.take()?);
-        self.doors[0].send(Command::Greet(Box::new(Connection::new(stream, arrival, false))));
+        self.doors[0].send(Command::Greet(Box::new(Connection::new(stream, arrival, Stage::Connect))));
         Ok(Tunnel { socket, seats })
     }
+
+    /// Lets in a non-blocking connection on which another node relays a client.
+    pub fn take_link(&self, socket: std::net::TcpStream, keys: &LinkKeys) -> io::Result<()> {
+        let arrival = Arrival { listener: 0, peer: socket.peer_addr()? };
+        let stream = Stream::accept_link(mio::net::TcpStream::from_std(socket), keys, self.seats.take()?)?;
+        // Linux gives out even ports for connecting.
+        let door = &self.doors[usize::from(arrival.peer.port() / 2) % self.doors.len()];
+        door.send(Command::Greet(Box::new(Connection::new(stream, arrival, Stage::Introduction))));
+        Ok(())
+    }
+
+    /// Adds a refusal to the history of a client id.
+    pub fn note_refusal(&self, broker: Arc<Broker>, client_id: String, rebuff: Rebuff) {
+        note_refusal(&self.doors, broker, client_id, rebuff);
+    }
+
+    /// Waits until the workers run these shards. They are by broker, and then by worker.
+    pub fn resume(&self, restored: Vec<Vec<Shard>>) {
+        let (pending, done) = mpsc::channel();
+        let mut restored: Vec<_> = restored.into_iter().map(Vec::into_iter).collect();
+        for door in self.doors.iter() {
+            door.send(Command::Resume(
+                restored.iter_mut().filter_map(Iterator::next).collect(),
+                pending.clone(),
+            ));
+        }
+        drop(pending);
+        let _ = done.recv();
+    }
+
+    /// Disconnects the clients of a host's brokers, and waits until no worker has any of their shards.
+    /// Answers that wait for the log get up to `patience`, and then the lease is ended.
+    pub fn release(&self, host: &Arc<Host>, patience: Duration) {
+        let ask = || {
+            let (pending, done) = mpsc::channel();
+            self.doors.iter().for_each(|door| door.send(Command::Release(Arc::clone(host), pending.clone())));
+            done
+        };
+        host.lease.close();
+        if ask().recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
+            host.lease.end();
+            let _ = ask().recv();
+        }
+    }
+
+    /// Ends the relays to all other nodes than these.
+    pub fn keep_relays(&self, nodes: &Arc<[NodeId]>) {
+        self.doors.iter().for_each(|door| door.send(Command::KeepRelays(Arc::clone(nodes))));
+    }
+}
+
+pub(crate) fn note_refusal(doors: &[Door], broker: Arc<Broker>, client_id: String, rebuff: Rebuff) {
+    let (home, mut rebuff) = (broker.worker_of(&client_id), Some(rebuff));
+    let order = move |shard: &mut Shard, now| {
+        rebuff.take().map(|rebuff| shard.note_refusal(&client_id, rebuff, now)).is_some()
+    };
+    doors[home].send(Command::Order(broker, Box::new(order)));
 }
 
 /// Workers that are yet to start. Brokers need their [`Host`] before they do.
@@ -104,13 +162,21 @@ impl Workers {
         self,
         mut listeners: Vec<Listener>,
         gatekeeper: Arc<dyn Gatekeeper>,
+        switchboard: Option<Arc<dyn Switchboard>>,
         guard: Arc<Guard>,
         clock: Clock,
         restored: Vec<Vec<Shard>>,
     ) -> io::Result<Server> {
         let mut restored: Vec<_> = restored.into_iter().map(Vec::into_iter).collect();
         self.seats.set_out();
-        let shared = Shared { doors: Arc::clone(&self.doors), gatekeeper, guard, seats: self.seats, clock };
+        let shared = Shared {
+            doors: Arc::clone(&self.doors),
+            gatekeeper,
+            switchboard,
+            guard,
+            seats: self.seats,
+            clock,
+        };
         let mut threads = Vec::new();
         for (index, (poll, inbox)) in self.loops.into_iter().enumerate() {
             // The first worker accepts for all.

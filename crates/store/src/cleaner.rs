@@ -67,7 +67,12 @@ impl Store {
     }
 
     /// Appends to `live` the entries that would restore what is still live in a record.
-    fn select_live(&mut self, entries: &[u8], at: Position, live: &mut Vec<u8>) -> Result<(), Error> {
+    pub(crate) fn select_live(
+        &mut self,
+        entries: &[u8],
+        at: Position,
+        live: &mut Vec<u8>,
+    ) -> Result<(), Error> {
         let mut kept = Vec::new();
         for entry in Entries(entries) {
             match entry? {

@@ -22,6 +22,9 @@ pub struct Directory {
     database: Mutex<Option<Database>>,
 }
 
+/// A cluster stores these as JSON, so their names are part of a stored format.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Change {
     Put(String, String),
     Delete(String),

@@ -37,6 +37,9 @@ pub enum Error {
     Index(#[from] redb::Error),
     #[error("{0}, although its checksum holds. Please report this as a bug, and keep the data directory")]
     Undecodable(#[from] Undecodable),
+    /// A cluster's stream has not taken a commit.
+    #[error("{0}")]
+    Unreplicated(String),
 }
 
 /// Part of the log that was once synced and cannot be read now.

@@ -16,22 +16,26 @@ mod index;
 mod log;
 mod recovery;
 mod repair;
+mod scratch;
 mod snapshot;
 mod space;
 mod state;
 mod store;
 mod thread;
+mod transfer;
 
 pub use clock::{Clock, Stamp};
 pub use directory::{Change, Directory};
 pub use disk::{Disk, File, Folder, Space};
 pub use error::{Damage, Error};
-pub use log::{Log, Position};
+pub use log::{Log, Position, Replica};
 pub use recovery::Recovered;
 pub use repair::{Loss, RepairReport, repair};
+pub use scratch::Scratch;
 pub use snapshot::Snapshot;
 pub use store::{Durability, Figures, MIN_DISK_BYTES, Options, Store};
 pub use thread::{StoreHandle, StoreThread};
+pub use transfer::Draft;
 
 /// The version of the data directory's format that this program writes. It reads all up to it.
 pub const FORMAT_VERSION: u32 = 1;

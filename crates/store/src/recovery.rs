@@ -65,7 +65,7 @@ impl Store {
         let (mut at, mut state) = match loaded {
             Ok(Some(loaded)) => loaded,
             unusable => {
-                if let Some(error) = unusable.err().filter(|_| survey.last_stamp().is_some()) {
+                if let Some(error) = unusable.err().filter(|_| is_marked && survey.last_stamp().is_some()) {
                     tracing::warn!(
                         "rebuilding the index from the log, which loses nothing. {}",
                         why_unusable(&error)

@@ -26,6 +26,9 @@ pub enum Durability {
     Fsync,
     /// The operating system, which is asked to sync once a second. It survives a killed process.
     Os,
+    /// A cluster's stream. Entries that nobody waits for go there at once too, as the node's own files die with it.
+    #[serde(skip)]
+    Replicated,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -207,8 +210,10 @@ impl Store {
     fn commit_batch(&mut self, batch: &mut Batch) -> Result<usize, Error> {
         let size = batch.entries.len();
         let at = (size > 0).then(|| self.append(&batch.entries)).transpose()?;
-        if batch.is_awaited() && self.durability == Durability::Fsync {
-            self.log.sync()?;
+        match self.durability {
+            Durability::Fsync if batch.is_awaited() => self.log.sync()?,
+            Durability::Replicated => self.log.sync()?,
+            Durability::Fsync | Durability::Os => {}
         }
         self.progress.commits += u64::from(batch.is_awaited());
         self.host.journal.confirm(batch, &self.host);

@@ -25,12 +25,12 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the server
-    Serve(config::Flags),
+    Serve(Box<config::Flags>),
     /// Check a configuration file, and the certificates that it names
     Check(serve::CheckArgs),
     #[command(flatten)]
     Admin(admin::Command),
-    /// Fill an empty data directory from a backup
+    /// Fill an empty data directory, or a new cluster, from a backup
     Restore(admin::RestoreArgs),
     /// Make a damaged data directory usable again, and report what is lost
     Repair(repair::RepairArgs),

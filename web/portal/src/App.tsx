@@ -8,6 +8,7 @@ import { SignIn } from "./account/SignIn";
 import { SignUp } from "./account/SignUp";
 import { BrokerFrame } from "./broker/BrokerFrame";
 import { Brokers } from "./broker/Brokers";
+import { Cluster } from "./cluster/Cluster";
 import { Sandbox } from "./console/Sandbox";
 import { Header } from "./frame/Header";
 import { Loaded, NotFound } from "./frame/Page";
@@ -69,6 +70,7 @@ function Inside({ account }: { account: Schema["Account"] }) {
         <Account account={account} />
       </Route>
       <Route path="/accounts">{account.operator ? <Accounts /> : <NotFound />}</Route>
+      <Route path="/cluster">{account.operator ? <Cluster /> : <NotFound />}</Route>
       <Route>
         <NotFound />
       </Route>

@@ -190,7 +190,11 @@ impl Case<'_> {
                 "ignores_receive_maximum",
                 "Limit its messages in flight to that, and finish each QoS 2 exchange.",
             ),
-            Cause::ShuttingDown | Cause::PlanChanged => return None,
+            Cause::ShuttingDown
+            | Cause::HandedOver
+            | Cause::LeaseLapsed
+            | Cause::NodeLost
+            | Cause::PlanChanged => return None,
             Cause::Kicked | Cause::Barred(_) if self.has_returned => return None,
             Cause::Protocol(_) if self.has(|note| matches!(note, Note::NoLocalOnShared(_))) => return None,
             Cause::Kicked | Cause::Barred(_) => ("disconnected_by_server", "Ask the operator."),

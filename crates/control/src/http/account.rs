@@ -131,7 +131,7 @@ async fn delete_own_account(
     let deleted = caller.with_books(|books, caller| {
         Ok(books.delete_account(&caller.account).inspect(|_| caller.log("deleted itself"))?)
     });
-    caller.reviewed(deleted.await?).await?;
+    caller.reviewed(deleted.await?).await;
     Ok((StatusCode::NO_CONTENT, cookies::clear(&caller.api)))
 }
 

@@ -10,6 +10,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 
 use super::caller::Caller;
+use super::link::Forwarded;
 use super::problem::{Answer, Problem};
 use super::{Api, cookies};
 use crate::registry::rows::Purpose;
@@ -62,6 +63,9 @@ pub(super) async fn authenticate(
 ) -> Answer<Response> {
     let (mut parts, body) = request.into_parts();
     let mut caller = match parts.headers.get(header::AUTHORIZATION) {
+        _ if parts.extensions.get::<Forwarded>().is_some_and(|by| by.is_operator) => {
+            Caller::new(&api, address, None)
+        }
         Some(value) if let Some(token) = bearer(value.to_str().unwrap_or_default()) => {
             by_token(&api, token, address)?
         }

@@ -85,7 +85,8 @@ async fn list_bans(
 async fn add_ban(caller: Caller, Path(broker): Path<String>, Body(new): Body<NewBan>) -> Created {
     let shards = caller.shards(&broker).await?;
     let created = add(&caller, Some(broker), new).await?;
-    shards.reviewed().await.map(|()| created)
+    shards.reviewed().await;
+    Ok(created)
 }
 
 /// Lift a broker's ban

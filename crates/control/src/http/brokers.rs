@@ -1,20 +1,24 @@
 //! Brokers, and their figures.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::Json;
+use axum::extract::State;
 use axum::http::StatusCode;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_engine::{Holdings, Ledger, Totals};
 
-use super::Routes;
-use super::caller::Caller;
+use super::caller::{Caller, blocking};
 use super::extract::{Body, Path, Query};
 use super::page::{Page, Paging, Search};
 use super::problem::Answer;
+use super::{Api, Routes};
 use crate::OPERATOR;
+use crate::cluster::Node;
 use crate::moment::Moment;
 use crate::registry::Hosted;
 use crate::registry::rows::{Period, UsageRow};
@@ -27,9 +31,9 @@ pub fn routes() -> Routes {
         .routes(routes!(show_ledger))
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Broker)]
-struct BrokerView {
+pub(super) struct BrokerView {
     name: String,
     plan: String,
     /// The account that it belongs to. With `null`, it is the operator's alone.
@@ -37,6 +41,8 @@ struct BrokerView {
     /// By itself, or with its owner.
     suspended: bool,
     created_at: Moment,
+    /// In a cluster, the node that runs it. With `null` there, none does or it has not answered, and the figures are 0.
+    node: Option<String>,
     connections: u64,
     /// Connected or not.
     sessions: u64,
@@ -46,7 +52,7 @@ struct BrokerView {
     storage: u64,
     /// The bytes that it holds in memory for its clients.
     memory: u64,
-    /// This and the rest count from the server's start.
+    /// This and the rest count from the server's start, or from when its node took it over.
     messages_published: u64,
     messages_delivered: u64,
     messages_dropped: u64,
@@ -65,6 +71,7 @@ impl BrokerView {
             owner: row.owner.clone(),
             suspended: *is_suspended,
             created_at: row.created_at,
+            node: None,
             connections,
             sessions,
             subscriptions,
@@ -78,6 +85,53 @@ impl BrokerView {
             bytes_out: traffic.bytes_out,
         }
     }
+}
+
+/// In a cluster, gets each broker's figures from the node that runs it.
+async fn add_figures(api: &Api, brokers: &mut [BrokerView]) {
+    let Some(peers) = &api.peers else { return };
+    let (view, mut by_node) = (peers.view(), BTreeMap::<_, (_, Vec<_>)>::new());
+    for broker in brokers {
+        let id = api.registry.logins().read().brokers.get(&broker.name).map(|broker| broker.id());
+        if let Some(node) = id.and_then(|id| view.runner_of(id)) {
+            by_node.entry(node.address).or_insert((node, Vec::new())).1.push(broker);
+        }
+    }
+    let fill = async |(node, brokers): (&Node, Vec<&mut BrokerView>)| {
+        if node.id == view.me {
+            return brokers.into_iter().for_each(|broker| broker.node = Some(node.name.clone()));
+        }
+        let names = Vec::from_iter(brokers.iter().map(|broker| broker.name.clone()));
+        let theirs: Vec<Option<BrokerView>> =
+            peers.ask(node, "/link/brokers", &names).await.unwrap_or_default();
+        for (own, theirs) in brokers.into_iter().zip(theirs).filter_map(|(own, theirs)| Some((own, theirs?)))
+        {
+            // A change that is being made here may not have reached that node.
+            *own = BrokerView {
+                node: Some(node.name.clone()),
+                plan: own.plan.clone(),
+                suspended: own.suspended,
+                ..theirs
+            };
+        }
+    };
+    let mut filling = Vec::new();
+    for group in by_node.into_values() {
+        filling.push(fill(group));
+    }
+    join_all(filling).await;
+}
+
+/// The other end of [`add_figures`].
+pub(super) async fn show_to_node(
+    State(api): State<Arc<Api>>,
+    Json(names): Json<Vec<String>>,
+) -> Answer<Json<Vec<Option<BrokerView>>>> {
+    blocking(move || {
+        let books = api.registry.lock();
+        Ok(Json(names.iter().map(|name| books.brokers.get(name).map(BrokerView::new)).collect()))
+    })
+    .await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -133,7 +187,9 @@ async fn list_brokers(
         };
         paging.of_some(&books.brokers, is_shown, |_, hosted| BrokerView::new(hosted))
     });
-    listed.await.map(Json)
+    let mut page = listed.await?;
+    add_figures(&caller.api, &mut page.items).await;
+    Ok(Json(page))
 }
 
 /// Make a broker
@@ -143,27 +199,31 @@ async fn create_broker(caller: Caller, Body(new): Body<NewBroker>) -> Answer<(St
     if new.owner.as_ref().is_some_and(|owner| *owner != caller.account) {
         caller.require_operator("make a broker for someone else")?;
     }
-    caller
-        .with_books(move |books, caller| {
-            let (name, plan) = (&new.name, new.plan.as_deref());
-            let view = BrokerView::new(match caller.is_operator() {
-                true => books.create_broker(
-                    name,
-                    plan,
-                    new.owner.as_deref().filter(|owner| *owner != OPERATOR),
-                )?,
-                false => books.claim_broker(&caller.account, name, plan)?,
-            });
-            caller.log(format_args!("created the broker {} on the plan {}", view.name, view.plan));
-            Ok((StatusCode::CREATED, Json(view)))
-        })
-        .await
+    let made = caller.with_books(move |books, caller| {
+        let (name, plan) = (&new.name, new.plan.as_deref());
+        let view = BrokerView::new(match caller.is_operator() {
+            true => {
+                books.create_broker(name, plan, new.owner.as_deref().filter(|owner| *owner != OPERATOR))?
+            }
+            false => books.claim_broker(&caller.account, name, plan)?,
+        });
+        caller.log(format_args!("created the broker {} on the plan {}", view.name, view.plan));
+        let node = caller
+            .api
+            .peers
+            .as_ref()
+            .and_then(|peers| Some(peers.view().runner_of(books.brokers[name].row.id)?.name.clone()));
+        Ok((StatusCode::CREATED, Json(BrokerView { node, ..view })))
+    });
+    made.await
 }
 
 /// Show a broker
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}", responses((status = OK, body = BrokerView)))]
 async fn show_broker(caller: Caller, Path(broker): Path<String>) -> Answer<Json<BrokerView>> {
-    caller.with_books(move |books, _| Ok(Json(BrokerView::new(books.hosted(&broker)?)))).await
+    let mut view = caller.with_books(move |books, _| Ok(BrokerView::new(books.hosted(&broker)?))).await?;
+    add_figures(&caller.api, std::slice::from_mut(&mut view)).await;
+    Ok(Json(view))
 }
 
 /// Change a broker's plan, suspend it or resume it
@@ -183,7 +243,7 @@ async fn update_broker(
         Ok(())
     });
     changed.await?;
-    shards.reviewed().await?;
+    shards.reviewed().await;
     show_broker(caller, Path(broker)).await
 }
 
@@ -200,7 +260,7 @@ async fn delete_broker(caller: Caller, Path(broker): Path<String>) -> Answer<Sta
             .delete_broker(&broker)
             .inspect(|_| caller.log(format_args!("deleted the broker {broker}")))?)
     });
-    caller.reviewed([deleted.await?]).await?;
+    caller.reviewed([deleted.await?]).await;
     Ok(StatusCode::NO_CONTENT)
 }
 

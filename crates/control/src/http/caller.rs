@@ -113,11 +113,10 @@ impl Caller {
     }
 
     /// Waits until what has been changed of these brokers has reached every session.
-    pub async fn reviewed(&self, brokers: impl IntoIterator<Item = Arc<Broker>>) -> Answer<()> {
+    pub async fn reviewed(&self, brokers: impl IntoIterator<Item = Arc<Broker>>) {
         for broker in brokers {
-            Shards { broker, remote: self.api.remote.clone() }.reviewed().await?;
+            Shards { broker, remote: self.api.remote.clone() }.reviewed().await;
         }
-        Ok(())
     }
 
     /// Records what the caller has done. Text of theirs in it must be written with `{:?}`.

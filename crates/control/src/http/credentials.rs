@@ -219,7 +219,8 @@ async fn update_credential(
         Ok(view)
     });
     let view = changed.await?;
-    shards.reviewed().await.map(|()| Json(view))
+    shards.reviewed().await;
+    Ok(Json(view))
 }
 
 /// Revoke a credential
@@ -237,7 +238,8 @@ async fn revoke_credential(
         Ok(())
     });
     revoked.await?;
-    shards.reviewed().await.map(|()| StatusCode::NO_CONTENT)
+    shards.reviewed().await;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 fn fingerprint(pem: &str) -> Answer<Digest> {

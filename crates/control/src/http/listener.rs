@@ -1,12 +1,13 @@
 //! Taking HTTP connections, with or without TLS, within limits.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::Request;
+use axum::routing::get;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -21,13 +22,14 @@ use weirmq_net::OpenSockets;
 
 use super::Api;
 use super::auth::Peer;
+use super::problem::Problem;
 
 /// For the TLS handshake, and for the head of each request.
 const HEAD_TIME: Duration = Duration::from_secs(10);
 /// How long a client may leave an answer unread. A backup holds up the log's cleaning for that long.
 const STALL_TIME: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: usize = 64 << 10;
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves on a non-blocking socket until the future is dropped. One address may have a quarter of
 /// `most_connections`, and at least four.
@@ -37,7 +39,31 @@ pub async fn serve(
     tls: Option<Arc<rustls::ServerConfig>>,
     most_connections: usize,
 ) -> io::Result<()> {
-    let (listener, routes) = (TcpListener::from_std(socket)?, super::routes(&api));
+    let routes = super::routes(&api);
+    serve_routes(routes, |address| api.is_trusted_proxy(address), socket, tls, most_connections).await
+}
+
+/// The same for a node that is yet to join its cluster. It is healthy, and gives `why` for all else.
+pub async fn serve_unready(
+    why: tokio::sync::watch::Receiver<String>,
+    socket: std::net::TcpListener,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    most_connections: usize,
+) -> io::Result<()> {
+    let routes = Router::new()
+        .route("/healthz", get("ok\n"))
+        .fallback(async move || Problem::unavailable(&*why.borrow()));
+    serve_routes(routes, |_| true, socket, tls, most_connections).await
+}
+
+async fn serve_routes(
+    routes: Router,
+    is_trusted_proxy: impl Fn(IpAddr) -> bool,
+    socket: std::net::TcpListener,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    most_connections: usize,
+) -> io::Result<()> {
+    let listener = TcpListener::from_std(socket)?;
     let (seats, sockets) = (Arc::new(Semaphore::new(most_connections)), OpenSockets::default());
     loop {
         let seat = Arc::clone(&seats).acquire_owned().await.expect("the semaphore is never closed");
@@ -46,7 +72,7 @@ pub async fn serve(
             continue;
         };
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let limit = if api.is_trusted_proxy(peer.ip()) { usize::MAX } else { (most_connections / 4).max(4) };
+        let limit = if is_trusted_proxy(peer.ip()) { usize::MAX } else { (most_connections / 4).max(4) };
         let Some(ticket) = sockets.take(peer.ip(), limit as u64) else { continue };
         // These fail only on a connection that is already dead.
         let _ = stream
@@ -66,7 +92,7 @@ pub async fn serve(
     }
 }
 
-async fn converse(
+pub(super) async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: SocketAddr,
     routes: Router,

@@ -13,6 +13,7 @@ use super::Routes;
 use super::caller::Caller;
 use super::extract::Path;
 use super::problem::{Answer, Problem};
+use crate::cluster::View;
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -25,6 +26,8 @@ pub fn operator_routes() -> Routes {
 }
 
 /// Metrics of the whole server
+///
+/// In a cluster they are of the node that answers, and of the brokers that it runs.
 #[utoipa::path(get, path = "/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
 async fn server_metrics(caller: Caller) -> Answer<impl IntoResponse> {
     let gathered = caller.with_books(|books, _| {
@@ -33,13 +36,14 @@ async fn server_metrics(caller: Caller) -> Answer<impl IntoResponse> {
         Ok(page)
     });
     let (mut page, api) = (gathered.await?, &caller.api);
-    let store = api.store.figures();
+    let store = api.stores.figures();
     page.gauge("uptime_seconds", "Time since the start", api.host.uptime(api.now()).as_secs());
     page.gauge("memory_limit_bytes", "The setting max_memory", api.host.memory.budget());
     page.gauge("log_bytes", "The size of the log", store.log_bytes);
     page.gauge("log_live_bytes", "The part of the log that is still needed", store.live_bytes);
     page.gauge("disk_room_bytes", "What can still be stored before publishes are refused", store.room);
     page.counter("commits", "Group commits that an acknowledgement has waited for", store.commits);
+    api.peers.iter().for_each(|peers| page.add_cluster(&peers.view()));
     page.finish()
 }
 
@@ -90,6 +94,29 @@ impl Page {
             partings.closed.into_iter(),
         );
         page
+    }
+
+    fn add_cluster(&mut self, view: &View) {
+        let (all, own) =
+            (view.partitions.iter(), view.partitions.iter().filter(|one| one.owner == Some(view.me)));
+        self.gauge(
+            "cluster_in_touch",
+            "Whether this node reaches a quorum of the NATS servers",
+            view.is_in_touch.into(),
+        );
+        self.gauge("cluster_nodes", "Nodes in the cluster", view.nodes.len() as u64);
+        self.gauge("cluster_partitions", "Partitions of the cluster", all.len() as u64);
+        self.gauge(
+            "cluster_partitions_serving",
+            "Partitions that any node runs",
+            all.filter(|one| one.is_serving).count() as u64,
+        );
+        self.gauge("cluster_partitions_owned", "Partitions that this node has", own.clone().count() as u64);
+        self.gauge(
+            "cluster_lag_bytes",
+            "What this node has logged and not yet replicated",
+            own.map(|one| one.lag_bytes).sum(),
+        );
     }
 
     fn gauge(&mut self, name: &str, help: &str, value: u64) {

@@ -7,11 +7,14 @@ mod bans;
 mod brokers;
 mod caller;
 mod clients;
+mod cluster;
 mod cookies;
 mod credentials;
 mod explain;
 mod extract;
+mod forward;
 mod groups;
+mod link;
 mod listener;
 mod messages;
 mod metrics;
@@ -45,15 +48,17 @@ use parking_lot::RwLock;
 use utoipa_axum::router::OpenApiRouter;
 use weirmq_engine::{Host, Time};
 use weirmq_net::{Guard, Remote};
-use weirmq_store::{Clock, StoreHandle};
+use weirmq_store::Clock;
 
 pub use self::auth::Token;
-pub use self::listener::serve;
+pub use self::link::serve_link;
+pub use self::listener::{serve, serve_unready};
 pub use self::openapi::document;
 use self::problem::Problem;
 pub use self::server::ListenerView;
 pub use self::throttles::Throttles;
 use crate::Registry;
+use crate::cluster::{Peers, Stores};
 use crate::moment::Moment;
 use crate::registry::rows::KeyRow;
 use crate::secrets::Digest;
@@ -67,7 +72,9 @@ pub struct Api {
     pub registry: Arc<Registry>,
     pub host: Arc<Host>,
     pub remote: Remote,
-    pub store: StoreHandle,
+    pub stores: Arc<dyn Stores>,
+    /// In a cluster.
+    pub peers: Option<Peers>,
     pub guard: Arc<Guard>,
     pub clock: Clock,
     pub token: Token,
@@ -147,6 +154,7 @@ impl Tiers {
             server::operator_routes(),
             accounts::operator_routes(),
             bans::operator_routes(),
+            cluster::operator_routes(),
             metrics::operator_routes(),
         ];
         Self {
@@ -159,11 +167,13 @@ impl Tiers {
 
 fn routes(api: &Arc<Api>) -> Router {
     let (Tiers { open, guarded, operator }, document) = (Tiers::new(), Json(Arc::new(openapi::document())));
+    let direct = middleware::from_fn_with_state(Arc::clone(api), forward::direct);
     Router::from(operator)
         .route_layer(middleware::from_fn(auth::admit_operator))
         .merge(guarded)
+        .route_layer(direct.clone())
         .route_layer(middleware::from_fn_with_state(Arc::clone(api), auth::authenticate))
-        .merge(open)
+        .merge(Router::from(open).route_layer(direct))
         .route("/api/v1/openapi.json", get(async || document))
         .route("/mqtt", get(tunnel::open))
         .fallback(portal::serve)

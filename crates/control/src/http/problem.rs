@@ -42,7 +42,11 @@ impl Problem {
     }
 
     pub fn stopping() -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")
+        Self::unavailable("the server is stopping, or the broker is moving to another node")
+    }
+
+    pub fn unavailable(detail: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     }
 
     pub fn internal(error: impl std::fmt::Display) -> Self {
@@ -58,6 +62,7 @@ impl From<Error> for Problem {
             Error::Conflict { field, .. } => (StatusCode::CONFLICT, field.map(String::from)),
             Error::Forbidden(_) => (StatusCode::FORBIDDEN, None),
             Error::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field.clone())),
+            Error::Outdated | Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
             Error::Store(_) | Error::Unreadable { .. } => return Self::internal(error),
         };
         Self { field, ..Self::new(status, error) }

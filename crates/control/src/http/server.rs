@@ -16,6 +16,7 @@ use super::caller::{Caller, blocking};
 use super::problem::{Answer, Problem};
 use super::{Api, Routes};
 use crate::backup::Backup;
+use crate::cluster::Peers;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -36,6 +37,8 @@ pub fn operator_routes() -> Routes {
 struct ServerView {
     version: &'static str,
     workers: usize,
+    /// In a cluster, the name of the node that answers. Workers, listeners and memory are its own.
+    node: Option<String>,
     listeners: Vec<ListenerView>,
     /// In PEM: the certificate that clients of a listener with `own_ca` must trust.
     ca_certificate: Option<String>,
@@ -69,7 +72,12 @@ async fn health() -> &'static str {
 #[utoipa::path(get, path = "/readyz", responses((status = OK, body = String), (status = SERVICE_UNAVAILABLE, body = Problem)))]
 async fn readiness(State(api): State<Arc<Api>>) -> Answer<&'static str> {
     let not_ready = |detail| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
+    let view = api.peers.as_ref().map(Peers::view);
     match &api.host {
+        _ if let Some(why) = view.as_ref().and_then(|view| view.hindrance()) => not_ready(why),
+        _ if view.is_some_and(|view| !view.has_settled) => {
+            not_ready("this node is taking on its share of the partitions")
+        }
         host if host.journal.is_overloaded() => not_ready("the disk is too far behind"),
         host if host.memory.is_spent() => not_ready("the server is short of memory (max_memory)"),
         _ => Ok("ok\n"),
@@ -84,6 +92,7 @@ async fn show_server(caller: Caller) -> Json<ServerView> {
     Json(ServerView {
         version: env!("CARGO_PKG_VERSION"),
         workers: api.host.workers(),
+        node: api.peers.as_ref().map(|peers| peers.view().name.clone()),
         listeners: site.listeners.clone(),
         ca_certificate: site.ca_certificate.clone(),
         ca_file: site.ca_file.as_ref().filter(|_| is_operator).map(|path| path.display().to_string()),
@@ -101,7 +110,8 @@ async fn back_up(caller: Caller) -> Answer<impl IntoResponse> {
     caller.require_person("take a backup")?;
     caller.log("began a backup");
     let api = Arc::clone(&caller.api);
-    let backup = blocking(move || Backup::take(&api.registry, &api.store).map_err(Problem::internal)).await?;
+    let backup =
+        blocking(move || Backup::take(&api.registry, &*api.stores).map_err(Problem::internal)).await?;
     let (reader, writer) = tokio::io::duplex(CHUNK_BYTES);
     let writer = SyncIoBridge::new(writer);
     tokio::task::spawn_blocking(move || {

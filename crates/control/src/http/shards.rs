@@ -64,8 +64,9 @@ impl Shards {
         synced.await.map_err(|_| Problem::stopping())
     }
 
-    /// Waits until the broker's present policy has reached every session.
-    pub async fn reviewed(&self) -> Answer<()> {
-        self.scan((), |shard, _, (), _| shard.is_reviewed()).await
+    /// Waits until the broker's present policy has reached every session on this node.
+    pub async fn reviewed(&self) {
+        // Shards that have stopped here have no sessions.
+        let _ = self.scan((), |shard, _, (), _| shard.is_reviewed()).await;
     }
 }

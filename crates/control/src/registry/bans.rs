@@ -81,7 +81,7 @@ impl Books {
         Ok(changes)
     }
 
-    fn change_bans(
+    pub(super) fn change_bans(
         &mut self,
         broker: Option<&str>,
         change: impl FnOnce(&mut BTreeMap<String, BanRow>),

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use weirmq_engine::{Broker, BrokerId, Policy, State};
+use weirmq_engine::{Broker, BrokerId, Plan, Policy, State};
 use weirmq_store::Change;
 
 use super::rows::{self, AccountRow, BrokerRow, KeyRow, Period, Purpose, ServerRow};
 use super::start::{admits_anonymous, plan_name};
 use super::usage::Meter;
 use super::{Account, Books, Hosted, hosted_mut};
+use crate::cluster::partition_of;
 use crate::error::{Error, Result};
 use crate::moment::Moment;
 use crate::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name};
@@ -95,10 +96,9 @@ impl Books {
 
     /// Brings a broker's policy into line with its row and its owner's.
     pub(super) fn enforce(&mut self, name: &str) -> Result<&Hosted> {
-        let is_suspended = self.is_suspended(&self.hosted(name)?.row);
+        let (plan, is_suspended) = self.terms_of(&self.hosted(name)?.row);
         let hosted = hosted_mut(&mut self.brokers, name)?;
         (hosted.plan, hosted.is_suspended) = (plan_name(&hosted.row, &self.hosting).into(), is_suspended);
-        let plan = self.hosting.plans[&hosted.plan].clone();
         hosted.broker.change_policy(|policy| (policy.plan, policy.state) = (plan, state(is_suspended)));
         Ok(hosted)
     }
@@ -124,29 +124,33 @@ impl Books {
         self.directory.commit(changes)?;
         holders.iter().for_each(|holder| _ = self.forget_keys(holder, is_for_it));
         owner.into_iter().for_each(|owner| self.install_account(owner));
-        let hosted = self.brokers.remove(name).expect("it has just been found");
+        Ok(self.forget_broker(name))
+    }
+
+    pub(super) fn forget_broker(&mut self, name: &str) -> Arc<Broker> {
+        let hosted = self.brokers.remove(name).expect("the caller has found it");
         self.owner_mut(&hosted.row).map(|owner| owner.brokers.remove(name));
         hosted.broker.change_policy(|policy| policy.state = State::Deleted);
         hosted.credentials.values().for_each(|login| self.logins.write().remove(&login.row));
-        self.logins.write().brokers.remove(name);
+        self.logins.write().remove_broker(name);
         self.retired.0 = [self.retired.0, hosted.broker.totals()].into_iter().sum();
         self.retired.1.add(&hosted.broker.partings());
         self.expiries.retain(|(_, expiring)| expiring.broker() != Some(name));
         self.route_anonymous();
-        Ok(hosted.broker)
+        hosted.broker
     }
 
-    /// Starts to serve a broker that is in the directory, and whose plan exists.
+    /// Starts to serve a broker that is in the directory.
     pub(super) fn host_broker(&mut self, row: BrokerRow) -> Result<()> {
         let plan = plan_name(&row, &self.hosting).to_owned();
-        let mut policy = Policy::new(self.hosting.plans[&plan].clone());
-        let is_suspended = self.is_suspended(&row);
+        let (limits, is_suspended) = self.terms_of(&row);
+        let mut policy = Policy::new(limits);
         (policy.state, policy.admits_anonymous) =
             (state(is_suspended), admits_anonymous(&row, &self.hosting));
         policy.server_bans = Arc::clone(&self.logins.read().server_bans);
-        let broker = Broker::new(&self.host, row.id, policy);
+        let broker = Broker::new(&self.hosts[partition_of(row.id, self.hosts.len())], row.id, policy);
         let meter = Meter::open(&self.directory, &broker, Moment::now())?;
-        self.logins.write().brokers.insert(row.name.clone(), Arc::clone(&broker));
+        self.logins.write().add_broker(&row.name, &broker);
         self.owner_mut(&row).map(|owner| owner.brokers.insert(row.name.clone()));
         let (credentials, usernames, bans) = Default::default();
         self.brokers.insert(
@@ -158,6 +162,18 @@ impl Books {
 
     fn owner_mut(&mut self, row: &BrokerRow) -> Option<&mut Account> {
         self.accounts.get_mut(row.owner.as_ref()?)
+    }
+
+    /// Its plan, and whether it is suspended. Another node may have put it on a plan that this one lacks.
+    fn terms_of(&self, row: &BrokerRow) -> (Plan, bool) {
+        let (broker, name) = (&row.name, plan_name(row, &self.hosting));
+        let Some(plan) = self.hosting.plans.get(name) else {
+            tracing::error!(
+                "the broker {broker} is suspended whenever this node runs it. Add [plans.{name}] here, and reload"
+            );
+            return (Plan::UNLIMITED, true);
+        };
+        (plan.clone(), self.is_suspended(row))
     }
 
     fn is_suspended(&self, row: &BrokerRow) -> bool {

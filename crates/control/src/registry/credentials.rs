@@ -108,7 +108,7 @@ impl Books {
         self.forget_credential(broker, &login)
     }
 
-    fn forget_credential(&mut self, broker: &str, login: &Login) -> Result<()> {
+    pub(super) fn forget_credential(&mut self, broker: &str, login: &Login) -> Result<()> {
         let hosted = hosted_mut(&mut self.brokers, broker)?;
         hosted.credentials.remove(&login.row.username);
         hosted.usernames.remove(&login.row.id);
@@ -121,7 +121,8 @@ impl Books {
     /// Credentials are held in memory, so what a stranger can make of them is bounded.
     fn check_room(&self, broker: &str, new: &CredentialRow) -> Result<()> {
         let hosted = self.hosted(broker)?;
-        let most = self.hosting.plans[&hosted.plan].max_sessions.saturating_mul(10).max(OWNED_CREDENTIALS);
+        let sessions = self.hosting.plans.get(&hosted.plan).map_or(0, |plan| plan.max_sessions);
+        let most = sessions.saturating_mul(10).max(OWNED_CREDENTIALS);
         if hosted.row.owner.is_none() || most == u64::MAX {
             return Ok(());
         }

@@ -32,7 +32,7 @@ impl Books {
             self.set_password(account, None)?;
         }
         let ended = self.forget_keys(account, |key| matches!(key.purpose, Purpose::Link));
-        Ok(self.let_in(account, Purpose::Link, LINK_TIME, ended))
+        self.let_in(account, Purpose::Link, LINK_TIME, ended)
     }
 
     /// With `by_link`, the account's link is used up.
@@ -45,7 +45,7 @@ impl Books {
         let ends =
             |key: &KeyRow| Some(key.digest) == oldest || (by_link && matches!(key.purpose, Purpose::Link));
         let ended = self.forget_keys(account, ends);
-        Ok(self.let_in(account, Purpose::SignIn { by_link }, SIGN_IN_TIME, ended))
+        self.let_in(account, Purpose::SignIn { by_link }, SIGN_IN_TIME, ended)
     }
 
     pub fn issue_token(
@@ -72,14 +72,23 @@ impl Books {
         Ok(())
     }
 
-    /// A full disk must not lock out those who could free it, so this key may live in memory alone.
-    fn let_in(&mut self, account: &str, purpose: Purpose, time: Duration, ended: Vec<Change>) -> Issued {
+    /// A full disk must not lock out those who could free it, so a single server's key may live in memory alone.
+    fn let_in(
+        &mut self,
+        account: &str,
+        purpose: Purpose,
+        time: Duration,
+        ended: Vec<Change>,
+    ) -> Result<Issued> {
         let secret = random_secret();
         let row = new_key(account, &secret, purpose, Some(Moment::now().later(time)));
-        if let Err(error) = self.directory.commit(ended.into_iter().chain([rows::put(row.key(), &row)])) {
-            tracing::warn!("a sign-in or link of {account} will not outlast a restart: {error}");
+        match self.directory.commit(ended.into_iter().chain([rows::put(row.key(), &row)])) {
+            Err(error) if self.directory.upstream.is_none() => {
+                tracing::warn!("a sign-in or link of {account} will not outlast a restart: {error}")
+            }
+            outcome => outcome?,
         }
-        (secret, self.install_key(row))
+        Ok((secret, self.install_key(row)))
     }
 
     fn check_is_open(&self, account: &str) -> Result<()> {

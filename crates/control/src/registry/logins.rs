@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use aws_lc_rs::hmac;
 use hashbrown::HashMap;
-use weirmq_engine::{Bans, Broker};
+use weirmq_engine::{Bans, Broker, BrokerId};
 
 use super::rows::{CredentialRow, KeyRow};
 use crate::secrets::{Digest, Hashed, random_secret};
@@ -19,6 +19,7 @@ pub(crate) struct Logins {
     pub by_certificate: HashMap<Digest, Arc<Login>>,
     /// By name.
     pub brokers: HashMap<String, Arc<Broker>>,
+    pub brokers_by_id: HashMap<BrokerId, Arc<Broker>>,
     /// By listener.
     pub anonymous: Vec<Option<Arc<Broker>>>,
     pub server_bans: Arc<Bans>,
@@ -33,6 +34,15 @@ pub(crate) struct Login {
 }
 
 impl Logins {
+    pub(super) fn add_broker(&mut self, name: &str, broker: &Arc<Broker>) {
+        self.brokers.insert(name.into(), Arc::clone(broker));
+        self.brokers_by_id.insert(broker.id(), Arc::clone(broker));
+    }
+
+    pub(super) fn remove_broker(&mut self, name: &str) {
+        self.brokers.remove(name).map(|broker| self.brokers_by_id.remove(&broker.id()));
+    }
+
     pub(super) fn add(&mut self, login: &Arc<Login>) {
         self.by_username.insert(login.row.username.clone(), Arc::clone(login));
         self.by_certificate.extend(login.row.certificate.map(|digest| (digest, Arc::clone(login))));

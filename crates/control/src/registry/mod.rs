@@ -5,9 +5,11 @@
 mod accounts;
 mod bans;
 mod brokers;
+mod copy;
 mod credentials;
 mod keys;
 mod logins;
+mod partitions;
 pub(crate) mod rows;
 mod start;
 mod usage;
@@ -18,15 +20,16 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use weirmq_engine::{Broker, CredentialId, Host, Partings, Plan, Totals};
-use weirmq_store::Directory;
 
 pub use self::accounts::AccountRules;
 pub(crate) use self::accounts::{Account, AccountTerms};
+pub use self::copy::Rows;
 pub use self::credentials::Issued;
 pub(crate) use self::credentials::{Secret, Terms};
 pub(crate) use self::logins::{Login, Logins};
 use self::rows::{BanRow, BrokerRow, ServerRow};
 use self::usage::Meter;
+use crate::cluster::Upstream;
 use crate::error::{Error, Result};
 use crate::moment::Moment;
 
@@ -45,11 +48,13 @@ pub struct Registry {
     /// Held across writes to the disk, so no worker may wait for it.
     books: Mutex<Books>,
     logins: Arc<RwLock<Logins>>,
+    upstream: Option<Arc<dyn Upstream>>,
 }
 
 pub(crate) struct Books {
-    host: Arc<Host>,
-    pub directory: Arc<Directory>,
+    /// By partition. A single server has one.
+    hosts: Vec<Arc<Host>>,
+    pub directory: Rows,
     pub hosting: Hosting,
     pub server: ServerRow,
     /// By name.
@@ -99,7 +104,24 @@ impl Expiring {
 impl Registry {
     /// It may wait for the disk.
     pub(crate) fn lock(&self) -> MutexGuard<'_, Books> {
-        self.books.lock()
+        let mut books = self.books.lock();
+        books.absorb_news();
+        books
+    }
+
+    /// In a cluster, takes on all that other nodes have changed so far.
+    pub fn refresh(&self) -> Result<()> {
+        self.upstream.as_ref().map_or(Ok(()), |upstream| upstream.fetch().map(|()| drop(self.lock())))
+    }
+
+    /// Makes a change that can be made again if another node has come first.
+    fn insist<T>(&self, change: impl Fn(&mut Books) -> Result<T>) -> Result<T> {
+        loop {
+            match change(&mut self.lock()) {
+                Err(Error::Outdated) => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     pub(crate) fn logins(&self) -> &Arc<RwLock<Logins>> {
@@ -108,7 +130,7 @@ impl Registry {
 
     /// Takes on a reloaded configuration, whole or not at all.
     pub fn configure(&self, hosting: Hosting) -> Result<()> {
-        self.lock().configure(hosting)
+        self.insist(|books| books.configure(hosting.clone()))
     }
 
     pub fn has_broker(&self, name: &str) -> bool {
@@ -117,18 +139,19 @@ impl Registry {
 
     /// Makes a credential for `default`, unless that has one or this has been done before.
     pub fn first_credential(&self) -> Result<Option<Issued>> {
-        self.lock().first_credential()
+        self.insist(Books::first_credential)
     }
 
     /// The secret of a new link for the operator to sign in with, unless they have a password.
     pub fn first_link(&self) -> Result<Option<String>> {
-        let mut books = self.lock();
-        let is_needed = books.account(crate::OPERATOR)?.row.password.is_none();
-        is_needed.then(|| Ok(books.issue_link(crate::OPERATOR, false)?.0)).transpose()
+        self.insist(|books| {
+            let is_needed = books.account(crate::OPERATOR)?.row.password.is_none();
+            is_needed.then(|| Ok(books.issue_link(crate::OPERATOR, false)?.0)).transpose()
+        })
     }
 
-    /// Ends the credentials, bans and keys whose time is up.
-    pub fn expire(&self) -> Result<()> {
+    /// Ends the credentials, bans and keys whose time is up. With `delete`, their rows go too.
+    pub fn expire(&self, delete: bool) -> Result<()> {
         let (mut books, now) = (self.lock(), Moment::now());
         let (mut bans, mut changes) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         while books.expiries.first().is_some_and(|(at, _)| *at <= now) {
@@ -144,12 +167,12 @@ impl Registry {
         }
         changes.extend(books.expire_bans(bans, now)?);
         // They have ended even if this fails, and their rows then expire again at the next start.
-        if changes.is_empty() { Ok(()) } else { Ok(books.directory.commit(changes)?) }
+        if changes.is_empty() || !delete { Ok(()) } else { books.directory.commit(changes) }
     }
 
     /// Reads every broker's meter. With `save`, it also writes what has changed.
     pub fn meter(&self, save: bool) -> Result<()> {
-        self.lock().meter(Moment::now(), save)
+        self.insist(|books| books.meter(Moment::now(), save))
     }
 }
 

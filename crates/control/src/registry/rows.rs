@@ -202,6 +202,10 @@ impl BanRow {
 }
 
 impl Period {
+    pub fn start_of(self, now: Moment) -> Moment {
+        if self == Self::Hour { now.start_of_hour() } else { now.start_of_month() }
+    }
+
     pub fn prefix(self, broker: BrokerId) -> String {
         prefix(USAGE, broker) + if self == Self::Hour { "hour/" } else { "month/" }
     }

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use weirmq_engine::journal::SavedBroker;
 use weirmq_engine::{Broker, BrokerId, Host, Plan, Policy, Shard, State, Time};
-use weirmq_store::Directory;
 
 use super::rows::{self, BanRow, BrokerRow, CredentialRow, ServerRow};
-use super::{Books, Hosting, Registry};
+use super::{Books, Hosting, Registry, Rows};
 use crate::error::{Error, Result};
 use crate::moment::Moment;
 use crate::{DEFAULT_BROKER, SANDBOX_BROKER};
@@ -17,17 +16,56 @@ use crate::{DEFAULT_BROKER, SANDBOX_BROKER};
 impl Registry {
     /// Makes every broker. With it come the shards of those that had anything in the log.
     pub fn open(
-        directory: Directory,
+        directory: Rows,
         host: &Arc<Host>,
         hosting: Hosting,
         saved: BTreeMap<BrokerId, SavedBroker>,
         now: Time,
     ) -> Result<(Self, Vec<Vec<Shard>>)> {
+        let books = Books::open(directory, vec![Arc::clone(host)], hosting, saved.keys().copied())?;
+        let shards = books.restore(host, saved, now)?;
+        Ok((Self::new(books), shards))
+    }
+
+    /// Makes every broker of a cluster on `idle`, a host without a lease.
+    pub fn join(directory: &Rows, idle: &Arc<Host>, partitions: usize, hosting: &Hosting) -> Result<Self> {
+        loop {
+            directory
+                .upstream
+                .iter()
+                .try_for_each(|upstream| upstream.fetch().map(|()| drop(upstream.take_news())))?;
+            match Books::open(
+                directory.clone(),
+                vec![Arc::clone(idle); partitions],
+                hosting.clone(),
+                [].into_iter(),
+            ) {
+                Err(Error::Outdated) => {}
+                outcome => return outcome.map(Self::new),
+            }
+        }
+    }
+
+    fn new(books: Books) -> Self {
+        Self {
+            logins: Arc::clone(&books.logins),
+            upstream: books.directory.upstream.clone(),
+            books: Mutex::new(books),
+        }
+    }
+}
+
+impl Books {
+    fn open(
+        directory: Rows,
+        hosts: Vec<Arc<Host>>,
+        hosting: Hosting,
+        in_log: impl Iterator<Item = BrokerId>,
+    ) -> Result<Self> {
         let server: ServerRow = rows::read(&directory, rows::SERVER_KEY)?.pop().unwrap_or_default();
         let (brokers, accounts, server_bans, logins, expiries, retired) = Default::default();
-        let (host, directory) = (Arc::clone(host), Arc::new(directory));
-        let mut books = Books {
-            host,
+        let mut books = Self {
+            hosts,
             directory,
             hosting,
             server,
@@ -39,27 +77,33 @@ impl Registry {
             retired,
         };
         books.load_accounts()?;
-        books.load(saved.keys().copied())?;
-        books.configure(books.hosting.clone())?;
+        books.load(in_log)?;
+        books.configure(books.hosting.clone()).map(|()| books)
+    }
 
+    /// The shards of the brokers in a host's log, by broker.
+    pub(super) fn restore(
+        &self,
+        host: &Arc<Host>,
+        saved: BTreeMap<BrokerId, SavedBroker>,
+        now: Time,
+    ) -> Result<Vec<Vec<Shard>>> {
         let live: BTreeMap<_, _> =
-            books.brokers.values().map(|hosted| (hosted.row.id, &hosted.broker)).collect();
+            self.brokers.values().map(|hosted| (hosted.row.id, &hosted.broker)).collect();
         let mut shards = Vec::new();
         for (id, saved) in saved {
             // What a crash has left of a deleted broker is cleared away as it would have been then.
             let deleted = || {
                 let mut policy = Policy::new(Plan::UNLIMITED);
                 policy.state = State::Deleted;
-                Broker::new(&books.host, id, policy)
+                Broker::new(host, id, policy)
             };
             let broker = live.get(&id).map_or_else(deleted, |&broker| Arc::clone(broker));
             shards.push(Shard::restore(&broker, &saved, now).map_err(weirmq_store::Error::from)?);
         }
-        Ok((Self { logins: Arc::clone(&books.logins), books: Mutex::new(books) }, shards))
+        Ok(shards)
     }
-}
 
-impl Books {
     fn load(&mut self, in_log: impl Iterator<Item = BrokerId>) -> Result<()> {
         let mut brokers: Vec<BrokerRow> = rows::read(&self.directory, rows::BROKERS)?;
         let (known, last) = (brokers.len(), self.server.last_broker_id);
@@ -124,6 +168,13 @@ impl Books {
                     .change_policy(|policy| (policy.plan, policy.admits_anonymous) = (plan.clone(), is_open));
             }
             hosted.plan = name.into();
+        }
+        let had_no_plan = self
+            .brokers
+            .iter()
+            .filter(|(_, hosted)| hosted.is_suspended && !old.plans.contains_key(&hosted.plan));
+        for name in Vec::from_iter(had_no_plan.map(|(name, _)| name.clone())) {
+            self.enforce(&name)?;
         }
         self.route_anonymous();
         for name in BTreeSet::from_iter(self.hosting.anonymous.iter().flatten()) {

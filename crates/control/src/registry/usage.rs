@@ -98,6 +98,10 @@ impl Books {
     /// The present hour or month, up to this moment.
     pub fn present_usage(&mut self, broker: &str, period: Period, now: Moment) -> Result<UsageRow> {
         let hosted = hosted_mut(&mut self.brokers, broker)?;
+        if hosted.broker.host().lease.has_ended() && !hosted.meter.is_unsaved {
+            // Another node keeps its meter.
+            return stored(&self.directory, period, hosted.row.id, period.start_of(now));
+        }
         hosted.meter.read(&self.directory, &hosted.broker, now)?;
         Ok(if period == Period::Hour { hosted.meter.hour } else { hosted.meter.month })
     }
@@ -148,7 +152,7 @@ mod tests {
             Hosting { plans, default_plan: None, anonymous: Vec::new(), accounts: Default::default() };
         let directory = Directory::open(Folder::lock(folder.path()).unwrap()).unwrap();
         let (registry, _) =
-            Registry::open(directory, &Host::new(1, |_, _| {}), hosting, [].into(), Time(0)).unwrap();
+            Registry::open(directory.into(), &Host::new(1, |_, _| {}), hosting, [].into(), Time(0)).unwrap();
         let mut books = registry.lock();
         let mut shard = Shard::new(books.hosted("default").unwrap().broker.clone(), 0);
         let mut publish = || {

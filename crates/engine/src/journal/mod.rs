@@ -1,6 +1,6 @@
 //! Where the engine meets the store.
 //!
-//! Shards write [`Entry`] values and [`Request`]s into the server's one [`Journal`]. The store takes
+//! Shards write [`Entry`] values and [`Request`]s into their host's [`Journal`]. The store takes
 //! them in [`Batch`]es, makes them durable, confirms that, and answers the requests by mail.
 //!
 //! A shard submits before it posts and before any output leaves. So the log has every cause
@@ -158,7 +158,8 @@ impl Journal {
         end
     }
 
-    fn backlog(&self) -> u64 {
+    /// The bytes that wait to be written.
+    pub fn backlog(&self) -> u64 {
         self.submitted.load(Ordering::Relaxed).saturating_sub(self.written.load(Ordering::Relaxed))
     }
 

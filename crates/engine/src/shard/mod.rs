@@ -44,7 +44,7 @@ use crate::recent::RecentTopics;
 use crate::routes::Matcher;
 use crate::session::Session;
 use crate::time::{Alarm, Timers};
-use crate::{Broker, Ledger, Plan, Sendable, Time, Token, Traffic};
+use crate::{Broker, Cause, Ledger, Plan, Sendable, Time, Token, Traffic};
 
 /// The sessions and shared groups of one broker that live on one worker.
 ///
@@ -214,6 +214,15 @@ impl Shard {
         let link = self.queues.connected(link)?.link();
         link.charge(&mut self.cx);
         Some(link.sendable())
+    }
+
+    /// What to tell a client whose shard is about to be dropped. With output waiting, that is nothing,
+    /// as it might land in the middle of a packet.
+    pub fn last_words(&mut self, link: LinkId, cause: Cause) -> Vec<u8> {
+        let link = self.queues.connected(link).map(Session::link);
+        link.filter(|link| link.sendable().output.is_empty())
+            .map(|link| link.dialect.farewell(cause))
+            .unwrap_or_default()
     }
 
     pub fn handle_written(&mut self, link: LinkId, count: usize) {

@@ -23,7 +23,7 @@ use crate::{Cause, CredentialId, DropReason, Pass, QueueId, Time, TraceKind};
 /// How long a client without a keep alive has to come back after a restart.
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
 
-/// Wills whose clients were connected when the server last stopped. It was the server that went
+/// Wills whose clients were connected when the server, or their node, stopped. It was not they that went
 /// away, so each client gets the time that its keep alive would have given it to come back.
 #[derive(Default)]
 pub(super) struct Orphans {
@@ -69,7 +69,16 @@ impl Shard {
                 self.replace_will(slot, None, CredentialId::ANONYMOUS)
             }
             // It stays in the log, and is an orphan at the next start.
-            (Cause::ShuttingDown, _) => self.cx.other_bytes -= weight(&session.will.take()),
+            (Cause::ShuttingDown | Cause::HandedOver, _) => {
+                self.cx.other_bytes -= weight(&session.will.take())
+            }
+            (Cause::NodeLost, _) => {
+                self.cx.other_bytes -= weight(&session.will);
+                if let Some(will) = session.will.take() {
+                    let (client_id, credential) = (Arc::clone(&session.client_id), session.credential);
+                    self.add_orphan(client_id, credential, *will);
+                }
+            }
             (_, Some(will)) if will.delay > 0 && session.is_lasting() => {
                 log_will(&session.client_id, will, session.credential, true, &mut self.cx);
             }
@@ -118,10 +127,15 @@ impl Shard {
             self.cx.other_bytes += weight(&self.queues[slot].will);
             return self.queues[slot].set_alarm(&mut self.cx);
         }
+        self.add_orphan(client_id.into(), credential, will);
+    }
+
+    fn add_orphan(&mut self, client_id: Arc<str>, credential: CredentialId, will: Will) {
+        let Will { keep_alive, delay, .. } = will;
         let grace =
             if keep_alive == 0 { DEFAULT_GRACE } else { Duration::from_millis(u64::from(keep_alive) * 1500) };
         let due = (self.cx.now + grace).plus_seconds(delay);
-        let (slot, client_id) = (self.orphans.wills.vacant_key() as u32, Arc::from(client_id));
+        let slot = self.orphans.wills.vacant_key() as u32;
         let mut alarm = Alarm::OFF;
         self.cx.timers.ring_by(&mut alarm, Owner::Orphan(slot), due);
         self.orphans.slots.insert(Arc::clone(&client_id), slot);

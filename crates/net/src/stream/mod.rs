@@ -3,6 +3,7 @@
 //! The layers work on memory alone, so each `read` here is one system call however many records or
 //! frames it brings.
 
+mod link;
 mod proxy;
 mod tls;
 mod websocket;
@@ -36,6 +37,8 @@ pub struct Stream {
     writable: bool,
     /// A write has failed, and nothing more can be sent.
     broken: bool,
+    /// It joins two nodes.
+    is_link: bool,
     /// Counts it against the limit on connections for as long as it is open.
     _seat: Option<Arc<()>>,
 }
@@ -54,7 +57,13 @@ pub struct Buffers {
 
 impl Default for Buffers {
     fn default() -> Self {
-        Self { raw: vec![0; READ_BYTES].into(), decrypted: Vec::new(), unframed: Vec::new() }
+        Self::with_size(READ_BYTES)
+    }
+}
+
+impl Buffers {
+    pub(crate) fn with_size(bytes: usize) -> Self {
+        Self { raw: vec![0; bytes].into(), decrypted: Vec::new(), unframed: Vec::new() }
     }
 }
 
@@ -78,6 +87,8 @@ pub enum Ending {
     WebSocket(String),
     #[error("a WebSocket message of {bytes} bytes is over the limit")]
     MessageTooLarge { bytes: usize },
+    #[error("the node at the other end has gone")]
+    Severed,
 }
 
 impl Stream {
@@ -120,6 +131,7 @@ impl Stream {
             read_closed: false,
             writable: true,
             broken: false,
+            is_link: false,
             _seat: None,
         }
     }
@@ -180,6 +192,7 @@ impl Stream {
         let Some(layers) = &mut self.layers else { return Received { bytes, ending } };
         if let Some(tls) = &mut layers.tls {
             buffers.decrypted.clear();
+            ending = ending.map(|ending| if self.is_link { Ending::Severed } else { ending });
             ending = tls.decrypt(bytes, &mut buffers.decrypted).err().or(ending);
             bytes = &buffers.decrypted;
         }

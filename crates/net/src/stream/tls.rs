@@ -32,6 +32,10 @@ impl Tls {
         Ok(())
     }
 
+    pub fn is_handshaking(&self) -> bool {
+        self.0.is_handshaking()
+    }
+
     pub fn peer_certificate(&self) -> Option<&[u8]> {
         Some(self.0.peer_certificates()?.first()?)
     }

@@ -11,7 +11,7 @@ use parking_lot::RwLock;
 use rustls::ServerConnection;
 use weirmq_engine::{MAX_CONNECT_BYTES, Time};
 
-use super::{Command, Connection, LISTENERS, Timer, Worker};
+use super::{Command, Connection, LISTENERS, Stage, Timer, Worker};
 use crate::{Arrival, Listener, ListenerOptions, Stream};
 
 /// How long to leave clients in the kernel's backlog after running out of descriptors or memory.
@@ -63,7 +63,8 @@ impl Port {
         let tls = options.tls.clone().map(ServerConnection::new).transpose().map_err(io::Error::other)?;
         let stream = Stream::accept(socket, tls, self.websocket, FIRST_MESSAGE_BYTES, seat);
         let is_proxy = options.trusted_proxies.iter().any(|range| range.contains(&peer.ip()));
-        Ok(Connection::new(stream, Arrival { listener, peer }, is_proxy))
+        let stage = if is_proxy { Stage::ProxyHeader } else { Stage::Connect };
+        Ok(Connection::new(stream, Arrival { listener, peer }, stage))
     }
 }
 

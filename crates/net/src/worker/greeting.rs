@@ -5,12 +5,13 @@ use std::task::Poll;
 use std::time::Duration;
 
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, Dialect, Hello, Output, Rebuff, Refusal, Shard, Time};
+use weirmq_engine::{Broker, Dialect, Hello, Output, Rebuff, Refusal, Time};
 
 use super::{Command, Connection, State, Worker};
 use crate::gate::Case;
+use crate::link::Introduction;
 use crate::stream::Proxied;
-use crate::{Applicant, Arrival, Ending, Received, Stream, Verdict, Welcome};
+use crate::{Applicant, Arrival, Ending, Received, Stream, Switchboard, Verdict, Welcome};
 
 /// The time for the TLS and WebSocket handshakes and the CONNECT, and again for the gatekeeper.
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -25,8 +26,10 @@ pub(super) struct Greeting {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Stage {
+pub(crate) enum Stage {
     ProxyHeader,
+    /// It comes from another node, which has admitted its client.
+    Introduction,
     /// Its address is connecting too fast. Its deadline is its turn.
     Delayed,
     #[default]
@@ -36,6 +39,7 @@ enum Stage {
 /// A client that has sent its CONNECT.
 pub(super) struct Candidate {
     pub hello: Hello,
+    pub connect: Vec<u8>,
     /// What it sent after that, and whether that was the last.
     pub input: Vec<u8>,
     pub ending: Option<Ending>,
@@ -48,8 +52,7 @@ pub(crate) struct Admitted {
 }
 
 impl Connection {
-    pub(crate) fn new(stream: Stream, arrival: Arrival, is_proxy: bool) -> Self {
-        let stage = if is_proxy { Stage::ProxyHeader } else { Stage::Connect };
+    pub(crate) fn new(stream: Stream, arrival: Arrival, stage: Stage) -> Self {
         let state = State::Greeting(Greeting { stage, ..Greeting::default() });
         Self { stream, arrival, ticket: None, state, is_listed: false, deadline: Time::NEVER }
     }
@@ -57,23 +60,28 @@ impl Connection {
 
 impl Worker {
     pub(super) fn greet(&mut self, connection: Connection) {
-        let is_proxy =
-            matches!(connection.state, State::Greeting(Greeting { stage: Stage::ProxyHeader, .. }));
+        let State::Greeting(Greeting { stage, .. }) = connection.state else { return };
         match (!self.stopping).then(|| self.insert(connection)).flatten() {
-            Some(token) if is_proxy => {
-                self.set_stage(token, Stage::ProxyHeader, None, self.now + GREETING_TIME)
-            }
-            Some(token) => self.pass_guard(token),
+            Some(token) if stage == Stage::Connect => self.pass_guard(token),
+            Some(token) => self.set_stage(token, stage, None, self.now + GREETING_TIME),
             None => {}
         }
     }
 
     pub(super) fn adopt(&mut self, connection: Connection, admitted: Box<Admitted>) {
         if let Some(token) = self.insert(connection) {
-            let lane = self.lane_for(&admitted.broker);
-            self.set_state(token, State::Admitted(lane, admitted), Time::NEVER);
-            self.list(token);
+            self.line_up(token, admitted);
         }
+    }
+
+    /// Has a client wait for its broker's turn on this worker.
+    fn line_up(&mut self, token: u32, admitted: Box<Admitted>) {
+        if !admitted.broker.host().lease.is_open(self.now) {
+            return self.refuse(token, admitted.candidate.hello.dialect, &crate::moving());
+        }
+        let lane = self.lane_for(&admitted.broker);
+        self.set_state(token, State::Admitted(lane, admitted), Time::NEVER);
+        self.list(token);
     }
 
     fn insert(&mut self, mut connection: Connection) -> Option<u32> {
@@ -113,7 +121,7 @@ impl Worker {
         };
         match greeting.stage {
             Stage::Delayed => {}
-            Stage::Connect => self.read_connect(token),
+            Stage::Connect | Stage::Introduction => self.read_connect(token),
             Stage::ProxyHeader => match stream.read_proxy_header(&mut self.buffers) {
                 Proxied::Incomplete => {}
                 Proxied::From(client) => {
@@ -130,11 +138,24 @@ impl Worker {
 
     fn read_connect(&mut self, token: u32) {
         let connection = &mut self.connections[token as usize];
-        let State::Greeting(Greeting { input, over_rate, .. }) = &mut connection.state else { return };
+        let State::Greeting(Greeting { stage, input, over_rate }) = &mut connection.state else { return };
         let Received { bytes, ending } = connection.stream.read(&mut self.buffers);
         input.extend_from_slice(bytes);
         connection.stream.flush();
-        match (Hello::parse(input), ending) {
+        let (introduction, parsed) = match (*stage == Stage::Introduction).then(|| Introduction::parse(input))
+        {
+            None => (None, Hello::parse(input)),
+            Some(Ok(Some((introduction, start)))) => {
+                let parsed = Hello::parse(&input[start..]);
+                (Some(introduction), parsed.map(|whole| whole.map(|(hello, used)| (hello, start + used))))
+            }
+            Some(Ok(None)) => (None, Ok(None)),
+            Some(Err(error)) => {
+                tracing::warn!(peer = %connection.arrival.peer, "cannot read what another node has sent: {error}");
+                return drop(self.remove(token));
+            }
+        };
+        match (parsed, ending) {
             (Ok(Some((hello, _))), _) if let Some(limit) = *over_rate => {
                 let reason = format_args!(
                     "this address is over {limit} connections a minute (connections_per_minute)"
@@ -142,8 +163,12 @@ impl Worker {
                 self.turn_away(token, &hello, Refusal::new(ReasonCode::CONNECTION_RATE_EXCEEDED, reason));
             }
             (Ok(Some((hello, used))), ending) => {
-                let input = input.split_off(used);
-                self.apply(token, Candidate { hello, input, ending });
+                let rest = input.split_off(used);
+                let candidate = Candidate { hello, connect: std::mem::take(input), input: rest, ending };
+                match introduction {
+                    Some(introduction) => self.receive_relayed(token, candidate, introduction),
+                    None => self.apply(token, candidate),
+                }
             }
             (Err((dialect, refusal)), _) => self.refuse(token, dialect, &refusal),
             (Ok(None), Some(ending)) => {
@@ -156,6 +181,9 @@ impl Worker {
     }
 
     fn apply(&mut self, token: u32, candidate: Candidate) {
+        if let Some(Err(refusal)) = self.shared.switchboard.as_ref().map(|cluster| cluster.check_is_open()) {
+            return self.refuse(token, candidate.hello.dialect, &refusal);
+        }
         self.cases += 1;
         let (case, connection) =
             (Case { worker: self.index, token, number: self.cases }, &self.connections[token as usize]);
@@ -188,13 +216,42 @@ impl Worker {
         }
     }
 
-    /// Refuses a client, or sends it on to the worker that holds its session.
-    fn follow(&mut self, token: u32, mut candidate: Candidate, verdict: Verdict) {
-        let hello = &mut candidate.hello;
-        let Welcome { broker, credential, client_id } = match verdict {
+    /// Refuses a client, or sends it on to its broker, here or on another node.
+    fn follow(&mut self, token: u32, candidate: Candidate, verdict: Verdict) {
+        let welcome = match verdict {
             Ok(welcome) => welcome,
-            Err(refusal) => return self.turn_away(token, hello, refusal),
+            Err(refusal) => return self.turn_away(token, &candidate.hello, refusal),
         };
+        match self.elsewhere(&welcome.broker).map(|cluster| cluster.route(welcome.broker.id())) {
+            None => self.send_home(token, candidate, welcome),
+            Some(Err(refusal)) => self.refuse(token, candidate.hello.dialect, &refusal),
+            Some(Ok(route)) => {
+                let (Welcome { broker, credential, client_id }, peer) =
+                    (welcome, self.connections[token as usize].arrival.peer);
+                let introduction = Introduction { broker: broker.id(), credential, client_id, peer };
+                self.begin_relay(token, route, &broker, &introduction, candidate);
+            }
+        }
+    }
+
+    /// The switchboard, unless this node runs the broker.
+    fn elsewhere(&self, broker: &Broker) -> Option<&dyn Switchboard> {
+        self.shared.switchboard.as_deref().filter(|_| !broker.host().lease.is_open(self.now))
+    }
+
+    fn receive_relayed(&mut self, token: u32, candidate: Candidate, introduction: Introduction) {
+        let Introduction { broker, credential, client_id, peer } = introduction;
+        self.connections[token as usize].arrival.peer = peer;
+        let switchboard = self.shared.switchboard.as_ref().expect("only a cluster's node has links");
+        match switchboard.receive(broker, credential) {
+            Ok(broker) => self.send_home(token, candidate, Welcome { broker, credential, client_id }),
+            Err(refusal) => self.refuse(token, candidate.hello.dialect, &refusal),
+        }
+    }
+
+    /// Moves a client to the worker that holds its session.
+    fn send_home(&mut self, token: u32, mut candidate: Candidate, welcome: Welcome) {
+        let (Welcome { broker, credential, client_id }, hello) = (welcome, &mut candidate.hello);
         hello.credential = credential;
         match client_id {
             _ if !hello.client_id.is_empty() => {}
@@ -208,9 +265,7 @@ impl Worker {
         let home = broker.worker_of(&hello.client_id);
         let admitted = Box::new(Admitted { broker, candidate });
         if home == self.index {
-            let lane = self.lane_for(&admitted.broker);
-            self.set_state(token, State::Admitted(lane, admitted), Time::NEVER);
-            return self.list(token);
+            return self.line_up(token, admitted);
         }
         let mut connection = self.remove(token);
         connection.stream.deregister(self.poll.registry()).expect("it was registered here");
@@ -223,12 +278,13 @@ impl Worker {
         if let Some((broker, claim)) =
             self.shared.gatekeeper.file_under(hello, *arrival, stream.peer_certificate())
         {
-            let (client_id, home) = (hello.client_id.clone(), broker.worker_of(&hello.client_id));
-            let mut rebuff = Some(Rebuff { peer: arrival.peer, refusal: refusal.clone(), claim });
-            let order = move |shard: &mut Shard, now| {
-                rebuff.take().map(|rebuff| shard.note_refusal(&client_id, rebuff, now)).is_some()
-            };
-            self.shared.doors[home].send(Command::Order(broker, Box::new(order)));
+            let rebuff = Rebuff { peer: arrival.peer, refusal: refusal.clone(), claim };
+            match self.elsewhere(&broker) {
+                Some(cluster) => cluster.report(broker.id(), &hello.client_id, rebuff),
+                None => {
+                    crate::server::note_refusal(&self.shared.doors, broker, hello.client_id.clone(), rebuff)
+                }
+            }
         }
         self.refuse(token, hello.dialect, &refusal);
     }
@@ -253,6 +309,7 @@ impl Worker {
             State::Greeting(_) => {
                 tracing::debug!(peer = %connection.arrival.peer, "sent no CONNECT within {GREETING_TIME:?}");
             }
+            State::Relayed(_) => return self.end_relay(token, true),
             _ => {}
         }
         self.remove(token);

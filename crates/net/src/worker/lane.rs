@@ -11,6 +11,7 @@ use weirmq_codec::{DecodeError, ReasonCode};
 use weirmq_engine::{Broker, Cause, Event, Flow, Refusal, Shard, Time, Token};
 
 use super::greeting::Candidate;
+use super::handover::Pending;
 use super::{Attached, State, Timer, Turn, Worker};
 use crate::{Ending, Order, Received};
 
@@ -18,7 +19,7 @@ use crate::{Ending, Order, Received};
 /// hundred messages to a thousand subscribers, and keeps a backlog from holding up the reads.
 const RUNS_PER_ROUND: usize = 128;
 /// A WebSocket message may hold many packets, so its limit is this much above that of one.
-const MESSAGE_SLACK_BYTES: usize = 4 << 20;
+pub(super) const MESSAGE_SLACK_BYTES: usize = 4 << 20;
 
 pub(super) struct Lane {
     pub shard: Shard,
@@ -30,6 +31,9 @@ pub(super) struct Lane {
     /// The shard has mail, or a deadline has come.
     is_woken: bool,
     timer: Time,
+    attached: u32,
+    /// It goes once no connection is attached.
+    pub leaving: Option<Pending>,
 }
 
 /// Each holds the number of steps that it has left.
@@ -46,7 +50,7 @@ impl Worker {
         known.unwrap_or_else(|| self.add_lane(Shard::new(Arc::clone(broker), self.index)))
     }
 
-    /// Takes on a shard from before the server started, whose deadlines may have passed.
+    /// Takes on a shard from before the server or its lease started, whose deadlines may have passed.
     pub fn resume_lane(&mut self, shard: Shard) {
         let lane = self.add_lane(shard);
         self.wake_lane(lane);
@@ -63,6 +67,8 @@ impl Worker {
             has_turn: false,
             is_woken: false,
             timer: Time::NEVER,
+            attached: 0,
+            leaving: None,
         }) as u32
     }
 
@@ -79,6 +85,9 @@ impl Worker {
     }
 
     pub(super) fn take_order(&mut self, broker: &Arc<Broker>, order: Order) {
+        if !broker.host().lease.is_open(self.now) {
+            return;
+        }
         let lane = self.lane_for(broker);
         self.lanes[lane as usize].orders.push_back(order);
         self.schedule_lane(lane);
@@ -91,6 +100,10 @@ impl Worker {
 
     /// Works until `slice_end`, and says whether there is more to do.
     pub(super) fn run_lane(&mut self, index: u32, slice_end: Instant) -> bool {
+        if !self.lanes[index as usize].shard.broker().host().lease.holds(self.now) {
+            self.abandon_lapsed();
+            return false;
+        }
         let mut has_more = true;
         while has_more {
             has_more = self.step(index);
@@ -107,12 +120,16 @@ impl Worker {
             self.timers.insert((deadline, Timer::Lane(index)));
             lane.timer = deadline;
         }
-        if !has_more && lane.shard.is_finished() {
-            self.timers.remove(&(lane.timer, Timer::Lane(index)));
-            self.lane_of.remove(&lane.shard.broker().id());
-            self.lanes.remove(index as usize);
+        if !has_more && (lane.shard.is_finished() || (lane.leaving.is_some() && lane.attached == 0)) {
+            self.remove_lane(index);
         }
         has_more
+    }
+
+    pub(super) fn remove_lane(&mut self, index: u32) {
+        let lane = self.lanes.remove(index as usize);
+        self.timers.remove(&(lane.timer, Timer::Lane(index)));
+        self.lane_of.remove(&lane.shard.broker().id());
     }
 
     /// Does the next piece of the round. Returns `false` if there is none.
@@ -174,6 +191,7 @@ impl Worker {
                 }
                 Event::Close { token: Token(token), output, cause } => {
                     tracing::debug!(peer = %self.connections[token as usize].arrival.peer, "disconnected: {cause}");
+                    self.lanes[lane as usize].attached -= 1;
                     self.close(token, output);
                 }
             }
@@ -235,7 +253,7 @@ impl Worker {
         let State::Admitted(_, admitted) = self.take_state(token) else {
             unreachable!("the caller has matched the state");
         };
-        let Candidate { hello, input, ending } = admitted.candidate;
+        let Candidate { hello, input, ending, .. } = admitted.candidate;
         let dialect = hello.dialect;
         if self.stopping {
             return self.refuse(
@@ -243,6 +261,9 @@ impl Worker {
                 dialect,
                 &Refusal::new(ReasonCode::SERVER_UNAVAILABLE, Cause::ShuttingDown),
             );
+        }
+        if !self.lanes[index as usize].shard.broker().host().lease.is_open(self.now) {
+            return self.refuse(token, dialect, &crate::moving());
         }
         if let Some(Token(old)) = self.lanes[index as usize].shard.connection_of(&hello.client_id) {
             self.read_last(old);
@@ -253,6 +274,7 @@ impl Worker {
             Ok(link) => link,
             Err(refusal) => return self.refuse(token, dialect, &refusal),
         };
+        lane.attached += 1;
         connection.stream.set_message_limit(lane.shard.plan().max_packet_size as usize + MESSAGE_SLACK_BYTES);
         let mut attached =
             Attached { lane: index, link, is_held: false, has_ended: false, is_unblocked: false };
@@ -275,13 +297,13 @@ impl Worker {
         }
     }
 
-    /// Disconnects a client because the server is stopping.
-    pub(super) fn shut_out(&mut self, token: u32) {
+    /// Disconnects a client because its broker is stopping here.
+    pub(super) fn shut_out(&mut self, token: u32, cause: Cause) {
         let State::Attached(Attached { lane, link, .. }) = self.connections[token as usize].state else {
             return;
         };
         self.read_last(token);
-        self.lanes[lane as usize].shard.disconnect(link, Cause::ShuttingDown, self.now);
+        self.lanes[lane as usize].shard.disconnect(link, cause, self.now);
         self.handle_engine_events(lane);
         self.schedule_lane(lane);
     }
@@ -296,15 +318,23 @@ impl Lane {
         }
         let Some(ending) = ending else { return };
         attached.has_ended = true;
-        let cause = match ending {
-            Ending::Closed | Ending::Socket(_) => return self.shard.handle_closed(attached.link, now),
-            Ending::Tls(_) => Cause::Transport("the client broke the TLS protocol"),
-            Ending::WebSocket(_) => Cause::Transport("the client broke the rules of MQTT over WebSocket"),
-            Ending::MessageTooLarge { bytes } => Cause::Decode(DecodeError::TooLarge {
-                bytes: u32::try_from(bytes).unwrap_or(u32::MAX),
-                limit: self.shard.plan().max_packet_size,
-            }),
-        };
-        self.shard.disconnect(attached.link, cause, now);
+        match cause_of(&ending, self.shard.plan().max_packet_size) {
+            Some(cause) => self.shard.disconnect(attached.link, cause, now),
+            None => self.shard.handle_closed(attached.link, now),
+        }
     }
+}
+
+/// `None` if the client has simply gone.
+pub(super) fn cause_of(ending: &Ending, max_packet_size: u32) -> Option<Cause> {
+    Some(match *ending {
+        Ending::Closed | Ending::Socket(_) => return None,
+        Ending::Severed => Cause::NodeLost,
+        Ending::Tls(_) => Cause::Transport("the client broke the TLS protocol"),
+        Ending::WebSocket(_) => Cause::Transport("the client broke the rules of MQTT over WebSocket"),
+        Ending::MessageTooLarge { bytes } => Cause::Decode(DecodeError::TooLarge {
+            bytes: u32::try_from(bytes).unwrap_or(u32::MAX),
+            limit: max_packet_size,
+        }),
+    })
 }

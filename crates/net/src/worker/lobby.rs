@@ -1,4 +1,4 @@
-//! Connections that no broker has: those on their way in, and those on their way out.
+//! Connections that no broker has: those on their way in or out, and those that are relayed.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use super::{Connection, State, Turn, Worker};
 
 /// How long a closing connection's input is discarded. Closing with input unread would send a reset,
 /// which can erase the reason code before the client has read it.
-const LINGER_TIME: Duration = Duration::from_secs(2);
+pub(super) const LINGER_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct Closing {
     output: Output,
@@ -49,6 +49,10 @@ impl Worker {
             State::Closing(_) => {
                 connection.is_listed = false;
                 self.linger(token);
+            }
+            State::Relayed(_) => {
+                connection.is_listed = false;
+                self.carry(token);
             }
             State::Deciding(..) | State::Admitted(..) | State::Attached(_) => {}
         }

@@ -6,8 +6,10 @@
 
 mod accept;
 mod greeting;
+mod handover;
 mod lane;
 mod lobby;
+mod relay;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::ErrorKind;
@@ -17,17 +19,20 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use mio::{Events, Poll};
 use slab::Slab;
-use weirmq_engine::{Broker, BrokerId, LinkId, Time};
+use weirmq_engine::{Broker, BrokerId, Cause, Host, LinkId, Shard, Time};
 use weirmq_store::Clock;
 
 pub(crate) use self::accept::{Acceptor, FIRST_MESSAGE_BYTES};
+pub(crate) use self::greeting::Stage;
 use self::greeting::{Admitted, Candidate, Greeting};
+use self::handover::Pending;
 use self::lane::Lane;
 use self::lobby::Closing;
+use self::relay::{RELAY_BYTES, Relay};
 use crate::gate::Case;
 use crate::listener::Seats;
 use crate::server::Door;
-use crate::{Arrival, Buffers, Gatekeeper, Guard, Order, SocketTicket, Stream, Verdict};
+use crate::{Arrival, Buffers, Gatekeeper, Guard, NodeId, Order, SocketTicket, Stream, Switchboard, Verdict};
 
 /// How long a turn lasts if others may be waiting.
 const SLICE: Duration = Duration::from_micros(250);
@@ -49,6 +54,11 @@ pub(crate) enum Command {
     Order(Arc<Broker>, Order),
     /// This broker's shard has mail.
     Wake(BrokerId),
+    /// Shards of a partition that this node has taken over.
+    Resume(Vec<Shard>, Pending),
+    Release(Arc<Host>, Pending),
+    /// These are the nodes that clients may still be relayed to.
+    KeepRelays(Arc<[NodeId]>),
     Stop,
 }
 
@@ -57,6 +67,7 @@ pub(crate) enum Command {
 pub(crate) struct Shared {
     pub doors: Arc<[Door]>,
     pub gatekeeper: Arc<dyn Gatekeeper>,
+    pub switchboard: Option<Arc<dyn Switchboard>>,
     pub guard: Arc<Guard>,
     pub seats: Arc<Seats>,
     pub clock: Clock,
@@ -72,6 +83,7 @@ pub(crate) struct Worker {
     cases: u64,
     now: Time,
     buffers: Buffers,
+    relay_buffers: Buffers,
     connections: Slab<Connection>,
     lanes: Slab<Lane>,
     lane_of: HashMap<BrokerId, u32>,
@@ -103,6 +115,8 @@ enum State {
     /// Waiting for its broker's turn.
     Admitted(u32, Box<Admitted>),
     Attached(Attached),
+    /// Its broker runs on another node. It stays in the lobby.
+    Relayed(Box<Relay>),
     /// In the lobby again.
     Closing(Box<Closing>),
 }
@@ -150,6 +164,7 @@ impl Worker {
             shared,
             cases: 0,
             buffers: Buffers::default(),
+            relay_buffers: Buffers::with_size(RELAY_BYTES),
             connections: Slab::new(),
             lanes: Slab::new(),
             lane_of: HashMap::new(),
@@ -216,7 +231,10 @@ impl Worker {
                 WAKER => has_commands = true,
                 LISTENERS => self.wake_acceptor(),
                 mio::Token(token) => {
-                    let Some(connection) = self.connections.get_mut(token) else { continue };
+                    let Some(connection) = self.connections.get_mut(token) else {
+                        self.handle_link_event(token, event);
+                        continue;
+                    };
                     let unblocked = connection.stream.handle_event(event);
                     if let State::Attached(attached) = &mut connection.state {
                         attached.is_unblocked |= unblocked;
@@ -238,6 +256,11 @@ impl Worker {
                         self.wake_lane(lane);
                     }
                 }
+                Command::Resume(shards, _pending) => {
+                    shards.into_iter().for_each(|shard| self.resume_lane(shard))
+                }
+                Command::Release(host, pending) => self.release(&host, &pending),
+                Command::KeepRelays(nodes) => self.keep_relays(&nodes),
                 Command::Stop => self.stop(),
             }
         }
@@ -268,7 +291,7 @@ impl Worker {
                 self.lanes[lane as usize].ready.push_back(token);
                 self.schedule_lane(lane);
             }
-            State::Greeting(_) | State::Closing(_) => {
+            State::Greeting(_) | State::Relayed(_) | State::Closing(_) => {
                 self.lobby.push_back(token);
                 self.schedule_lobby();
             }
@@ -278,14 +301,24 @@ impl Worker {
 
     /// Moves a connection on. An entry for it in its old line becomes stale, and is skipped there.
     fn set_state(&mut self, token: u32, state: State, deadline: Time) -> State {
+        self.set_deadline(token, deadline);
         let connection = &mut self.connections[token as usize];
         connection.is_listed = false;
+        std::mem::replace(&mut connection.state, state)
+    }
+
+    fn set_deadline(&mut self, token: u32, deadline: Time) {
+        let connection = &mut self.connections[token as usize];
         self.timers.remove(&(connection.deadline, Timer::Connection(token)));
         connection.deadline = deadline;
         if deadline != Time::NEVER {
             self.timers.insert((deadline, Timer::Connection(token)));
         }
-        std::mem::replace(&mut connection.state, state)
+    }
+
+    fn tokens_where(&self, picks: impl Fn(&State) -> bool) -> Vec<u32> {
+        let picked = self.connections.iter().filter(|(_, connection)| picks(&connection.state));
+        picked.map(|(token, _)| token as u32).collect()
     }
 
     fn remove(&mut self, token: u32) -> Connection {
@@ -298,11 +331,11 @@ impl Worker {
         self.stopping = true;
         self.timers.insert((self.now + STOP_TIME, Timer::GiveUp));
         self.acceptor.close();
-        let tokens: Vec<_> = self.connections.iter().map(|(token, _)| token as u32).collect();
-        for token in tokens {
+        for token in self.tokens_where(|_| true) {
             match self.connections[token as usize].state {
                 State::Greeting(_) | State::Deciding(..) => drop(self.remove(token)),
-                State::Attached(_) => self.shut_out(token),
+                State::Attached(_) => self.shut_out(token, Cause::ShuttingDown),
+                State::Relayed(_) => self.wind_down_relay(token),
                 // The first is refused in its turn, and the second ends by itself.
                 State::Admitted(..) | State::Closing(_) => {}
             }

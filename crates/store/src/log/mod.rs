@@ -1,11 +1,14 @@
 //! The log: an append-only sequence of records, divided into segments.
 
 pub(crate) mod format;
+mod replicated;
 mod segments;
 pub(crate) mod survey;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::replicated::Replica;
+pub(crate) use self::replicated::Replicated;
 pub(crate) use self::segments::Segments;
 use crate::{Damage, Error, Stamp};
 

@@ -7,9 +7,11 @@ use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
 use ureq::http::Method;
-use weirmq_control::backup;
+use weirmq_cluster::NatsUrl;
+use weirmq_control::backup::{self, Manifest};
 
 use super::Api;
+use crate::config::{Flags, Settings};
 use crate::files;
 use crate::terminal::{escaped, note, say};
 
@@ -52,18 +54,39 @@ pub struct RestoreArgs {
     /// A file from `weirmq backup`
     file: PathBuf,
     /// The new server's data directory, which must be empty or absent
-    #[arg(long, env = "WEIRMQ_DATA_DIR", value_name = "DIR")]
-    data_dir: PathBuf,
+    #[arg(long, env = "WEIRMQ_DATA_DIR", value_name = "DIR", required_unless_present = "cluster")]
+    data_dir: Option<PathBuf>,
+    /// Found a cluster on these NATS servers instead. The backup is unpacked in $TMPDIR meanwhile
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    cluster: Vec<NatsUrl>,
+    /// With --cluster: a configuration file, for the credentials and certificates in its [cluster]
+    #[arg(long, short, value_name = "FILE", requires = "cluster")]
+    config: Option<PathBuf>,
 }
 
-pub fn restore(RestoreArgs { file, data_dir }: &RestoreArgs) -> Result<()> {
-    let manifest =
-        backup::restore(file, data_dir).with_context(|| format!("cannot restore {}", file.display()))?;
+impl RestoreArgs {
+    /// With the manifest come the place that has the data now, and how to start on it.
+    fn run(&self) -> Result<(Manifest, String, &str)> {
+        if let (Some(data_dir), []) = (&self.data_dir, &self.cluster[..]) {
+            let manifest = backup::restore(&self.file, data_dir)?;
+            return Ok((manifest, data_dir.display().to_string(), "the server with that --data-dir"));
+        }
+        let settings =
+            Settings::load(&Flags::locating(self.config.clone(), None).with_cluster(self.cluster.clone()))?;
+        let (access, folder) = (settings.cluster.expect("there are URLs").access()?, tempfile::tempdir()?);
+        let manifest = backup::restore(&self.file, folder.path())?;
+        weirmq_cluster::restore(folder.path(), &access, crate::serve::secrets(folder.path())?)?;
+        Ok((manifest, "a new cluster".into(), "its nodes with that --cluster"))
+    }
+}
+
+pub fn restore(args: &RestoreArgs) -> Result<()> {
+    let (manifest, place, start) =
+        args.run().with_context(|| format!("cannot restore {}", args.file.display()))?;
     say(format_args!(
-        "Verified the backup of {}, and restored it into {}. Brokers in it: {}\nStart the server with that --data-dir, and with the \
+        "Verified the backup of {}, and restored it into {place}. Brokers in it: {}\nStart {start}, and with the \
          configuration that has its plans.",
         escaped(&manifest.created_at),
-        data_dir.display(),
         manifest.brokers
     ));
     note(

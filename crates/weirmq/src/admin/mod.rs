@@ -5,6 +5,7 @@ mod api;
 mod backup;
 mod bans;
 mod brokers;
+mod cluster;
 mod credentials;
 mod diagnose;
 mod messages;
@@ -50,6 +51,8 @@ pub enum Command {
     Retained(Family<messages::RetainedCommand>),
     /// Publish a message as the operator, without an MQTT credential
     Publish(Single<messages::PublishArgs>),
+    /// Look at the cluster
+    Cluster(Family<cluster::Command>),
     /// Copy the whole server to a file, while it runs
     Backup(Single<backup::BackupArgs>),
 }
@@ -86,6 +89,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Ledger(server) => diagnose::ledger(&Api::new(server)?),
         Command::Retained(Family { command, server }) => command.run(&Api::new(server)?),
         Command::Publish(Single { args, server }) => args.run(&Api::new(server)?),
+        Command::Cluster(Family { command, server }) => command.run(&Api::new(server)?),
         Command::Backup(Single { args, server }) => args.run(&Api::new(server)?),
     }
 }

@@ -12,7 +12,9 @@ use crate::terminal::{escaped, is_control, say};
 
 /// A payload is cut short in a table after this many characters.
 const PAYLOAD_CHARS: usize = 60;
-const SIZES: [&str; 8] = [
+const SIZES: [&str; 10] = [
+    "log_bytes",
+    "lag_bytes",
     "storage",
     "peak_storage",
     "size",

@@ -11,7 +11,7 @@ mod wire;
 pub use self::describe::refusal;
 pub use self::publish::{PubArgs, publish};
 pub use self::subscribe::{SubArgs, subscribe};
-pub use self::target::{Target, TargetArgs, authorities};
+pub use self::target::{Target, TargetArgs, authorities, tls_config};
 pub use self::wire::Wire;
 
 use weirmq_codec::QoS;

@@ -88,7 +88,11 @@ impl Target {
         Ok(Self {
             version: args.protocol_version,
             addresses: endpoint.resolve()?,
-            tls: endpoint.transport.is_secure().then(|| tls_config(args)).transpose()?,
+            tls: endpoint
+                .transport
+                .is_secure()
+                .then(|| tls_config(args.cafile.as_deref(), args.cert.as_deref().zip(args.key.as_deref())))
+                .transpose()?,
             username: args.username.clone(),
             password: args.password.clone(),
             endpoint,
@@ -137,13 +141,14 @@ pub fn authorities(cafile: Option<&Path>) -> Result<Vec<CertificateDer<'static>>
     Ok(found)
 }
 
-fn tls_config(args: &TargetArgs) -> Result<Arc<ClientConfig>> {
+/// `identity` is a certificate and its key.
+pub fn tls_config(cafile: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<Arc<ClientConfig>> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(authorities(args.cafile.as_deref())?);
+    roots.add_parsable_certificates(authorities(cafile)?);
     let builder =
         ClientConfig::builder_with_provider(weirmq_net::crypto()).with_safe_default_protocol_versions()?;
     let builder = builder.with_root_certificates(roots);
-    Ok(Arc::new(match args.cert.as_ref().zip(args.key.as_ref()) {
+    Ok(Arc::new(match identity {
         Some((cert, key)) => {
             builder.with_client_auth_cert(weirmq_net::read_certificates(cert)?, weirmq_net::read_key(key)?)?
         }

@@ -41,6 +41,8 @@ pub struct File {
     #[serde(default)]
     pub http: Http,
     #[serde(default)]
+    pub cluster: super::cluster::Table,
+    #[serde(default)]
     listeners: Vec<Listener>,
 }
 
@@ -113,7 +115,9 @@ impl File {
             .iter_mut()
             .flat_map(|listener| [&mut listener.cert, &mut listener.key, &mut listener.client_ca]);
         let http = [&mut file.http.cert, &mut file.http.key].into_iter().flatten().map(Spanned::get_mut);
-        for relative in listeners.chain([&mut file.data_dir]).flatten().chain(http) {
+        for relative in
+            listeners.chain([&mut file.data_dir]).flatten().chain(http).chain(file.cluster.paths())
+        {
             *relative = path.with_file_name("").join(&*relative);
         }
         Ok(file)
@@ -135,6 +139,7 @@ impl File {
         if let (Some(one), None) | (None, Some(one)) = (&file.http.cert, &file.http.key) {
             return Err((one.span(), "[http] needs both `cert` and `key`, or neither".into()));
         }
+        file.cluster.check()?;
         let plans = plans::read(&file.plans)?;
         let mut named = file.default_broker.plan.iter().chain(file.accounts.plans.iter().flatten());
         if let Some(plan) = named.find(|plan| !plans.contains_key(plan.get_ref().trim())) {

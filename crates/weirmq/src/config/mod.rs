@@ -1,5 +1,6 @@
 //! The server's settings. Flags beat `WEIRMQ_*` variables, which beat the file.
 
+mod cluster;
 mod file;
 mod plans;
 mod values;
@@ -15,6 +16,8 @@ use weirmq_control::{DEFAULT_BROKER, Hosting, SANDBOX_BROKER};
 use weirmq_net::{AddressLimits, Transport};
 use weirmq_store::Durability;
 
+use self::cluster::ClusterFlags;
+pub use self::cluster::ClusterSettings;
 use self::file::File;
 pub use self::values::{HttpAddress, LogFormat, LogLevel, MaxDisk, MaxMemory, WebUrl, WorkerCount};
 use crate::WrongCall;
@@ -64,12 +67,19 @@ pub struct Flags {
     /// Log lines of text, or of JSON [default: text]
     #[arg(long, env = "WEIRMQ_LOG_FORMAT", value_name = "FORMAT")]
     log_format: Option<LogFormat>,
+    #[command(flatten)]
+    cluster: ClusterFlags,
 }
 
 impl Flags {
     /// For commands that only need to find the server's files.
     pub fn locating(config: Option<PathBuf>, data_dir: Option<PathBuf>) -> Self {
         Self { config, data_dir, ..Self::default() }
+    }
+
+    pub fn with_cluster(mut self, urls: Vec<weirmq_cluster::NatsUrl>) -> Self {
+        self.cluster.cluster = urls;
+        self
     }
 }
 
@@ -89,6 +99,7 @@ pub struct Settings {
     pub address_limits: AddressLimits,
     pub hosting: Hosting,
     pub listeners: Vec<ListenerSettings>,
+    pub cluster: Option<ClusterSettings>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -115,7 +126,8 @@ impl Settings {
             let cure = "--lan is for credentials only. To let anyone on the network in, use --listen mqtt://0.0.0.0 --allow-anonymous";
             return Err(WrongCall(cure.into()).into());
         }
-        let file = flags.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+        let mut file = flags.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+        let cluster = ClusterSettings::merge(flags.cluster.clone(), std::mem::take(&mut file.cluster))?;
         let plain = |url| ListenerSettings {
             url,
             public_url: None,
@@ -174,6 +186,7 @@ impl Settings {
                 .map_or((Ipv4Addr::LOCALHOST, 8080).into(), |address| address.0),
             http_public_url: file.http.public_url,
             listeners,
+            cluster,
         })
     }
 
@@ -188,6 +201,7 @@ impl Settings {
             ("durability", self.store.durability != new.store.durability),
             ("log_level", self.log_level != new.log_level),
             ("log_format", self.log_format != new.log_format),
+            ("[cluster]", self.cluster != new.cluster),
             ("http.listen", self.http != new.http),
             ("whether HTTP has TLS", self.http_files.is_some() != new.http_files.is_some()),
             ("the listeners' urls", urls(self) != urls(new)),

@@ -31,12 +31,10 @@ impl Authority {
     /// Loads the authority in a data directory, making it first if there is none.
     pub fn open(data_dir: &Path) -> Result<Self> {
         let folder = data_dir.join("tls");
-        let (file, key_file) = (folder.join("ca.pem"), folder.join("ca-key.pem"));
-        // The certificate is written last, so a start that was cut short has left nothing to trust.
+        let [file, key_file] = files(data_dir);
         if !file.exists() {
-            create(&folder, &file, &key_file).with_context(|| {
-                format!("cannot make a certificate authority in {}; give --data-dir a folder that this user may write", folder.display())
-            })?;
+            let [certificate, key] = generate()?;
+            install(data_dir, &certificate, &key)?;
         }
         let load = || -> Result<_> {
             Identity::load(&file, &key_file)?;
@@ -64,15 +62,34 @@ impl Authority {
     }
 }
 
-fn create(folder: &Path, file: &Path, key_file: &Path) -> Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+/// Where a data directory has the authority's certificate and its key.
+pub fn files(data_dir: &Path) -> [PathBuf; 2] {
+    ["tls/ca.pem", "tls/ca-key.pem"].map(|name| data_dir.join(name))
+}
+
+pub fn install(data_dir: &Path, certificate: &str, key: &str) -> Result<()> {
+    let (folder, [file, key_file]) = (data_dir.join("tls"), files(data_dir));
+    let write = || {
+        fs::DirBuilder::new().recursive(true).mode(0o755).create(&folder)?;
+        // The certificate is written last, so a start that was cut short has left nothing to trust.
+        write_whole(&key_file, key, 0o600).and_then(|()| write_whole(&file, certificate, 0o644))
+    };
+    write().with_context(|| {
+        format!(
+            "cannot make a certificate authority in {}; give --data-dir a folder that this user may write",
+            folder.display()
+        )
+    })
+}
+
+/// A new authority's certificate and key, in PEM.
+pub fn generate() -> Result<[String; 2]> {
     // A client may trust several servers' authorities, and tells them apart by name.
     let mut params = params(&[], &format!("WeirMQ local CA {:08x}", fastrand::u32(..)), AUTHORITY_LIFE)?;
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     let key = KeyPair::generate()?;
-    write_whole(key_file, &key.serialize_pem(), 0o600)?;
-    write_whole(file, &params.self_signed(&key)?.pem(), 0o644)
+    Ok([params.self_signed(&key)?.pem(), key.serialize_pem()])
 }
 
 fn params(names: &[String], common_name: &str, life: Duration) -> Result<CertificateParams> {

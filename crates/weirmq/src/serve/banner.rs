@@ -2,16 +2,27 @@
 
 use std::io::IsTerminal;
 
+use anyhow::Result;
 use weirmq_control::{DEFAULT_BROKER, Issued, OPERATOR};
 
 use super::running::Running;
 use super::sockets::web_urls;
 use super::{TOKEN_VARIABLE, token_from_environment};
 use crate::files::TOKEN_FILE;
+use crate::terminal::say;
 use crate::welcome::Welcome;
 
+/// Each link replaces the last, so of a cluster's nodes only the coordinator makes one.
+pub fn announce(running: &Running) -> Result<()> {
+    let Running { settings, api, .. } = running;
+    let is_first = api.peers.as_ref().is_none_or(|peers| peers.view().is_coordinator());
+    let first = if settings.lan && is_first { api.registry.first_credential()? } else { None };
+    say(banner(running, first, if is_first { api.registry.first_link()? } else { None }));
+    Ok(())
+}
+
 /// `link` is the secret with which an operator who has no password signs in.
-pub fn banner(running: &Running, first: Option<Issued>, link: Option<String>) -> String {
+fn banner(running: &Running, first: Option<Issued>, link: Option<String>) -> String {
     let Running { settings, certificates, api, http, .. } = running;
     let (version, workers, site) = (env!("CARGO_PKG_VERSION"), settings.workers, api.site.read());
     let plural = if workers == 1 { "" } else { "s" };
@@ -39,6 +50,9 @@ pub fn banner(running: &Running, first: Option<Issued>, link: Option<String>) ->
     lines.extend(
         certificates.authority_file().map(|path| format!("TLS clients should trust {}", path.display())),
     );
+    lines.extend(api.peers.as_ref().map(|peers| {
+        format!("This is the node {} of a cluster; see `weirmq cluster status`", peers.view().name)
+    }));
     lines.push(match link {
         Some(secret) => format!(
             "\nSign in to the portal with this link, which works once:\n  {}\n",

@@ -37,8 +37,6 @@ type Contents = [Vec<u8>; 2];
 
 impl Certificates {
     pub fn load(settings: &Settings) -> Result<Self> {
-        let is_issued =
-            |listener: &ListenerSettings| listener.url.transport.is_secure() && listener.files.is_none();
         let authority = settings
             .listeners
             .iter()
@@ -131,6 +129,11 @@ impl Source {
             }
         }
     }
+}
+
+/// Whether its certificate is from the server's own authority.
+pub fn is_issued(listener: &ListenerSettings) -> bool {
+    listener.url.transport.is_secure() && listener.files.is_none()
 }
 
 fn read(files: &IdentityFiles) -> Option<Contents> {

@@ -1,32 +1,36 @@
 //! `weirmq serve` and `weirmq check`.
 
 mod authority;
+mod backing;
 mod banner;
 mod certificates;
+mod cluster;
 mod logging;
 mod running;
 mod sockets;
+mod waiting;
 
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use weirmq_control::http::{self, Api, Token};
-use weirmq_control::{Admission, Registry, backup};
-use weirmq_engine::Shard;
+use weirmq_control::{Admission, backup};
 use weirmq_net::{ClientAuthorities, Guard, Identity, Listener, Server, Workers};
-use weirmq_store::{Clock, Directory, Folder, Store, StoreThread};
+use weirmq_store::Folder;
 
+use self::backing::{Backing, Opened};
 use self::certificates::Certificates;
+pub use self::cluster::secrets;
 use self::running::Running;
 use self::sockets::Sockets;
-use crate::config::{Flags, Settings};
+use crate::config::{ClusterSettings, Flags, Settings};
 use crate::files::{self, TOKEN_FILE, URL_FILE};
 use crate::terminal::say;
 
@@ -55,6 +59,7 @@ pub fn check(args: &CheckArgs) -> Result<()> {
     {
         Identity::load(&files.cert, &files.key)?;
     }
+    settings.cluster.as_ref().map(ClusterSettings::access).transpose()?;
     say(format_args!("{} is valid.", args.config.display()));
     Ok(())
 }
@@ -72,18 +77,36 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
 
-    let (store_ended, mut store_has_ended) = oneshot::channel();
-    let Started { mut running, server, store, mut http } = start(settings, store_ended)?;
-    let books = tokio::spawn(running::keep_books(Arc::clone(&running.api.registry)));
+    let folder = Folder::lock(&settings.data_dir)?;
+    let Started { mut running, server, mut backing, mut http } = tokio::select! {
+        biased;
+        started = start(settings, &folder) => started?,
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    };
+    let books = tokio::spawn(running::keep_books(Arc::clone(&running.api)));
+    let settling = running.api.peers.as_ref().map(|peers| peers.until(|view| view.has_settled));
+    let (mut settling, mut is_announced) = (
+        pin!(async {
+            if let Some(settling) = settling {
+                settling.await
+            }
+        }),
+        false,
+    );
     tokio::spawn(logging::report_omissions());
     let mut watch = tokio::time::interval(WATCH_INTERVAL);
     watch.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let outcome = loop {
         tokio::select! {
+            biased;
+            () = &mut settling, if !is_announced => match banner::announce(&running) {
+                Ok(()) => is_announced = true,
+                failure => break failure,
+            },
             _ = terminate.recv() => break Ok(()),
             _ = interrupt.recv() => break Ok(()),
-            // Stopping it below gives the reason.
-            _ = &mut store_has_ended => break Ok(()),
+            outcome = backing.failure() => break outcome,
             Some(ended) = http.join_next() => break ended?.context("the HTTP interface has stopped"),
             _ = watch.tick() => running.certificates.renew(),
             _ = hangup.recv() => match running.reload(flags) {
@@ -95,57 +118,53 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
     tracing::info!("stopping");
     // Commands must not take the token to whatever gets this port next.
     let _ = std::fs::remove_file(running.settings.data_dir.join(URL_FILE));
-    http.abort_all();
+    // A node goes on answering, as others send it requests until it has left.
+    if running.api.peers.is_none() {
+        http.abort_all();
+    }
     books.abort();
-    tokio::task::spawn_blocking(|| server.stop()).await?;
-    store.stop()?;
-    running.api.registry.meter(true)?;
+    backing.stop(server, &running.api.registry).await?;
     outcome
 }
 
 struct Started {
     running: Running,
     server: Server,
-    store: StoreThread,
+    backing: Backing,
     http: JoinSet<std::io::Result<()>>,
 }
 
-fn start(settings: Settings, store_ended: oneshot::Sender<()>) -> Result<Started> {
-    let folder = Folder::lock(&settings.data_dir)?;
+async fn start(settings: Settings, folder: &Arc<Folder>) -> Result<Started> {
+    cluster::check_data_dir(&settings)?;
     ensure!(
         !settings.data_dir.join(backup::RESTORING_FILE).exists(),
         "a restore into {} was not finished. Empty that directory, and run `weirmq restore` again",
         settings.data_dir.display()
     );
     let sockets = Sockets::open(&settings)?;
-    let certificates = Certificates::load(&settings)?;
     let workers = Workers::new(settings.workers).context("cannot set up the workers")?;
-    let (host, origin) = (Arc::clone(workers.host()), Instant::now());
-    let (store, recovered) = Store::open(Arc::clone(&folder) as _, settings.store, &host, Clock::wall())?;
-    let (clock, directory) = (Clock::new(origin, recovered.now), Directory::open(folder)?);
-    let (registry, shards) = Registry::open(
-        directory,
-        &host,
-        settings.hosting.clone(),
-        recovered.brokers,
-        clock.at(Instant::now()),
-    )?;
-    report_recovery(&shards);
+    let host = Arc::clone(workers.host());
+    let joined = match &settings.cluster {
+        Some(own) => Some(cluster::join(&settings, own, &sockets, &workers).await?),
+        None => None,
+    };
+    let certificates = Certificates::load(&settings)?;
+    let Opened { mut backing, registry, stores, clock, shards, link } = joined
+        .map_or_else(|| Opened::store(folder, &settings, &host), |joined| Ok(Opened::cluster(joined)))?;
     let token = Token::new(&admin_token(&settings.data_dir)?);
     if let Err(error) = files::write_whole(&settings.data_dir.join(URL_FILE), &sockets.local_url()?, 0o644) {
         tracing::warn!("commands will need --server: {error:#}");
     }
-    let store =
-        StoreThread::spawn(store, clock, || _ = store_ended.send(())).context("cannot start the store")?;
 
     let (guard, data_dir) = (Arc::<Guard>::default(), settings.data_dir.clone());
     let admission = Arc::new(Admission::new(&registry, Arc::clone(&guard)).context("cannot start a thread")?);
-    let (registry, remote, site) = (Arc::new(registry), workers.remote(), Default::default());
+    let (remote, site) = (workers.remote(), Default::default());
     let api = Arc::new(Api {
         registry,
         host,
         remote,
-        store: store.handle().clone(),
+        stores,
+        peers: link.as_ref().map(|(peers, _)| peers.clone()),
         guard,
         clock,
         token,
@@ -163,16 +182,19 @@ fn start(settings: Settings, store_ended: oneshot::Sender<()>) -> Result<Started
     let running =
         Running { settings, certificates, api: Arc::clone(&api), http: sockets.http.local_addr()?, ports };
     running.apply();
+    let switchboard = api.peers.clone().map(|peers| Arc::new(peers) as _);
     let server = workers
-        .start(listeners, admission, Arc::clone(&api.guard), clock, shards)
+        .start(listeners, admission, switchboard, Arc::clone(&api.guard), clock, shards)
         .context("cannot start the workers")?;
 
-    let first = if running.settings.lan { api.registry.first_credential()? } else { None };
-    say(banner::banner(&running, first, api.registry.first_link()?));
+    if let Backing::Cluster(node) = &mut backing {
+        node.start();
+    }
     let (mut http, tls) = (JoinSet::new(), running.certificates.for_http());
     http.spawn(http::serve(Arc::clone(&api), sockets.http, tls, weirmq_net::http_connection_limit()));
+    link.map(|(peers, socket)| http.spawn(http::serve_link(Arc::clone(&api), peers, socket)));
     sockets.local.map(|socket| http.spawn(http::serve(api, socket, None, LOCAL_CONNECTIONS)));
-    Ok(Started { running, server, store, http })
+    Ok(Started { running, server, backing, http })
 }
 
 fn token_from_environment() -> Option<String> {
@@ -187,15 +209,4 @@ fn admin_token(data_dir: &Path) -> Result<String> {
         files::write_whole(&data_dir.join(TOKEN_FILE), &(weirmq_control::random_secret() + "\n"), 0o600)?;
     }
     files::read_token(data_dir)
-}
-
-/// `shards` are by broker.
-fn report_recovery(shards: &[Vec<Shard>]) {
-    let all = || shards.iter().flatten();
-    let (sessions, pending): (usize, u64) =
-        (all().map(Shard::session_count).sum(), all().map(|shard| shard.ledger().pending).sum());
-    let retained: usize = shards.iter().map(|own| own[0].broker().retained_count()).sum();
-    if sessions + retained > 0 {
-        tracing::info!(sessions, pending, retained, "recovered");
-    }
 }

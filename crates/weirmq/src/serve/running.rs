@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use parking_lot::RwLock;
-use weirmq_control::Registry;
+use weirmq_control::cluster::Peers;
 use weirmq_control::http::{Api, ListenerView, Site};
 use weirmq_net::ListenerOptions;
 
@@ -48,7 +48,7 @@ impl Running {
     /// Hands the settings to the parts that go by them.
     pub fn apply(&self) {
         let Self { settings, certificates, api, http, ports } = self;
-        api.store.set_max_disk(settings.store.max_disk);
+        api.stores.set_max_disk(settings.store.max_disk);
         api.host.memory.set_budget(settings.max_memory);
         api.guard.set_limits(settings.address_limits);
         let mut listeners = Vec::new();
@@ -77,13 +77,15 @@ impl Running {
 }
 
 /// Runs until it is dropped.
-pub async fn keep_books(registry: Arc<Registry>) {
+pub async fn keep_books(api: Arc<Api>) {
     for tick in 1.. {
         tokio::time::sleep(TICK).await;
-        let registry = Arc::clone(&registry);
+        let registry = Arc::clone(&api.registry);
+        let view = api.peers.as_ref().map(Peers::view);
         let work = move || {
-            registry.expire()?;
-            if tick % TICKS_PER_READING == 0 { registry.meter(tick % TICKS_PER_SAVE == 0) } else { Ok(()) }
+            registry.expire(view.as_ref().is_none_or(|view| view.is_coordinator()))?;
+            let save = tick % TICKS_PER_SAVE == 0 && view.is_none_or(|view| view.is_in_touch);
+            if tick % TICKS_PER_READING == 0 { registry.meter(save) } else { Ok(()) }
         };
         if let Ok(Err(error)) = tokio::task::spawn_blocking(work).await {
             tracing::error!("{error}");

@@ -46,7 +46,7 @@ impl Sockets {
     }
 }
 
-fn explain(error: &io::Error, url: &str, setting: &str) -> anyhow::Error {
+pub fn explain(error: &io::Error, url: &str, setting: &str) -> anyhow::Error {
     let cure = match error.kind() {
         ErrorKind::AddrInUse => "Stop the program that has this port, or choose another port",
         ErrorKind::PermissionDenied => {

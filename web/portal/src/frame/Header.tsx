@@ -3,7 +3,7 @@ import { IconButton } from "@weirmq/client/ui/Fields";
 import { CircleUser, LogOut } from "lucide-react";
 import type { ReactNode } from "react";
 import { Link, useLocation } from "wouter";
-import { api, useChange } from "../server";
+import { api, useChange, useRead } from "../server";
 import { ThemeButton } from "./Theme";
 
 export function Header({ entrance }: { entrance?: Schema["Entrance"] }) {
@@ -25,6 +25,7 @@ export function Header({ entrance }: { entrance?: Schema["Entrance"] }) {
           </Tab>
         )}
         {account?.operator && <Tab href="/accounts">Accounts</Tab>}
+        {account?.operator && <ClusterTab />}
         {entrance?.sandbox && <Tab href="/sandbox">Sandbox</Tab>}
       </nav>
       {signOut.error && <small role="alert">{signOut.error.message}</small>}
@@ -47,6 +48,11 @@ export function Header({ entrance }: { entrance?: Schema["Entrance"] }) {
       )}
     </header>
   );
+}
+
+function ClusterTab() {
+  const server = useRead(["server"], () => api.GET("/api/v1/server")).data;
+  return server?.node ? <Tab href="/cluster">Cluster</Tab> : null;
 }
 
 export function Tab({

@@ -1,0 +1,249 @@
+//! A stream of commits of any size. **This is a stored format:** see `docs/cluster.md`.
+//!
+//! A commit is one message or several in a row, and counts only with its last. Its *place* is the
+//! sequence of its first.
+
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::stream::{self, RawMessageErrorKind, Stream};
+use bytes::{Buf, BufMut, Bytes};
+use futures_util::StreamExt;
+use tokio::time::sleep;
+
+use crate::error::{Error, Result};
+use crate::nats::Nats;
+
+const OPENS: u8 = 1;
+const CLOSES: u8 = 2;
+/// Flags, a random number by which a writer knows its own message, and the first place needed.
+const HEADER_BYTES: usize = 17;
+/// A reply with one of these in base64 still fits NATS's default limit.
+const PART_BYTES: usize = 512 << 10;
+/// Left in each message for NATS's headers and ours.
+const SPARE_BYTES: usize = 256;
+/// Messages that are asked for at once.
+const READ_AHEAD: usize = 32;
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// For each message. It outlasts the election of a new leader.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub(crate) struct Tape {
+    nats: Nats,
+    stream: Stream<()>,
+    name: String,
+    subject: String,
+}
+
+/// Says whether trying again is still worth it.
+pub(crate) type Resolve<'a> = &'a (dyn Fn() -> bool + Sync);
+
+pub(crate) struct Commit {
+    pub place: u64,
+    /// The sequence of its last message.
+    pub end: u64,
+    /// The oldest place that was needed when it was written, or 0 if it does not say.
+    pub first: u64,
+    pub bytes: Vec<u8>,
+}
+
+impl Tape {
+    pub async fn new(nats: &Nats, title: &str) -> Self {
+        let name = format!("WEIRMQ_{}", title.to_uppercase());
+        let stream = nats.jetstream.get_stream_no_info(&name).await.expect("the name is valid");
+        Self { nats: nats.clone(), stream, name, subject: format!("weirmq.{title}") }
+    }
+
+    /// Makes the stream, unless it is there. With `keep`, only that many messages stay.
+    pub async fn create(&self, replicas: usize, keep: Option<i64>) -> Result<()> {
+        let config = stream::Config {
+            name: self.name.clone(),
+            subjects: vec![self.subject.clone()],
+            num_replicas: replicas,
+            max_messages: keep.unwrap_or(-1),
+            deny_delete: true,
+            ..Default::default()
+        };
+        self.nats
+            .jetstream
+            .get_or_create_stream(config)
+            .await
+            .map(drop)
+            .map_err(|error| self.failed("made", error))
+    }
+
+    /// The sequences that it holds.
+    pub async fn bounds(&self, resolve: Resolve<'_>) -> Result<RangeInclusive<u64>> {
+        self.insist(resolve, async || {
+            let info = self.stream.get_info().await.map_err(|error| self.failed("described", error))?;
+            // Without a leader any replica answers, and it may be behind.
+            if info.cluster.is_some_and(|cluster| cluster.leader.is_none()) {
+                return Err(self.failed("described", "it has no leader"));
+            }
+            Ok(info.state.first_sequence.max(1)..=info.state.last_sequence)
+        })
+        .await
+    }
+
+    /// For a stream of small commits: the newest, and its place. That is 0 while there is none.
+    pub async fn newest(&self) -> Result<(u64, Option<Bytes>)> {
+        match self.stream.get_last_raw_message_by_subject(&self.subject).await {
+            Ok(message) => Ok((message.sequence, Some(self.unpack(message.sequence, message.payload)?.2))),
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok((0, None)),
+            Err(error) => Err(self.failed("read", error)),
+        }
+    }
+
+    /// Tries once to add a small commit after the sequence `end`. After an error it may still have landed.
+    pub async fn offer(&self, end: u64, bytes: &[u8]) -> Result<()> {
+        self.publish(Some(end), pack(OPENS | CLOSES, 0, bytes)).await.map(drop)
+    }
+
+    /// Adds an empty commit wherever the stream ends, so that no earlier writer's next one fits. Gives its place.
+    pub async fn fence(&self, resolve: Resolve<'_>) -> Result<u64> {
+        self.insist(resolve, async || self.publish(None, pack(OPENS | CLOSES, 0, &[])).await).await
+    }
+
+    /// Adds a commit after the sequence `end`, and gives the new end.
+    pub async fn append(&self, mut end: u64, bytes: &[u8], first: u64, resolve: Resolve<'_>) -> Result<u64> {
+        let size = PART_BYTES.min(self.nats.client.max_payload().saturating_sub(SPARE_BYTES)).max(1);
+        let count = bytes.len().div_ceil(size).max(1);
+        for index in 0..count {
+            let flags = if index == 0 { OPENS } else { 0 } | if index + 1 == count { CLOSES } else { 0 };
+            let message = pack(flags, first, &bytes[index * size..bytes.len().min((index + 1) * size)]);
+            self.insist(resolve, async || self.place(end, &message).await).await?;
+            end += 1;
+        }
+        Ok(end)
+    }
+
+    /// Whatever the error, this try or an earlier one may have landed. What is in that place tells.
+    async fn place(&self, end: u64, message: &Bytes) -> Result<()> {
+        let Err(error) = self.publish(Some(end), message.clone()).await else { return Ok(()) };
+        match self.get(end + 1).await {
+            Ok(Some(found)) if found == message => Ok(()),
+            Ok(Some(_)) => Err(Error::Overtaken(self.name.clone())),
+            Ok(None) if *self.bounds(&|| false).await?.start() > end + 1 => {
+                Err(Error::Overtaken(self.name.clone()))
+            }
+            _ => Err(error),
+        }
+    }
+
+    /// Gives the whole commits among these sequences, in order. A missing message is an error.
+    pub async fn read(
+        &self,
+        sequences: RangeInclusive<u64>,
+        resolve: Resolve<'_>,
+        mut each: impl FnMut(Commit) -> Result<()>,
+    ) -> Result<()> {
+        let get = async |sequence| (sequence, self.insist(resolve, async || self.get(sequence).await).await);
+        let (mut messages, mut open) =
+            (futures_util::stream::iter(sequences).map(get).buffered(READ_AHEAD), None);
+        while let Some((sequence, message)) = messages.next().await {
+            let (flags, first, bytes) =
+                self.unpack(sequence, message?.ok_or_else(|| self.missing(sequence))?)?;
+            if flags & OPENS != 0 {
+                open = Some(Commit { place: sequence, end: sequence, first, bytes: Vec::new() });
+            }
+            if let Some(commit) = &mut open {
+                commit.bytes.extend_from_slice(&bytes);
+                commit.end = sequence;
+            }
+            open.take_if(|_| flags & CLOSES != 0).map(&mut each).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Reads all that it holds up to `end`, and makes sure that nothing needed has gone from its
+    /// beginning. Gives the first sequence.
+    pub async fn replay(
+        &self,
+        end: u64,
+        resolve: Resolve<'_>,
+        mut each: impl FnMut(Commit) -> Result<()>,
+    ) -> Result<u64> {
+        let (start, mut needed) = (*self.bounds(resolve).await?.start(), 1);
+        let outcome = self.read(start..=end, resolve, |commit| {
+            needed = commit.first.max(needed);
+            each(commit)
+        });
+        match outcome.await {
+            Ok(()) if start <= needed => Ok(start),
+            // Its writer has trimmed it meanwhile.
+            Ok(()) if *self.bounds(resolve).await?.end() > end => Err(Error::Overtaken(self.name.clone())),
+            Err(Error::Missing { sequence, .. })
+                if *self.bounds(resolve).await?.start() > sequence.max(start) =>
+            {
+                Err(Error::Overtaken(self.name.clone()))
+            }
+            Ok(()) => Err(self.missing(needed)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Deletes the messages before a place.
+    pub async fn trim(&self, first: u64) -> Result<()> {
+        self.stream.purge().sequence(first).await.map(drop).map_err(|error| self.failed("trimmed", error))
+    }
+
+    async fn get(&self, sequence: u64) -> Result<Option<Bytes>> {
+        match self.stream.get_raw_message(sequence).await {
+            Ok(message) => Ok(Some(message.payload)),
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(None),
+            Err(error) => Err(self.failed("read", error)),
+        }
+    }
+
+    async fn publish(&self, end: Option<u64>, message: Bytes) -> Result<u64> {
+        let publish = end
+            .into_iter()
+            .fold(PublishMessage::build().payload(message), PublishMessage::expected_last_sequence);
+        let acknowledged =
+            async { self.nats.jetstream.send_publish(self.subject.clone(), publish).await?.await };
+        acknowledged.await.map(|ack| ack.sequence).map_err(|error| self.failed("written to", error))
+    }
+
+    async fn insist<T>(&self, resolve: Resolve<'_>, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            match attempt().await {
+                Err(Error::Unanswered { .. }) if began.elapsed() < PATIENCE && resolve() => {
+                    sleep(RETRY_PAUSE).await
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn unpack(&self, sequence: u64, mut message: Bytes) -> Result<(u8, u64, Bytes)> {
+        if message.len() < HEADER_BYTES || message[0] > OPENS | CLOSES {
+            return Err(self.foreign(sequence));
+        }
+        let (flags, _own, first) = (message.get_u8(), message.get_u64_le(), message.get_u64_le());
+        Ok((flags, first, message))
+    }
+
+    pub fn foreign(&self, sequence: u64) -> Error {
+        Error::Foreign { stream: self.name.clone(), sequence }
+    }
+
+    pub fn missing(&self, sequence: u64) -> Error {
+        Error::Missing { stream: self.name.clone(), sequence }
+    }
+
+    fn failed(&self, deed: &str, why: impl ToString) -> Error {
+        Error::unanswered(format_args!("{deed} the stream {}", self.name), why)
+    }
+}
+
+fn pack(flags: u8, first: u64, bytes: &[u8]) -> Bytes {
+    let mut message = Vec::with_capacity(HEADER_BYTES + bytes.len());
+    message.put_u8(flags);
+    message.put_u64_le(crate::random());
+    message.put_u64_le(first);
+    message.put_slice(bytes);
+    message.into()
+}

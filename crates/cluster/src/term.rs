@@ -1,0 +1,163 @@
+//! One node's run of one partition: fence, replay, serve, hand over. Each has a thread.
+
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use weirmq_engine::journal::Batch;
+use weirmq_engine::{Host, IdSpace, Time};
+use weirmq_store::{Clock, Draft, Replica, Scratch, StoreHandle, StoreThread};
+
+use crate::RUNTIME;
+use crate::error::{Error, Result};
+use crate::node::Shared;
+use crate::roster::Stage;
+use crate::tape::Tape;
+
+/// How long a hand-over waits for the last acknowledgements.
+const HANDOVER_TIME: Duration = Duration::from_secs(4);
+
+pub(crate) struct Term {
+    pub host: Arc<Host>,
+    /// There once it serves.
+    store: Arc<OnceLock<StoreHandle>>,
+    stop: mpsc::Sender<()>,
+    outcome: mpsc::Receiver<Result<()>>,
+}
+
+impl Term {
+    pub fn begin(shared: &Arc<Shared>, partition: usize, until: Time) -> Self {
+        let charter = &shared.cluster.charter;
+        let host =
+            shared.idle.sibling(IdSpace::part(partition, charter.partitions, charter.highest_id), until);
+        let ((stop, stopped), (finish, outcome), store) = (mpsc::channel(), mpsc::channel(), Arc::default());
+        let run = Run {
+            shared: Arc::clone(shared),
+            partition,
+            host: Arc::clone(&host),
+            store: Arc::clone(&store),
+            stop: stop.clone(),
+        };
+        let work = move || {
+            let _ = finish.send(run.serve(&stopped));
+            run.shared.changed.notify_one();
+        };
+        thread::Builder::new()
+            .name(format!("partition-{partition}"))
+            .spawn(work)
+            .expect("a thread can be started");
+        Self { host, store, stop, outcome }
+    }
+
+    pub fn stage(&self, now: Time) -> Stage {
+        match (self.host.lease.is_open(now), self.store.get()) {
+            (false, _) => Stage::Stopping,
+            (true, None) => Stage::Opening,
+            (true, Some(_)) => Stage::Serving,
+        }
+    }
+
+    pub fn store(&self) -> Option<&StoreHandle> {
+        self.store.get()
+    }
+
+    pub fn stop(&self) {
+        self.host.lease.close();
+        let _ = self.stop.send(());
+    }
+
+    /// Gives its outcome once it has ended.
+    pub fn poll(&self) -> Option<Result<()>> {
+        self.outcome.try_recv().ok()
+    }
+}
+
+struct Run {
+    shared: Arc<Shared>,
+    partition: usize,
+    host: Arc<Host>,
+    store: Arc<OnceLock<StoreHandle>>,
+    stop: mpsc::Sender<()>,
+}
+
+impl Run {
+    fn serve(&self, stopped: &mpsc::Receiver<()>) -> Result<()> {
+        let Self { shared, partition, host, .. } = self;
+        let store = self.open();
+        if let Ok(store) = &store {
+            self.store.get_or_init(|| store.handle().clone());
+            shared.changed.notify_one();
+            let _ = stopped.recv();
+        }
+        shared.remote.release(host, HANDOVER_TIME);
+        let outcome = store.and_then(|store| Ok(store.stop()?));
+        if self.store.get().is_some() && host.lease.holds(shared.now()) {
+            shared
+                .registry
+                .meter(true)
+                .unwrap_or_else(|error| tracing::warn!("the latest usage is lost: {error}"));
+        }
+        host.lease.end();
+        // Requests in it hold their brokers, which hold the host.
+        host.journal.take(&mut Batch::default(), Duration::ZERO);
+        shared.registry.give_up(*partition, &shared.idle)?;
+        outcome
+    }
+
+    fn open(&self) -> Result<StoreThread> {
+        let (Self { shared, partition, host, .. }, began) = (self, Instant::now());
+        let (tape, is_wanted) = (&shared.cluster.logs[*partition], || host.lease.is_open(shared.now()));
+        let end = RUNTIME.block_on(tape.fence(&is_wanted))?;
+        let disk = Scratch::create(&shared.folder, &format!("partition-{partition:02}"))?;
+        let mut draft = Draft::new(disk, *shared.max_disk.lock(), shared.clock.stamp())?;
+        let first =
+            RUNTIME.block_on(tape.replay(end, &is_wanted, |commit| match commit.bytes.is_empty() {
+                _ if !is_wanted() => Err(Error::Lapsed),
+                true => Ok(()),
+                false => Ok(draft.add(commit.place, &commit.bytes)?),
+            }))?;
+        let writer = Writer { tape: tape.clone(), end, host: Arc::clone(host), clock: shared.clock };
+        let (store, recovered) = draft.resume(Box::new(writer), first, host, Clock::wall())?;
+        shared.registry.refresh()?;
+        shared.registry.take_over(*partition, host, recovered.brokers, &shared.remote, shared.now())?;
+        tracing::debug!(messages = end - first, "took over partition {partition} in {:.2?}", began.elapsed());
+        let (host, stop) = (Arc::clone(host), self.stop.clone());
+        // Once the store has ended, nothing that waits for it will ever be answered.
+        let on_end = move || {
+            if host.lease.is_open(Time(0)) {
+                host.lease.end();
+            }
+            let _ = stop.send(());
+        };
+        Ok(StoreThread::spawn(store, shared.clock, on_end).expect("a thread can be started"))
+    }
+}
+
+/// The one writer of a partition's stream, until another node fences it.
+struct Writer {
+    tape: Tape,
+    end: u64,
+    host: Arc<Host>,
+    clock: Clock,
+}
+
+impl Replica for Writer {
+    fn next_place(&self) -> u64 {
+        self.end + 1
+    }
+
+    fn commit(&mut self, entries: &[u8], first: u64) -> Result<(), weirmq_store::Error> {
+        let holds = || self.host.lease.holds(self.clock.at(Instant::now()));
+        let outcome = match holds() {
+            true => RUNTIME.block_on(self.tape.append(self.end, entries, first, &holds)),
+            false => Err(Error::Lapsed),
+        };
+        self.end = outcome.map_err(|error| weirmq_store::Error::Unreplicated(error.to_string()))?;
+        Ok(())
+    }
+
+    fn trim(&mut self, first: u64) {
+        // The next time makes up for it.
+        RUNTIME.block_on(self.tape.trim(first)).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+}

@@ -1,0 +1,166 @@
+//! The settings of a cluster's node: its flags, and `[cluster]` in the file.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use serde::Deserialize;
+use toml::Spanned;
+use weirmq_cluster::{Access, NatsUrl};
+
+use super::HttpAddress;
+use super::file::Mistake;
+use crate::WrongCall;
+use crate::client::tls_config;
+
+const MAX_NAME_BYTES: usize = 100;
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Cluster")]
+pub struct ClusterFlags {
+    /// Be a node of the cluster on these NATS servers: nats://[USER:PASSWORD@]HOST[:PORT], or tls://
+    #[arg(long, env = "WEIRMQ_CLUSTER", hide_env_values = true, value_name = "URL", value_delimiter = ',')]
+    pub(super) cluster: Vec<NatsUrl>,
+    /// What this node is called in lists [default: its host name and HTTP port]
+    #[arg(long, env = "WEIRMQ_NODE_NAME", value_name = "NAME")]
+    node_name: Option<NodeName>,
+    /// Where it takes connections from other nodes [default: a free port on the address that reaches NATS]
+    #[arg(long, env = "WEIRMQ_CLUSTER_LISTEN", value_name = "ADDR")]
+    cluster_listen: Option<HttpAddress>,
+    /// Where other nodes find that port, if it is not the same
+    #[arg(long, env = "WEIRMQ_CLUSTER_ADVERTISE", value_name = "ADDR")]
+    cluster_advertise: Option<HttpAddress>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [cluster]")]
+pub struct Table {
+    #[serde(default)]
+    nats: Vec<Url>,
+    node_name: Option<NodeName>,
+    listen: Option<HttpAddress>,
+    advertise: Option<HttpAddress>,
+    credentials: Option<PathBuf>,
+    ca: Option<PathBuf>,
+    cert: Option<Spanned<PathBuf>>,
+    key: Option<Spanned<PathBuf>>,
+    replicas: Option<Spanned<usize>>,
+}
+
+impl Table {
+    pub fn check(&self) -> Result<(), Mistake> {
+        if let (Some(one), None) | (None, Some(one)) = (&self.cert, &self.key) {
+            return Err((one.span(), "[cluster] needs both `cert` and `key`, or neither".into()));
+        }
+        let wrong = self.replicas.as_ref().filter(|count| ![1, 3, 5].contains(count.get_ref()));
+        wrong.map_or(Ok(()), |count| Err((count.span(), "give 3 or 5 replicas, or 1 to try it out".into())))
+    }
+
+    pub fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let pair = [&mut self.cert, &mut self.key].into_iter().flatten().map(Spanned::get_mut);
+        [&mut self.credentials, &mut self.ca].into_iter().flatten().chain(pair)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClusterSettings {
+    /// At least one.
+    pub urls: Vec<NatsUrl>,
+    pub node_name: Option<String>,
+    pub listen: Option<SocketAddr>,
+    pub advertise: Option<SocketAddr>,
+    credentials: Option<PathBuf>,
+    ca: Option<PathBuf>,
+    identity: Option<(PathBuf, PathBuf)>,
+    replicas: Option<usize>,
+}
+
+impl ClusterSettings {
+    /// `None` for a single server.
+    pub(super) fn merge(flags: ClusterFlags, file: Table) -> Result<Option<Self>> {
+        let urls = if flags.cluster.is_empty() {
+            file.nats.into_iter().map(|url| url.0).collect()
+        } else {
+            flags.cluster
+        };
+        let settings = Self {
+            urls,
+            node_name: flags.node_name.or(file.node_name).map(|name| name.0),
+            listen: flags.cluster_listen.or(file.listen).map(|address| address.0),
+            advertise: flags.cluster_advertise.or(file.advertise).map(|address| address.0),
+            credentials: file.credentials,
+            ca: file.ca,
+            identity: file.cert.zip(file.key).map(|(cert, key)| (cert.into_inner(), key.into_inner())),
+            replicas: file.replicas.map(Spanned::into_inner),
+        };
+        let wrong = |cure: &str| WrongCall(cure.into());
+        let is_node = settings.node_name.is_some() || settings.listen.or(settings.advertise).is_some();
+        ensure!(
+            !(is_node && settings.urls.is_empty()),
+            wrong("a node needs NATS's address; give --cluster, or cluster.nats")
+        );
+        ensure!(
+            !settings.advertise.is_some_and(|address| address.ip().is_unspecified()),
+            wrong("other nodes cannot connect to a wildcard; advertise one of this machine's addresses")
+        );
+        Ok(Some(settings).filter(|settings| !settings.urls.is_empty()))
+    }
+
+    /// Reads the files that it names.
+    pub fn access(&self) -> Result<Access> {
+        let read = |path: &PathBuf| {
+            let text = std::fs::read_to_string(path)
+                .with_context(|| format!("cannot read cluster.credentials, {}", path.display()));
+            text.map(|text| weirmq_net::tidy_pem(&text))
+        };
+        let is_secure =
+            self.ca.is_some() || self.identity.is_some() || self.urls.iter().any(NatsUrl::is_secure);
+        let identity = self.identity.as_ref().map(|(cert, key)| (cert.as_path(), key.as_path()));
+        let access = Access {
+            urls: self.urls.clone(),
+            credentials: self.credentials.as_ref().map(read).transpose()?,
+            tls: is_secure.then(|| tls_config(self.ca.as_deref(), identity)).transpose()?,
+            replicas: self.replicas,
+        };
+        access.check()?;
+        Ok(access)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Url(NatsUrl);
+
+impl TryFrom<String> for Url {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse().map(Self)
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+struct NodeName(String);
+
+impl FromStr for NodeName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim();
+        match (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic()) {
+            true => Ok(Self(name.into())),
+            false => Err(format!("a node's name is 1 to {MAX_NAME_BYTES} ASCII characters, without spaces")),
+        }
+    }
+}
+
+impl TryFrom<String> for NodeName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}

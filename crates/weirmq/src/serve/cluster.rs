@@ -1,0 +1,183 @@
+//! Becoming a node of a cluster.
+
+use std::fs;
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use weirmq_cluster::{Cluster, Identity, Node, Parts, Secrets};
+use weirmq_net::{LINK_NAME, LinkKeys, Workers};
+use weirmq_store::Clock;
+
+use super::authority;
+use super::sockets::{Sockets, explain};
+use super::waiting::Waiting;
+use crate::config::{ClusterSettings, Settings};
+use crate::files::{self, TOKEN_FILE};
+
+/// In a node's data directory, for its working copies.
+const FOLDER: &str = "cluster";
+/// If joining takes longer, the node starts to tell its clients so.
+const QUIET_TIME: Duration = Duration::from_millis(500);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// A node that knows its cluster, and is yet to start.
+pub struct Joined {
+    pub node: Node,
+    pub clock: Clock,
+    pub link: TcpListener,
+    pub keys: LinkKeys,
+}
+
+/// Refuses a data directory of the other kind, whose data would seem to have gone.
+pub fn check_data_dir(settings: &Settings) -> Result<()> {
+    let (has, folder) = (|name| settings.data_dir.join(name).exists(), settings.data_dir.display());
+    match settings.cluster {
+        Some(_) => ensure!(
+            !has("log"),
+            "{folder} holds a single server's data. Give this node another --data-dir; to move the data, take a backup \
+             and run `weirmq restore FILE --cluster URL` first"
+        ),
+        None => ensure!(
+            !has(FOLDER),
+            "{folder} belongs to a cluster's node. Give --cluster, or another --data-dir"
+        ),
+    }
+    Ok(())
+}
+
+/// Waits for NATS for as long as it takes.
+pub async fn join(
+    settings: &Settings,
+    own: &ClusterSettings,
+    sockets: &Sockets,
+    workers: &Workers,
+) -> Result<Joined> {
+    let (why, unready) = watch::channel("this node is joining its cluster".to_owned());
+    let mut joining = pin!(keep_trying(settings, own, sockets, workers, why));
+    if let Ok(outcome) = timeout(QUIET_TIME, &mut joining).await {
+        return outcome;
+    }
+    let waiting = Waiting::start(settings, sockets, unready)?;
+    let outcome = joining.await;
+    waiting.stop().await;
+    outcome
+}
+
+async fn keep_trying(
+    settings: &Settings,
+    own: &ClusterSettings,
+    sockets: &Sockets,
+    workers: &Workers,
+    why: watch::Sender<String>,
+) -> Result<Joined> {
+    let (access, proposal, folder) =
+        (own.access()?, secrets(&settings.data_dir)?, settings.data_dir.join(FOLDER));
+    if folder.exists() {
+        fs::remove_dir_all(&folder).with_context(|| format!("cannot empty {}", folder.display()))?;
+    }
+    let pause = async |error: weirmq_cluster::Error| {
+        let text = format!("this node is waiting for a quorum of the NATS servers. {error}");
+        ensure!(error.may_pass(), error);
+        if why.send_replace(text.clone()) != text {
+            tracing::warn!("{text}");
+        }
+        sleep(RETRY_PAUSE).await;
+        Ok(())
+    };
+    loop {
+        let cluster = match Cluster::enter(access.clone(), proposal.clone()).await {
+            Ok(cluster) => cluster,
+            Err(error) => {
+                pause(error).await?;
+                continue;
+            }
+        };
+        let (link, address) = open_link(own)?;
+        let name =
+            own.node_name.clone().unwrap_or(format!("{}:{}", host_name(), sockets.http.local_addr()?.port()));
+        let identity = Identity { name, address, lock: lock_name(&settings.data_dir, address)? };
+        let (charter, host) = (cluster.charter.clone(), Arc::clone(workers.host()));
+        let clock = Clock::new(Instant::now(), charter.time_at(Clock::wall()));
+        host.resume_after(0, clock.stamp().time);
+        let parts = Parts {
+            host,
+            remote: workers.remote(),
+            clock,
+            hosting: settings.hosting.clone(),
+            folder: folder.clone(),
+        };
+        match tokio::task::spawn_blocking(|| Node::new(cluster, identity, parts)).await? {
+            Ok(node) => {
+                return Ok(Joined { node, clock, link, keys: install(&settings.data_dir, &charter.secrets)? });
+            }
+            Err(error) => pause(error).await?,
+        }
+    }
+}
+
+/// What a new cluster would be founded with: the token and authority in a data directory, or else new ones.
+pub fn secrets(data_dir: &Path) -> Result<Secrets> {
+    let [file, key_file] = authority::files(data_dir);
+    let [ca_certificate, ca_key] = match file.exists() {
+        true => authority::Authority::open(data_dir)
+            .and_then(|_| Ok([fs::read_to_string(file)?, fs::read_to_string(key_file)?]))?,
+        false => authority::generate()?,
+    };
+    let token = data_dir.join(TOKEN_FILE).exists().then(|| files::read_token(data_dir)).transpose()?;
+    let link = rcgen::generate_simple_self_signed([LINK_NAME.to_owned()])?;
+    Ok(Secrets {
+        operator_token: token.unwrap_or_else(weirmq_control::random_secret),
+        ca_certificate,
+        ca_key,
+        link_certificate: link.cert.pem(),
+        link_key: link.signing_key.serialize_pem(),
+    })
+}
+
+/// Puts the cluster's token and authority where a single server has its own.
+fn install(data_dir: &Path, secrets: &Secrets) -> Result<LinkKeys> {
+    files::write_whole(&data_dir.join(TOKEN_FILE), &format!("{}\n", secrets.operator_token), 0o600)?;
+    authority::install(data_dir, &secrets.ca_certificate, &secrets.ca_key)?;
+    let certificate = CertificateDer::from_pem_slice(secrets.link_certificate.as_bytes())?;
+    Ok(LinkKeys::new(certificate, PrivateKeyDer::from_pem_slice(secrets.link_key.as_bytes())?)?)
+}
+
+/// The port for other nodes, and the address at which they find it.
+fn open_link(own: &ClusterSettings) -> Result<(TcpListener, SocketAddr)> {
+    let toward_nats = || {
+        let found = own.urls.iter().find_map(|url| url.local_address().ok());
+        found.context("no address of this machine leads to NATS; give --cluster-listen")
+    };
+    let wanted = own.listen.map_or_else(|| toward_nats().map(|ip| SocketAddr::new(ip, 0)), Ok)?;
+    let socket = weirmq_net::bind(wanted, true)
+        .map_err(|error| explain(&error, &wanted.to_string(), "--cluster-listen"))?;
+    let bound = socket.local_addr()?;
+    let address = match own.advertise {
+        Some(address) if address.port() == 0 => SocketAddr::new(address.ip(), bound.port()),
+        Some(address) => address,
+        None if bound.ip().is_unspecified() => SocketAddr::new(toward_nats()?, bound.port()),
+        None => bound,
+    };
+    Ok((socket, address))
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+/// Names the lock on a data directory, which one process holds at a time. A copy of the directory has another.
+fn lock_name(data_dir: &Path, address: SocketAddr) -> Result<String> {
+    let lock = fs::metadata(data_dir.join("lock"))?;
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| weirmq_control::random_secret());
+    Ok(format!("{}/{}/{}/{}", address.ip(), boot.trim(), lock.dev(), lock.ino()))
+}

@@ -1,0 +1,72 @@
+//! Answering clients while a node waits for its cluster: 0x89 over MQTT, and 503 over HTTP.
+
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use anyhow::Result;
+use parking_lot::RwLock;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use weirmq_codec::ReasonCode;
+use weirmq_engine::{Broker, Claim, Hello, Refusal, Time};
+use weirmq_net::{Applicant, Arrival, Gatekeeper, Listener, ListenerOptions, Server, Verdict, Workers};
+use weirmq_store::Clock;
+
+use super::authority;
+use super::certificates::{Certificates, is_issued};
+use super::sockets::Sockets;
+use crate::config::Settings;
+
+pub struct Waiting {
+    server: Server,
+    http: JoinSet<std::io::Result<()>>,
+}
+
+impl Waiting {
+    /// A listener whose certificate would be from an authority that the node has yet to get stays silent.
+    pub fn start(settings: &Settings, sockets: &Sockets, why: watch::Receiver<String>) -> Result<Self> {
+        let has_authority = authority::files(&settings.data_dir)[0].exists();
+        let usable = sockets.mqtt.iter().zip(settings.listeners.iter().cloned());
+        let (mqtt, listeners): (Vec<_>, _) =
+            usable.filter(|(_, listener)| has_authority || !is_issued(listener)).unzip();
+        let settings = Settings { listeners, ..settings.clone() };
+        let (certificates, mut listeners) = (Certificates::load(&settings)?, Vec::new());
+        for (index, (socket, listener)) in mqtt.into_iter().zip(settings.listeners).enumerate() {
+            let options = ListenerOptions {
+                tls: certificates.for_listener(index),
+                trusted_proxies: listener.trusted_proxies,
+            };
+            let (websocket, options) =
+                (listener.url.transport.is_websocket(), Arc::new(RwLock::new(options)));
+            listeners.push(Listener { socket: socket.try_clone()?, websocket, options });
+        }
+        let clock = Clock::new(Instant::now(), Time(Clock::wall()));
+        let server =
+            Workers::new(1)?.start(listeners, Arc::new(Closed), None, Arc::default(), clock, Vec::new())?;
+        let (mut http, socket, most) =
+            (JoinSet::new(), sockets.http.try_clone()?, weirmq_net::http_connection_limit());
+        http.spawn(weirmq_control::http::serve_unready(why, socket, certificates.for_http(), most));
+        Ok(Self { server, http })
+    }
+
+    pub async fn stop(mut self) {
+        self.http.shutdown().await;
+        let _ = tokio::task::spawn_blocking(|| self.server.stop()).await;
+    }
+}
+
+struct Closed;
+
+impl Gatekeeper for Closed {
+    fn admit(&self, _: &Applicant) -> Poll<Verdict> {
+        Poll::Ready(Err(Refusal::new(
+            ReasonCode::SERVER_BUSY,
+            "this node has yet to join its cluster; try again shortly",
+        )))
+    }
+
+    fn file_under(&self, _: &Hello, _: Arrival, _: Option<&[u8]>) -> Option<(Arc<Broker>, Claim)> {
+        None
+    }
+}

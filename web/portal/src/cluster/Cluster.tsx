@@ -1,0 +1,117 @@
+import type { Schema } from "@weirmq/client/api";
+import { bytes, count } from "@weirmq/client/format";
+import { Badge, Empty, Name, Notice } from "@weirmq/client/ui/Text";
+import { Server } from "lucide-react";
+import { Figure } from "../frame/Chart";
+import { Card, Loaded, PageHead } from "../frame/Page";
+import { Table } from "../frame/Table";
+import { api, useRead } from "../server";
+
+const STATES: Record<string, ["good" | "warn" | "bad", string] | undefined> = {
+  up: ["good", "Up"],
+  leaving: ["warn", "Leaving"],
+  silent: ["bad", "Silent"],
+  serving: ["good", "Serving"],
+  moving: ["warn", "Moving"],
+  failing: ["bad", "Failing"],
+};
+
+export function Cluster() {
+  const read = useRead(["cluster"], () => api.GET("/api/v1/cluster"), 1000);
+  const single = (
+    <Empty icon={<Server />} title="This is a single server">
+      <p>
+        Servers that are started with the same <code>--cluster</code> address form a cluster.
+      </p>
+    </Empty>
+  );
+  return (
+    <>
+      <PageHead title="Cluster" about={read.data && `As the node ${read.data.node} sees it.`} />
+      <Loaded read={read} missing={single}>
+        {(cluster) => (
+          <>
+            {!cluster.in_touch && (
+              <Notice tone="bad">
+                This node cannot reach a quorum of the NATS servers, and refuses clients. The rest is as it
+                last saw it.
+              </Notice>
+            )}
+            <Nodes cluster={cluster} />
+            <Partitions partitions={cluster.partitions} />
+          </>
+        )}
+      </Loaded>
+    </>
+  );
+}
+
+function State({ state }: { state: string }) {
+  const [tone, label] = STATES[state] ?? ["warn", state];
+  return <Badge tone={tone}>{label}</Badge>;
+}
+
+function Nodes({ cluster: { nodes, partitions } }: { cluster: Schema["Cluster"] }) {
+  const serving = partitions.filter(({ state }) => state === "serving").length;
+  const sum = (figure: (node: Schema["Node"]) => number) =>
+    nodes.reduce((all, node) => all + figure(node), 0);
+  return (
+    <Card
+      title="Nodes"
+      about="A client may connect to any of them. One that stays silent for 9 s loses its partitions."
+    >
+      <div className="figures">
+        <Figure label="Nodes up">{`${nodes.filter(({ state }) => state === "up").length} of ${nodes.length}`}</Figure>
+        <Figure label="Partitions serving">{`${serving} of ${partitions.length}`}</Figure>
+        <Figure label="Connections">{count(sum((node) => node.connections))}</Figure>
+        <Figure label="Waiting to be replicated">{bytes(sum((node) => node.lag_bytes))}</Figure>
+      </div>
+      <Table
+        label="Nodes"
+        items={nodes}
+        id={(node) => node.name + node.address}
+        columns={[
+          {
+            name: "Node",
+            cell: (node) => (
+              <>
+                <Name>{node.name}</Name> {node.coordinator && <Badge>Coordinator</Badge>}
+              </>
+            ),
+          },
+          { name: "State", cell: (node) => <State state={node.state} /> },
+          { name: "Link", cell: (node) => node.address },
+          { name: "Version", cell: (node) => node.version },
+          { name: "Partitions", kind: "number", cell: (node) => count(node.partitions) },
+          { name: "Connections", kind: "number", cell: (node) => count(node.connections) },
+          { name: "Lag", kind: "number", cell: (node) => bytes(node.lag_bytes) },
+        ]}
+      />
+    </Card>
+  );
+}
+
+function Partitions({ partitions }: { partitions: Schema["Partition"][] }) {
+  return (
+    <Card
+      title="Partitions"
+      about="Each has some of the brokers, and one node runs it. Nothing in its lag has been acknowledged."
+    >
+      <Table
+        label="Partitions"
+        items={partitions}
+        id={(one) => String(one.partition)}
+        columns={[
+          { name: "Partition", cell: (one) => one.partition },
+          { name: "Node", cell: (one) => (one.node ? <Name>{one.node}</Name> : "None") },
+          { name: "State", cell: (one) => <State state={one.state} /> },
+          partitions.some((one) => one.fault) && { name: "Fault", kind: "long", cell: (one) => one.fault },
+          { name: "Brokers", kind: "number", cell: (one) => count(one.brokers) },
+          { name: "Connections", kind: "number", cell: (one) => count(one.connections) },
+          { name: "Log", kind: "number", cell: (one) => bytes(one.log_bytes) },
+          { name: "Lag", kind: "number", cell: (one) => bytes(one.lag_bytes) },
+        ]}
+      />
+    </Card>
+  );
+}
