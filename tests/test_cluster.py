@@ -11,7 +11,7 @@ import pytest
 from harness.accounts import Browser
 from harness.api import Api, rules
 from harness.certificates import make_nkey, make_pair, make_signed_pair
-from harness.cluster import Nats, nats_binary, own_address
+from harness.cluster import Cluster, Nats, nats_binary, own_address
 from harness.raw import PUBACK, Raw, ack, packet
 from harness.server import BINARY, ROOT, SCHEMES, eventually, weirmq
 from test_durability import OPEN, check_format_1
@@ -237,6 +237,15 @@ def test_a_single_servers_backup_restores_into_a_cluster_and_back(clustered, ser
     for login in {}, logins[0]:
         assert Raw(single).hello(**login).post("fresh") == 0
         assert Raw(single).hello("new", lasting=True, **login).message()[1] == b"x"
+
+
+def test_streams_in_cluster_format_1_open_whole(tmp_path, started, paho):
+    nats = Nats(tmp_path, started, 1)
+    shutil.unpack_archive(ROOT / "tests/fixtures/format-1.tar.gz", tmp_path)
+    shutil.unpack_archive(ROOT / "tests/fixtures/cluster-format-1.tar.gz", nats.folder)
+    node = Cluster(tmp_path / "nodes", started, nats.start().url).start("a").nodes["a"]
+    check_format_1(node, paho, json.loads((tmp_path / "logins.json").read_text()))
+    assert len(Raw(node).hello().subscribe("large").message()[1]) == 600_000
 
 
 def test_the_link_admits_only_the_clusters_own_nodes(clustered, tmp_path):

@@ -81,8 +81,11 @@ impl Supervisor {
         loop {
             self.me.is_leaving = self.shared.is_leaving.load(Ordering::Relaxed);
             self.reap()?;
-            let outcome = self.confer().await;
-            self.trouble = outcome.err().map(|error| error.to_string());
+            // A lapse must not wait for an answer that may never come.
+            let patience = self.lease().map_or(LEASE_TIME, |until| until.until(self.shared.now()));
+            if let Ok(outcome) = timeout(patience, self.confer()).await {
+                self.trouble = outcome.err().map(|error| error.to_string());
+            }
             self.steer();
             self.publish();
             let (_, roster) = &self.roster;

@@ -117,7 +117,12 @@ async fn keep_trying(
         };
         match tokio::task::spawn_blocking(|| Node::new(cluster, identity, parts)).await? {
             Ok(node) => {
-                return Ok(Joined { node, clock, link, keys: install(&settings.data_dir, &charter.secrets)? });
+                return Ok(Joined {
+                    node,
+                    clock,
+                    link,
+                    keys: install(&settings.data_dir, &charter.secrets)?,
+                });
             }
             Err(error) => pause(error).await?,
         }

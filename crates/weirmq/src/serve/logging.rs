@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::callsite::Identifier;
 use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::prelude::*;
 use weirmq_control::http::ACTION_LOG;
@@ -23,6 +23,8 @@ static LEFT_OUT: AtomicU64 = AtomicU64::new(0);
 
 pub fn init(level: LogLevel, format: LogFormat) {
     let levels = Targets::new().with_default(Level::from(level)).with_target(ACTION_LOG, Level::INFO);
+    // The cluster reports what matters of NATS itself.
+    let levels = levels.with_target("async_nats", LevelFilter::OFF);
     let lines = tracing_subscriber::fmt::layer()
         .with_target(false)
         .log_internal_errors(false)

@@ -27,7 +27,7 @@ export function Cluster() {
   );
   return (
     <>
-      <PageHead title="Cluster" about={read.data && `As the node ${read.data.node} sees it.`} />
+      <PageHead title="Cluster" about={read.data && `Seen from the node ${read.data.node}`} />
       <Loaded read={read} missing={single}>
         {(cluster) => (
           <>
