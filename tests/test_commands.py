@@ -98,7 +98,7 @@ def bench(*args):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["pairs-q0", "pairs-q2", "durable-q1", "fanout", "fanin-shared", "large", "latency"]
+    "scenario", ["pairs-q0", "pairs-q2", "durable-q1", "fanout", "fanin-shared", "large", "latency", "churn"]
 )
 def test_bench_finds_nothing_amiss(server, scenario):
     result = bench(scenario, *server.flags(), "--json", "--pid", server.popen.pid)

@@ -4,11 +4,12 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use triomphe::HeaderSlice;
 use weirmq_codec::{Properties, QoS};
 
 use crate::Time;
 use crate::journal::MessageId;
-use crate::meter::{Charged, Gauge};
+use crate::meter::{Charge, Gauge};
 
 /// What is known of a message besides its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,19 +53,26 @@ impl MessageRef<'_> {
         body.extend_from_slice(self.topic);
         body.extend_from_slice(self.properties.as_bytes());
         body.extend_from_slice(self.payload);
+        self.layout()
+    }
+
+    #[inline]
+    fn layout(&self) -> Layout {
         let topic_end = self.topic.len() as u32;
         Layout { topic_end, properties_end: topic_end + self.properties.as_bytes().len() as u32 }
     }
 
     /// With a gauge, its bytes are charged there for as long as they are held.
     pub(crate) fn to_message(self, gauge: Option<&Arc<Gauge>>) -> Message {
-        let mut body = Vec::with_capacity(self.size());
-        let layout = self.pack(&mut body);
-        let body = match gauge {
-            Some(gauge) => Bytes::from_owner(Charged::new(body, gauge)),
-            None => body.into(),
-        };
-        Message { envelope: self.envelope, layout, body }
+        let (charge, layout) = (gauge.map(|gauge| Charge::new(self.size(), gauge)), self.layout());
+        let mut body = triomphe::Arc::from_header_and_iter(charge, std::iter::repeat_n(0, self.size()));
+        let bytes = &mut triomphe::Arc::get_mut(&mut body).expect("it has just been made").slice;
+        let (head, payload) = bytes.split_at_mut(layout.properties_end as usize);
+        let (topic, properties) = head.split_at_mut(layout.topic_end as usize);
+        topic.copy_from_slice(self.topic);
+        properties.copy_from_slice(self.properties.as_bytes());
+        payload.copy_from_slice(self.payload);
+        Message { envelope: self.envelope, layout, body: Packed(body) }
     }
 }
 
@@ -89,22 +97,39 @@ impl Layout {
 pub struct Message {
     pub envelope: Envelope,
     layout: Layout,
-    body: Bytes,
+    body: Packed,
+}
+
+/// Topic, properties and payload, in one allocation with their count of holders and their charge.
+#[derive(Clone)]
+struct Packed(triomphe::Arc<HeaderSlice<Option<Charge>, [u8]>>);
+
+impl AsRef<[u8]> for Packed {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        &self.0.slice
+    }
+}
+
+impl std::fmt::Debug for Packed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.as_ref().escape_ascii().to_string().fmt(f)
+    }
 }
 
 impl Message {
     #[inline]
     pub fn view(&self) -> MessageRef<'_> {
-        self.layout.unpack(self.envelope, &self.body)
+        self.layout.unpack(self.envelope, self.body.as_ref())
     }
 
     pub fn size(&self) -> usize {
-        self.body.len()
+        self.body.as_ref().len()
     }
 
     /// The last `length` bytes of the body, without copying them.
     pub(crate) fn tail(&self, length: usize) -> Bytes {
-        self.body.slice(self.body.len() - length..)
+        Bytes::from_owner(self.body.clone()).slice(self.size() - length..)
     }
 }
 

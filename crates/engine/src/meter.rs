@@ -115,33 +115,27 @@ impl Drop for Gauge {
     }
 }
 
-/// A message's bytes, which are charged to a broker for as long as anything holds them.
-pub(crate) struct Charged {
-    bytes: Vec<u8>,
+/// A message's bytes, as charged to a broker for as long as anything holds them.
+pub(crate) struct Charge {
+    bytes: i64,
     gauge: Arc<Gauge>,
 }
 
-impl Charged {
-    /// For the allocations, and for what a job or a retained message keeps beside the bytes.
+impl Charge {
+    /// For the allocation, and for what a job or a retained message keeps beside the bytes.
     const OVERHEAD_BYTES: i64 = 128;
 
     #[inline]
-    pub fn new(bytes: Vec<u8>, gauge: &Arc<Gauge>) -> Self {
-        gauge.add(Self::OVERHEAD_BYTES + bytes.len() as i64);
+    pub fn new(size: usize, gauge: &Arc<Gauge>) -> Self {
+        let bytes = Self::OVERHEAD_BYTES + size as i64;
+        gauge.add(bytes);
         Self { bytes, gauge: Arc::clone(gauge) }
     }
 }
 
-impl AsRef<[u8]> for Charged {
-    #[inline]
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl Drop for Charged {
+impl Drop for Charge {
     #[inline]
     fn drop(&mut self) {
-        self.gauge.add(-Self::OVERHEAD_BYTES - self.bytes.len() as i64);
+        self.gauge.add(-self.bytes);
     }
 }

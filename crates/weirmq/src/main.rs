@@ -44,6 +44,8 @@ enum Command {
     Openapi,
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a folder
+    Man { folder: std::path::PathBuf },
 }
 
 /// A mistake in the command line that only shows once it has been parsed.
@@ -70,6 +72,7 @@ fn main() -> ExitCode {
         Command::Restore(args) => admin::restore(&args),
         Command::Openapi => openapi(),
         Command::Completions { shell } => completions(shell),
+        Command::Man { folder } => manual(&folder),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     terminal::note(format_args!("weirmq: {error:#}"));
@@ -86,6 +89,12 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     clap_complete::generate(shell, &mut Cli::command(), "weirmq", &mut script);
     terminal::say(String::from_utf8(script)?);
     Ok(())
+}
+
+fn manual(folder: &std::path::Path) -> anyhow::Result<()> {
+    let written =
+        std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
+    anyhow::Context::with_context(written, || format!("cannot write to {}", folder.display()))
 }
 
 #[test]

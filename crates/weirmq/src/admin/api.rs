@@ -1,7 +1,7 @@
 //! Finding the server, and calling it.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -13,13 +13,15 @@ use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, Body};
 use weirmq_control::DEFAULT_BROKER;
 
-use crate::config::{Flags, Settings, WebUrl};
+use crate::config::{DATA_DIR, Flags, Settings, WebUrl};
 use crate::files::{self, URL_FILE};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// Deleting a broker with millions of sessions takes a while.
 const ANSWER_TIME: Duration = Duration::from_secs(300);
 const PAGE_ITEMS: usize = 1000;
+/// Where the packaged service has its data.
+const SERVICE_DATA_DIR: &str = "/var/lib/weirmq";
 
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
@@ -39,7 +41,7 @@ pub struct ServerArgs {
     /// For https, trust the authorities in this PEM file [default: the system's]
     #[arg(long, global = true, value_name = "FILE")]
     cafile: Option<PathBuf>,
-    /// The data directory of a server on this machine [default: ./weirmq-data]
+    /// The data directory of a server on this machine [default: ./weirmq-data, or else /var/lib/weirmq]
     #[arg(long, global = true, env = "WEIRMQ_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// A configuration file that names it
@@ -68,7 +70,10 @@ impl Api {
     pub fn new(args: ServerArgs) -> Result<Self> {
         // A mistake in the file must not get in the way if the directory is known.
         let config = args.config.clone().filter(|_| args.data_dir.is_none());
-        let local = || Settings::load(&Flags::locating(config.clone(), args.data_dir.clone()));
+        let is_service =
+            config.is_none() && !Path::new(DATA_DIR).exists() && Path::new(SERVICE_DATA_DIR).exists();
+        let data_dir = args.data_dir.clone().or(is_service.then(|| SERVICE_DATA_DIR.into()));
+        let local = || Settings::load(&Flags::locating(config.clone(), data_dir.clone()));
         let token =
             args.token.as_deref().filter(|token| !token.is_empty()).map(files::tidy_token).transpose()?;
         let url = match args.server.clone() {

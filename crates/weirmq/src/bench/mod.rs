@@ -95,6 +95,7 @@ fn measure(args: &BenchArgs, target: &Target, workload: &Workload, bar: &Progres
     swarm.start();
     send_for(&mut swarm, args.warmup, bar, "warming up")?;
     swarm.latencies.clear();
+    swarm.churned = 0;
     let (start, delivered_before) = (Reading::take(args.pid)?, swarm.tally.delivered);
     send_for(&mut swarm, args.seconds, bar, "measuring")?;
     let (end, measured) = (Reading::take(args.pid)?, swarm.tally.delivered - delivered_before);

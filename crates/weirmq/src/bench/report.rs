@@ -25,6 +25,7 @@ pub struct Report {
     /// Deliveries in the measured time. The counts below cover the whole run.
     msgs_per_s: u64,
     msgs_per_cpu_s: Option<u64>,
+    subscriptions_per_s: Option<u64>,
     rss_bytes_per_connection: Option<u64>,
     latency_p50_us: Option<u64>,
     latency_p99_us: Option<u64>,
@@ -75,6 +76,7 @@ impl Report {
             msgs_per_cpu_s: cpu_seconds
                 .filter(|cpu| *cpu > 0.0 && measured > 0)
                 .map(|cpu| (measured as f64 / cpu) as u64),
+            subscriptions_per_s: (swarm.churned > 0).then(|| (swarm.churned as f64 / seconds) as u64),
             rss_bytes_per_connection: growth
                 .filter(|_| workload.scenario == Scenario::Idle)
                 .map(|bytes| (bytes / connections) as u64),
@@ -101,6 +103,7 @@ impl Report {
             ("Connections a second", Some(self.connects_per_s)),
             ("Messages a second", Some(self.msgs_per_s)),
             ("Messages a CPU-second", self.msgs_per_cpu_s),
+            ("Subscriptions a second", self.subscriptions_per_s),
             ("Bytes a connection", self.rss_bytes_per_connection),
             ("Median latency, µs", self.latency_p50_us),
             ("99th percentile, µs", self.latency_p99_us),

@@ -23,6 +23,8 @@ pub enum Scenario {
     FaninShared,
     /// 50 pairs going through 100,000 topics, beside 100,000 filters that match none
     Wildcards,
+    /// pairs-q1 beside 10 clients that subscribe and unsubscribe as fast as they are answered
+    Churn,
     /// 10 pairs with payloads of 64 KiB, at QoS 0
     Large,
     /// 5,000 publishers with one message in flight each, to one subscriber, at QoS 1
@@ -63,10 +65,12 @@ pub enum Member {
         seat: Option<usize>,
         filters: Vec<String>,
     },
+    Churner,
 }
 
 const TOPICS_PER_PAIR: usize = 2000;
 const DECOY_FILTERS: usize = 100_000;
+const CHURNERS: usize = 10;
 
 impl Workload {
     pub fn new(args: &BenchArgs) -> Self {
@@ -74,7 +78,9 @@ impl Workload {
         use QoS::{AtLeastOnce, AtMostOnce, ExactlyOnce};
         let (audience, publishers, subscribers, qos, window) = match args.scenario {
             Scenario::PairsQ0 | Scenario::Wildcards => (ItsPartner, 50, 50, AtMostOnce, 128),
-            Scenario::PairsQ1 | Scenario::DurableQ1 => (ItsPartner, 50, 50, AtLeastOnce, 128),
+            Scenario::PairsQ1 | Scenario::DurableQ1 | Scenario::Churn => {
+                (ItsPartner, 50, 50, AtLeastOnce, 128)
+            }
             Scenario::PairsQ2 => (ItsPartner, 50, 50, ExactlyOnce, 128),
             Scenario::Fanout => (Everyone, 1, 1000, AtMostOnce, 128),
             Scenario::FaninShared => (AnyOne, 500, 8, AtLeastOnce, 16),
@@ -116,7 +122,9 @@ impl Workload {
             .map(|seat| Member::Subscriber { seat: Some(seat), filters: vec![self.filter(seat)] });
         let publishers =
             (0..self.publishers).map(|publisher| Member::Publisher { topics: self.topics(publisher) });
-        decoys.chain(subscribers).chain(publishers).collect()
+        let churners =
+            (0..if self.scenario == Scenario::Churn { CHURNERS } else { 0 }).map(|_| Member::Churner);
+        decoys.chain(subscribers).chain(publishers).chain(churners).collect()
     }
 
     fn topics(&self, publisher: usize) -> Vec<String> {
@@ -140,8 +148,8 @@ impl Workload {
     }
 
     /// A filter that follows the traffic's topics for most of their levels, and then parts from them.
-    fn decoy(&self, number: usize) -> String {
-        let (tag, rest) = (&self.tag, number / 4);
+    pub fn decoy(&self, number: usize) -> String {
+        let (tag, rest) = (&self.tag, number % DECOY_FILTERS / 4);
         let (site, line, device) = (rest % 50, rest / 50 % 50, rest / 2500);
         match number % 4 {
             0 => format!("{tag}/{site}/{line}/{device}/fault/#"),

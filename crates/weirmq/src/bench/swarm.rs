@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use mio::{Events, Poll};
 use weirmq_codec::{
     Ack, Connect, Packet, PacketType, Properties, Property, PropertyList, Publish, QoS, ReasonCode, Status,
-    Subscribe, Version,
+    Subscribe, Unsubscribe, Version,
 };
 use weirmq_net::Buffers;
 
@@ -46,12 +46,19 @@ pub struct Swarm<'a> {
     /// In nanoseconds.
     pub latencies: Vec<u64>,
     pub disconnects: u64,
+    /// Subscriptions that churners have begun while messages were being sent.
+    pub churned: usize,
     pub last_progress: Instant,
 }
 
 enum Role {
     Publisher(usize),
-    Subscriber { seat: Option<usize>, filters: Vec<String> },
+    Subscriber {
+        seat: Option<usize>,
+        filters: Vec<String>,
+    },
+    /// With the filter that it has just now.
+    Churner(String),
 }
 
 impl<'a> Swarm<'a> {
@@ -72,6 +79,7 @@ impl<'a> Swarm<'a> {
             tally: Tally::new(workload),
             latencies: Vec::new(),
             disconnects: 0,
+            churned: 0,
             last_progress: Instant::now(),
         })
     }
@@ -84,6 +92,7 @@ impl<'a> Swarm<'a> {
         let token = self.clients.len();
         let role = match member {
             Member::Subscriber { seat, filters } => Role::Subscriber { seat, filters },
+            Member::Churner => Role::Churner(self.workload.decoy(token)),
             Member::Publisher { topics } => {
                 self.publishers.push(Publisher::new(self.publishers.len(), token, topics));
                 Role::Publisher(self.publishers.len() - 1)
@@ -243,6 +252,16 @@ impl<'a> Swarm<'a> {
             }
             (Packet::SubAck(ack), _) if let Some(&code) = ack.codes.iter().find(|code| code.is_failure()) => {
                 bail!("the broker refused a subscription: {}", refusal(code, ack.properties));
+            }
+            (Packet::SubAck(ack), Role::Churner(filter)) if ack.kind == PacketType::SubAck => {
+                Unsubscribe { packet_id: 2, properties: Properties::NONE, filters: vec![filter] }
+                    .encode(version, out);
+            }
+            (packet @ (Packet::ConnAck(_) | Packet::SubAck(_)), Role::Churner(filter)) => {
+                self.awaited = self.awaited.saturating_sub(matches!(packet, Packet::ConnAck(_)).into());
+                self.churned += usize::from(self.sending_since.is_some());
+                *filter = self.workload.decoy(self.churned);
+                subscribe(std::slice::from_ref(filter), self.workload.qos, version, out);
             }
             (Packet::ConnAck(_) | Packet::SubAck(_), _) => self.awaited = self.awaited.saturating_sub(1),
             _ => {}

@@ -23,6 +23,8 @@ pub use self::values::{HttpAddress, LogFormat, LogLevel, MaxDisk, MaxMemory, Web
 use crate::WrongCall;
 use crate::endpoint::Endpoint;
 
+pub const DATA_DIR: &str = "./weirmq-data";
+
 #[derive(Args, Clone, Default)]
 pub struct Flags {
     /// A TOML configuration file
@@ -168,7 +170,7 @@ impl Settings {
                 .max_memory
                 .or(file.max_memory)
                 .map_or_else(|| machine_memory() / 2, |limit| limit.0),
-            data_dir: flags.data_dir.clone().or(file.data_dir).unwrap_or_else(|| "./weirmq-data".into()),
+            data_dir: flags.data_dir.clone().or(file.data_dir).unwrap_or_else(|| DATA_DIR.into()),
             workers: flags.workers.or(file.workers).unwrap_or_default().0,
             log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
             log_format: flags.log_format.or(file.log_format).unwrap_or_default(),
