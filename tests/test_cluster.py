@@ -203,6 +203,15 @@ def test_a_stream_that_has_lost_messages_is_reported_and_never_served(clustered)
     assert api.get("/brokers/default")["node"] is None and login
 
 
+def test_a_hole_in_a_long_stream_is_found(clustered):
+    cluster = clustered().start("a")
+    writer = Raw(cluster.nodes["a"]).hello()
+    assert {writer.post(f"t/{number}", retain=True) for number in range(200)} == {0x10}
+    cluster.nodes["a"].stop()
+    assert cluster.nats.request("STREAM.MSG.DELETE.WEIRMQ_LOG_01", {"seq": 50})["success"]
+    cluster.launch("a").wait_for("the stream WEIRMQ_LOG_01 lacks its message 50")
+
+
 def test_a_node_that_lacks_a_plan_suspends_its_brokers_until_it_has_it(clustered):
     cluster, plan = clustered(), "[plans.gold]\nmax_connections = 5"
     a, b = cluster.start("a", config=plan).start("b").live
@@ -275,7 +284,8 @@ def test_nats_passwords_tokens_and_mutual_tls(clustered, tmp_path):
 
     authority = make_pair(tmp_path, "ca")
     server, client = (make_signed_pair(tmp_path, name, authority) for name in ("nats", "node"))
-    tls = f"tls {{ cert_file: '{server[0]}', key_file: '{server[1]}', ca_file: '{authority[0]}', verify: true }}"
+    files = f"cert_file: '{server[0]}', key_file: '{server[1]}', ca_file: '{authority[0]}'"
+    tls = f"tls {{ {files}, verify: true }}"
     cluster = clustered(extra=f"{tls}\nauthorization {{ token: sesame }}\nlisten: '127.0.0.1:-1'")
     port = cluster.nats.servers[0].err.split("client connections on 127.0.0.1:")[1].split()[0]
     url = f"tls://sesame@127.0.0.1:{port}"

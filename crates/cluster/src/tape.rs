@@ -6,11 +6,12 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
+use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::stream::{self, RawMessageErrorKind, Stream};
 use bytes::{Buf, BufMut, Bytes};
-use futures_util::StreamExt;
-use tokio::time::sleep;
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::time::{sleep, timeout};
 
 use crate::error::{Error, Result};
 use crate::nats::Nats;
@@ -23,8 +24,12 @@ const HEADER_BYTES: usize = 17;
 const PART_BYTES: usize = 512 << 10;
 /// Left in each message for NATS's headers and ours.
 const SPARE_BYTES: usize = 256;
-/// Messages that are asked for at once.
+/// Messages that are asked for at once, one by one. From `BULK_FROM`, a consumer fetches them.
 const READ_AHEAD: usize = 32;
+const BULK_FROM: u64 = 64;
+const BULK_MESSAGES: u64 = 20_000;
+const BULK_BYTES: usize = 16 << 20;
+const BULK_TIME: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// For each message. It outlasts the election of a new leader.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -63,7 +68,6 @@ impl Tape {
             subjects: vec![self.subject.clone()],
             num_replicas: replicas,
             max_messages: keep.unwrap_or(-1),
-            deny_delete: true,
             ..Default::default()
         };
         self.nats
@@ -139,22 +143,58 @@ impl Tape {
         resolve: Resolve<'_>,
         mut each: impl FnMut(Commit) -> Result<()>,
     ) -> Result<()> {
-        let get = async |sequence| (sequence, self.insist(resolve, async || self.get(sequence).await).await);
-        let (mut messages, mut open) =
-            (futures_util::stream::iter(sequences).map(get).buffered(READ_AHEAD), None);
-        while let Some((sequence, message)) = messages.next().await {
-            let (flags, first, bytes) =
-                self.unpack(sequence, message?.ok_or_else(|| self.missing(sequence))?)?;
-            if flags & OPENS != 0 {
-                open = Some(Commit { place: sequence, end: sequence, first, bytes: Vec::new() });
+        let ((mut next, end), mut open) = (sequences.into_inner(), None);
+        while next <= end {
+            let mut messages =
+                if end - next < BULK_FROM { Vec::new() } else { self.get_many(next, end).await };
+            if messages.is_empty() {
+                let get = async |at| {
+                    self.insist(resolve, async || self.get(at).await).await?.ok_or_else(|| self.missing(at))
+                };
+                let gets = futures_util::stream::iter(next..=end.min(next + BULK_FROM)).map(get);
+                messages = gets.buffered(READ_AHEAD).try_collect().await?;
             }
-            if let Some(commit) = &mut open {
-                commit.bytes.extend_from_slice(&bytes);
-                commit.end = sequence;
+            for message in messages {
+                let (flags, first, bytes) = self.unpack(next, message)?;
+                if flags & OPENS != 0 {
+                    open = Some(Commit { place: next, end: next, first, bytes: Vec::new() });
+                }
+                if let Some(commit) = &mut open {
+                    commit.bytes.extend_from_slice(&bytes);
+                    commit.end = next;
+                }
+                open.take_if(|_| flags & CLOSES != 0).map(&mut each).transpose()?;
+                next += 1;
             }
-            open.take_if(|_| flags & CLOSES != 0).map(&mut each).transpose()?;
         }
         Ok(())
+    }
+
+    /// Messages from `first` on without a gap, as far as one consumer brings them. That is much faster
+    /// than asking for each, but any replica may serve it, so only the leader's word proves one missing.
+    async fn get_many(&self, first: u64, end: u64) -> Vec<Bytes> {
+        let config = pull::Config {
+            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: first },
+            ack_policy: AckPolicy::None,
+            inactive_threshold: 2 * BULK_TIME,
+            num_replicas: 1,
+            memory_storage: true,
+            ..Default::default()
+        };
+        let mut found = Vec::new();
+        let fetch = async {
+            let (consumer, count) =
+                (self.stream.create_consumer(config).await.ok()?, BULK_MESSAGES.min(end + 1 - first));
+            let mut batch =
+                consumer.fetch().max_messages(count as usize).max_bytes(BULK_BYTES).messages().await.ok()?;
+            while let Ok(message) = batch.next().await? {
+                (message.info().ok()?.stream_sequence == first + found.len() as u64).then_some(())?;
+                found.push(message.message.payload);
+            }
+            Some(())
+        };
+        let _ = timeout(BULK_TIME, fetch).await;
+        found
     }
 
     /// Reads all that it holds up to `end`, and makes sure that nothing needed has gone from its
