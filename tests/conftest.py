@@ -29,9 +29,9 @@ def spawn(tmp_path, started):
 def serve(tmp_path, started):
     """Starts a server with these flags, or else with every transport open to anonymous clients."""
 
-    def start(*args, **more):
+    def start(*args, http="127.0.0.1:0", **more):
         args = args or (*EVERY_TRANSPORT, "--allow-anonymous", "--workers", 2)
-        started.append(Server(tmp_path, [*args, "--http", "127.0.0.1:0"], **more))
+        started.append(Server(tmp_path, [*args, *(["--http", http] if http else [])], **more))
         return started[-1].ready()
 
     return start
@@ -57,7 +57,7 @@ def configured(serve, tmp_path):
 
 @pytest.fixture
 def clustered(tmp_path, started):
-    """Starts this many NATS servers with `extra` in their configuration, for a cluster that has no node yet."""
+    """Starts this many NATS servers with `extra` in their configuration, and no node yet."""
 
     def start(count=1, extra=""):
         nats = Nats(tmp_path, started, count, extra).start()

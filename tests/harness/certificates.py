@@ -23,7 +23,8 @@ def make_pair(folder, name, kind="SEC1"):
     cert, key = folder / f"{name}.crt", folder / f"{name}.key"
     key.write_bytes(openssl(KEYS[kind][0]))
     assert KEYS[kind][1] in key.read_text()
-    cert.write_bytes(openssl(f"req -x509 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -key", key))
+    extensions = "-addext subjectAltName=IP:127.0.0.1 -addext keyUsage=digitalSignature,keyCertSign"
+    cert.write_bytes(openssl(f"req -x509 -subj /CN={name} {extensions} -key", key))
     return cert, key
 
 

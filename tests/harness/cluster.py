@@ -20,7 +20,7 @@ def nats_binary():
 
 
 def own_address():
-    """A loopback address for one test, on which it can use fixed ports and take them again after a restart."""
+    """A loopback address for one test, on which it can use fixed ports, also after a restart."""
     return f"127.{100 + os.getpid() % 100}.{random.randrange(256)}.{random.randrange(1, 255)}"
 
 

@@ -127,7 +127,7 @@ class Load:
         return self.flows()
 
     def flows(self):
-        """Waits until more has been acknowledged, and all that has been has arrived: in order, and QoS 2 once."""
+        """Waits until more is acknowledged, and all of it has arrived: in order, and QoS 2 once."""
         for writer, reader in zip(self.writers, self.readers, strict=True):
             goal = writer.sent + 3 * WINDOW
             eventually(lambda writer=writer, goal=goal: writer.acknowledged >= goal, 90)
