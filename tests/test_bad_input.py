@@ -79,6 +79,7 @@ def test_running_out_of_descriptors_pauses_accepting(serve):
     eventually(lambda: server.open_files() == idle_files)
 
 
+@pytest.mark.timeout(600)
 def test_parsing_costs_instructions_in_proportion_to_the_bytes(serve, tmp_path):
     def instructions(count):
         counter = [

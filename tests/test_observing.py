@@ -192,11 +192,13 @@ def test_metrics_count_by_broker_and_for_the_server_with_fixed_labels(server):
     eventually(lambda: metrics(server).items() >= {**expected, ("weirmq_connections",): 0}.items())
 
 
-def test_the_manual_and_the_dashboard_name_the_metrics_that_exist(server):
-    Raw(server).attempt("x", username="x")
-    Raw(server).hello().close()
+def test_the_manual_and_the_dashboard_name_the_metrics_that_exist(server, clustered):
     named = set(re.findall(r"`(weirmq_\w+)", (ROOT / "docs/monitoring.md").read_text()))
-    eventually(lambda: {key[0] for key in metrics(server)} == named)
+    single = {name for name in named if not name.startswith("weirmq_cluster_")}
+    for one, expected in (server, single), (clustered().start("a").nodes["a"], named):
+        Raw(one).attempt("x", username="x")
+        Raw(one).hello().close()
+        eventually(lambda one=one, expected=expected: {key[0] for key in metrics(one)} == expected)
     panels = json.loads((ROOT / "grafana/weirmq.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
     assert queries and set(re.findall(r"weirmq_\w+", " ".join(queries))) <= named

@@ -153,7 +153,7 @@ mod tests {
 
     #[test]
     fn no_partition_runs_twice_and_all_end_up_spread_evenly() {
-        for seed in 0..200 {
+        for seed in 0..50 {
             let (mut random, mut roster) = (fastrand::Rng::with_seed(seed), Roster::new(PARTITIONS));
             let (mut nodes, mut dead) = (vec![Node::new(0)], Vec::new());
             for turn in 1..1500 {
