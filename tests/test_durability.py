@@ -17,14 +17,19 @@ OPEN = ("--listen", "mqtt://127.0.0.1:0", "--allow-anonymous")
 
 
 class Persistent:
-    """A paho client with a lasting session, which reconnects by itself and resends what is open."""
+    """A paho client with a lasting session, which reconnects by itself and resends what is open.
 
-    def __init__(self, port, client_id, topic=None):
+    It tries only while `server_up` is set. After a failed attempt, paho 2.1 forgets which PUBRELs it has
+    sent and publishes those messages again, against MQTT-4.3.3-6. No server can tell them from new ones.
+    """
+
+    def __init__(self, port, server_up, client_id, topic=None):
         self.received, self.acknowledged, subscribed = [], [], threading.Event()
         self.client = client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, client_id, protocol=mqtt.MQTTv5)
         client.on_message = lambda _client, _data, message: self.received.append(int(message.payload))
         client.on_publish = lambda _client, _data, packet_id, *_: self.acknowledged.append(packet_id)
         client.on_subscribe = lambda *_: subscribed.set()
+        client.on_pre_connect = lambda *_: server_up.wait(60)
         client.reconnect_delay_set(0.02, 0.1)
         lasting = properties(PacketTypes.CONNECT, SessionExpiryInterval=3600)
         client.connect("127.0.0.1", port, clean_start=False, properties=lasting)
@@ -42,10 +47,11 @@ class Persistent:
 def test_kill_9_under_load_loses_nothing_and_repeats_no_qos_2(serve, paho, durability):
     count, kills, choose = 3000, 8, random.Random(1)
     server = serve(*OPEN, "--durability", durability)
-    port = server.port
+    port, up = server.port, threading.Event()
+    up.set()
     paho(server, "mqtt", "away", SessionExpiryInterval=3600).subscribe("q2", 2).close()
-    readers = {qos: Persistent(port, f"reader{qos}", f"q{qos}") for qos in (1, 2)}
-    writers = {qos: Persistent(port, f"writer{qos}") for qos in (1, 2)}
+    readers = {qos: Persistent(port, up, f"reader{qos}", f"q{qos}") for qos in (1, 2)}
+    writers = {qos: Persistent(port, up, f"writer{qos}") for qos in (1, 2)}
     try:
         for kill in range(kills):
             first, end = kill * count // kills, (kill + 1) * count // kills
@@ -54,9 +60,11 @@ def test_kill_9_under_load_loses_nothing_and_repeats_no_qos_2(serve, paho, durab
                     writer.client.publish(f"q{qos}", str(number), qos)
             progress = first + choose.randrange(1, 100)
             eventually(lambda progress=progress: len(writers[2].acknowledged) >= progress)
+            up.clear()
             server.kill()
             listen = ("--listen", f"mqtt://127.0.0.1:{port}", "--allow-anonymous")
             server = serve(*listen, "--durability", durability, "--workers", 1 + kill % 3)
+            up.set()
             eventually(lambda: all(writer.client.is_connected() for writer in writers.values()))
         eventually(lambda: all(len(set(reader.received)) == count for reader in readers.values()), 120)
     finally:
