@@ -29,25 +29,25 @@ pub(crate) struct RecentTopics([Sample; 2]);
 struct Sample {
     topics: IndexMap<Arc<[u8]>, Time, RandomState>,
     /// The period of [`REPLACE_EVERY_MS`] in which one was last replaced.
-    replaced_in: u64,
+    replaced_in: Option<u64>,
 }
 
 impl RecentTopics {
     pub fn note(&mut self, topic: &[u8], had_recipients: bool, now: Time) {
         let Sample { topics, replaced_in } = &mut self.0[usize::from(had_recipients)];
-        if let Some(at) = topics.get_mut(topic) {
-            *at = now;
+        let period = now.0 / REPLACE_EVERY_MS;
+        // While new topics keep coming, none stays long enough for its time to matter.
+        if topic.len() > MAX_TOPIC_BYTES || *replaced_in == Some(period) {
             return;
         }
-        let period = now.0 / REPLACE_EVERY_MS;
-        if topic.len() > MAX_TOPIC_BYTES
-            || (topics.len() == MAX_TOPICS && std::mem::replace(replaced_in, period) == period)
-        {
+        if let Some(at) = topics.get_mut(topic) {
+            *at = now;
             return;
         }
         topics.insert(topic.into(), now);
         if topics.len() > MAX_TOPICS {
             topics.swap_remove_index(period as usize % MAX_TOPICS);
+            *replaced_in = Some(period);
         }
     }
 

@@ -10,7 +10,7 @@ use crate::Time;
 use crate::broker::{Address, QueueId};
 use crate::journal::{StoredCopy, encode};
 use crate::message::{SubscriptionIds, Terms};
-use crate::trie::{Handle, Trie};
+use crate::trie::{Handle, Trail, Trie};
 
 #[derive(Default)]
 pub(crate) struct Routes {
@@ -179,9 +179,8 @@ pub(crate) struct Matcher {
     pub echoes: bool,
     /// Differs between any two answers.
     pub serial: u64,
-    topic: Vec<u8>,
     asked: Option<(u64, QueueId, u64)>,
-    frontier: Vec<u32>,
+    trail: Trail,
 }
 
 impl Matcher {
@@ -190,7 +189,10 @@ impl Matcher {
     #[inline(always)]
     pub fn resolve(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId, now: Time) -> bool {
         let question = Some((routes.generation, publisher, now.0 >> 13));
-        let is_new = self.asked != question || self.topic != topic;
+        if self.asked != question {
+            self.trail.forget();
+        }
+        let is_new = self.asked != question || self.trail.name() != topic;
         if is_new {
             self.asked = question;
             self.search(routes, topic, publisher);
@@ -201,12 +203,10 @@ impl Matcher {
     #[inline(never)]
     fn search(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId) {
         self.serial += 1;
-        self.topic.clear();
-        self.topic.extend_from_slice(topic);
         self.recipients.clear();
         (self.workers, self.echoes) = (0, false);
         let (mut filters, mut hidden, mut most) = (0, false, Keeping::Memory);
-        routes.trie.search(topic, &mut self.frontier, |found| {
+        routes.trie.search(topic, &mut self.trail, |found| {
             filters += 1;
             for (_, Route { to, grant, keeping }) in found {
                 if grant.options.no_local && to.id == publisher {

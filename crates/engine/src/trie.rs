@@ -15,6 +15,8 @@ const ROOT: u32 = 0;
 /// Nodes live in one arena and are linked by index, so neither matching nor dropping recurses.
 pub(crate) struct Trie<T> {
     nodes: Slab<Node<T>>,
+    /// For each node, how many of its children are not wildcards. A search has no use for it.
+    literal_children: Vec<u32>,
     /// Every edge with a literal level, by the hash of its parent and level.
     edges: HashTable<u32>,
     /// For each handle, where its value is. This keeps removal constant in a crowded node.
@@ -22,11 +24,15 @@ pub(crate) struct Trie<T> {
     hasher: RandomState,
 }
 
+/// It fills one cache line.
+#[repr(align(64))]
 struct Node<T> {
     parent: u32,
     plus: u32,
     hash: u32,
-    literal_children: u32,
+    /// The [`hint`]s of the literal children that it has had since it last had none. Most lookups that
+    /// would fail stop here, and spare the cache.
+    hints: u32,
     level: Level,
     values: Vec<(Handle, T)>,
 }
@@ -40,11 +46,59 @@ struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(u32);
 
+/// The way that a search went. The next one starts from the last level that their names share.
+#[derive(Default)]
+pub(crate) struct Trail {
+    name: Vec<u8>,
+    steps: Vec<Step>,
+    /// The nodes that match the name's first level, then those that match its first two, and so on.
+    reached: Vec<u32>,
+    /// The `#` nodes that were passed.
+    passed: Vec<u32>,
+}
+
+/// Where a search stands after a level.
+#[derive(Clone, Copy)]
+struct Step {
+    /// Where the next level begins in the name.
+    next: usize,
+    /// The part of [`Trail::reached`] that matches all levels so far.
+    frontier: (usize, usize),
+    passed: usize,
+}
+
+impl Trail {
+    /// The name that was searched for last.
+    #[inline]
+    pub fn name(&self) -> &[u8] {
+        &self.name
+    }
+
+    /// For when the trie has changed.
+    pub fn forget(&mut self) {
+        self.steps.clear();
+    }
+
+    /// Goes back to the last step that holds for `name` too.
+    #[inline]
+    fn turn_to(&mut self, name: &[u8]) -> Step {
+        let shared = self.name.iter().zip(name).take_while(|(old, new)| old == new).count();
+        while self.steps.pop_if(|step| step.next > shared).is_some() {}
+        let step = self.steps.last().copied().unwrap_or(Step { next: 0, frontier: (0, 1), passed: 0 });
+        self.reached.resize(step.frontier.1, ROOT);
+        self.passed.truncate(step.passed);
+        self.name.clear();
+        self.name.extend_from_slice(name);
+        step
+    }
+}
+
 impl<T> Default for Trie<T> {
     fn default() -> Self {
         let mut nodes = Slab::with_capacity(1);
         nodes.insert(Node::new(ROOT, b""));
-        Self { nodes, edges: HashTable::new(), places: Slab::new(), hasher: RandomState::default() }
+        let (edges, places, hasher) = Default::default();
+        Self { nodes, literal_children: vec![0], edges, places, hasher }
     }
 }
 
@@ -84,43 +138,39 @@ impl<T> Trie<T> {
         &mut self.nodes[node as usize].values[index as usize].1
     }
 
-    /// Calls `found` with the values of each filter that matches `name`. `frontier` is scratch space.
+    /// Calls `found` with the values of each filter that matches `name`.
     #[inline]
-    pub fn search(&self, name: &[u8], frontier: &mut Vec<u32>, mut found: impl FnMut(&[(Handle, T)])) {
-        let mut report = |node: u32| {
+    pub fn search(&self, name: &[u8], trail: &mut Trail, mut found: impl FnMut(&[(Handle, T)])) {
+        let Step { mut next, frontier: (mut start, mut end), .. } = trail.turn_to(name);
+        let Trail { steps, reached, passed, .. } = trail;
+        for level in topic::levels(&name[next..]) {
+            if start == end {
+                break;
+            }
+            let level_hash = hash_level(&self.hasher, level);
+            let wildcards_apply = next > 0 || !topic::is_reserved(name);
+            for at in start..end {
+                let node = self.node(reached[at]);
+                if node.hints & hint(level_hash) != 0
+                    && let Some(child) = self.literal_child(reached[at], level, level_hash)
+                {
+                    reached.push(child);
+                }
+                if wildcards_apply && node.hash != ROOT {
+                    passed.push(node.hash);
+                }
+                if wildcards_apply && node.plus != ROOT {
+                    reached.push(node.plus);
+                }
+            }
+            (next, start, end) = (next + level.len() + 1, end, reached.len());
+            steps.push(Step { next, frontier: (start, end), passed: passed.len() });
+        }
+        let whole = reached[start..].iter().flat_map(|&node| [node, self.node(node).hash]);
+        for node in passed.iter().copied().chain(whole) {
             if node != ROOT && !self.node(node).values.is_empty() {
                 found(&self.node(node).values);
             }
-        };
-        let mut wildcards_apply = !topic::is_reserved(name);
-        frontier.clear();
-        frontier.push(ROOT);
-        // The nodes reached by the levels so far are `frontier[start..]`.
-        let mut start = 0;
-        for level in topic::levels(name) {
-            let (end, level_hash) = (frontier.len(), hash_level(&self.hasher, level));
-            for at in start..end {
-                let node = self.node(frontier[at]);
-                if node.literal_children > 0
-                    && let Some(child) = self.literal_child(frontier[at], level, level_hash)
-                {
-                    frontier.push(child);
-                }
-                if wildcards_apply {
-                    report(node.hash);
-                    if node.plus != ROOT {
-                        frontier.push(node.plus);
-                    }
-                }
-            }
-            if frontier.len() == end {
-                return;
-            }
-            (start, wildcards_apply) = (end, true);
-        }
-        for &node in &frontier[start..] {
-            report(node);
-            report(self.node(node).hash);
         }
     }
 
@@ -131,8 +181,9 @@ impl<T> Trie<T> {
 
     #[inline]
     fn literal_child(&self, parent: u32, level: &[u8], level_hash: u64) -> Option<u32> {
-        let is_it =
-            |&child: &u32| self.node(child).parent == parent && self.node(child).level.as_bytes() == level;
+        let is_it = |&child: &u32| {
+            self.node(child).parent == parent && self.node(child).level.as_bytes().iter().eq(level)
+        };
         self.edges.find(hash_edge(parent, level_hash), is_it).copied()
     }
 
@@ -147,11 +198,15 @@ impl<T> Trie<T> {
             return existing;
         }
         let child = self.nodes.insert(Node::new(parent, level)) as u32;
+        if child as usize == self.literal_children.len() {
+            self.literal_children.push(0);
+        }
         match level {
             b"+" => self.nodes[parent as usize].plus = child,
             b"#" => self.nodes[parent as usize].hash = child,
             _ => {
-                self.nodes[parent as usize].literal_children += 1;
+                self.literal_children[parent as usize] += 1;
+                self.nodes[parent as usize].hints |= hint(level_hash);
                 let rehash = |&node: &u32| self.nodes[node as usize].edge_hash(&self.hasher);
                 self.edges.insert_unique(hash_edge(parent, level_hash), child, rehash);
             }
@@ -168,7 +223,11 @@ impl<T> Trie<T> {
                 b"+" => parent.plus = ROOT,
                 b"#" => parent.hash = ROOT,
                 _ => {
-                    parent.literal_children -= 1;
+                    let left = &mut self.literal_children[node.parent as usize];
+                    *left -= 1;
+                    if *left == 0 {
+                        parent.hints = 0;
+                    }
                     let edge = self.edges.find_entry(node.edge_hash(&self.hasher), |&child| child == at);
                     edge.expect("every literal node has an edge").remove();
                 }
@@ -180,11 +239,11 @@ impl<T> Trie<T> {
 
 impl<T> Node<T> {
     fn new(parent: u32, level: &[u8]) -> Self {
-        Self { parent, plus: ROOT, hash: ROOT, literal_children: 0, level: level.into(), values: Vec::new() }
+        Self { parent, plus: ROOT, hash: ROOT, hints: 0, level: level.into(), values: Vec::new() }
     }
 
     fn is_bare(&self) -> bool {
-        self.values.is_empty() && self.plus == ROOT && self.hash == ROOT && self.literal_children == 0
+        self.values.is_empty() && self.plus == ROOT && self.hash == ROOT && self.hints == 0
     }
 
     fn edge_hash(&self, hasher: &RandomState) -> u64 {
@@ -197,6 +256,12 @@ fn hash_level(hasher: &RandomState, level: &[u8]) -> u64 {
     let mut hasher = hasher.build_hasher();
     hasher.write(level);
     hasher.finish()
+}
+
+/// One bit of 32 that stands for a level.
+#[inline]
+fn hint(level_hash: u64) -> u32 {
+    1 << (level_hash >> 59)
 }
 
 /// A level is hashed once, however many nodes it is looked up under.
@@ -262,11 +327,9 @@ pub(crate) mod tests {
         !hidden && walk(&filter.split('/').collect::<Vec<_>>(), &name.split('/').collect::<Vec<_>>())
     }
 
-    fn search(trie: &Trie<usize>, name: &str) -> Vec<usize> {
+    fn search(trie: &Trie<usize>, trail: &mut Trail, name: &str) -> Vec<usize> {
         let mut found = Vec::new();
-        trie.search(name.as_bytes(), &mut Vec::new(), |values| {
-            found.extend(values.iter().map(|pair| pair.1))
-        });
+        trie.search(name.as_bytes(), trail, |values| found.extend(values.iter().map(|pair| pair.1)));
         found.sort();
         found
     }
@@ -287,9 +350,10 @@ pub(crate) mod tests {
             for n in removed {
                 assert_eq!(trie.remove(handles[n]), n);
             }
+            let mut trail = Trail::default();
             for name in &names {
                 let expected: Vec<_> = kept.iter().copied().filter(|&n| naive_match(&filters[n].0, name)).collect();
-                assert_eq!(search(&trie, name), expected, "{name}");
+                assert_eq!(search(&trie, &mut trail, name), expected, "{name}");
                 for (filter, _) in &filters {
                     let matches = topic::Filter::parse(filter).unwrap().matches(name.as_bytes());
                     assert_eq!(matches, naive_match(filter, name), "{filter} on {name}");
@@ -308,7 +372,7 @@ pub(crate) mod tests {
         let work = move || {
             let mut trie = Trie::default();
             trie.insert(&deep, 7);
-            assert_eq!(search(&trie, &deep), [7]);
+            assert_eq!(search(&trie, &mut Trail::default(), &deep), [7]);
         };
         std::thread::Builder::new().stack_size(64 << 10).spawn(work).unwrap().join().unwrap();
     }
