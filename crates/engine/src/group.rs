@@ -13,7 +13,7 @@ use crate::context::{Context, Holder};
 use crate::credit::{ByQoS, Credit};
 use crate::journal::{MessageId, Reply, SavedQueue};
 use crate::mail::Letter;
-use crate::message::{Delivery, Draft, Message, Terms};
+use crate::message::{Draft, Message, Terms};
 use crate::queue::Queue;
 use crate::queue::Spill;
 use crate::routes::Members;
@@ -182,7 +182,7 @@ impl Group {
         matches!(self.spill, Spill::After(_)) && self.queue.is_empty()
     }
 
-    pub fn deliver(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) {
+    pub fn deliver(&mut self, draft: &Draft, terms: &Terms, cx: &mut Context) {
         if !terms.qos.is_acknowledged() && self.seats.is_empty() {
             return cx.count_dropped(
                 Holder(self.address, &self.filter),
@@ -195,12 +195,12 @@ impl Group {
             self.spill.review_soon(self.address, &mut self.alarm, cx);
         }
         if self.queue.is_empty() && self.returned.is_empty() && !self.ready[terms.qos].is_empty() {
-            let job =
-                self.new_job(Delivery { message: draft.owned(&cx.broker.memory).clone(), terms }, cx.now);
+            let message = draft.owned(&cx.broker.memory).clone();
+            let job = self.new_job(message, terms, cx.now);
             self.assign(job, cx);
             return;
         }
-        self.queue.push(draft, terms, &mut self.spill, cx);
+        self.queue.push(draft, terms.clone(), &mut self.spill, cx);
         self.set_alarm(cx);
         self.dispatch(cx);
     }
@@ -299,14 +299,14 @@ impl Group {
         let reliable = wanted(QoS::AtLeastOnce);
         let plain = wanted(QoS::AtMostOnce).then(|| self.queue.pop_plain(!reliable, cx)).flatten();
         let delivery = plain.or_else(|| reliable.then(|| self.queue.pop_reliable(cx)).flatten())?;
-        Some(self.new_job(delivery, queued_at))
+        Some(self.new_job(delivery.message, &delivery.terms, queued_at))
     }
 
-    fn new_job(&mut self, delivery: Delivery, queued_at: Time) -> Job {
+    #[inline]
+    fn new_job(&mut self, message: Message, terms: &Terms, queued_at: Time) -> Job {
         self.last_job += 1;
-        let tag =
-            JobTag { group: self.address, logged: delivery.logged_id(), number: self.last_job, queued_at };
-        Job { tag, message: delivery.message }
+        let logged = terms.logged_id(&message.envelope);
+        Job { tag: JobTag { group: self.address, logged, number: self.last_job, queued_at }, message }
     }
 
     fn take_back(&mut self, job: Job, cx: &mut Context) {

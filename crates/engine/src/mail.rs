@@ -22,6 +22,11 @@ const PAUSE_AT_WEIGHT: usize = 4 << 20;
 const RECEIPT_AT_WEIGHT: usize = PAUSE_AT_WEIGHT / 4;
 /// What one copy weighs, besides the message's bytes.
 const COPY_WEIGHT: usize = 32;
+/// From this many recipients, going from one to the next is most of the cost of a copy. So a run of such
+/// messages on one topic goes to each recipient whole, while its session is in the cache.
+pub(crate) const WIDE_RECIPIENTS: usize = 64;
+/// The most messages in such a run.
+const RUN_MESSAGES: usize = 32;
 
 /// A piece of work for a shard, from another or from itself. A shard does them in order.
 pub(crate) enum Letter {
@@ -204,7 +209,7 @@ impl Lane {
     }
 }
 
-/// Messages with their recipients on one worker, packed so that none needs an allocation.
+/// Messages with their recipients on one worker, packed so that most need no allocation.
 #[derive(Default)]
 pub(crate) struct Batch {
     from: u8,
@@ -225,44 +230,59 @@ struct Parcel {
 
 enum Body {
     Packed(Envelope, Layout, Range<usize>),
-    Shared(Message),
+    /// One large message, or a run of small ones for many recipients.
+    Shared(Vec<Message>),
 }
 
 impl Batch {
     /// Adds a message for its recipients on `worker`, and returns its weight.
     fn push(&mut self, draft: &Draft, matcher: &Matcher, worker: u8, gauge: &Arc<Gauge>) -> usize {
-        let recipients = match self.parcels.last() {
-            Some(last) if self.last_match == matcher.serial => last.recipients.clone(),
-            _ => {
-                let start = self.recipients.len();
-                self.recipients.extend(matcher.recipients.iter().filter(|r| r.to.worker == worker).cloned());
-                start..self.recipients.len()
-            }
-        };
-        self.last_match = matcher.serial;
+        // Some recipients may have had the last parcel already.
+        let is_begun = self.done != (0, 0);
+        let is_same_match = std::mem::replace(&mut self.last_match, matcher.serial) == matcher.serial;
+        let last = self.parcels.last_mut().filter(|_| is_same_match);
+        let recipients = last.as_ref().map(|last| last.recipients.clone()).unwrap_or_else(|| {
+            let start = self.recipients.len();
+            self.recipients.extend(matcher.recipients.iter().filter(|r| r.to.worker == worker).cloned());
+            start..self.recipients.len()
+        });
         let (start, size) = (self.bodies.len(), draft.view.size());
-        let body = match size < SHARE_FROM_BYTES {
-            true => Body::Packed(draft.view.envelope, draft.view.pack(&mut self.bodies), start..start + size),
-            false => Body::Shared(draft.owned(gauge).clone()),
-        };
         let weight = size + recipients.len() * COPY_WEIGHT;
-        self.parcels.push(Parcel { body, recipients });
         self.weight += weight;
+        let is_small = size < SHARE_FROM_BYTES;
+        if is_small && recipients.len() < WIDE_RECIPIENTS {
+            let body =
+                Body::Packed(draft.view.envelope, draft.view.pack(&mut self.bodies), start..start + size);
+            self.parcels.push(Parcel { body, recipients });
+        } else if let Some(Parcel { body: Body::Shared(run), .. }) = last
+            && is_small
+            && run.len() < RUN_MESSAGES
+            && !is_begun
+        {
+            run.push(draft.owned(gauge).clone());
+        } else {
+            self.parcels.push(Parcel { body: Body::Shared(vec![draft.owned(gauge).clone()]), recipients });
+        }
         weight
     }
 
     /// Passes copies to `deliver` until it returns `false`, and says whether none is left.
-    pub fn deliver(&mut self, mut deliver: impl FnMut(&Draft, &Recipient) -> bool) -> bool {
+    pub fn deliver(&mut self, mut deliver: impl FnMut(&[Draft], &Recipient) -> bool) -> bool {
         while let Some(parcel) = self.parcels.get(self.done.0) {
-            let draft = match &parcel.body {
+            let (one, run): (Draft, Vec<Draft>);
+            let drafts = match &parcel.body {
                 Body::Packed(envelope, layout, at) => {
-                    Draft::new(layout.unpack(*envelope, &self.bodies[at.clone()]))
+                    one = Draft::new(layout.unpack(*envelope, &self.bodies[at.clone()]));
+                    std::slice::from_ref(&one)
                 }
-                Body::Shared(message) => Draft::of(message),
+                Body::Shared(messages) => {
+                    run = messages.iter().map(Draft::of).collect();
+                    &run
+                }
             };
             for recipient in &self.recipients[parcel.recipients.clone()][self.done.1..] {
                 self.done.1 += 1;
-                if !deliver(&draft, recipient) {
+                if !deliver(drafts, recipient) {
                     return false;
                 }
             }

@@ -4,10 +4,11 @@ use std::hash::{BuildHasherDefault, Hasher};
 use std::time::Duration;
 
 use hashbrown::{HashSet, HashTable};
+use slab::Slab;
 
 use crate::Time;
 use crate::group::JobTag;
-use crate::journal::MessageId;
+use crate::journal::{Flight, MessageId};
 use crate::message::Delivery;
 
 /// In a larger table, a client that leaves every other id unanswered could make the search for free ones costly.
@@ -20,6 +21,8 @@ pub(crate) type Received = HashSet<u16, BuildHasherDefault<IdHasher>>;
 #[derive(Default)]
 pub(crate) struct Window {
     entries: HashTable<InFlight>,
+    /// The messages that some entries keep. It is boxed because most sessions never have one.
+    kept: Option<Box<Slab<Kept>>>,
     /// Entries that have been sent on the present connection.
     occupied: u16,
     last_id: u16,
@@ -40,10 +43,11 @@ pub(crate) struct InFlight {
     order: u64,
     /// Its copy in the log, from which a lasting session resends it.
     pub logged: MessageId,
-    /// Only for a job, which may have to go back to its group, and for a message about to be resent.
-    pub kept: Option<Box<Kept>>,
+    /// Its place in [`Window::kept`].
+    kept: Option<u16>,
 }
 
+/// A job, which may have to go back to its group, or a message that is about to be resent.
 pub(crate) struct Kept {
     pub delivery: Delivery,
     pub job: Option<JobTag>,
@@ -100,19 +104,13 @@ impl Window {
     /// Takes back an exchange from before a restart.
     pub fn restore(&mut self, packet_id: u16, stage: Stage, logged: MessageId, now: Time) {
         self.free_ahead = 0;
-        self.insert(packet_id, stage, logged, None, now);
+        self.insert(Flight { packet_id, stage }, logged, None, now);
     }
 
     /// The id must be from [`Self::next_id`].
     #[inline]
-    pub fn insert(
-        &mut self,
-        packet_id: u16,
-        stage: Stage,
-        logged: MessageId,
-        kept: Option<Box<Kept>>,
-        now: Time,
-    ) {
+    pub fn insert(&mut self, flight: Flight, logged: MessageId, kept: Option<Kept>, now: Time) {
+        let (Flight { packet_id, stage }, kept) = (flight, kept.map(|kept| keep(&mut self.kept, kept)));
         self.occupied += 1;
         self.last_order += 1;
         let (sent_at, order) = (now.0 as u32, self.last_order);
@@ -125,6 +123,10 @@ impl Window {
         self.entries.find(hash(packet_id), |entry| entry.packet_id == packet_id)
     }
 
+    pub fn kept(&self, entry: &InFlight) -> Option<&Kept> {
+        self.kept.as_ref()?.get(entry.kept?.into())
+    }
+
     #[inline]
     fn get_mut(&mut self, packet_id: u16) -> Option<&mut InFlight> {
         self.entries.find_mut(hash(packet_id), |entry| entry.packet_id == packet_id)
@@ -132,11 +134,12 @@ impl Window {
 
     /// Ends the exchange with this id, if it is at this stage.
     #[inline]
-    pub fn finish(&mut self, packet_id: u16, stage: Stage) -> Option<InFlight> {
+    pub fn finish(&mut self, packet_id: u16, stage: Stage) -> Option<(InFlight, Option<Kept>)> {
         let is_it = |entry: &InFlight| entry.packet_id == packet_id && entry.stage == stage;
-        let (entry, _) = self.entries.find_entry(hash(packet_id), is_it).ok()?.remove();
+        let (mut entry, _) = self.entries.find_entry(hash(packet_id), is_it).ok()?.remove();
         self.occupied -= u16::from(!entry.needs_resend);
-        Some(entry)
+        let kept = entry.take_kept_if(&mut self.kept, |_| true);
+        Some((entry, kept))
     }
 
     /// Takes an exchange that the client has finished into the average.
@@ -170,9 +173,11 @@ impl Window {
 
     /// Holds a message that has been read back, until it has been resent.
     pub fn lend(&mut self, packet_id: u16, delivery: Delivery) {
-        let is_wanted = |entry: &&mut InFlight| entry.needs_resend && entry.logged == delivery.logged_id();
-        if let Some(entry) = self.get_mut(packet_id).filter(is_wanted) {
-            entry.kept.get_or_insert_with(|| Box::new(Kept { delivery, job: None }));
+        let is_wanted = |entry: &InFlight| {
+            entry.packet_id == packet_id && entry.needs_resend && entry.logged == delivery.logged_id()
+        };
+        if let Some(entry) = self.entries.find_mut(hash(packet_id), is_wanted) {
+            entry.kept.get_or_insert_with(|| keep(&mut self.kept, Kept { delivery, job: None }));
         }
     }
 
@@ -182,7 +187,7 @@ impl Window {
             if std::mem::take(&mut entry.needs_resend) {
                 (self.occupied, entry.sent_at) = (self.occupied + 1, now.0 as u32);
             }
-            entry.kept.take_if(|kept| kept.job.is_none());
+            entry.take_kept_if(&mut self.kept, |kept| kept.job.is_none());
         }
     }
 
@@ -191,7 +196,7 @@ impl Window {
         (self.occupied, self.ack_time) = (0, 0);
         for entry in self.entries.iter_mut() {
             entry.needs_resend = true;
-            entry.kept.take_if(|kept| kept.job.is_none());
+            entry.take_kept_if(&mut self.kept, |kept| kept.job.is_none());
         }
     }
 
@@ -204,6 +209,29 @@ impl Window {
 
     pub fn shrink(&mut self) {
         self.entries.shrink_to_fit(|entry| hash(entry.packet_id));
+        self.kept.take_if(|kept| {
+            kept.shrink_to_fit();
+            kept.is_empty()
+        });
+    }
+}
+
+/// There are no more places than packet ids.
+#[inline]
+fn keep(all: &mut Option<Box<Slab<Kept>>>, kept: Kept) -> u16 {
+    all.get_or_insert_default().insert(kept) as u16
+}
+
+impl InFlight {
+    #[inline]
+    fn take_kept_if(
+        &mut self,
+        all: &mut Option<Box<Slab<Kept>>>,
+        goes: impl Fn(&Kept) -> bool,
+    ) -> Option<Kept> {
+        let all = all.as_mut()?;
+        let place = self.kept.take_if(|place| goes(&all[usize::from(*place)]))?;
+        Some(all.remove(place.into()))
     }
 }
 
@@ -240,7 +268,8 @@ mod tests {
             let free = (1..=u16::MAX).filter(|id| stuck.binary_search(id).is_err());
             for expected in free.cycle().take(140_000) {
                 assert_eq!(window.next_id(), expected);
-                window.insert(expected, Stage::AtLeastOnce, MessageId::NONE, None, Time(0));
+                let flight = Flight { packet_id: expected, stage: Stage::AtLeastOnce };
+                window.insert(flight, MessageId::NONE, None, Time(0));
                 assert!(window.finish(expected, Stage::AtLeastOnce).is_some());
             }
         }

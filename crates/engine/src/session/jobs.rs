@@ -80,7 +80,7 @@ impl Session {
         membership.held[terms.qos] = membership.held[terms.qos] + Credit::for_job(&job.message);
         let delivery = Delivery { message: job.message, terms };
         if self.waiting.is_none() && self.can_send(delivery.terms.qos) {
-            self.send_owned(&delivery, Sending::default(), Some(job.tag), cx);
+            self.send_owned(delivery, Sending::default(), Some(job.tag), cx);
         } else {
             self.waiting().jobs.push_back((job.tag, delivery));
             self.send_waiting(cx);
@@ -162,11 +162,11 @@ impl Session {
         }
         let mut jobs = Vec::new();
         for (packet_id, stage) in self.window.in_order() {
-            let is_job = self.window.get(packet_id).and_then(|entry| entry.kept.as_ref()?.job).is_some();
+            let is_job = self.window.get(packet_id).and_then(|entry| self.window.kept(entry)?.job).is_some();
             if is_job
                 && stage == Stage::AtLeastOnce
                 && let Some(Kept { delivery, job: Some(tag) }) =
-                    self.window.finish(packet_id, stage).and_then(|entry| Some(*entry.kept?))
+                    self.window.finish(packet_id, stage).and_then(|(_, kept)| kept)
             {
                 jobs.push(self.release_job(tag, delivery));
             }

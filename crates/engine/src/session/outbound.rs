@@ -16,28 +16,30 @@ use crate::{Cause, DropReason};
 impl Session {
     /// Takes a copy of a message: sends it if nothing is in its way, and otherwise queues it.
     #[inline]
-    pub fn deliver(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) {
+    pub fn deliver(&mut self, draft: &Draft, terms: &Terms, cx: &mut Context) {
         if terms.is_logged && !self.is_lasting() {
             self.spill.review_soon(self.address, &mut self.alarm, cx);
         }
         if self.waiting.is_none() && self.can_send(terms.qos) {
-            self.send(draft, &terms, Sending::default(), None, cx);
+            if let Some((flight, logged)) = self.send(draft, terms, Sending::default(), None, cx) {
+                self.window.insert(flight, logged, None, cx.now);
+            }
         } else {
             self.enqueue(draft, terms, cx);
         }
     }
 
-    fn enqueue(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) {
+    fn enqueue(&mut self, draft: &Draft, terms: &Terms, cx: &mut Context) {
         if self.link.is_none() && !terms.qos.is_acknowledged() {
             cx.spend(0);
             return cx.count_dropped(self.holder(), Some(draft.view.topic), DropReason::Offline, 1);
         }
         if !self.may_receive(draft.view.topic, cx) {
-            return self.drop_unsent(draft, &terms, DropReason::NotAuthorized, cx);
+            return self.drop_unsent(draft, terms, DropReason::NotAuthorized, cx);
         }
         let mut spill = self.spill;
         let waiting = self.waiting();
-        if !waiting.queue.push(draft, terms, &mut spill, cx) {
+        if !waiting.queue.push(draft, terms.clone(), &mut spill, cx) {
             waiting.replays.note_loss();
         }
         let sweep_at = waiting.queue.sweep_at();
@@ -119,10 +121,10 @@ impl Session {
             match next {
                 Next::Resend if self.resend(cx) => {}
                 Next::Resend => break,
-                Next::Job(tag, delivery) => self.send_owned(&delivery, Sending::default(), Some(tag), cx),
-                Next::Queued(delivery) => self.send_owned(&delivery, Sending::default(), None, cx),
+                Next::Job(tag, delivery) => self.send_owned(delivery, Sending::default(), Some(tag), cx),
+                Next::Queued(delivery) => self.send_owned(delivery, Sending::default(), None, cx),
                 Next::Retained(delivery) => {
-                    self.send_owned(&delivery, Sending { one_off: true, ..Sending::default() }, None, cx);
+                    self.send_owned(delivery, Sending { one_off: true, ..Sending::default() }, None, cx);
                 }
                 Next::Again => {}
             }
@@ -133,22 +135,24 @@ impl Session {
 
     pub(super) fn send_owned(
         &mut self,
-        delivery: &Delivery,
+        delivery: Delivery,
         sending: Sending,
         job: Option<JobTag>,
         cx: &mut Context,
     ) {
-        let in_flight = if delivery.message.envelope.expires < cx.now {
+        let sent = if delivery.message.envelope.expires < cx.now {
             cx.spend(0);
-            cx.drop_copy(self.holder(), delivery, DropReason::Expired);
-            false
+            cx.drop_copy(self.holder(), &delivery, DropReason::Expired);
+            None
         } else if delivery.terms.qos > cx.plan.max_qos {
-            self.send_lowered(delivery, sending, job, cx)
+            self.send_lowered(&delivery, sending, job, cx)
         } else {
             self.send(&Draft::of(&delivery.message), &delivery.terms, sending, job, cx)
         };
-        if let Some(job) = job.filter(|_| !in_flight) {
-            self.finish_job(job, delivery, cx);
+        if let Some((flight, logged)) = sent {
+            self.window.insert(flight, logged, job.map(|_| Kept { delivery, job }), cx.now);
+        } else if let Some(job) = job {
+            self.finish_job(job, &delivery, cx);
         }
     }
 
@@ -160,7 +164,7 @@ impl Session {
         sending: Sending,
         job: Option<JobTag>,
         cx: &mut Context,
-    ) -> bool {
+    ) -> Option<(Flight, MessageId)> {
         let terms =
             Terms { qos: cx.plan.max_qos, ..delivery.terms.clone() }.for_message(&delivery.message.envelope);
         if !terms.is_logged {
@@ -169,7 +173,8 @@ impl Session {
         self.send(&Draft::of(&delivery.message), &terms, sending, job, cx)
     }
 
-    /// Sends a message for the first time, and says whether it now awaits an acknowledgement.
+    /// Sends a message for the first time. If it now awaits an acknowledgement, returns what the
+    /// caller must put in the window: its flight, and the id of its copy in the log.
     #[inline]
     fn send(
         &mut self,
@@ -178,10 +183,10 @@ impl Session {
         mut sending: Sending,
         job: Option<JobTag>,
         cx: &mut Context,
-    ) -> bool {
+    ) -> Option<(Flight, MessageId)> {
         if !self.may_receive(draft.view.topic, cx) {
             self.drop_unsent(draft, terms, DropReason::NotAuthorized, cx);
-            return false;
+            return None;
         }
         if terms.qos.is_acknowledged() {
             sending.packet_id = self.window.next_id();
@@ -193,7 +198,7 @@ impl Session {
         }
         if !self.link().publish(draft, terms, sending, cx) {
             self.drop_unsent(draft, terms, DropReason::TooLarge, cx);
-            return false;
+            return None;
         }
         if terms.qos < draft.view.envelope.qos {
             self.note_lowered(draft, terms.qos, cx);
@@ -202,23 +207,17 @@ impl Session {
             QoS::AtMostOnce => {
                 cx.ledger.delivered += 1;
                 self.note_plain(draft, cx);
-                return false;
+                return None;
             }
             QoS::AtLeastOnce => Stage::AtLeastOnce,
             QoS::ExactlyOnce => Stage::ExactlyOnce,
         };
+        let flight = Flight { packet_id: sending.packet_id, stage };
         let logged = match terms.is_logged || self.is_lasting() || job.is_some_and(JobTag::is_logged) {
-            true => self.log_sending(draft, terms, Flight { packet_id: sending.packet_id, stage }, job, cx),
+            true => self.log_sending(draft, terms, flight, job, cx),
             false => MessageId::NONE,
         };
-        let kept = job.map(|_| {
-            Box::new(Kept {
-                delivery: Delivery { message: draft.owned(&cx.broker.memory).clone(), terms: terms.clone() },
-                job,
-            })
-        });
-        self.window.insert(sending.packet_id, stage, logged, kept, cx.now);
-        true
+        Some((flight, logged))
     }
 
     /// Logs what a resend will need, and returns the id under which the session's copy is logged.
@@ -288,7 +287,7 @@ impl Session {
         dropped: Option<DropReason>,
         cx: &mut Context,
     ) {
-        let Some(entry) = self.window.finish(packet_id, stage) else { return };
+        let Some((entry, kept)) = self.window.finish(packet_id, stage) else { return };
         cx.scribe.done(self.address.id, entry.logged);
         if dropped.is_none() {
             cx.ledger.delivered += 1;
@@ -297,7 +296,7 @@ impl Session {
         if dropped.is_some() || cx.tap.is_some() {
             self.note_finished(packet_id, dropped, cx);
         }
-        if let Some(Kept { delivery, job: Some(job) }) = entry.kept.as_deref() {
+        if let Some(Kept { delivery, job: Some(job) }) = &kept {
             self.finish_job(*job, delivery, cx);
         }
     }

@@ -39,11 +39,11 @@ impl Session {
         let Some(entry) = self.window.get(packet_id).filter(|entry| entry.needs_resend) else {
             return waiting.resends.pop_front().is_some();
         };
-        let Some(kept) = &entry.kept else {
+        let Some(kept) = self.window.kept(entry) else {
             if !std::mem::replace(&mut waiting.awaits_resends, true) {
                 let entries = waiting.resends.iter().filter_map(|&packet_id| self.window.get(packet_id));
                 let ids = entries
-                    .filter(|entry| entry.kept.is_none())
+                    .filter(|entry| self.window.kept(entry).is_none())
                     .map(|entry| entry.logged)
                     .take(RESENDS_PER_REQUEST);
                 cx.scribe.request(

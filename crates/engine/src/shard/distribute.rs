@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use super::{Queues, Shard};
 use crate::broker::QueueId;
-use crate::context::{Context, FUEL};
+use crate::context::Context;
 use crate::depths::Room;
 use crate::journal::facts::Key;
 use crate::journal::{Body, Origin};
+use crate::mail::WIDE_RECIPIENTS;
 use crate::message::{Draft, MessageRef};
 use crate::retained::Retained;
 use crate::routes::{Recipient, Routes};
 use crate::time::Owner;
 use crate::{DropReason, QueueFull, Quota, TraceKind};
 
-/// A wider fan-out is left as a letter, so that it can be spread over several calls.
-const DIRECT_RECIPIENTS: usize = FUEL as usize / 2;
+/// What leaving a copy for later costs, as bytes moved. One call can then leave some 32,000, which the
+/// broker's other clients wait behind.
+const DEFERRED_COPY_BYTES: usize = 8;
 /// About what the store counts for each copy or retained message, besides its bytes.
 const STORED_OVERHEAD_BYTES: u64 = 48;
 
@@ -222,9 +224,9 @@ impl Shard {
         cx.traffic.published += 1;
 
         let later =
-            matcher.recipients.len() > DIRECT_RECIPIENTS || cx.post.has_own_batches() || !cx.has_fuel();
+            matcher.recipients.len() >= WIDE_RECIPIENTS || cx.post.has_own_batches() || !cx.has_fuel();
         if later || matcher.workers & !(1 << cx.worker) != 0 {
-            cx.spend(draft.view.size());
+            cx.spend(draft.view.size() + matcher.recipients.len() * DEFERRED_COPY_BYTES);
             cx.post.send_copies(draft, matcher, later, &cx.broker.memory);
         }
         if !later {
@@ -244,9 +246,9 @@ impl Queues {
         let (to, terms) = (recipient.to, recipient.terms.for_message(&draft.view.envelope));
         cx.ledger.routed += 1;
         if let Some(session) = self.session(to.slot, to.id) {
-            session.deliver(draft, terms, cx);
+            session.deliver(draft, &terms, cx);
         } else if let Some(group) = self.group(to) {
-            group.deliver(draft, terms, cx);
+            group.deliver(draft, &terms, cx);
         } else {
             cx.spend(0);
             cx.ledger.drops.add(DropReason::SessionEnded, 1);

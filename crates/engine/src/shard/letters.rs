@@ -28,8 +28,8 @@ impl Shard {
         let (queues, cx) = (&mut self.queues, &mut self.cx);
         match letter {
             Letter::Deliveries(mut batch) => {
-                let finished = batch.deliver(|draft, recipient| {
-                    queues.deliver(draft, recipient, cx);
+                let finished = batch.deliver(|drafts, recipient| {
+                    drafts.iter().for_each(|draft| queues.deliver(draft, recipient, cx));
                     cx.has_fuel()
                 });
                 if finished {

@@ -176,3 +176,23 @@ fn a_wide_fan_out_is_spread_over_calls_and_keeps_its_order() {
     subscribers[..4999].iter().for_each(|subscriber| _ = subscriber.receives(&[&wide]));
     assert!(sim.world().most_output_per_call < 500_000);
 }
+
+#[test]
+fn a_burst_to_many_reaches_each_once_and_in_order_whatever_its_state() {
+    on_both(|sim| {
+        let subscribers: Vec<_> = (0..400).map(|number| sim.subscriber("all", (number % 2) as u8)).collect();
+        let slow = sim.connect(hello("slow").window(2)).subscribed("#", 1);
+        sim.absentee("away", "#", 1);
+        let mut payloads = numbered(90);
+        payloads[40] = "large".repeat(2000);
+        let topic_of = |number| if number == 70 { "few" } else { "all" };
+        let packets = payloads.iter().enumerate().flat_map(|(number, payload)| {
+            msg(topic_of(number), payload).qos(1).to_bytes(sim.version, number as u16 + 1)
+        });
+        sim.client().send_bytes(&Vec::from_iter(packets));
+        slow.receives(&payloads);
+        sim.resume(hello("away")).receives(&payloads);
+        payloads.remove(70);
+        subscribers.iter().for_each(|subscriber| _ = subscriber.receives(&payloads));
+    });
+}
