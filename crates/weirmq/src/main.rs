@@ -1,6 +1,7 @@
 //! The `weirmq` program: an MQTT server, and clients to try it with.
 
 mod admin;
+mod allocator;
 mod bench;
 mod client;
 mod config;
