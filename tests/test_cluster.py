@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness.accounts import Browser
 from harness.api import Api, rules
-from harness.certificates import make_nkey, make_pair, make_signed_pair
+from harness.certificates import make_pair, make_signed_pair
 from harness.cluster import Cluster, Nats, nats_binary, own_address
+from harness.nkeys import NKey
 from harness.raw import PUBACK, Raw, ack, packet
 from harness.server import BINARY, ROOT, SCHEMES, eventually, weirmq
 from test_durability import OPEN, check_format_1
@@ -296,10 +297,30 @@ def test_nats_passwords_tokens_and_mutual_tls(clustered, tmp_path):
 
 
 def test_an_nkey_logs_in_however_its_file_was_saved(clustered, tmp_path):
-    seed, public = make_nkey()
-    cluster = clustered(extra=f"authorization {{ users: [{{ nkey: {public} }}] }}")
-    (tmp_path / "user.nk").write_text(f"\ufeff  {seed} \r\n\r\n")
+    user = NKey(tmp_path, "user")
+    cluster = clustered(extra=f"authorization {{ users: [{{ nkey: {user.public} }}] }}")
+    (tmp_path / "user.nk").write_text(f"\ufeff  {user.seed} \r\n\r\n")
     cluster.start("a", config=f"[cluster]\ncredentials = '{tmp_path / 'user.nk'}'")
+
+
+def test_a_creds_file_logs_in_to_an_operators_account(clustered, tmp_path):
+    kinds = ("operator", "account", "account", "user")
+    operator, system, account, user = (NKey(tmp_path, kind) for kind in kinds)
+    free = dict.fromkeys(("subs", "data", "payload"), -1)
+    stored = dict.fromkeys(("conn", "mem_storage", "disk_storage", "streams", "consumer"), -1)
+    accounts = {
+        system.public: operator.vouch_for(system),
+        account.public: operator.vouch_for(account, limits=free | stored),
+    }
+    cluster = clustered(
+        extra=f'operator: "{operator.vouch_for(operator)}"\nsystem_account: {system.public}\n'
+        f"resolver: MEMORY\nresolver_preload: {json.dumps(accounts)}"
+    )
+    parts = {"NATS USER JWT": account.vouch_for(user, **free), "USER NKEY SEED": user.seed}
+    blocks = [f"-----BEGIN {name}-----\n{text}\n------END {name}------\n" for name, text in parts.items()]
+    (tmp_path / "user.creds").write_text("\n".join(blocks), encoding="utf-8-sig", newline="\r\n")
+    cluster.launch("stranger").finish(1)
+    cluster.start("a", config=f"[cluster]\ncredentials = '{tmp_path / 'user.creds'}'")
 
 
 def test_a_node_without_nats_says_so_and_joins_when_it_comes(tmp_path, started, spawn):

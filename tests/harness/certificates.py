@@ -1,7 +1,5 @@
 """Keys and certificates made by OpenSSL, in the forms that people have them."""
 
-import base64
-import binascii
 import subprocess
 
 KEYS = {
@@ -36,12 +34,3 @@ def make_signed_pair(folder, name, authority):
     words = f"req -x509 -subj /CN={name} {extensions} -key"
     cert.write_bytes(openssl(words, key, "-CA", authority[0], "-CAkey", authority[1]))
     return cert, key
-
-
-def make_nkey():
-    """A NATS user's seed and public key."""
-    private = openssl("genpkey -algorithm ED25519 -outform DER")
-    public = openssl("pkey -inform DER -pubout -outform DER", input=private)
-    parts = (b"\x95\x00" + private[-32:], b"\xa0" + public[-32:])
-    summed = (part + binascii.crc_hqx(part, 0).to_bytes(2, "little") for part in parts)
-    return [base64.b32encode(part).decode().rstrip("=") for part in summed]
