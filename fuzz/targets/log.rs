@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use weirmq_engine::journal::{Entries, Entry, HEADER_KEY, encode};
-use weirmq_engine::{Broker, BrokerId, Host, Plan, Policy, QueueId, Shard, Time};
+use weirmq_engine::{Broker, BrokerId, Host, Plan, Policy, QueueId, Time};
 use weirmq_sim::SimDisk;
 use weirmq_store::{Disk, Draft, Error, Options, Stamp, Store, repair};
 
@@ -37,11 +37,11 @@ fn read_entries(entries: &[u8]) {
     }
     let (disk, host): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Host::new(1, |_, _| {}));
     let Ok((mut store, recovered)) = write(&disk, &[&session(), entries]).open(&host, WALL) else { return };
-    for (id, saved) in &recovered.brokers {
-        let _ = Shard::restore(&Broker::new(&host, *id, Policy::new(Plan::UNLIMITED)), saved, recovered.now);
+    for (id, queues) in &recovered.brokers {
+        let _ = store.restore(&Broker::new(&host, *id, Policy::new(Plan::UNLIMITED)), queues, recovered.now);
     }
     store.export(|_, _| Ok(())).unwrap();
-    host.journal.take(&mut Default::default(), Default::default());
+    drop(host.journal.take(Default::default()));
 }
 
 fn read_damage(size: u8, flips: &[u8]) {

@@ -165,6 +165,7 @@ impl Stores for Shared {
             live_bytes: sum.live_bytes + one.live_bytes,
             room: sum.room.min(one.room),
             commits: sum.commits + one.commits,
+            is_stalled: sum.is_stalled || one.is_stalled,
         };
         self.stores.lock().iter().map(StoreHandle::figures).reduce(add).unwrap_or_default()
     }

@@ -4,7 +4,6 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use weirmq_engine::journal::Batch;
 use weirmq_engine::{Host, IdSpace, Time};
 use weirmq_store::{Clock, Draft, Replica, Scratch, StoreHandle, StoreThread};
 
@@ -99,7 +98,7 @@ impl Run {
         }
         host.lease.end();
         // Requests in it hold their brokers, which hold the host.
-        host.journal.take(&mut Batch::default(), Duration::ZERO);
+        drop(host.journal.take(Duration::ZERO));
         shared.registry.give_up(*partition, &shared.idle)?;
         outcome
     }
@@ -117,9 +116,9 @@ impl Run {
                 false => Ok(draft.add(commit.place, &commit.bytes)?),
             }))?;
         let writer = Writer { tape: tape.clone(), end, host: Arc::clone(host), clock: shared.clock };
-        let (store, recovered) = draft.resume(Box::new(writer), first, host, Clock::wall())?;
+        let (mut store, recovered) = draft.resume(Box::new(writer), first, host, Clock::wall())?;
         shared.registry.refresh()?;
-        shared.registry.take_over(*partition, host, recovered.brokers, &shared.remote, shared.now())?;
+        shared.registry.take_over(*partition, host, &mut store, &recovered, &shared.remote, shared.now())?;
         tracing::debug!(messages = end - first, "took over partition {partition} in {:.2?}", began.elapsed());
         let (host, stop) = (Arc::clone(host), self.stop.clone());
         // Once the store has ended, nothing that waits for it will ever be answered.

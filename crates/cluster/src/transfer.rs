@@ -42,7 +42,7 @@ pub(crate) fn join_logs(shared: &Shared) -> Result<Snapshot> {
         })?;
         whole.add(0, &entries)?;
     }
-    Ok(whole.open(&host, Clock::wall())?.0.snapshot()?)
+    Ok(whole.open(&host, Clock::wall())?.0.snapshot(shared.clock.stamp())?)
 }
 
 /// Founds a cluster with all that a single server's data directory holds.

@@ -96,11 +96,10 @@ impl Backup {
     pub fn write(self, data_dir: &Path, out: impl Write) -> Result<()> {
         let (mut archive, now) =
             (Archive { tar: tar::Builder::new(out), sha256: BTreeMap::new() }, Moment::now());
-        for segment in self.log.segments() {
+        for segment in self.log.into_segments() {
             let (name, bytes) = segment?;
             archive.add(name, &bytes)?;
         }
-        drop(self.log);
         for name in PLAIN_FILES {
             match fs::read(data_dir.join(name)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}

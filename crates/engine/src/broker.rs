@@ -11,10 +11,11 @@ use weirmq_codec::topic::Filter;
 
 use crate::depths::Depths;
 use crate::mail::Mailbox;
-use crate::meter::{Gauge, Storage};
+use crate::memory::Gauge;
 use crate::retained::{Cursor, Retained, RetainedMessage, Step};
 use crate::routes::Routes;
 use crate::seats::Seats;
+use crate::storage::Storage;
 use crate::totals::Report;
 use crate::{Holdings, Host, Partings, Pass, Policy, Schedule, Time, Totals};
 
@@ -60,7 +61,8 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(host: &Arc<Host>, id: BrokerId, policy: Policy) -> Arc<Self> {
-        let storage = Arc::default();
+        let memory = Gauge::new(&host.memory);
+        let storage = Arc::new(Storage::new(&memory));
         host.storage.write().insert(id, Arc::clone(&storage));
         Arc::new(Self {
             id,
@@ -74,7 +76,7 @@ impl Broker {
             depths: Mutex::default(),
             schedule: Mutex::default(),
             storage,
-            memory: Gauge::new(&host.memory),
+            memory,
             subscription_bytes: AtomicU64::new(0),
             subscriptions: AtomicU64::new(0),
             reports: (0..host.workers()).map(|_| Mutex::default()).collect(),

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use weirmq_codec::PropertyList;
 
 use crate::broker::Address;
-use crate::journal::{MessageId, Scribe};
+use crate::journal::{Growth, MessageId, Scribe};
 use crate::mail::Post;
 use crate::message::Delivery;
 use crate::time::Timers;
@@ -82,8 +82,8 @@ impl Context {
     /// Whether the plan and the disk have room for another copy in the log.
     pub fn may_log_more(&self) -> bool {
         self.broker.storage.bytes() < self.plan.max_storage
-            && !self.broker.host.journal.is_behind()
-            && self.scribe.has_room_for(0)
+            && !self.scribe.is_behind()
+            && self.scribe.has_room_for(0, Growth::New)
     }
 
     /// Adds this shard's latest use to the broker's and the server's.

@@ -8,7 +8,8 @@ use hashbrown::HashMap;
 use parking_lot::RwLock;
 
 use crate::journal::{Journal, MessageId};
-use crate::meter::{Memory, Storage};
+use crate::memory::Memory;
+use crate::storage::{Storage, StoredSize};
 use crate::{BrokerId, Lease, QueueId, Time};
 
 /// The most worker threads in one server.
@@ -108,12 +109,12 @@ impl Host {
         now.until(Time(self.started_at.load(Ordering::Relaxed)))
     }
 
-    /// Takes the store's word for the live bytes of some queues, or of a broker's own facts.
-    pub fn report_storage(&self, sizes: impl Iterator<Item = (BrokerId, QueueId, u64)>) {
+    /// Takes the store's word for the sizes of some queues.
+    pub fn report_storage(&self, sizes: impl Iterator<Item = StoredSize>) {
         let brokers = self.storage.read();
-        for (broker, queue, bytes) in sizes {
-            if let Some(storage) = brokers.get(&broker) {
-                storage.set(queue, bytes);
+        for size in sizes {
+            if let Some(storage) = brokers.get(&size.broker) {
+                storage.report(size);
             }
         }
     }

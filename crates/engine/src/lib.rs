@@ -26,8 +26,8 @@ mod lease;
 mod ledger;
 mod link;
 mod mail;
+mod memory;
 mod message;
-mod meter;
 mod output;
 mod plan;
 mod policy;
@@ -41,6 +41,7 @@ mod seats;
 mod session;
 mod shard;
 mod shares;
+mod storage;
 mod time;
 mod totals;
 mod trace;
@@ -58,8 +59,8 @@ pub use host::{Host, IdSpace, MAX_WORKERS};
 pub use lease::Lease;
 pub use ledger::{DropReason, Drops, Ledger};
 pub use link::Token;
+pub use memory::{Charge, Gauge, Holdings, Memory, block_bytes, table_bytes};
 pub use message::{Message, SubscriptionIds};
-pub use meter::{Holdings, Memory};
 pub use output::{Output, Sendable};
 pub use plan::{Excess, Plan, QueueFull};
 pub use policy::{Bans, Bar, Pass, Policy, State};
@@ -70,8 +71,9 @@ pub use retained::{Cursor, RetainedMessage};
 pub use seats::address_key;
 pub use shard::{
     ClientRef, ClientView, ConnectionView, Flow, GroupView, LinkId, MAX_WATCHERS, MemberView, Publication,
-    QueueName, SessionView, Shard,
+    QueueName, Restoration, SessionView, Shard,
 };
+pub use storage::StoredSize;
 pub use time::Time;
 pub use totals::{Partings, Totals, Traffic};
 pub use trace::{TraceEvent, TraceKind, Watcher};

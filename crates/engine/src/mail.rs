@@ -11,8 +11,8 @@ use crate::broker::{Address, QueueId};
 use crate::group::{GroupLetter, Job};
 use crate::journal::Reply;
 use crate::link::SHARE_FROM_BYTES;
+use crate::memory::Gauge;
 use crate::message::{Draft, Envelope, Layout, Message};
-use crate::meter::Gauge;
 use crate::routes::{Matcher, Recipient};
 use crate::{Broker, LinkId};
 

@@ -9,7 +9,10 @@ use weirmq_codec::{Properties, QoS};
 
 use crate::Time;
 use crate::journal::MessageId;
-use crate::meter::{Charge, Gauge};
+use crate::memory::{Charge, Gauge, block_bytes};
+
+/// What a message's allocation holds besides its bytes, and what a job keeps beside it.
+const OVERHEAD_BYTES: usize = 96;
 
 /// What is known of a message besides its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +67,8 @@ impl MessageRef<'_> {
 
     /// With a gauge, its bytes are charged there for as long as they are held.
     pub(crate) fn to_message(self, gauge: Option<&Arc<Gauge>>) -> Message {
-        let (charge, layout) = (gauge.map(|gauge| Charge::new(self.size(), gauge)), self.layout());
+        let charge = gauge.map(|gauge| Charge::of(OVERHEAD_BYTES + block_bytes(self.size()), gauge));
+        let layout = self.layout();
         let mut body = triomphe::Arc::from_header_and_iter(charge, std::iter::repeat_n(0, self.size()));
         let bytes = &mut triomphe::Arc::get_mut(&mut body).expect("it has just been made").slice;
         let (head, payload) = bytes.split_at_mut(layout.properties_end as usize);

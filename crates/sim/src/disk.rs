@@ -244,6 +244,10 @@ impl File for Handle {
         self.mount.begin(false).map(|_| lock(&self.inode).bytes.len() as u64)
     }
 
+    fn allocated(&self) -> io::Result<u64> {
+        self.size()
+    }
+
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
         drop(self.mount.begin(false)?);
         let (content, start) = (lock(&self.inode), offset as usize);

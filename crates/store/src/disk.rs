@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::fs::{self, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -24,10 +24,12 @@ pub trait Disk: Send + Sync {
 
 pub trait File: Debug + Send + Sync {
     fn size(&self) -> io::Result<u64>;
+    /// The space that it takes on the disk.
+    fn allocated(&self) -> io::Result<u64>;
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     fn resize(&self, size: u64) -> io::Result<()>;
-    /// Grows it to this size with space that nothing else can take.
+    /// Grows it to this size with space that nothing else can take, if the file system can do that.
     fn allocate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 }
@@ -109,6 +111,10 @@ impl Disk for Folder {
 impl File for fs::File {
     fn size(&self) -> io::Result<u64> {
         Ok(self.metadata()?.len())
+    }
+
+    fn allocated(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.blocks() * 512)
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {

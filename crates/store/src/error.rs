@@ -27,6 +27,9 @@ pub enum Error {
          without acknowledging what it covered. Check the disk, then start again"
     )]
     Sync { path: PathBuf, error: io::Error },
+    /// With the message of the failure, which another thread has met.
+    #[error("{0}")]
+    AfterFailedSync(String),
     #[error("cannot use {path}: {error}. Check the disk, and that this user may read and write there")]
     Io { path: PathBuf, error: io::Error },
     #[error(
@@ -37,6 +40,11 @@ pub enum Error {
     Index(#[from] redb::Error),
     #[error("{0}, although its checksum holds. Please report this as a bug, and keep the data directory")]
     Undecodable(#[from] Undecodable),
+    #[error(
+        "the disk ran short of space, so part of the log was cleaned before the backup had read it. \
+         Take the backup again, over a faster connection or after freeing space"
+    )]
+    SnapshotCleaned,
     /// A cluster's stream has not taken a commit.
     #[error("{0}")]
     Unreplicated(String),
@@ -55,10 +63,11 @@ pub enum Damage {
 
 impl Error {
     pub(crate) fn io(path: PathBuf, error: io::Error) -> Self {
-        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
-        match error.kind() {
-            StorageFull | QuotaExceeded | FileTooLarge => Self::Full(path),
-            _ => Self::Io { path, error },
-        }
+        if is_out_of_space(&error) { Self::Full(path) } else { Self::Io { path, error } }
     }
+}
+
+pub(crate) fn is_out_of_space(error: &io::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
 }

@@ -6,16 +6,20 @@
 //! keeps track of where each live fact and copy is. It checkpoints that knowledge in an index, which
 //! can always be rebuilt. `docs/durability.md` gives the promises and the format.
 
-mod cleaner;
+mod backend;
 mod clock;
+mod committer;
 mod directory;
 mod disk;
 mod error;
-mod fetch;
+mod flusher;
+mod inbox;
 mod index;
+mod indexer;
 mod log;
 mod recovery;
 mod repair;
+mod reserve;
 mod scratch;
 mod snapshot;
 mod space;
@@ -28,12 +32,13 @@ pub use clock::{Clock, Stamp};
 pub use directory::{Change, Directory};
 pub use disk::{Disk, File, Folder, Space};
 pub use error::{Damage, Error};
-pub use log::{Log, Position, Replica};
+pub use log::Replica;
 pub use recovery::Recovered;
 pub use repair::{Loss, RepairReport, repair};
+pub use reserve::Reserve;
 pub use scratch::Scratch;
 pub use snapshot::Snapshot;
-pub use store::{Durability, Figures, MIN_DISK_BYTES, Options, Store};
+pub use store::{Durability, Figures, MIN_DISK_BYTES, Options, Part, Store};
 pub use thread::{StoreHandle, StoreThread};
 pub use transfer::Draft;
 

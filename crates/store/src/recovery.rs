@@ -2,34 +2,43 @@
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow::Continue;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, mpsc};
 
-use weirmq_engine::journal::{Fact, MessageId, SavedBroker, SavedQueue};
-use weirmq_engine::{BrokerId, Host, QueueId, Time};
+use weirmq_engine::journal::{Fact, MessageId, SavedQueue};
+use weirmq_engine::{Broker, BrokerId, Host, QueueId, Restoration, Shard, Time};
 
-use crate::index::Index;
+use crate::backend::ReserveShare;
+use crate::committer::Committer;
+use crate::flusher::Flusher;
+use crate::index::{Index, Meta, corrupted};
+use crate::indexer::Indexer;
 use crate::log::survey::Survey;
-use crate::log::{Segments, read_places};
-use crate::space::Budget;
-use crate::state::{OwnerId, State};
-use crate::store::Progress;
-use crate::{Disk, Durability, Error, FORMAT_VERSION, Log, Options, Stamp, Store};
+use crate::log::{Log, Position, Purpose, Reader};
+use crate::space::Layout;
+use crate::state::{Owner, OwnerId, Progress, State};
+use crate::store::Shared;
+use crate::{Disk, Error, FORMAT_VERSION, Options, Reserve, Stamp, Store};
 
 const FORMAT_FILE: &str = "format";
 const FORMAT_WORDS: &str = "WeirMQ data format ";
+/// The entries and copies that are replayed between two looks at the state's memory.
+const REPLAY_BUDGET: usize = 16_384;
 
 /// What the log held at the start.
 pub struct Recovered {
     /// The engine's time, at the moment when the wall clock showed what [`Store::open`] was given.
     pub now: Time,
-    pub brokers: BTreeMap<BrokerId, SavedBroker>,
+    /// The brokers that have anything in the log, each with its queues in the order of their ids.
+    pub brokers: BTreeMap<BrokerId, Vec<QueueId>>,
     /// Copies for queues that the log does not know. Only a repair leaves more than a few, which
     /// were published just as their queue ended.
     pub(crate) ownerless: u64,
 }
 
 impl Store {
-    /// Opens a data directory, or starts one. If it finds damage it changes nothing in the log.
+    /// Opens a data directory, or starts one. If it finds damage it changes nothing in the log. One that exists
+    /// opens on a full disk too.
     pub fn open(
         disk: Arc<dyn Disk>,
         options: Options,
@@ -38,32 +47,27 @@ impl Store {
     ) -> Result<(Self, Recovered), Error> {
         let is_marked = check_format(&*disk)?;
         let mut survey = Survey::take(&*disk)?;
-        let is_new = !is_marked && survey.last_stamp().is_none() && survey.needed == (1..2);
-        let budget = Budget::new(&*disk, options.max_disk)?;
-        if is_new {
-            Segments::create(&*disk)?;
+        if !is_marked && survey.last_stamp().is_none() && survey.needed == (1..2) {
+            Log::create(&*disk)?;
             survey = Survey::take(&*disk)?;
         }
-        let checkpoint =
-            Index::open(&*disk).and_then(|(index, meta)| match Some(meta.log_identity) == survey.identity {
-                true => Ok((index, meta)),
-                false => Err(crate::index::corrupted("it belongs to another log").into()),
-            });
-        let indexed = checkpoint.as_ref().ok().map(|(_, meta)| meta.position);
-        let end = survey.verdict(&*disk, indexed).map_err(Error::Damaged)?;
+        let layout = Layout::new(&*disk, options.max_disk)?;
+        let reserve = Reserve::open(Arc::clone(&disk))?;
+        let index = Arc::new(Index::new(&disk, Some(ReserveShare::new(&reserve, layout.cleaning_floor()))));
+        let meta = index.read_meta().and_then(|meta| match Some(meta.log_identity) == survey.identity {
+            true => Ok(meta),
+            false => Err(corrupted("it belongs to another log").into()),
+        });
+        let end =
+            survey.verdict(&*disk, meta.as_ref().ok().map(|meta| meta.position)).map_err(Error::Damaged)?;
         if !is_marked {
             disk.write_whole(FORMAT_FILE, format!("{FORMAT_WORDS}{FORMAT_VERSION}\n").as_bytes())?;
         }
-        let is_strict = options.durability == Durability::Fsync;
-        let mut log = Segments::open(Arc::clone(&disk), &survey, end, budget.segment_bytes, is_strict)?;
+        let now = Stamp::resume(survey.last_stamp(), wall);
+        let log = Arc::new(Log::open(disk, reserve, &survey, end, layout, options.durability, now)?);
 
-        // A checkpoint in a segment that has been cleaned since is of no use, and no fault.
-        let usable = checkpoint.map(|(index, meta)| (meta.position >= log.start()).then_some((index, meta)));
-        let loaded = usable.and_then(|usable| {
-            usable.map(|(index, meta)| Ok((meta.position, State::load(index, meta)?))).transpose()
-        });
-        let (mut at, mut state) = match loaded {
-            Ok(Some(loaded)) => loaded,
+        let mut replay = match meta.and_then(|meta| Replay::from_checkpoint(&log, &index, meta)) {
+            Ok(Some(replay)) => replay,
             unusable => {
                 if let Some(error) = unusable.err().filter(|_| is_marked && survey.last_stamp().is_some()) {
                     tracing::warn!(
@@ -71,89 +75,197 @@ impl Store {
                         why_unusable(&error)
                     );
                 }
-                (log.start(), State::new(Index::create(&*disk)?))
+                Replay::from_start(&log, &index)?
             }
         };
-        let mut entries = Vec::new();
-        while at < end {
-            let (entries_at, next) = log.read_record(at, &mut entries)?;
-            state.apply(&entries, entries_at)?;
-            at = next;
-            if state.must_save() {
-                state.save(log.identity(), at)?;
-            }
+        // The record ties the engine's time to the wall clock as it is now. Without space, the next one does.
+        match log.segments().append(&[], now, Purpose::Upkeep) {
+            Ok(_) | Err(Error::Full(_)) => {}
+            Err(error) => return Err(error),
         }
-        state.forget_segments_before(log.start().segment);
-
-        let now = Stamp::resume(survey.last_stamp(), wall);
+        log.sync()?;
+        replay.save_if_new(&log)?;
+        let Replay { mut state, unsaved_log_bytes, ownerless, .. } = replay;
         host.resume_after(state.highest_id, now.time);
-        let (host, durability, progress) = (Arc::clone(host), options.durability, Progress::new(now));
-        let mut store = Self { disk, host, durability, log: Box::new(log), state, budget, now, progress };
-        let recovered = store.gather()?;
-        store.begin()?;
-        store.state.resize_all();
-        Ok((store, recovered))
+        state.resize_all();
+        let recovered = Recovered { now: now.time, brokers: queues_by_broker(&state), ownerless };
+
+        let shared = Arc::new(Shared {
+            host: Arc::clone(host),
+            log,
+            inbox: Default::default(),
+            max_disk: AtomicU64::new(options.max_disk.unwrap_or(u64::MAX)),
+            commits: AtomicU64::new(0),
+            figures: Default::default(),
+        });
+        let (job_queue, jobs) = mpsc::channel();
+        let mut indexer = Indexer::new(Arc::clone(&shared), state, job_queue, unsaved_log_bytes, now);
+        indexer.review_space()?;
+        let (committer, flusher) =
+            (Committer::new(Arc::clone(&shared)), Flusher { shared: Arc::clone(&shared), jobs });
+        Ok((Self { shared, committer, indexer, flusher }, recovered))
     }
 
-    /// Reads every fact, and sums up every queue's copies.
-    fn gather(&mut self) -> Result<Recovered, Error> {
-        let mut recovered = Recovered { now: self.now.time, brokers: BTreeMap::new(), ownerless: 0 };
-        let is_ended = |id: &OwnerId, state: &State| id.queue().is_some() && !state.owners[id].is_open;
-        let mut ids: Vec<_> = self.state.owners.keys().copied().collect();
-        ids.sort_unstable();
-        for id in ids.extract_if(.., |id| is_ended(id, &self.state)).collect::<Vec<_>>() {
-            recovered.ownerless += self.state.ownerless_copies(id);
-            self.state.end(id);
+    /// Makes a broker's shards from what the log has of it. `queues` are those that [`Recovered`] lists for it.
+    pub fn restore(
+        &mut self,
+        broker: &Arc<Broker>,
+        queues: &[QueueId],
+        now: Time,
+    ) -> Result<Vec<Shard>, Error> {
+        let Indexer { state, reader, .. } = &mut self.indexer;
+        let mut restoration = Restoration::new(broker, now);
+        for &id in queues {
+            restoration.add_queue(read_queue(state, reader, id)?)?;
+            state.unload_unchanged();
         }
-        self.state.is_replaying = false;
+        if let Some(owner) = state.owners.get(&OwnerId::new(broker.id(), QueueId::NONE)) {
+            read_facts(owner, reader, |key, value| Ok(restoration.add_fact(key, value)?))?;
+        }
+        Ok(restoration.finish())
+    }
 
-        // Read in the order of the log, which is close to sequential.
-        let owners = &self.state.owners;
-        let mut wanted: Vec<_> = ids
-            .iter()
-            .enumerate()
-            .flat_map(|(n, id)| owners[id].facts.iter().map(move |(key, place)| (*place, n, key)))
-            .collect();
-        wanted.sort_unstable_by_key(|(place, _, key)| (place.at, *key));
-        let places: Vec<_> = wanted.iter().map(|(place, ..)| *place).collect();
-        let (mut facts, mut wanted): (Vec<Vec<Fact>>, _) =
-            (ids.iter().map(|_| Vec::new()).collect(), wanted.into_iter());
-        read_places(&mut *self.log, &places, |value| {
-            let (_, owner, key) = wanted.next().expect("each place has its fact");
-            facts[owner].push(Fact { key: key.clone(), value: value.into() });
-            Ok(())
-        })?;
-        for (id, facts) in ids.into_iter().zip(facts) {
-            let Some(broker) = self.state.owners.get(&id).and_then(|owner| owner.broker) else { continue };
-            let saved = recovered.brokers.entry(broker).or_default();
-            match id.queue() {
-                Some(queue) => saved.queues.push(self.sum_up(queue, facts)?),
-                None => saved.facts = facts,
+    /// How many sessions and groups there are, and how many messages they hold.
+    pub(crate) fn count_queues_and_copies(&self) -> (usize, u64) {
+        let queues = || self.indexer.state.owners.values().filter(|owner| owner.is_open);
+        (queues().count(), queues().map(|owner| owner.copies.len()).sum())
+    }
+}
+
+/// The state, with all entries of the log applied.
+struct Replay {
+    state: State,
+    unsaved_log_bytes: u64,
+    ownerless: u64,
+    is_from_start: bool,
+    /// No checkpoint has failed for lack of space.
+    may_save: bool,
+}
+
+impl Replay {
+    /// `None` if cleaning has overtaken the checkpoint, which is no fault.
+    fn from_checkpoint(log: &Log, index: &Arc<Index>, meta: Meta) -> Result<Option<Self>, Error> {
+        let start = log.segments().start();
+        if meta.position < start {
+            return Ok(None);
+        }
+        let position = meta.position;
+        let mut replay = Self::run(log, State::load(Arc::clone(index), meta)?, position)?;
+        while replay.state.has_live_bytes_before(start.segment) {
+            // On a full disk, segments are dropped for deletions that a crash can then keep from the log.
+            if !replay.state.reap()? {
+                return Ok(None);
             }
         }
-        Ok(recovered)
+        replay.state.forget_segments_before(start.segment);
+        Ok(Some(replay))
     }
 
-    fn sum_up(&mut self, id: QueueId, facts: Vec<Fact>) -> Result<SavedQueue, Error> {
-        let mut saved = SavedQueue { id, facts, in_flight: Vec::new(), waiting: 0, next_expiry: Time::NEVER };
-        for summary in self.state.owners[&OwnerId::of_queue(id)].summaries() {
-            saved.waiting += u64::from(summary.len - summary.in_flight);
-            saved.next_expiry = saved.next_expiry.min(summary.next_expiry);
-        }
-        self.state.visit(
-            id,
-            MessageId::NONE,
-            |summary| summary.in_flight > 0,
-            |reference| {
-                saved.in_flight.extend(reference.copy.flight.map(|flight| (reference.id, flight)));
-                Continue(())
-            },
-        )?;
-        if self.state.must_save() {
-            self.state.save(self.log.identity(), self.log.end())?;
-        }
-        Ok(saved)
+    fn from_start(log: &Log, index: &Arc<Index>) -> Result<Self, Error> {
+        index.clear()?;
+        let start = log.segments().start();
+        Ok(Self { is_from_start: true, ..Self::run(log, State::new(Arc::clone(index)), start)? })
     }
+
+    fn run(log: &Log, state: State, mut at: Position) -> Result<Self, Error> {
+        let mut replay =
+            Self { state, unsaved_log_bytes: 0, ownerless: 0, is_from_start: false, may_save: true };
+        let (mut reader, mut entries, end) = (log.reader(), Vec::new(), log.segments().end());
+        while at < end {
+            entries.clear();
+            let span = reader.read_record(at, &mut entries)?;
+            let (mut progress, mut is_done) = (Progress::default(), false);
+            while !is_done {
+                is_done =
+                    replay.state.apply(&entries, span.entries_at, &mut progress, &mut { REPLAY_BUDGET })?;
+                while replay.state.reap()? {}
+                if replay.state.needs_checkpoint() {
+                    replay.save(log, at)?;
+                }
+            }
+            replay.unsaved_log_bytes += entries.len() as u64;
+            at = span.next;
+        }
+        let state = &mut replay.state;
+        let headless = state.owners.iter().filter(|(id, owner)| id.queue().is_some() && !owner.is_open);
+        let headless: Vec<_> = headless.map(|(&id, owner)| (id, owner.copies.len())).collect();
+        for (id, copies) in headless {
+            replay.ownerless += copies;
+            state.end(id);
+        }
+        state.is_replaying = false;
+        Ok(replay)
+    }
+
+    /// So that the next start finds an index, and does not report it as lost.
+    fn save_if_new(&mut self, log: &Log) -> Result<(), Error> {
+        let end = log.segments().end();
+        if self.is_from_start { self.save(log, end) } else { Ok(()) }
+    }
+
+    fn save(&mut self, log: &Log, position: Position) -> Result<(), Error> {
+        self.may_save = self.may_save && self.state.save(log.identity, position)?;
+        if self.may_save {
+            self.unsaved_log_bytes = 0;
+        }
+        Ok(())
+    }
+}
+
+fn queues_by_broker(state: &State) -> BTreeMap<BrokerId, Vec<QueueId>> {
+    let mut brokers: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (id, owner) in
+        state.owners.iter().filter(|(id, owner)| owner.is_open || (id.queue().is_none() && !owner.is_empty()))
+    {
+        if let Some(broker) = owner.broker {
+            brokers.entry(broker).or_default().extend(id.queue());
+        }
+    }
+    brokers.values_mut().for_each(|queues| queues.sort_unstable());
+    brokers
+}
+
+/// Calls `each` with every key and value, in the order of the log, which makes the reads close to sequential.
+fn read_facts(
+    owner: &Owner,
+    reader: &mut Reader,
+    mut each: impl FnMut(&[u8], &[u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut facts: Vec<_> = owner.facts().collect();
+    facts.sort_unstable_by_key(|&(key, place)| (place.at, key));
+    let places: Vec<_> = facts.iter().map(|&(_, place)| place).collect();
+    let mut keys = facts.iter().map(|&(key, _)| key);
+    reader.read_places(&places, |value| each(keys.next().expect("each place has its key"), value))
+}
+
+fn read_queue(state: &mut State, reader: &mut Reader, id: QueueId) -> Result<SavedQueue, Error> {
+    let owner = &state.owners[&OwnerId::of_queue(id)];
+    let mut saved = SavedQueue {
+        id,
+        facts: Vec::new(),
+        in_flight: Vec::new(),
+        waiting: 0,
+        bytes: owner.copies.bytes,
+        next_expiry: Time::NEVER,
+    };
+    read_facts(owner, reader, |key, value| {
+        saved.facts.push(Fact { key: key.into(), value: value.into() });
+        Ok(())
+    })?;
+    for summary in owner.copies.summaries() {
+        saved.waiting += u64::from(summary.len - summary.in_flight);
+        saved.next_expiry = saved.next_expiry.min(summary.next_expiry);
+    }
+    state.visit(
+        id,
+        MessageId::NONE,
+        |summary| Continue(summary.in_flight > 0),
+        |reference| {
+            saved.in_flight.extend(reference.copy.flight.map(|flight| (reference.id, flight)));
+            Continue(())
+        },
+    )?;
+    Ok(saved)
 }
 
 /// Says whether the directory is marked with a format, which is then one that this program reads.

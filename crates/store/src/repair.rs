@@ -9,12 +9,13 @@ use weirmq_engine::journal::{Entries, Entry};
 
 use crate::clock::date;
 use crate::index::Index;
+use crate::log::Position;
 use crate::log::format::{
     RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader, segment_name,
 };
 use crate::log::survey::{Gap, Survey};
 use crate::recovery::check_format;
-use crate::{Disk, Error, Options, Position, Stamp, Store};
+use crate::{Disk, Error, Options, Stamp, Store};
 
 /// Where damaged files are kept as they were found.
 const KEPT_FOLDER: &str = "damaged";
@@ -49,10 +50,8 @@ impl fmt::Display for Loss {
 pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
     check_format(&**disk)?;
     let (survey, mut report) = (Survey::take(&**disk)?, RepairReport::default());
-    let indexed = Index::open(&**disk)
-        .ok()
-        .map(|(_, meta)| meta)
-        .filter(|meta| Some(meta.log_identity) == survey.identity);
+    let index = Index::new(disk, None);
+    let indexed = index.read_meta().ok().filter(|meta| Some(meta.log_identity) == survey.identity);
     let indexed = indexed.map(|meta| meta.position);
     if survey.verdict(&**disk, indexed).is_ok() {
         return Ok(report);
@@ -61,16 +60,15 @@ pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
     let mut mender = Mender { disk: &**disk, survey: &survey, indexed, stamp, report: &mut report };
     let mended: Vec<_> = survey.needed.clone().map(|number| mender.mend(number)).collect::<Result<_, _>>()?;
     // The index goes before the log changes, as it would vouch for what is about to be dropped.
-    Index::remove(&**disk)?;
+    index.clear()?;
     for (name, bytes) in mended.into_iter().flatten() {
         disk.write_whole(&name, &bytes)?;
     }
     let (store, recovered) =
         Store::open(Arc::clone(disk), Options::default(), &Host::new(1, |_, _| {}), wall)?;
+    report.ownerless_messages = recovered.ownerless;
+    (report.queues, report.messages) = store.count_queues_and_copies();
     store.close(Stamp { time: recovered.now, wall })?;
-    let queues = || recovered.brokers.values().flat_map(|broker| &broker.queues);
-    (report.ownerless_messages, report.queues) = (recovered.ownerless, queues().count());
-    report.messages = queues().map(|queue| queue.waiting + queue.in_flight.len() as u64).sum();
     Ok(report)
 }
 

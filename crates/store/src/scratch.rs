@@ -59,6 +59,10 @@ impl File for Unsynced {
         self.0.size()
     }
 
+    fn allocated(&self) -> io::Result<u64> {
+        self.0.allocated()
+    }
+
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
         self.0.read(offset, out)
     }

@@ -1,19 +1,25 @@
-//! The thread that runs the store.
+//! The threads that run the store.
 
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use weirmq_engine::Host;
 
+use crate::committer::Committer;
+use crate::flusher::Flusher;
+use crate::indexer::Indexer;
+use crate::store::Shared;
 use crate::{Clock, Error, Figures, Snapshot, Store};
 
-/// How often an idle store looks for work of its own.
-const TICK: Duration = Duration::from_millis(500);
-/// How often a write that found no space is tried again.
-const RETRY: Duration = Duration::from_millis(100);
+/// How often an idle indexer looks for work that has become due.
+const TICK: Duration = Duration::from_millis(200);
+/// How often a commit that found no space is tried again.
+const RETRY: Duration = Duration::from_millis(20);
+/// An idle committer has nothing to look for.
+const LONG_WAIT: Duration = Duration::from_secs(3600);
 
 pub struct StoreThread {
     handle: StoreHandle,
@@ -23,26 +29,19 @@ pub struct StoreThread {
 /// How other threads reach the store.
 #[derive(Clone)]
 pub struct StoreHandle {
-    host: Arc<Host>,
-    commands: mpsc::Sender<Command>,
-    figures: Arc<Mutex<Figures>>,
-}
-
-enum Command {
-    SetMaxDisk(Option<u64>),
-    Snapshot(mpsc::SyncSender<Snapshot>),
-    Stop,
+    shared: Arc<Shared>,
+    clock: Clock,
+    is_ending: Arc<AtomicBool>,
 }
 
 impl StoreThread {
     /// `on_end` is called when the store ends, whether it was stopped or has failed.
     pub fn spawn(mut store: Store, clock: Clock, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
-        store.report_sizes();
-        let (host, (commands, inbox)) = (Arc::clone(&store.host), mpsc::channel());
-        let figures = Arc::new(Mutex::new(store.figures()));
-        let handle = StoreHandle { host, commands, figures: Arc::clone(&figures) };
-        let thread = thread::Builder::new().name("store".into()).spawn(move || {
-            let outcome = run(store, clock, &inbox, &figures);
+        store.indexer.report_sizes();
+        let handle = StoreHandle { shared: Arc::clone(&store.shared), clock, is_ending: Arc::default() };
+        let own = handle.clone();
+        let thread = thread::Builder::new().name("store-commit".into()).spawn(move || {
+            let outcome = own.run(&mut store).and_then(|()| store.close(clock.stamp()));
             on_end();
             outcome
         })?;
@@ -55,51 +54,83 @@ impl StoreThread {
 
     /// Makes all that has been submitted durable, or returns the error that ended the store earlier.
     pub fn stop(self) -> Result<(), Error> {
-        self.handle.send(Command::Stop);
+        self.handle.end();
         self.thread.join().expect("the store does not panic")
     }
 }
 
 impl StoreHandle {
     pub fn set_max_disk(&self, max_disk: Option<u64>) {
-        self.send(Command::SetMaxDisk(max_disk));
+        self.shared.set_max_disk(max_disk);
     }
 
     pub fn figures(&self) -> Figures {
-        *self.figures.lock()
+        self.shared.figures()
     }
 
-    /// Waits for the store to end its present step. `None` if it has stopped.
-    pub fn snapshot(&self) -> Option<Snapshot> {
-        let (answer, snapshot) = mpsc::sync_channel(1);
-        self.send(Command::Snapshot(answer));
-        snapshot.recv().ok()
+    /// Waits for a sync.
+    pub fn snapshot(&self) -> Result<Snapshot, Error> {
+        Snapshot::take(&self.shared.log, self.clock.stamp())
     }
 
-    fn send(&self, command: Command) {
-        if self.commands.send(command).is_ok() {
-            self.host.journal.interrupt();
-        }
+    fn end(&self) {
+        self.is_ending.store(true, Ordering::Relaxed);
+        self.shared.host.journal.interrupt();
+        self.shared.inbox.interrupt();
     }
-}
 
-fn run(
-    mut store: Store,
-    clock: Clock,
-    inbox: &mpsc::Receiver<Command>,
-    figures: &Mutex<Figures>,
-) -> Result<(), Error> {
-    loop {
-        let has_more = store.step(clock.stamp())?;
-        *figures.lock() = store.figures();
-        match inbox.recv_timeout(if store.is_stalled() { RETRY } else { Duration::ZERO }) {
-            Ok(Command::SetMaxDisk(max_disk)) => store.set_max_disk(max_disk),
-            Ok(Command::Snapshot(answer)) => _ = answer.send(store.snapshot()?),
-            Ok(Command::Stop) | Err(mpsc::RecvTimeoutError::Disconnected) => {
-                return store.close(clock.stamp());
+    fn is_running(&self) -> bool {
+        !self.is_ending.load(Ordering::Relaxed)
+    }
+
+    /// Runs the parts until the store is stopped or one of them fails, and returns the first failure.
+    fn run(&self, Store { committer, indexer, flusher, .. }: &mut Store) -> Result<(), Error> {
+        let failure = Mutex::new(None);
+        let finish = |outcome: Result<(), Error>| {
+            if let Err(error) = outcome {
+                failure.lock().get_or_insert(error);
             }
-            Err(mpsc::RecvTimeoutError::Timeout) if !has_more => store.wait(TICK),
-            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            self.end();
+        };
+        thread::scope(|scope| {
+            let named = |name: &str| thread::Builder::new().name(name.into());
+            let index = || {
+                finish(self.index(indexer));
+                indexer.stop_flusher();
+            };
+            named("store-index").spawn_scoped(scope, index).expect("a thread can be started");
+            named("store-flush")
+                .spawn_scoped(scope, || finish(self.flush(flusher)))
+                .expect("a thread can be started");
+            finish(self.commit(committer));
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn commit(&self, committer: &mut Committer) -> Result<(), Error> {
+        while self.is_running() {
+            if committer.has_uncommitted() {
+                thread::sleep(RETRY);
+            }
+            committer.collect(if committer.has_uncommitted() { Duration::ZERO } else { LONG_WAIT });
+            committer.commit(self.clock.stamp())?;
         }
+        Ok(())
+    }
+
+    fn index(&self, indexer: &mut Indexer) -> Result<(), Error> {
+        while self.is_running() {
+            if !indexer.step(self.clock.stamp())? {
+                self.shared.inbox.wait(TICK);
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&self, flusher: &mut Flusher) -> Result<(), Error> {
+        while let Ok(Some(job)) = flusher.jobs.recv() {
+            flusher.run(job, self.clock.stamp())?;
+        }
+        Ok(())
     }
 }

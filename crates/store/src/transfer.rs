@@ -5,15 +5,20 @@ use std::sync::Arc;
 use weirmq_engine::journal::{Entries, Entry};
 use weirmq_engine::{BrokerId, Host};
 
+use crate::indexer::Indexer;
+use crate::indexer::relocation::Relocation;
 use crate::log::survey::Survey;
-use crate::log::{Replicated, Segments};
-use crate::space::Budget;
-use crate::{Disk, Durability, Error, Log, Options, Recovered, Replica, Stamp, Store};
+use crate::log::{Log, Purpose};
+use crate::space::Layout;
+use crate::{Disk, Durability, Error, Options, Recovered, Replica, Reserve, Stamp, Store};
+
+/// How much of the log an export reads at once, and how many copies it looks up before it frees memory.
+const EXPORT_BYTES: usize = 1 << 20;
+const EXPORT_LOOKUPS: usize = 32_768;
 
 /// A new log on an empty disk, which is being filled with a stream's commits.
 pub struct Draft {
-    disk: Arc<dyn Disk>,
-    log: Segments,
+    log: Log,
     max_disk: Option<u64>,
     stamp: Stamp,
     /// For each segment but the first: the place of its first commit.
@@ -22,25 +27,26 @@ pub struct Draft {
 
 impl Draft {
     pub fn new(disk: Arc<dyn Disk>, max_disk: Option<u64>, stamp: Stamp) -> Result<Self, Error> {
-        Segments::create(&*disk)?;
-        let (survey, budget) = (Survey::take(&*disk)?, Budget::new(&*disk, max_disk)?);
+        Log::create(&*disk)?;
+        let (survey, layout) = (Survey::take(&*disk)?, Layout::new(&*disk, max_disk)?);
         let end = survey.verdict(&*disk, None).map_err(Error::Damaged)?;
-        let mut log = Segments::open(Arc::clone(&disk), &survey, end, budget.segment_bytes, true)?;
-        log.append(&[], stamp)?;
-        Ok(Self { disk, log, max_disk, stamp, places: Vec::new() })
+        let reserve = Reserve::open(Arc::clone(&disk))?;
+        let log = Log::open(disk, reserve, &survey, end, layout, Durability::Fsync, stamp)?;
+        log.segments().append(&[], stamp, Purpose::Commit)?;
+        Ok(Self { log, max_disk, stamp, places: Vec::new() })
     }
 
     pub fn add(&mut self, place: u64, entries: &[u8]) -> Result<(), Error> {
-        let segment = self.log.end().segment;
-        if self.log.append(entries, self.stamp)?.segment > segment {
+        if self.log.segments().lacks_next_at(self.log.layout.segment()) {
+            self.log.prepare_segment()?;
             self.places.push(place);
         }
-        Ok(())
+        self.log.segments().append(entries, self.stamp, Purpose::Commit).map(drop)
     }
 
     /// Opens it as a single server's store.
     pub fn open(self, host: &Arc<Host>, wall: u64) -> Result<(Store, Recovered), Error> {
-        Store::open(self.disk, Options { max_disk: self.max_disk, ..Options::default() }, host, wall)
+        self.open_with(Durability::Fsync, host, wall)
     }
 
     /// Opens it as a store that goes on writing to the stream, which begins at `first`.
@@ -52,9 +58,18 @@ impl Draft {
         wall: u64,
     ) -> Result<(Store, Recovered), Error> {
         let places = [&[first], &self.places[..]].concat();
-        let (store, recovered) = self.open(host, wall)?;
-        let log = Box::new(Replicated::new(store.log, replica, places)?);
-        Ok((Store { log, durability: Durability::Replicated, ..store }, recovered))
+        let (store, recovered) = self.open_with(Durability::Replicated, host, wall)?;
+        store.shared.log.replicate(replica, places);
+        Ok((store, recovered))
+    }
+
+    fn open_with(
+        self,
+        durability: Durability,
+        host: &Arc<Host>,
+        wall: u64,
+    ) -> Result<(Store, Recovered), Error> {
+        Store::open(Arc::clone(&self.log.disk), Options { durability, max_disk: self.max_disk }, host, wall)
     }
 }
 
@@ -64,21 +79,25 @@ impl Store {
         &mut self,
         mut each: impl FnMut(BrokerId, &[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (mut at, mut entries, mut live) = (self.log.start(), Vec::new(), Vec::new());
-        while at < self.log.end() {
-            let (entries_at, next) = self.log.read_record(at, &mut entries)?;
-            live.clear();
-            self.select_live(&entries, entries_at, &mut live)?;
+        let (mut at, end) = {
+            let segments = self.shared.log.segments();
+            (segments.start(), segments.end())
+        };
+        let Indexer { state, reader, .. } = &mut self.indexer;
+        while at < end {
+            let mut relocation = Relocation::read(reader, state, at, end, EXPORT_BYTES)?;
+            while !relocation.check_copies(state, EXPORT_LOOKUPS)? {
+                state.unload_unchanged();
+            }
+            state.unload_unchanged();
+            let live = relocation.encode()?;
             let mut rest = Entries(&live);
             while let (before, Some(entry)) = (rest.0, rest.next()) {
                 if let (Entry::Message { broker, .. } | Entry::Put { broker, .. }, _) = entry? {
                     each(broker, &before[..before.len() - rest.0.len()])?;
                 }
             }
-            if self.state.must_save() {
-                self.state.save(self.log.identity(), self.log.end())?;
-            }
-            at = next;
+            at = relocation.next;
         }
         Ok(())
     }

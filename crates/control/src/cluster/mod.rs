@@ -47,6 +47,6 @@ impl Stores for StoreHandle {
     }
 
     fn snapshot(&self) -> Result<Snapshot, BackupError> {
-        Ok(Self::snapshot(self).ok_or_else(|| std::io::Error::other("the server is stopping"))?)
+        Ok(Self::snapshot(self)?)
     }
 }

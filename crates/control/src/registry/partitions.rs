@@ -3,12 +3,11 @@
 //! Every node has every broker, for its policy and credentials. One that runs elsewhere is empty, and
 //! on a host without a lease.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use weirmq_engine::journal::SavedBroker;
-use weirmq_engine::{BrokerId, Host, Time};
+use weirmq_engine::{Host, Time};
 use weirmq_net::Remote;
+use weirmq_store::{Recovered, Store};
 
 use super::usage::Meter;
 use super::{Books, Login, Registry};
@@ -23,17 +22,18 @@ impl Registry {
         &self,
         partition: usize,
         host: &Arc<Host>,
-        saved: BTreeMap<BrokerId, SavedBroker>,
+        store: &mut Store,
+        recovered: &Recovered,
         remote: &Remote,
         now: Time,
     ) -> Result<()> {
         let mut books = self.lock();
         // It would pass for a deleted one, and be cleared away.
-        if saved.keys().any(|id| id.0 > books.server.last_broker_id) {
+        if recovered.brokers.keys().any(|id| id.0 > books.server.last_broker_id) {
             return Err(Error::Unavailable("its log holds a broker that the directory does not know".into()));
         }
         books.rehost(partition, host)?;
-        remote.resume(books.restore(host, saved, now)?);
+        remote.resume(books.restore(host, store, recovered, now)?);
         books.announce(partition);
         Ok(())
     }

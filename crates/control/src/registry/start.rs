@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weirmq_engine::journal::SavedBroker;
 use weirmq_engine::{Broker, BrokerId, Host, Plan, Policy, Shard, State, Time};
+use weirmq_store::{Recovered, Store};
 
 use super::rows::{self, BanRow, BrokerRow, CredentialRow, ServerRow};
 use super::{Books, Hosting, Registry, Rows};
@@ -19,11 +19,13 @@ impl Registry {
         directory: Rows,
         host: &Arc<Host>,
         hosting: Hosting,
-        saved: BTreeMap<BrokerId, SavedBroker>,
+        store: &mut Store,
+        recovered: &Recovered,
         now: Time,
     ) -> Result<(Self, Vec<Vec<Shard>>)> {
-        let books = Books::open(directory, vec![Arc::clone(host)], hosting, saved.keys().copied())?;
-        let shards = books.restore(host, saved, now)?;
+        let books =
+            Books::open(directory, vec![Arc::clone(host)], hosting, recovered.brokers.keys().copied())?;
+        let shards = books.restore(host, store, recovered, now)?;
         Ok((Self::new(books), shards))
     }
 
@@ -85,13 +87,14 @@ impl Books {
     pub(super) fn restore(
         &self,
         host: &Arc<Host>,
-        saved: BTreeMap<BrokerId, SavedBroker>,
+        store: &mut Store,
+        recovered: &Recovered,
         now: Time,
     ) -> Result<Vec<Vec<Shard>>> {
         let live: BTreeMap<_, _> =
             self.brokers.values().map(|hosted| (hosted.row.id, &hosted.broker)).collect();
         let mut shards = Vec::new();
-        for (id, saved) in saved {
+        for (&id, queues) in &recovered.brokers {
             // What a crash has left of a deleted broker is cleared away as it would have been then.
             let deleted = || {
                 let mut policy = Policy::new(Plan::UNLIMITED);
@@ -99,7 +102,7 @@ impl Books {
                 Broker::new(host, id, policy)
             };
             let broker = live.get(&id).map_or_else(deleted, |&broker| Arc::clone(broker));
-            shards.push(Shard::restore(&broker, &saved, now).map_err(weirmq_store::Error::from)?);
+            shards.push(store.restore(&broker, queues, now)?);
         }
         Ok(shards)
     }

@@ -130,12 +130,17 @@ impl StoredCopy {
         Self { queue, qos: terms.qos, retain: terms.retain, subscription_ids: terms.ids.clone(), flight }
     }
 
+    /// The first of some encoded copies, and the rest.
+    #[inline]
+    pub fn split_first(copies: &[u8]) -> Result<(Self, &[u8]), Undecodable> {
+        Ok(postcard::take_from_bytes(copies)?)
+    }
+
     /// The copies of an [`Entry::Message`].
     pub fn all(mut copies: &[u8]) -> impl Iterator<Item = Result<Self, Undecodable>> {
         std::iter::from_fn(move || {
-            let outcome =
-                postcard::take_from_bytes(Some(std::mem::take(&mut copies)).filter(|rest| !rest.is_empty())?);
-            Some(outcome.map_err(Undecodable::from).map(|(copy, rest)| {
+            let encoded = Some(std::mem::take(&mut copies)).filter(|rest| !rest.is_empty())?;
+            Some(Self::split_first(encoded).map(|(copy, rest)| {
                 copies = rest;
                 copy
             }))

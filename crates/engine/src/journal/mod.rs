@@ -1,111 +1,130 @@
 //! Where the engine meets the store.
 //!
 //! Shards write [`Entry`] values and [`Request`]s into their host's [`Journal`]. The store takes
-//! them in [`Batch`]es, makes them durable, confirms that, and answers the requests by mail.
+//! them in [`Batch`]es, makes them durable and confirms that. It then indexes them, and answers the
+//! requests by mail.
 //!
 //! A shard submits before it posts and before any output leaves. So the log has every cause
 //! before its effect, whichever workers they happened on.
 
+mod batch;
 mod entry;
 pub(crate) mod facts;
 mod request;
 mod saved;
 mod scribe;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use self::batch::Submission;
+pub use self::batch::{Batch, Confirmation, Settlement};
 pub use self::entry::{Body, Entries, Entry, Flight, MessageId, Origin, StoredCopy, Undecodable, encode};
 pub use self::facts::{HEADER_KEY, retained_key};
 pub use self::request::{Ask, Fetched, Reply, Request, Spans};
-pub use self::saved::{Fact, SavedBroker, SavedQueue};
+pub use self::saved::{Fact, SavedQueue};
 pub(crate) use self::scribe::{Mark, Scribe, Waiter};
-use crate::meter::Storage;
+use crate::storage::Storage;
 use crate::{BrokerId, Host};
 
-/// Publishes that need the log are paused while this much waits to be written.
-const PAUSE_AT_BYTES: u64 = 4 << 20;
+/// The store is behind once its load is this much. *Load* is the bytes that wait to be written or
+/// indexed, and a fixed amount for each copy among them.
+const BEHIND_AT_LOAD: u64 = 4 << 20;
+/// A broker with less load than this is not the cause of that, and is not paused for it.
+const SMALL_LOAD: u64 = 64 << 10;
 /// All that needs the log waits or is refused from here on. Only a disk that has stalled gets here.
-const OVERLOAD_AT_BYTES: u64 = 64 << 20;
-/// How long entries that nobody waits for are left to gather company.
+const OVERLOAD_AT_LOAD: u64 = 64 << 20;
+/// How long entries that nobody waits for are left to gather into a larger batch.
 const LAZY_DELAY: Duration = Duration::from_millis(2);
 
 /// Positions here count the bytes submitted since the server started.
 pub struct Journal {
     open: Mutex<Batch>,
     arrived: Condvar,
+    /// An empty buffer for the entries of the next batch.
+    spare: Mutex<Vec<u8>>,
     submitted: AtomicU64,
     written: AtomicU64,
     kept: AtomicU64,
-    /// New messages are taken up to this position.
-    limit: AtomicU64,
+    indexed: AtomicU64,
+    unindexed_load: AtomicU64,
+    /// The shards to wake when the store has made progress.
+    watchers: Mutex<Vec<(u8, BrokerId)>>,
+    /// By [`Growth`]: the position up to which it is taken.
+    limits: [AtomicU64; 2],
+    capacity: AtomicU64,
+    is_stalled: AtomicBool,
 }
 
-/// All that was submitted between two calls of [`Journal::take`].
-#[derive(Default)]
-pub struct Batch {
-    /// Whole entries. They must reach the log together or not at all.
-    pub entries: Vec<u8>,
-    /// To be answered once the entries have been applied.
-    pub requests: Vec<Request>,
-    waiters: Vec<(u8, BrokerId)>,
-    /// What the entries add to brokers whose storage is limited.
-    charges: Vec<(Arc<Storage>, u64)>,
-    end: u64,
-    is_interrupted: bool,
+/// Why something is about to take space on the disk.
+#[derive(Clone, Copy)]
+pub(crate) enum Growth {
+    /// A new message, session, subscription or will.
+    New,
+    /// What a session that exists needs in order to take its messages. It is refused later than the rest.
+    Draining,
 }
 
-impl Batch {
-    /// Whether an acknowledgement is waiting for all entries so far to be durable.
-    pub fn is_awaited(&self) -> bool {
-        !self.waiters.is_empty()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.requests.is_empty() && self.waiters.is_empty()
-    }
-
-    /// Call this once [`Host::report_storage`] has been told of what the entries have changed.
-    pub fn settle_charges(&mut self) {
-        self.charges
-            .drain(..)
-            .for_each(|(storage, bytes)| _ = storage.unreported.fetch_sub(bytes, Ordering::Release));
-    }
-
-    fn is_urgent(&self) -> bool {
-        self.is_awaited() || !self.requests.is_empty() || self.is_interrupted
-    }
+/// What the store says of its disk, in bytes.
+#[derive(Clone, Copy)]
+pub struct DiskRoom {
+    /// The position in the journal up to which these figures count all entries as written.
+    pub at: u64,
+    pub for_new_state: u64,
+    pub for_draining: u64,
+    /// What the store could hold if it were empty.
+    pub capacity: u64,
 }
 
 impl Default for Journal {
     fn default() -> Self {
-        let (open, arrived, submitted, written, kept) = Default::default();
-        Self { open, arrived, submitted, written, kept, limit: AtomicU64::new(u64::MAX) }
+        Self {
+            open: Mutex::default(),
+            arrived: Condvar::new(),
+            spare: Mutex::default(),
+            submitted: AtomicU64::new(0),
+            written: AtomicU64::new(0),
+            kept: AtomicU64::new(0),
+            indexed: AtomicU64::new(0),
+            unindexed_load: AtomicU64::new(0),
+            watchers: Mutex::default(),
+            limits: [u64::MAX; 2].map(AtomicU64::new),
+            capacity: AtomicU64::new(u64::MAX),
+            is_stalled: AtomicBool::new(false),
+        }
     }
 }
 
 /// The store's side.
 impl Journal {
-    /// Replaces `batch` with what has been submitted, waiting up to `patience` for anything.
-    pub fn take(&self, batch: &mut Batch, patience: Duration) {
-        batch.entries.clear();
-        batch.entries.shrink_to(PAUSE_AT_BYTES as usize);
-        batch.requests.clear();
-        batch.waiters.clear();
-        batch.is_interrupted = false;
+    /// Takes what has been submitted, waiting up to `patience` for anything.
+    pub fn take(&self, patience: Duration) -> Option<Batch> {
         let mut open = self.open.lock();
         if !patience.is_zero() {
             let deadline = Instant::now() + patience;
             self.arrived.wait_while_until(&mut open, |open| open.is_empty() && !open.is_urgent(), deadline);
-            if !open.is_empty() {
-                self.arrived.wait_while_for(&mut open, |open| !open.is_urgent(), LAZY_DELAY);
-            }
+            self.arrived.wait_while_for(&mut open, |open| !open.is_empty() && !open.is_urgent(), LAZY_DELAY);
         }
-        std::mem::swap(batch, &mut open);
-        batch.end = self.submitted.load(Ordering::Relaxed);
+        open.is_interrupted = false;
+        if open.is_empty() {
+            return None;
+        }
+        let mut batch = std::mem::take(&mut *open);
+        open.entries = std::mem::take(&mut self.spare.lock());
+        batch.set_end(self.submitted.load(Ordering::Relaxed));
+        Some(batch)
+    }
+
+    /// Gives back a batch's buffer, which spares the next one from growing its own.
+    pub fn recycle(&self, mut entries: Vec<u8>) {
+        entries.clear();
+        entries.shrink_to(BEHIND_AT_LOAD as usize);
+        let mut spare = self.spare.lock();
+        if entries.capacity() > spare.capacity() {
+            *spare = entries;
+        }
     }
 
     /// Ends a wait in [`Self::take`].
@@ -115,41 +134,73 @@ impl Journal {
     }
 
     /// Reports a batch as written, and as durable if it was awaited.
-    pub fn confirm(&self, batch: &mut Batch, host: &Host) {
-        self.written.store(batch.end, Ordering::Relaxed);
-        if batch.is_awaited() {
-            self.kept.store(batch.end, Ordering::Release);
-            batch.waiters.sort_unstable();
-            batch.waiters.dedup();
-            batch.waiters.drain(..).for_each(|(worker, broker)| host.wake(worker.into(), broker));
+    pub fn confirm(&self, confirmation: Confirmation, host: &Host) {
+        self.written.store(confirmation.end, Ordering::Release);
+        if confirmation.is_awaited() {
+            self.kept.store(confirmation.end, Ordering::Release);
+            wake(confirmation.waiters, host);
         }
+        self.wake_watchers(host);
     }
 
-    /// Says how many bytes of new messages fit, beyond what has been written.
-    pub fn set_room(&self, bytes: u64) {
-        self.limit.store(self.written.load(Ordering::Relaxed).saturating_add(bytes), Ordering::Relaxed);
+    /// Reports a batch as indexed. [`Host::report_storage`] must have been told of what it has changed.
+    pub fn settle(&self, settlement: Settlement, host: &Host) {
+        for (storage, unindexed) in settlement.charges {
+            storage.settle(unindexed);
+            self.unindexed_load.fetch_sub(unindexed.load, Ordering::Release);
+        }
+        self.indexed.store(settlement.end, Ordering::Release);
+        self.wake_watchers(host);
     }
+
+    /// Adds entries of the store's own making, and returns the position that covers them.
+    pub fn submit_entries(&self, entries: &[u8]) -> u64 {
+        self.submit(Submission { entries, requests: &mut Vec::new(), waiter: None, charge: None })
+    }
+
+    pub fn set_room(&self, room: DiskRoom) {
+        for (limit, bytes) in self.limits.iter().zip([room.for_new_state, room.for_draining]) {
+            // Without room, not even an empty entry fits.
+            limit.store(if bytes == 0 { 0 } else { room.at.saturating_add(bytes) }, Ordering::Relaxed);
+        }
+        self.capacity.store(room.capacity, Ordering::Relaxed);
+    }
+
+    /// Says whether commits are failing for lack of space. Returns what was said before.
+    pub fn set_stalled(&self, is_stalled: bool) -> bool {
+        self.is_stalled.swap(is_stalled, Ordering::Relaxed)
+    }
+
+    /// Whether a shard is waiting for the store to catch up.
+    pub fn is_watched(&self) -> bool {
+        !self.watchers.lock().is_empty()
+    }
+
+    fn wake_watchers(&self, host: &Host) {
+        let watchers = std::mem::take(&mut *self.watchers.lock());
+        wake(watchers, host);
+    }
+}
+
+fn wake(mut shards: Vec<(u8, BrokerId)>, host: &Host) {
+    shards.sort_unstable();
+    shards.dedup();
+    shards.into_iter().for_each(|(worker, broker)| host.wake(worker.into(), broker));
 }
 
 /// A shard's side.
 impl Journal {
     /// Returns the position that covers these entries and all before them.
-    fn submit(
-        &self,
-        entries: &[u8],
-        requests: &mut Vec<Request>,
-        waiter: Option<(u8, BrokerId)>,
-        charge: Option<(Arc<Storage>, u64)>,
-    ) -> u64 {
+    fn submit(&self, submission: Submission) -> u64 {
+        if let Some((storage, unindexed)) = submission.charge {
+            storage.add_load(unindexed.load);
+            self.unindexed_load.fetch_add(unindexed.load, Ordering::Relaxed);
+        }
+        let size = submission.entries.len() as u64;
         let mut open = self.open.lock();
         let before = (open.is_empty(), open.is_urgent());
-        open.entries.extend_from_slice(entries);
-        open.requests.append(requests);
-        open.charges.extend(charge);
-        if waiter.is_some() && open.waiters.last() != waiter.as_ref() {
-            open.waiters.extend(waiter);
-        }
-        let end = self.submitted.fetch_add(entries.len() as u64, Ordering::Relaxed) + entries.len() as u64;
+        open.add(submission);
+        let end = self.submitted.fetch_add(size, Ordering::Relaxed) + size;
         let has_news = before != (open.is_empty(), open.is_urgent());
         drop(open);
         if has_news {
@@ -158,20 +209,47 @@ impl Journal {
         end
     }
 
+    /// Has this shard woken once, after the store's next step. The caller must then look again at what it
+    /// waits for, as that step may have come first.
+    fn watch(&self, worker: u8, broker: BrokerId) {
+        self.watchers.lock().push((worker, broker));
+    }
+
     /// The bytes that wait to be written.
     pub fn backlog(&self) -> u64 {
-        self.submitted.load(Ordering::Relaxed).saturating_sub(self.written.load(Ordering::Relaxed))
+        self.submitted.load(Ordering::Relaxed).saturating_sub(self.written.load(Ordering::Acquire))
     }
 
-    pub(crate) fn is_behind(&self) -> bool {
-        self.backlog() >= PAUSE_AT_BYTES
+    fn load(&self) -> u64 {
+        self.backlog().max(self.unindexed_load.load(Ordering::Acquire))
     }
 
+    /// Whether a broker must wait before it logs more. Only those that load the store have to.
+    #[inline]
+    fn is_behind_for(&self, storage: &Storage) -> bool {
+        let load = self.load();
+        load >= BEHIND_AT_LOAD && (storage.load() >= SMALL_LOAD || load >= OVERLOAD_AT_LOAD)
+    }
+
+    /// Whether commits are failing for lack of space.
+    pub fn is_stalled(&self) -> bool {
+        self.is_stalled.load(Ordering::Relaxed)
+    }
+
+    /// Whether what needs the log would wait for too long.
     pub fn is_overloaded(&self) -> bool {
-        self.backlog() >= OVERLOAD_AT_BYTES
+        self.load() >= OVERLOAD_AT_LOAD || self.is_stalled()
     }
 
-    fn has_room_for(&self, bytes: usize) -> bool {
-        self.submitted.load(Ordering::Relaxed) + bytes as u64 <= self.limit.load(Ordering::Relaxed)
+    pub(crate) fn capacity(&self) -> u64 {
+        self.capacity.load(Ordering::Relaxed)
+    }
+
+    /// The bytes that the disk still takes.
+    #[inline]
+    fn room(&self, growth: Growth) -> u64 {
+        self.limits[growth as usize]
+            .load(Ordering::Relaxed)
+            .saturating_sub(self.submitted.load(Ordering::Relaxed))
     }
 }

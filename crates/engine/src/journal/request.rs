@@ -6,7 +6,7 @@ use super::{Body, MessageId, StoredCopy};
 use crate::broker::Address;
 use crate::mail::Letter;
 use crate::message::{Delivery, Message, Terms};
-use crate::{Broker, QueueId, Time};
+use crate::{Broker, BrokerId, QueueId, Time};
 
 pub struct Request {
     pub ask: Ask,
@@ -60,6 +60,10 @@ impl Fetched {
 impl Request {
     pub fn queue(&self) -> QueueId {
         self.from.id
+    }
+
+    pub fn broker(&self) -> BrokerId {
+        self.broker.id()
     }
 
     /// Whether its broker may hold more. Each queue gets a copy of its own, so one stored message could

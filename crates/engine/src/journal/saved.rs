@@ -1,13 +1,7 @@
-//! What the store finds in the log at a start, for [`crate::Shard::restore`].
+//! What the store finds in the log at a start, for [`crate::Restoration`].
 
 use super::{Flight, MessageId};
 use crate::{QueueId, Time};
-
-#[derive(Default)]
-pub struct SavedBroker {
-    pub facts: Vec<Fact>,
-    pub queues: Vec<SavedQueue>,
-}
 
 pub struct Fact {
     pub key: Box<[u8]>,
@@ -21,6 +15,8 @@ pub struct SavedQueue {
     pub in_flight: Vec<(MessageId, Flight)>,
     /// Copies that have not been sent. They stay in the store.
     pub waiting: u64,
-    /// None of those expires before this.
+    /// The bytes of all its copies.
+    pub bytes: u64,
+    /// None of those that wait expires before this.
     pub next_expiry: Time,
 }

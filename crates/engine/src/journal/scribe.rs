@@ -8,9 +8,13 @@ use std::sync::atomic::Ordering;
 use serde::Serialize;
 
 use super::facts::Key;
-use super::{Ask, Body, Entry, Flight, MessageId, Request, encode};
+use super::{Ask, Body, Entry, Flight, Growth, MessageId, Request, Submission, encode};
 use crate::broker::Address;
+use crate::storage::Unindexed;
 use crate::{Broker, Event, LinkId, QueueId, output};
+
+/// A copy takes about 8 bytes of an entry, and as long to index as 64 bytes take to write.
+const LOAD_PER_COPY_BYTE: u64 = 8;
 
 /// Numbers a shard's submissions. What waits for a mark goes once that submission is durable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,8 +25,6 @@ pub(crate) enum Waiter {
     Link(LinkId),
     /// A connection whose last bytes were held back.
     Close(Box<Event>),
-    /// Paused publishers, who are to try again.
-    Publishers,
     /// The end of a lasting session.
     Endings,
     /// An operator's request.
@@ -35,8 +37,10 @@ pub(crate) struct Scribe {
     worker: u8,
     entries: Vec<u8>,
     requests: Vec<Request>,
-    /// What `entries` have been charged to the broker's storage.
-    charged: u64,
+    /// What `entries` add to the broker's figures, besides the load of their own bytes.
+    unindexed: Unindexed,
+    /// The position in the journal that covers the last submission.
+    position: u64,
     /// Of the next submission.
     mark: Mark,
     kept: Mark,
@@ -53,7 +57,8 @@ impl Scribe {
             worker,
             entries,
             requests,
-            charged: 0,
+            unindexed: Unindexed::default(),
+            position: 0,
             mark: Mark(1),
             kept: Mark(0),
             unconfirmed,
@@ -65,6 +70,7 @@ impl Scribe {
     pub fn message(&mut self, id: MessageId, body: &Body, is_retained: bool, copies: &[u8]) {
         self.write(&Entry::Message { broker: self.broker.id(), id, is_retained, copies });
         encode(body, &mut self.entries);
+        self.unindexed.load += copies.len() as u64 * LOAD_PER_COPY_BYTE;
     }
 
     #[inline]
@@ -113,14 +119,42 @@ impl Scribe {
 
     /// Counts bytes that are about to be logged as stored, until the store has counted them itself.
     pub fn charge(&mut self, bytes: u64) {
-        self.broker.storage.unreported.fetch_add(bytes, Ordering::Relaxed);
-        self.charged += bytes;
+        self.broker.storage.add_unreported(bytes);
+        self.unindexed.bytes += bytes;
     }
 
-    /// Whether the disk has room for a new message of this size.
+    /// The bytes that the disk still takes.
     #[inline]
-    pub fn has_room_for(&self, bytes: usize) -> bool {
-        self.broker.host.journal.has_room_for(self.entries.len() + bytes)
+    pub fn room(&self, growth: Growth) -> u64 {
+        self.broker.host.journal.room(growth).saturating_sub(self.entries.len() as u64)
+    }
+
+    #[inline]
+    pub fn has_room_for(&self, bytes: usize, growth: Growth) -> bool {
+        (bytes as u64) < self.room(growth)
+    }
+
+    /// Whether this broker must wait for the store before it logs more.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.broker.host.journal.is_behind_for(&self.broker.storage)
+    }
+
+    /// At least what any of this broker's queues has been given since the store last reported its size.
+    pub fn unindexed_bytes(&self) -> u64 {
+        self.broker.storage.load() + self.unindexed.load + self.entries.len() as u64
+    }
+
+    /// Whether the store has caught up with this broker, and has indexed all that this shard has submitted.
+    /// If not, the shard is woken when that may have changed.
+    pub fn poll_caught_up(&self, needs_sizes: bool) -> bool {
+        let journal = &self.broker.host.journal;
+        let is_indexed = || journal.indexed.load(Ordering::Acquire) >= self.position;
+        let has_caught_up = || !self.is_behind() && (!needs_sizes || is_indexed());
+        if !has_caught_up() {
+            journal.watch(self.worker, self.broker.id());
+        }
+        has_caught_up()
     }
 
     /// The mark that covers all that has been written so far, by any shard.
@@ -147,11 +181,14 @@ impl Scribe {
             return;
         }
         let waiter = is_awaited.then_some((self.worker, self.broker.id()));
-        let charge = (self.charged > 0).then(|| (Arc::clone(&self.broker.storage), take(&mut self.charged)));
-        let position = self.broker.host.journal.submit(&self.entries, &mut self.requests, waiter, charge);
+        let mut unindexed = take(&mut self.unindexed);
+        unindexed.load += self.entries.len() as u64;
+        let charge = (unindexed.load > 0).then_some((&self.broker.storage, unindexed));
+        let submission = Submission { entries: &self.entries, requests: &mut self.requests, waiter, charge };
+        self.position = self.broker.host.journal.submit(submission);
         output::return_buffer(take(&mut self.entries));
         if is_awaited {
-            self.unconfirmed.push_back((self.mark, position));
+            self.unconfirmed.push_back((self.mark, self.position));
         }
         self.mark.0 += 1;
     }

@@ -1,5 +1,7 @@
 //! What a session has in the log besides its messages, and how it is put together from that.
 
+use std::sync::Arc;
+
 use super::Session;
 use crate::context::Context;
 use crate::journal::SavedQueue;
@@ -17,9 +19,24 @@ impl Session {
         }
     }
 
+    /// Notes that it has a header in the log, or is about to.
+    pub fn enter_log(&mut self, cx: &Context) {
+        if !std::mem::replace(&mut self.is_in_log, true) {
+            cx.broker.storage.set_name(self.address.id, Some(Arc::clone(&self.client_id)));
+        }
+    }
+
+    /// Deletes all that it has in the log.
+    pub fn leave_log(&mut self, cx: &mut Context) {
+        if std::mem::take(&mut self.is_in_log) {
+            cx.scribe.end(self.address.id);
+            cx.broker.storage.set_name(self.address.id, None);
+        }
+    }
+
     /// Logs who it is, whether it is connected, and how long it lasts.
     pub fn log_header(&mut self, cx: &mut Context) {
-        self.is_in_log = true;
+        self.enter_log(cx);
         let left_at = self.link.is_none().then_some(self.left_at);
         let header = Header::Session {
             client_id: &self.client_id,

@@ -7,7 +7,7 @@ use crate::broker::QueueId;
 use crate::context::Context;
 use crate::depths::Room;
 use crate::journal::facts::Key;
-use crate::journal::{Body, Origin};
+use crate::journal::{Body, Growth, Origin};
 use crate::mail::WIDE_RECIPIENTS;
 use crate::message::{Draft, MessageRef};
 use crate::retained::Retained;
@@ -86,7 +86,8 @@ impl Shard {
         }
         let takes_room =
             self.logs_copies(message) || (message.envelope.retain && !message.payload.is_empty());
-        let has_room = !takes_room || self.cx.scribe.has_room_for(message.size() + self.matcher.copies.len());
+        let has_room = !takes_room
+            || self.cx.scribe.has_room_for(message.size() + self.matcher.copies.len(), Growth::New);
         if has_room { Ok(()) } else { Err(Quota::Disk) }
     }
 

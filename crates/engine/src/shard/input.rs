@@ -92,7 +92,7 @@ impl Shard {
         }
     }
 
-    /// Lets all that were paused for the sake of another worker or the disk try again.
+    /// Lets all that were paused for the sake of another worker try again.
     pub(super) fn resume_publishers(&mut self) {
         if self.cx.post.is_congested() {
             return;

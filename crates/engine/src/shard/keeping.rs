@@ -6,6 +6,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::Shard;
+use crate::LinkId;
 use crate::broker::Address;
 use crate::context::FUEL;
 use crate::journal::facts::{Header, Key};
@@ -80,19 +81,31 @@ impl Shard {
         });
     }
 
-    /// Arranges for a client to try again when the log has caught up.
+    /// Arranges for a client to try again when the store has caught up.
     pub(super) fn await_disk(&mut self, slot: u32) {
-        self.paused.push(self.queues[slot].link().id);
-        self.cx.scribe.wait(Waiter::Publishers);
+        self.awaiting_store.links.push(self.queues[slot].link().id);
+        self.awaiting_store.is_due = true;
     }
 
-    /// Whether a session's change of subscriptions must wait for a disk that has stalled.
+    /// Whether a session's change of subscriptions must wait for the store.
     pub(super) fn must_await_disk(&mut self, slot: u32) -> bool {
-        let must_wait = self.queues[slot].is_lasting() && self.cx.broker.host.journal.is_overloaded();
+        let must_wait = self.queues[slot].is_lasting() && self.cx.scribe.is_behind();
         if must_wait {
             self.await_disk(slot);
         }
         must_wait
+    }
+
+    /// Lets the clients that wait for the store try again, if it has caught up.
+    pub(super) fn resume_after_store(&mut self) {
+        if self.awaiting_store.links.is_empty() {
+            return;
+        }
+        self.awaiting_store.is_due = false;
+        self.cx.scribe.submit();
+        if self.cx.scribe.poll_caught_up(self.awaiting_store.needs_sizes) {
+            std::mem::take(&mut self.awaiting_store).links.into_iter().for_each(|id| self.resume(id));
+        }
     }
 
     /// Lets go of what was waiting for entries that are now durable.
@@ -111,12 +124,21 @@ impl Shard {
                     }
                 }
                 Waiter::Close(event) => self.cx.events.push_back(*event),
-                Waiter::Publishers => self.resume_publishers(),
                 Waiter::Endings => self.endings.forget_oldest(),
                 Waiter::Call(call) => call(),
             }
         }
     }
+}
+
+/// Connections that are paused until the store has caught up.
+#[derive(Default)]
+pub(super) struct AwaitingStore {
+    links: Vec<LinkId>,
+    /// One of them needs the sizes of queues to take in all that this shard has logged.
+    pub needs_sizes: bool,
+    /// The store has yet to be asked.
+    pub is_due: bool,
 }
 
 /// Client ids whose lasting sessions have ended, until that is durable. A CONNACK that told such a

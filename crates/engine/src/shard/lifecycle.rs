@@ -211,9 +211,7 @@ impl Shard {
         }
         // One entry deletes all its facts, so none is deleted on its own.
         session.expiry = 0;
-        if std::mem::take(&mut session.is_in_log) {
-            self.cx.scribe.end(session.address.id);
-        }
+        session.leave_log(&mut self.cx);
         while let Some((filter, _)) = self.queues[slot].subscriptions.last() {
             self.unsubscribe(slot, &filter.clone());
         }

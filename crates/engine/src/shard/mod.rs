@@ -27,9 +27,10 @@ use slab::Slab;
 use weirmq_codec::PropertyList;
 
 pub(crate) use self::filters::Filtering;
-use self::keeping::Endings;
+use self::keeping::{AwaitingStore, Endings};
 pub use self::observe::MAX_WATCHERS;
 pub use self::operate::{Publication, QueueName};
+pub use self::restore::Restoration;
 use self::review::Review;
 pub use self::views::{ClientRef, ClientView, ConnectionView, GroupView, MemberView, SessionView};
 use self::wills::Orphans;
@@ -64,8 +65,9 @@ pub struct Shard {
     names: HashTable<u32>,
     hasher: RandomState,
     matcher: Matcher,
-    /// Connections whose publishes wait.
+    /// Connections whose publishes wait for another worker.
     paused: Vec<LinkId>,
+    awaiting_store: AwaitingStore,
     /// Scratch space for the properties of one incoming PUBLISH.
     forwarded: PropertyList,
     retained_alarm: Alarm,
@@ -103,6 +105,7 @@ impl Shard {
             hasher: RandomState::default(),
             matcher: Matcher::default(),
             paused: Vec::new(),
+            awaiting_store: AwaitingStore::default(),
             forwarded: PropertyList::default(),
             retained_alarm: Alarm::OFF,
             orphans: Orphans::default(),
@@ -144,6 +147,7 @@ impl Shard {
     pub fn run(&mut self, now: Time) {
         self.begin(now);
         self.release_waiters();
+        self.resume_after_store();
         self.ring_alarms();
         self.carry_on_reviewing();
         self.read_letters();
@@ -159,7 +163,10 @@ impl Shard {
     }
 
     pub fn has_work(&self) -> bool {
-        self.cx.post.has_work() || self.cx.scribe.has_ready_waiter() || self.review.is_under_way()
+        self.cx.post.has_work()
+            || self.cx.scribe.has_ready_waiter()
+            || self.awaiting_store.is_due
+            || self.review.is_under_way()
     }
 
     pub fn next_deadline(&self) -> Time {

@@ -158,7 +158,7 @@ impl Shard {
         pace: Pace,
     ) -> Option<Result<bool, Cause>> {
         let (qos, may_wait) = (message.envelope.qos, pace == Pace::Normal);
-        if may_wait && needs_log && self.cx.broker.host.journal.is_behind() {
+        if may_wait && needs_log && self.cx.scribe.is_behind() {
             self.await_disk(slot);
             self.hold_until(slot, self.cx.now);
             return Some(Ok(false));

@@ -9,8 +9,8 @@ use weirmq_codec::topic::Filter;
 
 use super::Shard;
 use crate::broker::Address;
-use crate::journal::facts::{Header, Key, StoredSubscription};
-use crate::journal::{Body, Fact, MessageId, SavedBroker, SavedQueue, Undecodable};
+use crate::journal::facts::{HEADER_KEY, Header, Key, StoredSubscription};
+use crate::journal::{Body, Fact, MessageId, SavedQueue, Undecodable};
 use crate::queue::Spill;
 use crate::retained::Cursor;
 use crate::routes::Grant;
@@ -18,71 +18,90 @@ use crate::session::Source;
 
 use crate::{Broker, QueueId, Time};
 
-impl Shard {
-    /// Makes a broker's shards, one for each worker, with all that it had when the server last
-    /// stopped. The number of workers need not be the same. Deadlines that have passed, and a policy that has
-    /// changed, are acted on when the shards first run.
-    pub fn restore(broker: &Arc<Broker>, saved: &SavedBroker, now: Time) -> Result<Vec<Self>, Undecodable> {
+/// Makes a broker's shards, one for each worker, with all that it had when the server last stopped.
+///
+/// It takes one queue or fact at a time, so that no second copy of the state is ever in memory. The number
+/// of workers need not be the same. Deadlines that have passed, and a policy that has changed, are acted
+/// on when the shards first run.
+pub struct Restoration {
+    broker: Arc<Broker>,
+    shards: Vec<Shard>,
+    /// The groups that a persistent session is a member of. Only those live on.
+    groups: HashMap<QueueId, Address>,
+    /// Groups, and sessions that were not persistent.
+    other_queues: Vec<SavedQueue>,
+    now: Time,
+}
+
+impl Restoration {
+    pub fn new(broker: &Arc<Broker>, now: Time) -> Self {
         let mut shards: Vec<_> =
-            (0..broker.host.workers()).map(|worker| Self::new(Arc::clone(broker), worker)).collect();
+            (0..broker.host.workers()).map(|worker| Shard::new(Arc::clone(broker), worker)).collect();
         shards.iter_mut().for_each(|shard| shard.cx.now = now);
-        // A group lives on only if a session that does is among its members.
-        let mut groups: HashMap<QueueId, Address> = HashMap::new();
-        let mut others = Vec::new();
-        for queue in &saved.queues {
-            let header =
-                queue.facts.iter().find(|fact| decode(&fact.key).is_ok_and(|key: Key| key == Key::Header));
-            match header.map(|fact| decode(&fact.value)).transpose()? {
-                Some(Header::Session { client_id, credential, expiry: expiry @ 1.., left_at }) => {
-                    let shard = &mut shards[broker.worker_of(client_id)];
-                    // Only a log that has been repaired can hold two sessions of one client.
-                    if let Some(older) = shard.find(client_id) {
-                        shard.end_session(older);
-                    }
-                    let slot = shard.begin_session(client_id, queue.id);
-                    broker.seats.lock().sessions += 1;
-                    let session = &mut shard.queues[slot];
-                    (session.credential, session.expiry, session.left_at) =
-                        (credential, expiry, left_at.unwrap_or(now));
-                    (session.keeping, session.spill, session.is_in_log) =
-                        (session.wanted_keeping(), Spill::ALWAYS, true);
-                    if left_at.is_none() {
-                        session.log_header(&mut shard.cx);
-                    }
-                    shard.restore_session(slot, queue, &mut groups)?;
-                }
-                _ => others.push(queue),
-            }
-        }
-        for queue in others {
-            let Some(&address) = groups.get(&queue.id) else {
-                shards[0].cx.scribe.end(queue.id);
-                continue;
-            };
-            let shard = &mut shards[usize::from(address.worker)];
-            shard.queues.groups[address.slot as usize].restore(queue, &mut shard.cx);
-        }
-        for Fact { key, value } in &saved.facts {
-            match decode(key)? {
-                Key::Will(client_id) => {
-                    shards[broker.worker_of(client_id)].restore_will(client_id, &decode(value)?)
-                }
-                _ => {
-                    let body = Body::decode(value)?;
-                    let origin = body.origin.ok_or(postcard::Error::DeserializeBadEncoding)?;
-                    let message = body.view(MessageId::NONE).to_message(Some(&broker.memory));
-                    broker.retained.write().set(message, origin.client_id.into(), origin.at);
-                }
-            }
-        }
-        shards[0].cx.other_bytes += broker.retained.read().bytes();
-        for shard in &mut shards {
-            shard.begin(now);
-            shard.post();
-        }
-        Ok(shards)
+        Self { broker: Arc::clone(broker), shards, groups: HashMap::new(), other_queues: Vec::new(), now }
     }
 
+    /// Queues must come in the order of their ids, and before the broker's own facts.
+    pub fn add_queue(&mut self, queue: SavedQueue) -> Result<(), Undecodable> {
+        let header = queue.facts.iter().find(|fact| *fact.key == *HEADER_KEY);
+        let Some(Header::Session { client_id, credential, expiry: expiry @ 1.., left_at }) =
+            header.map(|fact| decode(&fact.value)).transpose()?
+        else {
+            self.other_queues.push(SavedQueue { facts: Vec::new(), ..queue });
+            return Ok(());
+        };
+        let shard = &mut self.shards[self.broker.worker_of(client_id)];
+        // Only a log that has been repaired can hold two sessions of one client.
+        if let Some(older) = shard.find(client_id) {
+            shard.end_session(older);
+        }
+        let slot = shard.begin_session(client_id, queue.id);
+        self.broker.seats.lock().sessions += 1;
+        let session = &mut shard.queues[slot];
+        session.credential = credential;
+        session.expiry = expiry;
+        session.left_at = left_at.unwrap_or(self.now);
+        session.keeping = session.wanted_keeping();
+        session.spill = Spill::ALWAYS;
+        session.enter_log(&shard.cx);
+        if left_at.is_none() {
+            session.log_header(&mut shard.cx);
+        }
+        shard.restore_session(slot, &queue, &mut self.groups)
+    }
+
+    /// Adds a will or a retained message.
+    pub fn add_fact(&mut self, key: &[u8], value: &[u8]) -> Result<(), Undecodable> {
+        if let Key::Will(client_id) = decode(key)? {
+            self.shards[self.broker.worker_of(client_id)].restore_will(client_id, &decode(value)?);
+            return Ok(());
+        }
+        let body = Body::decode(value)?;
+        let origin = body.origin.ok_or(postcard::Error::DeserializeBadEncoding)?;
+        let message = body.view(MessageId::NONE).to_message(Some(&self.broker.memory));
+        self.broker.retained.write().set(message, origin.client_id.into(), origin.at);
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Vec<Shard> {
+        for queue in &self.other_queues {
+            let Some(&address) = self.groups.get(&queue.id) else {
+                self.shards[0].cx.scribe.end(queue.id);
+                continue;
+            };
+            let shard = &mut self.shards[usize::from(address.worker)];
+            shard.queues.groups[address.slot as usize].restore(queue, &mut shard.cx);
+        }
+        self.shards[0].cx.other_bytes += self.broker.retained.read().bytes();
+        for shard in &mut self.shards {
+            shard.begin(self.now);
+            shard.post();
+        }
+        self.shards
+    }
+}
+
+impl Shard {
     fn restore_session(
         &mut self,
         slot: u32,

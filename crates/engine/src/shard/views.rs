@@ -229,6 +229,6 @@ impl Shard {
     }
 
     fn logged_bytes(&self, queue: QueueId) -> u64 {
-        self.cx.broker.storage.by_queue.lock().get(&queue).copied().unwrap_or(0)
+        self.cx.broker.storage.bytes_of(queue)
     }
 }

@@ -8,13 +8,13 @@ mod model;
 
 use fastrand::Rng;
 use weirmq_engine::Plan;
-use weirmq_store::Durability;
+use weirmq_store::{Durability, Part};
 
 use self::device::{Device, Role};
 use self::model::Model;
 use crate::{Faults, Sim, Stop, V5};
 
-const STEPS: usize = 6000;
+const STEPS: usize = 7500;
 /// Device 3 speaks MQTT 3.1.1, where a clean session cannot last.
 const ROLES: [Role; 7] =
     [Role::Anchor, Role::Anchor, Role::Lasting, Role::Passing, Role::Lasting, Role::Passing, Role::Lasting];
@@ -76,11 +76,11 @@ impl Fleet<'_> {
     fn step(&mut self) {
         let Self { sim, devices, model, setting, random, .. } = self;
         let workers = sim.world().workers();
-        match random.u8(..100) {
+        match random.u8(..124) {
             0..45 => devices[random.usize(..ROLES.len())].act(sim, model, setting, random),
             45..85 => _ = sim.world().step(random.usize(..workers)),
-            85..97 => _ = sim.world().step_store(),
-            97..99 => sim.world().skip(random.u64(..700)),
+            85..121 => _ = sim.world().step_store_part(Part::ALL[random.usize(..Part::ALL.len())]),
+            121..123 => sim.world().skip(random.u64(..700)),
             _ => {
                 sim.world().settle();
                 let ledger = sim.ledger();

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use fastrand::Rng;
 use weirmq_engine::{Broker, BrokerId, Cause, Host, Policy, Shard, Time};
-use weirmq_store::{Error, Options, Stamp, Store};
+use weirmq_store::{Error, Options, Part, Stamp, Store};
 
 use super::{State, World};
 
@@ -37,8 +37,8 @@ impl World {
         self.now = recovered.now;
         self.broker = Broker::new(&host, BrokerId::DEFAULT, self.policy.clone());
         self.host = host;
-        let saved = recovered.brokers.remove(&BrokerId::DEFAULT).unwrap_or_default();
-        self.shards = Shard::restore(&self.broker, &saved, self.now)?;
+        let queues = recovered.brokers.remove(&BrokerId::DEFAULT).unwrap_or_default();
+        self.shards = store.restore(&self.broker, &queues, self.now)?;
         (self.store, self.failure) = (Some(store), None);
         self.step_store();
         Ok(())
@@ -82,11 +82,15 @@ impl World {
         answers
     }
 
-    /// Gives the store one step, and says whether it has more to do at once.
+    /// Gives each part of the store one step, and says whether any has more to do at once.
     pub fn step_store(&mut self) -> bool {
+        Part::ALL.into_iter().filter(|&part| self.step_store_part(part)).count() > 0
+    }
+
+    pub fn step_store_part(&mut self, part: Part) -> bool {
         let stamp = self.stamp();
         let Some(store) = self.store.as_mut().filter(|_| !self.is_store_frozen) else { return false };
-        store.step(stamp).unwrap_or_else(|error| {
+        store.step(part, stamp).unwrap_or_else(|error| {
             (self.store, self.failure) = (None, Some(error));
             false
         })

@@ -7,6 +7,8 @@ use crate::{FORMAT_VERSION, Stamp};
 pub const FOLDER: &str = "log";
 pub const SEGMENT_HEADER_BYTES: usize = 28;
 pub const RECORD_HEADER_BYTES: usize = 44;
+/// Where the first record of a segment is.
+pub const FIRST_OFFSET: u32 = SEGMENT_HEADER_BYTES as u32;
 const SIGNATURE: [u8; 8] = *b"WEIRMQLG";
 const CONTINUED: u32 = 1;
 
@@ -16,6 +18,15 @@ pub fn segment_name(number: u32) -> String {
 
 pub fn segment_number(file_name: &str) -> Option<u32> {
     file_name.strip_suffix(".log").filter(|digits| digits.len() == 10)?.parse().ok()
+}
+
+/// An empty file that says that the log begins at this segment.
+pub fn start_marker_name(number: u32) -> String {
+    format!("{FOLDER}/{number:010}.first")
+}
+
+pub fn start_marker_number(file_name: &str) -> Option<u32> {
+    file_name.strip_suffix(".first")?.parse().ok()
 }
 
 pub struct SegmentHeader {
@@ -48,7 +59,8 @@ impl SegmentHeader {
 pub struct RecordHeader {
     /// The oldest segment that the log still needs.
     pub first_segment: u32,
-    /// This segment was durable up to here when the record was written.
+    /// This segment was durable up to here when the record was written. It is 0 if the segment before
+    /// this one was not yet durable either.
     pub synced: u32,
     /// It is the last of its segment, and the next segment exists.
     pub is_continued: bool,

@@ -1,108 +1,260 @@
-//! The log: an append-only sequence of records, divided into segments.
+//! The log: an append-only sequence of records, divided into segments. A record is a run of whole entries,
+//! kept whole or not at all.
 
 pub(crate) mod format;
-mod replicated;
+mod place;
+mod reader;
+mod replication;
 mod segments;
 pub(crate) mod survey;
 
-use serde::{Deserialize, Serialize};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 
-pub use self::replicated::Replica;
-pub(crate) use self::replicated::Replicated;
-pub(crate) use self::segments::Segments;
-use crate::{Damage, Error, Stamp};
+use parking_lot::{Mutex, MutexGuard};
 
-/// All that the store needs of a log. A record is a run of whole entries, kept whole or not at all.
-pub trait Log: Send {
-    /// Adds a record, and returns where its entries are. After [`Error::Full`] nothing has been added.
-    fn append(&mut self, entries: &[u8], stamp: Stamp) -> Result<Position, Error>;
-    /// Makes every record so far durable. An error is final.
-    fn sync(&mut self) -> Result<(), Error>;
-    /// Where the oldest record is.
-    fn start(&self) -> Position;
-    /// Where the next record goes.
-    fn end(&self) -> Position;
-    /// The bytes that it takes up.
-    fn size(&self) -> u64;
-    /// The bytes of one segment.
-    fn size_of(&self, segment: u32) -> u32;
+use self::format::{SEGMENT_HEADER_BYTES, SegmentHeader, segment_name, start_marker_name};
+pub(crate) use self::place::{Place, Position};
+pub(crate) use self::reader::Reader;
+pub use self::replication::Replica;
+use self::replication::Replication;
+pub(crate) use self::segments::{Purpose, Segments};
+use self::survey::Survey;
+use crate::space::Layout;
+use crate::{Disk, Durability, Error, Reserve, Stamp};
+
+/// Several threads share it. A record can be appended while another thread syncs.
+///
+/// Locks are taken in the order of these fields.
+pub(crate) struct Log {
+    pub disk: Arc<dyn Disk>,
+    pub reserve: Arc<Reserve>,
+    pub layout: Layout,
+    pub durability: Durability,
     /// Tells this log from any other.
-    fn identity(&self) -> u64;
-    /// Fills `out` from within one segment, without checking it.
-    fn read(&mut self, at: Position, out: &mut [u8]) -> Result<(), Error>;
-    /// Replaces `entries` with those of the record at `at`, and says where they and the next record are.
-    fn read_record(&mut self, at: Position, entries: &mut Vec<u8>) -> Result<(Position, Position), Error>;
-    /// Ends the newest segment, so that it can be dropped in its turn.
-    fn begin_segment(&mut self, stamp: Stamp) -> Result<(), Error>;
-    /// Deletes the oldest segment, which is not the newest, once all after it is durable.
-    fn drop_oldest(&mut self, stamp: Stamp) -> Result<(), Error>;
-    /// Words for bytes at this position that fail their check.
-    fn damage_at(&self, at: Position) -> Damage;
+    pub identity: u64,
+    /// Held while the next segment is being made.
+    preparing: Mutex<()>,
+    /// Held while segments are being deleted. See [`Self::at_rest`].
+    deleting: Mutex<()>,
+    /// The numbers in the names of the empty files that say where the log begins. See [`Self::drop_before`].
+    start_markers: Mutex<Vec<u32>>,
+    /// Held during a sync. The system reports a failure to only one of two that run at once.
+    syncing: Mutex<Option<Replication>>,
+    /// For each snapshot: the first segment that it has yet to read.
+    pins: Mutex<Vec<Weak<AtomicU32>>>,
+    segments: Mutex<Segments>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Position {
-    pub segment: u32,
-    pub offset: u32,
+/// Segments that are not deleted for as long as this lives, unless the disk runs short of space.
+pub(crate) struct Pinned {
+    /// The number and size of each.
+    pub segments: Vec<(u32, u32)>,
+    /// Those before this one may go.
+    pub first_unread: Arc<AtomicU32>,
 }
 
-impl Position {
-    /// The position of `part`, given that `whole`, which holds it, is here.
-    #[inline]
-    pub(crate) fn of(self, part: &[u8], whole: &[u8]) -> Self {
-        Self { offset: self.offset + (part.as_ptr().addr() - whole.as_ptr().addr()) as u32, ..self }
+impl Log {
+    /// Writes the first segment of a new log.
+    pub fn create(disk: &dyn Disk) -> Result<(), Error> {
+        let identity = getrandom::u64().expect("the system has a source of randomness");
+        disk.write_whole(&segment_name(1), &SegmentHeader::encode(1, identity)).map(drop)
     }
-}
 
-/// Where a value is in the log. Its own checksum lets it be read without the rest of its record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Place {
-    pub at: Position,
-    pub length: u32,
-    #[serde(with = "postcard::fixint::le")]
-    checksum: u32,
-}
-
-impl Place {
-    #[inline]
-    pub fn new(at: Position, value: &[u8]) -> Self {
-        Self { at, length: value.len() as u32, checksum: crc32fast::hash(value) }
-    }
-}
-
-/// A read goes on past unwanted bytes up to this many, which costs less than another call.
-const GAP_BYTES: u32 = 4 << 10;
-const RUN_BYTES: u32 = 1 << 20;
-
-/// Calls `each` with the value at each place, in order. Neighbours are read together.
-pub(crate) fn read_places(
-    log: &mut dyn Log,
-    mut places: &[Place],
-    mut each: impl FnMut(&[u8]) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let mut bytes = Vec::new();
-    while let [first, ..] = places {
-        let (start, mut end) = (first.at, first.at.offset);
-        let follows = |place: &&Place| {
-            let is_near =
-                (end..=end + GAP_BYTES).contains(&place.at.offset) && end - start.offset < RUN_BYTES;
-            let follows = is_near && place.at.segment == start.segment;
-            if follows {
-                end = place.at.offset + place.length;
-            }
-            follows
-        };
-        let (run, rest) = places.split_at(places.iter().take_while(follows).count());
-        bytes.resize((end - start.offset) as usize, 0);
-        log.read(start, &mut bytes)?;
-        for place in run {
-            let value = &bytes[(place.at.offset - start.offset) as usize..][..place.length as usize];
-            if Place::new(place.at, value) != *place {
-                return Err(Error::Damaged(log.damage_at(place.at)));
-            }
-            each(value)?;
+    /// Takes up a log that has been found whole up to `end`, and cuts off what follows.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        reserve: Arc<Reserve>,
+        survey: &Survey,
+        end: Position,
+        layout: Layout,
+        durability: Durability,
+        now: Stamp,
+    ) -> Result<Self, Error> {
+        let name = segment_name(end.segment);
+        let newest = disk.open(&name, false).map_err(disk.fail(&name))?;
+        let torn = survey.segments[&end.segment].size - end.offset;
+        if torn > 0 {
+            tracing::warn!(
+                "cutting {torn} bytes that were never synced from the end of {}",
+                disk.path(&name).display()
+            );
+            newest.resize(end.offset.into()).map_err(disk.fail(&name))?;
         }
-        places = rest;
+        // After a killed process, what has just been read may still be in memory only. That includes
+        // the end of the segment before the newest, and a start marker.
+        for name in survey.segments.keys().rev().take(2).map(|&number| segment_name(number)) {
+            let file = disk.open(&name, false).map_err(disk.fail(&name))?;
+            file.sync().map_err(|error| Error::Sync { path: disk.path(&name), error })?;
+        }
+        if !survey.start_markers.is_empty() {
+            disk.sync_folder(format::FOLDER).map_err(disk.fail(format::FOLDER))?;
+        }
+        survey.leftovers.iter().try_for_each(|&number| disk.remove_if_there(&segment_name(number)))?;
+        let segments =
+            Segments::new(Arc::clone(&disk), Arc::clone(&reserve), layout, survey, newest, end, now);
+        Ok(Self {
+            disk,
+            reserve,
+            layout,
+            durability,
+            identity: survey.identity.expect("a whole log has a header"),
+            preparing: Mutex::default(),
+            deleting: Mutex::default(),
+            start_markers: Mutex::new(survey.start_markers.clone()),
+            syncing: Mutex::default(),
+            pins: Mutex::default(),
+            segments: Mutex::new(segments),
+        })
     }
-    Ok(())
+
+    /// From now on, a sync also sends the new entries to a stream. `places` are those of its segments.
+    pub fn replicate(&self, replica: Box<dyn Replica>, places: Vec<u64>) {
+        let mut replication = self.syncing.lock();
+        let mut segments = self.segments();
+        *replication = Some(Replication::new(replica, segments.start().segment, places));
+        segments.replicate();
+    }
+
+    pub fn segments(&self) -> MutexGuard<'_, Segments> {
+        self.segments.lock()
+    }
+
+    pub fn reader(&self) -> Reader {
+        Reader::new(Arc::clone(&self.disk), self.identity)
+    }
+
+    /// Makes every record so far durable. An error is final.
+    pub fn sync(&self) -> Result<(), Error> {
+        let mut replication = self.syncing.lock();
+        let unsynced = self.segments().begin_sync()?;
+        let mut outcome = unsynced.files.iter().try_for_each(|(number, file)| {
+            file.sync().map_err(|error| Error::Sync { path: self.disk.path(&segment_name(*number)), error })
+        });
+        if let Some(replication) = &mut *replication {
+            outcome = outcome.and_then(|()| replication.send(unsynced.unsent));
+        }
+        match &outcome {
+            Ok(()) => self.segments().finish_sync(unsynced.end),
+            Err(error) => self.segments().fail(error, self.durability == Durability::Fsync),
+        }
+        outcome
+    }
+
+    /// Syncs, and adds an empty record that says so. Without that, damage to the last record could pass for
+    /// a torn tail.
+    pub fn sync_and_seal(&self, now: Stamp) -> Result<(), Error> {
+        self.sync()?;
+        let mut segments = self.segments();
+        if segments.is_unsealed() && segments.synced() == segments.end() {
+            segments.append(&[], now, Purpose::Upkeep)?;
+        }
+        Ok(())
+    }
+
+    /// Does the syncs that must come before the next segment can begin.
+    pub fn prepare_segment(&self) -> Result<(), Error> {
+        let _preparing = self.preparing.lock();
+        if self.segments().has_unsynced_previous() {
+            self.sync()?;
+        }
+        let next = {
+            let mut segments = self.segments();
+            if segments.spare().is_some() {
+                return Ok(());
+            }
+            segments.end().segment + 1
+        };
+        let name = segment_name(next);
+        let header = SegmentHeader::encode(next, self.identity);
+        // A file of this name that an earlier run has left may still hold records.
+        self.disk.remove_if_there(&name)?;
+        let created = self.reserve.lend_to(SEGMENT_HEADER_BYTES as u64, 0, || {
+            let file = self.disk.open(&name, true)?;
+            file.write(0, &header).map(|()| file)
+        });
+        let file = created.map_err(self.disk.fail(&name))?;
+        let synced = file.sync().and_then(|()| self.disk.sync_folder(format::FOLDER));
+        synced.map_err(|error| Error::Sync { path: self.disk.path(&name), error })?;
+        *self.segments().spare() = Some(file.into());
+        Ok(())
+    }
+
+    /// Deletes a next segment that was never begun.
+    pub fn remove_spare(&self) -> Result<(), Error> {
+        let mut segments = self.segments();
+        match segments.spare().take() {
+            Some(_) => self.disk.remove_if_there(&segment_name(segments.end().segment + 1)),
+            None => Ok(()),
+        }
+    }
+
+    /// Deletes the segments before this one, which hold nothing that is live.
+    ///
+    /// The log first states its new beginning, so that a start can tell this from a loss. Where no record
+    /// fits on the disk, the name of an empty file does that.
+    pub fn drop_before(&self, first: u32, spares_snapshots: bool, now: Stamp) -> Result<(), Error> {
+        self.sync()?;
+        let (first, is_stated) = {
+            let pins = self.pins.lock();
+            let mut segments = self.segments();
+            let first = if spares_snapshots { first.min(first_pinned(&pins)) } else { first };
+            segments.begin_at(first);
+            let is_stated = match segments.append(&[], now, Purpose::Upkeep) {
+                Err(Error::Full(_)) => false,
+                appended => appended.map(|_| true)?,
+            };
+            (segments.start().segment, is_stated)
+        };
+        self.sync()?;
+        if let Some(replication) = &mut *self.syncing.lock() {
+            replication.begin_at(first)?;
+        }
+        let mut markers = self.start_markers.lock();
+        if is_stated {
+            markers.drain(..).try_for_each(|number| self.disk.remove_if_there(&start_marker_name(number)))?;
+        } else {
+            markers.push(first);
+            self.disk.write_whole(&start_marker_name(first), &[])?;
+        }
+        drop(markers);
+        let _deleting = self.deleting.lock();
+        let dropped = self.segments().take_dropped();
+        dropped.into_iter().try_for_each(|number| self.disk.remove_if_there(&segment_name(number)))
+    }
+
+    /// Measures something while no file is being deleted, or gives `None`.
+    pub fn at_rest<T>(&self, measure: impl FnOnce() -> T) -> Option<T> {
+        self.deleting.try_lock().map(|_deleting| measure())
+    }
+
+    /// Keeps the segments that there are now, up to a durable end.
+    pub fn pin(&self, now: Stamp) -> Result<Pinned, Error> {
+        // A copy of the segments has no start marker, so a record must state the beginning.
+        if !self.start_markers.lock().is_empty() {
+            self.segments().append(&[], now, Purpose::Upkeep)?;
+        }
+        let pinned = {
+            let mut pins = self.pins.lock();
+            let segments = self.segments();
+            let numbers = segments.start().segment..=segments.end().segment;
+            let pin = Arc::new(AtomicU32::new(*numbers.start()));
+            pins.retain(|pin| pin.strong_count() > 0);
+            pins.push(Arc::downgrade(&pin));
+            Pinned {
+                segments: numbers.map(|number| (number, segments.size_of(number))).collect(),
+                first_unread: pin,
+            }
+        };
+        self.sync().map(|()| pinned)
+    }
+
+    /// The first segment that any snapshot has yet to read.
+    pub fn first_pinned(&self) -> u32 {
+        first_pinned(&self.pins.lock())
+    }
+}
+
+fn first_pinned(pins: &[Weak<AtomicU32>]) -> u32 {
+    pins.iter().filter_map(Weak::upgrade).map(|pin| pin.load(Ordering::Relaxed)).min().unwrap_or(u32::MAX)
 }

@@ -1,223 +1,283 @@
-//! The log as files on a local disk.
+//! The end of the log at which records are added. Nothing here syncs, so its lock is never held for long.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::format::{RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader, segment_name};
+use super::Position;
+use super::format::{FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, segment_name};
+use super::replication::Unsent;
 use super::survey::Survey;
-use crate::{Damage, Disk, Error, File, Log, Position, Stamp};
+use crate::space::Layout;
+use crate::{Disk, Error, File, Reserve, Stamp};
 
-const FIRST_OFFSET: u32 = SEGMENT_HEADER_BYTES as u32;
-/// Older segments that are kept open for reading.
-const OPEN_SEGMENTS: usize = 4;
+/// Who is writing, which decides how much of a full disk it may use.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Commit,
+    /// Cleaning, and the log's own records.
+    Upkeep,
+}
 
 pub(crate) struct Segments {
     disk: Arc<dyn Disk>,
+    reserve: Arc<Reserve>,
+    layout: Layout,
     identity: u64,
-    /// A segment takes no more records once it has this many bytes.
-    segment_bytes: u32,
     first: u32,
     /// The sizes of all segments but the newest.
     older: VecDeque<u32>,
     older_bytes: u64,
-    newest: Box<dyn File>,
-    /// The size of the newest, and how much of it is durable.
+    /// The oldest segment whose file exists. Those before `first` have been dropped, and still take space.
+    first_file: u32,
+    dropped_bytes: u64,
+    newest: Arc<dyn File>,
     size: u32,
+    /// How much of the newest is durable. It is 0 while the segment before it is not.
     synced: u32,
-    /// Whether what is not synced has not been acknowledged either.
-    acknowledges_synced_only: bool,
-    readers: VecDeque<(u32, Box<dyn File>)>,
+    /// The segment before the newest, until all of it has been synced, and how much of it has.
+    unsynced_previous: Option<(Arc<dyn File>, u32)>,
+    /// The next segment, which exists durably and has no record.
+    spare: Option<Arc<dyn File>>,
+    /// Only in a cluster.
+    unsent: Option<Unsent>,
+    /// Commits may not make the log larger than this.
+    size_limit: u64,
+    stamp: Stamp,
+    /// The last record has entries, so none yet states that it was synced.
+    is_unsealed: bool,
+    /// A sync has failed, and nothing more may be written.
+    failure: Option<String>,
+}
+
+/// What one sync has to cover.
+pub(super) struct Unsynced {
+    pub end: Position,
+    /// With their numbers, oldest first.
+    pub files: Vec<(u32, Arc<dyn File>)>,
+    pub unsent: Unsent,
 }
 
 impl Segments {
-    /// Writes the first segment of a new log.
-    pub fn create(disk: &dyn Disk) -> Result<(), Error> {
-        let identity = getrandom::u64().expect("the system has a source of randomness");
-        disk.write_whole(&segment_name(1), &SegmentHeader::encode(1, identity)).map(drop)
-    }
-
-    /// Takes up a log that has been found whole up to `end`, and cuts off what follows.
-    pub fn open(
+    /// `newest` is durable, and ends at `end`.
+    pub(super) fn new(
         disk: Arc<dyn Disk>,
+        reserve: Arc<Reserve>,
+        layout: Layout,
         survey: &Survey,
+        newest: Box<dyn File>,
         end: Position,
-        segment_bytes: u32,
-        acknowledges_synced_only: bool,
-    ) -> Result<Self, Error> {
-        let name = segment_name(end.segment);
-        let newest = disk.open(&name, false).map_err(disk.fail(&name))?;
-        let torn = survey.segments[&end.segment].size - end.offset;
-        if torn > 0 {
-            tracing::warn!(
-                "cutting {torn} bytes that were never synced from the end of {}",
-                disk.path(&name).display()
-            );
-            newest.resize(end.offset.into()).map_err(disk.fail(&name))?;
-        }
-        // After a killed process, what has just been read may still be in memory only. That includes
-        // the marker at the end of the segment before the newest.
-        for name in survey.segments.keys().rev().take(2).map(|&number| segment_name(number)) {
-            let file = disk.open(&name, false).map_err(disk.fail(&name))?;
-            file.sync().map_err(|error| Error::Sync { path: disk.path(&name), error })?;
-        }
-        survey.leftovers.iter().try_for_each(|&number| disk.remove_if_there(&segment_name(number)))?;
+        stamp: Stamp,
+    ) -> Self {
         let older: VecDeque<_> =
             survey.segments.range(..end.segment).map(|(_, segment)| segment.size).collect();
-        Ok(Self {
+        Self {
+            disk,
+            reserve,
+            layout,
             identity: survey.identity.expect("a whole log has a header"),
-            segment_bytes,
             first: survey.needed.start,
             older_bytes: older.iter().copied().map(u64::from).sum(),
             older,
-            newest,
+            first_file: survey.needed.start,
+            dropped_bytes: 0,
+            newest: newest.into(),
             size: end.offset,
             synced: end.offset,
-            acknowledges_synced_only,
-            readers: VecDeque::new(),
-            disk,
-        })
+            unsynced_previous: None,
+            spare: None,
+            unsent: None,
+            size_limit: u64::MAX,
+            stamp,
+            is_unsealed: false,
+            failure: None,
+        }
+    }
+
+    /// Where the oldest record is.
+    pub fn start(&self) -> Position {
+        Position { segment: self.first, offset: FIRST_OFFSET }
+    }
+
+    /// Where the next record goes.
+    pub fn end(&self) -> Position {
+        Position { segment: self.first + self.older.len() as u32, offset: self.size }
+    }
+
+    /// All before this is durable.
+    pub fn synced(&self) -> Position {
+        match self.unsynced_previous {
+            Some((_, offset)) => Position { segment: self.end().segment - 1, offset },
+            None => Position { offset: self.synced, ..self.end() },
+        }
+    }
+
+    /// The bytes of the segments from this one on.
+    pub fn size_from(&self, segment: u32) -> u64 {
+        let before: u64 = (self.first..segment).map(|number| u64::from(self.size_of(number))).sum();
+        self.size() - self.dropped_bytes - before
+    }
+
+    /// The oldest segment that takes space on the disk.
+    pub fn first_file(&self) -> u32 {
+        self.first_file
+    }
+
+    /// What its files take on the disk.
+    pub fn size(&self) -> u64 {
+        self.dropped_bytes + self.older_bytes + u64::from(self.size)
+    }
+
+    pub fn size_of(&self, segment: u32) -> u32 {
+        self.older.get((segment - self.first) as usize).copied().unwrap_or(self.size)
+    }
+
+    pub fn largest_size(&self) -> u32 {
+        self.older.iter().copied().fold(self.size, u32::max)
+    }
+
+    pub fn is_unsealed(&self) -> bool {
+        self.is_unsealed
+    }
+
+    /// Returns the limit that it replaces.
+    pub fn set_size_limit(&mut self, bytes: u64) -> u64 {
+        std::mem::replace(&mut self.size_limit, bytes)
+    }
+
+    /// Whether the newest segment has this many bytes, and [`super::Log::prepare_segment`] must come
+    /// before another can begin.
+    pub fn lacks_next_at(&self, bytes: u64) -> bool {
+        u64::from(self.size) >= bytes && !self.can_begin_segment()
+    }
+
+    /// Adds a record, and returns where its entries are. After [`Error::Full`] nothing has been added.
+    pub fn append(&mut self, entries: &[u8], stamp: Stamp, purpose: Purpose) -> Result<Position, Error> {
+        if purpose == Purpose::Commit && self.size() + entries.len() as u64 > self.size_limit {
+            return Err(Error::Full(self.disk.path("")));
+        }
+        // Threads read the clock before they get the lock.
+        if stamp.time >= self.stamp.time {
+            self.stamp = stamp;
+        }
+        if self.size >= self.layout.segment_bytes {
+            self.begin_segment()?;
+        }
+        let at = self.write_record(entries, false, purpose)?;
+        if let Some(unsent) = &mut self.unsent {
+            unsent.add(at.segment, entries);
+        }
+        self.is_unsealed = !entries.is_empty();
+        Ok(at)
+    }
+
+    /// Ends the newest segment, if the next is ready.
+    ///
+    /// The next file exists before this one says so. So a missing newest segment can always be told from
+    /// one that was never made.
+    pub fn begin_segment(&mut self) -> Result<(), Error> {
+        if !self.can_begin_segment() {
+            return Ok(());
+        }
+        self.write_record(&[], true, Purpose::Upkeep)?;
+        self.older.push_back(self.size);
+        self.older_bytes += u64::from(self.size);
+        let next = self.spare.take().expect("it is ready");
+        self.unsynced_previous = Some((std::mem::replace(&mut self.newest, next), self.synced));
+        self.size = FIRST_OFFSET;
+        self.synced = 0;
+        Ok(())
+    }
+
+    /// At most one segment besides the newest is ever unsynced, which recovery relies on.
+    fn can_begin_segment(&self) -> bool {
+        self.spare.is_some() && self.unsynced_previous.is_none()
+    }
+
+    fn check_no_failure(&self) -> Result<(), Error> {
+        self.failure.clone().map_or(Ok(()), |message| Err(Error::AfterFailedSync(message)))
     }
 
     fn write_record(
         &mut self,
         entries: &[u8],
-        first_segment: u32,
         is_continued: bool,
-        stamp: Stamp,
+        purpose: Purpose,
     ) -> Result<Position, Error> {
-        let header = RecordHeader { first_segment, synced: self.synced, is_continued, stamp }
-            .encode(self.identity, entries);
-        let at = Position { offset: self.size + RECORD_HEADER_BYTES as u32, ..self.end() };
-        let written = self
-            .newest
-            .write(self.size.into(), &header)
-            .and_then(|()| self.newest.write(at.offset.into(), entries));
-        if let Err(error) = written {
-            let name = segment_name(at.segment);
-            self.newest
-                .resize(self.size.into())
-                .map_err(|error| Error::Io { path: self.disk.path(&name), error })?;
-            return Err(self.disk.fail(&name)(error));
-        }
-        self.size = at.offset + entries.len() as u32;
-        Ok(at)
-    }
-
-    fn file(&mut self, number: u32) -> std::io::Result<&dyn File> {
-        if number == self.end().segment {
-            return Ok(&*self.newest);
-        }
-        let open = self
-            .readers
-            .iter()
-            .position(|(open, _)| *open == number)
-            .and_then(|index| self.readers.remove(index));
-        self.readers.truncate(OPEN_SEGMENTS - 1);
-        self.readers.push_front(match open {
-            Some(reader) => reader,
-            None => (number, self.disk.open(&segment_name(number), false)?),
+        let path = || self.disk.path(&segment_name(self.end().segment));
+        self.check_no_failure()?;
+        let header =
+            RecordHeader { first_segment: self.first, synced: self.synced, is_continued, stamp: self.stamp };
+        let header = header.encode(self.identity, entries);
+        let at = self.end().plus(RECORD_HEADER_BYTES);
+        let floor = if purpose == Purpose::Commit { self.layout.cleaning_floor() } else { 0 };
+        let written = self.reserve.lend_to(entries.len() as u64, floor, || {
+            self.newest.write(self.size.into(), &header)?;
+            self.newest.write(at.offset.into(), entries)
         });
-        Ok(&*self.readers[0].1)
+        if let Err(error) = written {
+            self.newest.resize(self.size.into()).map_err(|error| Error::Io { path: path(), error })?;
+            return Err(Error::io(path(), error));
+        }
+        self.size = at.plus(entries.len()).offset;
+        Ok(at)
     }
 }
 
-impl Log for Segments {
-    fn append(&mut self, entries: &[u8], stamp: Stamp) -> Result<Position, Error> {
-        if self.size >= self.segment_bytes {
-            self.begin_segment(stamp)?;
+/// For [`super::Log`], which does the syncing.
+impl Segments {
+    pub(super) fn replicate(&mut self) {
+        self.unsent = Some(Unsent::default());
+    }
+
+    pub(super) fn has_unsynced_previous(&self) -> bool {
+        self.unsynced_previous.is_some()
+    }
+
+    pub(super) fn spare(&mut self) -> &mut Option<Arc<dyn File>> {
+        &mut self.spare
+    }
+
+    pub(super) fn begin_sync(&mut self) -> Result<Unsynced, Error> {
+        let end = self.end();
+        self.check_no_failure()?;
+        let previous = self.unsynced_previous.clone().map(|(file, _)| (end.segment - 1, file));
+        let newest = (self.synced < self.size).then(|| (end.segment, Arc::clone(&self.newest)));
+        let unsent = self.unsent.as_mut().map(std::mem::take).unwrap_or_default();
+        Ok(Unsynced { end, files: previous.into_iter().chain(newest).collect(), unsent })
+    }
+
+    /// Notes that all before `end` is durable. A segment may have begun meanwhile.
+    pub(super) fn finish_sync(&mut self, end: Position) {
+        if end.segment == self.end().segment {
+            self.unsynced_previous = None;
+            self.synced = end.offset;
+        } else if let Some((_, synced)) = &mut self.unsynced_previous {
+            *synced = end.offset;
         }
-        self.write_record(entries, self.first, false, stamp)
     }
 
-    fn sync(&mut self) -> Result<(), Error> {
-        if self.synced < self.size
-            && let Err(error) = self.newest.sync()
-        {
-            // The system may now show these bytes without having them on disk, and a later start
-            // would build on them. If this fails too, there is nothing more to try.
-            if self.acknowledges_synced_only {
-                let _ = self.newest.resize(self.synced.into());
-            }
-            return Err(Error::Sync { path: self.disk.path(&segment_name(self.end().segment)), error });
+    /// After a failed sync, the system may show bytes that it does not have on disk, and a later start would
+    /// build on them. With `cut`, none of them has been acknowledged, and they are removed if that still works.
+    pub(super) fn fail(&mut self, error: &Error, cut: bool) {
+        self.failure = Some(error.to_string());
+        if cut {
+            let _ = self.newest.resize(self.synced.max(FIRST_OFFSET).into());
+            let _ = self.unsynced_previous.as_ref().map(|(file, synced)| file.resize((*synced).into()));
         }
-        self.synced = self.size;
-        Ok(())
     }
 
-    fn start(&self) -> Position {
-        Position { segment: self.first, offset: FIRST_OFFSET }
+    /// From now on, records state that the log begins at this segment, unless it begins later already.
+    pub(super) fn begin_at(&mut self, first: u32) {
+        let count = first.saturating_sub(self.first);
+        let bytes: u64 = self.older.drain(..count as usize).map(u64::from).sum();
+        self.older_bytes -= bytes;
+        self.dropped_bytes += bytes;
+        self.first += count;
     }
 
-    fn end(&self) -> Position {
-        Position { segment: self.first + self.older.len() as u32, offset: self.size }
-    }
-
-    fn size(&self) -> u64 {
-        self.older_bytes + u64::from(self.size)
-    }
-
-    fn size_of(&self, number: u32) -> u32 {
-        self.older.get((number - self.first) as usize).copied().unwrap_or(self.size)
-    }
-
-    fn identity(&self) -> u64 {
-        self.identity
-    }
-
-    fn read(&mut self, at: Position, out: &mut [u8]) -> Result<(), Error> {
-        self.file(at.segment).and_then(|file| file.read(at.offset.into(), out)).map_err(|error| {
-            let path = self.disk.path(&segment_name(at.segment));
-            match error.kind() {
-                std::io::ErrorKind::NotFound => Error::Damaged(Damage::Missing(path)),
-                std::io::ErrorKind::UnexpectedEof => Error::Damaged(self.damage_at(at)),
-                _ => Error::Io { path, error },
-            }
-        })
-    }
-
-    fn read_record(&mut self, at: Position, entries: &mut Vec<u8>) -> Result<(Position, Position), Error> {
-        let mut header = [0; RECORD_HEADER_BYTES];
-        self.read(at, &mut header)?;
-        let entries_at = Position { offset: at.offset + RECORD_HEADER_BYTES as u32, ..at };
-        let room = self.size_of(at.segment).saturating_sub(entries_at.offset) as usize;
-        entries.resize(RecordHeader::declared_length(&header).unwrap_or_default().min(room), 0);
-        self.read(entries_at, entries)?;
-        let header = RecordHeader::check(&header, entries, self.identity)
-            .ok_or_else(|| Error::Damaged(self.damage_at(at)))?;
-        let next = match header.is_continued {
-            true => Position { segment: at.segment + 1, offset: FIRST_OFFSET },
-            false => Position { offset: entries_at.offset + entries.len() as u32, ..at },
-        };
-        Ok((entries_at, next))
-    }
-
-    /// The next file exists before this one says so, and has no record until then. So a missing
-    /// newest segment can always be told from one that was never made.
-    fn begin_segment(&mut self, stamp: Stamp) -> Result<(), Error> {
-        // A marker that outlived the records before it would make their loss look like damage.
-        self.sync()?;
-        let next = self.end().segment + 1;
-        let file = self.disk.write_whole(&segment_name(next), &SegmentHeader::encode(next, self.identity))?;
-        self.write_record(&[], self.first, true, stamp)?;
-        self.sync()?;
-        self.older.push_back(self.size);
-        self.older_bytes += u64::from(self.size);
-        (self.newest, self.size, self.synced) = (file, FIRST_OFFSET, FIRST_OFFSET);
-        Ok(())
-    }
-
-    fn drop_oldest(&mut self, stamp: Stamp) -> Result<(), Error> {
-        self.sync()?;
-        self.write_record(&[], self.first + 1, false, stamp)?;
-        self.sync()?;
-        let oldest = self.first;
-        self.older_bytes -= u64::from(self.older.pop_front().expect("the oldest segment is not the newest"));
-        self.first += 1;
-        self.readers.retain(|(number, _)| *number != oldest);
-        self.disk.remove_if_there(&segment_name(oldest))
-    }
-
-    fn damage_at(&self, at: Position) -> Damage {
-        Damage::Corrupt { path: self.disk.path(&segment_name(at.segment)), offset: at.offset }
+    /// The segments whose files the caller is to delete.
+    pub(super) fn take_dropped(&mut self) -> std::ops::Range<u32> {
+        self.dropped_bytes = 0;
+        std::mem::replace(&mut self.first_file, self.first)..self.first
     }
 }

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::format::{self, Fields, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader};
-use crate::{Damage, Disk, Error, FORMAT_VERSION, Position, Stamp};
+use crate::log::Position;
+use crate::{Damage, Disk, Error, FORMAT_VERSION, Stamp};
 
 /// The state of the log's files.
 pub struct Survey {
     /// Those that belong to the log, by number.
     pub segments: BTreeMap<u32, Segment>,
-    /// Files that a crash has left over: cleaned and not yet deleted, or begun and not yet used.
+    /// Files that a crash has left over: cleaned and not yet deleted, or begun and never synced.
     pub leftovers: Vec<u32>,
+    pub start_markers: Vec<u32>,
     /// The numbers that the log must have.
     pub needed: Range<u32>,
     pub identity: Option<u64>,
@@ -49,22 +51,26 @@ impl Survey {
             segments.insert(number, Segment::scan(number, &bytes));
         }
         let mut leftovers = Vec::new();
-        if let Some((&newest, segment)) = segments.last_key_value()
-            && segment.size as usize <= SEGMENT_HEADER_BYTES
-            && segments.get(&newest.wrapping_sub(1)).is_some_and(|previous| !previous.is_continued())
+        // A segment belongs to the log once the one before it is whole. Until a record says that it is, a
+        // power cut can have torn that one while keeping records of this.
+        while let Some((&newest, segment)) = segments.last_key_value()
+            && segment.has_no_sign_of_a_sync()
+            && segments.get(&newest.wrapping_sub(1)).is_some_and(|previous| !previous.is_finished())
         {
             leftovers.extend(segments.pop_last().map(|(number, _)| number));
         }
-        let stated = segments.values().filter_map(|segment| Some(segment.last?.first_segment)).max();
+        let start_markers: Vec<_> =
+            names.iter().filter_map(|name| format::start_marker_number(name)).collect();
+        let stated = segments.values().filter_map(|segment| Some(segment.last?.first_segment));
+        let stated = stated.chain(start_markers.iter().copied()).max();
         let first = stated.or(segments.keys().next().copied()).unwrap_or(1);
-        let end = segments
-            .last_key_value()
-            .map_or(first, |(newest, segment)| newest + u32::from(segment.is_continued()))
-            + 1;
+        let newest =
+            segments.last_key_value().map(|(newest, segment)| newest + u32::from(segment.is_finished()));
+        let end = newest.unwrap_or(first).max(first) + 1;
         let needed = segments.split_off(&first);
         leftovers.extend(segments.into_keys());
         let identity = needed.values().rev().find_map(|segment| segment.identity);
-        Ok(Self { segments: needed, leftovers, needed: first..end, identity })
+        Ok(Self { segments: needed, leftovers, start_markers, needed: first..end, identity })
     }
 
     pub fn last_stamp(&self) -> Option<Stamp> {
@@ -89,7 +95,7 @@ impl Survey {
                     segment.last.is_none_or(|last| last.synced <= offset)
                         && indexed.is_none_or(|indexed| indexed <= end)
                 }
-                false => segment.gaps.is_empty() && segment.is_continued(),
+                false => segment.is_finished(),
             };
             if !is_whole {
                 return Err(if offset < segment.size {
@@ -135,6 +141,17 @@ impl Segment {
             at = end;
         }
         segment
+    }
+
+    /// Whether it is whole, and ends with the record that names the next.
+    fn is_finished(&self) -> bool {
+        self.gaps.is_empty() && self.is_continued()
+    }
+
+    /// A segment's header is synced before it gets any record, so one with records and no header is damaged.
+    fn has_no_sign_of_a_sync(&self) -> bool {
+        let is_empty = self.size as usize <= SEGMENT_HEADER_BYTES;
+        is_empty || (self.has_header && self.last.is_none_or(|last| last.synced == 0))
     }
 
     pub fn is_continued(&self) -> bool {

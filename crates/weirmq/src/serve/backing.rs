@@ -36,11 +36,12 @@ pub struct Opened {
 impl Opened {
     pub fn store(folder: &Arc<Folder>, settings: &Settings, host: &Arc<Host>) -> Result<Self> {
         let origin = Instant::now();
-        let (store, recovered) = Store::open(Arc::clone(folder) as _, settings.store, host, Clock::wall())?;
-        let (clock, directory) =
-            (Clock::new(origin, recovered.now), Directory::open(Arc::clone(folder) as _)?);
+        let (mut store, recovered) =
+            Store::open(Arc::clone(folder) as _, settings.store, host, Clock::wall())?;
+        let (clock, directory) = (Clock::new(origin, recovered.now), Directory::beside(&store)?);
         let (hosting, now) = (settings.hosting.clone(), clock.at(Instant::now()));
-        let (registry, shards) = Registry::open(directory.into(), host, hosting, recovered.brokers, now)?;
+        let (registry, shards) =
+            Registry::open(directory.into(), host, hosting, &mut store, &recovered, now)?;
         report_recovery(&shards);
         let (ended, has_ended) = oneshot::channel();
         let thread =

@@ -1,12 +1,7 @@
-//! What a broker holds: storage and memory.
+//! The memory that is held for clients: the server's budget, each broker's gauge, and charges to those.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
-
-use hashbrown::HashMap;
-use parking_lot::Mutex;
-
-use crate::QueueId;
 
 /// What a broker holds just now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,29 +13,6 @@ pub struct Holdings {
     /// Its live bytes in the log.
     pub storage: u64,
     pub memory: u64,
-}
-
-/// A broker's live bytes in the log, as the store reports them.
-#[derive(Default)]
-pub(crate) struct Storage {
-    stored: AtomicU64,
-    /// Accepted, and not yet among what the store has reported.
-    pub unreported: AtomicU64,
-    /// The broker's own facts are under [`QueueId::NONE`].
-    pub by_queue: Mutex<HashMap<QueueId, u64>>,
-}
-
-impl Storage {
-    pub fn bytes(&self) -> u64 {
-        // The store adds to `stored` before it takes from `unreported`, so this order misses nothing.
-        self.unreported.load(std::sync::atomic::Ordering::Acquire) + self.stored.load(Relaxed)
-    }
-
-    pub fn set(&self, queue: QueueId, bytes: u64) {
-        let mut by_queue = self.by_queue.lock();
-        let old = if bytes == 0 { by_queue.remove(&queue) } else { by_queue.insert(queue, bytes) };
-        self.stored.fetch_add(bytes.wrapping_sub(old.unwrap_or(0)), Relaxed);
-    }
 }
 
 /// The memory that all brokers hold for their clients, by the shards' own reckoning. Unlike the
@@ -81,10 +53,10 @@ impl Memory {
 }
 
 /// A broker's memory reaches the server's total in steps of this many bits, so that workers seldom meet there.
-const GRAIN_BITS: u32 = 16;
+const GRAIN_BITS: u32 = 12;
 
 /// The memory that one broker holds. A message's bytes count once, however many queues share them.
-pub(crate) struct Gauge {
+pub struct Gauge {
     bytes: AtomicI64,
     server: Arc<Memory>,
 }
@@ -99,7 +71,7 @@ impl Gauge {
     }
 
     #[inline]
-    pub fn add(&self, bytes: i64) {
+    pub(crate) fn add(&self, bytes: i64) {
         let old = self.bytes.fetch_add(bytes, Relaxed);
         let grains = ((old + bytes) >> GRAIN_BITS) - (old >> GRAIN_BITS);
         if grains != 0 {
@@ -115,27 +87,62 @@ impl Drop for Gauge {
     }
 }
 
-/// A message's bytes, as charged to a broker for as long as anything holds them.
-pub(crate) struct Charge {
-    bytes: i64,
+/// Bytes that count against a gauge until this is dropped. It lives in the value that holds them.
+pub struct Charge {
+    bytes: usize,
     gauge: Arc<Gauge>,
 }
 
 impl Charge {
-    /// For the allocation, and for what a job or a retained message keeps beside the bytes.
-    const OVERHEAD_BYTES: i64 = 128;
+    /// It starts at nothing.
+    #[inline]
+    pub fn new(gauge: &Arc<Gauge>) -> Self {
+        Self { bytes: 0, gauge: Arc::clone(gauge) }
+    }
 
     #[inline]
-    pub fn new(size: usize, gauge: &Arc<Gauge>) -> Self {
-        let bytes = Self::OVERHEAD_BYTES + size as i64;
-        gauge.add(bytes);
-        Self { bytes, gauge: Arc::clone(gauge) }
+    pub fn of(bytes: usize, gauge: &Arc<Gauge>) -> Self {
+        let mut charge = Self::new(gauge);
+        charge.set(bytes);
+        charge
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
+    pub fn set(&mut self, bytes: usize) {
+        if bytes != self.bytes {
+            self.gauge.add(bytes as i64 - self.bytes as i64);
+            self.bytes = bytes;
+        }
+    }
+
+    pub fn grow(&mut self, bytes: usize) {
+        self.set(self.bytes + bytes);
+    }
+
+    pub fn shrink(&mut self, bytes: usize) {
+        self.set(self.bytes - bytes);
     }
 }
 
 impl Drop for Charge {
     #[inline]
     fn drop(&mut self) {
-        self.gauge.add(-self.bytes);
+        self.set(0);
     }
+}
+
+/// About what the allocator takes for a block of this size.
+#[inline]
+pub const fn block_bytes(size: usize) -> usize {
+    (size + size / 8).next_multiple_of(16)
+}
+
+/// About what a hash table takes that has room for this many values of type `T`.
+#[inline]
+pub const fn table_bytes<T>(capacity: usize) -> usize {
+    (capacity + capacity.div_ceil(7)) * (size_of::<T>() + 1)
 }

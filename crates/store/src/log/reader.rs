@@ -1,0 +1,133 @@
+//! Reading records and values back from the log's files.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+
+use super::format::{FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, segment_name};
+use super::{Place, Position};
+use crate::{Damage, Disk, Error, File};
+
+/// Segments that are kept open.
+const OPEN_SEGMENTS: usize = 4;
+/// A read goes on past unwanted bytes up to this many, which costs less than another call.
+const GAP_BYTES: u32 = 4 << 10;
+const RUN_BYTES: u32 = 1 << 20;
+
+/// It has files of its own, so it never waits for a commit.
+pub(crate) struct Reader {
+    disk: Arc<dyn Disk>,
+    identity: u64,
+    /// The one that was used last comes first.
+    files: VecDeque<(u32, Box<dyn File>)>,
+}
+
+/// A record that has been read.
+pub(crate) struct RecordSpan {
+    pub entries_at: Position,
+    pub next: Position,
+}
+
+impl Reader {
+    pub fn new(disk: Arc<dyn Disk>, identity: u64) -> Self {
+        Self { disk, identity, files: VecDeque::new() }
+    }
+
+    /// An open file would keep its space after it has been deleted.
+    pub fn close_segments_before(&mut self, first: u32) {
+        self.files.retain(|(number, _)| *number >= first);
+    }
+
+    /// Appends the entries of the record at `at` to `out`.
+    pub fn read_record(&mut self, at: Position, out: &mut Vec<u8>) -> Result<RecordSpan, Error> {
+        let mut header = [0; RECORD_HEADER_BYTES];
+        self.read(at, &mut header)?;
+        let entries_at = at.plus(RECORD_HEADER_BYTES);
+        let length = RecordHeader::declared_length(&header).unwrap_or_default();
+        // A damaged length must not decide how much is allocated.
+        if length > RUN_BYTES as usize {
+            let size =
+                self.file(at.segment).and_then(|file| file.size()).map_err(|error| self.fail(at, error))?;
+            if u64::from(entries_at.offset) + length as u64 > size {
+                return Err(self.damage_at(at));
+            }
+        }
+        let start = out.len();
+        out.resize(start + length, 0);
+        self.read(entries_at, &mut out[start..])?;
+        let header =
+            RecordHeader::check(&header, &out[start..], self.identity).ok_or_else(|| self.damage_at(at))?;
+        let next = if header.is_continued {
+            Position { segment: at.segment + 1, offset: FIRST_OFFSET }
+        } else {
+            entries_at.plus(length)
+        };
+        Ok(RecordSpan { entries_at, next })
+    }
+
+    /// Calls `each` with the value at each place, in order. Neighbours are read together.
+    pub fn read_places(
+        &mut self,
+        mut places: &[Place],
+        mut each: impl FnMut(&[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut bytes = Vec::new();
+        while let [first, ..] = places {
+            let (start, mut end) = (first.at, first.at.offset);
+            let follows = |place: &&Place| {
+                let is_near =
+                    (end..=end + GAP_BYTES).contains(&place.at.offset) && end - start.offset < RUN_BYTES;
+                let follows = is_near && place.at.segment == start.segment;
+                if follows {
+                    end = place.at.offset + place.length;
+                }
+                follows
+            };
+            let (run, rest) = places.split_at(places.iter().take_while(follows).count());
+            bytes.resize((end - start.offset) as usize, 0);
+            self.read(start, &mut bytes)?;
+            for place in run {
+                let value = &bytes[(place.at.offset - start.offset) as usize..][..place.length as usize];
+                if Place::new(place.at, value) != *place {
+                    return Err(self.damage_at(place.at));
+                }
+                each(value)?;
+            }
+            places = rest;
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, at: Position, out: &mut [u8]) -> Result<(), Error> {
+        self.file(at.segment)
+            .and_then(|file| file.read(at.offset.into(), out))
+            .map_err(|error| self.fail(at, error))
+    }
+
+    fn file(&mut self, number: u32) -> io::Result<&dyn File> {
+        let open = self
+            .files
+            .iter()
+            .position(|(open, _)| *open == number)
+            .and_then(|index| self.files.remove(index));
+        self.files.truncate(OPEN_SEGMENTS - 1);
+        self.files.push_front(match open {
+            Some(file) => file,
+            None => (number, self.disk.open(&segment_name(number), false)?),
+        });
+        Ok(&*self.files[0].1)
+    }
+
+    fn fail(&self, at: Position, error: io::Error) -> Error {
+        let path = self.disk.path(&segment_name(at.segment));
+        match error.kind() {
+            ErrorKind::NotFound => Error::Damaged(Damage::Missing(path)),
+            ErrorKind::UnexpectedEof => self.damage_at(at),
+            _ => Error::Io { path, error },
+        }
+    }
+
+    fn damage_at(&self, at: Position) -> Error {
+        Error::Damaged(Damage::Corrupt { path: self.disk.path(&segment_name(at.segment)), offset: at.offset })
+    }
+}

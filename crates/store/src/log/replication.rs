@@ -1,0 +1,70 @@
+//! The log of a cluster's partition. A replicated stream makes it durable, and local files serve its reads.
+
+use std::collections::VecDeque;
+
+use crate::Error;
+
+/// A sequence of commits that other nodes can read. Each has a *place*, and places only go up.
+pub trait Replica: Send {
+    /// The place of the next commit.
+    fn next_place(&self) -> u64;
+    /// Makes entries durable, all or none. `first` is the oldest place that is needed from then on.
+    fn commit(&mut self, entries: &[u8], first: u64) -> Result<(), Error>;
+    /// Frees the commits before a place, if it can.
+    fn trim(&mut self, first: u64);
+}
+
+/// Entries that have been appended locally and not yet sent, by segment. No commit spans two segments.
+#[derive(Default)]
+pub(super) struct Unsent(Vec<(u32, Vec<u8>)>);
+
+impl Unsent {
+    pub fn add(&mut self, segment: u32, entries: &[u8]) {
+        match self.0.last_mut() {
+            Some((last, bytes)) if *last == segment => bytes.extend_from_slice(entries),
+            _ if entries.is_empty() => {}
+            _ => self.0.push((segment, entries.into())),
+        }
+    }
+}
+
+/// Each node divides the stream into segments of its own. That is sound because cleaning only ever
+/// removes a prefix of the log, once nothing in it is live.
+pub(super) struct Replication {
+    replica: Box<dyn Replica>,
+    first_segment: u32,
+    /// For each local segment from that one on: the place from which the stream holds its entries.
+    places: VecDeque<u64>,
+}
+
+impl Replication {
+    /// The local log holds all that the stream does.
+    pub fn new(replica: Box<dyn Replica>, first_segment: u32, places: Vec<u64>) -> Self {
+        Self { replica, first_segment, places: places.into() }
+    }
+
+    pub fn send(&mut self, unsent: Unsent) -> Result<(), Error> {
+        for (segment, entries) in unsent.0 {
+            self.reach(segment);
+            self.replica.commit(&entries, self.places[0])?;
+        }
+        Ok(())
+    }
+
+    /// Frees what came before a segment. All entries of earlier segments must have been sent.
+    pub fn begin_at(&mut self, segment: u32) -> Result<(), Error> {
+        self.reach(segment);
+        self.places.drain(..(segment - self.first_segment) as usize);
+        self.first_segment = segment;
+        // The stream states its new beginning before it is trimmed, so that a reader can tell that from a loss.
+        self.replica.commit(&[], self.places[0])?;
+        self.replica.trim(self.places[0]);
+        Ok(())
+    }
+
+    /// Gives each new segment up to this one its place.
+    fn reach(&mut self, segment: u32) {
+        let count = self.places.len().max((segment - self.first_segment) as usize + 1);
+        self.places.resize(count, self.replica.next_place());
+    }
+}
