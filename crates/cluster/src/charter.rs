@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 use weirmq_engine::Time;
 
 use crate::error::{Error, Result};
+use crate::monitor::MonitorSettings;
 use crate::nats::{Access, Nats};
+use crate::sync_check::SyncCheck;
 use crate::tape::Tape;
 use crate::{FORMAT_VERSION, RUNTIME};
 
@@ -60,30 +62,37 @@ pub struct Cluster {
     pub(crate) directory: Tape,
     /// By partition.
     pub(crate) logs: Vec<Tape>,
+    pub(crate) sync_check: SyncCheck,
 }
 
 impl Cluster {
     /// Finds the cluster, or founds it with these secrets. After an error that may pass, call it again.
-    pub async fn enter(access: Access, secrets: Secrets) -> Result<Self> {
+    /// Without `monitors`, NATS's sync setting is accepted whatever it is.
+    pub async fn enter(access: Access, monitors: Option<MonitorSettings>, secrets: Secrets) -> Result<Self> {
         let entering = RUNTIME.spawn(async move {
-            let (cluster, _) = Self::find_or_found(&access, Charter::new(secrets)).await?;
+            let nats = access.connect().await?;
+            let sync_check = SyncCheck::start(&nats.client, monitors).await?;
+            let (cluster, _) = Self::find_or_found(nats, access.replicas, Charter::new(secrets)).await?;
             match cluster.charter.is_restoring {
                 true => Err(Error::unanswered(
                     "a whole cluster",
                     "`weirmq restore` is under way. If it was cut short, run it again",
                 )),
-                false => Ok(cluster),
+                false => Ok(Self { sync_check, ..cluster }),
             }
         });
         entering.await.expect("nothing here panics")
     }
 
     /// With it come the charter's stream, and where that ends.
-    pub(crate) async fn find_or_found(access: &Access, draft: Charter) -> Result<(Self, (Tape, u64))> {
-        let nats = access.connect().await?;
+    pub(crate) async fn find_or_found(
+        nats: Nats,
+        replicas: Option<usize>,
+        draft: Charter,
+    ) -> Result<(Self, (Tape, u64))> {
         let (tape, is_single) =
             (Tape::new(&nats, "charter").await, nats.client.server_info().cluster.is_none());
-        let replicas = access.replicas.unwrap_or(if is_single { 1 } else { REPLICAS });
+        let replicas = replicas.unwrap_or(if is_single { 1 } else { REPLICAS });
         tape.create(replicas, Some(1)).await?;
         if let (end, Some(bytes)) = tape.newest().await? {
             #[derive(Deserialize)]
@@ -126,6 +135,7 @@ impl Cluster {
             roster: Tape::new(nats, "roster").await,
             directory: Tape::new(nats, "directory").await,
             logs,
+            sync_check: SyncCheck::default(),
         }
     }
 }

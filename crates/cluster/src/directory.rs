@@ -17,6 +17,7 @@ use weirmq_store::{Change, Directory};
 
 use crate::RUNTIME;
 use crate::error::{Error, Result};
+use crate::sync_check::SyncCheck;
 use crate::tape::{Commit, Tape};
 
 /// Changes are left to pile up to twice the size of all rows, and at least to this. Each also counts
@@ -45,6 +46,7 @@ impl Record {
 
 pub(crate) struct SharedDirectory {
     tape: Tape,
+    sync_check: SyncCheck,
     copy: Arc<Directory>,
     reader: Mutex<Reader>,
     news: Mutex<Vec<Vec<Difference>>>,
@@ -64,9 +66,9 @@ struct Reader {
 }
 
 impl SharedDirectory {
-    pub fn new(tape: Tape, copy: Arc<Directory>) -> Self {
+    pub fn new(tape: Tape, sync_check: SyncCheck, copy: Arc<Directory>) -> Self {
         let (reader, news, is_cut_off) = Default::default();
-        Self { tape, copy, reader, news, is_cut_off }
+        Self { tape, sync_check, copy, reader, news, is_cut_off }
     }
 
     /// Trims the stream if that is due. Losing a race to another node does no harm.
@@ -166,6 +168,7 @@ impl SharedDirectory {
 
     async fn append(&self, reader: &mut Reader, changes: Vec<Change>) -> Result<()> {
         let bytes = Record::Changes(changes.clone()).encode();
+        self.sync_check.wait(|| self.is_in_touch() && self.sync_check.fault().is_none()).await?;
         let mut last_move = (reader.end, Instant::now());
         loop {
             if !self.news.lock().is_empty() {

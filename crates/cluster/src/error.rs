@@ -6,7 +6,10 @@ pub enum Error {
     /// It may pass by itself.
     #[error("NATS has not {deed}: {why}")]
     Unanswered { deed: String, why: String },
-    /// It will not.
+    /// It passes once the operator has put it right.
+    #[error("nothing persistent is acknowledged: {0}")]
+    SyncUnverified(String),
+    /// It will not pass.
     #[error("{0}")]
     Unfit(String),
     #[error("another node has written to the stream {0} first")]
@@ -41,6 +44,7 @@ impl Error {
         matches!(
             self,
             Self::Unanswered { .. }
+                | Self::SyncUnverified(_)
                 | Self::Overtaken(_)
                 | Self::Registry(weirmq_control::Error::Unavailable(_))
         )

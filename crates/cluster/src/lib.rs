@@ -8,10 +8,12 @@
 mod charter;
 mod directory;
 mod error;
+mod monitor;
 mod nats;
 mod node;
 mod roster;
 mod supervisor;
+mod sync_check;
 mod tape;
 mod term;
 mod transfer;
@@ -22,6 +24,7 @@ use tokio::runtime::{Builder, Runtime};
 
 pub use charter::{Charter, Cluster, Secrets};
 pub use error::Error;
+pub use monitor::{MonitorSettings, MonitorUrl};
 pub use nats::{Access, NatsUrl};
 pub use node::{Identity, Node, Parts};
 pub use transfer::restore;

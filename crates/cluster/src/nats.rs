@@ -10,9 +10,12 @@ use std::time::Duration;
 use async_nats::jetstream::{Context, ContextBuilder};
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
 use percent_encoding::percent_decode_str;
+use semver::Version;
 
 use crate::error::{Error, Result};
 
+/// Earlier versions do not sync their Raft log, whatever `sync_interval` says.
+pub(crate) const OLDEST_VERSION: Version = Version::new(2, 10, 23);
 /// For one request. A longer wait would only delay the retry that finds a new leader.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 /// A server that has frozen is left for another after three of these.
@@ -45,6 +48,10 @@ impl fmt::Debug for NatsUrl {
 impl NatsUrl {
     pub fn is_secure(&self) -> bool {
         self.0.tls_required()
+    }
+
+    pub(crate) fn has_login(&self) -> bool {
+        self.0.username().is_some()
     }
 
     /// This machine's address on the way to that server. Nothing is sent.
@@ -129,9 +136,11 @@ impl Access {
             _ => Error::unanswered(format_args!("taken a connection at {:?}", self.urls), error),
         })?;
         let info = client.server_info();
-        if !client.is_server_compatible(2, 10, 0) {
-            let cure = "cannot sync before it acknowledges. Use 2.10 or later, with `sync_interval: always`";
-            return Err(Error::Unfit(format!("NATS {} {cure}", info.version)));
+        if !is_new_enough(&info.version) {
+            return Err(Error::Unfit(format!(
+                "NATS {} cannot sync before it acknowledges. Use {OLDEST_VERSION} or later, with `sync_interval: always`",
+                info.version
+            )));
         }
         if !info.jetstream && info.cluster.is_none() {
             return Err(Error::Unfit(
@@ -140,4 +149,14 @@ impl Access {
         }
         Ok(Nats { jetstream: ContextBuilder::new().timeout(ANSWER_TIME).build(client.clone()), client })
     }
+}
+
+pub(crate) fn is_new_enough(version: &str) -> bool {
+    Version::parse(version).is_ok_and(|version| version >= OLDEST_VERSION)
+}
+
+#[test]
+fn versions_before_2_10_23_are_too_old() {
+    assert!(["2.10.23", "2.10.27", "2.11.0-beta.1", "3.0.0"].into_iter().all(is_new_enough));
+    assert!(!["2.9.25", "2.10.9", "2.10.22", "2.10.23-RC.1", ""].into_iter().any(is_new_enough));
 }

@@ -79,7 +79,11 @@ impl Node {
     pub fn new(cluster: Cluster, Identity { name, address, lock }: Identity, parts: Parts) -> Result<Self> {
         let Parts { host, remote, clock, hosting, folder } = parts;
         let local = Arc::new(Directory::open(Scratch::create(&folder, "directory")?)?);
-        let directory = Arc::new(SharedDirectory::new(cluster.directory.clone(), Arc::clone(&local)));
+        let directory = Arc::new(SharedDirectory::new(
+            cluster.directory.clone(),
+            cluster.sync_check.clone(),
+            Arc::clone(&local),
+        ));
         let (rows, idle) = (
             Rows { local, upstream: Some(Arc::clone(&directory) as _) },
             host.sibling(IdSpace::part(0, 1, 0), Time(0)),

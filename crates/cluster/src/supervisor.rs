@@ -65,6 +65,7 @@ impl Supervisor {
             me: me.id,
             name: me.name.clone(),
             is_in_touch: false,
+            sync_fault: None,
             is_leaving: false,
             has_settled: false,
             nodes: Vec::new(),
@@ -240,6 +241,12 @@ impl Supervisor {
         );
         let new = View {
             is_in_touch,
+            sync_fault: self
+                .shared
+                .cluster
+                .sync_check
+                .fault()
+                .map(|fault| Error::SyncUnverified(fault).to_string()),
             is_leaving: self.me.is_leaving,
             has_settled: old.has_settled || is_overdue || (is_in_touch && roster.is_settled()),
             nodes: nodes.collect(),
@@ -270,6 +277,11 @@ impl Supervisor {
                 tracing::info!("this node is in touch with the cluster again")
             }
             _ => {}
+        }
+        match &new.sync_fault {
+            unchanged if *unchanged == old.sync_fault => {}
+            Some(fault) => tracing::error!("{fault}"),
+            None => tracing::info!("every NATS server is known to sync, so acknowledgements go on"),
         }
         let only_in = |one: &View, other: &View| {
             Vec::from_iter(one.nodes.iter().filter(|node| other.node(node.id).is_none()).cloned())

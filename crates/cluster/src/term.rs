@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use weirmq_control::Saving;
 use weirmq_engine::{Host, IdSpace, Time};
 use weirmq_store::{Clock, Draft, Replica, Scratch, StoreHandle, StoreThread};
 
@@ -11,6 +12,7 @@ use crate::RUNTIME;
 use crate::error::{Error, Result};
 use crate::node::Shared;
 use crate::roster::Stage;
+use crate::sync_check::SyncCheck;
 use crate::tape::Tape;
 
 /// How long a hand-over waits for the last acknowledgements.
@@ -93,7 +95,7 @@ impl Run {
         if self.store.get().is_some() && host.lease.holds(shared.now()) {
             shared
                 .registry
-                .meter(true)
+                .meter(Saving::All)
                 .unwrap_or_else(|error| tracing::warn!("the latest usage is lost: {error}"));
         }
         host.lease.end();
@@ -115,7 +117,9 @@ impl Run {
                 true => Ok(()),
                 false => Ok(draft.add(commit.place, &commit.bytes)?),
             }))?;
-        let writer = Writer { tape: tape.clone(), end, host: Arc::clone(host), clock: shared.clock };
+        let sync_check = shared.cluster.sync_check.clone();
+        let writer =
+            Writer { tape: tape.clone(), sync_check, end, host: Arc::clone(host), clock: shared.clock };
         let (mut store, recovered) = draft.resume(Box::new(writer), first, host, Clock::wall())?;
         shared.registry.refresh()?;
         shared.registry.take_over(*partition, host, &mut store, &recovered, &shared.remote, shared.now())?;
@@ -135,9 +139,27 @@ impl Run {
 /// The one writer of a partition's stream, until another node fences it.
 struct Writer {
     tape: Tape,
+    sync_check: SyncCheck,
     end: u64,
     host: Arc<Host>,
     clock: Clock,
+}
+
+impl Writer {
+    /// Gives the new end of the stream.
+    async fn append(&self, entries: &[u8], first: u64) -> Result<u64> {
+        let now = || self.clock.at(Instant::now());
+        let holds = || self.host.lease.holds(now());
+        let is_open = || self.host.lease.is_open(now());
+        self.sync_check.wait(is_open).await?;
+        if !holds() {
+            return Err(Error::Lapsed);
+        }
+        let end = self.tape.append(self.end, entries, first, &holds).await?;
+        // A server may have restarted with another setting while the write was being retried.
+        self.sync_check.wait(|| is_open() && self.sync_check.fault().is_none()).await?;
+        Ok(end)
+    }
 }
 
 impl Replica for Writer {
@@ -146,11 +168,7 @@ impl Replica for Writer {
     }
 
     fn commit(&mut self, entries: &[u8], first: u64) -> Result<(), weirmq_store::Error> {
-        let holds = || self.host.lease.holds(self.clock.at(Instant::now()));
-        let outcome = match holds() {
-            true => RUNTIME.block_on(self.tape.append(self.end, entries, first, &holds)),
-            false => Err(Error::Lapsed),
-        };
+        let outcome = RUNTIME.block_on(self.append(entries, first));
         self.end = outcome.map_err(|error| weirmq_store::Error::Unreplicated(error.to_string()))?;
         Ok(())
     }

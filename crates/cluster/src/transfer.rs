@@ -54,8 +54,9 @@ pub fn restore(data_dir: &Path, access: &Access, secrets: Secrets) -> Result<()>
     (charter.is_restoring, charter.highest_id) = (true, host.recovered().0);
     charter.clock_offset_ms = recovered.now.0 as i64 - wall as i64;
 
+    let nats = RUNTIME.block_on(access.connect())?;
     let (mut cluster, (charters, signed)) =
-        RUNTIME.block_on(Cluster::find_or_found(access, charter.clone()))?;
+        RUNTIME.block_on(Cluster::find_or_found(nats, access.replicas, charter.clone()))?;
     if !cluster.charter.is_restoring {
         let cure = "this NATS account has a cluster already. Restore before any node has started, into another account \
                     or after deleting the streams WEIRMQ_*";

@@ -73,7 +73,7 @@ pub(crate) struct Backup {
 
 impl Backup {
     pub fn take(registry: &Registry, stores: &dyn Stores) -> Result<Self> {
-        if let Err(error) = registry.meter(true) {
+        if let Err(error) = registry.meter(crate::Saving::All) {
             tracing::warn!("the backup lacks the latest usage: {error}");
         }
         // A cluster's log takes long to read. Rows from after it still know every broker in it.

@@ -17,5 +17,5 @@ pub use admission::Admission;
 pub use error::Error;
 pub use names::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name, parse_range};
 pub use registry::rows::USAGE as USAGE_KEYS;
-pub use registry::{AccountRules, Hosting, Issued, Registry, Rows};
+pub use registry::{AccountRules, Hosting, Issued, Registry, Rows, Saving};
 pub use secrets::random_secret;

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use weirmq_codec::topic::{self, Filter, TopicError};
 
-/// Past this many pairs of rules a filter is granted, which is safe because each message is checked too.
-const MOST_COMPARISONS: usize = 1024;
+/// Past this many pairs of levels a filter is granted, which is safe because each message is checked too.
+const MOST_COMPARISONS: usize = 16_384;
+/// A longer topic is split into its levels once, and not again for each rule.
+const SHORT_TOPIC_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,6 +67,9 @@ pub struct Rules {
 pub(crate) struct Access {
     pub rules: Arc<Rules>,
     client_id: Arc<str>,
+    /// Whether the client id, and the username, hold a character that a level cannot.
+    is_odd: (bool, bool),
+    cost: usize,
 }
 
 /// One level of a filter.
@@ -79,12 +84,14 @@ enum Level<'a> {
 
 impl Access {
     pub fn new(rules: Arc<Rules>, client_id: Arc<str>) -> Self {
-        Self { rules, client_id }
+        let is_odd = |identity: &str| identity.contains(['+', '#', '/']);
+        let cost = rules.list.iter().map(|rule| 32 + 4 * rule.filter.len()).sum();
+        Self { is_odd: (is_odd(&client_id), is_odd(&rules.username)), rules, client_id, cost }
     }
 
-    /// Checking one topic costs at most about as much as moving this many bytes.
-    pub fn cost(&self) -> usize {
-        self.rules.list.len() * 64
+    /// Checking this topic or filter costs at most about as much as moving this many bytes.
+    pub fn cost(&self, name: &[u8]) -> usize {
+        self.cost + 4 * name.len()
     }
 
     #[inline(never)]
@@ -106,7 +113,7 @@ impl Access {
             if rule.effect == Effect::Deny {
                 denied.push(levels);
             } else if let Some(both) = overlap(&wanted, &levels) {
-                comparisons += denied.len();
+                comparisons += denied.len() * both.len();
                 if comparisons > MOST_COMPARISONS || !denied.iter().any(|deny| covers(deny, &both)) {
                     return true;
                 }
@@ -116,7 +123,13 @@ impl Access {
     }
 
     fn decide(&self, action: Action, name: &[u8]) -> bool {
-        let first = self.rules_for(action).find(|rule| matches(self.levels(rule), name));
+        let mut rules = self.rules_for(action);
+        let first = if name.len() <= SHORT_TOPIC_BYTES {
+            rules.find(|rule| matches(self.levels(rule), topic::levels(name)))
+        } else {
+            let levels: Vec<_> = topic::levels(name).collect();
+            rules.find(|rule| matches(self.levels(rule), levels.iter().copied()))
+        };
         first.is_some_and(|rule| rule.effect == Effect::Allow)
     }
 
@@ -128,13 +141,12 @@ impl Access {
     /// denied everything from that level on by a rule that denies.
     fn levels<'a>(&'a self, rule: &'a Rule) -> impl Iterator<Item = Level<'a>> {
         topic::levels(rule.filter.as_bytes()).enumerate().map(|(depth, level)| {
-            let identity = match level {
-                b"%c" => self.client_id.as_bytes(),
-                b"%u" => self.rules.username.as_bytes(),
+            let (identity, is_odd) = match level {
+                b"%c" => (self.client_id.as_bytes(), self.is_odd.0),
+                b"%u" => (self.rules.username.as_bytes(), self.is_odd.1),
                 _ => return Level::of(level),
             };
-            let is_odd = identity.iter().any(|byte| b"+#/".contains(byte))
-                || (depth == 0 && topic::is_reserved(identity));
+            let is_odd = is_odd || (depth == 0 && topic::is_reserved(identity));
             match (is_odd, rule.effect) {
                 (false, _) => Level::Literal(identity),
                 (true, Effect::Allow) => Level::Never,
@@ -159,8 +171,7 @@ impl<'a> Level<'a> {
     }
 }
 
-fn matches<'a>(filter: impl Iterator<Item = Level<'a>>, name: &[u8]) -> bool {
-    let mut names = topic::levels(name);
+fn matches<'a>(filter: impl Iterator<Item = Level<'a>>, mut names: impl Iterator<Item = &'a [u8]>) -> bool {
     for (depth, wanted) in filter.enumerate() {
         match (wanted, names.next()) {
             (_, Some(level)) if depth == 0 && wanted.is_blind_to(Level::Literal(level)) => return false,

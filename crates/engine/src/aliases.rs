@@ -6,6 +6,7 @@ use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
 use crate::Cause;
+use crate::memory::{block_bytes, table_bytes};
 
 /// Shorter topics cost less than an alias. Longer ones are not worth their memory.
 const WORTH_AN_ALIAS: std::ops::RangeInclusive<usize> = 4..=512;
@@ -20,6 +21,8 @@ pub(crate) struct Aliases {
     /// The server's, likewise.
     outbound: IndexSet<Box<[u8]>, RandomState>,
     misses: u32,
+    /// What the topics of both take.
+    topic_memory: usize,
 }
 
 /// How to name the topic in an outgoing PUBLISH.
@@ -42,7 +45,8 @@ impl Aliases {
         }
         let entry = &mut self.inbound[usize::from(alias - 1)];
         if !topic.is_empty() && entry.as_deref() != Some(topic) {
-            *entry = Some(topic.into());
+            self.topic_memory += block_bytes(topic.len());
+            self.topic_memory -= entry.replace(topic.into()).map_or(0, |old| block_bytes(old.len()));
         }
         entry.clone().ok_or(Cause::AliasUnknown(alias))
     }
@@ -69,9 +73,18 @@ impl Aliases {
 
     pub fn teach(&mut self, alias: u16, topic: &[u8]) {
         self.outbound.insert(topic.into());
+        self.topic_memory += block_bytes(topic.len());
         if usize::from(alias) < self.outbound.len() {
             // The topic just added moves into the place of the one that loses its alias.
-            self.outbound.swap_remove_index(usize::from(alias - 1));
+            let old = self.outbound.swap_remove_index(usize::from(alias - 1));
+            self.topic_memory -= old.map_or(0, |old| block_bytes(old.len()));
         }
+    }
+
+    pub fn memory(&self) -> usize {
+        size_of::<Self>()
+            + self.topic_memory
+            + self.inbound.capacity() * (size_of::<Arc<[u8]>>() + 16)
+            + table_bytes::<(usize, u64, Box<[u8]>)>(self.outbound.capacity())
     }
 }

@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 use crate::Time;
 use crate::context::Context;
 use crate::history::{HISTORY_TIME, History};
+use crate::memory::{Charge, Gauge};
 use crate::time::{Alarm, Owner};
 
 /// What a broker keeps of each kind, in bytes: a 32nd of its `max_storage`, within these bounds.
@@ -22,6 +23,7 @@ pub(crate) struct Archive {
     shelves: [Shelf; 2],
     last_serial: u64,
     alarm: Alarm,
+    charge: Charge,
 }
 
 #[derive(Default)]
@@ -31,8 +33,14 @@ struct Shelf {
 }
 
 impl Archive {
-    pub fn new() -> Self {
-        Self { filed: HashMap::new(), shelves: Default::default(), last_serial: 0, alarm: Alarm::OFF }
+    pub fn new(gauge: &Arc<Gauge>) -> Self {
+        Self {
+            filed: HashMap::new(),
+            shelves: Default::default(),
+            last_serial: 0,
+            alarm: Alarm::OFF,
+            charge: Charge::new(gauge),
+        }
     }
 
     pub fn get(&self, client_id: &str) -> Option<(&Arc<str>, &History)> {
@@ -43,12 +51,15 @@ impl Archive {
         self.filed.iter().map(|(client_id, (_, history))| (client_id, &**history))
     }
 
-    pub fn take(&mut self, client_id: &str, cx: &mut Context) -> Option<Box<History>> {
+    pub fn take(&mut self, client_id: &str) -> Option<Box<History>> {
         let (serial, history) = self.filed.remove(client_id)?;
         let (shelf, bytes) = (&mut self.shelves[shelf_of(&history)], weight(client_id, &history));
         shelf.by_age.remove(&serial);
         shelf.bytes -= bytes;
-        cx.other_bytes -= bytes as i64;
+        self.charge.shrink(bytes);
+        if self.filed.len() * 8 < self.filed.capacity() {
+            self.filed.shrink_to(self.filed.len() * 2);
+        }
         Some(history)
     }
 
@@ -58,7 +69,7 @@ impl Archive {
         self.last_serial += 1;
         self.shelves[kind].by_age.insert(self.last_serial, Arc::clone(&client_id));
         self.shelves[kind].bytes += bytes;
-        cx.other_bytes += bytes as i64;
+        self.charge.grow(bytes);
         self.filed.insert(client_id, (self.last_serial, history));
         let wanted = if cx.broker.host.memory.is_tight() { 0 } else { cx.plan.max_storage / 32 };
         let budget = wanted.clamp(BUDGET_BYTES.0, BUDGET_BYTES.1) as usize / cx.broker.host.workers();
@@ -90,7 +101,7 @@ impl Archive {
     fn forget_oldest(&mut self, kind: usize, cx: &mut Context) -> bool {
         cx.spend(512);
         let oldest = self.shelves[kind].by_age.first_key_value().map(|(_, client_id)| Arc::clone(client_id));
-        oldest.and_then(|client_id| self.take(&client_id, cx)).is_some()
+        oldest.and_then(|client_id| self.take(&client_id)).is_some()
     }
 
     fn first_stale_at(&self, kind: usize) -> Time {
@@ -104,5 +115,5 @@ fn shelf_of(history: &History) -> usize {
 }
 
 fn weight(client_id: &str, history: &History) -> usize {
-    96 + client_id.len() + history.weight()
+    128 + client_id.len() + history.weight()
 }

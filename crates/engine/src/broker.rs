@@ -11,6 +11,7 @@ use weirmq_codec::topic::Filter;
 
 use crate::depths::Depths;
 use crate::mail::Mailbox;
+use crate::matcher::RouteTurns;
 use crate::memory::Gauge;
 use crate::retained::{Cursor, Retained, RetainedMessage, Step};
 use crate::routes::Routes;
@@ -39,6 +40,7 @@ pub struct Broker {
     /// Goes up with each change that sessions must be reviewed for.
     pub(crate) policy_version: AtomicU64,
     pub(crate) routes: RwLock<Routes>,
+    pub(crate) route_turns: RouteTurns,
     /// Held from counting the retained messages to adding one, on a plan that limits them.
     pub(crate) retaining: Mutex<()>,
     pub(crate) retained: RwLock<Retained>,
@@ -67,10 +69,11 @@ impl Broker {
         Arc::new(Self {
             id,
             host: Arc::clone(host),
-            retained: RwLock::new(Retained::new(policy.plan.max_retained_age)),
+            retained: RwLock::new(Retained::new(policy.plan.max_retained_age, &memory)),
             policy: RwLock::new(policy),
             policy_version: AtomicU64::new(1),
-            routes: RwLock::default(),
+            routes: RwLock::new(Routes::new(&memory)),
+            route_turns: RouteTurns::default(),
             retaining: Mutex::default(),
             seats: Mutex::default(),
             depths: Mutex::default(),
@@ -104,8 +107,9 @@ impl Broker {
         credential == CredentialId::ANONYMOUS || self.policy.read().passes.contains_key(&credential)
     }
 
-    pub fn max_packet_size(&self) -> u32 {
-        self.policy.read().plan.max_packet_size
+    /// What memory that is held for its clients is charged to.
+    pub fn gauge(&self) -> &Arc<Gauge> {
+        &self.memory
     }
 
     /// It applies to new connections at once. Each shard then reviews the sessions that it has.
@@ -171,6 +175,18 @@ impl Broker {
             storage,
             memory: self.memory.bytes(),
         }
+    }
+
+    /// The bytes of messages that one of its queues may hold.
+    pub fn queue_share(&self) -> u64 {
+        self.policy.read().plan.queue_share(self.host.journal.capacity())
+    }
+
+    /// How full the fullest queue in the log is, from 0 to 1, by the limit that it is nearest to.
+    pub fn fullest_queue(&self) -> f64 {
+        let limit = self.policy.read().plan.max_queued_messages;
+        let by_count = self.depths.lock().longest() as f64 / limit as f64;
+        (self.storage.most_queued() as f64 / self.queue_share().max(1) as f64).max(by_count).min(1.0)
     }
 
     /// The retained messages that match, in the order of their topics, from `first` on.

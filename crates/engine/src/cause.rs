@@ -31,6 +31,15 @@ pub enum Cause {
     TooManyFilters(usize),
     #[error("the client keeps sending without reading the answers")]
     AnswersUnread,
+    #[error(
+        "this client has fallen {0} bytes of messages behind, which is all that its queue may hold (max_queued_bytes, \
+         or the storage that is left)"
+    )]
+    FellBehind(u64),
+    #[error("the server is short of memory, and this connection held the most in its buffers (max_memory)")]
+    MemoryShortage,
+    #[error("the connection is ending, and what it has sent would take too long to route")]
+    InputTooCostly,
     #[error(transparent)]
     Quota(#[from] Quota),
     #[error("the plan allows QoS {} at most (max_qos)", *.0 as u8)]
@@ -69,9 +78,8 @@ impl Cause {
             Self::TakenOver => "taken_over",
             Self::ShuttingDown | Self::HandedOver | Self::LeaseLapsed | Self::NodeLost => "shutdown",
             Self::Barred(_) | Self::Kicked | Self::PlanChanged => "operator",
-            Self::Quota(_) | Self::RateExceeded(..) | Self::AnswersUnread | Self::TooManyFilters(_) => {
-                "quota"
-            }
+            Self::RateExceeded(..) => "quota",
+            _ if self.reason_code() == Some(ReasonCode::QUOTA_EXCEEDED) => "quota",
             Self::Decode(DecodeError::TooLarge { .. }) => "packet_too_large",
             _ => "protocol_error",
         }
@@ -86,7 +94,12 @@ impl Cause {
             Self::AliasOutOfRange { .. } => ReasonCode::TOPIC_ALIAS_INVALID,
             Self::ReceiveMaximumExceeded(_) => ReasonCode::RECEIVE_MAXIMUM_EXCEEDED,
             Self::AnswerTooLarge => ReasonCode::IMPLEMENTATION_SPECIFIC,
-            Self::AnswersUnread | Self::TooManyFilters(_) | Self::Quota(_) => ReasonCode::QUOTA_EXCEEDED,
+            Self::AnswersUnread
+            | Self::TooManyFilters(_)
+            | Self::Quota(_)
+            | Self::FellBehind(_)
+            | Self::MemoryShortage
+            | Self::InputTooCostly => ReasonCode::QUOTA_EXCEEDED,
             Self::QosNotSupported(_) => ReasonCode::QOS_NOT_SUPPORTED,
             Self::RetainNotSupported => ReasonCode::RETAIN_NOT_SUPPORTED,
             Self::RateExceeded(..) => ReasonCode::MESSAGE_RATE_TOO_HIGH,

@@ -38,12 +38,11 @@ pub(crate) struct Context {
     pub head_bytes: usize,
     /// What the QoS 0 messages in all queues hold.
     pub plain_bytes: usize,
-    /// The memory besides messages' bytes that this shard has taken, less what it has freed. One shard may free a
-    /// retained message that another has stored.
-    pub other_bytes: i64,
+    /// The bytes of PUBLISH packets made since [`crate::Shard::begin_flush`].
+    pub unflushed_bytes: usize,
     pub traffic: Traffic,
-    /// The memory and the bytes of traffic that have been reported.
-    pub reported: (i64, u64),
+    /// The bytes of traffic that have been reported.
+    pub reported_bytes: u64,
     /// Bytes of `$SYS` messages that have yet to be written. They are not counted as traffic.
     pub free_bytes: u64,
     /// Drops that have yet to be noted for their session or group.
@@ -75,7 +74,8 @@ impl Context {
     }
 
     pub fn check_traffic(&self) -> Result<(), Quota> {
-        let used = self.broker.month_bytes.load(Ordering::Relaxed) + self.traffic.bytes() - self.reported.1;
+        let used =
+            self.broker.month_bytes.load(Ordering::Relaxed) + self.traffic.bytes() - self.reported_bytes;
         if used < self.plan.monthly_traffic { Ok(()) } else { Err(Quota::Traffic(self.plan.monthly_traffic)) }
     }
 
@@ -86,13 +86,21 @@ impl Context {
             && self.scribe.has_room_for(0, Growth::New)
     }
 
-    /// Adds this shard's latest use to the broker's and the server's.
+    /// The bytes of messages that one queue may hold.
+    #[inline]
+    pub fn queue_share(&self) -> u64 {
+        self.plan.queue_share(self.broker.host.journal.capacity())
+    }
+
+    /// The bytes that the plan and the disk still take.
+    pub fn storage_left(&self) -> u64 {
+        self.plan.max_storage.saturating_sub(self.broker.storage.bytes()).min(self.scribe.room(Growth::New))
+    }
+
+    /// Adds this shard's latest traffic to the broker's.
     pub fn report_use(&mut self) {
-        let (memory, bytes) = (self.other_bytes, self.traffic.bytes());
-        let (old_memory, old_bytes) = std::mem::replace(&mut self.reported, (memory, bytes));
-        if memory != old_memory {
-            self.broker.memory.add(memory - old_memory);
-        }
+        let bytes = self.traffic.bytes();
+        let old_bytes = std::mem::replace(&mut self.reported_bytes, bytes);
         if bytes != old_bytes {
             self.broker.month_bytes.fetch_add(bytes - old_bytes, Ordering::Relaxed);
         }

@@ -7,7 +7,7 @@ use weirmq_codec::QoS;
 use crate::message::Message;
 
 /// The most jobs of one kind that a member holds at once.
-const MAX_JOBS: u16 = 1024;
+pub(crate) const MAX_JOBS: u16 = 1024;
 /// A member gets no more jobs of a kind while it holds this many bytes of them.
 const MAX_JOB_BYTES: i64 = 8 << 20;
 
@@ -26,6 +26,10 @@ impl Credit {
 
     pub fn for_job(message: &Message) -> Self {
         Self { jobs: 1, bytes: message.size() as i64 }
+    }
+
+    pub fn bytes(self) -> usize {
+        self.bytes.max(0) as usize
     }
 
     pub fn is_available(self) -> bool {

@@ -1,7 +1,9 @@
 //! The lengths of a broker's queues, as publishers on every worker see them.
 //!
-//! Only `queue_full = "reject"` needs this: a publish must know that all its recipients have room
+//! Only `max_queued_messages` with `queue_full = "reject"` needs this: a publish must know that all its recipients have room
 //! before any of them gets it.
+
+use std::sync::Arc;
 
 use hashbrown::hash_map::{Entry, HashMap};
 
@@ -10,9 +12,11 @@ use crate::QueueId;
 #[derive(Default)]
 pub(crate) struct Depths(HashMap<QueueId, Depth>);
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Default)]
 struct Depth {
     waiting: u64,
+    /// Known while any message waits.
+    name: Option<Arc<str>>,
     /// Copies on their way to the queue.
     reserved: u64,
 }
@@ -26,14 +30,20 @@ pub(crate) enum Room {
 }
 
 impl Depths {
-    /// The least room that any of these queues has.
-    pub fn room(&self, queues: impl Iterator<Item = QueueId>, limit: u64) -> Room {
-        let room = |queue| match self.0.get(&queue).copied().unwrap_or_default() {
-            Depth { waiting, .. } if waiting >= limit => Room::None,
-            Depth { waiting, reserved } if waiting + reserved >= limit => Room::Unsure,
+    pub fn room(&self, queue: QueueId, limit: u64) -> Room {
+        match self.0.get(&queue) {
+            Some(depth) if depth.waiting >= limit => Room::None,
+            Some(depth) if depth.waiting + depth.reserved >= limit => Room::Unsure,
             _ => Room::Enough,
-        };
-        queues.map(room).max().unwrap_or(Room::Enough)
+        }
+    }
+
+    pub fn longest(&self) -> u64 {
+        self.0.values().map(|depth| depth.waiting).max().unwrap_or(0)
+    }
+
+    pub fn name_of(&self, queue: QueueId) -> Option<&str> {
+        self.0.get(&queue)?.name.as_deref()
     }
 
     pub fn reserve(&mut self, queue: QueueId) {
@@ -45,8 +55,11 @@ impl Depths {
         self.change(queue, |depth| depth.reserved -= 1);
     }
 
-    pub fn set_waiting(&mut self, queue: QueueId, waiting: u64) {
-        self.change(queue, |depth| depth.waiting = waiting);
+    pub fn set_waiting(&mut self, queue: QueueId, name: &Arc<str>, waiting: u64) {
+        self.change(queue, |depth| {
+            depth.waiting = waiting;
+            depth.name.get_or_insert_with(|| Arc::clone(name));
+        });
     }
 
     fn change(&mut self, queue: QueueId, change: impl FnOnce(&mut Depth)) {
@@ -55,7 +68,7 @@ impl Depths {
             vacant => vacant.insert(Depth::default()),
         };
         change(entry.get_mut());
-        if *entry.get() == Depth::default() {
+        if let Depth { waiting: 0, reserved: 0, .. } = entry.get() {
             entry.remove();
         }
     }

@@ -81,7 +81,7 @@ impl Dialect {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub code: ReasonCode,
-    /// The reason string. It holds none of the client's own text.
+    /// The reason string. Any text of a client's in it has been cut short and escaped.
     pub reason: String,
 }
 

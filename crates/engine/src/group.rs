@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use weirmq_codec::QoS;
@@ -13,13 +14,14 @@ use crate::context::{Context, Holder};
 use crate::credit::{ByQoS, Credit};
 use crate::journal::{MessageId, Reply, SavedQueue};
 use crate::mail::Letter;
+use crate::memory::{Charge, block_bytes};
 use crate::message::{Draft, Message, Terms};
 use crate::queue::Queue;
 use crate::queue::Spill;
 use crate::routes::Members;
 use crate::shares::Shares;
 use crate::time::{Alarm, Owner};
-use crate::{DropReason, Drops, Time};
+use crate::{Cause, DropReason, Drops, Time};
 
 /// How long an expired job that came back may stay in memory, so that one sweep frees many.
 const SWEEP_DELAY: Duration = Duration::from_secs(1);
@@ -47,7 +49,10 @@ pub(crate) struct Group {
     last_job: u64,
     /// A [`GroupLetter::Continue`] is on its way.
     will_continue: bool,
+    /// The number of the last job that a member was found not to be allowed, and all such members.
+    denied: (u64, BTreeSet<QueueId>),
     alarm: Alarm,
+    charge: Charge,
 }
 
 /// What a member tells its group.
@@ -95,12 +100,6 @@ pub(crate) struct JobTag {
     queued_at: Time,
 }
 
-impl Seat {
-    fn may_take(&self, job: &Job) -> bool {
-        self.access.as_ref().is_none_or(|access| access.may_receive(job.message.view().topic))
-    }
-}
-
 impl JobTag {
     pub fn is_logged(self) -> bool {
         self.logged != MessageId::NONE
@@ -115,9 +114,10 @@ impl Job {
 }
 
 impl Group {
-    pub fn new(address: Address, filter: &str, members: Members) -> Self {
+    pub fn new(address: Address, filter: &str, members: Members, cx: &Context) -> Self {
         let filter: Arc<str> = filter.into();
-        Self {
+        cx.broker.storage.set_name(address.id, Some(Arc::clone(&filter)));
+        let mut group = Self {
             address,
             members,
             drops: Drops::default(),
@@ -131,8 +131,25 @@ impl Group {
             turn: QueueId(0),
             last_job: 0,
             will_continue: false,
+            denied: (0, BTreeSet::new()),
             alarm: Alarm::OFF,
-        }
+            charge: Charge::new(&cx.broker.memory),
+        };
+        group.update_charge();
+        group
+    }
+
+    /// Brings its charge up to date. Messages are charged by themselves.
+    #[inline]
+    pub fn update_charge(&mut self) {
+        // A tree's nodes have eleven places, and are a little over half full.
+        let tree = |len: usize, entry: usize| if len == 0 { 0 } else { (len * 7 / 4).max(11) * entry };
+        // The routes have its filter too, and the broker's storage has its name.
+        let fixed = size_of::<Self>() + 2 * block_bytes(self.filter.len()) + 160;
+        let members =
+            tree(self.seats.len(), size_of::<Seat>() + 3 * size_of::<QueueId>()) + self.shares.memory();
+        self.charge
+            .set(fixed + members + self.queue.memory() + tree(self.returned.len(), size_of::<(u64, Job)>()));
     }
 
     pub fn pending(&self) -> u64 {
@@ -173,7 +190,8 @@ impl Group {
     /// Takes on the jobs that it had when the server last stopped.
     pub fn restore(&mut self, saved: &SavedQueue, cx: &mut Context) {
         self.spill = Spill::ALWAYS;
-        self.queue.restore(saved.waiting, saved.next_expiry, cx);
+        self.queue.restore(saved, cx);
+        self.update_charge();
         self.set_alarm(cx);
     }
 
@@ -197,12 +215,28 @@ impl Group {
         if self.queue.is_empty() && self.returned.is_empty() && !self.ready[terms.qos].is_empty() {
             let message = draft.owned(&cx.broker.memory).clone();
             let job = self.new_job(message, terms, cx.now);
-            self.assign(job, cx);
+            if !self.assign(job, cx) {
+                self.dispatch(cx);
+            }
             return;
         }
         self.queue.push(draft, terms.clone(), &mut self.spill, cx);
         self.set_alarm(cx);
         self.dispatch(cx);
+        if !self.members.has_lasting()
+            && let Some(cause) = self.queue.overflow(cx)
+        {
+            self.evict_members(cause, cx);
+        }
+    }
+
+    /// That ends their sessions, and so the group.
+    #[cold]
+    fn evict_members(&mut self, cause: Cause, cx: &mut Context) {
+        for Seat { member, .. } in std::mem::take(&mut self.seats).into_values() {
+            cx.post.send(member.worker, Letter::Evict(member, Box::new(cause)));
+        }
+        self.ready = ByQoS::default();
     }
 
     pub fn handle_reply(&mut self, reply: Reply, cx: &mut Context) {
@@ -220,6 +254,7 @@ impl Group {
         match letter {
             GroupLetter::Offer(seat) => {
                 let member = seat.member.id;
+                self.denied.1.remove(&member);
                 let jobs =
                     self.seats.get(&member).map_or_else(|| self.shares.take(&seat.client_id), |old| old.jobs);
                 self.seats.insert(member, Seat { jobs, ..*seat });
@@ -258,6 +293,7 @@ impl Group {
     }
 
     pub fn dissolve(mut self, cx: &mut Context) {
+        cx.broker.storage.set_name(self.address.id, None);
         let copies = self.queue.close(cx) + self.returned.len() as u64;
         cx.count_dropped(Holder(self.address, &self.filter), None, DropReason::SessionEnded, copies);
         cx.timers.cancel(&mut self.alarm, Owner::Group(self.address.slot));
@@ -270,19 +306,21 @@ impl Group {
         self.drop_returned(DropReason::Expired, cx, |message| message.envelope.expires < now);
         let expiries = self.returned.values().map(|job| job.message.envelope.expires + SWEEP_DELAY);
         cx.timers.ring_by(&mut self.alarm, owner, expiries.fold(self.queue.sweep_at(), Ord::min));
+        self.update_charge();
     }
 
     /// Hands out jobs for as long as a member has credit for the next one.
     fn dispatch(&mut self, cx: &mut Context) {
         while cx.has_fuel() {
-            let Some(job) = self.next_job(cx) else { return };
+            let Some(job) = self.next_job(cx) else { return self.update_charge() };
             if job.message.envelope.expires < cx.now {
                 cx.spend(0);
                 job.drop_as(DropReason::Expired, &self.filter, cx);
-            } else if !self.assign(job, cx) {
-                return;
+            } else if !self.assign(job, cx) && cx.has_fuel() {
+                return self.update_charge();
             }
         }
+        self.update_charge();
         if !std::mem::replace(&mut self.will_continue, true) {
             cx.post.send_to_group(self.address, GroupLetter::Continue);
         }
@@ -317,26 +355,51 @@ impl Group {
 
     /// Gives a job to the next member in turn that may have it. Returns `false` if it has to wait
     /// for one. That may be one that is away, or a member that may not read a backlog could destroy it.
-    /// A job that no member may have is dropped.
+    /// It also waits if the fuel ends first. A job that no member may have is dropped.
     fn assign(&mut self, job: Job, cx: &mut Context) -> bool {
         let qos = job.message.envelope.qos;
-        let (ready, seats) = (&self.ready[qos], &self.seats);
-        let may_take = |member: &&QueueId| seats[*member].may_take(&job);
-        let next = ready.range((Bound::Excluded(self.turn), Bound::Unbounded)).find(may_take);
-        let Some(&next) = next.or_else(|| ready.range(..=self.turn).find(may_take)) else {
-            cx.spend(seats.values().filter_map(|seat| Some(seat.access.as_ref()?.cost())).sum());
-            let awaits_absent = qos.is_acknowledged() && seats.len() < self.members.count() as usize;
-            let must_wait = awaits_absent || seats.values().any(|seat| seat.may_take(&job));
-            if must_wait {
-                self.take_back(job, cx)
-            } else {
-                job.drop_as(DropReason::NotAuthorized, &self.filter, cx)
+        let Self { ready, seats, denied, .. } = self;
+        let in_turn = ready[qos].range((Bound::Excluded(self.turn), Bound::Unbounded));
+        let in_turn = in_turn.chain(std::iter::once_with(|| ready[qos].range(..=self.turn)).flatten());
+        let mut first_allowed = |members: &mut dyn Iterator<Item = &QueueId>, cx: &mut Context| {
+            for member in members {
+                let Some(access) = &seats[member].access else { return Poll::Ready(Some(*member)) };
+                cx.spend(0);
+                if denied.0 == job.tag.number && denied.1.contains(member) {
+                    continue;
+                }
+                let topic = job.message.view().topic;
+                cx.spend(access.cost(topic));
+                if access.may_receive(topic) {
+                    return Poll::Ready(Some(*member));
+                }
+                if std::mem::replace(&mut denied.0, job.tag.number) != job.tag.number {
+                    denied.1.clear();
+                }
+                denied.1.insert(*member);
+                if !cx.has_fuel() {
+                    return Poll::Pending;
+                }
             }
-            return !must_wait;
+            Poll::Ready(None)
+        };
+        let next = match first_allowed(&mut { in_turn }, cx) {
+            Poll::Ready(Some(next)) => next,
+            outcome => {
+                let awaits_absent = qos.is_acknowledged() && seats.len() < self.members.count() as usize;
+                let must_wait = outcome.is_pending()
+                    || awaits_absent
+                    || first_allowed(&mut seats.keys(), cx) != Poll::Ready(None);
+                if must_wait {
+                    self.take_back(job, cx)
+                } else {
+                    job.drop_as(DropReason::NotAuthorized, &self.filter, cx)
+                }
+                return !must_wait;
+            }
         };
         self.turn = next;
         let seat = self.seats.get_mut(&next).expect("a ready member has a seat");
-        seat.access.iter().for_each(|access| cx.spend(access.cost()));
         seat.jobs += 1;
         let (member, credit) = (seat.member, &mut seat.credit[seat.qos.min(qos)]);
         *credit = *credit - Credit::for_job(&job.message);

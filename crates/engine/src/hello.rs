@@ -5,6 +5,7 @@ use weirmq_codec::{
 };
 
 use crate::CredentialId;
+use crate::memory::block_bytes;
 use crate::message::{Envelope, Message, MessageRef};
 use crate::{Dialect, Refusal};
 
@@ -108,6 +109,10 @@ impl Hello {
 }
 
 impl Will {
+    pub(crate) fn memory(&self) -> usize {
+        size_of::<Self>() + block_bytes(32 + self.message.size())
+    }
+
     fn new(will: weirmq_codec::Will, keep_alive: u16) -> Self {
         let is_forwarded = |property| !matches!(property, Property::WillDelay | Property::MessageExpiry);
         let forwarded: PropertyList = will.properties.iter().filter(|pair| is_forwarded(pair.0)).collect();

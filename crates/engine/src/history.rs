@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use weirmq_codec::{QoS, ReasonCode, Version};
 
+use crate::memory::block_bytes;
 use crate::{Cause, DropReason, Drops, Refusal, Time};
 
 const MAX_RECORDS: usize = 24;
@@ -20,6 +21,8 @@ pub struct History {
     /// In the order of their last occurrence.
     pub records: Vec<Record>,
     dropped: Option<Box<Drops>>,
+    /// What the notes hold besides themselves.
+    text_bytes: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -55,8 +58,6 @@ pub enum Note {
     MessageLowered(Box<str>, QoS, QoS),
     /// More QoS 0 messages in a second than its small window, which is given.
     PlainBurst(u16),
-    /// A client from before MQTT 5 was sent this backlog at once.
-    Flooded(u64),
     /// A client from before MQTT 5 got its own message back.
     Echo,
     /// Its publishes have filled the server's Receive Maximum.
@@ -83,7 +84,7 @@ pub struct Greeting {
     /// In seconds; `u32::MAX` is for ever.
     pub session_expiry: u32,
     pub receive_maximum: u16,
-    /// The same, capped by `max_in_flight`.
+    /// The same, capped by `max_in_flight`. Before MQTT 5, the window may widen up to this.
     pub window: u16,
     pub max_packet_size: u32,
 }
@@ -129,6 +130,26 @@ impl Note {
         }
     }
 
+    /// What it holds besides itself.
+    fn memory(&self) -> u32 {
+        let bytes = match self {
+            Self::Refused(rebuff) => {
+                let username = if let Claim::User(name) = &rebuff.claim { name.len() } else { 0 };
+                size_of::<Rebuff>() + rebuff.refusal.reason.len() + username
+            }
+            Self::SubscriptionRefused(denial) | Self::PublishRefused(denial) => {
+                size_of::<Denial>() + denial.subject.len() + denial.refusal.reason.len()
+            }
+            Self::TakenOver(addresses) => size_of_val(&**addresses),
+            Self::NoLocalOnShared(text)
+            | Self::RetainHandlingMoot(text)
+            | Self::SubscriptionLowered(text, ..)
+            | Self::MessageLowered(text, ..) => text.len(),
+            _ => 0,
+        };
+        block_bytes(bytes) as u32
+    }
+
     fn is_repeat_of(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Connected(a, these), Self::Connected(b, those)) => a.ip() == b.ip() && these == those,
@@ -146,20 +167,35 @@ impl Note {
 
 impl History {
     pub(crate) fn add(&mut self, note: Note, count: u64, now: Time) {
+        self.add_within(MAX_RECORDS, note, count, now);
+    }
+
+    /// For a server that is short of memory: a new record takes the place of the oldest.
+    pub(crate) fn add_without_growing(&mut self, note: Note, count: u64, now: Time) {
+        self.add_within(self.records.len().max(2), note, count, now);
+    }
+
+    fn add_within(&mut self, most_records: usize, note: Note, count: u64, now: Time) {
         if let Note::Dropped(reason) = note {
             self.dropped.get_or_insert_default().add(reason, count);
         }
         let is_spell = |record: &Record| now <= record.last + FOLD_WITHIN && note.is_repeat_of(&record.note);
-        let (before, first) =
-            match self.records.iter().rposition(is_spell).map(|index| self.records.remove(index)) {
-                Some(old) => (old.count, old.first),
-                None => (0, now),
-            };
-        if self.records.len() == MAX_RECORDS {
-            self.records.remove(0);
+        let (before, first) = match self.records.iter().rposition(is_spell).map(|index| self.remove(index)) {
+            Some(old) => (old.count, old.first),
+            None => (0, now),
+        };
+        if self.records.len() >= most_records {
+            self.remove(0);
         }
         self.records.reserve_exact(1);
+        self.text_bytes += note.memory();
         self.records.push(Record { note, count: before + count, first, last: now });
+    }
+
+    fn remove(&mut self, index: usize) -> Record {
+        let record = self.records.remove(index);
+        self.text_bytes -= record.note.memory();
+        record
     }
 
     /// Copies for this client that were dropped, for as long as it has had a history.
@@ -184,15 +220,11 @@ impl History {
         self.records.iter().all(|record| matches!(record.note, Note::Refused(_)))
     }
 
-    /// The most memory that it holds, roughly.
+    /// The memory that it holds.
+    #[inline]
     pub(crate) fn weight(&self) -> usize {
-        let has_text = |record: &&Record| {
-            !matches!(record.note, Note::Connected(..) | Note::Disconnected(_) | Note::Dropped(_))
-        };
-        size_of::<Self>()
-            + size_of::<Drops>()
-            + size_of_val(&self.records[..])
-            + self.records.iter().filter(has_text).count() * 320
+        let dropped = if self.dropped.is_some() { size_of::<Drops>() } else { 0 };
+        size_of::<Self>() + dropped + block_bytes(size_of_val(&self.records[..])) + self.text_bytes as usize
     }
 }
 

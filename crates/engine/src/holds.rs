@@ -24,6 +24,12 @@ impl Holds {
         self.gates.is_empty() && self.runs.is_empty()
     }
 
+    pub fn memory(&self) -> usize {
+        size_of::<Self>()
+            + self.answers.capacity()
+            + (self.gates.capacity() + self.runs.capacity()) * size_of::<(Mark, usize, u32)>()
+    }
+
     pub fn answer_count(&self) -> u32 {
         self.answer_count
     }

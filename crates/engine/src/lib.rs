@@ -8,8 +8,10 @@
 //! What must last goes to the store through the [`journal`].
 
 mod access;
+mod adaptive_window;
 mod aliases;
 mod archive;
+mod arena;
 mod broker;
 mod cause;
 mod context;
@@ -26,6 +28,7 @@ mod lease;
 mod ledger;
 mod link;
 mod mail;
+mod matcher;
 mod memory;
 mod message;
 mod output;
@@ -49,6 +52,7 @@ mod trie;
 mod window;
 
 pub use access::{Action, Effect, Rule, RuleError, Rules};
+pub use adaptive_window::INITIAL_WINDOW;
 pub use broker::{Broker, BrokerId, CredentialId, QueueId};
 pub use cause::Cause;
 pub use context::Event;
@@ -59,6 +63,7 @@ pub use host::{Host, IdSpace, MAX_WORKERS};
 pub use lease::Lease;
 pub use ledger::{DropReason, Drops, Ledger};
 pub use link::Token;
+pub use matcher::TopicSearch;
 pub use memory::{Charge, Gauge, Holdings, Memory, block_bytes, table_bytes};
 pub use message::{Message, SubscriptionIds};
 pub use output::{Output, Sendable};
@@ -71,7 +76,7 @@ pub use retained::{Cursor, RetainedMessage};
 pub use seats::address_key;
 pub use shard::{
     ClientRef, ClientView, ConnectionView, Flow, GroupView, LinkId, MAX_WATCHERS, MemberView, Publication,
-    QueueName, Restoration, SessionView, Shard,
+    QueueFill, QueueName, Restoration, SessionView, Shard,
 };
 pub use storage::StoredSize;
 pub use time::Time;

@@ -9,6 +9,7 @@ use weirmq_codec::{
 };
 
 use crate::Sendable;
+use crate::adaptive_window::{AdaptiveWindow, INITIAL_WINDOW};
 use crate::aliases::{Aliases, Naming};
 use crate::context::{Context, Event};
 use crate::holds::Holds;
@@ -16,7 +17,7 @@ use crate::journal::Waiter;
 use crate::message::{Draft, Terms};
 use crate::rate::Throttle;
 use crate::shard::Filtering;
-use crate::{Cause, Dialect, Hello, LinkId, Output, Pass, Refusal, Time, TraceKind};
+use crate::{Cause, Dialect, Hello, LinkId, Output, Pass, Refusal, Time, TopicSearch, TraceKind};
 
 /// From this size a message's bytes are shared between outputs. Below it, copying is cheaper.
 pub(crate) const SHARE_FROM_BYTES: usize = 8 << 10;
@@ -49,7 +50,17 @@ pub(crate) struct Link {
     pub bridge: bool,
     pub receive_maximum: u16,
     /// The same, capped by `max_in_flight`.
+    pub max_window: u16,
+    /// The window as it is now. Only before MQTT 5 can it be below that.
     pub window: u16,
+    /// Only before MQTT 5.
+    pub adaptive: Option<AdaptiveWindow>,
+    /// The store's sizes take in all that it had published when it last had to wait for them.
+    pub has_current_sizes: bool,
+    /// A letter to disconnect it is on its way.
+    pub is_evicted: bool,
+    /// For the PUBLISH at the start of `input`.
+    pub search: TopicSearch,
     /// The [`Context::announcement`] that its CONNACK made.
     pub announcement: u16,
     /// It is counted among the broker's connections.
@@ -57,8 +68,6 @@ pub(crate) struct Link {
     pub throttle: Option<Box<Throttle>>,
     /// A SUBSCRIBE or UNSUBSCRIBE that was too long for one call.
     pub filtering: Option<Box<Filtering>>,
-    /// What its buffers have been charged to the memory budget.
-    charged: u32,
     pub keep_alive: u16,
     pub last_heard: Time,
     pub intake: Intake,
@@ -109,6 +118,7 @@ pub(crate) struct Sending {
 
 impl Link {
     pub fn new(id: LinkId, client_id: Arc<str>, hello: &Hello, session_present: bool, cx: &Context) -> Self {
+        let is_legacy = hello.dialect.version != Version::V5;
         Self {
             id,
             client_id,
@@ -122,12 +132,16 @@ impl Link {
             dialect: hello.dialect,
             bridge: hello.bridge,
             receive_maximum: hello.receive_maximum,
-            window: hello.receive_maximum,
+            max_window: hello.receive_maximum,
+            window: if is_legacy { INITIAL_WINDOW } else { hello.receive_maximum },
+            adaptive: is_legacy.then(AdaptiveWindow::default),
+            has_current_sizes: false,
+            is_evicted: false,
+            search: TopicSearch::default(),
             announcement: cx.announcement,
             has_seat: true,
             throttle: None,
             filtering: None,
-            charged: 0,
             keep_alive: hello.keep_alive,
             last_heard: cx.now,
             intake: Intake::Open,
@@ -143,8 +157,10 @@ impl Link {
     }
 
     pub fn cap_window(&mut self, pass: &Pass, cx: &Context) {
-        self.window =
+        self.max_window =
             self.receive_maximum.min(cx.plan.max_in_flight).min(pass.max_in_flight.unwrap_or(u16::MAX));
+        let wanted = if self.adaptive.is_some() { self.window.max(INITIAL_WINDOW) } else { u16::MAX };
+        self.window = wanted.min(self.max_window);
     }
 
     /// When a publish that waits for its turn may go.
@@ -152,13 +168,14 @@ impl Link {
         self.throttle.as_ref().and_then(|throttle| throttle.turn).unwrap_or(Time::NEVER)
     }
 
-    /// Brings the memory budget up to date with its buffers.
+    /// What it holds besides itself. A suspended search is charged by itself.
     #[inline]
-    pub fn charge(&mut self, cx: &mut Context) {
-        // Any more output than this is a large message, whose bytes are charged by themselves.
-        let own_output = self.output.len().min(CONGESTED_AT_BYTES + self.unread_answers as usize);
-        let bytes = (self.input.len() + own_output) as u32;
-        cx.other_bytes += i64::from(bytes) - i64::from(std::mem::replace(&mut self.charged, bytes));
+    pub fn memory(&self) -> usize {
+        self.input.capacity()
+            + self.output.memory()
+            + self.aliases.as_ref().map_or(0, |aliases| aliases.memory())
+            + self.holds.as_ref().map_or(0, |holds| holds.memory())
+            + self.filtering.as_ref().map_or(0, |filtering| filtering.memory())
     }
 
     /// When silence ends this connection.
@@ -356,6 +373,7 @@ impl Link {
             buffer.extend_from_slice(message.payload);
         }
         cx.spend(size);
+        cx.unflushed_bytes += if tail >= SHARE_FROM_BYTES { 0 } else { size };
         self.wrote(before, cx);
         cx.traffic.publishes_out += 1;
         if cx.tap.is_some() {
@@ -399,11 +417,16 @@ impl Link {
 
     /// Tells the client why, where it can be told, and hands the connection back.
     pub fn close(mut self, cause: Cause, cx: &mut Context) {
-        cx.other_bytes -= i64::from(self.charged);
+        // Its output must go now, so it is told why only if that cannot land in the middle of a packet.
+        let is_cut_short = cause == Cause::MemoryShortage && !self.output.is_empty();
+        if is_cut_short {
+            self.output = Output::default();
+            self.holds = None;
+        }
         if let Some(holds) = &self.holds {
             self.output.buffer().extend_from_slice(&holds.answers);
         }
-        if let Some(code) = cause.reason_code() {
+        if let Some(code) = cause.reason_code().filter(|_| !is_cut_short) {
             let buffer = self.output.buffer();
             let start = buffer.len();
             self.dialect.disconnect(buffer, code, &cause.to_string());

@@ -11,10 +11,10 @@ use crate::broker::{Address, QueueId};
 use crate::group::{GroupLetter, Job};
 use crate::journal::Reply;
 use crate::link::SHARE_FROM_BYTES;
-use crate::memory::Gauge;
+use crate::matcher::{Matcher, Recipient};
+use crate::memory::{Charge, Gauge};
 use crate::message::{Draft, Envelope, Layout, Message};
-use crate::routes::{Matcher, Recipient};
-use crate::{Broker, LinkId};
+use crate::{Broker, Cause, LinkId};
 
 /// Publishers pause while another worker has this much of their work to catch up on.
 const PAUSE_AT_WEIGHT: usize = 4 << 20;
@@ -27,6 +27,9 @@ const COPY_WEIGHT: usize = 32;
 pub(crate) const WIDE_RECIPIENTS: usize = 64;
 /// The most messages in such a run.
 const RUN_MESSAGES: usize = 32;
+
+/// An empty list of letters keeps room for this many.
+const KEPT_LETTERS: usize = 2048;
 
 /// A piece of work for a shard, from another or from itself. A shard does them in order.
 pub(crate) enum Letter {
@@ -41,6 +44,8 @@ pub(crate) enum Letter {
     Reply(Address, Box<Reply>),
     /// Have publishers log for this session or group.
     Spill(Address),
+    /// Disconnect this session, unless it has become persistent.
+    Evict(Address, Box<Cause>),
     /// Carry on with the input that this connection has stored.
     Consume(LinkId),
     /// Carry on sending what waits for this session.
@@ -114,22 +119,37 @@ impl Post {
         while workers != 0 {
             let worker = workers.trailing_zeros() as u8;
             workers &= workers - 1;
-            let last = self.lanes[usize::from(worker)].letters.back();
-            if !matches!(last, Some(Letter::Deliveries(batch)) if batch.from == self.worker) {
-                self.own_batches += usize::from(worker == self.worker);
-                self.send(
-                    worker,
-                    Letter::Deliveries(Box::new(Batch { from: self.worker, ..Batch::default() })),
-                );
-            }
-            let lane = &mut self.lanes[usize::from(worker)];
-            if let Some(Letter::Deliveries(batch)) = lane.letters.back_mut() {
-                let weight = batch.push(draft, matcher, worker, gauge);
-                if worker != self.worker {
-                    self.lagging -= usize::from(lane.is_lagging());
-                    lane.unconfirmed += weight;
-                    self.lagging += usize::from(lane.is_lagging());
-                }
+            self.add_to_batch(worker, draft, &matcher.recipients, matcher.serial, gauge);
+        }
+    }
+
+    /// Leaves a message for later, for those of these recipients that are on this worker.
+    pub fn defer_copies(&mut self, draft: &Draft, recipients: &[Recipient], gauge: &Arc<Gauge>) {
+        self.add_to_batch(self.worker, draft, recipients, 0, gauge);
+    }
+
+    /// `serial` is that of the match that has given just these recipients, or else 0.
+    #[inline]
+    fn add_to_batch(
+        &mut self,
+        worker: u8,
+        draft: &Draft,
+        recipients: &[Recipient],
+        serial: u64,
+        gauge: &Arc<Gauge>,
+    ) {
+        let last = self.lanes[usize::from(worker)].letters.back();
+        if !matches!(last, Some(Letter::Deliveries(batch)) if batch.from == self.worker) {
+            self.own_batches += usize::from(worker == self.worker);
+            self.send(worker, Letter::Deliveries(Box::new(Batch::new(self.worker, gauge))));
+        }
+        let lane = &mut self.lanes[usize::from(worker)];
+        if let Some(Letter::Deliveries(batch)) = lane.letters.back_mut() {
+            let weight = batch.push(draft, recipients, serial, worker, gauge);
+            if worker != self.worker {
+                self.lagging -= usize::from(lane.is_lagging());
+                lane.unconfirmed += weight;
+                self.lagging += usize::from(lane.is_lagging());
             }
         }
     }
@@ -178,6 +198,13 @@ impl Post {
         !self.lanes[usize::from(self.worker)].letters.is_empty()
     }
 
+    /// Gives back what a burst of letters has made it take.
+    pub fn shrink(&mut self) {
+        for lane in self.lanes.iter_mut().filter(|lane| lane.letters.is_empty()) {
+            lane.letters.shrink_to(KEPT_LETTERS);
+        }
+    }
+
     /// Moves what other shards have posted into the inbox.
     #[inline]
     pub fn collect(&mut self, broker: &Broker) {
@@ -186,6 +213,7 @@ impl Post {
             let mut letters = mailbox.letters.lock();
             mailbox.flagged.store(false, Ordering::Relaxed);
             self.inbox().append(&mut letters);
+            letters.shrink_to(KEPT_LETTERS);
         }
     }
 
@@ -210,7 +238,6 @@ impl Lane {
 }
 
 /// Messages with their recipients on one worker, packed so that most need no allocation.
-#[derive(Default)]
 pub(crate) struct Batch {
     from: u8,
     bodies: Vec<u8>,
@@ -219,8 +246,9 @@ pub(crate) struct Batch {
     /// The match that the last parcel's recipients came from.
     last_match: u64,
     weight: usize,
-    /// How far delivery has got: whole parcels, and recipients of the next.
-    done: (usize, usize),
+    /// How far delivery has got: whole parcels, whole recipients of the next, and messages of its run.
+    done: (usize, usize, usize),
+    charge: Charge,
 }
 
 struct Parcel {
@@ -235,15 +263,35 @@ enum Body {
 }
 
 impl Batch {
+    fn new(from: u8, gauge: &Arc<Gauge>) -> Self {
+        Self {
+            from,
+            bodies: Vec::new(),
+            parcels: Vec::new(),
+            recipients: Vec::new(),
+            last_match: 0,
+            weight: 0,
+            done: (0, 0, 0),
+            charge: Charge::new(gauge),
+        }
+    }
+
     /// Adds a message for its recipients on `worker`, and returns its weight.
-    fn push(&mut self, draft: &Draft, matcher: &Matcher, worker: u8, gauge: &Arc<Gauge>) -> usize {
+    fn push(
+        &mut self,
+        draft: &Draft,
+        all: &[Recipient],
+        serial: u64,
+        worker: u8,
+        gauge: &Arc<Gauge>,
+    ) -> usize {
         // Some recipients may have had the last parcel already.
-        let is_begun = self.done != (0, 0);
-        let is_same_match = std::mem::replace(&mut self.last_match, matcher.serial) == matcher.serial;
+        let is_begun = self.done != (0, 0, 0);
+        let is_same_match = std::mem::replace(&mut self.last_match, serial) == serial && serial != 0;
         let last = self.parcels.last_mut().filter(|_| is_same_match);
         let recipients = last.as_ref().map(|last| last.recipients.clone()).unwrap_or_else(|| {
             let start = self.recipients.len();
-            self.recipients.extend(matcher.recipients.iter().filter(|r| r.to.worker == worker).cloned());
+            self.recipients.extend(all.iter().filter(|r| r.to.worker == worker).cloned());
             start..self.recipients.len()
         });
         let (start, size) = (self.bodies.len(), draft.view.size());
@@ -263,11 +311,14 @@ impl Batch {
         } else {
             self.parcels.push(Parcel { body: Body::Shared(vec![draft.owned(gauge).clone()]), recipients });
         }
+        let lists = self.parcels.capacity() * size_of::<Parcel>()
+            + self.recipients.capacity() * size_of::<Recipient>();
+        self.charge.set(self.bodies.capacity() + lists);
         weight
     }
 
     /// Passes copies to `deliver` until it returns `false`, and says whether none is left.
-    pub fn deliver(&mut self, mut deliver: impl FnMut(&[Draft], &Recipient) -> bool) -> bool {
+    pub fn deliver(&mut self, mut deliver: impl FnMut(&Draft, &Recipient) -> bool) -> bool {
         while let Some(parcel) = self.parcels.get(self.done.0) {
             let (one, run): (Draft, Vec<Draft>);
             let drafts = match &parcel.body {
@@ -281,12 +332,15 @@ impl Batch {
                 }
             };
             for recipient in &self.recipients[parcel.recipients.clone()][self.done.1..] {
-                self.done.1 += 1;
-                if !deliver(drafts, recipient) {
-                    return false;
+                for draft in &drafts[self.done.2..] {
+                    self.done.2 += 1;
+                    if !deliver(draft, recipient) {
+                        return false;
+                    }
                 }
+                self.done = (self.done.0, self.done.1 + 1, 0);
             }
-            self.done = (self.done.0 + 1, 0);
+            self.done = (self.done.0 + 1, 0, 0);
         }
         true
     }

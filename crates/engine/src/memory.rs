@@ -55,7 +55,7 @@ impl Memory {
 /// A broker's memory reaches the server's total in steps of this many bits, so that workers seldom meet there.
 const GRAIN_BITS: u32 = 12;
 
-/// The memory that one broker holds. A message's bytes count once, however many queues share them.
+/// The memory that one broker holds, or the connections of one worker. A message's bytes count once, however many queues share them.
 pub struct Gauge {
     bytes: AtomicI64,
     server: Arc<Memory>,
@@ -71,19 +71,12 @@ impl Gauge {
     }
 
     #[inline]
-    pub(crate) fn add(&self, bytes: i64) {
+    fn add(&self, bytes: i64) {
         let old = self.bytes.fetch_add(bytes, Relaxed);
         let grains = ((old + bytes) >> GRAIN_BITS) - (old >> GRAIN_BITS);
         if grains != 0 {
             self.server.used.fetch_add(grains << GRAIN_BITS, Relaxed);
         }
-    }
-}
-
-/// A broker that moves to another node is dropped with all that it holds.
-impl Drop for Gauge {
-    fn drop(&mut self) {
-        self.add(-self.bytes.load(Relaxed));
     }
 }
 
@@ -119,6 +112,12 @@ impl Charge {
         }
     }
 
+    /// Whether the server has no memory for more.
+    #[inline]
+    pub(crate) fn is_budget_spent(&self) -> bool {
+        self.gauge.server.is_spent()
+    }
+
     pub fn grow(&mut self, bytes: usize) {
         self.set(self.bytes + bytes);
     }
@@ -138,7 +137,8 @@ impl Drop for Charge {
 /// About what the allocator takes for a block of this size.
 #[inline]
 pub const fn block_bytes(size: usize) -> usize {
-    (size + size / 8).next_multiple_of(16)
+    // Small blocks come in classes that are up to a quarter apart.
+    if size < 8 << 10 { (size + size / 8).next_multiple_of(16) } else { size }
 }
 
 /// About what a hash table takes that has room for this many values of type `T`.

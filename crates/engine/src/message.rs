@@ -11,8 +11,8 @@ use crate::Time;
 use crate::journal::MessageId;
 use crate::memory::{Charge, Gauge, block_bytes};
 
-/// What a message's allocation holds besides its bytes, and what a job keeps beside it.
-const OVERHEAD_BYTES: usize = 96;
+/// What a message's allocation holds besides its bytes.
+const OVERHEAD_BYTES: usize = 24;
 
 /// What is known of a message besides its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl MessageRef<'_> {
 
     /// With a gauge, its bytes are charged there for as long as they are held.
     pub(crate) fn to_message(self, gauge: Option<&Arc<Gauge>>) -> Message {
-        let charge = gauge.map(|gauge| Charge::of(OVERHEAD_BYTES + block_bytes(self.size()), gauge));
+        let charge = gauge.map(|gauge| Charge::of(block_bytes(OVERHEAD_BYTES + self.size()), gauge));
         let layout = self.layout();
         let mut body = triomphe::Arc::from_header_and_iter(charge, std::iter::repeat_n(0, self.size()));
         let bytes = &mut triomphe::Arc::get_mut(&mut body).expect("it has just been made").slice;
@@ -205,6 +205,11 @@ impl SubscriptionIds {
         }
     }
 
+    #[inline]
+    pub fn memory(&self) -> usize {
+        if let Self::Many(ids) = self { 48 + size_of_val(&ids[..]) } else { 0 }
+    }
+
     pub fn push(&mut self, id: u32) {
         match self {
             Self::None => *self = Self::One(id),
@@ -228,6 +233,6 @@ impl Delivery {
 
     /// The memory that it holds, roughly.
     pub fn weight(&self) -> usize {
-        size_of::<Self>() + self.message.size()
+        size_of::<Self>() + self.message.size() + self.terms.ids.memory()
     }
 }

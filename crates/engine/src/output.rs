@@ -15,9 +15,18 @@ const POOL_BYTES: usize = 24 << 20;
 #[derive(Debug, Default)]
 pub struct Output {
     /// These come before `buffer`.
-    sealed: VecDeque<Bytes>,
+    sealed: VecDeque<Chunk>,
     sealed_bytes: usize,
+    /// The sum of their `copied_bytes`.
+    copied_bytes: usize,
     buffer: Vec<u8>,
+}
+
+#[derive(Debug)]
+struct Chunk {
+    bytes: Bytes,
+    /// Its first length, unless it is a shared payload.
+    copied_bytes: usize,
 }
 
 impl Output {
@@ -33,12 +42,16 @@ impl Output {
 
     /// The waiting bytes, in order. They end on a packet boundary.
     pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
-        self.sealed.iter().map(|chunk| &chunk[..]).chain([&self.buffer[..]]).filter(|slice| !slice.is_empty())
+        self.sealed
+            .iter()
+            .map(|chunk| &chunk.bytes[..])
+            .chain([&self.buffer[..]])
+            .filter(|slice| !slice.is_empty())
     }
 
     /// Forgets the first `count` bytes, which have been written.
     pub fn advance(&mut self, mut count: usize) {
-        while let Some(chunk) = self.sealed.front_mut() {
+        while let Some(Chunk { bytes: chunk, copied_bytes }) = self.sealed.front_mut() {
             let taken = count.min(chunk.len());
             chunk.advance(taken);
             self.sealed_bytes -= taken;
@@ -46,6 +59,7 @@ impl Output {
             if !chunk.is_empty() {
                 return;
             }
+            self.copied_bytes -= *copied_bytes;
             self.sealed.pop_front();
         }
         if count == self.buffer.len() {
@@ -53,6 +67,20 @@ impl Output {
             return_buffer(take(&mut self.buffer));
         } else if count > 0 {
             self.seal_from(count);
+        }
+    }
+
+    /// What it holds, without large payloads, which are charged by themselves.
+    #[inline]
+    pub fn memory(&self) -> usize {
+        self.buffer.capacity() + self.copied_bytes + self.sealed.capacity() * size_of::<Chunk>()
+    }
+
+    /// For output that has to wait: gives a buffer that is much too large back to the pool.
+    pub fn shrink(&mut self) {
+        if self.buffer.capacity() > 4 * self.buffer.len() + 256 {
+            let fitting = self.buffer.clone();
+            return_buffer(std::mem::replace(&mut self.buffer, fitting));
         }
     }
 
@@ -69,12 +97,14 @@ impl Output {
     pub(crate) fn share(&mut self, bytes: Bytes) {
         self.seal_from(0);
         self.sealed_bytes += bytes.len();
-        self.sealed.push_back(bytes);
+        self.sealed.push_back(Chunk { bytes, copied_bytes: 0 });
     }
 
     fn seal_from(&mut self, start: usize) {
-        self.sealed_bytes += self.buffer.len() - start;
-        self.sealed.push_back(Bytes::copy_from_slice(&self.buffer[start..]));
+        let bytes = Bytes::copy_from_slice(&self.buffer[start..]);
+        self.sealed_bytes += bytes.len();
+        self.copied_bytes += bytes.len();
+        self.sealed.push_back(Chunk { copied_bytes: bytes.len(), bytes });
         self.buffer.clear();
     }
 }
@@ -85,7 +115,7 @@ impl From<Vec<u8>> for Output {
     }
 }
 
-/// The part of an output that may be written now. It ends on a packet boundary.
+/// The part of an output that may be written now. It ends on a packet boundary, unless `len` is lowered.
 pub struct Sendable<'a> {
     pub(crate) output: &'a Output,
     pub len: usize,
@@ -161,6 +191,6 @@ mod tests {
             assert_eq!(output.len(), expected.len());
         }
         output.advance(expected.len());
-        assert_eq!((output.buffer.capacity(), output.sealed.capacity()), (0, 0));
+        assert_eq!(output.memory(), 0);
     }
 }

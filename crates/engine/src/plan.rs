@@ -28,6 +28,8 @@ pub struct Plan {
     pub max_session_expiry: u32,
     /// QoS 1 and 2 messages waiting for one session or shared group.
     pub max_queued_messages: u64,
+    /// The same in bytes. `None` is half of `max_storage`, or of the disk if that is less.
+    pub max_queued_bytes: Option<u64>,
     pub queue_full: QueueFull,
     pub max_retained_messages: u64,
     /// In seconds.
@@ -49,7 +51,7 @@ pub enum Excess {
     Disconnect,
 }
 
-/// What happens to a message for a queue at `max_queued_messages`.
+/// What happens to a message for a queue at `max_queued_messages` or `max_queued_bytes`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum QueueFull {
@@ -75,8 +77,9 @@ impl Plan {
         topic_alias_maximum: 64,
         max_packet_size: 16 << 20,
         max_session_expiry: u32::MAX,
-        max_queued_messages: 10_000_000,
-        queue_full: QueueFull::DropOldest,
+        max_queued_messages: u64::MAX,
+        max_queued_bytes: None,
+        queue_full: QueueFull::Reject,
         max_retained_messages: u64::MAX,
         max_retained_age: u32::MAX,
         max_storage: u64::MAX,
@@ -95,7 +98,6 @@ impl Plan {
         topic_alias_maximum: 16,
         max_packet_size: 4 << 20,
         max_session_expiry: 7 * DAY,
-        max_queued_messages: 10_000,
         max_retained_messages: 10_000,
         max_storage: 100 << 20,
         messages_per_second: 1000,
@@ -116,6 +118,7 @@ impl Plan {
         max_packet_size: 256 << 10,
         max_session_expiry: 30 * 60,
         max_queued_messages: 1000,
+        queue_full: QueueFull::DropOldest,
         max_retained_messages: 50_000,
         max_retained_age: 60 * 60,
         max_storage: 512 << 20,
@@ -139,7 +142,7 @@ impl Plan {
         amounts != [u64::MAX; 5]
             || self.max_qos < QoS::ExactlyOnce
             || !self.retain
-            || self.queue_full == QueueFull::Reject
+            || self.reject_limit().is_some()
     }
 
     /// Whether a client that keeps to the CONNACK of `old` could break this plan's limits.
@@ -164,11 +167,16 @@ impl Plan {
         self.max_storage.saturating_mul(3).saturating_add(4 * u64::from(self.max_packet_size)).max(16 << 20)
     }
 
-    /// The length past which a queue drops its oldest message.
-    pub(crate) fn drop_limit(&self) -> u64 {
-        match self.queue_full {
-            QueueFull::DropOldest => self.max_queued_messages,
-            QueueFull::Reject => u64::MAX,
-        }
+    /// The length at which a queue has its publishers refused, if there is one.
+    #[inline]
+    pub(crate) fn reject_limit(&self) -> Option<u64> {
+        (self.queue_full == QueueFull::Reject && self.max_queued_messages != u64::MAX)
+            .then_some(self.max_queued_messages)
+    }
+
+    /// The bytes that one queue may hold, on a disk with this capacity.
+    #[inline]
+    pub fn queue_share(&self, disk_capacity: u64) -> u64 {
+        self.max_queued_bytes.unwrap_or(self.max_storage.min(disk_capacity) / 2)
     }
 }

@@ -19,6 +19,10 @@ pub enum Quota {
     SubscriptionBytes(u64),
     #[error("a subscriber has all the {0} waiting messages that the plan allows (max_queued_messages)")]
     Queue(u64),
+    #[error(
+        "a subscriber has all the {0} bytes of waiting messages that one queue may hold (max_queued_bytes)"
+    )]
+    QueueBytes(u64),
     #[error("the broker has all the {0} retained messages that its plan allows (max_retained_messages)")]
     Retained(u64),
     #[error("this would store more than the {0} bytes that the plan allows (max_storage)")]
@@ -29,7 +33,9 @@ pub enum Quota {
     BrokerMemory(u64),
     #[error("the broker has used the {0} bytes that its plan allows this month (monthly_traffic)")]
     Traffic(u64),
-    #[error("the disk has no room for new lasting messages (max_disk, or the free space)")]
+    #[error(
+        "the disk has no room for new persistent messages, sessions, subscriptions or wills (max_disk, or the free space)"
+    )]
     Disk,
     #[error("the server has no memory for more just now (max_memory)")]
     Memory,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use weirmq_codec::topic::{self, Filter};
 
 use crate::Time;
+use crate::memory::{Charge, Gauge, block_bytes};
 use crate::message::Message;
 
 /// Sorted by topic, so that a position is just a topic and stays valid through any change.
@@ -17,7 +18,8 @@ pub(crate) struct Retained {
     /// In seconds; `u32::MAX` is for ever.
     max_age: u32,
     version: u64,
-    bytes: i64,
+    /// For all but the messages, which are charged by themselves.
+    charge: Charge,
 }
 
 #[derive(Clone)]
@@ -30,8 +32,9 @@ pub struct RetainedMessage {
     pub(crate) version: u64,
 }
 
-/// About what one takes in memory besides its bytes.
-const ENTRY_BYTES: usize = 128;
+/// About what a place in each of the two trees takes. Their nodes are a little over half full.
+const ENTRY_BYTES: usize = size_of::<(Box<[u8]>, RetainedMessage)>() * 7 / 4;
+const EXPIRY_BYTES: usize = size_of::<(Time, Box<[u8]>)>() * 7 / 4;
 
 impl RetainedMessage {
     fn last_moment(&self, max_age: u32) -> Time {
@@ -39,14 +42,23 @@ impl RetainedMessage {
         aged.min(self.message.envelope.expires)
     }
 
-    fn weight(&self) -> i64 {
-        (ENTRY_BYTES + self.message.view().topic.len()) as i64
+    /// The publisher's id counts in full, as this may be the last to hold it.
+    fn weight(&self, max_age: u32) -> usize {
+        let topic = block_bytes(self.message.view().topic.len());
+        let expiry = if self.last_moment(max_age) == Time::NEVER { 0 } else { EXPIRY_BYTES + topic };
+        ENTRY_BYTES + topic + expiry + self.publisher.len()
     }
 }
 
 impl Retained {
-    pub fn new(max_age: u32) -> Self {
-        Self { entries: BTreeMap::new(), expiries: BTreeSet::new(), max_age, version: 0, bytes: 0 }
+    pub fn new(max_age: u32, gauge: &Arc<Gauge>) -> Self {
+        Self {
+            entries: BTreeMap::new(),
+            expiries: BTreeSet::new(),
+            max_age,
+            version: 0,
+            charge: Charge::new(gauge),
+        }
     }
 
     /// It applies to those already stored too.
@@ -54,12 +66,8 @@ impl Retained {
         if std::mem::replace(&mut self.max_age, max_age) != max_age {
             let all = self.entries.iter().map(|(topic, entry)| (entry.last_moment(max_age), topic.clone()));
             self.expiries = all.filter(|(last, _)| *last != Time::NEVER).collect();
+            self.charge.set(self.entries.values().map(|entry| entry.weight(max_age)).sum());
         }
-    }
-
-    /// The memory that they hold besides the messages' bytes, roughly.
-    pub fn bytes(&self) -> i64 {
-        self.bytes
     }
 
     pub fn get(&self, topic: &[u8]) -> Option<&RetainedMessage> {
@@ -87,7 +95,7 @@ impl Retained {
         if entry.last_moment(self.max_age) != Time::NEVER {
             self.expiries.insert((entry.last_moment(self.max_age), topic.clone()));
         }
-        self.bytes += entry.weight();
+        self.charge.grow(entry.weight(self.max_age));
         self.entries.insert(topic, entry);
     }
 
@@ -95,7 +103,7 @@ impl Retained {
     pub fn remove(&mut self, topic: &[u8]) -> bool {
         let Some((topic, old)) = self.entries.remove_entry(topic) else { return false };
         self.expiries.remove(&(old.last_moment(self.max_age), topic));
-        self.bytes -= old.weight();
+        self.charge.shrink(old.weight(self.max_age));
         true
     }
 
@@ -186,7 +194,7 @@ mod tests {
     use crate::trie::tests::{FILTER, NAME, config, naive_match};
 
     fn store<'a>(names: impl IntoIterator<Item = &'a String>) -> Retained {
-        let mut retained = Retained::new(u32::MAX);
+        let mut retained = Retained::new(u32::MAX, &Gauge::new(&Arc::default()));
         let envelope = Envelope::new(QoS::AtMostOnce, true);
         for name in names {
             let message =

@@ -6,19 +6,18 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use hashbrown::HashMap;
 use weirmq_codec::{QoS, SubscriptionOptions};
 
-use crate::Time;
-use crate::broker::{Address, QueueId};
-use crate::journal::{StoredCopy, encode};
+use crate::broker::Address;
+use crate::memory::{Charge, Gauge, table_bytes};
 use crate::message::{SubscriptionIds, Terms};
-use crate::trie::{Handle, Trail, Trie};
+use crate::trie::{Handle, Trie};
 
-#[derive(Default)]
 pub(crate) struct Routes {
     trie: Trie<Route>,
     /// By the whole filter, `$share/GROUP/` included.
     groups: HashMap<Box<str>, GroupEntry>,
-    /// Goes up with each change, which tells a [`Matcher`] that its answer is out of date.
+    /// Goes up with each change, which tells a matcher that its answer is out of date.
     generation: u64,
+    charge: Charge,
 }
 
 /// One subscription of a session, or one shared group.
@@ -72,7 +71,6 @@ pub(crate) struct GroupEntry {
     pub address: Address,
     handle: Handle,
     pub members: Members,
-    pub lasting_members: u32,
     /// Once set, only the group itself clears it, when it has no backlog.
     pub is_logged: bool,
     /// Whether it has ever been logged.
@@ -81,15 +79,56 @@ pub(crate) struct GroupEntry {
 
 /// How many sessions subscribe to a group, connected or not. The group reads it without the routes' lock.
 #[derive(Clone, Default)]
-pub(crate) struct Members(Arc<AtomicU32>);
+pub(crate) struct Members(Arc<MemberCounts>);
+
+#[derive(Default)]
+struct MemberCounts {
+    all: AtomicU32,
+    lasting: AtomicU32,
+}
 
 impl Members {
     pub fn count(&self) -> u32 {
-        self.0.load(Ordering::Relaxed)
+        self.0.all.load(Ordering::Relaxed)
+    }
+
+    /// Whether any of them is persistent, which makes the group so.
+    pub fn has_lasting(&self) -> bool {
+        self.0.lasting.load(Ordering::Relaxed) > 0
+    }
+
+    pub fn add_lasting(&self) {
+        self.0.lasting.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn remove_lasting(&self) {
+        self.0.lasting.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
 impl Routes {
+    pub fn new(gauge: &Arc<Gauge>) -> Self {
+        Self { trie: Trie::default(), groups: HashMap::new(), generation: 0, charge: Charge::new(gauge) }
+    }
+
+    #[inline]
+    pub fn trie(&self) -> &Trie<Route> {
+        &self.trie
+    }
+
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Each group is charged for its own key.
+    fn update_charge(&mut self) {
+        if self.groups.len() * 8 < self.groups.capacity() {
+            self.groups.shrink_to(self.groups.len() * 2);
+        }
+        self.charge.set(self.trie.memory() + table_bytes::<(Box<str>, GroupEntry)>(self.groups.capacity()));
+    }
+
     pub fn len(&self) -> usize {
         self.trie.len()
     }
@@ -100,7 +139,9 @@ impl Routes {
 
     pub fn add(&mut self, pattern: &str, route: Route) -> Handle {
         self.generation += 1;
-        self.trie.insert(pattern, route)
+        let handle = self.trie.insert(pattern, route);
+        self.update_charge();
+        handle
     }
 
     pub fn change(&mut self, handle: Handle) -> &mut Route {
@@ -111,21 +152,23 @@ impl Routes {
     pub fn remove(&mut self, handle: Handle) {
         self.generation += 1;
         self.trie.remove(handle);
+        self.update_charge();
     }
 
     /// Adds a member to the group of this filter. `found` makes the group for its first member.
     pub fn join(&mut self, filter: &str, pattern: &str, found: impl FnOnce(Members) -> Address) -> Address {
         if let Some(group) = self.groups.get_mut(filter) {
-            group.members.0.fetch_add(1, Ordering::Relaxed);
+            group.members.0.all.fetch_add(1, Ordering::Relaxed);
             return group.address;
         }
-        let members = Members(Arc::new(1.into()));
+        let members = Members(Arc::new(MemberCounts { all: 1.into(), lasting: 0.into() }));
         let address = found(members.clone());
         let handle = self.add(pattern, Route { to: address, grant: Grant::GROUP, keeping: Keeping::Memory });
         self.groups.insert(
             filter.into(),
-            GroupEntry { address, handle, members, lasting_members: 0, is_logged: false, has_header: false },
+            GroupEntry { address, handle, members, is_logged: false, has_header: false },
         );
+        self.update_charge();
         address
     }
 
@@ -133,8 +176,8 @@ impl Routes {
     pub fn change_group<T>(&mut self, filter: &str, change: impl FnOnce(&mut GroupEntry) -> T) -> Option<T> {
         let group = self.groups.get_mut(filter)?;
         let outcome = change(group);
-        group.is_logged |= group.lasting_members > 0;
-        let (handle, is_logged, is_lasting) = (group.handle, group.is_logged, group.lasting_members > 0);
+        group.is_logged |= group.members.has_lasting();
+        let (handle, is_logged, is_lasting) = (group.handle, group.is_logged, group.members.has_lasting());
         self.change(handle).keeping = match (is_lasting, is_logged) {
             (true, _) => Keeping::Lasting,
             (false, true) => Keeping::Spilled,
@@ -146,108 +189,13 @@ impl Routes {
     /// Takes a member from a group. If it was the last, returns what was known of the group.
     pub fn leave(&mut self, filter: &str, is_lasting: bool) -> Option<GroupEntry> {
         let members = self.change_group(filter, |group| {
-            group.lasting_members -= u32::from(is_lasting);
-            group.members.0.fetch_sub(1, Ordering::Relaxed) - 1
+            if is_lasting {
+                group.members.remove_lasting();
+            }
+            group.members.0.all.fetch_sub(1, Ordering::Relaxed) - 1
         });
         let group = (members == Some(0)).then(|| self.groups.remove(filter))??;
         self.remove(group.handle);
         Some(group)
-    }
-}
-
-/// A session or group that gets one copy of a message.
-#[derive(Clone)]
-pub(crate) struct Recipient {
-    pub to: Address,
-    /// The most that its matching subscriptions grant between them.
-    pub terms: Terms,
-}
-
-/// Works out who gets a message, and remembers the answer for a run of messages on one topic.
-#[derive(Default)]
-pub(crate) struct Matcher {
-    pub recipients: Vec<Recipient>,
-    /// A bit for each worker with a recipient.
-    pub workers: u128,
-    /// The recipients that need a QoS 1 or 2 message logged, encoded for its entry.
-    pub copies: Vec<u8>,
-    /// Whether any of those is lasting.
-    pub is_lasting: bool,
-    /// The publisher's session matches, but only through subscriptions with No Local.
-    pub hidden_by_no_local: bool,
-    /// The publisher's session is among the recipients.
-    pub echoes: bool,
-    /// Differs between any two answers.
-    pub serial: u64,
-    asked: Option<(u64, QueueId, u64)>,
-    trail: Trail,
-}
-
-impl Matcher {
-    /// Brings the answer up to date, and says whether that took a search. It searches at least every
-    /// eight seconds, as only a search shows that a topic is still in use.
-    #[inline(always)]
-    pub fn resolve(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId, now: Time) -> bool {
-        let question = Some((routes.generation, publisher, now.0 >> 13));
-        if self.asked != question {
-            self.trail.forget();
-        }
-        let is_new = self.asked != question || self.trail.name() != topic;
-        if is_new {
-            self.asked = question;
-            self.search(routes, topic, publisher);
-        }
-        is_new
-    }
-
-    #[inline(never)]
-    fn search(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId) {
-        self.serial += 1;
-        self.recipients.clear();
-        (self.workers, self.echoes) = (0, false);
-        let (mut filters, mut hidden, mut most) = (0, false, Keeping::Memory);
-        routes.trie.search(topic, &mut self.trail, |found| {
-            filters += 1;
-            for (_, Route { to, grant, keeping }) in found {
-                if grant.options.no_local && to.id == publisher {
-                    hidden = true;
-                } else {
-                    self.workers |= 1 << to.worker;
-                    self.echoes |= to.id == publisher;
-                    let keeping =
-                        if grant.options.qos.is_acknowledged() { *keeping } else { Keeping::Memory };
-                    most = most.max(keeping);
-                    let terms = Terms { is_logged: keeping != Keeping::Memory, ..grant.terms() };
-                    self.recipients.push(Recipient { to: *to, terms });
-                }
-            }
-        });
-        if filters > 1 {
-            self.merge_overlaps();
-        }
-        self.is_lasting = most == Keeping::Lasting;
-        self.copies.clear();
-        if most != Keeping::Memory {
-            let logged = self.recipients.iter().filter(|recipient| recipient.terms.is_logged);
-            logged.for_each(|Recipient { to, terms }| {
-                encode(&StoredCopy::new(to.id, terms, None), &mut self.copies)
-            });
-        }
-        self.hidden_by_no_local = hidden && !self.echoes;
-    }
-
-    /// One copy for each session: the highest QoS, every identifier, and RETAIN if any asks.
-    fn merge_overlaps(&mut self) {
-        self.recipients.sort_by_key(|recipient| recipient.to.id);
-        self.recipients.dedup_by(|extra, kept| {
-            let same = extra.to.id == kept.to.id;
-            if same {
-                kept.terms.qos = kept.terms.qos.max(extra.terms.qos);
-                kept.terms.retain |= extra.terms.retain;
-                kept.terms.is_logged |= extra.terms.is_logged;
-                extra.terms.ids.as_slice().iter().for_each(|&id| kept.terms.ids.push(id));
-            }
-            same
-        });
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
+use crate::memory::table_bytes;
+
 /// Members that come under ever-new client ids must not pile up.
 const MAX_KEPT: usize = 64;
 
@@ -21,6 +23,11 @@ impl Shares {
 
     pub fn take(&mut self, client_id: &str) -> u64 {
         self.0.shift_remove(client_id).unwrap_or(0)
+    }
+
+    /// Without the client ids, which sessions or histories mostly hold too.
+    pub fn memory(&self) -> usize {
+        table_bytes::<(usize, u64, Arc<str>, u64)>(self.0.capacity())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, u64)> {

@@ -6,8 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use hashbrown::hash_map::{Entry, HashMap};
 use parking_lot::Mutex;
 
+use crate::broker::Address;
 use crate::memory::{Charge, Gauge};
 use crate::{BrokerId, QueueId};
+
+/// About what the store counts for each copy or retained message, besides its bytes.
+pub(crate) const STORED_OVERHEAD_BYTES: u64 = 48;
 
 /// The store's figures for one queue, or for a broker's own facts under [`QueueId::NONE`].
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +20,8 @@ pub struct StoredSize {
     pub queue: QueueId,
     /// Its live bytes in the log.
     pub bytes: u64,
+    /// The part of those that is messages in the queue.
+    pub queued: u64,
     /// The memory that the index holds for it.
     pub memory: u64,
 }
@@ -45,6 +51,7 @@ struct Queues {
 #[derive(Default)]
 struct QueueSize {
     bytes: u64,
+    queued: u64,
     memory: u64,
     /// The client id of a persistent session, or the filter of a group.
     name: Option<Arc<str>>,
@@ -88,6 +95,7 @@ impl Storage {
     pub fn report(&self, size: StoredSize) {
         let mut queues = self.queues.lock();
         let (old_bytes, old_memory) = queues.change(size.queue, |queue| {
+            queue.queued = size.queued;
             (
                 std::mem::replace(&mut queue.bytes, size.bytes),
                 std::mem::replace(&mut queue.memory, size.memory),
@@ -108,14 +116,34 @@ impl Storage {
     }
 
     pub fn bytes_of(&self, queue: QueueId) -> u64 {
-        self.largest_of([queue].into_iter()).map_or(0, |(_, bytes)| bytes)
+        self.queues.lock().by_id.get(&queue).map_or(0, |queue| queue.bytes)
     }
 
-    /// The one among these queues that has the most in the log, with its bytes.
-    pub fn largest_of(&self, ids: impl Iterator<Item = QueueId>) -> Option<(QueueId, u64)> {
+    pub fn queued_in(&self, queue: QueueId) -> u64 {
+        self.queues.lock().by_id.get(&queue).map_or(0, |queue| queue.queued)
+    }
+
+    /// The one among these queues that has the most bytes of messages, with those bytes. There must be one.
+    pub fn fullest_of(&self, addresses: &[Address]) -> (Address, u64) {
         let queues = self.queues.lock();
-        ids.map(|id| (id, queues.by_id.get(&id).map_or(0, |queue| queue.bytes)))
-            .max_by_key(|&(_, bytes)| bytes)
+        let queued = |address: &Address| queues.by_id.get(&address.id).map_or(0, |queue| queue.queued);
+        let sizes = addresses.iter().map(|address| (*address, queued(address)));
+        sizes.max_by_key(|&(_, bytes)| bytes).expect("the caller has a queue")
+    }
+
+    /// The most bytes of messages that any queue has.
+    pub fn most_queued(&self) -> u64 {
+        self.queues.lock().by_id.values().map(|queue| queue.queued).max().unwrap_or(0)
+    }
+
+    /// Counts a message for these queues until the store next reports their sizes.
+    pub fn anticipate(&self, addresses: &[Address], bytes: u64) {
+        let mut queues = self.queues.lock();
+        for address in addresses {
+            if let Some(queue) = queues.by_id.get_mut(&address.id) {
+                queue.queued += bytes;
+            }
+        }
     }
 }
 
@@ -126,7 +154,7 @@ impl Queues {
             vacant => vacant.insert(QueueSize::default()),
         };
         let outcome = change(entry.get_mut());
-        if let QueueSize { bytes: 0, memory: 0, name: None } = entry.get() {
+        if let QueueSize { bytes: 0, memory: 0, name: None, .. } = entry.get() {
             entry.remove();
             if self.by_id.len() * 8 < self.by_id.capacity() {
                 self.by_id.shrink_to(self.by_id.len() * 2);

@@ -40,6 +40,7 @@ pub(crate) enum Owner {
     Orphan(u32),
     Retained,
     Archive,
+    RecentTopics,
 }
 
 /// An owner's entry in [`Timers`].

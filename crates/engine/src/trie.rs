@@ -4,23 +4,33 @@ use std::hash::{BuildHasher, Hasher};
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use slab::Slab;
 use weirmq_codec::topic;
+
+use crate::arena::Arena;
+use crate::memory::block_bytes;
 
 /// The root is nobody's child, so its index can stand for "no child".
 const ROOT: u32 = 0;
+/// The edges are spread over this many tables, so that growing one of them is a short step.
+const EDGE_TABLES: usize = 32;
+/// Looking at a node takes this much fuel, and as much again for each so many bytes of the level.
+const NODE_FUEL: usize = 2;
+const LEVEL_BYTES_PER_NODE: usize = 32;
 
 /// Values filed under topic filters.
 ///
 /// Nodes live in one arena and are linked by index, so neither matching nor dropping recurses.
 pub(crate) struct Trie<T> {
-    nodes: Slab<Node<T>>,
+    nodes: Arena<Node<T>>,
     /// For each node, how many of its children are not wildcards. A search has no use for it.
     literal_children: Vec<u32>,
     /// Every edge with a literal level, by the hash of its parent and level.
-    edges: HashTable<u32>,
+    edges: Box<[HashTable<u32>; EDGE_TABLES]>,
     /// For each handle, where its value is. This keeps removal constant in a crowded node.
-    places: Slab<Place>,
+    places: Arena<Place>,
+    len: usize,
+    /// What the edge tables, the lists of values and the long levels take.
+    heap_bytes: usize,
     hasher: RandomState,
 }
 
@@ -37,6 +47,7 @@ struct Node<T> {
     values: Vec<(Handle, T)>,
 }
 
+#[derive(Clone, Copy)]
 struct Place {
     node: u32,
     index: u32,
@@ -55,10 +66,15 @@ pub(crate) struct Trail {
     reached: Vec<u32>,
     /// The `#` nodes that were passed.
     passed: Vec<u32>,
+    /// Where the search stands, and the next node of that step's frontier to look at.
+    step: Step,
+    at: usize,
+    /// How many of the nodes that may hold matching filters have been given out.
+    given: usize,
 }
 
 /// Where a search stands after a level.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Step {
     /// Where the next level begins in the name.
     next: usize,
@@ -79,80 +95,127 @@ impl Trail {
         self.steps.clear();
     }
 
-    /// Goes back to the last step that holds for `name` too.
+    /// Begins a search for `name`, from the last step that holds for it too.
     #[inline]
-    fn turn_to(&mut self, name: &[u8]) -> Step {
+    pub fn turn_to(&mut self, name: &[u8]) {
         let shared = self.name.iter().zip(name).take_while(|(old, new)| old == new).count();
         while self.steps.pop_if(|step| step.next > shared).is_some() {}
-        let step = self.steps.last().copied().unwrap_or(Step { next: 0, frontier: (0, 1), passed: 0 });
-        self.reached.resize(step.frontier.1, ROOT);
-        self.passed.truncate(step.passed);
+        self.step = self.steps.last().copied().unwrap_or(Step { next: 0, frontier: (0, 1), passed: 0 });
+        self.at = self.step.frontier.0;
+        self.given = 0;
+        self.reached.resize(self.step.frontier.1, ROOT);
+        self.passed.truncate(self.step.passed);
         self.name.clear();
         self.name.extend_from_slice(name);
-        step
+    }
+
+    /// Whether [`Trie::next_candidate`] has more to give. Each node at the end has its own filter, and that
+    /// with `#` added.
+    #[inline]
+    pub fn has_candidates(&self) -> bool {
+        self.given < self.passed.len() + 2 * (self.reached.len() - self.step.frontier.0)
+    }
+
+    pub fn memory(&self) -> usize {
+        self.name.capacity()
+            + self.steps.capacity() * size_of::<Step>()
+            + (self.reached.capacity() + self.passed.capacity()) * size_of::<u32>()
     }
 }
 
 impl<T> Default for Trie<T> {
     fn default() -> Self {
-        let mut nodes = Slab::with_capacity(1);
+        let mut nodes = Arena::default();
         nodes.insert(Node::new(ROOT, b""));
-        let (edges, places, hasher) = Default::default();
-        Self { nodes, literal_children: vec![0], edges, places, hasher }
+        Self {
+            nodes,
+            literal_children: vec![0],
+            edges: Box::default(),
+            places: Arena::default(),
+            len: 0,
+            heap_bytes: 0,
+            hasher: RandomState::default(),
+        }
     }
 }
 
 impl<T> Trie<T> {
     pub fn len(&self) -> usize {
-        self.places.len()
+        self.len
+    }
+
+    /// With the places that removed filters have left vacant. An empty trie has none.
+    pub fn memory(&self) -> usize {
+        if self.len == 0 {
+            return 0;
+        }
+        self.nodes.memory() + self.places.memory() + size_of_val(&self.literal_children[..]) + self.heap_bytes
     }
 
     /// Adds a value under a valid filter pattern.
     pub fn insert(&mut self, pattern: &str, value: T) -> Handle {
         let node = topic::levels(pattern.as_bytes()).fold(ROOT, |node, level| self.child_or_new(node, level));
-        let values = &mut self.nodes[node as usize].values;
-        let handle = Handle(self.places.insert(Place { node, index: values.len() as u32 }) as u32);
+        let values = &mut self.nodes[node].values;
+        let handle = Handle(self.places.insert(Place { node, index: values.len() as u32 }));
+        self.heap_bytes -= values_memory(values);
         if values.is_empty() {
             values.reserve_exact(1);
         }
         values.push((handle, value));
+        self.heap_bytes += values_memory(values);
+        self.len += 1;
         handle
     }
 
     pub fn remove(&mut self, handle: Handle) -> T {
-        let Place { node, index } = self.places.remove(handle.0 as usize);
-        let values = &mut self.nodes[node as usize].values;
+        let Place { node, index } = self.places.remove(handle.0, Place { node: ROOT, index: 0 });
+        let values = &mut self.nodes[node].values;
         let (_, value) = values.swap_remove(index as usize);
         if let Some((moved, _)) = values.get(index as usize) {
-            self.places[moved.0 as usize].index = index;
+            self.places[moved.0].index = index;
         }
         if values.len() * 4 < values.capacity() {
+            self.heap_bytes -= values_memory(values);
             values.shrink_to(values.len() * 2);
+            self.heap_bytes += values_memory(values);
         }
         self.prune(node);
+        self.len -= 1;
+        if self.len == 0 {
+            debug_assert!(self.node(ROOT).is_bare() && self.edges.iter().all(HashTable::is_empty));
+            *self = Self::default();
+        }
         value
     }
 
     pub fn get_mut(&mut self, handle: Handle) -> &mut T {
-        let Place { node, index } = self.places[handle.0 as usize];
-        &mut self.nodes[node as usize].values[index as usize].1
+        let Place { node, index } = self.places[handle.0];
+        &mut self.nodes[node].values[index as usize].1
     }
 
-    /// Calls `found` with the values of each filter that matches `name`.
+    /// Follows the trail's name down the trie, for as long as `fuel` lasts. Returns `true` once at its end.
+    /// The trie must not have changed since the trail's first step.
     #[inline]
-    pub fn search(&self, name: &[u8], trail: &mut Trail, mut found: impl FnMut(&[(Handle, T)])) {
-        let Step { mut next, frontier: (mut start, mut end), .. } = trail.turn_to(name);
-        let Trail { steps, reached, passed, .. } = trail;
-        for level in topic::levels(&name[next..]) {
-            if start == end {
+    pub fn descend(&self, trail: &mut Trail, fuel: &mut isize) -> bool {
+        let Trail { name, steps, reached, passed, step, at, .. } = trail;
+        let Some(rest) = name.get(step.next..) else { return true };
+        for level in topic::levels(rest) {
+            let end = step.frontier.1;
+            if step.frontier.0 == end {
                 break;
             }
             let level_hash = hash_level(&self.hasher, level);
-            let wildcards_apply = next > 0 || !topic::is_reserved(name);
-            for at in start..end {
-                let node = self.node(reached[at]);
+            let wildcards_apply = step.next > 0 || !topic::is_reserved(name);
+            let node_fuel = (NODE_FUEL * (1 + level.len() / LEVEL_BYTES_PER_NODE)) as isize;
+            while *at < end {
+                if *fuel <= 0 {
+                    return false;
+                }
+                *fuel -= node_fuel;
+                let index = reached[*at];
+                let node = self.node(index);
                 if node.hints & hint(level_hash) != 0
-                    && let Some(child) = self.literal_child(reached[at], level, level_hash)
+                    && let Some(child) = self.literal_child(index, level, level_hash)
                 {
                     reached.push(child);
                 }
@@ -162,21 +225,36 @@ impl<T> Trie<T> {
                 if wildcards_apply && node.plus != ROOT {
                     reached.push(node.plus);
                 }
+                *at += 1;
             }
-            (next, start, end) = (next + level.len() + 1, end, reached.len());
-            steps.push(Step { next, frontier: (start, end), passed: passed.len() });
+            *step = Step {
+                next: step.next + level.len() + 1,
+                frontier: (end, reached.len()),
+                passed: passed.len(),
+            };
+            steps.push(*step);
         }
-        let whole = reached[start..].iter().flat_map(|&node| [node, self.node(node).hash]);
-        for node in passed.iter().copied().chain(whole) {
-            if node != ROOT && !self.node(node).values.is_empty() {
-                found(&self.node(node).values);
+        true
+    }
+
+    /// After [`Self::descend`]: the values of the next filter that matches the trail's name. There may be none.
+    #[inline]
+    pub fn next_candidate(&self, trail: &mut Trail) -> &[(Handle, T)] {
+        let node = match trail.given.checked_sub(trail.passed.len()) {
+            None => trail.passed[trail.given],
+            Some(number) => {
+                let whole = trail.reached[trail.step.frontier.0 + number / 2];
+                if number.is_multiple_of(2) { whole } else { self.node(whole).hash }
             }
-        }
+        };
+        trail.given += 1;
+        // The root has no values.
+        &self.node(node).values
     }
 
     #[inline]
     fn node(&self, index: u32) -> &Node<T> {
-        &self.nodes[index as usize]
+        &self.nodes[index]
     }
 
     #[inline]
@@ -184,7 +262,8 @@ impl<T> Trie<T> {
         let is_it = |&child: &u32| {
             self.node(child).parent == parent && self.node(child).level.as_bytes().iter().eq(level)
         };
-        self.edges.find(hash_edge(parent, level_hash), is_it).copied()
+        let hash = hash_edge(parent, level_hash);
+        self.edges[edge_table(hash)].find(hash, is_it).copied()
     }
 
     fn child_or_new(&mut self, parent: u32, level: &[u8]) -> u32 {
@@ -197,18 +276,23 @@ impl<T> Trie<T> {
         if existing != ROOT {
             return existing;
         }
-        let child = self.nodes.insert(Node::new(parent, level)) as u32;
+        let child = self.nodes.insert(Node::new(parent, level));
+        self.heap_bytes += self.node(child).level.memory();
         if child as usize == self.literal_children.len() {
             self.literal_children.push(0);
         }
         match level {
-            b"+" => self.nodes[parent as usize].plus = child,
-            b"#" => self.nodes[parent as usize].hash = child,
+            b"+" => self.nodes[parent].plus = child,
+            b"#" => self.nodes[parent].hash = child,
             _ => {
                 self.literal_children[parent as usize] += 1;
-                self.nodes[parent as usize].hints |= hint(level_hash);
-                let rehash = |&node: &u32| self.nodes[node as usize].edge_hash(&self.hasher);
-                self.edges.insert_unique(hash_edge(parent, level_hash), child, rehash);
+                self.nodes[parent].hints |= hint(level_hash);
+                let rehash = |&node: &u32| self.nodes[node].edge_hash(&self.hasher);
+                let hash = hash_edge(parent, level_hash);
+                let edges = &mut self.edges[edge_table(hash)];
+                self.heap_bytes -= edges.allocation_size();
+                edges.insert_unique(hash, child, rehash);
+                self.heap_bytes += edges.allocation_size();
             }
         }
         child
@@ -217,8 +301,9 @@ impl<T> Trie<T> {
     /// Removes `at` and its ancestors, for as long as they lead to no value.
     fn prune(&mut self, mut at: u32) {
         while at != ROOT && self.node(at).is_bare() {
-            let node = self.nodes.remove(at as usize);
-            let parent = &mut self.nodes[node.parent as usize];
+            let node = self.nodes.remove(at, Node::new(ROOT, b""));
+            self.heap_bytes -= node.level.memory() + values_memory(&node.values);
+            let parent = &mut self.nodes[node.parent];
             match node.level.as_bytes() {
                 b"+" => parent.plus = ROOT,
                 b"#" => parent.hash = ROOT,
@@ -228,7 +313,8 @@ impl<T> Trie<T> {
                     if *left == 0 {
                         parent.hints = 0;
                     }
-                    let edge = self.edges.find_entry(node.edge_hash(&self.hasher), |&child| child == at);
+                    let hash = node.edge_hash(&self.hasher);
+                    let edge = self.edges[edge_table(hash)].find_entry(hash, |&child| child == at);
                     edge.expect("every literal node has an edge").remove();
                 }
             }
@@ -270,6 +356,16 @@ fn hash_edge(parent: u32, level_hash: u64) -> u64 {
     level_hash ^ u64::from(parent).wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }
 
+/// From bits that a table uses neither for its buckets nor for its tags.
+#[inline]
+fn edge_table(hash: u64) -> usize {
+    (hash >> 48) as usize % EDGE_TABLES
+}
+
+fn values_memory<T>(values: &Vec<T>) -> usize {
+    block_bytes(values.capacity() * size_of::<T>())
+}
+
 /// The text of one level. Short ones sit in the node, which saves a cache miss on each comparison.
 enum Level {
     Short(u8, [u8; Self::SHORT]),
@@ -285,6 +381,10 @@ impl Level {
             Self::Short(length, bytes) => &bytes[..usize::from(*length)],
             Self::Long(bytes) => bytes,
         }
+    }
+
+    fn memory(&self) -> usize {
+        if let Self::Long(bytes) = self { block_bytes(bytes.len()) } else { 0 }
     }
 }
 
@@ -329,7 +429,12 @@ pub(crate) mod tests {
 
     fn search(trie: &Trie<usize>, trail: &mut Trail, name: &str) -> Vec<usize> {
         let mut found = Vec::new();
-        trie.search(name.as_bytes(), trail, |values| found.extend(values.iter().map(|pair| pair.1)));
+        trail.turn_to(name.as_bytes());
+        // With this little fuel, it stops after every node.
+        while !trie.descend(trail, &mut 1) {}
+        while trail.has_candidates() {
+            found.extend(trie.next_candidate(trail).iter().map(|pair| pair.1));
+        }
         found.sort();
         found
     }
@@ -362,7 +467,7 @@ pub(crate) mod tests {
             for n in kept {
                 assert_eq!(trie.remove(handles[n]), n);
             }
-            assert_eq!((trie.nodes.len(), trie.edges.len(), trie.len()), (1, 0, 0));
+            assert_eq!((trie.heap_bytes, trie.literal_children.len(), trie.len()), (0, 1, 0));
         }
     }
 

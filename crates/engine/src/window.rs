@@ -14,6 +14,9 @@ use crate::message::Delivery;
 /// In a larger table, a client that leaves every other id unanswered could make the search for free ones costly.
 const MOST_SEARCHED: usize = 2048;
 
+/// A session may have this many exchanges open in each direction, however short of memory the server is.
+pub(crate) const SMALL_TABLE: usize = 28;
+
 /// The packet ids of a client's QoS 2 publishes that await their PUBREL.
 pub(crate) type Received = HashSet<u16, BuildHasherDefault<IdHasher>>;
 
@@ -25,6 +28,8 @@ pub(crate) struct Window {
     kept: Option<Box<Slab<Kept>>>,
     /// Entries that have been sent on the present connection.
     occupied: u16,
+    /// Entries that are QoS 2 exchanges.
+    exactly_once: u16,
     last_id: u16,
     /// How many of the ids after that are known to be free.
     free_ahead: u16,
@@ -75,6 +80,28 @@ impl Window {
         self.occupied < receive_maximum
     }
 
+    pub fn occupied(&self) -> u16 {
+        self.occupied
+    }
+
+    /// Whether any QoS 2 exchange is open.
+    #[inline]
+    pub fn has_exactly_once(&self) -> bool {
+        self.exactly_once > 0
+    }
+
+    /// Whether another entry would make a large table larger.
+    #[inline]
+    pub fn must_grow(&self) -> bool {
+        self.entries.len() == self.entries.capacity() && self.entries.len() >= SMALL_TABLE
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        self.entries.allocation_size()
+            + self.kept.as_ref().map_or(0, |kept| kept.capacity() * size_of::<Kept>())
+    }
+
     /// The next free packet id. Ids go round, so a stray acknowledgement rarely hits a later message.
     ///
     /// New messages only follow all resends, so room in the window means that an id is free.
@@ -112,6 +139,7 @@ impl Window {
     pub fn insert(&mut self, flight: Flight, logged: MessageId, kept: Option<Kept>, now: Time) {
         let (Flight { packet_id, stage }, kept) = (flight, kept.map(|kept| keep(&mut self.kept, kept)));
         self.occupied += 1;
+        self.exactly_once += u16::from(stage != Stage::AtLeastOnce);
         self.last_order += 1;
         let (sent_at, order) = (now.0 as u32, self.last_order);
         let entry = InFlight { packet_id, stage, needs_resend: false, sent_at, order, logged, kept };
@@ -121,6 +149,10 @@ impl Window {
     #[inline]
     pub fn get(&self, packet_id: u16) -> Option<&InFlight> {
         self.entries.find(hash(packet_id), |entry| entry.packet_id == packet_id)
+    }
+
+    pub fn keeps_messages(&self) -> bool {
+        self.kept.as_ref().is_some_and(|kept| !kept.is_empty())
     }
 
     pub fn kept(&self, entry: &InFlight) -> Option<&Kept> {
@@ -138,15 +170,18 @@ impl Window {
         let is_it = |entry: &InFlight| entry.packet_id == packet_id && entry.stage == stage;
         let (mut entry, _) = self.entries.find_entry(hash(packet_id), is_it).ok()?.remove();
         self.occupied -= u16::from(!entry.needs_resend);
+        self.exactly_once -= u16::from(stage != Stage::AtLeastOnce);
         let kept = entry.take_kept_if(&mut self.kept, |_| true);
         Some((entry, kept))
     }
 
-    /// Takes an exchange that the client has finished into the average.
+    /// Takes an exchange that the client has finished into the average, and returns its milliseconds.
     #[inline]
-    pub fn time(&mut self, entry: &InFlight, now: Time) {
-        let sample = (now.0 as u32).wrapping_sub(entry.sent_at).min(u32::MAX >> 8) * 16 + 1;
+    pub fn time(&mut self, entry: &InFlight, now: Time) -> u32 {
+        let took_ms = (now.0 as u32).wrapping_sub(entry.sent_at).min(u32::MAX >> 8);
+        let sample = took_ms * 16 + 1;
         self.ack_time = if self.ack_time == 0 { sample } else { (self.ack_time * 3 + sample) / 4 };
+        took_ms
     }
 
     pub fn ack_time(&self) -> Option<Duration> {
@@ -198,6 +233,10 @@ impl Window {
             entry.needs_resend = true;
             entry.take_kept_if(&mut self.kept, |kept| kept.job.is_none());
         }
+    }
+
+    pub fn count_at(&self, stage: Stage) -> usize {
+        self.entries.iter().filter(|entry| entry.stage == stage).count()
     }
 
     /// The packet ids and stages, in the order in which they were last sent.

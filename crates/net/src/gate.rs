@@ -6,6 +6,7 @@ use std::task::Poll;
 
 use weirmq_engine::{Broker, Claim, CredentialId, Hello, Refusal, Time};
 
+use crate::WebRequest;
 use crate::server::Door;
 use crate::worker::Command;
 
@@ -47,6 +48,8 @@ pub struct Applicant<'a> {
     pub arrival: Arrival,
     /// One that the listener's `client_ca` vouches for, in DER.
     pub certificate: Option<&'a [u8]>,
+    /// Its WebSocket upgrade, if that had an `Origin`.
+    pub web_request: Option<&'a WebRequest>,
     pub now: Time,
     pub(crate) doors: &'a Arc<[Door]>,
     pub(crate) case: Case,

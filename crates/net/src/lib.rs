@@ -7,6 +7,7 @@ mod guard;
 mod identity;
 mod link;
 mod listener;
+mod origin;
 mod server;
 mod stream;
 mod worker;
@@ -20,5 +21,6 @@ pub use link::{LINK_NAME, LinkKeys, NodeId, Switchboard, moving};
 pub use listener::{
     Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
 };
+pub use origin::{AllowedOrigins, Origin, OriginPolicy, WebRequest, is_loopback};
 pub use server::{Order, Remote, Server, Tunnel, Workers};
 pub use stream::{Buffers, Ending, Received, Stream, answer_upgrade};

@@ -8,12 +8,12 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use mio::{Poll, Waker};
-use weirmq_engine::{Broker, Host, Rebuff, Shard, Time};
+use weirmq_engine::{Broker, Charge, Gauge, Host, Rebuff, Shard, Time};
 use weirmq_store::Clock;
 
 use crate::listener::Seats;
-use crate::worker::{Command, Connection, FIRST_MESSAGE_BYTES, Shared, Stage, WAKER, Worker};
-use crate::{Arrival, Gatekeeper, Guard, LinkKeys, Listener, NodeId, Stream, Switchboard};
+use crate::worker::{Command, Connection, Shared, Stage, WAKER, Worker};
+use crate::{Arrival, Gatekeeper, Guard, LinkKeys, Listener, NodeId, Stream, Switchboard, WebRequest};
 
 /// How to reach one worker from another thread.
 pub(crate) struct Door {
@@ -38,6 +38,7 @@ pub type Order = Box<dyn FnMut(&mut Shard, Time) -> bool + Send>;
 pub struct Remote {
     doors: Arc<[Door]>,
     seats: Arc<Seats>,
+    gauge: Arc<Gauge>,
 }
 
 /// Where to write a client's WebSocket frames, and to read the server's.
@@ -46,6 +47,8 @@ pub struct Tunnel {
     pub socket: UnixStream,
     /// For that and for the client's own socket, to be held for as long as they are.
     pub seats: [Arc<()>; 2],
+    /// For the buffers of whoever carries the bytes.
+    pub charge: Charge,
 }
 
 impl Remote {
@@ -59,14 +62,19 @@ impl Remote {
     }
 
     /// Lets in a client whose WebSocket upgrade has been answered elsewhere. It is admitted like any other.
-    pub fn tunnel(&self, arrival: Arrival) -> io::Result<Tunnel> {
+    pub fn tunnel(&self, arrival: Arrival, request: Option<Box<WebRequest>>) -> io::Result<Tunnel> {
         let (seats, (socket, inner)) = ([self.seats.take()?, self.seats.take()?], UnixStream::pair()?);
         socket.set_nonblocking(true).and(inner.set_nonblocking(true))?;
         // A stream only reads, writes and shuts down, which is the same on any stream socket.
         let inner = mio::net::TcpStream::from_std(OwnedFd::from(inner).into());
-        let stream = Stream::upgraded(inner, FIRST_MESSAGE_BYTES, self.seats.take()?);
-        self.doors[0].send(Command::Greet(Box::new(Connection::new(stream, arrival, Stage::Connect))));
-        Ok(Tunnel { socket, seats })
+        let stream = Stream::upgraded(inner, request, self.seats.take()?);
+        self.doors[0].send(Command::Greet(Box::new(Connection::new(
+            stream,
+            arrival,
+            Stage::Connect,
+            &self.gauge,
+        ))));
+        Ok(Tunnel { socket, seats, charge: Charge::new(&self.gauge) })
     }
 
     /// Lets in a non-blocking connection on which another node relays a client.
@@ -75,7 +83,12 @@ impl Remote {
         let stream = Stream::accept_link(mio::net::TcpStream::from_std(socket), keys, self.seats.take()?)?;
         // Linux gives out even ports for connecting.
         let door = &self.doors[usize::from(arrival.peer.port() / 2) % self.doors.len()];
-        door.send(Command::Greet(Box::new(Connection::new(stream, arrival, Stage::Introduction))));
+        door.send(Command::Greet(Box::new(Connection::new(
+            stream,
+            arrival,
+            Stage::Introduction,
+            &self.gauge,
+        ))));
         Ok(())
     }
 
@@ -133,6 +146,7 @@ pub struct Workers {
     doors: Arc<[Door]>,
     host: Arc<Host>,
     seats: Arc<Seats>,
+    gauge: Arc<Gauge>,
 }
 
 impl Workers {
@@ -146,7 +160,7 @@ impl Workers {
         let doors: Arc<[Door]> = doors.into();
         let to_wake = Arc::clone(&doors);
         let host = Host::new(count, move |worker, broker| to_wake[worker].send(Command::Wake(broker)));
-        Ok(Self { loops, doors, host, seats: Arc::default() })
+        Ok(Self { loops, doors, gauge: Gauge::new(&host.memory), host, seats: Arc::default() })
     }
 
     pub fn host(&self) -> &Arc<Host> {
@@ -154,7 +168,11 @@ impl Workers {
     }
 
     pub fn remote(&self) -> Remote {
-        Remote { doors: Arc::clone(&self.doors), seats: Arc::clone(&self.seats) }
+        Remote {
+            doors: Arc::clone(&self.doors),
+            seats: Arc::clone(&self.seats),
+            gauge: Arc::clone(&self.gauge),
+        }
     }
 
     /// `restored` holds each recovered broker's shards, in the order of the workers.
@@ -175,6 +193,8 @@ impl Workers {
             switchboard,
             guard,
             seats: self.seats,
+            memory: Arc::clone(&self.host.memory),
+            gauge: self.gauge,
             clock,
         };
         let mut threads = Vec::new();

@@ -34,11 +34,11 @@ struct Seen {
 
 /// Sending.
 impl Client {
-    pub(crate) fn new(world: &Rc<RefCell<World>>, version: Version, hello: &Hello) -> Self {
+    pub(crate) fn new(world: &Rc<RefCell<World>>, tenant: usize, version: Version, hello: &Hello) -> Self {
         Self {
             connack: Got::new(&Packet::PingResp, 0),
             version,
-            socket: world.borrow_mut().open(hello.host),
+            socket: world.borrow_mut().open(tenant, hello.host),
             world: Rc::clone(world),
             announced: if version == Version::V5 {
                 hello.properties.clone()

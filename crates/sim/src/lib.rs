@@ -22,10 +22,10 @@ use weirmq_engine::{DropReason, Ledger, Plan};
 
 pub use self::client::Client;
 pub use self::disk::{Faults, SimDisk};
-pub use self::fleet::simulate;
+pub use self::fleet::{simulate, simulate_neighbours};
 pub use self::got::{Got, texts};
 pub use self::packets::{Hello, Msg, frame, hello, msg, numbered, options};
-pub use self::world::{Stop, World};
+pub use self::world::{Stop, Work, World};
 
 /// Runs a scenario on MQTT 5.0, with one worker and with several.
 pub fn on_v5(scenario: impl Fn(&Sim)) {
@@ -52,20 +52,28 @@ pub fn run(versions: &[Version], plan: &Plan, scenario: impl Fn(&Sim)) {
             let sim = Sim::new(version, workers, plan.clone());
             scenario(&sim);
             assert!(sim.ledger().is_balanced(), "{:?}", sim.ledger());
+            assert!(sim.world().is_charged_in_full());
             sim.delete_broker();
         }
     }
 }
 
+/// One broker of a simulated server, as its clients and its operator see it.
 pub struct Sim {
     /// What clients speak unless they say otherwise.
     pub version: Version,
     world: Rc<RefCell<World>>,
+    tenant: usize,
 }
 
 impl Sim {
     pub fn new(version: Version, workers: usize, plan: Plan) -> Self {
-        Self { version, world: Rc::new(RefCell::new(World::new(workers, plan))) }
+        Self { version, world: Rc::new(RefCell::new(World::new(workers, plan))), tenant: 0 }
+    }
+
+    /// Another broker on the same server.
+    pub fn add_broker(&self, plan: Plan) -> Self {
+        Self { version: self.version, world: Rc::clone(&self.world), tenant: self.world().add_broker(plan) }
     }
 
     pub fn world(&self) -> RefMut<'_, World> {
@@ -78,7 +86,7 @@ impl Sim {
 
     /// A connection on which nothing has been sent.
     pub fn socket(&self) -> Client {
-        Client::new(&self.world, self.version, &hello(""))
+        Client::new(&self.world, self.tenant, self.version, &hello(""))
     }
 
     /// Sends CONNECT, whatever comes of it.
@@ -91,7 +99,7 @@ impl Sim {
     /// Sends CONNECT, and does not let the workers run yet.
     pub fn dial(&self, hello: &Hello) -> Client {
         let version = hello.version.unwrap_or(self.version);
-        let client = Client::new(&self.world, version, hello);
+        let client = Client::new(&self.world, self.tenant, version, hello);
         self.world().write(client.socket, &hello.to_bytes(version));
         client
     }
@@ -160,7 +168,7 @@ impl Sim {
     }
 
     pub fn ledger(&self) -> Ledger {
-        self.world().ledger()
+        self.world().ledger(self.tenant)
     }
 
     pub fn dropped(&self, reason: DropReason) -> u64 {

@@ -2,21 +2,41 @@
 
 use std::sync::Arc;
 
-use weirmq_engine::{Action, CredentialId, Effect, Holdings, Pass, Plan, Rule, Rules, State, Totals};
+use weirmq_engine::{
+    Action, Broker, CredentialId, Effect, Holdings, Pass, Plan, Policy, Rule, Rules, Shard, State, Time,
+    Totals,
+};
 
-use crate::Sim;
+use crate::{Sim, Work};
 
 impl Sim {
+    pub fn broker(&self) -> Arc<Broker> {
+        Arc::clone(self.world().broker(self.tenant))
+    }
+
+    pub fn change_policy(&self, change: impl FnOnce(&mut Policy)) {
+        self.world().change_policy(self.tenant, change);
+    }
+
+    /// Does what an operator asks on each shard, and gives what each has answered.
+    pub fn operate<T>(&self, order: impl FnMut(&mut Shard, Time) -> T) -> Vec<T> {
+        self.world().operate(self.tenant, order)
+    }
+
+    pub fn work(&self) -> Work {
+        self.world().work(self.tenant)
+    }
+
     pub fn set_plan(&self, plan: Plan) {
-        self.world().change_policy(|policy| policy.plan = plan);
+        self.change_policy(|policy| policy.plan = plan);
     }
 
     pub fn set_state(&self, state: State) {
-        self.world().change_policy(|policy| policy.state = state);
+        self.change_policy(|policy| policy.state = state);
     }
 
     pub fn set_pass(&self, credential: u64, pass: Pass) {
-        self.world().change_policy(|policy| policy.set_pass(CredentialId(credential), pass));
+        self.change_policy(|policy| policy.set_pass(CredentialId(credential), pass));
     }
 
     /// Makes or changes a credential, whose username is `user`. Rules are written like `allow publish a/#`.
@@ -38,15 +58,15 @@ impl Sim {
     }
 
     pub fn revoke(&self, credential: u64) {
-        self.world().change_policy(|policy| policy.revoke(CredentialId(credential)));
+        self.change_policy(|policy| policy.revoke(CredentialId(credential)));
     }
 
     pub fn totals(&self) -> Totals {
-        self.world().broker.totals()
+        self.broker().totals()
     }
 
     pub fn holdings(&self) -> Holdings {
-        self.world().broker.holdings()
+        self.broker().holdings()
     }
 
     /// Checks that this gives back all that the broker was charged for, whatever state it was in.
@@ -56,11 +76,11 @@ impl Sim {
             return;
         }
         world.frozen.clear();
-        world.change_policy(|policy| policy.state = State::Deleted);
-        assert_eq!((world.broker.holdings(), world.broker.route_count()), (Holdings::default(), 0));
-        assert_eq!((world.host.memory.used(), world.ledger().pending), (0, 0));
-        assert!(world.ledger().is_balanced(), "{:?}", world.ledger());
-        assert_eq!(world.broker.totals().ledger, world.ledger());
-        assert!(world.operate(|shard, _| shard.is_finished()).into_iter().all(|is_finished| is_finished));
+        drop(world);
+        self.set_state(State::Deleted);
+        assert_eq!((self.holdings(), self.broker().route_count()), (Holdings::default(), 0));
+        assert!(self.ledger().is_balanced() && self.ledger().pending == 0, "{:?}", self.ledger());
+        assert_eq!(self.totals().ledger, self.ledger());
+        assert!(self.operate(|shard, _| shard.is_finished()).into_iter().all(|is_finished| is_finished));
     }
 }

@@ -42,7 +42,7 @@ impl Committer {
     pub fn commit(&mut self, now: Stamp) -> Result<bool, Error> {
         let count = self.batches.len();
         let outcome = self.commit_all(now);
-        let was_stalled = self.shared.host.journal.set_stalled(outcome.is_err());
+        let was_stalled = self.shared.host.journal.set_stalled(matches!(outcome, Err(Error::Full(_))));
         match outcome {
             Err(error @ Error::Full(_)) => {
                 if !was_stalled {

@@ -17,7 +17,7 @@ use crate::{Disk, Error, File};
 
 const NAME: &str = "index.redb";
 /// An index with another layout is rebuilt, so this can change without a new data format.
-const LAYOUT: u32 = 2;
+const LAYOUT: u32 = 3;
 const CACHE_BYTES: usize = 4 << 20;
 /// An index this small is not worth compacting.
 const COMPACT_FROM_BYTES: u64 = 2 << 20;

@@ -9,7 +9,7 @@ const WARN_FROM_PERCENT: u64 = 80;
 /// The warning is given again only after use has dropped below this.
 const CALM_BELOW_PERCENT: u64 = 75;
 /// New state stops this share of the capacity short of the reserve. On a full disk the whole log is
-/// rewritten each time half of that margin has filled with dead entries, so it grows with the disk.
+/// rewritten each time a sixth of that margin has filled with dead entries, so it grows with the disk.
 const MARGIN_DIVISOR: u64 = 64;
 /// The part of the reserve that is for the directory and for the log's own records.
 const SMALL_WRITES_BYTES: u64 = 256 << 10;
@@ -55,6 +55,8 @@ pub(crate) struct Usage {
     pub index: u64,
     /// What the next checkpoint may add to the index.
     pub unsaved_index: u64,
+    /// What the index may grow by when cleaning has moved all that it refers to.
+    pub index_rewrite: u64,
     pub reserve: u64,
 }
 
@@ -84,7 +86,7 @@ impl Room {
             + usage.largest_segment.saturating_sub(layout.segment());
         let of_limit = max_disk.map_or(0, |limit| (own + layout.reserve_bytes()) * 100 / limit);
         Self {
-            for_new_state: available.saturating_sub(set_aside + margin),
+            for_new_state: available.saturating_sub(set_aside + margin + usage.index_rewrite),
             for_draining: available.saturating_sub(set_aside + margin / 2),
             for_commits: available.saturating_sub(layout.cleaning_floor()),
             for_cleaning: available,

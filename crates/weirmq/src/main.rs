@@ -7,6 +7,7 @@ mod client;
 mod config;
 mod endpoint;
 mod files;
+mod machine;
 mod repair;
 mod serve;
 mod terminal;

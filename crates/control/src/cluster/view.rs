@@ -16,6 +16,8 @@ pub struct View {
     pub name: String,
     /// This node's lease holds. Without it, the rest is out of date.
     pub is_in_touch: bool,
+    /// Why NATS cannot be trusted with what is to be acknowledged, and how to fix that.
+    pub sync_fault: Option<String>,
     pub is_leaving: bool,
     /// Since it joined, there has been a moment when every node had its share of partitions, and ran them.
     pub has_settled: bool,
@@ -73,11 +75,11 @@ impl View {
     }
 
     /// Why this node takes no new clients, if it does not.
-    pub fn hindrance(&self) -> Option<&'static str> {
+    pub fn hindrance(&self) -> Option<&str> {
         match self {
             Self { is_leaving: true, .. } => Some("this node is leaving the cluster"),
             Self { is_in_touch: false, .. } => Some("this node cannot reach a quorum of the NATS servers"),
-            _ => None,
+            _ => self.sync_fault.as_deref(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use weirmq_codec::Version;
-use weirmq_engine::{ClientView, ConnectionView, SessionView};
+use weirmq_engine::{ClientView, ConnectionView, INITIAL_WINDOW, SessionView};
 
 use super::Finding;
 use super::words::{messages, span};
@@ -13,19 +13,10 @@ const PERSISTS: Duration = Duration::from_secs(1);
 /// A message that has been unacknowledged this long is overdue, unless the client always takes that long.
 const OVERDUE_IN_FULL_WINDOW: Duration = Duration::from_secs(2);
 const OVERDUE: Duration = Duration::from_secs(5);
-/// What an MQTT 5 client would commonly have set as its Receive Maximum.
-const USUAL_WINDOW: u64 = 20;
-const LARGE_BACKLOG: u64 = 100;
-
-pub(super) const SET_MAX_IN_FLIGHT: &str =
-    "Set max_in_flight on its credential or in the plan, or move it to MQTT 5.";
 
 pub(super) fn examine(client: &ClientView) -> Option<Finding> {
     let session = client.session.as_ref()?;
-    match &session.connection {
-        Some(connection) => connected(session, connection),
-        None => away(client, session),
-    }
+    connected(session, session.connection.as_ref()?)
 }
 
 fn connected(session: &SessionView, connection: &ConnectionView) -> Option<Finding> {
@@ -36,10 +27,11 @@ fn connected(session: &SessionView, connection: &ConnectionView) -> Option<Findi
     if connection.is_window_full && (is_backed_up || is_late(OVERDUE_IN_FULL_WINDOW)) {
         let pace = connection.ack_time.filter(|_| !is_late(PERSISTS));
         Some(Finding::new("window_full", describe_window(session, connection, pace)))
-    } else if version != Version::V5 && in_flight > USUAL_WINDOW && oldest >= PERSISTS {
+    } else if version != Version::V5 && in_flight > INITIAL_WINDOW.into() && oldest >= PERSISTS {
         let message = format_args!(
-            "MQTT {version} has no Receive Maximum, so this client has been sent {in_flight} messages that it has not \
-             acknowledged, the oldest {} ago. {SET_MAX_IN_FLIGHT}",
+            "MQTT {version} has no Receive Maximum, and this client's window was widened while it answered promptly. It \
+             has now been sent {in_flight} messages that it has not acknowledged, the oldest {} ago. Set max_in_flight on \
+             its credential or in the plan, or move it to MQTT 5.",
             span(oldest)
         );
         Some(Finding::new("mqtt5_features_unavailable", message))
@@ -65,10 +57,15 @@ fn connected(session: &SessionView, connection: &ConnectionView) -> Option<Findi
 /// `pace` is how long acknowledgements take, unless they have stopped.
 fn describe_window(session: &SessionView, connection: &ConnectionView, pace: Option<Duration>) -> String {
     let (window, queued) = (connection.window, session.queued);
-    let limit = if window < connection.receive_maximum || connection.version != Version::V5 {
-        "max_in_flight"
+    let (limit, cure) = if window < connection.max_window {
+        (
+            "Its window",
+            "Before MQTT 5 it widens only while acknowledgements are prompt and below QoS 2. Acknowledge sooner",
+        )
+    } else if window < connection.receive_maximum || connection.version != Version::V5 {
+        ("max_in_flight", "Raise max_in_flight")
     } else {
-        "Receive Maximum"
+        ("Receive Maximum", "Raise Receive Maximum")
     };
     let waiting = if queued == 1 { "1 is waiting".into() } else { format!("{queued} are waiting") };
     let Some(pace) = pace else {
@@ -86,26 +83,15 @@ fn describe_window(session: &SessionView, connection: &ConnectionView, pace: Opt
     };
     format!(
         "{limit} is {window} and acknowledgements take {}, so this client gets about {gets}. {waiting}, about {}. \
-         Raise {limit}, or set a message expiry.",
+         {cure}, or set a message expiry.",
         span(pace),
         span(Duration::from_secs_f64(queued as f64 / rate))
     )
 }
 
-fn away(client: &ClientView, session: &SessionView) -> Option<Finding> {
-    let greeting = client.history.last_greeting()?;
-    (greeting.version != Version::V5 && session.queued.min(greeting.window.into()) > LARGE_BACKLOG).then(|| {
-        let message = format_args!(
-            "{} messages wait for this client. MQTT {} has no Receive Maximum, so it will be sent them all at once. {SET_MAX_IN_FLIGHT}",
-            session.queued, greeting.version
-        );
-        Finding::new("mqtt5_features_unavailable", message)
-    })
-}
-
 #[cfg(test)]
 mod tests {
-    use weirmq_engine::CredentialId;
+    use weirmq_engine::{CredentialId, QueueFill, QueueFull};
 
     use super::*;
 
@@ -116,6 +102,7 @@ mod tests {
             version: Version::V5,
             keep_alive: 60,
             receive_maximum: 5,
+            max_window: 5,
             window: 5,
             is_window_full: true,
             oldest_in_flight: half_a_second,
@@ -133,6 +120,14 @@ mod tests {
             queued: 195,
             oldest_queued: half_a_second,
             storage: 0,
+            fill: QueueFill {
+                bytes: 0,
+                max_bytes: 1,
+                messages: 195,
+                max_messages: u64::MAX,
+                when_full: QueueFull::Reject,
+                is_persistent: false,
+            },
         };
         assert!(connected(&session, &connection).is_none());
         session.oldest_queued = Some(PERSISTS);

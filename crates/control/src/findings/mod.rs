@@ -1,6 +1,7 @@
 //! Turning a client's history and live state into sentences with numbers and a cure.
 
 pub(crate) mod explain;
+pub(crate) mod fill;
 mod flow;
 pub(crate) mod near_miss;
 mod past;
@@ -29,6 +30,7 @@ impl Finding {
 /// What is wrong now comes first, and then what has gone wrong, latest first. A healthy client has none.
 pub fn examine(client: &ClientView, published: &mut Published, now: Time) -> Vec<Finding> {
     let mut findings = Vec::from_iter(flow::examine(client));
+    findings.extend(client.session.as_ref().and_then(|session| fill::examine(&session.fill)));
     findings.extend(near_miss::examine(client, published, now));
     findings.extend(past::examine(client, now));
     findings

@@ -8,7 +8,6 @@ use weirmq_codec::{QoS, ReasonCode};
 use weirmq_engine::{Cause, Claim, ClientView, Denial, DropReason, Note, RateKey, Rebuff, Record, Time};
 
 use super::Finding;
-use super::flow::SET_MAX_IN_FLIGHT;
 use super::words::{ago, messages, span, when};
 
 /// How long something stays a finding while its client is connected. One that is not keeps what
@@ -128,12 +127,6 @@ impl Case<'_> {
                      limits only QoS 1 and 2. Both publish and subscribe with QoS 1."
                 ),
             ),
-            Note::Flooded(count) if self.is_before_mqtt5() => (
-                "mqtt5_features_unavailable",
-                format!(
-                    "Before MQTT 5 there is no Receive Maximum, so it was sent a backlog of {count} at once when it connected, {last}. {SET_MAX_IN_FLIGHT}"
-                ),
-            ),
             Note::Echo if self.is_before_mqtt5() => (
                 "mqtt5_features_unavailable",
                 format!(
@@ -186,6 +179,10 @@ impl Case<'_> {
                 "keep_alive_timeout",
                 "Check its power and network, and that nothing blocks its MQTT loop for that long; or raise its keep alive.",
             ),
+            Cause::FellBehind(_) => (
+                "slow_consumer",
+                "Make it take its messages faster, or give it a persistent session, whose publishers are refused instead.",
+            ),
             Cause::ReceiveMaximumExceeded(_) => (
                 "ignores_receive_maximum",
                 "Limit its messages in flight to that, and finish each QoS 2 exchange.",
@@ -224,7 +221,7 @@ impl Case<'_> {
             ),
             DropReason::QueueFull => (
                 "messages_dropped",
-                "the oldest in a queue that was at the plan's max_queued_messages. Have it connect more often, or raise that limit",
+                "the oldest in a queue that was at the plan's max_queued_messages or max_queued_bytes. Have it connect more often, or raise that limit",
             ),
             DropReason::Expired => (
                 "messages_dropped",
@@ -328,6 +325,9 @@ fn refused(Rebuff { peer, refusal, claim }: &Rebuff, when: &str) -> (&'static st
                 "The username {name:?} exists. Check its password and its expiry, or make a new credential."
             ),
         ),
+        _ if reason.ends_with("(allowed_origins)") => {
+            ("connection_refused", "If that page is yours, add its origin to the listener's allowed_origins, or give it a credential.".into())
+        }
         Claim::Anonymous if reason.contains("anonymous") => {
             ("bad_credentials", "It sent no username. Give it a credential.".into())
         }
@@ -356,7 +356,14 @@ fn subscription_refused(Denial { subject, refusal }: &Denial, when: &str) -> (&'
 
 fn publish_refused(Denial { subject, refusal }: &Denial, when: &str) -> (&'static str, String) {
     let (code, reason) = (refusal.code, &refusal.reason);
-    let (kind, cure) = by_code(code)
+    let full_queue = (
+        "quota_exceeded",
+        "Have that subscriber take its messages, purge or delete its queue, or raise the limit.",
+    );
+    let (kind, cure) = reason
+        .contains("(max_queued_")
+        .then_some(full_queue)
+        .or(by_code(code))
         .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`."));
     (
         kind,

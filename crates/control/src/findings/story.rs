@@ -56,7 +56,6 @@ pub fn tell(note: &Note) -> (&'static str, String) {
         Note::PlainBurst(window) => {
             ("sent", format!("more QoS 0 messages in a second than its window of {window}"))
         }
-        Note::Flooded(count) => ("sent", format!("a backlog of {count} at once")),
         Note::Echo => ("sent", "a message of its own".into()),
         Note::HeldBack(limit) => {
             ("slowed", format!("it filled the server's window of {limit} (receive_maximum)"))

@@ -11,6 +11,7 @@ use utoipa_axum::routes;
 use super::caller::Caller;
 use super::cookies::{self, SetCookie};
 use super::extract::Body;
+use super::passwords::Requester;
 use super::problem::{Answer, Problem};
 use super::{Routes, passwords};
 use crate::moment::Moment;
@@ -111,7 +112,7 @@ async fn change_password(
     caller.require_person("change the password")?;
     passwords::check_is_fit_for_account(&change.password)?;
     confirm(&caller, change.current_password).await?;
-    let password = passwords::hash(change.password).await?;
+    let password = passwords::hash(Requester::Account(caller.account.clone()), change.password).await?;
     let changed = caller.with_books(move |books, caller| {
         books.set_password(&caller.account, Some(password))?;
         caller.log("set a new password");

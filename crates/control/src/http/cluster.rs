@@ -22,6 +22,8 @@ struct ClusterView {
     node: String,
     /// Whether it reaches a quorum of the NATS servers. If not, the rest is as it last saw it.
     in_touch: bool,
+    /// While a NATS server is not known to sync, nothing persistent is acknowledged, and this says how to fix it.
+    sync_fault: Option<String>,
     /// Oldest first.
     nodes: Vec<NodeView>,
     partitions: Vec<PartitionView>,
@@ -115,6 +117,7 @@ async fn show_cluster(caller: Caller) -> Answer<Json<ClusterView>> {
     Ok(Json(ClusterView {
         node: view.name.clone(),
         in_touch: view.is_in_touch,
+        sync_fault: view.sync_fault.clone(),
         nodes: view.nodes.iter().map(|node| NodeView::new(&view, node)).collect(),
         partitions: brokers
             .into_iter()

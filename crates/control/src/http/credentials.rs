@@ -12,6 +12,7 @@ use utoipa_axum::routes;
 use super::caller::Caller;
 use super::extract::{Body, Path, Query, nullable};
 use super::page::{Page, Paging};
+use super::passwords::Requester;
 use super::problem::{Answer, Problem};
 use super::{Routes, passwords};
 use crate::moment::Moment;
@@ -89,7 +90,7 @@ struct NewCredential {
     /// A client certificate in PEM. With it, no password is generated.
     certificate: Option<String>,
     client_id: Option<String>,
-    /// Whether no other client id may be used. It is `true` if `client_id` is given, unless stated.
+    /// Whether no other client id may be used. Unless stated, it is `true` if `client_id` is given or a rule uses `%c`.
     pinned: Option<bool>,
     /// Without it, everything in the broker is allowed. With an empty list, nothing is.
     acl: Option<Vec<RuleRow>>,
@@ -156,8 +157,10 @@ async fn create_credential(
         expires_in,
         temporary,
     } = new;
+    // Without a pin, any device with this credential could take another's client id, and so its topics.
+    let uses_client_id = acl.iter().flatten().any(|rule| rule.filter.split('/').any(|level| level == "%c"));
     let terms = Terms {
-        pinned: pinned.or(Some(client_id.is_some())),
+        pinned: pinned.or(Some(client_id.is_some() || uses_client_id)),
         client_id,
         acl: Some(acl),
         max_in_flight: Some(max_in_flight),
@@ -170,7 +173,7 @@ async fn create_credential(
     }
     let certificate = certificate.as_deref().map(fingerprint).transpose()?;
     let chosen_password = match password {
-        Some(password) => Some(passwords::hash(password).await?),
+        Some(password) => Some(passwords::hash(Requester::Account(caller.account.clone()), password).await?),
         None => None,
     };
     caller

@@ -11,7 +11,9 @@ use super::caller::Caller;
 use super::extract::{Path, Query};
 use super::page::{Page, Pager, Paging};
 use super::problem::{Answer, Problem};
+use super::shards::ready;
 use crate::findings::explain::{Groups, Prospect, Supposal};
+use weirmq_engine::TopicSearch;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(explain))
@@ -55,17 +57,20 @@ async fn explain(
     topic::check_name(&topic).map_err(|error| Problem::invalid("topic", error))?;
     let qos =
         qos.map(|qos| QoS::new(qos).ok_or_else(|| Problem::invalid("qos", "give 0, 1 or 2"))).transpose()?;
+    let mut search = TopicSearch::default();
     let tried =
-        shards.ask(shards.broker.worker_of(publisher.as_deref().unwrap_or_default()), move |shard, now| {
+        shards.until(shards.broker.worker_of(publisher.as_deref().unwrap_or_default()), move |shard, now| {
             let qos = qos.unwrap_or(shard.plan().max_qos);
             let is_denied = publisher
                 .as_ref()
                 .and_then(|id| shard.client(id))
                 .is_some_and(|client| !client.may_publish(&topic));
-            let refusal = shard.try_publishing(&topic, qos, retain, now).err().map(|refusal| refusal.reason);
+            let refusal = ready(shard.try_publishing(&topic, qos, retain, &mut search, now))?
+                .err()
+                .map(|refusal| refusal.reason);
             let refusal =
                 refusal.or(is_denied.then(|| "the publisher's access rules do not allow this topic".into()));
-            (Supposal { topic, qos, publisher }, refusal)
+            Some((Supposal { topic: topic.clone(), qos, publisher: publisher.clone() }, refusal))
         });
     let (supposal, refusal) = tried.await?;
     let asked = supposal.clone();

@@ -17,6 +17,7 @@ use super::page::{Page, Paging};
 use super::problem::Answer;
 use super::queues::{Purged, Selection, by_reason, purge};
 use crate::Error;
+use crate::findings::{self, Finding};
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -41,6 +42,8 @@ struct Group {
     dropped: BTreeMap<String, u64>,
     /// The connected members, and the last 64 that have left.
     shares: Vec<Share>,
+    /// Empty while nothing is wrong.
+    findings: Vec<Finding>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -55,8 +58,17 @@ struct Share {
 
 impl Group {
     fn new(view: GroupView) -> Self {
-        let GroupView { filter, members, connected_members, queued, oldest_queued, storage, drops, shares } =
-            view;
+        let GroupView {
+            filter,
+            members,
+            connected_members,
+            queued,
+            oldest_queued,
+            storage,
+            fill,
+            drops,
+            shares,
+        } = view;
         let total = shares.iter().map(|member| member.jobs).sum::<u64>().max(1) as f64;
         let shares = shares.into_iter().map(|member| Share {
             client_id: member.client_id.to_string(),
@@ -74,6 +86,7 @@ impl Group {
             storage,
             dropped: by_reason(drops),
             shares: shares.collect(),
+            findings: findings::fill::examine(&fill).into_iter().collect(),
         }
     }
 }

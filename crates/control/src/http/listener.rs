@@ -26,7 +26,8 @@ use super::problem::Problem;
 
 /// For the TLS handshake, and for the head of each request.
 const HEAD_TIME: Duration = Duration::from_secs(10);
-/// How long a client may leave an answer unread. A backup holds up the log's cleaning for that long.
+/// How long a client may leave an answer unread. A backup keeps the segments that it has yet to read for
+/// that long, unless the disk runs short of space.
 const STALL_TIME: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);

@@ -10,13 +10,14 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::topic::{self, Filter};
 use weirmq_codec::{Property, PropertyList, QoS, ReasonCode, Value};
-use weirmq_engine::{Cursor, Publication, Refusal, RetainedMessage, Time};
+use weirmq_engine::{Cursor, Publication, Refusal, RetainedMessage, Time, TopicSearch};
 
 use super::Routes;
 use super::caller::{Caller, blocking};
 use super::extract::{Body, Path, Query};
 use super::page::{Page, Paging};
 use super::problem::{Answer, Problem};
+use super::shards::ready;
 
 /// For the operator. It fits a payload of 16 MiB in base64.
 const MAX_PUBLISH_BODY_BYTES: usize = 32 << 20;
@@ -166,9 +167,11 @@ async fn publish(
     caller.log(format_args!("is publishing {} bytes on {topic:?} in the broker {broker}", payload.len()));
     // Always from one worker, so that an operator's messages keep their order.
     let worker = shards.broker.worker_of("");
-    let outcome = shards.ask(worker, move |shard, now| {
+    let mut search = TopicSearch::default();
+    let outcome = shards.until(worker, move |shard, now| {
         let properties = properties.properties();
-        shard.publish(&Publication { topic: &topic, payload: &payload, qos, retain, expiry, properties }, now)
+        let publication = Publication { topic: &topic, payload: &payload, qos, retain, expiry, properties };
+        ready(shard.publish(&publication, &mut search, now))
     });
     let recipients = outcome.await?.map_err(explain)?;
     if qos.is_acknowledged() || retain {

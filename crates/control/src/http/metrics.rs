@@ -61,7 +61,9 @@ impl Page {
         brokers: impl Iterator<Item = &'a Broker>,
         (retired, mut partings): (Totals, Partings),
     ) -> Self {
+        let mut fullest_queue: f64 = 0.0;
         let (holdings, totals): (Vec<_>, Vec<_>) = brokers
+            .inspect(|broker| fullest_queue = fullest_queue.max(broker.fullest_queue()))
             .inspect(|broker| partings.add(&broker.partings()))
             .map(|broker| (broker.holdings(), broker.totals()))
             .unzip();
@@ -76,6 +78,11 @@ impl Page {
         page.gauge("storage_bytes", "What counts against max_storage", held(|one| one.storage));
         page.gauge("memory_bytes", "What counts against max_memory", held(|one| one.memory));
         page.gauge("messages_pending", "Copies that are queued or in flight", live.ledger.pending);
+        page.0.register(
+            "queue_fill_ratio",
+            "How full the fullest queue is, from 0 to 1",
+            ConstGauge::new(fullest_queue),
+        );
         page.counter("connections_accepted", "Connections that have been accepted", traffic.connections);
         page.counter("packets_received", "MQTT packets from clients", traffic.packets_in);
         page.counter("packets_sent", "MQTT packets to clients", traffic.packets_out());

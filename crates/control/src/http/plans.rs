@@ -39,6 +39,8 @@ struct PlanView {
     max_packet_size: u32,
     max_session_expiry: Option<u32>,
     max_queued_messages: Option<u64>,
+    /// Where this is null, one queue may take half of the disk, unless the plan sets it to "unlimited".
+    max_queued_bytes: Option<u64>,
     #[schema(value_type = String, pattern = "^(drop-oldest|reject)$")]
     queue_full: QueueFull,
     max_retained_messages: Option<u64>,
@@ -70,6 +72,9 @@ impl PlanView {
             max_packet_size: plan.max_packet_size,
             max_session_expiry: seconds(plan.max_session_expiry),
             max_queued_messages: amount(plan.max_queued_messages),
+            max_queued_bytes: plan
+                .max_queued_bytes
+                .map_or(amount(plan.max_storage).map(|bytes| bytes / 2), amount),
             queue_full: plan.queue_full,
             max_retained_messages: amount(plan.max_retained_messages),
             max_retained_age: seconds(plan.max_retained_age),

@@ -1,6 +1,7 @@
 //! Working on a broker's shards from a handler. The work takes its turn like a client's.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use tokio::sync::oneshot;
 use weirmq_engine::{Broker, Shard, Time};
@@ -11,6 +12,14 @@ use super::problem::{Answer, Problem};
 pub struct Shards {
     pub remote: Remote,
     pub broker: Arc<Broker>,
+}
+
+/// For a step of [`Shards::until`].
+pub fn ready<T>(poll: Poll<T>) -> Option<T> {
+    match poll {
+        Poll::Ready(value) => Some(value),
+        Poll::Pending => None,
+    }
 }
 
 impl Shards {

@@ -14,6 +14,7 @@ use super::auth::Address;
 use super::caller::{Caller, blocking};
 use super::cookies::{self, SetCookie};
 use super::extract::Body;
+use super::passwords::Requester;
 use super::problem::{Answer, Problem};
 use super::{Api, ListenerView, Routes, passwords};
 use crate::names::account_name;
@@ -158,7 +159,7 @@ async fn sign_up(
     let name = name.await?;
     passwords::check_is_fit_for_account(&password)?;
     api.count_sign_up(address)?;
-    let password = passwords::hash(password).await?;
+    let password = passwords::hash(Requester::at(address), password).await?;
     blocking(move || {
         let mut books = api.registry.lock();
         let broker = books.sign_up(&name, password)?;

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{self, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
-use weirmq_net::{Arrival, Tunnel};
+use weirmq_net::{Arrival, Tunnel, WebRequest};
 
 use super::Api;
 use super::auth::{Address, Peer};
@@ -21,6 +21,8 @@ use super::problem::{Answer, Problem};
 
 /// How long the client has to close its end once the worker has. See the same in the workers' lobby.
 const LINGER_TIME: Duration = Duration::from_secs(2);
+/// About what carrying one connection takes: a buffer in each direction, those of HTTP, and any of TLS.
+const CARRIER_BYTES: usize = 40 << 10;
 
 /// A cookie counts for nothing here: the client logs in with its CONNECT, as on any listener.
 pub(super) async fn open(
@@ -30,13 +32,16 @@ pub(super) async fn open(
 ) -> Answer<Response> {
     let Peer(peer) = *request.extensions().get().expect("the listener names the peer");
     let upgrade = hyper::upgrade::on(&mut request);
+    let web_request = WebRequest::from_headers(request.headers());
     let response = weirmq_net::answer_upgrade(&request.map(drop)).map_err(|why| {
         Problem::new(StatusCode::BAD_REQUEST, format_args!("this path serves MQTT over WebSocket: {why}"))
     })?;
     let arrival =
         Arrival { listener: api.site.read().own_listener, peer: SocketAddr::new(address, peer.port()) };
-    let tunnel =
-        api.remote.tunnel(arrival).map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
+    let tunnel = api
+        .remote
+        .tunnel(arrival, web_request)
+        .map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
     tokio::spawn(async move {
         if let Err(error) = carry(upgrade, tunnel).await {
             tracing::debug!(peer = %arrival.peer, "a WebSocket on the HTTP port ended: {error}");
@@ -45,7 +50,8 @@ pub(super) async fn open(
     Ok(response.map(|()| Body::empty()))
 }
 
-async fn carry(upgrade: OnUpgrade, Tunnel { socket, seats: _seats }: Tunnel) -> io::Result<()> {
+async fn carry(upgrade: OnUpgrade, Tunnel { socket, seats: _seats, mut charge }: Tunnel) -> io::Result<()> {
+    charge.set(CARRIER_BYTES);
     let (mut from_client, mut to_client) = io::split(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
     let (mut from_worker, mut to_worker) = UnixStream::from_std(socket)?.into_split();
     // Dropping `to_worker` tells the worker that the input has ended, however that came.

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use aws_lc_rs::hmac;
 use hashbrown::HashMap;
 use weirmq_engine::{Bans, Broker, BrokerId};
+use weirmq_net::OriginPolicy;
 
 use super::rows::{CredentialRow, KeyRow};
 use crate::secrets::{Digest, Hashed, random_secret};
@@ -22,6 +23,10 @@ pub(crate) struct Logins {
     pub brokers_by_id: HashMap<BrokerId, Arc<Broker>>,
     /// By listener.
     pub anonymous: Vec<Option<Arc<Broker>>>,
+    /// By listener.
+    pub origins: Vec<OriginPolicy>,
+    /// How many credentials have one.
+    pub chosen_passwords: usize,
     pub server_bans: Arc<Bans>,
     pub keys: HashMap<Digest, Arc<KeyRow>>,
 }
@@ -34,6 +39,11 @@ pub(crate) struct Login {
 }
 
 impl Logins {
+    /// The broker after the `@` of a username.
+    pub fn broker_named_in(&self, username: &str) -> Option<&Arc<Broker>> {
+        self.brokers.get(username.rsplit_once('@')?.1)
+    }
+
     pub(super) fn add_broker(&mut self, name: &str, broker: &Arc<Broker>) {
         self.brokers.insert(name.into(), Arc::clone(broker));
         self.brokers_by_id.insert(broker.id(), Arc::clone(broker));
@@ -44,12 +54,15 @@ impl Logins {
     }
 
     pub(super) fn add(&mut self, login: &Arc<Login>) {
-        self.by_username.insert(login.row.username.clone(), Arc::clone(login));
+        let old = self.by_username.insert(login.row.username.clone(), Arc::clone(login));
+        self.chosen_passwords += usize::from(login.has_chosen_password());
+        self.chosen_passwords -= usize::from(old.is_some_and(|old| old.has_chosen_password()));
         self.by_certificate.extend(login.row.certificate.map(|digest| (digest, Arc::clone(login))));
     }
 
     pub(super) fn remove(&mut self, row: &CredentialRow) {
-        self.by_username.remove(&row.username);
+        let old = self.by_username.remove(&row.username);
+        self.chosen_passwords -= usize::from(old.is_some_and(|old| old.has_chosen_password()));
         row.certificate.inspect(|digest| _ = self.by_certificate.remove(digest));
     }
 }

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use weirmq_engine::{Broker, CredentialId, Host, Partings, Plan, Totals};
+use weirmq_net::OriginPolicy;
 
 pub use self::accounts::AccountRules;
 pub(crate) use self::accounts::{Account, AccountTerms};
@@ -29,6 +30,7 @@ pub(crate) use self::credentials::{Secret, Terms};
 pub(crate) use self::logins::{Login, Logins};
 use self::rows::{BanRow, BrokerRow, ServerRow};
 use self::usage::Meter;
+pub use self::usage::Saving;
 use crate::cluster::Upstream;
 use crate::error::{Error, Result};
 use crate::moment::Moment;
@@ -41,6 +43,8 @@ pub struct Hosting {
     pub default_plan: Option<String>,
     /// By listener, with the HTTP port last: the broker that anonymous clients join.
     pub anonymous: Vec<Option<String>>,
+    /// In the same order: the web pages that may connect without a password.
+    pub origins: Vec<OriginPolicy>,
     pub accounts: AccountRules,
 }
 
@@ -170,9 +174,9 @@ impl Registry {
         if changes.is_empty() || !delete { Ok(()) } else { books.directory.commit(changes) }
     }
 
-    /// Reads every broker's meter. With `save`, it also writes what has changed.
-    pub fn meter(&self, save: bool) -> Result<()> {
-        self.insist(|books| books.meter(Moment::now(), save))
+    /// Reads every broker's meter, and writes what `saving` asks for.
+    pub fn meter(&self, saving: Saving) -> Result<()> {
+        self.insist(|books| books.meter(Moment::now(), saving))
     }
 }
 

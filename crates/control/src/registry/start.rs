@@ -199,7 +199,9 @@ impl Books {
 
     pub(super) fn route_anonymous(&self) {
         let broker = |name: &Option<String>| Some(Arc::clone(&self.brokers.get(name.as_ref()?)?.broker));
-        self.logins.write().anonymous = self.hosting.anonymous.iter().map(broker).collect();
+        let mut logins = self.logins.write();
+        logins.anonymous = self.hosting.anonymous.iter().map(broker).collect();
+        logins.origins.clone_from(&self.hosting.origins);
     }
 }
 

@@ -4,18 +4,32 @@ use weirmq_engine::{Broker, BrokerId, Totals};
 use weirmq_store::{Change, Directory};
 
 use super::rows::{self, Period, UsageRow};
-use super::{Books, hosted_mut};
+use super::{Books, Hosted, hosted_mut};
 use crate::error::Result;
 use crate::moment::Moment;
 
 /// Long enough to look into all of last month. Months are kept for as long as their broker is.
 const HOURS_KEPT_DAYS: i64 = 62;
 
+/// With less unsaved traffic than this, a broker that nobody pays for is not worth a write.
+const NOTABLE_BYTES: u64 = 1 << 20;
+
+/// Which readings of the meters are written to disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Saving {
+    None,
+    /// All, if one is of a broker that has an owner or a traffic limit, or has had notable traffic. So a quiet
+    /// server in a home does not wear out its flash storage.
+    IfNotable,
+    All,
+}
+
 pub(super) struct Meter {
     hour: UsageRow,
     month: UsageRow,
     /// They differ from what the directory has.
     is_unsaved: bool,
+    unsaved_bytes: u64,
     /// The counts of the last reading, in the order of [`counts`].
     read: [u64; 5],
     /// Rows of hours and months that have ended, and have yet to be saved.
@@ -28,13 +42,15 @@ impl Meter {
         let hour = stored(directory, Period::Hour, broker.id(), now.start_of_hour())?;
         let month = stored(directory, Period::Month, broker.id(), now.start_of_month())?;
         broker.set_month_bytes(month.bytes_in + month.bytes_out);
-        Ok(Self { hour, month, is_unsaved: false, read: [0; 5], closed: Vec::new() })
+        Ok(Self { hour, month, is_unsaved: false, unsaved_bytes: 0, read: [0; 5], closed: Vec::new() })
     }
 
     fn read(&mut self, directory: &Directory, broker: &Broker, now: Moment) -> Result<()> {
         let (total, peak_connections, storage) =
             (counts(&broker.totals()), broker.take_peak(), broker.holdings().storage);
         let earlier = std::mem::replace(&mut self.read, total);
+        let bytes = |[.., bytes_in, bytes_out]: [u64; 5]| bytes_in + bytes_out;
+        self.unsaved_bytes += bytes(total) - bytes(earlier);
         for row in [&mut self.hour, &mut self.month] {
             let before = *row;
             let UsageRow { connections, messages_published, messages_delivered, bytes_in, bytes_out, .. } =
@@ -72,27 +88,39 @@ impl Meter {
 }
 
 impl Books {
-    pub(super) fn meter(&mut self, now: Moment, save: bool) -> Result<()> {
-        let mut changes = Vec::new();
+    pub(super) fn meter(&mut self, now: Moment, saving: Saving) -> Result<()> {
         for hosted in self.brokers.values_mut() {
             hosted.meter.read(&self.directory, &hosted.broker, now)?;
-            let id = hosted.row.id;
-            if save && hosted.meter.is_unsaved {
-                changes.extend(
-                    hosted.meter.unsaved().map(|(period, row)| rows::put(period.key(id, row.start), &row)),
-                );
-                changes.push(Change::DeleteRange(
-                    Period::Hour.prefix(id)..Period::Hour.key(id, now.days_earlier(HOURS_KEPT_DAYS)),
-                ));
-            }
         }
-        if !changes.is_empty() {
-            self.directory.commit(changes)?;
-            for hosted in self.brokers.values_mut() {
-                (hosted.meter.is_unsaved, hosted.meter.closed) = (false, Vec::new());
-            }
+        let unsaved = || self.brokers.values().filter(|hosted| hosted.meter.is_unsaved);
+        let is_due = match saving {
+            Saving::None => false,
+            Saving::IfNotable => unsaved().any(|hosted| self.has_notable_usage(hosted)),
+            Saving::All => unsaved().next().is_some(),
+        };
+        if !is_due {
+            return Ok(());
+        }
+        let mut changes = Vec::new();
+        for Hosted { row: broker, meter, .. } in unsaved() {
+            let id = broker.id;
+            changes.extend(meter.unsaved().map(|(period, row)| rows::put(period.key(id, row.start), &row)));
+            let too_old = Period::Hour.prefix(id)..Period::Hour.key(id, now.days_earlier(HOURS_KEPT_DAYS));
+            changes.push(Change::DeleteRange(too_old));
+        }
+        self.directory.commit(changes)?;
+        for Hosted { meter, .. } in self.brokers.values_mut() {
+            meter.is_unsaved = false;
+            meter.unsaved_bytes = 0;
+            meter.closed.clear();
         }
         Ok(())
+    }
+
+    fn has_notable_usage(&self, hosted: &Hosted) -> bool {
+        let has_traffic_limit =
+            self.hosting.plans.get(&hosted.plan).is_some_and(|plan| plan.monthly_traffic != u64::MAX);
+        hosted.row.owner.is_some() || has_traffic_limit || hosted.meter.unsaved_bytes >= NOTABLE_BYTES
     }
 
     /// The present hour or month, up to this moment.
@@ -139,7 +167,7 @@ fn stored(directory: &Directory, period: Period, broker: BrokerId, start: Moment
 mod tests {
     use weirmq_codec::{Properties, QoS};
     use weirmq_engine::{Host, Plan, Publication, Shard, Time};
-    use weirmq_store::Folder;
+    use weirmq_store::{Folder, Store};
 
     use super::*;
     use crate::{Hosting, Registry};
@@ -148,20 +176,23 @@ mod tests {
     fn a_new_month_starts_from_nothing_and_old_hours_are_forgotten() {
         let folder = tempfile::tempdir().unwrap();
         let plans = [("unlimited".into(), Plan { monthly_traffic: 150, ..Plan::UNLIMITED })].into();
-        let hosting =
-            Hosting { plans, default_plan: None, anonymous: Vec::new(), accounts: Default::default() };
-        let directory = Directory::open(Folder::lock(folder.path()).unwrap()).unwrap();
+        let (anonymous, origins, accounts) = Default::default();
+        let hosting = Hosting { plans, default_plan: None, anonymous, origins, accounts };
+        let host = Host::new(1, |_, _| {});
+        let disk = Folder::lock(folder.path()).unwrap();
+        let (mut store, recovered) = Store::open(disk, Default::default(), &host, 0).unwrap();
+        let directory = Directory::beside(&store).unwrap();
         let (registry, _) =
-            Registry::open(directory.into(), &Host::new(1, |_, _| {}), hosting, [].into(), Time(0)).unwrap();
+            Registry::open(directory.into(), &host, hosting, &mut store, &recovered, Time(0)).unwrap();
         let mut books = registry.lock();
         let mut shard = Shard::new(books.hosted("default").unwrap().broker.clone(), 0);
         let mut publish = || {
             let (qos, properties) = (QoS::AtMostOnce, Properties::NONE);
             let message =
                 Publication { topic: "t", payload: &[0; 99], qos, retain: false, expiry: None, properties };
-            let outcome = shard.publish(&message, Time(0));
+            let outcome = shard.publish(&message, &mut Default::default(), Time(0));
             shard.post();
-            outcome.is_ok()
+            matches!(outcome, std::task::Poll::Ready(Ok(_)))
         };
         let at = |text: &str| serde_json::from_value::<Moment>(text.into()).unwrap();
         let used = |books: &mut Books, period, now| -> Vec<_> {
@@ -173,11 +204,11 @@ mod tests {
                 .collect()
         };
 
-        books.meter(at("2090-01-31T22:59:00Z"), true).unwrap();
+        books.meter(at("2090-01-31T22:59:00Z"), Saving::All).unwrap();
         assert!(publish());
-        books.meter(at("2090-01-31T23:00:00Z"), false).unwrap();
+        books.meter(at("2090-01-31T23:00:00Z"), Saving::None).unwrap();
         assert_eq!([publish(), publish()], [true, false]);
-        books.meter(at("2090-02-01T00:00:01Z"), true).unwrap();
+        books.meter(at("2090-02-01T00:00:01Z"), Saving::All).unwrap();
         assert!(publish());
         let now = "2090-02-01T00:30:00Z";
         let (february, january) = (at("2090-02-01T00:00:00Z"), at("2090-01-01T00:00:00Z"));
@@ -186,7 +217,7 @@ mod tests {
         assert_eq!(used(&mut books, Period::Hour, now), hours);
 
         let later = "2090-06-01T00:00:00Z";
-        books.meter(at(later), true).unwrap();
+        books.meter(at(later), Saving::All).unwrap();
         assert_eq!(used(&mut books, Period::Hour, later), [(at(later), 0)]);
         assert_eq!(used(&mut books, Period::Month, later).len(), 3);
     }

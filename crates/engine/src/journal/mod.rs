@@ -241,7 +241,8 @@ impl Journal {
         self.load() >= OVERLOAD_AT_LOAD || self.is_stalled()
     }
 
-    pub(crate) fn capacity(&self) -> u64 {
+    /// What the store could hold if it were empty.
+    pub fn capacity(&self) -> u64 {
         self.capacity.load(Ordering::Relaxed)
     }
 

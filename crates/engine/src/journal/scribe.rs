@@ -39,8 +39,6 @@ pub(crate) struct Scribe {
     requests: Vec<Request>,
     /// What `entries` add to the broker's figures, besides the load of their own bytes.
     unindexed: Unindexed,
-    /// The position in the journal that covers the last submission.
-    position: u64,
     /// Of the next submission.
     mark: Mark,
     kept: Mark,
@@ -58,7 +56,6 @@ impl Scribe {
             entries,
             requests,
             unindexed: Unindexed::default(),
-            position: 0,
             mark: Mark(1),
             kept: Mark(0),
             unconfirmed,
@@ -145,12 +142,17 @@ impl Scribe {
         self.broker.storage.load() + self.unindexed.load + self.entries.len() as u64
     }
 
-    /// Whether the store has caught up with this broker, and has indexed all that this shard has submitted.
+    /// Submits, and returns the position that covers all that any shard has submitted so far.
+    pub fn submit_and_locate(&mut self) -> u64 {
+        self.submit();
+        self.broker.host.journal.submitted.load(Ordering::Relaxed)
+    }
+
+    /// Whether the store has caught up with this broker, and has indexed the journal up to this position.
     /// If not, the shard is woken when that may have changed.
-    pub fn poll_caught_up(&self, needs_sizes: bool) -> bool {
+    pub fn poll_caught_up(&self, position: u64) -> bool {
         let journal = &self.broker.host.journal;
-        let is_indexed = || journal.indexed.load(Ordering::Acquire) >= self.position;
-        let has_caught_up = || !self.is_behind() && (!needs_sizes || is_indexed());
+        let has_caught_up = || !self.is_behind() && journal.indexed.load(Ordering::Acquire) >= position;
         if !has_caught_up() {
             journal.watch(self.worker, self.broker.id());
         }
@@ -185,10 +187,10 @@ impl Scribe {
         unindexed.load += self.entries.len() as u64;
         let charge = (unindexed.load > 0).then_some((&self.broker.storage, unindexed));
         let submission = Submission { entries: &self.entries, requests: &mut self.requests, waiter, charge };
-        self.position = self.broker.host.journal.submit(submission);
+        let position = self.broker.host.journal.submit(submission);
         output::return_buffer(take(&mut self.entries));
         if is_awaited {
-            self.unconfirmed.push_back((self.mark, self.position));
+            self.unconfirmed.push_back((self.mark, position));
         }
         self.mark.0 += 1;
     }

@@ -35,6 +35,10 @@ impl Ages {
         marks.push_back((position, now));
     }
 
+    pub fn memory(&self) -> usize {
+        self.0.capacity() * size_of::<(u64, Time)>()
+    }
+
     /// The message at this position arrived at this time or a little later.
     pub fn arrival(&self, position: u64) -> Option<Time> {
         let after = self.0.partition_point(|&(marked, _)| marked <= position);

@@ -7,14 +7,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use weirmq_codec::QoS;
+
 use self::ages::Ages;
 pub(crate) use self::tail::Spill;
 use self::tail::Tail;
 use crate::broker::Address;
 use crate::context::{Context, Holder};
-use crate::journal::{Ask, Reply, Spans};
+use crate::journal::{Ask, Reply, SavedQueue, Spans};
 use crate::message::{Delivery, Draft, Terms};
-use crate::{DropReason, QueueFull, Time, TraceKind};
+use crate::{Cause, DropReason, QueueFull, Time, TraceKind};
 
 /// The QoS 0 messages that may wait for one recipient, in bytes. Later ones are dropped.
 const PLAIN_BUDGET_BYTES: usize = 8 << 20;
@@ -27,7 +29,7 @@ const HEAD_BUDGET_BYTES: usize = 2 << 20;
 const SHARD_BUDGET_BYTES: usize = 32 << 20;
 const TIGHT_HEAD_BUDGET_BYTES: usize = 32 << 10;
 /// What a message takes in a queue, besides the bytes that it may share.
-const ENTRY_BYTES: i64 = size_of::<(u64, Delivery)>() as i64;
+const ENTRY_BYTES: usize = size_of::<(u64, Delivery)>();
 /// A sweep for expired messages reads the whole head, so it runs no more often than this.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -45,6 +47,8 @@ pub(crate) struct Queue {
     /// QoS 0, with their positions. These are never logged.
     plain: VecDeque<(u64, Delivery)>,
     plain_bytes: usize,
+    /// What the lists of subscription identifiers in both take, if none is shared.
+    id_memory: usize,
     end: u64,
     sweep_at: Time,
     /// How many messages to have at hand: none while nobody is there to take them.
@@ -65,6 +69,7 @@ impl Queue {
             tail: None,
             plain,
             plain_bytes: 0,
+            id_memory: 0,
             end: 0,
             sweep_at: Time::NEVER,
             appetite,
@@ -73,9 +78,11 @@ impl Queue {
     }
 
     /// Takes on the copies that were in the log when the server started.
-    pub fn restore(&mut self, count: u64, next_expiry: Time, cx: &mut Context) {
+    pub fn restore(&mut self, saved: &SavedQueue, cx: &mut Context) {
+        let SavedQueue { waiting: count, next_expiry, bytes, .. } = *saved;
         let spans = Spans::recovered(cx.broker.host.recovered());
-        self.tail = (count > 0).then(|| Box::new(Tail { spans, len: count, next_expiry, ..Tail::default() }));
+        self.tail =
+            (count > 0).then(|| Box::new(Tail { spans, len: count, bytes, next_expiry, ..Tail::default() }));
         (self.end, self.sweep_at) = (count, Time(next_expiry.0.saturating_add(1)));
         cx.ledger.routed += count;
         self.ages.mark(0, 0, cx.now);
@@ -93,6 +100,44 @@ impl Queue {
     /// Its size, given what the log holds for it.
     pub fn bytes(&self, logged: u64) -> u64 {
         logged.max(self.head_bytes as u64) + self.plain_bytes as u64
+    }
+
+    /// What its lists take. Messages are charged by themselves.
+    #[inline]
+    pub fn memory(&self) -> usize {
+        let tail = if self.tail.is_some() { size_of::<Tail>() + 64 } else { 0 };
+        (self.head.capacity() + self.plain.capacity()) * ENTRY_BYTES
+            + self.id_memory
+            + self.ages.memory()
+            + tail
+    }
+
+    /// The messages that it holds in memory.
+    pub fn held_bytes(&self) -> usize {
+        self.head_bytes + self.plain_bytes
+    }
+
+    /// Its QoS 1 and 2 messages, in memory and in the log.
+    #[inline]
+    pub fn reliable_bytes(&self) -> u64 {
+        self.head_bytes as u64 + self.tail.as_ref().map_or(0, |tail| tail.bytes)
+    }
+
+    /// For a queue that is not persistent: why its subscribers must go, if it has outgrown its share.
+    ///
+    /// It may also take no more of the log than is left. So however many such queues have stalled, they
+    /// leave room for what is persistent.
+    #[inline]
+    pub fn overflow(&self, cx: &Context) -> Option<Cause> {
+        let bytes = self.reliable_bytes();
+        let is_over = (cx.plan.queue_full == QueueFull::Reject && bytes > cx.queue_share())
+            || self.tail.as_ref().is_some_and(|tail| tail.bytes > cx.storage_left());
+        (is_over && self.reliable_len() > 1).then_some(Cause::FellBehind(bytes))
+    }
+
+    /// The QoS of the next QoS 1 or 2 message, unless it has yet to come back from the log.
+    pub fn next_qos(&self) -> Option<QoS> {
+        self.head.front().map(|(_, delivery)| delivery.terms.qos)
     }
 
     /// Whether it holds nothing and expects nothing.
@@ -131,7 +176,7 @@ impl Queue {
             && (self.tail.is_some() || self.appetite == 0 || !has_room)
         {
             cx.spend(0);
-            self.tail.get_or_insert_default().add(envelope.id, envelope.expires, cx);
+            self.tail.get_or_insert_default().add(&draft.view, cx);
         } else {
             if !has_room {
                 spill.ask(self.owner, cx);
@@ -144,7 +189,7 @@ impl Queue {
             );
         }
         self.end += 1;
-        let fits = self.reliable_len() <= cx.plan.drop_limit();
+        let fits = self.reliable_len() <= self.drop_limit(cx);
         self.tend(false, cx);
         fits
     }
@@ -166,9 +211,9 @@ impl Queue {
             return false;
         }
         let delivery = Delivery { message: draft.owned(&cx.broker.memory).clone(), terms };
+        self.id_memory += delivery.terms.ids.memory();
         self.plain_bytes += delivery.weight();
         cx.plain_bytes += delivery.weight();
-        cx.other_bytes += ENTRY_BYTES;
         self.trace_push(draft, cx);
         self.plain.push_back((self.end, delivery));
         true
@@ -178,9 +223,9 @@ impl Queue {
     pub fn pop_plain(&mut self, pass: bool, cx: &mut Context) -> Option<Delivery> {
         let front = self.front();
         let (_, delivery) = self.plain.pop_front_if(|(position, _)| pass || *position <= front)?;
+        self.id_memory -= delivery.terms.ids.memory();
         self.plain_bytes -= delivery.weight();
         cx.plain_bytes -= delivery.weight();
-        cx.other_bytes -= ENTRY_BYTES;
         Some(delivery)
     }
 
@@ -205,6 +250,7 @@ impl Queue {
     /// Drops all that waits, and says how many that is. The store deletes the tail a part at a time.
     pub fn purge(&mut self, cx: &mut Context) -> u64 {
         let count = self.len() - self.tail.as_ref().map_or(0, |tail| tail.doomed);
+        cx.spend((self.head.len() + self.plain.len()) * 128);
         self.drop_plain(DropReason::Purged, cx);
         while let Some(delivery) = self.pop_head(cx) {
             cx.drop_copy(Holder(self.owner, &self.name), &delivery, DropReason::Purged);
@@ -237,7 +283,7 @@ impl Queue {
                 let expires = delivery.message.envelope.expires;
                 if expires < cx.now {
                     cx.drop_copy(Holder(self.owner, &self.name), delivery, DropReason::Expired);
-                    cx.other_bytes -= ENTRY_BYTES;
+                    self.id_memory -= delivery.terms.ids.memory();
                 } else {
                     soonest = soonest.min(expires);
                 }
@@ -275,10 +321,7 @@ impl Queue {
         cx.count_dropped(Holder(self.owner, &self.name), None, DropReason::Purged, purged);
         cx.count_dropped(Holder(self.owner, &self.name), None, DropReason::QueueFull, discarded - purged);
         tail.is_requested = false;
-        tail.len -= expired + discarded + fetched.len() as u64;
-        fetched
-            .iter()
-            .for_each(|found| tail.spans.pass(found.message.envelope.id, cx.broker.host.recovered()));
+        tail.remove(&fetched, expired + discarded, cx);
         for found in fetched.drain(..fetched.len().min(tail.doomed as usize)) {
             tail.doomed -= 1;
             cx.drop_copy(Holder(self.owner, &self.name), &found.into_delivery(), DropReason::Purged);
@@ -302,17 +345,17 @@ impl Queue {
 
     /// Gives back the memory of a queue that has ended, and says how many copies it held.
     pub fn close(mut self, cx: &mut Context) -> u64 {
+        cx.spend((self.head.len() + self.plain.len()) * 128);
         cx.head_bytes -= self.head_bytes;
         cx.plain_bytes -= self.plain_bytes;
-        cx.other_bytes -= ENTRY_BYTES * (self.head.len() + self.plain.len()) as i64;
         self.set_depth(0, cx);
         self.len()
     }
 
     /// Enforces the limit on length, and asks the store for whatever the tail needs.
     fn tend(&mut self, may_sweep: bool, cx: &mut Context) {
-        let limit = cx.plan.drop_limit();
-        self.set_depth(if cx.plan.queue_full == QueueFull::Reject { self.reliable_len() } else { 0 }, cx);
+        let limit = self.drop_limit(cx);
+        self.set_depth(if cx.plan.reject_limit().is_some() { self.reliable_len() } else { 0 }, cx);
         while self.reliable_len() > limit
             && let Some(oldest) = self.pop_head(cx)
         {
@@ -342,39 +385,50 @@ impl Queue {
         }
     }
 
+    /// The length past which it drops its oldest message.
+    #[inline]
+    fn drop_limit(&self, cx: &Context) -> u64 {
+        if cx.plan.queue_full == QueueFull::Reject {
+            return u64::MAX;
+        }
+        let (bytes, share, len) = (self.reliable_bytes(), cx.queue_share(), self.reliable_len());
+        let fitting = if bytes > share { (share / bytes.div_ceil(len.max(1))).max(1) } else { u64::MAX };
+        cx.plan.max_queued_messages.min(fitting)
+    }
+
     fn set_depth(&mut self, depth: u64, cx: &Context) {
         if std::mem::replace(&mut self.depth, depth) != depth {
-            cx.broker.depths.lock().set_waiting(self.owner.id, depth);
+            cx.broker.depths.lock().set_waiting(self.owner.id, &self.name, depth);
         }
     }
 
     fn drop_plain(&mut self, reason: DropReason, cx: &mut Context) {
         cx.count_dropped(Holder(self.owner, &self.name), None, reason, self.plain.len() as u64);
-        cx.other_bytes -= ENTRY_BYTES * self.plain.len() as i64;
         cx.plain_bytes -= self.plain_bytes;
+        self.id_memory -= self.plain.iter().map(|(_, delivery)| delivery.terms.ids.memory()).sum::<usize>();
         (self.plain, self.plain_bytes) = (VecDeque::new(), 0);
     }
 
     /// Only a lasting session is ever away, and all of its copies are logged.
     fn return_head_to_log(&mut self, cx: &mut Context) {
         while let Some(Delivery { message, .. }) = self.pop_head(cx) {
-            self.tail.get_or_insert_default().add(message.envelope.id, message.envelope.expires, cx);
+            self.tail.get_or_insert_default().add(&message.view(), cx);
         }
         self.head = VecDeque::new();
     }
 
     fn push_head(&mut self, position: u64, delivery: Delivery, cx: &mut Context) {
+        self.id_memory += delivery.terms.ids.memory();
         self.head_bytes += delivery.weight();
         cx.head_bytes += delivery.weight();
-        cx.other_bytes += ENTRY_BYTES;
         self.head.push_back((position, delivery));
     }
 
     fn pop_head(&mut self, cx: &mut Context) -> Option<Delivery> {
         let (_, delivery) = self.head.pop_front()?;
+        self.id_memory -= delivery.terms.ids.memory();
         self.head_bytes -= delivery.weight();
         cx.head_bytes -= delivery.weight();
-        cx.other_bytes -= ENTRY_BYTES;
         Some(delivery)
     }
 
@@ -382,7 +436,7 @@ impl Queue {
         self.end - self.tail.as_ref().map_or(0, |tail| tail.len)
     }
 
-    fn reliable_len(&self) -> u64 {
+    pub fn reliable_len(&self) -> u64 {
         self.head.len() as u64 + self.tail.as_ref().map_or(0, |tail| tail.len)
     }
 

@@ -5,8 +5,10 @@ use std::time::Duration;
 use crate::Time;
 use crate::broker::Address;
 use crate::context::Context;
-use crate::journal::{MessageId, Spans};
+use crate::journal::{Fetched, MessageId, Spans};
 use crate::mail::Letter;
+use crate::message::{Envelope, MessageRef};
+use crate::storage::STORED_OVERHEAD_BYTES;
 use crate::time::{Alarm, Owner};
 
 /// How long after a logged message a queue looks whether it can do without the log again.
@@ -16,6 +18,8 @@ const SPILL_REVIEW: Duration = Duration::from_secs(1);
 pub(super) struct Tail {
     pub spans: Spans,
     pub len: u64,
+    /// About what they come to. The sizes of those that the store deletes are not known here.
+    pub bytes: u64,
     /// None of them expires before this.
     pub next_expiry: Time,
     /// The same, of those added since the last request.
@@ -30,6 +34,7 @@ impl Default for Tail {
         Self {
             spans: Spans::default(),
             len: 0,
+            bytes: 0,
             next_expiry: Time::NEVER,
             newest_expiry: Time::NEVER,
             is_requested: false,
@@ -39,11 +44,23 @@ impl Default for Tail {
 }
 
 impl Tail {
-    pub fn add(&mut self, id: MessageId, expires: Time, cx: &Context) {
+    pub fn add(&mut self, message: &MessageRef, cx: &Context) {
+        let Envelope { id, expires, .. } = message.envelope;
+        self.bytes += message.size() as u64 + STORED_OVERHEAD_BYTES;
         self.spans.include(id, cx.broker.host.recovered());
         self.len += 1;
         self.next_expiry = self.next_expiry.min(expires);
         self.newest_expiry = self.newest_expiry.min(expires);
+    }
+
+    /// Takes off the copies that have been read back, and some that have been deleted.
+    pub fn remove(&mut self, fetched: &[Fetched], deleted: u64, cx: &Context) {
+        self.bytes -= self.bytes / self.len.max(1) * deleted;
+        self.len -= deleted + fetched.len() as u64;
+        for Fetched { message, .. } in fetched {
+            self.bytes = self.bytes.saturating_sub(message.size() as u64 + STORED_OVERHEAD_BYTES);
+            self.spans.pass(message.envelope.id, cx.broker.host.recovered());
+        }
     }
 }
 

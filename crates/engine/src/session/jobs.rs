@@ -11,7 +11,7 @@ use super::Session;
 use crate::access::Access;
 use crate::broker::{Address, QueueId};
 use crate::context::Context;
-use crate::credit::{ByQoS, Credit};
+use crate::credit::{ByQoS, Credit, MAX_JOBS};
 use crate::group::{GroupLetter, Job, JobTag, Seat};
 use crate::link::{Link, Sending};
 use crate::message::Delivery;
@@ -30,6 +30,21 @@ pub(super) struct Memberships {
     /// Kinds of job that the session has stopped asking for, because it could not send them.
     withheld: ByQoS<bool>,
     patience: Duration,
+    /// The window that its last offers were for.
+    offered_window: u16,
+}
+
+impl Memberships {
+    #[inline]
+    pub fn memory(&self) -> usize {
+        // A tree's nodes have eleven places, and are a little over half full.
+        size_of::<Self>() + (self.groups.len() * 7 / 4).max(11) * size_of::<(QueueId, Membership)>()
+    }
+
+    /// The jobs that it holds.
+    pub fn held_bytes(&self) -> usize {
+        self.groups.values().flat_map(|membership| membership.held.0).map(Credit::bytes).sum()
+    }
 }
 
 struct Membership {
@@ -51,6 +66,7 @@ impl Session {
                 owed: Vec::new(),
                 withheld,
                 patience: FIRST_PATIENCE,
+                offered_window: self.link.as_ref().map_or(0, |link| link.window.min(MAX_JOBS)),
             })
         });
         let fresh = Membership { group, grant, held: ByQoS::default(), owed: ByQoS::default() };
@@ -115,17 +131,22 @@ impl Session {
     /// Tells every group how much this member can take now.
     pub(super) fn offer_to_groups(&mut self, cx: &mut Context) {
         let (Some(memberships), Some(link)) = (&mut self.memberships, &self.link) else { return };
+        memberships.offered_window = link.window.min(MAX_JOBS);
+        cx.spend(memberships.groups.len() * 256);
         for membership in memberships.groups.values_mut() {
             membership.offer(self.address, link, memberships.withheld, self.access.clone(), cx);
         }
     }
 
-    /// Asks again for the kinds of job that were withheld, once they can be sent.
+    /// Asks again for the kinds of job that were withheld, once they can be sent, and for a window
+    /// that has changed.
     pub(super) fn renew_offers(&mut self, cx: &mut Context) {
         let blocked = self.blocked();
         let Some(memberships) = &mut self.memberships else { return };
         let withheld = ByQoS([0, 1].map(|kind| memberships.withheld.0[kind] && blocked.0[kind]));
-        if std::mem::replace(&mut memberships.withheld, withheld) != withheld {
+        let is_resized =
+            self.link.as_ref().is_some_and(|link| link.window.min(MAX_JOBS) != memberships.offered_window);
+        if std::mem::replace(&mut memberships.withheld, withheld) != withheld || is_resized {
             self.offer_to_groups(cx);
         }
     }
@@ -161,7 +182,9 @@ impl Session {
             }
         }
         let mut jobs = Vec::new();
-        for (packet_id, stage) in self.window.in_order() {
+        for (packet_id, stage) in
+            if self.window.keeps_messages() { self.window.in_order() } else { Vec::new() }
+        {
             let is_job = self.window.get(packet_id).and_then(|entry| self.window.kept(entry)?.job).is_some();
             if is_job
                 && stage == Stage::AtLeastOnce

@@ -64,7 +64,7 @@ impl Session {
         self.window.handle_disconnect();
         cx.ledger.routed += self.window.len() as u64;
         if saved.waiting > 0 {
-            self.waiting().queue.restore(saved.waiting, saved.next_expiry, cx);
+            self.waiting().queue.restore(saved, cx);
         }
     }
 }

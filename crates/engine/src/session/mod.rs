@@ -2,6 +2,7 @@
 
 mod jobs;
 mod keeping;
+mod memory;
 mod notes;
 mod outbound;
 mod replay;
@@ -27,6 +28,7 @@ use crate::broker::Address;
 use crate::context::{Context, Holder};
 use crate::hello::Will;
 use crate::link::Link;
+use crate::memory::Charge;
 use crate::queue::{Queue, Spill};
 use crate::routes::Grant;
 use crate::routes::Keeping;
@@ -59,6 +61,8 @@ pub(crate) struct Session {
     pub will: Option<Box<Will>>,
     /// By filter.
     pub subscriptions: IndexMap<Box<str>, Subscription, RandomState>,
+    /// What their filters take.
+    pub filter_memory: usize,
     pub received: Received,
     /// What its routes now ask of publishers.
     pub keeping: Keeping,
@@ -76,6 +80,7 @@ pub(crate) struct Session {
     /// A letter to carry on sending is on its way.
     will_pump: bool,
     alarm: Alarm,
+    charge: Charge,
 }
 
 pub(crate) struct Subscription {
@@ -99,15 +104,16 @@ impl Subscription {
 }
 
 impl Session {
-    pub fn new(address: Address, client_id: Arc<str>, now: Time) -> Self {
+    pub fn new(address: Address, client_id: Arc<str>, cx: &Context) -> Self {
         Self {
             address,
             client_id,
             expiry: 0,
             link: None,
-            left_at: now,
+            left_at: cx.now,
             will: None,
             subscriptions: IndexMap::default(),
+            filter_memory: 0,
             received: Received::default(),
             credential: CredentialId::ANONYMOUS,
             access: None,
@@ -123,6 +129,7 @@ impl Session {
             memberships: None,
             will_pump: false,
             alarm: Alarm::OFF,
+            charge: Charge::new(&cx.broker.memory),
         }
     }
 
@@ -177,13 +184,13 @@ impl Session {
     }
 
     fn appetite(&self) -> usize {
-        self.link.as_ref().map_or(0, |link| (usize::from(link.window) * 2).clamp(APPETITE.0, APPETITE.1))
+        self.link.as_ref().map_or(0, |link| (usize::from(link.max_window) * 2).clamp(APPETITE.0, APPETITE.1))
     }
 
     /// Takes up a connection that has been sent its CONNACK, and starts sending on it.
     pub fn connect(&mut self, link: Link, cx: &mut Context) {
         self.link = Some(link);
-        self.note_connection(cx);
+        self.note_connection();
         self.schedule_system(cx);
         if self.is_lasting() || self.is_in_log {
             self.log_header(cx);
@@ -196,12 +203,14 @@ impl Session {
         self.offer_to_groups(cx);
         self.pump(cx);
         self.set_alarm(cx);
+        self.update_charge();
     }
 
     /// Gives up the connection, and whatever cannot wait for the next one.
     pub fn disconnect(&mut self, cx: &mut Context) -> Option<Link> {
         let link = self.link.take()?;
         self.left_at = cx.now;
+        cx.spend(self.window.len() * 256);
         self.withdraw_from_groups(cx);
         self.window.handle_disconnect();
         if self.is_lasting() {
@@ -217,8 +226,7 @@ impl Session {
     /// Accounts for all that a disconnected session still holds.
     pub fn end(&mut self, cx: &mut Context) {
         // A client that has sent PUBREC has the message, whether or not the exchange is finished.
-        let received =
-            self.window.in_order().iter().filter(|(_, stage)| *stage == Stage::Released).count() as u64;
+        let received = self.window.count_at(Stage::Released) as u64;
         cx.ledger.delivered += received;
         cx.count_dropped(self.holder(), None, DropReason::SessionEnded, self.pending() - received);
         if let Some(waiting) = self.waiting.take() {
@@ -275,5 +283,9 @@ impl Session {
         self.waiting.take_if(|waiting| waiting.is_empty());
         self.window.shrink();
         self.received.shrink_to_fit();
+        if self.subscriptions.len() * 4 < self.subscriptions.capacity() {
+            self.subscriptions.shrink_to_fit();
+        }
+        self.update_charge();
     }
 }

@@ -1,6 +1,6 @@
 //! What a session writes in its client's history as things happen.
 
-use weirmq_codec::{QoS, Version};
+use weirmq_codec::QoS;
 
 use super::Session;
 use crate::context::Context;
@@ -10,17 +10,21 @@ use crate::{DropReason, Greeting, History, Note, Time, TraceKind};
 
 /// A window up to this size was chosen to protect a small device. The Mosquitto clients state 20 unasked.
 const SMALL_WINDOW: u16 = 16;
-/// More than this at once is a lot for a client that cannot set a window.
-const LARGE_BACKLOG: u64 = 100;
 
 impl Session {
     pub fn note(&mut self, note: Note, now: Time) {
-        self.history().add(note, 1, now);
+        self.note_many(note, 1, now);
     }
 
-    pub fn history(&mut self) -> &mut History {
+    pub fn note_many(&mut self, note: Note, count: u64, now: Time) {
         let history = self.history.take().unwrap_or_else(|| Box::new(self.read_history()));
-        self.history.insert(history)
+        let history = self.history.insert(history);
+        if self.charge.is_budget_spent() {
+            history.add_without_growing(note, count, now);
+        } else {
+            history.add(note, count, now);
+        }
+        self.update_charge();
     }
 
     /// A copy of its history, also where that has yet to be written down.
@@ -53,19 +57,15 @@ impl Session {
             keep_alive: link.keep_alive,
             session_expiry: self.expiry,
             receive_maximum: link.receive_maximum,
-            window: link.window,
+            window: link.max_window,
             max_packet_size: link.dialect.max_packet_size,
         };
         Some((Note::Connected(self.peer?, greeting), link.connected_at))
     }
 
-    pub(super) fn note_connection(&mut self, cx: &Context) {
+    pub(super) fn note_connection(&mut self) {
         if let Some((note, at)) = self.connection_note().filter(|_| self.history.is_some()) {
             self.note(note, at);
-        }
-        let (backlog, link) = (self.pending(), self.link());
-        if link.dialect.version != Version::V5 && backlog.min(link.window.into()) > LARGE_BACKLOG {
-            self.note(Note::Flooded(backlog), cx.now);
         }
     }
 

@@ -4,10 +4,11 @@ use weirmq_codec::{Ack, PacketType, QoS};
 
 use super::Session;
 use super::waiting::Next;
+use crate::adaptive_window::INITIAL_WINDOW;
 use crate::context::{Context, Holder};
 use crate::group::JobTag;
 use crate::journal::{Body, Flight, MessageId, StoredCopy, encode};
-use crate::link::Sending;
+use crate::link::{Link, Sending};
 use crate::mail::Letter;
 use crate::message::{Delivery, Draft, Terms};
 use crate::window::{Kept, Stage};
@@ -46,6 +47,20 @@ impl Session {
         self.spill = spill;
         self.ring_by(sweep_at, cx);
         self.send_waiting(cx);
+        if !self.is_lasting() {
+            self.check_overflow(cx);
+        }
+    }
+
+    /// A session that is not persistent is disconnected once its queue is full, and its publishers carry on.
+    #[inline]
+    fn check_overflow(&mut self, cx: &mut Context) {
+        if let Some(cause) = self.waiting.as_ref().and_then(|waiting| waiting.queue.overflow(cx))
+            && let Some(link) = &mut self.link
+            && !std::mem::replace(&mut link.is_evicted, true)
+        {
+            cx.post.send_to_self(Letter::Evict(self.address, Box::new(cause)));
+        }
     }
 
     #[cold]
@@ -58,7 +73,27 @@ impl Session {
     #[inline]
     pub(super) fn can_send(&self, qos: QoS) -> bool {
         let Some(link) = &self.link else { return false };
-        !link.is_congested() && (!qos.is_acknowledged() || self.window.has_room(link.window))
+        !link.is_congested() && (!qos.is_acknowledged() || self.has_room(link, qos))
+    }
+
+    /// Whether the window has a place for a message at QoS 1 or 2.
+    #[inline]
+    pub fn has_room(&self, link: &Link, qos: QoS) -> bool {
+        // Such a client may hold each QoS 2 message until its exchange ends, and discard those that do not fit.
+        let is_narrowed =
+            link.adaptive.is_some() && (qos == QoS::ExactlyOnce || self.window.has_exactly_once());
+        let size = if is_narrowed { link.window.min(INITIAL_WINDOW) } else { link.window };
+        self.window.has_room(size)
+            && !(self.window.must_grow() && self.window.occupied() > 0 && self.charge.is_budget_spent())
+    }
+
+    /// Whether the next QoS 1 or 2 message that waits can be sent.
+    fn can_send_next(&self) -> bool {
+        let matters = self.link.as_ref().is_some_and(|link| link.adaptive.is_some())
+            && !self.window.has_room(INITIAL_WINDOW);
+        let is_exactly_once =
+            matters && self.waiting.as_ref().is_some_and(|waiting| waiting.may_be_exactly_once(&self.window));
+        self.can_send(if is_exactly_once { QoS::ExactlyOnce } else { QoS::AtLeastOnce })
     }
 
     /// Sends what waits, as far as the window, the socket and the fuel allow.
@@ -92,7 +127,6 @@ impl Session {
         let open = self.received.len() as u32;
         let link = self.link();
         link.handle_written(count);
-        link.charge(cx);
         let free = cx.free_bytes.min(count as u64);
         (cx.free_bytes, cx.traffic.bytes_out) =
             (cx.free_bytes - free, cx.traffic.bytes_out + count as u64 - free);
@@ -101,6 +135,7 @@ impl Session {
         if was_congested && (self.waiting.is_some() || self.memberships.is_some()) {
             self.pump_later(cx);
         }
+        self.update_charge();
     }
 
     pub(super) fn send_waiting(&mut self, cx: &mut Context) {
@@ -109,7 +144,7 @@ impl Session {
                 self.pump_later(cx);
                 break;
             }
-            let room = self.can_send(QoS::AtLeastOnce) && !self.must_spare_log(cx);
+            let room = self.can_send_next() && !self.must_spare_log(cx);
             let reader = self.reader();
             let Some(next) = self
                 .waiting
@@ -131,6 +166,7 @@ impl Session {
         }
         self.watch_jobs(cx);
         self.waiting.take_if(|waiting| waiting.is_empty());
+        self.update_charge();
     }
 
     pub(super) fn send_owned(
@@ -291,7 +327,10 @@ impl Session {
         cx.scribe.done(self.address.id, entry.logged);
         if dropped.is_none() {
             cx.ledger.delivered += 1;
-            self.window.time(&entry, cx.now);
+            let took_ms = self.window.time(&entry, cx.now);
+            if let Some(Link { adaptive: Some(adaptive), window, max_window, .. }) = &mut self.link {
+                *window = adaptive.resize(*window, self.window.occupied(), took_ms).min(*max_window);
+            }
         }
         if dropped.is_some() || cx.tap.is_some() {
             self.note_finished(packet_id, dropped, cx);

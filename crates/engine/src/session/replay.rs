@@ -13,6 +13,7 @@ use crate::DropReason;
 use crate::QueueId;
 use crate::context::{Context, Holder};
 use crate::credit::ByQoS;
+use crate::journal::Growth;
 use crate::journal::facts::Key;
 use crate::message::{Delivery, Terms};
 use crate::retained::{Cursor, Step};
@@ -27,6 +28,8 @@ pub(super) struct Replays {
     running: ByQoS<BTreeMap<ReplayKey, Replay>>,
     /// Live messages lost so far. After a loss, a replay no longer relies on them.
     losses: u64,
+    /// What their filters and cursors take.
+    text_memory: usize,
 }
 
 /// Differs between any two replays of a shard.
@@ -60,7 +63,7 @@ impl Session {
         let waiting = self.waiting();
         let (position, losses) = (waiting.queue.end(), waiting.replays.losses);
         let replay = Replay { filter: filter.into(), grant, cursor, position, version, losses };
-        waiting.replays.running[grant.options.qos].insert(key, replay);
+        waiting.replays.insert(key, replay);
     }
 
     pub fn stop_replay(&mut self, filter: &str, cx: &mut Context) {
@@ -86,18 +89,44 @@ impl Session {
     /// Lets a running replay carry on under the subscription's new options.
     pub fn update_replay(&mut self, filter: &str, grant: Grant) {
         if let Some((key, replay)) = self.take_replay(filter) {
-            let running = &mut self.waiting().replays.running;
-            running[grant.options.qos].insert(key, Replay { grant, ..replay });
+            self.waiting().replays.insert(key, Replay { grant, ..replay });
         }
     }
 
     fn take_replay(&mut self, filter: &str) -> Option<(ReplayKey, Replay)> {
         let key = self.subscriptions.get(filter)?.replay?;
-        self.waiting.as_mut()?.replays.running.0.iter_mut().find_map(|running| running.remove_entry(&key))
+        let replays = &mut self.waiting.as_mut()?.replays;
+        let (key, replay) = replays.running.0.iter_mut().find_map(|running| running.remove_entry(&key))?;
+        replays.text_memory -= replay.text_memory();
+        Some((key, replay))
+    }
+}
+
+impl Replay {
+    fn text_memory(&self) -> usize {
+        self.filter.len() + self.cursor.0.capacity()
     }
 }
 
 impl Replays {
+    fn insert(&mut self, key: ReplayKey, replay: Replay) {
+        self.text_memory += replay.text_memory();
+        self.running[replay.grant.options.qos].insert(key, replay);
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        // A tree's nodes have eleven places, and are a little over half full.
+        let count: usize = self.running.0.iter().map(BTreeMap::len).sum();
+        let places = if count == 0 { 0 } else { (count * 7 / 4).max(11) };
+        self.text_memory + places * size_of::<(ReplayKey, Replay)>()
+    }
+
+    /// The most that the first replay at QoS 1 or 2 sends.
+    pub fn next_qos(&self) -> Option<QoS> {
+        self.running[QoS::AtLeastOnce].values().next().map(|replay| replay.grant.options.qos)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.running.0.iter().all(BTreeMap::is_empty)
     }
@@ -123,22 +152,32 @@ impl Replays {
         if front.is_some_and(|front| front < replay.position) || cx.check_traffic().is_err() {
             return None;
         }
-        cx.spend(STEP_BYTES);
+        cx.spend(STEP_BYTES + 8 * replay.text_memory());
         let filter = Filter::parse(&replay.filter).expect("it was parsed when subscribing");
         // Each value is read as it is sent, so an older one never follows a newer.
         let retained = cx.broker.retained.read();
-        let found = match retained.step(filter, &mut replay.cursor) {
+        self.text_memory -= replay.text_memory();
+        let step = retained.step(filter, &mut replay.cursor);
+        // A persistent session logs its own copy of what it is sent, so without room for that the replay waits.
+        let must_wait = matches!(step, Step::Match(found) if reader.is_some()
+            && replay.grant.options.qos.min(found.message.envelope.qos).is_acknowledged()
+            && !cx.scribe.has_room_for(found.message.size(), Growth::Draining));
+        if let (Step::Match(found), false) = (&step, must_wait) {
+            replay.cursor.pass(found.message.view().topic);
+        }
+        self.text_memory += replay.text_memory();
+        let found = match step {
+            Step::Match(_) if must_wait => return None,
             Step::Match(found) => found,
             Step::Miss => return Some(Next::Again),
             Step::End => {
                 if let Some(session) = reader {
                     cx.scribe.delete(session, Key::Replay(&replay.filter));
                 }
-                entry.remove();
+                self.text_memory -= entry.remove().text_memory();
                 return Some(Next::Again);
             }
         };
-        replay.cursor.pass(found.message.view().topic);
         let arrives_live = found.version > replay.version && replay.losses == self.losses;
         if arrives_live || found.message.envelope.expires < cx.now {
             return Some(Next::Again);

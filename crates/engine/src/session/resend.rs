@@ -19,6 +19,7 @@ const RESENDS_PER_REQUEST: usize = 1024;
 impl Session {
     /// Repeats each unanswered PUBREL, and lines up each unanswered PUBLISH.
     pub(super) fn start_resending(&mut self, cx: &mut Context) {
+        cx.spend(self.window.len() * 256);
         for (packet_id, stage) in self.window.in_order() {
             if stage == Stage::Released {
                 self.window.mark_sent(packet_id, cx.now);
@@ -60,6 +61,7 @@ impl Session {
         // It may first have been sent at a lower QoS than its copy has, under a plan's `max_qos`.
         let qos = if entry.stage == Stage::AtLeastOnce { QoS::AtLeastOnce } else { QoS::ExactlyOnce };
         let terms = Terms { qos, ..kept.delivery.terms.clone() };
+        self.access.iter().for_each(|access| cx.spend(access.cost(draft.view.topic)));
         if self.access.as_ref().is_some_and(|access| !access.may_receive(draft.view.topic)) {
             self.finish(packet_id, entry.stage, Some(DropReason::NotAuthorized), cx);
         } else if link.publish(&draft, &terms, sending, cx) {

@@ -13,9 +13,11 @@ use crate::totals::LOAD_MINUTES;
 use crate::{Time, Totals};
 
 const INTERVAL: Duration = Duration::from_secs(10);
+/// No longer filter matches any of the topics.
+const LONGEST_FILTER_BYTES: usize = 64;
 
 pub(crate) fn is_system(filter: &str) -> bool {
-    filter.starts_with("$SYS/")
+    filter.starts_with("$SYS/") && filter.len() <= LONGEST_FILTER_BYTES
 }
 
 impl Session {
@@ -45,7 +47,7 @@ impl Session {
         cx.report_use();
         for (name, value) in values(cx) {
             let topic = format!("$SYS/broker/{name}");
-            cx.spend(256 + filters.len() * 64);
+            cx.spend(256 + filters.len() * 256);
             let matching = filters.iter().filter(|filter| Filter::plain(filter).matches(topic.as_bytes()));
             let grants: Vec<_> =
                 matching.filter_map(|filter| Some(self.subscriptions.get(filter)?.grant)).collect();

@@ -21,7 +21,7 @@ impl Session {
     pub(super) fn may_receive(&self, topic: &[u8], cx: &mut Context) -> bool {
         self.access
             .as_ref()
-            .inspect(|access| cx.spend(access.cost()))
+            .inspect(|access| cx.spend(access.cost(topic)))
             .is_none_or(|access| access.may_receive(topic))
     }
 

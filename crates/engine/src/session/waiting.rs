@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use weirmq_codec::QoS;
+
 use super::replay::Replays;
 use crate::Time;
 use crate::broker::{Address, QueueId};
@@ -10,6 +12,7 @@ use crate::context::{Context, Holder};
 use crate::group::JobTag;
 use crate::message::Delivery;
 use crate::queue::Queue;
+use crate::window::{Stage, Window};
 
 pub(super) struct Waiting {
     /// Packet ids of messages that were in flight when the last connection ended.
@@ -54,6 +57,22 @@ impl Waiting {
 
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty() && self.jobs.is_empty() && self.resends.is_empty() && self.replays.is_empty()
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        let lists = self.resends.capacity() * size_of::<u16>()
+            + self.jobs.capacity() * size_of::<(JobTag, Delivery)>();
+        size_of::<Self>() + lists + self.replays.memory() + self.queue.memory()
+    }
+
+    /// Whether what [`Self::next`] gives with room in the window may be at QoS 2.
+    pub fn may_be_exactly_once(&self, window: &Window) -> bool {
+        let resend = self.resends.front().and_then(|&packet_id| window.get(packet_id));
+        resend.is_some_and(|entry| entry.stage != Stage::AtLeastOnce)
+            || self.jobs.front().is_some_and(|(_, job)| job.terms.qos == QoS::ExactlyOnce)
+            || self.replays.next_qos() == Some(QoS::ExactlyOnce)
+            || self.queue.next_qos() == Some(QoS::ExactlyOnce)
     }
 
     pub fn deadline(&self) -> Time {

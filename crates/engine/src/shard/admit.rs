@@ -6,12 +6,16 @@ use weirmq_codec::{Property, PropertyList, QoS, ReasonCode};
 
 use super::Shard;
 use crate::access::Access;
+use crate::journal::Growth;
 use crate::policy::Who;
 use crate::seats::Held;
+use crate::session::Session;
 use crate::{Hello, Pass, Quota, Refusal};
 
 /// A will up to this size is taken whatever the broker has stored, so that devices can come to drain it.
 const SMALL_WILL_BYTES: u64 = 4 << 10;
+/// Wills are taken while fewer than this many wait for a search of costly filters.
+const MOST_WAITING_WILLS: usize = 1024;
 
 impl Shard {
     /// Checks a client against the policy and takes its seats. A refusal changes nothing.
@@ -48,6 +52,10 @@ impl Shard {
         if (hello.session_expiry > 0 || hello.will.is_some()) && host.journal.is_overloaded() {
             return busy("the disk is too far behind");
         }
+        if hello.will.is_some() && self.leftovers.wills.len() >= MOST_WAITING_WILLS {
+            return busy("the broker is behind with publishing wills");
+        }
+        self.check_disk(hello, session.is_some_and(Session::is_lasting))?;
         if connection.is_none() && host.memory.is_spent() {
             return busy("the server is short of memory (max_memory)");
         }
@@ -62,6 +70,18 @@ impl Shard {
             session.link.iter_mut().for_each(|link| link.has_seat = false);
         }
         Ok(pass)
+    }
+
+    /// A client that has a persistent session can always come to drain it, though its will needs some room.
+    fn check_disk(&self, hello: &Hello, has_persistent_session: bool) -> Result<(), Quota> {
+        let will_bytes = hello.will.as_ref().map(|will| will.message.size());
+        let is_persistent = hello.session_expiry.min(self.cx.plan.max_session_expiry) > 0;
+        let has_room = match will_bytes {
+            None if has_persistent_session || !is_persistent => true,
+            Some(bytes) if has_persistent_session => self.cx.scribe.has_room_for(bytes, Growth::Draining),
+            bytes => self.cx.scribe.has_room_for(bytes.unwrap_or(0), Growth::New),
+        };
+        if has_room { Ok(()) } else { Err(Quota::Disk) }
     }
 
     fn check_will(&self, hello: &Hello, pass: &Pass) -> Result<(), Refusal> {

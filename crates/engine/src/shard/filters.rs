@@ -1,6 +1,6 @@
 //! SUBSCRIBE and UNSUBSCRIBE. A packet with many filters is worked through over several calls.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{
@@ -10,25 +10,33 @@ use weirmq_codec::{
 
 use super::Shard;
 use crate::history::clip;
+use crate::matcher::Turn;
 use crate::routes::Grant;
 use crate::session::is_system;
 use crate::{Cause, Denial, Note, Refusal};
 
 /// In one packet. They are all parsed at once, and wait in memory.
 const MAX_FILTERS: usize = 65_535;
+/// Finding that it must wait for a search, and coming back, costs about as much as moving this many bytes.
+const WAIT_BYTES: usize = 4096;
 
 pub(crate) struct Filtering {
     /// SUBACK or UNSUBACK.
     answer: PacketType,
     packet_id: u16,
     subscription_id: u32,
-    /// Options are for a SUBSCRIBE.
-    left: VecDeque<(Box<str>, Option<SubscriptionOptions>)>,
+    /// All its filters, one after another, and where the next begins.
+    texts: String,
+    next: usize,
+    /// The length of each filter that is left. Options are for a SUBSCRIBE.
+    left: VecDeque<(u16, Option<SubscriptionOptions>)>,
+    /// Held while it waits for a suspended search.
+    turn: Option<Turn>,
     codes: Vec<ReasonCode>,
     /// It explains the first that failed.
     reason: String,
     /// Subscriptions that are due their `$SYS` topics.
-    system: Vec<Box<str>>,
+    system: BTreeSet<Box<str>>,
 }
 
 impl Filtering {
@@ -40,16 +48,30 @@ impl Filtering {
         if filters.len() > MAX_FILTERS {
             return Err(Cause::TooManyFilters(MAX_FILTERS));
         }
-        let left = filters.map(|(text, options)| (text.into(), options)).collect();
+        let mut texts = String::new();
+        let left = filters.map(|(text, options)| {
+            texts.push_str(text);
+            (text.len() as u16, options)
+        });
+        let left = left.collect();
         Ok(Self {
             answer,
             packet_id,
             subscription_id: 0,
+            texts,
+            next: 0,
             left,
+            turn: None,
             codes: Vec::new(),
             reason: String::new(),
-            system: Vec::new(),
+            system: BTreeSet::new(),
         })
+    }
+
+    pub(crate) fn memory(&self) -> usize {
+        let lists =
+            self.left.capacity() * size_of::<(u16, Option<SubscriptionOptions>)>() + self.codes.capacity();
+        size_of::<Self>() + self.texts.capacity() + lists + self.system.len() * 96
     }
 }
 
@@ -76,16 +98,22 @@ impl Shard {
 
     /// Deals with one filter, and with more while there is fuel. The rest is left with the connection.
     pub(super) fn work_through(&mut self, slot: u32, mut work: Filtering) -> Result<(), Cause> {
-        while let Some((text, options)) = work.left.pop_front() {
-            self.cx.spend(text.len());
+        work.turn = self.cx.broker.route_turns.wait_to_change();
+        self.cx.spend(if work.turn.is_some() { WAIT_BYTES } else { 0 });
+        while work.turn.is_none()
+            && let Some((length, options)) = work.left.pop_front()
+        {
+            let text = &work.texts[work.next..][..length.into()];
+            work.next += text.len();
+            self.cx.spend(128 + 8 * text.len());
             let outcome = match options {
                 Some(options) => self.subscribe_to(
                     slot,
-                    &text,
+                    text,
                     Grant { options, id: work.subscription_id },
                     &mut work.system,
                 ),
-                None => parse(&text).map(|_| match self.unsubscribe(slot, &text) {
+                None => parse(text).map(|_| match self.unsubscribe(slot, text) {
                     true => ReasonCode::SUCCESS,
                     false => ReasonCode::NO_SUBSCRIPTION_EXISTED,
                 }),
@@ -102,12 +130,15 @@ impl Shard {
                 refusal.code
             });
             work.codes.push(code);
-            if !self.cx.has_fuel() && !work.left.is_empty() {
-                self.queues[slot].link().filtering = Some(Box::new(work));
-                return Ok(());
+            if !self.cx.has_fuel() {
+                break;
             }
         }
-        self.answer_filters(slot, &work)
+        if work.left.is_empty() {
+            return self.answer_filters(slot, work);
+        }
+        self.queues[slot].link().filtering = Some(Box::new(work));
+        Ok(())
     }
 
     fn subscribe_to(
@@ -115,13 +146,16 @@ impl Shard {
         slot: u32,
         text: &str,
         mut grant: Grant,
-        system: &mut Vec<Box<str>>,
+        system: &mut BTreeSet<Box<str>>,
     ) -> Result<ReasonCode, Refusal> {
         let (filter, bridge) = (parse(text)?, self.queues[slot].link().bridge);
         self.check_filter(slot, filter)?;
-        self.check_room(slot, text)?;
-        let (session, now, asked) = (&mut self.queues[slot], self.cx.now, grant.options.qos);
+        let asked = grant.options.qos;
         grant.options.qos = asked.min(self.cx.plan.max_qos);
+        grant.options.no_local |= bridge && !filter.is_shared();
+        grant.options.retain_as_published |= bridge;
+        self.check_room(slot, text, grant)?;
+        let (session, now) = (&mut self.queues[slot], self.cx.now);
         if grant.options.qos < asked {
             session.note(Note::SubscriptionLowered(clip(text.as_bytes()), asked, grant.options.qos), now);
         }
@@ -137,8 +171,6 @@ impl Shard {
             session.note(Note::RetainHandlingMoot(clip(text.as_bytes())), now);
         }
         system.extend((is_due && is_system(text)).then(|| text.into()));
-        grant.options.no_local |= bridge && !filter.is_shared();
-        grant.options.retain_as_published |= bridge;
         self.subscribe(slot, text, filter, grant);
         if is_system(text) {
             self.queues[slot].schedule_system(&mut self.cx);
@@ -146,7 +178,7 @@ impl Shard {
         Ok(ReasonCode(grant.options.qos as u8))
     }
 
-    fn answer_filters(&mut self, slot: u32, work: &Filtering) -> Result<(), Cause> {
+    fn answer_filters(&mut self, slot: u32, work: Filtering) -> Result<(), Cause> {
         let (session, kind, packet_id) = (&mut self.queues[slot], work.answer, work.packet_id);
         if session.is_lasting() {
             session.link().hold_output(&mut self.cx);
@@ -156,7 +188,7 @@ impl Shard {
                 Packet::SubAck(SubAck { kind, packet_id, properties, codes: work.codes.clone() })
             })
         })?;
-        session.send_system(&work.system, true, &mut self.cx);
+        session.send_system(&Vec::from_iter(work.system), true, &mut self.cx);
         session.pump(&mut self.cx);
         Ok(())
     }

@@ -3,17 +3,20 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use weirmq_codec::{Ack, Frame, Packet, PacketType, Publish};
 
+use super::publish::PublishOutcome;
 use super::{Flow, LinkId, Shard};
-use crate::context::Event;
+use crate::context::{Event, FUEL};
 use crate::link::Intake;
 use crate::mail::Letter;
 use crate::{Cause, Time};
 
 /// How far past a waiting PUBLISH to read, in search of acknowledgements and pings.
 const READ_AHEAD_BYTES: usize = 64 << 10;
+/// How far past its fuel a call goes for the last input of a connection, which is about 6 ms.
+pub(super) const FINAL_OVERDRAFT: isize = 128 * FUEL;
 
 /// Why the packets in some input were not all acted on.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,9 +51,10 @@ impl Shard {
             let outcome = self.consume(id.slot, bytes, Pace::Normal);
             return self.settle(id, outcome.map(|(used, stop)| (bytes[used..].into(), stop)));
         }
-        link.input.extend_from_slice(bytes);
-        link.charge(&mut self.cx);
-        match link.intake {
+        store(&mut link.input, bytes);
+        let intake = link.intake;
+        session.update_charge();
+        match intake {
             Intake::Open if is_behind => self.queue_input(id),
             Intake::Open => self.consume_input(id, Pace::Normal),
             Intake::Queued => Flow::Hold,
@@ -110,7 +114,7 @@ impl Shard {
         let mut input = take(&mut self.queues[id.slot].link().input);
         let outcome = self.consume(id.slot, &input, pace).map(|(used, stop)| {
             input.advance(used);
-            if used > 0 && stop == Stop::Incomplete {
+            if used > 0 && (stop == Stop::Incomplete || used > input.len()) {
                 // A few bytes must not keep a large buffer alive.
                 input = input[..].into();
             }
@@ -131,9 +135,9 @@ impl Shard {
         if session.link().filtering.is_none() {
             session.pump(&mut self.cx);
         }
+        session.link().input = rest;
+        session.update_charge();
         let link = session.link();
-        link.input = rest;
-        link.charge(&mut self.cx);
         match stop {
             Stop::Incomplete if link.input_ended => self.fail(id, Cause::ConnectionLost),
             Stop::Incomplete => {
@@ -179,8 +183,16 @@ impl Shard {
             match frame.packet_type() {
                 PacketType::Publish => {
                     let routes = routes.get_or_insert_with(|| broker.routes.read());
-                    if !self.handle_publish(slot, &Publish::decode(frame, version)?, routes, pace)? {
-                        break Stop::Paused;
+                    if self.cx.fuel < -FINAL_OVERDRAFT {
+                        return Err(Cause::InputTooCostly);
+                    }
+                    match self.handle_publish(slot, &Publish::decode(frame, version)?, routes, pace)? {
+                        PublishOutcome::Handled => {}
+                        PublishOutcome::Paused => break Stop::Paused,
+                        PublishOutcome::Searching => {
+                            self.queues[slot].link().is_retrying = true;
+                            break Stop::OutOfFuel;
+                        }
                     }
                 }
                 PacketType::Subscribe | PacketType::Unsubscribe
@@ -195,6 +207,7 @@ impl Shard {
                 PacketType::PubRel => self.handle_pubrel(slot, Ack::decode(frame, version)?.packet_id)?,
                 _ => {
                     routes = None;
+                    self.cx.spend(frame.bytes().len() * 8);
                     let outcome = self.handle_packet(slot, Packet::decode(frame, version)?);
                     self.cx.traffic.packets_in += u64::from(outcome.is_err());
                     outcome?;
@@ -247,12 +260,16 @@ impl Shard {
             } else if kind == Disconnect {
                 break;
             } else {
-                input.copy_within(at..at + length, kept);
+                if kept < at {
+                    input.copy_within(at..at + length, kept);
+                }
                 kept += length;
             }
             at += length;
         }
-        input.copy_within(at.., kept);
+        if kept < at {
+            input.copy_within(at.., kept);
+        }
         let length = input.len() - (at - kept);
         input.truncate(length);
         let first = Frame::declared_size(&input).ok().flatten().unwrap_or(0);
@@ -261,6 +278,21 @@ impl Shard {
         session.pump(&mut self.cx);
         let link = session.link();
         (link.input, link.intake) = (input, Intake::Paused(kept as u32));
+        session.update_charge();
         flow
     }
+}
+
+/// Adds to stored input. Its buffer doubles as it fills, but not past the end of the packet that it begins with.
+fn store(input: &mut BytesMut, bytes: &[u8]) {
+    let length = input.len() + bytes.len();
+    if length > input.capacity() {
+        let declared = Frame::declared_size(input).ok().flatten().filter(|&size| size >= length);
+        let capacity = declared
+            .map_or(length + length / 8, |size| (size + READ_AHEAD_BYTES.min(size / 8)).min(2 * length));
+        let mut grown = Vec::from(take(input));
+        grown.reserve_exact(capacity - grown.len());
+        *input = Bytes::from(grown).into();
+    }
+    input.extend_from_slice(bytes);
 }

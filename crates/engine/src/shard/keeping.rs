@@ -24,7 +24,7 @@ impl Shard {
             let broker = Arc::clone(&self.cx.broker);
             let mut may_change = false;
             self.change_group(&filter, &mut broker.routes.write(), |group| {
-                may_change = group.address == queue && (is_on || group.lasting_members == 0);
+                may_change = group.address == queue && (is_on || !group.members.has_lasting());
                 group.is_logged = if may_change { is_on } else { group.is_logged };
             });
             if may_change {
@@ -56,7 +56,7 @@ impl Shard {
                 Source::Route(handle) => routes.change(handle).keeping = wanted,
                 // A session can stop lasting, but never starts to after its first connection.
                 Source::Group(_) if was == Keeping::Lasting => {
-                    _ = routes.change_group(filter, |group| group.lasting_members -= 1)
+                    _ = routes.change_group(filter, |group| group.members.remove_lasting())
                 }
                 Source::Group(_) => {}
             }
@@ -72,7 +72,7 @@ impl Shard {
     ) {
         routes.change_group(filter, |group| {
             change(group);
-            if (group.is_logged || group.lasting_members > 0)
+            if (group.is_logged || group.members.has_lasting())
                 && !std::mem::replace(&mut group.has_header, true)
             {
                 self.cx.scribe.put(group.address.id, Key::Header, &Header::Group);
@@ -101,10 +101,21 @@ impl Shard {
         if self.awaiting_store.links.is_empty() {
             return;
         }
-        self.awaiting_store.is_due = false;
-        self.cx.scribe.submit();
-        if self.cx.scribe.poll_caught_up(self.awaiting_store.needs_sizes) {
-            std::mem::take(&mut self.awaiting_store).links.into_iter().for_each(|id| self.resume(id));
+        let awaiting = &mut self.awaiting_store;
+        awaiting.is_due = false;
+        let position = self.cx.scribe.submit_and_locate();
+        if std::mem::take(&mut awaiting.needs_sizes) {
+            awaiting.position = position;
+        }
+        if !self.cx.scribe.poll_caught_up(awaiting.position) {
+            return;
+        }
+        let AwaitingStore { links, position, .. } = std::mem::take(awaiting);
+        for id in links {
+            if let Some(session) = self.queues.connected(id) {
+                session.link().has_current_sizes = position > 0;
+                self.resume(id);
+            }
         }
     }
 
@@ -135,8 +146,10 @@ impl Shard {
 #[derive(Default)]
 pub(super) struct AwaitingStore {
     links: Vec<LinkId>,
-    /// One of them needs the sizes of queues to take in all that this shard has logged.
+    /// One of them needs the sizes of queues to take in all that has been logged so far.
     pub needs_sizes: bool,
+    /// The position in the journal up to which they wait for that, or 0.
+    position: u64,
     /// The store has yet to be asked.
     pub is_due: bool,
 }

@@ -28,8 +28,8 @@ impl Shard {
         let (queues, cx) = (&mut self.queues, &mut self.cx);
         match letter {
             Letter::Deliveries(mut batch) => {
-                let finished = batch.deliver(|drafts, recipient| {
-                    drafts.iter().for_each(|draft| queues.deliver(draft, recipient, cx));
+                let finished = batch.deliver(|draft, recipient| {
+                    queues.deliver(draft, recipient, cx);
                     cx.has_fuel()
                 });
                 if finished {
@@ -58,6 +58,12 @@ impl Shard {
                 }
             }
             Letter::Spill(queue) => self.set_spilling(queue, true),
+            Letter::Evict(member, cause) => {
+                let session = queues.session(member.slot, member.id).filter(|session| !session.is_lasting());
+                if let Some(link) = session.and_then(|session| session.link.as_ref()).map(|link| link.id) {
+                    self.evict(link, *cause);
+                }
+            }
             Letter::Consume(link) => self.consume_stored(link),
             Letter::Pump(slot, id) => {
                 if let Some(session) = queues.session(slot, id) {
@@ -99,6 +105,10 @@ impl Shard {
                 Owner::Orphan(slot) => self.publish_orphan(slot),
                 Owner::Retained => self.expire_retained(),
                 Owner::Archive => self.archive.handle_alarm(&mut self.cx),
+                Owner::RecentTopics => {
+                    self.cx.timers.cancel(&mut self.recent_alarm, owner);
+                    self.cx.timers.ring_by(&mut self.recent_alarm, owner, self.recent.expire(self.cx.now));
+                }
             }
         }
     }

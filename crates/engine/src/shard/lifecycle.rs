@@ -114,7 +114,8 @@ impl Shard {
     }
 
     pub(super) fn evict(&mut self, link: LinkId, cause: Cause) {
-        if self.queues.connected(link).is_some() {
+        // Acting on its input could take more memory.
+        if self.queues.connected(link).is_some() && cause != Cause::MemoryShortage {
             self.consume_last(link);
         }
         if self.queues.connected(link).is_some() {
@@ -190,12 +191,11 @@ impl Shard {
         let sessions = &mut self.queues.sessions;
         let slot = sessions.vacant_key() as u32;
         let address = Address { id, slot, worker: self.cx.worker, is_group: false };
-        let mut session = Session::new(address, client_id.into(), self.cx.now);
-        session.history = self.archive.take(client_id, &mut self.cx);
+        let mut session = Session::new(address, client_id.into(), &self.cx);
+        session.history = self.archive.take(client_id);
         sessions.insert(session);
         let hash = |&slot: &u32| self.hasher.hash_one(&*sessions[slot as usize].client_id);
         self.names.insert_unique(hash(&slot), slot, hash);
-        self.cx.other_bytes += session_bytes(client_id);
         slot
     }
 
@@ -212,9 +212,7 @@ impl Shard {
         // One entry deletes all its facts, so none is deleted on its own.
         session.expiry = 0;
         session.leave_log(&mut self.cx);
-        while let Some((filter, _)) = self.queues[slot].subscriptions.last() {
-            self.unsubscribe(slot, &filter.clone());
-        }
+        self.unsubscribe_all(slot);
         self.publish_will(slot);
         self.queues[slot].end(&mut self.cx);
         self.file_drops();
@@ -224,7 +222,6 @@ impl Shard {
         if !self.review.is_deleted {
             self.archive.file(Arc::clone(&session.client_id), Box::new(session.read_history()), &mut self.cx);
         }
-        self.cx.other_bytes -= session_bytes(&session.client_id);
         self.cx.broker.seats.lock().sessions -= u64::from(session.has_seat);
     }
 
@@ -236,9 +233,4 @@ impl Shard {
     pub(super) fn link_of(&self, client_id: &str) -> Option<LinkId> {
         self.queues[self.find(client_id)?].link.as_ref().map(|link| link.id)
     }
-}
-
-/// About what a session and its connection take while they are idle.
-fn session_bytes(client_id: &str) -> i64 {
-    1024 + client_id.len() as i64
 }

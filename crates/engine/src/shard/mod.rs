@@ -5,6 +5,7 @@ mod distribute;
 mod filters;
 mod input;
 mod keeping;
+mod leftovers;
 mod letters;
 mod lifecycle;
 mod observe;
@@ -12,6 +13,7 @@ mod operate;
 mod publish;
 mod restore;
 mod review;
+mod room;
 mod subscribe;
 mod throttle;
 mod views;
@@ -28,11 +30,12 @@ use weirmq_codec::PropertyList;
 
 pub(crate) use self::filters::Filtering;
 use self::keeping::{AwaitingStore, Endings};
+use self::leftovers::Leftovers;
 pub use self::observe::MAX_WATCHERS;
 pub use self::operate::{Publication, QueueName};
 pub use self::restore::Restoration;
 use self::review::Review;
-pub use self::views::{ClientRef, ClientView, ConnectionView, GroupView, MemberView, SessionView};
+pub use self::views::{ClientRef, ClientView, ConnectionView, GroupView, MemberView, QueueFill, SessionView};
 use self::wills::Orphans;
 use crate::archive::Archive;
 use crate::broker::{Address, QueueId};
@@ -40,9 +43,10 @@ use crate::context::{Context, Event, FUEL};
 use crate::group::Group;
 use crate::journal::Scribe;
 use crate::mail::Post;
+use crate::matcher::Matcher;
+use crate::memory::Charge;
 use crate::rate::Throttle;
 use crate::recent::RecentTopics;
-use crate::routes::Matcher;
 use crate::session::Session;
 use crate::time::{Alarm, Timers};
 use crate::{Broker, Cause, Ledger, Plan, Sendable, Time, Token, Traffic};
@@ -55,7 +59,7 @@ use crate::{Broker, Cause, Ledger, Plan, Sendable, Time, Token, Traffic};
 /// 2. Call [`Self::run`] if the host was told to wake this shard, if [`Self::has_work`], or at
 ///    [`Self::next_deadline`].
 /// 3. For each connection from [`Self::poll_dirty`], write [`Self::output`] and report it with
-///    [`Self::handle_written`].
+///    [`Self::handle_written`], and what is left with [`Self::handle_blocked`].
 ///
 /// After every call, act on all of [`Self::poll_event`]. Call [`Self::post`] before leaving the
 /// shard for a while. Each call does a bounded amount of work and leaves the rest to `run`.
@@ -74,8 +78,12 @@ pub struct Shard {
     orphans: Orphans,
     endings: Endings,
     review: Review,
+    leftovers: Leftovers,
     archive: Archive,
     recent: RecentTopics,
+    recent_alarm: Alarm,
+    /// For what belongs to no session or group.
+    charge: Charge,
     /// Of the connection that was closed last, for one that takes over from it.
     last_throttle: Option<Box<Throttle>>,
     cx: Context,
@@ -111,8 +119,11 @@ impl Shard {
             orphans: Orphans::default(),
             endings: Endings::default(),
             review: Review::default(),
-            archive: Archive::new(),
+            archive: Archive::new(&broker.memory),
+            leftovers: Leftovers::default(),
             recent: RecentTopics::default(),
+            recent_alarm: Alarm::OFF,
+            charge: Charge::new(&broker.memory),
             last_throttle: None,
             cx: Context {
                 is_strict: plan.is_strict(),
@@ -127,9 +138,9 @@ impl Shard {
                 scribe: Scribe::new(&broker, worker),
                 head_bytes: 0,
                 plain_bytes: 0,
-                other_bytes: 0,
+                unflushed_bytes: 0,
                 traffic: Traffic::default(),
-                reported: (0, 0),
+                reported_bytes: 0,
                 free_bytes: 0,
                 drops: Vec::new(),
                 tap: None,
@@ -150,6 +161,9 @@ impl Shard {
         self.resume_after_store();
         self.ring_alarms();
         self.carry_on_reviewing();
+        if !self.leftovers.is_empty() {
+            self.work_on_leftovers();
+        }
         self.read_letters();
         self.file_drops();
     }
@@ -167,6 +181,7 @@ impl Shard {
             || self.cx.scribe.has_ready_waiter()
             || self.awaiting_store.is_due
             || self.review.is_under_way()
+            || !self.leftovers.is_empty()
     }
 
     pub fn next_deadline(&self) -> Time {
@@ -179,6 +194,23 @@ impl Shard {
         self.file_drops();
         self.cx.report_use();
         self.cx.tap.take_if(|tap| !tap.forget_closed());
+        self.update_charge();
+    }
+
+    fn update_charge(&mut self) {
+        self.cx.post.shrink();
+        self.queues.shrink();
+        if self.queues.sessions.is_empty() && self.charge.bytes() > 0 {
+            self.names = HashTable::new();
+            self.matcher.free_memory();
+        }
+        self.charge.set(self.queues.vacant_memory() + self.matcher.memory() + self.recent.memory());
+    }
+
+    /// How much of its work budget the last call has used, in units of about 12 ns. A call stops at 4,096, once
+    /// the step that it is in has ended.
+    pub fn work_done(&self) -> usize {
+        (FUEL - self.cx.fuel) as usize
     }
 
     /// First what it has for the store, and then what it has for other workers.
@@ -194,6 +226,17 @@ impl Shard {
             self.hand_over();
         }
         Some(event)
+    }
+
+    /// The output that has been made since [`Self::begin_flush`]. It is not charged until a write has left it over.
+    pub fn unflushed_bytes(&self) -> usize {
+        self.cx.unflushed_bytes
+    }
+
+    /// Returns [`Self::dirty_count`].
+    pub fn begin_flush(&mut self) -> usize {
+        self.cx.unflushed_bytes = 0;
+        self.dirty_count()
     }
 
     /// How many connections [`Self::poll_dirty`] has to give, at most.
@@ -218,9 +261,7 @@ impl Shard {
     /// after all that led to them.
     pub fn output(&mut self, link: LinkId) -> Option<Sendable<'_>> {
         self.hand_over();
-        let link = self.queues.connected(link)?.link();
-        link.charge(&mut self.cx);
-        Some(link.sendable())
+        Some(self.queues.connected(link)?.link().sendable())
     }
 
     /// What to tell a client whose shard is about to be dropped. With output waiting, that is nothing,
@@ -238,6 +279,19 @@ impl Shard {
         }
     }
 
+    /// Notes that a connection takes no more of its output for now.
+    pub fn handle_blocked(&mut self, link: LinkId) {
+        if let Some(session) = self.queues.connected(link) {
+            session.link().output.shrink();
+            session.update_charge();
+        }
+    }
+
+    /// About the memory that closing this connection would free.
+    pub fn buffered_bytes(&mut self, link: LinkId) -> usize {
+        self.queues.connected(link).map_or(0, |session| session.buffered_bytes())
+    }
+
     /// This shard's part of the broker's ledger. It takes time in proportion to the sessions.
     pub fn ledger(&self) -> Ledger {
         let sessions = self.queues.sessions.iter().map(|(_, session)| session.pending());
@@ -245,6 +299,11 @@ impl Shard {
         let mut ledger = self.cx.ledger;
         ledger.pending = sessions.chain(groups).sum();
         ledger
+    }
+
+    /// Whether every session has been charged for all that it holds. That is so whenever the shard is at rest.
+    pub fn is_charged_in_full(&self) -> bool {
+        self.queues.sessions.iter().all(|(_, session)| session.is_charged_in_full())
     }
 
     pub fn session_count(&self) -> usize {
@@ -268,9 +327,32 @@ impl Shard {
 struct Queues {
     sessions: Slab<Session>,
     groups: Slab<Group>,
+    /// Of each: how many slots have been in use since it last shrank.
+    used_slots: (usize, usize),
+    /// It is not worth trying to shrink until there are fewer than this many of both together.
+    shrink_below: usize,
 }
 
 impl Queues {
+    /// Only vacant slots at the end can be freed.
+    fn shrink(&mut self) {
+        let (sessions, groups) = (&mut self.sessions, &mut self.groups);
+        let len = sessions.len() + groups.len();
+        self.shrink_below = self.shrink_below.max(len.div_ceil(4));
+        if len < self.shrink_below || (len == 0 && sessions.capacity() + groups.capacity() > 0) {
+            self.shrink_below = len.div_ceil(4);
+            sessions.shrink_to_fit();
+            groups.shrink_to_fit();
+            self.used_slots = (sessions.capacity(), groups.capacity());
+        }
+        self.used_slots = (self.used_slots.0.max(sessions.len()), self.used_slots.1.max(groups.len()));
+    }
+
+    fn vacant_memory(&self) -> usize {
+        self.used_slots.0.saturating_sub(self.sessions.len()) * size_of::<Session>()
+            + self.used_slots.1.saturating_sub(self.groups.len()) * size_of::<Group>()
+    }
+
     #[inline]
     fn session(&mut self, slot: u32, id: QueueId) -> Option<&mut Session> {
         self.sessions.get_mut(slot as usize).filter(|session| session.address.id == id)

@@ -39,7 +39,7 @@ impl Shard {
         if let Some(slot) = self.find(client_id) {
             self.queues[slot].note(note, now);
         } else if !client_id.is_empty() && !self.review.is_deleted {
-            let mut history = self.archive.take(client_id, &mut self.cx).unwrap_or_default();
+            let mut history = self.archive.take(client_id).unwrap_or_default();
             history.add(note, 1, now);
             self.archive.file(client_id.into(), history, &mut self.cx);
         }
@@ -87,7 +87,7 @@ impl Shard {
         }
         for (holder, reason, copies) in std::mem::take(&mut self.cx.drops) {
             if let Some(session) = self.queues.session(holder.slot, holder.id) {
-                session.history().add(Note::Dropped(reason), copies, self.cx.now);
+                session.note_many(Note::Dropped(reason), copies, self.cx.now);
             } else if let Some(group) = self.queues.group(holder) {
                 group.drops.add(reason, copies);
             }

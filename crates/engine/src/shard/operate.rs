@@ -3,18 +3,19 @@
 //! A method that returns whether it is done does a bounded part of the work, and is called until it is.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use weirmq_codec::topic::{self, Filter};
 use weirmq_codec::{Properties, QoS, ReasonCode};
 
 use super::Shard;
-use super::distribute::{Hindrance, Sender};
-use crate::depths::Room;
+use super::distribute::Sender;
+use super::room::{Hindrance, Patience};
 use crate::journal::Waiter;
 use crate::message::{Envelope, MessageRef};
 use crate::queue::Queue;
 use crate::retained::{Cursor, Step};
-use crate::{Bar, Cause, QueueId, Quota, Refusal, State, Time};
+use crate::{Bar, Cause, QueueId, Refusal, State, Time, TopicSearch};
 
 /// A session or a shared group, by what clients call it.
 #[derive(Clone, Copy)]
@@ -127,34 +128,48 @@ impl Shard {
         is_done
     }
 
-    /// Publishes within the plan's limits, and says how many sessions and groups get a copy.
-    pub fn publish(&mut self, publication: &Publication, now: Time) -> Result<usize, Refusal> {
+    /// Publishes within the plan's limits, and says how many sessions and groups get a copy. While it is
+    /// pending, it must be called again with the same `search`.
+    pub fn publish(
+        &mut self,
+        publication: &Publication,
+        search: &mut TopicSearch,
+        now: Time,
+    ) -> Poll<Result<usize, Refusal>> {
         self.begin(now);
         let Publication { topic, payload, qos, retain, expiry, properties } = *publication;
         let expires = expiry.map_or(Time::NEVER, |seconds| now.plus_seconds(seconds));
         let envelope = Envelope { expires, ..Envelope::new(qos, retain) };
         let message = MessageRef { envelope, topic: topic.as_bytes(), properties, payload };
         self.check_publication(&message)?;
-        self.jump_line()?;
         let broker = Arc::clone(&self.cx.broker);
         let routes = broker.routes.read();
-        self.find_recipients(message.topic, QueueId::NONE, &routes);
+        if !self.find_recipients(message.topic, QueueId::NONE, &routes, search) {
+            return Poll::Pending;
+        }
+        self.jump_line()?;
         self.check_new_message(&message)?;
         let sender = Sender {
             client_id: Arc::default(),
             origin: "from an operator, ",
             exchange: None,
-            may_wait: false,
+            patience: Patience::None,
         };
-        if let Err(Hindrance::Quota(quota)) = self.distribute(message, sender) {
-            return Err(quota.into());
-        }
+        self.distribute(message, sender).map_err(refusal_for)?;
         self.cx.traffic.bytes_in += message.size() as u64;
-        Ok(self.matcher.recipients.len())
+        Poll::Ready(Ok(self.matcher.recipients.len()))
     }
 
     /// Why the broker would refuse a small message like this, whoever it came from. Nothing is changed.
-    pub fn try_publishing(&mut self, topic: &str, qos: QoS, retain: bool, now: Time) -> Result<(), Refusal> {
+    /// It is called like [`Self::publish`].
+    pub fn try_publishing(
+        &mut self,
+        topic: &str,
+        qos: QoS,
+        retain: bool,
+        search: &mut TopicSearch,
+        now: Time,
+    ) -> Poll<Result<(), Refusal>> {
         self.begin(now);
         let message = MessageRef {
             envelope: Envelope::new(qos, retain),
@@ -163,14 +178,18 @@ impl Shard {
             payload: b"x",
         };
         self.check_publication(&message)?;
+        let broker = Arc::clone(&self.cx.broker);
+        let routes = broker.routes.read();
+        let is_known = search.0.is_none() && self.matcher.turn_to(&routes, message.topic, QueueId::NONE, now);
+        if !is_known && !self.search(message.topic, QueueId::NONE, &routes, search) {
+            return Poll::Pending;
+        }
         // The matcher must not take a later publish on this topic for one that it has seen.
-        self.matcher.resolve(&self.cx.broker.routes.read(), message.topic, QueueId::NONE, Time(0));
+        self.matcher.forget();
         self.check_new_message(&message)?;
-        self.check_storage(&message)?;
-        let limit = self.cx.plan.max_queued_messages;
-        let is_full = qos.is_acknowledged()
-            && self.cx.broker.depths.lock().room(self.reliable_recipients(), limit) == Room::None;
-        if is_full { Err(Quota::Queue(limit).into()) } else { Ok(()) }
+        self.check_queue_shares(&message, Patience::None).map_err(refusal_for)?;
+        self.check_storage(&message, Patience::None).map_err(refusal_for)?;
+        Poll::Ready(self.check_places(&message, Patience::None, false).map(drop).map_err(refusal_for))
     }
 
     fn check_publication(&self, message: &MessageRef) -> Result<(), Refusal> {
@@ -197,4 +216,8 @@ impl Shard {
         let address = self.cx.broker.routes.read().group(filter)?.address;
         (address.worker == self.cx.worker).then_some(address.slot as usize)
     }
+}
+
+fn refusal_for(hindrance: Hindrance) -> Refusal {
+    hindrance.refusal().expect("an operator's message never waits").1
 }

@@ -6,16 +6,27 @@ use std::sync::Arc;
 use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Value, Version, topic};
 
 use super::Shard;
-use super::distribute::{Hindrance, Sender};
-use super::input::Pace;
+use super::distribute::Sender;
+use super::input::{FINAL_OVERDRAFT, Pace};
+use super::room::{Hindrance, Patience};
+use crate::journal::Growth;
 use crate::journal::facts::Key;
 use crate::link::Answer;
 use crate::message::{Draft, Envelope, MessageRef};
 use crate::routes::Routes;
-use crate::{Cause, Denial, DropReason, Note, Refusal, Time, TraceKind};
+use crate::window::SMALL_TABLE;
+use crate::{Cause, Denial, DropReason, Note, Quota, Refusal, Time, TraceKind};
+
+pub(super) enum PublishOutcome {
+    /// It has been routed or refused.
+    Handled,
+    /// It must wait for another worker, the store, or its turn under a rate. Nothing has changed.
+    Paused,
+    /// The search for its recipients needs more fuel. Nothing else has changed.
+    Searching,
+}
 
 impl Shard {
-    /// Returns `false`, having changed nothing, if the publish must wait.
     #[inline]
     pub(super) fn handle_publish(
         &mut self,
@@ -23,7 +34,7 @@ impl Shard {
         publish: &Publish,
         routes: &Routes,
         pace: Pace,
-    ) -> Result<bool, Cause> {
+    ) -> Result<PublishOutcome, Cause> {
         let Publish { qos, retain, topic, packet_id, properties, payload, .. } = *publish;
         let message = MessageRef { envelope: Envelope::new(qos, retain), topic, properties, payload };
         if properties.is_empty() {
@@ -41,7 +52,7 @@ impl Shard {
         mut message: MessageRef,
         routes: &Routes,
         pace: Pace,
-    ) -> Result<bool, Cause> {
+    ) -> Result<PublishOutcome, Cause> {
         let (mut forwarded, mut aliased) = (take(&mut self.forwarded), None);
         forwarded.clear();
         self.cx.spend(message.properties.as_bytes().len() * 8);
@@ -79,9 +90,11 @@ impl Shard {
         message: MessageRef,
         routes: &Routes,
         pace: Pace,
-    ) -> Result<bool, Cause> {
+    ) -> Result<PublishOutcome, Cause> {
+        // A publish that has to wait for anything else gives up its search, which holds up changes of routes.
+        let mut search = take(&mut self.queues[slot].link().search);
         if self.cx.is_strict && !self.take_turn(slot, &message.envelope, pace)? {
-            return Ok(false);
+            return Ok(PublishOutcome::Paused);
         }
         let (Envelope { qos, retain, .. }, session) = (message.envelope, &mut self.queues[slot]);
         let limit = self.cx.plan.receive_maximum;
@@ -98,7 +111,7 @@ impl Shard {
                 self.paused.push(session.link().id);
             }
             self.hold_until(slot, self.cx.now);
-            return Ok(false);
+            return Ok(PublishOutcome::Paused);
         }
         let kind = if qos == QoS::ExactlyOnce { PacketType::PubRec } else { PacketType::PubAck };
         // A lasting session's packet id is what keeps a repeat after a crash from being delivered.
@@ -106,7 +119,7 @@ impl Shard {
         let mut answer = Answer { kind, packet_id, outcome: Ok(ReasonCode::SUCCESS), awaits_log: logs_id };
         if qos == QoS::ExactlyOnce {
             if session.received.contains(&packet_id) {
-                return session.link().acknowledge(answer, &mut self.cx).map(|()| true);
+                return session.link().acknowledge(answer, &mut self.cx).map(|()| PublishOutcome::Handled);
             }
             if session.received.len() >= limit.into() && session.link().dialect.version == Version::V5 {
                 return Err(Cause::ReceiveMaximumExceeded(limit));
@@ -118,13 +131,22 @@ impl Shard {
         if session
             .access
             .as_ref()
-            .inspect(|access| self.cx.spend(access.cost()))
+            .inspect(|access| self.cx.spend(access.cost(message.topic)))
             .is_some_and(|access| !access.may_publish(message.topic))
         {
             return self.refuse(slot, &message, answer, &Refusal::denied("publishing to this topic"));
         }
         let publisher = session.address.id;
-        self.find_recipients(message.topic, publisher, routes);
+        while !self.find_recipients(message.topic, publisher, routes, &mut search) {
+            if pace == Pace::Normal {
+                self.queues[slot].link().search = search;
+                self.hold_until(slot, self.cx.now);
+                return Ok(PublishOutcome::Searching);
+            }
+            if self.cx.fuel < -FINAL_OVERDRAFT {
+                return Err(Cause::InputTooCostly);
+            }
+        }
         let needs_log = self.logs_copies(&message) || logs_id || retain;
         if !needs_log && !self.cx.is_strict && self.cx.tap.is_none() {
             self.route(&Draft::new(message));
@@ -138,13 +160,13 @@ impl Shard {
             self.queues[slot].received.insert(packet_id);
         }
         if qos.is_acknowledged() {
-            answer.awaits_log |= retain || self.matcher.is_lasting;
+            answer.awaits_log |= retain || self.matcher.is_lasting();
             if self.matcher.recipients.is_empty() && !self.matcher.hidden_by_no_local {
                 answer.outcome = Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS);
             }
             self.queues[slot].link().acknowledge(answer, &mut self.cx)?;
         }
-        Ok(true)
+        Ok(PublishOutcome::Handled)
     }
 
     /// For a message that needs the log, counts against a quota or is being watched. Gives the outcome unless it was routed.
@@ -156,30 +178,54 @@ impl Shard {
         answer: Answer,
         needs_log: bool,
         pace: Pace,
-    ) -> Option<Result<bool, Cause>> {
+    ) -> Option<Result<PublishOutcome, Cause>> {
         let (qos, may_wait) = (message.envelope.qos, pace == Pace::Normal);
         if may_wait && needs_log && self.cx.scribe.is_behind() {
             self.await_disk(slot);
             self.hold_until(slot, self.cx.now);
-            return Some(Ok(false));
+            return Some(Ok(PublishOutcome::Paused));
         }
-        let session = &self.queues[slot];
+        let session = &mut self.queues[slot];
+        let patience = match take(&mut session.link().has_current_sizes) {
+            _ if !may_wait => Patience::None,
+            true => Patience::SizesAreCurrent,
+            false => Patience::Full,
+        };
         let exchange = answer.awaits_log.then_some((session.address.id, answer.packet_id));
-        let sender = Sender { client_id: Arc::clone(&session.client_id), origin: "", exchange, may_wait };
-        let checked = self.check_new_message(&message).map_err(Hindrance::from);
-        Some(match checked.and_then(|()| self.distribute(message, sender)).err()? {
-            Hindrance::Unsure => {
-                self.hold_until(slot, Time(self.cx.now.0 + 1));
-                Ok(false)
+        let sender = Sender { client_id: Arc::clone(&session.client_id), origin: "", exchange, patience };
+        let checked = self.check_new_message(&message).and_then(|()| self.check_exchange(slot, answer));
+        let hindrance =
+            checked.map_err(Hindrance::from).and_then(|()| self.distribute(message, sender)).err()?;
+        let needs_sizes = matches!(hindrance, Hindrance::SizesUnknown);
+        let Some((quota, refusal)) = hindrance.refusal() else {
+            if needs_sizes {
+                self.await_disk(slot);
+                self.awaiting_store.needs_sizes = true;
             }
-            // Its acknowledgement would look like success.
-            Hindrance::Quota(quota)
-                if qos.is_acknowledged() && self.queues[slot].link().dialect.version != Version::V5 =>
-            {
-                Err(quota.into())
+            self.hold_until(slot, Time(self.cx.now.0 + u64::from(!needs_sizes)));
+            return Some(Ok(PublishOutcome::Paused));
+        };
+        // Its acknowledgement would look like success.
+        if qos.is_acknowledged() && self.queues[slot].link().dialect.version != Version::V5 {
+            if refusal != quota.into() {
+                self.note_refused(slot, &message, &refusal);
             }
-            Hindrance::Quota(quota) => self.refuse(slot, &message, answer, &quota.into()),
-        })
+            return Some(Err(quota.into()));
+        }
+        Some(self.refuse(slot, &message, answer, &refusal))
+    }
+
+    /// Whether there is room to log the packet id of a persistent session's QoS 2 publish.
+    fn check_exchange(&self, slot: u32, answer: Answer) -> Result<(), Quota> {
+        if !answer.awaits_log {
+            Ok(())
+        } else if !self.cx.scribe.has_room_for(0, Growth::Draining) {
+            Err(Quota::Disk)
+        } else if self.queues[slot].received.len() >= SMALL_TABLE && self.cx.broker.host.memory.is_spent() {
+            Err(Quota::Memory)
+        } else {
+            Ok(())
+        }
     }
 
     /// Accounts for a message that its publisher subscribes to.
@@ -200,18 +246,22 @@ impl Shard {
         message: &MessageRef,
         answer: Answer,
         refusal: &Refusal,
-    ) -> Result<bool, Cause> {
+    ) -> Result<PublishOutcome, Cause> {
+        self.note_refused(slot, message, refusal);
+        if message.envelope.qos.is_acknowledged() {
+            let answer = Answer { outcome: Err(refusal), awaits_log: false, ..answer };
+            self.queues[slot].link().acknowledge(answer, &mut self.cx)?;
+        }
+        Ok(PublishOutcome::Handled)
+    }
+
+    fn note_refused(&mut self, slot: u32, message: &MessageRef, refusal: &Refusal) {
         let session = &mut self.queues[slot];
         self.cx.spend(1024);
         self.cx.trace(TraceKind::Refused, &session.client_id, Some(message.topic), || {
             format!("{}: {}", refusal.code, refusal.reason)
         });
         session.note(Note::PublishRefused(Denial::new(message.topic, refusal)), self.cx.now);
-        if message.envelope.qos.is_acknowledged() {
-            let answer = Answer { outcome: Err(refusal), awaits_log: false, ..answer };
-            self.queues[slot].link().acknowledge(answer, &mut self.cx)?;
-        }
-        Ok(true)
     }
 
     pub(super) fn handle_pubrel(&mut self, slot: u32, packet_id: u16) -> Result<(), Cause> {

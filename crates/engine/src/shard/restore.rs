@@ -92,7 +92,6 @@ impl Restoration {
             let shard = &mut self.shards[usize::from(address.worker)];
             shard.queues.groups[address.slot as usize].restore(queue, &mut shard.cx);
         }
-        self.shards[0].cx.other_bytes += self.broker.retained.read().bytes();
         for shard in &mut self.shards {
             shard.begin(self.now);
             shard.post();
@@ -140,6 +139,7 @@ impl Shard {
             .into_iter()
             .for_each(|(filter, cursor)| session.start_replay(filter, cursor, u64::MAX, &mut self.cx));
         session.set_alarm(&mut self.cx);
+        session.update_charge();
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use weirmq_codec::Version;
 
 use super::Shard;
 use crate::context::FUEL;
+use crate::recent::RecentTopics;
 use crate::retained::Retained;
 use crate::time::Owner;
 use crate::{Bar, Cause, State};
@@ -36,7 +37,7 @@ impl Review {
 impl Shard {
     /// Whether every session has been checked against the policy as it stood at the last call.
     pub fn is_reviewed(&self) -> bool {
-        !self.review.is_under_way()
+        !self.review.is_under_way() && self.leftovers.unchecked.is_empty()
     }
 
     /// Whether its broker has been deleted and it holds nothing more, so that it can be dropped.
@@ -86,6 +87,7 @@ impl Shard {
             self.cx.spend(SESSION_BYTES);
             if let Some(group) = self.queues.groups.get_mut(slot) {
                 group.review_queue(&mut self.cx);
+                group.update_charge();
             }
             if self.queues.sessions.contains(slot) {
                 self.review_session(slot as u32);
@@ -95,6 +97,7 @@ impl Shard {
 
     /// Lets go of one history, retained message or orphaned will, and says whether there was any.
     fn discard_one(&mut self) -> bool {
+        self.recent = RecentTopics::default();
         self.archive.forget_one(&mut self.cx)
             || self.delete_retained_at(Retained::first_topic)
             || self.orphans.any().map(|slot| self.publish_orphan(slot)).is_some()
@@ -120,5 +123,6 @@ impl Shard {
         if session.review(verdict.as_ref().ok(), &mut self.cx) || self.review.is_for_plan {
             self.review_subscriptions(slot);
         }
+        self.queues[slot].update_charge();
     }
 }

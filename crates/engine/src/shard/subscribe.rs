@@ -7,18 +7,24 @@ use weirmq_codec::topic::{self, Filter};
 use weirmq_codec::{QoS, ReasonCode, RetainHandling};
 
 use super::Shard;
+use super::leftovers::EndedSubscriptions;
 use crate::QueueId;
 use crate::broker::Address;
 use crate::group::{Group, GroupLetter};
 use crate::history::clip;
+use crate::journal::Growth;
 use crate::journal::facts::{Key, StoredSubscription};
+use crate::memory::{Charge, block_bytes};
 use crate::retained::Cursor;
 use crate::routes::{Grant, Keeping, Members, Route, Routes};
 use crate::session::{Source, Subscription};
 use crate::{Denial, Note, Quota, Refusal};
 
-/// Changing one subscription costs about as much as moving this many bytes.
-const CHANGE_BYTES: usize = 2048;
+/// Changing one subscription costs about as much as moving this many bytes, and this many for each of its levels.
+const CHANGE_BYTES: usize = 1024;
+const LEVEL_BYTES: usize = 256;
+/// A session that ends removes this many of its subscriptions at once, however little fuel is left.
+const REMOVED_AT_ONCE: usize = 4;
 /// A broker's subscriptions may take as much memory as its `max_storage`, and at least this much.
 const LEAST_SUBSCRIPTION_BYTES: u64 = 1 << 20;
 
@@ -35,7 +41,7 @@ impl Shard {
             return Err(Refusal::new(ReasonCode::WILDCARDS_NOT_SUPPORTED, reason));
         }
         let Some(access) = &self.queues[slot].access else { return Ok(()) };
-        self.cx.spend(access.cost() * 16);
+        self.cx.spend(access.cost(filter.pattern().as_bytes()) * 16);
         if access.may_subscribe(filter.pattern()) {
             Ok(())
         } else {
@@ -43,19 +49,23 @@ impl Shard {
         }
     }
 
-    pub(super) fn check_room(&self, slot: u32, text: &str) -> Result<(), Quota> {
+    pub(super) fn check_room(&self, slot: u32, text: &str, grant: Grant) -> Result<(), Quota> {
         self.cx.check_traffic()?;
         let (subscriptions, plan, broker) =
             (&self.queues[slot].subscriptions, &self.cx.plan, &self.cx.broker);
         let most_bytes = plan.max_storage.max(LEAST_SUBSCRIPTION_BYTES);
-        if subscriptions.contains_key(text) {
-            Ok(())
+        let lacks_disk =
+            |growth| self.queues[slot].is_lasting() && !self.cx.scribe.has_room_for(text.len(), growth);
+        if let Some(existing) = subscriptions.get(text) {
+            if existing.grant != grant && lacks_disk(Growth::Draining) { Err(Quota::Disk) } else { Ok(()) }
         } else if subscriptions.len() as u64 >= plan.max_subscriptions {
             Err(Quota::Subscriptions(plan.max_subscriptions))
         } else if broker.subscription_bytes.load(Ordering::Relaxed) + weight(text) > most_bytes {
             Err(Quota::SubscriptionBytes(most_bytes))
         } else if broker.host.memory.is_spent() {
             Err(Quota::Memory)
+        } else if lacks_disk(Growth::New) {
+            Err(Quota::Disk)
         } else {
             Ok(())
         }
@@ -64,16 +74,30 @@ impl Shard {
     /// Ends the subscriptions that would now be refused, and lowers those above the plan's QoS.
     pub(super) fn review_subscriptions(&mut self, slot: u32) {
         let (session, plan) = (&self.queues[slot], &self.cx.plan);
-        let max_qos = plan.max_qos;
         if session.access.is_none()
             && plan.wildcards
             && plan.shared_subscriptions
-            && max_qos == QoS::ExactlyOnce
+            && plan.max_qos == QoS::ExactlyOnce
         {
             return;
         }
-        let all: Vec<_> = session.subscriptions.iter().map(|(text, own)| (text.clone(), own.grant)).collect();
-        for (text, mut grant) in all {
+        self.check_subscriptions(slot, usize::MAX);
+    }
+
+    /// Does that for up to the first `count` of them, and leaves those for which there is no fuel for later.
+    /// It goes backward, as a removal moves the last subscription into the gap.
+    pub(super) fn check_subscriptions(&mut self, slot: u32, count: usize) {
+        let max_qos = self.cx.plan.max_qos;
+        for index in (0..count.min(self.queues[slot].subscriptions.len())).rev() {
+            let session = &self.queues[slot];
+            if !self.cx.has_fuel() {
+                self.leftovers.unchecked.insert(session.address.id, (slot, index + 1));
+                return;
+            }
+            let (text, own) =
+                session.subscriptions.get_index(index).expect("only later ones have been removed");
+            let (text, mut grant) = (text.clone(), own.grant);
+            self.cx.spend(4 * text.len());
             let filter = Filter::parse(&text).expect("it was parsed when subscribing");
             if let Err(refusal) = self.check_filter(slot, filter) {
                 self.queues[slot]
@@ -92,14 +116,16 @@ impl Shard {
 
     /// Adds a subscription, or replaces its options. Every worker sees it once this returns.
     pub(super) fn subscribe(&mut self, slot: u32, text: &str, filter: Filter, grant: Grant) {
-        self.cx.spend(CHANGE_BYTES);
+        self.cx.spend(change_cost(text));
         let broker = Arc::clone(&self.cx.broker);
         let mut routes = broker.routes.write();
+        // Devices repeat their subscriptions at each connection, which need not be logged again.
+        let mut is_changed = true;
         let existing = self.queues[slot].subscriptions.get_mut(text).map(|subscription| {
-            subscription.grant = grant;
+            is_changed = std::mem::replace(&mut subscription.grant, grant) != grant;
             subscription.source
         });
-        if let Some(Source::Route(handle)) = existing {
+        if let Some(Source::Route(handle)) = existing.filter(|_| is_changed) {
             routes.change(handle).grant = grant;
         }
         let source =
@@ -109,7 +135,7 @@ impl Shard {
             (retained.len() > 0, retained.version())
         };
         let session = &mut self.queues[slot];
-        if session.is_lasting() {
+        if session.is_lasting() && is_changed {
             let group = if let Source::Group(group) = source { group.id } else { QueueId::NONE };
             let stored = StoredSubscription { options: grant.options.to_byte(), id: grant.id, group };
             self.cx.scribe.put(session.address.id, Key::Subscription(text), &stored);
@@ -121,6 +147,7 @@ impl Shard {
             _ if has_retained => session.start_replay(text, Cursor::default(), version, &mut self.cx),
             _ => session.stop_replay(text, &mut self.cx),
         }
+        session.update_charge();
         // A queue's header must be in the journal before any publisher can name the queue.
         self.cx.scribe.submit();
     }
@@ -140,7 +167,7 @@ impl Shard {
             let address =
                 routes.join(text, filter.pattern(), |members| self.found_group(text, group, members));
             if keeping == Keeping::Lasting {
-                self.change_group(text, routes, |group| group.lasting_members += 1);
+                self.change_group(text, routes, |group| group.members.add_lasting());
             }
             Source::Group(address)
         } else {
@@ -153,7 +180,7 @@ impl Shard {
         subscriptions.insert(text.into(), Subscription::new(grant, source));
         self.cx.broker.subscription_bytes.fetch_add(weight(text), Ordering::Relaxed);
         self.cx.broker.subscriptions.fetch_add(1, Ordering::Relaxed);
-        self.cx.other_bytes += weight(text) as i64;
+        self.queues[slot].filter_memory += block_bytes(text.len());
         source
     }
 
@@ -163,39 +190,73 @@ impl Shard {
             self.queues.groups.vacant_key() as u32,
         );
         let address = Address { id, slot, worker: self.cx.worker, is_group: true };
-        self.queues.groups.insert(Group::new(address, filter, members));
+        self.queues.groups.insert(Group::new(address, filter, members, &self.cx));
         address
     }
 
     /// Removes a subscription, and says whether there was one. What it has queued is still sent.
     pub(super) fn unsubscribe(&mut self, slot: u32, text: &str) -> bool {
-        self.cx.spend(CHANGE_BYTES);
         let session = &mut self.queues[slot];
         session.stop_replay(text, &mut self.cx);
         let Some(subscription) = session.subscriptions.swap_remove(text) else { return false };
-        self.cx.broker.subscription_bytes.fetch_sub(weight(text), Ordering::Relaxed);
-        self.cx.broker.subscriptions.fetch_sub(1, Ordering::Relaxed);
-        self.cx.other_bytes -= weight(text) as i64;
+        session.filter_memory -= block_bytes(text.len());
         if session.is_lasting() {
             self.cx.scribe.delete(session.address.id, Key::Subscription(text));
         }
-        match subscription.source {
-            Source::Route(handle) => self.cx.broker.routes.write().remove(handle),
+        if let Source::Group(group) = subscription.source {
+            session.leave_group(group, &mut self.cx);
+        }
+        session.update_charge();
+        let was_lasting = session.keeping == Keeping::Lasting;
+        self.remove_route(text, subscription.source, was_lasting);
+        true
+    }
+
+    /// For a session that ends. What there is no fuel for is left for later.
+    pub(super) fn unsubscribe_all(&mut self, slot: u32) {
+        for removed in 0.. {
+            let session = &mut self.queues[slot];
+            let Some((filter, _)) = session.subscriptions.last() else { return };
+            if removed >= REMOVED_AT_ONCE && !self.cx.has_fuel() {
+                let _charge = Charge::of(session.subscription_memory(), &self.cx.broker.memory);
+                let subscriptions = std::mem::take(&mut session.subscriptions);
+                let was_lasting = session.keeping == Keeping::Lasting;
+                return self.leftovers.ended.push_back(EndedSubscriptions {
+                    subscriptions,
+                    was_lasting,
+                    _charge,
+                });
+            }
+            let filter = filter.clone();
+            self.unsubscribe(slot, &filter);
+        }
+    }
+
+    /// The half of removing a subscription that is not its session's.
+    pub(super) fn remove_route(&mut self, text: &str, source: Source, was_lasting: bool) {
+        self.cx.spend(change_cost(text));
+        self.cx.broker.subscription_bytes.fetch_sub(weight(text), Ordering::Relaxed);
+        self.cx.broker.subscriptions.fetch_sub(1, Ordering::Relaxed);
+        let mut routes = self.cx.broker.routes.write();
+        match source {
+            Source::Route(handle) => routes.remove(handle),
             Source::Group(group) => {
-                session.leave_group(group, &mut self.cx);
-                let mut routes = self.cx.broker.routes.write();
                 // Once the group is gone another worker can found its successor, which the log must show later.
                 self.cx.scribe.submit();
-                if let Some(last) = routes.leave(text, session.keeping == Keeping::Lasting) {
+                if let Some(last) = routes.leave(text, was_lasting) {
                     self.cx.post.send_to_group(group, GroupLetter::Dissolve { is_in_log: last.has_header });
                 }
             }
         }
-        true
     }
 }
 
-/// About the most memory that a subscription takes, in its session and in the trie.
+fn change_cost(text: &str) -> usize {
+    CHANGE_BYTES + 8 * text.len() + LEVEL_BYTES * topic::levels(text.as_bytes()).count()
+}
+
+/// What a subscription counts for against `max_storage`: about the most memory that it takes, in its session
+/// and in the trie.
 fn weight(text: &str) -> u64 {
     let group = if text.starts_with("$share/") { 1024 } else { 0 };
     (128 + group + 2 * text.len() + 80 * topic::levels(text.as_bytes()).count()) as u64

@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirmq_codec::{SubscriptionOptions, Version};
+use weirmq_codec::{QoS, SubscriptionOptions, Version};
 
 use super::Shard;
 use crate::queue::Queue;
 use crate::session::Session;
-use crate::{CredentialId, Drops, History, QueueId, Record, Time};
+use crate::{CredentialId, Drops, History, QueueFull, QueueId, Record, Time};
 
 /// The slots that one call looks at. One with many subscriptions or messages in flight counts as more.
 const SLOTS_PER_CALL: usize = 256;
@@ -45,6 +45,19 @@ pub struct SessionView {
     pub oldest_queued: Option<Duration>,
     /// The bytes that it takes in the log, or in memory where they are only there.
     pub storage: u64,
+    pub fill: QueueFill,
+}
+
+/// How near a queue is to its limits.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueFill {
+    /// Of its QoS 1 and 2 messages.
+    pub bytes: u64,
+    pub max_bytes: u64,
+    pub messages: u64,
+    pub max_messages: u64,
+    pub when_full: QueueFull,
+    pub is_persistent: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -53,6 +66,8 @@ pub struct ConnectionView {
     pub keep_alive: u16,
     pub receive_maximum: u16,
     /// The same, capped by `max_in_flight`.
+    pub max_window: u16,
+    /// As it is now. Only before MQTT 5 can it be below that.
     pub window: u16,
     pub is_window_full: bool,
     /// How long its oldest message in flight has been unacknowledged.
@@ -72,6 +87,7 @@ pub struct GroupView {
     pub queued: u64,
     pub oldest_queued: Option<Duration>,
     pub storage: u64,
+    pub fill: QueueFill,
     pub drops: Drops,
     /// The connected members, and the last few that have left.
     pub shares: Vec<MemberView>,
@@ -127,8 +143,9 @@ impl<'a> ClientRef<'a> {
             version: link.dialect.version,
             keep_alive: link.keep_alive,
             receive_maximum: link.receive_maximum,
+            max_window: link.max_window,
             window: link.window,
-            is_window_full: !session.window().has_room(link.window),
+            is_window_full: !session.has_room(link, QoS::AtLeastOnce),
             oldest_in_flight: session.window().oldest(now),
             ack_time: session.window().ack_time(),
             is_congested: link.is_congested(),
@@ -153,6 +170,7 @@ impl<'a> ClientRef<'a> {
             queued: self.queued(),
             oldest_queued: session.queue().and_then(Queue::waits_since).map(|since| now.until(since)),
             storage: self.storage(),
+            fill: self.shard.fill_of(session.address.id, session.queue(), session.is_lasting()),
         });
         ClientView { client_id: Arc::clone(self.client_id), session, history: history.unwrap_or_default() }
     }
@@ -208,6 +226,7 @@ impl Shard {
                 queued: group.pending(),
                 oldest_queued: group.waits_since().map(|since| now.until(since)),
                 storage: group.queue().bytes(self.logged_bytes(group.address.id)),
+                fill: self.fill_of(group.address.id, Some(group.queue()), group.members.has_lasting()),
                 drops: group.drops,
                 shares: group.shares().map(share).collect(),
             });
@@ -226,6 +245,17 @@ impl Shard {
 
     fn refer_to_filed<'a>(&'a self, (client_id, history): (&'a Arc<str>, &'a History)) -> ClientRef<'a> {
         ClientRef { client_id, session: None, history: Some(history), shard: self }
+    }
+
+    fn fill_of(&self, id: QueueId, queue: Option<&Queue>, is_persistent: bool) -> QueueFill {
+        QueueFill {
+            bytes: self.cx.broker.storage.queued_in(id).max(queue.map_or(0, Queue::reliable_bytes)),
+            max_bytes: self.cx.queue_share(),
+            messages: queue.map_or(0, Queue::reliable_len),
+            max_messages: self.cx.plan.max_queued_messages,
+            when_full: self.cx.plan.queue_full,
+            is_persistent,
+        }
     }
 
     fn logged_bytes(&self, queue: QueueId) -> u64 {

@@ -11,14 +11,16 @@ use weirmq_codec::ReasonCode;
 
 use super::Shard;
 use super::distribute::Sender;
+use super::room::Patience;
 use crate::access::Access;
 use crate::context::Context;
 use crate::hello::Will;
 use crate::journal::facts::{Key, StoredWill};
 use crate::journal::{Body, MessageId};
+use crate::memory::Charge;
 use crate::policy::Who;
 use crate::time::{Alarm, Owner};
-use crate::{Cause, CredentialId, DropReason, Pass, QueueId, Time, TraceKind};
+use crate::{Cause, CredentialId, DropReason, Pass, QueueId, Time, TopicSearch, TraceKind};
 
 /// How long a client without a keep alive has to come back after a restart.
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
@@ -36,6 +38,16 @@ struct Orphan {
     credential: CredentialId,
     will: Will,
     alarm: Alarm,
+    _charge: Charge,
+}
+
+/// A will that is due and allowed.
+pub(super) struct ReleasedWill {
+    will: Will,
+    client_id: Arc<str>,
+    publisher: QueueId,
+    search: TopicSearch,
+    charge: Charge,
 }
 
 impl Orphans {
@@ -57,8 +69,8 @@ impl Shard {
             (None, Some(_)) => self.cx.scribe.delete(QueueId::NONE, Key::Will(&session.client_id)),
             (None, None) => {}
         }
-        self.cx.other_bytes += weight(&will) - weight(&session.will);
         session.will = will;
+        session.update_charge();
     }
 
     /// Decides what the end of a connection means for its will.
@@ -69,11 +81,8 @@ impl Shard {
                 self.replace_will(slot, None, CredentialId::ANONYMOUS)
             }
             // It stays in the log, and is an orphan at the next start.
-            (Cause::ShuttingDown | Cause::HandedOver, _) => {
-                self.cx.other_bytes -= weight(&session.will.take())
-            }
+            (Cause::ShuttingDown | Cause::HandedOver, _) => session.will = None,
             (Cause::NodeLost, _) => {
-                self.cx.other_bytes -= weight(&session.will);
                 if let Some(will) = session.will.take() {
                     let (client_id, credential) = (Arc::clone(&session.client_id), session.credential);
                     self.add_orphan(client_id, credential, *will);
@@ -88,11 +97,11 @@ impl Shard {
 
     pub(super) fn publish_will(&mut self, slot: u32) {
         let session = &mut self.queues[slot];
-        self.cx.other_bytes -= weight(&session.will);
         if let Some(will) = session.will.take() {
+            session.update_charge();
             let (client_id, publisher) = (Arc::clone(&session.client_id), session.address.id);
             let pass = self.cx.broker.policy.read().judge_will(session.who()).ok();
-            self.release_will(&will, client_id, publisher, pass);
+            self.release_will(*will, client_id, publisher, pass);
         }
     }
 
@@ -106,7 +115,7 @@ impl Shard {
             .read()
             .judge_will(Who { credential, client_id: &client_id, address: None })
             .ok();
-        self.release_will(&will, client_id, publisher, pass);
+        self.release_will(will, client_id, publisher, pass);
     }
 
     /// The client is back, so the will that a restart orphaned is not published.
@@ -124,7 +133,7 @@ impl Shard {
             Will { message: body.view(MessageId::NONE).to_message(None), message_expiry, delay, keep_alive };
         if let Some(slot) = self.find(client_id).filter(|_| stored.is_triggered) {
             self.queues[slot].will = Some(Box::new(will));
-            self.cx.other_bytes += weight(&self.queues[slot].will);
+            self.queues[slot].update_charge();
             return self.queues[slot].set_alarm(&mut self.cx);
         }
         self.add_orphan(client_id.into(), credential, will);
@@ -139,61 +148,86 @@ impl Shard {
         let mut alarm = Alarm::OFF;
         self.cx.timers.ring_by(&mut alarm, Owner::Orphan(slot), due);
         self.orphans.slots.insert(Arc::clone(&client_id), slot);
-        self.orphans.wills.insert(Orphan { client_id, credential, will, alarm });
+        let _charge =
+            Charge::of(will.memory() + client_id.len() + 2 * size_of::<Orphan>(), &self.cx.broker.memory);
+        self.orphans.wills.insert(Orphan { client_id, credential, will, alarm, _charge });
     }
 
     fn take_orphan(&mut self, slot: u32) -> Orphan {
         let mut orphan = self.orphans.wills.remove(slot as usize);
         self.orphans.slots.remove(&orphan.client_id);
+        if self.orphans.slots.is_empty() {
+            self.orphans = Orphans::default();
+        }
         self.cx.timers.cancel(&mut orphan.alarm, Owner::Orphan(slot));
         orphan
     }
 
     /// Publishes a will if its client still may: `pass` is `None` if it is revoked or banned.
-    ///
-    /// The deletion and the message are submitted together, so a crash neither loses nor repeats it.
-    fn release_will(&mut self, will: &Will, client_id: Arc<str>, publisher: QueueId, pass: Option<Pass>) {
-        self.cx.scribe.delete(QueueId::NONE, Key::Will(&client_id));
-        let mut message = will.message.view();
-        let allows = |rules| Access::new(rules, Arc::clone(&client_id)).may_publish(message.topic);
+    fn release_will(&mut self, will: Will, client_id: Arc<str>, publisher: QueueId, pass: Option<Pass>) {
+        let topic = will.message.view().topic;
+        let allows = |rules| Access::new(rules, Arc::clone(&client_id)).may_publish(topic);
         if !pass.is_some_and(|pass| pass.rules.is_none_or(allows)) {
-            return self.cx.trace(TraceKind::Refused, &client_id, Some(message.topic), || {
+            self.cx.scribe.delete(QueueId::NONE, Key::Will(&client_id));
+            return self.cx.trace(TraceKind::Refused, &client_id, Some(topic), || {
                 "its will is no longer allowed".into()
             });
+        }
+        let charge = Charge::new(&self.cx.broker.memory);
+        let released = ReleasedWill { will, client_id, publisher, search: TopicSearch::default(), charge };
+        if let Some(mut waiting) = self.route_will(released) {
+            // Only the first in line keeps its search.
+            waiting.search.0.take_if(|_| !self.leftovers.wills.is_empty());
+            waiting.charge.set(waiting.will.memory() + size_of::<ReleasedWill>());
+            self.leftovers.wills.push_back(waiting);
+        }
+    }
+
+    /// Returns the will if the search for its recipients needs more fuel.
+    ///
+    /// The deletion and the message are submitted together, so a crash neither loses nor repeats it.
+    pub(super) fn route_will(&mut self, mut released: ReleasedWill) -> Option<ReleasedWill> {
+        let broker = Arc::clone(&self.cx.broker);
+        let routes = broker.routes.read();
+        let ReleasedWill { will, client_id, publisher, search, .. } = &mut released;
+        let mut message = will.message.view();
+        if !self.review.is_deleted && !self.find_recipients(message.topic, *publisher, &routes, search) {
+            return Some(released);
+        }
+        // While it waited, its client may have come back with another, which has replaced it in the log.
+        if self.find(client_id).is_none_or(|slot| self.queues[slot].will.is_none()) {
+            self.cx.scribe.delete(QueueId::NONE, Key::Will(client_id));
+        }
+        if self.review.is_deleted {
+            return None;
         }
         message.envelope.qos = message.envelope.qos.min(self.cx.plan.max_qos);
         message.envelope.retain &= self.cx.plan.retain;
         message.envelope.expires =
             will.message_expiry.map_or(Time::NEVER, |seconds| self.cx.now.plus_seconds(seconds));
-        let broker = Arc::clone(&self.cx.broker);
-        let routes = broker.routes.read();
-        self.find_recipients(message.topic, publisher, &routes);
-        if let Some(slot) = self.find(&client_id).filter(|_| self.matcher.hidden_by_no_local) {
+        if let Some(slot) = self.find(client_id).filter(|_| self.matcher.hidden_by_no_local) {
             self.note_own_copy(slot, message.topic);
         }
         // Nobody is there to be refused, so one that cannot be retained still goes to the subscribers.
         for retain in [true, false].into_iter().skip(usize::from(!message.envelope.retain)) {
             message.envelope.retain = retain;
             let sender = Sender {
-                client_id: Arc::clone(&client_id),
+                client_id: Arc::clone(client_id),
                 origin: "its will, ",
                 exchange: None,
-                may_wait: false,
+                patience: Patience::Will,
             };
             if self.distribute(message, sender).is_ok() {
-                return;
+                return None;
             }
         }
         let copies = self.matcher.recipients.len() as u64;
         self.cx.ledger.routed += copies;
         self.cx.ledger.drops.add(DropReason::QueueFull, copies);
         self.cx
-            .trace(TraceKind::Refused, &client_id, Some(message.topic), || "its will is over a quota".into());
+            .trace(TraceKind::Refused, client_id, Some(message.topic), || "its will is over a quota".into());
+        None
     }
-}
-
-fn weight(will: &Option<Box<Will>>) -> i64 {
-    will.as_ref().map_or(0, |will| (size_of::<Will>() + will.message.size()) as i64)
 }
 
 fn log_will(client_id: &str, will: &Will, credential: CredentialId, is_triggered: bool, cx: &mut Context) {

@@ -3,6 +3,7 @@
 //! The layers work on memory alone, so each `read` here is one system call however many records or
 //! frames it brings.
 
+mod frames;
 mod link;
 mod proxy;
 mod tls;
@@ -19,6 +20,7 @@ pub(crate) use self::proxy::Proxied;
 use self::tls::Tls;
 use self::websocket::WebSocket;
 pub use self::websocket::answer_upgrade;
+use crate::WebRequest;
 
 /// The most taken from a socket in one read.
 const READ_BYTES: usize = 256 << 10;
@@ -85,28 +87,25 @@ pub enum Ending {
     Tls(rustls::Error),
     #[error("WebSocket: {0}")]
     WebSocket(String),
-    #[error("a WebSocket message of {bytes} bytes is over the limit")]
-    MessageTooLarge { bytes: usize },
     #[error("the node at the other end has gone")]
     Severed,
 }
 
 impl Stream {
-    /// The server's end. WebSocket messages are limited to `message_limit` bytes.
+    /// The server's end.
     pub fn accept(
         socket: TcpStream,
         tls: Option<rustls::ServerConnection>,
         websocket: bool,
-        message_limit: usize,
         seat: Arc<()>,
     ) -> Self {
-        let websocket = websocket.then(|| WebSocket::accept(message_limit));
+        let websocket = websocket.then(WebSocket::accept);
         Self { _seat: Some(seat), ..Self::new(socket, tls.map(Tls::new), websocket) }
     }
 
     /// The server's end of a WebSocket whose upgrade has been answered elsewhere.
-    pub(crate) fn upgraded(socket: TcpStream, message_limit: usize, seat: Arc<()>) -> Self {
-        Self { _seat: Some(seat), ..Self::new(socket, None, Some(WebSocket::upgraded(message_limit))) }
+    pub(crate) fn upgraded(socket: TcpStream, request: Option<Box<WebRequest>>, seat: Arc<()>) -> Self {
+        Self { _seat: Some(seat), ..Self::new(socket, None, Some(WebSocket::upgraded(request))) }
     }
 
     /// The client's end, on a socket that is connected. With a `websocket` URL, nothing can be
@@ -153,10 +152,23 @@ impl Stream {
         self.layers.as_ref()?.tls.as_ref()?.peer_certificate()
     }
 
-    pub fn set_message_limit(&mut self, bytes: usize) {
-        if let Some(websocket) = self.layers.as_mut().and_then(|layers| layers.websocket.as_mut()) {
-            websocket.set_message_limit(bytes);
-        }
+    /// What its WebSocket upgrade has said of the page that it comes from. It is given only once.
+    pub fn take_web_request(&mut self) -> Option<Box<WebRequest>> {
+        self.layers.as_mut()?.websocket.as_mut()?.request.take()
+    }
+
+    /// What its layers hold.
+    #[inline]
+    pub fn memory(&self) -> usize {
+        let Some(layers) = &self.layers else { return 0 };
+        size_of::<Layers>() + layers.tls.as_ref().map_or(0, Tls::fixed_bytes) + self.buffered_bytes()
+    }
+
+    /// The part of that which is data on its way in or out.
+    pub fn buffered_bytes(&self) -> usize {
+        let Some(layers) = &self.layers else { return 0 };
+        layers.tls.as_ref().map_or(0, Tls::buffered_bytes)
+            + layers.websocket.as_ref().map_or(0, WebSocket::buffered_bytes)
     }
 
     /// Notes an event, and says whether it unblocked writing.
@@ -198,7 +210,6 @@ impl Stream {
         }
         if let Some(websocket) = &mut layers.websocket {
             buffers.unframed.clear();
-            buffers.unframed.shrink_to(2 * READ_BYTES);
             ending = websocket.unframe(bytes, &mut buffers.unframed).err().or(ending);
             bytes = &buffers.unframed;
         }
@@ -223,7 +234,7 @@ impl Stream {
         Received { bytes: &buffer[..count], ending }
     }
 
-    /// Takes bytes from the front of `slices`, which end on a packet boundary, and says how many.
+    /// Takes bytes from the front of `slices`, and says how many.
     /// It takes none while the socket is full.
     #[inline]
     pub fn write<'s>(&mut self, mut slices: impl Iterator<Item = &'s [u8]>) -> usize {

@@ -1,25 +1,75 @@
 //! The TLS layer.
 
-use std::io::{self, BufRead, IoSlice, Write};
+use std::io::{self, BufRead, IoSlice, Read, Write};
 
 use super::Ending;
 
-pub(super) struct Tls(rustls::Connection);
+/// About what `rustls` holds for a connection that is idle: keys, and a small buffer for reading.
+const IDLE_BYTES: usize = 7 << 10;
+/// The same, during the handshake.
+const HANDSHAKE_BYTES: usize = 24 << 10;
+/// The most that it holds of a record or handshake message that is not whole.
+const MAX_PARTIAL_BYTES: usize = 64 << 10;
+/// Its buffer for reading grows in steps of this size.
+const READ_BYTES: usize = 4 << 10;
+
+pub(super) struct Tls {
+    connection: rustls::Connection,
+    /// At least what it holds of a record that is not whole.
+    partial: usize,
+    /// About what it has encrypted and not yet sent.
+    unsent: usize,
+}
+
+/// A source with nothing to read.
+struct Empty;
+
+impl Read for Empty {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::ErrorKind::WouldBlock.into())
+    }
+}
 
 impl Tls {
     pub fn new(connection: impl Into<rustls::Connection>) -> Self {
         let mut connection = connection.into();
         // The stream offers more only once the last lot has been sent.
         connection.set_buffer_limit(None);
-        Self(connection)
+        Self { connection, partial: 0, unsent: 0 }
+    }
+
+    /// What it holds however idle it is.
+    pub fn fixed_bytes(&self) -> usize {
+        if self.is_handshaking() { HANDSHAKE_BYTES } else { IDLE_BYTES }
+    }
+
+    /// What it holds besides that. Small amounts fit into the buffers that it always has.
+    pub fn buffered_bytes(&self) -> usize {
+        self.partial / READ_BYTES * READ_BYTES + self.unsent
     }
 
     /// Appends the plain text in `records` to `out`, also when the stream ends among them.
-    pub fn decrypt(&mut self, mut records: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
+    pub fn decrypt(&mut self, records: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
+        let (start, was_handshaking) = (out.len(), self.is_handshaking());
+        let outcome = self.read_records(records, out);
+        let taken = self.partial + records.len();
+        self.partial = match out.len() - start {
+            0 if was_handshaking == self.is_handshaking() => taken,
+            decrypted => taken.saturating_sub(decrypted).min(records.len()),
+        };
+        self.partial = self.partial.min(MAX_PARTIAL_BYTES);
+        if taken > READ_BYTES {
+            // `rustls` shrinks its buffer only when it is about to read.
+            let _ = self.connection.read_tls(&mut Empty);
+        }
+        outcome
+    }
+
+    fn read_records(&mut self, mut records: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
         while !records.is_empty() {
-            self.0.read_tls(&mut records).map_err(Ending::Socket)?;
-            let state = self.0.process_new_packets();
-            let mut reader = self.0.reader();
+            self.connection.read_tls(&mut records).map_err(Ending::Socket)?;
+            let state = self.connection.process_new_packets();
+            let mut reader = self.connection.reader();
             while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
                 out.extend_from_slice(chunk);
                 let count = chunk.len();
@@ -33,26 +83,32 @@ impl Tls {
     }
 
     pub fn is_handshaking(&self) -> bool {
-        self.0.is_handshaking()
+        self.connection.is_handshaking()
     }
 
     pub fn peer_certificate(&self) -> Option<&[u8]> {
-        Some(self.0.peer_certificates()?.first()?)
+        Some(self.connection.peer_certificates()?.first()?)
     }
 
     pub fn encrypt(&mut self, parts: &[IoSlice]) -> usize {
-        self.0.writer().write_vectored(parts).unwrap_or(0)
+        let count = self.connection.writer().write_vectored(parts).unwrap_or(0);
+        self.unsent += count;
+        count
     }
 
     pub fn has_unsent(&self) -> bool {
-        self.0.wants_write()
+        self.connection.wants_write()
     }
 
     pub fn send(&mut self, socket: &mut impl Write) -> io::Result<usize> {
-        self.0.write_tls(socket)
+        let outcome = self.connection.write_tls(socket);
+        if !self.has_unsent() {
+            self.unsent = 0;
+        }
+        outcome
     }
 
     pub fn close(&mut self) {
-        self.0.send_close_notify();
+        self.connection.send_close_notify();
     }
 }

@@ -1,29 +1,27 @@
 //! The WebSocket layer: the HTTP upgrade, and MQTT bytes in binary messages.
 
-use std::collections::VecDeque;
-use std::io::{self, IoSlice, Read, Write};
-use std::mem::take;
+use std::io::IoSlice;
 
-use tungstenite::Message;
 use tungstenite::client::IntoClientRequest;
-use tungstenite::error::{CapacityError, Error};
 use tungstenite::handshake::machine::TryParse;
 use tungstenite::handshake::{client, derive_accept_key, server};
 use tungstenite::http::header::{HeaderValue, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_PROTOCOL};
-use tungstenite::protocol::{Role, WebSocketConfig};
-use weirmq_codec::{Frame, MAX_PACKET_BYTES};
+use tungstenite::protocol::Role;
+use weirmq_codec::Frame;
 
 use super::Ending;
+use super::frames::Frames;
+use crate::WebRequest;
 
 /// In order of preference. The second is what MQTT 3.1 clients offer.
 const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
 /// The longest HTTP head in the upgrade. It leaves room for a browser's cookies.
 const MAX_HEAD_BYTES: usize = 32 << 10;
-/// Frames left unsent. Only a peer that pings and never reads can come near it.
-const MAX_UNSENT_BYTES: usize = 1 << 20;
 
 pub(super) struct WebSocket {
-    socket: tungstenite::WebSocket<Pipe>,
+    frames: Frames,
+    /// On the server, until the client has been admitted.
+    pub request: Option<Box<WebRequest>>,
     /// Present until the HTTP upgrade is complete.
     upgrade: Option<Upgrade>,
     /// What is left of the packet in which the last outgoing message ended.
@@ -37,65 +35,45 @@ struct Upgrade {
 }
 
 impl WebSocket {
-    pub fn accept(message_limit: usize) -> Self {
-        Self::new(Role::Server, None, message_limit)
+    pub fn accept() -> Self {
+        Self::new(Role::Server, None)
     }
 
     /// The server's end, where the HTTP upgrade has been answered elsewhere.
-    pub fn upgraded(message_limit: usize) -> Self {
-        Self { upgrade: None, ..Self::accept(message_limit) }
+    pub fn upgraded(request: Option<Box<WebRequest>>) -> Self {
+        Self { upgrade: None, request, ..Self::accept() }
     }
 
     pub fn connect(url: &str) -> Result<Self, Ending> {
+        let ending = |error: tungstenite::Error| Ending::WebSocket(error.to_string());
         let mut request = url.into_client_request().map_err(ending)?;
         request.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(SUBPROTOCOLS[0]));
         let (head, key) = client::generate_request(request).map_err(ending)?;
-        let mut websocket =
-            Self::new(Role::Client, Some(derive_accept_key(key.as_bytes())), MAX_PACKET_BYTES);
+        let mut websocket = Self::new(Role::Client, Some(derive_accept_key(key.as_bytes())));
         *websocket.outgoing() = head;
         Ok(websocket)
     }
 
-    fn new(role: Role, expected_accept: Option<String>, message_limit: usize) -> Self {
-        // The defaults would cost 131 KB for each connection.
-        let config = WebSocketConfig::default().read_buffer_size(1024).write_buffer_size(0);
-        let socket = tungstenite::WebSocket::from_raw_socket(Pipe::default(), role, Some(config));
-        let mut websocket =
-            Self { socket, upgrade: Some(Upgrade { head: Vec::new(), expected_accept }), packet_left: 0 };
-        websocket.set_message_limit(message_limit);
-        websocket
+    fn new(role: Role, expected_accept: Option<String>) -> Self {
+        let upgrade = Some(Upgrade { head: Vec::new(), expected_accept });
+        Self { frames: Frames::new(role), request: None, upgrade, packet_left: 0 }
     }
 
-    pub fn set_message_limit(&mut self, bytes: usize) {
-        self.socket.set_config(|config| {
-            (config.max_frame_size, config.max_message_size) = (Some(bytes), Some(bytes))
-        });
+    pub fn buffered_bytes(&self) -> usize {
+        self.frames.memory() + self.upgrade.as_ref().map_or(0, |upgrade| upgrade.head.capacity())
     }
 
     /// Bytes for the layer below to send.
     pub fn outgoing(&mut self) -> &mut Vec<u8> {
-        &mut self.socket.get_mut().outgoing
+        &mut self.frames.outgoing
     }
 
     /// Appends the MQTT bytes in `input` to `out`, also when the stream ends among them.
     pub fn unframe(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
-        let Some(frames) = self.upgrade(input)? else { return Ok(()) };
-        self.socket.get_mut().incoming = frames.into();
-        loop {
-            match self.socket.read() {
-                Ok(Message::Binary(bytes)) => out.extend_from_slice(&bytes),
-                Ok(Message::Text(_)) => {
-                    return Err(Ending::WebSocket("MQTT needs binary messages, not text".into()));
-                }
-                Ok(Message::Close(_)) => return Err(Ending::Closed),
-                Ok(_) if self.outgoing().len() > MAX_UNSENT_BYTES => {
-                    return Err(Ending::WebSocket("the peer pings without reading the answers".into()));
-                }
-                Ok(_) => {}
-                Err(Error::Io(error)) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-                Err(error) => return Err(ending(error)),
-            }
+        if self.upgrade.is_none() {
+            return self.frames.decode(input, out);
         }
+        self.upgrade(input)?.map_or(Ok(()), |frames| self.frames.decode(&frames, out))
     }
 
     /// Sends bytes from the front of `parts` as one message, and says how many.
@@ -117,13 +95,13 @@ impl WebSocket {
         }
         let count = bytes.len();
         self.packet_left = next.saturating_sub(count);
-        if self.socket.send(Message::Binary(bytes.into())).is_ok() { count } else { 0 }
+        self.frames.send_binary(&bytes);
+        count
     }
 
     pub fn close(&mut self) {
         if self.upgrade.is_none() {
-            // An error here only says that the closing handshake is already over.
-            let _ = self.socket.close(None);
+            self.frames.send_close();
         }
     }
 
@@ -134,10 +112,11 @@ impl WebSocket {
         // A head ends with a line, so nothing else is worth parsing again for.
         let head =
             if input.contains(&b'\n') || upgrade.head.len() == input.len() { &upgrade.head[..] } else { &[] };
-        let outgoing = &mut self.socket.get_mut().outgoing;
+        let outgoing = &mut self.frames.outgoing;
         let used = match &upgrade.expected_accept {
             Some(expected) => check_response(head, expected),
-            None => answer_request(head, outgoing).inspect_err(|why| reject_request(why, outgoing)),
+            None => answer_request(head, outgoing, &mut self.request)
+                .inspect_err(|why| reject_request(why, outgoing)),
         };
         match used.map_err(Ending::WebSocket)? {
             Some(used) => Ok(self.upgrade.take().map(|mut upgrade| upgrade.head.split_off(used))),
@@ -150,11 +129,16 @@ impl WebSocket {
 }
 
 /// Once `head` holds a whole request, writes the response and returns the request's length.
-fn answer_request(head: &[u8], out: &mut Vec<u8>) -> Result<Option<usize>, String> {
+fn answer_request(
+    head: &[u8],
+    out: &mut Vec<u8>,
+    kept: &mut Option<Box<WebRequest>>,
+) -> Result<Option<usize>, String> {
     let Some((used, request)) = server::Request::try_parse(head).map_err(|error| error.to_string())? else {
         return Ok(None);
     };
     server::write_response(out, &answer_upgrade(&request)?).map_err(|error| error.to_string())?;
+    *kept = WebRequest::from_headers(request.headers());
     Ok(Some(used))
 }
 
@@ -189,52 +173,17 @@ fn check_response(head: &[u8], expected_accept: &str) -> Result<Option<usize>, S
     }
 }
 
-fn ending(error: Error) -> Ending {
-    match error {
-        Error::ConnectionClosed | Error::AlreadyClosed => Ending::Closed,
-        Error::Capacity(CapacityError::MessageTooLong { size, .. }) => {
-            Ending::MessageTooLarge { bytes: size }
-        }
-        error => Ending::WebSocket(error.to_string()),
-    }
-}
-
-/// What `tungstenite` takes for a socket.
-#[derive(Default)]
-struct Pipe {
-    incoming: VecDeque<u8>,
-    outgoing: Vec<u8>,
-}
-
-impl Read for Pipe {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.incoming.is_empty() {
-            drop(take(&mut self.incoming));
-            return Err(io::ErrorKind::WouldBlock.into());
-        }
-        self.incoming.read(buffer)
-    }
-}
-
-impl Write for Pipe {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.outgoing.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::mem::take;
+
     use weirmq_codec::{Packet, Publish, Version};
 
     use super::*;
 
     fn pair() -> (WebSocket, WebSocket) {
         let (mut client, mut server) =
-            (WebSocket::connect("ws://localhost/any").unwrap(), WebSocket::accept(1 << 20));
+            (WebSocket::connect("ws://localhost/any").unwrap(), WebSocket::accept());
         for byte in take(client.outgoing()) {
             server.unframe(&[byte], &mut Vec::new()).unwrap();
         }

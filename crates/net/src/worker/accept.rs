@@ -9,7 +9,7 @@ use mio::net::TcpListener;
 use mio::{Interest, Registry};
 use parking_lot::RwLock;
 use rustls::ServerConnection;
-use weirmq_engine::{MAX_CONNECT_BYTES, Time};
+use weirmq_engine::{Gauge, Time};
 
 use super::{Command, Connection, LISTENERS, Stage, Timer, Worker};
 use crate::{Arrival, Listener, ListenerOptions, Stream};
@@ -17,9 +17,6 @@ use crate::{Arrival, Listener, ListenerOptions, Stream};
 /// How long to leave clients in the kernel's backlog after running out of descriptors or memory.
 const PAUSE: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
-
-/// One WebSocket message may hold the CONNECT and the packets that a client sends straight after it.
-pub(crate) const FIRST_MESSAGE_BYTES: usize = 2 * MAX_CONNECT_BYTES;
 
 pub(crate) struct Acceptor {
     ports: Vec<Port>,
@@ -56,15 +53,15 @@ impl Acceptor {
 }
 
 impl Port {
-    fn accept(&self, listener: usize, seat: Arc<()>) -> io::Result<Connection> {
+    fn accept(&self, listener: usize, seat: Arc<()>, gauge: &Arc<Gauge>) -> io::Result<Connection> {
         let (socket, mut peer) = self.socket.accept()?;
         peer.set_ip(peer.ip().to_canonical());
         let options = self.options.read();
         let tls = options.tls.clone().map(ServerConnection::new).transpose().map_err(io::Error::other)?;
-        let stream = Stream::accept(socket, tls, self.websocket, FIRST_MESSAGE_BYTES, seat);
+        let stream = Stream::accept(socket, tls, self.websocket, seat);
         let is_proxy = options.trusted_proxies.iter().any(|range| range.contains(&peer.ip()));
         let stage = if is_proxy { Stage::ProxyHeader } else { Stage::Connect };
-        Ok(Connection::new(stream, Arrival { listener, peer }, stage))
+        Ok(Connection::new(stream, Arrival { listener, peer }, stage, gauge))
     }
 }
 
@@ -83,7 +80,7 @@ impl Worker {
             if !port.may_have_more {
                 continue;
             }
-            match self.shared.seats.take().and_then(|seat| port.accept(listener, seat)) {
+            match self.shared.seats.take().and_then(|seat| port.accept(listener, seat, &self.shared.gauge)) {
                 Ok(connection) => self.deal(connection),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => port.may_have_more = false,
                 Err(error)

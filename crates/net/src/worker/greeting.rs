@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, Dialect, Hello, Output, Rebuff, Refusal, Time};
+use weirmq_engine::{Broker, Charge, Dialect, Gauge, Hello, Output, Rebuff, Refusal, Time};
 
 use super::{Command, Connection, State, Worker};
 use crate::gate::Case;
@@ -52,9 +52,30 @@ pub(crate) struct Admitted {
 }
 
 impl Connection {
-    pub(crate) fn new(stream: Stream, arrival: Arrival, stage: Stage) -> Self {
+    pub(crate) fn new(stream: Stream, arrival: Arrival, stage: Stage, gauge: &Arc<Gauge>) -> Self {
         let state = State::Greeting(Greeting { stage, ..Greeting::default() });
-        Self { stream, arrival, ticket: None, state, is_listed: false, deadline: Time::NEVER }
+        Self {
+            stream,
+            arrival,
+            ticket: None,
+            state,
+            is_listed: false,
+            deadline: Time::NEVER,
+            charge: Charge::new(gauge),
+        }
+    }
+}
+
+impl Greeting {
+    pub fn memory(&self) -> usize {
+        self.input.capacity()
+    }
+}
+
+impl Candidate {
+    /// Its `hello` holds most of the CONNECT once more.
+    pub fn memory(&self) -> usize {
+        size_of::<Self>() + self.connect.capacity() + self.connect.len() + self.input.capacity()
     }
 }
 
@@ -185,12 +206,14 @@ impl Worker {
             return self.refuse(token, candidate.hello.dialect, &refusal);
         }
         self.cases += 1;
+        let web_request = self.connections[token as usize].stream.take_web_request();
         let (case, connection) =
             (Case { worker: self.index, token, number: self.cases }, &self.connections[token as usize]);
         let applicant = Applicant {
             hello: &candidate.hello,
             arrival: connection.arrival,
             certificate: connection.stream.peer_certificate(),
+            web_request: web_request.as_deref(),
             now: self.now,
             doors: &self.shared.doors,
             case,
@@ -229,7 +252,7 @@ impl Worker {
                 let (Welcome { broker, credential, client_id }, peer) =
                     (welcome, self.connections[token as usize].arrival.peer);
                 let introduction = Introduction { broker: broker.id(), credential, client_id, peer };
-                self.begin_relay(token, route, &broker, &introduction, candidate);
+                self.begin_relay(token, route, &introduction, candidate);
             }
         }
     }

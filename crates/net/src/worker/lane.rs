@@ -7,19 +7,22 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weirmq_codec::{DecodeError, ReasonCode};
-use weirmq_engine::{Broker, Cause, Event, Flow, Refusal, Shard, Time, Token};
+use weirmq_codec::ReasonCode;
+use weirmq_engine::{Broker, Cause, Charge, Event, Flow, Refusal, Shard, Time, Token};
 
 use super::greeting::Candidate;
 use super::handover::Pending;
+use super::overrun::{LONG_TURN, Overruns, thread_time};
 use super::{Attached, State, Timer, Turn, Worker};
 use crate::{Ending, Order, Received};
 
 /// Calls into the engine between a round's reads and its writes. This is enough for a burst of a
 /// hundred messages to a thousand subscribers, and keeps a backlog from holding up the reads.
 const RUNS_PER_ROUND: usize = 128;
-/// A WebSocket message may hold many packets, so its limit is this much above that of one.
-pub(super) const MESSAGE_SLACK_BYTES: usize = 4 << 20;
+/// A round goes on to its writes once it has made this much output, which is not yet charged to anyone.
+const UNFLUSHED_BYTES: usize = 16 << 20;
+/// On a worker that brokers share, one step writes at most this much to a connection.
+const SHARED_WRITE_BYTES: usize = 256 << 10;
 
 pub(super) struct Lane {
     pub shard: Shard,
@@ -31,6 +34,9 @@ pub(super) struct Lane {
     /// The shard has mail, or a deadline has come.
     is_woken: bool,
     timer: Time,
+    overruns: Overruns,
+    /// While it sits out: until when. It counts as having a turn meanwhile, so that it is not given one.
+    returns_at: Time,
     attached: u32,
     /// It goes once no connection is attached.
     pub leaving: Option<Pending>,
@@ -67,6 +73,8 @@ impl Worker {
             has_turn: false,
             is_woken: false,
             timer: Time::NEVER,
+            overruns: Overruns::default(),
+            returns_at: Time::NEVER,
             attached: 0,
             leaving: None,
         }) as u32
@@ -98,8 +106,34 @@ impl Worker {
         self.wake_lane(lane);
     }
 
+    /// Gives a lane its turn, and says whether it is to have another soon.
+    #[inline]
+    pub(super) fn take_turn(&mut self, index: u32, slice_end: Instant) -> bool {
+        self.sharing.note_turn(index, self.now);
+        if !self.sharing.is_shared(self.now) {
+            return self.run_lane(index, slice_end);
+        }
+        let began = self.tick();
+        let cpu_before = self.lanes[index as usize].overruns.is_measured(self.now).then(thread_time);
+        let has_more = self.run_lane(index, slice_end);
+        let is_long = self.tick() - began > LONG_TURN;
+        let Some(lane) = self.lanes.get_mut(index as usize).filter(|_| is_long) else { return has_more };
+        let is_limited = lane.shard.plan().messages_per_second != u64::MAX;
+        let cpu_time = cpu_before.map(|before| thread_time().saturating_sub(before));
+        let Some(returns_at) = lane.overruns.add(cpu_time, is_limited, self.now) else { return has_more };
+        lane.has_turn = true;
+        lane.returns_at = returns_at;
+        self.timers.insert((returns_at, Timer::Return(index)));
+        false
+    }
+
+    pub(super) fn end_sitting_out(&mut self, lane: u32) {
+        self.lanes[lane as usize].returns_at = Time::NEVER;
+        self.turns.push_back(Turn::Lane(lane));
+    }
+
     /// Works until `slice_end`, and says whether there is more to do.
-    pub(super) fn run_lane(&mut self, index: u32, slice_end: Instant) -> bool {
+    fn run_lane(&mut self, index: u32, slice_end: Instant) -> bool {
         if !self.lanes[index as usize].shard.broker().host().lease.holds(self.now) {
             self.abandon_lapsed();
             return false;
@@ -129,6 +163,7 @@ impl Worker {
     pub(super) fn remove_lane(&mut self, index: u32) {
         let lane = self.lanes.remove(index as usize);
         self.timers.remove(&(lane.timer, Timer::Lane(index)));
+        self.timers.remove(&(lane.returns_at, Timer::Return(index)));
         self.lane_of.remove(&lane.shard.broker().id());
     }
 
@@ -139,6 +174,9 @@ impl Worker {
         loop {
             let must_run = lane.is_woken || lane.shard.has_work() || !lane.orders.is_empty();
             match lane.phase {
+                Phase::Read(_) | Phase::Route(_) if lane.shard.unflushed_bytes() >= UNFLUSHED_BYTES => {
+                    lane.phase = Phase::Flush(lane.shard.begin_flush());
+                }
                 Phase::Read(left @ 1..) => {
                     lane.phase = Phase::Read(left - 1);
                     let token = lane.ready.pop_front().expect("the round began with this many");
@@ -157,7 +195,7 @@ impl Worker {
                     lane.is_woken = lane.shard.next_deadline() <= self.now;
                     break;
                 }
-                Phase::Route(_) => lane.phase = Phase::Flush(lane.shard.dirty_count()),
+                Phase::Route(_) => lane.phase = Phase::Flush(lane.shard.begin_flush()),
                 Phase::Flush(left @ 1..) => {
                     lane.phase = Phase::Flush(left - 1);
                     if let Some(Token(token)) = lane.shard.poll_dirty() {
@@ -176,7 +214,7 @@ impl Worker {
     }
 
     #[inline]
-    fn handle_engine_events(&mut self, lane: u32) {
+    pub(super) fn handle_engine_events(&mut self, lane: u32) {
         while let Some(event) = self.lanes[lane as usize].shard.poll_event() {
             match event {
                 Event::Flush(Token(token)) => self.flush(token),
@@ -224,6 +262,7 @@ impl Worker {
         let Received { bytes, ending } = connection.stream.read(&mut self.buffers);
         self.lanes[attached.lane as usize].receive(attached, bytes, ending, self.now);
         connection.stream.flush();
+        connection.update_charge();
         if connection.stream.is_readable() {
             self.list(token);
         }
@@ -232,18 +271,28 @@ impl Worker {
     #[inline]
     fn flush(&mut self, token: u32) {
         let connection = &mut self.connections[token as usize];
-        let State::Attached(Attached { lane, link, .. }) = connection.state else { return };
-        let shard = &mut self.lanes[lane as usize].shard;
-        while let Some(output) = shard.output(link)
-            && let count @ 1.. = connection.stream.write(output.slices())
-        {
-            let is_all = count == output.len;
-            shard.handle_written(link, count);
-            if is_all {
+        let State::Attached(attached) = &mut connection.state else { return };
+        let (shard, link) = (&mut self.lanes[attached.lane as usize].shard, attached.link);
+        let mut allowed = if self.sharing.is_shared(self.now) { SHARED_WRITE_BYTES } else { usize::MAX };
+        while let Some(mut output) = shard.output(link) {
+            let length = output.len;
+            output.len = length.min(allowed);
+            let count = connection.stream.write(output.slices());
+            if count == 0 {
+                shard.handle_blocked(link);
                 break;
             }
+            shard.handle_written(link, count);
+            allowed -= count;
+            if count == length {
+                break;
+            }
+            // The rest follows in the next round.
+            attached.is_unblocked |= allowed == 0;
         }
-        if connection.stream.is_broken() {
+        let has_more = attached.is_unblocked;
+        connection.update_charge();
+        if has_more || connection.stream.is_broken() {
             // What it sent before it went is still to be read.
             self.list(token);
         }
@@ -275,12 +324,13 @@ impl Worker {
             Err(refusal) => return self.refuse(token, dialect, &refusal),
         };
         lane.attached += 1;
-        connection.stream.set_message_limit(lane.shard.plan().max_packet_size as usize + MESSAGE_SLACK_BYTES);
+        connection.charge = Charge::new(lane.shard.broker().gauge());
         let mut attached =
             Attached { lane: index, link, is_held: false, has_ended: false, is_unblocked: false };
         lane.receive(&mut attached, &input, ending, self.now);
         connection.state = State::Attached(attached);
         connection.ticket = None;
+        connection.update_charge();
         if connection.stream.is_readable() {
             self.list(token);
         }
@@ -318,7 +368,7 @@ impl Lane {
         }
         let Some(ending) = ending else { return };
         attached.has_ended = true;
-        match cause_of(&ending, self.shard.plan().max_packet_size) {
+        match cause_of(&ending) {
             Some(cause) => self.shard.disconnect(attached.link, cause, now),
             None => self.shard.handle_closed(attached.link, now),
         }
@@ -326,15 +376,11 @@ impl Lane {
 }
 
 /// `None` if the client has simply gone.
-pub(super) fn cause_of(ending: &Ending, max_packet_size: u32) -> Option<Cause> {
+fn cause_of(ending: &Ending) -> Option<Cause> {
     Some(match *ending {
         Ending::Closed | Ending::Socket(_) => return None,
         Ending::Severed => Cause::NodeLost,
         Ending::Tls(_) => Cause::Transport("the client broke the TLS protocol"),
         Ending::WebSocket(_) => Cause::Transport("the client broke the rules of MQTT over WebSocket"),
-        Ending::MessageTooLarge { bytes } => Cause::Decode(DecodeError::TooLarge {
-            bytes: u32::try_from(bytes).unwrap_or(u32::MAX),
-            limit: max_packet_size,
-        }),
     })
 }

@@ -11,7 +11,7 @@ use super::{Connection, State, Turn, Worker};
 pub(super) const LINGER_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct Closing {
-    output: Output,
+    pub output: Output,
     has_sent_all: bool,
     input_ended: bool,
 }
@@ -55,6 +55,9 @@ impl Worker {
                 self.carry(token);
             }
             State::Deciding(..) | State::Admitted(..) | State::Attached(_) => {}
+        }
+        if let Some(connection) = self.connections.get_mut(token as usize) {
+            connection.update_charge();
         }
     }
 

@@ -2,13 +2,16 @@
 //!
 //! Work is divided into *turns*: one for each broker with something to do, and one for the lobby,
 //! which holds the connections that no broker has. Turns go round in slices, and the loop polls
-//! between them, so that one broker's flood is not another's latency.
+//! between them, so that one broker's flood is not another's latency. See [`overrun`] for turns that
+//! take longer than a slice.
 
 mod accept;
 mod greeting;
 mod handover;
 mod lane;
 mod lobby;
+mod memory;
+mod overrun;
 mod relay;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -19,15 +22,17 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use mio::{Events, Poll};
 use slab::Slab;
-use weirmq_engine::{Broker, BrokerId, Cause, Host, LinkId, Shard, Time};
+use weirmq_engine::{Broker, BrokerId, Cause, Charge, Gauge, Host, LinkId, Memory, Shard, Time};
 use weirmq_store::Clock;
 
-pub(crate) use self::accept::{Acceptor, FIRST_MESSAGE_BYTES};
+pub(crate) use self::accept::Acceptor;
 pub(crate) use self::greeting::Stage;
 use self::greeting::{Admitted, Candidate, Greeting};
 use self::handover::Pending;
 use self::lane::Lane;
 use self::lobby::Closing;
+use self::memory::MemoryWatch;
+use self::overrun::Sharing;
 use self::relay::{RELAY_BYTES, Relay};
 use crate::gate::Case;
 use crate::listener::Seats;
@@ -59,6 +64,8 @@ pub(crate) enum Command {
     Release(Arc<Host>, Pending),
     /// These are the nodes that clients may still be relayed to.
     KeepRelays(Arc<[NodeId]>),
+    /// The server is at `max_memory`. Being woken is all that it takes.
+    WatchMemory,
     Stop,
 }
 
@@ -70,6 +77,9 @@ pub(crate) struct Shared {
     pub switchboard: Option<Arc<dyn Switchboard>>,
     pub guard: Arc<Guard>,
     pub seats: Arc<Seats>,
+    pub memory: Arc<Memory>,
+    /// For connections that no broker has.
+    pub gauge: Arc<Gauge>,
     pub clock: Clock,
 }
 
@@ -92,6 +102,8 @@ pub(crate) struct Worker {
     lobby_has_turn: bool,
     turns: VecDeque<Turn>,
     timers: BTreeSet<(Time, Timer)>,
+    sharing: Sharing,
+    memory_watch: MemoryWatch,
     stopping: bool,
 }
 
@@ -105,6 +117,7 @@ pub(crate) struct Connection {
     is_listed: bool,
     /// When its time in the lobby is up.
     deadline: Time,
+    charge: Charge,
 }
 
 enum State {
@@ -143,6 +156,8 @@ enum Turn {
 enum Timer {
     Connection(u32),
     Lane(u32),
+    /// A lane that has been sitting out may have turns again.
+    Return(u32),
     Accept,
     GiveUp,
 }
@@ -172,6 +187,8 @@ impl Worker {
             lobby_has_turn: false,
             turns: VecDeque::new(),
             timers: BTreeSet::new(),
+            sharing: Sharing::default(),
+            memory_watch: MemoryWatch::default(),
             stopping: false,
         }
     }
@@ -189,6 +206,7 @@ impl Worker {
             let slice_end = self.tick() + SLICE;
             self.handle_events(&events);
             self.fire_timers();
+            self.watch_memory();
             if self.stopping && self.connections.is_empty() {
                 break;
             }
@@ -212,7 +230,7 @@ impl Worker {
         while let Some(turn) = self.turns.pop_front() {
             let has_more = match turn {
                 Turn::Lobby => self.run_lobby(slice_end),
-                Turn::Lane(lane) => self.run_lane(lane, slice_end),
+                Turn::Lane(lane) => self.take_turn(lane, slice_end),
             };
             if has_more {
                 return Some(turn);
@@ -261,6 +279,7 @@ impl Worker {
                 }
                 Command::Release(host, pending) => self.release(&host, &pending),
                 Command::KeepRelays(nodes) => self.keep_relays(&nodes),
+                Command::WatchMemory => {}
                 Command::Stop => self.stop(),
             }
         }
@@ -273,6 +292,7 @@ impl Worker {
             match timer {
                 Timer::Connection(token) => self.time_out(token),
                 Timer::Lane(lane) => self.handle_lane_timer(lane),
+                Timer::Return(lane) => self.end_sitting_out(lane),
                 Timer::Accept => self.wake_acceptor(),
                 Timer::GiveUp => return self.connections.clear(),
             }
@@ -304,7 +324,9 @@ impl Worker {
         self.set_deadline(token, deadline);
         let connection = &mut self.connections[token as usize];
         connection.is_listed = false;
-        std::mem::replace(&mut connection.state, state)
+        let old = std::mem::replace(&mut connection.state, state);
+        connection.update_charge();
+        old
     }
 
     fn set_deadline(&mut self, token: u32, deadline: Time) {

@@ -9,10 +9,9 @@ use std::time::Duration;
 
 use mio::event::Event;
 use weirmq_codec::{Frame, ReasonCode};
-use weirmq_engine::{Broker, Cause, Dialect, Refusal, Time};
+use weirmq_engine::{Cause, Dialect, Refusal, Time};
 
 use super::greeting::Candidate;
-use super::lane::{MESSAGE_SLACK_BYTES, cause_of};
 use super::lobby::LINGER_TIME;
 use super::{Connection, State, Worker};
 use crate::link::Introduction;
@@ -32,9 +31,6 @@ pub(super) struct Relay {
     inward: Vec<u8>,
     input: Input,
     outward: Outward,
-    /// What to tell a client whose WebSocket message was too large.
-    fault: Option<Cause>,
-    max_packet_size: u32,
     /// Its deadline is that of its end.
     is_ending: bool,
 }
@@ -82,7 +78,9 @@ impl Relay {
         if self.wants_input() && client.is_readable() {
             let Received { bytes, ending } = client.read(buffers);
             self.inward.extend_from_slice(bytes);
-            ending.into_iter().for_each(|ending| self.end_input(&ending));
+            if ending.is_some() {
+                self.input = Input::Ended;
+            }
             send(&mut self.link, &mut self.inward, usize::MAX);
         }
         if self.input == Input::Ended
@@ -94,9 +92,12 @@ impl Relay {
         }
     }
 
-    fn end_input(&mut self, ending: &Ending) {
-        self.input = Input::Ended;
-        self.fault = cause_of(ending, self.max_packet_size).filter(|cause| cause.reason_code().is_some());
+    pub fn memory(&self) -> usize {
+        size_of::<Self>() + self.link.memory() + self.inward.capacity() + self.outward.bytes.capacity()
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.link.buffered_bytes() + self.inward.capacity() + self.outward.bytes.capacity()
     }
 
     /// Gives the link's ending, if that has come.
@@ -124,7 +125,7 @@ impl Relay {
     fn last_bytes(self, is_severed: bool) -> Vec<u8> {
         let Outward { mut bytes, ready, owed, has_begun } = self.outward;
         bytes.truncate(ready);
-        match self.fault.or(is_severed.then_some(Cause::NodeLost)) {
+        match is_severed.then_some(Cause::NodeLost) {
             Some(_) if !has_begun => bytes.extend(self.dialect.refuse(&unreachable_node())),
             Some(cause) if owed == 0 => bytes.extend(self.dialect.farewell(cause)),
             _ => {}
@@ -159,7 +160,6 @@ impl Worker {
         &mut self,
         token: u32,
         (node, address): (NodeId, SocketAddr),
-        broker: &Broker,
         introduction: &Introduction,
         candidate: Candidate,
     ) {
@@ -171,21 +171,16 @@ impl Worker {
                 return self.refuse(token, hello.dialect, &unreachable_node());
             }
         };
-        let mut relay = Relay {
+        let relay = Relay {
             node,
             link,
             dialect: hello.dialect,
             inward: [introduction.encode(), connect, input].concat(),
-            input: Input::Open,
+            input: if ending.is_some() { Input::Ended } else { Input::Open },
             outward: Outward::default(),
-            fault: None,
-            max_packet_size: broker.max_packet_size(),
             is_ending: false,
         };
-        ending.into_iter().for_each(|ending| relay.end_input(&ending));
-        let connection = &mut self.connections[token as usize];
-        connection.stream.set_message_limit(relay.max_packet_size as usize + MESSAGE_SLACK_BYTES);
-        connection.ticket = None;
+        self.connections[token as usize].ticket = None;
         self.set_state(token, State::Relayed(Box::new(relay)), self.now + HANDSHAKE_TIME);
         self.list(token);
     }

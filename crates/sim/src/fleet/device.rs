@@ -139,6 +139,7 @@ impl Device {
 
     fn handle(&mut self, got: &Got, model: &mut Model, setting: &Setting) {
         match got.kind {
+            PacketType::ConnAck if setting.may_refuse && matches!(got.code(), 0x88 | 0x89 | 0x97) => {}
             PacketType::ConnAck => self.handle_connack(got),
             PacketType::Publish => {
                 let is_new = got.qos < 2 || self.received.insert(got.id);
@@ -161,12 +162,14 @@ impl Device {
                 self.handle_ack(got, model, setting)
             }
             PacketType::SubAck | PacketType::UnsubAck => {
-                self.request
-                    .take()
-                    .expect("it was asked for")
-                    .into_iter()
-                    .for_each(|claim| model.confirm(claim));
+                let claim = self.request.take().expect("it was asked for");
+                if got.codes.iter().any(|&code| code >= 0x80) {
+                    assert!(setting.may_refuse && matches!(got.code(), 0x80 | 0x97), "{got:?}");
+                } else if let Some(claim) = claim {
+                    model.confirm(claim);
+                }
             }
+            PacketType::Disconnect if got.code() == 0x97 && setting.may_refuse => {}
             _ => assert_eq!((got.kind, got.code()), (PacketType::Disconnect, 0x8B)),
         }
     }

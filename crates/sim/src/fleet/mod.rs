@@ -5,14 +5,16 @@
 
 mod device;
 mod model;
+mod neighbour;
 
 use fastrand::Rng;
-use weirmq_engine::Plan;
-use weirmq_store::{Durability, Part};
+use weirmq_engine::{Plan, State};
+use weirmq_store::{Durability, MIN_DISK_BYTES, Part};
 
 use self::device::{Device, Role};
 use self::model::Model;
-use crate::{Faults, Sim, Stop, V5};
+use self::neighbour::Neighbour;
+use crate::{Faults, Sim, SimDisk, Stop, V5};
 
 const STEPS: usize = 7500;
 /// Device 3 speaks MQTT 3.1.1, where a clean session cannot last.
@@ -27,11 +29,27 @@ struct Setting {
     sluggish: usize,
     /// The disk is small enough to fill.
     may_refuse: bool,
+    /// The size of the disk, if that is what fills and not `max_disk`.
+    capacity: Option<u64>,
     /// A crash comes about once in this many steps.
     steps_per_crash: usize,
 }
 
 impl Setting {
+    fn new(random: &mut Rng) -> Self {
+        Self {
+            largest_payload: [200, 4000, 4000, 150_000][random.usize(..4)],
+            sluggish: random.usize(..ROLES.len()),
+            may_refuse: random.u8(..4) == 0,
+            capacity: None,
+            steps_per_crash: [150, 600, 3000][random.usize(..3)],
+        }
+    }
+
+    fn faults(&self, dies_after: Option<u32>) -> Faults {
+        Faults { capacity: self.capacity, dies_after, ..Faults::default() }
+    }
+
     fn is_sluggish(&self, device: usize) -> bool {
         device == self.sluggish
     }
@@ -46,21 +64,50 @@ impl Setting {
 /// if a promise is broken. `stops` are the ways in which the server may end.
 pub fn simulate(seed: u64, durability: Durability, stops: &[Stop]) -> usize {
     let mut random = Rng::with_seed(seed);
-    let setting = Setting {
-        largest_payload: [200, 4000, 4000, 150_000][random.usize(..4)],
-        sluggish: random.usize(..ROLES.len()),
-        may_refuse: random.u8(..4) == 0,
-        steps_per_crash: [150, 600, 3000][random.usize(..3)],
-    };
+    let setting = Setting::new(&mut random);
     let sim = Sim::new(V5, 1, Plan::UNLIMITED);
     sim.world().options.durability = durability;
-    sim.world().options.max_disk = setting.may_refuse.then_some(weirmq_store::MIN_DISK_BYTES);
-    let devices = ROLES.into_iter().enumerate().map(|(number, role)| Device::new(number, role)).collect();
-    let mut fleet = Fleet { sim, devices, model: Model::default(), setting, random, stops };
-    fleet.crash();
+    sim.world().options.max_disk = setting.may_refuse.then_some(MIN_DISK_BYTES);
+    let mut fleet = Fleet::new(sim, setting, random, stops);
     (0..STEPS).for_each(|_| fleet.step());
     fleet.finish();
     fleet.model.arrivals()
+}
+
+/// Like [`simulate`], on a limited plan and beside two brokers that do what is costly. The three plans together
+/// allow more than the disk has. Also returns whether the disk has been full.
+pub fn simulate_neighbours(seed: u64) -> (usize, bool) {
+    let mut random = Rng::with_seed(seed);
+    let capacity = random.bool().then_some(MIN_DISK_BYTES);
+    let setting = Setting { may_refuse: true, capacity, ..Setting::new(&mut random) };
+    let sim = Sim::new(V5, 1, Plan { max_storage: neighbour::MAX_STORAGE, ..Plan::UNLIMITED });
+    sim.stop(Stop::Kill);
+    sim.world().disk = SimDisk::default();
+    sim.world().disk.set_faults(setting.faults(None));
+    sim.world().options.max_disk = capacity.is_none().then_some(MIN_DISK_BYTES);
+    let mut neighbours = [(); 2].map(|()| Neighbour::new(&sim));
+    let mut fleet = Fleet::new(sim, setting, random, &Stop::ALL);
+    let mut has_been_full = false;
+    for _ in 0..STEPS {
+        fleet.step();
+        if fleet.random.u8(..3) == 0 {
+            neighbours[fleet.random.usize(..2)].act(&mut fleet.random);
+        }
+        let world = fleet.sim.world();
+        has_been_full |= world.failure.is_none() && world.store().figures().room < 100_000;
+        // The reserve gives way a moment after the log has grown into its share.
+        let used = world.disk.size("") - world.disk.size("reserve");
+        assert!(used <= MIN_DISK_BYTES, "the data takes {used} bytes");
+    }
+    fleet.stop_faults();
+    for sim in neighbours.iter().map(|neighbour| &neighbour.sim).chain([&fleet.sim]) {
+        assert!(sim.work().is_bounded(), "{:?}", sim.work());
+    }
+    // Deleting a broker must work however full the disk is.
+    neighbours.iter().for_each(|neighbour| neighbour.sim.set_state(State::Deleted));
+    fleet.finish();
+    neighbours.iter().for_each(|neighbour| neighbour.sim.delete_broker());
+    (fleet.model.arrivals(), has_been_full)
 }
 
 struct Fleet<'a> {
@@ -72,7 +119,14 @@ struct Fleet<'a> {
     stops: &'a [Stop],
 }
 
-impl Fleet<'_> {
+impl<'a> Fleet<'a> {
+    fn new(sim: Sim, setting: Setting, random: Rng, stops: &'a [Stop]) -> Self {
+        let devices = ROLES.into_iter().enumerate().map(|(number, role)| Device::new(number, role)).collect();
+        let mut fleet = Self { sim, devices, model: Model::default(), setting, random, stops };
+        fleet.crash();
+        fleet
+    }
+
     fn step(&mut self) {
         let Self { sim, devices, model, setting, random, .. } = self;
         let workers = sim.world().workers();
@@ -85,6 +139,7 @@ impl Fleet<'_> {
                 sim.world().settle();
                 let ledger = sim.ledger();
                 assert!(ledger.is_balanced(), "{ledger:?}");
+                assert!(sim.world().is_charged_in_full());
             }
         }
         let failure = sim.world().failure.as_ref().map(ToString::to_string);
@@ -94,7 +149,7 @@ impl Fleet<'_> {
         } else if random.usize(..setting.steps_per_crash) == 0 {
             // Most crashes come in the middle of the store's work.
             match random.u32(..40) {
-                changes @ 0..30 => sim.world().disk.set_faults(dying_after(changes)),
+                changes @ 0..30 => sim.world().disk.set_faults(setting.faults(Some(changes))),
                 _ => self.crash(),
             }
         }
@@ -111,7 +166,7 @@ impl Fleet<'_> {
             }
             // The recovery may be cut short too.
             if random.u8(..4) == 0 {
-                world.disk.set_faults(dying_after(random.u32(..40)));
+                world.disk.set_faults(setting.faults(Some(random.u32(..40))));
             }
             match world.start(random.usize(1..=3)) {
                 Ok(()) => break,
@@ -137,13 +192,19 @@ impl Fleet<'_> {
         probe.disconnect();
     }
 
+    fn stop_faults(&mut self) {
+        loop {
+            self.sim.world().disk.set_faults(self.setting.faults(None));
+            if self.sim.world().failure.is_none() {
+                return;
+            }
+            self.crash();
+        }
+    }
+
     /// Lets every device collect what it is owed.
     fn finish(&mut self) {
-        self.sim.world().disk.set_faults(Faults::default());
-        if self.sim.world().failure.is_some() {
-            self.crash();
-            return self.finish();
-        }
+        self.stop_faults();
         let Self { sim, devices, model, setting, random, .. } = self;
         let mut quiet_rounds = 0;
         for _ in 0..100_000 {
@@ -164,10 +225,6 @@ impl Fleet<'_> {
         assert!(log_bytes <= 2 * retained_bytes + (32 << 10), "the log keeps {log_bytes} bytes");
         self.check_retained();
     }
-}
-
-fn dying_after(changes: u32) -> Faults {
-    Faults { dies_after: Some(changes), ..Faults::default() }
 }
 
 fn is_injected(failure: &str) -> bool {

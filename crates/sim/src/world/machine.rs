@@ -1,10 +1,9 @@
 //! The server's process: its store, and the ways in which it stops and starts.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use fastrand::Rng;
-use weirmq_engine::{Broker, BrokerId, Cause, Host, Policy, Shard, Time};
+use weirmq_engine::{Broker, Cause, Host, Policy, Shard, Time};
 use weirmq_store::{Error, Options, Part, Stamp, Store};
 
 use super::{State, World};
@@ -27,29 +26,33 @@ impl Stop {
 
 impl World {
     pub fn start(&mut self, workers: usize) -> Result<(), Error> {
-        let woken: Arc<[AtomicBool]> = (0..workers).map(|_| AtomicBool::new(false)).collect();
-        self.woken = Arc::clone(&woken);
-        let host = Host::new(workers, move |worker, _| woken[worker].store(true, Ordering::Relaxed));
+        let woken = Arc::clone(&self.woken);
+        let host = Host::new(workers, move |worker, broker| {
+            woken.lock().expect("no holder panics").insert((worker, broker));
+        });
         let max_disk = self.options.max_disk.or(Some(LIMIT_FOR_SMALL_SEGMENTS));
         let (mut store, mut recovered) =
             Store::open(self.disk.mount(), Options { max_disk, ..self.options }, &host, self.wall)?;
         store.set_max_disk(self.options.max_disk);
         self.now = recovered.now;
-        self.broker = Broker::new(&host, BrokerId::DEFAULT, self.policy.clone());
+        for tenant in &mut self.tenants {
+            tenant.broker = Broker::new(&host, tenant.broker.id(), tenant.policy.clone());
+            let queues = recovered.brokers.remove(&tenant.broker.id()).unwrap_or_default();
+            tenant.shards = store.restore(&tenant.broker, &queues, self.now)?;
+        }
         self.host = host;
-        let queues = recovered.brokers.remove(&BrokerId::DEFAULT).unwrap_or_default();
-        self.shards = store.restore(&self.broker, &queues, self.now)?;
         (self.store, self.failure) = (Some(store), None);
         self.step_store();
-        Ok(())
+        self.failure.take().map_or(Ok(()), Err)
     }
 
     pub fn stop(&mut self, how: Stop, random: &mut Rng) {
         if how == Stop::Shutdown {
             for socket in 0..self.sockets.len() {
                 if let State::Attached { worker, link, .. } = self.sockets[socket].state {
-                    self.shards[worker].disconnect(link, Cause::ShuttingDown, self.now);
-                    self.finish_call(worker);
+                    let tenant = self.sockets[socket].tenant;
+                    self.tenants[tenant].shards[worker].disconnect(link, Cause::ShuttingDown, self.now);
+                    self.finish_call(tenant, worker);
                 } else {
                     self.sockets[socket].state = State::Closed;
                 }
@@ -65,19 +68,24 @@ impl World {
             self.disk.kill()
         }
         self.sockets.iter_mut().for_each(|socket| socket.state = State::Closed);
-        (self.store, self.shards) = (None, Vec::new());
+        self.store = None;
+        self.host = Host::new(1, |_, _| {});
+        for tenant in &mut self.tenants {
+            tenant.shards = Vec::new();
+            tenant.broker = tenant.broker.successor(&self.host);
+        }
     }
 
-    /// It lasts through restarts, as the directory would make it.
-    pub fn change_policy(&mut self, change: impl FnOnce(&mut Policy)) {
-        change(&mut self.policy);
-        self.broker.change_policy(|policy| *policy = self.policy.clone());
+    pub fn change_policy(&mut self, tenant: usize, change: impl FnOnce(&mut Policy)) {
+        let tenant = &mut self.tenants[tenant];
+        change(&mut tenant.policy);
+        tenant.broker.change_policy(|policy| *policy = tenant.policy.clone());
         self.settle();
     }
 
-    /// Does what an operator asks on each shard, and gives what each has answered.
-    pub fn operate<T>(&mut self, mut order: impl FnMut(&mut Shard, Time) -> T) -> Vec<T> {
-        let answers = self.shards.iter_mut().map(|shard| order(shard, self.now)).collect();
+    /// Does what an operator asks on each shard of a broker, and gives what each has answered.
+    pub fn operate<T>(&mut self, tenant: usize, mut order: impl FnMut(&mut Shard, Time) -> T) -> Vec<T> {
+        let answers = self.tenants[tenant].shards.iter_mut().map(|shard| order(shard, self.now)).collect();
         self.settle();
         answers
     }
@@ -96,7 +104,11 @@ impl World {
         })
     }
 
-    fn stamp(&self) -> Stamp {
+    pub fn store(&self) -> &Store {
+        self.store.as_ref().expect("the store is running")
+    }
+
+    pub fn stamp(&self) -> Stamp {
         Stamp { time: self.now, wall: self.wall }
     }
 }

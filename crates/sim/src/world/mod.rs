@@ -1,15 +1,14 @@
 //! The workers, the clock and the sockets: what the network layer is to the real server.
 
 mod machine;
+mod tenant;
 
+use std::collections::BTreeSet;
 use std::mem::take;
 use std::net::IpAddr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::SimDisk;
-use std::collections::BTreeSet;
 use weirmq_engine::{
     Broker, BrokerId, CredentialId, Event, Flow, Hello, Host, Ledger, LinkId, Output, Plan, Policy, Shard,
     Time, Token,
@@ -17,12 +16,14 @@ use weirmq_engine::{
 use weirmq_store::{Error, Options, Store};
 
 pub use self::machine::Stop;
+use self::tenant::Tenant;
+pub use self::tenant::Work;
+use crate::SimDisk;
 
 /// The most that one read takes from a socket, as in the real server.
 const READ_BYTES: usize = 256 << 10;
 
 pub struct World {
-    pub broker: Arc<Broker>,
     pub host: Arc<Host>,
     pub now: Time,
     /// The wall clock, in milliseconds since 1970.
@@ -37,10 +38,10 @@ pub struct World {
     pub frozen: Vec<usize>,
     /// The most output that any one call into the engine has produced.
     pub most_output_per_call: usize,
-    policy: Policy,
-    shards: Vec<Shard>,
+    /// The first is the broker `default`.
+    tenants: Vec<Tenant>,
     store: Option<Store>,
-    woken: Arc<[AtomicBool]>,
+    woken: Arc<Mutex<BTreeSet<(usize, BrokerId)>>>,
     sockets: Vec<Socket>,
     /// Sockets that may have something for the server to do.
     active: BTreeSet<usize>,
@@ -55,6 +56,8 @@ struct Socket {
     has_ended: bool,
     /// The client is not reading, and its buffers are full.
     is_stalled: bool,
+    /// The broker that it is for.
+    tenant: usize,
     /// The last byte of its address.
     host: u8,
 }
@@ -73,11 +76,8 @@ enum State {
 
 impl World {
     pub fn new(workers: usize, plan: Plan) -> Self {
-        let (host, policy) = (Host::new(workers, |_, _| {}), Policy::new(plan));
         let mut world = Self {
-            broker: Broker::new(&host, BrokerId::DEFAULT, policy.clone()),
-            host,
-            policy,
+            host: Host::new(workers, |_, _| {}),
             now: Time(0),
             wall: 1_800_000_000_000,
             disk: SimDisk::default(),
@@ -86,36 +86,64 @@ impl World {
             is_store_frozen: false,
             frozen: Vec::new(),
             most_output_per_call: 0,
-            shards: Vec::new(),
+            tenants: Vec::new(),
             store: None,
             woken: Arc::default(),
             sockets: Vec::new(),
             active: BTreeSet::new(),
         };
+        world.add_broker(plan);
         world.start(workers).expect("an empty disk is usable");
         world
     }
-    pub fn workers(&self) -> usize {
-        self.shards.len()
+
+    /// Returns its number as a tenant.
+    pub fn add_broker(&mut self, plan: Plan) -> usize {
+        let policy = Policy::new(plan);
+        let broker = Broker::new(&self.host, BrokerId(self.tenants.len() as u64 + 1), policy.clone());
+        let shards = (0..self.workers()).map(|worker| Shard::new(Arc::clone(&broker), worker)).collect();
+        self.tenants.push(Tenant { broker, policy, shards, work: Work::default() });
+        self.tenants.len() - 1
     }
 
-    /// A client id whose session lives on this worker.
+    pub fn broker(&self, tenant: usize) -> &Arc<Broker> {
+        &self.tenants[tenant].broker
+    }
+
+    pub fn work(&self, tenant: usize) -> Work {
+        self.tenants[tenant].work
+    }
+
+    /// None while the server is stopped.
+    pub fn workers(&self) -> usize {
+        self.tenants.first().map_or(0, |tenant| tenant.shards.len())
+    }
+
+    /// A client id whose session in the broker `default` lives on this worker.
     pub fn id_on(&self, worker: usize, stem: &str) -> String {
         let mut ids = (0..).map(|number| format!("{stem}{number}"));
-        ids.find(|id| self.broker.worker_of(id) == worker).expect("the ids never end")
+        ids.find(|id| self.broker(0).worker_of(id) == worker).expect("the ids never end")
     }
 
-    pub fn ledger(&self) -> Ledger {
-        self.shards.iter().map(Shard::ledger).sum()
+    pub fn ledger(&self, tenant: usize) -> Ledger {
+        self.tenants[tenant].shards.iter().map(Shard::ledger).sum()
     }
 
     pub fn sessions(&self) -> usize {
-        self.shards.iter().map(Shard::session_count).sum()
+        self.shards().map(Shard::session_count).sum()
     }
 
     /// Whether any worker is waiting for a deadline.
     pub fn has_timers(&self) -> bool {
-        self.shards.iter().any(|shard| shard.next_deadline() != Time::NEVER)
+        self.shards().any(|shard| shard.next_deadline() != Time::NEVER)
+    }
+
+    pub fn is_charged_in_full(&self) -> bool {
+        self.shards().all(Shard::is_charged_in_full)
+    }
+
+    fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.tenants.iter().flat_map(|tenant| &tenant.shards)
     }
 
     pub fn connections(&self) -> usize {
@@ -123,8 +151,9 @@ impl World {
     }
 
     /// A connection from 10.0.0.`host`.
-    pub fn open(&mut self, host: u8) -> usize {
-        self.sockets.push(Socket { host, ..Socket::default() });
+    pub fn open(&mut self, tenant: usize, host: u8) -> usize {
+        self.tenants[tenant].work.connections += 1;
+        self.sockets.push(Socket { tenant, host, ..Socket::default() });
         self.sockets.len() - 1
     }
 
@@ -165,7 +194,8 @@ impl World {
     pub fn advance(&mut self, duration: Duration) {
         let end = self.now + duration;
         while self.now < end {
-            let running = self.shards.iter().enumerate().filter(|(worker, _)| !self.frozen.contains(worker));
+            let all = self.tenants.iter().flat_map(|tenant| tenant.shards.iter().enumerate());
+            let running = all.filter(|(worker, _)| !self.frozen.contains(worker));
             let next = running.map(|(_, shard)| shard.next_deadline()).fold(end, Ord::min).max(self.now);
             self.skip(next.0 - self.now.0);
             self.settle();
@@ -186,29 +216,34 @@ impl World {
         for socket in self.active.clone() {
             was_busy |= self.serve(worker, socket);
         }
-        let shard = &mut self.shards[worker];
-        if self.woken[worker].swap(false, Ordering::Relaxed)
-            || shard.has_work()
-            || shard.next_deadline() <= self.now
-        {
-            shard.run(self.now);
-            was_busy = true;
+        for tenant in 0..self.tenants.len() {
+            let Tenant { broker, shards, .. } = &mut self.tenants[tenant];
+            let is_woken = self.woken.lock().expect("no holder panics").remove(&(worker, broker.id()));
+            let shard = &mut shards[worker];
+            if is_woken || shard.has_work() || shard.next_deadline() <= self.now {
+                shard.run(self.now);
+                self.tenants[tenant].note_call(worker);
+                was_busy = true;
+            }
+            was_busy |= self.finish_call(tenant, worker);
         }
-        self.finish_call(worker) || was_busy
+        was_busy
     }
 
     fn serve(&mut self, worker: usize, index: usize) -> bool {
         let socket = &mut self.sockets[index];
+        let tenant = socket.tenant;
+        let shard = &mut self.tenants[tenant].shards[worker];
         match &mut socket.state {
             State::Greeting => return self.greet(worker, index),
             State::Attached { worker: home, .. } if *home != worker => return false,
             State::Attached { link, is_held: is_held @ false, .. } if !socket.to_server.is_empty() => {
                 let bytes: Vec<_> =
                     socket.to_server.drain(..socket.to_server.len().min(READ_BYTES)).collect();
-                *is_held = self.shards[worker].handle_input(*link, &bytes, self.now) == Flow::Hold;
+                *is_held = shard.handle_input(*link, &bytes, self.now) == Flow::Hold;
             }
             State::Attached { link, is_held: is_held @ false, .. } if socket.has_ended => {
-                self.shards[worker].handle_closed(*link, self.now);
+                shard.handle_closed(*link, self.now);
                 *is_held = true;
                 socket.has_ended = false;
             }
@@ -217,12 +252,15 @@ impl World {
                 return false;
             }
         }
-        self.finish_call(worker);
+        self.tenants[tenant].note_call(worker);
+        self.finish_call(tenant, worker);
         true
     }
 
     fn greet(&mut self, worker: usize, index: usize) -> bool {
         let socket = &mut self.sockets[index];
+        let tenant = socket.tenant;
+        let Tenant { broker, shards, .. } = &mut self.tenants[tenant];
         let outcome = match Hello::parse(&socket.to_server) {
             Ok(None) if socket.has_ended => Err(Vec::new()),
             Ok(None) => return false,
@@ -231,7 +269,7 @@ impl World {
                 if hello.client_id.is_empty() {
                     hello.assign_client_id((index as u128) << 64);
                 }
-                if self.broker.worker_of(&hello.client_id) != worker {
+                if broker.worker_of(&hello.client_id) != worker {
                     return false;
                 }
                 socket.to_server.drain(..used);
@@ -240,25 +278,28 @@ impl World {
                 hello.credential =
                     CredentialId(hello.username.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0));
                 let peer = (IpAddr::from([10, 0, 0, socket.host]), 1000).into();
-                self.shards[worker]
+                shards[worker]
                     .attach(hello, peer, Token(index as u32), self.now)
                     .map_err(|refusal| dialect.refuse(&refusal))
             }
         };
         match outcome {
-            Ok(link) => socket.state = State::Attached { worker, link, is_held: false },
+            Ok(link) => {
+                socket.state = State::Attached { worker, link, is_held: false };
+                self.tenants[tenant].note_call(worker);
+            }
             Err(connack) => self.close(index, &connack.into()),
         }
-        self.finish_call(worker);
+        self.finish_call(tenant, worker);
         true
     }
 
     /// Acts on a shard's events and writes its output. Says whether there was any.
-    fn finish_call(&mut self, worker: usize) -> bool {
-        let (mut was_busy, mut written) = (false, 0);
-        while let Some(event) =
-            self.shards[worker].poll_event().or_else(|| self.shards[worker].poll_dirty().map(Event::Flush))
-        {
+    fn finish_call(&mut self, tenant: usize, worker: usize) -> bool {
+        let mut was_busy = false;
+        let mut written = 0;
+        let next = |shard: &mut Shard| shard.poll_event().or_else(|| shard.poll_dirty().map(Event::Flush));
+        while let Some(event) = next(&mut self.tenants[tenant].shards[worker]) {
             match event {
                 Event::Flush(Token(index)) => written += self.flush(index as usize),
                 Event::Read(Token(index)) => {
@@ -271,7 +312,7 @@ impl World {
             }
             was_busy = true;
         }
-        self.shards[worker].post();
+        self.tenants[tenant].shards[worker].post();
         self.most_output_per_call = self.most_output_per_call.max(written);
         was_busy
     }
@@ -279,11 +320,16 @@ impl World {
     fn flush(&mut self, index: usize) -> usize {
         let socket = &mut self.sockets[index];
         let State::Attached { worker, link, .. } = socket.state else { return 0 };
-        let Some(output) = self.shards[worker].output(link).filter(|_| !socket.is_stalled) else { return 0 };
+        let shard = &mut self.tenants[socket.tenant].shards[worker];
+        let Some(output) = shard.output(link).filter(|_| !socket.is_stalled) else {
+            shard.handle_blocked(link);
+            return 0;
+        };
         let before = socket.to_client.len();
         output.slices().for_each(|slice| socket.to_client.extend(slice));
         let count = socket.to_client.len() - before;
-        self.shards[worker].handle_written(link, count);
+        shard.handle_written(link, count);
+        shard.handle_blocked(link);
         count
     }
 

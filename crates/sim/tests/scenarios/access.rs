@@ -81,7 +81,7 @@ fn narrower_rules_reach_subscriptions_and_queued_messages_at_once() {
                 .map(|(t, p)| msg(t, p).qos(1)),
         );
         sim.grant(1, NO_SECRETS);
-        assert_eq!(sim.world().broker.route_count(), 1);
+        assert_eq!(sim.broker().route_count(), 1);
         client.receives(&["first", "last"]);
     });
 }
@@ -111,7 +111,7 @@ fn an_inherited_session_is_checked_against_its_new_credential() {
             sim.grant(2, NO_SECRETS);
             sim.resume(hello("a").credential(2)).receives(&["t/open", "t/open", "during the rotation"]);
             assert_eq!((sim.dropped(DropReason::NotAuthorized), sim.ledger().pending), (3, 0));
-            assert_eq!(sim.world().broker.route_count(), 1);
+            assert_eq!(sim.broker().route_count(), 1);
         });
     }
 }
@@ -130,7 +130,7 @@ fn what_a_revoked_client_has_waiting_is_not_published() {
 
 #[test]
 fn a_will_is_checked_when_it_is_given_and_again_when_it_is_released() {
-    let ban_id = |sim: &Sim| sim.world().change_policy(|policy| policy.bans.add_client_id("a"));
+    let ban_id = |sim: &Sim| sim.change_policy(|policy| policy.bans.add_client_id("a"));
     let changes: [fn(&Sim); 4] = [|sim| sim.revoke(1), ban_id, |sim| sim.grant(1, NO_SECRETS), |_| {}];
     for (change, is_published) in changes.into_iter().zip([false, false, false, true]) {
         for moment in ["connected", "delayed", "orphaned"] {

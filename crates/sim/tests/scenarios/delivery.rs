@@ -35,8 +35,16 @@ fn one_publishers_order_holds_across_topics_and_levels() {
             publisher.publish(msg(&format!("t{}", n % 7), payload).qos((n % 3) as u8));
         }
         stalled.stall(false);
-        quick.receives(&payloads);
-        stalled.receives(&payloads);
+        for client in [quick, stalled] {
+            let mut got = client.drain();
+            let mut expected = Vec::from_iter(payloads.iter().map(String::as_str).zip((0..3).cycle()));
+            if !sim.is_v5() {
+                // Its window of 20 has been full, and QoS 0 passes a full window.
+                got.sort_by_key(|message| message.qos > 0);
+                expected.sort_by_key(|&(_, qos)| qos > 0);
+            }
+            assert!(got.iter().map(|message| (message.text.as_str(), message.qos)).eq(expected));
+        }
     });
 }
 
@@ -156,7 +164,7 @@ fn a_takeover_waits_for_the_old_connections_stored_input() {
         let (watcher, old) = (sim.subscriber("t", 0), sim.connect(hello("a").will(msg("t", "gone"))));
         old.stop_settling();
         numbered(9000).iter().for_each(|payload| old.send_publish(&msg("t", payload), 0));
-        let home = sim.world().broker.worker_of("a");
+        let home = sim.broker().worker_of("a");
         sim.world().step(home);
         sim.connect(hello("a"));
         watcher.receives(&[numbered(9000), vec!["gone".into()]].concat());

@@ -93,14 +93,58 @@ fn resent_messages_count_against_the_new_window() {
 
 #[test]
 fn without_a_receive_maximum_the_window_is_65535() {
-    let sim = Sim::new(V3_1_1, 1, Plan::UNLIMITED);
+    let sim = Sim::new(V5, 1, Plan::UNLIMITED);
     let (subscriber, publisher) = (sim.subscriber("t", 1), sim.client());
-    let burst: Vec<_> = (1..=1000).flat_map(|id| msg("t", "x").qos(1).to_bytes(V3_1_1, id)).collect();
+    let burst: Vec<_> = (1..=1000).flat_map(|id| msg("t", "x").qos(1).to_bytes(V5, id)).collect();
     (0..66).for_each(|_| publisher.send_bytes(&burst));
     let held = subscriber.held();
     assert_eq!(held.len(), 65_535);
     subscriber.ack(&held[40_000]);
     assert_eq!(subscriber.holds(&["x"])[0].id, held[40_000].id);
+}
+
+/// A persistent MQTT 3.1.1 client that comes back to this backlog, whose QoS values repeat.
+fn old_client_with_backlog(sim: &Sim, count: usize, kinds: &[u8]) -> Client {
+    sim.absentee("old", "t", 2);
+    sim.send_all(
+        numbered(count).iter().zip(kinds.iter().cycle()).map(|(text, &qos)| msg("t", text).qos(qos)),
+    );
+    sim.resume(hello("old"))
+}
+
+/// How many messages it holds in each round, if it acknowledges them all after this many seconds.
+fn window_sizes(sim: &Sim, client: &Client, rounds: usize, seconds: f64) -> Vec<usize> {
+    let round = |_| {
+        let held = client.held();
+        sim.advance(seconds);
+        held.iter().for_each(|message| client.ack(message));
+        held.len()
+    };
+    (0..rounds).map(round).collect()
+}
+
+#[test]
+fn before_mqtt_5_the_window_starts_at_20_and_follows_how_promptly_the_client_acknowledges() {
+    run(&[V3_1_1], &Plan::UNLIMITED, |sim| {
+        let client = old_client_with_backlog(sim, 1000, &[1]);
+        assert_eq!(window_sizes(sim, &client, 3, 1.0), [20, 20, 20]);
+        assert_eq!(window_sizes(sim, &client, 4, 0.01), [20, 40, 80, 160]);
+        assert_eq!(window_sizes(sim, &client, 3, 1.0)[2], 20);
+        assert_eq!(sim.resume(hello("old")).held().len(), 20);
+    });
+}
+
+#[test]
+fn that_window_stays_at_20_while_a_qos_2_exchange_is_open_and_within_max_in_flight() {
+    run(&[V3_1_1], &Plan::UNLIMITED, |sim| {
+        let client = old_client_with_backlog(sim, 300, &[1, 2]);
+        assert_eq!(window_sizes(sim, &client, 6, 0.01), [20; 6]);
+    });
+    for (max_in_flight, sizes) in [(5, [5, 5, 5]), (30, [20, 30, 30])] {
+        run(&[V3_1_1], &Plan { max_in_flight, ..Plan::UNLIMITED }, |sim| {
+            assert_eq!(window_sizes(sim, &old_client_with_backlog(sim, 200, &[1]), 3, 0.01), sizes);
+        });
+    }
 }
 
 #[test]

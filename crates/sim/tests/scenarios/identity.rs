@@ -68,7 +68,7 @@ fn anonymous_sessions_pass_on_once_nobody_anonymous_can_come() {
     on_v5(|sim| {
         sim.set_pass(1, Pass::default());
         sim.absentee("a", "t", 1);
-        sim.world().change_policy(|policy| policy.admits_anonymous = false);
+        sim.change_policy(|policy| policy.admits_anonymous = false);
         sim.resume(hello("a").credential(1));
     });
 }
@@ -91,7 +91,7 @@ fn a_ban_on_a_range_reaches_just_the_addresses_in_it() {
         let watcher = sim.subscriber("will", 0);
         let clients = [7, 8, 15, 16]
             .map(|host| sim.connect(hello(&format!("h{host}")).host(host).will(msg("will", "x"))));
-        sim.world().change_policy(|policy| policy.bans.add_range("10.0.0.9/29".parse().unwrap()));
+        sim.change_policy(|policy| policy.bans.add_range("10.0.0.9/29".parse().unwrap()));
         assert_eq!(clients.each_ref().map(Client::is_closed), [false, true, true, false]);
         clients[1].is_closed_with(0x98);
         watcher.is_silent();

@@ -115,16 +115,20 @@ fn topics_may_have_128_levels_and_65535_bytes() {
 
 #[test]
 fn a_full_queue_drops_its_oldest_message() {
-    run(&[V5, V3_1_1], &Plan { max_queued_messages: 3, ..Plan::UNLIMITED }, |sim| {
-        for (id, filter) in [("own", "t"), ("shared", "$share/g/t")] {
-            sim.connect(hello(id).lasting()).subscribed(filter, 1).disconnect();
-        }
-        sim.send("t", 1, &numbered(5));
-        assert_eq!((sim.dropped(DropReason::QueueFull), sim.ledger().pending), (4, 6));
-        for id in ["own", "shared"] {
-            sim.connect(hello(id).lasting()).receives(&["m3", "m4", "m5"]);
-        }
-    });
+    run(
+        &[V5, V3_1_1],
+        &Plan { max_queued_messages: 3, queue_full: QueueFull::DropOldest, ..Plan::UNLIMITED },
+        |sim| {
+            for (id, filter) in [("own", "t"), ("shared", "$share/g/t")] {
+                sim.connect(hello(id).lasting()).subscribed(filter, 1).disconnect();
+            }
+            sim.send("t", 1, &numbered(5));
+            assert_eq!((sim.dropped(DropReason::QueueFull), sim.ledger().pending), (4, 6));
+            for id in ["own", "shared"] {
+                sim.connect(hello(id).lasting()).receives(&["m3", "m4", "m5"]);
+            }
+        },
+    );
 }
 
 #[test]
@@ -164,9 +168,9 @@ fn every_way_out_gives_everything_back() {
             let world = sim.world();
             let left = (
                 world.sessions(),
-                world.broker.route_count(),
-                world.broker.retained_count(),
-                world.ledger().pending,
+                world.broker(0).route_count(),
+                world.broker(0).retained_count(),
+                world.ledger(0).pending,
             );
             assert_eq!(left, (0, 0, 0, 0));
             drop(world);

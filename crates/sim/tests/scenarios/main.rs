@@ -3,14 +3,17 @@
 mod access;
 mod connecting;
 mod delivery;
+mod disks;
 mod faults;
 mod flow;
 mod identity;
+mod isolation;
 mod limits;
 mod malformed;
 mod messages;
 mod operating;
 mod plans;
+mod queues;
 mod quotas;
 mod rates;
 mod restarts;

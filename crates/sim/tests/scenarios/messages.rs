@@ -50,7 +50,7 @@ fn expiry_counts_down_and_frees_messages_unprompted() {
         assert_eq!(sim.ledger().pending, 6);
         sim.advance(15.1);
         assert_eq!((sim.ledger().pending, sim.dropped(DropReason::Expired)), (4, 2));
-        assert_eq!(sim.world().broker.retained_count(), 2);
+        assert_eq!(sim.broker().retained_count(), 2);
         for client in [
             sim.connect(hello("own").lasting()),
             sim.connect(hello("shared").lasting()),

@@ -6,7 +6,7 @@ use weirmq_engine::{Cursor, QueueName};
 use crate::prelude::*;
 
 fn purge(sim: &Sim, queue: QueueName) -> u64 {
-    sim.world().operate(|shard, now| shard.purge(queue, now)).into_iter().flatten().sum()
+    sim.operate(|shard, now| shard.purge(queue, now)).into_iter().flatten().sum()
 }
 
 #[test]
@@ -51,10 +51,10 @@ fn a_purge_catches_messages_on_their_way_back_from_the_log() {
 fn a_kick_leaves_the_session_and_a_deletion_does_not() {
     on_both(|sim| {
         let client = sim.connect(hello("a").lasting());
-        sim.world().operate(|shard, now| shard.kick("a", now));
+        sim.operate(|shard, now| shard.kick("a", now));
         client.is_closed_with(0x98);
         let client = sim.resume(hello("a"));
-        sim.world().operate(|shard, now| shard.delete_session("a", now));
+        sim.operate(|shard, now| shard.delete_session("a", now));
         client.is_closed_with(0x98);
         sim.restart(Stop::PowerCut, 0);
         assert!(!sim.connect(hello("a").lasting()).connack.session_present);
@@ -68,7 +68,7 @@ fn deleting_retained_messages_takes_several_calls_and_lasts() {
             (0..1000).flat_map(|n| ["gone", "kept"].map(|end| msg(&format!("{n}/{end}"), end).retain())),
         );
         let (filter, mut progress, mut calls) = (Filter::parse("+/gone").unwrap(), (Cursor::default(), 0), 0);
-        sim.world().operate(|shard, now| {
+        sim.operate(|shard, now| {
             while !shard.delete_retained(filter, &mut progress, now) {
                 calls += 1;
             }

@@ -142,7 +142,12 @@ fn what_is_stored_comes_into_line_with_a_smaller_plan() {
         device.disconnect();
         sim.absentee("gone", "other", 1);
         sim.send("exact", 2, &numbered(5));
-        sim.set_plan(Plan { max_queued_messages: 2, max_session_expiry: 100, ..BARE });
+        sim.set_plan(Plan {
+            max_queued_messages: 2,
+            queue_full: QueueFull::DropOldest,
+            max_session_expiry: 100,
+            ..BARE
+        });
         sim.restart(how, 0);
         sim.send("wild/x", 1, &["unsubscribed"]);
         sim.resume(hello("device")).holds(&numbered(5)[3..]);

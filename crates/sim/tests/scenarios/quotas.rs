@@ -1,6 +1,7 @@
 //! Everything that a plan counts is capped, named when it runs out, and given back.
 
 use crate::prelude::*;
+use crate::space::NO_QUEUE_LIMIT;
 
 const BOTH: &[weirmq_codec::Version] = &[V5, V3_1_1];
 
@@ -125,7 +126,7 @@ fn retained_messages_age_out_across_a_restart_and_a_change_of_plan() {
 
 #[test]
 fn storage_is_capped_across_a_restart_and_comes_back_by_draining() {
-    run(BOTH, &Plan { max_storage: 100_000, ..Plan::UNLIMITED }, |sim| {
+    run(BOTH, &Plan { max_storage: 100_000, ..NO_QUEUE_LIMIT }, |sim| {
         let large = |topic| msg(topic, [7; 9000]).qos(1);
         sim.absentee("away", "t", 1);
         sim.send_all([large("state").retain()].into_iter().chain([(); 9].map(|()| large("t"))));
@@ -145,7 +146,7 @@ fn storage_is_capped_across_a_restart_and_comes_back_by_draining() {
 
 #[test]
 fn storage_counts_what_the_disk_has_yet_to_see() {
-    run(&[V5], &Plan { max_storage: 100_000, ..Plan::UNLIMITED }, |sim| {
+    run(&[V5], &Plan { max_storage: 100_000, ..NO_QUEUE_LIMIT }, |sim| {
         sim.absentee("away", "t", 1);
         let publisher = sim.client();
         sim.world().is_store_frozen = true;
@@ -158,30 +159,19 @@ fn storage_counts_what_the_disk_has_yet_to_see() {
 }
 
 #[test]
-fn a_stalled_subscriber_that_is_not_lasting_is_charged_too() {
-    run(&[V5], &Plan { max_storage: 1 << 20, ..Plan::UNLIMITED }, |sim| {
-        let (_stuck, publisher) = (sim.connect(hello("stuck").window(1)).subscribed("t", 1), sim.client());
-        let codes: Vec<_> =
-            (0..300).map(|_| publisher.publish(msg("t", [7; 10_000]).qos(1)).unwrap().code()).collect();
-        assert!((100..150).contains(&codes.iter().filter(|&&code| code == 0).count()) && codes[299] == 0x97);
-        assert!(sim.world().host.memory.used() < 400_000);
-    });
-}
-
-#[test]
 fn traffic_is_metered_both_ways_and_stops_the_broker_for_the_month() {
     run(BOTH, &Plan { monthly_traffic: 10_000, ..Plan::UNLIMITED }, |sim| {
         let (watcher, publisher) = (sim.subscriber("t", 0), sim.client());
         (0..5).for_each(|_| _ = publisher.publish(msg("t", [7; 980]).qos(1)));
         assert_eq!(watcher.drain().len(), 5);
-        let (traffic, peak) = (sim.totals().traffic, sim.world().broker.take_peak());
+        let (traffic, peak) = (sim.totals().traffic, sim.broker().take_peak());
         assert_eq!((traffic.connections, peak, traffic.published, traffic.publishes_out), (2, 2, 5, 5));
         assert!([traffic.bytes_in, traffic.bytes_out].iter().all(|bytes| (4900..5100).contains(bytes)));
 
         publisher.is_over_quota(msg("t", [7; 980]).qos(1), "monthly_traffic");
         sim.attempt(hello("late")).is_refused_for(0x97, 3, "monthly_traffic");
         assert!(watcher.subscribe_all(&[("u", 0)], None).code() >= 0x80);
-        sim.world().broker.set_month_bytes(0);
+        sim.broker().set_month_bytes(0);
         sim.send("t", 1, &["new month"]);
         watcher.receives(&["new month"]);
     });
@@ -227,7 +217,7 @@ fn whatever_a_client_leaves_unfinished_is_given_back() {
             client.send_bytes(&[0x30, 0x7f, 0]);
             most = most.max(sim.holdings().memory);
         }
-        assert!(most < 80_000, "{most}");
+        assert!(most < 110_000, "{most}");
         sim.restart(Stop::Kill, 0);
         sim.advance(25.0 * 3600.0);
         assert_eq!(sim.holdings(), Default::default());
@@ -279,7 +269,7 @@ fn one_stored_message_is_not_read_back_for_all_its_queues_at_once() {
 
 #[test]
 fn a_backlog_is_charged_in_full_when_others_have_taken_their_copies() {
-    run(&[V5], &Plan { max_storage: 100_000, ..Plan::UNLIMITED }, |sim| {
+    run(&[V5], &Plan { max_storage: 100_000, ..NO_QUEUE_LIMIT }, |sim| {
         sim.absentee("away", "t", 1);
         let (present, publisher) =
             (["a", "b", "c"].map(|id| sim.connect(hello(id).lasting()).subscribed("t", 1)), sim.client());

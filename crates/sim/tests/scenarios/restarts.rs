@@ -12,7 +12,7 @@ fn a_session_keeps_its_subscriptions_with_their_options() {
         sim.subscriber("passing", 1);
         sim.restart(how, 1);
         assert_eq!(sim.world().sessions(), 1);
-        assert_eq!(sim.world().broker.route_count(), 2);
+        assert_eq!(sim.broker().route_count(), 2);
         let client = sim.resume(hello("a"));
         client.publish(msg("own", "echo").qos(1));
         sim.send_all([
@@ -96,7 +96,7 @@ fn a_group_keeps_its_queue_and_its_unfinished_jobs() {
         sim.send_all([("m1", 2), ("m2", 1), ("m3", 2)].map(|(text, qos)| msg("t", text).qos(qos)));
         busy.holds(&["m1"]);
         sim.restart(how, 1);
-        assert_eq!(sim.world().broker.route_count(), 1);
+        assert_eq!(sim.broker().route_count(), 1);
         sim.resume(hello("away")).receives(&["m2", "m3"]);
         sim.resume(hello("busy")).receives(&["m1"]);
     });
@@ -117,7 +117,7 @@ fn retained_messages_and_their_deletion_last() {
         );
         sim.connect(hello("writer")).subscribed("#", 1 | NO_LOCAL).is_silent();
         sim.restart(how, 6);
-        assert_eq!(sim.world().broker.retained_count(), 1);
+        assert_eq!(sim.broker().retained_count(), 1);
     });
 }
 

@@ -83,7 +83,7 @@ fn a_slow_member_with_its_own_backlog_still_gets_jobs() {
 
 #[test]
 fn a_member_holds_at_most_1024_jobs() {
-    on_both(|sim| {
+    on_v5(|sim| {
         let first = sim.subscriber(GROUP, 1);
         jobs(sim, 1, &numbered(1030));
         first.holds(&numbered(1024));

@@ -7,6 +7,9 @@ use crate::prelude::*;
 /// A log with next to nothing in it.
 const EMPTY_BYTES: u64 = 16 << 10;
 
+/// So that one queue can fill the disk.
+pub const NO_QUEUE_LIMIT: Plan = Plan { max_queued_bytes: Some(u64::MAX), ..Plan::UNLIMITED };
+
 fn log_bytes(sim: &Sim) -> u64 {
     sim.world().disk.size("log/")
 }
@@ -99,20 +102,24 @@ fn an_abandoned_session_does_not_pin_the_log_while_traffic_flows() {
 
 #[test]
 fn a_queue_on_disk_drops_its_oldest_at_the_limit() {
-    run(&[V5], &Plan { max_queued_messages: 10, ..Plan::UNLIMITED }, |sim| {
-        sim.absentee("a", "t", 1);
-        sim.send("t", 1, &numbered(30));
-        assert_eq!(sim.dropped(DropReason::QueueFull), 20);
-        sim.restart(Stop::Shutdown, 1);
-        sim.resume(hello("a")).receives(&numbered(30)[20..]);
-    });
+    run(
+        &[V5],
+        &Plan { max_queued_messages: 10, queue_full: QueueFull::DropOldest, ..Plan::UNLIMITED },
+        |sim| {
+            sim.absentee("a", "t", 1);
+            sim.send("t", 1, &numbered(30));
+            assert_eq!(sim.dropped(DropReason::QueueFull), 20);
+            sim.restart(Stop::Shutdown, 1);
+            sim.resume(hello("a")).receives(&numbered(30)[20..]);
+        },
+    );
 }
 
 /// 3.1.1 [MQTT-4.8.0-2]
 #[test]
 fn a_full_disk_refuses_lasting_publishes_and_is_emptied_by_draining() {
     for is_by_setting in [true, false] {
-        on_v5(|sim| {
+        run(&[V5], &NO_QUEUE_LIMIT, |sim| {
             if is_by_setting {
                 sim.world().options.max_disk = Some(MIN_DISK_BYTES);
             } else {
@@ -160,10 +167,15 @@ fn a_disk_that_something_else_has_filled_is_emptied_with_the_reserve() {
 fn with_no_space_at_all_answers_wait_until_there_is_some() {
     on_v5(|sim| {
         let client = sim.connect(hello("a").lasting());
-        sim.world().disk.set_faults(Faults { capacity: Some(0), ..Faults::default() });
+        client.stop_settling();
         client.send_subscribe(&[("t", 1)], None);
+        let home = sim.broker().worker_of("a");
+        sim.world().step(home);
+        sim.world().disk.set_faults(Faults { capacity: Some(0), ..Faults::default() });
         sim.advance(5.0);
         client.is_silent();
+        assert!(sim.world().store().figures().is_stalled);
+        sim.attempt(hello("b").lasting()).is_refused_for(0x89, 3, "disk");
         sim.world().disk.set_faults(Faults::default());
         sim.advance(1.0);
         client.expect(SubAck);

@@ -47,7 +47,7 @@ fn clients_cannot_write_to_dollar_topics() {
             sim.attempt(hello("w").will(msg(topic, "forged"))).is_refused_with(Some(0x87));
         }
         watchers.iter().for_each(Client::is_silent);
-        assert_eq!(sim.world().broker.retained_count(), 0);
+        assert_eq!(sim.broker().retained_count(), 0);
     });
 }
 
@@ -133,9 +133,9 @@ fn a_long_subscribe_takes_several_calls_and_keeps_its_place() {
         client.stop_settling();
         client.send_subscribe(&Vec::from_iter(filters.iter().map(|text| (&**text, 0))), None);
         client.send_publish(&msg("t/2999", "behind it"), 0);
-        let home = sim.world().broker.worker_of("a");
+        let home = sim.broker().worker_of("a");
         sim.world().step(home);
-        assert!((1..1000).contains(&sim.world().broker.route_count()));
+        assert!((1..1000).contains(&sim.broker().route_count()));
         sim.world().settle();
         let packets = client.packets();
         assert_eq!((packets[0].codes.len(), texts(&packets[1..])), (3000, vec!["retained", "behind it"]));

@@ -18,9 +18,9 @@ use crate::log::{Position, Purpose};
 use crate::space::Room;
 use crate::{Durability, Error};
 
-/// The least and the most that is read for one record of live entries. Between those it is twice what was
-/// committed since the last, to keep up.
-const RELOCATION_BYTES: (u64, u64) = (512 << 10, 8 << 20);
+/// What is read for one record of live entries. To keep up, it is twice what was committed since the last if
+/// that is more.
+const LEAST_RELOCATION_BYTES: u64 = 512 << 10;
 /// The copies that one step looks up.
 const LOOKUP_BUDGET: usize = 32_768;
 /// Dead segments to put up with under load, so that a few long-lived facts are not copied all the time.
@@ -152,7 +152,9 @@ impl Indexer {
             return Ok(false);
         }
         let committed = std::mem::take(&mut self.cleaner.committed_since_relocation);
-        let bytes = (2 * committed).clamp(RELOCATION_BYTES.0, RELOCATION_BYTES.1) as usize;
+        // A record can take a segment past its size, and cleaning that segment then needs more room.
+        let most = log.layout.segment() / if self.room.is_short() { 16 } else { 1 };
+        let bytes = (2 * committed).max(LEAST_RELOCATION_BYTES).min(most) as usize;
         let end = Position { segment: segment + 1, offset: 0 };
         let mut relocation = Relocation::read(&mut self.reader, &self.state, self.cleaner.next, end, bytes)?;
         self.pending.iter().try_for_each(|item| relocation.observe(item.entries()))?;
@@ -178,8 +180,8 @@ impl Indexer {
         let slack = if self.is_idle() { segment_bytes / 16 } else { segment_bytes * BUSY_SLACK_SEGMENTS };
         let half_margin = (self.room.for_commits / 2).max(segment_bytes / 4);
         // Live bytes are an overestimate, which can hide dead ones. But on a full disk, all that is committed
-        // either is dead or makes something dead.
-        if self.cleaner.committed_while_full > half_margin {
+        // either is dead or makes something dead. So it is cleaned before the room for draining has gone.
+        if self.cleaner.committed_while_full > (self.room.for_draining / 2).max(segment_bytes / 8) {
             self.cleaner.committed_while_full = 0;
             self.cleaner.until = newest + 1;
         } else if dead > live.max(slack).min(half_margin) {

@@ -144,6 +144,7 @@ impl Indexer {
             largest_segment: self.upkeep.largest_segment.0.max(newest.into()),
             index: self.state.index().size(),
             unsaved_index: self.state.unsaved_index_bytes(),
+            index_rewrite: self.state.index_rewrite_bytes(),
             reserve: log.reserve.held(),
         };
         let space = log.disk.space().map_err(log.disk.fail(""))?;

@@ -93,7 +93,7 @@ impl State {
         let Some(owner) = self.owners.get_mut(&id) else { return };
         owner.is_open = false;
         if let Some((broker, queue)) = owner.broker.zip(id.queue()).filter(|_| !self.is_replaying) {
-            self.ended_sizes.push(StoredSize { broker, queue, bytes: 0, memory: 0 });
+            self.ended_sizes.push(StoredSize { broker, queue, bytes: 0, queued: 0, memory: 0 });
         }
         // Chunks that are in memory must be saved if a checkpoint comes before they have been reaped.
         list(id, &mut owner.is_touched, &mut self.touched);

@@ -61,6 +61,11 @@ impl State {
         self.unsaved_memory() >= UNSAVED_BYTES * 3 / 2
     }
 
+    /// A checkpoint writes its rows before it frees the old ones, and the next has gathered by then.
+    pub fn index_rewrite_bytes(&self) -> u64 {
+        2 * self.needed_index_bytes().min(UNSAVED_BYTES as u64)
+    }
+
     /// A generous estimate of what the checkpoints that are yet to be written add to the index file.
     pub fn unsaved_index_bytes(&self) -> u64 {
         let unwritten = self.loader.unwritten.as_ref().map_or(0, |checkpoint| checkpoint.disk_bytes());

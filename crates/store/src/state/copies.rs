@@ -35,13 +35,13 @@ impl Reference {
     /// What its queue is charged. With only its `weight`, a backlog would look smaller for each other
     /// subscriber that has long since acknowledged it.
     fn charge(&self) -> u64 {
-        u64::from(super::OVERHEAD_BYTES + self.place.length)
+        u64::from(super::OVERHEAD_BYTES + self.place.length) + self.copy.subscription_ids.memory() as u64
     }
 
     /// With the spare capacity of its chunk.
     #[inline]
     fn memory(&self) -> usize {
-        size_of::<Self>() * 3 / 2 + size_of_val(self.copy.subscription_ids.as_slice())
+        size_of::<Self>() * 3 / 2 + self.copy.subscription_ids.memory()
     }
 }
 

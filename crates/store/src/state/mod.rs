@@ -126,7 +126,13 @@ impl State {
             owner.is_resized = false;
             let (queue, bytes, memory) = (id.queue(), owner.bytes(), owner.memory() as u64);
             let broker = owner.broker.filter(|_| owner.is_open || queue.is_none())?;
-            Some(StoredSize { broker, queue: queue.unwrap_or(QueueId::NONE), bytes, memory })
+            Some(StoredSize {
+                broker,
+                queue: queue.unwrap_or(QueueId::NONE),
+                bytes,
+                queued: owner.copies.bytes,
+                memory,
+            })
         });
         self.ended_sizes.drain(..).chain(open)
     }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Subcommand;
 
 use super::{Api, show};
+use crate::terminal::escaped;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -21,6 +22,7 @@ impl Command {
         let warning = "This node cannot reach a quorum of the NATS servers. The rest is as it last saw it.";
         let parts = [
             (cluster["in_touch"] == false).then(|| warning.into()),
+            cluster["sync_fault"].as_str().map(escaped),
             show::table(&cluster["nodes"], &node_columns),
             show::table(&cluster["partitions"], &partition_columns),
         ];

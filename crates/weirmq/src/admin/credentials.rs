@@ -47,6 +47,9 @@ pub struct NewArgs {
     /// Log in with this client certificate, in PEM, on a listener with client_ca
     #[arg(long, value_name = "FILE")]
     certificate: Option<PathBuf>,
+    /// Allow any client id although a rule uses %c, so that devices can share the credential
+    #[arg(long, conflicts_with = "pin")]
+    no_pin: bool,
     #[command(flatten)]
     terms: Terms,
 }
@@ -56,7 +59,7 @@ pub struct Terms {
     /// Allow no other client id than this
     #[arg(long, value_name = "ID")]
     client_id: Option<String>,
-    /// Allow no other client id than the credential's own
+    /// Allow no other client id than the credential's own [default for a new one whose rules use %c]
     #[arg(long)]
     pin: bool,
     /// An access rule, such as "allow publish devices/%c/#". May be repeated: the first match
@@ -122,6 +125,9 @@ impl NewArgs {
     fn run(self, api: &Api) -> Result<()> {
         let mut new = self.terms.to_json();
         (new["username"], new["password"]) = (json!(self.username), json!(self.password));
+        if self.no_pin {
+            new["pinned"] = false.into();
+        }
         if self.password_stdin {
             let line = std::io::stdin().lines().next().context("standard input holds no password")?;
             new["password"] = line.context("cannot read the password")?.trim_start_matches('\u{feff}').into();

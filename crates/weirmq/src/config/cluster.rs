@@ -3,12 +3,15 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use rustls::ClientConfig;
 use serde::Deserialize;
 use toml::Spanned;
-use weirmq_cluster::{Access, NatsUrl};
+use weirmq_cluster::{Access, MonitorSettings, MonitorUrl, NatsUrl};
+use weirmq_store::Durability;
 
 use super::HttpAddress;
 use super::file::Mistake;
@@ -23,6 +26,15 @@ pub struct ClusterFlags {
     /// Be a node of the cluster on these NATS servers: nats://[USER:PASSWORD@]HOST[:PORT], or tls://
     #[arg(long, env = "WEIRMQ_CLUSTER", hide_env_values = true, value_name = "URL", value_delimiter = ',')]
     pub(super) cluster: Vec<NatsUrl>,
+    /// The NATS servers' monitoring addresses, such as http://10.0.0.1:8222, where their sync setting is verified
+    #[arg(
+        long,
+        env = "WEIRMQ_CLUSTER_MONITOR",
+        hide_env_values = true,
+        value_name = "URL",
+        value_delimiter = ','
+    )]
+    cluster_monitor: Vec<MonitorUrl>,
     /// What this node is called in lists [default: its host name and HTTP port]
     #[arg(long, env = "WEIRMQ_NODE_NAME", value_name = "NAME")]
     node_name: Option<NodeName>,
@@ -39,6 +51,8 @@ pub struct ClusterFlags {
 pub struct Table {
     #[serde(default)]
     nats: Vec<Url>,
+    #[serde(default)]
+    monitor: MonitorList,
     node_name: Option<NodeName>,
     listen: Option<HttpAddress>,
     advertise: Option<HttpAddress>,
@@ -68,6 +82,7 @@ impl Table {
 pub struct ClusterSettings {
     /// At least one.
     pub urls: Vec<NatsUrl>,
+    monitors: Vec<MonitorUrl>,
     pub node_name: Option<String>,
     pub listen: Option<SocketAddr>,
     pub advertise: Option<SocketAddr>,
@@ -87,6 +102,7 @@ impl ClusterSettings {
         };
         let settings = Self {
             urls,
+            monitors: if flags.cluster_monitor.is_empty() { file.monitor.0 } else { flags.cluster_monitor },
             node_name: flags.node_name.or(file.node_name).map(|name| name.0),
             listen: flags.cluster_listen.or(file.listen).map(|address| address.0),
             advertise: flags.cluster_advertise.or(file.advertise).map(|address| address.0),
@@ -115,17 +131,49 @@ impl ClusterSettings {
                 .with_context(|| format!("cannot read cluster.credentials, {}", path.display()));
             text.map(|text| weirmq_net::tidy_pem(&text))
         };
-        let is_secure =
-            self.ca.is_some() || self.identity.is_some() || self.urls.iter().any(NatsUrl::is_secure);
-        let identity = self.identity.as_ref().map(|(cert, key)| (cert.as_path(), key.as_path()));
         let access = Access {
             urls: self.urls.clone(),
             credentials: self.credentials.as_ref().map(read).transpose()?,
-            tls: is_secure.then(|| tls_config(self.ca.as_deref(), identity)).transpose()?,
+            tls: self.tls(self.urls.iter().any(NatsUrl::is_secure))?,
             replicas: self.replicas,
         };
         access.check()?;
         Ok(access)
+    }
+
+    /// Where NATS's sync setting is verified. `None` if any setting will do.
+    pub fn monitors(&self, durability: Durability) -> Result<Option<MonitorSettings>> {
+        if durability == Durability::Os {
+            return Ok(None);
+        }
+        let fix = "a node verifies that every NATS server has `sync_interval: always`, without which a power cut \
+                   loses acknowledged messages. Give each server a monitoring port (`http: 8222`), and list them \
+                   with --cluster-monitor http://HOST:8222,... or cluster.monitor. To accept any setting, use \
+                   --durability os";
+        ensure!(!self.monitors.is_empty(), WrongCall(fix.into()));
+        let tls = self.tls(self.monitors.iter().any(MonitorUrl::is_secure))?;
+        Ok(Some(MonitorSettings { urls: self.monitors.clone(), tls }))
+    }
+
+    fn tls(&self, has_secure_url: bool) -> Result<Option<Arc<ClientConfig>>> {
+        let identity = self.identity.as_ref().map(|(cert, key)| (cert.as_path(), key.as_path()));
+        let is_secure = has_secure_url || self.ca.is_some() || identity.is_some();
+        is_secure.then(|| tls_config(self.ca.as_deref(), identity)).transpose()
+    }
+}
+
+/// A list, or one string with commas as in the flag.
+#[derive(Default, Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct MonitorList(Vec<MonitorUrl>);
+
+impl TryFrom<toml::Value> for MonitorList {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+        let urls = items.iter().flat_map(|item| item.as_str().unwrap_or_default().split(','));
+        urls.map(str::parse).collect::<Result<_, _>>().map(Self)
     }
 }
 

@@ -13,6 +13,7 @@ use weirmq_control::AccountRules;
 use weirmq_engine::Plan;
 use weirmq_net::AddressLimits;
 
+use super::origins::OriginList;
 use super::values::{AddressRange, Limit, MaxBrokers, MaxMemory};
 use super::{
     HttpAddress, IdentityFiles, ListenerSettings, LogFormat, LogLevel, MaxDisk, WebUrl, WorkerCount, plans,
@@ -56,6 +57,8 @@ pub struct Http {
     #[serde(default)]
     pub trusted_proxies: Vec<AddressRange>,
     anonymous: Option<BrokerName>,
+    #[serde(default)]
+    pub allowed_origins: OriginList,
 }
 
 #[derive(Default, Deserialize)]
@@ -91,6 +94,8 @@ struct Listener {
     key: Option<PathBuf>,
     client_ca: Option<PathBuf>,
     anonymous: Option<BrokerName>,
+    #[serde(default)]
+    allowed_origins: OriginList,
     #[serde(default)]
     trusted_proxies: Vec<AddressRange>,
 }
@@ -211,6 +216,7 @@ impl File {
                 .map(|(cert, key)| IdentityFiles { cert, key }),
             client_ca: listener.client_ca.clone(),
             anonymous: listener.anonymous.as_ref().map(|name| name.0.clone()),
+            allowed_origins: listener.allowed_origins.0.clone(),
             trusted_proxies: ranges(&listener.trusted_proxies),
         });
         settings.collect()

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod file;
+mod origins;
 mod plans;
 mod values;
 
@@ -13,7 +14,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use ipnet::IpNet;
 use weirmq_control::{DEFAULT_BROKER, Hosting, SANDBOX_BROKER};
-use weirmq_net::{AddressLimits, Transport};
+use weirmq_net::{AddressLimits, AllowedOrigins, Transport};
 use weirmq_store::Durability;
 
 use self::cluster::ClusterFlags;
@@ -113,6 +114,7 @@ pub struct ListenerSettings {
     pub client_ca: Option<PathBuf>,
     /// The broker that anonymous clients join.
     pub anonymous: Option<String>,
+    pub allowed_origins: AllowedOrigins,
     pub trusted_proxies: Vec<IpNet>,
 }
 
@@ -136,6 +138,7 @@ impl Settings {
             files: None,
             client_ca: None,
             anonymous: None,
+            allowed_origins: AllowedOrigins::Own,
             trusted_proxies: Vec::new(),
         };
         let mut listeners = match flags.listen.is_empty() {
@@ -160,16 +163,30 @@ impl Settings {
         anonymous.push(file.http_anonymous().or(sandbox).filter(|_| !flags.lan));
         let mut accounts = file.account_rules();
         accounts.sign_up = flags.sign_up.unwrap_or(accounts.sign_up);
+        let http =
+            flags.http.or(file.http.listen).map_or((Ipv4Addr::LOCALHOST, 8080).into(), |address| address.0);
+        let origins = origins::policies(
+            &listeners,
+            http,
+            file.http.public_url.as_ref(),
+            file.http.allowed_origins.0.clone(),
+        );
         Ok(Self {
-            hosting: Hosting { plans: file.plans(), default_plan: file.default_plan(), anonymous, accounts },
+            hosting: Hosting {
+                plans: file.plans(),
+                default_plan: file.default_plan(),
+                anonymous,
+                origins,
+                accounts,
+            },
             address_limits: file.address_limits(),
             http_files: file.http_files(),
             http_trusted_proxies: file::ranges(&file.http.trusted_proxies),
             lan: flags.lan,
-            max_memory: flags
-                .max_memory
-                .or(file.max_memory)
-                .map_or_else(|| machine_memory() / 2, |limit| limit.0),
+            max_memory: match flags.max_memory.or(file.max_memory) {
+                Some(limit) => limit.0,
+                None => crate::machine::memory_limit()? / 2,
+            },
             data_dir: flags.data_dir.clone().or(file.data_dir).unwrap_or_else(|| DATA_DIR.into()),
             workers: flags.workers.or(file.workers).unwrap_or_default().0,
             log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
@@ -182,10 +199,7 @@ impl Settings {
                     .map(|limit| limit.0)
                     .filter(|&bytes| bytes != u64::MAX),
             },
-            http: flags
-                .http
-                .or(file.http.listen)
-                .map_or((Ipv4Addr::LOCALHOST, 8080).into(), |address| address.0),
+            http,
             http_public_url: file.http.public_url,
             listeners,
             cluster,
@@ -210,14 +224,6 @@ impl Settings {
         ];
         differences.into_iter().find(|(_, differs)| *differs).map(|(name, _)| name)
     }
-}
-
-/// What the machine has, or what its container may use if that is less.
-fn machine_memory() -> u64 {
-    let system = rustix::system::sysinfo();
-    let allowed =
-        std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    (system.totalram as u64 * u64::from(system.mem_unit)).min(allowed.unwrap_or(u64::MAX))
 }
 
 #[cfg(test)]

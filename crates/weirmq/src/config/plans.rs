@@ -19,7 +19,7 @@ const ANY: RangeInclusive<u64> = 0..=u64::MAX;
 const POSITIVE: RangeInclusive<u64> = 1..=u64::MAX;
 
 /// Each range ends at the value that stands for no limit, so none of these conversions loses anything.
-const KEYS: [(&str, Setter); 22] = [
+const KEYS: [(&str, Setter); 23] = [
     ("max_connections", |plan, value| count(value, ANY).map(|n| plan.max_connections = n)),
     ("max_connections_per_address", |plan, value| {
         count(value, ANY).map(|n| plan.max_connections_per_address = n)
@@ -43,6 +43,7 @@ const KEYS: [(&str, Setter); 22] = [
     }),
     ("max_session_expiry", |plan, value| seconds(value, 0).map(|n| plan.max_session_expiry = n)),
     ("max_queued_messages", |plan, value| count(value, POSITIVE).map(|n| plan.max_queued_messages = n)),
+    ("max_queued_bytes", |plan, value| size(value, POSITIVE).map(|n| plan.max_queued_bytes = Some(n))),
     ("queue_full", |plan, value| choice(value).map(|how| plan.queue_full = how)),
     ("max_retained_messages", |plan, value| count(value, ANY).map(|n| plan.max_retained_messages = n)),
     ("max_retained_age", |plan, value| seconds(value, 1).map(|n| plan.max_retained_age = n)),

@@ -47,6 +47,13 @@ impl FromStr for HttpAddress {
 #[serde(try_from = "String")]
 pub struct WebUrl(pub String);
 
+impl WebUrl {
+    pub fn host(&self) -> String {
+        let uri: http::Uri = self.0.parse().expect("it was checked when it was read");
+        uri.host().unwrap_or_default().into()
+    }
+}
+
 impl FromStr for WebUrl {
     type Err = String;
 

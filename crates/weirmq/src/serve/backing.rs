@@ -7,11 +7,11 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use tokio::sync::oneshot;
 use weirmq_cluster::Node;
-use weirmq_control::Registry;
 use weirmq_control::cluster::{Peers, Stores};
+use weirmq_control::{Registry, Saving};
 use weirmq_engine::{Host, Shard};
 use weirmq_net::Server;
-use weirmq_store::{Clock, Directory, Folder, Store, StoreThread};
+use weirmq_store::{Clock, Directory, Folder, Reserve, Store, StoreThread};
 
 use super::cluster::Joined;
 use crate::config::Settings;
@@ -31,6 +31,8 @@ pub struct Opened {
     pub shards: Vec<Vec<Shard>>,
     /// The other nodes, and the port on which they reach this one.
     pub link: Option<(Peers, TcpListener)>,
+    /// A single server has one.
+    pub reserve: Option<Arc<Reserve>>,
 }
 
 impl Opened {
@@ -43,6 +45,7 @@ impl Opened {
         let (registry, shards) =
             Registry::open(directory.into(), host, hosting, &mut store, &recovered, now)?;
         report_recovery(&shards);
+        let reserve = Some(Arc::clone(store.reserve()));
         let (ended, has_ended) = oneshot::channel();
         let thread =
             StoreThread::spawn(store, clock, || _ = ended.send(())).context("cannot start the store")?;
@@ -54,13 +57,22 @@ impl Opened {
             clock,
             shards,
             link: None,
+            reserve,
         })
     }
 
     pub fn cluster(Joined { node, clock, link, keys }: Joined) -> Self {
         let (registry, stores) = (node.registry(), node.stores());
         let link = Some((Peers::new(node.view(), keys, &registry), link));
-        Self { backing: Backing::Cluster(Box::new(node)), registry, stores, clock, shards: Vec::new(), link }
+        Self {
+            backing: Backing::Cluster(Box::new(node)),
+            registry,
+            stores,
+            clock,
+            shards: Vec::new(),
+            link,
+            reserve: None,
+        }
     }
 }
 
@@ -80,7 +92,10 @@ impl Backing {
             Self::Store { thread, .. } => {
                 stop_workers().await?;
                 thread.stop()?;
-                Ok(registry.meter(true)?)
+                if let Err(error) = registry.meter(Saving::All) {
+                    tracing::warn!("the latest usage is lost: {error}");
+                }
+                Ok(())
             }
             Self::Cluster(mut node) => {
                 node.leave();

@@ -9,8 +9,8 @@ use rustls::ServerConfig;
 use weirmq_net::{ClientAuthorities, Identity};
 
 use super::authority::Authority;
-use super::sockets::reachable_at;
 use crate::config::{IdentityFiles, ListenerSettings, Settings};
+use crate::machine::reachable_at;
 
 /// How often the server's own certificates are issued anew. It goes by the wall clock, as they do.
 const REISSUE_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);

@@ -22,6 +22,7 @@ use super::sockets::{Sockets, explain};
 use super::waiting::Waiting;
 use crate::config::{ClusterSettings, Settings};
 use crate::files::{self, TOKEN_FILE};
+use crate::machine::host_name;
 
 /// In a node's data directory, for its working copies.
 const FOLDER: &str = "cluster";
@@ -81,11 +82,15 @@ async fn keep_trying(
 ) -> Result<Joined> {
     let (access, proposal, folder) =
         (own.access()?, secrets(&settings.data_dir)?, settings.data_dir.join(FOLDER));
+    let monitors = own.monitors(settings.store.durability)?;
     if folder.exists() {
         fs::remove_dir_all(&folder).with_context(|| format!("cannot empty {}", folder.display()))?;
     }
     let pause = async |error: weirmq_cluster::Error| {
-        let text = format!("this node is waiting for a quorum of the NATS servers. {error}");
+        let text = match &error {
+            weirmq_cluster::Error::SyncUnverified(_) => error.to_string(),
+            _ => format!("this node is waiting for a quorum of the NATS servers. {error}"),
+        };
         ensure!(error.may_pass(), error);
         if why.send_replace(text.clone()) != text {
             tracing::warn!("{text}");
@@ -94,7 +99,7 @@ async fn keep_trying(
         Ok(())
     };
     loop {
-        let cluster = match Cluster::enter(access.clone(), proposal.clone()).await {
+        let cluster = match Cluster::enter(access.clone(), monitors.clone(), proposal.clone()).await {
             Ok(cluster) => cluster,
             Err(error) => {
                 pause(error).await?;
@@ -173,10 +178,6 @@ fn open_link(own: &ClusterSettings) -> Result<(TcpListener, SocketAddr)> {
         None => bound,
     };
     Ok((socket, address))
-}
-
-fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into()
 }
 
 /// Names the lock on a data directory, which one process holds at a time. A copy of the directory has another.

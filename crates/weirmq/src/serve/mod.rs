@@ -10,6 +10,7 @@ mod running;
 mod sockets;
 mod waiting;
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
@@ -23,14 +24,14 @@ use tokio::task::JoinSet;
 use weirmq_control::http::{self, Api, Token};
 use weirmq_control::{Admission, backup};
 use weirmq_net::{ClientAuthorities, Guard, Identity, Listener, Server, Workers};
-use weirmq_store::Folder;
+use weirmq_store::{Folder, Reserve};
 
 use self::backing::{Backing, Opened};
 use self::certificates::Certificates;
 pub use self::cluster::secrets;
 use self::running::Running;
 use self::sockets::Sockets;
-use crate::config::{ClusterSettings, Flags, Settings};
+use crate::config::{Flags, Settings};
 use crate::files::{self, TOKEN_FILE, URL_FILE};
 use crate::terminal::say;
 
@@ -59,7 +60,10 @@ pub fn check(args: &CheckArgs) -> Result<()> {
     {
         Identity::load(&files.cert, &files.key)?;
     }
-    settings.cluster.as_ref().map(ClusterSettings::access).transpose()?;
+    if let Some(cluster) = &settings.cluster {
+        cluster.access()?;
+        cluster.monitors(settings.store.durability)?;
+    }
     say(format_args!("{} is valid.", args.config.display()));
     Ok(())
 }
@@ -131,7 +135,7 @@ struct Started {
     running: Running,
     server: Server,
     backing: Backing,
-    http: JoinSet<std::io::Result<()>>,
+    http: JoinSet<io::Result<()>>,
 }
 
 async fn start(settings: Settings, folder: &Arc<Folder>) -> Result<Started> {
@@ -149,10 +153,10 @@ async fn start(settings: Settings, folder: &Arc<Folder>) -> Result<Started> {
         None => None,
     };
     let certificates = Certificates::load(&settings)?;
-    let Opened { mut backing, registry, stores, clock, shards, link } = joined
+    let Opened { mut backing, registry, stores, clock, shards, link, reserve } = joined
         .map_or_else(|| Opened::store(folder, &settings, &host), |joined| Ok(Opened::cluster(joined)))?;
     let token = Token::new(&admin_token(&settings.data_dir)?);
-    if let Err(error) = files::write_whole(&settings.data_dir.join(URL_FILE), &sockets.local_url()?, 0o644) {
+    if let Err(error) = write_local_url(&settings.data_dir, &sockets.local_url()?, reserve.as_deref()) {
         tracing::warn!("commands will need --server: {error:#}");
     }
 
@@ -195,6 +199,18 @@ async fn start(settings: Settings, folder: &Arc<Folder>) -> Result<Started> {
     link.map(|(peers, socket)| http.spawn(http::serve_link(Arc::clone(&api), peers, socket)));
     sockets.local.map(|socket| http.spawn(http::serve(api, socket, None, LOCAL_CONNECTIONS)));
     Ok(Started { running, server, backing, http })
+}
+
+/// It may use the reserve, because the commands that empty a full disk find the server through this file.
+fn write_local_url(data_dir: &Path, url: &str, reserve: Option<&Reserve>) -> io::Result<()> {
+    let write = || {
+        files::write_whole(&data_dir.join(URL_FILE), url, 0o644)
+            .map_err(|error| error.downcast().unwrap_or_else(io::Error::other))
+    };
+    match reserve {
+        Some(reserve) => reserve.lend_to(url.len() as u64, 0, write),
+        None => write(),
+    }
 }
 
 fn token_from_environment() -> Option<String> {

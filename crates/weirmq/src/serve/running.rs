@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use parking_lot::RwLock;
-use weirmq_control::cluster::Peers;
+use weirmq_control::Saving;
+use weirmq_control::cluster::{Peers, View};
 use weirmq_control::http::{Api, ListenerView, Site};
 use weirmq_net::ListenerOptions;
 
@@ -18,8 +19,10 @@ use crate::config::{Flags, Settings};
 /// How often credentials, bans and keys are looked at for their expiry.
 const TICK: Duration = Duration::from_millis(200);
 const TICKS_PER_READING: u64 = 5;
-/// A killed server loses the usage of this many ticks.
+/// A killed server loses the usage of this many ticks, if that is notable or the server is a cluster's node.
 const TICKS_PER_SAVE: u64 = 25;
+/// The same for any usage.
+const TICKS_PER_FULL_SAVE: u64 = 60 * TICKS_PER_SAVE;
 
 pub struct Running {
     pub settings: Settings,
@@ -84,11 +87,21 @@ pub async fn keep_books(api: Arc<Api>) {
         let view = api.peers.as_ref().map(Peers::view);
         let work = move || {
             registry.expire(view.as_ref().is_none_or(|view| view.is_coordinator()))?;
-            let save = tick % TICKS_PER_SAVE == 0 && view.is_none_or(|view| view.is_in_touch);
-            if tick % TICKS_PER_READING == 0 { registry.meter(save) } else { Ok(()) }
+            if tick % TICKS_PER_READING == 0 { registry.meter(saving(tick, view.as_deref())) } else { Ok(()) }
         };
         if let Ok(Err(error)) = tokio::task::spawn_blocking(work).await {
             tracing::error!("{error}");
         }
+    }
+}
+
+fn saving(tick: u64, cluster: Option<&View>) -> Saving {
+    match cluster {
+        _ if !tick.is_multiple_of(TICKS_PER_SAVE) => Saving::None,
+        Some(view) if !view.is_in_touch || view.sync_fault.is_some() => Saving::None,
+        // The other nodes show a broker's usage as it was last saved.
+        Some(_) => Saving::All,
+        None if tick.is_multiple_of(TICKS_PER_FULL_SAVE) => Saving::All,
+        None => Saving::IfNotable,
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow};
 
 use crate::config::{ListenerSettings, Settings};
 use crate::endpoint::Endpoint;
+use crate::machine::reachable_at;
 
 pub struct Sockets {
     /// By listener.
@@ -73,18 +74,4 @@ pub fn web_urls(settings: &Settings, bound: SocketAddr) -> Vec<String> {
         .http_public_url
         .clone()
         .map_or_else(|| reachable_at(bound.ip()).into_iter().map(url).collect(), |url| vec![url.0])
-}
-
-/// The address itself or, for a wildcard, those of this machine that it covers. Loopback comes last.
-pub fn reachable_at(bound: IpAddr) -> Vec<IpAddr> {
-    if !bound.is_unspecified() {
-        return vec![bound];
-    }
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let usable =
-        interfaces.iter().filter(|interface| !interface.is_link_local()).map(if_addrs::Interface::ip);
-    let mut addresses: Vec<_> = usable.filter(|ip| bound.is_ipv6() || ip.is_ipv4()).collect();
-    addresses.sort_by_key(|ip| (ip.is_loopback(), *ip));
-    addresses.dedup();
-    if addresses.is_empty() { vec![bound] } else { addresses }
 }

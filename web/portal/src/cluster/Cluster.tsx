@@ -31,6 +31,7 @@ export function Cluster() {
       <Loaded read={read} missing={single}>
         {(cluster) => (
           <>
+            {cluster.sync_fault && <Notice tone="bad">{cluster.sync_fault}</Notice>}
             {!cluster.in_touch && (
               <Notice tone="bad">
                 This node cannot reach a quorum of the NATS servers, and refuses clients. The rest is as it

@@ -36,14 +36,17 @@ export function CredentialDialog({ broker, credential, onMade, onClose }: Props)
     username: "",
     password: "",
     clientId: credential?.pinned ? credential.client_id : "",
+    isShared: credential !== undefined && !credential.pinned,
     maxInFlight: credential?.max_in_flight ?? undefined,
     lifetime: (credential?.expires_at ? AS_IT_IS : undefined) as number | undefined,
     rules: credential?.acl ?? undefined,
   });
   const bind = binder(given, setGiven);
+  const usesClientId = given.rules?.some((rule) => rule.filter.split("/").includes("%c")) ?? false;
+  const isPinnedByRules = usesClientId && !given.isShared;
   const terms = {
     client_id: given.clientId || undefined,
-    pinned: given.clientId !== "",
+    pinned: given.clientId !== "" || isPinnedByRules,
     max_in_flight: given.maxInFlight ?? null,
     acl: given.rules ?? null,
     expires_in: given.lifetime || undefined,
@@ -95,7 +98,7 @@ export function CredentialDialog({ broker, credential, onMade, onClose }: Props)
           <TextField
             label="Only this client id"
             className="mono"
-            placeholder="any"
+            placeholder={isPinnedByRules ? (credential?.client_id ?? "generated") : "any"}
             error={change.errorAt("client_id")}
             {...bind("clientId")}
           />
@@ -123,6 +126,12 @@ export function CredentialDialog({ broker, credential, onMade, onClose }: Props)
             rules={given.rules}
             onChange={bind("rules").onChange}
             errors={ruleFields.map(change.errorAt)}
+          />
+        )}
+        {usesClientId && given.clientId === "" && (
+          <Check
+            label="Share it between devices. Each can then take another's client id, and so its topics"
+            {...bind("isShared")}
           />
         )}
         <Submit

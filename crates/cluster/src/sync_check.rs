@@ -1,0 +1,199 @@
+//! Making sure that every NATS server syncs a write before it acknowledges it.
+//!
+//! A server has a new id at each start, and cannot change `sync_interval` while it runs. So each id is
+//! verified once, and a server that returns is verified again.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_nats::connection::State;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::time::sleep;
+
+use crate::error::{Error, Result};
+use crate::monitor::{MonitorSettings, Monitors};
+use crate::nats::{OLDEST_VERSION, is_new_enough};
+
+/// How long a server that has returned can go unnoticed.
+const SURVEY_INTERVAL: Duration = Duration::from_millis(250);
+/// The last survey stands for this long while no monitor answers.
+const SILENCE_TIME: Duration = Duration::from_secs(5);
+const WAIT_STEP: Duration = Duration::from_millis(20);
+
+/// What `/routez` says: one server, and those that it is connected to.
+#[derive(Deserialize)]
+struct Routez {
+    server_id: String,
+    routes: Option<Vec<Route>>,
+}
+
+#[derive(Deserialize)]
+struct Route {
+    remote_id: String,
+    #[serde(default)]
+    remote_name: String,
+}
+
+/// What `/varz` says.
+#[derive(Deserialize)]
+struct Varz {
+    server_id: String,
+    server_name: String,
+    version: String,
+    #[serde(default)]
+    jetstream: JetStream,
+}
+
+#[derive(Default, Deserialize)]
+struct JetStream {
+    /// `None` on a server without JetStream.
+    config: Option<JetStreamConfig>,
+}
+
+#[derive(Deserialize)]
+struct JetStreamConfig {
+    #[serde(default)]
+    sync_always: bool,
+}
+
+impl Varz {
+    fn fault(&self) -> Option<String> {
+        let Self { server_name: name, version, .. } = self;
+        let config = self.jetstream.config.as_ref()?;
+        if !is_new_enough(version) {
+            return Some(format!(
+                "the NATS server {name:?} has version {version:?}, which does not sync its Raft log whatever \
+                 sync_interval says. Upgrade it to {OLDEST_VERSION} or later"
+            ));
+        }
+        (!config.sync_always).then(|| {
+            format!(
+                "the NATS server {name:?} acknowledges what a power cut would lose. Put `sync_interval: always` in \
+                 its jetstream block and restart it, or accept that loss with durability = \"os\""
+            )
+        })
+    }
+}
+
+struct Survey {
+    /// The ids of the running servers that are known to sync.
+    verified: HashSet<String>,
+    fault: Option<String>,
+    answered_at: Option<Instant>,
+}
+
+struct Surveyor {
+    client: async_nats::Client,
+    monitors: Monitors,
+    survey: Mutex<Survey>,
+}
+
+/// It keeps surveying for as long as a clone of it exists.
+#[derive(Clone, Default)]
+pub(crate) struct SyncCheck(Option<Arc<Surveyor>>);
+
+impl SyncCheck {
+    /// Fails unless every server syncs now. Without `monitors`, any setting is accepted.
+    pub async fn start(client: &async_nats::Client, monitors: Option<MonitorSettings>) -> Result<Self> {
+        let Some(monitors) = monitors else { return Ok(Self::default()) };
+        let surveyor = Arc::new(Surveyor {
+            client: client.clone(),
+            monitors: Monitors::connect(monitors).await?,
+            survey: Mutex::new(Survey { verified: HashSet::new(), fault: None, answered_at: None }),
+        });
+        surveyor.survey().await;
+        let weak = Arc::downgrade(&surveyor);
+        let check = Self(Some(surveyor));
+        check.verify()?;
+        tokio::spawn(async move {
+            while let Some(surveyor) = weak.upgrade() {
+                sleep(SURVEY_INTERVAL).await;
+                surveyor.survey().await;
+            }
+        });
+        Ok(check)
+    }
+
+    /// What the last survey has found wrong, and how to fix it.
+    pub fn fault(&self) -> Option<String> {
+        self.0.as_ref()?.survey.lock().fault.clone()
+    }
+
+    fn verify(&self) -> Result<()> {
+        let Some(surveyor) = &self.0 else { return Ok(()) };
+        let connected = surveyor.client.server_info().server_id;
+        let survey = surveyor.survey.lock();
+        match &survey.fault {
+            Some(fault) => Err(Error::SyncUnverified(fault.clone())),
+            None if survey.verified.contains(&connected) => Ok(()),
+            None => {
+                Err(Error::SyncUnverified("the NATS server's sync_interval has yet to be verified".into()))
+            }
+        }
+    }
+
+    /// Waits until every server is known to sync, for as long as `may_wait` says.
+    pub async fn wait(&self, may_wait: impl Fn() -> bool) -> Result<()> {
+        loop {
+            match self.verify() {
+                Err(_) if may_wait() => sleep(WAIT_STEP).await,
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+impl Surveyor {
+    async fn survey(&self) {
+        let routes = self.monitors.ask::<Routez>("routez").await;
+        if self.client.connection_state() != State::Connected {
+            return;
+        }
+        let connected = self.client.server_info();
+        let Some(mut running) = running_servers(routes.found, &connected.server_id) else {
+            let mut survey = self.survey.lock();
+            if survey.answered_at.is_none_or(|at| at.elapsed() > SILENCE_TIME) {
+                survey.fault = Some(unknown(&connected.server_name, &routes.failures));
+            }
+            return;
+        };
+        let mut verified = self.survey.lock().verified.clone();
+        verified.retain(|id| running.remove(id).is_some());
+        let mut fault = None;
+        if !running.is_empty() {
+            let answers = self.monitors.ask::<Varz>("varz").await;
+            for (id, name) in running {
+                match answers.found.iter().find(|varz| varz.server_id == id).map(Varz::fault) {
+                    Some(None) => _ = verified.insert(id),
+                    Some(wrong) => fault = wrong,
+                    None => _ = fault.get_or_insert_with(|| unknown(&name, &answers.failures)),
+                }
+            }
+        }
+        *self.survey.lock() = Survey { verified, fault, answered_at: Some(Instant::now()) };
+    }
+}
+
+/// The names of the servers in one NATS cluster with the server `connected`, by id. `None` if none of them
+/// has answered.
+fn running_servers(answers: Vec<Routez>, connected: &str) -> Option<BTreeMap<String, String>> {
+    let mut running = BTreeMap::new();
+    for Routez { server_id, routes } in answers {
+        let routes = routes.unwrap_or_default();
+        if server_id == connected || routes.iter().any(|route| route.remote_id == connected) {
+            running.entry(server_id.clone()).or_insert(server_id);
+            running.extend(routes.into_iter().map(|route| (route.remote_id, route.remote_name)));
+        }
+    }
+    Some(running).filter(|running| !running.is_empty())
+}
+
+fn unknown(name: &str, failures: &[String]) -> String {
+    let failures = if failures.is_empty() { String::new() } else { format!(" ({})", failures.join("; ")) };
+    format!(
+        "the sync_interval of the NATS server {name:?} is unknown, because no address in cluster.monitor answers \
+         for it{failures}. Give it a monitoring port, such as `http: 8222`, and list that there"
+    )
+}

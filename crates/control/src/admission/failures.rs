@@ -1,0 +1,85 @@
+//! Failed logins, counted for each address, and for each username that it has tried.
+//!
+//! Only a chosen password can be guessed, so only those are ever locked. One broken device thus keeps
+//! out no other behind its NAT address, unless they share such a password. Usernames that do not exist are
+//! counted in the same way, so that no answer tells them apart.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use weirmq_codec::ReasonCode;
+use weirmq_engine::{Refusal, Time, address_key};
+use weirmq_net::{Guard, Rates};
+
+/// One address trying one username.
+#[derive(Clone, Copy)]
+pub(super) struct Attempt {
+    pub address: IpAddr,
+    username_hash: u64,
+}
+
+pub(super) struct Failures {
+    guard: Arc<Guard>,
+    hasher: RandomState,
+    rates: Mutex<Rates<(IpAddr, Option<u64>)>>,
+}
+
+impl Failures {
+    pub fn new(guard: Arc<Guard>) -> Self {
+        Self { guard, hasher: RandomState::new(), rates: Mutex::default() }
+    }
+
+    pub fn attempt(&self, address: IpAddr, username: &str) -> Attempt {
+        Attempt { address, username_hash: self.hasher.hash_one(username) }
+    }
+
+    /// Refuses an address that has failed too often, and has done so with this username.
+    pub fn check_lock(&self, attempt: Attempt, now: Time) -> Result<(), Refusal> {
+        let (limit, key) = (self.limit(), address_key(attempt.address));
+        let pair = (key, Some(attempt.username_hash));
+        let rates = self.rates.lock();
+        let is_locked = rates.is_spent(&pair, limit, now)
+            || (rates.is_spent(&(key, None), limit, now) && !rates.get(&pair).is_clear(now));
+        drop(rates);
+        if is_locked { Err(self.too_many(attempt.address, now)) } else { Ok(()) }
+    }
+
+    /// Refuses an address that has failed too often.
+    pub fn check_address(&self, address: IpAddr, now: Time) -> Result<(), Refusal> {
+        let is_spent = self.rates.lock().is_spent(&(address_key(address), None), self.limit(), now);
+        if is_spent { Err(self.too_many(address, now)) } else { Ok(()) }
+    }
+
+    /// Counts a failure that has taken a slow check, and gives its refusal.
+    pub fn add(&self, attempt: Attempt, now: Time) -> Refusal {
+        let pair = (address_key(attempt.address), Some(attempt.username_hash));
+        self.rates.lock().book(pair, self.limit(), now, now);
+        self.add_for_address(attempt.address, now)
+    }
+
+    /// Counts any other failure, and gives its refusal.
+    pub fn add_for_address(&self, address: IpAddr, now: Time) -> Refusal {
+        let turn = self.rates.lock().book((address_key(address), None), self.limit(), now, now);
+        match turn {
+            Some(_) => {
+                Refusal::new(ReasonCode::BAD_USER_NAME_OR_PASSWORD, "unknown username or wrong password")
+            }
+            None => self.too_many(address, now),
+        }
+    }
+
+    fn limit(&self) -> u64 {
+        self.guard.limits().failed_logins_per_minute
+    }
+
+    fn too_many(&self, address: IpAddr, now: Time) -> Refusal {
+        self.guard.warn(address, "failed_logins_per_minute", now);
+        let limit = self.limit();
+        let reason = format_args!(
+            "this address is over {limit} failed logins a minute (failed_logins_per_minute); check the username and password"
+        );
+        Refusal::new(ReasonCode::CONNECTION_RATE_EXCEEDED, reason)
+    }
+}

@@ -1,0 +1,113 @@
+//! Each queue's share of its broker's storage.
+
+use crate::prelude::*;
+
+const SMALL: Plan = Plan { max_storage: 1 << 20, ..Plan::UNLIMITED };
+
+fn large(topic: &str) -> Msg {
+    msg(topic, [7; 10_000]).qos(1)
+}
+
+/// How many the broker takes before it refuses one.
+fn fill(publisher: &Client, topic: &str) -> usize {
+    (0..1000).take_while(|_| publisher.publish(large(topic)).unwrap().code() == 0).count()
+}
+
+#[test]
+fn only_the_sandbox_drops_what_it_has_acknowledged() {
+    for (name, plan) in Plan::BUILT_IN {
+        let (messages_per_second, client_messages_per_second) = (u64::MAX, u64::MAX);
+        let sim = Sim::new(V5, 1, Plan { messages_per_second, client_messages_per_second, ..plan });
+        sim.absentee("away", "t", 1);
+        sim.send("t", 1, &numbered(12_000));
+        assert_eq!(sim.resume(hello("away")).drain().len(), if name == "sandbox" { 1000 } else { 12_000 });
+    }
+}
+
+#[test]
+fn a_full_persistent_queue_is_named_and_refuses_only_its_own_topics() {
+    for (filter, name) in [("t", r#"client "away""#), ("$share/g/t", r#"shared group "$share/g/t""#)] {
+        run(&[V5], &SMALL, |sim| {
+            sim.absentee("away", filter, 1);
+            sim.absentee("other", "u", 1);
+            let kept = fill(&sim.client(), "t");
+            assert_eq!(kept, 52);
+            assert!(sim.broker().fullest_queue() > 0.98);
+            sim.restart(Stop::Kill, 0);
+            for words in [name, "max_queued_bytes"] {
+                sim.client().is_over_quota(large("t"), words);
+            }
+            sim.connect(hello("old").version(V3_1_1)).is_over_quota(large("t"), "");
+            assert!(fill(&sim.client(), "u") >= 50);
+            assert_eq!(sim.resume(hello("away")).drain().len(), kept);
+            assert_eq!(sim.client().publish(large("t")).unwrap().code(), 0);
+            assert_eq!(sim.ledger().drops.total(), 0);
+        });
+    }
+}
+
+#[test]
+fn the_share_holds_for_a_burst_that_the_store_has_yet_to_see() {
+    run(&[V5], &SMALL, |sim| {
+        sim.absentee("away", "t", 1);
+        let publishers = [(); 4].map(|()| sim.client());
+        sim.world().is_store_frozen = true;
+        for publisher in &publishers {
+            (1..=40).for_each(|id| publisher.send_publish(&large("t"), id));
+        }
+        sim.world().is_store_frozen = false;
+        sim.advance(1.0);
+        let codes = Vec::from_iter(publishers.iter().flat_map(Client::packets).map(|ack| ack.code()));
+        assert_eq!((codes.len(), codes.iter().filter(|&&code| code == 0).count()), (160, 52));
+    });
+}
+
+#[test]
+fn an_empty_queue_takes_a_message_that_is_larger_than_its_share() {
+    run(&[V5], &Plan { max_queued_bytes: Some(1000), ..Plan::UNLIMITED }, |sim| {
+        sim.absentee("away", "t", 1);
+        assert_eq!(fill(&sim.client(), "t"), 1);
+    });
+}
+
+#[test]
+fn a_stalled_subscriber_that_is_not_persistent_is_disconnected_and_its_publishers_carry_on() {
+    for filter in ["t", "$share/g/t"] {
+        run(&[V5, V3_1_1], &SMALL, |sim| {
+            let stuck = sim.connect(hello("stuck").window(1)).subscribed(filter, 1);
+            let healthy = sim.connect(hello("healthy").lasting()).subscribed("t", 1);
+            let publisher = sim.client();
+            for _ in 0..300 {
+                assert_eq!(publisher.publish(large("t")).unwrap().code(), 0);
+                assert_eq!(healthy.drain().len(), 1);
+            }
+            stuck.is_closed_with(0x97);
+            assert!(sim.holdings().storage < 1000);
+        });
+    }
+}
+
+#[test]
+fn many_stalled_subscribers_leave_room_for_a_persistent_one() {
+    run(&[V5], &SMALL, |sim| {
+        let stuck =
+            Vec::from_iter((0..8).map(|n| sim.connect(hello(&format!("s{n}")).window(1)).subscribed("t", 1)));
+        let healthy = sim.connect(hello("healthy").lasting()).subscribed("t", 1);
+        let publisher = sim.client();
+        for _ in 0..300 {
+            assert_eq!(publisher.publish(large("t")).unwrap().code(), 0);
+            assert_eq!(healthy.drain().len(), 1);
+        }
+        stuck.iter().for_each(|client| client.is_closed_with(0x97));
+    });
+}
+
+#[test]
+fn drop_oldest_keeps_a_queue_to_its_share() {
+    run(&[V5], &Plan { queue_full: QueueFull::DropOldest, ..SMALL }, |sim| {
+        sim.absentee("away", "t", 1);
+        assert_eq!(fill(&sim.client(), "t"), 1000);
+        let left = sim.resume(hello("away")).drain().len();
+        assert!((50..=52).contains(&left), "{left}");
+    });
+}
