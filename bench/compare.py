@@ -86,7 +86,7 @@ def login(server: Running) -> list[str]:
     rules = [word for rule in RULES for word in ("--rule", rule)]
     made = json.loads(
         subprocess.check_output(
-            [weirmq_binary(), "credential", "create", "--json", *rules], cwd=server.folder
+            [weirmq_binary(), "credential", "create", "--json", "--no-pin", *rules], cwd=server.folder
         )
     )
     return ["-u", made["username"], "-P", made["password"]]

@@ -61,9 +61,7 @@ def clustered(tmp_path, started):
 
     def start(count=1, extra=""):
         nats = Nats(tmp_path, started, count, extra).start()
-        cluster = Cluster(nats.folder / "nodes", started, nats.url)
-        cluster.nats = nats
-        return cluster
+        return Cluster(nats.folder / "nodes", started, nats.form() if count > 1 else nats)
 
     return start
 

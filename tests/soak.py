@@ -22,6 +22,7 @@ connections_per_minute = "unlimited"
 failed_logins_per_minute = "unlimited"
 [plans.soak]
 max_queued_messages = 500
+queue_full = "drop-oldest"
 max_session_expiry = "60s"
 max_storage = "8 MiB"
 """

@@ -38,10 +38,11 @@ def test_a_stranger_gets_few_bytes_and_little_time(server):
         client.close()
 
 
-def test_a_declared_websocket_length_is_refused_before_connect(server):
+def test_a_declared_websocket_length_reserves_nothing(server):
     client = Raw(server, "ws")
-    client.sock.sendall(b"\x82\xff" + (8 << 20).to_bytes(8, "big") + bytes(4))
-    assert client.has_ended()
+    client.sock.sendall(b"\x82\xff" + (1 << 40).to_bytes(8, "big") + bytes(4) + raw.connect("a"))
+    assert client.expect(raw.CONNACK)[1] == 0
+    assert server.api.get("/server")["memory"] < 100_000
 
 
 @pytest.mark.parametrize("wrong", ["mqtts", "ws", "wss"])

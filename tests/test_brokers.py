@@ -24,6 +24,7 @@ EVERY_KEY = {
     "max_packet_size": ("256 KiB", 256 << 10),
     "max_session_expiry": ("30m", 1800),
     "max_queued_messages": (7, 7),
+    "max_queued_bytes": ("3 KiB", 3072),
     "queue_full": ("reject", "reject"),
     "max_retained_messages": (8, 8),
     "max_retained_age": ("7d", 7 * 86400),
@@ -118,7 +119,8 @@ def test_the_manual_gives_the_built_in_plans_as_they_are(server, configured):
 
     names = ["unlimited", "serverless", "sandbox"]
     tables = [
-        f"[plans.doc-{name}]\n" + "".join(f"{row[0]} = {toml(row[column])}\n" for row in rows)
+        f"[plans.doc-{name}]\n"
+        + "".join(f"{row[0]} = {toml(row[column])}\n" for row in rows if row[column] != "half")
         for column, name in enumerate(names, 1)
     ]
     api = configured("".join(tables)).api

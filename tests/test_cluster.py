@@ -253,7 +253,7 @@ def test_streams_in_cluster_format_1_open_whole(tmp_path, started, paho):
     nats = Nats(tmp_path, started, 1)
     shutil.unpack_archive(ROOT / "tests/fixtures/format-1.tar.gz", tmp_path)
     shutil.unpack_archive(ROOT / "tests/fixtures/cluster-format-1.tar.gz", nats.folder)
-    node = Cluster(tmp_path / "nodes", started, nats.start().url).start("a").nodes["a"]
+    node = Cluster(tmp_path / "nodes", started, nats.start()).start("a").nodes["a"]
     check_format_1(node, paho, json.loads((tmp_path / "logins.json").read_text()))
     assert len(Raw(node).hello().subscribe("large").message()[1]) == 600_000
 
@@ -328,6 +328,8 @@ def test_a_node_without_nats_says_so_and_joins_when_it_comes(tmp_path, started, 
     flags = (
         "--cluster",
         nats.url,
+        "--cluster-monitor",
+        nats.monitor,
         "--listen",
         f"mqtt://{host}:1883",
         "--http",

@@ -1,5 +1,7 @@
 """Logging in, access rules, revocation and secrets, on every transport."""
 
+import json
+import select
 import ssl
 import stat
 
@@ -8,7 +10,7 @@ import websocket
 from harness import raw
 from harness.api import part, rules
 from harness.certificates import make_pair, make_signed_pair
-from harness.raw import Raw
+from harness.raw import CONNACK, Raw, connect
 from harness.server import eventually
 
 
@@ -162,3 +164,40 @@ def test_secrets_are_in_no_log_answer_or_open_file(configured, tmp_path):
         path.name for path in [*files, tmp_path / "b.tar"] if stat.S_IMODE(path.stat().st_mode) & 0o077
     ]
     assert readable == ["ca.pem"]
+
+
+def test_a_new_credential_whose_rules_use_the_client_id_is_pinned_unless_that_is_declined(server):
+    own = rules("allow all devices/%c/#")
+    bodies = [{"acl": own}, {"acl": own, "pinned": False}, {"acl": rules("allow all devices/%u/#")}]
+    logins = [server.api.credential(**body) for body in bodies]
+    assert [Raw(server).attempt(f"other-{n}", **login) for n, login in enumerate(logins)] == [0x87, 0, 0]
+    create = ["credential", "create", "--json", "--rule", "allow all devices/%c/#"]
+    assert [json.loads(server.command(*create, *more))["pinned"] for more in ([], ["--no-pin"])] == [
+        True,
+        False,
+    ]
+
+
+def test_another_brokers_login_passes_a_queue_of_chosen_passwords(serve):
+    server = serve()
+    for broker, count in [("fleet", 60), ("other", 1)]:
+        server.api.post("/brokers", name=broker, plan="unlimited")
+        for number in range(count):
+            server.api.credential(broker, username=f"u{number}", password="chosen")
+    fleet = [Raw(server) for _ in range(60)]
+    for number, device in enumerate(fleet):
+        device.send(connect(f"d{number}", username=f"u{number}@fleet", password="chosen"))
+    Raw(server).hello("c", username="u0@other", password="chosen")
+    assert len(select.select([device.sock for device in fleet], [], [], 0)[0]) < 50
+
+
+def test_an_unknown_username_waits_in_the_same_queue_as_a_wrong_password(server):
+    names = [f"u{number}" for number in range(30)]
+    for name in names:
+        server.api.credential(username=name, password="chosen")
+    known, unknown = [Raw(server) for _ in names], Raw(server)
+    for client, name in zip(known, names, strict=True):
+        client.send(connect(name, username=name, password="wrong"))
+    known[0].expect(CONNACK)
+    assert unknown.attempt("x", username="nobody", password="wrong") == 0x86
+    assert len(select.select([client.sock for client in known[1:]], [], [], 0)[0]) > 20

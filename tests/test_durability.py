@@ -126,11 +126,12 @@ def test_damage_stops_the_start_and_repair_says_what_is_lost(serve, tmp_path):
     assert [int(reader.message()[1].split()[0]) for _ in range(49)] == [n for n in range(50) if n != 25]
 
 
-def test_a_filling_disk_is_warned_of_and_recovers_by_draining(serve):
-    server = serve(*OPEN, "--max-disk", "8 MiB")
+def test_a_filling_disk_is_warned_of_and_recovers_by_draining(configured):
+    plan = '[default_broker]\nplan = "p"\n[plans.p]\nmax_queued_bytes = "unlimited"'
+    server = configured(f'allow_anonymous = true\nmax_disk = "8 MiB"\n{plan}', schemes=["mqtt"])
     codes = fill(server, 200, 50_000)
     assert codes[-1] == b"\x97"
-    server.wait_for("over 80% full").wait_for("is full. Publishes")
+    server.wait_for("over 80% full").wait_for("is full. New persistent")
     reader = Raw(server).hello("a", lasting=True)
     for _ in range(codes.count(b"")):
         reader.send(ack(PUBACK, reader.message()[0]))

@@ -141,21 +141,38 @@ def test_a_publisher_disconnected_with_0x93(planned):
     finding(server, "eager", "ignores_receive_maximum", "0x93")
 
 
-def test_a_backlog_before_mqtt_5_is_cured_by_max_in_flight(server):
-    capped = server.api.credential(max_in_flight=10)
-    clients = [("old", {"version": 4}), ("capped", {"version": 4, **capped}), ("new", {})]
-    for name, how in clients:
-        leave(
-            server,
-            Raw(server).hello(name, lasting=True, **how).subscribe("t", 1, how.get("version", 5)),
-            name,
-        )
-    burst(server, "t", 300)
-    assert "max_in_flight" in finding(server, "old", "mqtt5_features_unavailable", "300 messages wait")
-    assert codes(server, "capped") == codes(server, "new") == []
-    _back = Raw(server).hello("old", lasting=True, version=4)
-    finding(server, "old", "mqtt5_features_unavailable", "a backlog of 300 at once")
-    finding(server, "old", "mqtt5_features_unavailable", "that it has not acknowledged")
+def test_a_widened_window_before_mqtt_5_is_cured_by_max_in_flight(server):
+    capped = server.api.credential(max_in_flight=20)
+    for name, login in [("old", {}), ("capped", capped)]:
+        client = Raw(server).hello(name, lasting=True, version=4, **login).subscribe(name, 1, 4)
+        leave(server, client, name)
+        burst(server, name, 2000)
+        assert codes(server, name) == []
+    clients = [Raw(server).hello("old", lasting=True, version=4)]
+    clients.append(Raw(server).hello("capped", lasting=True, version=4, **capped))
+    for client in clients:
+        for _ in range(1000):
+            client.send(raw.ack(raw.PUBACK, client.message()[0]))
+    assert "max_in_flight" in finding(server, "old", "mqtt5_features_unavailable", "has not acknowledged")
+    assert "mqtt5_features_unavailable" not in codes(server, "capped")
+
+
+def test_a_queue_that_fills_is_found_before_its_publishers_are_refused(planned):
+    server = planned('max_queued_bytes = "100 kB"')
+    for name, filter_ in [("filling", "t"), ("member", "$share/g/t"), ("calm", "u")]:
+        leave(server, Raw(server).hello(name, lasting=True).subscribe(filter_, 1), name)
+    burst(server, "t", 60, payload=bytes(1000))
+    burst(server, "u", 10, payload=bytes(1000))
+    finding(server, "filling", "queue_filling", "63% full")
+    assert codes(server, "calm") == []
+    assert "queue_filling" in server.command("group", "show", "$share/g/t")
+    ratio = re.search(
+        r"^weirmq_queue_fill_ratio (\S+)", server.api.request("GET", "/metrics")[2].decode(), re.M
+    )
+    assert 0.6 < float(ratio[1]) < 0.7
+    publisher = Raw(server).hello("publisher")
+    assert [publisher.post("t", bytes(1000)) for _ in range(40)][-1] == 0x97
+    assert "is full" in finding(server, "publisher", "quota_exceeded", "max_queued_bytes")
 
 
 def test_echoes_before_mqtt_5(server, paho):
@@ -282,7 +299,7 @@ def test_what_the_operator_did(server):
 
 
 def test_messages_dropped_while_a_client_is_away(planned):
-    server = planned("max_queued_messages = 5")
+    server = planned("max_queued_messages = 5", 'queue_full = "drop-oldest"')
     for name in ["over", "within", "plain"]:
         leave(server, Raw(server).hello(name, lasting=True).subscribe(name, 1), name)
     for name, count, qos in [("over", 8, 1), ("within", 5, 1), ("plain", 2, 0)]:
@@ -291,7 +308,7 @@ def test_messages_dropped_while_a_client_is_away(planned):
     finding(server, "plain", "messages_dropped", "QoS 0")
     dropped = [server.api.client(name)["dropped"] for name in ["over", "within", "plain"]]
     assert dropped == [{"queue_full": 3}, {}, {"offline": 2}]
-    assert codes(server, "within") == []
+    assert codes(server, "within") == ["queue_filling"]
 
 
 def test_topics_that_nearly_match(server):

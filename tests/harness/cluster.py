@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -30,6 +31,7 @@ class Nats:
         self.folder.mkdir()
         self.addresses = [(self.host, 4222 + number) for number in range(count)]
         self.url = ",".join(f"nats://{host}:{port}" for host, port in self.addresses)
+        self.monitor = ",".join(f"http://{self.host}:{8222 + number}" for number in range(count))
         self.servers = [None] * count
         routes = ", ".join(f"nats://{self.host}:{6222 + number}" for number in range(count))
         for number in range(count):
@@ -52,6 +54,31 @@ class Nats:
             self._started.append(self.servers[number].wait_for("Server is ready"))
         return self
 
+    def form(self):
+        """Waits until a stream can have a replica on every server. A server that starts during the first
+        election is sometimes left out for minutes, and they are then all started again."""
+
+        def has_formed():
+            config = {"name": "PROBE", "num_replicas": len(self.servers)}
+            with contextlib.suppress(TimeoutError):
+                return "error" not in self.request("STREAM.CREATE.PROBE", config, 1)
+
+        try:
+            eventually(has_formed, 20)
+        except AssertionError:
+            for server in self.servers:
+                server.kill()
+            self.start()
+            eventually(has_formed)
+        self.request("STREAM.DELETE.PROBE", None)
+        return self
+
+    def restart(self, number, sync_interval):
+        self.servers[number].kill()
+        path = self.folder / f"{number}.conf"
+        path.write_text(re.sub(r"sync_interval: \S+", f"sync_interval: {sync_interval}", path.read_text()))
+        return self.start(number)
+
     def stream(self, name, number=0):
         """What one server's monitoring says of a stream."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -62,26 +89,29 @@ class Nats:
     def leader_of(self, name):
         return int(eventually(lambda: self.stream(name)["cluster"].get("leader"))[1:])
 
-    def request(self, subject, body):
+    def request(self, subject, body, seconds=30):
         """Calls the JetStream API, as an operator's tool would."""
-        text = json.dumps(body)
-        with socket.create_connection(self.addresses[0], 30) as sock, sock.makefile() as lines:
+        text = "" if body is None else json.dumps(body)
+        with socket.create_connection(self.addresses[0], seconds) as sock, sock.makefile() as lines:
             hello = 'CONNECT {"verbose":false}\r\nSUB answer 1\r\n'
             sock.sendall(f"{hello}PUB $JS.API.{subject} answer {len(text)}\r\n{text}\r\n".encode())
             return json.loads(next(line for line in lines if line.startswith("{")))
 
 
 class Cluster:
-    def __init__(self, folder, started, url):
-        self.folder, self._started, self.url, self.nodes = folder, started, url, {}
+    def __init__(self, folder, started, nats):
+        self.folder, self._started, self.nats, self.nodes = folder, started, nats, {}
+        self.url = nats.url
 
-    def launch(self, name, url=None, config="", schemes=("mqtt",), **more):
+    def launch(self, name, url=None, config="", schemes=("mqtt",), monitor=None, **more):
         """Starts a node, or starts it again, without waiting for it."""
         folder = self.folder / name
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "c.toml").write_text(config)
         args = ["--config", "c.toml", "--cluster", url or self.url, "--node-name", name, "--workers", 2]
         args += [word for scheme in schemes for word in ("--listen", f"{scheme}://127.0.0.1:0")]
+        monitor = self.nats.monitor if monitor is None else monitor
+        args += ["--cluster-monitor", monitor] if monitor else []
         args += ["--http", "127.0.0.1:0", "--allow-anonymous"]
         self.nodes[name] = node = Server(folder, args, **more)
         node.name, node.port = name, None

@@ -73,10 +73,12 @@ def open_socket(server, scheme, host="127.0.0.1", *, source=None, preamble=b"", 
     return sock
 
 
-def open_websocket(server, scheme, subprotocols=("mqtt",), path="/mqtt", **route):
+def open_websocket(server, scheme, subprotocols=("mqtt",), path="/mqtt", origin=None, **route):
     sock = open_socket(server, scheme, **route)
     url = server.url(scheme) + path
-    return websocket.create_connection(url, PATIENCE, socket=sock, subprotocols=list(subprotocols))
+    return websocket.create_connection(
+        url, PATIENCE, socket=sock, subprotocols=list(subprotocols), origin=origin
+    )
 
 
 class Raw:

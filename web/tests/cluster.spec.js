@@ -29,11 +29,23 @@ test("it shows nodes and partitions as they move, and reaches a broker on anothe
   ]);
   await expect.poll(() => nats.output).toContain("Server is ready");
   const url = `nats://${nats.output.match(/connections on (\S+)/)[1]}`;
-  await signInAsOperator(page, await server.start(`[cluster]\nnats = ["${url}"]\nnode_name = "first"`));
+  await signInAsOperator(
+    page,
+    await server.start(`durability = "os"\n[cluster]\nnats = ["${url}"]\nnode_name = "first"`),
+  );
   await page.getByRole("link", { name: "Cluster" }).click();
   await expect(region(page, "Nodes")).toContainText(/1 of 1.*16 of 16/);
 
-  const flags = ["--data-dir", "second", "--listen", "mqtt://127.0.0.1:0", "--http", "127.0.0.1:0"];
+  const flags = [
+    "--durability",
+    "os",
+    "--data-dir",
+    "second",
+    "--listen",
+    "mqtt://127.0.0.1:0",
+    "--http",
+    "127.0.0.1:0",
+  ];
   const second = server.spawn(BINARY, ["serve", "--cluster", url, "--node-name", "<b>second", ...flags]);
   await expect(region(page, "Partitions").getByRole("row", { name: "<b>second Serving" })).toHaveCount(8);
   await page.screenshot({ path: info.outputPath("cluster.png"), fullPage: true, caret: "initial" });

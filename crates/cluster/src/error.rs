@@ -1,3 +1,5 @@
+use weirmq_control::cluster::NOT_KNOWN_TO_SYNC;
+
 use crate::FORMAT_VERSION;
 
 /// Each message says what happened, and what to do unless waiting is enough.
@@ -56,6 +58,7 @@ impl From<Error> for weirmq_control::Error {
         match error {
             Error::Registry(error) => error,
             Error::Store(error) => error.into(),
+            Error::SyncUnverified(_) => Self::Unavailable(NOT_KNOWN_TO_SYNC.into()),
             error if error.may_pass() || matches!(error, Error::Lapsed) => {
                 Self::Unavailable(error.to_string())
             }

@@ -32,8 +32,19 @@ impl<'a> Properties<'a> {
         std::iter::from_fn(move || read_property(&mut reader).ok())
     }
 
+    /// Each property by itself. It is faster than [`Self::iter`], which checks each text again.
+    pub fn split(self) -> impl Iterator<Item = (Property, Self)> {
+        let mut reader = Reader(self.0);
+        std::iter::from_fn(move || {
+            let rest = reader.0;
+            let property = skip_property(&mut reader)?;
+            Some((property, Self(&rest[..rest.len() - reader.0.len()])))
+        })
+    }
+
     pub fn get(self, wanted: Property) -> Option<Value<'a>> {
-        self.iter().find(|(property, _)| *property == wanted).map(|(_, value)| value)
+        let (_, found) = self.split().find(|(property, _)| *property == wanted)?;
+        found.iter().next().map(|(_, value)| value)
     }
 
     pub fn number(self, property: Property) -> Option<u32> {
@@ -115,6 +126,10 @@ impl PropertyList {
             (_, value) => panic!("{property} cannot hold {value:?}"),
         }
         self
+    }
+
+    pub fn append(&mut self, properties: Properties) {
+        self.0.extend_from_slice(properties.0);
     }
 
     #[inline]
@@ -303,6 +318,20 @@ fn read_property<'a>(reader: &mut Reader<'a>) -> Result<(Property, Value<'a>), D
         Kind::Pair => Value::Pair(reader.text()?, reader.text()?),
     };
     Ok((property, value))
+}
+
+#[inline]
+fn skip_property(reader: &mut Reader) -> Option<Property> {
+    let property = Property::from_id(reader.u8().ok()?)?;
+    let skipped = match property.kind() {
+        Kind::Byte => reader.take(1),
+        Kind::Two => reader.take(2),
+        Kind::Four => reader.take(4),
+        Kind::Varint => return reader.varint().ok().map(|_| property),
+        Kind::Text | Kind::Binary => reader.binary(),
+        Kind::Pair => reader.binary().and_then(|_| reader.binary()),
+    };
+    skipped.ok().map(|_| property)
 }
 
 fn check_value(property: Property, value: Value) -> Result<(), DecodeError> {

@@ -13,25 +13,27 @@ use crate::log::Purpose;
 use crate::store::Shared;
 use crate::{Durability, Error, Stamp};
 
-/// The indexer is woken at once for a record of this size.
-const URGENT_BYTES: usize = 64 << 10;
-
 pub(crate) struct Committer {
     shared: Arc<Shared>,
     /// Taken from the journal, and not yet committed. There are several only while the disk has no space.
     batches: VecDeque<Batch>,
     /// How many of those the indexer has the deletions of.
     passed_on: usize,
+    committed_bytes: u64,
 }
 
 impl Committer {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, batches: VecDeque::new(), passed_on: 0 }
+        Self { shared, batches: VecDeque::new(), passed_on: 0, committed_bytes: 0 }
     }
 
     /// Waits up to `patience` for the engine to submit anything.
     pub fn collect(&mut self, patience: Duration) {
         self.batches.extend(self.shared.host.journal.take(patience));
+    }
+
+    pub fn committed_bytes(&self) -> u64 {
+        self.committed_bytes
     }
 
     pub fn has_uncommitted(&self) -> bool {
@@ -61,7 +63,9 @@ impl Committer {
     fn commit_all(&mut self, now: Stamp) -> Result<(), Error> {
         let Shared { host, log, commits, .. } = &*self.shared;
         while let Some(batch) = self.batches.front_mut() {
+            let size = batch.entries.len() as u64;
             append(&self.shared, batch, now)?;
+            self.committed_bytes += size;
             let confirmation = take(&mut batch.confirmation);
             self.batches.pop_front();
             self.passed_on = self.passed_on.saturating_sub(1);
@@ -103,8 +107,7 @@ fn append(shared: &Shared, batch: &mut Batch, now: Stamp) -> Result<(), Error> {
     }
     let has_entries = !batch.entries.is_empty();
     let at = has_entries.then(|| segments.append(&batch.entries, now, Purpose::Commit)).transpose()?;
-    let is_urgent =
-        !batch.requests.is_empty() || batch.entries.len() >= URGENT_BYTES || host.journal.is_watched();
+    let is_urgent = !batch.requests.is_empty() || host.journal.is_watched();
     let record = Record {
         entries: take(&mut batch.entries),
         at,

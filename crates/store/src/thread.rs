@@ -19,6 +19,9 @@ const TICK: Duration = Duration::from_millis(200);
 /// How often a commit that found no space is tried again.
 const RETRY: Duration = Duration::from_millis(20);
 /// An idle committer has nothing to look for.
+/// After a commit of this size, the next is left a moment to gather. Under load that saves syncs and wake-ups.
+const BUSY_COMMIT_BYTES: u64 = 8 << 10;
+const BUSY_PAUSE: Duration = Duration::from_micros(500);
 const LONG_WAIT: Duration = Duration::from_secs(3600);
 
 pub struct StoreThread {
@@ -113,7 +116,11 @@ impl StoreHandle {
                 thread::sleep(RETRY);
             }
             committer.collect(if committer.has_uncommitted() { Duration::ZERO } else { LONG_WAIT });
+            let before = committer.committed_bytes();
             committer.commit(self.clock.stamp())?;
+            if committer.committed_bytes() - before >= BUSY_COMMIT_BYTES {
+                thread::sleep(BUSY_PAUSE);
+            }
         }
         Ok(())
     }

@@ -153,14 +153,8 @@ impl Switchboard for Peers {
     }
 
     fn check_is_open(&self) -> Result<(), Refusal> {
-        let view = self.view.borrow();
-        // Strangers get this, so it leaves out the addresses that a sync fault may name.
-        let why = match view.hindrance() {
-            None => return Ok(()),
-            why if why == view.sync_fault.as_deref() => "NATS is not known to sync (sync_interval)",
-            Some(why) => why,
-        };
-        Err(Refusal::new(ReasonCode::SERVER_BUSY, format_args!("{why}; try again shortly")))
+        let busy = |why| Err(Refusal::new(ReasonCode::SERVER_BUSY, format_args!("{why}; try again shortly")));
+        self.view.borrow().hindrance().map_or(Ok(()), busy)
     }
 
     fn route(&self, broker: BrokerId) -> Result<(NodeId, SocketAddr), Refusal> {

@@ -5,6 +5,9 @@ use std::net::SocketAddr;
 use weirmq_engine::BrokerId;
 use weirmq_net::NodeId;
 
+/// What strangers and accounts are told. It leaves out the addresses that the operator gets.
+pub const NOT_KNOWN_TO_SYNC: &str = "a NATS server is not known to sync what it acknowledges (sync_interval)";
+
 /// Broker ids count up, so the brokers spread evenly. **This is part of a stored format.**
 pub fn partition_of(broker: BrokerId, partitions: usize) -> usize {
     (broker.0 % partitions as u64) as usize
@@ -75,11 +78,12 @@ impl View {
     }
 
     /// Why this node takes no new clients, if it does not.
-    pub fn hindrance(&self) -> Option<&str> {
+    pub fn hindrance(&self) -> Option<&'static str> {
         match self {
             Self { is_leaving: true, .. } => Some("this node is leaving the cluster"),
             Self { is_in_touch: false, .. } => Some("this node cannot reach a quorum of the NATS servers"),
-            _ => self.sync_fault.as_deref(),
+            Self { sync_fault: Some(_), .. } => Some(NOT_KNOWN_TO_SYNC),
+            _ => None,
         }
     }
 }

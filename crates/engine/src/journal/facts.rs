@@ -24,6 +24,10 @@ pub(crate) enum Key<'a> {
 /// [`Key::Header`], encoded.
 pub const HEADER_KEY: &[u8] = &[0];
 
+pub fn is_retained_key(key: &[u8]) -> bool {
+    matches!(postcard::from_bytes(key), Ok(Key::Retained(_)))
+}
+
 /// The key of the retained message on a topic.
 pub fn retained_key(topic: &[u8]) -> Vec<u8> {
     let mut key = Vec::with_capacity(topic.len() + 4);

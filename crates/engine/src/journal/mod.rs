@@ -22,7 +22,7 @@ use parking_lot::{Condvar, Mutex};
 use self::batch::Submission;
 pub use self::batch::{Batch, Confirmation, Settlement};
 pub use self::entry::{Body, Entries, Entry, Flight, MessageId, Origin, StoredCopy, Undecodable, encode};
-pub use self::facts::{HEADER_KEY, retained_key};
+pub use self::facts::{HEADER_KEY, is_retained_key, retained_key};
 pub use self::request::{Ask, Fetched, Reply, Request, Spans};
 pub use self::saved::{Fact, SavedQueue};
 pub(crate) use self::scribe::{Mark, Scribe, Waiter};
@@ -36,6 +36,8 @@ const BEHIND_AT_LOAD: u64 = 4 << 20;
 const SMALL_LOAD: u64 = 64 << 10;
 /// All that needs the log waits or is refused from here on. Only a disk that has stalled gets here.
 const OVERLOAD_AT_LOAD: u64 = 64 << 20;
+/// About as many batches as can wait for the indexer under load.
+const SPARE_BUFFERS: usize = 8;
 /// How long entries that nobody waits for are left to gather into a larger batch.
 const LAZY_DELAY: Duration = Duration::from_millis(2);
 
@@ -43,8 +45,8 @@ const LAZY_DELAY: Duration = Duration::from_millis(2);
 pub struct Journal {
     open: Mutex<Batch>,
     arrived: Condvar,
-    /// An empty buffer for the entries of the next batch.
-    spare: Mutex<Vec<u8>>,
+    /// Empty buffers for the entries of the next batches.
+    spare: Mutex<Vec<Vec<u8>>>,
     submitted: AtomicU64,
     written: AtomicU64,
     kept: AtomicU64,
@@ -112,7 +114,7 @@ impl Journal {
             return None;
         }
         let mut batch = std::mem::take(&mut *open);
-        open.entries = std::mem::take(&mut self.spare.lock());
+        open.entries = self.spare.lock().pop().unwrap_or_default();
         batch.set_end(self.submitted.load(Ordering::Relaxed));
         Some(batch)
     }
@@ -122,8 +124,9 @@ impl Journal {
         entries.clear();
         entries.shrink_to(BEHIND_AT_LOAD as usize);
         let mut spare = self.spare.lock();
-        if entries.capacity() > spare.capacity() {
-            *spare = entries;
+        let kept: usize = spare.iter().map(Vec::capacity).sum();
+        if spare.len() < SPARE_BUFFERS && entries.capacity() > 0 && kept < BEHIND_AT_LOAD as usize {
+            spare.push(entries);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Value, Version, topic};
+use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Version, topic};
 
 use super::Shard;
 use super::distribute::Sender;
@@ -56,20 +56,22 @@ impl Shard {
         let (mut forwarded, mut aliased) = (take(&mut self.forwarded), None);
         forwarded.clear();
         self.cx.spend(message.properties.as_bytes().len() * 8);
-        for (property, value) in message.properties.iter() {
-            match (property, value) {
-                (Property::MessageExpiry, Value::Number(seconds)) => {
-                    message.envelope.expires = self.cx.now.plus_seconds(seconds);
-                }
-                (Property::TopicAlias, Value::Number(alias)) => {
+        for (property, one) in message.properties.split() {
+            let number = || one.number(property).unwrap_or(0);
+            match property {
+                Property::MessageExpiry => message.envelope.expires = self.cx.now.plus_seconds(number()),
+                Property::TopicAlias => {
                     let limit = self.cx.plan.topic_alias_maximum;
-                    aliased =
-                        Some(self.queues[slot].link().resolve_alias(alias as u16, message.topic, limit)?);
+                    aliased = Some(self.queues[slot].link().resolve_alias(
+                        number() as u16,
+                        message.topic,
+                        limit,
+                    )?);
                 }
-                (Property::SubscriptionId, _) => {
+                Property::SubscriptionId => {
                     return Err(Cause::Protocol("a client's PUBLISH may not hold a Subscription Identifier"));
                 }
-                _ => _ = forwarded.push(property, value),
+                _ => forwarded.append(one),
             }
         }
         let topic = aliased.as_deref().unwrap_or(message.topic);

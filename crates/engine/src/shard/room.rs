@@ -102,7 +102,9 @@ impl Shard {
                 }
                 None => size + STORED_OVERHEAD_BYTES,
             };
-            if growth > 0 && broker.host.memory.is_spent() {
+            // Its own packet is about to be freed.
+            let memory = &broker.host.memory;
+            if growth > 0 && memory.used().saturating_sub(size + size / 8) >= memory.budget() {
                 return Err(Quota::Memory.into());
             }
         }

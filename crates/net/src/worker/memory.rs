@@ -12,6 +12,8 @@ use super::{Attached, Command, Connection, State, Worker};
 /// Connections are closed while their buffers together hold more than this part of the budget. So when other
 /// state has used the budget up, ordinary traffic carries on.
 const BUFFER_SHARE_DIVISOR: u64 = 8;
+/// That part is at least this much, however small the budget is.
+const LEAST_BUFFER_SHARE_BYTES: u64 = 2 << 20;
 /// Closing stops this part of the budget below it, which leaves room for new clients.
 const HEADROOM_DIVISOR: u64 = 16;
 /// The connections are looked at again once use has grown by this part of the budget, or after the interval.
@@ -80,7 +82,8 @@ impl Worker {
         let mut holders = self.buffer_holders();
         let scan_time = began.elapsed();
         let budget = self.shared.memory.budget();
-        let share = budget / BUFFER_SHARE_DIVISOR / self.shared.doors.len() as u64;
+        let share =
+            (budget / BUFFER_SHARE_DIVISOR).max(LEAST_BUFFER_SHARE_BYTES) / self.shared.doors.len() as u64;
         let mut total: u64 = holders.iter().map(|&(bytes, _)| bytes as u64).sum();
         let mut closed = 0;
         if total > share {

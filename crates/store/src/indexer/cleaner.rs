@@ -156,7 +156,12 @@ impl Indexer {
         let most = log.layout.segment() / if self.room.is_short() { 16 } else { 1 };
         let bytes = (2 * committed).max(LEAST_RELOCATION_BYTES).min(most) as usize;
         let end = Position { segment: segment + 1, offset: 0 };
-        let mut relocation = Relocation::read(&mut self.reader, &self.state, self.cleaner.next, end, bytes)?;
+        let is_whole = offset == FIRST_OFFSET && needed <= bytes as u64;
+        let shortcut = is_whole.then(|| Relocation::of_few_facts(&mut self.reader, &self.state, segment));
+        let mut relocation = match shortcut.transpose()?.flatten() {
+            Some(relocation) => relocation,
+            None => Relocation::read(&mut self.reader, &self.state, self.cleaner.next, end, bytes)?,
+        };
         self.pending.iter().try_for_each(|item| relocation.observe(item.entries()))?;
         self.cleaner.relocation = Some(relocation);
         Ok(true)

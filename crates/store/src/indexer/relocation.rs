@@ -6,12 +6,15 @@
 use std::ops::{Range, RangeInclusive};
 
 use hashbrown::{HashMap, HashSet};
-use weirmq_engine::journal::{Entries, Entry, Flight, MessageId, StoredCopy, encode, retained_key};
+use weirmq_engine::journal::{
+    Entries, Entry, Flight, MessageId, StoredCopy, encode, is_retained_key, retained_key,
+};
 use weirmq_engine::{BrokerId, QueueId};
 
 use crate::Error;
+use crate::log::format::FIRST_OFFSET;
 use crate::log::{Position, Reader};
-use crate::state::{OwnerId, State};
+use crate::state::{LiveFact, OwnerId, State};
 
 /// A small record costs as much to read as one of this size.
 const LEAST_RECORD_BYTES: usize = 512;
@@ -48,6 +51,43 @@ struct Message {
 }
 
 impl Relocation {
+    fn new(next: Position) -> Self {
+        Self {
+            source: Vec::new(),
+            next,
+            puts: Vec::new(),
+            facts: HashMap::new(),
+            messages: Vec::new(),
+            checked: 0,
+            ids: MessageId(u64::MAX)..=MessageId::NONE,
+            changed_copies: HashMap::new(),
+            version: 0,
+        }
+    }
+
+    /// All that is live in a segment, without reading the rest of it. That is possible if it is only a few
+    /// facts, as it is while subscribers keep up with their publishers.
+    pub fn of_few_facts(reader: &mut Reader, state: &State, segment: u32) -> Result<Option<Self>, Error> {
+        let Some(mut facts) = state.few_facts_that_fill(segment) else { return Ok(None) };
+        // A retained message is moved as the entry that has set it.
+        if facts.iter().any(|fact| is_retained_key(fact.key)) {
+            return Ok(None);
+        }
+        facts.sort_unstable_by_key(|fact| fact.place.at);
+        let places = Vec::from_iter(facts.iter().map(|fact| fact.place));
+        let mut relocation = Self::new(Position { segment: segment + 1, offset: FIRST_OFFSET });
+        let mut facts = facts.into_iter();
+        reader.read_places(&places, |value| {
+            let LiveFact { owner, broker, key, .. } = facts.next().expect("there is one for each place");
+            let (start, queue) = (relocation.source.len(), owner.queue().unwrap_or(QueueId::NONE));
+            encode(&Entry::Put { broker, queue, key, value }, &mut relocation.source);
+            relocation.puts.push(start..relocation.source.len());
+            relocation.facts.entry(owner).or_default().insert(key.into());
+            Ok(())
+        })?;
+        Ok(Some(relocation))
+    }
+
     /// Reads about `bytes` of records from `start` on, and none from `end` on. All must have been applied.
     pub fn read(
         reader: &mut Reader,
@@ -56,17 +96,7 @@ impl Relocation {
         end: Position,
         bytes: usize,
     ) -> Result<Self, Error> {
-        let mut relocation = Self {
-            source: Vec::new(),
-            next: start,
-            puts: Vec::new(),
-            facts: HashMap::new(),
-            messages: Vec::new(),
-            checked: 0,
-            ids: MessageId(u64::MAX)..=MessageId::NONE,
-            changed_copies: HashMap::new(),
-            version: 0,
-        };
+        let mut relocation = Self::new(start);
         let mut read = 0;
         while relocation.next < end && read < bytes {
             let offset = relocation.source.len();

@@ -25,6 +25,17 @@ use crate::log::Place;
 /// were underestimated, the cleaner would look for dead ones that are not there.
 const OVERHEAD_BYTES: u32 = 40;
 
+/// The most items that [`State::few_facts_that_fill`] looks through, and the most bytes that it gives.
+const FEW_ITEMS: u64 = 65_536;
+const FEW_BYTES: u64 = 512 << 10;
+
+pub(crate) struct LiveFact<'a> {
+    pub owner: OwnerId,
+    pub broker: weirmq_engine::BrokerId,
+    pub key: &'a [u8],
+    pub place: Place,
+}
+
 pub(crate) struct State {
     pub owners: HashMap<OwnerId, Owner>,
     pub highest_id: u64,
@@ -103,6 +114,22 @@ impl State {
 
     pub fn live_bytes_in(&self, segment: u32) -> u64 {
         self.live.by_segment.get(&segment).copied().unwrap_or(0)
+    }
+
+    /// The live facts in a segment, if nothing else is live there and they can be found quickly.
+    pub fn few_facts_that_fill(&self, segment: u32) -> Option<Vec<LiveFact<'_>>> {
+        let live_bytes = self.live_bytes_in(segment);
+        if self.live.items > FEW_ITEMS || live_bytes > FEW_BYTES {
+            return None;
+        }
+        let mut facts = Vec::new();
+        for (&owner, own) in &self.owners {
+            for (key, place) in own.facts().filter(|(_, place)| place.at.segment == segment) {
+                facts.push(LiveFact { owner, broker: own.broker?, key, place });
+            }
+        }
+        let weights = facts.iter().map(|fact| u64::from(owner::fact_weight(fact.key, fact.place)));
+        (weights.sum::<u64>() == live_bytes).then_some(facts)
     }
 
     pub fn has_live_bytes_before(&self, segment: u32) -> bool {

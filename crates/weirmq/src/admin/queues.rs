@@ -134,7 +134,8 @@ impl GroupCommand {
             Self::Show(which) => api.get(&api.in_broker(&["groups", &which.group])).map(|group| {
                 let shares = show::table(&group["shares"], &["client_id", "connected", "jobs", "share"])
                     .map(|table| format!("\n\n{table}"));
-                api.report(&group, show::fields(&group, "-") + &shares.unwrap_or_default());
+                let (fields, findings) = (show::fields(&group, "-"), diagnose::findings(&group));
+                api.report(&group, format_args!("{fields}{}\n\n{findings}", shares.unwrap_or_default()));
             }),
             Self::Purge(which) => purge(api, "groups", &which.group),
             Self::Delete(which) => delete(api, "groups", &which.group),

@@ -1,6 +1,7 @@
 import type { Schema } from "@weirmq/client/api";
 import { bytes, count, counted, span } from "@weirmq/client/format";
 import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
+import { Findings } from "@weirmq/client/views/Findings";
 import { Split } from "lucide-react";
 import { Drops } from "../broker/Ledger";
 import { Bar, Figure } from "../frame/Chart";
@@ -68,6 +69,7 @@ function Group({ broker, group }: { broker: string; group: Schema["Group"] }) {
           </Confirm>
         </div>
       </div>
+      {group.findings.length > 0 && <Findings findings={group.findings} />}
       <div className="figures">
         <Figure label="Backlog">{count(group.queued)}</Figure>
         <Figure label="Oldest has waited">{span(group.oldest_queued ?? 0)}</Figure>

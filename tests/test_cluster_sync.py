@@ -1,0 +1,75 @@
+"""A cluster acknowledges nothing persistent unless every NATS server is known to sync."""
+
+import select
+
+from harness.raw import PUBACK, Raw, publish
+from harness.server import eventually
+
+SYSTEM_ACCOUNT = """
+accounts { SYS { users: [{user: sys, password: secret}] }, APP { jetstream: enabled, users: [{user: app}] } }
+system_account: SYS
+no_auth_user: app
+"""
+
+
+def is_ready(node):
+    return node.api.request("GET", "/readyz")[0] == 200
+
+
+def test_a_node_without_monitors_says_what_it_needs(clustered):
+    node = clustered().launch("a", monitor="")
+    node.finish(2)
+    assert all(words in node.err for words in ["sync_interval", "--cluster-monitor", "--durability os"])
+
+
+def test_a_node_waits_for_a_nats_that_does_not_sync_to_be_put_right(clustered):
+    cluster = clustered()
+    cluster.nats.restart(0, "2m")
+    node = cluster.launch("a").wait_for("`sync_interval: always`")
+    assert "Ready." not in node.out
+    cluster.nats.restart(0, "always")
+    assert Raw(node.ready()).hello("p").post("state", retain=True) == 0x10
+
+
+def test_durability_os_accepts_any_setting(clustered):
+    cluster = clustered()
+    cluster.nats.restart(0, "2m")
+    node = cluster.launch("a", config='durability = "os"', monitor="").ready()
+    assert Raw(node).hello("p").post("state", retain=True) == 0x10
+
+
+def test_a_server_that_no_monitor_answers_for_is_named(clustered):
+    cluster = clustered(3)
+    node = cluster.launch("a", monitor=cluster.nats.monitor.rsplit(",", 1)[0])
+    node.wait_for('the sync_interval of the NATS server "n2" is unknown')
+    assert "Ready." not in node.out
+
+
+def test_a_system_account_serves_in_place_of_monitoring_ports(clustered):
+    cluster = clustered(3, SYSTEM_ACCOUNT)
+    cluster.nats.restart(2, "2m")
+    node = cluster.launch("a", monitor=cluster.url.replace("nats://", "nats://sys:secret@"))
+    node.wait_for('the NATS server "n2" acknowledges what a power cut would lose')
+    cluster.nats.restart(2, "always")
+    node.ready()
+    assert "secret" not in node.err
+
+
+def test_acknowledgements_wait_while_a_server_that_has_returned_does_not_sync(clustered):
+    cluster = clustered(3).start("a")
+    node = cluster.nodes["a"]
+    # An election for the membership could cost the node its lease, and so its clients.
+    number = (cluster.nats.leader_of("WEIRMQ_ROSTER") + 1) % 3
+    client = Raw(node).hello("p")
+    cluster.nats.restart(number, "2m")
+    node.wait_for(f'the NATS server "n{number}" acknowledges what a power cut would lose')
+    client.send(publish("state", b"on", 1, retain=True))
+    assert not is_ready(node)
+    assert Raw(node).attempt("new") == 0x89
+    assert "sync_interval" in node.api.call("POST", "/brokers", {"name": "acme"}, status=503)["detail"]
+    assert "sync_interval" in node.command("cluster", "status")
+    assert not select.select([client.sock], [], [], 0)[0]
+
+    cluster.nats.restart(number, "always")
+    client.expect(PUBACK)
+    eventually(lambda: is_ready(node))

@@ -1,0 +1,77 @@
+"""Resident memory stays within 1.25 times `max_memory` and a constant, whatever clients do."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+from harness.raw import PUBACK, Raw, publish
+from harness.server import eventually
+
+MAX_MEMORY_MIB = 64
+# As stated in docs/configuration.md for one worker, and the larger code of a debug build.
+BOUND_KIB = (MAX_MEMORY_MIB * 1.25 + 64 + 24) * 1024
+FLAGS = ["--listen", "mqtt://127.0.0.1:0", "--listen", "ws://127.0.0.1:0", "--allow-anonymous"]
+FLAGS += ["--workers", 1, "--max-memory", f"{MAX_MEMORY_MIB}MiB"]
+
+
+@pytest.mark.parametrize("scheme", ["mqtt", "ws"])
+def test_unfinished_packets_close_the_largest_holders(serve, scheme):
+    server = serve(*FLAGS)
+    bystander, hogs = Raw(server).hello("bystander"), [Raw(server, scheme).hello() for _ in range(20)]
+    for hog in hogs:
+        with contextlib.suppress(OSError):
+            hog.send(publish("t", bytes(15 << 20))[:-1])
+    bystander.ping()
+    assert server.status("VmHWM") < BOUND_KIB
+    assert 'cause="quota"' in server.api.request("GET", "/metrics")[2].decode()
+
+
+def test_an_idle_websocket_keeps_no_buffer(serve):
+    server = serve(*FLAGS)
+    clients = [Raw(server, "ws").hello() for _ in range(20)]
+    for client in clients:
+        assert client.post("t", bytes(8 << 20)) == 0x10
+    eventually(lambda: server.api.get("/server")["memory"] < 1 << 20)
+    assert server.status("VmHWM") < BOUND_KIB
+
+
+def test_retained_messages_keep_to_it_also_across_a_restart(serve):
+    server = serve(*FLAGS)
+    client, kept = Raw(server).hello(), 0
+    for batch in range(100):
+        messages = [publish(f"state/{batch}/{n}", bytes(5000), 1, n + 1, retain=True) for n in range(200)]
+        client.send(b"".join(messages))
+        kept += sum(client.expect(PUBACK)[2] == 0x10 for _ in messages)
+    assert 8000 < kept < 20_000
+    assert server.status("VmHWM") < BOUND_KIB
+    server.kill()
+    again = serve(*FLAGS)
+    again.wait_for(f"retained={kept}")
+    assert again.status("VmHWM") < BOUND_KIB
+
+
+@pytest.fixture
+def cgroup():
+    """A cgroup inside this process's own, whose parent has a memory limit of 600 MiB."""
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    root, file = ("/memory", "memory.limit_in_bytes") if "memory" in own else ("", "memory.max")
+    parent = Path(f"/sys/fs/cgroup{root}{own.get('memory', own.get(''))}/weirmq-test-{os.getpid()}")
+    try:
+        (parent / "leaf").mkdir(parents=True)
+        (parent / file).write_text(str(600 << 20))
+        if not root:
+            (parent / "cgroup.subtree_control").write_text("+memory")
+    except OSError as error:
+        pytest.skip(f"this user cannot limit a cgroup: {error}")
+    else:
+        yield parent / "leaf"
+    finally:
+        for folder in parent / "leaf", parent:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
+def test_the_default_is_half_of_the_limit_of_the_servers_own_cgroup(cgroup, serve):
+    server = serve(wrapper=["sh", "-c", f'echo $$ >{cgroup}/cgroup.procs && exec "$@"', "sh"])
+    assert server.api.get("/server")["max_memory"] == 300 << 20
