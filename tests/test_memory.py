@@ -27,6 +27,14 @@ def test_unfinished_packets_close_the_largest_holders(serve, scheme):
     assert 'cause="quota"' in server.api.request("GET", "/metrics")[2].decode()
 
 
+def test_stalled_readers_are_closed_before_their_publisher(serve):
+    server = serve(*FLAGS)
+    _readers = [Raw(server).hello().subscribe(f"t{number}", 1) for number in range(100)]
+    publisher = Raw(server).hello()
+    assert {publisher.post(f"t{number % 100}", bytes(1_500_000)) for number in range(400)} <= {0, 0x10}
+    server.wait_for("closing the connections whose buffers hold the most")
+
+
 def test_an_idle_websocket_keeps_no_buffer(serve):
     server = serve(*FLAGS)
     clients = [Raw(server, "ws").hello() for _ in range(20)]
@@ -44,6 +52,7 @@ def test_retained_messages_keep_to_it_also_across_a_restart(serve):
         client.send(b"".join(messages))
         kept += sum(client.expect(PUBACK)[2] == 0x10 for _ in messages)
     assert 8000 < kept < 20_000
+    server.wait_for("the server is at max_memory")
     assert server.status("VmHWM") < BOUND_KIB
     server.kill()
     again = serve(*FLAGS)

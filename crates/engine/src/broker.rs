@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use weirmq_codec::topic::Filter;
 
 use crate::depths::Depths;
+use crate::journal::Growth;
 use crate::mail::Mailbox;
 use crate::matcher::RouteTurns;
 use crate::memory::Gauge;
@@ -177,9 +178,11 @@ impl Broker {
         }
     }
 
-    /// The bytes of messages that one of its queues may hold.
+    /// The bytes of messages that one of its persistent queues may hold just now.
     pub fn queue_share(&self) -> u64 {
-        self.policy.read().plan.queue_share(self.host.journal.capacity())
+        let (plan, journal) = (&self.policy.read().plan, &self.host.journal);
+        let left = plan.max_storage.saturating_sub(self.storage.bytes()).min(journal.room(Growth::New));
+        plan.persistent_queue_limit(journal.capacity(), left)
     }
 
     /// How full the fullest queue in the log is, from 0 to 1, by the limit that it is nearest to.

@@ -92,6 +92,11 @@ impl Context {
         self.plan.queue_share(self.broker.host.journal.capacity())
     }
 
+    #[inline]
+    pub fn persistent_queue_limit(&self) -> u64 {
+        self.plan.persistent_queue_limit(self.broker.host.journal.capacity(), self.storage_left())
+    }
+
     /// The bytes that the plan and the disk still take.
     pub fn storage_left(&self) -> u64 {
         self.plan.max_storage.saturating_sub(self.broker.storage.bytes()).min(self.scribe.room(Growth::New))

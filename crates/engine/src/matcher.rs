@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use hashbrown::HashSet;
 use hashbrown::hash_map::{Entry, HashMap};
 
 use crate::Time;
@@ -107,17 +108,37 @@ impl Matcher {
             found.iter().for_each(|(_, route)| self.add(route, publisher, may_overlap));
         }
         if self.copy_count > 0 {
-            for Recipient { to, terms } in
-                self.recipients.iter().filter(|recipient| recipient.terms.is_logged)
-            {
-                encode(&StoredCopy::new(to.id, terms, None), &mut self.copies);
-            }
+            self.encode_copies();
             *fuel -= (self.copies.len() / 8) as isize;
         }
         self.hidden_by_no_local &= !self.echoes;
         self.serial += 1;
         self.is_complete = true;
         true
+    }
+
+    fn encode_copies(&mut self) {
+        self.copies.clear();
+        self.copy_count = 0;
+        for Recipient { to, terms } in self.recipients.iter().filter(|recipient| recipient.terms.is_logged) {
+            encode(&StoredCopy::new(to.id, terms, None), &mut self.copies);
+            self.copy_count += 1;
+        }
+    }
+
+    /// Takes some QoS 1 and 2 recipients out of the answer, for one message only. Returns how many.
+    pub fn exclude(&mut self, is_excluded: impl Fn(QueueId) -> bool) -> u64 {
+        let goes =
+            |recipient: &mut Recipient| recipient.terms.qos.is_acknowledged() && is_excluded(recipient.to.id);
+        let excluded: HashSet<_> =
+            self.recipients.extract_if(.., goes).map(|recipient| recipient.to.id).collect();
+        if !excluded.is_empty() {
+            self.persistent.retain(|queue| !excluded.contains(&queue.id));
+            self.encode_copies();
+            self.serial += 1;
+            self.forget();
+        }
+        excluded.len() as u64
     }
 
     /// One copy for each session: the highest QoS, every identifier, and RETAIN if any asks.

@@ -46,6 +46,11 @@ impl Memory {
         self.used() >= self.budget()
     }
 
+    /// Not even a client with a persistent session is let in.
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        self.used() >= self.budget().saturating_add(self.budget() / 8)
+    }
+
     /// Queues keep as little in memory as they can, so that they alone never spend the budget.
     pub(crate) fn is_tight(&self) -> bool {
         self.used() >= self.budget() / 2

@@ -27,6 +27,8 @@ struct Chunk {
     bytes: Bytes,
     /// Its first length, unless it is a shared payload.
     copied_bytes: usize,
+    /// Its first length, if it is one.
+    shared_bytes: usize,
 }
 
 impl Output {
@@ -51,7 +53,7 @@ impl Output {
 
     /// Forgets the first `count` bytes, which have been written.
     pub fn advance(&mut self, mut count: usize) {
-        while let Some(Chunk { bytes: chunk, copied_bytes }) = self.sealed.front_mut() {
+        while let Some(Chunk { bytes: chunk, copied_bytes, .. }) = self.sealed.front_mut() {
             let taken = count.min(chunk.len());
             chunk.advance(taken);
             self.sealed_bytes -= taken;
@@ -76,6 +78,11 @@ impl Output {
         self.buffer.capacity() + self.copied_bytes + self.sealed.capacity() * size_of::<Chunk>()
     }
 
+    /// The large payloads that it keeps in memory. One stays whole until its last byte has been written.
+    pub(crate) fn shared_bytes(&self) -> usize {
+        self.sealed.iter().map(|chunk| chunk.shared_bytes).sum()
+    }
+
     /// For output that has to wait: gives a buffer that is much too large back to the pool.
     pub fn shrink(&mut self) {
         if self.buffer.capacity() > 4 * self.buffer.len() + 256 {
@@ -97,14 +104,14 @@ impl Output {
     pub(crate) fn share(&mut self, bytes: Bytes) {
         self.seal_from(0);
         self.sealed_bytes += bytes.len();
-        self.sealed.push_back(Chunk { bytes, copied_bytes: 0 });
+        self.sealed.push_back(Chunk { shared_bytes: bytes.len(), bytes, copied_bytes: 0 });
     }
 
     fn seal_from(&mut self, start: usize) {
         let bytes = Bytes::copy_from_slice(&self.buffer[start..]);
         self.sealed_bytes += bytes.len();
         self.copied_bytes += bytes.len();
-        self.sealed.push_back(Chunk { copied_bytes: bytes.len(), bytes });
+        self.sealed.push_back(Chunk { copied_bytes: bytes.len(), bytes, shared_bytes: 0 });
         self.buffer.clear();
     }
 }

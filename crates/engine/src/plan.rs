@@ -179,4 +179,12 @@ impl Plan {
     pub fn queue_share(&self, disk_capacity: u64) -> u64 {
         self.max_queued_bytes.unwrap_or(self.max_storage.min(disk_capacity) / 2)
     }
+
+    /// The same for a persistent queue, with this much storage left. By default it stops short of that, so that
+    /// several abandoned queues together still leave room for the others.
+    #[inline]
+    pub(crate) fn persistent_queue_limit(&self, disk_capacity: u64, storage_left: u64) -> u64 {
+        let most = if self.max_queued_bytes.is_some() { u64::MAX } else { storage_left.saturating_mul(4) };
+        self.queue_share(disk_capacity).min(most)
+    }
 }

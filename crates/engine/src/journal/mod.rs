@@ -251,7 +251,7 @@ impl Journal {
 
     /// The bytes that the disk still takes.
     #[inline]
-    fn room(&self, growth: Growth) -> u64 {
+    pub(crate) fn room(&self, growth: Growth) -> u64 {
         self.limits[growth as usize]
             .load(Ordering::Relaxed)
             .saturating_sub(self.submitted.load(Ordering::Relaxed))

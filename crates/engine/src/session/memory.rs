@@ -45,13 +45,18 @@ impl Session {
             + table_bytes::<usize>(capacity)
     }
 
-    /// About what would be freed if its connection ended, messages included.
+    /// About what would be freed if its connection ended, messages included. Input counts half, so that a client
+    /// in the middle of a packet ranks below one that has left as much unread.
     pub fn buffered_bytes(&self) -> usize {
         let Some(link) = &self.link else { return 0 };
         let queued =
             self.waiting.as_ref().map_or(0, |waiting| waiting.queue.memory() + waiting.queue.held_bytes());
         let jobs = self.memberships.as_ref().map_or(0, |memberships| memberships.held_bytes());
         let exchanges = self.window.memory() + table_bytes::<u16>(self.received.capacity());
-        link.memory().max(link.output.len()) + queued + jobs + if self.is_lasting() { 0 } else { exchanges }
+        (link.memory() - link.input.capacity() / 2)
+            + link.output.shared_bytes()
+            + queued
+            + jobs
+            + if self.is_lasting() { 0 } else { exchanges }
     }
 }

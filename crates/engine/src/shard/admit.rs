@@ -56,7 +56,9 @@ impl Shard {
             return busy("the broker is behind with publishing wills");
         }
         self.check_disk(hello, session.is_some_and(Session::is_lasting))?;
-        if connection.is_none() && host.memory.is_spent() {
+        // A persistent session holds most of its memory already, and draining it may be what frees some.
+        let is_returning = session.is_some_and(Session::is_lasting) && !host.memory.is_overdrawn();
+        if connection.is_none() && !is_returning && host.memory.is_spent() {
             return busy("the server is short of memory (max_memory)");
         }
         self.cx.broker.seats.lock().take(

@@ -51,7 +51,7 @@ pub(super) enum Patience {
     /// It can wait, and has waited for the store's sizes already.
     SizesAreCurrent,
     None,
-    /// Nobody is there to be refused, so it may take a queue a quarter past its share.
+    /// Nobody is there to be refused. See [`Shard::skip_overfull_queues`].
     Will,
 }
 
@@ -133,12 +133,20 @@ impl Shard {
         message: &MessageRef,
         patience: Patience,
     ) -> Result<(), Hindrance> {
-        if self.cx.plan.queue_full != QueueFull::Reject || !self.persists_copies(message) {
+        if patience == Patience::Will
+            || self.cx.plan.queue_full != QueueFull::Reject
+            || !self.persists_copies(message)
+        {
             return Ok(());
         }
-        let (storage, share) = (&self.cx.broker.storage, self.cx.queue_share());
+        let storage = &self.cx.broker.storage;
         let size = message.size() as u64 + STORED_OVERHEAD_BYTES;
-        let limit = if patience == Patience::Will { share.saturating_add(share / 4) } else { share };
+        // If it fits in no queue, it is the storage that is full.
+        let limit = if self.cx.storage_left() < size {
+            self.cx.queue_share()
+        } else {
+            self.cx.persistent_queue_limit()
+        };
         // An entry can be this many times smaller than what a queue is charged for it.
         let unindexed = 2 * self.cx.scribe.unindexed_bytes();
         if storage.bytes() + unindexed + size <= limit {
@@ -153,9 +161,27 @@ impl Shard {
         }
         if queued > 0 && queued + size > limit {
             let name = storage.name_of(fullest.id).map(|name| clip(name.as_bytes()));
-            return Err(Hindrance::FullQueue(Quota::QueueBytes(share), fullest, name));
+            return Err(Hindrance::FullQueue(Quota::QueueBytes(limit), fullest, name));
         }
         Ok(())
+    }
+
+    /// For a will. It may take a queue a quarter past its limits. It passes over any that is fuller, and still
+    /// goes to the other recipients. Returns how many it has passed over.
+    pub(super) fn skip_overfull_queues(&mut self, message: &MessageRef) -> u64 {
+        let cx = &self.cx;
+        if cx.plan.queue_full != QueueFull::Reject || !message.envelope.qos.is_acknowledged() {
+            return 0;
+        }
+        let widen = |limit: u64| limit.saturating_add(limit.div_ceil(4));
+        let (most_bytes, most_messages) = (widen(cx.queue_share()), cx.plan.reject_limit().map(widen));
+        if most_messages.is_none() && cx.broker.storage.bytes() < most_bytes {
+            return 0;
+        }
+        self.matcher.exclude(|queue| {
+            cx.broker.storage.queued_in(queue) >= most_bytes
+                || most_messages.is_some_and(|most| cx.broker.depths.lock().room(queue, most) == Room::None)
+        })
     }
 
     /// Makes a message count for its queues at once, for the other publishers that have waited with its own.
@@ -192,7 +218,7 @@ impl Shard {
         let mut depths = self.cx.broker.depths.lock();
         match queues.clone().map(|queue| (depths.room(queue.id, limit), queue)).max_by_key(|&(room, _)| room)
         {
-            Some((Room::None, queue)) => {
+            Some((Room::None, queue)) if patience != Patience::Will => {
                 let name = depths.name_of(queue.id).map(|name| clip(name.as_bytes()));
                 Err(Hindrance::FullQueue(Quota::Queue(limit), queue, name))
             }

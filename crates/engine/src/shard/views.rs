@@ -250,7 +250,7 @@ impl Shard {
     fn fill_of(&self, id: QueueId, queue: Option<&Queue>, is_persistent: bool) -> QueueFill {
         QueueFill {
             bytes: self.cx.broker.storage.queued_in(id).max(queue.map_or(0, Queue::reliable_bytes)),
-            max_bytes: self.cx.queue_share(),
+            max_bytes: if is_persistent { self.cx.persistent_queue_limit() } else { self.cx.queue_share() },
             messages: queue.map_or(0, Queue::reliable_len),
             max_messages: self.cx.plan.max_queued_messages,
             when_full: self.cx.plan.queue_full,

@@ -208,6 +208,9 @@ impl Shard {
         if let Some(slot) = self.find(client_id).filter(|_| self.matcher.hidden_by_no_local) {
             self.note_own_copy(slot, message.topic);
         }
+        let skipped = self.skip_overfull_queues(&message);
+        self.cx.ledger.routed += skipped;
+        self.cx.ledger.drops.add(DropReason::QueueFull, skipped);
         // Nobody is there to be refused, so one that cannot be retained still goes to the subscribers.
         for retain in [true, false].into_iter().skip(usize::from(!message.envelope.retain)) {
             message.envelope.retain = retain;

@@ -38,7 +38,7 @@ fn a_full_persistent_queue_is_named_and_refuses_only_its_own_topics() {
                 sim.client().is_over_quota(large("t"), words);
             }
             sim.connect(hello("old").version(V3_1_1)).is_over_quota(large("t"), "");
-            assert!(fill(&sim.client(), "u") >= 50);
+            assert!(fill(&sim.client(), "u") >= 40);
             assert_eq!(sim.resume(hello("away")).drain().len(), kept);
             assert_eq!(sim.client().publish(large("t")).unwrap().code(), 0);
             assert_eq!(sim.ledger().drops.total(), 0);
@@ -110,4 +110,37 @@ fn drop_oldest_keeps_a_queue_to_its_share() {
         let left = sim.resume(hello("away")).drain().len();
         assert!((50..=52).contains(&left), "{left}");
     });
+}
+
+#[test]
+fn several_abandoned_sessions_leave_room_for_a_healthy_one() {
+    run(&[V5], &SMALL, |sim| {
+        ["a", "b", "c"].into_iter().for_each(|id| sim.absentee(id, "t", 1));
+        let healthy = sim.connect(hello("healthy").lasting()).subscribed("u", 1);
+        let publisher = sim.client();
+        assert!(fill(&publisher, "t") >= 30);
+        publisher.is_over_quota(large("t"), "the queue of the client");
+        for _ in 0..200 {
+            assert_eq!(publisher.publish(large("u")).unwrap().code(), 0);
+            assert_eq!(healthy.drain().len(), 1);
+        }
+    });
+}
+
+#[test]
+fn a_will_passes_over_a_full_queue_and_reaches_the_others() {
+    for plan in [Plan { max_queued_messages: 4, ..SMALL }, Plan { max_queued_bytes: Some(41_000), ..SMALL }] {
+        run(&[V5], &plan, |sim| {
+            sim.absentee("away", "#", 1);
+            assert_eq!(fill(&sim.client(), "t"), 4);
+            let healthy = sim.connect(hello("healthy").lasting()).subscribed("status", 1);
+            for _ in 0..5 {
+                sim.connect(hello("device").will(large("status").retain())).vanish();
+                assert_eq!(healthy.drain().len(), 1);
+            }
+            let kept = sim.resume(hello("away")).drain().len() as u64;
+            assert!((5..=6).contains(&kept) && sim.dropped(DropReason::QueueFull) == 9 - kept, "{kept}");
+            assert_eq!(sim.holdings().retained, 1);
+        });
+    }
 }

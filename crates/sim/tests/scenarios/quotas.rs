@@ -192,6 +192,19 @@ fn a_server_short_of_memory_is_busy_and_recovers() {
 }
 
 #[test]
+fn a_persistent_session_can_be_drained_while_memory_is_short() {
+    on_both(|sim| {
+        sim.absentee("away", "t", 1);
+        sim.send("t", 1, &numbered(3));
+        sim.send_all([msg("state", vec![0; 1 << 20]).retain()]);
+        let memory = std::sync::Arc::clone(&sim.world().host.memory);
+        memory.set_budget(memory.used());
+        sim.attempt(hello("new").lasting()).is_refused_for(0x89, 3, "max_memory");
+        sim.resume(hello("away")).receives(&numbered(3));
+    });
+}
+
+#[test]
 fn queues_alone_do_not_spend_the_memory_budget() {
     on_v5(|sim| {
         sim.world().host.memory.set_budget(8 << 20);

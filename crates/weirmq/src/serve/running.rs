@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use bytesize::ByteSize;
 use parking_lot::RwLock;
 use weirmq_control::Saving;
 use weirmq_control::cluster::{Peers, View};
 use weirmq_control::http::{Api, ListenerView, Site};
+use weirmq_engine::Memory;
 use weirmq_net::ListenerOptions;
 
 use super::certificates::Certificates;
@@ -81,8 +83,10 @@ impl Running {
 
 /// Runs until it is dropped.
 pub async fn keep_books(api: Arc<Api>) {
+    let mut is_short_of_memory = false;
     for tick in 1.. {
         tokio::time::sleep(TICK).await;
+        is_short_of_memory = report_memory(&api.host.memory, is_short_of_memory);
         let registry = Arc::clone(&api.registry);
         let view = api.peers.as_ref().map(Peers::view);
         let work = move || {
@@ -93,6 +97,21 @@ pub async fn keep_books(api: Arc<Api>) {
             tracing::error!("{error}");
         }
     }
+}
+
+/// Logs when the memory budget is used up, and when a tenth of it is free again. Returns which holds now.
+fn report_memory(memory: &Memory, was_short: bool) -> bool {
+    let is_short = if was_short { memory.used() > memory.budget() / 10 * 9 } else { memory.is_spent() };
+    if is_short && !was_short {
+        tracing::warn!(
+            "the server is at max_memory ({}). New sessions, subscriptions and retained messages are refused. \
+             Delete some, or raise max_memory",
+            ByteSize(memory.budget())
+        );
+    } else if was_short && !is_short {
+        tracing::info!("the server has memory again");
+    }
+    is_short
 }
 
 fn saving(tick: u64, cluster: Option<&View>) -> Saving {
