@@ -61,8 +61,11 @@ test("it shows a message, each refusal with its code, and keeps a profile withou
   );
   await expect(region(panel, "Connection")).toContainText("301 received");
   await subscribe(panel, { Filter: "sensors/other" });
-  await editor.act("sensors/other", "Unsubscribe");
-  await expect(region(panel, "Subscribe")).toContainText("UNSUBACK 0x00");
+  // The editor loses a click on a row that it is redrawing.
+  await expect(async () => {
+    await editor.act("sensors/other", "Unsubscribe");
+    await expect(region(panel, "Subscribe")).toContainText("UNSUBACK 0x00", { timeout: 10_000 });
+  }).toPass();
   await server.api("POST", "/brokers/default/clients/desk/kick");
   await expect(region(panel, "Connection")).toContainText("DISCONNECT 0x98 Administrative action");
 
