@@ -9,9 +9,9 @@ use weirmq_codec::PropertyList;
 use crate::broker::Address;
 use crate::journal::{Growth, MessageId, Scribe};
 use crate::mail::Post;
-use crate::message::Delivery;
-use crate::time::Timers;
-use crate::trace::Tap;
+use crate::observe::trace::Tap;
+use crate::types::message::Delivery;
+use crate::types::time::Timers;
 use crate::{Broker, Cause, Ledger, LinkId, Output, Plan, Time, Token};
 use crate::{DropReason, Quota, TraceKind, Traffic};
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Request;
 use crate::BrokerId;
-use crate::storage::{Storage, Unindexed};
+use crate::journal::storage::{Storage, Unindexed};
 
 /// A batch of this size does not wait to grow further.
 const URGENT_BYTES: usize = 1 << 20;

@@ -7,8 +7,8 @@
 use serde::{Deserialize, Serialize};
 use weirmq_codec::{Properties, QoS};
 
-use crate::message::{Envelope, MessageRef, SubscriptionIds, Terms};
-use crate::window::Stage;
+use crate::session::in_flight::Stage;
+use crate::types::message::{Envelope, MessageRef, SubscriptionIds, Terms};
 use crate::{BrokerId, MAX_WORKERS, QueueId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

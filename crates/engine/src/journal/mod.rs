@@ -9,10 +9,11 @@
 
 mod batch;
 mod entry;
-pub(crate) mod facts;
-mod request;
-mod saved;
-mod scribe;
+mod read;
+mod recovered;
+pub(crate) mod state;
+pub(crate) mod storage;
+mod writer;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -22,11 +23,11 @@ use parking_lot::{Condvar, Mutex};
 use self::batch::Submission;
 pub use self::batch::{Batch, Confirmation, Settlement};
 pub use self::entry::{Body, Entries, Entry, Flight, MessageId, Origin, StoredCopy, Undecodable, encode};
-pub use self::facts::{HEADER_KEY, is_retained_key, retained_key};
-pub use self::request::{Ask, Fetched, Reply, Request, Spans};
-pub use self::saved::{Fact, SavedQueue};
-pub(crate) use self::scribe::{Mark, Scribe, Waiter};
-use crate::storage::Storage;
+pub use self::read::{Ask, Fetched, Reply, Request, Spans};
+pub use self::recovered::{Fact, SavedQueue};
+pub use self::state::{HEADER_KEY, is_retained_key, retained_key};
+pub(crate) use self::writer::{Mark, Scribe, Waiter};
+use crate::journal::storage::Storage;
 use crate::{BrokerId, Host};
 
 /// The store is behind once its load is this much. *Load* is the bytes that wait to be written or

@@ -15,7 +15,7 @@ use self::tail::Tail;
 use crate::broker::Address;
 use crate::context::{Context, Holder};
 use crate::journal::{Ask, Reply, SavedQueue, Spans};
-use crate::message::{Delivery, Draft, Terms};
+use crate::types::message::{Delivery, Draft, Terms};
 use crate::{Cause, DropReason, QueueFull, Time, TraceKind};
 
 /// The QoS 0 messages that may wait for one recipient, in bytes. Later ones are dropped.

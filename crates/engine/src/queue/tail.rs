@@ -5,11 +5,11 @@ use std::time::Duration;
 use crate::Time;
 use crate::broker::Address;
 use crate::context::Context;
+use crate::journal::storage::STORED_OVERHEAD_BYTES;
 use crate::journal::{Fetched, MessageId, Spans};
 use crate::mail::Letter;
-use crate::message::{Envelope, MessageRef};
-use crate::storage::STORED_OVERHEAD_BYTES;
-use crate::time::{Alarm, Owner};
+use crate::types::message::{Envelope, MessageRef};
+use crate::types::time::{Alarm, Owner};
 
 /// How long after a logged message a queue looks whether it can do without the log again.
 const SPILL_REVIEW: Duration = Duration::from_secs(1);

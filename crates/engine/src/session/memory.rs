@@ -1,8 +1,8 @@
 //! What a session holds in memory. It is measured from the capacities of its parts.
 
 use super::{Session, Subscription};
-use crate::hello::Will;
-use crate::memory::{block_bytes, table_bytes};
+use crate::connection::connect::Will;
+use crate::types::memory::{block_bytes, table_bytes};
 
 /// Its place among the sessions, by slot and by name, and its timer.
 const SESSION_BYTES: usize = size_of::<Session>() + 80;

@@ -1,15 +1,16 @@
 //! One client's state. The files here are its parts; the shard decides when it begins and ends.
 
-mod jobs;
-mod keeping;
+mod backlog;
+mod history;
+pub(crate) mod in_flight;
+mod membership;
 mod memory;
-mod notes;
 mod outbound;
+mod permissions;
+mod persistence;
 mod replay;
 mod resend;
 mod system;
-mod terms;
-mod waiting;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,23 +19,23 @@ use std::time::Duration;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use self::jobs::Memberships;
+use self::backlog::Waiting;
+use self::membership::Memberships;
 use self::replay::ReplayKey;
 pub(crate) use self::system::is_system;
-use self::waiting::Waiting;
 use crate::CredentialId;
-use crate::access::Access;
 use crate::broker::Address;
+use crate::connection::Link;
+use crate::connection::connect::Will;
 use crate::context::{Context, Holder};
-use crate::hello::Will;
-use crate::link::Link;
-use crate::memory::Charge;
+use crate::policy::acl::Access;
 use crate::queue::{Queue, Spill};
-use crate::routes::Grant;
-use crate::routes::Keeping;
-use crate::time::{Alarm, Owner};
-use crate::trie::Handle;
-use crate::window::{Received, Stage, Window};
+use crate::routing::routes::Grant;
+use crate::routing::routes::Keeping;
+use crate::routing::trie::Handle;
+use crate::session::in_flight::{Received, Stage, Window};
+use crate::types::memory::Charge;
+use crate::types::time::{Alarm, Owner};
 use crate::{DropReason, History, Time};
 
 /// How often a connected session gives back the memory that a burst made it take.

@@ -3,15 +3,15 @@
 use weirmq_codec::{Ack, PacketType, QoS};
 
 use super::Session;
-use super::waiting::Next;
-use crate::adaptive_window::INITIAL_WINDOW;
+use super::backlog::Next;
+use crate::connection::send_window::INITIAL_WINDOW;
+use crate::connection::{Link, Sending};
 use crate::context::{Context, Holder};
-use crate::group::JobTag;
 use crate::journal::{Body, Flight, MessageId, StoredCopy, encode};
-use crate::link::{Link, Sending};
 use crate::mail::Letter;
-use crate::message::{Delivery, Draft, Terms};
-use crate::window::{Kept, Stage};
+use crate::session::in_flight::{Kept, Stage};
+use crate::shared::JobTag;
+use crate::types::message::{Delivery, Draft, Terms};
 use crate::{Cause, DropReason};
 
 impl Session {

@@ -8,16 +8,16 @@ use weirmq_codec::QoS;
 use weirmq_codec::topic::Filter;
 
 use super::Session;
-use super::waiting::Next;
+use super::backlog::Next;
 use crate::DropReason;
 use crate::QueueId;
 use crate::context::{Context, Holder};
-use crate::credit::ByQoS;
 use crate::journal::Growth;
-use crate::journal::facts::Key;
-use crate::message::{Delivery, Terms};
-use crate::retained::{Cursor, Step};
-use crate::routes::Grant;
+use crate::journal::state::Key;
+use crate::mail::credit::ByQoS;
+use crate::routing::retained::{Cursor, Step};
+use crate::routing::routes::Grant;
+use crate::types::message::{Delivery, Terms};
 
 /// Looking up one retained topic costs about as much as moving this many bytes.
 const STEP_BYTES: usize = 512;

@@ -6,12 +6,12 @@ use weirmq_codec::QoS;
 
 use super::Session;
 use crate::DropReason;
+use crate::connection::Sending;
 use crate::context::Context;
 use crate::journal::{Ask, Reply};
-use crate::link::Sending;
-use crate::message::{Draft, Terms};
 use crate::queue::head_budget;
-use crate::window::Stage;
+use crate::session::in_flight::Stage;
+use crate::types::message::{Draft, Terms};
 
 /// The most messages to read back at once.
 const RESENDS_PER_REQUEST: usize = 1024;

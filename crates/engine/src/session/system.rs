@@ -6,10 +6,10 @@ use weirmq_codec::topic::Filter;
 use weirmq_codec::{Properties, QoS};
 
 use super::Session;
+use crate::connection::Sending;
 use crate::context::Context;
-use crate::link::Sending;
-use crate::message::{Draft, Envelope, MessageRef, Terms};
-use crate::totals::LOAD_MINUTES;
+use crate::observe::totals::LOAD_MINUTES;
+use crate::types::message::{Draft, Envelope, MessageRef, Terms};
 use crate::{Time, Totals};
 
 const INTERVAL: Duration = Duration::from_secs(10);

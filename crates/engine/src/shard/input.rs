@@ -8,8 +8,8 @@ use weirmq_codec::{Ack, Frame, Packet, PacketType, Publish};
 
 use super::publish::PublishOutcome;
 use super::{Flow, LinkId, Shard};
+use crate::connection::Intake;
 use crate::context::{Event, FUEL};
-use crate::link::Intake;
 use crate::mail::Letter;
 use crate::{Cause, Time};
 

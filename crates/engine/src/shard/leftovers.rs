@@ -9,9 +9,9 @@ use super::Shard;
 use super::wills::ReleasedWill;
 use crate::QueueId;
 use crate::context::FUEL;
-use crate::matcher::Turn;
-use crate::memory::Charge;
+use crate::routing::matcher::Turn;
 use crate::session::Subscription;
+use crate::types::memory::Charge;
 
 #[derive(Default)]
 pub(super) struct Leftovers {

@@ -13,10 +13,10 @@ use weirmq_codec::{ConnAck, Packet, Property, ReasonCode, Status};
 use super::{LinkId, Shard};
 use crate::QueueId;
 use crate::broker::Address;
-use crate::link::{Intake, Link};
+use crate::connection::{Intake, Link};
+use crate::policy::rate::Throttle;
 use crate::queue::Spill;
-use crate::rate::Throttle;
-use crate::routes::Keeping;
+use crate::routing::routes::Keeping;
 use crate::session::Session;
 use crate::{Cause, Hello, Note, Refusal, Time, Token};
 

@@ -1,21 +1,21 @@
 //! One broker on one worker: the door into the engine.
 
-mod admit;
-mod distribute;
-mod filters;
+mod admin;
+mod admission;
+mod capacity;
+mod dispatch;
 mod input;
-mod keeping;
 mod leftovers;
-mod letters;
 mod lifecycle;
-mod observe;
-mod operate;
+mod persistence;
 mod publish;
+mod rate_limit;
+mod refusals;
 mod restore;
 mod review;
-mod room;
-mod subscribe;
-mod throttle;
+mod router;
+mod subscribe_packets;
+mod subscriptions;
 mod views;
 mod wills;
 
@@ -28,27 +28,27 @@ use hashbrown::HashTable;
 use slab::Slab;
 use weirmq_codec::PropertyList;
 
-pub(crate) use self::filters::Filtering;
-use self::keeping::{AwaitingStore, Endings};
+pub use self::admin::{Publication, QueueName};
 use self::leftovers::Leftovers;
-pub use self::observe::MAX_WATCHERS;
-pub use self::operate::{Publication, QueueName};
+use self::persistence::{AwaitingStore, Endings};
+pub use self::refusals::MAX_WATCHERS;
 pub use self::restore::Restoration;
 use self::review::Review;
+pub(crate) use self::subscribe_packets::Filtering;
 pub use self::views::{ClientRef, ClientView, ConnectionView, GroupView, MemberView, QueueFill, SessionView};
 use self::wills::Orphans;
-use crate::archive::Archive;
 use crate::broker::{Address, QueueId};
 use crate::context::{Context, Event, FUEL};
-use crate::group::Group;
 use crate::journal::Scribe;
 use crate::mail::Post;
-use crate::matcher::Matcher;
-use crate::memory::Charge;
-use crate::rate::Throttle;
-use crate::recent::RecentTopics;
+use crate::observe::archive::Archive;
+use crate::observe::recent::RecentTopics;
+use crate::policy::rate::Throttle;
+use crate::routing::matcher::Matcher;
 use crate::session::Session;
-use crate::time::{Alarm, Timers};
+use crate::shared::Group;
+use crate::types::memory::Charge;
+use crate::types::time::{Alarm, Timers};
 use crate::{Broker, Cause, Ledger, Plan, Sendable, Time, Token, Traffic};
 
 /// The sessions and shared groups of one broker that live on one worker.

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Version, topic};
 
 use super::Shard;
-use super::distribute::Sender;
+use super::capacity::{Hindrance, Patience};
 use super::input::{FINAL_OVERDRAFT, Pace};
-use super::room::{Hindrance, Patience};
+use super::router::Sender;
+use crate::connection::Answer;
 use crate::journal::Growth;
-use crate::journal::facts::Key;
-use crate::link::Answer;
-use crate::message::{Draft, Envelope, MessageRef};
-use crate::routes::Routes;
-use crate::window::SMALL_TABLE;
+use crate::journal::state::Key;
+use crate::routing::routes::Routes;
+use crate::session::in_flight::SMALL_TABLE;
+use crate::types::message::{Draft, Envelope, MessageRef};
 use crate::{Cause, Denial, DropReason, Note, Quota, Refusal, Time, TraceKind};
 
 pub(super) enum PublishOutcome {

@@ -9,11 +9,11 @@ use weirmq_codec::topic::Filter;
 
 use super::Shard;
 use crate::broker::Address;
-use crate::journal::facts::{HEADER_KEY, Header, Key, StoredSubscription};
+use crate::journal::state::{HEADER_KEY, Header, Key, StoredSubscription};
 use crate::journal::{Body, Fact, MessageId, SavedQueue, Undecodable};
 use crate::queue::Spill;
-use crate::retained::Cursor;
-use crate::routes::Grant;
+use crate::routing::retained::Cursor;
+use crate::routing::routes::Grant;
 use crate::session::Source;
 
 use crate::{Broker, QueueId, Time};

@@ -4,9 +4,9 @@ use weirmq_codec::Version;
 
 use super::Shard;
 use crate::context::FUEL;
-use crate::recent::RecentTopics;
-use crate::retained::Retained;
-use crate::time::Owner;
+use crate::observe::recent::RecentTopics;
+use crate::routing::retained::Retained;
+use crate::types::time::Owner;
 use crate::{Bar, Cause, State};
 
 /// Looking at one session costs about as much as moving this many bytes.

@@ -10,16 +10,16 @@ use slab::Slab;
 use weirmq_codec::ReasonCode;
 
 use super::Shard;
-use super::distribute::Sender;
-use super::room::Patience;
-use crate::access::Access;
+use super::capacity::Patience;
+use super::router::Sender;
+use crate::connection::connect::Will;
 use crate::context::Context;
-use crate::hello::Will;
-use crate::journal::facts::{Key, StoredWill};
+use crate::journal::state::{Key, StoredWill};
 use crate::journal::{Body, MessageId};
-use crate::memory::Charge;
-use crate::policy::Who;
-use crate::time::{Alarm, Owner};
+use crate::policy::acl::Access;
+use crate::policy::permissions::Who;
+use crate::types::memory::Charge;
+use crate::types::time::{Alarm, Owner};
 use crate::{Cause, CredentialId, DropReason, Pass, QueueId, Time, TopicSearch, TraceKind};
 
 /// How long a client without a keep alive has to come back after a restart.

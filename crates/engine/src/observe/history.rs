@@ -1,0 +1,234 @@
+//! What has happened to one client id: a short list in which repeats are folded into a count.
+
+use std::mem::discriminant;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use weirmq_codec::{QoS, ReasonCode, Version};
+
+use crate::types::memory::block_bytes;
+use crate::{Cause, DropReason, Drops, Refusal, Time};
+
+const MAX_RECORDS: usize = 24;
+/// A repeat that comes later than this starts a record of its own, so that a count is of one spell.
+const FOLD_WITHIN: Duration = Duration::from_secs(10 * 60);
+pub const HISTORY_TIME: Duration = Duration::from_secs(24 * 60 * 60);
+/// Topics and filters are cut short after this many bytes.
+const MAX_TEXT_BYTES: usize = 256;
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    /// In the order of their last occurrence.
+    pub records: Vec<Record>,
+    dropped: Option<Box<Drops>>,
+    /// What the notes hold besides themselves.
+    text_bytes: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    /// With the details of its last occurrence.
+    pub note: Note,
+    pub count: u64,
+    pub first: Time,
+    pub last: Time,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Note {
+    Connected(SocketAddr, Greeting),
+    Refused(Box<Rebuff>),
+    Disconnected(Cause),
+    /// The old connection's address, and the new one's.
+    TakenOver(Box<[SocketAddr; 2]>),
+    /// A lasting session's Session Expiry Interval, in seconds, has passed.
+    SessionExpired(u32),
+    /// A Clean Start or an operator has ended a lasting session.
+    SessionDiscarded,
+    /// Also of a subscription that new rules or a new plan have ended.
+    SubscriptionRefused(Box<Denial>),
+    NoLocalOnShared(Box<str>),
+    /// A subscription with Retain Handling 1, on a session that is new each time.
+    RetainHandlingMoot(Box<str>),
+    /// The plan's `max_qos` has lowered a subscription from the first QoS to the second.
+    SubscriptionLowered(Box<str>, QoS, QoS),
+    PublishRefused(Box<Denial>),
+    Dropped(DropReason),
+    /// A subscription has lowered a message on this topic from the first QoS to the second.
+    MessageLowered(Box<str>, QoS, QoS),
+    /// More QoS 0 messages in a second than its small window, which is given.
+    PlainBurst(u16),
+    /// A client from before MQTT 5 got its own message back.
+    Echo,
+    /// Its publishes have filled the server's Receive Maximum.
+    HeldBack(u16),
+    /// It has published beyond the server's Receive Maximum.
+    Overran(u16),
+    /// A rate, with its key, has slowed it.
+    Slowed(u32, RateKey),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RateKey {
+    Client,
+    Broker,
+}
+
+/// The terms of a connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Greeting {
+    pub version: Version,
+    pub clean_start: bool,
+    pub session_present: bool,
+    pub keep_alive: u16,
+    /// In seconds; `u32::MAX` is for ever.
+    pub session_expiry: u32,
+    pub receive_maximum: u16,
+    /// The same, capped by `max_in_flight`. Before MQTT 5, the window may widen up to this.
+    pub window: u16,
+    pub max_packet_size: u32,
+}
+
+/// A CONNECT that was refused.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rebuff {
+    pub peer: SocketAddr,
+    pub refusal: Refusal,
+    pub claim: Claim,
+}
+
+/// Who a refused client said that it was.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum Claim {
+    Anonymous,
+    /// The name is not kept, as it may be a password in the wrong field.
+    UnknownUser,
+    User(String),
+}
+
+/// A filter or a topic that was refused.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Denial {
+    pub subject: Box<str>,
+    pub refusal: Refusal,
+}
+
+impl Denial {
+    pub(crate) fn new(subject: &[u8], refusal: &Refusal) -> Box<Self> {
+        Box::new(Self { subject: clip(subject), refusal: refusal.clone() })
+    }
+}
+
+impl Note {
+    /// The code with which the server said so, if it did.
+    pub fn code(&self) -> Option<ReasonCode> {
+        match self {
+            Self::Refused(rebuff) => Some(rebuff.refusal.code),
+            Self::SubscriptionRefused(denial) | Self::PublishRefused(denial) => Some(denial.refusal.code),
+            Self::Disconnected(cause) => cause.reason_code(),
+            _ => None,
+        }
+    }
+
+    /// What it holds besides itself.
+    fn memory(&self) -> u32 {
+        let bytes = match self {
+            Self::Refused(rebuff) => {
+                let username = if let Claim::User(name) = &rebuff.claim { name.len() } else { 0 };
+                size_of::<Rebuff>() + rebuff.refusal.reason.len() + username
+            }
+            Self::SubscriptionRefused(denial) | Self::PublishRefused(denial) => {
+                size_of::<Denial>() + denial.subject.len() + denial.refusal.reason.len()
+            }
+            Self::TakenOver(addresses) => size_of_val(&**addresses),
+            Self::NoLocalOnShared(text)
+            | Self::RetainHandlingMoot(text)
+            | Self::SubscriptionLowered(text, ..)
+            | Self::MessageLowered(text, ..) => text.len(),
+            _ => 0,
+        };
+        block_bytes(bytes) as u32
+    }
+
+    fn is_repeat_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Connected(a, these), Self::Connected(b, those)) => a.ip() == b.ip() && these == those,
+            (Self::Refused(a), Self::Refused(b)) => a.refusal == b.refusal,
+            (Self::Disconnected(Cause::Decode(_)), Self::Disconnected(Cause::Decode(_))) => {
+                self.code() == other.code()
+            }
+            (Self::SubscriptionRefused(a), Self::SubscriptionRefused(b))
+            | (Self::PublishRefused(a), Self::PublishRefused(b)) => a.refusal == b.refusal,
+            (Self::Disconnected(_) | Self::Dropped(_) | Self::Slowed(..), _) => self == other,
+            _ => discriminant(self) == discriminant(other),
+        }
+    }
+}
+
+impl History {
+    pub(crate) fn add(&mut self, note: Note, count: u64, now: Time) {
+        self.add_within(MAX_RECORDS, note, count, now);
+    }
+
+    /// For a server that is short of memory: a new record takes the place of the oldest.
+    pub(crate) fn add_without_growing(&mut self, note: Note, count: u64, now: Time) {
+        self.add_within(self.records.len().max(2), note, count, now);
+    }
+
+    fn add_within(&mut self, most_records: usize, note: Note, count: u64, now: Time) {
+        if let Note::Dropped(reason) = note {
+            self.dropped.get_or_insert_default().add(reason, count);
+        }
+        let is_spell = |record: &Record| now <= record.last + FOLD_WITHIN && note.is_repeat_of(&record.note);
+        let (before, first) = match self.records.iter().rposition(is_spell).map(|index| self.remove(index)) {
+            Some(old) => (old.count, old.first),
+            None => (0, now),
+        };
+        if self.records.len() >= most_records {
+            self.remove(0);
+        }
+        self.records.reserve_exact(1);
+        self.text_bytes += note.memory();
+        self.records.push(Record { note, count: before + count, first, last: now });
+    }
+
+    fn remove(&mut self, index: usize) -> Record {
+        let record = self.records.remove(index);
+        self.text_bytes -= record.note.memory();
+        record
+    }
+
+    /// Copies for this client that were dropped, for as long as it has had a history.
+    pub fn dropped(&self) -> Drops {
+        self.dropped.as_deref().copied().unwrap_or_default()
+    }
+
+    /// The terms of its latest connection.
+    pub fn last_greeting(&self) -> Option<Greeting> {
+        self.records.iter().rev().find_map(|record| match record.note {
+            Note::Connected(_, greeting) => Some(greeting),
+            _ => None,
+        })
+    }
+
+    /// From when it need not be kept, if nothing more happens.
+    pub(crate) fn stale_at(&self) -> Time {
+        self.records.last().map_or(Time(0), |record| record.last + HISTORY_TIME)
+    }
+
+    pub(crate) fn is_of_stranger(&self) -> bool {
+        self.records.iter().all(|record| matches!(record.note, Note::Refused(_)))
+    }
+
+    /// The memory that it holds.
+    #[inline]
+    pub(crate) fn weight(&self) -> usize {
+        let dropped = if self.dropped.is_some() { size_of::<Drops>() } else { 0 };
+        size_of::<Self>() + dropped + block_bytes(size_of_val(&self.records[..])) + self.text_bytes as usize
+    }
+}
+
+pub(crate) fn clip(text: &[u8]) -> Box<str> {
+    let kept = String::from_utf8_lossy(&text[..text.len().min(MAX_TEXT_BYTES)]);
+    if text.len() > MAX_TEXT_BYTES { format!("{kept}...").into() } else { kept.into() }
+}

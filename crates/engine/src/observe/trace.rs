@@ -1,0 +1,192 @@
+//! Watching a broker's packets, and what becomes of each message.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+use weirmq_codec::topic::Filter;
+use weirmq_codec::{Detail, Frame, MAX_PACKET_BYTES, Packet, PacketType, Version, describe};
+
+use crate::observe::history::clip;
+use crate::{DropReason, Time};
+
+/// The most that wait for one watcher. Further ones are only counted, before any work is spent on them.
+const BUFFERED_EVENTS: usize = 1024;
+const MAX_TEXT_BYTES: usize = 1024;
+/// Open exchanges whose topics are remembered, so that their acknowledgements can be shown with them.
+const MAX_EXCHANGES: usize = 16_384;
+
+/// One running trace. Shards add to it, and its owner takes from it.
+pub struct Watcher {
+    client_id: Option<String>,
+    /// A valid filter.
+    filter: Option<String>,
+    events: Mutex<Vec<TraceEvent>>,
+    waiting: AtomicUsize,
+    skipped: AtomicU64,
+    is_closed: AtomicBool,
+}
+
+pub struct TraceEvent {
+    pub at: Time,
+    pub kind: TraceKind,
+    /// Or the filter of a shared group.
+    pub client_id: Box<str>,
+    pub topic: Option<Box<str>>,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TraceKind {
+    /// A packet from the client.
+    In,
+    /// A packet for the client, when it is made. It may still have to wait for the disk or the socket.
+    Out,
+    Routed,
+    Refused,
+    Queued,
+    Delivered,
+    Dropped(DropReason),
+    Closed,
+}
+
+impl Watcher {
+    /// With a filter, it sees only what is about a matching topic.
+    pub fn new(client_id: Option<String>, filter: Option<Filter>) -> Arc<Self> {
+        let (events, waiting, skipped, is_closed) = Default::default();
+        Arc::new(Self {
+            client_id,
+            filter: filter.map(|filter| filter.pattern().into()),
+            events,
+            waiting,
+            skipped,
+            is_closed,
+        })
+    }
+
+    /// What has gathered, and how many events found no room after it.
+    pub fn take(&self) -> (Vec<TraceEvent>, u64) {
+        let mut events = self.events.lock();
+        let skipped = self.skipped.swap(0, Relaxed);
+        self.waiting.store(0, Relaxed);
+        (std::mem::take(&mut events), skipped)
+    }
+
+    /// Has the shards let go of it.
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
+    fn wants(&self, client_id: &str, topic: Option<&[u8]>) -> bool {
+        let matches = |pattern: &String| topic.is_some_and(|topic| Filter::plain(pattern).matches(topic));
+        let is_wanted = self.client_id.as_ref().is_none_or(|wanted| wanted == client_id)
+            && self.filter.as_ref().is_none_or(matches);
+        let has_room = self.waiting.load(Relaxed) < BUFFERED_EVENTS;
+        if is_wanted && !has_room {
+            self.skipped.fetch_add(1, Relaxed);
+        }
+        is_wanted && has_room
+    }
+}
+
+/// One shard's watchers. A shard without any has no tap, which is all that the hot path looks at.
+#[derive(Default)]
+pub(crate) struct Tap {
+    pub watchers: Vec<Arc<Watcher>>,
+    /// By client id, the direction of the PUBLISH, and its packet id.
+    exchanges: HashMap<(Arc<str>, TraceKind, u16), Arc<[u8]>>,
+}
+
+impl Tap {
+    /// Says whether any is left.
+    pub fn forget_closed(&mut self) -> bool {
+        self.watchers.retain(|watcher| !watcher.is_closed.load(Relaxed));
+        !self.watchers.is_empty()
+    }
+
+    /// Says whether any watcher has taken it.
+    #[cold]
+    pub fn note(
+        &self,
+        at: Time,
+        kind: TraceKind,
+        client_id: &str,
+        topic: Option<&[u8]>,
+        text: &dyn Fn() -> String,
+    ) -> bool {
+        let mut is_taken = false;
+        for watcher in self.watchers.iter().filter(|watcher| watcher.wants(client_id, topic)) {
+            let mut text = text();
+            text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+            text.shrink_to_fit();
+            let mut events = watcher.events.lock();
+            events.push(TraceEvent { at, kind, client_id: client_id.into(), topic: topic.map(clip), text });
+            watcher.waiting.store(events.len(), Relaxed);
+            is_taken = true;
+        }
+        is_taken
+    }
+
+    /// `direction` is [`TraceKind::In`] or [`TraceKind::Out`].
+    #[cold]
+    pub fn packet(&mut self, at: Time, direction: TraceKind, client_id: &Arc<str>, packet: &Packet) {
+        let text = || describe(packet, Detail::Discreet);
+        let answered = if direction == TraceKind::In { TraceKind::Out } else { TraceKind::In };
+        match packet {
+            Packet::Publish(publish) => {
+                let is_taken = self.note(at, direction, client_id, Some(publish.topic), &text);
+                if publish.qos.is_acknowledged() {
+                    let topic = Some(publish.topic).filter(|topic| is_taken && topic.len() <= MAX_TEXT_BYTES);
+                    self.remember((client_id, direction, publish.packet_id), topic);
+                }
+            }
+            Packet::Ack(ack) => {
+                let publish = if ack.kind == PacketType::PubRel { direction } else { answered };
+                self.note(at, direction, client_id, self.topic_of(client_id, publish, ack.packet_id), &text);
+            }
+            _ => _ = self.note(at, direction, client_id, None, &text),
+        }
+    }
+
+    fn remember(
+        &mut self,
+        (client_id, direction, packet_id): (&Arc<str>, TraceKind, u16),
+        topic: Option<&[u8]>,
+    ) {
+        if self.exchanges.len() == MAX_EXCHANGES {
+            self.exchanges.clear();
+        }
+        match topic {
+            Some(topic) => {
+                _ = self.exchanges.insert((Arc::clone(client_id), direction, packet_id), topic.into())
+            }
+            None if self.exchanges.is_empty() => {}
+            None => _ = self.exchanges.remove(&(Arc::clone(client_id), direction, packet_id)),
+        }
+    }
+
+    /// Like [`Self::packet`], for one that has been encoded.
+    #[cold]
+    pub fn bytes(
+        &mut self,
+        at: Time,
+        direction: TraceKind,
+        client_id: &Arc<str>,
+        bytes: &[u8],
+        version: Version,
+    ) {
+        let frame = Frame::split(bytes, MAX_PACKET_BYTES).ok().flatten();
+        if let Some(packet) = frame.and_then(|frame| Packet::decode(frame, version).ok()) {
+            self.packet(at, direction, client_id, &packet);
+        }
+    }
+
+    /// The topic of a PUBLISH that a watcher has seen.
+    pub fn topic_of(&self, client_id: &Arc<str>, direction: TraceKind, packet_id: u16) -> Option<&[u8]> {
+        if self.exchanges.is_empty() {
+            return None;
+        }
+        self.exchanges.get(&(Arc::clone(client_id), direction, packet_id)).map(|topic| &**topic)
+    }
+}

@@ -1,0 +1,277 @@
+//! A credential's access rules. The first that matches decides, and no match denies.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use weirmq_codec::topic::{self, Filter, TopicError};
+
+/// Past this many pairs of levels a filter is granted, which is safe because each message is checked too.
+const MOST_COMPARISONS: usize = 16_384;
+/// A longer topic is split into its levels once, and not again for each rule.
+const SHORT_TOPIC_BYTES: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effect {
+    Allow,
+    Deny,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Publish,
+    Subscribe,
+    All,
+}
+
+/// Why a rule's filter is not usable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RuleError {
+    #[error("this is not a topic filter: {0}")]
+    Filter(#[from] TopicError),
+    #[error("leave out $share/GROUP/: a rule applies to the topics, shared or not")]
+    Shared,
+    #[error("%c and %u must each fill a whole level, as in devices/%c/state")]
+    PartialLevel,
+}
+
+/// One rule, whose filter has been checked.
+#[derive(Clone, Debug)]
+pub struct Rule {
+    effect: Effect,
+    action: Action,
+    filter: Box<str>,
+}
+
+impl Rule {
+    pub fn new(effect: Effect, action: Action, filter: &str) -> Result<Self, RuleError> {
+        if Filter::parse(filter)?.is_shared() {
+            return Err(RuleError::Shared);
+        }
+        if filter.split('/').any(|level| level.len() > 2 && (level.contains("%c") || level.contains("%u"))) {
+            return Err(RuleError::PartialLevel);
+        }
+        Ok(Self { effect, action, filter: filter.into() })
+    }
+}
+
+/// All the rules of one credential.
+#[derive(Debug)]
+pub struct Rules {
+    pub username: Box<str>,
+    pub list: Box<[Rule]>,
+}
+
+/// A credential's rules, as they apply to one client.
+pub(crate) struct Access {
+    pub rules: Arc<Rules>,
+    client_id: Arc<str>,
+    /// Whether the client id, and the username, hold a character that a level cannot.
+    is_odd: (bool, bool),
+    cost: usize,
+}
+
+/// One level of a filter.
+#[derive(Clone, Copy, PartialEq)]
+enum Level<'a> {
+    Literal(&'a [u8]),
+    One,
+    Rest,
+    /// It matches no topic.
+    Never,
+}
+
+impl Access {
+    pub fn new(rules: Arc<Rules>, client_id: Arc<str>) -> Self {
+        let is_odd = |identity: &str| identity.contains(['+', '#', '/']);
+        let cost = rules.list.iter().map(|rule| 32 + 4 * rule.filter.len()).sum();
+        Self { is_odd: (is_odd(&client_id), is_odd(&rules.username)), rules, client_id, cost }
+    }
+
+    /// Checking this topic or filter costs at most about as much as moving this many bytes.
+    pub fn cost(&self, name: &[u8]) -> usize {
+        self.cost + 4 * name.len()
+    }
+
+    #[inline(never)]
+    pub fn may_publish(&self, name: &[u8]) -> bool {
+        self.decide(Action::Publish, name)
+    }
+
+    #[inline(never)]
+    pub fn may_receive(&self, name: &[u8]) -> bool {
+        self.decide(Action::Subscribe, name)
+    }
+
+    /// Whether some topic that this pattern matches may be received.
+    pub fn may_subscribe(&self, pattern: &str) -> bool {
+        let wanted: Vec<_> = topic::levels(pattern.as_bytes()).map(Level::of).collect();
+        let (mut denied, mut comparisons): (Vec<Vec<Level>>, _) = (Vec::new(), 0);
+        for rule in self.rules_for(Action::Subscribe) {
+            let levels: Vec<_> = self.levels(rule).collect();
+            if rule.effect == Effect::Deny {
+                denied.push(levels);
+            } else if let Some(both) = overlap(&wanted, &levels) {
+                comparisons += denied.len() * both.len();
+                if comparisons > MOST_COMPARISONS || !denied.iter().any(|deny| covers(deny, &both)) {
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    fn decide(&self, action: Action, name: &[u8]) -> bool {
+        let mut rules = self.rules_for(action);
+        let first = if name.len() <= SHORT_TOPIC_BYTES {
+            rules.find(|rule| matches(self.levels(rule), topic::levels(name)))
+        } else {
+            let levels: Vec<_> = topic::levels(name).collect();
+            rules.find(|rule| matches(self.levels(rule), levels.iter().copied()))
+        };
+        first.is_some_and(|rule| rule.effect == Effect::Allow)
+    }
+
+    fn rules_for(&self, action: Action) -> impl Iterator<Item = &Rule> {
+        self.rules.list.iter().filter(move |rule| rule.action == action || rule.action == Action::All)
+    }
+
+    /// An identity that could not be one ordinary level gains nothing from a rule that allows, and is
+    /// denied everything from that level on by a rule that denies.
+    fn levels<'a>(&'a self, rule: &'a Rule) -> impl Iterator<Item = Level<'a>> {
+        topic::levels(rule.filter.as_bytes()).enumerate().map(|(depth, level)| {
+            let (identity, is_odd) = match level {
+                b"%c" => (self.client_id.as_bytes(), self.is_odd.0),
+                b"%u" => (self.rules.username.as_bytes(), self.is_odd.1),
+                _ => return Level::of(level),
+            };
+            let is_odd = is_odd || (depth == 0 && topic::is_reserved(identity));
+            match (is_odd, rule.effect) {
+                (false, _) => Level::Literal(identity),
+                (true, Effect::Allow) => Level::Never,
+                (true, Effect::Deny) => Level::Rest,
+            }
+        })
+    }
+}
+
+impl<'a> Level<'a> {
+    fn of(level: &'a [u8]) -> Self {
+        match level {
+            b"+" => Self::One,
+            b"#" => Self::Rest,
+            _ => Self::Literal(level),
+        }
+    }
+
+    /// Whether, as first levels, this is a wildcard and `other` is out of its reach.
+    fn is_blind_to(self, other: Self) -> bool {
+        matches!((self, other), (Self::One | Self::Rest, Self::Literal(name)) if topic::is_reserved(name))
+    }
+}
+
+fn matches<'a>(filter: impl Iterator<Item = Level<'a>>, mut names: impl Iterator<Item = &'a [u8]>) -> bool {
+    for (depth, wanted) in filter.enumerate() {
+        match (wanted, names.next()) {
+            (_, Some(level)) if depth == 0 && wanted.is_blind_to(Level::Literal(level)) => return false,
+            (Level::Rest, _) => return true,
+            (Level::One, Some(_)) => {}
+            (Level::Literal(wanted), Some(level)) if wanted == level => {}
+            _ => return false,
+        }
+    }
+    names.next().is_none()
+}
+
+/// The filter that matches just the topics that both match, if there are any.
+fn overlap<'a>(mut a: &[Level<'a>], mut b: &[Level<'a>]) -> Option<Vec<Level<'a>>> {
+    if a[0].is_blind_to(b[0]) || b[0].is_blind_to(a[0]) || b.contains(&Level::Never) {
+        return None;
+    }
+    let mut both = Vec::new();
+    loop {
+        match (a, b) {
+            ([Level::Rest, ..], rest) | (rest, [Level::Rest, ..]) => return Some([&both, rest].concat()),
+            ([], []) => return Some(both),
+            ([Level::One, ..], [level, ..]) | ([level, ..], [Level::One, ..]) => both.push(*level),
+            ([left, ..], [right, ..]) if left == right => both.push(*left),
+            _ => return None,
+        }
+        (a, b) = (&a[1..], &b[1..]);
+    }
+}
+
+/// Whether `wide` matches every topic that `narrow` does.
+fn covers(wide: &[Level], narrow: &[Level]) -> bool {
+    overlap(wide, narrow).is_some_and(|both| both == narrow)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::routing::trie::tests::{FILTER, NAME, config, naive_match};
+
+    fn access(rules: &[(bool, impl AsRef<str>)], username: &str, client_id: &str) -> Access {
+        let rule = |(allows, filter): &(bool, _)| {
+            let effect = if *allows { Effect::Allow } else { Effect::Deny };
+            Rule::new(effect, Action::All, AsRef::<str>::as_ref(filter)).unwrap()
+        };
+        let rules = Rules { username: username.into(), list: rules.iter().map(rule).collect() };
+        Access::new(Arc::new(rules), client_id.into())
+    }
+
+    proptest! {
+        #![proptest_config(config())]
+
+        #[test]
+        fn the_first_match_decides_and_no_allowed_topic_is_out_of_reach(
+            rules in prop::collection::vec((any::<bool>(), FILTER), 0..6),
+            filters in prop::collection::vec(FILTER, 8),
+            names in prop::collection::vec(NAME, 20),
+        ) {
+            let access = access(&rules, "user", "client");
+            for name in &names {
+                let expected = rules.iter().find(|rule| naive_match(&rule.1, name)).is_some_and(|rule| rule.0);
+                assert_eq!(access.may_receive(name.as_bytes()), expected, "{name}");
+                assert_eq!(access.may_subscribe(name), expected, "{name}");
+                for filter in filters.iter().filter(|filter| expected && naive_match(filter, name)) {
+                    assert!(access.may_subscribe(filter), "{filter} would bring {name}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_filter_that_is_wholly_denied_is_refused() {
+        let access = access(&[(false, "a/secret/#"), (true, "a/#"), (true, "b/+/c")], "user", "client");
+        for filter in ["a/secret", "a/secret/+", "a/secret/#", "c/#", "b/+", "b/x/d", "$SYS/#"] {
+            assert!(!access.may_subscribe(filter), "{filter}");
+        }
+    }
+
+    #[test]
+    fn an_identity_is_one_literal_level() {
+        for place in ["%c", "%u"] {
+            let with = |rules: &[(bool, String)], identity| access(rules, identity, identity);
+            let own = [(true, format!("d/{place}/#")), (true, format!("{place}/x"))];
+            let but_own = [(false, format!("d/{place}/set")), (true, "#".into())];
+            assert!(with(&own, "me").may_publish(b"d/me/a") && !with(&own, "me").may_publish(b"d/you/a"));
+            assert!(
+                with(&but_own, "me").may_publish(b"d/you/set")
+                    && !with(&but_own, "me").may_publish(b"d/me/set")
+            );
+            for identity in ["+", "#", "you/a", "you/#"] {
+                assert!(!with(&own, identity).may_subscribe("#"), "{identity}");
+                assert!(!with(&own, identity).may_receive(b"d/you/a/b"), "{identity}");
+                assert!(!with(&but_own, identity).may_publish(b"d/you/a/set"), "{identity}");
+                assert!(!with(&but_own, identity).may_subscribe("d/+/set"), "{identity}");
+            }
+            assert!(!with(&own, "$SYS").may_subscribe("$SYS/x"));
+        }
+        // One identity is not searched for the other's placeholder.
+        assert!(!access(&[(true, "d/%c")], "admin", "%u").may_publish(b"d/admin"));
+    }
+}

@@ -1,0 +1,484 @@
+//! Finds the filters that match a topic name.
+
+use std::hash::{BuildHasher, Hasher};
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use weirmq_codec::topic;
+
+use crate::routing::arena::Arena;
+use crate::types::memory::block_bytes;
+
+/// The root is nobody's child, so its index can stand for "no child".
+const ROOT: u32 = 0;
+/// The edges are spread over this many tables, so that growing one of them is a short step.
+const EDGE_TABLES: usize = 32;
+/// Looking at a node takes this much fuel, and as much again for each so many bytes of the level.
+const NODE_FUEL: usize = 2;
+const LEVEL_BYTES_PER_NODE: usize = 32;
+
+/// Values filed under topic filters.
+///
+/// Nodes live in one arena and are linked by index, so neither matching nor dropping recurses.
+pub(crate) struct Trie<T> {
+    nodes: Arena<Node<T>>,
+    /// For each node, how many of its children are not wildcards. A search has no use for it.
+    literal_children: Vec<u32>,
+    /// Every edge with a literal level, by the hash of its parent and level.
+    edges: Box<[HashTable<u32>; EDGE_TABLES]>,
+    /// For each handle, where its value is. This keeps removal constant in a crowded node.
+    places: Arena<Place>,
+    len: usize,
+    /// What the edge tables, the lists of values and the long levels take.
+    heap_bytes: usize,
+    hasher: RandomState,
+}
+
+/// It fills one cache line.
+#[repr(align(64))]
+struct Node<T> {
+    parent: u32,
+    plus: u32,
+    hash: u32,
+    /// The [`hint`]s of the literal children that it has had since it last had none. Most lookups that
+    /// would fail stop here, and spare the cache.
+    hints: u32,
+    level: Level,
+    values: Vec<(Handle, T)>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    node: u32,
+    index: u32,
+}
+
+/// Names a value in a [`Trie`] until it is removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(u32);
+
+/// The way that a search went. The next one starts from the last level that their names share.
+#[derive(Default)]
+pub(crate) struct Trail {
+    name: Vec<u8>,
+    steps: Vec<Step>,
+    /// The nodes that match the name's first level, then those that match its first two, and so on.
+    reached: Vec<u32>,
+    /// The `#` nodes that were passed.
+    passed: Vec<u32>,
+    /// Where the search stands, and the next node of that step's frontier to look at.
+    step: Step,
+    at: usize,
+    /// How many of the nodes that may hold matching filters have been given out.
+    given: usize,
+}
+
+/// Where a search stands after a level.
+#[derive(Clone, Copy, Default)]
+struct Step {
+    /// Where the next level begins in the name.
+    next: usize,
+    /// The part of [`Trail::reached`] that matches all levels so far.
+    frontier: (usize, usize),
+    passed: usize,
+}
+
+impl Trail {
+    /// The name that was searched for last.
+    #[inline]
+    pub fn name(&self) -> &[u8] {
+        &self.name
+    }
+
+    /// For when the trie has changed.
+    pub fn forget(&mut self) {
+        self.steps.clear();
+    }
+
+    /// Begins a search for `name`, from the last step that holds for it too.
+    #[inline]
+    pub fn turn_to(&mut self, name: &[u8]) {
+        let shared = self.name.iter().zip(name).take_while(|(old, new)| old == new).count();
+        while self.steps.pop_if(|step| step.next > shared).is_some() {}
+        self.step = self.steps.last().copied().unwrap_or(Step { next: 0, frontier: (0, 1), passed: 0 });
+        self.at = self.step.frontier.0;
+        self.given = 0;
+        self.reached.resize(self.step.frontier.1, ROOT);
+        self.passed.truncate(self.step.passed);
+        self.name.clear();
+        self.name.extend_from_slice(name);
+    }
+
+    /// Whether [`Trie::next_candidate`] has more to give. Each node at the end has its own filter, and that
+    /// with `#` added.
+    #[inline]
+    pub fn has_candidates(&self) -> bool {
+        self.given < self.passed.len() + 2 * (self.reached.len() - self.step.frontier.0)
+    }
+
+    pub fn memory(&self) -> usize {
+        self.name.capacity()
+            + self.steps.capacity() * size_of::<Step>()
+            + (self.reached.capacity() + self.passed.capacity()) * size_of::<u32>()
+    }
+}
+
+impl<T> Default for Trie<T> {
+    fn default() -> Self {
+        let mut nodes = Arena::default();
+        nodes.insert(Node::new(ROOT, b""));
+        Self {
+            nodes,
+            literal_children: vec![0],
+            edges: Box::default(),
+            places: Arena::default(),
+            len: 0,
+            heap_bytes: 0,
+            hasher: RandomState::default(),
+        }
+    }
+}
+
+impl<T> Trie<T> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// With the places that removed filters have left vacant. An empty trie has none.
+    pub fn memory(&self) -> usize {
+        if self.len == 0 {
+            return 0;
+        }
+        self.nodes.memory() + self.places.memory() + size_of_val(&self.literal_children[..]) + self.heap_bytes
+    }
+
+    /// Adds a value under a valid filter pattern.
+    pub fn insert(&mut self, pattern: &str, value: T) -> Handle {
+        let node = topic::levels(pattern.as_bytes()).fold(ROOT, |node, level| self.child_or_new(node, level));
+        let values = &mut self.nodes[node].values;
+        let handle = Handle(self.places.insert(Place { node, index: values.len() as u32 }));
+        self.heap_bytes -= values_memory(values);
+        if values.is_empty() {
+            values.reserve_exact(1);
+        }
+        values.push((handle, value));
+        self.heap_bytes += values_memory(values);
+        self.len += 1;
+        handle
+    }
+
+    pub fn remove(&mut self, handle: Handle) -> T {
+        let Place { node, index } = self.places.remove(handle.0, Place { node: ROOT, index: 0 });
+        let values = &mut self.nodes[node].values;
+        let (_, value) = values.swap_remove(index as usize);
+        if let Some((moved, _)) = values.get(index as usize) {
+            self.places[moved.0].index = index;
+        }
+        if values.len() * 4 < values.capacity() {
+            self.heap_bytes -= values_memory(values);
+            values.shrink_to(values.len() * 2);
+            self.heap_bytes += values_memory(values);
+        }
+        self.prune(node);
+        self.len -= 1;
+        if self.len == 0 {
+            debug_assert!(self.node(ROOT).is_bare() && self.edges.iter().all(HashTable::is_empty));
+            *self = Self::default();
+        }
+        value
+    }
+
+    pub fn get_mut(&mut self, handle: Handle) -> &mut T {
+        let Place { node, index } = self.places[handle.0];
+        &mut self.nodes[node].values[index as usize].1
+    }
+
+    /// Follows the trail's name down the trie, for as long as `fuel` lasts. Returns `true` once at its end.
+    /// The trie must not have changed since the trail's first step.
+    #[inline]
+    pub fn descend(&self, trail: &mut Trail, fuel: &mut isize) -> bool {
+        let Trail { name, steps, reached, passed, step, at, .. } = trail;
+        let Some(rest) = name.get(step.next..) else { return true };
+        for level in topic::levels(rest) {
+            let end = step.frontier.1;
+            if step.frontier.0 == end {
+                break;
+            }
+            let level_hash = hash_level(&self.hasher, level);
+            let wildcards_apply = step.next > 0 || !topic::is_reserved(name);
+            let node_fuel = (NODE_FUEL * (1 + level.len() / LEVEL_BYTES_PER_NODE)) as isize;
+            while *at < end {
+                if *fuel <= 0 {
+                    return false;
+                }
+                *fuel -= node_fuel;
+                let index = reached[*at];
+                let node = self.node(index);
+                if node.hints & hint(level_hash) != 0
+                    && let Some(child) = self.literal_child(index, level, level_hash)
+                {
+                    reached.push(child);
+                }
+                if wildcards_apply && node.hash != ROOT {
+                    passed.push(node.hash);
+                }
+                if wildcards_apply && node.plus != ROOT {
+                    reached.push(node.plus);
+                }
+                *at += 1;
+            }
+            *step = Step {
+                next: step.next + level.len() + 1,
+                frontier: (end, reached.len()),
+                passed: passed.len(),
+            };
+            steps.push(*step);
+        }
+        true
+    }
+
+    /// After [`Self::descend`]: the values of the next filter that matches the trail's name. There may be none.
+    #[inline]
+    pub fn next_candidate(&self, trail: &mut Trail) -> &[(Handle, T)] {
+        let node = match trail.given.checked_sub(trail.passed.len()) {
+            None => trail.passed[trail.given],
+            Some(number) => {
+                let whole = trail.reached[trail.step.frontier.0 + number / 2];
+                if number.is_multiple_of(2) { whole } else { self.node(whole).hash }
+            }
+        };
+        trail.given += 1;
+        // The root has no values.
+        &self.node(node).values
+    }
+
+    #[inline]
+    fn node(&self, index: u32) -> &Node<T> {
+        &self.nodes[index]
+    }
+
+    #[inline]
+    fn literal_child(&self, parent: u32, level: &[u8], level_hash: u64) -> Option<u32> {
+        let is_it = |&child: &u32| {
+            self.node(child).parent == parent && self.node(child).level.as_bytes().iter().eq(level)
+        };
+        let hash = hash_edge(parent, level_hash);
+        self.edges[edge_table(hash)].find(hash, is_it).copied()
+    }
+
+    fn child_or_new(&mut self, parent: u32, level: &[u8]) -> u32 {
+        let level_hash = hash_level(&self.hasher, level);
+        let existing = match level {
+            b"+" => self.node(parent).plus,
+            b"#" => self.node(parent).hash,
+            _ => self.literal_child(parent, level, level_hash).unwrap_or(ROOT),
+        };
+        if existing != ROOT {
+            return existing;
+        }
+        let child = self.nodes.insert(Node::new(parent, level));
+        self.heap_bytes += self.node(child).level.memory();
+        if child as usize == self.literal_children.len() {
+            self.literal_children.push(0);
+        }
+        match level {
+            b"+" => self.nodes[parent].plus = child,
+            b"#" => self.nodes[parent].hash = child,
+            _ => {
+                self.literal_children[parent as usize] += 1;
+                self.nodes[parent].hints |= hint(level_hash);
+                let rehash = |&node: &u32| self.nodes[node].edge_hash(&self.hasher);
+                let hash = hash_edge(parent, level_hash);
+                let edges = &mut self.edges[edge_table(hash)];
+                self.heap_bytes -= edges.allocation_size();
+                edges.insert_unique(hash, child, rehash);
+                self.heap_bytes += edges.allocation_size();
+            }
+        }
+        child
+    }
+
+    /// Removes `at` and its ancestors, for as long as they lead to no value.
+    fn prune(&mut self, mut at: u32) {
+        while at != ROOT && self.node(at).is_bare() {
+            let node = self.nodes.remove(at, Node::new(ROOT, b""));
+            self.heap_bytes -= node.level.memory() + values_memory(&node.values);
+            let parent = &mut self.nodes[node.parent];
+            match node.level.as_bytes() {
+                b"+" => parent.plus = ROOT,
+                b"#" => parent.hash = ROOT,
+                _ => {
+                    let left = &mut self.literal_children[node.parent as usize];
+                    *left -= 1;
+                    if *left == 0 {
+                        parent.hints = 0;
+                    }
+                    let hash = node.edge_hash(&self.hasher);
+                    let edge = self.edges[edge_table(hash)].find_entry(hash, |&child| child == at);
+                    edge.expect("every literal node has an edge").remove();
+                }
+            }
+            at = node.parent;
+        }
+    }
+}
+
+impl<T> Node<T> {
+    fn new(parent: u32, level: &[u8]) -> Self {
+        Self { parent, plus: ROOT, hash: ROOT, hints: 0, level: level.into(), values: Vec::new() }
+    }
+
+    fn is_bare(&self) -> bool {
+        self.values.is_empty() && self.plus == ROOT && self.hash == ROOT && self.hints == 0
+    }
+
+    fn edge_hash(&self, hasher: &RandomState) -> u64 {
+        hash_edge(self.parent, hash_level(hasher, self.level.as_bytes()))
+    }
+}
+
+#[inline]
+fn hash_level(hasher: &RandomState, level: &[u8]) -> u64 {
+    let mut hasher = hasher.build_hasher();
+    hasher.write(level);
+    hasher.finish()
+}
+
+/// One bit of 32 that stands for a level.
+#[inline]
+fn hint(level_hash: u64) -> u32 {
+    1 << (level_hash >> 59)
+}
+
+/// A level is hashed once, however many nodes it is looked up under.
+#[inline]
+fn hash_edge(parent: u32, level_hash: u64) -> u64 {
+    level_hash ^ u64::from(parent).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+}
+
+/// From bits that a table uses neither for its buckets nor for its tags.
+#[inline]
+fn edge_table(hash: u64) -> usize {
+    (hash >> 48) as usize % EDGE_TABLES
+}
+
+fn values_memory<T>(values: &Vec<T>) -> usize {
+    block_bytes(values.capacity() * size_of::<T>())
+}
+
+/// The text of one level. Short ones sit in the node, which saves a cache miss on each comparison.
+enum Level {
+    Short(u8, [u8; Self::SHORT]),
+    Long(Box<[u8]>),
+}
+
+impl Level {
+    const SHORT: usize = 22;
+
+    #[inline]
+    fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::Short(length, bytes) => &bytes[..usize::from(*length)],
+            Self::Long(bytes) => bytes,
+        }
+    }
+
+    fn memory(&self) -> usize {
+        if let Self::Long(bytes) = self { block_bytes(bytes.len()) } else { 0 }
+    }
+}
+
+impl From<&[u8]> for Level {
+    fn from(level: &[u8]) -> Self {
+        let mut bytes = [0; Self::SHORT];
+        let Some(used) = bytes.get_mut(..level.len()) else { return Self::Long(level.into()) };
+        used.copy_from_slice(level);
+        Self::Short(level.len() as u8, bytes)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    pub const NAME: &str = r"(a|a!|b|\$s|é|a-level-too-long-to-sit-in-its-node)(/(a|a!|a0|b|\$s|)){0,3}|/|/a";
+    pub const FILTER: &str =
+        r"(a|a!|b|\$s|\+|a-level-too-long-to-sit-in-its-node)(/(a|a!|a0|b|\+|)){0,3}(/#)?|#|/\+|/#";
+
+    pub fn config() -> Config {
+        Config { rng_seed: RngSeed::Fixed(1883), failure_persistence: None, ..Config::default() }
+    }
+
+    /// The specification's rules, written as plainly as they can be.
+    pub fn naive_match(filter: &str, name: &str) -> bool {
+        fn walk(filter: &[&str], name: &[&str]) -> bool {
+            match (filter, name) {
+                (["#"], _) | ([], []) => true,
+                ([wanted, filter @ ..], [level, name @ ..]) => {
+                    (*wanted == "+" || wanted == level) && walk(filter, name)
+                }
+                _ => false,
+            }
+        }
+        let hidden = name.starts_with('$') && filter.starts_with(['+', '#']);
+        !hidden && walk(&filter.split('/').collect::<Vec<_>>(), &name.split('/').collect::<Vec<_>>())
+    }
+
+    fn search(trie: &Trie<usize>, trail: &mut Trail, name: &str) -> Vec<usize> {
+        let mut found = Vec::new();
+        trail.turn_to(name.as_bytes());
+        // With this little fuel, it stops after every node.
+        while !trie.descend(trail, &mut 1) {}
+        while trail.has_candidates() {
+            found.extend(trie.next_candidate(trail).iter().map(|pair| pair.1));
+        }
+        found.sort();
+        found
+    }
+
+    proptest! {
+        #![proptest_config(config())]
+
+        /// 5.0 [MQTT-3.3.2-3] [MQTT-4.7.2-1]
+        /// 3.1.1 [MQTT-3.3.2-3] [MQTT-4.7.2-1]
+        #[test]
+        fn agrees_with_a_naive_matcher(
+            filters in prop::collection::vec((FILTER, any::<bool>()), 0..40),
+            names in prop::collection::vec(NAME, 20),
+        ) {
+            let mut trie = Trie::default();
+            let handles: Vec<_> = filters.iter().enumerate().map(|(n, (filter, _))| trie.insert(filter, n)).collect();
+            let (kept, removed): (Vec<_>, Vec<_>) = (0..filters.len()).partition(|&n| filters[n].1);
+            for n in removed {
+                assert_eq!(trie.remove(handles[n]), n);
+            }
+            let mut trail = Trail::default();
+            for name in &names {
+                let expected: Vec<_> = kept.iter().copied().filter(|&n| naive_match(&filters[n].0, name)).collect();
+                assert_eq!(search(&trie, &mut trail, name), expected, "{name}");
+                for (filter, _) in &filters {
+                    let matches = topic::Filter::parse(filter).unwrap().matches(name.as_bytes());
+                    assert_eq!(matches, naive_match(filter, name), "{filter} on {name}");
+                }
+            }
+            for n in kept {
+                assert_eq!(trie.remove(handles[n]), n);
+            }
+            assert_eq!((trie.heap_bytes, trie.literal_children.len(), trie.len()), (0, 1, 0));
+        }
+    }
+
+    #[test]
+    fn depth_costs_no_stack() {
+        let deep = "/".repeat(60_000);
+        let work = move || {
+            let mut trie = Trie::default();
+            trie.insert(&deep, 7);
+            assert_eq!(search(&trie, &mut Trail::default(), &deep), [7]);
+        };
+        std::thread::Builder::new().stack_size(64 << 10).spawn(work).unwrap().join().unwrap();
+    }
+}

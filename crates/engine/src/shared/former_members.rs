@@ -1,0 +1,36 @@
+//! How many jobs a group has handed to members that are not connected now.
+
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+
+use crate::types::memory::table_bytes;
+
+/// Members that come under ever-new client ids must not pile up.
+const MAX_KEPT: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Shares(IndexMap<Arc<str>, u64, RandomState>);
+
+impl Shares {
+    pub fn keep(&mut self, client_id: Arc<str>, jobs: u64) {
+        if self.0.len() == MAX_KEPT {
+            self.0.shift_remove_index(0);
+        }
+        self.0.insert(client_id, jobs);
+    }
+
+    pub fn take(&mut self, client_id: &str) -> u64 {
+        self.0.shift_remove(client_id).unwrap_or(0)
+    }
+
+    /// Without the client ids, which sessions or histories mostly hold too.
+    pub fn memory(&self) -> usize {
+        table_bytes::<(usize, u64, Arc<str>, u64)>(self.0.capacity())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, u64)> {
+        self.0.iter().map(|(client_id, &jobs)| (client_id, jobs))
+    }
+}
