@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use weirmq_engine::journal::{Entries, Entry, HEADER_KEY, encode};
-use weirmq_engine::{Broker, BrokerId, Host, Plan, Policy, QueueId, Time};
+use weirmq_engine::{Broker, BrokerId, Partition, Plan, Policy, QueueId, Time};
 use weirmq_sim::SimDisk;
 use weirmq_store::{Disk, Draft, Error, Options, Stamp, Store, repair};
 
@@ -35,7 +35,7 @@ fn read_entries(entries: &[u8]) {
     if Entries(entries).any(|entry| entry.is_err()) {
         return;
     }
-    let (disk, host): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Host::new(1, |_, _| {}));
+    let (disk, host): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Partition::new(1, |_, _| {}));
     let Ok((mut store, recovered)) = write(&disk, &[&session(), entries]).open(&host, WALL) else { return };
     for (id, queues) in &recovered.brokers {
         let _ = store.restore(&Broker::new(&host, *id, Policy::new(Plan::UNLIMITED)), queues, recovered.now);
@@ -45,7 +45,7 @@ fn read_entries(entries: &[u8]) {
 }
 
 fn read_damage(size: u8, flips: &[u8]) {
-    let (disk, host): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Host::new(1, |_, _| {}));
+    let (disk, host): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Partition::new(1, |_, _| {}));
     write(&disk, &[&session(), &session()]);
     let file = disk.open(SEGMENT, false).unwrap();
     let mut bytes = vec![0; file.size().unwrap() as usize];

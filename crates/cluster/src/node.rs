@@ -13,7 +13,7 @@ use tokio::task::JoinHandle;
 use weirmq_control::backup::BackupError;
 use weirmq_control::cluster::{Stores, View};
 use weirmq_control::{Hosting, Registry, Rows};
-use weirmq_engine::{Host, IdSpace, Time};
+use weirmq_engine::{IdSpace, Partition, Time};
 use weirmq_net::{NodeId, Remote};
 use weirmq_store::{Clock, Directory, Figures, Scratch, Snapshot, StoreHandle};
 
@@ -36,7 +36,7 @@ pub struct Identity {
 
 /// What a node has in common with a single server.
 pub struct Parts {
-    pub host: Arc<Host>,
+    pub host: Arc<Partition>,
     pub remote: Remote,
     pub clock: Clock,
     pub hosting: Hosting,
@@ -49,7 +49,7 @@ pub(crate) struct Shared {
     pub registry: Arc<Registry>,
     pub directory: Arc<SharedDirectory>,
     /// The host of the brokers that run elsewhere.
-    pub idle: Arc<Host>,
+    pub idle: Arc<Partition>,
     pub remote: Remote,
     pub clock: Clock,
     pub folder: PathBuf,

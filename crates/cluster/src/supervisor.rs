@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
-use weirmq_control::cluster::{Node, Partition, View};
+use weirmq_control::cluster::{Node, PartitionStatus, View};
 use weirmq_engine::Time;
 use weirmq_net::NodeId;
 
@@ -69,7 +69,7 @@ impl Supervisor {
             is_leaving: false,
             has_settled: false,
             nodes: Vec::new(),
-            partitions: vec![Partition::default(); count],
+            partitions: vec![PartitionStatus::default(); count],
         }));
         let (renewed_at, heard, wanted, settle_by, trouble) = Default::default();
         let (roster, slots) = ((0, Roster::new(count)), (0..count).map(|_| Slot::default()).collect());
@@ -230,7 +230,7 @@ impl Supervisor {
             },
         );
         let partitions = roster.seats.iter().cloned().map(
-            |Seat { owner, is_serving, fault, connections, log_bytes, lag_bytes }| Partition {
+            |Seat { owner, is_serving, fault, connections, log_bytes, lag_bytes }| PartitionStatus {
                 owner,
                 is_serving,
                 fault,

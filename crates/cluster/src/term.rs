@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use weirmq_control::Saving;
-use weirmq_engine::{Host, IdSpace, Time};
+use weirmq_engine::{IdSpace, Partition, Time};
 use weirmq_store::{Clock, Draft, Replica, Scratch, StoreHandle, StoreThread};
 
 use crate::RUNTIME;
@@ -19,7 +19,7 @@ use crate::tape::Tape;
 const HANDOVER_TIME: Duration = Duration::from_secs(4);
 
 pub(crate) struct Term {
-    pub host: Arc<Host>,
+    pub host: Arc<Partition>,
     /// There once it serves.
     store: Arc<OnceLock<StoreHandle>>,
     stop: mpsc::Sender<()>,
@@ -76,7 +76,7 @@ impl Term {
 struct Run {
     shared: Arc<Shared>,
     partition: usize,
-    host: Arc<Host>,
+    host: Arc<Partition>,
     store: Arc<OnceLock<StoreHandle>>,
     stop: mpsc::Sender<()>,
 }
@@ -141,7 +141,7 @@ struct Writer {
     tape: Tape,
     sync_check: SyncCheck,
     end: u64,
-    host: Arc<Host>,
+    host: Arc<Partition>,
     clock: Clock,
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use weirmq_control::cluster::partition_of;
-use weirmq_engine::Host;
+use weirmq_engine::Partition;
 use weirmq_store::{Clock, Directory, Disk, Draft, Folder, Options, Scratch, Snapshot, Store};
 
 use crate::directory::Record;
@@ -23,7 +23,7 @@ pub(crate) fn join_logs(shared: &Shared) -> Result<Snapshot> {
     let draft = |stem| {
         Ok::<_, Error>(Draft::new(Scratch::create(&shared.folder, stem)?, None, shared.clock.stamp())?)
     };
-    let (mut whole, host) = (draft("backup")?, Host::new(1, |_, _| {}));
+    let (mut whole, host) = (draft("backup")?, Partition::new(1, |_, _| {}));
     for tape in &shared.cluster.logs {
         let read = || {
             let (mut part, end) = (draft("backup-part")?, *RUNTIME.block_on(tape.bounds(&|| true))?.end());
@@ -48,7 +48,7 @@ pub(crate) fn join_logs(shared: &Shared) -> Result<Snapshot> {
 /// Founds a cluster with all that a single server's data directory holds.
 pub fn restore(data_dir: &Path, access: &Access, secrets: Secrets) -> Result<()> {
     let (disk, host, wall): (Arc<dyn Disk>, _, _) =
-        (Folder::lock(data_dir)?, Host::new(1, |_, _| {}), Clock::wall());
+        (Folder::lock(data_dir)?, Partition::new(1, |_, _| {}), Clock::wall());
     let (mut store, recovered) = Store::open(Arc::clone(&disk), Options::default(), &host, wall)?;
     let mut charter = Charter::new(secrets);
     (charter.is_restoring, charter.highest_id) = (true, host.recovered().0);

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weirmq_engine::{BrokerId, Host};
+use weirmq_engine::{BrokerId, Partition};
 use weirmq_store::{Change, Clock, Directory, Disk, FORMAT_VERSION, Folder, Options, Snapshot, Stamp, Store};
 
 use crate::Registry;
@@ -187,7 +187,7 @@ pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
     }
     let wall = Clock::wall();
     let (store, recovered) =
-        Store::open(Arc::clone(&disk), Options::default(), &Host::new(1, |_, _| {}), wall)?;
+        Store::open(Arc::clone(&disk), Options::default(), &Partition::new(1, |_, _| {}), wall)?;
     store.close(Stamp { time: recovered.now, wall })?;
     disk.remove(RESTORING_FILE).and_then(|()| disk.sync_folder(""))?;
     Ok(manifest)

@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering;
 
 use weirmq_codec::PropertyList;
 
-use crate::broker::Address;
-use crate::journal::{Growth, MessageId, Scribe};
-use crate::mail::Post;
-use crate::observe::trace::Tap;
+use crate::broker::QueueHandle;
+use crate::journal::{Growth, JournalWriter, MessageId};
+use crate::mail::Outbox;
+use crate::observe::trace::Tracer;
 use crate::types::message::Delivery;
 use crate::types::time::Timers;
-use crate::{Broker, Cause, Ledger, LinkId, Output, Plan, Time, Token};
+use crate::{Broker, ConnectionId, DisconnectReason, Ledger, Output, Plan, Time, Token};
 use crate::{DropReason, Quota, TraceKind, Traffic};
 
 /// The work that one call into a shard may do: a unit for each packet, copy, or 64 bytes moved.
@@ -32,8 +32,8 @@ pub(crate) struct Context {
     pub fuel: isize,
     pub ledger: Ledger,
     pub timers: Timers,
-    pub post: Post,
-    pub scribe: Scribe,
+    pub post: Outbox,
+    pub journal: JournalWriter,
     /// What the heads of all queues hold.
     pub head_bytes: usize,
     /// What the QoS 0 messages in all queues hold.
@@ -46,11 +46,11 @@ pub(crate) struct Context {
     /// Bytes of `$SYS` messages that have yet to be written. They are not counted as traffic.
     pub free_bytes: u64,
     /// Drops that have yet to be noted for their session or group.
-    pub drops: Vec<(Address, DropReason, u64)>,
-    pub tap: Option<Box<Tap>>,
+    pub drops: Vec<(QueueHandle, DropReason, u64)>,
+    pub tap: Option<Box<Tracer>>,
     pub events: VecDeque<Event>,
     /// Connections with output for the end of the round.
-    pub dirty: VecDeque<LinkId>,
+    pub dirty: VecDeque<ConnectionId>,
     pub replays_started: u64,
     /// Scratch space for the properties of one outgoing PUBLISH.
     pub own_properties: PropertyList,
@@ -82,8 +82,8 @@ impl Context {
     /// Whether the plan and the disk have room for another copy in the log.
     pub fn may_log_more(&self) -> bool {
         self.broker.storage.bytes() < self.plan.max_storage
-            && !self.scribe.is_behind()
-            && self.scribe.has_room_for(0, Growth::New)
+            && !self.journal.is_behind()
+            && self.journal.has_room_for(0, Growth::New)
     }
 
     /// The bytes of messages that one queue may hold.
@@ -99,7 +99,7 @@ impl Context {
 
     /// The bytes that the plan and the disk still take.
     pub fn storage_left(&self) -> u64 {
-        self.plan.max_storage.saturating_sub(self.broker.storage.bytes()).min(self.scribe.room(Growth::New))
+        self.plan.max_storage.saturating_sub(self.broker.storage.bytes()).min(self.journal.room(Growth::New))
     }
 
     /// Adds this shard's latest traffic to the broker's.
@@ -122,15 +122,15 @@ impl Context {
     }
 
     /// Accounts for a copy that will not be sent, in the log too.
-    pub fn drop_copy(&mut self, holder: Holder, delivery: &Delivery, reason: DropReason) {
-        self.scribe.done(holder.0.id, delivery.logged_id());
+    pub fn drop_copy(&mut self, holder: QueueLabel, delivery: &Delivery, reason: DropReason) {
+        self.journal.done(holder.0.id, delivery.logged_id());
         self.count_dropped(holder, Some(delivery.message.view().topic), reason, 1);
     }
 
     /// Accounts for copies in the ledger, in their holder's own figures and in any trace.
     pub fn count_dropped(
         &mut self,
-        Holder(address, name): Holder,
+        QueueLabel(address, name): QueueLabel,
         topic: Option<&[u8]>,
         reason: DropReason,
         copies: u64,
@@ -152,7 +152,7 @@ impl Context {
 
 /// A session with its client id, or a shared group with its filter.
 #[derive(Clone, Copy)]
-pub(crate) struct Holder<'a>(pub Address, pub &'a str);
+pub(crate) struct QueueLabel<'a>(pub QueueHandle, pub &'a str);
 
 /// Something that a connection's owner must do at once.
 #[derive(Debug)]
@@ -162,5 +162,5 @@ pub enum Event {
     /// Its input is wanted again, after [`crate::Flow::Hold`].
     Read(Token),
     /// The engine is done with it. Write what is left and close it.
-    Close { token: Token, output: Output, cause: Cause },
+    Close { token: Token, output: Output, cause: DisconnectReason },
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
 
-use weirmq_engine::{Broker, Claim, CredentialId, Hello, Refusal, Time};
+use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, CredentialId, Refusal, Time};
 
 use crate::WebRequest;
 use crate::server::Door;
@@ -18,10 +18,10 @@ pub trait Gatekeeper: Send + Sync {
     /// The broker in whose history a refused client belongs, and who it has claimed to be.
     fn file_under(
         &self,
-        hello: &Hello,
+        hello: &ConnectRequest,
         arrival: Arrival,
         certificate: Option<&[u8]>,
-    ) -> Option<(Arc<Broker>, Claim)>;
+    ) -> Option<(Arc<Broker>, ClaimedIdentity)>;
 }
 
 pub type Verdict = Result<Welcome, Refusal>;
@@ -44,7 +44,7 @@ pub struct Arrival {
 
 /// A client that has sent its CONNECT.
 pub struct Applicant<'a> {
-    pub hello: &'a Hello,
+    pub hello: &'a ConnectRequest,
     pub arrival: Arrival,
     /// One that the listener's `client_ca` vouches for, in DER.
     pub certificate: Option<&'a [u8]>,

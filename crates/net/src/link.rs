@@ -8,7 +8,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, BrokerId, CredentialId, Rebuff, Refusal};
+use weirmq_engine::{Broker, BrokerId, CredentialId, Refusal, RefusedConnect};
 
 use crate::crypto;
 
@@ -58,7 +58,7 @@ pub trait Switchboard: Send + Sync {
     /// The broker of a client that another node has admitted.
     fn receive(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal>;
     /// Tells the node that runs a broker of a client that was refused here.
-    fn report(&self, broker: BrokerId, client_id: &str, rebuff: Rebuff);
+    fn report(&self, broker: BrokerId, client_id: &str, rebuff: RefusedConnect);
 }
 
 /// For a client whose broker no node runs just now.

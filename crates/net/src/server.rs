@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use mio::{Poll, Waker};
-use weirmq_engine::{Broker, Charge, Gauge, Host, Rebuff, Shard, Time};
+use weirmq_engine::{Broker, Charge, Gauge, Partition, RefusedConnect, Shard, Time};
 use weirmq_store::Clock;
 
 use crate::listener::Seats;
@@ -93,7 +93,7 @@ impl Remote {
     }
 
     /// Adds a refusal to the history of a client id.
-    pub fn note_refusal(&self, broker: Arc<Broker>, client_id: String, rebuff: Rebuff) {
+    pub fn note_refusal(&self, broker: Arc<Broker>, client_id: String, rebuff: RefusedConnect) {
         note_refusal(&self.doors, broker, client_id, rebuff);
     }
 
@@ -113,7 +113,7 @@ impl Remote {
 
     /// Disconnects the clients of a host's brokers, and waits until no worker has any of their shards.
     /// Answers that wait for the log get up to `patience`, and then the lease is ended.
-    pub fn release(&self, host: &Arc<Host>, patience: Duration) {
+    pub fn release(&self, host: &Arc<Partition>, patience: Duration) {
         let ask = || {
             let (pending, done) = mpsc::channel();
             self.doors.iter().for_each(|door| door.send(Command::Release(Arc::clone(host), pending.clone())));
@@ -132,7 +132,7 @@ impl Remote {
     }
 }
 
-pub(crate) fn note_refusal(doors: &[Door], broker: Arc<Broker>, client_id: String, rebuff: Rebuff) {
+pub(crate) fn note_refusal(doors: &[Door], broker: Arc<Broker>, client_id: String, rebuff: RefusedConnect) {
     let (home, mut rebuff) = (broker.worker_of(&client_id), Some(rebuff));
     let order = move |shard: &mut Shard, now| {
         rebuff.take().map(|rebuff| shard.note_refusal(&client_id, rebuff, now)).is_some()
@@ -140,11 +140,11 @@ pub(crate) fn note_refusal(doors: &[Door], broker: Arc<Broker>, client_id: Strin
     doors[home].send(Command::Order(broker, Box::new(order)));
 }
 
-/// Workers that are yet to start. Brokers need their [`Host`] before they do.
+/// Workers that are yet to start. Brokers need their [`Partition`] before they do.
 pub struct Workers {
     loops: Vec<(Poll, mpsc::Receiver<Command>)>,
     doors: Arc<[Door]>,
-    host: Arc<Host>,
+    host: Arc<Partition>,
     seats: Arc<Seats>,
     gauge: Arc<Gauge>,
 }
@@ -159,11 +159,11 @@ impl Workers {
         }
         let doors: Arc<[Door]> = doors.into();
         let to_wake = Arc::clone(&doors);
-        let host = Host::new(count, move |worker, broker| to_wake[worker].send(Command::Wake(broker)));
+        let host = Partition::new(count, move |worker, broker| to_wake[worker].send(Command::Wake(broker)));
         Ok(Self { loops, doors, gauge: Gauge::new(&host.memory), host, seats: Arc::default() })
     }
 
-    pub fn host(&self) -> &Arc<Host> {
+    pub fn host(&self) -> &Arc<Partition> {
         &self.host
     }
 

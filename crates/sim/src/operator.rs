@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use weirmq_engine::{
-    Action, Broker, CredentialId, Effect, Holdings, Pass, Plan, Policy, Rule, Rules, Shard, State, Time,
-    Totals,
+    Action, Broker, BrokerState, CredentialId, Effect, Permissions, Plan, Policy, ResourceUsage, Rule, Rules,
+    Shard, Time, Totals,
 };
 
 use crate::{Sim, Work};
@@ -31,12 +31,12 @@ impl Sim {
         self.change_policy(|policy| policy.plan = plan);
     }
 
-    pub fn set_state(&self, state: State) {
+    pub fn set_state(&self, state: BrokerState) {
         self.change_policy(|policy| policy.state = state);
     }
 
-    pub fn set_pass(&self, credential: u64, pass: Pass) {
-        self.change_policy(|policy| policy.set_pass(CredentialId(credential), pass));
+    pub fn set_permissions(&self, credential: u64, pass: Permissions) {
+        self.change_policy(|policy| policy.set_permissions(CredentialId(credential), pass));
     }
 
     /// Makes or changes a credential, whose username is `user`. Rules are written like `allow publish a/#`.
@@ -54,7 +54,10 @@ impl Sim {
             Rule::new(effect, action, filter).expect("a valid rule")
         };
         let rules = Rules { username: "user".into(), list: rules.iter().map(rule).collect() };
-        self.set_pass(credential, Pass { rules: Some(Arc::new(rules)), ..Pass::default() });
+        self.set_permissions(
+            credential,
+            Permissions { rules: Some(Arc::new(rules)), ..Permissions::default() },
+        );
     }
 
     pub fn revoke(&self, credential: u64) {
@@ -65,8 +68,8 @@ impl Sim {
         self.broker().totals()
     }
 
-    pub fn holdings(&self) -> Holdings {
-        self.broker().holdings()
+    pub fn resource_usage(&self) -> ResourceUsage {
+        self.broker().resource_usage()
     }
 
     /// Checks that this gives back all that the broker was charged for, whatever state it was in.
@@ -77,8 +80,8 @@ impl Sim {
         }
         world.frozen.clear();
         drop(world);
-        self.set_state(State::Deleted);
-        assert_eq!((self.holdings(), self.broker().route_count()), (Holdings::default(), 0));
+        self.set_state(BrokerState::Deleted);
+        assert_eq!((self.resource_usage(), self.broker().route_count()), (ResourceUsage::default(), 0));
         assert!(self.ledger().is_balanced() && self.ledger().pending == 0, "{:?}", self.ledger());
         assert_eq!(self.totals().ledger, self.ledger());
         assert!(self.operate(|shard, _| shard.is_finished()).into_iter().all(|is_finished| is_finished));

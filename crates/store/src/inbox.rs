@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use weirmq_engine::journal::{Request, Settlement};
+use weirmq_engine::journal::{ReadRequest, Settlement};
 
 use crate::flusher::JobOutcome;
 use crate::log::Position;
@@ -18,7 +18,7 @@ pub(crate) enum Item {
     /// What does not depend on the commit of a batch for which the disk has no space.
     Uncommitted {
         deletions: Vec<u8>,
-        requests: Vec<Request>,
+        requests: Vec<ReadRequest>,
         /// The position in the journal that covers the batch.
         end: u64,
     },
@@ -37,7 +37,7 @@ pub(crate) struct Record {
     pub entries: Vec<u8>,
     /// Where those are, unless there are none.
     pub at: Option<Position>,
-    pub requests: Vec<Request>,
+    pub requests: Vec<ReadRequest>,
     /// `None` for the cleaner's records.
     pub settlement: Option<Settlement>,
 }

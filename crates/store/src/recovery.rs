@@ -5,8 +5,8 @@ use std::ops::ControlFlow::Continue;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 
-use weirmq_engine::journal::{Fact, MessageId, SavedQueue};
-use weirmq_engine::{Broker, BrokerId, Host, QueueId, Restoration, Shard, Time};
+use weirmq_engine::journal::{MessageId, RecoveredQueue, StateRecord};
+use weirmq_engine::{Broker, BrokerId, Partition, QueueId, Recovery, Shard, Time};
 
 use crate::backend::ReserveShare;
 use crate::committer::Committer;
@@ -42,7 +42,7 @@ impl Store {
     pub fn open(
         disk: Arc<dyn Disk>,
         options: Options,
-        host: &Arc<Host>,
+        host: &Arc<Partition>,
         wall: u64,
     ) -> Result<(Self, Recovered), Error> {
         let is_marked = check_format(&*disk)?;
@@ -114,13 +114,13 @@ impl Store {
         now: Time,
     ) -> Result<Vec<Shard>, Error> {
         let Indexer { state, reader, .. } = &mut self.indexer;
-        let mut restoration = Restoration::new(broker, now);
+        let mut restoration = Recovery::new(broker, now);
         for &id in queues {
             restoration.add_queue(read_queue(state, reader, id)?)?;
             state.unload_unchanged();
         }
         if let Some(owner) = state.owners.get(&OwnerId::new(broker.id(), QueueId::NONE)) {
-            read_facts(owner, reader, |key, value| Ok(restoration.add_fact(key, value)?))?;
+            read_facts(owner, reader, |key, value| Ok(restoration.add_state_record(key, value)?))?;
         }
         Ok(restoration.finish())
     }
@@ -238,9 +238,9 @@ fn read_facts(
     reader.read_places(&places, |value| each(keys.next().expect("each place has its key"), value))
 }
 
-fn read_queue(state: &mut State, reader: &mut Reader, id: QueueId) -> Result<SavedQueue, Error> {
+fn read_queue(state: &mut State, reader: &mut Reader, id: QueueId) -> Result<RecoveredQueue, Error> {
     let owner = &state.owners[&OwnerId::of_queue(id)];
-    let mut saved = SavedQueue {
+    let mut saved = RecoveredQueue {
         id,
         facts: Vec::new(),
         in_flight: Vec::new(),
@@ -249,7 +249,7 @@ fn read_queue(state: &mut State, reader: &mut Reader, id: QueueId) -> Result<Sav
         next_expiry: Time::NEVER,
     };
     read_facts(owner, reader, |key, value| {
-        saved.facts.push(Fact { key: key.into(), value: value.into() });
+        saved.facts.push(StateRecord { key: key.into(), value: value.into() });
         Ok(())
     })?;
     for summary in owner.copies.summaries() {

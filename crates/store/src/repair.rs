@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use weirmq_engine::Host;
+use weirmq_engine::Partition;
 use weirmq_engine::journal::{Entries, Entry};
 
 use crate::clock::date;
@@ -65,7 +65,7 @@ pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
         disk.write_whole(&name, &bytes)?;
     }
     let (store, recovered) =
-        Store::open(Arc::clone(disk), Options::default(), &Host::new(1, |_, _| {}), wall)?;
+        Store::open(Arc::clone(disk), Options::default(), &Partition::new(1, |_, _| {}), wall)?;
     report.ownerless_messages = recovered.ownerless;
     (report.queues, report.messages) = store.count_queues_and_copies();
     store.close(Stamp { time: recovered.now, wall })?;

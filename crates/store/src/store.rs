@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use weirmq_engine::Host;
+use weirmq_engine::Partition;
 
 use crate::committer::Committer;
 use crate::flusher::Flusher;
@@ -66,7 +66,7 @@ impl Part {
 
 /// What the parts have in common.
 pub(crate) struct Shared {
-    pub host: Arc<Host>,
+    pub host: Arc<Partition>,
     pub log: Arc<Log>,
     pub inbox: Inbox,
     /// `u64::MAX` is no limit.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use weirmq_engine::journal::{Entries, Entry};
-use weirmq_engine::{BrokerId, Host};
+use weirmq_engine::{BrokerId, Partition};
 
 use crate::indexer::Indexer;
 use crate::indexer::relocation::Relocation;
@@ -45,7 +45,7 @@ impl Draft {
     }
 
     /// Opens it as a single server's store.
-    pub fn open(self, host: &Arc<Host>, wall: u64) -> Result<(Store, Recovered), Error> {
+    pub fn open(self, host: &Arc<Partition>, wall: u64) -> Result<(Store, Recovered), Error> {
         self.open_with(Durability::Fsync, host, wall)
     }
 
@@ -54,7 +54,7 @@ impl Draft {
         self,
         replica: Box<dyn Replica>,
         first: u64,
-        host: &Arc<Host>,
+        host: &Arc<Partition>,
         wall: u64,
     ) -> Result<(Store, Recovered), Error> {
         let places = [&[first], &self.places[..]].concat();
@@ -66,7 +66,7 @@ impl Draft {
     fn open_with(
         self,
         durability: Durability,
-        host: &Arc<Host>,
+        host: &Arc<Partition>,
         wall: u64,
     ) -> Result<(Store, Recovered), Error> {
         Store::open(Arc::clone(&self.log.disk), Options { durability, max_disk: self.max_disk }, host, wall)

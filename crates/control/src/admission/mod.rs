@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use parking_lot::RwLock;
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Bar, Broker, BrokerId, Claim, CredentialId, Hello, Refusal};
+use weirmq_engine::{Broker, BrokerId, ClaimedIdentity, ConnectRequest, CredentialId, DenyReason, Refusal};
 use weirmq_net::{AllowedOrigins, Applicant, Arrival, Gatekeeper, Guard, Verdict, Welcome};
 
 use self::failures::Failures;
@@ -39,7 +39,7 @@ impl Admission {
         let (hello, address) = (applicant.hello, applicant.arrival.peer.ip());
         let logins = self.logins.read();
         if logins.server_bans.cover(&hello.client_id, Some(address)) {
-            return Err(Bar::Banned.into());
+            return Err(DenyReason::Banned.into());
         }
         if let Some(login) = applicant.certificate.and_then(|der| logins.by_certificate.get(&Digest::of(der)))
         {
@@ -125,18 +125,18 @@ impl Gatekeeper for Admission {
 
     fn file_under(
         &self,
-        hello: &Hello,
+        hello: &ConnectRequest,
         arrival: Arrival,
         certificate: Option<&[u8]>,
-    ) -> Option<(Arc<Broker>, Claim)> {
+    ) -> Option<(Arc<Broker>, ClaimedIdentity)> {
         let logins = self.logins.read();
         let by_certificate = certificate.and_then(|der| logins.by_certificate.get(&Digest::of(der)));
         if let Some(login) = by_certificate.or_else(|| logins.by_username.get(hello.username.as_ref()?)) {
-            return Some((Arc::clone(&login.broker), Claim::User(login.row.username.clone())));
+            return Some((Arc::clone(&login.broker), ClaimedIdentity::User(login.row.username.clone())));
         }
         let (broker, claim) = match &hello.username {
-            Some(username) => (logins.broker_named_in(username), Claim::UnknownUser),
-            None => (logins.anonymous[arrival.listener].as_ref(), Claim::Anonymous),
+            Some(username) => (logins.broker_named_in(username), ClaimedIdentity::UnknownUser),
+            None => (logins.anonymous[arrival.listener].as_ref(), ClaimedIdentity::Anonymous),
         };
         Some((Arc::clone(broker.or_else(|| logins.brokers.get(DEFAULT_BROKER))?), claim))
     }
@@ -145,7 +145,7 @@ impl Gatekeeper for Admission {
 fn welcome(login: &Login) -> Verdict {
     let row = &login.row;
     if row.expires_at.is_some_and(|at| at <= Moment::now()) {
-        return Err(Bar::Expired.into());
+        return Err(DenyReason::Expired.into());
     }
     Ok(Welcome {
         broker: Arc::clone(&login.broker),

@@ -21,7 +21,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tower::util::ServiceFn;
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, BrokerId, Claim, CredentialId, Rebuff, Refusal};
+use weirmq_engine::{Broker, BrokerId, ClaimedIdentity, CredentialId, Refusal, RefusedConnect};
 use weirmq_net::{LINK_NAME, LinkKeys, NodeId, Switchboard};
 
 use super::{Node, View};
@@ -60,7 +60,7 @@ pub(crate) struct Rebuffed {
     pub peer: SocketAddr,
     pub code: u8,
     pub reason: String,
-    pub claim: Claim,
+    pub claim: ClaimedIdentity,
 }
 
 impl Peers {
@@ -170,7 +170,12 @@ impl Switchboard for Peers {
         known.ok_or_else(|| Refusal::new(ReasonCode::SERVER_BUSY, reason))
     }
 
-    fn report(&self, broker: BrokerId, client_id: &str, Rebuff { peer, refusal, claim }: Rebuff) {
+    fn report(
+        &self,
+        broker: BrokerId,
+        client_id: &str,
+        RefusedConnect { peer, refusal, claim }: RefusedConnect,
+    ) {
         let (Some(node), Ok(permit)) =
             (self.view().runner_of(broker).cloned(), Arc::clone(&self.reports).try_acquire_owned())
         else {

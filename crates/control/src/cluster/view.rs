@@ -26,7 +26,7 @@ pub struct View {
     pub has_settled: bool,
     /// Oldest first.
     pub nodes: Vec<Node>,
-    pub partitions: Vec<Partition>,
+    pub partitions: Vec<PartitionStatus>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -42,7 +42,7 @@ pub struct Node {
 
 /// Its figures are from its owner's last renewal.
 #[derive(Clone, Default, PartialEq)]
-pub struct Partition {
+pub struct PartitionStatus {
     pub owner: Option<NodeId>,
     pub is_serving: bool,
     pub connections: u64,
@@ -58,7 +58,7 @@ impl View {
         self.nodes.iter().find(|node| node.id == id)
     }
 
-    pub fn partition(&self, broker: BrokerId) -> &Partition {
+    pub fn partition(&self, broker: BrokerId) -> &PartitionStatus {
         &self.partitions[partition_of(broker, self.partitions.len())]
     }
 

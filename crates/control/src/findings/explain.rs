@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use weirmq_codec::QoS;
 use weirmq_codec::topic::Filter;
-use weirmq_engine::{ClientRef, Note, Time};
+use weirmq_engine::{ClientRef, HistoryEvent, Time};
 
 use super::near_miss::difference;
 
@@ -83,7 +83,7 @@ impl Supposal {
             }
             (.., Some((filter, difference))) => none(filter, "near_miss", nearly(difference)),
             _ => client.records().iter().rev().find_map(|record| match &record.note {
-                Note::SubscriptionRefused(denial)
+                HistoryEvent::SubscriptionRefused(denial)
                     if Filter::parse(&denial.subject)
                         .is_ok_and(|filter| filter.matches(self.topic.as_bytes()))
                         && client.subscriptions().all(|(text, _)| *text != *denial.subject) =>

@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{QoS, ReasonCode};
-use weirmq_engine::{Cause, Claim, ClientView, Denial, DropReason, Note, RateKey, Rebuff, Record, Time};
+use weirmq_engine::{
+    ClaimedIdentity, ClientView, DisconnectReason, DropReason, HistoryEvent, HistoryRecord, RateKey,
+    RefusedConnect, RefusedTopic, Time,
+};
 
 use super::Finding;
 use super::words::{ago, messages, span, when};
@@ -20,7 +23,7 @@ const OFTEN: u64 = 3;
 
 pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
     let records = &client.history.records;
-    let last_connect = records.iter().rposition(|record| matches!(record.note, Note::Connected(..)));
+    let last_connect = records.iter().rposition(|record| matches!(record.note, HistoryEvent::Connected(..)));
     let is_connected = client.session.as_ref().is_some_and(|session| session.connection.is_some());
     let (mut findings, mut told) = (Vec::new(), Vec::new());
     for (index, record) in records.iter().enumerate().rev() {
@@ -30,7 +33,7 @@ pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
         let kind = (
             discriminant(&record.note),
             record.note.code(),
-            if let Note::Dropped(why) = record.note { Some(why) } else { None },
+            if let HistoryEvent::Dropped(why) = record.note { Some(why) } else { None },
         );
         if is_current && !told.contains(&kind) {
             told.push(kind);
@@ -42,7 +45,7 @@ pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
 
 struct Case<'a> {
     client: &'a ClientView,
-    record: &'a Record,
+    record: &'a HistoryRecord,
     /// The client has connected since.
     has_returned: bool,
     now: Time,
@@ -53,9 +56,9 @@ impl Case<'_> {
         let (record, when, last) =
             (self.record, when(self.record, self.now), ago(self.record.last, self.now));
         let (code, message) = match &record.note {
-            Note::Refused(rebuff) if !self.has_returned => refused(rebuff, &when),
-            Note::Disconnected(cause) => self.disconnected(*cause, &when)?,
-            Note::TakenOver(peers) if self.is_fight() => (
+            HistoryEvent::Refused(rebuff) if !self.has_returned => refused(rebuff, &when),
+            HistoryEvent::Disconnected(cause) => self.disconnected(*cause, &when)?,
+            HistoryEvent::TakenOver(peers) if self.is_fight() => (
                 "takeover_loop",
                 format!(
                     "This client id has been taken over {} times in {}, last {last} by {} from {}. Two clients are using it, and each \
@@ -66,7 +69,7 @@ impl Case<'_> {
                     peers[0]
                 ),
             ),
-            Note::SessionExpired(seconds) => (
+            HistoryEvent::SessionExpired(seconds) => (
                 "session_expired",
                 format!(
                     "Its session ended {last}, with its subscriptions, because it was away for longer than its session expiry of {}. \
@@ -74,24 +77,24 @@ impl Case<'_> {
                     span(Duration::from_secs((*seconds).into()))
                 ),
             ),
-            Note::SubscriptionRefused(denial) if self.granted(&denial.subject).is_none() => {
+            HistoryEvent::SubscriptionRefused(denial) if self.granted(&denial.subject).is_none() => {
                 subscription_refused(denial, &when)
             }
-            Note::NoLocalOnShared(filter) if self.granted(filter).is_none() => (
+            HistoryEvent::NoLocalOnShared(filter) if self.granted(filter).is_none() => (
                 "no_local_on_shared",
                 format!(
                     "It subscribed to {filter:?} with No Local ({when}). MQTT forbids that on a shared subscription, so it was \
                      disconnected with 0x82. Leave out No Local."
                 ),
             ),
-            Note::RetainHandlingMoot(filter) if !self.has_returned => (
+            HistoryEvent::RetainHandlingWithoutEffect(filter) if !self.has_returned => (
                 "retain_handling_with_clean_session",
                 format!(
                     "It subscribes to {filter:?} with Retain Handling 1, but its session is new at each connection, so it gets the \
                      retained messages every time. Connect without Clean Start and with a session expiry, or use Retain Handling 2."
                 ),
             ),
-            Note::SubscriptionLowered(filter, asked, given)
+            HistoryEvent::SubscriptionLowered(filter, asked, given)
                 if self.granted(filter).is_none_or(|qos| qos < *asked) =>
             {
                 (
@@ -102,7 +105,7 @@ impl Case<'_> {
                     ),
                 )
             }
-            Note::MessageLowered(topic, published, sent) if !self.now_gets(topic, *published) => (
+            HistoryEvent::MessageLowered(topic, published, sent) if !self.now_gets(topic, *published) => (
                 "qos_downgraded",
                 format!(
                     "{} sent to it at a lower QoS than was published, because its subscription asks for less: last {topic:?}, at QoS {} in \
@@ -118,16 +121,16 @@ impl Case<'_> {
                     *published as u8
                 ),
             ),
-            Note::PublishRefused(denial) => publish_refused(denial, &when),
-            Note::Dropped(reason) => self.dropped(*reason, &last)?,
-            Note::PlainBurst(window) => (
+            HistoryEvent::PublishRefused(denial) => publish_refused(denial, &when),
+            HistoryEvent::Dropped(reason) => self.dropped(*reason, &last)?,
+            HistoryEvent::Qos0Burst(window) => (
                 "qos0_unlimited_by_window",
                 format!(
                     "Its window is {window}, but it was sent more than that within a second ({when}), at QoS 0. Receive Maximum \
                      limits only QoS 1 and 2. Both publish and subscribe with QoS 1."
                 ),
             ),
-            Note::Echo if self.is_before_mqtt5() => (
+            HistoryEvent::Echo if self.is_before_mqtt5() => (
                 "mqtt5_features_unavailable",
                 format!(
                     "{} back to it, last {last}, because it subscribes to what it publishes. Before MQTT 5 there is no No Local. Use \
@@ -135,8 +138,8 @@ impl Case<'_> {
                     messages(record.count, "of its own has come", "of its own have come")
                 ),
             ),
-            Note::HeldBack(limit)
-                if record.count >= OFTEN && !self.has(|note| matches!(note, Note::Overran(_))) =>
+            HistoryEvent::HeldBack(limit)
+                if record.count >= OFTEN && !self.has(|note| matches!(note, HistoryEvent::Overran(_))) =>
             {
                 (
                     "held_back_by_window",
@@ -146,14 +149,14 @@ impl Case<'_> {
                     ),
                 )
             }
-            Note::Overran(limit) => (
+            HistoryEvent::Overran(limit) => (
                 "ignores_receive_maximum",
                 format!(
                     "It has sent more than the server's Receive Maximum of {limit} publishes without waiting for answers ({when}). It is \
                      slowed and loses nothing here, but other servers disconnect it with 0x93. Limit its messages in flight to {limit}."
                 ),
             ),
-            Note::Slowed(limit, key) => {
+            HistoryEvent::Slowed(limit, key) => {
                 let (who, key) = match key {
                     RateKey::Client => ("it is", "client_messages_per_second"),
                     RateKey::Broker => ("the broker's clients together are", "messages_per_second"),
@@ -172,29 +175,35 @@ impl Case<'_> {
         Some(Finding::new(code, message))
     }
 
-    fn disconnected(&self, cause: Cause, when: &str) -> Option<(&'static str, String)> {
+    fn disconnected(&self, cause: DisconnectReason, when: &str) -> Option<(&'static str, String)> {
         let code = cause.reason_code()?;
         let (kind, cure) = match cause {
-            Cause::KeepAliveTimeout(_) => (
+            DisconnectReason::KeepAliveTimeout(_) => (
                 "keep_alive_timeout",
                 "Check its power and network, and that nothing blocks its MQTT loop for that long; or raise its keep alive.",
             ),
-            Cause::FellBehind(_) => (
+            DisconnectReason::FellBehind(_) => (
                 "slow_consumer",
                 "Make it take its messages faster, or give it a persistent session, whose publishers are refused instead.",
             ),
-            Cause::ReceiveMaximumExceeded(_) => (
+            DisconnectReason::ReceiveMaximumExceeded(_) => (
                 "ignores_receive_maximum",
                 "Limit its messages in flight to that, and finish each QoS 2 exchange.",
             ),
-            Cause::ShuttingDown
-            | Cause::HandedOver
-            | Cause::LeaseLapsed
-            | Cause::NodeLost
-            | Cause::PlanChanged => return None,
-            Cause::Kicked | Cause::Barred(_) if self.has_returned => return None,
-            Cause::Protocol(_) if self.has(|note| matches!(note, Note::NoLocalOnShared(_))) => return None,
-            Cause::Kicked | Cause::Barred(_) => ("disconnected_by_server", "Ask the operator."),
+            DisconnectReason::ShuttingDown
+            | DisconnectReason::HandedOver
+            | DisconnectReason::LeaseLapsed
+            | DisconnectReason::NodeLost
+            | DisconnectReason::PlanChanged => return None,
+            DisconnectReason::Kicked | DisconnectReason::Denied(_) if self.has_returned => return None,
+            DisconnectReason::Protocol(_)
+                if self.has(|note| matches!(note, HistoryEvent::NoLocalOnShared(_))) =>
+            {
+                return None;
+            }
+            DisconnectReason::Kicked | DisconnectReason::Denied(_) => {
+                ("disconnected_by_server", "Ask the operator.")
+            }
             _ => by_code(code).unwrap_or((
                 "disconnected_by_server",
                 "Correct the client; `weirmq trace` shows what it sends.",
@@ -207,7 +216,7 @@ impl Case<'_> {
         let limit = self
             .client
             .history
-            .last_greeting()
+            .last_connection_params()
             .map(|greeting| format!(" of {} bytes", greeting.max_packet_size))
             .unwrap_or_default();
         let (code, why) = match reason {
@@ -253,18 +262,18 @@ impl Case<'_> {
     }
 
     fn is_fight(&self) -> bool {
-        let Record { count, first, last, .. } = *self.record;
+        let HistoryRecord { count, first, last, .. } = *self.record;
         count >= FIGHT.0 && last.until(first).div_f64((count - 1) as f64) <= FIGHT.1
     }
 
     fn is_before_mqtt5(&self) -> bool {
         self.client
             .history
-            .last_greeting()
+            .last_connection_params()
             .is_none_or(|greeting| greeting.version != weirmq_codec::Version::V5)
     }
 
-    fn has(&self, is_it: impl Fn(&Note) -> bool) -> bool {
+    fn has(&self, is_it: impl Fn(&HistoryEvent) -> bool) -> bool {
         self.client
             .history
             .records
@@ -309,17 +318,17 @@ fn by_code(code: ReasonCode) -> Option<(&'static str, &'static str)> {
     })
 }
 
-fn refused(Rebuff { peer, refusal, claim }: &Rebuff, when: &str) -> (&'static str, String) {
+fn refused(RefusedConnect { peer, refusal, claim }: &RefusedConnect, when: &str) -> (&'static str, String) {
     let (code, reason) = (refusal.code, &*refusal.reason);
     let is_login =
         code == ReasonCode::BAD_USER_NAME_OR_PASSWORD || reason.contains("failed_logins_per_minute");
     let (kind, cure) = match claim {
-        Claim::UnknownUser => (
+        ClaimedIdentity::UnknownUser => (
             "bad_credentials",
             "No credential has its username. Check it, with its @broker, against `weirmq credential list`."
                 .into(),
         ),
-        Claim::User(name) if is_login => (
+        ClaimedIdentity::User(name) if is_login => (
             "bad_credentials",
             format!(
                 "The username {name:?} exists. Check its password and its expiry, or make a new credential."
@@ -328,7 +337,7 @@ fn refused(Rebuff { peer, refusal, claim }: &Rebuff, when: &str) -> (&'static st
         _ if reason.ends_with("(allowed_origins)") => {
             ("connection_refused", "If that page is yours, add its origin to the listener's allowed_origins, or give it a credential.".into())
         }
-        Claim::Anonymous if reason.contains("anonymous") => {
+        ClaimedIdentity::Anonymous if reason.contains("anonymous") => {
             ("bad_credentials", "It sent no username. Give it a credential.".into())
         }
         _ => by_code(code)
@@ -339,7 +348,10 @@ fn refused(Rebuff { peer, refusal, claim }: &Rebuff, when: &str) -> (&'static st
     (kind, format!("Its connection from {peer} was refused with {code} ({when}): {reason}. {cure}"))
 }
 
-fn subscription_refused(Denial { subject, refusal }: &Denial, when: &str) -> (&'static str, String) {
+fn subscription_refused(
+    RefusedTopic { subject, refusal }: &RefusedTopic,
+    when: &str,
+) -> (&'static str, String) {
     let cure = match refusal.code {
         ReasonCode::NOT_AUTHORIZED => {
             "Allow it with `weirmq credential update`, and have it subscribe again."
@@ -354,7 +366,7 @@ fn subscription_refused(Denial { subject, refusal }: &Denial, when: &str) -> (&'
     )
 }
 
-fn publish_refused(Denial { subject, refusal }: &Denial, when: &str) -> (&'static str, String) {
+fn publish_refused(RefusedTopic { subject, refusal }: &RefusedTopic, when: &str) -> (&'static str, String) {
     let (code, reason) = (refusal.code, &refusal.reason);
     let full_queue = (
         "quota_exceeded",

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weirmq_engine::{Record, Time};
+use weirmq_engine::{HistoryRecord, Time};
 
 /// In one unit, which is as exact as a reader needs.
 pub fn span(time: Duration) -> String {
@@ -23,7 +23,7 @@ pub fn ago(then: Time, now: Time) -> String {
 }
 
 /// Such as `5 s ago`, or `3 times, last 5 s ago`.
-pub fn when(record: &Record, now: Time) -> String {
+pub fn when(record: &HistoryRecord, now: Time) -> String {
     match record.count {
         1 => ago(record.last, now),
         count => format!("{count} times, last {}", ago(record.last, now)),

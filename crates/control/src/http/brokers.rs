@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
-use weirmq_engine::{Holdings, Ledger, Totals};
+use weirmq_engine::{Ledger, ResourceUsage, Totals};
 
 use super::caller::{Caller, blocking};
 use super::extract::{Body, Path, Query};
@@ -62,8 +62,14 @@ pub(super) struct BrokerView {
 
 impl BrokerView {
     fn new(Hosted { row, plan, is_suspended, broker, .. }: &Hosted) -> Self {
-        let Holdings { connections, sessions, subscriptions, retained: retained_messages, storage, memory } =
-            broker.holdings();
+        let ResourceUsage {
+            connections,
+            sessions,
+            subscriptions,
+            retained: retained_messages,
+            storage,
+            memory,
+        } = broker.resource_usage();
         let Totals { traffic, ledger, .. } = broker.totals();
         Self {
             name: row.name.clone(),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::SubscriptionOptions;
-use weirmq_engine::{ClientView, CredentialId, QueueName, Record, Time};
+use weirmq_engine::{ClientView, CredentialId, HistoryRecord, QueueName, Time};
 
 use super::Routes;
 use super::caller::{Caller, blocking};
@@ -115,7 +115,7 @@ impl Client {
     fn new(view: &ClientView, username: Option<String>, findings: Vec<Finding>) -> Self {
         let session = view.session.as_ref();
         let (connection, greeting) =
-            (session.and_then(|session| session.connection), view.history.last_greeting());
+            (session.and_then(|session| session.connection), view.history.last_connection_params());
         let present = connection.map(|now| (now.version, now.keep_alive, now.receive_maximum, now.window));
         let terms = present
             .or(greeting.map(|last| (last.version, last.keep_alive, last.receive_maximum, last.window)));
@@ -164,7 +164,7 @@ impl Subscription {
 }
 
 impl HistoryEntry {
-    fn new(Record { note, count, first, last }: &Record, (now, wall): (Time, Moment)) -> Self {
+    fn new(HistoryRecord { note, count, first, last }: &HistoryRecord, (now, wall): (Time, Moment)) -> Self {
         let ((event, message), code) = (story::tell(note), note.code().map(|code| code.0));
         Self {
             event,

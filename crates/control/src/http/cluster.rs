@@ -9,7 +9,7 @@ use utoipa_axum::routes;
 use super::Routes;
 use super::caller::Caller;
 use super::problem::{Answer, Problem};
-use crate::cluster::{Node, Partition, View, partition_of};
+use crate::cluster::{Node, PartitionStatus, View, partition_of};
 
 pub fn operator_routes() -> Routes {
     Routes::new().routes(routes!(show_cluster))
@@ -84,7 +84,7 @@ impl NodeView {
 
 impl PartitionView {
     fn new(view: &View, index: usize, brokers: u64) -> Self {
-        let Partition { owner, is_serving, connections, log_bytes, lag_bytes, fault } =
+        let PartitionStatus { owner, is_serving, connections, log_bytes, lag_bytes, fault } =
             view.partitions[index].clone();
         Self {
             partition: index,

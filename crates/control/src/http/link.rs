@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{BrokerId, Rebuff, Refusal};
+use weirmq_engine::{BrokerId, Refusal, RefusedConnect};
 use weirmq_net::{OpenSockets, SocketTicket, Switchboard};
 
 use super::auth::Peer;
@@ -108,7 +108,7 @@ async fn note_refusal(State(api): State<Arc<Api>>, Json(report): Json<Rebuffed>)
     let Rebuffed { broker, client_id, peer, code, reason, claim } = report;
     if let Some(broker) = api.peers.as_ref().and_then(|peers| peers.broker(broker)) {
         let refusal = Refusal { code: ReasonCode(code), reason };
-        api.remote.note_refusal(broker, client_id, Rebuff { peer, refusal, claim });
+        api.remote.note_refusal(broker, client_id, RefusedConnect { peer, refusal, claim });
     }
     Json(())
 }

@@ -7,7 +7,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use utoipa_axum::routes;
-use weirmq_engine::{Broker, Holdings, Partings, Totals};
+use weirmq_engine::{Broker, DisconnectCounts, ResourceUsage, Totals};
 
 use super::Routes;
 use super::caller::Caller;
@@ -59,18 +59,18 @@ impl Page {
     /// The sums over these brokers, and over what deleted ones had counted.
     fn of<'a>(
         brokers: impl Iterator<Item = &'a Broker>,
-        (retired, mut partings): (Totals, Partings),
+        (retired, mut disconnect_counts): (Totals, DisconnectCounts),
     ) -> Self {
         let mut fullest_queue: f64 = 0.0;
-        let (holdings, totals): (Vec<_>, Vec<_>) = brokers
+        let (resource_usage, totals): (Vec<_>, Vec<_>) = brokers
             .inspect(|broker| fullest_queue = fullest_queue.max(broker.fullest_queue()))
-            .inspect(|broker| partings.add(&broker.partings()))
-            .map(|broker| (broker.holdings(), broker.totals()))
+            .inspect(|broker| disconnect_counts.add(&broker.disconnect_counts()))
+            .map(|broker| (broker.resource_usage(), broker.totals()))
             .unzip();
         let live: Totals = totals.into_iter().sum();
         let (Totals { traffic, ledger, .. }, mut page) =
             ([live, retired].into_iter().sum(), Self(Registry::with_prefix("weirmq")));
-        let held = |figure: fn(&Holdings) -> u64| holdings.iter().map(figure).sum();
+        let held = |figure: fn(&ResourceUsage) -> u64| resource_usage.iter().map(figure).sum();
         page.gauge("connections", "Clients that are connected", held(|one| one.connections));
         page.gauge("sessions", "Sessions, connected or not", held(|one| one.sessions));
         page.gauge("subscriptions", "Subscriptions of all sessions", held(|one| one.subscriptions));
@@ -92,13 +92,14 @@ impl Page {
         page.counter("messages_routed", "Copies made, one for each matching session or group", ledger.routed);
         page.counter("messages_delivered", "Copies acknowledged, or written at QoS 0", ledger.delivered);
         page.family("messages_dropped", "Copies that were not delivered", "reason", ledger.drops.by_name());
-        let refused = partings.refused.into_iter().map(|(code, count)| (format!("0x{code:02X}"), count));
+        let refused =
+            disconnect_counts.refused.into_iter().map(|(code, count)| (format!("0x{code:02X}"), count));
         page.family("connections_refused", "CONNECT packets that were refused", "code", refused);
         page.family(
             "connections_closed",
             "Accepted connections that have ended",
             "cause",
-            partings.closed.into_iter(),
+            disconnect_counts.closed.into_iter(),
         );
         page
     }

@@ -46,7 +46,7 @@ use axum::{Json, Router, middleware};
 use ipnet::IpNet;
 use parking_lot::RwLock;
 use utoipa_axum::router::OpenApiRouter;
-use weirmq_engine::{Host, Time};
+use weirmq_engine::{Partition, Time};
 use weirmq_net::{Guard, Remote};
 use weirmq_store::Clock;
 
@@ -70,7 +70,7 @@ const MAX_BODY_BYTES: usize = 1 << 20;
 /// What the handlers work with.
 pub struct Api {
     pub registry: Arc<Registry>,
-    pub host: Arc<Host>,
+    pub host: Arc<Partition>,
     pub remote: Remote,
     pub stores: Arc<dyn Stores>,
     /// In a cluster.

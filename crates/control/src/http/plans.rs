@@ -4,7 +4,7 @@ use axum::Json;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_engine::{Excess, Plan, QueueFull};
+use weirmq_engine::{Plan, QueueFull, ReceiveMaximumAction};
 
 use super::Routes;
 use super::caller::Caller;
@@ -33,7 +33,7 @@ struct PlanView {
     shared_subscriptions: bool,
     receive_maximum: u16,
     #[schema(value_type = String, pattern = "^(slow|disconnect)$")]
-    receive_maximum_exceeded: Excess,
+    receive_maximum_exceeded: ReceiveMaximumAction,
     max_in_flight: Option<u16>,
     topic_alias_maximum: u16,
     max_packet_size: u32,

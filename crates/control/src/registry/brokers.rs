@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weirmq_engine::{Broker, BrokerId, Plan, Policy, State};
+use weirmq_engine::{Broker, BrokerId, BrokerState, Plan, Policy};
 use weirmq_store::Change;
 
 use super::rows::{self, AccountRow, BrokerRow, KeyRow, Period, Purpose, ServerRow};
@@ -130,11 +130,11 @@ impl Books {
     pub(super) fn forget_broker(&mut self, name: &str) -> Arc<Broker> {
         let hosted = self.brokers.remove(name).expect("the caller has found it");
         self.owner_mut(&hosted.row).map(|owner| owner.brokers.remove(name));
-        hosted.broker.change_policy(|policy| policy.state = State::Deleted);
+        hosted.broker.change_policy(|policy| policy.state = BrokerState::Deleted);
         hosted.credentials.values().for_each(|login| self.logins.write().remove(&login.row));
         self.logins.write().remove_broker(name);
         self.retired.0 = [self.retired.0, hosted.broker.totals()].into_iter().sum();
-        self.retired.1.add(&hosted.broker.partings());
+        self.retired.1.add(&hosted.broker.disconnect_counts());
         self.expiries.retain(|(_, expiring)| expiring.broker() != Some(name));
         self.route_anonymous();
         hosted.broker
@@ -198,6 +198,6 @@ pub(super) fn name_taken() -> Error {
     Error::conflict("name", "a broker with this name exists")
 }
 
-fn state(is_suspended: bool) -> State {
-    if is_suspended { State::Suspended } else { State::Open }
+fn state(is_suspended: bool) -> BrokerState {
+    if is_suspended { BrokerState::Suspended } else { BrokerState::Open }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use weirmq_engine::{CredentialId, Pass, Rule, Rules};
+use weirmq_engine::{CredentialId, Permissions, Rule, Rules};
 use weirmq_store::Change;
 
 use super::rows::{self, CredentialRow, RuleRow, ServerRow};
@@ -157,9 +157,9 @@ impl Books {
         match old {
             Some(old) => {
                 expiry(broker, &old.row).inspect(|expiry| _ = self.expiries.remove(expiry));
-                hosted.broker.change_policy(|policy| policy.set_pass(row.id, pass));
+                hosted.broker.change_policy(|policy| policy.set_permissions(row.id, pass));
             }
-            None => hosted.broker.add_pass(row.id, pass),
+            None => hosted.broker.add_credential(row.id, pass),
         }
         self.expiries.extend(expiry(broker, &row));
         let known = old.map_or_else(OnceLock::new, |old| old.known.clone());
@@ -178,7 +178,7 @@ impl Books {
             return self.forget_credential(broker, &login).ok().map(|()| Change::Delete(login.row.key()));
         }
         let pass = pass(&login.row, now).ok()?;
-        login.broker.change_policy(|policy| policy.set_pass(login.row.id, pass));
+        login.broker.change_policy(|policy| policy.set_permissions(login.row.id, pass));
         None
     }
 }
@@ -208,7 +208,7 @@ impl Terms {
     }
 }
 
-fn pass(row: &CredentialRow, now: Moment) -> Result<Pass> {
+fn pass(row: &CredentialRow, now: Moment) -> Result<Permissions> {
     let rule = |(index, rule): (usize, &RuleRow)| {
         let field = format!("acl[{index}].filter");
         check_text(&field, &rule.filter, MAX_RULE_FILTER_BYTES)?;
@@ -216,7 +216,7 @@ fn pass(row: &CredentialRow, now: Moment) -> Result<Pass> {
     };
     let list =
         row.acl.as_ref().map(|acl| acl.iter().enumerate().map(rule).collect::<Result<_>>()).transpose()?;
-    Ok(Pass {
+    Ok(Permissions {
         rules: list.map(|list| Arc::new(Rules { username: row.username.as_str().into(), list })),
         max_in_flight: row.max_in_flight,
         pinned_client_id: row.pinned.then(|| row.client_id.as_str().into()),

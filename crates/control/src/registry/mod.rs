@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use weirmq_engine::{Broker, CredentialId, Host, Partings, Plan, Totals};
+use weirmq_engine::{Broker, CredentialId, DisconnectCounts, Partition, Plan, Totals};
 use weirmq_net::OriginPolicy;
 
 pub use self::accounts::AccountRules;
@@ -57,7 +57,7 @@ pub struct Registry {
 
 pub(crate) struct Books {
     /// By partition. A single server has one.
-    hosts: Vec<Arc<Host>>,
+    hosts: Vec<Arc<Partition>>,
     pub directory: Rows,
     pub hosting: Hosting,
     pub server: ServerRow,
@@ -71,7 +71,7 @@ pub(crate) struct Books {
     /// An entry may be out of date, so what it names is looked at before it is acted on.
     expiries: BTreeSet<(Moment, Expiring)>,
     /// What deleted brokers had counted, so that the server's counters never go down.
-    pub retired: (Totals, Partings),
+    pub retired: (Totals, DisconnectCounts),
 }
 
 pub(crate) struct Hosted {

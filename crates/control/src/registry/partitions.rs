@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use weirmq_engine::{Host, Time};
+use weirmq_engine::{Partition, Time};
 use weirmq_net::Remote;
 use weirmq_store::{Recovered, Store};
 
@@ -21,7 +21,7 @@ impl Registry {
     pub fn take_over(
         &self,
         partition: usize,
-        host: &Arc<Host>,
+        host: &Arc<Partition>,
         store: &mut Store,
         recovered: &Recovered,
         remote: &Remote,
@@ -39,7 +39,7 @@ impl Registry {
     }
 
     /// Leaves them empty on `idle`, once no worker has them.
-    pub fn give_up(&self, partition: usize, idle: &Arc<Host>) -> Result<()> {
+    pub fn give_up(&self, partition: usize, idle: &Arc<Partition>) -> Result<()> {
         let mut books = self.lock();
         books.rehost(partition, idle).map(|()| books.announce(partition))
     }
@@ -55,14 +55,14 @@ impl Registry {
 }
 
 impl Books {
-    fn rehost(&mut self, partition: usize, host: &Arc<Host>) -> Result<()> {
+    fn rehost(&mut self, partition: usize, host: &Arc<Partition>) -> Result<()> {
         self.hosts[partition] = Arc::clone(host);
         let count = self.hosts.len();
         for hosted in
             self.brokers.values_mut().filter(|hosted| partition_of(hosted.row.id, count) == partition)
         {
             self.retired.0 = [self.retired.0, hosted.broker.totals()].into_iter().sum();
-            self.retired.1.add(&hosted.broker.partings());
+            self.retired.1.add(&hosted.broker.disconnect_counts());
             hosted.broker = hosted.broker.successor(host);
             hosted.meter = Meter::open(&self.directory, &hosted.broker, Moment::now())?;
         }

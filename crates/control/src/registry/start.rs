@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weirmq_engine::{Broker, BrokerId, Host, Plan, Policy, Shard, State, Time};
+use weirmq_engine::{Broker, BrokerId, BrokerState, Partition, Plan, Policy, Shard, Time};
 use weirmq_store::{Recovered, Store};
 
 use super::rows::{self, BanRow, BrokerRow, CredentialRow, ServerRow};
@@ -17,7 +17,7 @@ impl Registry {
     /// Makes every broker. With it come the shards of those that had anything in the log.
     pub fn open(
         directory: Rows,
-        host: &Arc<Host>,
+        host: &Arc<Partition>,
         hosting: Hosting,
         store: &mut Store,
         recovered: &Recovered,
@@ -30,7 +30,12 @@ impl Registry {
     }
 
     /// Makes every broker of a cluster on `idle`, a host without a lease.
-    pub fn join(directory: &Rows, idle: &Arc<Host>, partitions: usize, hosting: &Hosting) -> Result<Self> {
+    pub fn join(
+        directory: &Rows,
+        idle: &Arc<Partition>,
+        partitions: usize,
+        hosting: &Hosting,
+    ) -> Result<Self> {
         loop {
             directory
                 .upstream
@@ -60,7 +65,7 @@ impl Registry {
 impl Books {
     fn open(
         directory: Rows,
-        hosts: Vec<Arc<Host>>,
+        hosts: Vec<Arc<Partition>>,
         hosting: Hosting,
         in_log: impl Iterator<Item = BrokerId>,
     ) -> Result<Self> {
@@ -86,7 +91,7 @@ impl Books {
     /// The shards of the brokers in a host's log, by broker.
     pub(super) fn restore(
         &self,
-        host: &Arc<Host>,
+        host: &Arc<Partition>,
         store: &mut Store,
         recovered: &Recovered,
         now: Time,
@@ -98,7 +103,7 @@ impl Books {
             // What a crash has left of a deleted broker is cleared away as it would have been then.
             let deleted = || {
                 let mut policy = Policy::new(Plan::UNLIMITED);
-                policy.state = State::Deleted;
+                policy.state = BrokerState::Deleted;
                 Broker::new(host, id, policy)
             };
             let broker = live.get(&id).map_or_else(deleted, |&broker| Arc::clone(broker));

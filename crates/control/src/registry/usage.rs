@@ -47,7 +47,7 @@ impl Meter {
 
     fn read(&mut self, directory: &Directory, broker: &Broker, now: Moment) -> Result<()> {
         let (total, peak_connections, storage) =
-            (counts(&broker.totals()), broker.take_peak(), broker.holdings().storage);
+            (counts(&broker.totals()), broker.take_peak(), broker.resource_usage().storage);
         let earlier = std::mem::replace(&mut self.read, total);
         let bytes = |[.., bytes_in, bytes_out]: [u64; 5]| bytes_in + bytes_out;
         self.unsaved_bytes += bytes(total) - bytes(earlier);
@@ -166,7 +166,7 @@ fn stored(directory: &Directory, period: Period, broker: BrokerId, start: Moment
 #[cfg(test)]
 mod tests {
     use weirmq_codec::{Properties, QoS};
-    use weirmq_engine::{Host, Plan, Publication, Shard, Time};
+    use weirmq_engine::{Partition, Plan, Publication, Shard, Time};
     use weirmq_store::{Folder, Store};
 
     use super::*;
@@ -178,7 +178,7 @@ mod tests {
         let plans = [("unlimited".into(), Plan { monthly_traffic: 150, ..Plan::UNLIMITED })].into();
         let (anonymous, origins, accounts) = Default::default();
         let hosting = Hosting { plans, default_plan: None, anonymous, origins, accounts };
-        let host = Host::new(1, |_, _| {});
+        let host = Partition::new(1, |_, _| {});
         let disk = Folder::lock(folder.path()).unwrap();
         let (mut store, recovered) = Store::open(disk, Default::default(), &host, 0).unwrap();
         let directory = Directory::beside(&store).unwrap();

@@ -7,7 +7,7 @@ use hashbrown::hash_map::{Entry, HashMap};
 use crate::{Plan, Quota};
 
 #[derive(Default)]
-pub(crate) struct Seats {
+pub(crate) struct ConnectionCounts {
     pub sessions: u64,
     pub connections: u64,
     /// The most connections since the meter was last read.
@@ -33,7 +33,7 @@ pub fn address_key(address: IpAddr) -> IpAddr {
     }
 }
 
-impl Seats {
+impl ConnectionCounts {
     /// Seats a connection and its session, or changes nothing.
     pub fn take(&mut self, address: IpAddr, held: Held, plan: &Plan) -> Result<(), Quota> {
         let key = address_key(address);

@@ -13,8 +13,8 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use weirmq_codec::topic::Filter;
 
-use crate::broker::counts::Seats;
-use crate::broker::queue_lengths::Depths;
+use crate::broker::counts::ConnectionCounts;
+use crate::broker::queue_lengths::QueueLengths;
 use crate::journal::Growth;
 use crate::journal::storage::Storage;
 use crate::mail::Mailbox;
@@ -23,7 +23,7 @@ use crate::routing::matcher::RouteTurns;
 use crate::routing::retained::{Cursor, Retained, RetainedMessage, Step};
 use crate::routing::routes::Routes;
 use crate::types::memory::Gauge;
-use crate::{Holdings, Host, Partings, Pass, Policy, Schedule, Time, Totals};
+use crate::{DisconnectCounts, Partition, Permissions, Policy, ResourceUsage, Schedule, Time, Totals};
 
 /// Names a broker. It is never used again, unlike the broker's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ impl BrokerId {
 /// else is locked while any other lock is held.
 pub struct Broker {
     id: BrokerId,
-    pub(crate) host: Arc<Host>,
+    pub(crate) host: Arc<Partition>,
     pub(crate) policy: RwLock<Policy>,
     /// Goes up with each change that sessions must be reviewed for.
     pub(crate) policy_version: AtomicU64,
@@ -49,8 +49,8 @@ pub struct Broker {
     /// Held from counting the retained messages to adding one, on a plan that limits them.
     pub(crate) retaining: Mutex<()>,
     pub(crate) retained: RwLock<Retained>,
-    pub(crate) seats: Mutex<Seats>,
-    pub(crate) depths: Mutex<Depths>,
+    pub(crate) seats: Mutex<ConnectionCounts>,
+    pub(crate) depths: Mutex<QueueLengths>,
     /// For `messages_per_second`.
     pub(crate) schedule: Mutex<Schedule>,
     pub(crate) storage: Arc<Storage>,
@@ -59,7 +59,7 @@ pub struct Broker {
     pub(crate) subscriptions: AtomicU64,
     /// By worker, once that has a shard.
     pub(crate) reports: Box<[Mutex<Option<Box<Report>>>]>,
-    pub(crate) partings: Mutex<Partings>,
+    pub(crate) disconnect_counts: Mutex<DisconnectCounts>,
     /// What counts against `monthly_traffic`.
     pub(crate) month_bytes: AtomicU64,
     /// One for each worker.
@@ -67,7 +67,7 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn new(host: &Arc<Host>, id: BrokerId, policy: Policy) -> Arc<Self> {
+    pub fn new(host: &Arc<Partition>, id: BrokerId, policy: Policy) -> Arc<Self> {
         let memory = Gauge::new(&host.memory);
         let storage = Arc::new(Storage::new(&memory));
         host.storage.write().insert(id, Arc::clone(&storage));
@@ -88,7 +88,7 @@ impl Broker {
             subscription_bytes: AtomicU64::new(0),
             subscriptions: AtomicU64::new(0),
             reports: (0..host.workers()).map(|_| Mutex::default()).collect(),
-            partings: Mutex::default(),
+            disconnect_counts: Mutex::default(),
             month_bytes: AtomicU64::new(0),
             mailboxes: (0..host.workers()).map(|_| Mailbox::default()).collect(),
         })
@@ -98,12 +98,12 @@ impl Broker {
         self.id
     }
 
-    pub fn host(&self) -> &Arc<Host> {
+    pub fn host(&self) -> &Arc<Partition> {
         &self.host
     }
 
     /// An empty broker with the same id and policy, on another host.
-    pub fn successor(&self, host: &Arc<Host>) -> Arc<Self> {
+    pub fn successor(&self, host: &Arc<Partition>) -> Arc<Self> {
         let policy = self.policy.read().clone();
         Self::new(host, self.id, policy)
     }
@@ -133,8 +133,8 @@ impl Broker {
     }
 
     /// Adds a new credential, which no session needs reviewing for.
-    pub fn add_pass(&self, credential: CredentialId, pass: Pass) {
-        self.policy.write().set_pass(credential, pass);
+    pub fn add_credential(&self, credential: CredentialId, pass: Permissions) {
+        self.policy.write().set_permissions(credential, pass);
     }
 
     /// Without the load averages, which take some work to bring up to date.
@@ -150,8 +150,8 @@ impl Broker {
             .sum()
     }
 
-    pub fn partings(&self) -> Partings {
-        self.partings.lock().clone()
+    pub fn disconnect_counts(&self) -> DisconnectCounts {
+        self.disconnect_counts.lock().clone()
     }
 
     pub fn connections(&self) -> u64 {
@@ -160,7 +160,7 @@ impl Broker {
 
     /// The most connections that it has had at once since the last call.
     pub fn take_peak(&self) -> u64 {
-        let Seats { peak, connections, .. } = &mut *self.seats.lock();
+        let ConnectionCounts { peak, connections, .. } = &mut *self.seats.lock();
         replace(peak, *connections)
     }
 
@@ -169,10 +169,10 @@ impl Broker {
         self.month_bytes.store(bytes, Ordering::Relaxed);
     }
 
-    pub fn holdings(&self) -> Holdings {
+    pub fn resource_usage(&self) -> ResourceUsage {
         let (retained, storage) = (self.retained_count() as u64, self.storage.bytes());
-        let Seats { connections, sessions, .. } = *self.seats.lock();
-        Holdings {
+        let ConnectionCounts { connections, sessions, .. } = *self.seats.lock();
+        ResourceUsage {
             connections,
             sessions,
             subscriptions: self.subscriptions.load(Ordering::Relaxed),
@@ -258,7 +258,7 @@ impl CredentialId {
 
 /// Where a session or shared group lives. Slots are reused, so the holder of one checks the id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Address {
+pub(crate) struct QueueHandle {
     pub id: QueueId,
     pub slot: u32,
     pub worker: u8,

@@ -18,7 +18,7 @@ pub const MAX_WORKERS: usize = 128;
 type Wake = Arc<dyn Fn(usize, BrokerId) + Send + Sync>;
 
 /// What the engine needs from the server around it. A cluster's node has one for each partition that it runs.
-pub struct Host {
+pub struct Partition {
     pub journal: Journal,
     pub lease: Lease,
     pub memory: Arc<Memory>,
@@ -48,7 +48,7 @@ impl IdSpace {
     }
 }
 
-impl Host {
+impl Partition {
     /// `wake(worker, broker)` must lead that worker to call [`crate::Shard::run`] for the broker.
     pub fn new(workers: usize, wake: impl Fn(usize, BrokerId) + Send + Sync + 'static) -> Arc<Self> {
         assert!((1..=MAX_WORKERS).contains(&workers), "the configuration bounds the number of workers");

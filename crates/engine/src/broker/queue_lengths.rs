@@ -10,7 +10,7 @@ use hashbrown::hash_map::{Entry, HashMap};
 use crate::QueueId;
 
 #[derive(Default)]
-pub(crate) struct Depths(HashMap<QueueId, Depth>);
+pub(crate) struct QueueLengths(HashMap<QueueId, Depth>);
 
 #[derive(Default)]
 struct Depth {
@@ -29,7 +29,7 @@ pub(crate) enum Room {
     None,
 }
 
-impl Depths {
+impl QueueLengths {
     pub fn room(&self, queue: QueueId, limit: u64) -> Room {
         match self.0.get(&queue) {
             Some(depth) if depth.waiting >= limit => Room::None,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
-use crate::Cause;
+use crate::DisconnectReason;
 use crate::types::memory::{block_bytes, table_bytes};
 
 /// Shorter topics cost less than an alias. Longer ones are not worth their memory.
@@ -27,7 +27,7 @@ pub(crate) struct Aliases {
 
 /// How to name the topic in an outgoing PUBLISH.
 #[derive(Clone, Copy)]
-pub(crate) enum Naming {
+pub(crate) enum AliasUse {
     /// By an alias that the client knows.
     Known(u16),
     /// In full, with an alias that [`Aliases::teach`] must record if the packet is sent.
@@ -36,9 +36,9 @@ pub(crate) enum Naming {
 
 impl Aliases {
     /// The topic that a client's alias stands for, after setting it if `topic` is given.
-    pub fn resolve(&mut self, alias: u16, topic: &[u8], limit: u16) -> Result<Arc<[u8]>, Cause> {
+    pub fn resolve(&mut self, alias: u16, topic: &[u8], limit: u16) -> Result<Arc<[u8]>, DisconnectReason> {
         if !(1..=limit).contains(&alias) {
-            return Err(Cause::AliasOutOfRange { alias, limit });
+            return Err(DisconnectReason::AliasOutOfRange { alias, limit });
         }
         if self.inbound.len() < alias.into() {
             self.inbound.resize(alias.into(), None);
@@ -48,7 +48,7 @@ impl Aliases {
             self.topic_memory += block_bytes(topic.len());
             self.topic_memory -= entry.replace(topic.into()).map_or(0, |old| block_bytes(old.len()));
         }
-        entry.clone().ok_or(Cause::AliasUnknown(alias))
+        entry.clone().ok_or(DisconnectReason::AliasUnknown(alias))
     }
 
     pub fn inbound(&self, alias: u32) -> Option<&[u8]> {
@@ -56,19 +56,19 @@ impl Aliases {
     }
 
     /// Picks an alias from 1 to `limit` for this topic, if it should have one.
-    pub fn choose(&mut self, topic: &[u8], limit: u16) -> Option<Naming> {
+    pub fn choose(&mut self, topic: &[u8], limit: u16) -> Option<AliasUse> {
         if let Some(index) = self.outbound.get_index_of(topic) {
-            return Some(Naming::Known(index as u16 + 1));
+            return Some(AliasUse::Known(index as u16 + 1));
         }
         if !WORTH_AN_ALIAS.contains(&topic.len()) {
             return None;
         }
         if self.outbound.len() < limit.into() {
-            return Some(Naming::New(self.outbound.len() as u16 + 1));
+            return Some(AliasUse::New(self.outbound.len() as u16 + 1));
         }
         self.misses = self.misses.wrapping_add(1);
         let victim = self.misses / MISSES_PER_EVICTION % u32::from(limit);
-        self.misses.is_multiple_of(MISSES_PER_EVICTION).then_some(Naming::New(victim as u16 + 1))
+        self.misses.is_multiple_of(MISSES_PER_EVICTION).then_some(AliasUse::New(victim as u16 + 1))
     }
 
     pub fn teach(&mut self, alias: u16, topic: &[u8]) {

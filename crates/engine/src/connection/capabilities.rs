@@ -4,17 +4,17 @@ use weirmq_codec::{
     ConnAck, MAX_PACKET_BYTES, Packet, Properties, Property, PropertyList, ReasonCode, Status, Version,
 };
 
-use crate::Cause;
+use crate::DisconnectReason;
 
 /// What a client said in CONNECT about the packets that it can take.
 #[derive(Clone, Copy, Debug)]
-pub struct Dialect {
+pub struct ClientCapabilities {
     pub version: Version,
     pub(crate) max_packet_size: u32,
     pub(crate) wants_reasons: bool,
 }
 
-impl Dialect {
+impl ClientCapabilities {
     pub(crate) fn new(version: Version, connect: Properties) -> Self {
         let stated = connect.number(Property::MaximumPacketSize).unwrap_or(u32::MAX);
         Self {
@@ -36,7 +36,7 @@ impl Dialect {
     }
 
     /// The DISCONNECT for a connection that ends outside its shard. It is empty before MQTT 5.0.
-    pub fn farewell(self, cause: Cause) -> Vec<u8> {
+    pub fn farewell(self, cause: DisconnectReason) -> Vec<u8> {
         let (mut out, Refusal { code, reason }) = (Vec::new(), cause.into());
         self.disconnect(&mut out, code, &reason);
         out
@@ -102,8 +102,8 @@ impl Refusal {
     }
 }
 
-impl From<Cause> for Refusal {
-    fn from(cause: Cause) -> Self {
+impl From<DisconnectReason> for Refusal {
+    fn from(cause: DisconnectReason) -> Self {
         Self::new(cause.reason_code().unwrap_or(ReasonCode::UNSPECIFIED_ERROR), cause)
     }
 }

@@ -7,15 +7,15 @@ use weirmq_codec::{
 use crate::CredentialId;
 use crate::types::memory::block_bytes;
 use crate::types::message::{Envelope, Message, MessageRef};
-use crate::{Dialect, Refusal};
+use crate::{ClientCapabilities, Refusal};
 
 /// The most that is read from a client before it is admitted. It fits the largest will payload
 /// together with a long token as the password.
 pub const MAX_CONNECT_BYTES: usize = 128 << 10;
 pub const MAX_CLIENT_ID_BYTES: usize = 1024;
 
-pub struct Hello {
-    pub dialect: Dialect,
+pub struct ConnectRequest {
+    pub dialect: ClientCapabilities,
     /// Empty until [`Self::assign_client_id`] if the client left the choice to the server.
     pub client_id: String,
     /// `None` for an anonymous client, which an empty username also means.
@@ -48,12 +48,12 @@ pub struct Will {
     pub keep_alive: u16,
 }
 
-impl Hello {
+impl ConnectRequest {
     /// Reads the start of a connection. Gives the CONNECT and its length once all of it is there,
     /// or a refusal and the dialect to say it in.
-    pub fn parse(stream: &[u8]) -> Result<Option<(Self, usize)>, (Dialect, Refusal)> {
+    pub fn parse(stream: &[u8]) -> Result<Option<(Self, usize)>, (ClientCapabilities, Refusal)> {
         let refuse = |version: Option<Version>, refusal| {
-            (Dialect::new(version.unwrap_or(Version::V3_1_1), Properties::NONE), refusal)
+            (ClientCapabilities::new(version.unwrap_or(Version::V3_1_1), Properties::NONE), refusal)
         };
         if stream.first().is_some_and(|&byte| PacketType::of(byte) != PacketType::Connect) {
             return Err(refuse(
@@ -66,7 +66,7 @@ impl Hello {
             return Ok(None);
         };
         let connect = Connect::decode(frame).map_err(undecodable)?;
-        let dialect = Dialect::new(connect.version, connect.properties);
+        let dialect = ClientCapabilities::new(connect.version, connect.properties);
         check(&connect).map_err(|refusal| (dialect, refusal))?;
         Ok(Some((Self::new(&connect, dialect, frame.bytes().len()), frame.bytes().len())))
     }
@@ -82,7 +82,7 @@ impl Hello {
         (self.client_id, self.id_was_assigned) = (client_id, true);
     }
 
-    fn new(connect: &Connect, dialect: Dialect, size: usize) -> Self {
+    fn new(connect: &Connect, dialect: ClientCapabilities, size: usize) -> Self {
         let number = |property| connect.properties.number(property);
         let lasts_for_ever = connect.version != Version::V5 && !connect.clean_start;
         Self {

@@ -14,15 +14,18 @@ use weirmq_codec::{
 };
 
 use crate::Sendable;
-use crate::connection::aliases::{Aliases, Naming};
-use crate::connection::awaiting_sync::Holds;
+use crate::connection::aliases::{AliasUse, Aliases};
+use crate::connection::awaiting_sync::AwaitingSync;
 use crate::connection::send_window::{AdaptiveWindow, INITIAL_WINDOW};
 use crate::context::{Context, Event};
 use crate::journal::Waiter;
 use crate::policy::rate::Throttle;
 use crate::shard::Filtering;
-use crate::types::message::{Draft, Terms};
-use crate::{Cause, Dialect, Hello, LinkId, Output, Pass, Refusal, Time, TopicSearch, TraceKind};
+use crate::types::message::{DeliveryOptions, MessageCow};
+use crate::{
+    ClientCapabilities, ConnectRequest, ConnectionId, DisconnectReason, Output, Permissions, Refusal, Time,
+    TopicSearch, TraceKind,
+};
 
 /// From this size a message's bytes are shared between outputs. Below it, copying is cheaper.
 pub(crate) const SHARE_FROM_BYTES: usize = 8 << 10;
@@ -37,8 +40,8 @@ const UNREAD_ANSWER_BYTES: usize = 4 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Token(pub u32);
 
-pub(crate) struct Link {
-    pub id: LinkId,
+pub(crate) struct Connection {
+    pub id: ConnectionId,
     pub client_id: Arc<str>,
     pub connected_at: Time,
     pub clean_start: bool,
@@ -51,7 +54,7 @@ pub(crate) struct Link {
     pub system_at: Time,
     /// The packet at the start of `input` has been seen before, and has had to wait.
     pub is_retrying: bool,
-    pub dialect: Dialect,
+    pub dialect: ClientCapabilities,
     pub bridge: bool,
     pub receive_maximum: u16,
     /// The same, capped by `max_in_flight`.
@@ -87,7 +90,7 @@ pub(crate) struct Link {
     unread_answers: u32,
     outbound_alias_limit: u16,
     aliases: Option<Box<Aliases>>,
-    holds: Option<Box<Holds>>,
+    holds: Option<Box<AwaitingSync>>,
 }
 
 /// What is happening to a connection's input.
@@ -121,8 +124,14 @@ pub(crate) struct Sending {
     pub one_off: bool,
 }
 
-impl Link {
-    pub fn new(id: LinkId, client_id: Arc<str>, hello: &Hello, session_present: bool, cx: &Context) -> Self {
+impl Connection {
+    pub fn new(
+        id: ConnectionId,
+        client_id: Arc<str>,
+        hello: &ConnectRequest,
+        session_present: bool,
+        cx: &Context,
+    ) -> Self {
         let is_legacy = hello.dialect.version != Version::V5;
         Self {
             id,
@@ -161,7 +170,7 @@ impl Link {
         }
     }
 
-    pub fn cap_window(&mut self, pass: &Pass, cx: &Context) {
+    pub fn cap_window(&mut self, pass: &Permissions, cx: &Context) {
         self.max_window =
             self.receive_maximum.min(cx.plan.max_in_flight).min(pass.max_in_flight.unwrap_or(u16::MAX));
         let wanted = if self.adaptive.is_some() { self.window.max(INITIAL_WINDOW) } else { u16::MAX };
@@ -210,7 +219,12 @@ impl Link {
         self.unread_answers = self.unread_answers.min(self.output.len() as u32);
     }
 
-    pub fn resolve_alias(&mut self, alias: u16, topic: &[u8], limit: u16) -> Result<Arc<[u8]>, Cause> {
+    pub fn resolve_alias(
+        &mut self,
+        alias: u16,
+        topic: &[u8],
+        limit: u16,
+    ) -> Result<Arc<[u8]>, DisconnectReason> {
         self.aliases.get_or_insert_default().resolve(alias, topic, limit)
     }
 
@@ -219,20 +233,20 @@ impl Link {
     pub fn answer(
         &mut self,
         cx: &mut Context,
-        write: impl FnOnce(Dialect, &mut Vec<u8>) -> bool,
-    ) -> Result<(), Cause> {
+        write: impl FnOnce(ClientCapabilities, &mut Vec<u8>) -> bool,
+    ) -> Result<(), DisconnectReason> {
         let before = self.output.len();
         let buffer = self.output.buffer();
         let start = buffer.len();
         if !write(self.dialect, buffer) {
-            return Err(Cause::AnswerTooLarge);
+            return Err(DisconnectReason::AnswerTooLarge);
         }
         note_answer(&buffer[start..], &self.client_id, self.dialect.version, cx);
         self.wrote(before, cx);
         if before >= CONGESTED_AT_BYTES {
             self.unread_answers += (self.output.len() - before) as u32;
             if self.unread_answers as usize > UNREAD_ANSWER_BYTES {
-                return Err(Cause::AnswersUnread);
+                return Err(DisconnectReason::AnswersUnread);
             }
         }
         Ok(())
@@ -240,7 +254,7 @@ impl Link {
 
     /// Appends a PUBREL.
     #[inline]
-    pub fn release(&mut self, packet_id: u16, cx: &mut Context) -> Result<(), Cause> {
+    pub fn release(&mut self, packet_id: u16, cx: &mut Context) -> Result<(), DisconnectReason> {
         self.answer(cx, |dialect, out| {
             Ack::new(PacketType::PubRel, packet_id).encode(dialect.version, out);
             true
@@ -250,10 +264,10 @@ impl Link {
     /// Appends a PUBACK, PUBREC or PUBCOMP, behind any that are held back. Before MQTT 5.0 a refusal
     /// looks like success.
     #[inline]
-    pub fn acknowledge(&mut self, answer: Answer, cx: &mut Context) -> Result<(), Cause> {
+    pub fn acknowledge(&mut self, answer: Answer, cx: &mut Context) -> Result<(), DisconnectReason> {
         let Answer { kind, packet_id, outcome, awaits_log } = answer;
         self.unanswered += u32::from(kind == PacketType::PubAck);
-        let write = |dialect: Dialect, out: &mut Vec<u8>| match outcome {
+        let write = |dialect: ClientCapabilities, out: &mut Vec<u8>| match outcome {
             // It is smaller than the CONNACK that the client has already taken.
             Ok(code) => {
                 Ack { kind, packet_id, status: code.into() }.encode(dialect.version, out);
@@ -270,11 +284,11 @@ impl Link {
         let holds = if awaits_log { self.await_log(cx) } else { self.holds.get_or_insert_default() };
         let before = holds.answers.len();
         write(dialect, &mut holds.answers);
-        holds.note_answer(awaits_log.then(|| cx.scribe.mark()), holds.answers.len() - before);
+        holds.note_answer(awaits_log.then(|| cx.journal.mark()), holds.answers.len() - before);
         if let Some(holds) = &self.holds {
             note_answer(&holds.answers[before..], &self.client_id, dialect.version, cx);
         }
-        if is_unread || before > UNREAD_ANSWER_BYTES { Err(Cause::AnswersUnread) } else { Ok(()) }
+        if is_unread || before > UNREAD_ANSWER_BYTES { Err(DisconnectReason::AnswersUnread) } else { Ok(()) }
     }
 
     /// Answers that wait for the log.
@@ -287,14 +301,14 @@ impl Link {
     /// submission are durable.
     pub fn hold_output(&mut self, cx: &mut Context) {
         let length = self.output.len();
-        self.await_log(cx).add_gate(cx.scribe.mark(), length);
+        self.await_log(cx).add_gate(cx.journal.mark(), length);
     }
 
     #[inline]
-    fn await_log(&mut self, cx: &mut Context) -> &mut Holds {
+    fn await_log(&mut self, cx: &mut Context) -> &mut AwaitingSync {
         let holds = self.holds.get_or_insert_default();
-        if std::mem::replace(&mut holds.awaited, cx.scribe.mark()) != cx.scribe.mark() {
-            cx.scribe.wait(Waiter::Link(self.id));
+        if std::mem::replace(&mut holds.awaited, cx.journal.mark()) != cx.journal.mark() {
+            cx.journal.wait(Waiter::Connection(self.id));
         }
         holds
     }
@@ -302,7 +316,7 @@ impl Link {
     /// Lets go of what has become durable.
     pub fn release_holds(&mut self, cx: &mut Context) {
         let (Some(holds), before) = (&mut self.holds, self.output.len()) else { return };
-        holds.release(&cx.scribe, &mut self.output);
+        holds.release(&cx.journal, &mut self.output);
         self.holds.take_if(|holds| holds.is_empty());
         self.wrote(before, cx);
         if before >= CONGESTED_AT_BYTES {
@@ -312,13 +326,19 @@ impl Link {
 
     /// Appends a PUBLISH. Returns `false` if it is over the client's Maximum Packet Size.
     #[inline]
-    pub fn publish(&mut self, draft: &Draft, terms: &Terms, sending: Sending, cx: &mut Context) -> bool {
+    pub fn publish(
+        &mut self,
+        draft: &MessageCow,
+        terms: &DeliveryOptions,
+        sending: Sending,
+        cx: &mut Context,
+    ) -> bool {
         if self.outbound_alias_limit > 0 && !sending.one_off {
             let naming =
                 self.aliases.get_or_insert_default().choose(draft.view.topic, self.outbound_alias_limit);
             // The three bytes of a new alias may be all that puts the packet over the limit.
             if naming.is_some() && self.publish_named(draft, terms, sending, naming, cx) {
-                if let Some(Naming::New(alias)) = naming {
+                if let Some(AliasUse::New(alias)) = naming {
                     self.aliases.get_or_insert_default().teach(alias, draft.view.topic);
                 }
                 return true;
@@ -330,10 +350,10 @@ impl Link {
     #[inline(always)]
     fn publish_named(
         &mut self,
-        draft: &Draft,
-        terms: &Terms,
+        draft: &MessageCow,
+        terms: &DeliveryOptions,
         sending: Sending,
-        naming: Option<Naming>,
+        naming: Option<AliasUse>,
         cx: &mut Context,
     ) -> bool {
         let (message, version) = (&draft.view, self.dialect.version);
@@ -348,7 +368,7 @@ impl Link {
             for &id in terms.ids.as_slice() {
                 cx.own_properties.push(Property::SubscriptionId, id);
             }
-            if let Some(Naming::Known(alias) | Naming::New(alias)) = naming {
+            if let Some(AliasUse::Known(alias) | AliasUse::New(alias)) = naming {
                 cx.own_properties.push(Property::TopicAlias, u32::from(alias));
             }
         }
@@ -357,7 +377,7 @@ impl Link {
             dup: sending.dup,
             qos: terms.qos,
             retain: terms.retain,
-            topic: if let Some(Naming::Known(_)) = naming { &[] } else { message.topic },
+            topic: if let Some(AliasUse::Known(_)) = naming { &[] } else { message.topic },
             packet_id: sending.packet_id,
             own_properties: cx.own_properties.properties(),
             shared_properties_len: shared.as_bytes().len(),
@@ -388,9 +408,9 @@ impl Link {
     }
 
     #[cold]
-    fn trace_publish(&self, draft: &Draft, terms: &Terms, sending: Sending, cx: &mut Context) {
+    fn trace_publish(&self, draft: &MessageCow, terms: &DeliveryOptions, sending: Sending, cx: &mut Context) {
         let Some(tap) = &mut cx.tap else { return };
-        let (&Terms { qos, retain, .. }, Sending { packet_id, dup, .. }) = (terms, sending);
+        let (&DeliveryOptions { qos, retain, .. }, Sending { packet_id, dup, .. }) = (terms, sending);
         let (topic, payload, properties) =
             (draft.view.topic, draft.view.payload, cx.own_properties.properties());
         let packet = Packet::Publish(Publish { dup, qos, retain, topic, packet_id, properties, payload });
@@ -421,9 +441,9 @@ impl Link {
     }
 
     /// Tells the client why, where it can be told, and hands the connection back.
-    pub fn close(mut self, cause: Cause, cx: &mut Context) {
+    pub fn close(mut self, cause: DisconnectReason, cx: &mut Context) {
         // Its output must go now, so it is told why only if that cannot land in the middle of a packet.
-        let is_cut_short = cause == Cause::MemoryShortage && !self.output.is_empty();
+        let is_cut_short = cause == DisconnectReason::MemoryShortage && !self.output.is_empty();
         if is_cut_short {
             self.output = Output::default();
             self.holds = None;
@@ -440,10 +460,10 @@ impl Link {
             }
         }
         cx.trace(TraceKind::Closed, &self.client_id, None, || cause.to_string());
-        *cx.broker.partings.lock().closed.entry(cause.name()).or_default() += 1;
+        *cx.broker.disconnect_counts.lock().closed.entry(cause.name()).or_default() += 1;
         let event = Event::Close { token: self.id.token, output: self.output, cause };
         match self.holds {
-            Some(_) => cx.scribe.wait(Waiter::Close(Box::new(event))),
+            Some(_) => cx.journal.wait(Waiter::Close(Box::new(event))),
             None => cx.events.push_back(event),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Request;
+use super::ReadRequest;
 use crate::BrokerId;
 use crate::journal::storage::{Storage, Unindexed};
 
@@ -14,7 +14,7 @@ pub struct Batch {
     /// Whole entries. They must reach the log together or not at all.
     pub entries: Vec<u8>,
     /// To be answered once the entries have been indexed.
-    pub requests: Vec<Request>,
+    pub requests: Vec<ReadRequest>,
     pub confirmation: Confirmation,
     pub settlement: Settlement,
     pub(super) is_interrupted: bool,
@@ -37,7 +37,7 @@ pub struct Settlement {
 /// What one shard adds at once.
 pub(super) struct Submission<'a> {
     pub entries: &'a [u8],
-    pub requests: &'a mut Vec<Request>,
+    pub requests: &'a mut Vec<ReadRequest>,
     /// The shard, if it waits for these entries to be durable.
     pub waiter: Option<(u8, BrokerId)>,
     pub charge: Option<(&'a Arc<Storage>, Unindexed)>,

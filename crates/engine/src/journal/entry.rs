@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirmq_codec::{Properties, QoS};
 
 use crate::session::in_flight::Stage;
-use crate::types::message::{Envelope, MessageRef, SubscriptionIds, Terms};
+use crate::types::message::{DeliveryOptions, Envelope, MessageRef, SubscriptionIds};
 use crate::{BrokerId, MAX_WORKERS, QueueId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,7 +126,7 @@ pub struct StoredCopy {
 }
 
 impl StoredCopy {
-    pub(crate) fn new(queue: QueueId, terms: &Terms, flight: Option<Flight>) -> Self {
+    pub(crate) fn new(queue: QueueId, terms: &DeliveryOptions, flight: Option<Flight>) -> Self {
         Self { queue, qos: terms.qos, retain: terms.retain, subscription_ids: terms.ids.clone(), flight }
     }
 

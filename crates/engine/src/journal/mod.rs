@@ -1,6 +1,6 @@
 //! Where the engine meets the store.
 //!
-//! Shards write [`Entry`] values and [`Request`]s into their host's [`Journal`]. The store takes
+//! Shards write [`Entry`] values and [`ReadRequest`]s into their host's [`Journal`]. The store takes
 //! them in [`Batch`]es, makes them durable and confirms that. It then indexes them, and answers the
 //! requests by mail.
 //!
@@ -23,12 +23,12 @@ use parking_lot::{Condvar, Mutex};
 use self::batch::Submission;
 pub use self::batch::{Batch, Confirmation, Settlement};
 pub use self::entry::{Body, Entries, Entry, Flight, MessageId, Origin, StoredCopy, Undecodable, encode};
-pub use self::read::{Ask, Fetched, Reply, Request, Spans};
-pub use self::recovered::{Fact, SavedQueue};
+pub use self::read::{Fetched, IdRanges, ReadKind, ReadRequest, ReadResponse};
+pub use self::recovered::{RecoveredQueue, StateRecord};
 pub use self::state::{HEADER_KEY, is_retained_key, retained_key};
-pub(crate) use self::writer::{Mark, Scribe, Waiter};
+pub(crate) use self::writer::{CommitSeq, JournalWriter, Waiter};
 use crate::journal::storage::Storage;
-use crate::{BrokerId, Host};
+use crate::{BrokerId, Partition};
 
 /// The store is behind once its load is this much. *Load* is the bytes that wait to be written or
 /// indexed, and a fixed amount for each copy among them.
@@ -138,7 +138,7 @@ impl Journal {
     }
 
     /// Reports a batch as written, and as durable if it was awaited.
-    pub fn confirm(&self, confirmation: Confirmation, host: &Host) {
+    pub fn confirm(&self, confirmation: Confirmation, host: &Partition) {
         self.written.store(confirmation.end, Ordering::Release);
         if confirmation.is_awaited() {
             self.kept.store(confirmation.end, Ordering::Release);
@@ -147,8 +147,8 @@ impl Journal {
         self.wake_watchers(host);
     }
 
-    /// Reports a batch as indexed. [`Host::report_storage`] must have been told of what it has changed.
-    pub fn settle(&self, settlement: Settlement, host: &Host) {
+    /// Reports a batch as indexed. [`Partition::report_storage`] must have been told of what it has changed.
+    pub fn settle(&self, settlement: Settlement, host: &Partition) {
         for (storage, unindexed) in settlement.charges {
             storage.settle(unindexed);
             self.unindexed_load.fetch_sub(unindexed.load, Ordering::Release);
@@ -180,13 +180,13 @@ impl Journal {
         !self.watchers.lock().is_empty()
     }
 
-    fn wake_watchers(&self, host: &Host) {
+    fn wake_watchers(&self, host: &Partition) {
         let watchers = std::mem::take(&mut *self.watchers.lock());
         wake(watchers, host);
     }
 }
 
-fn wake(mut shards: Vec<(u8, BrokerId)>, host: &Host) {
+fn wake(mut shards: Vec<(u8, BrokerId)>, host: &Partition) {
     shards.sort_unstable();
     shards.dedup();
     shards.into_iter().for_each(|(worker, broker)| host.wake(worker.into(), broker));

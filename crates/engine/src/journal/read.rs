@@ -3,22 +3,22 @@
 use std::sync::Arc;
 
 use super::{Body, MessageId, StoredCopy};
-use crate::broker::Address;
-use crate::mail::Letter;
-use crate::types::message::{Delivery, Message, Terms};
+use crate::broker::QueueHandle;
+use crate::mail::ShardMessage;
+use crate::types::message::{Delivery, DeliveryOptions, Message};
 use crate::{Broker, BrokerId, QueueId, Time};
 
-pub struct Request {
-    pub ask: Ask,
+pub struct ReadRequest {
+    pub ask: ReadKind,
     pub(crate) broker: Arc<Broker>,
-    pub(crate) from: Address,
+    pub(crate) from: QueueHandle,
     pub(crate) max_memory: u64,
 }
 
-pub enum Ask {
+pub enum ReadKind {
     /// Works on the copies within `spans` that have not been sent, oldest first, in this order.
     Tail {
-        spans: Spans,
+        spans: IdRanges,
         /// Delete those that had expired by this time.
         sweep: Option<Time>,
         /// Delete this many.
@@ -31,7 +31,7 @@ pub enum Ask {
     InFlight { ids: Vec<MessageId>, bytes: usize },
 }
 
-pub enum Reply {
+pub enum ReadResponse {
     Tail {
         fetched: Vec<Fetched>,
         expired: u64,
@@ -52,12 +52,12 @@ pub struct Fetched {
 impl Fetched {
     pub(crate) fn into_delivery(self) -> Delivery {
         let StoredCopy { qos, retain, subscription_ids: ids, .. } = self.copy;
-        let terms = Terms { qos, retain, is_logged: true, ids }.for_message(&self.message.envelope);
+        let terms = DeliveryOptions { qos, retain, is_logged: true, ids }.for_message(&self.message.envelope);
         Delivery { message: self.message, terms }
     }
 }
 
-impl Request {
+impl ReadRequest {
     pub fn queue(&self) -> QueueId {
         self.from.id
     }
@@ -76,8 +76,8 @@ impl Request {
         body.view(id).to_message(Some(&self.broker.memory))
     }
 
-    pub fn answer(self, reply: Reply) {
-        let letter = Letter::Reply(self.from, Box::new(reply));
+    pub fn answer(self, reply: ReadResponse) {
+        let letter = ShardMessage::ReadResponse(self.from, Box::new(reply));
         self.broker.mailboxes[usize::from(self.from.worker)].deliver(
             [letter],
             self.from.worker,
@@ -91,19 +91,19 @@ impl Request {
 /// A queue hears from each worker in the order of its ids, but the workers' streams interleave as
 /// they please. So no single range could say which of the queue's copies it has heard of.
 #[derive(Clone, Debug, Default)]
-pub struct Spans(Vec<Span>);
+pub struct IdRanges(Vec<IdRange>);
 
 #[derive(Clone, Copy, Debug)]
-struct Span {
+struct IdRange {
     /// `None` for the ids from before the server started, which are lower than all others.
     worker: Option<u8>,
     first: MessageId,
     last: MessageId,
 }
 
-impl Spans {
+impl IdRanges {
     pub(crate) fn recovered(last: MessageId) -> Self {
-        Self(vec![Span { worker: None, first: MessageId::NONE, last }])
+        Self(vec![IdRange { worker: None, first: MessageId::NONE, last }])
     }
 
     #[inline]
@@ -121,21 +121,21 @@ impl Spans {
 
     /// Widens the span of this id's worker to take it in. Ids up to `recovered` are from before the start.
     pub(crate) fn include(&mut self, id: MessageId, recovered: MessageId) {
-        match self.span_of(id, recovered) {
+        match self.range_of(id, recovered) {
             Ok(span) if span.first > span.last => (span.first, span.last) = (id, id),
             Ok(span) => (span.first, span.last) = (span.first.min(id), span.last.max(id)),
-            Err(worker) => self.0.push(Span { worker, first: id, last: id }),
+            Err(worker) => self.0.push(IdRange { worker, first: id, last: id }),
         }
     }
 
     /// Narrows the span of this id's worker to start after it.
     pub(crate) fn pass(&mut self, id: MessageId, recovered: MessageId) {
-        if let Ok(span) = self.span_of(id, recovered) {
+        if let Ok(span) = self.range_of(id, recovered) {
             span.first = MessageId(id.0 + 1);
         }
     }
 
-    fn span_of(&mut self, id: MessageId, recovered: MessageId) -> Result<&mut Span, Option<u8>> {
+    fn range_of(&mut self, id: MessageId, recovered: MessageId) -> Result<&mut IdRange, Option<u8>> {
         let worker = (id > recovered).then(|| id.worker());
         self.0.iter_mut().find(|span| span.worker == worker).ok_or(worker)
     }

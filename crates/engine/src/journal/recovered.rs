@@ -1,16 +1,16 @@
-//! What the store finds in the log at a start, for [`crate::Restoration`].
+//! What the store finds in the log at a start, for [`crate::Recovery`].
 
 use super::{Flight, MessageId};
 use crate::{QueueId, Time};
 
-pub struct Fact {
+pub struct StateRecord {
     pub key: Box<[u8]>,
     pub value: Box<[u8]>,
 }
 
-pub struct SavedQueue {
+pub struct RecoveredQueue {
     pub id: QueueId,
-    pub facts: Vec<Fact>,
+    pub facts: Vec<StateRecord>,
     /// In the order of their ids.
     pub in_flight: Vec<(MessageId, Flight)>,
     /// Copies that have not been sent. They stay in the store.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use hashbrown::hash_map::{Entry, HashMap};
 use parking_lot::Mutex;
 
-use crate::broker::Address;
+use crate::broker::QueueHandle;
 use crate::types::memory::{Charge, Gauge};
 use crate::{BrokerId, QueueId};
 
@@ -124,9 +124,9 @@ impl Storage {
     }
 
     /// The one among these queues that has the most bytes of messages, with those bytes. There must be one.
-    pub fn fullest_of(&self, addresses: &[Address]) -> (Address, u64) {
+    pub fn fullest_of(&self, addresses: &[QueueHandle]) -> (QueueHandle, u64) {
         let queues = self.queues.lock();
-        let queued = |address: &Address| queues.by_id.get(&address.id).map_or(0, |queue| queue.queued);
+        let queued = |address: &QueueHandle| queues.by_id.get(&address.id).map_or(0, |queue| queue.queued);
         let sizes = addresses.iter().map(|address| (*address, queued(address)));
         sizes.max_by_key(|&(_, bytes)| bytes).expect("the caller has a queue")
     }
@@ -137,7 +137,7 @@ impl Storage {
     }
 
     /// Counts a message for these queues until the store next reports their sizes.
-    pub fn anticipate(&self, addresses: &[Address], bytes: u64) {
+    pub fn anticipate(&self, addresses: &[QueueHandle], bytes: u64) {
         let mut queues = self.queues.lock();
         for address in addresses {
             if let Some(queue) = queues.by_id.get_mut(&address.id) {

@@ -8,21 +8,21 @@ use std::sync::atomic::Ordering;
 use serde::Serialize;
 
 use super::state::Key;
-use super::{Ask, Body, Entry, Flight, Growth, MessageId, Request, Submission, encode};
-use crate::broker::Address;
+use super::{Body, Entry, Flight, Growth, MessageId, ReadKind, ReadRequest, Submission, encode};
+use crate::broker::QueueHandle;
 use crate::journal::storage::Unindexed;
-use crate::{Broker, Event, LinkId, QueueId, types::output};
+use crate::{Broker, ConnectionId, Event, QueueId, types::output};
 
 /// A copy takes about 8 bytes of an entry, and as long to index as 64 bytes take to write.
 const LOAD_PER_COPY_BYTE: u64 = 8;
 
 /// Numbers a shard's submissions. What waits for a mark goes once that submission is durable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Mark(u64);
+pub(crate) struct CommitSeq(u64);
 
 pub(crate) enum Waiter {
     /// It has acknowledgements or output held back.
-    Link(LinkId),
+    Connection(ConnectionId),
     /// A connection whose last bytes were held back.
     Close(Box<Event>),
     /// The end of a lasting session.
@@ -32,22 +32,22 @@ pub(crate) enum Waiter {
 }
 
 /// Entries written between two submissions reach the log together or not at all.
-pub(crate) struct Scribe {
+pub(crate) struct JournalWriter {
     broker: Arc<Broker>,
     worker: u8,
     entries: Vec<u8>,
-    requests: Vec<Request>,
+    requests: Vec<ReadRequest>,
     /// What `entries` add to the broker's figures, besides the load of their own bytes.
     unindexed: Unindexed,
     /// Of the next submission.
-    mark: Mark,
-    kept: Mark,
+    mark: CommitSeq,
+    kept: CommitSeq,
     /// Awaited submissions, with their positions in the journal.
-    unconfirmed: VecDeque<(Mark, u64)>,
-    waiters: VecDeque<(Mark, Waiter)>,
+    unconfirmed: VecDeque<(CommitSeq, u64)>,
+    waiters: VecDeque<(CommitSeq, Waiter)>,
 }
 
-impl Scribe {
+impl JournalWriter {
     pub fn new(broker: &Arc<Broker>, worker: u8) -> Self {
         let (entries, requests, unconfirmed, waiters) = Default::default();
         Self {
@@ -56,8 +56,8 @@ impl Scribe {
             entries,
             requests,
             unindexed: Unindexed::default(),
-            mark: Mark(1),
-            kept: Mark(0),
+            mark: CommitSeq(1),
+            kept: CommitSeq(0),
             unconfirmed,
             waiters,
         }
@@ -102,8 +102,8 @@ impl Scribe {
         self.write(&Entry::End { queue });
     }
 
-    pub fn request(&mut self, from: Address, ask: Ask, max_memory: u64) {
-        self.requests.push(Request { ask, broker: Arc::clone(&self.broker), from, max_memory });
+    pub fn request(&mut self, from: QueueHandle, ask: ReadKind, max_memory: u64) {
+        self.requests.push(ReadRequest { ask, broker: Arc::clone(&self.broker), from, max_memory });
     }
 
     #[inline(never)]
@@ -161,12 +161,12 @@ impl Scribe {
 
     /// The mark that covers all that has been written so far, by any shard.
     #[inline]
-    pub fn mark(&self) -> Mark {
+    pub fn mark(&self) -> CommitSeq {
         self.mark
     }
 
     #[inline]
-    pub fn is_kept(&self, mark: Mark) -> bool {
+    pub fn is_durable(&self, mark: CommitSeq) -> bool {
         mark <= self.kept
     }
 
@@ -205,7 +205,7 @@ impl Scribe {
 
     #[inline]
     pub fn has_ready_waiter(&self) -> bool {
-        self.waiters.front().is_some_and(|(mark, _)| self.is_kept(*mark))
+        self.waiters.front().is_some_and(|(mark, _)| self.is_durable(*mark))
     }
 
     pub fn has_waiters(&self) -> bool {

@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::broker::{Address, QueueId};
+use crate::broker::{QueueHandle, QueueId};
 use crate::connection::SHARE_FROM_BYTES;
-use crate::journal::Reply;
+use crate::journal::ReadResponse;
 use crate::routing::matcher::{Matcher, Recipient};
-use crate::shared::{GroupLetter, Job};
+use crate::shared::{GroupMessage, SharedMessage};
 use crate::types::memory::{Charge, Gauge};
-use crate::types::message::{Draft, Envelope, Layout, Message};
-use crate::{Broker, Cause, LinkId};
+use crate::types::message::{Envelope, Layout, Message, MessageCow};
+use crate::{Broker, ConnectionId, DisconnectReason};
 
 /// Publishers pause while another worker has this much of their work to catch up on.
 const PAUSE_AT_WEIGHT: usize = 4 << 20;
@@ -33,22 +33,22 @@ const RUN_MESSAGES: usize = 32;
 const KEPT_LETTERS: usize = 2048;
 
 /// A piece of work for a shard, from another or from itself. A shard does them in order.
-pub(crate) enum Letter {
+pub(crate) enum ShardMessage {
     Deliveries(Box<Batch>),
     Receipt {
         from: u8,
         weight: usize,
     },
-    ToGroup(Address, GroupLetter),
-    Job(Address, Job),
+    ToGroup(QueueHandle, GroupMessage),
+    SharedMessage(QueueHandle, SharedMessage),
     /// From the store, to a session or group.
-    Reply(Address, Box<Reply>),
+    ReadResponse(QueueHandle, Box<ReadResponse>),
     /// Have publishers log for this session or group.
-    Spill(Address),
+    Spill(QueueHandle),
     /// Disconnect this session, unless it has become persistent.
-    Evict(Address, Box<Cause>),
+    Evict(QueueHandle, Box<DisconnectReason>),
     /// Carry on with the input that this connection has stored.
-    Consume(LinkId),
+    Consume(ConnectionId),
     /// Carry on sending what waits for this session.
     Pump(u32, QueueId),
 }
@@ -56,14 +56,14 @@ pub(crate) enum Letter {
 /// Where letters wait for one shard.
 #[derive(Default)]
 pub(crate) struct Mailbox {
-    letters: Mutex<VecDeque<Letter>>,
+    letters: Mutex<VecDeque<ShardMessage>>,
     /// Lets the owner look for mail without taking the lock.
     flagged: AtomicBool,
 }
 
 impl Mailbox {
     /// Adds letters, and wakes the worker unless it has been woken for earlier ones.
-    pub fn deliver(&self, new: impl IntoIterator<Item = Letter>, worker: u8, broker: &Broker) {
+    pub fn deliver(&self, new: impl IntoIterator<Item = ShardMessage>, worker: u8, broker: &Broker) {
         let mut letters = self.letters.lock();
         letters.extend(new);
         let was_flagged = self.flagged.swap(true, Ordering::Release);
@@ -75,7 +75,7 @@ impl Mailbox {
 }
 
 /// One shard's end of the mail.
-pub(crate) struct Post {
+pub(crate) struct Outbox {
     worker: u8,
     /// One for each worker. This shard's own holds the work that it has yet to do.
     lanes: Box<[Lane]>,
@@ -88,34 +88,34 @@ pub(crate) struct Post {
 
 #[derive(Default)]
 struct Lane {
-    letters: VecDeque<Letter>,
+    letters: VecDeque<ShardMessage>,
     /// Sent that way and not yet confirmed.
     unconfirmed: usize,
     /// Received from there, done, and not yet confirmed.
     to_confirm: usize,
 }
 
-impl Post {
+impl Outbox {
     pub fn new(worker: u8, workers: usize) -> Self {
         let lanes = (0..workers).map(|_| Lane::default()).collect();
         Self { worker, lanes, unposted: false, lagging: 0, own_batches: 0 }
     }
 
-    pub fn send(&mut self, worker: u8, letter: Letter) {
+    pub fn send(&mut self, worker: u8, letter: ShardMessage) {
         self.unposted |= worker != self.worker;
         self.lanes[usize::from(worker)].letters.push_back(letter);
     }
 
-    pub fn send_to_self(&mut self, letter: Letter) {
+    pub fn send_to_self(&mut self, letter: ShardMessage) {
         self.send(self.worker, letter);
     }
 
-    pub fn send_to_group(&mut self, group: Address, letter: GroupLetter) {
-        self.send(group.worker, Letter::ToGroup(group, letter));
+    pub fn send_to_group(&mut self, group: QueueHandle, letter: GroupMessage) {
+        self.send(group.worker, ShardMessage::ToGroup(group, letter));
     }
 
     /// Adds the message to the batch for each worker with recipients, this one only if `to_self`.
-    pub fn send_copies(&mut self, draft: &Draft, matcher: &Matcher, to_self: bool, gauge: &Arc<Gauge>) {
+    pub fn send_copies(&mut self, draft: &MessageCow, matcher: &Matcher, to_self: bool, gauge: &Arc<Gauge>) {
         let mut workers = matcher.workers & !(u128::from(!to_self) << self.worker);
         while workers != 0 {
             let worker = workers.trailing_zeros() as u8;
@@ -125,7 +125,7 @@ impl Post {
     }
 
     /// Leaves a message for later, for those of these recipients that are on this worker.
-    pub fn defer_copies(&mut self, draft: &Draft, recipients: &[Recipient], gauge: &Arc<Gauge>) {
+    pub fn defer_copies(&mut self, draft: &MessageCow, recipients: &[Recipient], gauge: &Arc<Gauge>) {
         self.add_to_batch(self.worker, draft, recipients, 0, gauge);
     }
 
@@ -134,18 +134,18 @@ impl Post {
     fn add_to_batch(
         &mut self,
         worker: u8,
-        draft: &Draft,
+        draft: &MessageCow,
         recipients: &[Recipient],
         serial: u64,
         gauge: &Arc<Gauge>,
     ) {
         let last = self.lanes[usize::from(worker)].letters.back();
-        if !matches!(last, Some(Letter::Deliveries(batch)) if batch.from == self.worker) {
+        if !matches!(last, Some(ShardMessage::Deliveries(batch)) if batch.from == self.worker) {
             self.own_batches += usize::from(worker == self.worker);
-            self.send(worker, Letter::Deliveries(Box::new(Batch::new(self.worker, gauge))));
+            self.send(worker, ShardMessage::Deliveries(Box::new(Batch::new(self.worker, gauge))));
         }
         let lane = &mut self.lanes[usize::from(worker)];
-        if let Some(Letter::Deliveries(batch)) = lane.letters.back_mut() {
+        if let Some(ShardMessage::Deliveries(batch)) = lane.letters.back_mut() {
             let weight = batch.push(draft, recipients, serial, worker, gauge);
             if worker != self.worker {
                 self.lagging -= usize::from(lane.is_lagging());
@@ -165,7 +165,7 @@ impl Post {
         lane.to_confirm += batch.weight;
         if lane.to_confirm >= RECEIPT_AT_WEIGHT {
             let weight = std::mem::take(&mut lane.to_confirm);
-            self.send(batch.from, Letter::Receipt { from: self.worker, weight });
+            self.send(batch.from, ShardMessage::Receipt { from: self.worker, weight });
         }
     }
 
@@ -190,7 +190,7 @@ impl Post {
 
     /// The letters that this shard has yet to act on.
     #[inline]
-    pub fn inbox(&mut self) -> &mut VecDeque<Letter> {
+    pub fn inbox(&mut self) -> &mut VecDeque<ShardMessage> {
         &mut self.lanes[usize::from(self.worker)].letters
     }
 
@@ -242,7 +242,7 @@ impl Lane {
 pub(crate) struct Batch {
     from: u8,
     bodies: Vec<u8>,
-    parcels: Vec<Parcel>,
+    parcels: Vec<BatchItem>,
     recipients: Vec<Recipient>,
     /// The match that the last parcel's recipients came from.
     last_match: u64,
@@ -252,7 +252,7 @@ pub(crate) struct Batch {
     charge: Charge,
 }
 
-struct Parcel {
+struct BatchItem {
     body: Body,
     recipients: Range<usize>,
 }
@@ -280,7 +280,7 @@ impl Batch {
     /// Adds a message for its recipients on `worker`, and returns its weight.
     fn push(
         &mut self,
-        draft: &Draft,
+        draft: &MessageCow,
         all: &[Recipient],
         serial: u64,
         worker: u8,
@@ -302,33 +302,33 @@ impl Batch {
         if is_small && recipients.len() < WIDE_RECIPIENTS {
             let body =
                 Body::Packed(draft.view.envelope, draft.view.pack(&mut self.bodies), start..start + size);
-            self.parcels.push(Parcel { body, recipients });
-        } else if let Some(Parcel { body: Body::Shared(run), .. }) = last
+            self.parcels.push(BatchItem { body, recipients });
+        } else if let Some(BatchItem { body: Body::Shared(run), .. }) = last
             && is_small
             && run.len() < RUN_MESSAGES
             && !is_begun
         {
             run.push(draft.owned(gauge).clone());
         } else {
-            self.parcels.push(Parcel { body: Body::Shared(vec![draft.owned(gauge).clone()]), recipients });
+            self.parcels.push(BatchItem { body: Body::Shared(vec![draft.owned(gauge).clone()]), recipients });
         }
-        let lists = self.parcels.capacity() * size_of::<Parcel>()
+        let lists = self.parcels.capacity() * size_of::<BatchItem>()
             + self.recipients.capacity() * size_of::<Recipient>();
         self.charge.set(self.bodies.capacity() + lists);
         weight
     }
 
     /// Passes copies to `deliver` until it returns `false`, and says whether none is left.
-    pub fn deliver(&mut self, mut deliver: impl FnMut(&Draft, &Recipient) -> bool) -> bool {
+    pub fn deliver(&mut self, mut deliver: impl FnMut(&MessageCow, &Recipient) -> bool) -> bool {
         while let Some(parcel) = self.parcels.get(self.done.0) {
-            let (one, run): (Draft, Vec<Draft>);
+            let (one, run): (MessageCow, Vec<MessageCow>);
             let drafts = match &parcel.body {
                 Body::Packed(envelope, layout, at) => {
-                    one = Draft::new(layout.unpack(*envelope, &self.bodies[at.clone()]));
+                    one = MessageCow::new(layout.unpack(*envelope, &self.bodies[at.clone()]));
                     std::slice::from_ref(&one)
                 }
                 Body::Shared(messages) => {
-                    run = messages.iter().map(Draft::of).collect();
+                    run = messages.iter().map(MessageCow::of).collect();
                     &run
                 }
             };

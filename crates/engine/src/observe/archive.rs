@@ -9,7 +9,7 @@ use crate::Time;
 use crate::context::Context;
 use crate::observe::history::{HISTORY_TIME, History};
 use crate::types::memory::{Charge, Gauge};
-use crate::types::time::{Alarm, Owner};
+use crate::types::time::{TimerHandle, TimerKey};
 
 /// What a broker keeps of each kind, in bytes: a 32nd of its `max_storage`, within these bounds.
 /// The most is about 20,000 client ids.
@@ -22,7 +22,7 @@ pub(crate) struct Archive {
     /// Of those that never got in, and of the others.
     shelves: [Shelf; 2],
     last_serial: u64,
-    alarm: Alarm,
+    alarm: TimerHandle,
     charge: Charge,
 }
 
@@ -38,7 +38,7 @@ impl Archive {
             filed: HashMap::new(),
             shelves: Default::default(),
             last_serial: 0,
-            alarm: Alarm::OFF,
+            alarm: TimerHandle::OFF,
             charge: Charge::new(gauge),
         }
     }
@@ -80,17 +80,17 @@ impl Archive {
             }
             self.forget_oldest(kind, cx);
         }
-        cx.timers.ring_by(&mut self.alarm, Owner::Archive, cx.now + HISTORY_TIME);
+        cx.timers.schedule_by(&mut self.alarm, TimerKey::Archive, cx.now + HISTORY_TIME);
     }
 
     /// Forgets one history that is stale, and sets the alarm for the next.
     pub fn handle_alarm(&mut self, cx: &mut Context) {
-        cx.timers.cancel(&mut self.alarm, Owner::Archive);
+        cx.timers.cancel(&mut self.alarm, TimerKey::Archive);
         if let Some(kind) = (0..2).find(|&kind| self.first_stale_at(kind) <= cx.now) {
             self.forget_oldest(kind, cx);
         }
         let next = self.first_stale_at(0).min(self.first_stale_at(1));
-        cx.timers.ring_by(&mut self.alarm, Owner::Archive, next);
+        cx.timers.schedule_by(&mut self.alarm, TimerKey::Archive, next);
     }
 
     /// Says whether there was any.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use weirmq_codec::{QoS, ReasonCode, Version};
 
 use crate::types::memory::block_bytes;
-use crate::{Cause, DropReason, Drops, Refusal, Time};
+use crate::{DisconnectReason, DropReason, Drops, Refusal, Time};
 
 const MAX_RECORDS: usize = 24;
 /// A repeat that comes later than this starts a record of its own, so that a count is of one spell.
@@ -19,26 +19,26 @@ const MAX_TEXT_BYTES: usize = 256;
 #[derive(Clone, Debug, Default)]
 pub struct History {
     /// In the order of their last occurrence.
-    pub records: Vec<Record>,
+    pub records: Vec<HistoryRecord>,
     dropped: Option<Box<Drops>>,
     /// What the notes hold besides themselves.
     text_bytes: u32,
 }
 
 #[derive(Clone, Debug)]
-pub struct Record {
+pub struct HistoryRecord {
     /// With the details of its last occurrence.
-    pub note: Note,
+    pub note: HistoryEvent,
     pub count: u64,
     pub first: Time,
     pub last: Time,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Note {
-    Connected(SocketAddr, Greeting),
-    Refused(Box<Rebuff>),
-    Disconnected(Cause),
+pub enum HistoryEvent {
+    Connected(SocketAddr, ConnectionParams),
+    Refused(Box<RefusedConnect>),
+    Disconnected(DisconnectReason),
     /// The old connection's address, and the new one's.
     TakenOver(Box<[SocketAddr; 2]>),
     /// A lasting session's Session Expiry Interval, in seconds, has passed.
@@ -46,18 +46,18 @@ pub enum Note {
     /// A Clean Start or an operator has ended a lasting session.
     SessionDiscarded,
     /// Also of a subscription that new rules or a new plan have ended.
-    SubscriptionRefused(Box<Denial>),
+    SubscriptionRefused(Box<RefusedTopic>),
     NoLocalOnShared(Box<str>),
     /// A subscription with Retain Handling 1, on a session that is new each time.
-    RetainHandlingMoot(Box<str>),
+    RetainHandlingWithoutEffect(Box<str>),
     /// The plan's `max_qos` has lowered a subscription from the first QoS to the second.
     SubscriptionLowered(Box<str>, QoS, QoS),
-    PublishRefused(Box<Denial>),
+    PublishRefused(Box<RefusedTopic>),
     Dropped(DropReason),
     /// A subscription has lowered a message on this topic from the first QoS to the second.
     MessageLowered(Box<str>, QoS, QoS),
     /// More QoS 0 messages in a second than its small window, which is given.
-    PlainBurst(u16),
+    Qos0Burst(u16),
     /// A client from before MQTT 5 got its own message back.
     Echo,
     /// Its publishes have filled the server's Receive Maximum.
@@ -76,7 +76,7 @@ pub enum RateKey {
 
 /// The terms of a connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Greeting {
+pub struct ConnectionParams {
     pub version: Version,
     pub clean_start: bool,
     pub session_present: bool,
@@ -91,15 +91,15 @@ pub struct Greeting {
 
 /// A CONNECT that was refused.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rebuff {
+pub struct RefusedConnect {
     pub peer: SocketAddr,
     pub refusal: Refusal,
-    pub claim: Claim,
+    pub claim: ClaimedIdentity,
 }
 
 /// Who a refused client said that it was.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub enum Claim {
+pub enum ClaimedIdentity {
     Anonymous,
     /// The name is not kept, as it may be a password in the wrong field.
     UnknownUser,
@@ -108,18 +108,18 @@ pub enum Claim {
 
 /// A filter or a topic that was refused.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Denial {
+pub struct RefusedTopic {
     pub subject: Box<str>,
     pub refusal: Refusal,
 }
 
-impl Denial {
+impl RefusedTopic {
     pub(crate) fn new(subject: &[u8], refusal: &Refusal) -> Box<Self> {
         Box::new(Self { subject: clip(subject), refusal: refusal.clone() })
     }
 }
 
-impl Note {
+impl HistoryEvent {
     /// The code with which the server said so, if it did.
     pub fn code(&self) -> Option<ReasonCode> {
         match self {
@@ -134,15 +134,15 @@ impl Note {
     fn memory(&self) -> u32 {
         let bytes = match self {
             Self::Refused(rebuff) => {
-                let username = if let Claim::User(name) = &rebuff.claim { name.len() } else { 0 };
-                size_of::<Rebuff>() + rebuff.refusal.reason.len() + username
+                let username = if let ClaimedIdentity::User(name) = &rebuff.claim { name.len() } else { 0 };
+                size_of::<RefusedConnect>() + rebuff.refusal.reason.len() + username
             }
             Self::SubscriptionRefused(denial) | Self::PublishRefused(denial) => {
-                size_of::<Denial>() + denial.subject.len() + denial.refusal.reason.len()
+                size_of::<RefusedTopic>() + denial.subject.len() + denial.refusal.reason.len()
             }
             Self::TakenOver(addresses) => size_of_val(&**addresses),
             Self::NoLocalOnShared(text)
-            | Self::RetainHandlingMoot(text)
+            | Self::RetainHandlingWithoutEffect(text)
             | Self::SubscriptionLowered(text, ..)
             | Self::MessageLowered(text, ..) => text.len(),
             _ => 0,
@@ -154,9 +154,10 @@ impl Note {
         match (self, other) {
             (Self::Connected(a, these), Self::Connected(b, those)) => a.ip() == b.ip() && these == those,
             (Self::Refused(a), Self::Refused(b)) => a.refusal == b.refusal,
-            (Self::Disconnected(Cause::Decode(_)), Self::Disconnected(Cause::Decode(_))) => {
-                self.code() == other.code()
-            }
+            (
+                Self::Disconnected(DisconnectReason::Decode(_)),
+                Self::Disconnected(DisconnectReason::Decode(_)),
+            ) => self.code() == other.code(),
             (Self::SubscriptionRefused(a), Self::SubscriptionRefused(b))
             | (Self::PublishRefused(a), Self::PublishRefused(b)) => a.refusal == b.refusal,
             (Self::Disconnected(_) | Self::Dropped(_) | Self::Slowed(..), _) => self == other,
@@ -166,20 +167,21 @@ impl Note {
 }
 
 impl History {
-    pub(crate) fn add(&mut self, note: Note, count: u64, now: Time) {
+    pub(crate) fn add(&mut self, note: HistoryEvent, count: u64, now: Time) {
         self.add_within(MAX_RECORDS, note, count, now);
     }
 
     /// For a server that is short of memory: a new record takes the place of the oldest.
-    pub(crate) fn add_without_growing(&mut self, note: Note, count: u64, now: Time) {
+    pub(crate) fn add_without_growing(&mut self, note: HistoryEvent, count: u64, now: Time) {
         self.add_within(self.records.len().max(2), note, count, now);
     }
 
-    fn add_within(&mut self, most_records: usize, note: Note, count: u64, now: Time) {
-        if let Note::Dropped(reason) = note {
+    fn add_within(&mut self, most_records: usize, note: HistoryEvent, count: u64, now: Time) {
+        if let HistoryEvent::Dropped(reason) = note {
             self.dropped.get_or_insert_default().add(reason, count);
         }
-        let is_spell = |record: &Record| now <= record.last + FOLD_WITHIN && note.is_repeat_of(&record.note);
+        let is_spell =
+            |record: &HistoryRecord| now <= record.last + FOLD_WITHIN && note.is_repeat_of(&record.note);
         let (before, first) = match self.records.iter().rposition(is_spell).map(|index| self.remove(index)) {
             Some(old) => (old.count, old.first),
             None => (0, now),
@@ -189,10 +191,10 @@ impl History {
         }
         self.records.reserve_exact(1);
         self.text_bytes += note.memory();
-        self.records.push(Record { note, count: before + count, first, last: now });
+        self.records.push(HistoryRecord { note, count: before + count, first, last: now });
     }
 
-    fn remove(&mut self, index: usize) -> Record {
+    fn remove(&mut self, index: usize) -> HistoryRecord {
         let record = self.records.remove(index);
         self.text_bytes -= record.note.memory();
         record
@@ -204,9 +206,9 @@ impl History {
     }
 
     /// The terms of its latest connection.
-    pub fn last_greeting(&self) -> Option<Greeting> {
+    pub fn last_connection_params(&self) -> Option<ConnectionParams> {
         self.records.iter().rev().find_map(|record| match record.note {
-            Note::Connected(_, greeting) => Some(greeting),
+            HistoryEvent::Connected(_, greeting) => Some(greeting),
             _ => None,
         })
     }
@@ -217,7 +219,7 @@ impl History {
     }
 
     pub(crate) fn is_of_stranger(&self) -> bool {
-        self.records.iter().all(|record| matches!(record.note, Note::Refused(_)))
+        self.records.iter().all(|record| matches!(record.note, HistoryEvent::Refused(_)))
     }
 
     /// The memory that it holds.

@@ -108,14 +108,14 @@ impl Report {
 
 /// How connections have failed or ended. Both have few keys, and none of a client's making.
 #[derive(Clone, Debug, Default)]
-pub struct Partings {
+pub struct DisconnectCounts {
     /// By the code of the CONNACK.
     pub refused: BTreeMap<u8, u64>,
-    /// By [`crate::Cause::name`].
+    /// By [`crate::DisconnectReason::name`].
     pub closed: BTreeMap<&'static str, u64>,
 }
 
-impl Partings {
+impl DisconnectCounts {
     pub fn add(&mut self, more: &Self) {
         more.refused.iter().for_each(|(&code, count)| *self.refused.entry(code).or_default() += count);
         more.closed.iter().for_each(|(&name, count)| *self.closed.entry(name).or_default() += count);

@@ -92,13 +92,13 @@ impl Watcher {
 
 /// One shard's watchers. A shard without any has no tap, which is all that the hot path looks at.
 #[derive(Default)]
-pub(crate) struct Tap {
+pub(crate) struct Tracer {
     pub watchers: Vec<Arc<Watcher>>,
     /// By client id, the direction of the PUBLISH, and its packet id.
     exchanges: HashMap<(Arc<str>, TraceKind, u16), Arc<[u8]>>,
 }
 
-impl Tap {
+impl Tracer {
     /// Says whether any is left.
     pub fn forget_closed(&mut self) -> bool {
         self.watchers.retain(|watcher| !watcher.is_closed.load(Relaxed));

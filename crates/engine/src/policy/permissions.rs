@@ -13,9 +13,9 @@ use crate::{CredentialId, Plan, Refusal, Rules};
 #[derive(Clone)]
 pub struct Policy {
     pub plan: Plan,
-    pub state: State,
+    pub state: BrokerState,
     /// A credential that is not here has been revoked.
-    pub(crate) passes: HashMap<CredentialId, Pass>,
+    pub(crate) passes: HashMap<CredentialId, Permissions>,
     /// Whether any listener sends anonymous clients here. If none does, their sessions pass on.
     pub admits_anonymous: bool,
     pub bans: Bans,
@@ -23,7 +23,7 @@ pub struct Policy {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum BrokerState {
     Open,
     Suspended,
     /// Its shards let go of everything.
@@ -32,7 +32,7 @@ pub enum State {
 
 /// What a credential lets its clients do.
 #[derive(Clone, Debug, Default)]
-pub struct Pass {
+pub struct Permissions {
     /// With `None`, everything is allowed.
     pub rules: Option<Arc<Rules>>,
     pub max_in_flight: Option<u16>,
@@ -42,7 +42,7 @@ pub struct Pass {
 
 /// Why a client may not be in a broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Bar {
+pub enum DenyReason {
     #[error("the broker has been deleted")]
     Deleted,
     #[error("the credential has been revoked")]
@@ -60,10 +60,10 @@ pub enum Bar {
 impl Policy {
     pub fn new(plan: Plan) -> Self {
         let (passes, bans, server_bans) = Default::default();
-        Self { plan, state: State::Open, passes, admits_anonymous: true, bans, server_bans }
+        Self { plan, state: BrokerState::Open, passes, admits_anonymous: true, bans, server_bans }
     }
 
-    pub fn set_pass(&mut self, credential: CredentialId, pass: Pass) {
+    pub fn set_permissions(&mut self, credential: CredentialId, pass: Permissions) {
         self.passes.insert(credential, pass);
     }
 
@@ -72,27 +72,27 @@ impl Policy {
     }
 
     /// The terms on which this client may be connected.
-    pub(crate) fn judge(&self, who: Who) -> Result<Pass, Bar> {
-        let pass = self.judge_will(who)?;
+    pub(crate) fn authorize(&self, who: ClientIdentity) -> Result<Permissions, DenyReason> {
+        let pass = self.authorize_will(who)?;
         match &pass.pinned_client_id {
-            _ if self.state == State::Suspended => Err(Bar::Suspended),
-            _ if pass.is_expired => Err(Bar::Expired),
-            Some(pinned) if **pinned != *who.client_id => Err(Bar::Pinned),
+            _ if self.state == BrokerState::Suspended => Err(DenyReason::Suspended),
+            _ if pass.is_expired => Err(DenyReason::Expired),
+            Some(pinned) if **pinned != *who.client_id => Err(DenyReason::Pinned),
             _ => Ok(pass),
         }
     }
 
     /// The terms on which this client's will may be published.
-    pub(crate) fn judge_will(&self, who: Who) -> Result<Pass, Bar> {
+    pub(crate) fn authorize_will(&self, who: ClientIdentity) -> Result<Permissions, DenyReason> {
         let pass = match self.passes.get(&who.credential) {
-            _ if self.state == State::Deleted => return Err(Bar::Deleted),
+            _ if self.state == BrokerState::Deleted => return Err(DenyReason::Deleted),
             Some(pass) => pass.clone(),
-            None if who.credential == CredentialId::ANONYMOUS => Pass::default(),
-            None => return Err(Bar::Revoked),
+            None if who.credential == CredentialId::ANONYMOUS => Permissions::default(),
+            None => return Err(DenyReason::Revoked),
         };
         let is_banned =
             [&self.bans, &self.server_bans].iter().any(|bans| bans.cover(who.client_id, who.address));
-        if is_banned { Err(Bar::Banned) } else { Ok(pass) }
+        if is_banned { Err(DenyReason::Banned) } else { Ok(pass) }
     }
 
     /// Whether this credential could still come back for the session of this client id.
@@ -108,14 +108,14 @@ impl Policy {
 
 /// A client, as a policy sees it.
 #[derive(Clone, Copy)]
-pub(crate) struct Who<'a> {
+pub(crate) struct ClientIdentity<'a> {
     pub credential: CredentialId,
     pub client_id: &'a str,
     /// Unknown for one that has not connected since the server started.
     pub address: Option<IpAddr>,
 }
 
-impl Bar {
+impl DenyReason {
     pub(crate) fn disconnect_code(self) -> ReasonCode {
         match self {
             Self::Revoked | Self::Expired | Self::Pinned => ReasonCode::NOT_AUTHORIZED,
@@ -124,12 +124,12 @@ impl Bar {
     }
 }
 
-impl From<Bar> for Refusal {
-    fn from(bar: Bar) -> Self {
+impl From<DenyReason> for Refusal {
+    fn from(bar: DenyReason) -> Self {
         let code = match bar {
-            Bar::Revoked | Bar::Expired => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
-            Bar::Deleted | Bar::Pinned => ReasonCode::NOT_AUTHORIZED,
-            Bar::Banned | Bar::Suspended => ReasonCode::BANNED,
+            DenyReason::Revoked | DenyReason::Expired => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
+            DenyReason::Deleted | DenyReason::Pinned => ReasonCode::NOT_AUTHORIZED,
+            DenyReason::Banned | DenyReason::Suspended => ReasonCode::BANNED,
         };
         Self::new(code, bar)
     }

@@ -17,7 +17,7 @@ pub struct Plan {
     pub shared_subscriptions: bool,
     /// QoS 1 and 2 publishes that a client may have unacknowledged.
     pub receive_maximum: u16,
-    pub receive_maximum_exceeded: Excess,
+    pub receive_maximum_exceeded: ReceiveMaximumAction,
     /// Caps the window toward a client.
     pub max_in_flight: u16,
     /// Topic aliases in each direction of a connection.
@@ -46,7 +46,7 @@ pub struct Plan {
 /// What happens to a client that has more publishes unacknowledged than `receive_maximum`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Excess {
+pub enum ReceiveMaximumAction {
     Slow,
     Disconnect,
 }
@@ -72,7 +72,7 @@ impl Plan {
         wildcards: true,
         shared_subscriptions: true,
         receive_maximum: 1024,
-        receive_maximum_exceeded: Excess::Slow,
+        receive_maximum_exceeded: ReceiveMaximumAction::Slow,
         max_in_flight: u16::MAX,
         topic_alias_maximum: 64,
         max_packet_size: 16 << 20,

@@ -12,11 +12,11 @@ use weirmq_codec::QoS;
 use self::ages::Ages;
 pub(crate) use self::tail::Spill;
 use self::tail::Tail;
-use crate::broker::Address;
-use crate::context::{Context, Holder};
-use crate::journal::{Ask, Reply, SavedQueue, Spans};
-use crate::types::message::{Delivery, Draft, Terms};
-use crate::{Cause, DropReason, QueueFull, Time, TraceKind};
+use crate::broker::QueueHandle;
+use crate::context::{Context, QueueLabel};
+use crate::journal::{IdRanges, ReadKind, ReadResponse, RecoveredQueue};
+use crate::types::message::{Delivery, DeliveryOptions, MessageCow};
+use crate::{DisconnectReason, DropReason, QueueFull, Time, TraceKind};
 
 /// The QoS 0 messages that may wait for one recipient, in bytes. Later ones are dropped.
 const PLAIN_BUDGET_BYTES: usize = 8 << 20;
@@ -37,7 +37,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 ///
 /// A *position* is the number of QoS 1 and 2 messages that came before.
 pub(crate) struct Queue {
-    owner: Address,
+    owner: QueueHandle,
     name: Arc<str>,
     ages: Ages,
     /// QoS 1 and 2, with their positions.
@@ -58,7 +58,7 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub fn new(owner: Address, name: Arc<str>, appetite: usize) -> Self {
+    pub fn new(owner: QueueHandle, name: Arc<str>, appetite: usize) -> Self {
         let (head, plain) = Default::default();
         Self {
             owner,
@@ -78,9 +78,9 @@ impl Queue {
     }
 
     /// Takes on the copies that were in the log when the server started.
-    pub fn restore(&mut self, saved: &SavedQueue, cx: &mut Context) {
-        let SavedQueue { waiting: count, next_expiry, bytes, .. } = *saved;
-        let spans = Spans::recovered(cx.broker.host.recovered());
+    pub fn restore(&mut self, saved: &RecoveredQueue, cx: &mut Context) {
+        let RecoveredQueue { waiting: count, next_expiry, bytes, .. } = *saved;
+        let spans = IdRanges::recovered(cx.broker.host.recovered());
         self.tail =
             (count > 0).then(|| Box::new(Tail { spans, len: count, bytes, next_expiry, ..Tail::default() }));
         (self.end, self.sweep_at) = (count, Time(next_expiry.0.saturating_add(1)));
@@ -128,11 +128,11 @@ impl Queue {
     /// It may also take no more of the log than is left. So however many such queues have stalled, they
     /// leave room for what is persistent.
     #[inline]
-    pub fn overflow(&self, cx: &Context) -> Option<Cause> {
+    pub fn overflow(&self, cx: &Context) -> Option<DisconnectReason> {
         let bytes = self.reliable_bytes();
         let is_over = (cx.plan.queue_full == QueueFull::Reject && bytes > cx.queue_share())
             || self.tail.as_ref().is_some_and(|tail| tail.bytes > cx.storage_left());
-        (is_over && self.reliable_len() > 1).then_some(Cause::FellBehind(bytes))
+        (is_over && self.reliable_len() > 1).then_some(DisconnectReason::FellBehind(bytes))
     }
 
     /// The QoS of the next QoS 1 or 2 message, unless it has yet to come back from the log.
@@ -162,7 +162,13 @@ impl Queue {
     }
 
     /// Adds a message. Returns `false` if a limit drops it, or an older one to make room.
-    pub fn push(&mut self, draft: &Draft, terms: Terms, spill: &mut Spill, cx: &mut Context) -> bool {
+    pub fn push(
+        &mut self,
+        draft: &MessageCow,
+        terms: DeliveryOptions,
+        spill: &mut Spill,
+        cx: &mut Context,
+    ) -> bool {
         let envelope = draft.view.envelope;
         self.note_expiry(envelope.expires, cx.now);
         if !terms.qos.is_acknowledged() {
@@ -195,15 +201,15 @@ impl Queue {
     }
 
     #[inline]
-    fn trace_push(&self, draft: &Draft, cx: &Context) {
+    fn trace_push(&self, draft: &MessageCow, cx: &Context) {
         cx.trace(TraceKind::Queued, &self.name, Some(draft.view.topic), || format!("behind {}", self.len()));
     }
 
-    fn push_plain(&mut self, draft: &Draft, terms: Terms, cx: &mut Context) -> bool {
+    fn push_plain(&mut self, draft: &MessageCow, terms: DeliveryOptions, cx: &mut Context) -> bool {
         cx.spend(draft.view.size());
         if self.plain_bytes >= plain_budget(cx) {
             cx.count_dropped(
-                Holder(self.owner, &self.name),
+                QueueLabel(self.owner, &self.name),
                 Some(draft.view.topic),
                 DropReason::SlowConsumer,
                 1,
@@ -253,7 +259,7 @@ impl Queue {
         cx.spend((self.head.len() + self.plain.len()) * 128);
         self.drop_plain(DropReason::Purged, cx);
         while let Some(delivery) = self.pop_head(cx) {
-            cx.drop_copy(Holder(self.owner, &self.name), &delivery, DropReason::Purged);
+            cx.drop_copy(QueueLabel(self.owner, &self.name), &delivery, DropReason::Purged);
         }
         if let Some(tail) = &mut self.tail {
             tail.doomed = tail.len;
@@ -282,7 +288,7 @@ impl Queue {
             lane.retain(|(_, delivery)| {
                 let expires = delivery.message.envelope.expires;
                 if expires < cx.now {
-                    cx.drop_copy(Holder(self.owner, &self.name), delivery, DropReason::Expired);
+                    cx.drop_copy(QueueLabel(self.owner, &self.name), delivery, DropReason::Expired);
                     self.id_memory -= delivery.terms.ids.memory();
                 } else {
                     soonest = soonest.min(expires);
@@ -307,24 +313,24 @@ impl Queue {
     }
 
     /// Takes the answer to the tail's request.
-    pub fn handle_reply(&mut self, reply: Reply, cx: &mut Context) {
-        let (Reply::Tail { mut fetched, expired, discarded, next_expiry, is_deferred }, Some(tail)) =
+    pub fn handle_reply(&mut self, reply: ReadResponse, cx: &mut Context) {
+        let (ReadResponse::Tail { mut fetched, expired, discarded, next_expiry, is_deferred }, Some(tail)) =
             (reply, &mut self.tail)
         else {
             unreachable!("a tail stays until its request is answered");
         };
-        cx.count_dropped(Holder(self.owner, &self.name), None, DropReason::Expired, expired);
+        cx.count_dropped(QueueLabel(self.owner, &self.name), None, DropReason::Expired, expired);
         // Only a request from before a purge can sweep or fetch what is doomed, and it knew of nothing newer.
         tail.doomed = tail.doomed.saturating_sub(expired);
         let purged = discarded.min(tail.doomed);
         tail.doomed -= purged;
-        cx.count_dropped(Holder(self.owner, &self.name), None, DropReason::Purged, purged);
-        cx.count_dropped(Holder(self.owner, &self.name), None, DropReason::QueueFull, discarded - purged);
+        cx.count_dropped(QueueLabel(self.owner, &self.name), None, DropReason::Purged, purged);
+        cx.count_dropped(QueueLabel(self.owner, &self.name), None, DropReason::QueueFull, discarded - purged);
         tail.is_requested = false;
         tail.remove(&fetched, expired + discarded, cx);
         for found in fetched.drain(..fetched.len().min(tail.doomed as usize)) {
             tail.doomed -= 1;
-            cx.drop_copy(Holder(self.owner, &self.name), &found.into_delivery(), DropReason::Purged);
+            cx.drop_copy(QueueLabel(self.owner, &self.name), &found.into_delivery(), DropReason::Purged);
         }
         if let Some(next_expiry) = next_expiry {
             tail.next_expiry = next_expiry.min(tail.newest_expiry);
@@ -359,7 +365,7 @@ impl Queue {
         while self.reliable_len() > limit
             && let Some(oldest) = self.pop_head(cx)
         {
-            cx.drop_copy(Holder(self.owner, &self.name), &oldest, DropReason::QueueFull);
+            cx.drop_copy(QueueLabel(self.owner, &self.name), &oldest, DropReason::QueueFull);
         }
         if self.tail.as_ref().is_some_and(|tail| tail.is_requested) {
             return;
@@ -377,9 +383,9 @@ impl Queue {
         if is_hungry || sweep.is_some() || discard > 0 {
             (tail.is_requested, tail.newest_expiry) = (true, Time::NEVER);
             let count = if is_hungry { self.appetite } else { 0 };
-            cx.scribe.request(
+            cx.journal.request(
                 self.owner,
-                Ask::Tail { spans: tail.spans.clone(), sweep, discard, count, bytes },
+                ReadKind::Tail { spans: tail.spans.clone(), sweep, discard, count, bytes },
                 cx.plan.max_memory(),
             );
         }
@@ -403,7 +409,7 @@ impl Queue {
     }
 
     fn drop_plain(&mut self, reason: DropReason, cx: &mut Context) {
-        cx.count_dropped(Holder(self.owner, &self.name), None, reason, self.plain.len() as u64);
+        cx.count_dropped(QueueLabel(self.owner, &self.name), None, reason, self.plain.len() as u64);
         cx.plain_bytes -= self.plain_bytes;
         self.id_memory -= self.plain.iter().map(|(_, delivery)| delivery.terms.ids.memory()).sum::<usize>();
         (self.plain, self.plain_bytes) = (VecDeque::new(), 0);

@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::broker::Address;
+use crate::broker::QueueHandle;
 use crate::context::Context;
 use crate::journal::storage::STORED_OVERHEAD_BYTES;
-use crate::journal::{Fetched, MessageId, Spans};
-use crate::mail::Letter;
+use crate::journal::{Fetched, IdRanges, MessageId};
+use crate::mail::ShardMessage;
 use crate::types::message::{Envelope, MessageRef};
-use crate::types::time::{Alarm, Owner};
+use crate::types::time::{TimerHandle, TimerKey};
 
 /// How long after a logged message a queue looks whether it can do without the log again.
 const SPILL_REVIEW: Duration = Duration::from_secs(1);
 
 /// The store has the copies; this only knows which of the queue's they are, and how many.
 pub(super) struct Tail {
-    pub spans: Spans,
+    pub spans: IdRanges,
     pub len: u64,
     /// About what they come to. The sizes of those that the store deletes are not known here.
     pub bytes: u64,
@@ -32,7 +32,7 @@ pub(super) struct Tail {
 impl Default for Tail {
     fn default() -> Self {
         Self {
-            spans: Spans::default(),
+            spans: IdRanges::default(),
             len: 0,
             bytes: 0,
             next_expiry: Time::NEVER,
@@ -83,17 +83,17 @@ impl Spill {
         matches!(self, Self::After(last) if id > last)
     }
 
-    pub fn ask(&mut self, queue: Address, cx: &mut Context) {
+    pub fn ask(&mut self, queue: QueueHandle, cx: &mut Context) {
         if *self == Self::Off {
             *self = Self::Asked;
-            cx.post.send_to_self(Letter::Spill(queue));
+            cx.post.send_to_self(ShardMessage::Spill(queue));
         }
     }
 
     /// Notes that publishers are logging for a queue that may not need it.
-    pub fn review_soon(&mut self, queue: Address, alarm: &mut Alarm, cx: &mut Context) {
+    pub fn review_soon(&mut self, queue: QueueHandle, alarm: &mut TimerHandle, cx: &mut Context) {
         self.ask(queue, cx);
-        let owner = if queue.is_group { Owner::Group(queue.slot) } else { Owner::Session(queue.slot) };
-        cx.timers.ring_by(alarm, owner, cx.now + SPILL_REVIEW);
+        let owner = if queue.is_group { TimerKey::Group(queue.slot) } else { TimerKey::Session(queue.slot) };
+        cx.timers.schedule_by(alarm, owner, cx.now + SPILL_REVIEW);
     }
 }

@@ -6,12 +6,12 @@ use hashbrown::HashSet;
 use hashbrown::hash_map::{Entry, HashMap};
 
 use crate::Time;
-use crate::broker::{Address, QueueId};
+use crate::broker::{QueueHandle, QueueId};
 use crate::journal::{StoredCopy, encode};
-use crate::routing::routes::{Keeping, Route, Routes};
-use crate::routing::trie::Trail;
+use crate::routing::routes::{Persistence, Route, Routes};
+use crate::routing::trie::SearchState;
 use crate::types::memory::{Charge, table_bytes};
-use crate::types::message::Terms;
+use crate::types::message::DeliveryOptions;
 
 /// Scratch space for up to this many recipients is kept however little of it is used.
 const KEPT_CAPACITY: usize = 1024;
@@ -19,9 +19,9 @@ const KEPT_CAPACITY: usize = 1024;
 /// A session or group that gets one copy of a message.
 #[derive(Clone)]
 pub(crate) struct Recipient {
-    pub to: Address,
+    pub to: QueueHandle,
     /// The most that its matching subscriptions grant between them.
-    pub terms: Terms,
+    pub terms: DeliveryOptions,
 }
 
 /// It remembers the answer for a run of messages on one topic.
@@ -35,7 +35,7 @@ pub(crate) struct Matcher {
     /// How many those are.
     pub copy_count: u64,
     /// The persistent ones among them.
-    pub persistent: Vec<Address>,
+    pub persistent: Vec<QueueHandle>,
     /// The publisher's session matches, but only through subscriptions with No Local.
     pub hidden_by_no_local: bool,
     /// The publisher's session is among the recipients.
@@ -44,7 +44,7 @@ pub(crate) struct Matcher {
     pub serial: u64,
     asked: Option<Question>,
     is_complete: bool,
-    trail: Trail,
+    trail: SearchState,
     /// Where each of the first recipients is. It is needed only once a second filter matches.
     places: HashMap<QueueId, usize>,
 }
@@ -143,20 +143,20 @@ impl Matcher {
 
     /// One copy for each session: the highest QoS, every identifier, and RETAIN if any asks.
     #[inline]
-    fn add(&mut self, &Route { to, grant, keeping }: &Route, publisher: QueueId, may_overlap: bool) {
+    fn add(&mut self, &Route { to, grant, persistence }: &Route, publisher: QueueId, may_overlap: bool) {
         if grant.options.no_local && to.id == publisher {
             self.hidden_by_no_local = true;
             return;
         }
         self.workers |= 1 << to.worker;
         self.echoes |= to.id == publisher;
-        let is_logged = grant.options.qos.is_acknowledged() && keeping != Keeping::Memory;
-        let terms = Terms { is_logged, ..grant.terms() };
+        let is_logged = grant.options.qos.is_acknowledged() && persistence != Persistence::Memory;
+        let terms = DeliveryOptions { is_logged, ..grant.terms() };
         let earlier = may_overlap.then(|| self.place_of(to.id)).flatten();
         let was_logged = earlier.is_some_and(|place| self.recipients[place].terms.is_logged);
         if is_logged && !was_logged {
             self.copy_count += 1;
-            self.persistent.extend((keeping == Keeping::Lasting).then_some(to));
+            self.persistent.extend((persistence == Persistence::Persistent).then_some(to));
         }
         let Some(place) = earlier else { return self.recipients.push(Recipient { to, terms }) };
         let kept = &mut self.recipients[place].terms;
@@ -185,7 +185,7 @@ impl Matcher {
 
     /// Whether any recipient needs a QoS 1 or 2 message to be durable before it is acknowledged.
     #[inline]
-    pub fn is_lasting(&self) -> bool {
+    pub fn is_persistent(&self) -> bool {
         !self.persistent.is_empty()
     }
 
@@ -210,7 +210,7 @@ impl Matcher {
 
     pub fn memory(&self) -> usize {
         self.recipients.capacity() * size_of::<Recipient>()
-            + self.persistent.capacity() * size_of::<Address>()
+            + self.persistent.capacity() * size_of::<QueueHandle>()
             + self.copies.capacity()
             + table_bytes::<(QueueId, usize)>(self.places.capacity())
             + self.trail.memory()

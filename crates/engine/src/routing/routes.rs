@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use hashbrown::HashMap;
 use weirmq_codec::{QoS, SubscriptionOptions};
 
-use crate::broker::Address;
+use crate::broker::QueueHandle;
 use crate::routing::trie::{Handle, Trie};
 use crate::types::memory::{Charge, Gauge, table_bytes};
-use crate::types::message::{SubscriptionIds, Terms};
+use crate::types::message::{DeliveryOptions, SubscriptionIds};
 
 pub(crate) struct Routes {
     trie: Trie<Route>,
@@ -23,20 +23,20 @@ pub(crate) struct Routes {
 /// One subscription of a session, or one shared group.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
-    pub to: Address,
+    pub to: QueueHandle,
     pub grant: Grant,
-    pub keeping: Keeping,
+    pub persistence: Persistence,
 }
 
 /// What a publisher must do about a recipient's QoS 1 and 2 copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Keeping {
+pub(crate) enum Persistence {
     /// Nothing.
     Memory,
     /// Log them, because its backlog has outgrown its memory.
     Spilled,
     /// Log them, and acknowledge only once they are durable.
-    Lasting,
+    Persistent,
 }
 
 /// What a subscription asks for.
@@ -61,16 +61,21 @@ impl Grant {
 
     /// The most that this subscription gets of any message.
     #[inline]
-    pub(crate) fn terms(self) -> Terms {
+    pub(crate) fn terms(self) -> DeliveryOptions {
         let ids = if self.id == 0 { SubscriptionIds::None } else { SubscriptionIds::One(self.id) };
-        Terms { qos: self.options.qos, retain: self.options.retain_as_published, is_logged: false, ids }
+        DeliveryOptions {
+            qos: self.options.qos,
+            retain: self.options.retain_as_published,
+            is_logged: false,
+            ids,
+        }
     }
 }
 
 pub(crate) struct GroupEntry {
-    pub address: Address,
+    pub address: QueueHandle,
     handle: Handle,
-    pub members: Members,
+    pub members: MemberCounts,
     /// Once set, only the group itself clears it, when it has no backlog.
     pub is_logged: bool,
     /// Whether it has ever been logged.
@@ -79,29 +84,29 @@ pub(crate) struct GroupEntry {
 
 /// How many sessions subscribe to a group, connected or not. The group reads it without the routes' lock.
 #[derive(Clone, Default)]
-pub(crate) struct Members(Arc<MemberCounts>);
+pub(crate) struct MemberCounts(Arc<Counts>);
 
 #[derive(Default)]
-struct MemberCounts {
+struct Counts {
     all: AtomicU32,
     lasting: AtomicU32,
 }
 
-impl Members {
+impl MemberCounts {
     pub fn count(&self) -> u32 {
         self.0.all.load(Ordering::Relaxed)
     }
 
     /// Whether any of them is persistent, which makes the group so.
-    pub fn has_lasting(&self) -> bool {
+    pub fn has_persistent(&self) -> bool {
         self.0.lasting.load(Ordering::Relaxed) > 0
     }
 
-    pub fn add_lasting(&self) {
+    pub fn add_persistent(&self) {
         self.0.lasting.fetch_add(1, Ordering::Relaxed);
     }
 
-    pub fn remove_lasting(&self) {
+    pub fn remove_persistent(&self) {
         self.0.lasting.fetch_sub(1, Ordering::Relaxed);
     }
 }
@@ -156,14 +161,20 @@ impl Routes {
     }
 
     /// Adds a member to the group of this filter. `found` makes the group for its first member.
-    pub fn join(&mut self, filter: &str, pattern: &str, found: impl FnOnce(Members) -> Address) -> Address {
+    pub fn join(
+        &mut self,
+        filter: &str,
+        pattern: &str,
+        found: impl FnOnce(MemberCounts) -> QueueHandle,
+    ) -> QueueHandle {
         if let Some(group) = self.groups.get_mut(filter) {
             group.members.0.all.fetch_add(1, Ordering::Relaxed);
             return group.address;
         }
-        let members = Members(Arc::new(MemberCounts { all: 1.into(), lasting: 0.into() }));
+        let members = MemberCounts(Arc::new(Counts { all: 1.into(), lasting: 0.into() }));
         let address = found(members.clone());
-        let handle = self.add(pattern, Route { to: address, grant: Grant::GROUP, keeping: Keeping::Memory });
+        let handle =
+            self.add(pattern, Route { to: address, grant: Grant::GROUP, persistence: Persistence::Memory });
         self.groups.insert(
             filter.into(),
             GroupEntry { address, handle, members, is_logged: false, has_header: false },
@@ -176,21 +187,22 @@ impl Routes {
     pub fn change_group<T>(&mut self, filter: &str, change: impl FnOnce(&mut GroupEntry) -> T) -> Option<T> {
         let group = self.groups.get_mut(filter)?;
         let outcome = change(group);
-        group.is_logged |= group.members.has_lasting();
-        let (handle, is_logged, is_lasting) = (group.handle, group.is_logged, group.members.has_lasting());
-        self.change(handle).keeping = match (is_lasting, is_logged) {
-            (true, _) => Keeping::Lasting,
-            (false, true) => Keeping::Spilled,
-            (false, false) => Keeping::Memory,
+        group.is_logged |= group.members.has_persistent();
+        let (handle, is_logged, is_persistent) =
+            (group.handle, group.is_logged, group.members.has_persistent());
+        self.change(handle).persistence = match (is_persistent, is_logged) {
+            (true, _) => Persistence::Persistent,
+            (false, true) => Persistence::Spilled,
+            (false, false) => Persistence::Memory,
         };
         Some(outcome)
     }
 
     /// Takes a member from a group. If it was the last, returns what was known of the group.
-    pub fn leave(&mut self, filter: &str, is_lasting: bool) -> Option<GroupEntry> {
+    pub fn leave(&mut self, filter: &str, is_persistent: bool) -> Option<GroupEntry> {
         let members = self.change_group(filter, |group| {
-            if is_lasting {
-                group.members.remove_lasting();
+            if is_persistent {
+                group.members.remove_persistent();
             }
             group.members.0.all.fetch_sub(1, Ordering::Relaxed) - 1
         });

@@ -14,7 +14,7 @@ const ROOT: u32 = 0;
 /// The edges are spread over this many tables, so that growing one of them is a short step.
 const EDGE_TABLES: usize = 32;
 /// Looking at a node takes this much fuel, and as much again for each so many bytes of the level.
-const NODE_FUEL: usize = 2;
+const NODE_WORK: usize = 2;
 const LEVEL_BYTES_PER_NODE: usize = 32;
 
 /// Values filed under topic filters.
@@ -59,7 +59,7 @@ pub(crate) struct Handle(u32);
 
 /// The way that a search went. The next one starts from the last level that their names share.
 #[derive(Default)]
-pub(crate) struct Trail {
+pub(crate) struct SearchState {
     name: Vec<u8>,
     steps: Vec<Step>,
     /// The nodes that match the name's first level, then those that match its first two, and so on.
@@ -78,12 +78,12 @@ pub(crate) struct Trail {
 struct Step {
     /// Where the next level begins in the name.
     next: usize,
-    /// The part of [`Trail::reached`] that matches all levels so far.
+    /// The part of [`SearchState::reached`] that matches all levels so far.
     frontier: (usize, usize),
     passed: usize,
 }
 
-impl Trail {
+impl SearchState {
     /// The name that was searched for last.
     #[inline]
     pub fn name(&self) -> &[u8] {
@@ -196,8 +196,8 @@ impl<T> Trie<T> {
     /// Follows the trail's name down the trie, for as long as `fuel` lasts. Returns `true` once at its end.
     /// The trie must not have changed since the trail's first step.
     #[inline]
-    pub fn descend(&self, trail: &mut Trail, fuel: &mut isize) -> bool {
-        let Trail { name, steps, reached, passed, step, at, .. } = trail;
+    pub fn descend(&self, trail: &mut SearchState, fuel: &mut isize) -> bool {
+        let SearchState { name, steps, reached, passed, step, at, .. } = trail;
         let Some(rest) = name.get(step.next..) else { return true };
         for level in topic::levels(rest) {
             let end = step.frontier.1;
@@ -206,12 +206,12 @@ impl<T> Trie<T> {
             }
             let level_hash = hash_level(&self.hasher, level);
             let wildcards_apply = step.next > 0 || !topic::is_reserved(name);
-            let node_fuel = (NODE_FUEL * (1 + level.len() / LEVEL_BYTES_PER_NODE)) as isize;
+            let node_work = (NODE_WORK * (1 + level.len() / LEVEL_BYTES_PER_NODE)) as isize;
             while *at < end {
                 if *fuel <= 0 {
                     return false;
                 }
-                *fuel -= node_fuel;
+                *fuel -= node_work;
                 let index = reached[*at];
                 let node = self.node(index);
                 if node.hints & hint(level_hash) != 0
@@ -239,7 +239,7 @@ impl<T> Trie<T> {
 
     /// After [`Self::descend`]: the values of the next filter that matches the trail's name. There may be none.
     #[inline]
-    pub fn next_candidate(&self, trail: &mut Trail) -> &[(Handle, T)] {
+    pub fn next_candidate(&self, trail: &mut SearchState) -> &[(Handle, T)] {
         let node = match trail.given.checked_sub(trail.passed.len()) {
             None => trail.passed[trail.given],
             Some(number) => {
@@ -427,7 +427,7 @@ pub(crate) mod tests {
         !hidden && walk(&filter.split('/').collect::<Vec<_>>(), &name.split('/').collect::<Vec<_>>())
     }
 
-    fn search(trie: &Trie<usize>, trail: &mut Trail, name: &str) -> Vec<usize> {
+    fn search(trie: &Trie<usize>, trail: &mut SearchState, name: &str) -> Vec<usize> {
         let mut found = Vec::new();
         trail.turn_to(name.as_bytes());
         // With this little fuel, it stops after every node.
@@ -455,7 +455,7 @@ pub(crate) mod tests {
             for n in removed {
                 assert_eq!(trie.remove(handles[n]), n);
             }
-            let mut trail = Trail::default();
+            let mut trail = SearchState::default();
             for name in &names {
                 let expected: Vec<_> = kept.iter().copied().filter(|&n| naive_match(&filters[n].0, name)).collect();
                 assert_eq!(search(&trie, &mut trail, name), expected, "{name}");
@@ -477,7 +477,7 @@ pub(crate) mod tests {
         let work = move || {
             let mut trie = Trie::default();
             trie.insert(&deep, 7);
-            assert_eq!(search(&trie, &mut Trail::default(), &deep), [7]);
+            assert_eq!(search(&trie, &mut SearchState::default(), &deep), [7]);
         };
         std::thread::Builder::new().stack_size(64 << 10).spawn(work).unwrap().join().unwrap();
     }

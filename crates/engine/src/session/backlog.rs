@@ -7,20 +7,20 @@ use weirmq_codec::QoS;
 
 use super::replay::Replays;
 use crate::Time;
-use crate::broker::{Address, QueueId};
-use crate::context::{Context, Holder};
+use crate::broker::{QueueHandle, QueueId};
+use crate::context::{Context, QueueLabel};
 use crate::queue::Queue;
-use crate::session::in_flight::{Stage, Window};
-use crate::shared::JobTag;
+use crate::session::in_flight::{InFlightWindow, Stage};
+use crate::shared::SharedTag;
 use crate::types::message::Delivery;
 
-pub(super) struct Waiting {
+pub(super) struct Backlog {
     /// Packet ids of messages that were in flight when the last connection ended.
     pub resends: VecDeque<u16>,
     /// The store has been asked for the first of those.
     pub awaits_resends: bool,
     /// Jobs from shared groups. They take the next free place, as other members could be doing them.
-    pub jobs: VecDeque<(JobTag, Delivery)>,
+    pub jobs: VecDeque<(SharedTag, Delivery)>,
     /// When the jobs go back to their groups, unless one is sent first.
     pub recall_at: Option<Time>,
     pub replays: Replays,
@@ -30,15 +30,15 @@ pub(super) struct Waiting {
 pub(super) enum Next {
     /// The first of the resends.
     Resend,
-    Job(JobTag, Delivery),
+    SharedMessage(SharedTag, Delivery),
     Queued(Delivery),
     Retained(Delivery),
     /// Some work was done that gave nothing to send. Ask again.
     Again,
 }
 
-impl Waiting {
-    pub fn new(owner: Address, client_id: Arc<str>, appetite: usize) -> Self {
+impl Backlog {
+    pub fn new(owner: QueueHandle, client_id: Arc<str>, appetite: usize) -> Self {
         let (resends, jobs, replays) = Default::default();
         Self {
             resends,
@@ -62,12 +62,12 @@ impl Waiting {
     #[inline]
     pub fn memory(&self) -> usize {
         let lists = self.resends.capacity() * size_of::<u16>()
-            + self.jobs.capacity() * size_of::<(JobTag, Delivery)>();
+            + self.jobs.capacity() * size_of::<(SharedTag, Delivery)>();
         size_of::<Self>() + lists + self.replays.memory() + self.queue.memory()
     }
 
     /// Whether what [`Self::next`] gives with room in the window may be at QoS 2.
-    pub fn may_be_exactly_once(&self, window: &Window) -> bool {
+    pub fn may_be_exactly_once(&self, window: &InFlightWindow) -> bool {
         let resend = self.resends.front().and_then(|&packet_id| window.get(packet_id));
         resend.is_some_and(|entry| entry.stage != Stage::AtLeastOnce)
             || self.jobs.front().is_some_and(|(_, job)| job.terms.qos == QoS::ExactlyOnce)
@@ -83,7 +83,7 @@ impl Waiting {
     pub fn next(
         &mut self,
         room: bool,
-        holder: Holder,
+        holder: QueueLabel,
         reader: Option<QueueId>,
         cx: &mut Context,
     ) -> Option<Next> {
@@ -93,7 +93,7 @@ impl Waiting {
         if let Some((tag, job)) = self.jobs.pop_front_if(|(_, job)| room || !job.terms.qos.is_acknowledged())
         {
             self.recall_at = None;
-            return Some(Next::Job(tag, job));
+            return Some(Next::SharedMessage(tag, job));
         }
         if let Some(next) = self.replays.next(room.then(|| self.queue.front()), holder, reader, cx) {
             return Some(next);

@@ -5,18 +5,18 @@ use weirmq_codec::QoS;
 use super::Session;
 use crate::context::Context;
 use crate::observe::history::clip;
-use crate::types::message::Draft;
-use crate::{DropReason, Greeting, History, Note, Time, TraceKind};
+use crate::types::message::MessageCow;
+use crate::{ConnectionParams, DropReason, History, HistoryEvent, Time, TraceKind};
 
 /// A window up to this size was chosen to protect a small device. The Mosquitto clients state 20 unasked.
 const SMALL_WINDOW: u16 = 16;
 
 impl Session {
-    pub fn note(&mut self, note: Note, now: Time) {
+    pub fn note(&mut self, note: HistoryEvent, now: Time) {
         self.note_many(note, 1, now);
     }
 
-    pub fn note_many(&mut self, note: Note, count: u64, now: Time) {
+    pub fn note_many(&mut self, note: HistoryEvent, count: u64, now: Time) {
         let history = self.history.take().unwrap_or_else(|| Box::new(self.read_history()));
         let history = self.history.insert(history);
         if self.charge.is_budget_spent() {
@@ -35,8 +35,10 @@ impl Session {
             return history;
         };
         let mut history = History::clone(history);
-        let lowered =
-            history.records.iter_mut().rfind(|record| matches!(record.note, Note::MessageLowered(..)));
+        let lowered = history
+            .records
+            .iter_mut()
+            .rfind(|record| matches!(record.note, HistoryEvent::MessageLowered(..)));
         lowered.into_iter().for_each(|record| record.count += u64::from(self.lowered.1));
         history
     }
@@ -45,12 +47,13 @@ impl Session {
     pub fn is_new_each_time(&self) -> bool {
         let mut records = self.history.iter().flat_map(|history| &history.records);
         let is_fresh = self.link.as_ref().is_some_and(|link| link.clean_start);
-        !self.is_lasting() || (is_fresh && records.any(|record| record.note == Note::SessionDiscarded))
+        !self.is_persistent()
+            || (is_fresh && records.any(|record| record.note == HistoryEvent::SessionDiscarded))
     }
 
-    fn connection_note(&self) -> Option<(Note, Time)> {
+    fn connection_note(&self) -> Option<(HistoryEvent, Time)> {
         let link = self.link.as_ref()?;
-        let greeting = Greeting {
+        let greeting = ConnectionParams {
             version: link.dialect.version,
             clean_start: link.clean_start,
             session_present: link.session_present,
@@ -60,7 +63,7 @@ impl Session {
             window: link.max_window,
             max_packet_size: link.dialect.max_packet_size,
         };
-        Some((Note::Connected(self.peer?, greeting), link.connected_at))
+        Some((HistoryEvent::Connected(self.peer?, greeting), link.connected_at))
     }
 
     pub(super) fn note_connection(&mut self) {
@@ -71,7 +74,7 @@ impl Session {
 
     /// This may come with every message, so it writes a note once a second and counts in between.
     #[inline]
-    pub(super) fn note_lowered(&mut self, draft: &Draft, qos: QoS, cx: &Context) {
+    pub(super) fn note_lowered(&mut self, draft: &MessageCow, qos: QoS, cx: &Context) {
         let second = (cx.now.0 >> 10) as u32;
         if self.lowered.0 == second {
             self.lowered.1 += 1;
@@ -81,22 +84,22 @@ impl Session {
     }
 
     #[cold]
-    fn write_lowered(&mut self, draft: &Draft, qos: QoS, second: u32, cx: &Context) {
+    fn write_lowered(&mut self, draft: &MessageCow, qos: QoS, second: u32, cx: &Context) {
         self.history = Some(Box::new(self.read_history()));
         self.lowered = (second, 0);
-        self.note(Note::MessageLowered(clip(draft.view.topic), draft.view.envelope.qos, qos), cx.now);
+        self.note(HistoryEvent::MessageLowered(clip(draft.view.topic), draft.view.envelope.qos, qos), cx.now);
     }
 
     /// Notes that a QoS 0 message has been sent.
     #[inline]
-    pub(super) fn note_plain(&mut self, draft: &Draft, cx: &Context) {
+    pub(super) fn note_plain(&mut self, draft: &MessageCow, cx: &Context) {
         if self.link().window <= SMALL_WINDOW || cx.tap.is_some() {
             self.count_plain(draft, cx);
         }
     }
 
     #[inline(never)]
-    fn count_plain(&mut self, draft: &Draft, cx: &Context) {
+    fn count_plain(&mut self, draft: &MessageCow, cx: &Context) {
         cx.trace(TraceKind::Delivered, &self.client_id, Some(draft.view.topic), || "at QoS 0".into());
         let link = self.link();
         // The second starts with its first message, or a burst could fall into two.
@@ -106,7 +109,7 @@ impl Session {
             if now.wrapping_sub(started) < 16 { (started, count.saturating_add(1)) } else { (now, 1) };
         let window = link.window;
         if window <= SMALL_WINDOW && link.plain_burst.1 == window.max(4) + 1 {
-            self.note(Note::PlainBurst(window), cx.now);
+            self.note(HistoryEvent::Qos0Burst(window), cx.now);
         }
     }
 

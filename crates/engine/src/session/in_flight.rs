@@ -8,7 +8,7 @@ use slab::Slab;
 
 use crate::Time;
 use crate::journal::{Flight, MessageId};
-use crate::shared::JobTag;
+use crate::shared::SharedTag;
 use crate::types::message::Delivery;
 
 /// In a larger table, a client that leaves every other id unanswered could make the search for free ones costly.
@@ -22,7 +22,7 @@ pub(crate) type Received = HashSet<u16, BuildHasherDefault<IdHasher>>;
 
 /// Messages sent to a client and not yet acknowledged in full.
 #[derive(Default)]
-pub(crate) struct Window {
+pub(crate) struct InFlightWindow {
     entries: HashTable<InFlight>,
     /// The messages that some entries keep. It is boxed because most sessions never have one.
     kept: Option<Box<Slab<Kept>>>,
@@ -48,14 +48,14 @@ pub(crate) struct InFlight {
     order: u64,
     /// Its copy in the log, from which a lasting session resends it.
     pub logged: MessageId,
-    /// Its place in [`Window::kept`].
+    /// Its place in [`InFlightWindow::kept`].
     kept: Option<u16>,
 }
 
 /// A job, which may have to go back to its group, or a message that is about to be resent.
 pub(crate) struct Kept {
     pub delivery: Delivery,
-    pub job: Option<JobTag>,
+    pub job: Option<SharedTag>,
 }
 
 /// How far an exchange has got.
@@ -69,7 +69,7 @@ pub enum Stage {
     Released,
 }
 
-impl Window {
+impl InFlightWindow {
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -302,7 +302,7 @@ mod tests {
     #[test]
     fn ids_go_round_in_order_and_pass_over_those_in_flight() {
         for stuck in [vec![], vec![1, 2, 9, 65_535], Vec::from_iter((1..9000).step_by(2))] {
-            let mut window = Window::default();
+            let mut window = InFlightWindow::default();
             stuck.iter().for_each(|&id| window.restore(id, Stage::AtLeastOnce, MessageId::NONE, Time(0)));
             let free = (1..=u16::MAX).filter(|id| stuck.binary_search(id).is_err());
             for expected in free.cycle().take(140_000) {

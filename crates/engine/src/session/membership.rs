@@ -8,14 +8,14 @@ use std::time::Duration;
 use weirmq_codec::QoS;
 
 use super::Session;
-use crate::broker::{Address, QueueId};
-use crate::connection::{Link, Sending};
+use crate::broker::{QueueHandle, QueueId};
+use crate::connection::{Connection, Sending};
 use crate::context::Context;
 use crate::mail::credit::{ByQoS, Credit, MAX_JOBS};
 use crate::policy::acl::Access;
 use crate::routing::routes::Grant;
 use crate::session::in_flight::{Kept, Stage};
-use crate::shared::{GroupLetter, Job, JobTag, Seat};
+use crate::shared::{GroupMember, GroupMessage, SharedMessage, SharedTag};
 use crate::types::message::Delivery;
 
 /// How long jobs first wait at a member that cannot send them, before others get the chance.
@@ -48,7 +48,7 @@ impl Memberships {
 }
 
 struct Membership {
-    group: Address,
+    group: QueueHandle,
     grant: Grant,
     /// Its jobs that are waiting or in flight here.
     held: ByQoS<Credit>,
@@ -58,7 +58,7 @@ struct Membership {
 
 impl Session {
     /// Joins a group, or changes the terms of membership.
-    pub fn join_group(&mut self, group: Address, grant: Grant, cx: &mut Context) {
+    pub fn join_group(&mut self, group: QueueHandle, grant: Grant, cx: &mut Context) {
         let memberships = self.memberships.get_or_insert_with(|| {
             let withheld = ByQoS::default();
             Box::new(Memberships {
@@ -78,19 +78,19 @@ impl Session {
     }
 
     /// Leaves a group. Jobs in flight are still finished; those not yet sent go back.
-    pub fn leave_group(&mut self, group: Address, cx: &mut Context) {
+    pub fn leave_group(&mut self, group: QueueHandle, cx: &mut Context) {
         if let Some(memberships) = &mut self.memberships {
             memberships.groups.remove(&group.id);
         }
         self.memberships.take_if(|memberships| memberships.groups.is_empty());
-        cx.post.send_to_group(group, GroupLetter::Withdraw(self.address.id));
+        cx.post.send_to_group(group, GroupMessage::Withdraw(self.address.id));
         self.return_waiting_jobs(Some(group.id), cx);
     }
 
-    pub fn handle_job(&mut self, job: Job, cx: &mut Context) {
+    pub fn handle_job(&mut self, job: SharedMessage, cx: &mut Context) {
         let membership = self.memberships.as_mut().and_then(|all| all.groups.get_mut(&job.tag.group.id));
         let Some(membership) = membership.filter(|_| self.link.is_some()) else {
-            return cx.post.send_to_group(job.tag.group, GroupLetter::Return(job));
+            return cx.post.send_to_group(job.tag.group, GroupMessage::Return(job));
         };
         let terms = membership.grant.terms().for_message(&job.message.envelope);
         membership.held[terms.qos] = membership.held[terms.qos] + Credit::for_job(&job.message);
@@ -104,8 +104,8 @@ impl Session {
     }
 
     /// Notes that a job has been delivered or dropped, which earns credit for another.
-    pub(super) fn finish_job(&mut self, tag: JobTag, job: &Delivery, cx: &mut Context) {
-        cx.scribe.done(tag.group.id, tag.logged);
+    pub(super) fn finish_job(&mut self, tag: SharedTag, job: &Delivery, cx: &mut Context) {
+        cx.journal.done(tag.group.id, tag.logged);
         let Some(memberships) = &mut self.memberships else { return };
         let Some(membership) = memberships.groups.get_mut(&tag.group.id) else { return };
         if membership.owed == ByQoS::default() {
@@ -122,7 +122,7 @@ impl Session {
             if let Some(membership) = memberships.groups.get_mut(&group) {
                 cx.post.send_to_group(
                     membership.group,
-                    GroupLetter::Credit(self.address.id, take(&mut membership.owed)),
+                    GroupMessage::Credit(self.address.id, take(&mut membership.owed)),
                 );
             }
         }
@@ -156,7 +156,7 @@ impl Session {
         let (Some(memberships), Some(waiting)) = (&self.memberships, &mut self.waiting) else { return };
         if !waiting.jobs.is_empty() {
             let recall_at = *waiting.recall_at.get_or_insert(cx.now + memberships.patience);
-            self.ring_by(recall_at, cx);
+            self.schedule_by(recall_at, cx);
         }
     }
 
@@ -178,7 +178,7 @@ impl Session {
         if let Some(memberships) = &mut self.memberships {
             (memberships.withheld, memberships.patience) = (ByQoS::default(), FIRST_PATIENCE);
             for membership in memberships.groups.values() {
-                cx.post.send_to_group(membership.group, GroupLetter::Withdraw(self.address.id));
+                cx.post.send_to_group(membership.group, GroupMessage::Withdraw(self.address.id));
             }
         }
         let mut jobs = Vec::new();
@@ -203,7 +203,7 @@ impl Session {
     }
 
     /// Removes the jobs that have not been sent, of one group or of all.
-    fn take_waiting_jobs(&mut self, only: Option<QueueId>) -> Vec<Job> {
+    fn take_waiting_jobs(&mut self, only: Option<QueueId>) -> Vec<SharedMessage> {
         let Some(waiting) = &mut self.waiting else { return Vec::new() };
         let (taken, left): (Vec<_>, Vec<_>) = take(&mut waiting.jobs)
             .into_iter()
@@ -213,12 +213,12 @@ impl Session {
         taken.into_iter().map(|(tag, delivery)| self.release_job(tag, delivery)).collect()
     }
 
-    fn release_job(&mut self, tag: JobTag, delivery: Delivery) -> Job {
+    fn release_job(&mut self, tag: SharedTag, delivery: Delivery) -> SharedMessage {
         if let Some(membership) = self.memberships.as_mut().and_then(|all| all.groups.get_mut(&tag.group.id))
         {
             membership.release(&delivery);
         }
-        Job { tag, message: delivery.message }
+        SharedMessage { tag, message: delivery.message }
     }
 
     fn blocked(&self) -> ByQoS<bool> {
@@ -226,17 +226,17 @@ impl Session {
     }
 }
 
-fn give_back(jobs: Vec<Job>, cx: &mut Context) {
+fn give_back(jobs: Vec<SharedMessage>, cx: &mut Context) {
     for job in jobs {
-        cx.post.send_to_group(job.tag.group, GroupLetter::Return(job));
+        cx.post.send_to_group(job.tag.group, GroupMessage::Return(job));
     }
 }
 
 impl Membership {
     fn offer(
         &mut self,
-        member: Address,
-        link: &Link,
+        member: QueueHandle,
+        link: &Connection,
         withheld: ByQoS<bool>,
         access: Option<Arc<Access>>,
         cx: &mut Context,
@@ -247,7 +247,7 @@ impl Membership {
             false => limit.0[kind] - self.held.0[kind],
         }));
         self.owed = ByQoS::default();
-        let seat = Seat {
+        let seat = GroupMember {
             member,
             client_id: Arc::clone(&link.client_id),
             jobs: 0,
@@ -256,7 +256,7 @@ impl Membership {
             limit,
             access,
         };
-        cx.post.send_to_group(self.group, GroupLetter::Offer(Box::new(seat)));
+        cx.post.send_to_group(self.group, GroupMessage::Offer(Box::new(seat)));
     }
 
     /// Stops counting a job as held. One from an earlier membership was never counted.

@@ -57,6 +57,6 @@ impl Session {
             + link.output.shared_bytes()
             + queued
             + jobs
-            + if self.is_lasting() { 0 } else { exchanges }
+            + if self.is_persistent() { 0 } else { exchanges }
     }
 }

@@ -19,23 +19,23 @@ use std::time::Duration;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use self::backlog::Waiting;
+use self::backlog::Backlog;
 use self::membership::Memberships;
 use self::replay::ReplayKey;
 pub(crate) use self::system::is_system;
 use crate::CredentialId;
-use crate::broker::Address;
-use crate::connection::Link;
+use crate::broker::QueueHandle;
+use crate::connection::Connection;
 use crate::connection::connect::Will;
-use crate::context::{Context, Holder};
+use crate::context::{Context, QueueLabel};
 use crate::policy::acl::Access;
 use crate::queue::{Queue, Spill};
 use crate::routing::routes::Grant;
-use crate::routing::routes::Keeping;
+use crate::routing::routes::Persistence;
 use crate::routing::trie::Handle;
-use crate::session::in_flight::{Received, Stage, Window};
+use crate::session::in_flight::{InFlightWindow, Received, Stage};
 use crate::types::memory::Charge;
-use crate::types::time::{Alarm, Owner};
+use crate::types::time::{TimerHandle, TimerKey};
 use crate::{DropReason, History, Time};
 
 /// How often a connected session gives back the memory that a burst made it take.
@@ -45,7 +45,7 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 const APPETITE: (usize, usize) = (64, 4096);
 
 pub(crate) struct Session {
-    pub address: Address,
+    pub address: QueueHandle,
     pub client_id: Arc<str>,
     pub credential: CredentialId,
     /// Its credential's rules, if it has any. They stay when the credential goes.
@@ -56,7 +56,7 @@ pub(crate) struct Session {
     pub has_seat: bool,
     /// Seconds that it outlives its connection; `u32::MAX` is for ever.
     pub expiry: u32,
-    pub link: Option<Link>,
+    pub link: Option<Connection>,
     /// When its last connection ended.
     pub left_at: Time,
     pub will: Option<Box<Will>>,
@@ -66,7 +66,7 @@ pub(crate) struct Session {
     pub filter_memory: usize,
     pub received: Received,
     /// What its routes now ask of publishers.
-    pub keeping: Keeping,
+    pub persistence: Persistence,
     pub spill: Spill,
     /// It has a header in the log.
     pub is_in_log: bool,
@@ -74,13 +74,13 @@ pub(crate) struct Session {
     pub history: Option<Box<History>>,
     /// Messages whose QoS was lowered: the low bits of the second of the last note, and how many since.
     lowered: (u32, u32),
-    window: Window,
+    window: InFlightWindow,
     /// Absent when nothing waits, which is what lets a message go straight out.
-    waiting: Option<Box<Waiting>>,
+    waiting: Option<Box<Backlog>>,
     memberships: Option<Box<Memberships>>,
     /// A letter to carry on sending is on its way.
     will_pump: bool,
-    alarm: Alarm,
+    alarm: TimerHandle,
     charge: Charge,
 }
 
@@ -95,7 +95,7 @@ pub(crate) struct Subscription {
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
     Route(Handle),
-    Group(Address),
+    Group(QueueHandle),
 }
 
 impl Subscription {
@@ -105,7 +105,7 @@ impl Subscription {
 }
 
 impl Session {
-    pub fn new(address: Address, client_id: Arc<str>, cx: &Context) -> Self {
+    pub fn new(address: QueueHandle, client_id: Arc<str>, cx: &Context) -> Self {
         Self {
             address,
             client_id,
@@ -120,33 +120,33 @@ impl Session {
             access: None,
             peer: None,
             has_seat: true,
-            keeping: Keeping::Memory,
+            persistence: Persistence::Memory,
             spill: Spill::Off,
             is_in_log: false,
             history: None,
             lowered: (0, 0),
-            window: Window::default(),
+            window: InFlightWindow::default(),
             waiting: None,
             memberships: None,
             will_pump: false,
-            alarm: Alarm::OFF,
+            alarm: TimerHandle::OFF,
             charge: Charge::new(&cx.broker.memory),
         }
     }
 
-    pub fn holder(&self) -> Holder<'_> {
-        Holder(self.address, &self.client_id)
+    pub fn holder(&self) -> QueueLabel<'_> {
+        QueueLabel(self.address, &self.client_id)
     }
 
     /// Whether it outlives its connection.
     #[inline]
-    pub fn is_lasting(&self) -> bool {
+    pub fn is_persistent(&self) -> bool {
         self.expiry > 0
     }
 
     /// The connection, in code that only runs for a connected client.
     #[inline]
-    pub fn link(&mut self) -> &mut Link {
+    pub fn link(&mut self) -> &mut Connection {
         self.link.as_mut().expect("only a connected client's packets are handled")
     }
 
@@ -155,7 +155,7 @@ impl Session {
         self.window.len() as u64 + self.waiting.as_ref().map_or(0, |waiting| waiting.len())
     }
 
-    pub fn window(&self) -> &Window {
+    pub fn window(&self) -> &InFlightWindow {
         &self.window
     }
 
@@ -178,10 +178,10 @@ impl Session {
         count
     }
 
-    fn waiting(&mut self) -> &mut Waiting {
+    fn waiting(&mut self) -> &mut Backlog {
         let (owner, appetite) = (self.address, self.appetite());
         self.waiting
-            .get_or_insert_with(|| Box::new(Waiting::new(owner, Arc::clone(&self.client_id), appetite)))
+            .get_or_insert_with(|| Box::new(Backlog::new(owner, Arc::clone(&self.client_id), appetite)))
     }
 
     fn appetite(&self) -> usize {
@@ -189,11 +189,11 @@ impl Session {
     }
 
     /// Takes up a connection that has been sent its CONNACK, and starts sending on it.
-    pub fn connect(&mut self, link: Link, cx: &mut Context) {
+    pub fn connect(&mut self, link: Connection, cx: &mut Context) {
         self.link = Some(link);
         self.note_connection();
         self.schedule_system(cx);
-        if self.is_lasting() || self.is_in_log {
+        if self.is_persistent() || self.is_in_log {
             self.log_header(cx);
         }
         let appetite = self.appetite();
@@ -208,13 +208,13 @@ impl Session {
     }
 
     /// Gives up the connection, and whatever cannot wait for the next one.
-    pub fn disconnect(&mut self, cx: &mut Context) -> Option<Link> {
+    pub fn disconnect(&mut self, cx: &mut Context) -> Option<Connection> {
         let link = self.link.take()?;
         self.left_at = cx.now;
         cx.spend(self.window.len() * 256);
         self.withdraw_from_groups(cx);
         self.window.handle_disconnect();
-        if self.is_lasting() {
+        if self.is_persistent() {
             self.log_header(cx);
             if let Some(waiting) = &mut self.waiting {
                 waiting.handle_offline(cx);
@@ -234,7 +234,7 @@ impl Session {
             waiting.queue.close(cx);
         }
 
-        cx.timers.cancel(&mut self.alarm, Owner::Session(self.address.slot));
+        cx.timers.cancel(&mut self.alarm, TimerKey::Session(self.address.slot));
     }
 
     /// When a disconnected session ends.
@@ -249,7 +249,7 @@ impl Session {
 
     /// Does the housekeeping that is due, and leaves the alarm off.
     pub fn handle_alarm(&mut self, cx: &mut Context) {
-        cx.timers.cancel(&mut self.alarm, Owner::Session(self.address.slot));
+        cx.timers.cancel(&mut self.alarm, TimerKey::Session(self.address.slot));
         if let Some(waiting) = &mut self.waiting {
             waiting.queue.sweep(cx);
             // A replay may have been waiting for the next month's traffic.
@@ -273,11 +273,11 @@ impl Session {
         };
         let own = own.min(self.link.as_ref().map_or(Time::NEVER, |link| link.system_at));
         let waiting = self.waiting.as_ref().map_or(Time::NEVER, |waiting| waiting.deadline());
-        self.ring_by(own.min(waiting), cx);
+        self.schedule_by(own.min(waiting), cx);
     }
 
-    fn ring_by(&mut self, deadline: Time, cx: &mut Context) {
-        cx.timers.ring_by(&mut self.alarm, Owner::Session(self.address.slot), deadline);
+    fn schedule_by(&mut self, deadline: Time, cx: &mut Context) {
+        cx.timers.schedule_by(&mut self.alarm, TimerKey::Session(self.address.slot), deadline);
     }
 
     fn tidy(&mut self) {

@@ -5,20 +5,20 @@ use weirmq_codec::{Ack, PacketType, QoS};
 use super::Session;
 use super::backlog::Next;
 use crate::connection::send_window::INITIAL_WINDOW;
-use crate::connection::{Link, Sending};
-use crate::context::{Context, Holder};
+use crate::connection::{Connection, Sending};
+use crate::context::{Context, QueueLabel};
 use crate::journal::{Body, Flight, MessageId, StoredCopy, encode};
-use crate::mail::Letter;
+use crate::mail::ShardMessage;
 use crate::session::in_flight::{Kept, Stage};
-use crate::shared::JobTag;
-use crate::types::message::{Delivery, Draft, Terms};
-use crate::{Cause, DropReason};
+use crate::shared::SharedTag;
+use crate::types::message::{Delivery, DeliveryOptions, MessageCow};
+use crate::{DisconnectReason, DropReason};
 
 impl Session {
     /// Takes a copy of a message: sends it if nothing is in its way, and otherwise queues it.
     #[inline]
-    pub fn deliver(&mut self, draft: &Draft, terms: &Terms, cx: &mut Context) {
-        if terms.is_logged && !self.is_lasting() {
+    pub fn deliver(&mut self, draft: &MessageCow, terms: &DeliveryOptions, cx: &mut Context) {
+        if terms.is_logged && !self.is_persistent() {
             self.spill.review_soon(self.address, &mut self.alarm, cx);
         }
         if self.waiting.is_none() && self.can_send(terms.qos) {
@@ -30,7 +30,7 @@ impl Session {
         }
     }
 
-    fn enqueue(&mut self, draft: &Draft, terms: &Terms, cx: &mut Context) {
+    fn enqueue(&mut self, draft: &MessageCow, terms: &DeliveryOptions, cx: &mut Context) {
         if self.link.is_none() && !terms.qos.is_acknowledged() {
             cx.spend(0);
             return cx.count_dropped(self.holder(), Some(draft.view.topic), DropReason::Offline, 1);
@@ -45,9 +45,9 @@ impl Session {
         }
         let sweep_at = waiting.queue.sweep_at();
         self.spill = spill;
-        self.ring_by(sweep_at, cx);
+        self.schedule_by(sweep_at, cx);
         self.send_waiting(cx);
-        if !self.is_lasting() {
+        if !self.is_persistent() {
             self.check_overflow(cx);
         }
     }
@@ -59,14 +59,14 @@ impl Session {
             && let Some(link) = &mut self.link
             && !std::mem::replace(&mut link.is_evicted, true)
         {
-            cx.post.send_to_self(Letter::Evict(self.address, Box::new(cause)));
+            cx.post.send_to_self(ShardMessage::Evict(self.address, Box::new(cause)));
         }
     }
 
     #[cold]
-    fn drop_unsent(&self, draft: &Draft, terms: &Terms, reason: DropReason, cx: &mut Context) {
+    fn drop_unsent(&self, draft: &MessageCow, terms: &DeliveryOptions, reason: DropReason, cx: &mut Context) {
         cx.spend(0);
-        cx.scribe.done(self.address.id, terms.logged_id(&draft.view.envelope));
+        cx.journal.done(self.address.id, terms.logged_id(&draft.view.envelope));
         cx.count_dropped(self.holder(), Some(draft.view.topic), reason, 1);
     }
 
@@ -78,7 +78,7 @@ impl Session {
 
     /// Whether the window has a place for a message at QoS 1 or 2.
     #[inline]
-    pub fn has_room(&self, link: &Link, qos: QoS) -> bool {
+    pub fn has_room(&self, link: &Connection, qos: QoS) -> bool {
         // Such a client may hold each QoS 2 message until its exchange ends, and discard those that do not fit.
         let is_narrowed =
             link.adaptive.is_some() && (qos == QoS::ExactlyOnce || self.window.has_exactly_once());
@@ -113,7 +113,7 @@ impl Session {
     /// Like [`Self::pump`], but after the shard's other work.
     pub fn pump_later(&mut self, cx: &mut Context) {
         if !std::mem::replace(&mut self.will_pump, true) {
-            cx.post.send_to_self(Letter::Pump(self.address.slot, self.address.id));
+            cx.post.send_to_self(ShardMessage::Pump(self.address.slot, self.address.id));
         }
     }
 
@@ -146,17 +146,17 @@ impl Session {
             }
             let room = self.can_send_next() && !self.must_spare_log(cx);
             let reader = self.reader();
-            let Some(next) = self
-                .waiting
-                .as_mut()
-                .and_then(|waiting| waiting.next(room, Holder(self.address, &self.client_id), reader, cx))
-            else {
+            let Some(next) = self.waiting.as_mut().and_then(|waiting| {
+                waiting.next(room, QueueLabel(self.address, &self.client_id), reader, cx)
+            }) else {
                 break;
             };
             match next {
                 Next::Resend if self.resend(cx) => {}
                 Next::Resend => break,
-                Next::Job(tag, delivery) => self.send_owned(delivery, Sending::default(), Some(tag), cx),
+                Next::SharedMessage(tag, delivery) => {
+                    self.send_owned(delivery, Sending::default(), Some(tag), cx)
+                }
                 Next::Queued(delivery) => self.send_owned(delivery, Sending::default(), None, cx),
                 Next::Retained(delivery) => {
                     self.send_owned(delivery, Sending { one_off: true, ..Sending::default() }, None, cx);
@@ -173,7 +173,7 @@ impl Session {
         &mut self,
         delivery: Delivery,
         sending: Sending,
-        job: Option<JobTag>,
+        job: Option<SharedTag>,
         cx: &mut Context,
     ) {
         let sent = if delivery.message.envelope.expires < cx.now {
@@ -183,7 +183,7 @@ impl Session {
         } else if delivery.terms.qos > cx.plan.max_qos {
             self.send_lowered(&delivery, sending, job, cx)
         } else {
-            self.send(&Draft::of(&delivery.message), &delivery.terms, sending, job, cx)
+            self.send(&MessageCow::of(&delivery.message), &delivery.terms, sending, job, cx)
         };
         if let Some((flight, logged)) = sent {
             self.window.insert(flight, logged, job.map(|_| Kept { delivery, job }), cx.now);
@@ -198,15 +198,15 @@ impl Session {
         &mut self,
         delivery: &Delivery,
         sending: Sending,
-        job: Option<JobTag>,
+        job: Option<SharedTag>,
         cx: &mut Context,
     ) -> Option<(Flight, MessageId)> {
-        let terms =
-            Terms { qos: cx.plan.max_qos, ..delivery.terms.clone() }.for_message(&delivery.message.envelope);
+        let terms = DeliveryOptions { qos: cx.plan.max_qos, ..delivery.terms.clone() }
+            .for_message(&delivery.message.envelope);
         if !terms.is_logged {
-            cx.scribe.done(self.address.id, delivery.logged_id());
+            cx.journal.done(self.address.id, delivery.logged_id());
         }
-        self.send(&Draft::of(&delivery.message), &terms, sending, job, cx)
+        self.send(&MessageCow::of(&delivery.message), &terms, sending, job, cx)
     }
 
     /// Sends a message for the first time. If it now awaits an acknowledgement, returns what the
@@ -214,10 +214,10 @@ impl Session {
     #[inline]
     fn send(
         &mut self,
-        draft: &Draft,
-        terms: &Terms,
+        draft: &MessageCow,
+        terms: &DeliveryOptions,
         mut sending: Sending,
-        job: Option<JobTag>,
+        job: Option<SharedTag>,
         cx: &mut Context,
     ) -> Option<(Flight, MessageId)> {
         if !self.may_receive(draft.view.topic, cx) {
@@ -227,7 +227,8 @@ impl Session {
         if terms.qos.is_acknowledged() {
             sending.packet_id = self.window.next_id();
             // After a crash it must come again under the same packet id, and to nobody else.
-            if terms.qos == QoS::ExactlyOnce && (self.is_lasting() || job.is_some_and(|job| job.is_logged()))
+            if terms.qos == QoS::ExactlyOnce
+                && (self.is_persistent() || job.is_some_and(|job| job.is_logged()))
             {
                 self.link().hold_output(cx);
             }
@@ -249,7 +250,7 @@ impl Session {
             QoS::ExactlyOnce => Stage::ExactlyOnce,
         };
         let flight = Flight { packet_id: sending.packet_id, stage };
-        let logged = match terms.is_logged || self.is_lasting() || job.is_some_and(JobTag::is_logged) {
+        let logged = match terms.is_logged || self.is_persistent() || job.is_some_and(SharedTag::is_logged) {
             true => self.log_sending(draft, terms, flight, job, cx),
             false => MessageId::NONE,
         };
@@ -260,40 +261,40 @@ impl Session {
     #[inline(never)]
     fn log_sending(
         &mut self,
-        draft: &Draft,
-        terms: &Terms,
+        draft: &MessageCow,
+        terms: &DeliveryOptions,
         flight: Flight,
-        job: Option<JobTag>,
+        job: Option<SharedTag>,
         cx: &mut Context,
     ) -> MessageId {
         let (queue, id) = (self.address.id, terms.logged_id(&draft.view.envelope));
         match job {
             // It stays the group's until it is acknowledged.
             Some(_) if flight.stage == Stage::AtLeastOnce => return MessageId::NONE,
-            Some(job) => cx.scribe.done(job.group.id, job.logged),
+            Some(job) => cx.journal.done(job.group.id, job.logged),
             None => {}
         }
-        if !self.is_lasting() {
-            cx.scribe.done(queue, id);
+        if !self.is_persistent() {
+            cx.journal.done(queue, id);
             return MessageId::NONE;
         }
         if terms.is_logged {
-            cx.scribe.sent(queue, id, flight);
+            cx.journal.sent(queue, id, flight);
             return id;
         }
         // A retained message or a job is not the session's, and may be gone before it is acknowledged.
         let (id, mut copy) = (cx.new_message_id(), Vec::new());
         encode(&StoredCopy::new(queue, terms, Some(flight)), &mut copy);
         if cx.plan.max_storage != u64::MAX {
-            cx.scribe.charge(draft.view.size() as u64);
+            cx.journal.charge(draft.view.size() as u64);
         }
-        cx.scribe.message(id, &Body::new(&draft.view, None), false, &copy);
+        cx.journal.message(id, &Body::new(&draft.view, None), false, &copy);
         id
     }
 
     /// Takes a PUBACK, PUBREC or PUBCOMP. One that fits no open exchange is ignored.
     #[inline]
-    pub fn handle_ack(&mut self, ack: Ack, cx: &mut Context) -> Result<(), Cause> {
+    pub fn handle_ack(&mut self, ack: Ack, cx: &mut Context) -> Result<(), DisconnectReason> {
         let (packet_id, refused) =
             (ack.packet_id, ack.status.code.is_failure().then_some(DropReason::Refused));
         match ack.kind {
@@ -304,7 +305,7 @@ impl Session {
             PacketType::PubRec if let Some(logged) = self.window.release(packet_id, cx.now) => {
                 // The client forgets the id at PUBREL, so a crash after that must not resend the PUBLISH.
                 if logged != MessageId::NONE {
-                    cx.scribe.sent(self.address.id, logged, Flight { packet_id, stage: Stage::Released });
+                    cx.journal.sent(self.address.id, logged, Flight { packet_id, stage: Stage::Released });
                     self.link().hold_output(cx);
                 }
                 self.link().release(packet_id, cx)?;
@@ -324,11 +325,11 @@ impl Session {
         cx: &mut Context,
     ) {
         let Some((entry, kept)) = self.window.finish(packet_id, stage) else { return };
-        cx.scribe.done(self.address.id, entry.logged);
+        cx.journal.done(self.address.id, entry.logged);
         if dropped.is_none() {
             cx.ledger.delivered += 1;
             let took_ms = self.window.time(&entry, cx.now);
-            if let Some(Link { adaptive: Some(adaptive), window, max_window, .. }) = &mut self.link {
+            if let Some(Connection { adaptive: Some(adaptive), window, max_window, .. }) = &mut self.link {
                 *window = adaptive.resize(*window, self.window.occupied(), took_ms).min(*max_window);
             }
         }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::Session;
-use crate::Pass;
+use crate::Permissions;
 use crate::context::Context;
 use crate::policy::acl::Access;
-use crate::policy::permissions::Who;
+use crate::policy::permissions::ClientIdentity;
 
 impl Session {
-    pub fn who(&self) -> Who<'_> {
-        Who {
+    pub fn who(&self) -> ClientIdentity<'_> {
+        ClientIdentity {
             credential: self.credential,
             client_id: &self.client_id,
             address: self.peer.map(|peer| peer.ip()),
@@ -26,7 +26,7 @@ impl Session {
     }
 
     /// Takes on a credential's rules, and says whether they are new to it.
-    pub fn set_rules(&mut self, pass: &Pass) -> bool {
+    pub fn set_rules(&mut self, pass: &Permissions) -> bool {
         let old = self.access.as_ref().map(|access| Arc::as_ptr(&access.rules));
         let is_new = old != pass.rules.as_ref().map(Arc::as_ptr);
         if is_new {
@@ -38,7 +38,7 @@ impl Session {
 
     /// Comes into line with the plan, and with its credential's `pass` unless that is gone. Says
     /// whether its rules have changed.
-    pub fn review(&mut self, pass: Option<&Pass>, cx: &mut Context) -> bool {
+    pub fn review(&mut self, pass: Option<&Permissions>, cx: &mut Context) -> bool {
         let has_new_rules = pass.is_some_and(|pass| self.set_rules(pass));
         let mut has_news = has_new_rules;
         // A connected session cannot stop lasting, so it is left one second.

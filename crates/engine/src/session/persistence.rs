@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use super::Session;
 use crate::context::Context;
-use crate::journal::SavedQueue;
+use crate::journal::RecoveredQueue;
 use crate::journal::state::{Header, Key};
 use crate::queue::Spill;
-use crate::routing::routes::Keeping;
+use crate::routing::routes::Persistence;
 
 impl Session {
     /// What its routes should ask of publishers.
-    pub fn wanted_keeping(&self) -> Keeping {
+    pub fn wanted_keeping(&self) -> Persistence {
         match self.spill {
-            _ if self.is_lasting() => Keeping::Lasting,
-            Spill::After(_) => Keeping::Spilled,
-            Spill::Off | Spill::Asked => Keeping::Memory,
+            _ if self.is_persistent() => Persistence::Persistent,
+            Spill::After(_) => Persistence::Spilled,
+            Spill::Off | Spill::Asked => Persistence::Memory,
         }
     }
 
@@ -29,7 +29,7 @@ impl Session {
     /// Deletes all that it has in the log.
     pub fn leave_log(&mut self, cx: &mut Context) {
         if std::mem::take(&mut self.is_in_log) {
-            cx.scribe.end(self.address.id);
+            cx.journal.end(self.address.id);
             cx.broker.storage.set_name(self.address.id, None);
         }
     }
@@ -44,16 +44,16 @@ impl Session {
             expiry: self.expiry,
             left_at,
         };
-        cx.scribe.put(self.address.id, Key::Header, &header);
+        cx.journal.put(self.address.id, Key::Header, &header);
     }
 
     /// Whether it has spilled, and has since caught up.
     pub fn can_stop_spilling(&self) -> bool {
-        self.wanted_keeping() == Keeping::Spilled && self.waiting.is_none()
+        self.wanted_keeping() == Persistence::Spilled && self.waiting.is_none()
     }
 
     /// Takes on the copies that it had when the server last stopped.
-    pub fn restore_copies(&mut self, saved: &SavedQueue, cx: &mut Context) {
+    pub fn restore_copies(&mut self, saved: &RecoveredQueue, cx: &mut Context) {
         for &(id, flight) in &saved.in_flight {
             // After a repair, the end of an earlier exchange with this id may be missing.
             if let Some(stage) = self.window.get(flight.packet_id).map(|earlier| earlier.stage) {

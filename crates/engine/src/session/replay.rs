@@ -11,13 +11,13 @@ use super::Session;
 use super::backlog::Next;
 use crate::DropReason;
 use crate::QueueId;
-use crate::context::{Context, Holder};
+use crate::context::{Context, QueueLabel};
 use crate::journal::Growth;
 use crate::journal::state::Key;
 use crate::mail::credit::ByQoS;
 use crate::routing::retained::{Cursor, Step};
 use crate::routing::routes::Grant;
-use crate::types::message::{Delivery, Terms};
+use crate::types::message::{Delivery, DeliveryOptions};
 
 /// Looking up one retained topic costs about as much as moving this many bytes.
 const STEP_BYTES: usize = 512;
@@ -58,7 +58,7 @@ impl Session {
         subscription.replay = Some(key);
         let grant = subscription.grant;
         if let Some(session) = self.reader() {
-            cx.scribe.put(session, Key::Replay(filter), &Bytes::new(&cursor.0));
+            cx.journal.put(session, Key::Replay(filter), &Bytes::new(&cursor.0));
         }
         let waiting = self.waiting();
         let (position, losses) = (waiting.queue.end(), waiting.replays.losses);
@@ -68,13 +68,13 @@ impl Session {
 
     pub fn stop_replay(&mut self, filter: &str, cx: &mut Context) {
         if let Some((_, session)) = self.take_replay(filter).zip(self.reader()) {
-            cx.scribe.delete(session, Key::Replay(filter));
+            cx.journal.delete(session, Key::Replay(filter));
         }
     }
 
     /// The queue under which its replays' cursors are logged, if they are.
     pub(super) fn reader(&self) -> Option<QueueId> {
-        self.is_lasting().then_some(self.address.id)
+        self.is_persistent().then_some(self.address.id)
     }
 
     /// A lasting session's replay logs a copy of each message. Without room for that, it sends one at a time.
@@ -83,7 +83,7 @@ impl Session {
             .waiting
             .as_ref()
             .is_some_and(|waiting| !waiting.replays.running[QoS::AtLeastOnce].is_empty());
-        is_replaying && self.is_lasting() && !self.window.has_room(1) && !cx.may_log_more()
+        is_replaying && self.is_persistent() && !self.window.has_room(1) && !cx.may_log_more()
     }
 
     /// Lets a running replay carry on under the subscription's new options.
@@ -141,7 +141,7 @@ impl Replays {
     pub fn next(
         &mut self,
         front: Option<u64>,
-        holder: Holder,
+        holder: QueueLabel,
         reader: Option<QueueId>,
         cx: &mut Context,
     ) -> Option<Next> {
@@ -161,7 +161,7 @@ impl Replays {
         // A persistent session logs its own copy of what it is sent, so without room for that the replay waits.
         let must_wait = matches!(step, Step::Match(found) if reader.is_some()
             && replay.grant.options.qos.min(found.message.envelope.qos).is_acknowledged()
-            && !cx.scribe.has_room_for(found.message.size(), Growth::Draining));
+            && !cx.journal.has_room_for(found.message.size(), Growth::Draining));
         if let (Step::Match(found), false) = (&step, must_wait) {
             replay.cursor.pass(found.message.view().topic);
         }
@@ -172,7 +172,7 @@ impl Replays {
             Step::Miss => return Some(Next::Again),
             Step::End => {
                 if let Some(session) = reader {
-                    cx.scribe.delete(session, Key::Replay(&replay.filter));
+                    cx.journal.delete(session, Key::Replay(&replay.filter));
                 }
                 self.text_memory -= entry.remove().text_memory();
                 return Some(Next::Again);
@@ -190,9 +190,10 @@ impl Replays {
             return Some(Next::Again);
         }
         if let Some(session) = reader {
-            cx.scribe.put(session, Key::Replay(&replay.filter), &Bytes::new(&replay.cursor.0));
+            cx.journal.put(session, Key::Replay(&replay.filter), &Bytes::new(&replay.cursor.0));
         }
-        let terms = Terms { retain: true, ..replay.grant.terms().for_message(&found.message.envelope) };
+        let terms =
+            DeliveryOptions { retain: true, ..replay.grant.terms().for_message(&found.message.envelope) };
         Some(Next::Retained(Delivery { message: found.message.clone(), terms }))
     }
 }

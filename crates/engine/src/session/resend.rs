@@ -8,10 +8,10 @@ use super::Session;
 use crate::DropReason;
 use crate::connection::Sending;
 use crate::context::Context;
-use crate::journal::{Ask, Reply};
+use crate::journal::{ReadKind, ReadResponse};
 use crate::queue::head_budget;
 use crate::session::in_flight::Stage;
-use crate::types::message::{Draft, Terms};
+use crate::types::message::{DeliveryOptions, MessageCow};
 
 /// The most messages to read back at once.
 const RESENDS_PER_REQUEST: usize = 1024;
@@ -47,9 +47,9 @@ impl Session {
                     .filter(|entry| self.window.kept(entry).is_none())
                     .map(|entry| entry.logged)
                     .take(RESENDS_PER_REQUEST);
-                cx.scribe.request(
+                cx.journal.request(
                     self.address,
-                    Ask::InFlight { ids: ids.collect(), bytes: head_budget(cx) / 4 },
+                    ReadKind::InFlight { ids: ids.collect(), bytes: head_budget(cx) / 4 },
                     u64::MAX,
                 );
             }
@@ -57,10 +57,10 @@ impl Session {
         };
         waiting.resends.pop_front();
         let sending = Sending { packet_id, dup: true, one_off: false };
-        let draft = Draft::of(&kept.delivery.message);
+        let draft = MessageCow::of(&kept.delivery.message);
         // It may first have been sent at a lower QoS than its copy has, under a plan's `max_qos`.
         let qos = if entry.stage == Stage::AtLeastOnce { QoS::AtLeastOnce } else { QoS::ExactlyOnce };
-        let terms = Terms { qos, ..kept.delivery.terms.clone() };
+        let terms = DeliveryOptions { qos, ..kept.delivery.terms.clone() };
         self.access.iter().for_each(|access| cx.spend(access.cost(draft.view.topic)));
         if self.access.as_ref().is_some_and(|access| !access.may_receive(draft.view.topic)) {
             self.finish(packet_id, entry.stage, Some(DropReason::NotAuthorized), cx);
@@ -73,9 +73,9 @@ impl Session {
     }
 
     /// Takes messages back from the store, for resending or for the queue.
-    pub fn handle_reply(&mut self, reply: Reply, cx: &mut Context) {
+    pub fn handle_reply(&mut self, reply: ReadResponse, cx: &mut Context) {
         let Some(waiting) = &mut self.waiting else { return };
-        if let Reply::InFlight(fetched) = reply {
+        if let ReadResponse::InFlight(fetched) = reply {
             waiting.awaits_resends = false;
             for found in fetched.into_iter().filter(|_| self.link.is_some()) {
                 if let Some(flight) = found.copy.flight {
@@ -85,7 +85,7 @@ impl Session {
         } else {
             waiting.queue.handle_reply(reply, cx);
             let sweep_at = waiting.queue.sweep_at();
-            self.ring_by(sweep_at, cx);
+            self.schedule_by(sweep_at, cx);
         }
         self.pump(cx);
     }

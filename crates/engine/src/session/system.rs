@@ -9,7 +9,7 @@ use super::Session;
 use crate::connection::Sending;
 use crate::context::Context;
 use crate::observe::totals::LOAD_MINUTES;
-use crate::types::message::{Draft, Envelope, MessageRef, Terms};
+use crate::types::message::{DeliveryOptions, Envelope, MessageCow, MessageRef};
 use crate::{Time, Totals};
 
 const INTERVAL: Duration = Duration::from_secs(10);
@@ -54,13 +54,13 @@ impl Session {
             if grants.is_empty() || !self.may_receive(topic.as_bytes(), cx) {
                 continue;
             }
-            let mut terms = Terms {
+            let mut terms = DeliveryOptions {
                 retain: is_start || grants.iter().any(|grant| grant.options.retain_as_published),
-                ..Terms::default()
+                ..DeliveryOptions::default()
             };
             grants.iter().filter(|grant| grant.id != 0).for_each(|grant| terms.ids.push(grant.id));
             let (envelope, properties) = (Envelope::new(QoS::AtMostOnce, true), Properties::NONE);
-            let draft = Draft::new(MessageRef {
+            let draft = MessageCow::new(MessageRef {
                 envelope,
                 topic: topic.as_bytes(),
                 properties,
@@ -76,13 +76,13 @@ impl Session {
 
 fn values(cx: &Context) -> Vec<(String, String)> {
     let (broker, Totals { traffic, ledger, load }) = (&cx.broker, cx.broker.totals_with_load(cx.now));
-    let (holdings, most) = (broker.holdings(), broker.seats.lock().most);
+    let (resource_usage, most) = (broker.resource_usage(), broker.seats.lock().most);
     let counts = [
-        ("clients/connected", holdings.connections),
-        ("clients/total", holdings.sessions),
+        ("clients/connected", resource_usage.connections),
+        ("clients/total", resource_usage.sessions),
         ("clients/maximum", most),
-        ("subscriptions/count", holdings.subscriptions),
-        ("retained messages/count", holdings.retained),
+        ("subscriptions/count", resource_usage.subscriptions),
+        ("retained messages/count", resource_usage.retained),
         ("messages/received", traffic.packets_in),
         ("messages/sent", traffic.packets_out()),
         ("bytes/received", traffic.bytes_in),

@@ -9,13 +9,13 @@ use weirmq_codec::topic::{self, Filter};
 use weirmq_codec::{Properties, QoS, ReasonCode};
 
 use super::Shard;
-use super::capacity::{Hindrance, Patience};
+use super::capacity::{Patience, PublishBlocked};
 use super::router::Sender;
 use crate::journal::Waiter;
 use crate::queue::Queue;
 use crate::routing::retained::{Cursor, Step};
 use crate::types::message::{Envelope, MessageRef};
-use crate::{Bar, Cause, QueueId, Refusal, State, Time, TopicSearch};
+use crate::{BrokerState, DenyReason, DisconnectReason, QueueId, Refusal, Time, TopicSearch};
 
 /// A session or a shared group, by what clients call it.
 #[derive(Clone, Copy)]
@@ -41,14 +41,14 @@ pub struct Publication<'a> {
 impl Shard {
     /// Calls `call` once all that has been logged so far is durable.
     pub fn after_sync(&mut self, call: impl FnOnce() + Send + 'static) {
-        self.cx.scribe.wait(Waiter::Call(Box::new(call)));
+        self.cx.journal.wait(Waiter::Call(Box::new(call)));
     }
 
     /// Ends a client's connection. Says whether it had one, unless it has no session either.
     pub fn kick(&mut self, client_id: &str, now: Time) -> Option<bool> {
         self.begin(now);
         self.find(client_id)?;
-        Some(self.link_of(client_id).map(|link| self.evict(link, Cause::Kicked)).is_some())
+        Some(self.link_of(client_id).map(|link| self.evict(link, DisconnectReason::Kicked)).is_some())
     }
 
     /// Ends a client's connection and its session. Says whether there was one.
@@ -100,7 +100,7 @@ impl Shard {
                 *count += 1;
                 self.unsubscribe(slot as u32, filter);
                 if self.queues[slot as u32].link.is_some() {
-                    self.close(slot as u32, Cause::Kicked);
+                    self.close(slot as u32, DisconnectReason::Kicked);
                 }
             }
         }
@@ -194,9 +194,9 @@ impl Shard {
 
     fn check_publication(&self, message: &MessageRef) -> Result<(), Refusal> {
         match self.cx.broker.policy.read().state {
-            State::Open => {}
-            State::Suspended => return Err(Bar::Suspended.into()),
-            State::Deleted => return Err(Bar::Deleted.into()),
+            BrokerState::Open => {}
+            BrokerState::Suspended => return Err(DenyReason::Suspended.into()),
+            BrokerState::Deleted => return Err(DenyReason::Deleted.into()),
         }
         if topic::is_reserved(message.topic) {
             return Err(Refusal::reserved_topic());
@@ -218,6 +218,6 @@ impl Shard {
     }
 }
 
-fn refusal_for(hindrance: Hindrance) -> Refusal {
+fn refusal_for(hindrance: PublishBlocked) -> Refusal {
     hindrance.refusal().expect("an operator's message never waits").1
 }

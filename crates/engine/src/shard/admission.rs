@@ -8,9 +8,9 @@ use super::Shard;
 use crate::broker::counts::Held;
 use crate::journal::Growth;
 use crate::policy::acl::Access;
-use crate::policy::permissions::Who;
+use crate::policy::permissions::ClientIdentity;
 use crate::session::Session;
-use crate::{Hello, Pass, Quota, Refusal};
+use crate::{ConnectRequest, Permissions, Quota, Refusal};
 
 /// A will up to this size is taken whatever the broker has stored, so that devices can come to drain it.
 const SMALL_WILL_BYTES: u64 = 4 << 10;
@@ -19,7 +19,7 @@ const MOST_WAITING_WILLS: usize = 1024;
 
 impl Shard {
     /// Checks a client against the policy and takes its seats. A refusal changes nothing.
-    pub(super) fn admit(&mut self, hello: &Hello, address: IpAddr) -> Result<Pass, Refusal> {
+    pub(super) fn admit(&mut self, hello: &ConnectRequest, address: IpAddr) -> Result<Permissions, Refusal> {
         let client_id = hello.client_id.as_str();
         // A deadline may have passed without its alarm having had its turn.
         if let Some(slot) = self.find(client_id).filter(|&slot| self.queues[slot].link.is_none()) {
@@ -29,7 +29,11 @@ impl Shard {
         let owners =
             [existing.map(|slot| self.queues[slot].credential), self.orphans.credential_of(client_id)];
         let policy = self.cx.broker.policy.read();
-        let pass = policy.judge(Who { credential: hello.credential, client_id, address: Some(address) })?;
+        let pass = policy.authorize(ClientIdentity {
+            credential: hello.credential,
+            client_id,
+            address: Some(address),
+        })?;
         if owners
             .into_iter()
             .flatten()
@@ -55,9 +59,9 @@ impl Shard {
         if hello.will.is_some() && self.leftovers.wills.len() >= MOST_WAITING_WILLS {
             return busy("the broker is behind with publishing wills");
         }
-        self.check_disk(hello, session.is_some_and(Session::is_lasting))?;
+        self.check_disk(hello, session.is_some_and(Session::is_persistent))?;
         // A persistent session holds most of its memory already, and draining it may be what frees some.
-        let is_returning = session.is_some_and(Session::is_lasting) && !host.memory.is_overdrawn();
+        let is_returning = session.is_some_and(Session::is_persistent) && !host.memory.is_overdrawn();
         if connection.is_none() && !is_returning && host.memory.is_spent() {
             return busy("the server is short of memory (max_memory)");
         }
@@ -75,18 +79,18 @@ impl Shard {
     }
 
     /// A client that has a persistent session can always come to drain it, though its will needs some room.
-    fn check_disk(&self, hello: &Hello, has_persistent_session: bool) -> Result<(), Quota> {
+    fn check_disk(&self, hello: &ConnectRequest, has_persistent_session: bool) -> Result<(), Quota> {
         let will_bytes = hello.will.as_ref().map(|will| will.message.size());
         let is_persistent = hello.session_expiry.min(self.cx.plan.max_session_expiry) > 0;
         let has_room = match will_bytes {
             None if has_persistent_session || !is_persistent => true,
-            Some(bytes) if has_persistent_session => self.cx.scribe.has_room_for(bytes, Growth::Draining),
-            bytes => self.cx.scribe.has_room_for(bytes.unwrap_or(0), Growth::New),
+            Some(bytes) if has_persistent_session => self.cx.journal.has_room_for(bytes, Growth::Draining),
+            bytes => self.cx.journal.has_room_for(bytes.unwrap_or(0), Growth::New),
         };
         if has_room { Ok(()) } else { Err(Quota::Disk) }
     }
 
-    fn check_will(&self, hello: &Hello, pass: &Pass) -> Result<(), Refusal> {
+    fn check_will(&self, hello: &ConnectRequest, pass: &Permissions) -> Result<(), Refusal> {
         let Some(will) = &hello.will else { return Ok(()) };
         self.check_features(&will.message.envelope)?;
         self.check_size(will.message.size())?;
@@ -102,7 +106,7 @@ impl Shard {
     }
 
     /// The properties of a CONNACK.
-    pub(super) fn announce_limits(&self, hello: &Hello) -> PropertyList {
+    pub(super) fn announce_limits(&self, hello: &ConnectRequest) -> PropertyList {
         let (mut limits, plan) = (PropertyList::default(), &self.cx.plan);
         limits.push(Property::ReceiveMaximum, u32::from(plan.receive_maximum));
         limits.push(Property::TopicAliasMaximum, u32::from(plan.topic_alias_maximum));

@@ -4,7 +4,7 @@ use weirmq_codec::ReasonCode;
 
 use super::Shard;
 use crate::broker::queue_lengths::Room;
-use crate::broker::{Address, QueueId};
+use crate::broker::{QueueHandle, QueueId};
 use crate::journal::Growth;
 use crate::journal::storage::STORED_OVERHEAD_BYTES;
 use crate::observe::history::clip;
@@ -12,23 +12,23 @@ use crate::types::message::MessageRef;
 use crate::{QueueFull, Quota, Refusal};
 
 /// Why a message has gone to no one.
-pub(super) enum Hindrance {
+pub(super) enum PublishBlocked {
     Quota(Quota),
     /// With the queue, and its name if that is still known.
-    FullQueue(Quota, Address, Option<Box<str>>),
+    FullQueue(Quota, QueueHandle, Option<Box<str>>),
     /// Whether a queue has a place will be known in a moment. Only for a sender that may wait.
     Unsure,
     /// Whether there is room will be known once the store has reported sizes. Only for a sender that may wait.
     SizesUnknown,
 }
 
-impl From<Quota> for Hindrance {
+impl From<Quota> for PublishBlocked {
     fn from(quota: Quota) -> Self {
         Self::Quota(quota)
     }
 }
 
-impl Hindrance {
+impl PublishBlocked {
     /// The limit and what to tell the sender, unless that only has to wait.
     pub fn refusal(self) -> Option<(Quota, Refusal)> {
         match self {
@@ -72,7 +72,7 @@ impl Shard {
     /// given up when it has no room.
     #[inline]
     fn persists_copies(&self, message: &MessageRef) -> bool {
-        message.envelope.qos.is_acknowledged() && self.matcher.is_lasting()
+        message.envelope.qos.is_acknowledged() && self.matcher.is_persistent()
     }
 
     /// The checks that a will is spared, as it was taken with its connection.
@@ -85,12 +85,20 @@ impl Shard {
         let takes_room =
             self.persists_copies(message) || (message.envelope.retain && !message.payload.is_empty());
         let bytes = message.size() + self.matcher.copies.len();
-        if takes_room && !self.cx.scribe.has_room_for(bytes, Growth::New) { Err(Quota::Disk) } else { Ok(()) }
+        if takes_room && !self.cx.journal.has_room_for(bytes, Growth::New) {
+            Err(Quota::Disk)
+        } else {
+            Ok(())
+        }
     }
 
     /// Says by how much a message makes the broker's storage grow, if that is limited. One that
     /// replaces a retained message of its own size always fits.
-    pub(super) fn check_storage(&self, message: &MessageRef, patience: Patience) -> Result<u64, Hindrance> {
+    pub(super) fn check_storage(
+        &self,
+        message: &MessageRef,
+        patience: Patience,
+    ) -> Result<u64, PublishBlocked> {
         let (plan, broker, size) = (&self.cx.plan, &self.cx.broker, message.size() as u64);
         let mut growth = 0;
         if message.envelope.retain && !message.payload.is_empty() {
@@ -121,7 +129,7 @@ impl Shard {
         }
         // What the store has yet to index may free enough.
         if self.awaits_sizes(patience) {
-            Err(Hindrance::SizesUnknown)
+            Err(PublishBlocked::SizesUnknown)
         } else {
             Err(Quota::Storage(plan.max_storage).into())
         }
@@ -132,7 +140,7 @@ impl Shard {
         &self,
         message: &MessageRef,
         patience: Patience,
-    ) -> Result<(), Hindrance> {
+    ) -> Result<(), PublishBlocked> {
         if patience == Patience::Will
             || self.cx.plan.queue_full != QueueFull::Reject
             || !self.persists_copies(message)
@@ -148,7 +156,7 @@ impl Shard {
             self.cx.persistent_queue_limit()
         };
         // An entry can be this many times smaller than what a queue is charged for it.
-        let unindexed = 2 * self.cx.scribe.unindexed_bytes();
+        let unindexed = 2 * self.cx.journal.unindexed_bytes();
         if storage.bytes() + unindexed + size <= limit {
             return Ok(());
         }
@@ -157,11 +165,11 @@ impl Shard {
             return Ok(());
         }
         if self.awaits_sizes(patience) {
-            return Err(Hindrance::SizesUnknown);
+            return Err(PublishBlocked::SizesUnknown);
         }
         if queued > 0 && queued + size > limit {
             let name = storage.name_of(fullest.id).map(|name| clip(name.as_bytes()));
-            return Err(Hindrance::FullQueue(Quota::QueueBytes(limit), fullest, name));
+            return Err(PublishBlocked::FullQueue(Quota::QueueBytes(limit), fullest, name));
         }
         Ok(())
     }
@@ -196,7 +204,7 @@ impl Shard {
 
     fn awaits_sizes(&self, patience: Patience) -> bool {
         patience == Patience::Full
-            && self.cx.scribe.unindexed_bytes() > 0
+            && self.cx.journal.unindexed_bytes() > 0
             && !self.cx.broker.host.journal.is_overloaded()
     }
 
@@ -207,7 +215,7 @@ impl Shard {
         message: &MessageRef,
         patience: Patience,
         reserve: bool,
-    ) -> Result<bool, Hindrance> {
+    ) -> Result<bool, PublishBlocked> {
         let Some(limit) = self.cx.plan.reject_limit().filter(|_| message.envelope.qos.is_acknowledged())
         else {
             return Ok(false);
@@ -220,9 +228,9 @@ impl Shard {
         {
             Some((Room::None, queue)) if patience != Patience::Will => {
                 let name = depths.name_of(queue.id).map(|name| clip(name.as_bytes()));
-                Err(Hindrance::FullQueue(Quota::Queue(limit), queue, name))
+                Err(PublishBlocked::FullQueue(Quota::Queue(limit), queue, name))
             }
-            Some((Room::Unsure, _)) if patience.may_wait() => Err(Hindrance::Unsure),
+            Some((Room::Unsure, _)) if patience.may_wait() => Err(PublishBlocked::Unsure),
             _ if reserve => {
                 queues.map(|queue| queue.id).for_each(|id: QueueId| depths.reserve(id));
                 Ok(true)

@@ -3,12 +3,12 @@
 use super::Shard;
 use crate::DropReason;
 
-use crate::broker::Address;
+use crate::broker::QueueHandle;
 use crate::context::FUEL;
-use crate::shared::GroupLetter;
+use crate::shared::GroupMessage;
 
-use crate::mail::Letter;
-use crate::types::time::Owner;
+use crate::mail::ShardMessage;
+use crate::types::time::TimerKey;
 
 /// An alarm costs about as much as moving this many bytes.
 const ALARM_BYTES: usize = 1024;
@@ -24,10 +24,10 @@ impl Shard {
         }
     }
 
-    fn read_letter(&mut self, letter: Letter) {
+    fn read_letter(&mut self, letter: ShardMessage) {
         let (queues, cx) = (&mut self.queues, &mut self.cx);
         match letter {
-            Letter::Deliveries(mut batch) => {
+            ShardMessage::Deliveries(mut batch) => {
                 let finished = batch.deliver(|draft, recipient| {
                     queues.deliver(draft, recipient, cx);
                     cx.has_fuel()
@@ -35,37 +35,38 @@ impl Shard {
                 if finished {
                     cx.post.finish(&batch);
                 } else {
-                    cx.post.inbox().push_front(Letter::Deliveries(batch));
+                    cx.post.inbox().push_front(ShardMessage::Deliveries(batch));
                 }
             }
-            Letter::Receipt { from, weight } => {
+            ShardMessage::Receipt { from, weight } => {
                 cx.post.handle_receipt(from, weight);
                 self.resume_publishers();
             }
-            Letter::ToGroup(address, letter) => self.read_group_letter(address, letter),
-            Letter::Job(member, job) => match queues.session(member.slot, member.id) {
+            ShardMessage::ToGroup(address, letter) => self.read_group_letter(address, letter),
+            ShardMessage::SharedMessage(member, job) => match queues.session(member.slot, member.id) {
                 Some(session) => session.handle_job(job, cx),
-                None => cx.post.send_to_group(job.tag.group, GroupLetter::Return(job)),
+                None => cx.post.send_to_group(job.tag.group, GroupMessage::Return(job)),
             },
-            Letter::Reply(to, reply) if to.is_group => {
+            ShardMessage::ReadResponse(to, reply) if to.is_group => {
                 if let Some(group) = queues.group(to) {
                     group.handle_reply(*reply, cx);
                 }
             }
-            Letter::Reply(to, reply) => {
+            ShardMessage::ReadResponse(to, reply) => {
                 if let Some(session) = queues.session(to.slot, to.id) {
                     session.handle_reply(*reply, cx);
                 }
             }
-            Letter::Spill(queue) => self.set_spilling(queue, true),
-            Letter::Evict(member, cause) => {
-                let session = queues.session(member.slot, member.id).filter(|session| !session.is_lasting());
+            ShardMessage::Spill(queue) => self.set_spilling(queue, true),
+            ShardMessage::Evict(member, cause) => {
+                let session =
+                    queues.session(member.slot, member.id).filter(|session| !session.is_persistent());
                 if let Some(link) = session.and_then(|session| session.link.as_ref()).map(|link| link.id) {
                     self.evict(link, *cause);
                 }
             }
-            Letter::Consume(link) => self.consume_stored(link),
-            Letter::Pump(slot, id) => {
+            ShardMessage::Consume(link) => self.consume_stored(link),
+            ShardMessage::Pump(slot, id) => {
                 if let Some(session) = queues.session(slot, id) {
                     session.handle_pump_letter(cx);
                 }
@@ -73,16 +74,16 @@ impl Shard {
         }
     }
 
-    fn read_group_letter(&mut self, address: Address, letter: GroupLetter) {
+    fn read_group_letter(&mut self, address: QueueHandle, letter: GroupMessage) {
         match (self.queues.group(address), letter) {
-            (Some(_), GroupLetter::Dissolve { is_in_log }) => {
+            (Some(_), GroupMessage::Dissolve { is_in_log }) => {
                 self.queues.groups.remove(address.slot as usize).dissolve(&mut self.cx);
                 if is_in_log {
-                    self.cx.scribe.end(address.id);
+                    self.cx.journal.end(address.id);
                 }
             }
             (Some(group), letter) => group.handle_letter(letter, &mut self.cx),
-            (None, GroupLetter::Return(_)) => self.cx.ledger.drops.add(DropReason::SessionEnded, 1),
+            (None, GroupMessage::Return(_)) => self.cx.ledger.drops.add(DropReason::SessionEnded, 1),
             (None, _) => {}
         }
     }
@@ -94,20 +95,24 @@ impl Shard {
         {
             self.cx.spend(ALARM_BYTES);
             match owner {
-                Owner::Session(slot) => self.handle_session_alarm(slot),
-                Owner::Group(slot) => {
+                TimerKey::Session(slot) => self.handle_session_alarm(slot),
+                TimerKey::Group(slot) => {
                     let group = &mut self.queues.groups[slot as usize];
                     group.handle_alarm(&mut self.cx);
                     if let (true, address) = (group.can_stop_spilling(), group.address) {
                         self.set_spilling(address, false);
                     }
                 }
-                Owner::Orphan(slot) => self.publish_orphan(slot),
-                Owner::Retained => self.expire_retained(),
-                Owner::Archive => self.archive.handle_alarm(&mut self.cx),
-                Owner::RecentTopics => {
+                TimerKey::Orphan(slot) => self.publish_orphan(slot),
+                TimerKey::Retained => self.expire_retained(),
+                TimerKey::Archive => self.archive.handle_alarm(&mut self.cx),
+                TimerKey::RecentTopics => {
                     self.cx.timers.cancel(&mut self.recent_alarm, owner);
-                    self.cx.timers.ring_by(&mut self.recent_alarm, owner, self.recent.expire(self.cx.now));
+                    self.cx.timers.schedule_by(
+                        &mut self.recent_alarm,
+                        owner,
+                        self.recent.expire(self.cx.now),
+                    );
                 }
             }
         }
@@ -117,10 +122,10 @@ impl Shard {
         let now = self.cx.now;
         self.delete_retained_at(|retained| retained.expired(now));
         let cx = &mut self.cx;
-        cx.timers.cancel(&mut self.retained_alarm, Owner::Retained);
-        cx.timers.ring_by(
+        cx.timers.cancel(&mut self.retained_alarm, TimerKey::Retained);
+        cx.timers.schedule_by(
             &mut self.retained_alarm,
-            Owner::Retained,
+            TimerKey::Retained,
             cx.broker.retained.read().next_expired(),
         );
     }

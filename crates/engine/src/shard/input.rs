@@ -7,11 +7,11 @@ use bytes::{Buf, Bytes, BytesMut};
 use weirmq_codec::{Ack, Frame, Packet, PacketType, Publish};
 
 use super::publish::PublishOutcome;
-use super::{Flow, LinkId, Shard};
+use super::{ConnectionId, Flow, Shard};
 use crate::connection::Intake;
 use crate::context::{Event, FUEL};
-use crate::mail::Letter;
-use crate::{Cause, Time};
+use crate::mail::ShardMessage;
+use crate::{DisconnectReason, Time};
 
 /// How far past a waiting PUBLISH to read, in search of acknowledgements and pings.
 const READ_AHEAD_BYTES: usize = 64 << 10;
@@ -38,7 +38,7 @@ pub(super) enum Pace {
 
 impl Shard {
     /// Takes the next bytes from a connection. They need not end on a packet boundary.
-    pub fn handle_input(&mut self, id: LinkId, bytes: &[u8], now: Time) -> Flow {
+    pub fn handle_input(&mut self, id: ConnectionId, bytes: &[u8], now: Time) -> Flow {
         self.begin(now);
         // Whatever was posted before these bytes were read may be what made the client send them.
         self.read_letters();
@@ -63,17 +63,17 @@ impl Shard {
     }
 
     /// Notes that a connection has no more input. What it has already sent is still acted on.
-    pub fn handle_closed(&mut self, id: LinkId, now: Time) {
+    pub fn handle_closed(&mut self, id: ConnectionId, now: Time) {
         self.begin(now);
         let Some(session) = self.queues.connected(id) else { return };
         session.link().input_ended = true;
         if session.link().intake == Intake::Open {
-            self.close(id.slot, Cause::ConnectionLost);
+            self.close(id.slot, DisconnectReason::ConnectionLost);
         }
     }
 
     /// Takes up input that was queued.
-    pub(super) fn consume_stored(&mut self, id: LinkId) {
+    pub(super) fn consume_stored(&mut self, id: ConnectionId) {
         let Some(session) = self.queues.connected(id) else { return };
         if session.link().intake == Intake::Queued {
             session.link().last_heard = self.cx.now;
@@ -84,12 +84,12 @@ impl Shard {
     }
 
     /// Acts on all the input that a connection has stored, which may close it.
-    pub(super) fn consume_last(&mut self, id: LinkId) {
+    pub(super) fn consume_last(&mut self, id: ConnectionId) {
         self.consume_input(id, Pace::Final);
     }
 
     /// Lets a connection try again, if it is paused.
-    pub(super) fn resume(&mut self, id: LinkId) {
+    pub(super) fn resume(&mut self, id: ConnectionId) {
         if self.queues.connected(id).is_some_and(|session| matches!(session.link().intake, Intake::Paused(_)))
         {
             self.queue_input(id);
@@ -104,13 +104,13 @@ impl Shard {
         take(&mut self.paused).into_iter().for_each(|id| self.resume(id));
     }
 
-    fn queue_input(&mut self, id: LinkId) -> Flow {
+    fn queue_input(&mut self, id: ConnectionId) -> Flow {
         self.queues[id.slot].link().intake = Intake::Queued;
-        self.cx.post.send_to_self(Letter::Consume(id));
+        self.cx.post.send_to_self(ShardMessage::Consume(id));
         Flow::Hold
     }
 
-    fn consume_input(&mut self, id: LinkId, pace: Pace) -> Flow {
+    fn consume_input(&mut self, id: ConnectionId, pace: Pace) -> Flow {
         let mut input = take(&mut self.queues[id.slot].link().input);
         let outcome = self.consume(id.slot, &input, pace).map(|(used, stop)| {
             input.advance(used);
@@ -125,7 +125,7 @@ impl Shard {
 
     /// Stores the input that is left, and decides what happens to the connection next.
     #[inline]
-    fn settle(&mut self, id: LinkId, outcome: Result<(BytesMut, Stop), Cause>) -> Flow {
+    fn settle(&mut self, id: ConnectionId, outcome: Result<(BytesMut, Stop), DisconnectReason>) -> Flow {
         let (rest, stop) = match outcome {
             Ok(outcome) => outcome,
             Err(cause) => return self.fail(id, cause),
@@ -139,7 +139,7 @@ impl Shard {
         session.update_charge();
         let link = session.link();
         match stop {
-            Stop::Incomplete if link.input_ended => self.fail(id, Cause::ConnectionLost),
+            Stop::Incomplete if link.input_ended => self.fail(id, DisconnectReason::ConnectionLost),
             Stop::Incomplete => {
                 link.intake = Intake::Open;
                 Flow::Read
@@ -153,13 +153,13 @@ impl Shard {
         }
     }
 
-    fn fail(&mut self, id: LinkId, cause: Cause) -> Flow {
+    fn fail(&mut self, id: ConnectionId, cause: DisconnectReason) -> Flow {
         self.close(id.slot, cause);
         Flow::Hold
     }
 
     /// Acts on the packets at the start of `bytes`, and says how many bytes they came to.
-    fn consume(&mut self, slot: u32, bytes: &[u8], pace: Pace) -> Result<(usize, Stop), Cause> {
+    fn consume(&mut self, slot: u32, bytes: &[u8], pace: Pace) -> Result<(usize, Stop), DisconnectReason> {
         // A connection that is being closed gets no answer, so what it has left unfinished stays so.
         if let Some(work) = self.queues[slot].link().filtering.take().filter(|_| pace == Pace::Normal) {
             self.work_through(slot, *work)?;
@@ -184,7 +184,7 @@ impl Shard {
                 PacketType::Publish => {
                     let routes = routes.get_or_insert_with(|| broker.routes.read());
                     if self.cx.fuel < -FINAL_OVERDRAFT {
-                        return Err(Cause::InputTooCostly);
+                        return Err(DisconnectReason::InputTooCostly);
                     }
                     match self.handle_publish(slot, &Publish::decode(frame, version)?, routes, pace)? {
                         PublishOutcome::Handled => {}
@@ -226,7 +226,7 @@ impl Shard {
     }
 
     /// Acts on any packet but a PUBLISH or PUBREL.
-    fn handle_packet(&mut self, slot: u32, packet: Packet) -> Result<(), Cause> {
+    fn handle_packet(&mut self, slot: u32, packet: Packet) -> Result<(), DisconnectReason> {
         match packet {
             Packet::Ack(ack) => self.queues[slot].handle_ack(ack, &mut self.cx),
             Packet::Subscribe(subscribe) => self.handle_subscribe(slot, &subscribe),
@@ -235,13 +235,13 @@ impl Shard {
                 .link()
                 .answer(&mut self.cx, |dialect, out| dialect.append(out, &Packet::PingResp)),
             Packet::Disconnect(status) => Err(self.handle_disconnect(slot, status)),
-            other => Err(Cause::Unexpected(other.packet_type())),
+            other => Err(DisconnectReason::Unexpected(other.packet_type())),
         }
     }
 
     /// While a PUBLISH waits, picks out the acknowledgements and pings behind it. Otherwise a
     /// paused publisher could receive nothing, and would take the server for dead.
-    fn read_ahead(&mut self, id: LinkId) -> Flow {
+    fn read_ahead(&mut self, id: ConnectionId) -> Flow {
         let link = self.queues[id.slot].link();
         let Intake::Paused(searched) = link.intake else { unreachable!("only called while paused") };
         let (version, mut input) = (link.dialect.version, take(&mut link.input));

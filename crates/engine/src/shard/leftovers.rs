@@ -27,7 +27,7 @@ pub(super) struct Leftovers {
 /// The subscriptions of a session that has ended, which still have routes. Copies for them are dropped.
 pub(super) struct EndedSubscriptions {
     pub subscriptions: IndexMap<Box<str>, Subscription, RandomState>,
-    pub was_lasting: bool,
+    pub was_persistent: bool,
     pub _charge: Charge,
 }
 
@@ -62,9 +62,11 @@ impl Shard {
             && self.cx.has_fuel()
             && let Some(ended) = self.leftovers.ended.front_mut()
         {
-            let was_lasting = ended.was_lasting;
+            let was_persistent = ended.was_persistent;
             match ended.subscriptions.pop() {
-                Some((filter, subscription)) => self.remove_route(&filter, subscription.source, was_lasting),
+                Some((filter, subscription)) => {
+                    self.remove_route(&filter, subscription.source, was_persistent)
+                }
                 None => drop(self.leftovers.ended.pop_front()),
             }
         }

@@ -10,26 +10,26 @@ use std::sync::Arc;
 
 use weirmq_codec::{ConnAck, Packet, Property, ReasonCode, Status};
 
-use super::{LinkId, Shard};
+use super::{ConnectionId, Shard};
 use crate::QueueId;
-use crate::broker::Address;
-use crate::connection::{Intake, Link};
+use crate::broker::QueueHandle;
+use crate::connection::{Connection, Intake};
 use crate::policy::rate::Throttle;
 use crate::queue::Spill;
-use crate::routing::routes::Keeping;
+use crate::routing::routes::Persistence;
 use crate::session::Session;
-use crate::{Cause, Hello, Note, Refusal, Time, Token};
+use crate::{ConnectRequest, DisconnectReason, HistoryEvent, Refusal, Time, Token};
 
 impl Shard {
     /// Gives an admitted client its session and its CONNACK. This must be the shard on
     /// [`crate::Broker::worker_of`] its client id. A refusal leaves any existing session untouched.
     pub fn attach(
         &mut self,
-        hello: Hello,
+        hello: ConnectRequest,
         peer: SocketAddr,
         token: Token,
         now: Time,
-    ) -> Result<LinkId, Refusal> {
+    ) -> Result<ConnectionId, Refusal> {
         self.begin(now);
         let limits = self.announce_limits(&hello);
         let connack = |session_present| {
@@ -40,7 +40,7 @@ impl Shard {
             })
         };
         if !hello.dialect.append(&mut Vec::new(), &connack(false)) {
-            return Err(self.refuse_hello(&hello, peer, Cause::AnswerTooLarge.into()));
+            return Err(self.refuse_hello(&hello, peer, DisconnectReason::AnswerTooLarge.into()));
         }
         self.trace_hello(&hello, peer);
         let pass =
@@ -58,23 +58,28 @@ impl Shard {
         session.expiry = hello.session_expiry.min(self.cx.plan.max_session_expiry);
         (session.credential, session.peer, session.has_seat) = (hello.credential, Some(peer), true);
         let has_new_rules = session.set_rules(&pass);
-        let is_lasting = session.is_lasting();
-        if is_lasting {
+        let is_persistent = session.is_persistent();
+        if is_persistent {
             session.spill = Spill::ALWAYS;
         }
         self.update_routes(slot);
         if has_new_rules || self.review.is_under_way() {
             self.review_subscriptions(slot);
         }
-        let id = LinkId { slot, token };
-        let mut link =
-            Link::new(id, Arc::clone(&self.queues[slot].client_id), &hello, resumed.is_some(), &self.cx);
+        let id = ConnectionId { slot, token };
+        let mut link = Connection::new(
+            id,
+            Arc::clone(&self.queues[slot].client_id),
+            &hello,
+            resumed.is_some(),
+            &self.cx,
+        );
         link.cap_window(&pass, &self.cx);
         link.throttle = self
             .last_throttle
             .take()
             .map(|old| Box::new(Throttle { schedule: old.schedule, ..Throttle::default() }));
-        if is_lasting || resumed.is_some() || self.endings.is_pending(&hello.client_id) {
+        if is_persistent || resumed.is_some() || self.endings.is_pending(&hello.client_id) {
             link.hold_output(&mut self.cx);
         }
         let sent = link.answer(&mut self.cx, |dialect, out| dialect.append(out, &connack(resumed.is_some())));
@@ -89,18 +94,21 @@ impl Shard {
     }
 
     /// Closes a connection for a cause outside the engine, once its stored input has been acted on.
-    pub fn disconnect(&mut self, link: LinkId, cause: Cause, now: Time) {
+    pub fn disconnect(&mut self, link: ConnectionId, cause: DisconnectReason, now: Time) {
         self.begin(now);
         self.evict(link, cause);
     }
 
     /// Takes the client id from any connection that has it, and returns the session to resume.
-    fn claim_session(&mut self, hello: &Hello, peer: SocketAddr) -> Option<u32> {
+    fn claim_session(&mut self, hello: &ConnectRequest, peer: SocketAddr) -> Option<u32> {
         if let Some(old) = self.link_of(&hello.client_id) {
             self.consume_last(old);
             if let Some(session) = self.queues.connected(old) {
-                session.note(Note::TakenOver(Box::new([session.peer.unwrap_or(peer), peer])), self.cx.now);
-                self.close(old.slot, Cause::TakenOver);
+                session.note(
+                    HistoryEvent::TakenOver(Box::new([session.peer.unwrap_or(peer), peer])),
+                    self.cx.now,
+                );
+                self.close(old.slot, DisconnectReason::TakenOver);
             }
         }
         // A deadline may have passed without its alarm having had its turn.
@@ -113,9 +121,9 @@ impl Shard {
         Some(slot)
     }
 
-    pub(super) fn evict(&mut self, link: LinkId, cause: Cause) {
+    pub(super) fn evict(&mut self, link: ConnectionId, cause: DisconnectReason) {
         // Acting on its input could take more memory.
-        if self.queues.connected(link).is_some() && cause != Cause::MemoryShortage {
+        if self.queues.connected(link).is_some() && cause != DisconnectReason::MemoryShortage {
             self.consume_last(link);
         }
         if self.queues.connected(link).is_some() {
@@ -124,23 +132,23 @@ impl Shard {
     }
 
     /// Applies a client's DISCONNECT, and returns the cause with which to close.
-    pub(super) fn handle_disconnect(&mut self, slot: u32, status: Status) -> Cause {
+    pub(super) fn handle_disconnect(&mut self, slot: u32, status: Status) -> DisconnectReason {
         let session = &mut self.queues[slot];
         if let Some(expiry) = status.properties.number(Property::SessionExpiry) {
-            if !session.is_lasting() && expiry > 0 {
-                return Cause::Protocol("DISCONNECT may not raise a Session Expiry Interval of 0");
+            if !session.is_persistent() && expiry > 0 {
+                return DisconnectReason::Protocol("DISCONNECT may not raise a Session Expiry Interval of 0");
             }
             session.expiry = expiry.min(self.cx.plan.max_session_expiry);
         }
-        Cause::Disconnected(status.code)
+        DisconnectReason::Disconnected(status.code)
     }
 
-    pub(super) fn close(&mut self, slot: u32, cause: Cause) {
+    pub(super) fn close(&mut self, slot: u32, cause: DisconnectReason) {
         self.file_drops();
         let session = &mut self.queues[slot];
         // A takeover has been noted with its addresses.
-        if cause != Cause::TakenOver {
-            session.note(Note::Disconnected(cause), self.cx.now);
+        if cause != DisconnectReason::TakenOver {
+            session.note(HistoryEvent::Disconnected(cause), self.cx.now);
         }
         if let Some(mut link) = session.disconnect(&mut self.cx) {
             self.last_throttle = link.throttle.take();
@@ -166,7 +174,7 @@ impl Shard {
             link.last_heard = self.cx.now;
         }
         if link.silent_at() <= self.cx.now {
-            let cause = Cause::KeepAliveTimeout(link.keep_alive);
+            let cause = DisconnectReason::KeepAliveTimeout(link.keep_alive);
             return self.close(slot, cause);
         }
         let (id, has_turn) = (link.id, link.turn() <= self.cx.now);
@@ -190,7 +198,7 @@ impl Shard {
     pub(super) fn begin_session(&mut self, client_id: &str, id: QueueId) -> u32 {
         let sessions = &mut self.queues.sessions;
         let slot = sessions.vacant_key() as u32;
-        let address = Address { id, slot, worker: self.cx.worker, is_group: false };
+        let address = QueueHandle { id, slot, worker: self.cx.worker, is_group: false };
         let mut session = Session::new(address, client_id.into(), &self.cx);
         session.history = self.archive.take(client_id);
         sessions.insert(session);
@@ -201,11 +209,15 @@ impl Shard {
 
     pub(super) fn end_session(&mut self, slot: u32) {
         let session = &mut self.queues[slot];
-        if session.keeping == Keeping::Lasting {
-            self.endings.add(&session.client_id, &mut self.cx.scribe);
-            let has_expired = session.is_lasting() && session.ends_at() <= self.cx.now;
+        if session.persistence == Persistence::Persistent {
+            self.endings.add(&session.client_id, &mut self.cx.journal);
+            let has_expired = session.is_persistent() && session.ends_at() <= self.cx.now;
             session.note(
-                if has_expired { Note::SessionExpired(session.expiry) } else { Note::SessionDiscarded },
+                if has_expired {
+                    HistoryEvent::SessionExpired(session.expiry)
+                } else {
+                    HistoryEvent::SessionDiscarded
+                },
                 self.cx.now,
             );
         }
@@ -230,7 +242,7 @@ impl Shard {
         self.names.find(self.hasher.hash_one(client_id), is_it).copied()
     }
 
-    pub(super) fn link_of(&self, client_id: &str) -> Option<LinkId> {
+    pub(super) fn link_of(&self, client_id: &str) -> Option<ConnectionId> {
         self.queues[self.find(client_id)?].link.as_ref().map(|link| link.id)
     }
 }

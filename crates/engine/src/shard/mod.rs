@@ -32,15 +32,15 @@ pub use self::admin::{Publication, QueueName};
 use self::leftovers::Leftovers;
 use self::persistence::{AwaitingStore, Endings};
 pub use self::refusals::MAX_WATCHERS;
-pub use self::restore::Restoration;
+pub use self::restore::Recovery;
 use self::review::Review;
 pub(crate) use self::subscribe_packets::Filtering;
 pub use self::views::{ClientRef, ClientView, ConnectionView, GroupView, MemberView, QueueFill, SessionView};
 use self::wills::Orphans;
-use crate::broker::{Address, QueueId};
+use crate::broker::{QueueHandle, QueueId};
 use crate::context::{Context, Event, FUEL};
-use crate::journal::Scribe;
-use crate::mail::Post;
+use crate::journal::JournalWriter;
+use crate::mail::Outbox;
 use crate::observe::archive::Archive;
 use crate::observe::recent::RecentTopics;
 use crate::policy::rate::Throttle;
@@ -48,8 +48,8 @@ use crate::routing::matcher::Matcher;
 use crate::session::Session;
 use crate::shared::Group;
 use crate::types::memory::Charge;
-use crate::types::time::{Alarm, Timers};
-use crate::{Broker, Cause, Ledger, Plan, Sendable, Time, Token, Traffic};
+use crate::types::time::{TimerHandle, Timers};
+use crate::{Broker, DisconnectReason, Ledger, Plan, Sendable, Time, Token, Traffic};
 
 /// The sessions and shared groups of one broker that live on one worker.
 ///
@@ -70,18 +70,18 @@ pub struct Shard {
     hasher: RandomState,
     matcher: Matcher,
     /// Connections whose publishes wait for another worker.
-    paused: Vec<LinkId>,
+    paused: Vec<ConnectionId>,
     awaiting_store: AwaitingStore,
     /// Scratch space for the properties of one incoming PUBLISH.
     forwarded: PropertyList,
-    retained_alarm: Alarm,
+    retained_alarm: TimerHandle,
     orphans: Orphans,
     endings: Endings,
     review: Review,
     leftovers: Leftovers,
     archive: Archive,
     recent: RecentTopics,
-    recent_alarm: Alarm,
+    recent_alarm: TimerHandle,
     /// For what belongs to no session or group.
     charge: Charge,
     /// Of the connection that was closed last, for one that takes over from it.
@@ -91,7 +91,7 @@ pub struct Shard {
 
 /// Names an attached connection, until its [`Event::Close`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkId {
+pub struct ConnectionId {
     pub(crate) slot: u32,
     pub(crate) token: Token,
 }
@@ -115,14 +115,14 @@ impl Shard {
             paused: Vec::new(),
             awaiting_store: AwaitingStore::default(),
             forwarded: PropertyList::default(),
-            retained_alarm: Alarm::OFF,
+            retained_alarm: TimerHandle::OFF,
             orphans: Orphans::default(),
             endings: Endings::default(),
             review: Review::default(),
             archive: Archive::new(&broker.memory),
             leftovers: Leftovers::default(),
             recent: RecentTopics::default(),
-            recent_alarm: Alarm::OFF,
+            recent_alarm: TimerHandle::OFF,
             charge: Charge::new(&broker.memory),
             last_throttle: None,
             cx: Context {
@@ -134,8 +134,8 @@ impl Shard {
                 fuel: 0,
                 ledger: Ledger::default(),
                 timers: Timers::default(),
-                post: Post::new(worker, broker.host.workers()),
-                scribe: Scribe::new(&broker, worker),
+                post: Outbox::new(worker, broker.host.workers()),
+                journal: JournalWriter::new(&broker, worker),
                 head_bytes: 0,
                 plain_bytes: 0,
                 unflushed_bytes: 0,
@@ -178,7 +178,7 @@ impl Shard {
 
     pub fn has_work(&self) -> bool {
         self.cx.post.has_work()
-            || self.cx.scribe.has_ready_waiter()
+            || self.cx.journal.has_ready_waiter()
             || self.awaiting_store.is_due
             || self.review.is_under_way()
             || !self.leftovers.is_empty()
@@ -216,7 +216,7 @@ impl Shard {
     /// First what it has for the store, and then what it has for other workers.
     #[inline]
     fn hand_over(&mut self) {
-        self.cx.scribe.submit();
+        self.cx.journal.submit();
         self.cx.post.dispatch(&self.cx.broker);
     }
 
@@ -259,28 +259,28 @@ impl Shard {
     ///
     /// This hands over its entries and letters first. So whatever a client does on seeing these bytes comes, on every worker,
     /// after all that led to them.
-    pub fn output(&mut self, link: LinkId) -> Option<Sendable<'_>> {
+    pub fn output(&mut self, link: ConnectionId) -> Option<Sendable<'_>> {
         self.hand_over();
         Some(self.queues.connected(link)?.link().sendable())
     }
 
     /// What to tell a client whose shard is about to be dropped. With output waiting, that is nothing,
     /// as it might land in the middle of a packet.
-    pub fn last_words(&mut self, link: LinkId, cause: Cause) -> Vec<u8> {
+    pub fn final_disconnect(&mut self, link: ConnectionId, cause: DisconnectReason) -> Vec<u8> {
         let link = self.queues.connected(link).map(Session::link);
         link.filter(|link| link.sendable().output.is_empty())
             .map(|link| link.dialect.farewell(cause))
             .unwrap_or_default()
     }
 
-    pub fn handle_written(&mut self, link: LinkId, count: usize) {
+    pub fn handle_written(&mut self, link: ConnectionId, count: usize) {
         if let Some(session) = self.queues.connected(link) {
             session.handle_written(count, &mut self.cx);
         }
     }
 
     /// Notes that a connection takes no more of its output for now.
-    pub fn handle_blocked(&mut self, link: LinkId) {
+    pub fn handle_blocked(&mut self, link: ConnectionId) {
         if let Some(session) = self.queues.connected(link) {
             session.link().output.shrink();
             session.update_charge();
@@ -288,7 +288,7 @@ impl Shard {
     }
 
     /// About the memory that closing this connection would free.
-    pub fn buffered_bytes(&mut self, link: LinkId) -> usize {
+    pub fn buffered_bytes(&mut self, link: ConnectionId) -> usize {
         self.queues.connected(link).map_or(0, |session| session.buffered_bytes())
     }
 
@@ -359,13 +359,13 @@ impl Queues {
     }
 
     #[inline]
-    fn group(&mut self, address: Address) -> Option<&mut Group> {
+    fn group(&mut self, address: QueueHandle) -> Option<&mut Group> {
         self.groups.get_mut(address.slot as usize).filter(|group| group.address.id == address.id)
     }
 
     /// The session that has this connection.
     #[inline]
-    fn connected(&mut self, link: LinkId) -> Option<&mut Session> {
+    fn connected(&mut self, link: ConnectionId) -> Option<&mut Session> {
         let session = self.sessions.get_mut(link.slot as usize)?;
         session.link.as_ref().is_some_and(|own| own.id == link).then_some(session)
     }

@@ -6,25 +6,25 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::Shard;
-use crate::LinkId;
-use crate::broker::Address;
+use crate::ConnectionId;
+use crate::broker::QueueHandle;
 use crate::context::FUEL;
 use crate::journal::state::{Header, Key};
-use crate::journal::{Mark, Scribe, Waiter};
+use crate::journal::{CommitSeq, JournalWriter, Waiter};
 use crate::queue::Spill;
-use crate::routing::routes::{GroupEntry, Keeping, Routes};
+use crate::routing::routes::{GroupEntry, Persistence, Routes};
 use crate::session::Source;
 
 impl Shard {
     /// Has publishers start or stop logging for a queue that is not lasting.
-    pub(super) fn set_spilling(&mut self, queue: Address, is_on: bool) {
+    pub(super) fn set_spilling(&mut self, queue: QueueHandle, is_on: bool) {
         let spill = if is_on { Spill::After(self.cx.new_message_id()) } else { Spill::Off };
         if queue.is_group {
             let Some(filter) = self.queues.group(queue).map(|group| group.filter.clone()) else { return };
             let broker = Arc::clone(&self.cx.broker);
             let mut may_change = false;
             self.change_group(&filter, &mut broker.routes.write(), |group| {
-                may_change = group.address == queue && (is_on || !group.members.has_lasting());
+                may_change = group.address == queue && (is_on || !group.members.has_persistent());
                 group.is_logged = if may_change { is_on } else { group.is_logged };
             });
             if may_change {
@@ -42,21 +42,21 @@ impl Shard {
     /// Brings a session's routes and groups up to date with whether it lasts or spills.
     pub(super) fn update_routes(&mut self, slot: u32) {
         let session = &mut self.queues[slot];
-        let (wanted, was) = (session.wanted_keeping(), session.keeping);
-        session.keeping = wanted;
+        let (wanted, was) = (session.wanted_keeping(), session.persistence);
+        session.persistence = wanted;
         if wanted == was || session.subscriptions.is_empty() {
             return;
         }
         // Its header must be in the journal before any publisher can name it.
-        self.cx.scribe.submit();
+        self.cx.journal.submit();
         self.cx.spend(session.subscriptions.len() * 256);
         let mut routes = self.cx.broker.routes.write();
         for (filter, subscription) in &session.subscriptions {
             match subscription.source {
-                Source::Route(handle) => routes.change(handle).keeping = wanted,
+                Source::Route(handle) => routes.change(handle).persistence = wanted,
                 // A session can stop lasting, but never starts to after its first connection.
-                Source::Group(_) if was == Keeping::Lasting => {
-                    _ = routes.change_group(filter, |group| group.members.remove_lasting())
+                Source::Group(_) if was == Persistence::Persistent => {
+                    _ = routes.change_group(filter, |group| group.members.remove_persistent())
                 }
                 Source::Group(_) => {}
             }
@@ -72,11 +72,11 @@ impl Shard {
     ) {
         routes.change_group(filter, |group| {
             change(group);
-            if (group.is_logged || group.members.has_lasting())
+            if (group.is_logged || group.members.has_persistent())
                 && !std::mem::replace(&mut group.has_header, true)
             {
-                self.cx.scribe.put(group.address.id, Key::Header, &Header::Group);
-                self.cx.scribe.submit();
+                self.cx.journal.put(group.address.id, Key::Header, &Header::Group);
+                self.cx.journal.submit();
             }
         });
     }
@@ -89,7 +89,7 @@ impl Shard {
 
     /// Whether a session's change of subscriptions must wait for the store.
     pub(super) fn must_await_disk(&mut self, slot: u32) -> bool {
-        let must_wait = self.queues[slot].is_lasting() && self.cx.scribe.is_behind();
+        let must_wait = self.queues[slot].is_persistent() && self.cx.journal.is_behind();
         if must_wait {
             self.await_disk(slot);
         }
@@ -103,11 +103,11 @@ impl Shard {
         }
         let awaiting = &mut self.awaiting_store;
         awaiting.is_due = false;
-        let position = self.cx.scribe.submit_and_locate();
+        let position = self.cx.journal.submit_and_locate();
         if std::mem::take(&mut awaiting.needs_sizes) {
             awaiting.position = position;
         }
-        if !self.cx.scribe.poll_caught_up(awaiting.position) {
+        if !self.cx.journal.poll_caught_up(awaiting.position) {
             return;
         }
         let AwaitingStore { links, position, .. } = std::mem::take(awaiting);
@@ -121,14 +121,14 @@ impl Shard {
 
     /// Lets go of what was waiting for entries that are now durable.
     pub(super) fn release_waiters(&mut self) {
-        self.cx.scribe.collect();
+        self.cx.journal.collect();
 
         while self.cx.fuel > FUEL * 3 / 4
-            && let Some(waiter) = self.cx.scribe.poll_waiter()
+            && let Some(waiter) = self.cx.journal.poll_waiter()
         {
             self.cx.spend(128);
             match waiter {
-                Waiter::Link(id) => {
+                Waiter::Connection(id) => {
                     if let Some(session) = self.queues.connected(id) {
                         session.link().release_holds(&mut self.cx);
                         self.resume(id);
@@ -145,7 +145,7 @@ impl Shard {
 /// Connections that are paused until the store has caught up.
 #[derive(Default)]
 pub(super) struct AwaitingStore {
-    links: Vec<LinkId>,
+    links: Vec<ConnectionId>,
     /// One of them needs the sizes of queues to take in all that has been logged so far.
     pub needs_sizes: bool,
     /// The position in the journal up to which they wait for that, or 0.
@@ -158,15 +158,15 @@ pub(super) struct AwaitingStore {
 /// client of no session would otherwise be belied by a crash.
 #[derive(Default)]
 pub(super) struct Endings {
-    marks: HashMap<Arc<str>, Mark>,
-    in_order: VecDeque<(Mark, Arc<str>)>,
+    marks: HashMap<Arc<str>, CommitSeq>,
+    in_order: VecDeque<(CommitSeq, Arc<str>)>,
 }
 
 impl Endings {
-    pub fn add(&mut self, client_id: &Arc<str>, scribe: &mut Scribe) {
-        self.marks.insert(Arc::clone(client_id), scribe.mark());
-        self.in_order.push_back((scribe.mark(), Arc::clone(client_id)));
-        scribe.wait(Waiter::Endings);
+    pub fn add(&mut self, client_id: &Arc<str>, journal: &mut JournalWriter) {
+        self.marks.insert(Arc::clone(client_id), journal.mark());
+        self.in_order.push_back((journal.mark(), Arc::clone(client_id)));
+        journal.wait(Waiter::Endings);
     }
 
     pub fn is_pending(&self, client_id: &str) -> bool {

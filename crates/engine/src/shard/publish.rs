@@ -6,7 +6,7 @@ use std::sync::Arc;
 use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Version, topic};
 
 use super::Shard;
-use super::capacity::{Hindrance, Patience};
+use super::capacity::{Patience, PublishBlocked};
 use super::input::{FINAL_OVERDRAFT, Pace};
 use super::router::Sender;
 use crate::connection::Answer;
@@ -14,8 +14,8 @@ use crate::journal::Growth;
 use crate::journal::state::Key;
 use crate::routing::routes::Routes;
 use crate::session::in_flight::SMALL_TABLE;
-use crate::types::message::{Draft, Envelope, MessageRef};
-use crate::{Cause, Denial, DropReason, Note, Quota, Refusal, Time, TraceKind};
+use crate::types::message::{Envelope, MessageCow, MessageRef};
+use crate::{DisconnectReason, DropReason, HistoryEvent, Quota, Refusal, RefusedTopic, Time, TraceKind};
 
 pub(super) enum PublishOutcome {
     /// It has been routed or refused.
@@ -34,7 +34,7 @@ impl Shard {
         publish: &Publish,
         routes: &Routes,
         pace: Pace,
-    ) -> Result<PublishOutcome, Cause> {
+    ) -> Result<PublishOutcome, DisconnectReason> {
         let Publish { qos, retain, topic, packet_id, properties, payload, .. } = *publish;
         let message = MessageRef { envelope: Envelope::new(qos, retain), topic, properties, payload };
         if properties.is_empty() {
@@ -52,7 +52,7 @@ impl Shard {
         mut message: MessageRef,
         routes: &Routes,
         pace: Pace,
-    ) -> Result<PublishOutcome, Cause> {
+    ) -> Result<PublishOutcome, DisconnectReason> {
         let (mut forwarded, mut aliased) = (take(&mut self.forwarded), None);
         forwarded.clear();
         self.cx.spend(message.properties.as_bytes().len() * 8);
@@ -69,7 +69,9 @@ impl Shard {
                     )?);
                 }
                 Property::SubscriptionId => {
-                    return Err(Cause::Protocol("a client's PUBLISH may not hold a Subscription Identifier"));
+                    return Err(DisconnectReason::Protocol(
+                        "a client's PUBLISH may not hold a Subscription Identifier",
+                    ));
                 }
                 _ => forwarded.append(one),
             }
@@ -92,7 +94,7 @@ impl Shard {
         message: MessageRef,
         routes: &Routes,
         pace: Pace,
-    ) -> Result<PublishOutcome, Cause> {
+    ) -> Result<PublishOutcome, DisconnectReason> {
         // A publish that has to wait for anything else gives up its search, which holds up changes of routes.
         let mut search = take(&mut self.queues[slot].link().search);
         if self.cx.is_strict && !self.take_turn(slot, &message.envelope, pace)? {
@@ -117,14 +119,14 @@ impl Shard {
         }
         let kind = if qos == QoS::ExactlyOnce { PacketType::PubRec } else { PacketType::PubAck };
         // A lasting session's packet id is what keeps a repeat after a crash from being delivered.
-        let logs_id = qos == QoS::ExactlyOnce && session.is_lasting();
+        let logs_id = qos == QoS::ExactlyOnce && session.is_persistent();
         let mut answer = Answer { kind, packet_id, outcome: Ok(ReasonCode::SUCCESS), awaits_log: logs_id };
         if qos == QoS::ExactlyOnce {
             if session.received.contains(&packet_id) {
                 return session.link().acknowledge(answer, &mut self.cx).map(|()| PublishOutcome::Handled);
             }
             if session.received.len() >= limit.into() && session.link().dialect.version == Version::V5 {
-                return Err(Cause::ReceiveMaximumExceeded(limit));
+                return Err(DisconnectReason::ReceiveMaximumExceeded(limit));
             }
         }
         if topic::is_reserved(message.topic) {
@@ -146,12 +148,12 @@ impl Shard {
                 return Ok(PublishOutcome::Searching);
             }
             if self.cx.fuel < -FINAL_OVERDRAFT {
-                return Err(Cause::InputTooCostly);
+                return Err(DisconnectReason::InputTooCostly);
             }
         }
         let needs_log = self.logs_copies(&message) || logs_id || retain;
         if !needs_log && !self.cx.is_strict && self.cx.tap.is_none() {
-            self.route(&Draft::new(message));
+            self.route(&MessageCow::new(message));
         } else if let Some(outcome) = self.accept_with_care(slot, message, answer, needs_log, pace) {
             return outcome;
         }
@@ -162,7 +164,7 @@ impl Shard {
             self.queues[slot].received.insert(packet_id);
         }
         if qos.is_acknowledged() {
-            answer.awaits_log |= retain || self.matcher.is_lasting();
+            answer.awaits_log |= retain || self.matcher.is_persistent();
             if self.matcher.recipients.is_empty() && !self.matcher.hidden_by_no_local {
                 answer.outcome = Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS);
             }
@@ -180,9 +182,9 @@ impl Shard {
         answer: Answer,
         needs_log: bool,
         pace: Pace,
-    ) -> Option<Result<PublishOutcome, Cause>> {
+    ) -> Option<Result<PublishOutcome, DisconnectReason>> {
         let (qos, may_wait) = (message.envelope.qos, pace == Pace::Normal);
-        if may_wait && needs_log && self.cx.scribe.is_behind() {
+        if may_wait && needs_log && self.cx.journal.is_behind() {
             self.await_disk(slot);
             self.hold_until(slot, self.cx.now);
             return Some(Ok(PublishOutcome::Paused));
@@ -197,8 +199,8 @@ impl Shard {
         let sender = Sender { client_id: Arc::clone(&session.client_id), origin: "", exchange, patience };
         let checked = self.check_new_message(&message).and_then(|()| self.check_exchange(slot, answer));
         let hindrance =
-            checked.map_err(Hindrance::from).and_then(|()| self.distribute(message, sender)).err()?;
-        let needs_sizes = matches!(hindrance, Hindrance::SizesUnknown);
+            checked.map_err(PublishBlocked::from).and_then(|()| self.distribute(message, sender)).err()?;
+        let needs_sizes = matches!(hindrance, PublishBlocked::SizesUnknown);
         let Some((quota, refusal)) = hindrance.refusal() else {
             if needs_sizes {
                 self.await_disk(slot);
@@ -221,7 +223,7 @@ impl Shard {
     fn check_exchange(&self, slot: u32, answer: Answer) -> Result<(), Quota> {
         if !answer.awaits_log {
             Ok(())
-        } else if !self.cx.scribe.has_room_for(0, Growth::Draining) {
+        } else if !self.cx.journal.has_room_for(0, Growth::Draining) {
             Err(Quota::Disk)
         } else if self.queues[slot].received.len() >= SMALL_TABLE && self.cx.broker.host.memory.is_spent() {
             Err(Quota::Memory)
@@ -237,7 +239,7 @@ impl Shard {
             self.cx.ledger.routed += 1;
             self.cx.count_dropped(session.holder(), Some(topic), DropReason::NoLocal, 1);
         } else if session.link.as_ref().is_some_and(|link| link.dialect.version != Version::V5) {
-            session.note(Note::Echo, self.cx.now);
+            session.note(HistoryEvent::Echo, self.cx.now);
         }
     }
 
@@ -248,7 +250,7 @@ impl Shard {
         message: &MessageRef,
         answer: Answer,
         refusal: &Refusal,
-    ) -> Result<PublishOutcome, Cause> {
+    ) -> Result<PublishOutcome, DisconnectReason> {
         self.note_refused(slot, message, refusal);
         if message.envelope.qos.is_acknowledged() {
             let answer = Answer { outcome: Err(refusal), awaits_log: false, ..answer };
@@ -263,16 +265,16 @@ impl Shard {
         self.cx.trace(TraceKind::Refused, &session.client_id, Some(message.topic), || {
             format!("{}: {}", refusal.code, refusal.reason)
         });
-        session.note(Note::PublishRefused(Denial::new(message.topic, refusal)), self.cx.now);
+        session.note(HistoryEvent::PublishRefused(RefusedTopic::new(message.topic, refusal)), self.cx.now);
     }
 
-    pub(super) fn handle_pubrel(&mut self, slot: u32, packet_id: u16) -> Result<(), Cause> {
+    pub(super) fn handle_pubrel(&mut self, slot: u32, packet_id: u16) -> Result<(), DisconnectReason> {
         let session = &mut self.queues[slot];
         let was_open = session.received.remove(&packet_id);
         // The client reuses the id after PUBCOMP, so a crash after that must not find it in use.
-        let awaits_log = session.is_lasting();
+        let awaits_log = session.is_persistent();
         if was_open && awaits_log {
-            self.cx.scribe.delete(session.address.id, Key::Received(packet_id));
+            self.cx.journal.delete(session.address.id, Key::Received(packet_id));
         }
         let unknown = (!was_open)
             .then(|| Refusal::new(ReasonCode::PACKET_ID_NOT_FOUND, "no QoS 2 publish with this id is open"));

@@ -8,7 +8,7 @@ use weirmq_codec::{DecodeError, QoS, Version};
 use super::Shard;
 use super::input::Pace;
 use crate::types::message::Envelope;
-use crate::{Cause, Excess, Note, Rate, RateKey, Time};
+use crate::{DisconnectReason, HistoryEvent, Rate, RateKey, ReceiveMaximumAction, Time};
 
 /// How far ahead of the broker's rate a publish that cannot wait may go. Others wait that much longer.
 const MOST_DEBT: Duration = Duration::from_secs(2);
@@ -16,23 +16,28 @@ const MOST_DEBT: Duration = Duration::from_secs(2);
 const MOST_OWN_DEBT: Duration = Duration::from_secs(10);
 
 impl Shard {
-    pub(super) fn check_features(&self, envelope: &Envelope) -> Result<(), Cause> {
+    pub(super) fn check_features(&self, envelope: &Envelope) -> Result<(), DisconnectReason> {
         match &self.cx.plan {
-            plan if envelope.qos > plan.max_qos => Err(Cause::QosNotSupported(plan.max_qos)),
-            plan if envelope.retain && !plan.retain => Err(Cause::RetainNotSupported),
+            plan if envelope.qos > plan.max_qos => Err(DisconnectReason::QosNotSupported(plan.max_qos)),
+            plan if envelope.retain && !plan.retain => Err(DisconnectReason::RetainNotSupported),
             _ => Ok(()),
         }
     }
 
     /// For a message that has not come in a PUBLISH.
-    pub(super) fn check_size(&self, bytes: usize) -> Result<(), Cause> {
+    pub(super) fn check_size(&self, bytes: usize) -> Result<(), DisconnectReason> {
         let (bytes, limit) = (u32::try_from(bytes).unwrap_or(u32::MAX), self.cx.plan.max_packet_size);
         if bytes <= limit { Ok(()) } else { Err(DecodeError::TooLarge { bytes, limit }.into()) }
     }
 
     /// Counts a publish when it is first seen, and says whether its turn has come.
     #[inline(never)]
-    pub(super) fn take_turn(&mut self, slot: u32, envelope: &Envelope, pace: Pace) -> Result<bool, Cause> {
+    pub(super) fn take_turn(
+        &mut self,
+        slot: u32,
+        envelope: &Envelope,
+        pace: Pace,
+    ) -> Result<bool, DisconnectReason> {
         self.check_features(envelope)?;
         let booked = self.queues[slot].link().throttle.get_or_insert_default().turn.take();
         let turn = match booked {
@@ -59,17 +64,17 @@ impl Shard {
     }
 
     /// Charges the broker's rate for a publish that cannot wait, unless it is too far ahead already.
-    pub(super) fn jump_line(&self) -> Result<(), Cause> {
+    pub(super) fn jump_line(&self) -> Result<(), DisconnectReason> {
         let (limit, now) = (self.cx.plan.messages_per_second, self.cx.now);
         let (rate, mut schedule) = (Rate::per_second(limit), self.cx.broker.schedule.lock());
         if schedule.next_turn(rate, now) > now + MOST_DEBT {
-            return Err(Cause::RateExceeded(limit, "messages_per_second"));
+            return Err(DisconnectReason::RateExceeded(limit, "messages_per_second"));
         }
         schedule.book(rate, now);
         Ok(())
     }
 
-    fn jump_own_line(&mut self, slot: u32) -> Result<(), Cause> {
+    fn jump_own_line(&mut self, slot: u32) -> Result<(), DisconnectReason> {
         let (limit, now) = (self.cx.plan.client_messages_per_second, self.cx.now);
         let turn = self.queues[slot]
             .link()
@@ -80,7 +85,7 @@ impl Shard {
         if turn <= now + MOST_OWN_DEBT {
             Ok(())
         } else {
-            Err(Cause::RateExceeded(limit, "client_messages_per_second"))
+            Err(DisconnectReason::RateExceeded(limit, "client_messages_per_second"))
         }
     }
 
@@ -97,7 +102,7 @@ impl Shard {
             false => (shared, plan.messages_per_second, RateKey::Broker),
         };
         if turn > now {
-            self.queues[slot].note(Note::Slowed(u32::try_from(limit).unwrap_or(u32::MAX), key), now);
+            self.queues[slot].note(HistoryEvent::Slowed(u32::try_from(limit).unwrap_or(u32::MAX), key), now);
         }
         turn
     }
@@ -113,20 +118,20 @@ impl Shard {
         qos: QoS,
         packet_id: u16,
         open: u32,
-    ) -> Result<bool, Cause> {
+    ) -> Result<bool, DisconnectReason> {
         let (session, plan) = (&mut self.queues[slot], &self.cx.plan);
         let is_new = qos != QoS::ExactlyOnce || !session.received.contains(&packet_id);
         let (limit, link) = (plan.receive_maximum, session.link());
         let (is_told, must_wait) = (link.dialect.version == Version::V5, link.held_answers() >= limit.into());
         match open.cmp(&limit.into()) {
-            _ if !is_told && must_wait => session.note(Note::HeldBack(limit), self.cx.now),
+            _ if !is_told && must_wait => session.note(HistoryEvent::HeldBack(limit), self.cx.now),
             _ if !is_told || !is_new => {}
-            Ordering::Less if limit > 1 => session.note(Note::HeldBack(limit), self.cx.now),
+            Ordering::Less if limit > 1 => session.note(HistoryEvent::HeldBack(limit), self.cx.now),
             Ordering::Less => {}
-            _ if plan.receive_maximum_exceeded == Excess::Disconnect => {
-                return Err(Cause::ReceiveMaximumExceeded(limit));
+            _ if plan.receive_maximum_exceeded == ReceiveMaximumAction::Disconnect => {
+                return Err(DisconnectReason::ReceiveMaximumExceeded(limit));
             }
-            Ordering::Equal => session.note(Note::Overran(limit), self.cx.now),
+            Ordering::Equal => session.note(HistoryEvent::Overran(limit), self.cx.now),
             Ordering::Greater => {}
         }
         Ok(must_wait)

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use weirmq_codec::{Property, Version};
 
 use super::Shard;
-use crate::{Claim, Hello, Note, Rebuff, RecentTopic, Refusal, Time, TraceKind, Watcher};
+use crate::{
+    ClaimedIdentity, ConnectRequest, HistoryEvent, RecentTopic, Refusal, RefusedConnect, Time, TraceKind,
+    Watcher,
+};
 
 /// Each costs time for every packet.
 pub const MAX_WATCHERS: usize = 8;
@@ -26,16 +29,16 @@ impl Shard {
     }
 
     /// Records a CONNECT that was refused. This must be the shard on [`crate::Broker::worker_of`] its client id.
-    pub fn note_refusal(&mut self, client_id: &str, rebuff: Rebuff, now: Time) {
+    pub fn note_refusal(&mut self, client_id: &str, rebuff: RefusedConnect, now: Time) {
         self.begin(now);
         self.record_refusal(client_id, rebuff);
     }
 
-    pub(super) fn record_refusal(&mut self, client_id: &str, rebuff: Rebuff) {
-        let (Rebuff { peer, refusal: Refusal { code, reason }, .. }, cx) = (&rebuff, &mut self.cx);
-        *cx.broker.partings.lock().refused.entry(code.0).or_default() += 1;
+    pub(super) fn record_refusal(&mut self, client_id: &str, rebuff: RefusedConnect) {
+        let (RefusedConnect { peer, refusal: Refusal { code, reason }, .. }, cx) = (&rebuff, &mut self.cx);
+        *cx.broker.disconnect_counts.lock().refused.entry(code.0).or_default() += 1;
         cx.trace(TraceKind::Refused, client_id, None, || format!("CONNECT from {peer}: {code}: {reason}"));
-        let (note, now) = (Note::Refused(Box::new(rebuff)), cx.now);
+        let (note, now) = (HistoryEvent::Refused(Box::new(rebuff)), cx.now);
         if let Some(slot) = self.find(client_id) {
             self.queues[slot].note(note, now);
         } else if !client_id.is_empty() && !self.review.is_deleted {
@@ -46,14 +49,19 @@ impl Shard {
     }
 
     /// For a client that has logged in.
-    pub(super) fn refuse_hello(&mut self, hello: &Hello, peer: SocketAddr, refusal: Refusal) -> Refusal {
-        let claim = hello.username.clone().map_or(Claim::Anonymous, Claim::User);
+    pub(super) fn refuse_hello(
+        &mut self,
+        hello: &ConnectRequest,
+        peer: SocketAddr,
+        refusal: Refusal,
+    ) -> Refusal {
+        let claim = hello.username.clone().map_or(ClaimedIdentity::Anonymous, ClaimedIdentity::User);
         let client_id = if hello.id_was_assigned { "" } else { &hello.client_id };
-        self.record_refusal(client_id, Rebuff { peer, refusal: refusal.clone(), claim });
+        self.record_refusal(client_id, RefusedConnect { peer, refusal: refusal.clone(), claim });
         refusal
     }
 
-    pub(super) fn trace_hello(&self, hello: &Hello, peer: SocketAddr) {
+    pub(super) fn trace_hello(&self, hello: &ConnectRequest, peer: SocketAddr) {
         self.cx.trace(TraceKind::In, &hello.client_id, None, || {
             let (version, start) =
                 (hello.dialect.version, if hello.clean_start { "clean start" } else { "resuming" });
@@ -87,7 +95,7 @@ impl Shard {
         }
         for (holder, reason, copies) in std::mem::take(&mut self.cx.drops) {
             if let Some(session) = self.queues.session(holder.slot, holder.id) {
-                session.note_many(Note::Dropped(reason), copies, self.cx.now);
+                session.note_many(HistoryEvent::Dropped(reason), copies, self.cx.now);
             } else if let Some(group) = self.queues.group(holder) {
                 group.drops.add(reason, copies);
             }

@@ -8,9 +8,9 @@ use weirmq_codec::SubscriptionOptions;
 use weirmq_codec::topic::Filter;
 
 use super::Shard;
-use crate::broker::Address;
+use crate::broker::QueueHandle;
 use crate::journal::state::{HEADER_KEY, Header, Key, StoredSubscription};
-use crate::journal::{Body, Fact, MessageId, SavedQueue, Undecodable};
+use crate::journal::{Body, MessageId, RecoveredQueue, StateRecord, Undecodable};
 use crate::queue::Spill;
 use crate::routing::retained::Cursor;
 use crate::routing::routes::Grant;
@@ -23,17 +23,17 @@ use crate::{Broker, QueueId, Time};
 /// It takes one queue or fact at a time, so that no second copy of the state is ever in memory. The number
 /// of workers need not be the same. Deadlines that have passed, and a policy that has changed, are acted
 /// on when the shards first run.
-pub struct Restoration {
+pub struct Recovery {
     broker: Arc<Broker>,
     shards: Vec<Shard>,
     /// The groups that a persistent session is a member of. Only those live on.
-    groups: HashMap<QueueId, Address>,
+    groups: HashMap<QueueId, QueueHandle>,
     /// Groups, and sessions that were not persistent.
-    other_queues: Vec<SavedQueue>,
+    other_queues: Vec<RecoveredQueue>,
     now: Time,
 }
 
-impl Restoration {
+impl Recovery {
     pub fn new(broker: &Arc<Broker>, now: Time) -> Self {
         let mut shards: Vec<_> =
             (0..broker.host.workers()).map(|worker| Shard::new(Arc::clone(broker), worker)).collect();
@@ -42,12 +42,12 @@ impl Restoration {
     }
 
     /// Queues must come in the order of their ids, and before the broker's own facts.
-    pub fn add_queue(&mut self, queue: SavedQueue) -> Result<(), Undecodable> {
+    pub fn add_queue(&mut self, queue: RecoveredQueue) -> Result<(), Undecodable> {
         let header = queue.facts.iter().find(|fact| *fact.key == *HEADER_KEY);
         let Some(Header::Session { client_id, credential, expiry: expiry @ 1.., left_at }) =
             header.map(|fact| decode(&fact.value)).transpose()?
         else {
-            self.other_queues.push(SavedQueue { facts: Vec::new(), ..queue });
+            self.other_queues.push(RecoveredQueue { facts: Vec::new(), ..queue });
             return Ok(());
         };
         let shard = &mut self.shards[self.broker.worker_of(client_id)];
@@ -61,7 +61,7 @@ impl Restoration {
         session.credential = credential;
         session.expiry = expiry;
         session.left_at = left_at.unwrap_or(self.now);
-        session.keeping = session.wanted_keeping();
+        session.persistence = session.wanted_keeping();
         session.spill = Spill::ALWAYS;
         session.enter_log(&shard.cx);
         if left_at.is_none() {
@@ -71,7 +71,7 @@ impl Restoration {
     }
 
     /// Adds a will or a retained message.
-    pub fn add_fact(&mut self, key: &[u8], value: &[u8]) -> Result<(), Undecodable> {
+    pub fn add_state_record(&mut self, key: &[u8], value: &[u8]) -> Result<(), Undecodable> {
         if let Key::Will(client_id) = decode(key)? {
             self.shards[self.broker.worker_of(client_id)].restore_will(client_id, &decode(value)?);
             return Ok(());
@@ -86,7 +86,7 @@ impl Restoration {
     pub fn finish(mut self) -> Vec<Shard> {
         for queue in &self.other_queues {
             let Some(&address) = self.groups.get(&queue.id) else {
-                self.shards[0].cx.scribe.end(queue.id);
+                self.shards[0].cx.journal.end(queue.id);
                 continue;
             };
             let shard = &mut self.shards[usize::from(address.worker)];
@@ -104,12 +104,12 @@ impl Shard {
     fn restore_session(
         &mut self,
         slot: u32,
-        saved: &SavedQueue,
-        groups: &mut HashMap<QueueId, Address>,
+        saved: &RecoveredQueue,
+        groups: &mut HashMap<QueueId, QueueHandle>,
     ) -> Result<(), Undecodable> {
         self.queues[slot].restore_copies(saved, &mut self.cx);
         let mut replays = Vec::new();
-        for Fact { key, value } in &saved.facts {
+        for StateRecord { key, value } in &saved.facts {
             match decode(key)? {
                 Key::Subscription(text) => {
                     let stored: StoredSubscription = decode(value)?;

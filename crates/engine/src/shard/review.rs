@@ -6,8 +6,8 @@ use super::Shard;
 use crate::context::FUEL;
 use crate::observe::recent::RecentTopics;
 use crate::routing::retained::Retained;
-use crate::types::time::Owner;
-use crate::{Bar, Cause, State};
+use crate::types::time::TimerKey;
+use crate::{BrokerState, DenyReason, DisconnectReason};
 
 /// Looking at one session costs about as much as moving this many bytes.
 const SESSION_BYTES: usize = 512;
@@ -45,7 +45,7 @@ impl Shard {
         self.review.is_deleted
             && self.queues.groups.is_empty()
             && !self.has_work()
-            && !self.cx.scribe.has_waiters()
+            && !self.cx.journal.has_waiters()
     }
 
     #[cold]
@@ -60,15 +60,15 @@ impl Shard {
             || self.review.version == 0
             || (self.review.is_under_way() && self.review.is_for_plan);
         (cx.is_strict, cx.plan) = (plan.is_strict(), plan);
-        cx.timers.ring_by(
+        cx.timers.schedule_by(
             &mut self.retained_alarm,
-            Owner::Retained,
+            TimerKey::Retained,
             cx.broker.retained.read().next_expired(),
         );
         let slots = self.queues.sessions.capacity().max(self.queues.groups.capacity()).max(1);
         self.review = Review {
             version,
-            is_deleted: state == State::Deleted,
+            is_deleted: state == BrokerState::Deleted,
             is_for_plan,
             slots,
             slots_left: slots,
@@ -105,19 +105,19 @@ impl Shard {
 
     fn review_session(&mut self, slot: u32) {
         let session = &mut self.queues[slot];
-        let verdict = self.cx.broker.policy.read().judge(session.who());
+        let verdict = self.cx.broker.policy.read().authorize(session.who());
         if let Some(link) = &session.link {
             let is_misinformed =
                 link.announcement != self.cx.announcement && link.dialect.version == Version::V5;
             match verdict {
                 // What it has sent and the server has not acted on goes with it.
                 Err(bar) => self.close(slot, bar.into()),
-                Ok(_) if is_misinformed => self.close(slot, Cause::PlanChanged),
+                Ok(_) if is_misinformed => self.close(slot, DisconnectReason::PlanChanged),
                 Ok(_) => {}
             }
         }
         let Some(session) = self.queues.sessions.get_mut(slot as usize) else { return };
-        if matches!(verdict, Err(Bar::Deleted)) {
+        if matches!(verdict, Err(DenyReason::Deleted)) {
             return self.end_session(slot);
         }
         if session.review(verdict.as_ref().ok(), &mut self.cx) || self.review.is_for_plan {

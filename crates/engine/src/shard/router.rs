@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::capacity::{Hindrance, Patience};
+use super::capacity::{Patience, PublishBlocked};
 use super::{Queues, Shard};
 use crate::broker::QueueId;
 use crate::context::{Context, FUEL};
@@ -14,8 +14,8 @@ use crate::routing::matcher::{Recipient, SuspendedSearch};
 use crate::routing::retained::Retained;
 use crate::routing::routes::Routes;
 use crate::types::memory::Charge;
-use crate::types::message::{Draft, MessageRef};
-use crate::types::time::Owner;
+use crate::types::message::{MessageCow, MessageRef};
+use crate::types::time::TimerKey;
 use crate::{DropReason, TopicSearch, TraceKind};
 
 /// What leaving a copy for later costs, as bytes moved. One call can then leave some 32,000, which the
@@ -54,7 +54,7 @@ impl Shard {
         }
         let had_recipients = !self.matcher.recipients.is_empty() || self.matcher.hidden_by_no_local;
         self.recent.note(topic, had_recipients, || !self.cx.broker.host.memory.is_tight(), self.cx.now);
-        self.cx.timers.ring_by(&mut self.recent_alarm, Owner::RecentTopics, self.cx.now + RECENT);
+        self.cx.timers.schedule_by(&mut self.recent_alarm, TimerKey::RecentTopics, self.cx.now + RECENT);
         true
     }
 
@@ -107,7 +107,11 @@ impl Shard {
     ///
     /// The caller still holds the routes, so each subscription gets a retained message either live
     /// or from its replay.
-    pub(super) fn distribute(&mut self, mut message: MessageRef, sender: Sender) -> Result<(), Hindrance> {
+    pub(super) fn distribute(
+        &mut self,
+        mut message: MessageRef,
+        sender: Sender,
+    ) -> Result<(), PublishBlocked> {
         let (logs_copies, retain) = (self.logs_copies(&message), message.envelope.retain);
         let is_counted = retain && self.cx.plan.max_retained_messages != u64::MAX;
         let broker = is_counted.then(|| Arc::clone(&self.cx.broker));
@@ -120,20 +124,20 @@ impl Shard {
         }
         self.trace_routing(&sender.client_id, &message, sender.origin);
         if growth > 0 {
-            self.cx.scribe.charge(growth);
+            self.cx.journal.charge(growth);
         }
         if let Some((session, packet_id)) = sender.exchange {
-            self.cx.scribe.put(session, Key::Received(packet_id), &());
+            self.cx.journal.put(session, Key::Received(packet_id), &());
         }
         if logs_copies || retain {
             message.envelope.id = self.cx.new_message_id();
             self.cx.spend(message.size() + self.matcher.copies.len());
         }
-        let draft = Draft::new(message);
+        let draft = MessageCow::new(message);
         if retain {
             self.retain(&draft, sender.client_id, logs_copies);
         } else if logs_copies {
-            self.cx.scribe.message(
+            self.cx.journal.message(
                 message.envelope.id,
                 &Body::new(&message, None),
                 false,
@@ -145,24 +149,24 @@ impl Shard {
     }
 
     /// Stores or clears a retained message, and logs that together with its copies.
-    fn retain(&mut self, draft: &Draft, publisher: Arc<str>, logs_copies: bool) {
+    fn retain(&mut self, draft: &MessageCow, publisher: Arc<str>, logs_copies: bool) {
         let (message, cx) = (&draft.view, &mut self.cx);
         cx.spend(1024);
-        let is_kept = !message.payload.is_empty();
-        if is_kept || logs_copies {
+        let is_durable = !message.payload.is_empty();
+        if is_durable || logs_copies {
             let copies = if logs_copies { &self.matcher.copies[..] } else { &[] };
-            let origin = is_kept.then_some(Origin { client_id: &publisher, at: cx.now });
-            cx.scribe.message(message.envelope.id, &Body::new(message, origin), is_kept, copies);
+            let origin = is_durable.then_some(Origin { client_id: &publisher, at: cx.now });
+            cx.journal.message(message.envelope.id, &Body::new(message, origin), is_durable, copies);
         }
         let mut retained = cx.broker.retained.write();
-        if is_kept {
+        if is_durable {
             retained.set(draft.owned(&cx.broker.memory).clone(), publisher, cx.now);
-            cx.timers.ring_by(&mut self.retained_alarm, Owner::Retained, retained.next_expired());
+            cx.timers.schedule_by(&mut self.retained_alarm, TimerKey::Retained, retained.next_expired());
         } else if retained.remove(message.topic) {
-            cx.scribe.delete(QueueId::NONE, Key::Retained(message.topic));
+            cx.journal.delete(QueueId::NONE, Key::Retained(message.topic));
         }
         // Under the lock, so that the log has a topic's changes in the order in which they were made.
-        cx.scribe.submit();
+        cx.journal.submit();
     }
 
     /// Deletes the retained message on the topic that `choose` gives, and says whether it gave one.
@@ -172,13 +176,13 @@ impl Shard {
         let mut retained = cx.broker.retained.write();
         let Some(topic) = choose(&retained) else { return false };
         retained.remove(&topic);
-        cx.scribe.delete(QueueId::NONE, Key::Retained(&topic));
-        cx.scribe.submit();
+        cx.journal.delete(QueueId::NONE, Key::Retained(&topic));
+        cx.journal.submit();
         true
     }
 
     #[inline(always)]
-    pub(super) fn route(&mut self, draft: &Draft) {
+    pub(super) fn route(&mut self, draft: &MessageCow) {
         let Self { matcher, queues, cx, .. } = self;
         cx.traffic.published += 1;
 
@@ -205,7 +209,7 @@ impl Shard {
 impl Queues {
     /// Gives a copy to a session or group on this worker.
     #[inline]
-    pub(super) fn deliver(&mut self, draft: &Draft, recipient: &Recipient, cx: &mut Context) {
+    pub(super) fn deliver(&mut self, draft: &MessageCow, recipient: &Recipient, cx: &mut Context) {
         let (to, terms) = (recipient.to, recipient.terms.for_message(&draft.view.envelope));
         cx.ledger.routed += 1;
         if let Some(session) = self.session(to.slot, to.id) {

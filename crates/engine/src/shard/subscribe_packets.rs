@@ -13,7 +13,7 @@ use crate::observe::history::clip;
 use crate::routing::matcher::Turn;
 use crate::routing::routes::Grant;
 use crate::session::is_system;
-use crate::{Cause, Denial, Note, Refusal};
+use crate::{DisconnectReason, HistoryEvent, Refusal, RefusedTopic};
 
 /// In one packet. They are all parsed at once, and wait in memory.
 const MAX_FILTERS: usize = 65_535;
@@ -44,9 +44,9 @@ impl Filtering {
         answer: PacketType,
         packet_id: u16,
         filters: impl ExactSizeIterator<Item = (&'a str, Option<SubscriptionOptions>)>,
-    ) -> Result<Self, Cause> {
+    ) -> Result<Self, DisconnectReason> {
         if filters.len() > MAX_FILTERS {
-            return Err(Cause::TooManyFilters(MAX_FILTERS));
+            return Err(DisconnectReason::TooManyFilters(MAX_FILTERS));
         }
         let mut texts = String::new();
         let left = filters.map(|(text, options)| {
@@ -76,12 +76,12 @@ impl Filtering {
 }
 
 impl Shard {
-    pub(super) fn handle_subscribe(&mut self, slot: u32, packet: &Subscribe) -> Result<(), Cause> {
+    pub(super) fn handle_subscribe(&mut self, slot: u32, packet: &Subscribe) -> Result<(), DisconnectReason> {
         if let Some((text, _)) =
             packet.filters.iter().find(|(text, options)| options.no_local && text.starts_with("$share/"))
         {
-            self.queues[slot].note(Note::NoLocalOnShared(clip(text.as_bytes())), self.cx.now);
-            return Err(Cause::Protocol("No Local is not allowed on a shared subscription"));
+            self.queues[slot].note(HistoryEvent::NoLocalOnShared(clip(text.as_bytes())), self.cx.now);
+            return Err(DisconnectReason::Protocol("No Local is not allowed on a shared subscription"));
         }
         let filters = packet.filters.iter().map(|&(text, options)| (text, Some(options)));
         let subscription_id = packet.properties.number(Property::SubscriptionId).unwrap_or(0);
@@ -91,13 +91,17 @@ impl Shard {
         )
     }
 
-    pub(super) fn handle_unsubscribe(&mut self, slot: u32, packet: &Unsubscribe) -> Result<(), Cause> {
+    pub(super) fn handle_unsubscribe(
+        &mut self,
+        slot: u32,
+        packet: &Unsubscribe,
+    ) -> Result<(), DisconnectReason> {
         let filters = packet.filters.iter().map(|&text| (text, None));
         self.work_through(slot, Filtering::new(PacketType::UnsubAck, packet.packet_id, filters)?)
     }
 
     /// Deals with one filter, and with more while there is fuel. The rest is left with the connection.
-    pub(super) fn work_through(&mut self, slot: u32, mut work: Filtering) -> Result<(), Cause> {
+    pub(super) fn work_through(&mut self, slot: u32, mut work: Filtering) -> Result<(), DisconnectReason> {
         work.turn = self.cx.broker.route_turns.wait_to_change();
         self.cx.spend(if work.turn.is_some() { WAIT_BYTES } else { 0 });
         while work.turn.is_none()
@@ -121,8 +125,10 @@ impl Shard {
             let code = outcome.unwrap_or_else(|refusal| {
                 self.cx.spend(1024);
                 if options.is_some() {
-                    self.queues[slot]
-                        .note(Note::SubscriptionRefused(Denial::new(text.as_bytes(), &refusal)), self.cx.now);
+                    self.queues[slot].note(
+                        HistoryEvent::SubscriptionRefused(RefusedTopic::new(text.as_bytes(), &refusal)),
+                        self.cx.now,
+                    );
                 }
                 if work.reason.is_empty() {
                     work.reason = format!("filter {}: {}", work.codes.len() + 1, refusal.reason);
@@ -157,7 +163,10 @@ impl Shard {
         self.check_room(slot, text, grant)?;
         let (session, now) = (&mut self.queues[slot], self.cx.now);
         if grant.options.qos < asked {
-            session.note(Note::SubscriptionLowered(clip(text.as_bytes()), asked, grant.options.qos), now);
+            session.note(
+                HistoryEvent::SubscriptionLowered(clip(text.as_bytes()), asked, grant.options.qos),
+                now,
+            );
         }
         let is_due = match grant.options.retain_handling {
             RetainHandling::IfNew => !session.subscriptions.contains_key(text),
@@ -168,7 +177,7 @@ impl Shard {
             && !filter.is_shared()
             && session.is_new_each_time()
         {
-            session.note(Note::RetainHandlingMoot(clip(text.as_bytes())), now);
+            session.note(HistoryEvent::RetainHandlingWithoutEffect(clip(text.as_bytes())), now);
         }
         system.extend((is_due && is_system(text)).then(|| text.into()));
         self.subscribe(slot, text, filter, grant);
@@ -178,9 +187,9 @@ impl Shard {
         Ok(ReasonCode(grant.options.qos as u8))
     }
 
-    fn answer_filters(&mut self, slot: u32, work: Filtering) -> Result<(), Cause> {
+    fn answer_filters(&mut self, slot: u32, work: Filtering) -> Result<(), DisconnectReason> {
         let (session, kind, packet_id) = (&mut self.queues[slot], work.answer, work.packet_id);
-        if session.is_lasting() {
+        if session.is_persistent() {
             session.link().hold_output(&mut self.cx);
         }
         session.link().answer(&mut self.cx, |dialect, out| {

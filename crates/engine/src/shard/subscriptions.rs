@@ -9,16 +9,16 @@ use weirmq_codec::{QoS, ReasonCode, RetainHandling};
 use super::Shard;
 use super::leftovers::EndedSubscriptions;
 use crate::QueueId;
-use crate::broker::Address;
+use crate::broker::QueueHandle;
 use crate::journal::Growth;
 use crate::journal::state::{Key, StoredSubscription};
 use crate::observe::history::clip;
 use crate::routing::retained::Cursor;
-use crate::routing::routes::{Grant, Keeping, Members, Route, Routes};
+use crate::routing::routes::{Grant, MemberCounts, Persistence, Route, Routes};
 use crate::session::{Source, Subscription};
-use crate::shared::{Group, GroupLetter};
+use crate::shared::{Group, GroupMessage};
 use crate::types::memory::{Charge, block_bytes};
-use crate::{Denial, Note, Quota, Refusal};
+use crate::{HistoryEvent, Quota, Refusal, RefusedTopic};
 
 /// Changing one subscription costs about as much as moving this many bytes, and this many for each of its levels.
 const CHANGE_BYTES: usize = 1024;
@@ -55,7 +55,7 @@ impl Shard {
             (&self.queues[slot].subscriptions, &self.cx.plan, &self.cx.broker);
         let most_bytes = plan.max_storage.max(LEAST_SUBSCRIPTION_BYTES);
         let lacks_disk =
-            |growth| self.queues[slot].is_lasting() && !self.cx.scribe.has_room_for(text.len(), growth);
+            |growth| self.queues[slot].is_persistent() && !self.cx.journal.has_room_for(text.len(), growth);
         if let Some(existing) = subscriptions.get(text) {
             if existing.grant != grant && lacks_disk(Growth::Draining) { Err(Quota::Disk) } else { Ok(()) }
         } else if subscriptions.len() as u64 >= plan.max_subscriptions {
@@ -100,12 +100,14 @@ impl Shard {
             self.cx.spend(4 * text.len());
             let filter = Filter::parse(&text).expect("it was parsed when subscribing");
             if let Err(refusal) = self.check_filter(slot, filter) {
-                self.queues[slot]
-                    .note(Note::SubscriptionRefused(Denial::new(text.as_bytes(), &refusal)), self.cx.now);
+                self.queues[slot].note(
+                    HistoryEvent::SubscriptionRefused(RefusedTopic::new(text.as_bytes(), &refusal)),
+                    self.cx.now,
+                );
                 self.unsubscribe(slot, &text);
             } else if grant.options.qos > max_qos {
                 self.queues[slot].note(
-                    Note::SubscriptionLowered(clip(text.as_bytes()), grant.options.qos, max_qos),
+                    HistoryEvent::SubscriptionLowered(clip(text.as_bytes()), grant.options.qos, max_qos),
                     self.cx.now,
                 );
                 (grant.options.qos, grant.options.retain_handling) = (max_qos, RetainHandling::Never);
@@ -135,10 +137,10 @@ impl Shard {
             (retained.len() > 0, retained.version())
         };
         let session = &mut self.queues[slot];
-        if session.is_lasting() && is_changed {
+        if session.is_persistent() && is_changed {
             let group = if let Source::Group(group) = source { group.id } else { QueueId::NONE };
             let stored = StoredSubscription { options: grant.options.to_byte(), id: grant.id, group };
-            self.cx.scribe.put(session.address.id, Key::Subscription(text), &stored);
+            self.cx.journal.put(session.address.id, Key::Subscription(text), &stored);
         }
         match (source, grant.options.retain_handling) {
             (Source::Group(group), _) => session.join_group(group, grant, &mut self.cx),
@@ -149,7 +151,7 @@ impl Shard {
         }
         session.update_charge();
         // A queue's header must be in the journal before any publisher can name the queue.
-        self.cx.scribe.submit();
+        self.cx.journal.submit();
     }
 
     /// A group that this founds gets the id `group`, or else a new one.
@@ -162,16 +164,16 @@ impl Shard {
         group: Option<QueueId>,
         routes: &mut Routes,
     ) -> Source {
-        let (to, keeping) = (self.queues[slot].address, self.queues[slot].keeping);
+        let (to, persistence) = (self.queues[slot].address, self.queues[slot].persistence);
         let source = if filter.is_shared() {
             let address =
                 routes.join(text, filter.pattern(), |members| self.found_group(text, group, members));
-            if keeping == Keeping::Lasting {
-                self.change_group(text, routes, |group| group.members.add_lasting());
+            if persistence == Persistence::Persistent {
+                self.change_group(text, routes, |group| group.members.add_persistent());
             }
             Source::Group(address)
         } else {
-            Source::Route(routes.add(filter.pattern(), Route { to, grant, keeping }))
+            Source::Route(routes.add(filter.pattern(), Route { to, grant, persistence }))
         };
         let subscriptions = &mut self.queues[slot].subscriptions;
         if subscriptions.is_empty() {
@@ -184,12 +186,12 @@ impl Shard {
         source
     }
 
-    fn found_group(&mut self, filter: &str, id: Option<QueueId>, members: Members) -> Address {
+    fn found_group(&mut self, filter: &str, id: Option<QueueId>, members: MemberCounts) -> QueueHandle {
         let (id, slot) = (
             id.unwrap_or_else(|| self.cx.broker.host.new_queue_id()),
             self.queues.groups.vacant_key() as u32,
         );
-        let address = Address { id, slot, worker: self.cx.worker, is_group: true };
+        let address = QueueHandle { id, slot, worker: self.cx.worker, is_group: true };
         self.queues.groups.insert(Group::new(address, filter, members, &self.cx));
         address
     }
@@ -200,15 +202,15 @@ impl Shard {
         session.stop_replay(text, &mut self.cx);
         let Some(subscription) = session.subscriptions.swap_remove(text) else { return false };
         session.filter_memory -= block_bytes(text.len());
-        if session.is_lasting() {
-            self.cx.scribe.delete(session.address.id, Key::Subscription(text));
+        if session.is_persistent() {
+            self.cx.journal.delete(session.address.id, Key::Subscription(text));
         }
         if let Source::Group(group) = subscription.source {
             session.leave_group(group, &mut self.cx);
         }
         session.update_charge();
-        let was_lasting = session.keeping == Keeping::Lasting;
-        self.remove_route(text, subscription.source, was_lasting);
+        let was_persistent = session.persistence == Persistence::Persistent;
+        self.remove_route(text, subscription.source, was_persistent);
         true
     }
 
@@ -220,10 +222,10 @@ impl Shard {
             if removed >= REMOVED_AT_ONCE && !self.cx.has_fuel() {
                 let _charge = Charge::of(session.subscription_memory(), &self.cx.broker.memory);
                 let subscriptions = std::mem::take(&mut session.subscriptions);
-                let was_lasting = session.keeping == Keeping::Lasting;
+                let was_persistent = session.persistence == Persistence::Persistent;
                 return self.leftovers.ended.push_back(EndedSubscriptions {
                     subscriptions,
-                    was_lasting,
+                    was_persistent,
                     _charge,
                 });
             }
@@ -233,7 +235,7 @@ impl Shard {
     }
 
     /// The half of removing a subscription that is not its session's.
-    pub(super) fn remove_route(&mut self, text: &str, source: Source, was_lasting: bool) {
+    pub(super) fn remove_route(&mut self, text: &str, source: Source, was_persistent: bool) {
         self.cx.spend(change_cost(text));
         self.cx.broker.subscription_bytes.fetch_sub(weight(text), Ordering::Relaxed);
         self.cx.broker.subscriptions.fetch_sub(1, Ordering::Relaxed);
@@ -242,9 +244,9 @@ impl Shard {
             Source::Route(handle) => routes.remove(handle),
             Source::Group(group) => {
                 // Once the group is gone another worker can found its successor, which the log must show later.
-                self.cx.scribe.submit();
-                if let Some(last) = routes.leave(text, was_lasting) {
-                    self.cx.post.send_to_group(group, GroupLetter::Dissolve { is_in_log: last.has_header });
+                self.cx.journal.submit();
+                if let Some(last) = routes.leave(text, was_persistent) {
+                    self.cx.post.send_to_group(group, GroupMessage::Dissolve { is_in_log: last.has_header });
                 }
             }
         }

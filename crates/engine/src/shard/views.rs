@@ -9,7 +9,7 @@ use weirmq_codec::{QoS, SubscriptionOptions, Version};
 use super::Shard;
 use crate::queue::Queue;
 use crate::session::Session;
-use crate::{CredentialId, Drops, History, QueueFull, QueueId, Record, Time};
+use crate::{CredentialId, Drops, History, HistoryRecord, QueueFull, QueueId, Time};
 
 /// The slots that one call looks at. One with many subscriptions or messages in flight counts as more.
 const SLOTS_PER_CALL: usize = 256;
@@ -107,7 +107,7 @@ impl<'a> ClientRef<'a> {
     }
 
     /// All but a first connection that nothing has followed.
-    pub fn records(self) -> &'a [Record] {
+    pub fn records(self) -> &'a [HistoryRecord] {
         self.history.map_or(&[], |history| &history.records)
     }
 
@@ -170,7 +170,7 @@ impl<'a> ClientRef<'a> {
             queued: self.queued(),
             oldest_queued: session.queue().and_then(Queue::waits_since).map(|since| now.until(since)),
             storage: self.storage(),
-            fill: self.shard.fill_of(session.address.id, session.queue(), session.is_lasting()),
+            fill: self.shard.fill_of(session.address.id, session.queue(), session.is_persistent()),
         });
         ClientView { client_id: Arc::clone(self.client_id), session, history: history.unwrap_or_default() }
     }
@@ -226,7 +226,7 @@ impl Shard {
                 queued: group.pending(),
                 oldest_queued: group.waits_since().map(|since| now.until(since)),
                 storage: group.queue().bytes(self.logged_bytes(group.address.id)),
-                fill: self.fill_of(group.address.id, Some(group.queue()), group.members.has_lasting()),
+                fill: self.fill_of(group.address.id, Some(group.queue()), group.members.has_persistent()),
                 drops: group.drops,
                 shares: group.shares().map(share).collect(),
             });

@@ -17,10 +17,10 @@ use crate::context::Context;
 use crate::journal::state::{Key, StoredWill};
 use crate::journal::{Body, MessageId};
 use crate::policy::acl::Access;
-use crate::policy::permissions::Who;
+use crate::policy::permissions::ClientIdentity;
 use crate::types::memory::Charge;
-use crate::types::time::{Alarm, Owner};
-use crate::{Cause, CredentialId, DropReason, Pass, QueueId, Time, TopicSearch, TraceKind};
+use crate::types::time::{TimerHandle, TimerKey};
+use crate::{CredentialId, DisconnectReason, DropReason, Permissions, QueueId, Time, TopicSearch, TraceKind};
 
 /// How long a client without a keep alive has to come back after a restart.
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
@@ -37,7 +37,7 @@ struct Orphan {
     client_id: Arc<str>,
     credential: CredentialId,
     will: Will,
-    alarm: Alarm,
+    alarm: TimerHandle,
     _charge: Charge,
 }
 
@@ -66,7 +66,7 @@ impl Shard {
         let session = &mut self.queues[slot];
         match (&will, &session.will) {
             (Some(will), _) => log_will(&session.client_id, will, credential, false, &mut self.cx),
-            (None, Some(_)) => self.cx.scribe.delete(QueueId::NONE, Key::Will(&session.client_id)),
+            (None, Some(_)) => self.cx.journal.delete(QueueId::NONE, Key::Will(&session.client_id)),
             (None, None) => {}
         }
         session.will = will;
@@ -74,21 +74,21 @@ impl Shard {
     }
 
     /// Decides what the end of a connection means for its will.
-    pub(super) fn settle_will(&mut self, slot: u32, cause: Cause) {
+    pub(super) fn settle_will(&mut self, slot: u32, cause: DisconnectReason) {
         let session = &mut self.queues[slot];
         match (cause, &session.will) {
-            (Cause::Disconnected(ReasonCode::SUCCESS), _) => {
+            (DisconnectReason::Disconnected(ReasonCode::SUCCESS), _) => {
                 self.replace_will(slot, None, CredentialId::ANONYMOUS)
             }
             // It stays in the log, and is an orphan at the next start.
-            (Cause::ShuttingDown | Cause::HandedOver, _) => session.will = None,
-            (Cause::NodeLost, _) => {
+            (DisconnectReason::ShuttingDown | DisconnectReason::HandedOver, _) => session.will = None,
+            (DisconnectReason::NodeLost, _) => {
                 if let Some(will) = session.will.take() {
                     let (client_id, credential) = (Arc::clone(&session.client_id), session.credential);
                     self.add_orphan(client_id, credential, *will);
                 }
             }
-            (_, Some(will)) if will.delay > 0 && session.is_lasting() => {
+            (_, Some(will)) if will.delay > 0 && session.is_persistent() => {
                 log_will(&session.client_id, will, session.credential, true, &mut self.cx);
             }
             _ => {}
@@ -100,7 +100,7 @@ impl Shard {
         if let Some(will) = session.will.take() {
             session.update_charge();
             let (client_id, publisher) = (Arc::clone(&session.client_id), session.address.id);
-            let pass = self.cx.broker.policy.read().judge_will(session.who()).ok();
+            let pass = self.cx.broker.policy.read().authorize_will(session.who()).ok();
             self.release_will(*will, client_id, publisher, pass);
         }
     }
@@ -113,7 +113,7 @@ impl Shard {
             .broker
             .policy
             .read()
-            .judge_will(Who { credential, client_id: &client_id, address: None })
+            .authorize_will(ClientIdentity { credential, client_id: &client_id, address: None })
             .ok();
         self.release_will(will, client_id, publisher, pass);
     }
@@ -122,7 +122,7 @@ impl Shard {
     pub(super) fn cancel_orphan(&mut self, client_id: &str) {
         if let Some(&slot) = self.orphans.slots.get(client_id) {
             self.take_orphan(slot);
-            self.cx.scribe.delete(QueueId::NONE, Key::Will(client_id));
+            self.cx.journal.delete(QueueId::NONE, Key::Will(client_id));
         }
     }
 
@@ -145,8 +145,8 @@ impl Shard {
             if keep_alive == 0 { DEFAULT_GRACE } else { Duration::from_millis(u64::from(keep_alive) * 1500) };
         let due = (self.cx.now + grace).plus_seconds(delay);
         let slot = self.orphans.wills.vacant_key() as u32;
-        let mut alarm = Alarm::OFF;
-        self.cx.timers.ring_by(&mut alarm, Owner::Orphan(slot), due);
+        let mut alarm = TimerHandle::OFF;
+        self.cx.timers.schedule_by(&mut alarm, TimerKey::Orphan(slot), due);
         self.orphans.slots.insert(Arc::clone(&client_id), slot);
         let _charge =
             Charge::of(will.memory() + client_id.len() + 2 * size_of::<Orphan>(), &self.cx.broker.memory);
@@ -159,16 +159,22 @@ impl Shard {
         if self.orphans.slots.is_empty() {
             self.orphans = Orphans::default();
         }
-        self.cx.timers.cancel(&mut orphan.alarm, Owner::Orphan(slot));
+        self.cx.timers.cancel(&mut orphan.alarm, TimerKey::Orphan(slot));
         orphan
     }
 
     /// Publishes a will if its client still may: `pass` is `None` if it is revoked or banned.
-    fn release_will(&mut self, will: Will, client_id: Arc<str>, publisher: QueueId, pass: Option<Pass>) {
+    fn release_will(
+        &mut self,
+        will: Will,
+        client_id: Arc<str>,
+        publisher: QueueId,
+        pass: Option<Permissions>,
+    ) {
         let topic = will.message.view().topic;
         let allows = |rules| Access::new(rules, Arc::clone(&client_id)).may_publish(topic);
         if !pass.is_some_and(|pass| pass.rules.is_none_or(allows)) {
-            self.cx.scribe.delete(QueueId::NONE, Key::Will(&client_id));
+            self.cx.journal.delete(QueueId::NONE, Key::Will(&client_id));
             return self.cx.trace(TraceKind::Refused, &client_id, Some(topic), || {
                 "its will is no longer allowed".into()
             });
@@ -196,7 +202,7 @@ impl Shard {
         }
         // While it waited, its client may have come back with another, which has replaced it in the log.
         if self.find(client_id).is_none_or(|slot| self.queues[slot].will.is_none()) {
-            self.cx.scribe.delete(QueueId::NONE, Key::Will(client_id));
+            self.cx.journal.delete(QueueId::NONE, Key::Will(client_id));
         }
         if self.review.is_deleted {
             return None;
@@ -237,5 +243,5 @@ fn log_will(client_id: &str, will: &Will, credential: CredentialId, is_triggered
     let Will { keep_alive, delay, message_expiry, .. } = *will;
     let body = Body::new(&will.message.view(), None);
     let stored = StoredWill { credential, keep_alive, delay, is_triggered, message_expiry, body };
-    cx.scribe.put(QueueId::NONE, Key::Will(client_id), &stored);
+    cx.journal.put(QueueId::NONE, Key::Will(client_id), &stored);
 }

@@ -11,9 +11,9 @@ use crate::types::memory::table_bytes;
 const MAX_KEPT: usize = 64;
 
 #[derive(Default)]
-pub(crate) struct Shares(IndexMap<Arc<str>, u64, RandomState>);
+pub(crate) struct FormerMembers(IndexMap<Arc<str>, u64, RandomState>);
 
-impl Shares {
+impl FormerMembers {
     pub fn keep(&mut self, client_id: Arc<str>, jobs: u64) {
         if self.0.len() == MAX_KEPT {
             self.0.shift_remove_index(0);

@@ -9,20 +9,20 @@ use std::time::Duration;
 
 use weirmq_codec::QoS;
 
-use crate::broker::{Address, QueueId};
-use crate::context::{Context, Holder};
-use crate::journal::{MessageId, Reply, SavedQueue};
-use crate::mail::Letter;
+use crate::broker::{QueueHandle, QueueId};
+use crate::context::{Context, QueueLabel};
+use crate::journal::{MessageId, ReadResponse, RecoveredQueue};
+use crate::mail::ShardMessage;
 use crate::mail::credit::{ByQoS, Credit};
 use crate::policy::acl::Access;
 use crate::queue::Queue;
 use crate::queue::Spill;
-use crate::routing::routes::Members;
-use crate::shared::former_members::Shares;
+use crate::routing::routes::MemberCounts;
+use crate::shared::former_members::FormerMembers;
 use crate::types::memory::{Charge, block_bytes};
-use crate::types::message::{Draft, Message, Terms};
-use crate::types::time::{Alarm, Owner};
-use crate::{Cause, DropReason, Drops, Time};
+use crate::types::message::{DeliveryOptions, Message, MessageCow};
+use crate::types::time::{TimerHandle, TimerKey};
+use crate::{DisconnectReason, DropReason, Drops, Time};
 
 /// How long an expired job that came back may stay in memory, so that one sweep frees many.
 const SWEEP_DELAY: Duration = Duration::from_secs(1);
@@ -32,39 +32,39 @@ const APPETITE: usize = 2048;
 
 /// It lives on the worker of its first member, and knows only the members that are connected.
 pub(crate) struct Group {
-    pub address: Address,
+    pub address: QueueHandle,
     /// With its `$share/GROUP/`.
     pub filter: Arc<str>,
     pub drops: Drops,
-    shares: Shares,
+    shares: FormerMembers,
     pub spill: Spill,
-    pub members: Members,
+    pub members: MemberCounts,
     queue: Queue,
     /// Jobs that came back, by number. They go out before the queue.
-    returned: BTreeMap<u64, Job>,
-    seats: BTreeMap<QueueId, Seat>,
+    returned: BTreeMap<u64, SharedMessage>,
+    seats: BTreeMap<QueueId, GroupMember>,
     /// The members with credit for a message published at QoS 0, and for one at QoS 1 or 2.
     ready: ByQoS<BTreeSet<QueueId>>,
     /// The member that was served last.
     turn: QueueId,
     last_job: u64,
-    /// A [`GroupLetter::Continue`] is on its way.
+    /// A [`GroupMessage::Continue`] is on its way.
     will_continue: bool,
     /// The number of the last job that a member was found not to be allowed, and all such members.
     denied: (u64, BTreeSet<QueueId>),
-    alarm: Alarm,
+    alarm: TimerHandle,
     charge: Charge,
 }
 
 /// What a member tells its group.
-pub(crate) enum GroupLetter {
+pub(crate) enum GroupMessage {
     /// Replaces all that the member has said before.
-    Offer(Box<Seat>),
+    Offer(Box<GroupMember>),
     /// Adds to its credit.
     Credit(QueueId, ByQoS<Credit>),
     /// It has disconnected or unsubscribed.
     Withdraw(QueueId),
-    Return(Job),
+    Return(SharedMessage),
     /// From the group itself, when it ran out of fuel.
     Continue,
     /// The last member's subscription has ended.
@@ -74,8 +74,8 @@ pub(crate) enum GroupLetter {
 }
 
 /// A connected member.
-pub(crate) struct Seat {
-    pub member: Address,
+pub(crate) struct GroupMember {
+    pub member: QueueHandle,
     pub client_id: Arc<str>,
     /// The jobs that it has been handed since its offer.
     pub jobs: u64,
@@ -87,42 +87,42 @@ pub(crate) struct Seat {
     pub access: Option<Arc<Access>>,
 }
 
-pub(crate) struct Job {
-    pub tag: JobTag,
+pub(crate) struct SharedMessage {
+    pub tag: SharedTag,
     pub message: Message,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct JobTag {
-    pub group: Address,
+pub(crate) struct SharedTag {
+    pub group: QueueHandle,
     /// The group's copy in the log, or [`MessageId::NONE`].
     pub logged: MessageId,
     number: u64,
     queued_at: Time,
 }
 
-impl JobTag {
+impl SharedTag {
     pub fn is_logged(self) -> bool {
         self.logged != MessageId::NONE
     }
 }
 
-impl Job {
+impl SharedMessage {
     fn drop_as(&self, reason: DropReason, filter: &str, cx: &mut Context) {
-        cx.scribe.done(self.tag.group.id, self.tag.logged);
-        cx.count_dropped(Holder(self.tag.group, filter), Some(self.message.view().topic), reason, 1);
+        cx.journal.done(self.tag.group.id, self.tag.logged);
+        cx.count_dropped(QueueLabel(self.tag.group, filter), Some(self.message.view().topic), reason, 1);
     }
 }
 
 impl Group {
-    pub fn new(address: Address, filter: &str, members: Members, cx: &Context) -> Self {
+    pub fn new(address: QueueHandle, filter: &str, members: MemberCounts, cx: &Context) -> Self {
         let filter: Arc<str> = filter.into();
         cx.broker.storage.set_name(address.id, Some(Arc::clone(&filter)));
         let mut group = Self {
             address,
             members,
             drops: Drops::default(),
-            shares: Shares::default(),
+            shares: FormerMembers::default(),
             spill: Spill::Off,
             queue: Queue::new(address, Arc::clone(&filter), 0),
             filter,
@@ -133,7 +133,7 @@ impl Group {
             last_job: 0,
             will_continue: false,
             denied: (0, BTreeSet::new()),
-            alarm: Alarm::OFF,
+            alarm: TimerHandle::OFF,
             charge: Charge::new(&cx.broker.memory),
         };
         group.update_charge();
@@ -147,10 +147,14 @@ impl Group {
         let tree = |len: usize, entry: usize| if len == 0 { 0 } else { (len * 7 / 4).max(11) * entry };
         // The routes have its filter too, and the broker's storage has its name.
         let fixed = size_of::<Self>() + 2 * block_bytes(self.filter.len()) + 160;
-        let members =
-            tree(self.seats.len(), size_of::<Seat>() + 3 * size_of::<QueueId>()) + self.shares.memory();
-        self.charge
-            .set(fixed + members + self.queue.memory() + tree(self.returned.len(), size_of::<(u64, Job)>()));
+        let members = tree(self.seats.len(), size_of::<GroupMember>() + 3 * size_of::<QueueId>())
+            + self.shares.memory();
+        self.charge.set(
+            fixed
+                + members
+                + self.queue.memory()
+                + tree(self.returned.len(), size_of::<(u64, SharedMessage)>()),
+        );
     }
 
     pub fn pending(&self) -> u64 {
@@ -189,7 +193,7 @@ impl Group {
     }
 
     /// Takes on the jobs that it had when the server last stopped.
-    pub fn restore(&mut self, saved: &SavedQueue, cx: &mut Context) {
+    pub fn restore(&mut self, saved: &RecoveredQueue, cx: &mut Context) {
         self.spill = Spill::ALWAYS;
         self.queue.restore(saved, cx);
         self.update_charge();
@@ -201,10 +205,10 @@ impl Group {
         matches!(self.spill, Spill::After(_)) && self.queue.is_empty()
     }
 
-    pub fn deliver(&mut self, draft: &Draft, terms: &Terms, cx: &mut Context) {
+    pub fn deliver(&mut self, draft: &MessageCow, terms: &DeliveryOptions, cx: &mut Context) {
         if !terms.qos.is_acknowledged() && self.seats.is_empty() {
             return cx.count_dropped(
-                Holder(self.address, &self.filter),
+                QueueLabel(self.address, &self.filter),
                 Some(draft.view.topic),
                 DropReason::Offline,
                 1,
@@ -224,7 +228,7 @@ impl Group {
         self.queue.push(draft, terms.clone(), &mut self.spill, cx);
         self.set_alarm(cx);
         self.dispatch(cx);
-        if !self.members.has_lasting()
+        if !self.members.has_persistent()
             && let Some(cause) = self.queue.overflow(cx)
         {
             self.evict_members(cause, cx);
@@ -233,43 +237,43 @@ impl Group {
 
     /// That ends their sessions, and so the group.
     #[cold]
-    fn evict_members(&mut self, cause: Cause, cx: &mut Context) {
-        for Seat { member, .. } in std::mem::take(&mut self.seats).into_values() {
-            cx.post.send(member.worker, Letter::Evict(member, Box::new(cause)));
+    fn evict_members(&mut self, cause: DisconnectReason, cx: &mut Context) {
+        for GroupMember { member, .. } in std::mem::take(&mut self.seats).into_values() {
+            cx.post.send(member.worker, ShardMessage::Evict(member, Box::new(cause)));
         }
         self.ready = ByQoS::default();
     }
 
-    pub fn handle_reply(&mut self, reply: Reply, cx: &mut Context) {
+    pub fn handle_reply(&mut self, reply: ReadResponse, cx: &mut Context) {
         self.queue.handle_reply(reply, cx);
         self.set_alarm(cx);
         self.dispatch(cx);
     }
 
     fn set_alarm(&mut self, cx: &mut Context) {
-        cx.timers.ring_by(&mut self.alarm, Owner::Group(self.address.slot), self.queue.sweep_at());
+        cx.timers.schedule_by(&mut self.alarm, TimerKey::Group(self.address.slot), self.queue.sweep_at());
     }
 
-    /// Acts on any letter but [`GroupLetter::Dissolve`], which is for [`Self::dissolve`].
-    pub fn handle_letter(&mut self, letter: GroupLetter, cx: &mut Context) {
+    /// Acts on any letter but [`GroupMessage::Dissolve`], which is for [`Self::dissolve`].
+    pub fn handle_letter(&mut self, letter: GroupMessage, cx: &mut Context) {
         match letter {
-            GroupLetter::Offer(seat) => {
+            GroupMessage::Offer(seat) => {
                 let member = seat.member.id;
                 self.denied.1.remove(&member);
                 let jobs =
                     self.seats.get(&member).map_or_else(|| self.shares.take(&seat.client_id), |old| old.jobs);
-                self.seats.insert(member, Seat { jobs, ..*seat });
+                self.seats.insert(member, GroupMember { jobs, ..*seat });
                 self.queue.set_appetite(APPETITE, cx);
                 self.review(member);
             }
-            GroupLetter::Credit(member, credit) => {
+            GroupMessage::Credit(member, credit) => {
                 let Some(seat) = self.seats.get_mut(&member) else { return };
                 for qos in [QoS::AtMostOnce, QoS::AtLeastOnce] {
                     seat.credit[qos] = (seat.credit[qos] + credit[qos]).min(seat.limit[qos]);
                 }
                 self.review(member);
             }
-            GroupLetter::Withdraw(member) => {
+            GroupMessage::Withdraw(member) => {
                 if let Some(seat) = self.seats.remove(&member) {
                     self.shares.keep(seat.client_id, seat.jobs);
                 }
@@ -281,14 +285,14 @@ impl Group {
                     });
                 }
             }
-            GroupLetter::Return(job)
+            GroupMessage::Return(job)
                 if self.seats.is_empty() && !job.message.envelope.qos.is_acknowledged() =>
             {
                 job.drop_as(DropReason::Offline, &self.filter, cx);
             }
-            GroupLetter::Return(job) => self.take_back(job, cx),
-            GroupLetter::Continue => self.will_continue = false,
-            GroupLetter::Dissolve { .. } => unreachable!("the shard removes a dissolved group"),
+            GroupMessage::Return(job) => self.take_back(job, cx),
+            GroupMessage::Continue => self.will_continue = false,
+            GroupMessage::Dissolve { .. } => unreachable!("the shard removes a dissolved group"),
         }
         self.dispatch(cx);
     }
@@ -296,17 +300,17 @@ impl Group {
     pub fn dissolve(mut self, cx: &mut Context) {
         cx.broker.storage.set_name(self.address.id, None);
         let copies = self.queue.close(cx) + self.returned.len() as u64;
-        cx.count_dropped(Holder(self.address, &self.filter), None, DropReason::SessionEnded, copies);
-        cx.timers.cancel(&mut self.alarm, Owner::Group(self.address.slot));
+        cx.count_dropped(QueueLabel(self.address, &self.filter), None, DropReason::SessionEnded, copies);
+        cx.timers.cancel(&mut self.alarm, TimerKey::Group(self.address.slot));
     }
 
     pub fn handle_alarm(&mut self, cx: &mut Context) {
-        let (owner, now) = (Owner::Group(self.address.slot), cx.now);
+        let (owner, now) = (TimerKey::Group(self.address.slot), cx.now);
         cx.timers.cancel(&mut self.alarm, owner);
         self.queue.sweep(cx);
         self.drop_returned(DropReason::Expired, cx, |message| message.envelope.expires < now);
         let expiries = self.returned.values().map(|job| job.message.envelope.expires + SWEEP_DELAY);
-        cx.timers.ring_by(&mut self.alarm, owner, expiries.fold(self.queue.sweep_at(), Ord::min));
+        cx.timers.schedule_by(&mut self.alarm, owner, expiries.fold(self.queue.sweep_at(), Ord::min));
         self.update_charge();
     }
 
@@ -323,11 +327,11 @@ impl Group {
         }
         self.update_charge();
         if !std::mem::replace(&mut self.will_continue, true) {
-            cx.post.send_to_group(self.address, GroupLetter::Continue);
+            cx.post.send_to_group(self.address, GroupMessage::Continue);
         }
     }
 
-    fn next_job(&mut self, cx: &mut Context) -> Option<Job> {
+    fn next_job(&mut self, cx: &mut Context) -> Option<SharedMessage> {
         let wanted = |qos| !self.ready[qos].is_empty();
         if let Some(first) =
             self.returned.first_entry().filter(|first| wanted(first.get().message.envelope.qos))
@@ -342,22 +346,25 @@ impl Group {
     }
 
     #[inline]
-    fn new_job(&mut self, message: Message, terms: &Terms, queued_at: Time) -> Job {
+    fn new_job(&mut self, message: Message, terms: &DeliveryOptions, queued_at: Time) -> SharedMessage {
         self.last_job += 1;
         let logged = terms.logged_id(&message.envelope);
-        Job { tag: JobTag { group: self.address, logged, number: self.last_job, queued_at }, message }
+        SharedMessage {
+            tag: SharedTag { group: self.address, logged, number: self.last_job, queued_at },
+            message,
+        }
     }
 
-    fn take_back(&mut self, job: Job, cx: &mut Context) {
+    fn take_back(&mut self, job: SharedMessage, cx: &mut Context) {
         let expired = job.message.envelope.expires + SWEEP_DELAY;
-        cx.timers.ring_by(&mut self.alarm, Owner::Group(self.address.slot), expired);
+        cx.timers.schedule_by(&mut self.alarm, TimerKey::Group(self.address.slot), expired);
         self.returned.insert(job.tag.number, job);
     }
 
     /// Gives a job to the next member in turn that may have it. Returns `false` if it has to wait
     /// for one. That may be one that is away, or a member that may not read a backlog could destroy it.
     /// It also waits if the fuel ends first. A job that no member may have is dropped.
-    fn assign(&mut self, job: Job, cx: &mut Context) -> bool {
+    fn assign(&mut self, job: SharedMessage, cx: &mut Context) -> bool {
         let qos = job.message.envelope.qos;
         let Self { ready, seats, denied, .. } = self;
         let in_turn = ready[qos].range((Bound::Excluded(self.turn), Bound::Unbounded));
@@ -408,7 +415,7 @@ impl Group {
             self.review(member.id);
         }
         cx.spend(0);
-        cx.post.send(member.worker, Letter::Job(member, job));
+        cx.post.send(member.worker, ShardMessage::SharedMessage(member, job));
         true
     }
 

@@ -2,11 +2,11 @@
 
 use weirmq_codec::{DecodeError, PacketType, QoS, ReasonCode};
 
-use crate::{Bar, Quota};
+use crate::{DenyReason, Quota};
 
 /// The text is what the client reads as the reason string, and the operator in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Cause {
+pub enum DisconnectReason {
     #[error("the client sent DISCONNECT {0}")]
     Disconnected(ReasonCode),
     #[error("the connection ended without DISCONNECT")]
@@ -49,7 +49,7 @@ pub enum Cause {
     #[error("this is too far over {0} publishes a second to wait ({1})")]
     RateExceeded(u64, &'static str),
     #[error(transparent)]
-    Barred(#[from] Bar),
+    Denied(#[from] DenyReason),
     #[error("an operator has ended this connection")]
     Kicked,
     #[error("the broker's plan has changed; connect again to get its limits")]
@@ -68,7 +68,7 @@ pub enum Cause {
     NodeLost,
 }
 
-impl Cause {
+impl DisconnectReason {
     /// One of a few words for its kind, as metrics give it.
     pub fn name(self) -> &'static str {
         match self {
@@ -77,7 +77,7 @@ impl Cause {
             Self::KeepAliveTimeout(_) => "keep_alive_timeout",
             Self::TakenOver => "taken_over",
             Self::ShuttingDown | Self::HandedOver | Self::LeaseLapsed | Self::NodeLost => "shutdown",
-            Self::Barred(_) | Self::Kicked | Self::PlanChanged => "operator",
+            Self::Denied(_) | Self::Kicked | Self::PlanChanged => "operator",
             Self::RateExceeded(..) => "quota",
             _ if self.reason_code() == Some(ReasonCode::QUOTA_EXCEEDED) => "quota",
             Self::Decode(DecodeError::TooLarge { .. }) => "packet_too_large",
@@ -103,7 +103,7 @@ impl Cause {
             Self::QosNotSupported(_) => ReasonCode::QOS_NOT_SUPPORTED,
             Self::RetainNotSupported => ReasonCode::RETAIN_NOT_SUPPORTED,
             Self::RateExceeded(..) => ReasonCode::MESSAGE_RATE_TOO_HIGH,
-            Self::Barred(bar) => bar.disconnect_code(),
+            Self::Denied(bar) => bar.disconnect_code(),
             Self::Kicked | Self::PlanChanged => ReasonCode::ADMINISTRATIVE_ACTION,
             Self::KeepAliveTimeout(_) => ReasonCode::KEEP_ALIVE_TIMEOUT,
             Self::TakenOver => ReasonCode::SESSION_TAKEN_OVER,

@@ -21,7 +21,7 @@ pub struct Envelope {
     pub retain: bool,
     /// The last moment at which its delivery may start.
     pub expires: Time,
-    /// Its QoS 1 and 2 copies have places booked in [`crate::broker::queue_lengths::Depths`].
+    /// Its QoS 1 and 2 copies have places booked in [`crate::broker::queue_lengths::QueueLengths`].
     pub is_reserved: bool,
     /// [`MessageId::NONE`] unless it has been logged, for any recipient.
     pub id: MessageId,
@@ -138,13 +138,13 @@ impl Message {
 }
 
 /// A message on its way to recipients. It is copied at most once, when the first of them keeps it.
-pub(crate) struct Draft<'a> {
+pub(crate) struct MessageCow<'a> {
     pub view: MessageRef<'a>,
     original: Option<&'a Message>,
     copy: OnceCell<Message>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> MessageCow<'a> {
     #[inline]
     pub fn new(view: MessageRef<'a>) -> Self {
         Self { view, original: None, copy: OnceCell::new() }
@@ -162,7 +162,7 @@ impl<'a> Draft<'a> {
 
 /// How one recipient gets a message.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Terms {
+pub struct DeliveryOptions {
     pub qos: QoS,
     pub retain: bool,
     /// The log has a copy for this recipient's own queue.
@@ -170,7 +170,7 @@ pub struct Terms {
     pub ids: SubscriptionIds,
 }
 
-impl Terms {
+impl DeliveryOptions {
     /// Takes these as the most that a subscription grants, and lowers them to what was published.
     #[inline]
     pub(crate) fn for_message(&self, envelope: &Envelope) -> Self {
@@ -223,7 +223,7 @@ impl SubscriptionIds {
 #[derive(Clone, Debug)]
 pub struct Delivery {
     pub message: Message,
-    pub terms: Terms,
+    pub terms: DeliveryOptions,
 }
 
 impl Delivery {

@@ -34,7 +34,7 @@ const TICK_MS: u64 = 20;
 
 /// Whose deadline it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Owner {
+pub(crate) enum TimerKey {
     Session(u32),
     Group(u32),
     Orphan(u32),
@@ -45,9 +45,9 @@ pub(crate) enum Owner {
 
 /// An owner's entry in [`Timers`].
 #[derive(Debug)]
-pub(crate) struct Alarm(Time);
+pub(crate) struct TimerHandle(Time);
 
-impl Alarm {
+impl TimerHandle {
     pub const OFF: Self = Self(Time::NEVER);
 }
 
@@ -56,11 +56,11 @@ impl Alarm {
 /// An alarm is only ever moved earlier. When it rings, its owner works out what is due and sets it
 /// again, so traffic that postpones a keep alive never touches this set.
 #[derive(Default)]
-pub(crate) struct Timers(BTreeSet<(Time, Owner)>);
+pub(crate) struct Timers(BTreeSet<(Time, TimerKey)>);
 
 impl Timers {
     #[inline]
-    pub fn ring_by(&mut self, alarm: &mut Alarm, owner: Owner, deadline: Time) {
+    pub fn schedule_by(&mut self, alarm: &mut TimerHandle, owner: TimerKey, deadline: Time) {
         let deadline = Time(deadline.0.checked_next_multiple_of(TICK_MS).unwrap_or(u64::MAX));
         if deadline < alarm.0 {
             self.cancel(alarm, owner);
@@ -69,9 +69,9 @@ impl Timers {
         }
     }
 
-    pub fn cancel(&mut self, alarm: &mut Alarm, owner: Owner) {
+    pub fn cancel(&mut self, alarm: &mut TimerHandle, owner: TimerKey) {
         self.0.remove(&(alarm.0, owner));
-        *alarm = Alarm::OFF;
+        *alarm = TimerHandle::OFF;
     }
 
     pub fn next_deadline(&self) -> Time {
@@ -79,7 +79,7 @@ impl Timers {
     }
 
     /// An owner whose alarm is ringing. It keeps ringing until it is cancelled.
-    pub fn ringing(&self, now: Time) -> Option<Owner> {
+    pub fn ringing(&self, now: Time) -> Option<TimerKey> {
         self.0.first().filter(|(deadline, _)| *deadline <= now).map(|&(_, owner)| owner)
     }
 }

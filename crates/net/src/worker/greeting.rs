@@ -5,7 +5,9 @@ use std::task::Poll;
 use std::time::Duration;
 
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, Charge, Dialect, Gauge, Hello, Output, Rebuff, Refusal, Time};
+use weirmq_engine::{
+    Broker, Charge, ClientCapabilities, ConnectRequest, Gauge, Output, Refusal, RefusedConnect, Time,
+};
 
 use super::{Command, Connection, State, Worker};
 use crate::gate::Case;
@@ -38,7 +40,7 @@ pub(crate) enum Stage {
 
 /// A client that has sent its CONNECT.
 pub(super) struct Candidate {
-    pub hello: Hello,
+    pub hello: ConnectRequest,
     pub connect: Vec<u8>,
     /// What it sent after that, and whether that was the last.
     pub input: Vec<u8>,
@@ -165,9 +167,9 @@ impl Worker {
         connection.stream.flush();
         let (introduction, parsed) = match (*stage == Stage::Introduction).then(|| Introduction::parse(input))
         {
-            None => (None, Hello::parse(input)),
+            None => (None, ConnectRequest::parse(input)),
             Some(Ok(Some((introduction, start)))) => {
-                let parsed = Hello::parse(&input[start..]);
+                let parsed = ConnectRequest::parse(&input[start..]);
                 (Some(introduction), parsed.map(|whole| whole.map(|(hello, used)| (hello, start + used))))
             }
             Some(Ok(None)) => (None, Ok(None)),
@@ -296,12 +298,12 @@ impl Worker {
     }
 
     /// Refuses a client that has reached no broker, and tells the one that it was meant for.
-    fn turn_away(&mut self, token: u32, hello: &Hello, refusal: Refusal) {
+    fn turn_away(&mut self, token: u32, hello: &ConnectRequest, refusal: Refusal) {
         let Connection { arrival, stream, .. } = &self.connections[token as usize];
         if let Some((broker, claim)) =
             self.shared.gatekeeper.file_under(hello, *arrival, stream.peer_certificate())
         {
-            let rebuff = Rebuff { peer: arrival.peer, refusal: refusal.clone(), claim };
+            let rebuff = RefusedConnect { peer: arrival.peer, refusal: refusal.clone(), claim };
             match self.elsewhere(&broker) {
                 Some(cluster) => cluster.report(broker.id(), &hello.client_id, rebuff),
                 None => {
@@ -312,7 +314,7 @@ impl Worker {
         self.refuse(token, hello.dialect, &refusal);
     }
 
-    pub(super) fn refuse(&mut self, token: u32, dialect: Dialect, refusal: &Refusal) {
+    pub(super) fn refuse(&mut self, token: u32, dialect: ClientCapabilities, refusal: &Refusal) {
         let peer = self.connections[token as usize].arrival.peer;
         tracing::debug!(%peer, "refused with {}: {}", refusal.code, refusal.reason);
         self.close(token, dialect.refuse(refusal).into());

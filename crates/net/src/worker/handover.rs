@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 
-use weirmq_engine::{Cause, Host, Output};
+use weirmq_engine::{DisconnectReason, Output, Partition};
 
 use super::{Attached, State, Turn, Worker};
 
@@ -11,7 +11,7 @@ pub(crate) type Pending = mpsc::Sender<()>;
 
 impl Worker {
     /// Disconnects the clients of a host whose lease is closing. Its lanes go once their last answers have left.
-    pub(super) fn release(&mut self, host: &Arc<Host>, pending: &Pending) {
+    pub(super) fn release(&mut self, host: &Arc<Partition>, pending: &Pending) {
         let lanes = self.lanes.iter().filter(|(_, lane)| Arc::ptr_eq(lane.shard.broker().host(), host));
         let lanes: Vec<_> = lanes.map(|(index, _)| index as u32).collect();
         for &lane in &lanes {
@@ -20,7 +20,7 @@ impl Worker {
         }
         if host.lease.holds(self.now) {
             for token in self.tokens_where(|state| is_in(state, &lanes)) {
-                self.shut_out(token, Cause::HandedOver);
+                self.shut_out(token, DisconnectReason::HandedOver);
             }
         }
     }
@@ -32,9 +32,10 @@ impl Worker {
         let lanes: Vec<_> = lanes.map(|(index, _)| index as u32).collect();
         for token in self.tokens_where(|state| is_in(state, &lanes)) {
             let output = match self.take_state(token) {
-                State::Attached(Attached { lane, link, .. }) => {
-                    self.lanes[lane as usize].shard.last_words(link, Cause::LeaseLapsed).into()
-                }
+                State::Attached(Attached { lane, link, .. }) => self.lanes[lane as usize]
+                    .shard
+                    .final_disconnect(link, DisconnectReason::LeaseLapsed)
+                    .into(),
                 State::Admitted(_, admitted) => {
                     admitted.candidate.hello.dialect.refuse(&crate::moving()).into()
                 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, Cause, Charge, Event, Flow, Refusal, Shard, Time, Token};
+use weirmq_engine::{Broker, Charge, DisconnectReason, Event, Flow, Refusal, Shard, Time, Token};
 
 use super::greeting::Candidate;
 use super::handover::Pending;
@@ -308,7 +308,7 @@ impl Worker {
             return self.refuse(
                 token,
                 dialect,
-                &Refusal::new(ReasonCode::SERVER_UNAVAILABLE, Cause::ShuttingDown),
+                &Refusal::new(ReasonCode::SERVER_UNAVAILABLE, DisconnectReason::ShuttingDown),
             );
         }
         if !self.lanes[index as usize].shard.broker().host().lease.is_open(self.now) {
@@ -348,7 +348,7 @@ impl Worker {
     }
 
     /// Disconnects a client because its broker is stopping here.
-    pub(super) fn shut_out(&mut self, token: u32, cause: Cause) {
+    pub(super) fn shut_out(&mut self, token: u32, cause: DisconnectReason) {
         let State::Attached(Attached { lane, link, .. }) = self.connections[token as usize].state else {
             return;
         };
@@ -376,11 +376,13 @@ impl Lane {
 }
 
 /// `None` if the client has simply gone.
-fn cause_of(ending: &Ending) -> Option<Cause> {
+fn cause_of(ending: &Ending) -> Option<DisconnectReason> {
     Some(match *ending {
         Ending::Closed | Ending::Socket(_) => return None,
-        Ending::Severed => Cause::NodeLost,
-        Ending::Tls(_) => Cause::Transport("the client broke the TLS protocol"),
-        Ending::WebSocket(_) => Cause::Transport("the client broke the rules of MQTT over WebSocket"),
+        Ending::Severed => DisconnectReason::NodeLost,
+        Ending::Tls(_) => DisconnectReason::Transport("the client broke the TLS protocol"),
+        Ending::WebSocket(_) => {
+            DisconnectReason::Transport("the client broke the rules of MQTT over WebSocket")
+        }
     })
 }

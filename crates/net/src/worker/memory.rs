@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use weirmq_engine::{Cause, Time};
+use weirmq_engine::{DisconnectReason, Time};
 
 use super::{Attached, Command, Connection, State, Worker};
 
@@ -131,11 +131,11 @@ impl Worker {
     fn close_for_memory(&mut self, token: u32) {
         let connection = &self.connections[token as usize];
         if let State::Attached(Attached { lane, link, .. }) = connection.state {
-            self.lanes[lane as usize].shard.disconnect(link, Cause::MemoryShortage, self.now);
+            self.lanes[lane as usize].shard.disconnect(link, DisconnectReason::MemoryShortage, self.now);
             self.handle_engine_events(lane);
             self.schedule_lane(lane);
         } else {
-            tracing::debug!(peer = %connection.arrival.peer, "closed: {}", Cause::MemoryShortage);
+            tracing::debug!(peer = %connection.arrival.peer, "closed: {}", DisconnectReason::MemoryShortage);
             self.remove(token);
         }
     }

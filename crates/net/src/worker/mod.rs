@@ -22,7 +22,9 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use mio::{Events, Poll};
 use slab::Slab;
-use weirmq_engine::{Broker, BrokerId, Cause, Charge, Gauge, Host, LinkId, Memory, Shard, Time};
+use weirmq_engine::{
+    Broker, BrokerId, Charge, ConnectionId, DisconnectReason, Gauge, Memory, Partition, Shard, Time,
+};
 use weirmq_store::Clock;
 
 pub(crate) use self::accept::Acceptor;
@@ -61,7 +63,7 @@ pub(crate) enum Command {
     Wake(BrokerId),
     /// Shards of a partition that this node has taken over.
     Resume(Vec<Shard>, Pending),
-    Release(Arc<Host>, Pending),
+    Release(Arc<Partition>, Pending),
     /// These are the nodes that clients may still be relayed to.
     KeepRelays(Arc<[NodeId]>),
     /// The server is at `max_memory`. Being woken is all that it takes.
@@ -137,7 +139,7 @@ enum State {
 #[derive(Clone, Copy)]
 struct Attached {
     lane: u32,
-    link: LinkId,
+    link: ConnectionId,
     /// The engine wants no input for now.
     is_held: bool,
     /// Its input has ended, and the engine knows.
@@ -356,7 +358,7 @@ impl Worker {
         for token in self.tokens_where(|_| true) {
             match self.connections[token as usize].state {
                 State::Greeting(_) | State::Deciding(..) => drop(self.remove(token)),
-                State::Attached(_) => self.shut_out(token, Cause::ShuttingDown),
+                State::Attached(_) => self.shut_out(token, DisconnectReason::ShuttingDown),
                 State::Relayed(_) => self.wind_down_relay(token),
                 // The first is refused in its turn, and the second ends by itself.
                 State::Admitted(..) | State::Closing(_) => {}

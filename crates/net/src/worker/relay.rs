@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use mio::event::Event;
 use weirmq_codec::{Frame, ReasonCode};
-use weirmq_engine::{Cause, Dialect, Refusal, Time};
+use weirmq_engine::{ClientCapabilities, DisconnectReason, Refusal, Time};
 
 use super::greeting::Candidate;
 use super::lobby::LINGER_TIME;
@@ -26,7 +26,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 pub(super) struct Relay {
     node: NodeId,
     link: Stream,
-    dialect: Dialect,
+    dialect: ClientCapabilities,
     /// What the link has yet to take.
     inward: Vec<u8>,
     input: Input,
@@ -125,7 +125,7 @@ impl Relay {
     fn last_bytes(self, is_severed: bool) -> Vec<u8> {
         let Outward { mut bytes, ready, owed, has_begun } = self.outward;
         bytes.truncate(ready);
-        match is_severed.then_some(Cause::NodeLost) {
+        match is_severed.then_some(DisconnectReason::NodeLost) {
             Some(_) if !has_begun => bytes.extend(self.dialect.refuse(&unreachable_node())),
             Some(cause) if owed == 0 => bytes.extend(self.dialect.farewell(cause)),
             _ => {}

@@ -8,7 +8,7 @@ mod model;
 mod neighbour;
 
 use fastrand::Rng;
-use weirmq_engine::{Plan, State};
+use weirmq_engine::{BrokerState, Plan};
 use weirmq_store::{Durability, MIN_DISK_BYTES, Part};
 
 use self::device::{Device, Role};
@@ -104,7 +104,7 @@ pub fn simulate_neighbours(seed: u64) -> (usize, bool) {
         assert!(sim.work().is_bounded(), "{:?}", sim.work());
     }
     // Deleting a broker must work however full the disk is.
-    neighbours.iter().for_each(|neighbour| neighbour.sim.set_state(State::Deleted));
+    neighbours.iter().for_each(|neighbour| neighbour.sim.set_state(BrokerState::Deleted));
     fleet.finish();
     neighbours.iter().for_each(|neighbour| neighbour.sim.delete_broker());
     (fleet.model.arrivals(), has_been_full)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use weirmq_engine::{Broker, Cause, Host, Policy, Shard, Time};
+use weirmq_engine::{Broker, DisconnectReason, Partition, Policy, Shard, Time};
 use weirmq_store::{Error, Options, Part, Stamp, Store};
 
 use super::{State, World};
@@ -27,7 +27,7 @@ impl Stop {
 impl World {
     pub fn start(&mut self, workers: usize) -> Result<(), Error> {
         let woken = Arc::clone(&self.woken);
-        let host = Host::new(workers, move |worker, broker| {
+        let host = Partition::new(workers, move |worker, broker| {
             woken.lock().expect("no holder panics").insert((worker, broker));
         });
         let max_disk = self.options.max_disk.or(Some(LIMIT_FOR_SMALL_SEGMENTS));
@@ -51,7 +51,11 @@ impl World {
             for socket in 0..self.sockets.len() {
                 if let State::Attached { worker, link, .. } = self.sockets[socket].state {
                     let tenant = self.sockets[socket].tenant;
-                    self.tenants[tenant].shards[worker].disconnect(link, Cause::ShuttingDown, self.now);
+                    self.tenants[tenant].shards[worker].disconnect(
+                        link,
+                        DisconnectReason::ShuttingDown,
+                        self.now,
+                    );
                     self.finish_call(tenant, worker);
                 } else {
                     self.sockets[socket].state = State::Closed;
@@ -69,7 +73,7 @@ impl World {
         }
         self.sockets.iter_mut().for_each(|socket| socket.state = State::Closed);
         self.store = None;
-        self.host = Host::new(1, |_, _| {});
+        self.host = Partition::new(1, |_, _| {});
         for tenant in &mut self.tenants {
             tenant.shards = Vec::new();
             tenant.broker = tenant.broker.successor(&self.host);

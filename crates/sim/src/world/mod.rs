@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use weirmq_engine::{
-    Broker, BrokerId, CredentialId, Event, Flow, Hello, Host, Ledger, LinkId, Output, Plan, Policy, Shard,
-    Time, Token,
+    Broker, BrokerId, ConnectRequest, ConnectionId, CredentialId, Event, Flow, Ledger, Output, Partition,
+    Plan, Policy, Shard, Time, Token,
 };
 use weirmq_store::{Error, Options, Store};
 
@@ -24,7 +24,7 @@ use crate::SimDisk;
 const READ_BYTES: usize = 256 << 10;
 
 pub struct World {
-    pub host: Arc<Host>,
+    pub host: Arc<Partition>,
     pub now: Time,
     /// The wall clock, in milliseconds since 1970.
     pub wall: u64,
@@ -68,7 +68,7 @@ enum State {
     Greeting,
     Attached {
         worker: usize,
-        link: LinkId,
+        link: ConnectionId,
         is_held: bool,
     },
     Closed,
@@ -77,7 +77,7 @@ enum State {
 impl World {
     pub fn new(workers: usize, plan: Plan) -> Self {
         let mut world = Self {
-            host: Host::new(workers, |_, _| {}),
+            host: Partition::new(workers, |_, _| {}),
             now: Time(0),
             wall: 1_800_000_000_000,
             disk: SimDisk::default(),
@@ -261,7 +261,7 @@ impl World {
         let socket = &mut self.sockets[index];
         let tenant = socket.tenant;
         let Tenant { broker, shards, .. } = &mut self.tenants[tenant];
-        let outcome = match Hello::parse(&socket.to_server) {
+        let outcome = match ConnectRequest::parse(&socket.to_server) {
             Ok(None) if socket.has_ended => Err(Vec::new()),
             Ok(None) => return false,
             Err((dialect, refusal)) => Err(dialect.refuse(&refusal)),

@@ -16,7 +16,7 @@ fn a_denied_publish_reaches_no_one() {
         }
         device.publish(msg("own/me/x", "allowed"));
         watcher.receives(&["allowed"]);
-        assert_eq!(sim.holdings().retained, 0);
+        assert_eq!(sim.resource_usage().retained, 0);
     });
 }
 
@@ -148,7 +148,7 @@ fn a_will_is_checked_when_it_is_given_and_again_when_it_is_released() {
                 change(sim);
                 client.vanish();
                 sim.advance(100.0);
-                assert_eq!(sim.holdings().retained, u64::from(is_published), "{moment}");
+                assert_eq!(sim.resource_usage().retained, u64::from(is_published), "{moment}");
             });
         }
     }

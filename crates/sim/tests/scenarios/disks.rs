@@ -71,7 +71,7 @@ fn reconnecting_for_ever_on_a_full_disk_does_not_use_up_the_reserve() {
             sim.advance(0.01);
         }
         assert!(sim.world().disk.size("") <= MIN_DISK_BYTES && !sim.world().store().figures().is_stalled);
-        sim.set_state(State::Deleted);
+        sim.set_state(BrokerState::Deleted);
         sim.advance(3.0);
         assert_eq!(home.client().publish(msg("state", "up").qos(1).retain()).unwrap().code(), 0x10);
     });

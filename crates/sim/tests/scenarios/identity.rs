@@ -1,14 +1,14 @@
 //! Whose session it is, and who is kept out.
 
-use weirmq_engine::Pass;
+use weirmq_engine::Permissions;
 
 use crate::prelude::*;
 
 #[test]
 fn a_client_id_alone_neither_resumes_nor_evicts_a_session() {
     on_both(|sim| {
-        sim.set_pass(1, Pass::default());
-        sim.set_pass(2, Pass::default());
+        sim.set_permissions(1, Permissions::default());
+        sim.set_permissions(2, Permissions::default());
         let watcher = sim.subscriber("will", 0);
         for (owner, stranger) in [(1, 2), (1, 0), (0, 1)] {
             let id = format!("{owner}{stranger}");
@@ -38,7 +38,7 @@ fn a_client_id_alone_neither_resumes_nor_evicts_a_session() {
 #[test]
 fn a_stranger_cannot_cancel_a_will_that_a_restart_has_orphaned() {
     on_v5(|sim| {
-        sim.set_pass(1, Pass::default());
+        sim.set_permissions(1, Permissions::default());
         sim.connect(hello("a").credential(1).will(msg("will", "gone")));
         sim.restart(Stop::Shutdown, 0);
         let watcher = sim.subscriber("will", 0);
@@ -51,11 +51,11 @@ fn a_stranger_cannot_cancel_a_will_that_a_restart_has_orphaned() {
 #[test]
 fn expiry_ends_the_connection_publishes_the_will_and_frees_the_session() {
     on_both(|sim| {
-        sim.set_pass(1, Pass::default());
-        sim.set_pass(2, Pass::default());
+        sim.set_permissions(1, Permissions::default());
+        sim.set_permissions(2, Permissions::default());
         let watcher = sim.subscriber("will", 0);
         let client = sim.connect(hello("a").credential(1).lasting().will(msg("will", "gone")));
-        sim.set_pass(1, Pass { is_expired: true, ..Pass::default() });
+        sim.set_permissions(1, Permissions { is_expired: true, ..Permissions::default() });
         client.is_closed_with(0x87);
         watcher.receives(&["gone"]);
         sim.attempt(hello("a").credential(1)).is_refused_for(0x86, 4, "expired");
@@ -66,7 +66,7 @@ fn expiry_ends_the_connection_publishes_the_will_and_frees_the_session() {
 #[test]
 fn anonymous_sessions_pass_on_once_nobody_anonymous_can_come() {
     on_v5(|sim| {
-        sim.set_pass(1, Pass::default());
+        sim.set_permissions(1, Permissions::default());
         sim.absentee("a", "t", 1);
         sim.change_policy(|policy| policy.admits_anonymous = false);
         sim.resume(hello("a").credential(1));
@@ -76,9 +76,12 @@ fn anonymous_sessions_pass_on_once_nobody_anonymous_can_come() {
 #[test]
 fn a_pinned_credential_has_one_client_id() {
     on_both(|sim| {
-        sim.set_pass(1, Pass::default());
+        sim.set_permissions(1, Permissions::default());
         let [own, other] = ["own", "other"].map(|id| sim.connect(hello(id).credential(1)));
-        sim.set_pass(1, Pass { pinned_client_id: Some("own".into()), ..Pass::default() });
+        sim.set_permissions(
+            1,
+            Permissions { pinned_client_id: Some("own".into()), ..Permissions::default() },
+        );
         other.is_closed_with(0x87);
         own.ping();
         sim.attempt(hello("other").credential(1)).is_refused_for(0x87, 5, "pinned");
@@ -105,11 +108,11 @@ fn suspending_ends_the_connections_and_keeps_the_data() {
     on_both(|sim| {
         let client = sim.connect(hello("a").lasting()).subscribed("t", 1);
         sim.send_all([msg("t", "kept").qos(1).retain()]);
-        sim.set_state(State::Suspended);
+        sim.set_state(BrokerState::Suspended);
         client.is_closed_with(0x98);
         sim.restart(Stop::Kill, 0);
         sim.attempt(hello("a").lasting()).is_refused_for(0x8A, 5, "suspended");
-        sim.set_state(State::Open);
+        sim.set_state(BrokerState::Open);
         sim.resume(hello("a")).receives(&["kept"]);
         sim.subscriber("t", 0).receives(&["kept"]);
     });
@@ -118,7 +121,7 @@ fn suspending_ends_the_connections_and_keeps_the_data() {
 #[test]
 fn a_review_reaches_more_sessions_than_one_call_can() {
     on_v5(|sim| {
-        sim.set_pass(1, Pass::default());
+        sim.set_permissions(1, Permissions::default());
         let clients: Vec<_> =
             (0..3000).map(|number| sim.connect(hello(&number.to_string()).credential(number % 2))).collect();
         sim.revoke(1);

@@ -90,7 +90,7 @@ fn a_broadcast_to_offline_sessions_and_their_deletion_are_done_in_steps() {
         (0..2000).for_each(|number| sim.absentee(&format!("device-{number}"), "all", 1));
         sim.send("all", 1, &numbered(3));
         assert_eq!(sim.ledger().pending, 6000);
-        sim.set_state(State::Deleted);
+        sim.set_state(BrokerState::Deleted);
         assert_eq!(sim.work().long_calls, 0, "{:?}", sim.work());
     });
 }

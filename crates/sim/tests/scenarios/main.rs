@@ -29,7 +29,7 @@ mod wills;
 mod prelude {
     pub use weirmq_codec::PacketType::*;
     pub use weirmq_codec::{Packet, Property, QoS, Value};
-    pub use weirmq_engine::{DropReason, Excess, Plan, QueueFull, State};
+    pub use weirmq_engine::{BrokerState, DropReason, Plan, QueueFull, ReceiveMaximumAction};
     pub use weirmq_sim::options::*;
     pub use weirmq_sim::*;
 }

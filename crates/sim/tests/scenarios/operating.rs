@@ -87,14 +87,14 @@ fn a_deletion_that_a_crash_has_cut_short_is_finished_at_the_start() {
         sim.connect(hello("c").will(msg("t", "will").qos(1).retain()));
         sim.send_all((0..100).map(|_| msg("t", "x").qos(1).retain()));
         sim.world().is_store_frozen = true;
-        sim.set_state(State::Deleted);
+        sim.set_state(BrokerState::Deleted);
         sim.stop(Stop::Kill);
         sim.world().is_store_frozen = false;
         sim.world().start(2).unwrap();
-        assert!(sim.holdings().storage > 0);
+        assert!(sim.resource_usage().storage > 0);
         sim.world().settle();
-        sim.set_state(State::Open);
+        sim.set_state(BrokerState::Open);
         sim.restart(Stop::Shutdown, 0);
-        assert_eq!(sim.holdings(), Default::default());
+        assert_eq!(sim.resource_usage(), Default::default());
     });
 }

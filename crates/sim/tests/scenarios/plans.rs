@@ -1,6 +1,6 @@
 //! What a plan announces, the features that it withholds, and changing it under running clients.
 
-use weirmq_engine::Pass;
+use weirmq_engine::Permissions;
 
 use crate::prelude::*;
 
@@ -60,8 +60,8 @@ fn a_will_is_held_to_the_packet_size() {
 #[test]
 fn max_in_flight_caps_the_window_and_a_credential_can_only_lower_it() {
     run(BOTH, &Plan { max_in_flight: 3, ..Plan::UNLIMITED }, |sim| {
-        sim.set_pass(1, Pass { max_in_flight: Some(2), ..Pass::default() });
-        sim.set_pass(2, Pass { max_in_flight: Some(9), ..Pass::default() });
+        sim.set_permissions(1, Permissions { max_in_flight: Some(2), ..Permissions::default() });
+        sim.set_permissions(2, Permissions { max_in_flight: Some(9), ..Permissions::default() });
         let clients =
             [0, 1, 2].map(|id| sim.connect(hello(&format!("c{id}")).credential(id)).subscribed("t", 1));
         sim.send("t", 1, &numbered(10));
@@ -77,19 +77,23 @@ fn max_session_expiry_ends_every_kind_of_session() {
         sim.absentee("a", "t", 1);
         sim.connect(hello("b").lasting()).disconnect_with(0, sim.is_v5().then_some(u32::MAX));
         sim.advance(59.0);
-        assert_eq!(sim.holdings().sessions, 2);
+        assert_eq!(sim.resource_usage().sessions, 2);
         sim.advance(2.0);
-        assert_eq!(sim.holdings().sessions, 0);
+        assert_eq!(sim.resource_usage().sessions, 0);
 
         sim.set_plan(Plan { max_session_expiry: 0, ..Plan::UNLIMITED });
         sim.absentee("a", "t", 1);
-        assert_eq!(sim.holdings().sessions, 0);
+        assert_eq!(sim.resource_usage().sessions, 0);
     });
 }
 
 #[test]
 fn disconnect_mode_counts_qos_1_and_2_together() {
-    let plan = Plan { receive_maximum: 3, receive_maximum_exceeded: Excess::Disconnect, ..Plan::UNLIMITED };
+    let plan = Plan {
+        receive_maximum: 3,
+        receive_maximum_exceeded: ReceiveMaximumAction::Disconnect,
+        ..Plan::UNLIMITED
+    };
     let burst = |sim: &Sim, kinds: &[u8]| -> Vec<u8> {
         kinds
             .iter()

@@ -82,7 +82,7 @@ fn a_stalled_subscriber_that_is_not_persistent_is_disconnected_and_its_publisher
                 assert_eq!(healthy.drain().len(), 1);
             }
             stuck.is_closed_with(0x97);
-            assert!(sim.holdings().storage < 1000);
+            assert!(sim.resource_usage().storage < 1000);
         });
     }
 }
@@ -140,7 +140,7 @@ fn a_will_passes_over_a_full_queue_and_reaches_the_others() {
             }
             let kept = sim.resume(hello("away")).drain().len() as u64;
             assert!((5..=6).contains(&kept) && sim.dropped(DropReason::QueueFull) == 9 - kept, "{kept}");
-            assert_eq!(sim.holdings().retained, 1);
+            assert_eq!(sim.resource_usage().retained, 1);
         });
     }
 }

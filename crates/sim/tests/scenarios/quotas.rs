@@ -17,7 +17,7 @@ fn connections_are_capped_and_a_takeover_needs_no_free_one() {
         sim.connect(hello("a"));
         sim.connect(hello("b").host(2)).vanish();
         sim.connect(hello("d"));
-        assert_eq!(sim.holdings().connections, 3);
+        assert_eq!(sim.resource_usage().connections, 3);
     });
 }
 
@@ -65,7 +65,7 @@ fn reject_delivers_to_no_one_while_any_queue_is_full() {
             assert!(present.is_closed());
             let present = sim.subscriber("t", 1);
             sim.client().is_over_quota(msg("t", "refused").qos(2).retain(), "max_queued_messages");
-            assert_eq!(sim.holdings().retained, 0);
+            assert_eq!(sim.resource_usage().retained, 0);
             sim.resume(hello("away")).receives(&numbered(3));
             sim.send("t", 1, &["again"]);
             present.receives(&["again"]);
@@ -120,7 +120,7 @@ fn retained_messages_age_out_across_a_restart_and_a_change_of_plan() {
         sim.restart(how, 11);
         assert_eq!(sim.subscriber("#", 1).receives_one("new").number(Property::MessageExpiry), None);
         sim.advance(50.0);
-        assert_eq!((sim.holdings().retained, sim.holdings().storage), (0, 0));
+        assert_eq!((sim.resource_usage().retained, sim.resource_usage().storage), (0, 0));
     });
 }
 
@@ -130,16 +130,16 @@ fn storage_is_capped_across_a_restart_and_comes_back_by_draining() {
         let large = |topic| msg(topic, [7; 9000]).qos(1);
         sim.absentee("away", "t", 1);
         sim.send_all([large("state").retain()].into_iter().chain([(); 9].map(|()| large("t"))));
-        let before = sim.holdings().storage;
+        let before = sim.resource_usage().storage;
         sim.restart(Stop::Shutdown, 0);
-        assert_eq!(sim.holdings().storage, before);
+        assert_eq!(sim.resource_usage().storage, before);
         sim.send_all([large("t")]);
         sim.client().is_over_quota(large("t"), "max_storage");
         sim.client().is_over_quota(large("other").retain(), "max_storage");
         let live = sim.subscriber("live", 1);
         sim.send_all([large("live"), large("state").retain()]);
         assert_eq!((live.drain().len(), sim.resume(hello("away")).drain().len()), (1, 10));
-        assert!(sim.holdings().storage < 10_000);
+        assert!(sim.resource_usage().storage < 10_000);
         sim.send_all([large("t")]);
     });
 }
@@ -154,7 +154,7 @@ fn storage_counts_what_the_disk_has_yet_to_see() {
         sim.world().is_store_frozen = false;
         sim.world().settle();
         assert_eq!(publisher.packets().iter().filter(|ack| ack.code() == 0).count(), 11);
-        assert!(sim.holdings().storage <= 100_000);
+        assert!(sim.resource_usage().storage <= 100_000);
     });
 }
 
@@ -228,12 +228,12 @@ fn whatever_a_client_leaves_unfinished_is_given_back() {
             (0..5).for_each(|_| client.send_publish(&msg("t", [0; 1000]).qos(2).dup(), 7));
             (0..5).for_each(|number| _ = client.publish(msg(&format!("new/{round}/{number}"), "x")));
             client.send_bytes(&[0x30, 0x7f, 0]);
-            most = most.max(sim.holdings().memory);
+            most = most.max(sim.resource_usage().memory);
         }
         assert!(most < 110_000, "{most}");
         sim.restart(Stop::Kill, 0);
         sim.advance(25.0 * 3600.0);
-        assert_eq!(sim.holdings(), Default::default());
+        assert_eq!(sim.resource_usage(), Default::default());
         assert_eq!(sim.world().host.memory.used(), 0);
     });
 }
@@ -244,7 +244,7 @@ fn a_message_that_many_queues_share_is_charged_to_memory_once() {
         let stuck = sim.connect(hello("stuck").window(1));
         (0..200).for_each(|group| stuck.subscribe(&format!("$share/g{group}/t"), 1));
         sim.send_all([msg("t", "small").qos(1), msg("t", vec![0; 3 << 20]).qos(1)]);
-        assert!((3 << 20..4 << 20).contains(&sim.holdings().memory), "{:?}", sim.holdings());
+        assert!((3 << 20..4 << 20).contains(&sim.resource_usage().memory), "{:?}", sim.resource_usage());
     });
 }
 
@@ -270,7 +270,7 @@ fn one_stored_message_is_not_read_back_for_all_its_queues_at_once() {
         member.disconnect();
         sim.send_all([msg("t", vec![0; 1 << 20]).qos(1)]);
         let member = sim.resume(hello("member"));
-        assert!(sim.holdings().memory < 18 << 20, "{:?}", sim.holdings());
+        assert!(sim.resource_usage().memory < 18 << 20, "{:?}", sim.resource_usage());
         let mut arrived = 0;
         for _ in 0..5 {
             arrived += member.drain().len();
@@ -303,7 +303,7 @@ fn replays_and_wills_keep_to_the_storage_and_the_traffic() {
         };
         let (greedy, filters) = (sim.connect(hello("greedy").lasting()), Vec::from_iter((0..32).map(filter)));
         greedy.subscribe_all(&Vec::from_iter(filters.iter().map(|text| (&**text, 1))), None);
-        assert!(sim.holdings().storage < 150_000, "{:?}", sim.holdings());
+        assert!(sim.resource_usage().storage < 150_000, "{:?}", sim.resource_usage());
         sim.attempt(hello("w").will(msg("t", [0; 5000]))).is_refused_for(0x97, 3, "max_storage");
         sim.connect(hello("w").will(msg("t", "small")));
         let early = greedy.drain().len();

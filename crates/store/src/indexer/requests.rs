@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow::{Break, Continue};
 
 use hashbrown::HashMap;
-use weirmq_engine::journal::{Ask, Body, Entry, Fetched, MessageId, Reply, Request, Spans, encode};
+use weirmq_engine::journal::{
+    Body, Entry, Fetched, IdRanges, MessageId, ReadKind, ReadRequest, ReadResponse, encode,
+};
 use weirmq_engine::{BrokerId, QueueId, Time};
 
 use super::Indexer;
@@ -23,17 +25,17 @@ const REQUEST_WORK: usize = 64;
 /// Requests that wait. Brokers take turns, so one with many does not hold up another.
 #[derive(Default)]
 pub(super) struct Requests {
-    by_broker: HashMap<BrokerId, VecDeque<Request>>,
+    by_broker: HashMap<BrokerId, VecDeque<ReadRequest>>,
     turns: VecDeque<BrokerId>,
     /// From batches for which the disk has no space, each with the position in the journal that it needs.
-    uncommitted: VecDeque<(u64, Request)>,
+    uncommitted: VecDeque<(u64, ReadRequest)>,
     /// The same, for those that only delete. They are tried once without their batch.
-    early_deletions: VecDeque<(u64, Request)>,
+    early_deletions: VecDeque<(u64, ReadRequest)>,
 }
 
 impl Requests {
     /// Every entry up to the journal's position `indexed` has been applied.
-    pub fn add(&mut self, requests: Vec<Request>, indexed: u64) {
+    pub fn add(&mut self, requests: Vec<ReadRequest>, indexed: u64) {
         let waiting = std::mem::take(&mut self.uncommitted);
         let (ready, waiting): (VecDeque<_>, _) = waiting.into_iter().partition(|(end, _)| *end <= indexed);
         self.uncommitted = waiting;
@@ -42,10 +44,10 @@ impl Requests {
         }
     }
 
-    pub fn add_uncommitted(&mut self, requests: Vec<Request>, end: u64) {
+    pub fn add_uncommitted(&mut self, requests: Vec<ReadRequest>, end: u64) {
         for request in requests {
             match request.ask {
-                Ask::Tail { discard: 1.., count: 0, sweep: None, .. } => {
+                ReadKind::Tail { discard: 1.., count: 0, sweep: None, .. } => {
                     self.early_deletions.push_back((end, request))
                 }
                 _ => self.uncommitted.push_back((end, request)),
@@ -53,7 +55,7 @@ impl Requests {
         }
     }
 
-    fn push(&mut self, request: Request) {
+    fn push(&mut self, request: ReadRequest) {
         let own = self.by_broker.entry(request.broker()).or_default();
         if own.is_empty() {
             self.turns.push_back(request.broker());
@@ -61,7 +63,7 @@ impl Requests {
         own.push_back(request);
     }
 
-    fn pop(&mut self) -> Option<Request> {
+    fn pop(&mut self) -> Option<ReadRequest> {
         let broker = self.turns.pop_front()?;
         let own = self.by_broker.get_mut(&broker).expect("a broker with a turn has requests");
         let request = own.pop_front();
@@ -80,7 +82,7 @@ impl Indexer {
         if let Some((end, request)) = self.requests.early_deletions.pop_front() {
             match self.prepare_reply(&request)? {
                 // All that it is to delete is in the batch that waits.
-                Reply::Tail { discarded: 0, .. } if end > self.indexed => {
+                ReadResponse::Tail { discarded: 0, .. } if end > self.indexed => {
                     self.requests.uncommitted.push_back((end, request))
                 }
                 reply => request.answer(reply),
@@ -97,19 +99,19 @@ impl Indexer {
         Ok(!self.requests.turns.is_empty() || !self.requests.early_deletions.is_empty())
     }
 
-    fn prepare_reply(&mut self, request: &Request) -> Result<Reply, Error> {
+    fn prepare_reply(&mut self, request: &ReadRequest) -> Result<ReadResponse, Error> {
         let queue = request.queue();
         match request.ask {
-            Ask::InFlight { ref ids, bytes } => {
+            ReadKind::InFlight { ref ids, bytes } => {
                 let mut wanted = Selection::new(ids.len(), bytes);
                 for &id in ids {
                     if self.state.reference(queue, id)?.is_some_and(|reference| !wanted.add(reference)) {
                         break;
                     }
                 }
-                Ok(Reply::InFlight(self.read(wanted, request)?))
+                Ok(ReadResponse::InFlight(self.read(wanted, request)?))
             }
-            Ask::Tail { ref spans, sweep, discard, count, bytes } => {
+            ReadKind::Tail { ref spans, sweep, discard, count, bytes } => {
                 let is_deferred = count > 0 && !request.has_memory();
                 let count = if is_deferred { 0 } else { count };
                 let (expired, next_expiry) =
@@ -138,7 +140,7 @@ impl Indexer {
                 self.state.visit(queue, first, |summary| Continue(summary.in_flight < summary.len), each)?;
                 let fetched = self.read(wanted, request)?;
                 self.delete_copies(queue, expired.iter().chain(&discarded))?;
-                Ok(Reply::Tail {
+                Ok(ReadResponse::Tail {
                     fetched,
                     expired: expired.len() as u64,
                     discarded: discarded.len() as u64,
@@ -173,7 +175,7 @@ impl Indexer {
     fn find_expired(
         &mut self,
         queue: QueueId,
-        spans: &Spans,
+        spans: &IdRanges,
         now: Time,
     ) -> Result<(Vec<MessageId>, Time), Error> {
         let (mut expired, mut of_skipped, mut of_visited) = (Vec::new(), Time::NEVER, Time::NEVER);
@@ -202,7 +204,7 @@ impl Indexer {
         Ok((expired, of_skipped.min(of_visited)))
     }
 
-    fn read(&mut self, wanted: Selection, request: &Request) -> Result<Vec<Fetched>, Error> {
+    fn read(&mut self, wanted: Selection, request: &ReadRequest) -> Result<Vec<Fetched>, Error> {
         let places: Vec<_> = wanted.references.iter().map(|reference| reference.place).collect();
         let (mut references, mut fetched) = (wanted.references.into_iter(), Vec::with_capacity(places.len()));
         self.reader.read_places(&places, |body| {
@@ -214,17 +216,17 @@ impl Indexer {
     }
 }
 
-fn work_for(reply: &Reply) -> usize {
+fn work_for(reply: &ReadResponse) -> usize {
     let (fetched, deleted) = match reply {
-        Reply::Tail { fetched, expired, discarded, .. } => (fetched, expired + discarded),
-        Reply::InFlight(fetched) => (fetched, 0),
+        ReadResponse::Tail { fetched, expired, discarded, .. } => (fetched, expired + discarded),
+        ReadResponse::InFlight(fetched) => (fetched, 0),
     };
     REQUEST_WORK
         + deleted as usize
         + fetched.iter().map(|found| 1 + found.message.size() / 1024).sum::<usize>()
 }
 
-fn is_waiting(reference: &Reference, spans: &Spans) -> bool {
+fn is_waiting(reference: &Reference, spans: &IdRanges) -> bool {
     reference.copy.flight.is_none() && spans.contains(reference.id)
 }
 

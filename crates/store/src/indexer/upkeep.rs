@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use weirmq_engine::journal::{DiskRoom, Settlement};
-use weirmq_engine::{Host, Time};
+use weirmq_engine::{Partition, Time};
 
 use super::Indexer;
 use crate::flusher::Job;
@@ -50,7 +50,7 @@ impl Upkeep {
 
     /// While checkpoints are behind, applied batches go on counting as load. That pauses the brokers that
     /// cause the work, and no others.
-    pub fn settle(&mut self, host: &Host, is_behind: bool) {
+    pub fn settle(&mut self, host: &Partition, is_behind: bool) {
         if !is_behind {
             self.unsettled.drain(..).for_each(|settlement| host.journal.settle(settlement, host));
         }

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use weirmq_cluster::Node;
 use weirmq_control::cluster::{Peers, Stores};
 use weirmq_control::{Registry, Saving};
-use weirmq_engine::{Host, Shard};
+use weirmq_engine::{Partition, Shard};
 use weirmq_net::Server;
 use weirmq_store::{Clock, Directory, Folder, Reserve, Store, StoreThread};
 
@@ -36,7 +36,7 @@ pub struct Opened {
 }
 
 impl Opened {
-    pub fn store(folder: &Arc<Folder>, settings: &Settings, host: &Arc<Host>) -> Result<Self> {
+    pub fn store(folder: &Arc<Folder>, settings: &Settings, host: &Arc<Partition>) -> Result<Self> {
         let origin = Instant::now();
         let (mut store, recovered) =
             Store::open(Arc::clone(folder) as _, settings.store, host, Clock::wall())?;

@@ -9,7 +9,7 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, Claim, Hello, Refusal, Time};
+use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, Refusal, Time};
 use weirmq_net::{Applicant, Arrival, Gatekeeper, Listener, ListenerOptions, Server, Verdict, Workers};
 use weirmq_store::Clock;
 
@@ -66,7 +66,12 @@ impl Gatekeeper for Closed {
         )))
     }
 
-    fn file_under(&self, _: &Hello, _: Arrival, _: Option<&[u8]>) -> Option<(Arc<Broker>, Claim)> {
+    fn file_under(
+        &self,
+        _: &ConnectRequest,
+        _: Arrival,
+        _: Option<&[u8]>,
+    ) -> Option<(Arc<Broker>, ClaimedIdentity)> {
         None
     }
 }
