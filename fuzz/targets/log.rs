@@ -41,7 +41,7 @@ fn read_entries(entries: &[u8]) {
         let _ = store.restore(&Broker::new(&host, *id, Policy::new(Plan::UNLIMITED)), queues, recovered.now);
     }
     store.export(|_, _| Ok(())).unwrap();
-    drop(host.journal.take(Default::default()));
+    drop(host.journal.take());
 }
 
 fn read_damage(size: u8, flips: &[u8]) {

@@ -1,4 +1,4 @@
-use weirmq_control::cluster::NOT_KNOWN_TO_SYNC;
+use weirmq_engine::Busy;
 
 use crate::FORMAT_VERSION;
 
@@ -58,7 +58,7 @@ impl From<Error> for weirmq_control::Error {
         match error {
             Error::Registry(error) => error,
             Error::Store(error) => error.into(),
-            Error::SyncUnverified(_) => Self::Unavailable(NOT_KNOWN_TO_SYNC.into()),
+            Error::SyncUnverified(_) => Self::Unavailable(Busy::SyncUnverified.to_string()),
             error if error.may_pass() || matches!(error, Error::Lapsed) => {
                 Self::Unavailable(error.to_string())
             }

@@ -13,9 +13,10 @@ use tokio::task::JoinHandle;
 use weirmq_control::backup::BackupError;
 use weirmq_control::cluster::{Stores, View};
 use weirmq_control::{Hosting, Registry, Rows};
+use weirmq_engine::Clock;
 use weirmq_engine::{IdSpace, Partition, Time};
 use weirmq_net::{NodeId, Remote};
-use weirmq_store::{Clock, Directory, Figures, Scratch, Snapshot, StoreHandle};
+use weirmq_store::{Directory, Figures, Scratch, Snapshot, StoreHandle};
 
 use crate::directory::SharedDirectory;
 use crate::error::Result;

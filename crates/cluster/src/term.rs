@@ -5,8 +5,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use weirmq_control::Saving;
+use weirmq_engine::Clock;
 use weirmq_engine::{IdSpace, Partition, Time};
-use weirmq_store::{Clock, Draft, Replica, Scratch, StoreHandle, StoreThread};
+use weirmq_store::{Draft, Replica, Scratch, StoreHandle, StoreThread};
 
 use crate::RUNTIME;
 use crate::error::{Error, Result};
@@ -100,7 +101,7 @@ impl Run {
         }
         host.lease.end();
         // Requests in it hold their brokers, which hold the host.
-        drop(host.journal.take(Duration::ZERO));
+        drop(host.journal.take());
         shared.registry.give_up(*partition, &shared.idle)?;
         outcome
     }
@@ -110,7 +111,7 @@ impl Run {
         let (tape, is_wanted) = (&shared.cluster.logs[*partition], || host.lease.is_open(shared.now()));
         let end = RUNTIME.block_on(tape.fence(&is_wanted))?;
         let disk = Scratch::create(&shared.folder, &format!("partition-{partition:02}"))?;
-        let mut draft = Draft::new(disk, *shared.max_disk.lock(), shared.clock.stamp())?;
+        let mut draft = Draft::new(disk, *shared.max_disk.lock(), weirmq_store::Stamp::now(shared.clock))?;
         let first =
             RUNTIME.block_on(tape.replay(end, &is_wanted, |commit| match commit.bytes.is_empty() {
                 _ if !is_wanted() => Err(Error::Lapsed),
@@ -120,7 +121,8 @@ impl Run {
         let sync_check = shared.cluster.sync_check.clone();
         let writer =
             Writer { tape: tape.clone(), sync_check, end, host: Arc::clone(host), clock: shared.clock };
-        let (mut store, recovered) = draft.resume(Box::new(writer), first, host, Clock::wall())?;
+        let (mut store, recovered) =
+            draft.resume(Box::new(writer), first, host, weirmq_store::wall_clock())?;
         shared.registry.refresh()?;
         shared.registry.take_over(*partition, host, &mut store, &recovered, &shared.remote, shared.now())?;
         tracing::debug!(messages = end - first, "took over partition {partition} in {:.2?}", began.elapsed());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weirmq_control::cluster::partition_of;
 use weirmq_engine::Partition;
-use weirmq_store::{Clock, Directory, Disk, Draft, Folder, Options, Scratch, Snapshot, Store};
+use weirmq_store::{Directory, Disk, Draft, Folder, Options, Scratch, Snapshot, Store};
 
 use crate::directory::Record;
 use crate::error::{Error, Result};
@@ -21,7 +21,11 @@ const TRIES: usize = 10;
 /// Reads every partition's stream, each as it stands at one moment, into one log.
 pub(crate) fn join_logs(shared: &Shared) -> Result<Snapshot> {
     let draft = |stem| {
-        Ok::<_, Error>(Draft::new(Scratch::create(&shared.folder, stem)?, None, shared.clock.stamp())?)
+        Ok::<_, Error>(Draft::new(
+            Scratch::create(&shared.folder, stem)?,
+            None,
+            weirmq_store::Stamp::now(shared.clock),
+        )?)
     };
     let (mut whole, host) = (draft("backup")?, Partition::new(1, |_, _| {}));
     for tape in &shared.cluster.logs {
@@ -36,22 +40,22 @@ pub(crate) fn join_logs(shared: &Shared) -> Result<Snapshot> {
             .find(|outcome| !matches!(outcome, Err(Error::Overtaken(_))))
             .unwrap_or_else(read)?;
         let mut entries = Vec::new();
-        part.open(&host, Clock::wall())?.0.export(|_, entry| {
+        part.open(&host, weirmq_store::wall_clock())?.0.export(|_, entry| {
             entries.extend_from_slice(entry);
             if entries.len() < COMMIT_BYTES { Ok(()) } else { whole.add(0, &std::mem::take(&mut entries)) }
         })?;
         whole.add(0, &entries)?;
     }
-    Ok(whole.open(&host, Clock::wall())?.0.snapshot(shared.clock.stamp())?)
+    Ok(whole.open(&host, weirmq_store::wall_clock())?.0.snapshot(weirmq_store::Stamp::now(shared.clock))?)
 }
 
 /// Founds a cluster with all that a single server's data directory holds.
 pub fn restore(data_dir: &Path, access: &Access, secrets: Secrets) -> Result<()> {
     let (disk, host, wall): (Arc<dyn Disk>, _, _) =
-        (Folder::lock(data_dir)?, Partition::new(1, |_, _| {}), Clock::wall());
+        (Folder::lock(data_dir)?, Partition::new(1, |_, _| {}), weirmq_store::wall_clock());
     let (mut store, recovered) = Store::open(Arc::clone(&disk), Options::default(), &host, wall)?;
     let mut charter = Charter::new(secrets);
-    (charter.is_restoring, charter.highest_id) = (true, host.recovered().0);
+    (charter.is_restoring, charter.highest_id) = (true, host.last_recovered_id().0);
     charter.clock_offset_ms = recovered.now.0 as i64 - wall as i64;
 
     let nats = RUNTIME.block_on(access.connect())?;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirmq_engine::{BrokerId, Partition};
-use weirmq_store::{Change, Clock, Directory, Disk, FORMAT_VERSION, Folder, Options, Snapshot, Stamp, Store};
+use weirmq_store::{Change, Directory, Disk, FORMAT_VERSION, Folder, Options, Snapshot, Stamp, Store};
 
 use crate::Registry;
 use crate::cluster::Stores;
@@ -185,7 +185,7 @@ pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
         fs::set_permissions(data_dir.join("tls"), fs::Permissions::from_mode(0o755))?;
         fs::set_permissions(data_dir.join(CA_FILE), fs::Permissions::from_mode(0o644))?;
     }
-    let wall = Clock::wall();
+    let wall = weirmq_store::wall_clock();
     let (store, recovered) =
         Store::open(Arc::clone(&disk), Options::default(), &Partition::new(1, |_, _| {}), wall)?;
     store.close(Stamp { time: recovered.now, wall })?;

@@ -1,81 +1,72 @@
-//! What every session and group of a shard works with.
+//! The services that a shard lends to its sessions and groups.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use weirmq_codec::PropertyList;
+use weirmq_codec::{PropertyList, QoS};
 
-use crate::broker::QueueHandle;
-use crate::journal::{Growth, JournalWriter, MessageId};
+use crate::broker::Broker;
+use crate::journal::{Growth, JournalWriter};
 use crate::mail::Outbox;
-use crate::observe::trace::Tracer;
-use crate::types::message::Delivery;
-use crate::types::time::Timers;
-use crate::{Broker, ConnectionId, DisconnectReason, Ledger, Output, Plan, Time, Token};
-use crate::{DropReason, Quota, TraceKind, Traffic};
+use crate::observe::{Accounting, DropReason, QueueLabel};
+use crate::policy::ActivePlan;
+use crate::types::{
+    ByQoS, ConnectionId, Delivery, Event, Memory, MessageId, Quota, Time, Timers, WorkBudget,
+};
 
-/// The work that one call into a shard may do: a unit for each packet, copy, or 64 bytes moved.
-/// It comes to about 50 microseconds, which is how finely brokers can take turns.
-pub(crate) const FUEL: isize = 4096;
-const BYTES_PER_FUEL: usize = 64;
-
+/// Bundles the parts, each of which keeps its own state private. A function that needs only one part takes that.
 pub(crate) struct Context {
     pub broker: Arc<Broker>,
-    pub plan: Plan,
-    /// See [`Plan::is_strict`].
-    pub is_strict: bool,
-    /// Goes up when a plan takes back something that CONNACK has announced.
-    pub announcement: u16,
     pub worker: u8,
+    /// The time that was passed to the present call.
     pub now: Time,
-    pub fuel: isize,
-    pub ledger: Ledger,
-    pub timers: Timers,
-    pub post: Outbox,
+    pub plan: ActivePlan,
+    pub budget: WorkBudget,
+    pub accounting: Accounting,
+    pub effects: Effects,
     pub journal: JournalWriter,
-    /// What the heads of all queues hold.
-    pub head_bytes: usize,
-    /// What the QoS 0 messages in all queues hold.
-    pub plain_bytes: usize,
-    /// The bytes of PUBLISH packets made since [`crate::Shard::begin_flush`].
-    pub unflushed_bytes: usize,
-    pub traffic: Traffic,
-    /// The bytes of traffic that have been reported.
-    pub reported_bytes: u64,
-    /// Bytes of `$SYS` messages that have yet to be written. They are not counted as traffic.
-    pub free_bytes: u64,
-    /// Drops that have yet to be noted for their session or group.
-    pub drops: Vec<(QueueHandle, DropReason, u64)>,
-    pub tap: Option<Box<Tracer>>,
-    pub events: VecDeque<Event>,
-    /// Connections with output for the end of the round.
-    pub dirty: VecDeque<ConnectionId>,
-    pub replays_started: u64,
-    /// Scratch space for the properties of one outgoing PUBLISH.
-    pub own_properties: PropertyList,
+    pub outbox: Outbox,
+    pub timers: Timers,
+    pub queue_memory: QueueMemory,
 }
 
 impl Context {
-    /// Charges for one step that moved this many bytes.
-    #[inline]
-    pub fn spend(&mut self, bytes: usize) {
-        self.fuel -= 1 + (bytes / BYTES_PER_FUEL) as isize;
+    pub fn new(broker: Arc<Broker>, worker: u8) -> Self {
+        let partition = broker.partition();
+        let plan = broker.policy.read().plan.clone();
+        Self {
+            worker,
+            now: Time(0),
+            plan: ActivePlan::new(plan),
+            budget: WorkBudget::new(0),
+            accounting: Accounting::default(),
+            effects: Effects::default(),
+            journal: JournalWriter::new(
+                Arc::clone(&partition.journal),
+                Arc::clone(&broker.storage),
+                Arc::<Broker>::clone(&broker),
+                worker,
+            ),
+            outbox: Outbox::new(worker, partition.workers()),
+            timers: Timers::default(),
+            queue_memory: QueueMemory::default(),
+            broker,
+        }
     }
 
+    /// The memory of the whole server.
     #[inline]
-    pub fn has_fuel(&self) -> bool {
-        self.fuel > 0
+    pub fn server_memory(&self) -> &Memory {
+        &self.broker.partition().memory
     }
 
     #[inline]
     pub fn new_message_id(&self) -> MessageId {
-        self.broker.host.new_message_id(self.worker)
+        self.broker.partition().new_message_id(self.worker)
     }
 
     pub fn check_traffic(&self) -> Result<(), Quota> {
-        let used =
-            self.broker.month_bytes.load(Ordering::Relaxed) + self.traffic.bytes() - self.reported_bytes;
+        let used = self.broker.month_bytes() + self.accounting.unreported_bytes();
         if used < self.plan.monthly_traffic { Ok(()) } else { Err(Quota::Traffic(self.plan.monthly_traffic)) }
     }
 
@@ -89,78 +80,110 @@ impl Context {
     /// The bytes of messages that one queue may hold.
     #[inline]
     pub fn queue_share(&self) -> u64 {
-        self.plan.queue_share(self.broker.host.journal.capacity())
+        self.plan.queue_share(self.journal.disk_capacity())
     }
 
     #[inline]
     pub fn persistent_queue_limit(&self) -> u64 {
-        self.plan.persistent_queue_limit(self.broker.host.journal.capacity(), self.storage_left())
+        self.plan.persistent_queue_limit(self.journal.disk_capacity(), self.storage_left())
     }
 
-    /// The bytes that the plan and the disk still take.
+    /// The bytes that still fit, both in the plan and on the disk.
     pub fn storage_left(&self) -> u64 {
         self.plan.max_storage.saturating_sub(self.broker.storage.bytes()).min(self.journal.room(Growth::New))
     }
 
-    /// Adds this shard's latest traffic to the broker's.
-    pub fn report_use(&mut self) {
-        let bytes = self.traffic.bytes();
-        let old_bytes = std::mem::replace(&mut self.reported_bytes, bytes);
-        if bytes != old_bytes {
-            self.broker.month_bytes.fetch_add(bytes - old_bytes, Ordering::Relaxed);
-        }
-        let mut report = self.broker.reports[usize::from(self.worker)].lock();
-        report.get_or_insert_default().update(&self.traffic, &self.ledger, self.now);
+    /// Publishes this shard's latest counters to the broker.
+    pub fn report_totals(&mut self) {
+        self.broker.report(self.worker, &mut self.accounting, self.now);
     }
 
-    /// Tells any watchers of something that is not a packet.
-    #[inline]
-    pub fn trace(&self, kind: TraceKind, client_id: &str, topic: Option<&[u8]>, text: impl Fn() -> String) {
-        if let Some(tap) = &self.tap {
-            tap.note(self.now, kind, client_id, topic, &text);
-        }
-    }
-
-    /// Accounts for a copy that will not be sent, in the log too.
-    pub fn drop_copy(&mut self, holder: QueueLabel, delivery: &Delivery, reason: DropReason) {
-        self.journal.done(holder.0.id, delivery.logged_id());
-        self.count_dropped(holder, Some(delivery.message.view().topic), reason, 1);
-    }
-
-    /// Accounts for copies in the ledger, in their holder's own figures and in any trace.
-    pub fn count_dropped(
-        &mut self,
-        QueueLabel(address, name): QueueLabel,
-        topic: Option<&[u8]>,
-        reason: DropReason,
-        copies: u64,
-    ) {
-        if copies == 0 {
-            return;
-        }
-        self.ledger.drops.add(reason, copies);
-        match self.drops.last_mut() {
-            Some((holder, same, count)) if *holder == address && *same == reason => *count += copies,
-            _ => self.drops.push((address, reason, copies)),
-        }
-        self.trace(TraceKind::Dropped(reason), name, topic, || match copies {
-            1 => reason.name().into(),
-            _ => format!("{}, {copies} messages", reason.name()),
-        });
+    /// Counts a copy as dropped, and deletes it from the log if it is there.
+    pub fn drop_copy(&mut self, queue: QueueLabel, delivery: &Delivery, reason: DropReason) {
+        self.journal.log_done(queue.handle.id, delivery.logged_id());
+        self.accounting.count_dropped(queue, Some(delivery.message.view().topic), reason, 1);
     }
 }
 
-/// A session with its client id, or a shared group with its filter.
-#[derive(Clone, Copy)]
-pub(crate) struct QueueLabel<'a>(pub QueueHandle, pub &'a str);
+/// What the worker has yet to do for this shard's connections.
+#[derive(Default)]
+pub(crate) struct Effects {
+    events: VecDeque<Event>,
+    /// Connections with output to write at the end of the round.
+    dirty: VecDeque<ConnectionId>,
+    /// The bytes of PUBLISH packets that have been encoded since [`Self::begin_flush`].
+    unflushed_bytes: usize,
+    /// Scratch space for the properties of the PUBLISH that is being encoded.
+    properties: PropertyList,
+}
 
-/// Something that a connection's owner must do at once.
-#[derive(Debug)]
-pub enum Event {
-    /// Write its output now: there is too much to keep until the round ends.
-    Flush(Token),
-    /// Its input is wanted again, after [`crate::Flow::Hold`].
-    Read(Token),
-    /// The engine is done with it. Write what is left and close it.
-    Close { token: Token, output: Output, cause: DisconnectReason },
+impl Effects {
+    pub fn push_event(&mut self, event: Event) {
+        self.events.push_back(event);
+    }
+
+    #[inline]
+    pub fn pop_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    #[inline]
+    pub fn push_dirty(&mut self, connection: ConnectionId) {
+        self.dirty.push_back(connection);
+    }
+
+    #[inline]
+    pub fn pop_dirty(&mut self) -> Option<ConnectionId> {
+        self.dirty.pop_front()
+    }
+
+    pub fn dirty_count(&self) -> usize {
+        self.dirty.len()
+    }
+
+    #[inline]
+    pub fn add_unflushed(&mut self, bytes: usize) {
+        self.unflushed_bytes += bytes;
+    }
+
+    pub fn unflushed_bytes(&self) -> usize {
+        self.unflushed_bytes
+    }
+
+    pub fn begin_flush(&mut self) {
+        self.unflushed_bytes = 0;
+    }
+
+    /// An empty list, whose memory is used again for each packet.
+    #[inline]
+    pub fn scratch_properties(&mut self) -> &mut PropertyList {
+        self.properties.clear();
+        &mut self.properties
+    }
+}
+
+/// The bytes of messages that all queues of a shard hold in memory.
+#[derive(Default)]
+pub(crate) struct QueueMemory(ByQoS<usize>);
+
+impl QueueMemory {
+    /// QoS 1 and 2 are counted together.
+    #[inline]
+    pub fn bytes(&self, qos: QoS) -> usize {
+        self.0[qos]
+    }
+
+    pub fn total_bytes(&self) -> usize {
+        self.0.both().iter().sum()
+    }
+
+    #[inline]
+    pub fn add(&mut self, delivery: &Delivery) {
+        self.0[delivery.options.qos] += delivery.memory();
+    }
+
+    #[inline]
+    pub fn remove(&mut self, delivery: &Delivery) {
+        self.0[delivery.options.qos] -= delivery.memory();
+    }
 }

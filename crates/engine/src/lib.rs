@@ -1,11 +1,29 @@
-//! Sessions, flow control, routing, retained messages and shared groups. No I/O and no clock.
+//! Sessions, flow control, routing, retained messages and shared groups. It does no I/O and reads no clock.
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 //!
 //! A [`Broker`] holds what all workers share: the subscriptions and the retained messages. Each
 //! worker that serves it has a [`Shard`] with the sessions that live there. Bytes and the time go
 //! into a shard, and bytes and events come out; its documentation gives the calling order.
-//! What must last goes to the store through the [`journal`].
+//! What must survive a restart goes to the store through the [`journal`].
+//!
+//! Each module imports only those above it in this table. `tests/layers.rs` checks that.
+//!
+//! | Module | Contents |
+//! |---|---|
+//! | `types` | Ids, time, messages, the work budget, memory charges, and the reasons for refusing or disconnecting |
+//! | `policy` | Plans, access rules, permissions, bans and rates |
+//! | `journal` | Entries and read requests on their way to the store, and what recovery gets back |
+//! | `routing` | The subscription trie, the search for a topic's recipients, and retained messages |
+//! | `observe` | The ledger, traffic totals, client histories and traces |
+//! | `mail` | Messages between the shards of one broker |
+//! | `broker` | What the shards of a broker share, and the partition that it runs in |
+//! | `context` | The services that a shard lends to its sessions and groups |
+//! | `queue` | Messages that wait for one session or shared group |
+//! | `connection` | One client's CONNECT, input and output |
+//! | `shared` | Shared subscriptions |
+//! | `session` | One client's session state |
+//! | `shard` | The entry points |
 
 mod broker;
 mod connection;
@@ -21,38 +39,25 @@ mod shard;
 mod shared;
 mod types;
 
-pub use broker::counts::address_key;
-pub use broker::lease::Lease;
-pub use broker::partition::{IdSpace, MAX_WORKERS, Partition};
-pub use broker::{Broker, BrokerId, CredentialId, QueueId};
-pub use connection::Token;
-pub use connection::capabilities::{ClientCapabilities, Refusal};
-pub use connection::connect::{ConnectRequest, MAX_CLIENT_ID_BYTES, MAX_CONNECT_BYTES};
-pub use connection::send_window::INITIAL_WINDOW;
-pub use context::Event;
-pub use journal::storage::StoredSize;
-pub use observe::history::{
-    ClaimedIdentity, ConnectionParams, History, HistoryEvent, HistoryRecord, RateKey, RefusedConnect,
-    RefusedTopic,
+pub use broker::{Broker, IdSpace, Lease, Partition, ResourceUsage, address_key};
+pub use connection::{ClientCapabilities, ConnectRequest, INITIAL_WINDOW, MAX_CONNECT_BYTES};
+pub use journal::StoredSize;
+pub use observe::{
+    ClaimedIdentity, ConnectionParams, DisconnectCounts, DropReason, Drops, History, HistoryEvent,
+    HistoryRecord, Ledger, MAX_WATCHERS, RateKey, RecentTopic, RefusedConnect, RefusedTopic, TooManyWatchers,
+    Totals, TraceEvent, TraceKind, Traffic, Watcher,
 };
-pub use observe::ledger::{DropReason, Drops, Ledger};
-pub use observe::recent::RecentTopic;
-pub use observe::totals::{DisconnectCounts, Totals, Traffic};
-pub use observe::trace::{TraceEvent, TraceKind, Watcher};
-pub use policy::acl::{Action, Effect, Rule, RuleError, Rules};
-pub use policy::permissions::{Bans, BrokerState, DenyReason, Permissions, Policy};
-pub use policy::plan::{Plan, QueueFull, ReceiveMaximumAction};
-pub use policy::rate::{Rate, Schedule};
-pub use routing::matcher::TopicSearch;
-pub use routing::retained::{Cursor, RetainedMessage};
-pub use session::in_flight::Stage;
+pub use policy::{
+    Action, Bans, BrokerState, Effect, Permissions, Plan, Policy, QueueFull, Rate, ReceiveMaximumAction,
+    Rule, RuleError, Rules, Schedule,
+};
+pub use routing::{Cursor, RetainedMessage, TopicSearch};
 pub use shard::{
-    ClientRef, ClientView, ConnectionId, ConnectionView, Flow, GroupView, MAX_WATCHERS, MemberView,
-    Publication, QueueFill, QueueName, Recovery, SessionView, Shard,
+    Admin, ClientRef, ClientView, ConnectionView, Flow, GroupView, KickOutcome, MemberView, Publication,
+    QueueFill, QueueName, Recovery, SessionView, Shard, ShardView,
 };
-pub use types::disconnect::DisconnectReason;
-pub use types::memory::{Charge, Gauge, Memory, ResourceUsage, block_bytes, table_bytes};
-pub use types::message::{Message, SubscriptionIds};
-pub use types::output::{Output, Sendable};
-pub use types::quota::Quota;
-pub use types::time::Time;
+pub use types::{
+    BrokerId, Busy, Charge, Clock, ConnectionId, CredentialId, DenyReason, DisconnectReason, Event, Gauge,
+    MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message, Output, Progress, QueueId, Quota, Refusal, Sendable,
+    Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
+};

@@ -17,7 +17,7 @@ pub use guard::{AddressLimits, Guard, OpenSockets, Rates, SocketTicket};
 pub use identity::{
     ClientAuthorities, Identity, IdentityError, crypto, read_certificates, read_key, tidy_pem,
 };
-pub use link::{LINK_NAME, LinkKeys, NodeId, Switchboard, moving};
+pub use link::{LINK_NAME, LinkKeys, NodeId, Switchboard};
 pub use listener::{
     Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
 };

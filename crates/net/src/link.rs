@@ -7,7 +7,6 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
-use weirmq_codec::ReasonCode;
 use weirmq_engine::{Broker, BrokerId, CredentialId, Refusal, RefusedConnect};
 
 use crate::crypto;
@@ -59,11 +58,6 @@ pub trait Switchboard: Send + Sync {
     fn receive(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal>;
     /// Tells the node that runs a broker of a client that was refused here.
     fn report(&self, broker: BrokerId, client_id: &str, rebuff: RefusedConnect);
-}
-
-/// For a client whose broker no node runs just now.
-pub fn moving() -> Refusal {
-    Refusal::new(ReasonCode::SERVER_BUSY, "the broker is moving to another node; try again shortly")
 }
 
 /// What a relay sends ahead of its client's bytes: a line of JSON, so that versions can differ.

@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use mio::{Poll, Waker};
+use weirmq_engine::Clock;
 use weirmq_engine::{Broker, Charge, Gauge, Partition, RefusedConnect, Shard, Time};
-use weirmq_store::Clock;
 
 use crate::listener::Seats;
 use crate::worker::{Command, Connection, Shared, Stage, WAKER, Worker};
@@ -135,7 +135,7 @@ impl Remote {
 pub(crate) fn note_refusal(doors: &[Door], broker: Arc<Broker>, client_id: String, rebuff: RefusedConnect) {
     let (home, mut rebuff) = (broker.worker_of(&client_id), Some(rebuff));
     let order = move |shard: &mut Shard, now| {
-        rebuff.take().map(|rebuff| shard.note_refusal(&client_id, rebuff, now)).is_some()
+        rebuff.take().map(|rebuff| shard.record_refused_connect(&client_id, rebuff, now)).is_some()
     };
     doors[home].send(Command::Order(broker, Box::new(order)));
 }

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use weirmq_engine::Time;
+use weirmq_engine::{Clock, Time};
 
 /// 2020. A wall clock that shows less has not been set since the machine started.
 const EARLIEST_WALL_MS: u64 = 1_577_836_800_000;
@@ -22,6 +22,11 @@ pub struct Stamp {
 }
 
 impl Stamp {
+    /// Reads the real clocks.
+    pub fn now(clock: Clock) -> Self {
+        Self { time: clock.at(Instant::now()), wall: wall_clock() }
+    }
+
     /// The present, given the log's last stamp and the wall clock.
     pub(crate) fn resume(last: Option<Self>, wall: u64) -> Self {
         let Some(last) = last else { return Self { time: Time(wall), wall } };
@@ -48,30 +53,7 @@ pub(crate) fn date(wall: u64) -> impl std::fmt::Display {
     humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(wall))
 }
 
-/// The real clocks.
-#[derive(Clone, Copy)]
-pub struct Clock {
-    origin: Instant,
-    at_origin: Time,
-}
-
-impl Clock {
-    /// A clock that showed `at_origin` at that instant.
-    pub fn new(origin: Instant, at_origin: Time) -> Self {
-        Self { origin, at_origin }
-    }
-
-    #[inline]
-    pub fn at(&self, instant: Instant) -> Time {
-        let elapsed = instant.duration_since(self.origin);
-        Time(self.at_origin.0 + elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis()))
-    }
-
-    pub fn wall() -> u64 {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
-    }
-
-    pub fn stamp(&self) -> Stamp {
-        Stamp { time: self.at(Instant::now()), wall: Self::wall() }
-    }
+/// The wall clock, in milliseconds since 1970.
+pub fn wall_clock() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use weirmq_engine::journal::{Batch, Entries, Entry, encode};
 
@@ -27,9 +26,9 @@ impl Committer {
         Self { shared, batches: VecDeque::new(), passed_on: 0, committed_bytes: 0 }
     }
 
-    /// Waits up to `patience` for the engine to submit anything.
-    pub fn collect(&mut self, patience: Duration) {
-        self.batches.extend(self.shared.host.journal.take(patience));
+    /// Takes what the engine has submitted.
+    pub fn collect(&mut self) {
+        self.batches.extend(self.shared.host.journal.take());
     }
 
     pub fn committed_bytes(&self) -> u64 {
@@ -75,7 +74,7 @@ impl Committer {
                 Durability::Fsync | Durability::Os => {}
             }
             commits.fetch_add(confirmation.is_awaited().into(), Ordering::Relaxed);
-            host.journal.confirm(confirmation, host);
+            host.journal.confirm(confirmation);
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ mod store;
 mod thread;
 mod transfer;
 
-pub use clock::{Clock, Stamp};
+pub use clock::{Stamp, wall_clock};
 pub use directory::{Change, Directory};
 pub use disk::{Disk, File, Folder, Space};
 pub use error::{Damage, Error};

@@ -242,14 +242,14 @@ fn read_queue(state: &mut State, reader: &mut Reader, id: QueueId) -> Result<Rec
     let owner = &state.owners[&OwnerId::of_queue(id)];
     let mut saved = RecoveredQueue {
         id,
-        facts: Vec::new(),
+        records: Vec::new(),
         in_flight: Vec::new(),
         waiting: 0,
         bytes: owner.copies.bytes,
         next_expiry: Time::NEVER,
     };
     read_facts(owner, reader, |key, value| {
-        saved.facts.push(StateRecord { key: key.into(), value: value.into() });
+        saved.records.push(StateRecord { key: key.into(), value: value.into() });
         Ok(())
     })?;
     for summary in owner.copies.summaries() {

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use weirmq_engine::Partition;
@@ -117,7 +116,7 @@ impl Store {
     pub fn step(&mut self, part: Part, now: Stamp) -> Result<bool, Error> {
         match part {
             Part::Committer => {
-                self.committer.collect(Duration::ZERO);
+                self.committer.collect();
                 self.committer.commit(now)
             }
             Part::Indexer => self.indexer.step(now),

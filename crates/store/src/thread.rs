@@ -3,26 +3,29 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::task::{Wake, Waker};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use weirmq_engine::Clock;
+use weirmq_engine::journal::{Journal, Urgency};
 
 use crate::committer::Committer;
 use crate::flusher::Flusher;
 use crate::indexer::Indexer;
 use crate::store::Shared;
-use crate::{Clock, Error, Figures, Snapshot, Store};
+use crate::{Error, Figures, Snapshot, Stamp, Store};
 
 /// How often an idle indexer looks for work that has become due.
 const TICK: Duration = Duration::from_millis(200);
 /// How often a commit that found no space is tried again.
 const RETRY: Duration = Duration::from_millis(20);
-/// An idle committer has nothing to look for.
 /// After a commit of this size, the next is left a moment to gather. Under load that saves syncs and wake-ups.
 const BUSY_COMMIT_BYTES: u64 = 8 << 10;
 const BUSY_PAUSE: Duration = Duration::from_micros(500);
-const LONG_WAIT: Duration = Duration::from_secs(3600);
+/// How long entries that nothing waits for are left to gather into a larger batch.
+const GATHER_TIME: Duration = Duration::from_millis(2);
 
 pub struct StoreThread {
     handle: StoreHandle,
@@ -44,7 +47,7 @@ impl StoreThread {
         let handle = StoreHandle { shared: Arc::clone(&store.shared), clock, is_ending: Arc::default() };
         let own = handle.clone();
         let thread = thread::Builder::new().name("store-commit".into()).spawn(move || {
-            let outcome = own.run(&mut store).and_then(|()| store.close(clock.stamp()));
+            let outcome = own.run(&mut store).and_then(|()| store.close(Stamp::now(clock)));
             on_end();
             outcome
         })?;
@@ -73,7 +76,7 @@ impl StoreHandle {
 
     /// Waits for a sync.
     pub fn snapshot(&self) -> Result<Snapshot, Error> {
-        Snapshot::take(&self.shared.log, self.clock.stamp())
+        Snapshot::take(&self.shared.log, Stamp::now(self.clock))
     }
 
     fn end(&self) {
@@ -111,13 +114,17 @@ impl StoreHandle {
     }
 
     fn commit(&self, committer: &mut Committer) -> Result<(), Error> {
+        let journal = &self.shared.host.journal;
+        journal.set_committer(Waker::from(Arc::new(Unparker(thread::current()))));
         while self.is_running() {
             if committer.has_uncommitted() {
                 thread::sleep(RETRY);
+            } else {
+                wait_for_batch(journal);
             }
-            committer.collect(if committer.has_uncommitted() { Duration::ZERO } else { LONG_WAIT });
+            committer.collect();
             let before = committer.committed_bytes();
-            committer.commit(self.clock.stamp())?;
+            committer.commit(Stamp::now(self.clock))?;
             if committer.committed_bytes() - before >= BUSY_COMMIT_BYTES {
                 thread::sleep(BUSY_PAUSE);
             }
@@ -127,7 +134,7 @@ impl StoreHandle {
 
     fn index(&self, indexer: &mut Indexer) -> Result<(), Error> {
         while self.is_running() {
-            if !indexer.step(self.clock.stamp())? {
+            if !indexer.step(Stamp::now(self.clock))? {
                 self.shared.inbox.wait(TICK);
             }
         }
@@ -136,8 +143,29 @@ impl StoreHandle {
 
     fn flush(&self, flusher: &mut Flusher) -> Result<(), Error> {
         while let Ok(Some(job)) = flusher.jobs.recv() {
-            flusher.run(job, self.clock.stamp())?;
+            flusher.run(job, Stamp::now(self.clock))?;
         }
         Ok(())
+    }
+}
+
+struct Unparker(Thread);
+
+impl Wake for Unparker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Blocks until the journal's open batch should be taken. An [`Unparker`] of this thread must be its committer.
+fn wait_for_batch(journal: &Journal) {
+    while journal.urgency() == Urgency::Idle {
+        thread::park();
+    }
+    let deadline = Instant::now() + GATHER_TIME;
+    while journal.urgency() == Urgency::Soon
+        && let Some(left) = deadline.checked_duration_since(Instant::now())
+    {
+        thread::park_timeout(left);
     }
 }

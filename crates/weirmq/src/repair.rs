@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use weirmq_store::{Clock, Directory, Disk, Folder};
+use weirmq_store::{Directory, Disk, Folder};
 
 use crate::config::{Flags, Settings};
 use crate::terminal::say;
@@ -25,7 +25,7 @@ pub fn run(args: RepairArgs) -> Result<()> {
     let is_data = ["log", "format"].iter().any(|name| folder.join(name).exists());
     ensure!(is_data, "{} is not a data directory. Name the server's with --data-dir", folder.display());
     let disk: Arc<dyn Disk> = Folder::lock(&folder)?;
-    let report = weirmq_store::repair(&disk, Clock::wall())?;
+    let report = weirmq_store::repair(&disk, weirmq_store::wall_clock())?;
     if report.losses.is_empty() {
         say(format_args!("The log in {} is whole. Nothing was changed.", folder.display()));
         return check_directory(disk);

@@ -9,7 +9,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weirmq_codec::ReasonCode;
 use weirmq_engine::{Refusal, Time, address_key};
 use weirmq_net::{Guard, Rates};
 
@@ -63,9 +62,7 @@ impl Failures {
     pub fn add_for_address(&self, address: IpAddr, now: Time) -> Refusal {
         let turn = self.rates.lock().book((address_key(address), None), self.limit(), now, now);
         match turn {
-            Some(_) => {
-                Refusal::new(ReasonCode::BAD_USER_NAME_OR_PASSWORD, "unknown username or wrong password")
-            }
+            Some(_) => Refusal::BadCredentials,
             None => self.too_many(address, now),
         }
     }
@@ -76,10 +73,6 @@ impl Failures {
 
     fn too_many(&self, address: IpAddr, now: Time) -> Refusal {
         self.guard.warn(address, "failed_logins_per_minute", now);
-        let limit = self.limit();
-        let reason = format_args!(
-            "this address is over {limit} failed logins a minute (failed_logins_per_minute); check the username and password"
-        );
-        Refusal::new(ReasonCode::CONNECTION_RATE_EXCEEDED, reason)
+        Refusal::TooManyFailedLogins(self.limit())
     }
 }

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex};
-use weirmq_codec::ReasonCode;
-use weirmq_engine::{BrokerId, Refusal, Time, address_key};
+use weirmq_engine::{BrokerId, Busy, Refusal, Time, address_key};
 use weirmq_net::Verdict;
 
 use super::failures::{Attempt, Failures};
@@ -144,7 +143,7 @@ impl Hashers {
 }
 
 fn busy() -> Refusal {
-    Refusal::new(ReasonCode::SERVER_BUSY, "too many logins are waiting to be checked; try again shortly")
+    Busy::LoginsBehind.into()
 }
 
 #[test]

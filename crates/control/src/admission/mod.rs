@@ -10,7 +10,6 @@ use std::task::Poll;
 use std::time::Instant;
 
 use parking_lot::RwLock;
-use weirmq_codec::ReasonCode;
 use weirmq_engine::{Broker, BrokerId, ClaimedIdentity, ConnectRequest, CredentialId, DenyReason, Refusal};
 use weirmq_net::{AllowedOrigins, Applicant, Arrival, Gatekeeper, Guard, Verdict, Welcome};
 
@@ -44,20 +43,19 @@ impl Admission {
         if let Some(login) = applicant.certificate.and_then(|der| logins.by_certificate.get(&Digest::of(der)))
         {
             if hello.username.as_ref().is_some_and(|username| *username != login.row.username) {
-                let reason = "the client certificate belongs to another username; leave the username out";
-                return Err(Refusal::new(ReasonCode::BAD_USER_NAME_OR_PASSWORD, reason));
+                return Err(Refusal::CertificateOfOtherUser);
             }
             check_origin(&logins, applicant, false)?;
             return welcome(login).map(Some);
         }
         // A client that gives a name expects it to be checked, so it is never let in as anonymous.
         let Some(username) = &hello.username else {
-            let reason = match applicant.certificate {
-                Some(_) => "no credential has this client certificate",
-                None => "this listener does not admit anonymous clients",
+            let refusal = match applicant.certificate {
+                Some(_) => Refusal::UnknownCertificate,
+                None => Refusal::AnonymousNotAllowed,
             };
             let broker = logins.anonymous[applicant.arrival.listener].clone();
-            let broker = broker.ok_or_else(|| Refusal::new(ReasonCode::NOT_AUTHORIZED, reason))?;
+            let broker = broker.ok_or(refusal)?;
             let is_sandbox =
                 logins.brokers.get(SANDBOX_BROKER).is_some_and(|sandbox| sandbox.id() == broker.id());
             check_origin(&logins, applicant, is_sandbox)?;
@@ -113,9 +111,7 @@ fn check_origin(logins: &Logins, applicant: &Applicant, is_for_sandbox: bool) ->
     if policy.allows(request) || (is_for_sandbox && policy.allowed == AllowedOrigins::Own) {
         return Ok(());
     }
-    let reason =
-        format_args!("a page from {:?} may not connect without a password (allowed_origins)", request.origin);
-    Err(Refusal::new(ReasonCode::NOT_AUTHORIZED, reason))
+    Err(Refusal::OriginNotAllowed(request.origin.as_str().into()))
 }
 
 impl Gatekeeper for Admission {

@@ -7,7 +7,7 @@ use weirmq_store::{Change, Figures, Snapshot, StoreHandle};
 
 pub(crate) use self::peers::Rebuffed;
 pub use self::peers::{HTTP_MARK, Peers};
-pub use self::view::{NOT_KNOWN_TO_SYNC, Node, PartitionStatus, View, partition_of};
+pub use self::view::{Node, PartitionStatus, View, partition_of};
 use crate::Error;
 use crate::backup::BackupError;
 

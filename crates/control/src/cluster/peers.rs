@@ -20,8 +20,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tower::util::ServiceFn;
-use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, BrokerId, ClaimedIdentity, CredentialId, Refusal, RefusedConnect};
+use weirmq_engine::{Broker, BrokerId, Busy, CredentialId, Refusal, RefusedConnect};
 use weirmq_net::{LINK_NAME, LinkKeys, NodeId, Switchboard};
 
 use super::{Node, View};
@@ -57,10 +56,7 @@ pub struct Peers {
 pub(crate) struct Rebuffed {
     pub broker: BrokerId,
     pub client_id: String,
-    pub peer: SocketAddr,
-    pub code: u8,
-    pub reason: String,
-    pub claim: ClaimedIdentity,
+    pub refused: RefusedConnect,
 }
 
 impl Peers {
@@ -153,36 +149,29 @@ impl Switchboard for Peers {
     }
 
     fn check_is_open(&self) -> Result<(), Refusal> {
-        let busy = |why| Err(Refusal::new(ReasonCode::SERVER_BUSY, format_args!("{why}; try again shortly")));
-        self.view.borrow().hindrance().map_or(Ok(()), busy)
+        self.view.borrow().busy().map_or(Ok(()), |busy| Err(busy.into()))
     }
 
     fn route(&self, broker: BrokerId) -> Result<(NodeId, SocketAddr), Refusal> {
         let view = self.view.borrow();
         let node = view.runner_of(broker).filter(|node| node.id != view.me);
-        node.map(|node| (node.id, node.address)).ok_or_else(weirmq_net::moving)
+        node.map(|node| (node.id, node.address)).ok_or(Busy::BrokerMoving.into())
     }
 
     fn receive(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal> {
         // Whichever node is behind, 0x86 would make a device give up on a password that may be right.
-        let reason = "the nodes do not yet agree on this credential; try again shortly";
-        let known = self.broker(broker).filter(|broker| broker.knows(credential));
-        known.ok_or_else(|| Refusal::new(ReasonCode::SERVER_BUSY, reason))
+        let known = self.broker(broker).filter(|broker| broker.has_credential(credential));
+        known.ok_or(Busy::CredentialNotReplicated.into())
     }
 
-    fn report(
-        &self,
-        broker: BrokerId,
-        client_id: &str,
-        RefusedConnect { peer, refusal, claim }: RefusedConnect,
-    ) {
+    fn report(&self, broker: BrokerId, client_id: &str, refused: RefusedConnect) {
         let (Some(node), Ok(permit)) =
             (self.view().runner_of(broker).cloned(), Arc::clone(&self.reports).try_acquire_owned())
         else {
             return;
         };
-        let (client_id, Refusal { code, reason }, peers) = (client_id.into(), refusal, self.clone());
-        let report = Rebuffed { broker, client_id, peer, code: code.0, reason, claim };
+        let peers = self.clone();
+        let report = Rebuffed { broker, client_id: client_id.into(), refused };
         self.runtime
             .spawn(async move { (peers.ask::<()>(&node, "/link/refusal", &report).await, drop(permit)) });
     }

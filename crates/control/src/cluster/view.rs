@@ -3,10 +3,8 @@
 use std::net::SocketAddr;
 
 use weirmq_engine::BrokerId;
+use weirmq_engine::Busy;
 use weirmq_net::NodeId;
-
-/// What strangers and accounts are told. It leaves out the addresses that the operator gets.
-pub const NOT_KNOWN_TO_SYNC: &str = "a NATS server is not known to sync what it acknowledges (sync_interval)";
 
 /// Broker ids count up, so the brokers spread evenly. **This is part of a stored format.**
 pub fn partition_of(broker: BrokerId, partitions: usize) -> usize {
@@ -78,11 +76,11 @@ impl View {
     }
 
     /// Why this node takes no new clients, if it does not.
-    pub fn hindrance(&self) -> Option<&'static str> {
+    pub fn busy(&self) -> Option<Busy> {
         match self {
-            Self { is_leaving: true, .. } => Some("this node is leaving the cluster"),
-            Self { is_in_touch: false, .. } => Some("this node cannot reach a quorum of the NATS servers"),
-            Self { sync_fault: Some(_), .. } => Some(NOT_KNOWN_TO_SYNC),
+            Self { is_leaving: true, .. } => Some(Busy::NodeLeaving),
+            Self { is_in_touch: false, .. } => Some(Busy::NoQuorum),
+            Self { sync_fault: Some(_), .. } => Some(Busy::SyncUnverified),
             _ => None,
         }
     }

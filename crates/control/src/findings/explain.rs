@@ -82,16 +82,16 @@ impl Supposal {
                 none(filter, "no_local", "It is the publisher, and has asked for No Local.".into())
             }
             (.., Some((filter, difference))) => none(filter, "near_miss", nearly(difference)),
-            _ => client.records().iter().rev().find_map(|record| match &record.note {
+            _ => client.records().iter().rev().find_map(|record| match &record.event {
                 HistoryEvent::SubscriptionRefused(denial)
-                    if Filter::parse(&denial.subject)
+                    if Filter::parse(&denial.topic)
                         .is_ok_and(|filter| filter.matches(self.topic.as_bytes()))
-                        && client.subscriptions().all(|(text, _)| *text != *denial.subject) =>
+                        && client.subscriptions().all(|(text, _)| *text != *denial.topic) =>
                 {
                     none(
-                        &denial.subject,
+                        &denial.topic,
                         "subscription_refused",
-                        format!("Its subscription was refused: {}.", denial.refusal.reason),
+                        format!("Its subscription was refused: {}.", denial.refusal),
                     )
                 }
                 _ => None,

@@ -6,8 +6,8 @@ use std::time::Duration;
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{QoS, ReasonCode};
 use weirmq_engine::{
-    ClaimedIdentity, ClientView, DisconnectReason, DropReason, HistoryEvent, HistoryRecord, RateKey,
-    RefusedConnect, RefusedTopic, Time,
+    ClaimedIdentity, ClientView, DisconnectReason, DropReason, HistoryEvent, HistoryRecord, Quota, RateKey,
+    Refusal, RefusedConnect, RefusedTopic, Time,
 };
 
 use super::Finding;
@@ -23,7 +23,7 @@ const OFTEN: u64 = 3;
 
 pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
     let records = &client.history.records;
-    let last_connect = records.iter().rposition(|record| matches!(record.note, HistoryEvent::Connected(..)));
+    let last_connect = records.iter().rposition(|record| matches!(record.event, HistoryEvent::Connected(..)));
     let is_connected = client.session.as_ref().is_some_and(|session| session.connection.is_some());
     let (mut findings, mut told) = (Vec::new(), Vec::new());
     for (index, record) in records.iter().enumerate().rev() {
@@ -31,9 +31,9 @@ pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
         let is_current = now <= record.last + REMEMBERED || !(is_connected || has_returned);
         // An earlier spell of the same adds nothing.
         let kind = (
-            discriminant(&record.note),
-            record.note.code(),
-            if let HistoryEvent::Dropped(why) = record.note { Some(why) } else { None },
+            discriminant(&record.event),
+            record.event.code(),
+            if let HistoryEvent::Dropped(why) = record.event { Some(why) } else { None },
         );
         if is_current && !told.contains(&kind) {
             told.push(kind);
@@ -55,7 +55,7 @@ impl Case<'_> {
     fn finding(&self) -> Option<Finding> {
         let (record, when, last) =
             (self.record, when(self.record, self.now), ago(self.record.last, self.now));
-        let (code, message) = match &record.note {
+        let (code, message) = match &record.event {
             HistoryEvent::Refused(rebuff) if !self.has_returned => refused(rebuff, &when),
             HistoryEvent::Disconnected(cause) => self.disconnected(*cause, &when)?,
             HistoryEvent::TakenOver(peers) if self.is_fight() => (
@@ -77,7 +77,7 @@ impl Case<'_> {
                     span(Duration::from_secs((*seconds).into()))
                 ),
             ),
-            HistoryEvent::SubscriptionRefused(denial) if self.granted(&denial.subject).is_none() => {
+            HistoryEvent::SubscriptionRefused(denial) if self.granted(&denial.topic).is_none() => {
                 subscription_refused(denial, &when)
             }
             HistoryEvent::NoLocalOnShared(filter) if self.granted(filter).is_none() => (
@@ -278,7 +278,7 @@ impl Case<'_> {
             .history
             .records
             .iter()
-            .any(|record| is_it(&record.note) && record.last + REMEMBERED >= self.record.last)
+            .any(|record| is_it(&record.event) && record.last + REMEMBERED >= self.record.last)
     }
 
     fn subscriptions(&self) -> impl Iterator<Item = (&str, QoS)> {
@@ -318,11 +318,14 @@ fn by_code(code: ReasonCode) -> Option<(&'static str, &'static str)> {
     })
 }
 
-fn refused(RefusedConnect { peer, refusal, claim }: &RefusedConnect, when: &str) -> (&'static str, String) {
-    let (code, reason) = (refusal.code, &*refusal.reason);
+fn refused(
+    RefusedConnect { peer, refusal, identity }: &RefusedConnect,
+    when: &str,
+) -> (&'static str, String) {
+    let code = refusal.code();
     let is_login =
-        code == ReasonCode::BAD_USER_NAME_OR_PASSWORD || reason.contains("failed_logins_per_minute");
-    let (kind, cure) = match claim {
+        code == ReasonCode::BAD_USER_NAME_OR_PASSWORD || matches!(refusal, Refusal::TooManyFailedLogins(_));
+    let (kind, cure) = match identity {
         ClaimedIdentity::UnknownUser => (
             "bad_credentials",
             "No credential has its username. Check it, with its @broker, against `weirmq credential list`."
@@ -334,10 +337,10 @@ fn refused(RefusedConnect { peer, refusal, claim }: &RefusedConnect, when: &str)
                 "The username {name:?} exists. Check its password and its expiry, or make a new credential."
             ),
         ),
-        _ if reason.ends_with("(allowed_origins)") => {
+        _ if matches!(refusal, Refusal::OriginNotAllowed(_)) => {
             ("connection_refused", "If that page is yours, add its origin to the listener's allowed_origins, or give it a credential.".into())
         }
-        ClaimedIdentity::Anonymous if reason.contains("anonymous") => {
+        ClaimedIdentity::Anonymous if *refusal == Refusal::AnonymousNotAllowed => {
             ("bad_credentials", "It sent no username. Give it a credential.".into())
         }
         _ => by_code(code)
@@ -345,42 +348,42 @@ fn refused(RefusedConnect { peer, refusal, claim }: &RefusedConnect, when: &str)
                 (kind, cure.into())
             }),
     };
-    (kind, format!("Its connection from {peer} was refused with {code} ({when}): {reason}. {cure}"))
+    (kind, format!("Its connection from {peer} was refused with {code} ({when}): {refusal}. {cure}"))
 }
 
 fn subscription_refused(
-    RefusedTopic { subject, refusal }: &RefusedTopic,
+    RefusedTopic { topic, refusal }: &RefusedTopic,
     when: &str,
 ) -> (&'static str, String) {
-    let cure = match refusal.code {
+    let cure = match refusal.code() {
         ReasonCode::NOT_AUTHORIZED => {
             "Allow it with `weirmq credential update`, and have it subscribe again."
         }
         ReasonCode::TOPIC_FILTER_INVALID => "Correct the filter.",
         _ => "Subscribe to less, or move the broker to a plan that allows it.",
     };
-    let (code, reason) = (refusal.code, &refusal.reason);
+    let code = refusal.code();
     (
         "subscription_refused",
-        format!("Its subscription to {subject:?} was refused with {code} ({when}): {reason}. {cure}"),
+        format!("Its subscription to {topic:?} was refused with {code} ({when}): {refusal}. {cure}"),
     )
 }
 
-fn publish_refused(RefusedTopic { subject, refusal }: &RefusedTopic, when: &str) -> (&'static str, String) {
-    let (code, reason) = (refusal.code, &refusal.reason);
+fn publish_refused(RefusedTopic { topic, refusal }: &RefusedTopic, when: &str) -> (&'static str, String) {
+    let code = refusal.code();
     let full_queue = (
         "quota_exceeded",
         "Have that subscriber take its messages, purge or delete its queue, or raise the limit.",
     );
-    let (kind, cure) = reason
-        .contains("(max_queued_")
-        .then_some(full_queue)
-        .or(by_code(code))
-        .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`."));
+    let (kind, cure) =
+        matches!(refusal, Refusal::QueueFull { .. } | Refusal::Quota(Quota::Queue(_) | Quota::QueueBytes(_)))
+            .then_some(full_queue)
+            .or(by_code(code))
+            .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`."));
     (
         kind,
         format!(
-            "Its publish on {subject:?} was refused with {code} ({when}), and reached no one: {reason}. {cure}"
+            "Its publish on {topic:?} was refused with {code} ({when}), and reached no one: {refusal}. {cure}"
         ),
     )
 }

@@ -9,23 +9,20 @@ use super::words::span;
 
 /// A word for its kind, and a phrase.
 pub fn tell(note: &HistoryEvent) -> (&'static str, String) {
-    let denied = |RefusedTopic { subject, refusal }: &RefusedTopic| {
-        format!("{subject:?}: {}: {}", refusal.code, refusal.reason)
+    let denied = |RefusedTopic { topic, refusal }: &RefusedTopic| {
+        format!("{topic:?}: {}: {}", refusal.code(), refusal)
     };
     match note {
         HistoryEvent::Connected(peer, greeting) => {
             ("connected", format!("from {peer} with {}", terms(greeting)))
         }
         HistoryEvent::Refused(rebuff) => {
-            let who = match &rebuff.claim {
+            let who = match &rebuff.identity {
                 ClaimedIdentity::Anonymous => "without a username".into(),
                 ClaimedIdentity::UnknownUser => "with an unknown username".into(),
                 ClaimedIdentity::User(name) => format!("as {name:?}"),
             };
-            (
-                "refused",
-                format!("from {} {who}: {}: {}", rebuff.peer, rebuff.refusal.code, rebuff.refusal.reason),
-            )
+            ("refused", format!("from {} {who}: {}: {}", rebuff.peer, rebuff.refusal.code(), rebuff.refusal))
         }
         HistoryEvent::Disconnected(cause) => (
             "disconnected",

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::SubscriptionOptions;
-use weirmq_engine::{ClientView, CredentialId, HistoryRecord, QueueName, Time};
+use weirmq_engine::{ClientView, CredentialId, HistoryRecord, KickOutcome, QueueName, Time};
 
 use super::Routes;
 use super::caller::{Caller, blocking};
@@ -164,7 +164,10 @@ impl Subscription {
 }
 
 impl HistoryEntry {
-    fn new(HistoryRecord { note, count, first, last }: &HistoryRecord, (now, wall): (Time, Moment)) -> Self {
+    fn new(
+        HistoryRecord { event: note, count, first, last }: &HistoryRecord,
+        (now, wall): (Time, Moment),
+    ) -> Self {
         let ((event, message), code) = (story::tell(note), note.code().map(|code| code.0));
         Self {
             event,
@@ -194,7 +197,7 @@ async fn list_clients(
         ranked.0.finish()
     } else {
         let found = shards.scan(pager, move |shard, next, pager, now| {
-            shard.scan_clients(next, all, |one| {
+            shard.view().scan_clients(next, all, |one| {
                 selection.offer(pager, one.client_id, (one.storage(), one.queued()), || one.view(now))
             })
         });
@@ -217,9 +220,12 @@ async fn rank_by_trouble(
         while let Some(mut next) = from {
             let (selection, mut views) = (selection.clone(), Vec::new());
             let batch = shards.until(worker, move |shard, now| {
-                let is_done = shard.scan_clients(&mut next, all, |one| {
-                    views.extend(selection.finds(one.client_id).then(|| one.view(now)))
-                });
+                let is_done = shard
+                    .view()
+                    .scan_clients(&mut next, all, |one| {
+                        views.extend(selection.finds(one.client_id).then(|| one.view(now)))
+                    })
+                    .is_done();
                 (is_done || views.len() >= BATCH)
                     .then(|| (std::mem::take(&mut views), (!is_done).then_some(next)))
             });
@@ -242,7 +248,7 @@ async fn rank_by_trouble(
 async fn published(shards: &Shards) -> Answer<Published> {
     let mut samples = Vec::new();
     for worker in shards.workers() {
-        samples.push(shards.ask(worker, |shard, now| shard.recent_topics(now)).await?);
+        samples.push(shards.ask(worker, |shard, now| shard.view().recent_topics(now)).await?);
     }
     blocking(|| Ok(Published::new(samples.into_iter().flatten()))).await
 }
@@ -257,7 +263,7 @@ async fn show_client(
 ) -> Answer<Json<Client>> {
     let shards = caller.shards(&broker).await?;
     let found = shards.ask(shards.broker.worker_of(&client_id), move |shard, now| {
-        Some(shard.client(&client_id)?.view(now))
+        Some(shard.view().client(&client_id)?.view(now))
     });
     let views = Vec::from_iter(found.await?);
     let (client, view) = examine(&caller, broker, views, published(&shards).await?)
@@ -304,8 +310,11 @@ async fn kick_client(
     let shards = caller.shards(&broker).await?;
     caller.log(format_args!("is kicking the client {client_id:?} from the broker {broker}"));
     let kicked =
-        shards.ask(shards.broker.worker_of(&client_id), move |shard, now| shard.kick(&client_id, now));
-    Ok(Json(Kicked { was_connected: kicked.await?.ok_or(Error::NotFound("session"))? }))
+        shards.ask(shards.broker.worker_of(&client_id), move |shard, now| shard.admin(now).kick(&client_id));
+    match kicked.await? {
+        KickOutcome::NoSession => Err(Error::NotFound("session").into()),
+        outcome => Ok(Json(Kicked { was_connected: outcome == KickOutcome::Disconnected })),
+    }
 }
 
 /// Drop the messages that wait for a client
@@ -330,7 +339,7 @@ async fn delete_client(
     let shards = caller.shards(&broker).await?;
     caller.log(format_args!("is deleting the client {client_id:?} from the broker {broker}"));
     let worker = shards.broker.worker_of(&client_id);
-    if !shards.ask(worker, move |shard, now| shard.delete_session(&client_id, now)).await? {
+    if !shards.ask(worker, move |shard, now| shard.admin(now).delete_session(&client_id)).await? {
         return Err(Error::NotFound("session").into());
     }
     shards.synced(worker).await.map(|()| StatusCode::NO_CONTENT)

@@ -63,11 +63,11 @@ async fn explain(
             let qos = qos.unwrap_or(shard.plan().max_qos);
             let is_denied = publisher
                 .as_ref()
-                .and_then(|id| shard.client(id))
+                .and_then(|id| shard.view().client(id))
                 .is_some_and(|client| !client.may_publish(&topic));
-            let refusal = ready(shard.try_publishing(&topic, qos, retain, &mut search, now))?
+            let refusal = ready(shard.admin(now).check_publish(&topic, qos, retain, &mut search))?
                 .err()
-                .map(|refusal| refusal.reason);
+                .map(|refusal| refusal.to_string());
             let refusal =
                 refusal.or(is_denied.then(|| "the publisher's access rules do not allow this topic".into()));
             Some((Supposal { topic: topic.clone(), qos, publisher: publisher.clone() }, refusal))
@@ -77,7 +77,7 @@ async fn explain(
     let scanned = shards.scan(
         (paging.pager()?, 0, Groups::default()),
         move |shard, next, (pager, recipients, groups), now| {
-            shard.scan_clients(next, false, |client| {
+            shard.view().scan_clients(next, false, |client| {
                 asked
                     .for_client(client, groups, now)
                     .into_iter()

@@ -68,7 +68,7 @@ pub(super) async fn direct(
         match choose(&view).filter(|_| view.is_in_touch) {
             Some(node) if node.id == view.me => {}
             Some(node) => return forward(peers, &node, address, request).await,
-            None => return Err(view.hindrance().map_or_else(Problem::stopping, Problem::unavailable)),
+            None => return Err(view.busy().map_or_else(Problem::stopping, Problem::unavailable)),
         }
     }
     if target == Target::Runner {

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_engine::{GroupView, QueueName};
+use weirmq_engine::{GroupView, Progress, QueueName};
 
 use super::Routes;
 use super::caller::Caller;
@@ -67,14 +67,14 @@ impl Group {
             storage,
             fill,
             drops,
-            shares,
+            member_stats: shares,
         } = view;
-        let total = shares.iter().map(|member| member.jobs).sum::<u64>().max(1) as f64;
+        let total = shares.iter().map(|member| member.messages).sum::<u64>().max(1) as f64;
         let shares = shares.into_iter().map(|member| Share {
             client_id: member.client_id.to_string(),
             connected: member.is_connected,
-            jobs: member.jobs,
-            share: member.jobs as f64 / total,
+            jobs: member.messages,
+            share: member.messages as f64 / total,
         });
         let (group, oldest_queued) = (filter.to_string(), oldest_queued.map(|age| age.as_secs_f64()));
         Self {
@@ -101,7 +101,7 @@ async fn list_groups(
 ) -> Answer<Json<Page<Group>>> {
     let shards = caller.shards(&broker).await?;
     let found = shards.scan(paging.pager()?, move |shard, next, pager, now| {
-        shard.scan_groups(next, now, |view| {
+        shard.view().scan_groups(next, now, |view| {
             selection.offer(pager, &Arc::clone(&view.filter), (view.storage, view.queued), || view)
         })
     });
@@ -113,10 +113,12 @@ async fn list_groups(
 async fn show_group(caller: Caller, Path((broker, group)): Path<(String, String)>) -> Answer<Json<Group>> {
     let shards = caller.shards(&broker).await?;
     let found = shards.scan(None, move |shard, next, found, now| {
-        found.is_some()
-            || shard.scan_groups(next, now, |view| {
-                *found = found.take().or((*view.filter == group).then_some(view))
-            })
+        if found.is_some() {
+            return Progress::Done;
+        }
+        shard
+            .view()
+            .scan_groups(next, now, |view| *found = found.take().or((*view.filter == group).then_some(view)))
     });
     Ok(Json(Group::new(found.await?.ok_or(Error::NotFound("group"))?)))
 }
@@ -138,7 +140,9 @@ async fn delete_group(caller: Caller, Path((broker, group)): Path<(String, Strin
     caller.log(format_args!("is deleting the group {group:?} from the broker {broker}"));
     let is_shared = group.starts_with("$share/");
     if !is_shared
-        || shards.scan(0, move |shard, next, members, now| shard.disband(&group, next, members, now)).await?
+        || shards
+            .scan(0, move |shard, next, members, now| shard.admin(now).remove_members(&group, next, members))
+            .await?
             == 0
     {
         return Err(Error::NotFound("group").into());

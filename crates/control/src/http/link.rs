@@ -12,8 +12,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
-use weirmq_codec::ReasonCode;
-use weirmq_engine::{BrokerId, Refusal, RefusedConnect};
+use weirmq_engine::BrokerId;
 use weirmq_net::{OpenSockets, SocketTicket, Switchboard};
 
 use super::auth::Peer;
@@ -105,10 +104,9 @@ async fn settle(State(api): State<Arc<Api>>, Json(broker): Json<Option<BrokerId>
 }
 
 async fn note_refusal(State(api): State<Arc<Api>>, Json(report): Json<Rebuffed>) -> Json<()> {
-    let Rebuffed { broker, client_id, peer, code, reason, claim } = report;
+    let Rebuffed { broker, client_id, refused } = report;
     if let Some(broker) = api.peers.as_ref().and_then(|peers| peers.broker(broker)) {
-        let refusal = Refusal { code: ReasonCode(code), reason };
-        api.remote.note_refusal(broker, client_id, RefusedConnect { peer, refusal, claim });
+        api.remote.note_refusal(broker, client_id, refused);
     }
     Json(())
 }

@@ -171,7 +171,7 @@ async fn publish(
     let outcome = shards.until(worker, move |shard, now| {
         let properties = properties.properties();
         let publication = Publication { topic: &topic, payload: &payload, qos, retain, expiry, properties };
-        ready(shard.publish(&publication, &mut search, now))
+        ready(shard.admin(now).publish(&publication, &mut search))
     });
     let recipients = outcome.await?.map_err(explain)?;
     if qos.is_acknowledged() || retain {
@@ -225,11 +225,11 @@ async fn delete_retained(
         .ok_or_else(|| Problem::invalid("filter", "it is missing; %23, which is #, matches all"))?;
     parse("filter", &text)?;
     caller.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
-    let mut progress = (Cursor::default(), 0);
+    let mut cursor = Cursor::default();
+    let mut count = 0;
     let deleted = shards.until(0, move |shard, now| {
-        shard
-            .delete_retained(Filter::parse(&text).expect("it has been parsed"), &mut progress, now)
-            .then_some(progress.1)
+        let filter = Filter::parse(&text).expect("it has been parsed");
+        shard.admin(now).delete_retained(filter, &mut cursor, &mut count).is_done().then_some(count)
     });
     let deleted = deleted.await?;
     shards.synced(0).await.map(|()| Json(Deleted { deleted }))
@@ -255,8 +255,8 @@ fn mqtt_text<'a>(field: &str, text: &'a str) -> Answer<&'a str> {
         .ok_or_else(|| Problem::invalid(field, "give at most 65,535 bytes, without U+0000"))
 }
 
-fn explain(Refusal { code, reason }: Refusal) -> Problem {
-    match code {
+fn explain(reason: Refusal) -> Problem {
+    match reason.code() {
         ReasonCode::NOT_AUTHORIZED => Problem::invalid("topic", reason),
         ReasonCode::QOS_NOT_SUPPORTED => Problem::invalid("qos", reason),
         ReasonCode::RETAIN_NOT_SUPPORTED => Problem::invalid("retain", reason),

@@ -46,9 +46,9 @@ use axum::{Json, Router, middleware};
 use ipnet::IpNet;
 use parking_lot::RwLock;
 use utoipa_axum::router::OpenApiRouter;
+use weirmq_engine::Clock;
 use weirmq_engine::{Partition, Time};
 use weirmq_net::{Guard, Remote};
-use weirmq_store::Clock;
 
 pub use self::auth::Token;
 pub use self::link::serve_link;

@@ -82,11 +82,12 @@ pub async fn purge(
 ) -> Answer<Option<Json<Purged>>> {
     for worker in shards.workers() {
         let own = Arc::clone(&name);
-        let Some(purged) = shards.ask(worker, move |shard, now| shard.purge(queue(&own), now)).await? else {
+        let Some(purged) = shards.ask(worker, move |shard, now| shard.admin(now).purge(queue(&own))).await?
+        else {
             continue;
         };
         while let own = Arc::clone(&name)
-            && shards.ask(worker, move |shard, _| shard.is_purging(queue(&own))).await?
+            && shards.ask(worker, move |shard, _| shard.view().is_purging(queue(&own))).await?
         {
             tokio::time::sleep(PURGE_POLL).await;
         }

@@ -71,10 +71,10 @@ async fn health() -> &'static str {
 /// Whether the server takes new clients
 #[utoipa::path(get, path = "/readyz", responses((status = OK, body = String), (status = SERVICE_UNAVAILABLE, body = Problem)))]
 async fn readiness(State(api): State<Arc<Api>>) -> Answer<&'static str> {
-    let not_ready = |detail| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
+    let not_ready = |detail: &str| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
     let view = api.peers.as_ref().map(Peers::view);
     match &api.host {
-        _ if let Some(why) = view.as_ref().and_then(|view| view.hindrance()) => not_ready(why),
+        _ if let Some(why) = view.as_ref().and_then(|view| view.busy()) => not_ready(&why.to_string()),
         _ if view.as_ref().is_some_and(|view| !view.has_settled) => {
             not_ready("this node is taking on its share of the partitions")
         }

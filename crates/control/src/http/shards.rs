@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use tokio::sync::oneshot;
-use weirmq_engine::{Broker, Shard, Time};
+use weirmq_engine::{Broker, Progress, Shard, Time};
 use weirmq_net::Remote;
 
 use super::problem::{Answer, Problem};
@@ -55,12 +55,14 @@ impl Shards {
     pub async fn scan<S: Send + 'static>(
         &self,
         mut state: S,
-        step: impl Fn(&mut Shard, &mut usize, &mut S, Time) -> bool + Clone + Send + 'static,
+        step: impl Fn(&mut Shard, &mut u32, &mut S, Time) -> Progress + Clone + Send + 'static,
     ) -> Answer<S> {
         for worker in self.workers() {
             let (step, mut next, mut carried) = (step.clone(), 0, Some(state));
             state = self
-                .until(worker, move |shard, now| carried.take_if(|state| step(shard, &mut next, state, now)))
+                .until(worker, move |shard, now| {
+                    carried.take_if(|state| step(shard, &mut next, state, now).is_done())
+                })
                 .await?;
         }
         Ok(state)
@@ -69,13 +71,13 @@ impl Shards {
     /// Waits until all that this shard has logged is durable.
     pub async fn synced(&self, worker: usize) -> Answer<()> {
         let (sender, synced) = oneshot::channel();
-        self.ask(worker, |shard, _| shard.after_sync(|| _ = sender.send(()))).await?;
+        self.ask(worker, |shard, now| shard.admin(now).after_sync(|| _ = sender.send(()))).await?;
         synced.await.map_err(|_| Problem::stopping())
     }
 
     /// Waits until the broker's present policy has reached every session on this node.
     pub async fn reviewed(&self) {
         // Shards that have stopped here have no sessions.
-        let _ = self.scan((), |shard, _, (), _| shard.is_reviewed()).await;
+        let _ = self.scan((), |shard, _, (), _| Progress::done_if(shard.is_reviewed())).await;
     }
 }

@@ -128,7 +128,7 @@ async fn trace(
     let running = Running { caller, watcher: Watcher::new(focus.client, filter), has_started: false };
     for worker in shards.workers() {
         let watcher = Arc::clone(&running.watcher);
-        if !shards.ask(worker, |shard, _| shard.watch(watcher)).await? {
+        if shards.ask(worker, |shard, now| shard.admin(now).watch(watcher)).await?.is_err() {
             return Err(Problem::new(
                 StatusCode::TOO_MANY_REQUESTS,
                 format_args!("this broker has {MAX_WATCHERS} traces running; end one"),

@@ -126,7 +126,7 @@ impl Books {
     /// The present hour or month, up to this moment.
     pub fn present_usage(&mut self, broker: &str, period: Period, now: Moment) -> Result<UsageRow> {
         let hosted = hosted_mut(&mut self.brokers, broker)?;
-        if hosted.broker.host().lease.has_ended() && !hosted.meter.is_unsaved {
+        if hosted.broker.partition().lease.has_ended() && !hosted.meter.is_unsaved {
             // Another node keeps its meter.
             return stored(&self.directory, period, hosted.row.id, period.start_of(now));
         }
@@ -190,8 +190,8 @@ mod tests {
             let (qos, properties) = (QoS::AtMostOnce, Properties::NONE);
             let message =
                 Publication { topic: "t", payload: &[0; 99], qos, retain: false, expiry: None, properties };
-            let outcome = shard.publish(&message, &mut Default::default(), Time(0));
-            shard.post();
+            let outcome = shard.admin(Time(0)).publish(&message, &mut Default::default());
+            shard.end_round();
             matches!(outcome, std::task::Poll::Ready(Ok(_)))
         };
         let at = |text: &str| serde_json::from_value::<Moment>(text.into()).unwrap();

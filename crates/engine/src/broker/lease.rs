@@ -1,8 +1,8 @@
-//! The right to run some brokers. A single server has it for ever, and a cluster's node for a time.
+//! The right to run a partition's brokers. A single server has it for ever, and a cluster's node for a time.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use crate::Time;
+use crate::types::Time;
 
 /// Once it has lapsed it never holds again: another node may have run the brokers meanwhile.
 pub struct Lease {
@@ -21,7 +21,7 @@ impl Lease {
         now.0 < until || self.lapse(until, now)
     }
 
-    /// Makes a lapse final, unless a renewal has come first. Says whether it holds after all.
+    /// Makes a lapse final, unless a renewal has come first. Returns `true` if the lease holds after all.
     #[cold]
     fn lapse(&self, seen: u64, now: Time) -> bool {
         self.until.compare_exchange(seen, 0, Ordering::SeqCst, Ordering::SeqCst).is_err() && self.holds(now)

@@ -1,4 +1,4 @@
-//! What brokers share: the workers, a journal and the memory budget.
+//! A set of brokers that share one journal, one lease and one sequence of ids.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,25 +7,20 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use parking_lot::RwLock;
 
-use crate::journal::storage::{Storage, StoredSize};
-use crate::journal::{Journal, MessageId};
-use crate::types::memory::Memory;
-use crate::{BrokerId, Lease, QueueId, Time};
+use super::Lease;
+use crate::journal::{Journal, Storage, StoredSize};
+use crate::types::{BrokerId, MAX_WORKERS, Memory, MessageId, QueueId, ShardWaker, Time};
 
-/// The most worker threads in one server.
-pub const MAX_WORKERS: usize = 128;
-
-type Wake = Arc<dyn Fn(usize, BrokerId) + Send + Sync>;
-
-/// What the engine needs from the server around it. A cluster's node has one for each partition that it runs.
+/// A single server has one partition for all its brokers. A cluster's node runs several, on the same workers
+/// and with the same memory budget.
 pub struct Partition {
-    pub journal: Journal,
+    pub journal: Arc<Journal>,
     pub lease: Lease,
     pub memory: Arc<Memory>,
-    /// Of each broker that exists.
-    pub(crate) storage: RwLock<HashMap<BrokerId, Arc<Storage>>>,
+    /// For each broker that exists.
+    storage: RwLock<HashMap<BrokerId, Arc<Storage>>>,
     workers: usize,
-    wake: Wake,
+    waker: ShardWaker,
     /// Ids of queues and messages come from one sequence.
     ids: IdSpace,
     last_id: AtomicU64,
@@ -33,7 +28,8 @@ pub struct Partition {
     started_at: AtomicU64,
 }
 
-/// The ids that a host gives out. Partitions take turns, so that their logs can be joined into one.
+/// The ids that a partition gives out. Those of different partitions interleave, so that their logs can be
+/// joined into one.
 #[derive(Clone, Copy)]
 pub struct IdSpace {
     first: u64,
@@ -52,28 +48,32 @@ impl Partition {
     /// `wake(worker, broker)` must lead that worker to call [`crate::Shard::run`] for the broker.
     pub fn new(workers: usize, wake: impl Fn(usize, BrokerId) + Send + Sync + 'static) -> Arc<Self> {
         assert!((1..=MAX_WORKERS).contains(&workers), "the configuration bounds the number of workers");
-        Self::with(workers, Arc::new(wake), Arc::default(), IdSpace::part(0, 1, 0), Time::NEVER)
+        Self::build(workers, ShardWaker::new(wake), Arc::default(), IdSpace::part(0, 1, 0), Time::NEVER)
     }
 
-    /// Another host on the same workers and memory, with a journal and a lease of its own.
-    pub fn sibling(&self, ids: IdSpace, until: Time) -> Arc<Self> {
-        Self::with(self.workers, Arc::clone(&self.wake), Arc::clone(&self.memory), ids, until)
+    /// Another partition on the same workers and memory, whose lease lasts until `lease_until`.
+    pub fn sibling(&self, ids: IdSpace, lease_until: Time) -> Arc<Self> {
+        Self::build(self.workers, self.waker.clone(), Arc::clone(&self.memory), ids, lease_until)
     }
 
-    fn with(workers: usize, wake: Wake, memory: Arc<Memory>, ids: IdSpace, until: Time) -> Arc<Self> {
-        let (journal, storage, recovered_id, started_at) = Default::default();
-        let (lease, last_id) = (Lease::new(until), AtomicU64::new(ids.first));
+    fn build(
+        workers: usize,
+        waker: ShardWaker,
+        memory: Arc<Memory>,
+        ids: IdSpace,
+        lease_until: Time,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            journal,
-            lease,
+            journal: Arc::new(Journal::new(waker.clone())),
+            lease: Lease::new(lease_until),
             memory,
-            storage,
+            storage: RwLock::default(),
             workers,
-            wake,
+            waker,
             ids,
-            last_id,
-            recovered_id,
-            started_at,
+            last_id: AtomicU64::new(ids.first),
+            recovered_id: AtomicU64::new(0),
+            started_at: AtomicU64::new(0),
         })
     }
 
@@ -81,22 +81,30 @@ impl Partition {
         self.workers
     }
 
-    pub(crate) fn wake(&self, worker: usize, broker: BrokerId) {
-        (self.wake)(worker, broker);
+    pub(super) fn waker(&self) -> &ShardWaker {
+        &self.waker
+    }
+
+    pub(super) fn add_broker(&self, broker: BrokerId, storage: Arc<Storage>) {
+        self.storage.write().insert(broker, storage);
+    }
+
+    pub(super) fn remove_broker(&self, broker: BrokerId) {
+        self.storage.write().remove(&broker);
     }
 
     pub(crate) fn new_queue_id(&self) -> QueueId {
         QueueId(self.new_message_id(0).0)
     }
 
-    /// Its low digits name the worker.
+    /// The id's low bits are the worker's number.
     #[inline]
     pub(crate) fn new_message_id(&self, worker: u8) -> MessageId {
         let step = self.ids.step;
         MessageId(self.last_id.fetch_add(step, Ordering::Relaxed) + step + u64::from(worker))
     }
 
-    /// Makes all new ids higher than any in the log. It must come before the first shard.
+    /// Makes all new ids higher than any in the log. It must be called before the first shard is made.
     pub fn resume_after(&self, highest_id: u64, now: Time) {
         self.started_at.store(now.0, Ordering::Relaxed);
         self.recovered_id.store(highest_id, Ordering::Relaxed);
@@ -105,11 +113,16 @@ impl Partition {
             .store(first + highest_id.saturating_sub(first).next_multiple_of(step), Ordering::Relaxed);
     }
 
+    /// The highest id from before the server started.
+    pub fn last_recovered_id(&self) -> MessageId {
+        MessageId(self.recovered_id.load(Ordering::Relaxed))
+    }
+
     pub fn uptime(&self, now: Time) -> Duration {
         now.until(Time(self.started_at.load(Ordering::Relaxed)))
     }
 
-    /// Takes the store's word for the sizes of some queues.
+    /// Called by the store with the new sizes of the queues that have changed.
     pub fn report_storage(&self, sizes: impl Iterator<Item = StoredSize>) {
         let brokers = self.storage.read();
         for size in sizes {
@@ -117,10 +130,5 @@ impl Partition {
                 storage.report(size);
             }
         }
-    }
-
-    /// The highest id from before the server started.
-    pub fn recovered(&self) -> MessageId {
-        MessageId(self.recovered_id.load(Ordering::Relaxed))
     }
 }

@@ -7,39 +7,39 @@ use std::sync::Arc;
 
 use hashbrown::hash_map::{Entry, HashMap};
 
-use crate::QueueId;
+use crate::types::QueueId;
 
 #[derive(Default)]
-pub(crate) struct QueueLengths(HashMap<QueueId, Depth>);
+pub(crate) struct QueueLengths(HashMap<QueueId, Length>);
 
 #[derive(Default)]
-struct Depth {
+struct Length {
     waiting: u64,
-    /// Known while any message waits.
+    /// Its client id or filter. It is set while any message waits.
     name: Option<Arc<str>>,
     /// Copies on their way to the queue.
     reserved: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Room {
+pub(crate) enum QueueRoom {
     Enough,
     /// It depends on whether the copies on their way are sent or have to wait.
     Unsure,
-    None,
+    Full,
 }
 
 impl QueueLengths {
-    pub fn room(&self, queue: QueueId, limit: u64) -> Room {
+    pub fn room(&self, queue: QueueId, limit: u64) -> QueueRoom {
         match self.0.get(&queue) {
-            Some(depth) if depth.waiting >= limit => Room::None,
-            Some(depth) if depth.waiting + depth.reserved >= limit => Room::Unsure,
-            _ => Room::Enough,
+            Some(length) if length.waiting >= limit => QueueRoom::Full,
+            Some(length) if length.waiting + length.reserved >= limit => QueueRoom::Unsure,
+            _ => QueueRoom::Enough,
         }
     }
 
     pub fn longest(&self) -> u64 {
-        self.0.values().map(|depth| depth.waiting).max().unwrap_or(0)
+        self.0.values().map(|length| length.waiting).max().unwrap_or(0)
     }
 
     pub fn name_of(&self, queue: QueueId) -> Option<&str> {
@@ -50,25 +50,25 @@ impl QueueLengths {
         self.0.entry(queue).or_default().reserved += 1;
     }
 
-    /// Notes that a copy has reached its queue.
+    /// Ends a reservation, because the copy has reached its queue.
     pub fn release(&mut self, queue: QueueId) {
-        self.change(queue, |depth| depth.reserved -= 1);
+        self.change(queue, |length| length.reserved -= 1);
     }
 
     pub fn set_waiting(&mut self, queue: QueueId, name: &Arc<str>, waiting: u64) {
-        self.change(queue, |depth| {
-            depth.waiting = waiting;
-            depth.name.get_or_insert_with(|| Arc::clone(name));
+        self.change(queue, |length| {
+            length.waiting = waiting;
+            length.name.get_or_insert_with(|| Arc::clone(name));
         });
     }
 
-    fn change(&mut self, queue: QueueId, change: impl FnOnce(&mut Depth)) {
+    fn change(&mut self, queue: QueueId, change: impl FnOnce(&mut Length)) {
         let mut entry = match self.0.entry(queue) {
             Entry::Occupied(entry) => entry,
-            vacant => vacant.insert(Depth::default()),
+            vacant => vacant.insert(Length::default()),
         };
         change(entry.get_mut());
-        if let Depth { waiting: 0, reserved: 0, .. } = entry.get() {
+        if let Length { waiting: 0, reserved: 0, .. } = entry.get() {
             entry.remove();
         }
     }

@@ -1,74 +1,113 @@
-//! What a connection may not be sent until the log is durable.
+//! Output that may not be sent until the log is durable.
 
 use std::collections::VecDeque;
 
-use crate::Output;
-use crate::journal::{CommitSeq, JournalWriter};
+use crate::journal::{CommitSeq, JournalWriter, SyncWaiter};
+use crate::types::{ConnectionId, Output};
 
-/// Answers to publishes wait in a line of their own, in order, while other output passes them. So a
-/// client's lasting publishes never delay what it receives. A gate stops all output behind it.
+/// There are two ways to wait. Acknowledgements of publishes wait here, in order, while other output overtakes
+/// them; so a client's persistent publishes never delay what it receives. A *barrier* holds back all output
+/// behind it.
 #[derive(Default)]
-pub(crate) struct AwaitingSync {
-    /// Each with the output's length when it was set, less what has been written since.
-    gates: VecDeque<(CommitSeq, usize)>,
-    pub answers: Vec<u8>,
-    /// Runs of `answers`, with their bytes and packets.
-    runs: VecDeque<(CommitSeq, usize, u32)>,
-    answer_count: u32,
-    /// The latest mark that the shard has been asked to come back for.
-    pub awaited: CommitSeq,
+pub(super) struct AwaitingSync {
+    barriers: VecDeque<Barrier>,
+    /// Encoded acknowledgements.
+    acks: Vec<u8>,
+    ack_runs: VecDeque<AckRun>,
+    ack_count: u32,
+    /// The latest submission for which the journal writer has this connection as a waiter.
+    awaited: CommitSeq,
+}
+
+struct Barrier {
+    seq: CommitSeq,
+    /// The bytes of output in front of it.
+    offset: usize,
+}
+
+/// Consecutive acknowledgements that wait for the same submission.
+struct AckRun {
+    seq: CommitSeq,
+    bytes: usize,
+    count: u32,
 }
 
 impl AwaitingSync {
     pub fn is_empty(&self) -> bool {
-        self.gates.is_empty() && self.runs.is_empty()
+        self.barriers.is_empty() && self.ack_runs.is_empty()
     }
 
     pub fn memory(&self) -> usize {
         size_of::<Self>()
-            + self.answers.capacity()
-            + (self.gates.capacity() + self.runs.capacity()) * size_of::<(CommitSeq, usize, u32)>()
+            + self.acks.capacity()
+            + self.barriers.capacity() * size_of::<Barrier>()
+            + self.ack_runs.capacity() * size_of::<AckRun>()
     }
 
-    pub fn answer_count(&self) -> u32 {
-        self.answer_count
+    pub fn ack_count(&self) -> u32 {
+        self.ack_count
+    }
+
+    pub fn ack_bytes(&self) -> &[u8] {
+        &self.acks
     }
 
     /// How much of the output may be written, if not all.
-    pub fn open_bytes(&self) -> Option<usize> {
-        self.gates.front().map(|&(_, bytes)| bytes)
+    pub fn sendable_bytes(&self) -> Option<usize> {
+        self.barriers.front().map(|barrier| barrier.offset)
     }
 
-    pub fn add_gate(&mut self, mark: CommitSeq, output_bytes: usize) {
-        if self.gates.back().is_none_or(|&(last, _)| last < mark) {
-            self.gates.push_back((mark, output_bytes));
+    /// Has the shard come back to this connection once its next submission is durable, and returns that.
+    #[inline]
+    pub fn await_next(&mut self, connection: ConnectionId, journal: &mut JournalWriter) -> CommitSeq {
+        if self.awaited != journal.next_seq() {
+            self.awaited = journal.next_seq();
+            journal.wait_for_sync(SyncWaiter::Connection(connection));
+        }
+        self.awaited
+    }
+
+    pub fn add_barrier(&mut self, seq: CommitSeq, offset: usize) {
+        if self.barriers.back().is_none_or(|last| last.seq < seq) {
+            self.barriers.push_back(Barrier { seq, offset });
         }
     }
 
-    /// Notes that an answer of this size has been added to `answers`. Without a mark of its own, it
-    /// waits only for those before it.
-    pub fn note_answer(&mut self, mark: Option<CommitSeq>, bytes: usize) {
-        self.answer_count += 1;
-        match self.runs.back_mut() {
-            Some(run) if mark.is_none_or(|mark| mark == run.0) => (run.1, run.2) = (run.1 + bytes, run.2 + 1),
-            _ => self.runs.push_back((mark.unwrap_or_default(), bytes, 1)),
+    /// Adds the acknowledgement that `encode` appends, and returns its bytes. Without a `seq` of its own, it waits
+    /// only for those before it.
+    #[inline]
+    pub fn add_ack(&mut self, seq: Option<CommitSeq>, encode: impl FnOnce(&mut Vec<u8>)) -> &[u8] {
+        let start = self.acks.len();
+        encode(&mut self.acks);
+        let bytes = self.acks.len() - start;
+        self.ack_count += 1;
+        match self.ack_runs.back_mut() {
+            Some(run) if seq.is_none_or(|seq| seq == run.seq) => {
+                run.bytes += bytes;
+                run.count += 1;
+            }
+            _ => self.ack_runs.push_back(AckRun { seq: seq.unwrap_or_default(), bytes, count: 1 }),
         }
+        &self.acks[start..]
     }
 
     pub fn handle_written(&mut self, count: usize) {
-        self.gates.iter_mut().for_each(|(_, bytes)| *bytes -= count);
+        for barrier in &mut self.barriers {
+            barrier.offset -= count;
+        }
     }
 
-    /// Opens the gates that are durable, and moves the answers that are into the output.
+    /// Removes the barriers that are durable, and moves the acknowledgements that are durable into the output.
     pub fn release(&mut self, journal: &JournalWriter, output: &mut Output) {
-        while self.gates.pop_front_if(|(mark, _)| journal.is_durable(*mark)).is_some() {}
+        while self.barriers.pop_front_if(|barrier| journal.is_durable(barrier.seq)).is_some() {}
         let mut released = 0;
-        while let Some((_, bytes, count)) = self.runs.pop_front_if(|(mark, ..)| journal.is_durable(*mark)) {
-            released += bytes;
-            self.answer_count -= count;
+        while let Some(run) = self.ack_runs.pop_front_if(|run| journal.is_durable(run.seq)) {
+            released += run.bytes;
+            self.ack_count -= run.count;
         }
         if released > 0 {
-            output.buffer().extend(self.answers.drain(..released));
+            output.buffer().extend(self.acks.drain(..released));
         }
+        debug_assert!(!self.ack_runs.is_empty() || (self.acks.is_empty() && self.ack_count == 0));
     }
 }

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::ReadRequest;
-use crate::BrokerId;
-use crate::journal::storage::{Storage, Unindexed};
+use super::{ReadRequest, Storage, Unindexed};
+use crate::types::BrokerId;
 
 /// A batch of this size does not wait to grow further.
 const URGENT_BYTES: usize = 1 << 20;
@@ -20,14 +19,24 @@ pub struct Batch {
     pub(super) is_interrupted: bool,
 }
 
-/// For [`super::Journal::confirm`].
+/// How soon the store should take the open batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// It is empty.
+    Idle,
+    /// Nothing waits for its entries, so more may be left to gather.
+    Soon,
+    Now,
+}
+
+/// Given to [`super::Journal::confirm`] once the batch is written.
 #[derive(Default)]
 pub struct Confirmation {
     pub(super) end: u64,
     pub(super) waiters: Vec<(u8, BrokerId)>,
 }
 
-/// For [`super::Journal::settle`].
+/// Given to [`super::Journal::settle`] once the batch is indexed.
 #[derive(Default)]
 pub struct Settlement {
     pub(super) end: u64,
@@ -51,7 +60,7 @@ impl Confirmation {
 }
 
 impl Settlement {
-    /// The position in the journal that covers its batch.
+    /// The position in the journal after its batch.
     pub fn end(&self) -> u64 {
         self.end
     }
@@ -62,11 +71,15 @@ impl Batch {
         self.entries.is_empty() && self.requests.is_empty() && !self.confirmation.is_awaited()
     }
 
-    pub(super) fn is_urgent(&self) -> bool {
-        self.confirmation.is_awaited()
-            || !self.requests.is_empty()
-            || self.is_interrupted
-            || self.entries.len() >= URGENT_BYTES
+    pub(super) fn urgency(&self) -> Urgency {
+        let is_awaited = self.confirmation.is_awaited() || !self.requests.is_empty();
+        if is_awaited || self.is_interrupted || self.entries.len() >= URGENT_BYTES {
+            Urgency::Now
+        } else if self.entries.is_empty() {
+            Urgency::Idle
+        } else {
+            Urgency::Soon
+        }
     }
 
     pub(super) fn set_end(&mut self, end: u64) {

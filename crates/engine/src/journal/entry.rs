@@ -1,15 +1,15 @@
 //! The entries of the log, in the postcard encoding. **This is a stored format:** see
-//! `docs/durability.md` before changing a type here or in `facts.rs`.
+//! `docs/formats.md` before changing a type here or in `state.rs`.
 //!
-//! The log holds two kinds of state. *Facts* are keyed values that belong to a queue or to a broker.
+//! The log holds two kinds of data. *State records* are keyed values that belong to a queue or to a broker.
 //! *Copies* are a queue's references to messages. A queue is a session or a shared group.
 
 use serde::{Deserialize, Serialize};
 use weirmq_codec::{Properties, QoS};
 
-use crate::session::in_flight::Stage;
-use crate::types::message::{DeliveryOptions, Envelope, MessageRef, SubscriptionIds};
-use crate::{BrokerId, MAX_WORKERS, QueueId, Time};
+use crate::types::{
+    BrokerId, DeliveryOptions, Envelope, Flight, MessageId, MessageRef, QueueId, SubscriptionIds, Time,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry<'a> {
@@ -17,7 +17,7 @@ pub enum Entry<'a> {
     Message {
         broker: BrokerId,
         id: MessageId,
-        /// It is also the fact under [`super::retained_key`] of its topic.
+        /// It is also the state record under [`super::retained_key`] of its topic.
         is_retained: bool,
         /// [`StoredCopy`] values, one after another.
         #[serde(with = "serde_bytes")]
@@ -27,7 +27,7 @@ pub enum Entry<'a> {
     Sent { queue: QueueId, id: MessageId, flight: Flight },
     /// A copy has been delivered or dropped.
     Done { queue: QueueId, id: MessageId },
-    /// Sets a fact of a queue, or of the broker if `queue` is [`QueueId::NONE`].
+    /// Sets a state record of a queue, or of the broker if `queue` is [`QueueId::NONE`].
     Put {
         broker: BrokerId,
         queue: QueueId,
@@ -42,22 +42,8 @@ pub enum Entry<'a> {
         #[serde(with = "serde_bytes")]
         key: &'a [u8],
     },
-    /// Deletes a queue with all its facts and copies.
+    /// Deletes a queue with all its state records and copies.
     End { queue: QueueId },
-}
-
-/// Names a logged message. Ids only go up, and a queue's order is that of its ids.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct MessageId(pub u64);
-
-impl MessageId {
-    /// Of a message that is not in the log.
-    pub const NONE: Self = Self(0);
-
-    /// The worker that logged it, if that was since the server started.
-    pub(crate) fn worker(self) -> u8 {
-        (self.0 % MAX_WORKERS as u64) as u8
-    }
 }
 
 /// A message, without its recipients.
@@ -67,7 +53,7 @@ pub struct Body<'a> {
     pub qos: QoS,
     pub retain: bool,
     pub expires: Option<Time>,
-    /// Only where it was logged as the retained message of its topic.
+    /// Set only if it was logged as the retained message of its topic.
     #[serde(borrow)]
     pub origin: Option<Origin<'a>>,
     #[serde(with = "serde_bytes")]
@@ -126,8 +112,14 @@ pub struct StoredCopy {
 }
 
 impl StoredCopy {
-    pub(crate) fn new(queue: QueueId, terms: &DeliveryOptions, flight: Option<Flight>) -> Self {
-        Self { queue, qos: terms.qos, retain: terms.retain, subscription_ids: terms.ids.clone(), flight }
+    pub(crate) fn new(queue: QueueId, options: &DeliveryOptions, flight: Option<Flight>) -> Self {
+        Self {
+            queue,
+            qos: options.qos,
+            retain: options.retain,
+            subscription_ids: options.ids.clone(),
+            flight,
+        }
     }
 
     /// The first of some encoded copies, and the rest.
@@ -139,20 +131,17 @@ impl StoredCopy {
     /// The copies of an [`Entry::Message`].
     pub fn all(mut copies: &[u8]) -> impl Iterator<Item = Result<Self, Undecodable>> {
         std::iter::from_fn(move || {
-            let encoded = Some(std::mem::take(&mut copies)).filter(|rest| !rest.is_empty())?;
+            if copies.is_empty() {
+                return None;
+            }
+            // After an error nothing is left, which ends the iteration.
+            let encoded = std::mem::take(&mut copies);
             Some(Self::split_first(encoded).map(|(copy, rest)| {
                 copies = rest;
                 copy
             }))
         })
     }
-}
-
-/// The open exchange of a copy that has been sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Flight {
-    pub packet_id: u16,
-    pub stage: Stage,
 }
 
 /// Bytes that passed their checksum and still make no sense.
@@ -168,7 +157,11 @@ impl<'a> Iterator for Entries<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        let bytes = Some(std::mem::take(&mut self.0)).filter(|bytes| !bytes.is_empty())?;
+        if self.0.is_empty() {
+            return None;
+        }
+        // After an error nothing is left, which ends the iteration.
+        let bytes = std::mem::take(&mut self.0);
         let mut read = || {
             let (entry, rest) = postcard::take_from_bytes(bytes)?;
             let Entry::Message { .. } = entry else {

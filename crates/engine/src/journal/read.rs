@@ -2,23 +2,33 @@
 
 use std::sync::Arc;
 
-use super::{Body, MessageId, StoredCopy};
-use crate::broker::QueueHandle;
-use crate::mail::ShardMessage;
-use crate::types::message::{Delivery, DeliveryOptions, Message};
-use crate::{Broker, BrokerId, QueueId, Time};
+use super::{Body, StoredCopy};
+use crate::types::{
+    BrokerId, Delivery, DeliveryOptions, Gauge, Message, MessageId, QueueHandle, QueueId, Time,
+};
 
 pub struct ReadRequest {
-    pub ask: ReadKind,
-    pub(crate) broker: Arc<Broker>,
-    pub(crate) from: QueueHandle,
-    pub(crate) max_memory: u64,
+    pub kind: ReadKind,
+    pub(super) requester: Arc<dyn Requester>,
+    pub(super) queue: QueueHandle,
+    /// Nothing is read while the broker holds this much memory.
+    pub(super) max_memory: u64,
+}
+
+/// The broker that has made a request.
+pub(crate) trait Requester: Send + Sync {
+    fn broker_id(&self) -> BrokerId;
+
+    /// Messages that are read back are charged here.
+    fn memory_gauge(&self) -> &Arc<Gauge>;
+
+    fn receive(&self, queue: QueueHandle, response: ReadResponse);
 }
 
 pub enum ReadKind {
-    /// Works on the copies within `spans` that have not been sent, oldest first, in this order.
+    /// Works on the copies within `ranges` that have not been sent, oldest first. It sweeps, then discards, then reads.
     Tail {
-        spans: IdRanges,
+        ranges: IdRanges,
         /// Delete those that had expired by this time.
         sweep: Option<Time>,
         /// Delete this many.
@@ -52,44 +62,39 @@ pub struct Fetched {
 impl Fetched {
     pub(crate) fn into_delivery(self) -> Delivery {
         let StoredCopy { qos, retain, subscription_ids: ids, .. } = self.copy;
-        let terms = DeliveryOptions { qos, retain, is_logged: true, ids }.for_message(&self.message.envelope);
-        Delivery { message: self.message, terms }
+        let granted = DeliveryOptions { qos, retain, is_logged: true, ids };
+        Delivery { options: granted.for_message(&self.message.envelope), message: self.message }
     }
 }
 
 impl ReadRequest {
     pub fn queue(&self) -> QueueId {
-        self.from.id
+        self.queue.id
     }
 
     pub fn broker(&self) -> BrokerId {
-        self.broker.id()
+        self.requester.broker_id()
     }
 
     /// Whether its broker may hold more. Each queue gets a copy of its own, so one stored message could
     /// otherwise fill the memory.
     pub fn has_memory(&self) -> bool {
-        self.broker.memory.bytes() < self.max_memory
+        self.requester.memory_gauge().bytes() < self.max_memory
     }
 
     pub fn message(&self, body: &Body, id: MessageId) -> Message {
-        body.view(id).to_message(Some(&self.broker.memory))
+        body.view(id).to_message(Some(self.requester.memory_gauge()))
     }
 
-    pub fn answer(self, reply: ReadResponse) {
-        let letter = ShardMessage::ReadResponse(self.from, Box::new(reply));
-        self.broker.mailboxes[usize::from(self.from.worker)].deliver(
-            [letter],
-            self.from.worker,
-            &self.broker,
-        );
+    pub fn respond(self, response: ReadResponse) {
+        self.requester.receive(self.queue, response);
     }
 }
 
 /// A set of message ids: one range for each worker that logged them.
 ///
-/// A queue hears from each worker in the order of its ids, but the workers' streams interleave as
-/// they please. So no single range could say which of the queue's copies it has heard of.
+/// A queue gets each worker's messages in the order of their ids, but those of different workers
+/// interleave in any way. So no single range could describe the copies that have reached it.
 #[derive(Clone, Debug, Default)]
 pub struct IdRanges(Vec<IdRange>);
 
@@ -108,35 +113,37 @@ impl IdRanges {
 
     #[inline]
     pub fn contains(&self, id: MessageId) -> bool {
-        self.0.iter().any(|span| {
-            (span.first..=span.last).contains(&id) && span.worker.is_none_or(|worker| worker == id.worker())
+        self.0.iter().any(|range| {
+            (range.first..=range.last).contains(&id)
+                && range.worker.is_none_or(|worker| worker == id.worker())
         })
     }
 
     /// The lowest and the highest id, unless there is none.
     pub fn bounds(&self) -> Option<(MessageId, MessageId)> {
-        let open = self.0.iter().filter(|span| span.first <= span.last).map(|span| (span.first, span.last));
-        open.reduce(|(first, last), span| (first.min(span.0), last.max(span.1)))
+        let open =
+            self.0.iter().filter(|range| range.first <= range.last).map(|range| (range.first, range.last));
+        open.reduce(|(first, last), range| (first.min(range.0), last.max(range.1)))
     }
 
-    /// Widens the span of this id's worker to take it in. Ids up to `recovered` are from before the start.
+    /// Widens the range of this id's worker to include it. Ids up to `recovered` are from before the start.
     pub(crate) fn include(&mut self, id: MessageId, recovered: MessageId) {
-        match self.range_of(id, recovered) {
-            Ok(span) if span.first > span.last => (span.first, span.last) = (id, id),
-            Ok(span) => (span.first, span.last) = (span.first.min(id), span.last.max(id)),
-            Err(worker) => self.0.push(IdRange { worker, first: id, last: id }),
-        }
-    }
-
-    /// Narrows the span of this id's worker to start after it.
-    pub(crate) fn pass(&mut self, id: MessageId, recovered: MessageId) {
-        if let Ok(span) = self.range_of(id, recovered) {
-            span.first = MessageId(id.0 + 1);
-        }
-    }
-
-    fn range_of(&mut self, id: MessageId, recovered: MessageId) -> Result<&mut IdRange, Option<u8>> {
         let worker = (id > recovered).then(|| id.worker());
-        self.0.iter_mut().find(|span| span.worker == worker).ok_or(worker)
+        match self.0.iter_mut().find(|range| range.worker == worker) {
+            Some(range) if range.first > range.last => *range = IdRange { worker, first: id, last: id },
+            Some(range) => {
+                range.first = range.first.min(id);
+                range.last = range.last.max(id);
+            }
+            None => self.0.push(IdRange { worker, first: id, last: id }),
+        }
+    }
+
+    /// Narrows the range of this id's worker to start after it.
+    pub(crate) fn remove_through(&mut self, id: MessageId, recovered: MessageId) {
+        let worker = (id > recovered).then(|| id.worker());
+        if let Some(range) = self.0.iter_mut().find(|range| range.worker == worker) {
+            range.first = MessageId(id.0 + 1);
+        }
     }
 }

@@ -1,7 +1,6 @@
 //! What the store finds in the log at a start, for [`crate::Recovery`].
 
-use super::{Flight, MessageId};
-use crate::{QueueId, Time};
+use crate::types::{Flight, MessageId, QueueId, Time};
 
 pub struct StateRecord {
     pub key: Box<[u8]>,
@@ -10,13 +9,13 @@ pub struct StateRecord {
 
 pub struct RecoveredQueue {
     pub id: QueueId,
-    pub facts: Vec<StateRecord>,
+    pub records: Vec<StateRecord>,
     /// In the order of their ids.
     pub in_flight: Vec<(MessageId, Flight)>,
     /// Copies that have not been sent. They stay in the store.
     pub waiting: u64,
     /// The bytes of all its copies.
     pub bytes: u64,
-    /// None of those that wait expires before this.
+    /// No copy that waits expires before this.
     pub next_expiry: Time,
 }

@@ -1,37 +1,37 @@
-//! The keys and values of facts. **This is a stored format,** like `entry.rs`.
+//! The keys and values of state records. **This is a stored format,** like `entry.rs`.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Body, encode};
-use crate::{CredentialId, QueueId, Time};
+use crate::types::{CredentialId, QueueId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Key<'a> {
-    /// Of a queue: a [`Header`]. A queue exists in the log while it has one.
+pub(crate) enum StateKey<'a> {
+    /// For a queue: a [`Header`]. A queue exists in the log while it has one.
     Header,
-    /// Of a session, by filter: a [`StoredSubscription`].
+    /// For a session, by filter: a [`StoredSubscription`].
     Subscription(&'a str),
-    /// Of a session, by filter: the cursor of an unfinished replay, as bytes.
+    /// For a session, by filter: the cursor of an unfinished replay of retained messages, as bytes.
     Replay(&'a str),
-    /// Of a session: the packet id of a QoS 2 publish that awaits its PUBREL. It has no value.
+    /// For a session: the packet id of a QoS 2 publish that awaits its PUBREL. It has no value.
     Received(u16),
-    /// Of a broker, by client id: a [`StoredWill`].
+    /// For a broker, by client id: a [`StoredWill`].
     Will(&'a str),
-    /// Of a broker, by topic: a [`Body`].
+    /// For a broker, by topic: a [`Body`].
     Retained(#[serde(with = "serde_bytes")] &'a [u8]),
 }
 
-/// [`Key::Header`], encoded.
+/// [`StateKey::Header`], encoded.
 pub const HEADER_KEY: &[u8] = &[0];
 
 pub fn is_retained_key(key: &[u8]) -> bool {
-    matches!(postcard::from_bytes(key), Ok(Key::Retained(_)))
+    matches!(postcard::from_bytes(key), Ok(StateKey::Retained(_)))
 }
 
 /// The key of the retained message on a topic.
 pub fn retained_key(topic: &[u8]) -> Vec<u8> {
     let mut key = Vec::with_capacity(topic.len() + 4);
-    encode(&Key::Retained(topic), &mut key);
+    encode(&StateKey::Retained(topic), &mut key);
     key
 }
 
@@ -40,7 +40,7 @@ pub(crate) enum Header<'a> {
     Session {
         client_id: &'a str,
         credential: CredentialId,
-        /// In seconds. With 0, the session is only here for its backlog, and a restart ends it.
+        /// In seconds. With 0, the session is in the log only because its backlog is, and a restart ends it.
         expiry: u32,
         /// `None` while it is connected.
         left_at: Option<Time>,

@@ -6,14 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use hashbrown::hash_map::{Entry, HashMap};
 use parking_lot::Mutex;
 
-use crate::broker::QueueHandle;
-use crate::types::memory::{Charge, Gauge};
-use crate::{BrokerId, QueueId};
+use crate::types::{BrokerId, Charge, Gauge, QueueHandle, QueueId};
 
 /// About what the store counts for each copy or retained message, besides its bytes.
 pub(crate) const STORED_OVERHEAD_BYTES: u64 = 48;
 
-/// The store's figures for one queue, or for a broker's own facts under [`QueueId::NONE`].
+/// The store's figures for one queue, or for a broker's own state records under [`QueueId::NONE`].
 #[derive(Clone, Copy, Debug)]
 pub struct StoredSize {
     pub broker: BrokerId,
@@ -31,7 +29,7 @@ pub struct StoredSize {
 pub(crate) struct Unindexed {
     /// Counts against `max_storage`.
     pub bytes: u64,
-    /// See [`crate::journal::Journal::is_behind_for`].
+    /// Counts toward pausing the broker while the store is behind.
     pub load: u64,
 }
 
@@ -73,7 +71,7 @@ impl Storage {
         self.unreported.load(Ordering::Acquire) + self.stored.load(Ordering::Relaxed)
     }
 
-    /// The load that this broker has put on the store, and that the store has yet to work off.
+    /// The load that this broker has put on the store, and that the store has yet to index.
     pub fn load(&self) -> u64 {
         self.load.load(Ordering::Acquire)
     }
@@ -86,7 +84,7 @@ impl Storage {
         self.load.fetch_add(load, Ordering::Relaxed);
     }
 
-    /// Takes off what the store has now reported.
+    /// Stops counting a submission whose effect the store has now reported.
     pub fn settle(&self, indexed: Unindexed) {
         self.unreported.fetch_sub(indexed.bytes, Ordering::Release);
         self.load.fetch_sub(indexed.load, Ordering::Release);
@@ -95,11 +93,11 @@ impl Storage {
     pub fn report(&self, size: StoredSize) {
         let mut queues = self.queues.lock();
         let (old_bytes, old_memory) = queues.change(size.queue, |queue| {
+            let old = (queue.bytes, queue.memory);
+            queue.bytes = size.bytes;
             queue.queued = size.queued;
-            (
-                std::mem::replace(&mut queue.bytes, size.bytes),
-                std::mem::replace(&mut queue.memory, size.memory),
-            )
+            queue.memory = size.memory;
+            old
         });
         let total = queues.index_memory.bytes() as u64 + size.memory - old_memory;
         queues.index_memory.set(total as usize);
@@ -123,11 +121,11 @@ impl Storage {
         self.queues.lock().by_id.get(&queue).map_or(0, |queue| queue.queued)
     }
 
-    /// The one among these queues that has the most bytes of messages, with those bytes. There must be one.
-    pub fn fullest_of(&self, addresses: &[QueueHandle]) -> (QueueHandle, u64) {
+    /// The queue among these that has the most bytes of messages, with those bytes. `handles` must not be empty.
+    pub fn fullest_of(&self, handles: &[QueueHandle]) -> (QueueHandle, u64) {
         let queues = self.queues.lock();
-        let queued = |address: &QueueHandle| queues.by_id.get(&address.id).map_or(0, |queue| queue.queued);
-        let sizes = addresses.iter().map(|address| (*address, queued(address)));
+        let queued = |handle: &QueueHandle| queues.by_id.get(&handle.id).map_or(0, |queue| queue.queued);
+        let sizes = handles.iter().map(|handle| (*handle, queued(handle)));
         sizes.max_by_key(|&(_, bytes)| bytes).expect("the caller has a queue")
     }
 
@@ -137,10 +135,10 @@ impl Storage {
     }
 
     /// Counts a message for these queues until the store next reports their sizes.
-    pub fn anticipate(&self, addresses: &[QueueHandle], bytes: u64) {
+    pub fn anticipate(&self, handles: &[QueueHandle], bytes: u64) {
         let mut queues = self.queues.lock();
-        for address in addresses {
-            if let Some(queue) = queues.by_id.get_mut(&address.id) {
+        for handle in handles {
+            if let Some(queue) = queues.by_id.get_mut(&handle.id) {
                 queue.queued += bytes;
             }
         }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use weirmq_codec::{QoS, ReasonCode, Version};
 
-use crate::types::memory::block_bytes;
-use crate::{DisconnectReason, DropReason, Drops, Refusal, Time};
+use super::{DropReason, Drops};
+use crate::types::{DisconnectReason, Refusal, Time, block_bytes};
 
 const MAX_RECORDS: usize = 24;
-/// A repeat that comes later than this starts a record of its own, so that a count is of one spell.
+/// A repeat that comes later than this starts a record of its own, so that a count covers one episode.
 const FOLD_WITHIN: Duration = Duration::from_secs(10 * 60);
 pub const HISTORY_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// Topics and filters are cut short after this many bytes.
@@ -21,14 +21,14 @@ pub struct History {
     /// In the order of their last occurrence.
     pub records: Vec<HistoryRecord>,
     dropped: Option<Box<Drops>>,
-    /// What the notes hold besides themselves.
+    /// The heap memory of the events.
     text_bytes: u32,
 }
 
 #[derive(Clone, Debug)]
 pub struct HistoryRecord {
     /// With the details of its last occurrence.
-    pub note: HistoryEvent,
+    pub event: HistoryEvent,
     pub count: u64,
     pub first: Time,
     pub last: Time,
@@ -41,11 +41,11 @@ pub enum HistoryEvent {
     Disconnected(DisconnectReason),
     /// The old connection's address, and the new one's.
     TakenOver(Box<[SocketAddr; 2]>),
-    /// A lasting session's Session Expiry Interval, in seconds, has passed.
+    /// A persistent session's Session Expiry Interval, in seconds, has passed.
     SessionExpired(u32),
-    /// A Clean Start or an operator has ended a lasting session.
+    /// A Clean Start or an operator has ended a persistent session.
     SessionDiscarded,
-    /// Also of a subscription that new rules or a new plan have ended.
+    /// This includes a subscription that new rules or a new plan have ended.
     SubscriptionRefused(Box<RefusedTopic>),
     NoLocalOnShared(Box<str>),
     /// A subscription with Retain Handling 1, on a session that is new each time.
@@ -56,7 +56,7 @@ pub enum HistoryEvent {
     Dropped(DropReason),
     /// A subscription has lowered a message on this topic from the first QoS to the second.
     MessageLowered(Box<str>, QoS, QoS),
-    /// More QoS 0 messages in a second than its small window, which is given.
+    /// It has this small window, and was sent more QoS 0 messages than that in a second.
     Qos0Burst(u16),
     /// A client from before MQTT 5 got its own message back.
     Echo,
@@ -64,17 +64,19 @@ pub enum HistoryEvent {
     HeldBack(u16),
     /// It has published beyond the server's Receive Maximum.
     Overran(u16),
-    /// A rate, with its key, has slowed it.
+    /// A limit of this many publishes a second has slowed it.
     Slowed(u32, RateKey),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RateKey {
+    /// `client_messages_per_second`
     Client,
+    /// `messages_per_second`
     Broker,
 }
 
-/// The terms of a connection.
+/// What was agreed in CONNECT and CONNACK.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ConnectionParams {
     pub version: Version,
@@ -84,17 +86,17 @@ pub struct ConnectionParams {
     /// In seconds; `u32::MAX` is for ever.
     pub session_expiry: u32,
     pub receive_maximum: u16,
-    /// The same, capped by `max_in_flight`. Before MQTT 5, the window may widen up to this.
+    /// Its Receive Maximum, capped by `max_in_flight`. Before MQTT 5, the window may widen up to this.
     pub window: u16,
     pub max_packet_size: u32,
 }
 
 /// A CONNECT that was refused.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct RefusedConnect {
     pub peer: SocketAddr,
     pub refusal: Refusal,
-    pub claim: ClaimedIdentity,
+    pub identity: ClaimedIdentity,
 }
 
 /// Who a refused client said that it was.
@@ -109,36 +111,40 @@ pub enum ClaimedIdentity {
 /// A filter or a topic that was refused.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RefusedTopic {
-    pub subject: Box<str>,
+    /// The topic name or filter, cut short if it is long.
+    pub topic: Box<str>,
     pub refusal: Refusal,
 }
 
 impl RefusedTopic {
-    pub(crate) fn new(subject: &[u8], refusal: &Refusal) -> Box<Self> {
-        Box::new(Self { subject: clip(subject), refusal: refusal.clone() })
+    pub(crate) fn new(topic: &[u8], refusal: &Refusal) -> Box<Self> {
+        Box::new(Self { topic: clip(topic), refusal: refusal.clone() })
     }
 }
 
 impl HistoryEvent {
-    /// The code with which the server said so, if it did.
+    /// The reason code that the server sent for it, if any.
     pub fn code(&self) -> Option<ReasonCode> {
         match self {
-            Self::Refused(rebuff) => Some(rebuff.refusal.code),
-            Self::SubscriptionRefused(denial) | Self::PublishRefused(denial) => Some(denial.refusal.code),
-            Self::Disconnected(cause) => cause.reason_code(),
+            Self::Refused(refused) => Some(refused.refusal.code()),
+            Self::SubscriptionRefused(refused) | Self::PublishRefused(refused) => {
+                Some(refused.refusal.code())
+            }
+            Self::Disconnected(reason) => reason.reason_code(),
             _ => None,
         }
     }
 
-    /// What it holds besides itself.
+    /// The heap memory that it holds.
     fn memory(&self) -> u32 {
         let bytes = match self {
-            Self::Refused(rebuff) => {
-                let username = if let ClaimedIdentity::User(name) = &rebuff.claim { name.len() } else { 0 };
-                size_of::<RefusedConnect>() + rebuff.refusal.reason.len() + username
+            Self::Refused(refused) => {
+                let username =
+                    if let ClaimedIdentity::User(name) = &refused.identity { name.len() } else { 0 };
+                size_of::<RefusedConnect>() + refused.refusal.memory() + username
             }
-            Self::SubscriptionRefused(denial) | Self::PublishRefused(denial) => {
-                size_of::<RefusedTopic>() + denial.subject.len() + denial.refusal.reason.len()
+            Self::SubscriptionRefused(refused) | Self::PublishRefused(refused) => {
+                size_of::<RefusedTopic>() + refused.topic.len() + refused.refusal.memory()
             }
             Self::TakenOver(addresses) => size_of_val(&**addresses),
             Self::NoLocalOnShared(text)
@@ -167,22 +173,22 @@ impl HistoryEvent {
 }
 
 impl History {
-    pub(crate) fn add(&mut self, note: HistoryEvent, count: u64, now: Time) {
-        self.add_within(MAX_RECORDS, note, count, now);
+    pub(crate) fn add(&mut self, event: HistoryEvent, count: u64, now: Time) {
+        self.add_within(MAX_RECORDS, event, count, now);
     }
 
     /// For a server that is short of memory: a new record takes the place of the oldest.
-    pub(crate) fn add_without_growing(&mut self, note: HistoryEvent, count: u64, now: Time) {
-        self.add_within(self.records.len().max(2), note, count, now);
+    pub(crate) fn add_without_growing(&mut self, event: HistoryEvent, count: u64, now: Time) {
+        self.add_within(self.records.len().max(2), event, count, now);
     }
 
-    fn add_within(&mut self, most_records: usize, note: HistoryEvent, count: u64, now: Time) {
-        if let HistoryEvent::Dropped(reason) = note {
+    fn add_within(&mut self, most_records: usize, event: HistoryEvent, count: u64, now: Time) {
+        if let HistoryEvent::Dropped(reason) = event {
             self.dropped.get_or_insert_default().add(reason, count);
         }
-        let is_spell =
-            |record: &HistoryRecord| now <= record.last + FOLD_WITHIN && note.is_repeat_of(&record.note);
-        let (before, first) = match self.records.iter().rposition(is_spell).map(|index| self.remove(index)) {
+        let is_repeat =
+            |record: &HistoryRecord| now <= record.last + FOLD_WITHIN && event.is_repeat_of(&record.event);
+        let (before, first) = match self.records.iter().rposition(is_repeat).map(|index| self.remove(index)) {
             Some(old) => (old.count, old.first),
             None => (0, now),
         };
@@ -190,13 +196,13 @@ impl History {
             self.remove(0);
         }
         self.records.reserve_exact(1);
-        self.text_bytes += note.memory();
-        self.records.push(HistoryRecord { note, count: before + count, first, last: now });
+        self.text_bytes += event.memory();
+        self.records.push(HistoryRecord { event, count: before + count, first, last: now });
     }
 
     fn remove(&mut self, index: usize) -> HistoryRecord {
         let record = self.records.remove(index);
-        self.text_bytes -= record.note.memory();
+        self.text_bytes -= record.event.memory();
         record
     }
 
@@ -205,31 +211,31 @@ impl History {
         self.dropped.as_deref().copied().unwrap_or_default()
     }
 
-    /// The terms of its latest connection.
     pub fn last_connection_params(&self) -> Option<ConnectionParams> {
-        self.records.iter().rev().find_map(|record| match record.note {
-            HistoryEvent::Connected(_, greeting) => Some(greeting),
+        self.records.iter().rev().find_map(|record| match record.event {
+            HistoryEvent::Connected(_, params) => Some(params),
             _ => None,
         })
     }
 
-    /// From when it need not be kept, if nothing more happens.
+    /// When it can be forgotten, if nothing more happens.
     pub(crate) fn stale_at(&self) -> Time {
         self.records.last().map_or(Time(0), |record| record.last + HISTORY_TIME)
     }
 
-    pub(crate) fn is_of_stranger(&self) -> bool {
-        self.records.iter().all(|record| matches!(record.note, HistoryEvent::Refused(_)))
+    pub(crate) fn has_only_refusals(&self) -> bool {
+        self.records.iter().all(|record| matches!(record.event, HistoryEvent::Refused(_)))
     }
 
     /// The memory that it holds.
     #[inline]
-    pub(crate) fn weight(&self) -> usize {
+    pub(crate) fn memory(&self) -> usize {
         let dropped = if self.dropped.is_some() { size_of::<Drops>() } else { 0 };
         size_of::<Self>() + dropped + block_bytes(size_of_val(&self.records[..])) + self.text_bytes as usize
     }
 }
 
+/// Makes text of a client's topic or filter, and cuts it short if it is long.
 pub(crate) fn clip(text: &[u8]) -> Box<str> {
     let kept = String::from_utf8_lossy(&text[..text.len().min(MAX_TEXT_BYTES)]);
     if text.len() > MAX_TEXT_BYTES { format!("{kept}...").into() } else { kept.into() }

@@ -92,7 +92,7 @@ impl DropReason {
         Self::SessionEnded,
     ];
 
-    /// What it is called outside the program.
+    /// Its name in the API, in metrics and in traces.
     pub fn name(self) -> &'static str {
         match self {
             Self::Expired => "expired",

@@ -1,8 +1,25 @@
-//! observe
+//! What the engine records so that an operator can see what happened to a client or a message.
 
-pub(crate) mod archive;
-pub(crate) mod history;
-pub(crate) mod ledger;
-pub(crate) mod recent;
-pub(crate) mod totals;
-pub(crate) mod trace;
+mod accounting;
+mod archive;
+mod history;
+mod ledger;
+mod recent;
+mod totals;
+mod trace;
+
+pub(crate) use self::accounting::{Accounting, QueueLabel};
+pub(crate) use self::archive::Archive;
+use self::history::HISTORY_TIME;
+pub(crate) use self::history::clip;
+pub use self::history::{
+    ClaimedIdentity, ConnectionParams, History, HistoryEvent, HistoryRecord, RateKey, RefusedConnect,
+    RefusedTopic,
+};
+pub use self::ledger::{DropReason, Drops, Ledger};
+pub use self::recent::RecentTopic;
+pub(crate) use self::recent::RecentTopics;
+pub use self::totals::{DisconnectCounts, Totals, Traffic};
+pub(crate) use self::totals::{LOAD_MINUTES, ShardReport};
+pub(crate) use self::trace::Tracer;
+pub use self::trace::{MAX_WATCHERS, TooManyWatchers, TraceEvent, TraceKind, Watcher};

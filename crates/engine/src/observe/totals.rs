@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Ledger, Time};
+use super::Ledger;
+use crate::types::Time;
 
 /// The periods of the load averages, in minutes.
 pub const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
@@ -37,7 +38,7 @@ impl Traffic {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub traffic: Traffic,
-    /// Its `pending` is what the other figures leave.
+    /// Its `pending` is calculated from the other figures.
     pub ledger: Ledger,
     /// Packets a minute, received and sent, as decaying averages over [`LOAD_MINUTES`].
     pub load: [[f64; 3]; 2],
@@ -65,23 +66,24 @@ impl std::iter::Sum for Totals {
     }
 }
 
-/// What one shard has last said of itself.
+/// The totals that one shard last published for other threads to read.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Report {
+pub(crate) struct ShardReport {
     totals: Totals,
-    /// The load averages are as of this time, and take in this many packets.
+    /// The load averages are as of this time, and include this many packets received and sent.
     averaged_at: u64,
     averaged: [u64; 2],
 }
 
-impl Report {
+impl ShardReport {
     #[inline]
     pub fn update(&mut self, traffic: &Traffic, ledger: &Ledger, now: Time) {
         // So all that is not yet in the averages happened within a second of `averaged_at`.
         if now.0 >= self.averaged_at + 1000 {
             self.average(now);
         }
-        (self.totals.traffic, self.totals.ledger) = (*traffic, *ledger);
+        self.totals.traffic = *traffic;
+        self.totals.ledger = *ledger;
     }
 
     pub fn read(mut self, now: Time) -> Totals {
@@ -102,11 +104,12 @@ impl Report {
                     * (-minutes_since / minutes).exp();
             }
         }
-        (self.averaged_at, self.averaged) = (now.0, counts);
+        self.averaged_at = now.0;
+        self.averaged = counts;
     }
 }
 
-/// How connections have failed or ended. Both have few keys, and none of a client's making.
+/// How connections have failed or ended. Both maps have a small, fixed set of keys.
 #[derive(Clone, Debug, Default)]
 pub struct DisconnectCounts {
     /// By the code of the CONNACK.
@@ -117,8 +120,12 @@ pub struct DisconnectCounts {
 
 impl DisconnectCounts {
     pub fn add(&mut self, more: &Self) {
-        more.refused.iter().for_each(|(&code, count)| *self.refused.entry(code).or_default() += count);
-        more.closed.iter().for_each(|(&name, count)| *self.closed.entry(name).or_default() += count);
+        for (&code, count) in &more.refused {
+            *self.refused.entry(code).or_default() += count;
+        }
+        for (&name, count) in &more.closed {
+            *self.closed.entry(name).or_default() += count;
+        }
     }
 }
 
@@ -128,7 +135,7 @@ mod tests {
 
     #[test]
     fn load_averages_settle_at_the_rate_a_minute_and_fade_without_traffic() {
-        let (mut report, mut traffic) = (Report::default(), Traffic::default());
+        let (mut report, mut traffic) = (ShardReport::default(), Traffic::default());
         for tenth in 0..72_000 {
             traffic.packets_in += 1;
             report.update(&traffic, &Ledger::default(), Time(tenth * 100));

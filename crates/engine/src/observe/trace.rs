@@ -8,10 +8,12 @@ use parking_lot::Mutex;
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{Detail, Frame, MAX_PACKET_BYTES, Packet, PacketType, Version, describe};
 
-use crate::observe::history::clip;
-use crate::{DropReason, Time};
+use super::{DropReason, clip};
+use crate::types::Time;
 
-/// The most that wait for one watcher. Further ones are only counted, before any work is spent on them.
+/// The most traces of one broker at a time. Each costs time for every packet.
+pub const MAX_WATCHERS: usize = 8;
+/// The most events that wait for one watcher. Further ones are only counted, before any work is spent on them.
 const BUFFERED_EVENTS: usize = 1024;
 const MAX_TEXT_BYTES: usize = 1024;
 /// Open exchanges whose topics are remembered, so that their acknowledgements can be shown with them.
@@ -31,7 +33,7 @@ pub struct Watcher {
 pub struct TraceEvent {
     pub at: Time,
     pub kind: TraceKind,
-    /// Or the filter of a shared group.
+    /// A client id, or the filter of a shared group.
     pub client_id: Box<str>,
     pub topic: Option<Box<str>>,
     pub text: String,
@@ -54,18 +56,17 @@ pub enum TraceKind {
 impl Watcher {
     /// With a filter, it sees only what is about a matching topic.
     pub fn new(client_id: Option<String>, filter: Option<Filter>) -> Arc<Self> {
-        let (events, waiting, skipped, is_closed) = Default::default();
         Arc::new(Self {
             client_id,
             filter: filter.map(|filter| filter.pattern().into()),
-            events,
-            waiting,
-            skipped,
-            is_closed,
+            events: Mutex::default(),
+            waiting: AtomicUsize::new(0),
+            skipped: AtomicU64::new(0),
+            is_closed: AtomicBool::new(false),
         })
     }
 
-    /// What has gathered, and how many events found no room after it.
+    /// Returns the buffered events, and how many later ones were skipped because the buffer was full.
     pub fn take(&self) -> (Vec<TraceEvent>, u64) {
         let mut events = self.events.lock();
         let skipped = self.skipped.swap(0, Relaxed);
@@ -73,7 +74,7 @@ impl Watcher {
         (std::mem::take(&mut events), skipped)
     }
 
-    /// Has the shards let go of it.
+    /// Ends the trace. Each shard drops it when it next runs.
     pub fn close(&self) {
         self.is_closed.store(true, Relaxed);
     }
@@ -90,26 +91,47 @@ impl Watcher {
     }
 }
 
-/// One shard's watchers. A shard without any has no tap, which is all that the hot path looks at.
-#[derive(Default)]
+#[derive(Debug)]
+pub struct TooManyWatchers;
+
+/// One shard's watchers.
 pub(crate) struct Tracer {
-    pub watchers: Vec<Arc<Watcher>>,
-    /// By client id, the direction of the PUBLISH, and its packet id.
-    exchanges: HashMap<(Arc<str>, TraceKind, u16), Arc<[u8]>>,
+    watchers: Vec<Arc<Watcher>>,
+    now: Time,
+    /// The topics of open exchanges, by client id, the direction of the PUBLISH, and its packet id.
+    exchanges: HashMap<(Arc<str>, TraceKind, u16), Box<[u8]>>,
 }
 
 impl Tracer {
-    /// Says whether any is left.
-    pub fn forget_closed(&mut self) -> bool {
-        self.watchers.retain(|watcher| !watcher.is_closed.load(Relaxed));
-        !self.watchers.is_empty()
+    pub(super) fn new(now: Time) -> Self {
+        Self { watchers: Vec::new(), now, exchanges: HashMap::new() }
     }
 
-    /// Says whether any watcher has taken it.
+    pub(super) fn set_time(&mut self, now: Time) {
+        self.now = now;
+    }
+
+    pub(super) fn add(&mut self, watcher: Arc<Watcher>) -> Result<(), TooManyWatchers> {
+        self.remove_closed();
+        if self.watchers.len() >= MAX_WATCHERS {
+            return Err(TooManyWatchers);
+        }
+        self.watchers.push(watcher);
+        Ok(())
+    }
+
+    pub(super) fn remove_closed(&mut self) {
+        self.watchers.retain(|watcher| !watcher.is_closed.load(Relaxed));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.watchers.is_empty()
+    }
+
+    /// Returns `true` if any watcher has taken the event.
     #[cold]
-    pub fn note(
+    pub(super) fn event(
         &self,
-        at: Time,
         kind: TraceKind,
         client_id: &str,
         topic: Option<&[u8]>,
@@ -121,7 +143,13 @@ impl Tracer {
             text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
             text.shrink_to_fit();
             let mut events = watcher.events.lock();
-            events.push(TraceEvent { at, kind, client_id: client_id.into(), topic: topic.map(clip), text });
+            events.push(TraceEvent {
+                at: self.now,
+                kind,
+                client_id: client_id.into(),
+                topic: topic.map(clip),
+                text,
+            });
             watcher.waiting.store(events.len(), Relaxed);
             is_taken = true;
         }
@@ -130,55 +158,45 @@ impl Tracer {
 
     /// `direction` is [`TraceKind::In`] or [`TraceKind::Out`].
     #[cold]
-    pub fn packet(&mut self, at: Time, direction: TraceKind, client_id: &Arc<str>, packet: &Packet) {
+    pub fn packet(&mut self, direction: TraceKind, client_id: &Arc<str>, packet: &Packet) {
         let text = || describe(packet, Detail::Discreet);
-        let answered = if direction == TraceKind::In { TraceKind::Out } else { TraceKind::In };
         match packet {
             Packet::Publish(publish) => {
-                let is_taken = self.note(at, direction, client_id, Some(publish.topic), &text);
+                let is_taken = self.event(direction, client_id, Some(publish.topic), &text);
                 if publish.qos.is_acknowledged() {
                     let topic = Some(publish.topic).filter(|topic| is_taken && topic.len() <= MAX_TEXT_BYTES);
-                    self.remember((client_id, direction, publish.packet_id), topic);
+                    self.remember_topic((Arc::clone(client_id), direction, publish.packet_id), topic);
                 }
             }
             Packet::Ack(ack) => {
-                let publish = if ack.kind == PacketType::PubRel { direction } else { answered };
-                self.note(at, direction, client_id, self.topic_of(client_id, publish, ack.packet_id), &text);
+                let opposite = if direction == TraceKind::In { TraceKind::Out } else { TraceKind::In };
+                let publish_direction = if ack.kind == PacketType::PubRel { direction } else { opposite };
+                let topic = self.topic_of(client_id, publish_direction, ack.packet_id);
+                self.event(direction, client_id, topic, &text);
             }
-            _ => _ = self.note(at, direction, client_id, None, &text),
+            _ => {
+                self.event(direction, client_id, None, &text);
+            }
         }
     }
 
-    fn remember(
-        &mut self,
-        (client_id, direction, packet_id): (&Arc<str>, TraceKind, u16),
-        topic: Option<&[u8]>,
-    ) {
+    fn remember_topic(&mut self, exchange: (Arc<str>, TraceKind, u16), topic: Option<&[u8]>) {
         if self.exchanges.len() == MAX_EXCHANGES {
             self.exchanges.clear();
         }
-        match topic {
-            Some(topic) => {
-                _ = self.exchanges.insert((Arc::clone(client_id), direction, packet_id), topic.into())
-            }
-            None if self.exchanges.is_empty() => {}
-            None => _ = self.exchanges.remove(&(Arc::clone(client_id), direction, packet_id)),
+        if let Some(topic) = topic {
+            self.exchanges.insert(exchange, topic.into());
+        } else if !self.exchanges.is_empty() {
+            self.exchanges.remove(&exchange);
         }
     }
 
-    /// Like [`Self::packet`], for one that has been encoded.
+    /// Like [`Self::packet`], for an encoded packet on its way to a client.
     #[cold]
-    pub fn bytes(
-        &mut self,
-        at: Time,
-        direction: TraceKind,
-        client_id: &Arc<str>,
-        bytes: &[u8],
-        version: Version,
-    ) {
+    pub fn encoded_packet(&mut self, client_id: &Arc<str>, bytes: &[u8], version: Version) {
         let frame = Frame::split(bytes, MAX_PACKET_BYTES).ok().flatten();
         if let Some(packet) = frame.and_then(|frame| Packet::decode(frame, version).ok()) {
-            self.packet(at, direction, client_id, &packet);
+            self.packet(TraceKind::Out, client_id, &packet);
         }
     }
 

@@ -65,10 +65,11 @@ pub struct Rules {
 
 /// A credential's rules, as they apply to one client.
 pub(crate) struct Access {
-    pub rules: Arc<Rules>,
+    rules: Arc<Rules>,
     client_id: Arc<str>,
-    /// Whether the client id, and the username, hold a character that a level cannot.
-    is_odd: (bool, bool),
+    /// It holds no `+`, `#` or `/`.
+    client_id_is_one_level: bool,
+    username_is_one_level: bool,
     cost: usize,
 }
 
@@ -76,7 +77,9 @@ pub(crate) struct Access {
 #[derive(Clone, Copy, PartialEq)]
 enum Level<'a> {
     Literal(&'a [u8]),
+    /// `+`
     One,
+    /// `#`
     Rest,
     /// It matches no topic.
     Never,
@@ -84,9 +87,19 @@ enum Level<'a> {
 
 impl Access {
     pub fn new(rules: Arc<Rules>, client_id: Arc<str>) -> Self {
-        let is_odd = |identity: &str| identity.contains(['+', '#', '/']);
+        let is_one_level = |identity: &str| !identity.contains(['+', '#', '/']);
         let cost = rules.list.iter().map(|rule| 32 + 4 * rule.filter.len()).sum();
-        Self { is_odd: (is_odd(&client_id), is_odd(&rules.username)), rules, client_id, cost }
+        Self {
+            client_id_is_one_level: is_one_level(&client_id),
+            username_is_one_level: is_one_level(&rules.username),
+            rules,
+            client_id,
+            cost,
+        }
+    }
+
+    pub fn rules(&self) -> &Arc<Rules> {
+        &self.rules
     }
 
     /// Checking this topic or filter costs at most about as much as moving this many bytes.
@@ -107,7 +120,8 @@ impl Access {
     /// Whether some topic that this pattern matches may be received.
     pub fn may_subscribe(&self, pattern: &str) -> bool {
         let wanted: Vec<_> = topic::levels(pattern.as_bytes()).map(Level::of).collect();
-        let (mut denied, mut comparisons): (Vec<Vec<Level>>, _) = (Vec::new(), 0);
+        let mut denied: Vec<Vec<Level>> = Vec::new();
+        let mut comparisons = 0;
         for rule in self.rules_for(Action::Subscribe) {
             let levels: Vec<_> = self.levels(rule).collect();
             if rule.effect == Effect::Deny {
@@ -137,17 +151,19 @@ impl Access {
         self.rules.list.iter().filter(move |rule| rule.action == action || rule.action == Action::All)
     }
 
-    /// An identity that could not be one ordinary level gains nothing from a rule that allows, and is
+    /// A rule's levels, with `%c` and `%u` filled in.
+    ///
+    /// An identity that is not one ordinary level gains nothing from a rule that allows, and is
     /// denied everything from that level on by a rule that denies.
     fn levels<'a>(&'a self, rule: &'a Rule) -> impl Iterator<Item = Level<'a>> {
         topic::levels(rule.filter.as_bytes()).enumerate().map(|(depth, level)| {
-            let (identity, is_odd) = match level {
-                b"%c" => (self.client_id.as_bytes(), self.is_odd.0),
-                b"%u" => (self.rules.username.as_bytes(), self.is_odd.1),
+            let (identity, is_one_level) = match level {
+                b"%c" => (self.client_id.as_bytes(), self.client_id_is_one_level),
+                b"%u" => (self.rules.username.as_bytes(), self.username_is_one_level),
                 _ => return Level::of(level),
             };
-            let is_odd = is_odd || (depth == 0 && topic::is_reserved(identity));
-            match (is_odd, rule.effect) {
+            let is_unusable = !is_one_level || (depth == 0 && topic::is_reserved(identity));
+            match (is_unusable, rule.effect) {
                 (false, _) => Level::Literal(identity),
                 (true, Effect::Allow) => Level::Never,
                 (true, Effect::Deny) => Level::Rest,
@@ -165,8 +181,8 @@ impl<'a> Level<'a> {
         }
     }
 
-    /// Whether, as first levels, this is a wildcard and `other` is out of its reach.
-    fn is_blind_to(self, other: Self) -> bool {
+    /// For first levels: a wildcard does not match one that starts with `$`.
+    fn excludes(self, other: Self) -> bool {
         matches!((self, other), (Self::One | Self::Rest, Self::Literal(name)) if topic::is_reserved(name))
     }
 }
@@ -174,7 +190,7 @@ impl<'a> Level<'a> {
 fn matches<'a>(filter: impl Iterator<Item = Level<'a>>, mut names: impl Iterator<Item = &'a [u8]>) -> bool {
     for (depth, wanted) in filter.enumerate() {
         match (wanted, names.next()) {
-            (_, Some(level)) if depth == 0 && wanted.is_blind_to(Level::Literal(level)) => return false,
+            (_, Some(level)) if depth == 0 && wanted.excludes(Level::Literal(level)) => return false,
             (Level::Rest, _) => return true,
             (Level::One, Some(_)) => {}
             (Level::Literal(wanted), Some(level)) if wanted == level => {}
@@ -186,7 +202,7 @@ fn matches<'a>(filter: impl Iterator<Item = Level<'a>>, mut names: impl Iterator
 
 /// The filter that matches just the topics that both match, if there are any.
 fn overlap<'a>(mut a: &[Level<'a>], mut b: &[Level<'a>]) -> Option<Vec<Level<'a>>> {
-    if a[0].is_blind_to(b[0]) || b[0].is_blind_to(a[0]) || b.contains(&Level::Never) {
+    if a[0].excludes(b[0]) || b[0].excludes(a[0]) || b.contains(&Level::Never) {
         return None;
     }
     let mut both = Vec::new();
@@ -212,7 +228,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::routing::trie::tests::{FILTER, NAME, config, naive_match};
+    use crate::types::testing::{FILTER, NAME, config, naive_match};
 
     fn access(rules: &[(bool, impl AsRef<str>)], username: &str, client_id: &str) -> Access {
         let rule = |(allows, filter): &(bool, _)| {

@@ -1,13 +1,17 @@
 //! A broker's limits.
 
-use weirmq_codec::QoS;
+use std::ops::Deref;
+
+use weirmq_codec::{DecodeError, QoS};
+
+use crate::types::{DisconnectReason, Envelope};
 
 /// The limits that a broker holds its clients to. A number's highest value stands for no limit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub max_connections: u64,
     pub max_connections_per_address: u64,
-    /// Connected or not.
+    /// Sessions, whether connected or offline.
     pub max_sessions: u64,
     /// For each client.
     pub max_subscriptions: u64,
@@ -28,7 +32,7 @@ pub struct Plan {
     pub max_session_expiry: u32,
     /// QoS 1 and 2 messages waiting for one session or shared group.
     pub max_queued_messages: u64,
-    /// The same in bytes. `None` is half of `max_storage`, or of the disk if that is less.
+    /// The bytes of those messages. `None` is half of `max_storage`, or of the disk if that is less.
     pub max_queued_bytes: Option<u64>,
     pub queue_full: QueueFull,
     pub max_retained_messages: u64,
@@ -131,7 +135,7 @@ impl Plan {
         [("unlimited", Self::UNLIMITED), ("serverless", Self::SERVERLESS), ("sandbox", Self::SANDBOX)];
 
     /// Whether it has any limit that a publish must be checked against, besides its size.
-    pub(crate) fn is_strict(&self) -> bool {
+    fn has_publish_limits(&self) -> bool {
         let amounts = [
             self.max_retained_messages,
             self.max_storage,
@@ -145,8 +149,29 @@ impl Plan {
             || self.reject_limit().is_some()
     }
 
+    /// Refuses a QoS or a RETAIN flag that the plan does not offer.
+    #[inline]
+    pub(crate) fn check_features(&self, envelope: &Envelope) -> Result<(), DisconnectReason> {
+        if envelope.qos > self.max_qos {
+            Err(DisconnectReason::QosNotSupported(self.max_qos))
+        } else if envelope.retain && !self.retain {
+            Err(DisconnectReason::RetainNotSupported)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Applies `max_packet_size` to a message that has not come in a PUBLISH.
+    pub(crate) fn check_size(&self, bytes: usize) -> Result<(), DisconnectReason> {
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+        if bytes > self.max_packet_size {
+            return Err(DecodeError::TooLarge { bytes, limit: self.max_packet_size }.into());
+        }
+        Ok(())
+    }
+
     /// Whether a client that keeps to the CONNACK of `old` could break this plan's limits.
-    pub(crate) fn announces_less_than(&self, old: &Self) -> bool {
+    fn announces_less_than(&self, old: &Self) -> bool {
         let announced = |plan: &Self| {
             [
                 plan.receive_maximum.into(),
@@ -180,11 +205,52 @@ impl Plan {
         self.max_queued_bytes.unwrap_or(self.max_storage.min(disk_capacity) / 2)
     }
 
-    /// The same for a persistent queue, with this much storage left. By default it stops short of that, so that
+    /// The bytes that one persistent queue may hold. By default that shrinks with the storage left, so that
     /// several abandoned queues together still leave room for the others.
     #[inline]
     pub(crate) fn persistent_queue_limit(&self, disk_capacity: u64, storage_left: u64) -> u64 {
         let most = if self.max_queued_bytes.is_some() { u64::MAX } else { storage_left.saturating_mul(4) };
         self.queue_share(disk_capacity).min(most)
+    }
+}
+
+/// A shard's own copy of the plan, which it can read without a lock.
+pub(crate) struct ActivePlan {
+    plan: Plan,
+    is_strict: bool,
+    connack_version: u16,
+}
+
+impl ActivePlan {
+    pub fn new(plan: Plan) -> Self {
+        Self { is_strict: plan.has_publish_limits(), plan, connack_version: 0 }
+    }
+
+    pub fn replace(&mut self, plan: Plan) {
+        if plan.announces_less_than(&self.plan) {
+            self.connack_version = self.connack_version.wrapping_add(1);
+        }
+        self.is_strict = plan.has_publish_limits();
+        self.plan = plan;
+    }
+
+    /// Whether publishes must be checked against it. If not, they take a shorter path.
+    #[inline]
+    pub fn is_strict(&self) -> bool {
+        self.is_strict
+    }
+
+    /// Changes whenever a new plan takes back something that CONNACK has announced.
+    pub fn connack_version(&self) -> u16 {
+        self.connack_version
+    }
+}
+
+impl Deref for ActivePlan {
+    type Target = Plan;
+
+    #[inline]
+    fn deref(&self) -> &Plan {
+        &self.plan
     }
 }

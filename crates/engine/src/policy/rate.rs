@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use crate::Time;
+use crate::types::Time;
 
 const NANOS_PER_MS: u64 = 1_000_000;
 
-/// So many events in a period, with one period's worth allowed at once.
+/// A number of events in a period. A whole period's worth may come at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
     count: u64,
     period_nanos: u64,
 }
 
-/// Books a turn for each event, so that those who have to wait are served in the order of their coming.
+/// Books a turn for each event, so that senders that have to wait are served in the order in which they came.
+/// This is the generic cell rate algorithm.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Schedule {
     /// When all that is booked will have been earned, in nanoseconds of [`Time`].
@@ -37,7 +38,7 @@ impl Schedule {
         self.book(rate, now)
     }
 
-    /// Takes the next turn, and says when it is.
+    /// Takes the next turn, and returns its time.
     pub fn book(&mut self, rate: Rate, now: Time) -> Time {
         self.earned_at = self.earned_at.max(now.0 * NANOS_PER_MS) + rate.period_nanos / rate.count;
         Time(self.earned_at.saturating_sub(rate.period_nanos).div_ceil(NANOS_PER_MS))
@@ -48,16 +49,36 @@ impl Schedule {
         self.earned_at = self.earned_at.saturating_sub(rate.period_nanos / rate.count);
     }
 
-    /// Whether it is as good as new.
+    /// Whether no past event counts against it any more.
     pub fn is_clear(self, now: Time) -> bool {
         self.earned_at <= now.0 * NANOS_PER_MS
     }
 }
 
-/// What a connection needs on a plan that limits its publishing.
+/// The rate state of one connection, on a plan that limits publishing.
 #[derive(Default)]
 pub(crate) struct Throttle {
-    pub schedule: Schedule,
+    /// For `client_messages_per_second`.
+    schedule: Schedule,
     /// Set while a publish that has been counted waits. It may not go before this time.
-    pub turn: Option<Time>,
+    turn: Option<Time>,
+}
+
+impl Throttle {
+    /// Counts a publish against the client's own rate, and returns its turn.
+    pub fn book(&mut self, per_second: u64, now: Time) -> Time {
+        self.schedule.book(Rate::per_second(per_second), now)
+    }
+
+    pub fn turn(&self) -> Option<Time> {
+        self.turn
+    }
+
+    pub fn set_turn(&mut self, turn: Time) {
+        self.turn = Some(turn);
+    }
+
+    pub fn take_turn(&mut self) -> Option<Time> {
+        self.turn.take()
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::Time;
+use crate::types::Time;
 
 const GRAIN_MS: u64 = 250;
 const MAX_MARKS: usize = 64;
@@ -12,7 +12,7 @@ const MAX_MARKS: usize = 64;
 pub(super) struct Ages(VecDeque<(u64, Time)>);
 
 impl Ages {
-    /// Notes that a message arrives at `position`, while the oldest is at `front`.
+    /// Records that a message arrives at `position`, while the oldest is at `front`.
     #[inline]
     pub fn mark(&mut self, position: u64, front: u64, now: Time) {
         if front == position {

@@ -1,149 +1,128 @@
 //! Messages that wait for one session or shared group: a head in memory, and a tail in the log.
 
 mod ages;
+mod list;
+mod spill;
 mod tail;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use weirmq_codec::QoS;
 
 use self::ages::Ages;
-pub(crate) use self::tail::Spill;
-use self::tail::Tail;
-use crate::broker::QueueHandle;
-use crate::context::{Context, QueueLabel};
-use crate::journal::{IdRanges, ReadKind, ReadResponse, RecoveredQueue};
-use crate::types::message::{Delivery, DeliveryOptions, MessageCow};
-use crate::{DisconnectReason, DropReason, QueueFull, Time, TraceKind};
+use self::list::MessageList;
+pub(crate) use self::spill::Spill;
+use self::tail::{Tail, TailNeeds};
+use crate::broker::Broker;
+use crate::context::Context;
+use crate::journal::{ReadResponse, RecoveredQueue};
+use crate::observe::{Accounting, DropReason, QueueLabel, TraceKind};
+use crate::policy::QueueFull;
+use crate::types::{ByQoS, Delivery, DeliveryOptions, DisconnectReason, MessageCow, QueueHandle, Time};
 
-/// The QoS 0 messages that may wait for one recipient, in bytes. Later ones are dropped.
-const PLAIN_BUDGET_BYTES: usize = 8 << 20;
-/// The same, once those of a shard come to the plan's `max_storage`, or the server is short of memory.
-const TIGHT_PLAIN_BUDGET_BYTES: usize = 64 << 10;
+/// The QoS 0 messages that may wait in one queue, in bytes. Later ones are dropped.
+const QOS0_BUDGET_BYTES: usize = 8 << 20;
+/// That budget, once the QoS 0 messages of a shard come to `max_storage`, or the server is short of memory.
+const TIGHT_QOS0_BUDGET_BYTES: usize = 64 << 10;
 /// The head of one queue. It is large enough that an ordinary burst never touches the disk.
 const HEAD_BUDGET_BYTES: usize = 2 << 20;
-/// Once the heads of a shard hold this much together, or a quarter of the plan's `max_storage`, each is
-/// held to the smaller budget. So is each while the server is short of memory.
-const SHARD_BUDGET_BYTES: usize = 32 << 20;
+/// That budget, once the heads of a shard come to [`SHARD_HEADS_BYTES`] or a quarter of `max_storage`, or the
+/// server is short of memory.
 const TIGHT_HEAD_BUDGET_BYTES: usize = 32 << 10;
-/// What a message takes in a queue, besides the bytes that it may share.
-const ENTRY_BYTES: usize = size_of::<(u64, Delivery)>();
+const SHARD_HEADS_BYTES: u64 = 32 << 20;
 /// A sweep for expired messages reads the whole head, so it runs no more often than this.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Keeps the order of arrival, except that QoS 0 may pass messages that wait for a window.
+/// Keeps the order of arrival, except that QoS 0 may overtake messages that wait for room in a window.
 ///
-/// A *position* is the number of QoS 1 and 2 messages that came before.
+/// A message's *position* is the number of QoS 1 and 2 messages that came before it. "Acknowledged" in the
+/// names here means QoS 1 or 2.
 pub(crate) struct Queue {
     owner: QueueHandle,
     name: Arc<str>,
     ages: Ages,
-    /// QoS 1 and 2, with their positions.
-    head: VecDeque<(u64, Delivery)>,
-    head_bytes: usize,
+    /// The oldest QoS 1 and 2 messages.
+    head: MessageList,
+    /// The rest of them.
     tail: Option<Box<Tail>>,
-    /// QoS 0, with their positions. These are never logged.
-    plain: VecDeque<(u64, Delivery)>,
-    plain_bytes: usize,
-    /// What the lists of subscription identifiers in both take, if none is shared.
-    id_memory: usize,
+    /// These are never logged.
+    qos0: MessageList,
     end: u64,
     sweep_at: Time,
-    /// How many messages to have at hand: none while nobody is there to take them.
-    appetite: usize,
-    /// The length that publishers have been told of.
-    depth: u64,
+    /// How many messages to keep in the head. It is 0 while no subscriber is connected.
+    prefetch: usize,
+    /// The length that the broker's `QueueLengths` has for it.
+    published_len: u64,
 }
 
+/// What became of a message that was pushed.
+#[derive(PartialEq)]
+pub(crate) enum PushOutcome {
+    Queued,
+    /// A limit has dropped it, or an older message to make room for it.
+    DroppedOne,
+}
+
+/// Reading.
 impl Queue {
-    pub fn new(owner: QueueHandle, name: Arc<str>, appetite: usize) -> Self {
-        let (head, plain) = Default::default();
-        Self {
-            owner,
-            name,
-            ages: Ages::default(),
-            head,
-            head_bytes: 0,
-            tail: None,
-            plain,
-            plain_bytes: 0,
-            id_memory: 0,
-            end: 0,
-            sweep_at: Time::NEVER,
-            appetite,
-            depth: 0,
-        }
-    }
-
-    /// Takes on the copies that were in the log when the server started.
-    pub fn restore(&mut self, saved: &RecoveredQueue, cx: &mut Context) {
-        let RecoveredQueue { waiting: count, next_expiry, bytes, .. } = *saved;
-        let spans = IdRanges::recovered(cx.broker.host.recovered());
-        self.tail =
-            (count > 0).then(|| Box::new(Tail { spans, len: count, bytes, next_expiry, ..Tail::default() }));
-        (self.end, self.sweep_at) = (count, Time(next_expiry.0.saturating_add(1)));
-        cx.ledger.routed += count;
-        self.ages.mark(0, 0, cx.now);
-    }
-
     pub fn len(&self) -> u64 {
-        self.reliable_len() + self.plain.len() as u64
+        self.acknowledged_len() + self.qos0.len() as u64
     }
 
-    /// When its oldest QoS 1 or 2 message arrived, or else when the server started.
+    pub fn acknowledged_len(&self) -> u64 {
+        self.head.len() as u64 + self.tail_len()
+    }
+
+    /// The size of its QoS 1 and 2 messages, in memory and in the log.
+    #[inline]
+    pub fn acknowledged_bytes(&self) -> u64 {
+        self.head.bytes() as u64 + self.tail.as_ref().map_or(0, |tail| tail.bytes())
+    }
+
+    /// Whether it holds nothing, and expects nothing from the store.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.head.is_empty() && self.qos0.is_empty() && self.tail.is_none()
+    }
+
+    /// When its oldest QoS 1 or 2 message arrived, or when the server started if that was later.
     pub fn waits_since(&self) -> Option<Time> {
-        self.ages.arrival(self.front()).filter(|_| self.reliable_len() > 0)
+        if self.acknowledged_len() > 0 { self.ages.arrival(self.front()) } else { None }
     }
 
-    /// Its size, given what the log holds for it.
+    /// Its size, given the bytes that the log holds for it.
     pub fn bytes(&self, logged: u64) -> u64 {
-        logged.max(self.head_bytes as u64) + self.plain_bytes as u64
+        logged.max(self.head.bytes() as u64) + self.qos0.bytes() as u64
     }
 
-    /// What its lists take. Messages are charged by themselves.
+    /// What its lists take. Messages have their own charges.
     #[inline]
     pub fn memory(&self) -> usize {
         let tail = if self.tail.is_some() { size_of::<Tail>() + 64 } else { 0 };
-        (self.head.capacity() + self.plain.capacity()) * ENTRY_BYTES
-            + self.id_memory
-            + self.ages.memory()
-            + tail
+        self.head.memory() + self.qos0.memory() + self.ages.memory() + tail
     }
 
-    /// The messages that it holds in memory.
+    /// The size of the messages that it holds in memory.
     pub fn held_bytes(&self) -> usize {
-        self.head_bytes + self.plain_bytes
+        self.head.bytes() + self.qos0.bytes()
     }
 
-    /// Its QoS 1 and 2 messages, in memory and in the log.
-    #[inline]
-    pub fn reliable_bytes(&self) -> u64 {
-        self.head_bytes as u64 + self.tail.as_ref().map_or(0, |tail| tail.bytes)
-    }
-
-    /// For a queue that is not persistent: why its subscribers must go, if it has outgrown its share.
+    /// For a queue that is not persistent: why its subscribers must be disconnected, if it has outgrown its share.
     ///
     /// It may also take no more of the log than is left. So however many such queues have stalled, they
     /// leave room for what is persistent.
     #[inline]
     pub fn overflow(&self, cx: &Context) -> Option<DisconnectReason> {
-        let bytes = self.reliable_bytes();
+        let bytes = self.acknowledged_bytes();
         let is_over = (cx.plan.queue_full == QueueFull::Reject && bytes > cx.queue_share())
-            || self.tail.as_ref().is_some_and(|tail| tail.bytes > cx.storage_left());
-        (is_over && self.reliable_len() > 1).then_some(DisconnectReason::FellBehind(bytes))
+            || self.tail.as_ref().is_some_and(|tail| tail.bytes() > cx.storage_left());
+        (is_over && self.acknowledged_len() > 1).then_some(DisconnectReason::FellBehind(bytes))
     }
 
-    /// The QoS of the next QoS 1 or 2 message, unless it has yet to come back from the log.
+    /// The QoS of the next QoS 1 or 2 message, unless that has yet to be read back from the log.
     pub fn next_qos(&self) -> Option<QoS> {
-        self.head.front().map(|(_, delivery)| delivery.terms.qos)
-    }
-
-    /// Whether it holds nothing and expects nothing.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.head.is_empty() && self.plain.is_empty() && self.tail.is_none()
+        self.head.front().map(|(_, delivery)| delivery.options.qos)
     }
 
     /// The position of the first QoS 1 or 2 message that waits.
@@ -161,234 +140,20 @@ impl Queue {
         self.sweep_at
     }
 
-    /// Adds a message. Returns `false` if a limit drops it, or an older one to make room.
-    pub fn push(
-        &mut self,
-        draft: &MessageCow,
-        terms: DeliveryOptions,
-        spill: &mut Spill,
-        cx: &mut Context,
-    ) -> bool {
-        let envelope = draft.view.envelope;
-        self.note_expiry(envelope.expires, cx.now);
-        if !terms.qos.is_acknowledged() {
-            return self.push_plain(draft, terms, cx);
-        }
-        self.ages.mark(self.end, self.front(), cx.now);
-        self.trace_push(draft, cx);
-        let has_room = self.head_bytes < head_budget(cx);
-        if terms.is_logged
-            && spill.allows(envelope.id)
-            && (self.tail.is_some() || self.appetite == 0 || !has_room)
-        {
-            cx.spend(0);
-            self.tail.get_or_insert_default().add(&draft.view, cx);
-        } else {
-            if !has_room {
-                spill.ask(self.owner, cx);
-            }
-            cx.spend(draft.view.size());
-            self.push_head(
-                self.tail_position(),
-                Delivery { message: draft.owned(&cx.broker.memory).clone(), terms },
-                cx,
-            );
-        }
-        self.end += 1;
-        let fits = self.reliable_len() <= self.drop_limit(cx);
-        self.tend(false, cx);
-        fits
-    }
-
-    #[inline]
-    fn trace_push(&self, draft: &MessageCow, cx: &Context) {
-        cx.trace(TraceKind::Queued, &self.name, Some(draft.view.topic), || format!("behind {}", self.len()));
-    }
-
-    fn push_plain(&mut self, draft: &MessageCow, terms: DeliveryOptions, cx: &mut Context) -> bool {
-        cx.spend(draft.view.size());
-        if self.plain_bytes >= plain_budget(cx) {
-            cx.count_dropped(
-                QueueLabel(self.owner, &self.name),
-                Some(draft.view.topic),
-                DropReason::SlowConsumer,
-                1,
-            );
-            return false;
-        }
-        let delivery = Delivery { message: draft.owned(&cx.broker.memory).clone(), terms };
-        self.id_memory += delivery.terms.ids.memory();
-        self.plain_bytes += delivery.weight();
-        cx.plain_bytes += delivery.weight();
-        self.trace_push(draft, cx);
-        self.plain.push_back((self.end, delivery));
-        true
-    }
-
-    /// The next QoS 0 message, if nothing is ahead of it or if it may `pass` what is.
-    pub fn pop_plain(&mut self, pass: bool, cx: &mut Context) -> Option<Delivery> {
-        let front = self.front();
-        let (_, delivery) = self.plain.pop_front_if(|(position, _)| pass || *position <= front)?;
-        self.id_memory -= delivery.terms.ids.memory();
-        self.plain_bytes -= delivery.weight();
-        cx.plain_bytes -= delivery.weight();
-        Some(delivery)
-    }
-
-    /// The next QoS 1 or 2 message, unless it has yet to come back from the log.
-    pub fn pop_reliable(&mut self, cx: &mut Context) -> Option<Delivery> {
-        let delivery = self.pop_head(cx);
-        if self.tail.is_some() || self.depth > 0 {
-            self.tend(false, cx);
-        }
-        delivery
-    }
-
-    /// Says how many messages to keep at hand. With none, nobody is connected, so QoS 0 is dropped.
-    pub fn set_appetite(&mut self, appetite: usize, cx: &mut Context) {
-        self.appetite = appetite;
-        if appetite == 0 {
-            self.drop_plain(DropReason::Offline, cx);
-        }
-        self.tend(false, cx);
-    }
-
-    /// Drops all that waits, and says how many that is. The store deletes the tail a part at a time.
-    pub fn purge(&mut self, cx: &mut Context) -> u64 {
-        let count = self.len() - self.tail.as_ref().map_or(0, |tail| tail.doomed);
-        cx.spend((self.head.len() + self.plain.len()) * 128);
-        self.drop_plain(DropReason::Purged, cx);
-        while let Some(delivery) = self.pop_head(cx) {
-            cx.drop_copy(QueueLabel(self.owner, &self.name), &delivery, DropReason::Purged);
-        }
-        if let Some(tail) = &mut self.tail {
-            tail.doomed = tail.len;
-        }
-        self.tend(false, cx);
-        count
-    }
-
     pub fn is_purging(&self) -> bool {
-        self.tail.as_ref().is_some_and(|tail| tail.doomed > 0)
+        self.tail.as_ref().is_some_and(|tail| tail.pending_purge() > 0)
     }
 
-    /// Comes into line with a new plan.
-    pub fn review(&mut self, cx: &mut Context) {
-        self.tend(false, cx);
+    fn tail_len(&self) -> u64 {
+        self.tail.as_ref().map_or(0, |tail| tail.len())
     }
 
-    /// Frees the messages that have expired.
-    pub fn sweep(&mut self, cx: &mut Context) {
-        if cx.now < self.sweep_at {
-            return;
-        }
-        let mut soonest = Time::NEVER;
-        for lane in [&mut self.head, &mut self.plain] {
-            cx.spend(lane.len() * 16);
-            lane.retain(|(_, delivery)| {
-                let expires = delivery.message.envelope.expires;
-                if expires < cx.now {
-                    cx.drop_copy(QueueLabel(self.owner, &self.name), delivery, DropReason::Expired);
-                    self.id_memory -= delivery.terms.ids.memory();
-                } else {
-                    soonest = soonest.min(expires);
-                }
-                expires >= cx.now
-            });
-            lane.shrink_to(lane.len() * 2);
-        }
-        let weigh =
-            |lane: &VecDeque<(u64, Delivery)>| lane.iter().map(|(_, delivery)| delivery.weight()).sum();
-        (cx.head_bytes, cx.plain_bytes) =
-            (cx.head_bytes - self.head_bytes, cx.plain_bytes - self.plain_bytes);
-        (self.head_bytes, self.plain_bytes) = (weigh(&self.head), weigh(&self.plain));
-        (cx.head_bytes, cx.plain_bytes) =
-            (cx.head_bytes + self.head_bytes, cx.plain_bytes + self.plain_bytes);
-        self.sweep_at = Time::NEVER;
-        self.note_expiry(
-            soonest.min(self.tail.as_ref().map_or(Time::NEVER, |tail| tail.next_expiry)),
-            cx.now,
-        );
-        self.tend(true, cx);
+    fn tail_position(&self) -> u64 {
+        self.end - self.tail_len()
     }
 
-    /// Takes the answer to the tail's request.
-    pub fn handle_reply(&mut self, reply: ReadResponse, cx: &mut Context) {
-        let (ReadResponse::Tail { mut fetched, expired, discarded, next_expiry, is_deferred }, Some(tail)) =
-            (reply, &mut self.tail)
-        else {
-            unreachable!("a tail stays until its request is answered");
-        };
-        cx.count_dropped(QueueLabel(self.owner, &self.name), None, DropReason::Expired, expired);
-        // Only a request from before a purge can sweep or fetch what is doomed, and it knew of nothing newer.
-        tail.doomed = tail.doomed.saturating_sub(expired);
-        let purged = discarded.min(tail.doomed);
-        tail.doomed -= purged;
-        cx.count_dropped(QueueLabel(self.owner, &self.name), None, DropReason::Purged, purged);
-        cx.count_dropped(QueueLabel(self.owner, &self.name), None, DropReason::QueueFull, discarded - purged);
-        tail.is_requested = false;
-        tail.remove(&fetched, expired + discarded, cx);
-        for found in fetched.drain(..fetched.len().min(tail.doomed as usize)) {
-            tail.doomed -= 1;
-            cx.drop_copy(QueueLabel(self.owner, &self.name), &found.into_delivery(), DropReason::Purged);
-        }
-        if let Some(next_expiry) = next_expiry {
-            tail.next_expiry = next_expiry.min(tail.newest_expiry);
-        }
-        let first = self.tail_position() - fetched.len() as u64;
-        for (found, position) in fetched.into_iter().zip(first..) {
-            cx.spend(0);
-            self.note_expiry(found.message.envelope.expires, cx.now);
-            self.push_head(position, found.into_delivery(), cx);
-        }
-        if is_deferred && expired + discarded == 0 && !self.is_purging() {
-            // The next sweep asks again.
-            return self.note_expiry(cx.now, cx.now);
-        }
-        // A sweep that found much may have been cut short.
-        self.tend(expired > 0, cx);
-    }
-
-    /// Gives back the memory of a queue that has ended, and says how many copies it held.
-    pub fn close(mut self, cx: &mut Context) -> u64 {
-        cx.spend((self.head.len() + self.plain.len()) * 128);
-        cx.head_bytes -= self.head_bytes;
-        cx.plain_bytes -= self.plain_bytes;
-        self.set_depth(0, cx);
-        self.len()
-    }
-
-    /// Enforces the limit on length, and asks the store for whatever the tail needs.
-    fn tend(&mut self, may_sweep: bool, cx: &mut Context) {
-        let limit = self.drop_limit(cx);
-        self.set_depth(if cx.plan.reject_limit().is_some() { self.reliable_len() } else { 0 }, cx);
-        while self.reliable_len() > limit
-            && let Some(oldest) = self.pop_head(cx)
-        {
-            cx.drop_copy(QueueLabel(self.owner, &self.name), &oldest, DropReason::QueueFull);
-        }
-        if self.tail.as_ref().is_some_and(|tail| tail.is_requested) {
-            return;
-        }
-        // A group cannot do this: jobs that it has handed out look unsent in the log.
-        if self.appetite == 0 && !self.owner.is_group {
-            self.return_head_to_log(cx);
-        }
-        self.tail.take_if(|tail| tail.len == 0);
-        let Some(tail) = &mut self.tail else { return };
-        let bytes = head_budget(cx) / 4;
-        let is_hungry = tail.doomed == 0 && self.head.len() < self.appetite && self.head_bytes < bytes;
-        let sweep = (may_sweep && tail.doomed == 0 && tail.next_expiry < cx.now).then_some(cx.now);
-        let discard = tail.len.saturating_sub(limit).max(tail.doomed);
-        if is_hungry || sweep.is_some() || discard > 0 {
-            (tail.is_requested, tail.newest_expiry) = (true, Time::NEVER);
-            let count = if is_hungry { self.appetite } else { 0 };
-            cx.journal.request(
-                self.owner,
-                ReadKind::Tail { spans: tail.spans.clone(), sweep, discard, count, bytes },
-                cx.plan.max_memory(),
-            );
-        }
+    fn label(&self) -> QueueLabel<'_> {
+        QueueLabel { handle: self.owner, name: &self.name }
     }
 
     /// The length past which it drops its oldest message.
@@ -397,69 +162,265 @@ impl Queue {
         if cx.plan.queue_full == QueueFull::Reject {
             return u64::MAX;
         }
-        let (bytes, share, len) = (self.reliable_bytes(), cx.queue_share(), self.reliable_len());
-        let fitting = if bytes > share { (share / bytes.div_ceil(len.max(1))).max(1) } else { u64::MAX };
-        cx.plan.max_queued_messages.min(fitting)
+        let bytes = self.acknowledged_bytes();
+        let share = cx.queue_share();
+        if bytes <= share {
+            return cx.plan.max_queued_messages;
+        }
+        let mean_size = bytes.div_ceil(self.acknowledged_len().max(1));
+        cx.plan.max_queued_messages.min((share / mean_size).max(1))
     }
+}
 
-    fn set_depth(&mut self, depth: u64, cx: &Context) {
-        if std::mem::replace(&mut self.depth, depth) != depth {
-            cx.broker.depths.lock().set_waiting(self.owner.id, &self.name, depth);
+/// Changing.
+impl Queue {
+    pub fn new(owner: QueueHandle, name: Arc<str>, prefetch: usize) -> Self {
+        Self {
+            owner,
+            name,
+            ages: Ages::default(),
+            head: MessageList::default(),
+            tail: None,
+            qos0: MessageList::default(),
+            end: 0,
+            sweep_at: Time::NEVER,
+            prefetch,
+            published_len: 0,
         }
     }
 
-    fn drop_plain(&mut self, reason: DropReason, cx: &mut Context) {
-        cx.count_dropped(QueueLabel(self.owner, &self.name), None, reason, self.plain.len() as u64);
-        cx.plain_bytes -= self.plain_bytes;
-        self.id_memory -= self.plain.iter().map(|(_, delivery)| delivery.terms.ids.memory()).sum::<usize>();
-        (self.plain, self.plain_bytes) = (VecDeque::new(), 0);
-    }
-
-    /// Only a lasting session is ever away, and all of its copies are logged.
-    fn return_head_to_log(&mut self, cx: &mut Context) {
-        while let Some(Delivery { message, .. }) = self.pop_head(cx) {
-            self.tail.get_or_insert_default().add(&message.view(), cx);
+    /// Takes on the copies that were in the log when the server started.
+    pub fn recover(&mut self, queue: &RecoveredQueue, cx: &mut Context) {
+        if queue.waiting > 0 {
+            self.tail = Some(Box::new(Tail::recover(queue, cx.broker.partition().last_recovered_id())));
         }
-        self.head = VecDeque::new();
+        self.end = queue.waiting;
+        self.sweep_at = queue.next_expiry.next_millisecond();
+        cx.accounting.count_routed(queue.waiting);
+        self.ages.mark(0, 0, cx.now);
     }
 
-    fn push_head(&mut self, position: u64, delivery: Delivery, cx: &mut Context) {
-        self.id_memory += delivery.terms.ids.memory();
-        self.head_bytes += delivery.weight();
-        cx.head_bytes += delivery.weight();
-        self.head.push_back((position, delivery));
+    pub fn push(
+        &mut self,
+        message: &MessageCow,
+        options: DeliveryOptions,
+        spill: &mut Spill,
+        cx: &mut Context,
+    ) -> PushOutcome {
+        let envelope = message.view.envelope;
+        self.schedule_sweep(envelope.expires, cx.now);
+        if !options.qos.is_acknowledged() {
+            return self.push_qos0(message, options, cx);
+        }
+        self.ages.mark(self.end, self.front(), cx.now);
+        self.trace_push(message, &cx.accounting);
+        let head_has_room = self.head.bytes() < head_budget(cx);
+        let may_stay_in_log = options.is_logged && spill.allows(envelope.id);
+        if may_stay_in_log && (self.tail.is_some() || self.prefetch == 0 || !head_has_room) {
+            cx.budget.consume_step();
+            self.tail.get_or_insert_default().add(&message.view, cx.broker.partition().last_recovered_id());
+        } else {
+            if !head_has_room {
+                spill.request(self.owner, &mut cx.outbox);
+            }
+            cx.budget.consume(message.view.size());
+            let delivery = Delivery { message: message.to_owned(cx.broker.gauge()).clone(), options };
+            self.head.push(self.tail_position(), delivery, &mut cx.queue_memory);
+        }
+        self.end += 1;
+        let fits = self.acknowledged_len() <= self.drop_limit(cx);
+        self.enforce_limits(cx);
+        if fits { PushOutcome::Queued } else { PushOutcome::DroppedOne }
     }
 
-    fn pop_head(&mut self, cx: &mut Context) -> Option<Delivery> {
-        let (_, delivery) = self.head.pop_front()?;
-        self.id_memory -= delivery.terms.ids.memory();
-        self.head_bytes -= delivery.weight();
-        cx.head_bytes -= delivery.weight();
-        Some(delivery)
+    fn push_qos0(&mut self, message: &MessageCow, options: DeliveryOptions, cx: &mut Context) -> PushOutcome {
+        cx.budget.consume(message.view.size());
+        if self.qos0.bytes() >= qos0_budget(cx) {
+            cx.accounting.count_dropped(self.label(), Some(message.view.topic), DropReason::SlowConsumer, 1);
+            return PushOutcome::DroppedOne;
+        }
+        self.trace_push(message, &cx.accounting);
+        let delivery = Delivery { message: message.to_owned(cx.broker.gauge()).clone(), options };
+        self.qos0.push(self.end, delivery, &mut cx.queue_memory);
+        PushOutcome::Queued
     }
 
-    fn tail_position(&self) -> u64 {
-        self.end - self.tail.as_ref().map_or(0, |tail| tail.len)
+    #[inline]
+    fn trace_push(&self, message: &MessageCow, accounting: &Accounting) {
+        accounting.trace(TraceKind::Queued, &self.name, Some(message.view.topic), || {
+            format!("behind {}", self.len())
+        });
     }
 
-    pub fn reliable_len(&self) -> u64 {
-        self.head.len() as u64 + self.tail.as_ref().map_or(0, |tail| tail.len)
+    /// The next message among the kinds that the subscriber has room for. QoS 0 overtakes the others only
+    /// while there is no room for those.
+    #[inline]
+    pub fn pop(&mut self, has_room: ByQoS<bool>, cx: &mut Context) -> Option<Delivery> {
+        let takes_acknowledged = has_room[QoS::AtLeastOnce];
+        if has_room[QoS::AtMostOnce]
+            && let Some(&(position, _)) = self.qos0.front()
+            && (!takes_acknowledged || position <= self.front())
+        {
+            return self.qos0.pop(&mut cx.queue_memory);
+        }
+        if !takes_acknowledged {
+            return None;
+        }
+        let delivery = self.head.pop(&mut cx.queue_memory);
+        if self.tail.is_some() || self.published_len > 0 {
+            self.enforce_limits(cx);
+        }
+        delivery
     }
 
-    fn note_expiry(&mut self, expires: Time, now: Time) {
+    /// Sets how many messages to keep in memory. 0 means that nobody is connected, so QoS 0 is dropped.
+    pub fn set_prefetch(&mut self, prefetch: usize, cx: &mut Context) {
+        self.prefetch = prefetch;
+        if prefetch == 0 {
+            self.drop_qos0(DropReason::Offline, cx);
+        }
+        self.enforce_limits(cx);
+    }
+
+    /// Drops all that waits, and returns how many messages that is. The store deletes the tail in several steps.
+    pub fn purge(&mut self, cx: &mut Context) -> u64 {
+        let count = self.len() - self.tail.as_ref().map_or(0, |tail| tail.pending_purge());
+        cx.budget.consume((self.head.len() + self.qos0.len()) * 128);
+        self.drop_qos0(DropReason::Purged, cx);
+        while let Some(delivery) = self.head.pop(&mut cx.queue_memory) {
+            cx.drop_copy(self.label(), &delivery, DropReason::Purged);
+        }
+        if let Some(tail) = &mut self.tail {
+            tail.purge();
+        }
+        self.enforce_limits(cx);
+        count
+    }
+
+    /// Drops the messages that have expired.
+    pub fn sweep(&mut self, cx: &mut Context) {
+        if cx.now < self.sweep_at {
+            return;
+        }
+        let label = QueueLabel { handle: self.owner, name: &self.name };
+        let in_head = self.head.drop_expired(label, cx);
+        let in_qos0 = self.qos0.drop_expired(label, cx);
+        let in_tail = self.tail.as_ref().map_or(Time::NEVER, |tail| tail.next_expiry());
+        self.sweep_at = Time::NEVER;
+        self.schedule_sweep(in_head.min(in_qos0).min(in_tail), cx.now);
+        self.maintain(Some(cx.now), cx);
+    }
+
+    /// Takes the store's response to the tail's request.
+    pub fn handle_response(&mut self, response: ReadResponse, cx: &mut Context) {
+        let ReadResponse::Tail { mut fetched, expired, discarded, next_expiry, is_deferred } = response
+        else {
+            unreachable!("a queue makes no other kind of request");
+        };
+        let tail = self.tail.as_mut().expect("a tail stays until its request is answered");
+        let purged = tail.finish_request(expired, discarded, next_expiry);
+        let fetched_but_purged = tail.remove_fetched(&fetched, cx.broker.partition().last_recovered_id());
+        cx.accounting.count_dropped(self.label(), None, DropReason::Expired, expired);
+        cx.accounting.count_dropped(self.label(), None, DropReason::Purged, purged);
+        cx.accounting.count_dropped(self.label(), None, DropReason::QueueFull, discarded - purged);
+        for copy in fetched.drain(..fetched_but_purged) {
+            cx.drop_copy(self.label(), &copy.into_delivery(), DropReason::Purged);
+        }
+        let first_position = self.tail_position() - fetched.len() as u64;
+        for (copy, position) in fetched.into_iter().zip(first_position..) {
+            cx.budget.consume_step();
+            self.schedule_sweep(copy.message.envelope.expires, cx.now);
+            self.head.push(position, copy.into_delivery(), &mut cx.queue_memory);
+        }
+        if is_deferred && expired + discarded == 0 && !self.is_purging() {
+            // The next sweep asks again.
+            self.schedule_sweep(cx.now, cx.now);
+            return;
+        }
+        // A sweep that found anything may have been cut short.
+        self.maintain((expired > 0).then_some(cx.now), cx);
+    }
+
+    /// Frees a queue that has ended, and returns how many copies it held.
+    pub fn close(mut self, cx: &mut Context) -> u64 {
+        let count = self.len();
+        cx.budget.consume((self.head.len() + self.qos0.len()) * 128);
+        self.head.clear(&mut cx.queue_memory);
+        self.qos0.clear(&mut cx.queue_memory);
+        self.publish_len(0, &cx.broker);
+        count
+    }
+
+    /// Applies the plan's limits, and asks the store to refill the head if that is needed.
+    pub fn enforce_limits(&mut self, cx: &mut Context) {
+        self.maintain(None, cx);
+    }
+
+    /// [`Self::enforce_limits`], which with `sweep` also has the store delete what has expired in the tail.
+    fn maintain(&mut self, sweep: Option<Time>, cx: &mut Context) {
+        let max_len = self.drop_limit(cx);
+        let len_for_publishers = if cx.plan.reject_limit().is_some() { self.acknowledged_len() } else { 0 };
+        self.publish_len(len_for_publishers, &cx.broker);
+        while self.acknowledged_len() > max_len
+            && let Some(oldest) = self.head.pop(&mut cx.queue_memory)
+        {
+            cx.drop_copy(self.label(), &oldest, DropReason::QueueFull);
+        }
+        if self.tail.as_ref().is_some_and(|tail| tail.is_requested()) {
+            return;
+        }
+        // A group cannot do this: the messages that its members hold look unsent in the log.
+        if self.prefetch == 0 && !self.owner.is_group {
+            self.move_head_to_tail(cx);
+        }
+        self.tail.take_if(|tail| tail.len() == 0);
+        let Some(tail) = &mut self.tail else { return };
+        let bytes = head_budget(cx) / 4;
+        let needs_refill = self.head.len() < self.prefetch && self.head.bytes() < bytes;
+        let count = if needs_refill { self.prefetch } else { 0 };
+        if let Some(request) = tail.start_request(TailNeeds { count, bytes, max_len, sweep }) {
+            cx.journal.request(self.owner, request, cx.plan.max_memory());
+        }
+    }
+
+    fn publish_len(&mut self, len: u64, broker: &Broker) {
+        if len != self.published_len {
+            self.published_len = len;
+            broker.queue_lengths.lock().set_waiting(self.owner.id, &self.name, len);
+        }
+    }
+
+    fn drop_qos0(&mut self, reason: DropReason, cx: &mut Context) {
+        cx.accounting.count_dropped(self.label(), None, reason, self.qos0.len() as u64);
+        self.qos0.clear(&mut cx.queue_memory);
+    }
+
+    /// Only a persistent session is ever offline, and all of its copies are in the log.
+    fn move_head_to_tail(&mut self, cx: &mut Context) {
+        let recovered = cx.broker.partition().last_recovered_id();
+        while let Some(Delivery { message, .. }) = self.head.pop(&mut cx.queue_memory) {
+            self.tail.get_or_insert_default().add(&message.view(), recovered);
+        }
+        self.head.clear(&mut cx.queue_memory);
+    }
+
+    fn schedule_sweep(&mut self, expires: Time, now: Time) {
         if expires < self.sweep_at {
-            self.sweep_at = self.sweep_at.min(Time(expires.0 + 1).max(now + SWEEP_INTERVAL));
+            self.sweep_at = self.sweep_at.min(expires.next_millisecond().max(now + SWEEP_INTERVAL));
         }
     }
 }
 
-/// What one queue may hold in memory, as things stand.
+/// The bytes of QoS 1 and 2 messages that one queue may hold in memory just now.
 pub(crate) fn head_budget(cx: &Context) -> usize {
-    let is_tight = cx.head_bytes as u64 >= (SHARD_BUDGET_BYTES as u64).min(cx.plan.max_storage / 4);
-    if is_tight || cx.broker.host.memory.is_tight() { TIGHT_HEAD_BUDGET_BYTES } else { HEAD_BUDGET_BYTES }
+    let all_heads = cx.queue_memory.bytes(QoS::AtLeastOnce) as u64;
+    let is_tight =
+        all_heads >= SHARD_HEADS_BYTES.min(cx.plan.max_storage / 4) || cx.server_memory().is_tight();
+    if is_tight { TIGHT_HEAD_BUDGET_BYTES } else { HEAD_BUDGET_BYTES }
 }
 
-fn plain_budget(cx: &Context) -> usize {
-    let is_tight = cx.plain_bytes as u64 >= cx.plan.max_storage || cx.broker.host.memory.is_tight();
-    if is_tight { TIGHT_PLAIN_BUDGET_BYTES } else { PLAIN_BUDGET_BYTES }
+fn qos0_budget(cx: &Context) -> usize {
+    let all_qos0 = cx.queue_memory.bytes(QoS::AtMostOnce) as u64;
+    let is_tight = all_qos0 >= cx.plan.max_storage || cx.server_memory().is_tight();
+    if is_tight { TIGHT_QOS0_BUDGET_BYTES } else { QOS0_BUDGET_BYTES }
 }

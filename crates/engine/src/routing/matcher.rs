@@ -1,251 +1,295 @@
-//! Working out who gets a message.
-
-use std::sync::Arc;
+//! Works out which sessions and groups get a message.
 
 use hashbrown::HashSet;
 use hashbrown::hash_map::{Entry, HashMap};
 
-use crate::Time;
-use crate::broker::{QueueHandle, QueueId};
+use super::{Persistence, Route, Routes, SearchState};
 use crate::journal::{StoredCopy, encode};
-use crate::routing::routes::{Persistence, Route, Routes};
-use crate::routing::trie::SearchState;
-use crate::types::memory::{Charge, table_bytes};
-use crate::types::message::DeliveryOptions;
+use crate::types::{
+    DeliveryOptions, Envelope, Progress, QueueHandle, QueueId, Time, WorkBudget, table_bytes,
+};
 
 /// Scratch space for up to this many recipients is kept however little of it is used.
 const KEPT_CAPACITY: usize = 1024;
+/// Up to this many recipients, a duplicate is found faster without a hash table.
+const FEW_RECIPIENTS: usize = 8;
+
+/// Searches for a topic's recipients, and caches the result for a run of messages on that topic.
+#[derive(Default)]
+pub(crate) struct Matcher {
+    recipients: Recipients,
+    query: Option<Query>,
+    is_complete: bool,
+    search: SearchState,
+    /// The index in the list of each of the first recipients. It is filled only once a second filter matches.
+    indexes: HashMap<QueueId, usize>,
+}
+
+/// The result of a search.
+#[derive(Default)]
+pub(crate) struct Recipients {
+    list: Vec<Recipient>,
+    workers: u128,
+    encoded_copies: Vec<u8>,
+    logged_count: u64,
+    persistent: Vec<QueueHandle>,
+    is_hidden_by_no_local: bool,
+    includes_publisher: bool,
+    serial: u64,
+}
 
 /// A session or group that gets one copy of a message.
 #[derive(Clone)]
 pub(crate) struct Recipient {
     pub to: QueueHandle,
     /// The most that its matching subscriptions grant between them.
-    pub terms: DeliveryOptions,
+    pub options: DeliveryOptions,
 }
 
-/// It remembers the answer for a run of messages on one topic.
-#[derive(Default)]
-pub(crate) struct Matcher {
-    pub recipients: Vec<Recipient>,
-    /// A bit for each worker with a recipient.
-    pub workers: u128,
-    /// The recipients that need a QoS 1 or 2 message logged, encoded for its entry.
-    pub copies: Vec<u8>,
-    /// How many those are.
-    pub copy_count: u64,
-    /// The persistent ones among them.
-    pub persistent: Vec<QueueHandle>,
-    /// The publisher's session matches, but only through subscriptions with No Local.
-    pub hidden_by_no_local: bool,
-    /// The publisher's session is among the recipients.
-    pub echoes: bool,
-    /// Differs between any two answers, and is never 0.
-    pub serial: u64,
-    asked: Option<Question>,
-    is_complete: bool,
-    trail: SearchState,
-    /// Where each of the first recipients is. It is needed only once a second filter matches.
-    places: HashMap<QueueId, usize>,
-}
-
-/// What an answer depends on, besides the topic.
+/// What a result depends on, besides the topic.
 #[derive(Clone, Copy, PartialEq)]
-struct Question {
+struct Query {
     generation: u64,
     publisher: QueueId,
-    /// A topic is searched for at least every eight seconds, as only a search shows that it is still in use.
+    /// Changes every eight seconds. Only a search adds a topic to the recent ones, so a cached result must expire.
     period: u64,
 }
 
 impl Matcher {
-    /// Whether it has the answer for this topic. If not, [`Self::search`] works toward that.
+    /// Valid once [`Self::begin`] or [`Self::search`] has returned [`Progress::Done`].
+    #[inline]
+    pub fn recipients(&self) -> &Recipients {
+        &self.recipients
+    }
+
+    /// Sets the topic to search for. It is done at once if the result is cached; otherwise call [`Self::search`].
     #[inline(always)]
-    pub fn turn_to(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId, now: Time) -> bool {
-        let question = Some(Question { generation: routes.generation(), publisher, period: now.0 >> 13 });
-        if self.asked == question && self.trail.name() == topic {
-            return self.is_complete;
+    pub fn begin(&mut self, routes: &Routes, topic: &[u8], publisher: QueueId, now: Time) -> Progress {
+        let query = Some(Query { generation: routes.generation(), publisher, period: now.0 >> 13 });
+        if self.query == query && self.search.name() == topic {
+            return Progress::done_if(self.is_complete);
         }
-        if std::mem::replace(&mut self.asked, question) != question {
-            self.trail.forget();
+        if self.query != query {
+            self.query = query;
+            self.search.forget();
         }
-        self.begin(topic);
-        false
+        self.restart(topic);
+        Progress::Unfinished
     }
 
     #[inline]
-    fn begin(&mut self, topic: &[u8]) {
-        if self.recipients.capacity() > KEPT_CAPACITY.max(8 * self.recipients.len()) {
-            *self = Self { serial: self.serial, asked: self.asked, ..Self::default() };
+    fn restart(&mut self, topic: &[u8]) {
+        let list = &self.recipients.list;
+        if list.capacity() > KEPT_CAPACITY.max(8 * list.len()) {
+            self.query = self.suspend().query;
         }
-        self.trail.turn_to(topic);
+        self.search.begin(topic);
         self.recipients.clear();
-        self.persistent.clear();
-        self.copies.clear();
-        self.places.clear();
-        self.workers = 0;
-        self.copy_count = 0;
-        self.echoes = false;
-        self.hidden_by_no_local = false;
+        self.indexes.clear();
         self.is_complete = false;
     }
 
-    /// Searches until it has the answer or has used up `fuel`. Returns `true` if it has the answer.
     #[inline(never)]
-    pub fn search(&mut self, routes: &Routes, fuel: &mut isize) -> bool {
-        if !routes.trie().descend(&mut self.trail, fuel) {
-            return false;
+    pub fn search(&mut self, routes: &Routes, budget: &mut WorkBudget) -> Progress {
+        if !routes.trie().descend(&mut self.search, budget).is_done() {
+            return Progress::Unfinished;
         }
-        let publisher = self.asked.map_or(QueueId::NONE, |question| question.publisher);
-        while self.trail.has_candidates() {
-            if *fuel <= 0 {
-                return false;
+        let publisher = self.query.map_or(QueueId::NONE, |query| query.publisher);
+        while self.search.has_candidates() {
+            if budget.is_exhausted() {
+                return Progress::Unfinished;
             }
-            let found = routes.trie().next_candidate(&mut self.trail);
-            *fuel -= 1 + found.len() as isize;
-            // A session has at most one subscription with each filter.
-            let may_overlap = !self.recipients.is_empty();
-            found.iter().for_each(|(_, route)| self.add(route, publisher, may_overlap));
+            let found = routes.trie().next_candidate(&mut self.search);
+            budget.consume_units(1 + found.len() as isize);
+            // A session has at most one subscription with each filter, so the first filter has no duplicates.
+            let may_overlap = !self.recipients.list.is_empty();
+            for (_, route) in found {
+                self.add(route, publisher, may_overlap);
+            }
         }
-        if self.copy_count > 0 {
-            self.encode_copies();
-            *fuel -= (self.copies.len() / 8) as isize;
+        let recipients = &mut self.recipients;
+        if recipients.logged_count > 0 {
+            recipients.encode_copies();
+            budget.consume_units((recipients.encoded_copies.len() / 8) as isize);
         }
-        self.hidden_by_no_local &= !self.echoes;
-        self.serial += 1;
+        recipients.is_hidden_by_no_local &= !recipients.includes_publisher;
+        recipients.serial += 1;
         self.is_complete = true;
-        true
+        Progress::Done
     }
 
-    fn encode_copies(&mut self) {
-        self.copies.clear();
-        self.copy_count = 0;
-        for Recipient { to, terms } in self.recipients.iter().filter(|recipient| recipient.terms.is_logged) {
-            encode(&StoredCopy::new(to.id, terms, None), &mut self.copies);
-            self.copy_count += 1;
-        }
-    }
-
-    /// Takes some QoS 1 and 2 recipients out of the answer, for one message only. Returns how many.
+    /// Takes some QoS 1 and 2 recipients out of the result, for one message only. Returns how many.
     pub fn exclude(&mut self, is_excluded: impl Fn(QueueId) -> bool) -> u64 {
-        let goes =
-            |recipient: &mut Recipient| recipient.terms.qos.is_acknowledged() && is_excluded(recipient.to.id);
-        let excluded: HashSet<_> =
-            self.recipients.extract_if(.., goes).map(|recipient| recipient.to.id).collect();
+        let recipients = &mut self.recipients;
+        let removed = recipients.list.extract_if(.., |recipient| {
+            recipient.options.qos.is_acknowledged() && is_excluded(recipient.to.id)
+        });
+        let excluded: HashSet<_> = removed.map(|recipient| recipient.to.id).collect();
         if !excluded.is_empty() {
-            self.persistent.retain(|queue| !excluded.contains(&queue.id));
-            self.encode_copies();
-            self.serial += 1;
+            recipients.persistent.retain(|queue| !excluded.contains(&queue.id));
+            recipients.encode_copies();
+            recipients.serial += 1;
             self.forget();
         }
         excluded.len() as u64
     }
 
-    /// One copy for each session: the highest QoS, every identifier, and RETAIN if any asks.
+    /// A session gets one copy, with the highest QoS, every identifier, and RETAIN if any subscription asks.
     #[inline]
     fn add(&mut self, &Route { to, grant, persistence }: &Route, publisher: QueueId, may_overlap: bool) {
         if grant.options.no_local && to.id == publisher {
-            self.hidden_by_no_local = true;
+            self.recipients.is_hidden_by_no_local = true;
             return;
         }
-        self.workers |= 1 << to.worker;
-        self.echoes |= to.id == publisher;
+        let earlier = if may_overlap { self.index_of(to.id) } else { None };
+        let recipients = &mut self.recipients;
+        recipients.workers |= 1 << to.worker;
+        recipients.includes_publisher |= to.id == publisher;
         let is_logged = grant.options.qos.is_acknowledged() && persistence != Persistence::Memory;
-        let terms = DeliveryOptions { is_logged, ..grant.terms() };
-        let earlier = may_overlap.then(|| self.place_of(to.id)).flatten();
-        let was_logged = earlier.is_some_and(|place| self.recipients[place].terms.is_logged);
+        let was_logged = earlier.is_some_and(|index| recipients.list[index].options.is_logged);
         if is_logged && !was_logged {
-            self.copy_count += 1;
-            self.persistent.extend((persistence == Persistence::Persistent).then_some(to));
+            recipients.logged_count += 1;
+            if persistence == Persistence::Persistent {
+                recipients.persistent.push(to);
+            }
         }
-        let Some(place) = earlier else { return self.recipients.push(Recipient { to, terms }) };
-        let kept = &mut self.recipients[place].terms;
-        kept.qos = kept.qos.max(terms.qos);
-        kept.retain |= terms.retain;
-        kept.is_logged |= is_logged;
-        terms.ids.as_slice().iter().for_each(|&id| kept.ids.push(id));
+        let options = DeliveryOptions { is_logged, ..grant.delivery_options() };
+        let Some(index) = earlier else {
+            recipients.list.push(Recipient { to, options });
+            return;
+        };
+        let merged = &mut recipients.list[index].options;
+        merged.qos = merged.qos.max(options.qos);
+        merged.retain |= options.retain;
+        merged.is_logged |= is_logged;
+        for &id in options.ids.as_slice() {
+            merged.ids.push(id);
+        }
     }
 
-    /// Where this recipient is. If it is new, the caller must add it.
-    fn place_of(&mut self, id: QueueId) -> Option<usize> {
-        let Self { recipients, places, .. } = self;
-        if recipients.len() <= 8 {
-            return recipients.iter().position(|recipient| recipient.to.id == id);
+    /// Where this recipient is in the list. If it is not there, the caller must add it.
+    fn index_of(&mut self, id: QueueId) -> Option<usize> {
+        let list = &self.recipients.list;
+        if list.len() <= FEW_RECIPIENTS {
+            return list.iter().position(|recipient| recipient.to.id == id);
         }
-        let listed = places.len();
-        places.extend(recipients[listed..].iter().map(|recipient| recipient.to.id).zip(listed..));
-        match places.entry(id) {
+        let indexed = self.indexes.len();
+        self.indexes.extend(list[indexed..].iter().map(|recipient| recipient.to.id).zip(indexed..));
+        match self.indexes.entry(id) {
             Entry::Occupied(entry) => Some(*entry.get()),
             Entry::Vacant(entry) => {
-                entry.insert(recipients.len());
+                entry.insert(list.len());
                 None
             }
         }
     }
 
-    /// Whether any recipient needs a QoS 1 or 2 message to be durable before it is acknowledged.
-    #[inline]
-    pub fn is_persistent(&self) -> bool {
-        !self.persistent.is_empty()
-    }
-
-    /// Takes out the search, and leaves a matcher that has none.
+    /// Takes out the search with its memory, and leaves an empty matcher.
     pub fn suspend(&mut self) -> Self {
-        let fresh = Self { serial: self.serial, ..Self::default() };
-        std::mem::replace(self, fresh)
+        let suspended = std::mem::take(self);
+        self.recipients.serial = suspended.recipients.serial;
+        suspended
     }
 
-    pub fn resume(&mut self, suspended: Self) {
-        *self = Self { serial: self.serial, ..suspended };
+    pub fn resume(&mut self, mut suspended: Self) {
+        suspended.recipients.serial = self.recipients.serial;
+        *self = suspended;
     }
 
-    /// Makes the next question need a search.
+    /// Stops the result from being used for the next message.
     pub fn forget(&mut self) {
-        self.asked = None;
-    }
-
-    pub fn free_memory(&mut self) {
-        drop(self.suspend());
+        self.query = None;
     }
 
     pub fn memory(&self) -> usize {
-        self.recipients.capacity() * size_of::<Recipient>()
-            + self.persistent.capacity() * size_of::<QueueHandle>()
-            + self.copies.capacity()
-            + table_bytes::<(QueueId, usize)>(self.places.capacity())
-            + self.trail.memory()
+        self.recipients.list.capacity() * size_of::<Recipient>()
+            + self.recipients.persistent.capacity() * size_of::<QueueHandle>()
+            + self.recipients.encoded_copies.capacity()
+            + table_bytes::<(QueueId, usize)>(self.indexes.capacity())
+            + self.search.memory()
     }
 }
 
-/// Holds a search for a topic's recipients that was too long for one call, until the next.
-#[derive(Default)]
-pub struct TopicSearch(pub(crate) Option<Box<SuspendedSearch>>);
-
-pub(crate) struct SuspendedSearch {
-    pub matcher: Matcher,
-    pub turn: Turn,
-    pub charge: Charge,
-}
-
-/// A change of routes makes a suspended search start again. So that both get done, the two take turns:
-/// changes wait while any search is suspended, and no search is suspended anew while a change waits.
-#[derive(Default)]
-pub(crate) struct RouteTurns {
-    searches: Arc<()>,
-    changes: Arc<()>,
-}
-
-/// Counts as one suspended search or waiting change, until it is dropped.
-pub(crate) struct Turn(#[expect(dead_code, reason = "only the count of clones matters")] Arc<()>);
-
-impl RouteTurns {
-    /// `None` while a change waits.
-    pub fn suspend_search(&self) -> Option<Turn> {
-        (Arc::strong_count(&self.changes) == 1).then(|| Turn(Arc::clone(&self.searches)))
+impl Recipients {
+    #[inline]
+    pub fn list(&self) -> &[Recipient] {
+        &self.list
     }
 
-    /// `None` if a change may go ahead. Otherwise the caller holds this until it tries again.
-    pub fn wait_to_change(&self) -> Option<Turn> {
-        (Arc::strong_count(&self.searches) > 1).then(|| Turn(Arc::clone(&self.changes)))
+    /// A bit for each worker that has a recipient.
+    #[inline]
+    pub fn workers(&self) -> u128 {
+        self.workers
+    }
+
+    /// The recipients that need a QoS 1 or 2 message logged, encoded for its entry.
+    #[inline]
+    pub fn encoded_copies(&self) -> &[u8] {
+        &self.encoded_copies
+    }
+
+    /// How many recipients are in [`Self::encoded_copies`].
+    pub fn logged_count(&self) -> u64 {
+        self.logged_count
+    }
+
+    /// Whether a message with this envelope must be logged for any of them.
+    #[inline]
+    pub fn need_logged(&self, envelope: &Envelope) -> bool {
+        envelope.qos.is_acknowledged() && !self.encoded_copies.is_empty()
+    }
+
+    /// Whether it must also be durable before it is acknowledged, because one of them is persistent.
+    #[inline]
+    pub fn need_durable(&self, envelope: &Envelope) -> bool {
+        envelope.qos.is_acknowledged() && !self.persistent.is_empty()
+    }
+
+    /// The persistent recipients that subscribe at QoS 1 or 2.
+    pub fn persistent(&self) -> &[QueueHandle] {
+        &self.persistent
+    }
+
+    /// Whether the publisher's session matches, but only through subscriptions with No Local.
+    #[inline]
+    pub fn is_hidden_by_no_local(&self) -> bool {
+        self.is_hidden_by_no_local
+    }
+
+    #[inline]
+    pub fn includes_publisher(&self) -> bool {
+        self.includes_publisher
+    }
+
+    /// Whether any subscription matches, even if No Local hides it.
+    #[inline]
+    pub fn has_matches(&self) -> bool {
+        !self.list.is_empty() || self.is_hidden_by_no_local
+    }
+
+    /// Differs between any two results of one shard.
+    #[inline]
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    #[inline]
+    fn clear(&mut self) {
+        self.list.clear();
+        self.persistent.clear();
+        self.encoded_copies.clear();
+        self.workers = 0;
+        self.logged_count = 0;
+        self.includes_publisher = false;
+        self.is_hidden_by_no_local = false;
+    }
+
+    fn encode_copies(&mut self) {
+        self.encoded_copies.clear();
+        self.logged_count = 0;
+        for Recipient { to, options } in self.list.iter().filter(|recipient| recipient.options.is_logged) {
+            encode(&StoredCopy::new(to.id, options, None), &mut self.encoded_copies);
+            self.logged_count += 1;
+        }
     }
 }

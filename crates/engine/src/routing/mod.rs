@@ -1,7 +1,18 @@
-//! routing
+//! From a topic to its subscribers, and from a filter to its retained messages.
 
-pub(crate) mod arena;
-pub(crate) mod matcher;
-pub(crate) mod retained;
-pub(crate) mod routes;
-pub(crate) mod trie;
+mod arena;
+mod matcher;
+mod retained;
+mod routes;
+mod suspended;
+mod trie;
+
+use self::arena::Arena;
+pub(crate) use self::matcher::{Matcher, Recipient, Recipients};
+pub use self::retained::{Cursor, RetainedMessage};
+pub(crate) use self::retained::{CursorStep, Retained};
+pub(crate) use self::routes::{Grant, GroupEntry, MemberCounts, Persistence, Route, Routes};
+pub use self::suspended::TopicSearch;
+pub(crate) use self::suspended::{RouteTurn, RouteTurns, SuspendedSearch};
+pub(crate) use self::trie::TrieHandle;
+use self::trie::{SearchState, Trie};

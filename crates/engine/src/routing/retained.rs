@@ -6,19 +6,17 @@ use std::sync::Arc;
 
 use weirmq_codec::topic::{self, Filter};
 
-use crate::Time;
-use crate::types::memory::{Charge, Gauge, block_bytes};
-use crate::types::message::Message;
+use crate::types::{Charge, Gauge, Message, Time, block_bytes};
 
 /// Sorted by topic, so that a position is just a topic and stays valid through any change.
 pub(crate) struct Retained {
     entries: BTreeMap<Box<[u8]>, RetainedMessage>,
-    /// Of those that expire, or reach `max_age`.
+    /// The last valid time and the topic of each message that expires or will reach `max_age`.
     expiries: BTreeSet<(Time, Box<[u8]>)>,
     /// In seconds; `u32::MAX` is for ever.
     max_age: u32,
     version: u64,
-    /// For all but the messages, which are charged by themselves.
+    /// For all but the messages, which have their own charges.
     charge: Charge,
 }
 
@@ -28,7 +26,7 @@ pub struct RetainedMessage {
     /// The client id that published it, for No Local.
     pub publisher: Arc<str>,
     pub stored_at: Time,
-    /// The store's [`Retained::version`] once this was set.
+    /// [`Retained::version`] just after this was set.
     pub(crate) version: u64,
 }
 
@@ -37,15 +35,15 @@ const ENTRY_BYTES: usize = size_of::<(Box<[u8]>, RetainedMessage)>() * 7 / 4;
 const EXPIRY_BYTES: usize = size_of::<(Time, Box<[u8]>)>() * 7 / 4;
 
 impl RetainedMessage {
-    fn last_moment(&self, max_age: u32) -> Time {
+    fn last_valid(&self, max_age: u32) -> Time {
         let aged = if max_age == u32::MAX { Time::NEVER } else { self.stored_at.plus_seconds(max_age) };
         aged.min(self.message.envelope.expires)
     }
 
     /// The publisher's id counts in full, as this may be the last to hold it.
-    fn weight(&self, max_age: u32) -> usize {
+    fn memory(&self, max_age: u32) -> usize {
         let topic = block_bytes(self.message.view().topic.len());
-        let expiry = if self.last_moment(max_age) == Time::NEVER { 0 } else { EXPIRY_BYTES + topic };
+        let expiry = if self.last_valid(max_age) == Time::NEVER { 0 } else { EXPIRY_BYTES + topic };
         ENTRY_BYTES + topic + expiry + self.publisher.len()
     }
 }
@@ -61,12 +59,12 @@ impl Retained {
         }
     }
 
-    /// It applies to those already stored too.
+    /// It also applies to the messages that are already stored.
     pub fn set_max_age(&mut self, max_age: u32) {
         if std::mem::replace(&mut self.max_age, max_age) != max_age {
-            let all = self.entries.iter().map(|(topic, entry)| (entry.last_moment(max_age), topic.clone()));
+            let all = self.entries.iter().map(|(topic, entry)| (entry.last_valid(max_age), topic.clone()));
             self.expiries = all.filter(|(last, _)| *last != Time::NEVER).collect();
-            self.charge.set(self.entries.values().map(|entry| entry.weight(max_age)).sum());
+            self.charge.set(self.entries.values().map(|entry| entry.memory(max_age)).sum());
         }
     }
 
@@ -92,18 +90,19 @@ impl Retained {
         self.remove(&topic);
         self.version += 1;
         let entry = RetainedMessage { message, publisher, stored_at, version: self.version };
-        if entry.last_moment(self.max_age) != Time::NEVER {
-            self.expiries.insert((entry.last_moment(self.max_age), topic.clone()));
+        if entry.last_valid(self.max_age) != Time::NEVER {
+            self.expiries.insert((entry.last_valid(self.max_age), topic.clone()));
         }
-        self.charge.grow(entry.weight(self.max_age));
+        self.charge.grow(entry.memory(self.max_age));
         self.entries.insert(topic, entry);
     }
 
-    /// Says whether there was a message to remove.
+    /// Returns `true` if there was a message to remove.
     pub fn remove(&mut self, topic: &[u8]) -> bool {
         let Some((topic, old)) = self.entries.remove_entry(topic) else { return false };
-        self.expiries.remove(&(old.last_moment(self.max_age), topic));
-        self.charge.shrink(old.weight(self.max_age));
+        self.expiries.remove(&(old.last_valid(self.max_age), topic));
+        self.charge.shrink(old.memory(self.max_age));
+        debug_assert!(!self.entries.is_empty() || (self.expiries.is_empty() && self.charge.bytes() == 0));
         true
     }
 
@@ -114,42 +113,42 @@ impl Retained {
 
     /// When [`Self::expired`] will next find something.
     pub fn next_expired(&self) -> Time {
-        self.expiries.first().map_or(Time::NEVER, |(expires, _)| Time(expires.0 + 1))
+        self.expiries.first().map_or(Time::NEVER, |(expires, _)| expires.next_millisecond())
     }
 
-    /// Looks at one topic. A match stays under the cursor until [`Cursor::pass`] is called.
-    pub fn step(&self, filter: Filter, cursor: &mut Cursor) -> Step<'_> {
+    /// Looks at one topic. A match stays under the cursor until [`Cursor::move_past`] is called.
+    pub fn step(&self, filter: Filter, cursor: &mut Cursor) -> CursorStep<'_> {
         let range = (Bound::Included(&cursor.0[..]), Bound::Unbounded);
-        let Some((name, entry)) = self.entries.range::<[u8], _>(range).next() else { return Step::End };
+        let Some((name, entry)) = self.entries.range::<[u8], _>(range).next() else { return CursorStep::End };
         if filter.matches(name) {
-            Step::Match(entry)
-        } else if cursor.leap(filter.pattern().as_bytes(), name) {
-            Step::Miss
+            CursorStep::Match(entry)
+        } else if cursor.skip_mismatches(filter.pattern().as_bytes(), name) {
+            CursorStep::Miss
         } else {
-            Step::End
+            CursorStep::End
         }
     }
 }
 
-pub(crate) enum Step<'a> {
+pub(crate) enum CursorStep<'a> {
     Match(&'a RetainedMessage),
     Miss,
     End,
 }
 
-/// The lowest topic that a replay has yet to look at.
+/// A position among the retained messages: the lowest topic that has yet to be looked at.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cursor(pub Vec<u8>);
 
 impl Cursor {
     /// Moves just beyond `name`.
-    pub(crate) fn pass(&mut self, name: &[u8]) {
+    pub(crate) fn move_past(&mut self, name: &[u8]) {
         self.set(&[name, b"\0"]);
     }
 
     /// Moves beyond `name`, which does not match, and beyond all others that fail in the same way.
     /// Returns `false` if no later topic can match.
-    fn leap(&mut self, pattern: &[u8], name: &[u8]) -> bool {
+    fn skip_mismatches(&mut self, pattern: &[u8], name: &[u8]) -> bool {
         let mut wanted_levels = topic::levels(pattern);
         // The levels in `name[..matched]` fit the pattern. That text is empty or ends with a slash.
         let mut matched = 0;
@@ -174,7 +173,7 @@ impl Cursor {
             }
             return true;
         }
-        self.pass(name);
+        self.move_past(name);
         true
     }
 
@@ -190,8 +189,8 @@ mod tests {
     use weirmq_codec::{Properties, QoS};
 
     use super::*;
-    use crate::routing::trie::tests::{FILTER, NAME, config, naive_match};
-    use crate::types::message::{Envelope, MessageRef};
+    use crate::types::testing::{FILTER, NAME, config, naive_match};
+    use crate::types::{Envelope, MessageRef};
 
     fn store<'a>(names: impl IntoIterator<Item = &'a String>) -> Retained {
         let mut retained = Retained::new(u32::MAX, &Gauge::new(&Arc::default()));
@@ -209,12 +208,12 @@ mod tests {
         let (mut cursor, mut found) = (Cursor::default(), Vec::new());
         for steps in 0..=retained.len() {
             match retained.step(Filter::parse(filter).unwrap(), &mut cursor) {
-                Step::Match(entry) => {
-                    cursor.pass(entry.message.view().topic);
+                CursorStep::Match(entry) => {
+                    cursor.move_past(entry.message.view().topic);
                     found.push(String::from_utf8(entry.message.view().topic.into()).unwrap());
                 }
-                Step::Miss => {}
-                Step::End => return (found, steps),
+                CursorStep::Miss => {}
+                CursorStep::End => return (found, steps),
             }
         }
         panic!("the cursor looked at a topic twice");
@@ -237,7 +236,7 @@ mod tests {
     }
 
     #[test]
-    fn replay_leaps_over_what_cannot_match() {
+    fn replay_skips_what_cannot_match() {
         let names: Vec<_> = (0..10_000).map(|n| format!("site/{}/{}/state", n / 1000, n % 1000)).collect();
         let retained = store(&names);
         for (filter, matches, most_steps) in

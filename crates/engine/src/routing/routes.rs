@@ -6,10 +6,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use hashbrown::HashMap;
 use weirmq_codec::{QoS, SubscriptionOptions};
 
-use crate::broker::QueueHandle;
-use crate::routing::trie::{Handle, Trie};
-use crate::types::memory::{Charge, Gauge, table_bytes};
-use crate::types::message::{DeliveryOptions, SubscriptionIds};
+use super::{Trie, TrieHandle};
+use crate::types::{Charge, DeliveryOptions, Gauge, QueueHandle, SubscriptionIds, table_bytes};
 
 pub(crate) struct Routes {
     trie: Trie<Route>,
@@ -31,7 +29,7 @@ pub(crate) struct Route {
 /// What a publisher must do about a recipient's QoS 1 and 2 copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Persistence {
-    /// Nothing.
+    /// Nothing: they are only held in memory.
     Memory,
     /// Log them, because its backlog has outgrown its memory.
     Spilled,
@@ -61,7 +59,7 @@ impl Grant {
 
     /// The most that this subscription gets of any message.
     #[inline]
-    pub(crate) fn terms(self) -> DeliveryOptions {
+    pub(crate) fn delivery_options(self) -> DeliveryOptions {
         let ids = if self.id == 0 { SubscriptionIds::None } else { SubscriptionIds::One(self.id) };
         DeliveryOptions {
             qos: self.options.qos,
@@ -72,13 +70,14 @@ impl Grant {
     }
 }
 
+/// What all workers know of a shared group.
 pub(crate) struct GroupEntry {
-    pub address: QueueHandle,
-    handle: Handle,
+    pub queue: QueueHandle,
+    route: TrieHandle,
     pub members: MemberCounts,
-    /// Once set, only the group itself clears it, when it has no backlog.
+    /// Publishers log its copies. Once this is set, only the group itself clears it, when it has no backlog.
     pub is_logged: bool,
-    /// Whether it has ever been logged.
+    /// It has a header in the log, because it has been logged at some time.
     pub has_header: bool,
 }
 
@@ -89,7 +88,7 @@ pub(crate) struct MemberCounts(Arc<Counts>);
 #[derive(Default)]
 struct Counts {
     all: AtomicU32,
-    lasting: AtomicU32,
+    persistent: AtomicU32,
 }
 
 impl MemberCounts {
@@ -97,17 +96,18 @@ impl MemberCounts {
         self.0.all.load(Ordering::Relaxed)
     }
 
-    /// Whether any of them is persistent, which makes the group so.
+    /// Whether any of those sessions is persistent, which makes the group persistent.
     pub fn has_persistent(&self) -> bool {
-        self.0.lasting.load(Ordering::Relaxed) > 0
+        self.0.persistent.load(Ordering::Relaxed) > 0
     }
 
     pub fn add_persistent(&self) {
-        self.0.lasting.fetch_add(1, Ordering::Relaxed);
+        self.0.persistent.fetch_add(1, Ordering::Relaxed);
     }
 
     pub fn remove_persistent(&self) {
-        self.0.lasting.fetch_sub(1, Ordering::Relaxed);
+        let before = self.0.persistent.fetch_sub(1, Ordering::Relaxed);
+        debug_assert!(before > 0, "only a persistent member is removed as one");
     }
 }
 
@@ -142,72 +142,75 @@ impl Routes {
         self.groups.get(filter)
     }
 
-    pub fn add(&mut self, pattern: &str, route: Route) -> Handle {
+    pub fn add(&mut self, pattern: &str, route: Route) -> TrieHandle {
         self.generation += 1;
         let handle = self.trie.insert(pattern, route);
         self.update_charge();
         handle
     }
 
-    pub fn change(&mut self, handle: Handle) -> &mut Route {
+    pub fn change(&mut self, handle: TrieHandle) -> &mut Route {
         self.generation += 1;
         self.trie.get_mut(handle)
     }
 
-    pub fn remove(&mut self, handle: Handle) {
+    pub fn remove(&mut self, handle: TrieHandle) {
         self.generation += 1;
         self.trie.remove(handle);
         self.update_charge();
     }
 
-    /// Adds a member to the group of this filter. `found` makes the group for its first member.
+    /// Adds a member to the group of this filter. For the first member, `create` makes the group.
     pub fn join(
         &mut self,
         filter: &str,
         pattern: &str,
-        found: impl FnOnce(MemberCounts) -> QueueHandle,
+        create: impl FnOnce(MemberCounts) -> QueueHandle,
     ) -> QueueHandle {
         if let Some(group) = self.groups.get_mut(filter) {
             group.members.0.all.fetch_add(1, Ordering::Relaxed);
-            return group.address;
+            return group.queue;
         }
-        let members = MemberCounts(Arc::new(Counts { all: 1.into(), lasting: 0.into() }));
-        let address = found(members.clone());
-        let handle =
-            self.add(pattern, Route { to: address, grant: Grant::GROUP, persistence: Persistence::Memory });
-        self.groups.insert(
-            filter.into(),
-            GroupEntry { address, handle, members, is_logged: false, has_header: false },
-        );
+        let members = MemberCounts(Arc::new(Counts { all: 1.into(), persistent: 0.into() }));
+        let queue = create(members.clone());
+        let route =
+            self.add(pattern, Route { to: queue, grant: Grant::GROUP, persistence: Persistence::Memory });
+        let group = GroupEntry { queue, route, members, is_logged: false, has_header: false };
+        self.groups.insert(filter.into(), group);
         self.update_charge();
-        address
+        queue
     }
 
-    /// Changes what is known of a group, and brings its route up to date.
+    /// Changes a group's entry, and brings its route up to date. Returns `None` if there is no such group.
     pub fn change_group<T>(&mut self, filter: &str, change: impl FnOnce(&mut GroupEntry) -> T) -> Option<T> {
         let group = self.groups.get_mut(filter)?;
         let outcome = change(group);
-        group.is_logged |= group.members.has_persistent();
-        let (handle, is_logged, is_persistent) =
-            (group.handle, group.is_logged, group.members.has_persistent());
-        self.change(handle).persistence = match (is_persistent, is_logged) {
-            (true, _) => Persistence::Persistent,
-            (false, true) => Persistence::Spilled,
-            (false, false) => Persistence::Memory,
+        let persistence = if group.members.has_persistent() {
+            group.is_logged = true;
+            Persistence::Persistent
+        } else if group.is_logged {
+            Persistence::Spilled
+        } else {
+            Persistence::Memory
         };
+        let route = group.route;
+        self.change(route).persistence = persistence;
         Some(outcome)
     }
 
-    /// Takes a member from a group. If it was the last, returns what was known of the group.
+    /// Removes a member from a group. If it was the last, removes the group too and returns its entry.
     pub fn leave(&mut self, filter: &str, is_persistent: bool) -> Option<GroupEntry> {
-        let members = self.change_group(filter, |group| {
+        let members_left = self.change_group(filter, |group| {
             if is_persistent {
                 group.members.remove_persistent();
             }
             group.members.0.all.fetch_sub(1, Ordering::Relaxed) - 1
-        });
-        let group = (members == Some(0)).then(|| self.groups.remove(filter))??;
-        self.remove(group.handle);
+        })?;
+        if members_left > 0 {
+            return None;
+        }
+        let group = self.groups.remove(filter)?;
+        self.remove(group.route);
         Some(group)
     }
 }

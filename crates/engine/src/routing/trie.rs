@@ -6,18 +6,18 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use weirmq_codec::topic;
 
-use crate::routing::arena::Arena;
-use crate::types::memory::block_bytes;
+use super::Arena;
+use crate::types::{Progress, WorkBudget, block_bytes};
 
 /// The root is nobody's child, so its index can stand for "no child".
 const ROOT: u32 = 0;
 /// The edges are spread over this many tables, so that growing one of them is a short step.
 const EDGE_TABLES: usize = 32;
-/// Looking at a node takes this much fuel, and as much again for each so many bytes of the level.
+/// Looking at a node takes this many units of work, and as many again for each 32 bytes of the level.
 const NODE_WORK: usize = 2;
 const LEVEL_BYTES_PER_NODE: usize = 32;
 
-/// Values filed under topic filters.
+/// Values stored under topic filters.
 ///
 /// Nodes live in one arena and are linked by index, so neither matching nor dropping recurses.
 pub(crate) struct Trie<T> {
@@ -38,13 +38,14 @@ pub(crate) struct Trie<T> {
 #[repr(align(64))]
 struct Node<T> {
     parent: u32,
+    /// Its `+` child and its `#` child, or [`ROOT`].
     plus: u32,
     hash: u32,
-    /// The [`hint`]s of the literal children that it has had since it last had none. Most lookups that
-    /// would fail stop here, and spare the cache.
+    /// A Bloom filter of its literal children, made of their [`hint`]s and cleared when it has none. Most
+    /// look-ups that would fail stop here, without a cache miss in the edge tables.
     hints: u32,
     level: Level,
-    values: Vec<(Handle, T)>,
+    values: Vec<(TrieHandle, T)>,
 }
 
 #[derive(Clone, Copy)]
@@ -53,11 +54,12 @@ struct Place {
     index: u32,
 }
 
-/// Names a value in a [`Trie`] until it is removed.
+/// Identifies a value in a [`Trie`] until it is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Handle(u32);
+pub(crate) struct TrieHandle(u32);
 
-/// The way that a search went. The next one starts from the last level that their names share.
+/// The state of a breadth-first search, level by level. It is kept, so that the next search can start from
+/// the last level that the two topic names share.
 #[derive(Default)]
 pub(crate) struct SearchState {
     name: Vec<u8>,
@@ -90,14 +92,14 @@ impl SearchState {
         &self.name
     }
 
-    /// For when the trie has changed.
+    /// Must be called when the trie has changed.
     pub fn forget(&mut self) {
         self.steps.clear();
     }
 
-    /// Begins a search for `name`, from the last step that holds for it too.
+    /// Begins a search for `name`, from the last level that it shares with the previous name.
     #[inline]
-    pub fn turn_to(&mut self, name: &[u8]) {
+    pub fn begin(&mut self, name: &[u8]) {
         let shared = self.name.iter().zip(name).take_while(|(old, new)| old == new).count();
         while self.steps.pop_if(|step| step.next > shared).is_some() {}
         self.step = self.steps.last().copied().unwrap_or(Step { next: 0, frontier: (0, 1), passed: 0 });
@@ -153,10 +155,10 @@ impl<T> Trie<T> {
     }
 
     /// Adds a value under a valid filter pattern.
-    pub fn insert(&mut self, pattern: &str, value: T) -> Handle {
+    pub fn insert(&mut self, pattern: &str, value: T) -> TrieHandle {
         let node = topic::levels(pattern.as_bytes()).fold(ROOT, |node, level| self.child_or_new(node, level));
         let values = &mut self.nodes[node].values;
-        let handle = Handle(self.places.insert(Place { node, index: values.len() as u32 }));
+        let handle = TrieHandle(self.places.insert(Place { node, index: values.len() as u32 }));
         self.heap_bytes -= values_memory(values);
         if values.is_empty() {
             values.reserve_exact(1);
@@ -167,7 +169,7 @@ impl<T> Trie<T> {
         handle
     }
 
-    pub fn remove(&mut self, handle: Handle) -> T {
+    pub fn remove(&mut self, handle: TrieHandle) -> T {
         let Place { node, index } = self.places.remove(handle.0, Place { node: ROOT, index: 0 });
         let values = &mut self.nodes[node].values;
         let (_, value) = values.swap_remove(index as usize);
@@ -188,17 +190,17 @@ impl<T> Trie<T> {
         value
     }
 
-    pub fn get_mut(&mut self, handle: Handle) -> &mut T {
+    pub fn get_mut(&mut self, handle: TrieHandle) -> &mut T {
         let Place { node, index } = self.places[handle.0];
         &mut self.nodes[node].values[index as usize].1
     }
 
-    /// Follows the trail's name down the trie, for as long as `fuel` lasts. Returns `true` once at its end.
-    /// The trie must not have changed since the trail's first step.
+    /// Follows the search's name down the trie, for as long as the budget lasts.
+    /// The trie must not have changed since the search's first step.
     #[inline]
-    pub fn descend(&self, trail: &mut SearchState, fuel: &mut isize) -> bool {
-        let SearchState { name, steps, reached, passed, step, at, .. } = trail;
-        let Some(rest) = name.get(step.next..) else { return true };
+    pub fn descend(&self, state: &mut SearchState, budget: &mut WorkBudget) -> Progress {
+        let SearchState { name, steps, reached, passed, step, at, .. } = state;
+        let Some(rest) = name.get(step.next..) else { return Progress::Done };
         for level in topic::levels(rest) {
             let end = step.frontier.1;
             if step.frontier.0 == end {
@@ -208,10 +210,10 @@ impl<T> Trie<T> {
             let wildcards_apply = step.next > 0 || !topic::is_reserved(name);
             let node_work = (NODE_WORK * (1 + level.len() / LEVEL_BYTES_PER_NODE)) as isize;
             while *at < end {
-                if *fuel <= 0 {
-                    return false;
+                if budget.is_exhausted() {
+                    return Progress::Unfinished;
                 }
-                *fuel -= node_work;
+                budget.consume_units(node_work);
                 let index = reached[*at];
                 let node = self.node(index);
                 if node.hints & hint(level_hash) != 0
@@ -234,20 +236,20 @@ impl<T> Trie<T> {
             };
             steps.push(*step);
         }
-        true
+        Progress::Done
     }
 
-    /// After [`Self::descend`]: the values of the next filter that matches the trail's name. There may be none.
+    /// After [`Self::descend`]: the values of the next filter that matches the search's name. There may be none.
     #[inline]
-    pub fn next_candidate(&self, trail: &mut SearchState) -> &[(Handle, T)] {
-        let node = match trail.given.checked_sub(trail.passed.len()) {
-            None => trail.passed[trail.given],
+    pub fn next_candidate(&self, state: &mut SearchState) -> &[(TrieHandle, T)] {
+        let node = match state.given.checked_sub(state.passed.len()) {
+            None => state.passed[state.given],
             Some(number) => {
-                let whole = trail.reached[trail.step.frontier.0 + number / 2];
+                let whole = state.reached[state.step.frontier.0 + number / 2];
                 if number.is_multiple_of(2) { whole } else { self.node(whole).hash }
             }
         };
-        trail.given += 1;
+        state.given += 1;
         // The root has no values.
         &self.node(node).values
     }
@@ -398,42 +400,19 @@ impl From<&[u8]> for Level {
 }
 
 #[cfg(test)]
-pub(crate) mod tests {
+mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
+    use crate::types::testing::{FILTER, NAME, config, naive_match};
 
-    pub const NAME: &str = r"(a|a!|b|\$s|é|a-level-too-long-to-sit-in-its-node)(/(a|a!|a0|b|\$s|)){0,3}|/|/a";
-    pub const FILTER: &str =
-        r"(a|a!|b|\$s|\+|a-level-too-long-to-sit-in-its-node)(/(a|a!|a0|b|\+|)){0,3}(/#)?|#|/\+|/#";
-
-    pub fn config() -> Config {
-        Config { rng_seed: RngSeed::Fixed(1883), failure_persistence: None, ..Config::default() }
-    }
-
-    /// The specification's rules, written as plainly as they can be.
-    pub fn naive_match(filter: &str, name: &str) -> bool {
-        fn walk(filter: &[&str], name: &[&str]) -> bool {
-            match (filter, name) {
-                (["#"], _) | ([], []) => true,
-                ([wanted, filter @ ..], [level, name @ ..]) => {
-                    (*wanted == "+" || wanted == level) && walk(filter, name)
-                }
-                _ => false,
-            }
-        }
-        let hidden = name.starts_with('$') && filter.starts_with(['+', '#']);
-        !hidden && walk(&filter.split('/').collect::<Vec<_>>(), &name.split('/').collect::<Vec<_>>())
-    }
-
-    fn search(trie: &Trie<usize>, trail: &mut SearchState, name: &str) -> Vec<usize> {
+    fn search(trie: &Trie<usize>, state: &mut SearchState, name: &str) -> Vec<usize> {
         let mut found = Vec::new();
-        trail.turn_to(name.as_bytes());
-        // With this little fuel, it stops after every node.
-        while !trie.descend(trail, &mut 1) {}
-        while trail.has_candidates() {
-            found.extend(trie.next_candidate(trail).iter().map(|pair| pair.1));
+        state.begin(name.as_bytes());
+        // With so small a budget, it stops after every node.
+        while !trie.descend(state, &mut WorkBudget::new(1)).is_done() {}
+        while state.has_candidates() {
+            found.extend(trie.next_candidate(state).iter().map(|pair| pair.1));
         }
         found.sort();
         found
@@ -455,10 +434,10 @@ pub(crate) mod tests {
             for n in removed {
                 assert_eq!(trie.remove(handles[n]), n);
             }
-            let mut trail = SearchState::default();
+            let mut state = SearchState::default();
             for name in &names {
                 let expected: Vec<_> = kept.iter().copied().filter(|&n| naive_match(&filters[n].0, name)).collect();
-                assert_eq!(search(&trie, &mut trail, name), expected, "{name}");
+                assert_eq!(search(&trie, &mut state, name), expected, "{name}");
                 for (filter, _) in &filters {
                     let matches = topic::Filter::parse(filter).unwrap().matches(name.as_bytes());
                     assert_eq!(matches, naive_match(filter, name), "{filter} on {name}");

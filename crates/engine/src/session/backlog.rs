@@ -1,28 +1,21 @@
 //! All that waits to be sent to one client, and what goes next.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use weirmq_codec::QoS;
 
-use super::replay::Replays;
-use crate::Time;
-use crate::broker::{QueueHandle, QueueId};
-use crate::context::{Context, QueueLabel};
+use super::{InFlightWindow, Replays, Resends, WaitingShared};
+use crate::context::Context;
+use crate::mail::SharedTag;
+use crate::observe::QueueLabel;
 use crate::queue::Queue;
-use crate::session::in_flight::{InFlightWindow, Stage};
-use crate::shared::SharedTag;
-use crate::types::message::Delivery;
+use crate::types::{ByQoS, Delivery, QueueHandle, Stage, Time};
 
+/// The fields are in the order in which they are served.
 pub(super) struct Backlog {
-    /// Packet ids of messages that were in flight when the last connection ended.
-    pub resends: VecDeque<u16>,
-    /// The store has been asked for the first of those.
-    pub awaits_resends: bool,
-    /// Jobs from shared groups. They take the next free place, as other members could be doing them.
-    pub jobs: VecDeque<(SharedTag, Delivery)>,
-    /// When the jobs go back to their groups, unless one is sent first.
-    pub recall_at: Option<Time>,
+    pub resends: Resends,
+    /// These come before the session's own messages, as another member could be taking them instead.
+    pub shared: WaitingShared,
     pub replays: Replays,
     pub queue: Queue,
 }
@@ -30,81 +23,80 @@ pub(super) struct Backlog {
 pub(super) enum Next {
     /// The first of the resends.
     Resend,
-    SharedMessage(SharedTag, Delivery),
-    Queued(Delivery),
+    Shared(SharedTag, Delivery),
     Retained(Delivery),
+    Queued(Delivery),
     /// Some work was done that gave nothing to send. Ask again.
     Again,
 }
 
 impl Backlog {
-    pub fn new(owner: QueueHandle, client_id: Arc<str>, appetite: usize) -> Self {
-        let (resends, jobs, replays) = Default::default();
+    pub fn new(owner: QueueHandle, client_id: Arc<str>, prefetch: usize) -> Self {
         Self {
-            resends,
-            awaits_resends: false,
-            jobs,
-            recall_at: None,
-            replays,
-            queue: Queue::new(owner, client_id, appetite),
+            resends: Resends::default(),
+            shared: WaitingShared::default(),
+            replays: Replays::default(),
+            queue: Queue::new(owner, client_id, prefetch),
         }
     }
 
-    /// Copies that wait. Resends are counted in the window, and a replay's copies as it makes them.
+    /// The copies that wait. Resends count as in flight, and a replay makes each copy only as it is sent.
     pub fn len(&self) -> u64 {
-        self.queue.len() + self.jobs.len() as u64
+        self.queue.len() + self.shared.len() as u64
     }
 
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.jobs.is_empty() && self.resends.is_empty() && self.replays.is_empty()
+        self.queue.is_empty()
+            && self.shared.len() == 0
+            && self.resends.first().is_none()
+            && self.replays.is_empty()
     }
 
     #[inline]
     pub fn memory(&self) -> usize {
-        let lists = self.resends.capacity() * size_of::<u16>()
-            + self.jobs.capacity() * size_of::<(SharedTag, Delivery)>();
-        size_of::<Self>() + lists + self.replays.memory() + self.queue.memory()
+        size_of::<Self>()
+            + self.resends.memory()
+            + self.shared.memory()
+            + self.replays.memory()
+            + self.queue.memory()
     }
 
-    /// Whether what [`Self::next`] gives with room in the window may be at QoS 2.
-    pub fn may_be_exactly_once(&self, window: &InFlightWindow) -> bool {
-        let resend = self.resends.front().and_then(|&packet_id| window.get(packet_id));
-        resend.is_some_and(|entry| entry.stage != Stage::AtLeastOnce)
-            || self.jobs.front().is_some_and(|(_, job)| job.terms.qos == QoS::ExactlyOnce)
-            || self.replays.next_qos() == Some(QoS::ExactlyOnce)
-            || self.queue.next_qos() == Some(QoS::ExactlyOnce)
+    /// Whether the next message that needs a place in the window may be at QoS 2.
+    pub fn may_send_qos2_next(&self, in_flight: &InFlightWindow) -> bool {
+        let resend = self.resends.first().and_then(|packet_id| in_flight.get(packet_id));
+        resend.is_some_and(|entry| entry.stage() != Stage::AtLeastOnce)
+            || [self.shared.next_qos(), self.replays.next_qos(), self.queue.next_qos()]
+                .contains(&Some(QoS::ExactlyOnce))
     }
 
     pub fn deadline(&self) -> Time {
-        self.queue.sweep_at().min(self.recall_at.unwrap_or(Time::NEVER))
+        self.queue.sweep_at().min(self.shared.return_at())
     }
 
-    /// Takes what is to be sent next. Without `room` in the window, that can only be QoS 0.
+    /// Takes what is to be sent next. Without room in the window, that can only be at QoS 0.
     pub fn next(
         &mut self,
-        room: bool,
-        holder: QueueLabel,
-        reader: Option<QueueId>,
+        has_room: bool,
+        session: QueueLabel,
+        is_persistent: bool,
         cx: &mut Context,
     ) -> Option<Next> {
-        if room && !self.resends.is_empty() {
+        if has_room && self.resends.first().is_some() {
             return Some(Next::Resend);
         }
-        if let Some((tag, job)) = self.jobs.pop_front_if(|(_, job)| room || !job.terms.qos.is_acknowledged())
-        {
-            self.recall_at = None;
-            return Some(Next::SharedMessage(tag, job));
+        if let Some((tag, delivery)) = self.shared.pop(has_room) {
+            return Some(Next::Shared(tag, delivery));
         }
-        if let Some(next) = self.replays.next(room.then(|| self.queue.front()), holder, reader, cx) {
+        let queue_front = has_room.then(|| self.queue.front());
+        if let Some(next) = self.replays.next(queue_front, session, is_persistent, cx) {
             return Some(next);
         }
-        let plain = self.queue.pop_plain(!room, cx);
-        plain.or_else(|| room.then(|| self.queue.pop_reliable(cx)).flatten()).map(Next::Queued)
+        self.queue.pop(ByQoS::new(true, has_room), cx).map(Next::Queued)
     }
 
     pub fn handle_offline(&mut self, cx: &mut Context) {
-        self.resends = VecDeque::new();
-        self.queue.set_appetite(0, cx);
-        self.replays.note_loss();
+        self.resends.clear();
+        self.queue.set_prefetch(0, cx);
+        self.replays.count_loss();
     }
 }

@@ -1,129 +1,188 @@
-//! What a session writes in its client's history as things happen.
+//! What a session records in its client's history.
 
-use weirmq_codec::QoS;
+use weirmq_codec::{QoS, Version};
 
-use super::Session;
+use super::{ConnectedSession, Session};
 use crate::context::Context;
-use crate::observe::history::clip;
-use crate::types::message::MessageCow;
-use crate::{ConnectionParams, DropReason, History, HistoryEvent, Time, TraceKind};
+use crate::observe::{
+    Accounting, ConnectionParams, DropReason, History, HistoryEvent, RefusedTopic, TraceKind, clip,
+};
+use crate::routing::Recipients;
+use crate::types::{MessageRef, Refusal, Time};
 
-/// A window up to this size was chosen to protect a small device. The Mosquitto clients state 20 unasked.
+/// A window up to this size was chosen to protect a small device. The Mosquitto clients state 20 by default.
 const SMALL_WINDOW: u16 = 16;
 
-impl Session {
-    pub fn note(&mut self, note: HistoryEvent, now: Time) {
-        self.note_many(note, 1, now);
+pub(super) struct SessionHistory {
+    /// `None` until something happens besides its present connection, so that idle sessions cost nothing.
+    recorded: Option<Box<History>>,
+    /// The low bits of the second in which [`HistoryEvent::MessageLowered`] was last recorded.
+    lowered_second: u32,
+    /// How many more messages have been lowered in that second.
+    lowered_unrecorded: u32,
+}
+
+impl SessionHistory {
+    pub fn new(recorded: Option<Box<History>>) -> Self {
+        Self { recorded, lowered_second: 0, lowered_unrecorded: 0 }
     }
 
-    pub fn note_many(&mut self, note: HistoryEvent, count: u64, now: Time) {
-        let history = self.history.take().unwrap_or_else(|| Box::new(self.read_history()));
-        let history = self.history.insert(history);
+    #[inline]
+    pub fn memory(&self) -> usize {
+        self.recorded.as_ref().map_or(0, |history| history.memory())
+    }
+
+    pub fn forget_if_stale(&mut self, now: Time) {
+        self.recorded.take_if(|history| history.stale_at() <= now);
+    }
+}
+
+impl Session {
+    pub fn record(&mut self, event: HistoryEvent, now: Time) {
+        self.record_many(event, 1, now);
+    }
+
+    pub fn record_many(&mut self, event: HistoryEvent, count: u64, now: Time) {
+        let history = self.history.recorded.take().unwrap_or_else(|| Box::new(self.read_history()));
+        let history = self.history.recorded.insert(history);
         if self.charge.is_budget_spent() {
-            history.add_without_growing(note, count, now);
+            history.add_without_growing(event, count, now);
         } else {
-            history.add(note, count, now);
+            history.add(event, count, now);
         }
         self.update_charge();
     }
 
-    /// A copy of its history, also where that has yet to be written down.
+    /// `None` if nothing has happened besides its present connection.
+    pub fn recorded_history(&self) -> Option<&History> {
+        self.history.recorded.as_deref()
+    }
+
+    /// A copy of its history, with all that has yet to be recorded there.
     pub fn read_history(&self) -> History {
-        let Some(history) = &self.history else {
+        let Some(recorded) = self.recorded_history() else {
             let mut history = History::default();
-            self.connection_note().into_iter().for_each(|(note, at)| history.add(note, 1, at));
+            if let Some((event, at)) = self.connection_event() {
+                history.add(event, 1, at);
+            }
             return history;
         };
-        let mut history = History::clone(history);
-        let lowered = history
+        let mut history = recorded.clone();
+        if let Some(record) = history
             .records
             .iter_mut()
-            .rfind(|record| matches!(record.note, HistoryEvent::MessageLowered(..)));
-        lowered.into_iter().for_each(|record| record.count += u64::from(self.lowered.1));
+            .rfind(|record| matches!(record.event, HistoryEvent::MessageLowered(..)))
+        {
+            record.count += u64::from(self.history.lowered_unrecorded);
+        }
         history
     }
 
-    /// Whether it ends with its connection, or its client has discarded the last one to start this.
+    /// Whether its client gets a new session with each connection, as far as its history shows.
     pub fn is_new_each_time(&self) -> bool {
-        let mut records = self.history.iter().flat_map(|history| &history.records);
-        let is_fresh = self.link.as_ref().is_some_and(|link| link.clean_start);
+        let mut records = self.history.recorded.iter().flat_map(|history| &history.records);
+        let is_clean_start =
+            self.connection.as_ref().is_some_and(|connection| connection.negotiated().clean_start);
         !self.is_persistent()
-            || (is_fresh && records.any(|record| record.note == HistoryEvent::SessionDiscarded))
+            || (is_clean_start && records.any(|record| record.event == HistoryEvent::SessionDiscarded))
     }
 
-    fn connection_note(&self) -> Option<(HistoryEvent, Time)> {
-        let link = self.link.as_ref()?;
-        let greeting = ConnectionParams {
-            version: link.dialect.version,
-            clean_start: link.clean_start,
-            session_present: link.session_present,
-            keep_alive: link.keep_alive,
+    fn connection_event(&self) -> Option<(HistoryEvent, Time)> {
+        let connection = self.connection.as_ref()?;
+        let negotiated = connection.negotiated();
+        let params = ConnectionParams {
+            version: connection.version(),
+            clean_start: negotiated.clean_start,
+            session_present: negotiated.session_present,
+            keep_alive: negotiated.keep_alive,
             session_expiry: self.expiry,
-            receive_maximum: link.receive_maximum,
-            window: link.max_window,
-            max_packet_size: link.dialect.max_packet_size,
+            receive_maximum: connection.window.receive_maximum(),
+            window: connection.window.max_size(),
+            max_packet_size: connection.writer.capabilities().max_packet_size,
         };
-        Some((HistoryEvent::Connected(self.peer?, greeting), link.connected_at))
+        Some((HistoryEvent::Connected(self.peer?, params), negotiated.connected_at))
     }
 
-    pub(super) fn note_connection(&mut self) {
-        if let Some((note, at)) = self.connection_note().filter(|_| self.history.is_some()) {
-            self.note(note, at);
+    pub(super) fn record_connection(&mut self) {
+        if self.history.recorded.is_some()
+            && let Some((event, at)) = self.connection_event()
+        {
+            self.record(event, at);
         }
     }
 
-    /// This may come with every message, so it writes a note once a second and counts in between.
+    /// This can happen with every message, so it is recorded once a second and only counted in between.
     #[inline]
-    pub(super) fn note_lowered(&mut self, draft: &MessageCow, qos: QoS, cx: &Context) {
-        let second = (cx.now.0 >> 10) as u32;
-        if self.lowered.0 == second {
-            self.lowered.1 += 1;
+    pub(super) fn record_lowered(&mut self, message: &MessageRef, qos: QoS, now: Time) {
+        let second = (now.0 / 1024) as u32;
+        if self.history.lowered_second == second {
+            self.history.lowered_unrecorded += 1;
         } else {
-            self.write_lowered(draft, qos, second, cx);
+            self.record_first_lowered(message, qos, second, now);
         }
     }
 
     #[cold]
-    fn write_lowered(&mut self, draft: &MessageCow, qos: QoS, second: u32, cx: &Context) {
-        self.history = Some(Box::new(self.read_history()));
-        self.lowered = (second, 0);
-        self.note(HistoryEvent::MessageLowered(clip(draft.view.topic), draft.view.envelope.qos, qos), cx.now);
+    fn record_first_lowered(&mut self, message: &MessageRef, qos: QoS, second: u32, now: Time) {
+        let recorded = Some(Box::new(self.read_history()));
+        self.history = SessionHistory { recorded, lowered_second: second, lowered_unrecorded: 0 };
+        self.record(HistoryEvent::MessageLowered(clip(message.topic), message.envelope.qos, qos), now);
     }
 
-    /// Notes that a QoS 0 message has been sent.
+    /// For an exchange that has ended with its message dropped, or while somebody is watching.
+    #[cold]
+    pub(super) fn record_finished(
+        &self,
+        packet_id: u16,
+        dropped: Option<DropReason>,
+        accounting: &mut Accounting,
+    ) {
+        let tracer = accounting.tracer();
+        let topic = tracer
+            .and_then(|tracer| tracer.topic_of(&self.client_id, TraceKind::Out, packet_id))
+            .map(Vec::from);
+        let topic = topic.as_deref();
+        match dropped {
+            None => accounting
+                .trace(TraceKind::Delivered, &self.client_id, topic, || format!("#{packet_id} acknowledged")),
+            Some(reason) => accounting.count_dropped(self.label(), topic, reason, 1),
+        }
+    }
+
+    /// Accounts for a message that the session has published and also subscribes to.
+    pub fn record_own_message(&mut self, topic: &[u8], recipients: &Recipients, cx: &mut Context) {
+        if recipients.is_hidden_by_no_local() {
+            cx.accounting.count_routed(1);
+            cx.accounting.count_dropped(self.label(), Some(topic), DropReason::NoLocal, 1);
+        } else if self.connection.as_ref().is_some_and(|connection| connection.version() != Version::V5) {
+            self.record(HistoryEvent::Echo, cx.now);
+        }
+    }
+
+    pub fn record_refused_publish(&mut self, topic: &[u8], refusal: &Refusal, cx: &mut Context) {
+        cx.budget.consume(1024);
+        cx.accounting.trace(TraceKind::Refused, &self.client_id, Some(topic), || {
+            format!("{}: {refusal}", refusal.code())
+        });
+        self.record(HistoryEvent::PublishRefused(RefusedTopic::new(topic, refusal)), cx.now);
+    }
+}
+
+impl ConnectedSession<'_> {
     #[inline]
-    pub(super) fn note_plain(&mut self, draft: &MessageCow, cx: &Context) {
-        if self.link().window <= SMALL_WINDOW || cx.tap.is_some() {
-            self.count_plain(draft, cx);
+    pub(super) fn record_qos0_sent(&mut self, topic: &[u8], cx: &Context) {
+        if self.connection().window.size() <= SMALL_WINDOW || cx.accounting.is_traced() {
+            self.count_qos0_burst(topic, cx);
         }
     }
 
     #[inline(never)]
-    fn count_plain(&mut self, draft: &MessageCow, cx: &Context) {
-        cx.trace(TraceKind::Delivered, &self.client_id, Some(draft.view.topic), || "at QoS 0".into());
-        let link = self.link();
-        // The second starts with its first message, or a burst could fall into two.
-        let (started, count) = link.plain_burst;
-        let now = (cx.now.0 >> 6) as u16;
-        link.plain_burst =
-            if now.wrapping_sub(started) < 16 { (started, count.saturating_add(1)) } else { (now, 1) };
-        let window = link.window;
-        if window <= SMALL_WINDOW && link.plain_burst.1 == window.max(4) + 1 {
-            self.note(HistoryEvent::Qos0Burst(window), cx.now);
-        }
-    }
-
-    /// Notes how an exchange has ended, if that was not well or is being watched.
-    #[cold]
-    pub(super) fn note_finished(&self, packet_id: u16, dropped: Option<DropReason>, cx: &mut Context) {
-        let topic = cx.tap.as_ref().and_then(|tap| tap.topic_of(&self.client_id, TraceKind::Out, packet_id));
-        match dropped {
-            None => cx
-                .trace(TraceKind::Delivered, &self.client_id, topic, || format!("#{packet_id} acknowledged")),
-            Some(reason) => {
-                let topic = topic.map(Vec::from);
-                cx.count_dropped(self.holder(), topic.as_deref(), reason, 1);
-            }
+    fn count_qos0_burst(&mut self, topic: &[u8], cx: &Context) {
+        cx.accounting.trace(TraceKind::Delivered, &self.client_id, Some(topic), || "at QoS 0".into());
+        let sent_this_second = self.connection().count_qos0(cx.now);
+        let window = self.connection().window.size();
+        if window <= SMALL_WINDOW && sent_this_second == window.max(4) + 1 {
+            self.record(HistoryEvent::Qos0Burst(window), cx.now);
         }
     }
 }

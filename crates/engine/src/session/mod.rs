@@ -1,8 +1,10 @@
-//! One client's state. The files here are its parts; the shard decides when it begins and ends.
+//! One client's session state. The shard decides when a session begins and ends.
 
 mod backlog;
+mod connected;
 mod history;
-pub(crate) mod in_flight;
+mod in_flight;
+mod inbound;
 mod membership;
 mod memory;
 mod outbound;
@@ -10,283 +12,335 @@ mod permissions;
 mod persistence;
 mod replay;
 mod resend;
+mod subscriptions;
 mod system;
+mod will;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::fast::RandomState;
-use indexmap::IndexMap;
-
-use self::backlog::Backlog;
-use self::membership::Memberships;
-use self::replay::ReplayKey;
-pub(crate) use self::system::is_system;
-use crate::CredentialId;
-use crate::broker::QueueHandle;
-use crate::connection::Connection;
-use crate::connection::connect::Will;
-use crate::context::{Context, QueueLabel};
-use crate::policy::acl::Access;
+use self::backlog::{Backlog, Next};
+pub(crate) use self::connected::ConnectedSession;
+use self::history::SessionHistory;
+use self::in_flight::{InFlightWindow, KeptMessage, SMALL_TABLE_LEN, hash_packet_id};
+use self::inbound::ReceivedIds;
+pub(crate) use self::inbound::Turn;
+use self::membership::{Memberships, WaitingShared};
+pub(crate) use self::permissions::RulesChange;
+use self::persistence::LogState;
+use self::replay::{ReplayKey, Replays};
+use self::resend::Resends;
+pub(crate) use self::subscriptions::{Source, Subscriptions};
+pub(crate) use self::system::is_system_filter;
+pub(crate) use self::will::DetachedWill;
+use crate::connection::{ConnectRequest, Connection, Will};
+use crate::context::Context;
+use crate::observe::{DropReason, History, HistoryEvent, QueueLabel};
+use crate::policy::{Access, Permissions};
 use crate::queue::{Queue, Spill};
-use crate::routing::routes::Grant;
-use crate::routing::routes::Persistence;
-use crate::routing::trie::Handle;
-use crate::session::in_flight::{InFlightWindow, Received, Stage};
-use crate::types::memory::Charge;
-use crate::types::time::{TimerHandle, TimerKey};
-use crate::{DropReason, History, Time};
+use crate::routing::Persistence;
+use crate::types::{Charge, CredentialId, Flight, QueueHandle, Stage, Time, TimerHandle, TimerKey, Timers};
 
-/// How often a connected session gives back the memory that a burst made it take.
-const TIDY_INTERVAL: Duration = Duration::from_secs(60);
+/// How often a connected session frees the memory that a burst has made it take.
+const SHRINK_INTERVAL: Duration = Duration::from_secs(60);
+/// A queue keeps twice its client's window of messages in memory, within these bounds.
+const MIN_PREFETCH: usize = 64;
+const MAX_PREFETCH: usize = 4096;
 
-/// The messages to have at hand from a backlog are twice the window, within these bounds.
-const APPETITE: (usize, usize) = (64, 4096);
-
+/// A session is *persistent* if it outlives its connection, and *offline* while it has none.
 pub(crate) struct Session {
-    pub address: QueueHandle,
-    pub client_id: Arc<str>,
-    pub credential: CredentialId,
-    /// Its credential's rules, if it has any. They stay when the credential goes.
-    pub access: Option<Arc<Access>>,
+    handle: QueueHandle,
+    client_id: Arc<str>,
+    credential: CredentialId,
+    /// Its credential's access rules, if that has any. They stay when the credential is revoked.
+    access: Option<Arc<Access>>,
     /// Where it last connected from, if that was since the server started.
-    pub peer: Option<SocketAddr>,
-    /// It is counted among the broker's sessions.
-    pub has_seat: bool,
-    /// Seconds that it outlives its connection; `u32::MAX` is for ever.
-    pub expiry: u32,
-    pub link: Option<Connection>,
+    peer: Option<SocketAddr>,
+    /// It is among the broker's counted sessions. A session that replaces it inherits that place.
+    is_counted: bool,
+    /// The Session Expiry Interval, in seconds; `u32::MAX` is for ever.
+    expiry: u32,
+    connection: Option<Connection>,
     /// When its last connection ended.
-    pub left_at: Time,
-    pub will: Option<Box<Will>>,
-    /// By filter.
-    pub subscriptions: IndexMap<Box<str>, Subscription, RandomState>,
-    /// What their filters take.
-    pub filter_memory: usize,
-    pub received: Received,
-    /// What its routes now ask of publishers.
-    pub persistence: Persistence,
-    pub spill: Spill,
-    /// It has a header in the log.
-    pub is_in_log: bool,
-    /// Absent while all that has happened is its present connection, which an idle fleet keeps it at.
-    pub history: Option<Box<History>>,
-    /// Messages whose QoS was lowered: the low bits of the second of the last note, and how many since.
-    lowered: (u32, u32),
-    window: InFlightWindow,
-    /// Absent when nothing waits, which is what lets a message go straight out.
-    waiting: Option<Box<Backlog>>,
+    left_at: Time,
+    will: Option<Box<Will>>,
+    subscriptions: Subscriptions,
+    received: ReceivedIds,
+    in_flight: InFlightWindow,
+    /// `None` when nothing waits. Only then may a new message be sent at once.
+    backlog: Option<Box<Backlog>>,
     memberships: Option<Box<Memberships>>,
-    /// A letter to carry on sending is on its way.
-    will_pump: bool,
-    alarm: TimerHandle,
+    log: LogState,
+    history: SessionHistory,
+    /// A [`ShardMessage::ResumeSending`] is on its way.
+    will_resume_sending: bool,
+    timer: TimerHandle,
     charge: Charge,
 }
 
-pub(crate) struct Subscription {
-    pub grant: Grant,
-    pub source: Source,
-    /// Its latest replay of retained messages, which may have finished.
-    replay: Option<ReplayKey>,
-}
-
-/// Where a subscription's messages come from.
-#[derive(Clone, Copy)]
-pub(crate) enum Source {
-    Route(Handle),
-    Group(QueueHandle),
-}
-
-impl Subscription {
-    pub fn new(grant: Grant, source: Source) -> Self {
-        Self { grant, source, replay: None }
-    }
-}
-
+/// Reading.
 impl Session {
-    pub fn new(address: QueueHandle, client_id: Arc<str>, cx: &Context) -> Self {
-        Self {
-            address,
-            client_id,
-            expiry: 0,
-            link: None,
-            left_at: cx.now,
-            will: None,
-            subscriptions: IndexMap::default(),
-            filter_memory: 0,
-            received: Received::default(),
-            credential: CredentialId::ANONYMOUS,
-            access: None,
-            peer: None,
-            has_seat: true,
-            persistence: Persistence::Memory,
-            spill: Spill::Off,
-            is_in_log: false,
-            history: None,
-            lowered: (0, 0),
-            window: InFlightWindow::default(),
-            waiting: None,
-            memberships: None,
-            will_pump: false,
-            alarm: TimerHandle::OFF,
-            charge: Charge::new(&cx.broker.memory),
-        }
+    #[inline]
+    pub fn handle(&self) -> QueueHandle {
+        self.handle
     }
 
-    pub fn holder(&self) -> QueueLabel<'_> {
-        QueueLabel(self.address, &self.client_id)
+    #[inline]
+    pub fn client_id(&self) -> &Arc<str> {
+        &self.client_id
     }
 
-    /// Whether it outlives its connection.
+    pub fn label(&self) -> QueueLabel<'_> {
+        QueueLabel { handle: self.handle, name: &self.client_id }
+    }
+
+    pub fn credential(&self) -> CredentialId {
+        self.credential
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.peer
+    }
+
+    pub fn expiry(&self) -> u32 {
+        self.expiry
+    }
+
     #[inline]
     pub fn is_persistent(&self) -> bool {
         self.expiry > 0
     }
 
-    /// The connection, in code that only runs for a connected client.
+    /// `None` while it is offline.
     #[inline]
-    pub fn link(&mut self) -> &mut Connection {
-        self.link.as_mut().expect("only a connected client's packets are handled")
+    pub fn current_connection(&self) -> Option<&Connection> {
+        self.connection.as_ref()
     }
 
-    /// Copies that it holds, in flight or waiting.
-    pub fn pending(&self) -> u64 {
-        self.window.len() as u64 + self.waiting.as_ref().map_or(0, |waiting| waiting.len())
+    pub fn subscriptions(&self) -> &Subscriptions {
+        &self.subscriptions
     }
 
-    pub fn window(&self) -> &InFlightWindow {
-        &self.window
+    pub fn in_flight(&self) -> &InFlightWindow {
+        &self.in_flight
     }
 
     pub fn queue(&self) -> Option<&Queue> {
-        self.waiting.as_ref().map(|waiting| &waiting.queue)
+        self.backlog.as_ref().map(|backlog| &backlog.queue)
     }
 
-    /// Drops what it has queued, and the QoS 1 messages that it is due to resend. Says how many.
-    pub fn purge(&mut self, cx: &mut Context) -> u64 {
-        let mut count = self.waiting.as_mut().map_or(0, |waiting| waiting.queue.purge(cx));
-        for (packet_id, stage) in self.window.in_order() {
-            if stage == Stage::AtLeastOnce
-                && self.window.get(packet_id).is_some_and(|entry| entry.needs_resend)
-            {
-                self.finish(packet_id, stage, Some(DropReason::Purged), cx);
-                count += 1;
-            }
-        }
-        self.pump_later(cx);
-        count
+    /// The copies that wait to be sent.
+    pub fn queued(&self) -> u64 {
+        self.backlog.as_ref().map_or(0, |backlog| backlog.len())
     }
 
-    fn waiting(&mut self) -> &mut Backlog {
-        let (owner, appetite) = (self.address, self.appetite());
-        self.waiting
-            .get_or_insert_with(|| Box::new(Backlog::new(owner, Arc::clone(&self.client_id), appetite)))
+    /// The copies that it holds, in flight or waiting.
+    pub fn pending(&self) -> u64 {
+        self.in_flight.len() as u64 + self.queued()
     }
 
-    fn appetite(&self) -> usize {
-        self.link.as_ref().map_or(0, |link| (usize::from(link.max_window) * 2).clamp(APPETITE.0, APPETITE.1))
-    }
-
-    /// Takes up a connection that has been sent its CONNACK, and starts sending on it.
-    pub fn connect(&mut self, link: Connection, cx: &mut Context) {
-        self.link = Some(link);
-        self.note_connection();
-        self.schedule_system(cx);
-        if self.is_persistent() || self.is_in_log {
-            self.log_header(cx);
-        }
-        let appetite = self.appetite();
-        if let Some(waiting) = &mut self.waiting {
-            waiting.queue.set_appetite(appetite, cx);
-        }
-        self.start_resending(cx);
-        self.offer_to_groups(cx);
-        self.pump(cx);
-        self.set_alarm(cx);
-        self.update_charge();
-    }
-
-    /// Gives up the connection, and whatever cannot wait for the next one.
-    pub fn disconnect(&mut self, cx: &mut Context) -> Option<Connection> {
-        let link = self.link.take()?;
-        self.left_at = cx.now;
-        cx.spend(self.window.len() * 256);
-        self.withdraw_from_groups(cx);
-        self.window.handle_disconnect();
-        if self.is_persistent() {
-            self.log_header(cx);
-            if let Some(waiting) = &mut self.waiting {
-                waiting.handle_offline(cx);
-            }
-        }
-        self.tidy();
-        Some(link)
-    }
-
-    /// Accounts for all that a disconnected session still holds.
-    pub fn end(&mut self, cx: &mut Context) {
-        // A client that has sent PUBREC has the message, whether or not the exchange is finished.
-        let received = self.window.count_at(Stage::Released) as u64;
-        cx.ledger.delivered += received;
-        cx.count_dropped(self.holder(), None, DropReason::SessionEnded, self.pending() - received);
-        if let Some(waiting) = self.waiting.take() {
-            waiting.queue.close(cx);
-        }
-
-        cx.timers.cancel(&mut self.alarm, TimerKey::Session(self.address.slot));
-    }
-
-    /// When a disconnected session ends.
+    /// When it ends, if it is offline and stays so.
     pub fn ends_at(&self) -> Time {
         if self.expiry == u32::MAX { Time::NEVER } else { self.left_at.plus_seconds(self.expiry) }
     }
 
-    /// When a disconnected session's will is published, unless the session ends first.
-    pub fn will_at(&self) -> Time {
-        self.will.as_ref().map_or(Time::NEVER, |will| self.left_at.plus_seconds(will.delay))
+    fn prefetch(&self) -> usize {
+        let Some(connection) = &self.connection else { return 0 };
+        (usize::from(connection.window.max_size()) * 2).clamp(MIN_PREFETCH, MAX_PREFETCH)
     }
+}
 
-    /// Does the housekeeping that is due, and leaves the alarm off.
-    pub fn handle_alarm(&mut self, cx: &mut Context) {
-        cx.timers.cancel(&mut self.alarm, TimerKey::Session(self.address.slot));
-        if let Some(waiting) = &mut self.waiting {
-            waiting.queue.sweep(cx);
-            // A replay may have been waiting for the next month's traffic.
-            self.pump_later(cx);
+/// From its beginning to its end.
+impl Session {
+    /// `history` is that of its client id from earlier sessions.
+    pub fn new(
+        handle: QueueHandle,
+        client_id: Arc<str>,
+        history: Option<Box<History>>,
+        cx: &Context,
+    ) -> Self {
+        Self {
+            handle,
+            client_id,
+            credential: CredentialId::ANONYMOUS,
+            access: None,
+            peer: None,
+            is_counted: true,
+            expiry: 0,
+            connection: None,
+            left_at: cx.now,
+            will: None,
+            subscriptions: Subscriptions::default(),
+            received: ReceivedIds::default(),
+            in_flight: InFlightWindow::default(),
+            backlog: None,
+            memberships: None,
+            log: LogState::NEW,
+            history: SessionHistory::new(history),
+            will_resume_sending: false,
+            timer: TimerHandle::OFF,
+            charge: Charge::new(cx.broker.gauge()),
         }
-        self.recall_stuck_jobs(cx);
-        self.refresh_system(cx);
-        self.history.take_if(|history| self.link.is_some() && history.stale_at() <= cx.now);
-        self.tidy();
     }
 
-    /// Sets the alarm for the soonest of the session's deadlines.
-    pub fn set_alarm(&mut self, cx: &mut Context) {
-        let own = match &self.link {
-            // A publish whose turn has come may still wait for something else, which then resumes it.
-            Some(link) if link.turn() > cx.now => {
-                link.silent_at().min(link.turn()).min(cx.now + TIDY_INTERVAL)
-            }
-            Some(link) => link.silent_at().min(cx.now + TIDY_INTERVAL),
-            None => self.ends_at().min(self.will_at()),
-        };
-        let own = own.min(self.link.as_ref().map_or(Time::NEVER, |link| link.system_at));
-        let waiting = self.waiting.as_ref().map_or(Time::NEVER, |waiting| waiting.deadline());
-        self.schedule_by(own.min(waiting), cx);
-    }
-
-    fn schedule_by(&mut self, deadline: Time, cx: &mut Context) {
-        cx.timers.schedule_by(&mut self.alarm, TimerKey::Session(self.address.slot), deadline);
-    }
-
-    fn tidy(&mut self) {
-        self.waiting.take_if(|waiting| waiting.is_empty());
-        self.window.shrink();
-        self.received.shrink_to_fit();
-        if self.subscriptions.len() * 4 < self.subscriptions.capacity() {
-            self.subscriptions.shrink_to_fit();
+    /// Leaves its places in the broker's counts to a new connection with its client id.
+    pub fn stop_counting(&mut self) {
+        self.is_counted = false;
+        if let Some(connection) = &mut self.connection {
+            connection.stop_counting();
         }
+    }
+
+    /// Takes on what an admitted CONNECT asks for. [`Self::connect`] follows.
+    pub fn apply_connect(
+        &mut self,
+        request: &ConnectRequest,
+        peer: SocketAddr,
+        permissions: &Permissions,
+        cx: &mut Context,
+    ) -> RulesChange {
+        self.credential = request.credential;
+        self.peer = Some(peer);
+        self.is_counted = true;
+        self.expiry = request.session_expiry.min(cx.plan.max_session_expiry);
+        self.replace_will(request.will.clone(), cx);
+        if self.is_persistent() {
+            self.log.spill = Spill::ALWAYS;
+        }
+        self.update_routes(cx);
+        self.set_rules(permissions)
+    }
+
+    /// Takes a connection that has been given its CONNACK, and starts sending on it.
+    pub fn connect(&mut self, connection: Connection, cx: &mut Context) {
+        let mut session = ConnectedSession::new(self, connection);
+        session.record_connection();
+        session.schedule_system_topics(cx);
+        if session.is_persistent() || session.log.has_header() {
+            session.log_header(cx);
+        }
+        let prefetch = session.prefetch();
+        if let Some(backlog) = &mut session.backlog {
+            backlog.queue.set_prefetch(prefetch, cx);
+        }
+        session.start_resending(cx);
+        self.offer_to_groups(cx);
+        self.resume_sending(cx);
+        self.schedule_timer(cx);
         self.update_charge();
+    }
+
+    /// Gives up whatever cannot wait for the next connection.
+    fn go_offline(&mut self, cx: &mut Context) {
+        self.left_at = cx.now;
+        cx.budget.consume(self.in_flight.len() * 256);
+        self.withdraw_from_groups(cx);
+        self.in_flight.handle_disconnect();
+        if self.is_persistent() {
+            self.log_header(cx);
+            if let Some(backlog) = &mut self.backlog {
+                backlog.handle_offline(cx);
+            }
+        }
+        self.shrink();
+    }
+
+    /// The first step in ending an offline session: it stops being persistent and leaves the log. The shard then
+    /// removes its subscriptions, publishes its will, and calls [`Self::finish_ending`].
+    pub fn begin_ending(&mut self, cx: &mut Context) {
+        debug_assert!(self.connection.is_none());
+        if self.route_persistence() == Persistence::Persistent {
+            let event = if self.is_persistent() && self.ends_at() <= cx.now {
+                HistoryEvent::SessionExpired(self.expiry)
+            } else {
+                HistoryEvent::SessionDiscarded
+            };
+            self.record(event, cx.now);
+        }
+        // One entry deletes all its state records, so none need be deleted on its own.
+        self.expiry = 0;
+        self.leave_log(cx);
+    }
+
+    /// Accounts for all that it still holds.
+    pub fn finish_ending(&mut self, cx: &mut Context) {
+        // A client that has sent PUBREC has the message, whether or not the exchange is finished.
+        let received = self.in_flight.count_at(Stage::Released) as u64;
+        cx.accounting.count_delivered(received);
+        cx.accounting.count_dropped(self.label(), None, DropReason::SessionEnded, self.pending() - received);
+        if let Some(backlog) = self.backlog.take() {
+            backlog.queue.close(cx);
+        }
+        cx.timers.cancel(&mut self.timer, TimerKey::Session(self.handle.slot));
+        if self.is_counted {
+            cx.broker.connection_counts.lock().remove_session();
+        }
+    }
+
+    /// Drops what it has queued, and the QoS 1 messages that it is due to resend. Returns how many that is.
+    pub fn purge(&mut self, cx: &mut Context) -> u64 {
+        let mut count = self.backlog.as_mut().map_or(0, |backlog| backlog.queue.purge(cx));
+        for Flight { packet_id, stage } in self.in_flight.in_order() {
+            if stage == Stage::AtLeastOnce
+                && self.in_flight.get(packet_id).is_some_and(|entry| entry.needs_resend())
+            {
+                self.finish_exchange(packet_id, stage, Some(DropReason::Purged), cx);
+                count += 1;
+            }
+        }
+        self.resume_sending_later(cx);
+        count
+    }
+
+    /// Its backlog, which is made if it has none.
+    fn ensure_backlog(&mut self) -> &mut Backlog {
+        let prefetch = self.prefetch();
+        self.backlog
+            .get_or_insert_with(|| Box::new(Backlog::new(self.handle, Arc::clone(&self.client_id), prefetch)))
+    }
+}
+
+/// Its timer.
+impl Session {
+    /// Does the housekeeping that is due, and leaves the timer off.
+    pub fn handle_timer(&mut self, cx: &mut Context) {
+        cx.timers.cancel(&mut self.timer, TimerKey::Session(self.handle.slot));
+        if let Some(backlog) = &mut self.backlog {
+            backlog.queue.sweep(cx);
+            // A replay may have been waiting for the next month's traffic.
+            self.resume_sending_later(cx);
+        }
+        self.return_stuck_shared(cx);
+        if let Some(mut session) = self.connected() {
+            session.refresh_system_topics(cx);
+            session.history.forget_if_stale(cx.now);
+        }
+        self.shrink();
+        if self.can_stop_spilling() {
+            self.set_spill(Spill::Off, cx);
+        }
+    }
+
+    /// Sets the timer for the soonest of its deadlines.
+    pub fn schedule_timer(&mut self, cx: &mut Context) {
+        let mut deadline = self.backlog.as_ref().map_or(Time::NEVER, |backlog| backlog.deadline());
+        if let Some(connection) = &self.connection {
+            deadline = deadline
+                .min(connection.keep_alive_deadline())
+                .min(connection.system_topics_at())
+                .min(cx.now + SHRINK_INTERVAL);
+            // A publish whose turn has come may still wait for something else, which then resumes it.
+            if connection.publish_turn() > cx.now {
+                deadline = deadline.min(connection.publish_turn());
+            }
+        } else {
+            deadline = deadline.min(self.ends_at()).min(self.will_due_at());
+        }
+        self.schedule_by(deadline, &mut cx.timers);
+    }
+
+    fn schedule_by(&mut self, deadline: Time, timers: &mut Timers) {
+        timers.schedule_by(&mut self.timer, TimerKey::Session(self.handle.slot), deadline);
     }
 }

@@ -1,194 +1,275 @@
 //! Sending messages to a client within its window, and taking its acknowledgements.
 
+use std::ops::ControlFlow;
+
 use weirmq_codec::{Ack, PacketType, QoS};
 
-use super::Session;
-use super::backlog::Next;
-use crate::connection::send_window::INITIAL_WINDOW;
-use crate::connection::{Connection, Sending};
-use crate::context::{Context, QueueLabel};
-use crate::journal::{Body, Flight, MessageId, StoredCopy, encode};
-use crate::mail::ShardMessage;
-use crate::session::in_flight::{Kept, Stage};
-use crate::shared::SharedTag;
-use crate::types::message::{Delivery, DeliveryOptions, MessageCow};
-use crate::{DisconnectReason, DropReason};
+use super::{ConnectedSession, KeptMessage, Next, Session};
+use crate::connection::{INITIAL_WINDOW, SendOptions, SendWindow};
+use crate::context::Context;
+use crate::journal::{Body, StoredCopy, encode};
+use crate::mail::{ShardMessage, SharedTag};
+use crate::observe::{DropReason, QueueLabel};
+use crate::queue::PushOutcome;
+use crate::types::{
+    Delivery, DeliveryOptions, DisconnectReason, Flight, MessageCow, MessageId, MessageRef, Stage,
+};
 
+/// An exchange that has just begun, for the caller to put in the in-flight window.
+struct NewExchange {
+    flight: Flight,
+    /// The session's copy in the log, or [`MessageId::NONE`].
+    logged: MessageId,
+}
+
+/// Whether a message can be sent.
 impl Session {
-    /// Takes a copy of a message: sends it if nothing is in its way, and otherwise queues it.
     #[inline]
-    pub fn deliver(&mut self, draft: &MessageCow, terms: &DeliveryOptions, cx: &mut Context) {
-        if terms.is_logged && !self.is_persistent() {
-            self.spill.review_soon(self.address, &mut self.alarm, cx);
+    pub(super) fn can_send(&self, qos: QoS) -> bool {
+        let Some(connection) = &self.connection else { return false };
+        !connection.writer.is_congested()
+            && (!qos.is_acknowledged() || self.has_room(&connection.window, qos))
+    }
+
+    /// Whether its connection's window has a place for a message at QoS 1 or 2.
+    #[inline]
+    pub fn has_room(&self, window: &SendWindow, qos: QoS) -> bool {
+        // A client from before MQTT 5 may hold each QoS 2 message until its exchange ends, and discard those that
+        // do not fit. Its prompt acknowledgements say nothing about that.
+        let is_narrowed = window.is_adaptive() && (qos == QoS::ExactlyOnce || self.in_flight.has_qos2());
+        let size = if is_narrowed { window.size().min(INITIAL_WINDOW) } else { window.size() };
+        let occupied = self.in_flight.occupied();
+        occupied < size && !(self.in_flight.must_grow() && occupied > 0 && self.charge.is_budget_spent())
+    }
+
+    /// Whether the window has a place for the next QoS 1 or 2 message of the backlog.
+    fn has_room_for_next(&self) -> bool {
+        let is_adaptive = self.connection.as_ref().is_some_and(|connection| connection.window.is_adaptive());
+        let depends_on_qos = is_adaptive && self.in_flight.occupied() >= INITIAL_WINDOW;
+        let may_be_qos2 = depends_on_qos
+            && self.backlog.as_ref().is_some_and(|backlog| backlog.may_send_qos2_next(&self.in_flight));
+        self.can_send(if may_be_qos2 { QoS::ExactlyOnce } else { QoS::AtLeastOnce })
+    }
+}
+
+/// Taking and queueing messages.
+impl Session {
+    /// Takes a copy of a message. It is sent at once if nothing is in its way, and otherwise queued.
+    #[inline]
+    pub fn deliver(&mut self, message: &MessageCow, options: &DeliveryOptions, cx: &mut Context) {
+        if options.is_logged && !self.is_persistent() {
+            self.log.spill.schedule_recheck(self.handle, &mut self.timer, cx);
         }
-        if self.waiting.is_none() && self.can_send(terms.qos) {
-            if let Some((flight, logged)) = self.send(draft, terms, Sending::default(), None, cx) {
-                self.window.insert(flight, logged, None, cx.now);
+        if self.backlog.is_none()
+            && let Some(mut session) = self.ready_for(options.qos)
+        {
+            if let Some(exchange) = session.send(message, options, SendOptions::default(), None, cx) {
+                self.in_flight.insert(exchange.flight, exchange.logged, None, cx.now);
             }
         } else {
-            self.enqueue(draft, terms, cx);
+            self.enqueue(message, options, cx);
         }
     }
 
-    fn enqueue(&mut self, draft: &MessageCow, terms: &DeliveryOptions, cx: &mut Context) {
-        if self.link.is_none() && !terms.qos.is_acknowledged() {
-            cx.spend(0);
-            return cx.count_dropped(self.holder(), Some(draft.view.topic), DropReason::Offline, 1);
+    fn enqueue(&mut self, message: &MessageCow, options: &DeliveryOptions, cx: &mut Context) {
+        if self.connection.is_none() && !options.qos.is_acknowledged() {
+            return self.drop_unsent(&message.view, options, DropReason::Offline, cx);
         }
-        if !self.may_receive(draft.view.topic, cx) {
-            return self.drop_unsent(draft, terms, DropReason::NotAuthorized, cx);
+        if !self.may_receive(message.view.topic, &mut cx.budget) {
+            return self.drop_unsent(&message.view, options, DropReason::NotAuthorized, cx);
         }
-        let mut spill = self.spill;
-        let waiting = self.waiting();
-        if !waiting.queue.push(draft, terms.clone(), &mut spill, cx) {
-            waiting.replays.note_loss();
+        let mut spill = self.log.spill;
+        let backlog = self.ensure_backlog();
+        if backlog.queue.push(message, options.clone(), &mut spill, cx) == PushOutcome::DroppedOne {
+            backlog.replays.count_loss();
         }
-        let sweep_at = waiting.queue.sweep_at();
-        self.spill = spill;
-        self.schedule_by(sweep_at, cx);
-        self.send_waiting(cx);
-        if !self.is_persistent() {
-            self.check_overflow(cx);
-        }
-    }
-
-    /// A session that is not persistent is disconnected once its queue is full, and its publishers carry on.
-    #[inline]
-    fn check_overflow(&mut self, cx: &mut Context) {
-        if let Some(cause) = self.waiting.as_ref().and_then(|waiting| waiting.queue.overflow(cx))
-            && let Some(link) = &mut self.link
-            && !std::mem::replace(&mut link.is_evicted, true)
+        let sweep_at = backlog.queue.sweep_at();
+        self.log.spill = spill;
+        self.schedule_by(sweep_at, &mut cx.timers);
+        self.send_backlog(cx);
+        // A session that is not persistent is disconnected once its queue is full, and its publishers carry on.
+        if !self.is_persistent()
+            && let Some(reason) = self.queue().and_then(|queue| queue.overflow(cx))
+            && let Some(connection) = &mut self.connection
         {
-            cx.post.send_to_self(ShardMessage::Evict(self.address, Box::new(cause)));
+            connection.evict_later(self.handle, reason, &mut cx.outbox);
         }
     }
 
     #[cold]
-    fn drop_unsent(&self, draft: &MessageCow, terms: &DeliveryOptions, reason: DropReason, cx: &mut Context) {
-        cx.spend(0);
-        cx.journal.done(self.address.id, terms.logged_id(&draft.view.envelope));
-        cx.count_dropped(self.holder(), Some(draft.view.topic), reason, 1);
+    fn drop_unsent(
+        &self,
+        message: &MessageRef,
+        options: &DeliveryOptions,
+        reason: DropReason,
+        cx: &mut Context,
+    ) {
+        cx.budget.consume_step();
+        cx.journal.log_done(self.handle.id, options.logged_id(&message.envelope));
+        cx.accounting.count_dropped(self.label(), Some(message.topic), reason, 1);
     }
 
+    /// Sends what waits, as far as the window, the socket and the work budget allow.
     #[inline]
-    pub(super) fn can_send(&self, qos: QoS) -> bool {
-        let Some(link) = &self.link else { return false };
-        !link.is_congested() && (!qos.is_acknowledged() || self.has_room(link, qos))
-    }
-
-    /// Whether the window has a place for a message at QoS 1 or 2.
-    #[inline]
-    pub fn has_room(&self, link: &Connection, qos: QoS) -> bool {
-        // Such a client may hold each QoS 2 message until its exchange ends, and discard those that do not fit.
-        let is_narrowed =
-            link.adaptive.is_some() && (qos == QoS::ExactlyOnce || self.window.has_exactly_once());
-        let size = if is_narrowed { link.window.min(INITIAL_WINDOW) } else { link.window };
-        self.window.has_room(size)
-            && !(self.window.must_grow() && self.window.occupied() > 0 && self.charge.is_budget_spent())
-    }
-
-    /// Whether the next QoS 1 or 2 message that waits can be sent.
-    fn can_send_next(&self) -> bool {
-        let matters = self.link.as_ref().is_some_and(|link| link.adaptive.is_some())
-            && !self.window.has_room(INITIAL_WINDOW);
-        let is_exactly_once =
-            matters && self.waiting.as_ref().is_some_and(|waiting| waiting.may_be_exactly_once(&self.window));
-        self.can_send(if is_exactly_once { QoS::ExactlyOnce } else { QoS::AtLeastOnce })
-    }
-
-    /// Sends what waits, as far as the window, the socket and the fuel allow.
-    #[inline]
-    pub fn pump(&mut self, cx: &mut Context) {
+    pub fn resume_sending(&mut self, cx: &mut Context) {
         if self.memberships.is_some() {
             self.renew_offers(cx);
         }
-        if self.waiting.is_some() {
-            self.send_waiting(cx);
+        if self.backlog.is_some() {
+            self.send_backlog(cx);
         }
         if self.memberships.is_some() {
-            self.send_credit(cx);
+            self.send_credit(&mut cx.outbox);
         }
     }
 
-    /// Like [`Self::pump`], but after the shard's other work.
-    pub fn pump_later(&mut self, cx: &mut Context) {
-        if !std::mem::replace(&mut self.will_pump, true) {
-            cx.post.send_to_self(ShardMessage::Pump(self.address.slot, self.address.id));
+    /// Like [`Self::resume_sending`], but after the shard's other work.
+    pub(super) fn resume_sending_later(&mut self, cx: &mut Context) {
+        if !self.will_resume_sending {
+            self.will_resume_sending = true;
+            cx.outbox.send_to_self(ShardMessage::ResumeSending(self.handle));
         }
     }
 
-    pub fn handle_pump_letter(&mut self, cx: &mut Context) {
-        self.will_pump = false;
-        self.pump(cx);
+    /// For [`ShardMessage::ResumeSending`].
+    pub fn handle_resume_sending(&mut self, cx: &mut Context) {
+        self.will_resume_sending = false;
+        self.resume_sending(cx);
     }
 
-    pub fn handle_written(&mut self, count: usize, cx: &mut Context) {
-        let was_congested = self.link().is_congested();
-        let open = self.received.len() as u32;
-        let link = self.link();
-        link.handle_written(count);
-        let free = cx.free_bytes.min(count as u64);
-        (cx.free_bytes, cx.traffic.bytes_out) =
-            (cx.free_bytes - free, cx.traffic.bytes_out + count as u64 - free);
-        // Any answer may have been among those bytes, unless it is held back.
-        link.unanswered = link.unanswered.min(link.held_answers().saturating_sub(open));
-        if was_congested && (self.waiting.is_some() || self.memberships.is_some()) {
-            self.pump_later(cx);
+    pub(super) fn send_backlog(&mut self, cx: &mut Context) {
+        while let Some(mut session) = self.ready_for(QoS::AtMostOnce) {
+            if cx.budget.is_exhausted() {
+                session.resume_sending_later(cx);
+                break;
+            }
+            if session.send_next(cx).is_break() {
+                break;
+            }
         }
+        self.schedule_shared_return(cx);
+        self.backlog.take_if(|backlog| backlog.is_empty());
         self.update_charge();
     }
 
-    pub(super) fn send_waiting(&mut self, cx: &mut Context) {
-        while self.can_send(QoS::AtMostOnce) {
-            if !cx.has_fuel() {
-                self.pump_later(cx);
-                break;
-            }
-            let room = self.can_send_next() && !self.must_spare_log(cx);
-            let reader = self.reader();
-            let Some(next) = self.waiting.as_mut().and_then(|waiting| {
-                waiting.next(room, QueueLabel(self.address, &self.client_id), reader, cx)
-            }) else {
-                break;
-            };
-            match next {
-                Next::Resend if self.resend(cx) => {}
-                Next::Resend => break,
-                Next::SharedMessage(tag, delivery) => {
-                    self.send_owned(delivery, Sending::default(), Some(tag), cx)
-                }
-                Next::Queued(delivery) => self.send_owned(delivery, Sending::default(), None, cx),
-                Next::Retained(delivery) => {
-                    self.send_owned(delivery, Sending { one_off: true, ..Sending::default() }, None, cx);
-                }
-                Next::Again => {}
-            }
-        }
-        self.watch_jobs(cx);
-        self.waiting.take_if(|waiting| waiting.is_empty());
-        self.update_charge();
-    }
-
-    pub(super) fn send_owned(
+    /// Ends an exchange, if it is at this stage. Unless it was `dropped`, its message counts as delivered.
+    #[inline]
+    pub(super) fn finish_exchange(
         &mut self,
-        delivery: Delivery,
-        sending: Sending,
-        job: Option<SharedTag>,
+        packet_id: u16,
+        stage: Stage,
+        dropped: Option<DropReason>,
         cx: &mut Context,
     ) {
-        let sent = if delivery.message.envelope.expires < cx.now {
-            cx.spend(0);
-            cx.drop_copy(self.holder(), &delivery, DropReason::Expired);
-            None
-        } else if delivery.terms.qos > cx.plan.max_qos {
-            self.send_lowered(&delivery, sending, job, cx)
-        } else {
-            self.send(&MessageCow::of(&delivery.message), &delivery.terms, sending, job, cx)
+        let Some((entry, kept)) = self.in_flight.finish(packet_id, stage) else { return };
+        cx.journal.log_done(self.handle.id, entry.logged_id());
+        if dropped.is_none() {
+            cx.accounting.count_delivered(1);
+            let took_ms = self.in_flight.measure(&entry, cx.now);
+            if let Some(connection) = &mut self.connection {
+                connection.window.handle_ack(self.in_flight.occupied(), took_ms);
+            }
+        }
+        if dropped.is_some() || cx.accounting.is_traced() {
+            self.record_finished(packet_id, dropped, &mut cx.accounting);
+        }
+        if let Some(KeptMessage { delivery, shared: Some(tag) }) = &kept {
+            self.finish_shared(*tag, delivery, cx);
+        }
+    }
+
+    /// Logs what a resend will need, and returns the id under which the session's copy is logged.
+    #[inline(never)]
+    fn log_sending(
+        &self,
+        message: &MessageRef,
+        options: &DeliveryOptions,
+        flight: Flight,
+        shared: Option<SharedTag>,
+        cx: &mut Context,
+    ) -> MessageId {
+        if let Some(tag) = shared {
+            // At QoS 1 it stays the group's until it is acknowledged. At QoS 2 it becomes this session's.
+            if flight.stage == Stage::AtLeastOnce {
+                return MessageId::NONE;
+            }
+            cx.journal.log_done(tag.group.id, tag.logged);
+        }
+        let queue = self.handle.id;
+        let logged = options.logged_id(&message.envelope);
+        if !self.is_persistent() {
+            cx.journal.log_done(queue, logged);
+            return MessageId::NONE;
+        }
+        if options.is_logged {
+            cx.journal.log_sent(queue, logged, flight);
+            return logged;
+        }
+        // A retained or shared message may leave the log before it is acknowledged, so the session logs its own copy.
+        let id = cx.new_message_id();
+        let mut copy = Vec::new();
+        encode(&StoredCopy::new(queue, options, Some(flight)), &mut copy);
+        if cx.plan.max_storage != u64::MAX {
+            cx.journal.charge(message.size() as u64);
+        }
+        cx.journal.log_message(id, &Body::new(message, None), false, &copy);
+        id
+    }
+}
+
+/// Sending.
+impl ConnectedSession<'_> {
+    /// Takes one step through the backlog. It breaks if nothing more can be sent now.
+    #[inline]
+    fn send_next(&mut self, cx: &mut Context) -> ControlFlow<()> {
+        let has_room = self.has_room_for_next() && !self.must_replay_one_by_one(cx);
+        let is_persistent = self.is_persistent();
+        let Session { backlog: Some(backlog), handle, client_id, .. } = &mut **self else {
+            return ControlFlow::Break(());
         };
-        if let Some((flight, logged)) = sent {
-            self.window.insert(flight, logged, job.map(|_| Kept { delivery, job }), cx.now);
-        } else if let Some(job) = job {
-            self.finish_job(job, &delivery, cx);
+        let label = QueueLabel { handle: *handle, name: client_id };
+        match backlog.next(has_room, label, is_persistent, cx) {
+            None => return ControlFlow::Break(()),
+            Some(Next::Resend) => return self.resend_first(cx),
+            Some(Next::Shared(tag, delivery)) => {
+                self.send_delivery(delivery, SendOptions::default(), Some(tag), cx)
+            }
+            Some(Next::Retained(delivery)) => {
+                self.send_delivery(
+                    delivery,
+                    SendOptions { skip_alias: true, ..SendOptions::default() },
+                    None,
+                    cx,
+                );
+            }
+            Some(Next::Queued(delivery)) => self.send_delivery(delivery, SendOptions::default(), None, cx),
+            Some(Next::Again) => {}
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Sends a message that may have had to wait.
+    pub(super) fn send_delivery(
+        &mut self,
+        delivery: Delivery,
+        send: SendOptions,
+        shared: Option<SharedTag>,
+        cx: &mut Context,
+    ) {
+        let exchange = if delivery.message.envelope.expires < cx.now {
+            cx.budget.consume_step();
+            cx.drop_copy(self.label(), &delivery, DropReason::Expired);
+            None
+        } else if delivery.options.qos > cx.plan.max_qos {
+            self.send_lowered(&delivery, send, shared, cx)
+        } else {
+            self.send(&MessageCow::from_owned(&delivery.message), &delivery.options, send, shared, cx)
+        };
+        if let Some(NewExchange { flight, logged }) = exchange {
+            let kept = shared.is_some().then_some(KeptMessage { delivery, shared });
+            self.in_flight.insert(flight, logged, kept, cx.now);
+        } else if let Some(tag) = shared {
+            self.finish_shared(tag, &delivery, cx);
         }
     }
 
@@ -197,147 +278,102 @@ impl Session {
     fn send_lowered(
         &mut self,
         delivery: &Delivery,
-        sending: Sending,
-        job: Option<SharedTag>,
+        send: SendOptions,
+        shared: Option<SharedTag>,
         cx: &mut Context,
-    ) -> Option<(Flight, MessageId)> {
-        let terms = DeliveryOptions { qos: cx.plan.max_qos, ..delivery.terms.clone() }
-            .for_message(&delivery.message.envelope);
-        if !terms.is_logged {
-            cx.journal.done(self.address.id, delivery.logged_id());
+    ) -> Option<NewExchange> {
+        let granted = DeliveryOptions { qos: cx.plan.max_qos, ..delivery.options.clone() };
+        let options = granted.for_message(&delivery.message.envelope);
+        if !options.is_logged {
+            cx.journal.log_done(self.handle.id, delivery.logged_id());
         }
-        self.send(&MessageCow::of(&delivery.message), &terms, sending, job, cx)
+        self.send(&MessageCow::from_owned(&delivery.message), &options, send, shared, cx)
     }
 
-    /// Sends a message for the first time. If it now awaits an acknowledgement, returns what the
-    /// caller must put in the window: its flight, and the id of its copy in the log.
+    /// Sends a message for the first time. It returns `None` at QoS 0, and if the message had to be dropped.
     #[inline]
     fn send(
         &mut self,
-        draft: &MessageCow,
-        terms: &DeliveryOptions,
-        mut sending: Sending,
-        job: Option<SharedTag>,
+        message: &MessageCow,
+        options: &DeliveryOptions,
+        mut send: SendOptions,
+        shared: Option<SharedTag>,
         cx: &mut Context,
-    ) -> Option<(Flight, MessageId)> {
-        if !self.may_receive(draft.view.topic, cx) {
-            self.drop_unsent(draft, terms, DropReason::NotAuthorized, cx);
+    ) -> Option<NewExchange> {
+        if !self.may_receive(message.view.topic, &mut cx.budget) {
+            self.drop_unsent(&message.view, options, DropReason::NotAuthorized, cx);
             return None;
         }
-        if terms.qos.is_acknowledged() {
-            sending.packet_id = self.window.next_id();
-            // After a crash it must come again under the same packet id, and to nobody else.
-            if terms.qos == QoS::ExactlyOnce
-                && (self.is_persistent() || job.is_some_and(|job| job.is_logged()))
-            {
-                self.link().hold_output(cx);
+        let survives_restart = self.is_persistent() || shared.is_some_and(SharedTag::is_logged);
+        if options.qos.is_acknowledged() {
+            send.packet_id = self.in_flight.next_id();
+            // After a crash it must be sent again under the same packet id, and to nobody else.
+            if options.qos == QoS::ExactlyOnce && survives_restart {
+                self.connection().writer.hold_until_synced(&mut cx.journal);
             }
         }
-        if !self.link().publish(draft, terms, sending, cx) {
-            self.drop_unsent(draft, terms, DropReason::TooLarge, cx);
+        if !self.connection().writer.publish(message, options, send, cx) {
+            self.drop_unsent(&message.view, options, DropReason::TooLarge, cx);
             return None;
         }
-        if terms.qos < draft.view.envelope.qos {
-            self.note_lowered(draft, terms.qos, cx);
+        if options.qos < message.view.envelope.qos {
+            self.record_lowered(&message.view, options.qos, cx.now);
         }
-        let stage = match terms.qos {
+        let stage = match options.qos {
             QoS::AtMostOnce => {
-                cx.ledger.delivered += 1;
-                self.note_plain(draft, cx);
+                cx.accounting.count_delivered(1);
+                self.record_qos0_sent(message.view.topic, cx);
                 return None;
             }
             QoS::AtLeastOnce => Stage::AtLeastOnce,
             QoS::ExactlyOnce => Stage::ExactlyOnce,
         };
-        let flight = Flight { packet_id: sending.packet_id, stage };
-        let logged = match terms.is_logged || self.is_persistent() || job.is_some_and(SharedTag::is_logged) {
-            true => self.log_sending(draft, terms, flight, job, cx),
-            false => MessageId::NONE,
+        let flight = Flight { packet_id: send.packet_id, stage };
+        let logged = if options.is_logged || survives_restart {
+            self.log_sending(&message.view, options, flight, shared, cx)
+        } else {
+            MessageId::NONE
         };
-        Some((flight, logged))
+        Some(NewExchange { flight, logged })
     }
 
-    /// Logs what a resend will need, and returns the id under which the session's copy is logged.
-    #[inline(never)]
-    fn log_sending(
-        &mut self,
-        draft: &MessageCow,
-        terms: &DeliveryOptions,
-        flight: Flight,
-        job: Option<SharedTag>,
-        cx: &mut Context,
-    ) -> MessageId {
-        let (queue, id) = (self.address.id, terms.logged_id(&draft.view.envelope));
-        match job {
-            // It stays the group's until it is acknowledged.
-            Some(_) if flight.stage == Stage::AtLeastOnce => return MessageId::NONE,
-            Some(job) => cx.journal.done(job.group.id, job.logged),
-            None => {}
+    pub fn handle_written(&mut self, count: usize, cx: &mut Context) {
+        let open_qos2 = self.received.len() as u32;
+        let writer = &mut self.connection().writer;
+        let was_congested = writer.is_congested();
+        writer.handle_written(count, open_qos2);
+        cx.accounting.count_bytes_out(count);
+        if was_congested && (self.backlog.is_some() || self.memberships.is_some()) {
+            self.resume_sending_later(cx);
         }
-        if !self.is_persistent() {
-            cx.journal.done(queue, id);
-            return MessageId::NONE;
-        }
-        if terms.is_logged {
-            cx.journal.sent(queue, id, flight);
-            return id;
-        }
-        // A retained message or a job is not the session's, and may be gone before it is acknowledged.
-        let (id, mut copy) = (cx.new_message_id(), Vec::new());
-        encode(&StoredCopy::new(queue, terms, Some(flight)), &mut copy);
-        if cx.plan.max_storage != u64::MAX {
-            cx.journal.charge(draft.view.size() as u64);
-        }
-        cx.journal.message(id, &Body::new(&draft.view, None), false, &copy);
-        id
+        self.update_charge();
     }
 
     /// Takes a PUBACK, PUBREC or PUBCOMP. One that fits no open exchange is ignored.
     #[inline]
     pub fn handle_ack(&mut self, ack: Ack, cx: &mut Context) -> Result<(), DisconnectReason> {
-        let (packet_id, refused) =
-            (ack.packet_id, ack.status.code.is_failure().then_some(DropReason::Refused));
+        let packet_id = ack.packet_id;
+        let dropped = ack.status.code.is_failure().then_some(DropReason::Refused);
         match ack.kind {
-            PacketType::PubAck => self.finish(packet_id, Stage::AtLeastOnce, refused, cx),
-            PacketType::PubRec if refused.is_some() => {
-                self.finish(packet_id, Stage::ExactlyOnce, refused, cx)
+            PacketType::PubAck => self.finish_exchange(packet_id, Stage::AtLeastOnce, dropped, cx),
+            PacketType::PubRec if dropped.is_some() => {
+                self.finish_exchange(packet_id, Stage::ExactlyOnce, dropped, cx)
             }
-            PacketType::PubRec if let Some(logged) = self.window.release(packet_id, cx.now) => {
-                // The client forgets the id at PUBREL, so a crash after that must not resend the PUBLISH.
-                if logged != MessageId::NONE {
-                    cx.journal.sent(self.address.id, logged, Flight { packet_id, stage: Stage::Released });
-                    self.link().hold_output(cx);
-                }
-                self.link().release(packet_id, cx)?;
-            }
-            PacketType::PubComp => self.finish(packet_id, Stage::Released, None, cx),
+            PacketType::PubRec => return self.handle_pubrec(packet_id, cx),
+            PacketType::PubComp => self.finish_exchange(packet_id, Stage::Released, None, cx),
             _ => {}
         }
         Ok(())
     }
 
     #[inline]
-    pub(super) fn finish(
-        &mut self,
-        packet_id: u16,
-        stage: Stage,
-        dropped: Option<DropReason>,
-        cx: &mut Context,
-    ) {
-        let Some((entry, kept)) = self.window.finish(packet_id, stage) else { return };
-        cx.journal.done(self.address.id, entry.logged);
-        if dropped.is_none() {
-            cx.ledger.delivered += 1;
-            let took_ms = self.window.time(&entry, cx.now);
-            if let Some(Connection { adaptive: Some(adaptive), window, max_window, .. }) = &mut self.link {
-                *window = adaptive.resize(*window, self.window.occupied(), took_ms).min(*max_window);
-            }
+    fn handle_pubrec(&mut self, packet_id: u16, cx: &mut Context) -> Result<(), DisconnectReason> {
+        let Some(logged) = self.in_flight.handle_pubrec(packet_id, cx.now) else { return Ok(()) };
+        // The client forgets the id at PUBREL, so a crash after that must not resend the PUBLISH.
+        if logged != MessageId::NONE {
+            cx.journal.log_sent(self.handle.id, logged, Flight { packet_id, stage: Stage::Released });
+            self.connection().writer.hold_until_synced(&mut cx.journal);
         }
-        if dropped.is_some() || cx.tap.is_some() {
-            self.note_finished(packet_id, dropped, cx);
-        }
-        if let Some(Kept { delivery, job: Some(job) }) = &kept {
-            self.finish_job(*job, delivery, cx);
-        }
+        self.connection().writer.pubrel(packet_id, cx)
     }
 }

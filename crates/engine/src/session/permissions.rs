@@ -3,13 +3,19 @@
 use std::sync::Arc;
 
 use super::Session;
-use crate::Permissions;
 use crate::context::Context;
-use crate::policy::acl::Access;
-use crate::policy::permissions::ClientIdentity;
+use crate::policy::{Access, ClientIdentity, Permissions};
+use crate::types::WorkBudget;
+
+/// Whether a session has been given other access rules than it had. If so, its subscriptions must be checked.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RulesChange {
+    Same,
+    New,
+}
 
 impl Session {
-    pub fn who(&self) -> ClientIdentity<'_> {
+    pub fn identity(&self) -> ClientIdentity<'_> {
         ClientIdentity {
             credential: self.credential,
             client_id: &self.client_id,
@@ -17,49 +23,58 @@ impl Session {
         }
     }
 
+    /// `None` if everything is allowed.
+    pub fn access(&self) -> Option<&Access> {
+        self.access.as_deref()
+    }
+
     #[inline]
-    pub(super) fn may_receive(&self, topic: &[u8], cx: &mut Context) -> bool {
-        self.access
-            .as_ref()
-            .inspect(|access| cx.spend(access.cost(topic)))
-            .is_none_or(|access| access.may_receive(topic))
+    pub fn may_publish(&self, topic: &[u8], budget: &mut WorkBudget) -> bool {
+        let Some(access) = &self.access else { return true };
+        budget.consume(access.cost(topic));
+        access.may_publish(topic)
     }
 
-    /// Takes on a credential's rules, and says whether they are new to it.
-    pub fn set_rules(&mut self, pass: &Permissions) -> bool {
-        let old = self.access.as_ref().map(|access| Arc::as_ptr(&access.rules));
-        let is_new = old != pass.rules.as_ref().map(Arc::as_ptr);
-        if is_new {
-            self.access =
-                pass.rules.clone().map(|rules| Arc::new(Access::new(rules, Arc::clone(&self.client_id))));
+    #[inline]
+    pub(super) fn may_receive(&self, topic: &[u8], budget: &mut WorkBudget) -> bool {
+        let Some(access) = &self.access else { return true };
+        budget.consume(access.cost(topic));
+        access.may_receive(topic)
+    }
+
+    pub(super) fn set_rules(&mut self, permissions: &Permissions) -> RulesChange {
+        let old = self.access.as_ref().map(|access| Arc::as_ptr(access.rules()));
+        if old == permissions.rules.as_ref().map(Arc::as_ptr) {
+            return RulesChange::Same;
         }
-        is_new
+        self.access =
+            permissions.rules.clone().map(|rules| Arc::new(Access::new(rules, Arc::clone(&self.client_id))));
+        RulesChange::New
     }
 
-    /// Comes into line with the plan, and with its credential's `pass` unless that is gone. Says
-    /// whether its rules have changed.
-    pub fn review(&mut self, pass: Option<&Permissions>, cx: &mut Context) -> bool {
-        let has_new_rules = pass.is_some_and(|pass| self.set_rules(pass));
-        let mut has_news = has_new_rules;
-        // A connected session cannot stop lasting, so it is left one second.
-        let most = cx.plan.max_session_expiry.max(1);
-        if self.expiry > most {
-            self.expiry = most;
+    /// Applies a policy that has changed. `permissions` is `None` if its client may no longer connect.
+    pub fn apply_policy(&mut self, permissions: Option<&Permissions>, cx: &mut Context) -> RulesChange {
+        let rules = permissions.map_or(RulesChange::Same, |permissions| self.set_rules(permissions));
+        // A connected session cannot stop being persistent, so it is left one second.
+        let max_expiry = cx.plan.max_session_expiry.max(1);
+        if self.expiry > max_expiry {
+            self.expiry = max_expiry;
             self.log_header(cx);
         }
-        if let (Some(link), Some(pass)) = (&mut self.link, pass) {
-            let window = link.window;
-            link.cap_window(pass, cx);
-            has_news |= link.window != window;
+        let mut has_new_window = false;
+        if let (Some(connection), Some(permissions)) = (&mut self.connection, permissions) {
+            let old_size = connection.window.size();
+            connection.window.cap(&cx.plan, permissions);
+            has_new_window = connection.window.size() != old_size;
         }
-        if let Some(waiting) = &mut self.waiting {
-            waiting.queue.review(cx);
+        if let Some(backlog) = &mut self.backlog {
+            backlog.queue.enforce_limits(cx);
         }
-        if has_news {
+        if rules == RulesChange::New || has_new_window {
             self.offer_to_groups(cx);
-            self.pump_later(cx);
+            self.resume_sending_later(cx);
         }
-        self.set_alarm(cx);
-        has_new_rules
+        self.schedule_timer(cx);
+        rules
     }
 }

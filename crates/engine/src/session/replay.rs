@@ -1,4 +1,4 @@
-//! Sending a new subscription its retained messages, at the subscriber's pace.
+//! A *replay* sends a new subscription its retained messages, at the subscriber's pace.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
@@ -7,32 +7,28 @@ use serde_bytes::Bytes;
 use weirmq_codec::QoS;
 use weirmq_codec::topic::Filter;
 
-use super::Session;
-use super::backlog::Next;
-use crate::DropReason;
-use crate::QueueId;
-use crate::context::{Context, QueueLabel};
-use crate::journal::Growth;
-use crate::journal::state::Key;
-use crate::mail::credit::ByQoS;
-use crate::routing::retained::{Cursor, Step};
-use crate::routing::routes::Grant;
-use crate::types::message::{Delivery, DeliveryOptions};
+use super::{Next, Session};
+use crate::context::Context;
+use crate::journal::{Growth, StateKey};
+use crate::observe::{DropReason, QueueLabel};
+use crate::routing::{Cursor, CursorStep, Grant, RetainedMessage};
+use crate::types::{ByQoS, Delivery, DeliveryOptions, tree_bytes};
 
 /// Looking up one retained topic costs about as much as moving this many bytes.
 const STEP_BYTES: usize = 512;
 
-/// A session's unfinished replays, oldest first. Those at QoS 0 can pass a full window.
+/// A session's unfinished replays.
 #[derive(Default)]
 pub(super) struct Replays {
+    /// By the QoS of the subscription, as those at QoS 0 can pass a full window.
     running: ByQoS<BTreeMap<ReplayKey, Replay>>,
-    /// Live messages lost so far. After a loss, a replay no longer relies on them.
+    /// How often a live message may have failed to reach the session.
     losses: u64,
     /// What their filters and cursors take.
     text_memory: usize,
 }
 
-/// Differs between any two replays of a shard.
+/// A later replay has a higher key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ReplayKey(NonZeroU64);
 
@@ -40,141 +36,125 @@ struct Replay {
     filter: Box<str>,
     grant: Grant,
     cursor: Cursor,
-    /// The queue position at which it was asked for. Earlier messages go first.
+    /// The end of the session's queue when it began. Messages from before that are sent first.
     position: u64,
-    /// Messages retained after this version reach the subscription live, so they are left out.
+    /// Messages retained after this version reach the subscription live. They are left out, unless there has been a loss.
     version: u64,
+    /// [`Replays::losses`] when it began.
     losses: u64,
 }
 
 impl Session {
     /// Starts sending the retained messages of a subscription, from `cursor` on. `version` is that
-    /// of the retained messages at the moment when the subscription became visible.
+    /// of the retained messages at the moment when the subscription became visible to publishers.
     pub fn start_replay(&mut self, filter: &str, cursor: Cursor, version: u64, cx: &mut Context) {
         self.take_replay(filter);
-        let key = ReplayKey(NonZeroU64::MIN.saturating_add(cx.replays_started));
-        cx.replays_started += 1;
+        let key = ReplayKey(NonZeroU64::MIN.saturating_add(cx.new_message_id().0));
         let Some(subscription) = self.subscriptions.get_mut(filter) else { return };
         subscription.replay = Some(key);
         let grant = subscription.grant;
-        if let Some(session) = self.reader() {
-            cx.journal.put(session, Key::Replay(filter), &Bytes::new(&cursor.0));
+        if self.is_persistent() {
+            cx.journal.put(self.handle.id, StateKey::Replay(filter), &Bytes::new(&cursor.0));
         }
-        let waiting = self.waiting();
-        let (position, losses) = (waiting.queue.end(), waiting.replays.losses);
-        let replay = Replay { filter: filter.into(), grant, cursor, position, version, losses };
-        waiting.replays.insert(key, replay);
+        let backlog = self.ensure_backlog();
+        let position = backlog.queue.end();
+        let losses = backlog.replays.losses;
+        backlog
+            .replays
+            .insert(key, Replay { filter: filter.into(), grant, cursor, position, version, losses });
     }
 
     pub fn stop_replay(&mut self, filter: &str, cx: &mut Context) {
-        if let Some((_, session)) = self.take_replay(filter).zip(self.reader()) {
-            cx.journal.delete(session, Key::Replay(filter));
+        if self.take_replay(filter).is_some() && self.is_persistent() {
+            cx.journal.delete(self.handle.id, StateKey::Replay(filter));
         }
-    }
-
-    /// The queue under which its replays' cursors are logged, if they are.
-    pub(super) fn reader(&self) -> Option<QueueId> {
-        self.is_persistent().then_some(self.address.id)
-    }
-
-    /// A lasting session's replay logs a copy of each message. Without room for that, it sends one at a time.
-    pub(super) fn must_spare_log(&self, cx: &Context) -> bool {
-        let is_replaying = self
-            .waiting
-            .as_ref()
-            .is_some_and(|waiting| !waiting.replays.running[QoS::AtLeastOnce].is_empty());
-        is_replaying && self.is_persistent() && !self.window.has_room(1) && !cx.may_log_more()
     }
 
     /// Lets a running replay carry on under the subscription's new options.
     pub fn update_replay(&mut self, filter: &str, grant: Grant) {
         if let Some((key, replay)) = self.take_replay(filter) {
-            self.waiting().replays.insert(key, Replay { grant, ..replay });
+            self.ensure_backlog().replays.insert(key, Replay { grant, ..replay });
         }
+    }
+
+    /// A persistent session logs a copy of each retained message that it has in flight. While there is no room
+    /// for those copies, it has only one in flight at a time.
+    pub(super) fn must_replay_one_by_one(&self, cx: &Context) -> bool {
+        let is_replaying = self
+            .backlog
+            .as_ref()
+            .is_some_and(|backlog| !backlog.replays.running[QoS::AtLeastOnce].is_empty());
+        is_replaying && self.is_persistent() && self.in_flight.occupied() > 0 && !cx.may_log_more()
     }
 
     fn take_replay(&mut self, filter: &str) -> Option<(ReplayKey, Replay)> {
         let key = self.subscriptions.get(filter)?.replay?;
-        let replays = &mut self.waiting.as_mut()?.replays;
-        let (key, replay) = replays.running.0.iter_mut().find_map(|running| running.remove_entry(&key))?;
-        replays.text_memory -= replay.text_memory();
-        Some((key, replay))
-    }
-}
-
-impl Replay {
-    fn text_memory(&self) -> usize {
-        self.filter.len() + self.cursor.0.capacity()
+        Some((key, self.backlog.as_mut()?.replays.remove(key)?))
     }
 }
 
 impl Replays {
+    pub fn is_empty(&self) -> bool {
+        self.running.both().iter().all(BTreeMap::is_empty)
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        let count = self.running.both().iter().map(BTreeMap::len).sum();
+        self.text_memory + tree_bytes::<(ReplayKey, Replay)>(count)
+    }
+
+    /// The QoS of the oldest replay's subscription, among those at QoS 1 or 2.
+    pub fn next_qos(&self) -> Option<QoS> {
+        self.running[QoS::AtLeastOnce].values().next().map(|replay| replay.grant.options.qos)
+    }
+
+    /// Records that a live message did not, or may not, reach the session.
+    pub fn count_loss(&mut self) {
+        self.losses += 1;
+    }
+
     fn insert(&mut self, key: ReplayKey, replay: Replay) {
         self.text_memory += replay.text_memory();
         self.running[replay.grant.options.qos].insert(key, replay);
     }
 
-    #[inline]
-    pub fn memory(&self) -> usize {
-        // A tree's nodes have eleven places, and are a little over half full.
-        let count: usize = self.running.0.iter().map(BTreeMap::len).sum();
-        let places = if count == 0 { 0 } else { (count * 7 / 4).max(11) };
-        self.text_memory + places * size_of::<(ReplayKey, Replay)>()
+    fn remove(&mut self, key: ReplayKey) -> Option<Replay> {
+        let replay = self.running.both_mut().iter_mut().find_map(|running| running.remove(&key))?;
+        self.text_memory -= replay.text_memory();
+        debug_assert!(!self.is_empty() || self.text_memory == 0);
+        Some(replay)
     }
 
-    /// The most that the first replay at QoS 1 or 2 sends.
-    pub fn next_qos(&self) -> Option<QoS> {
-        self.running[QoS::AtLeastOnce].values().next().map(|replay| replay.grant.options.qos)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.running.0.iter().all(BTreeMap::is_empty)
-    }
-
-    /// Notes that a live message did not, or may not, reach the session.
-    pub fn note_loss(&mut self) {
-        self.losses += 1;
-    }
-
-    /// Moves the first replay that is due on by one topic. `front` is the position of the queue's
+    /// Moves the oldest replay that may send on by one topic. `queue_front` is the position of the queue's
     /// first message, or `None` if the window is full.
     pub fn next(
         &mut self,
-        front: Option<u64>,
-        holder: QueueLabel,
-        reader: Option<QueueId>,
+        queue_front: Option<u64>,
+        session: QueueLabel,
+        is_persistent: bool,
         cx: &mut Context,
     ) -> Option<Next> {
-        let [plain, reliable] = &mut self.running.0;
-        let candidates = [plain.first_entry(), reliable.first_entry().filter(|_| front.is_some())];
-        let mut entry = candidates.into_iter().flatten().min_by_key(|entry| *entry.key())?;
-        let replay = entry.get_mut();
-        if front.is_some_and(|front| front < replay.position) || cx.check_traffic().is_err() {
+        let [qos0, acknowledged] = self.running.both_mut();
+        let acknowledged = acknowledged.iter_mut().next().filter(|_| queue_front.is_some());
+        let (&key, replay) =
+            qos0.iter_mut().next().into_iter().chain(acknowledged).min_by_key(|(key, _)| **key)?;
+        if queue_front.is_some_and(|front| front < replay.position) || cx.check_traffic().is_err() {
             return None;
         }
-        cx.spend(STEP_BYTES + 8 * replay.text_memory());
-        let filter = Filter::parse(&replay.filter).expect("it was parsed when subscribing");
-        // Each value is read as it is sent, so an older one never follows a newer.
-        let retained = cx.broker.retained.read();
+        cx.budget.consume(STEP_BYTES + 8 * replay.text_memory());
         self.text_memory -= replay.text_memory();
-        let step = retained.step(filter, &mut replay.cursor);
-        // A persistent session logs its own copy of what it is sent, so without room for that the replay waits.
-        let must_wait = matches!(step, Step::Match(found) if reader.is_some()
-            && replay.grant.options.qos.min(found.message.envelope.qos).is_acknowledged()
-            && !cx.journal.has_room_for(found.message.size(), Growth::Draining));
-        if let (Step::Match(found), false) = (&step, must_wait) {
-            replay.cursor.pass(found.message.view().topic);
-        }
+        let step = replay.step(is_persistent, cx);
         self.text_memory += replay.text_memory();
         let found = match step {
-            Step::Match(_) if must_wait => return None,
-            Step::Match(found) => found,
-            Step::Miss => return Some(Next::Again),
-            Step::End => {
-                if let Some(session) = reader {
-                    cx.journal.delete(session, Key::Replay(&replay.filter));
+            ReplayStep::Found(found) => found,
+            ReplayStep::Miss => return Some(Next::Again),
+            ReplayStep::NoRoom => return None,
+            ReplayStep::End => {
+                if is_persistent {
+                    cx.journal.delete(session.handle.id, StateKey::Replay(&replay.filter));
                 }
-                self.text_memory -= entry.remove().text_memory();
+                self.remove(key);
                 return Some(Next::Again);
             }
         };
@@ -182,18 +162,55 @@ impl Replays {
         if arrives_live || found.message.envelope.expires < cx.now {
             return Some(Next::Again);
         }
-        cx.ledger.routed += 1;
-        if replay.grant.options.no_local && *found.publisher == *holder.1 {
-            let own = found.message.clone();
-            drop(retained);
-            cx.count_dropped(holder, Some(own.view().topic), DropReason::NoLocal, 1);
+        cx.accounting.count_routed(1);
+        if replay.grant.options.no_local && *found.publisher == *session.name {
+            cx.accounting.count_dropped(session, Some(found.message.view().topic), DropReason::NoLocal, 1);
             return Some(Next::Again);
         }
-        if let Some(session) = reader {
-            cx.journal.put(session, Key::Replay(&replay.filter), &Bytes::new(&replay.cursor.0));
+        if is_persistent {
+            cx.journal.put(
+                session.handle.id,
+                StateKey::Replay(&replay.filter),
+                &Bytes::new(&replay.cursor.0),
+            );
         }
-        let terms =
-            DeliveryOptions { retain: true, ..replay.grant.terms().for_message(&found.message.envelope) };
-        Some(Next::Retained(Delivery { message: found.message.clone(), terms }))
+        let options = DeliveryOptions {
+            retain: true,
+            ..replay.grant.delivery_options().for_message(&found.message.envelope)
+        };
+        Some(Next::Retained(Delivery { message: found.message, options }))
+    }
+}
+
+enum ReplayStep {
+    /// The cursor has moved past it.
+    Found(RetainedMessage),
+    Miss,
+    /// The next message matches, but the disk has no room for the session's copy of it.
+    NoRoom,
+    End,
+}
+
+impl Replay {
+    fn text_memory(&self) -> usize {
+        self.filter.len() + self.cursor.0.capacity()
+    }
+
+    /// Each message is read just as it is sent, so an older value never follows a newer one.
+    fn step(&mut self, is_persistent: bool, cx: &Context) -> ReplayStep {
+        let filter = Filter::parse(&self.filter).expect("it was parsed when subscribing");
+        let retained = cx.broker.retained.read();
+        let found = match retained.step(filter, &mut self.cursor) {
+            CursorStep::Match(found) => found,
+            CursorStep::Miss => return ReplayStep::Miss,
+            CursorStep::End => return ReplayStep::End,
+        };
+        let needs_copy =
+            is_persistent && self.grant.options.qos.min(found.message.envelope.qos).is_acknowledged();
+        if needs_copy && !cx.journal.has_room_for(found.message.size(), Growth::Draining) {
+            return ReplayStep::NoRoom;
+        }
+        self.cursor.move_past(found.message.view().topic);
+        ReplayStep::Found(found.clone())
     }
 }

@@ -1,88 +1,96 @@
-//! The `$SYS` topics. They are computed for each subscriber, and never stored, queued or charged.
+//! The `$SYS` topics. They are computed for each subscriber, and never stored, queued or counted as traffic.
 
 use std::time::Duration;
 
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{Properties, QoS};
 
-use super::Session;
-use crate::connection::Sending;
+use super::ConnectedSession;
+use crate::broker::Broker;
+use crate::connection::SendOptions;
 use crate::context::Context;
-use crate::observe::totals::LOAD_MINUTES;
-use crate::types::message::{DeliveryOptions, Envelope, MessageCow, MessageRef};
-use crate::{Time, Totals};
+use crate::observe::{LOAD_MINUTES, Totals};
+use crate::types::{DeliveryOptions, Envelope, MessageCow, MessageRef, Time};
 
 const INTERVAL: Duration = Duration::from_secs(10);
-/// No longer filter matches any of the topics.
-const LONGEST_FILTER_BYTES: usize = 64;
+/// A longer filter matches none of the topics.
+const MAX_FILTER_BYTES: usize = 64;
 
-pub(crate) fn is_system(filter: &str) -> bool {
-    filter.starts_with("$SYS/") && filter.len() <= LONGEST_FILTER_BYTES
+pub(crate) fn is_system_filter(filter: &str) -> bool {
+    filter.starts_with("$SYS/") && filter.len() <= MAX_FILTER_BYTES
 }
 
-impl Session {
-    /// Sees to it that it is sent the topics again in a while, if it subscribes to any.
-    pub fn schedule_system(&mut self, cx: &mut Context) {
-        if self.link().system_at == Time::NEVER && self.subscriptions.keys().any(|filter| is_system(filter)) {
-            self.link().system_at = cx.now + INTERVAL;
-            self.set_alarm(cx);
+impl ConnectedSession<'_> {
+    /// Has the topics sent at intervals, if it subscribes to any.
+    pub fn schedule_system_topics(&mut self, cx: &mut Context) {
+        if self.connection().system_topics_at() == Time::NEVER && self.system_filters().next().is_some() {
+            self.connection().set_system_topics_at(cx.now + INTERVAL);
+            self.schedule_timer(cx);
         }
     }
 
-    pub(super) fn refresh_system(&mut self, cx: &mut Context) {
-        if let Some(link) = self.link.as_mut().filter(|link| link.system_at <= cx.now) {
-            let filters: Vec<_> =
-                self.subscriptions.keys().filter(|filter| is_system(filter)).cloned().collect();
-            link.system_at = if filters.is_empty() { Time::NEVER } else { cx.now + INTERVAL };
-            self.send_system(&filters, false, cx);
+    pub(super) fn refresh_system_topics(&mut self, cx: &mut Context) {
+        if self.connection().system_topics_at() > cx.now {
+            return;
         }
+        let filters: Vec<Box<str>> = self.system_filters().map(Box::from).collect();
+        self.connection().set_system_topics_at(if filters.is_empty() {
+            Time::NEVER
+        } else {
+            cx.now + INTERVAL
+        });
+        self.send_system_topics(&filters, false, cx);
     }
 
     /// Sends each topic that any of these subscriptions matches, unless the client is not reading.
-    /// At their start they come as retained messages would.
-    pub fn send_system(&mut self, filters: &[Box<str>], is_start: bool, cx: &mut Context) {
+    /// To new subscriptions they are sent `as_retained`.
+    pub fn send_system_topics(&mut self, filters: &[Box<str>], as_retained: bool, cx: &mut Context) {
         if filters.is_empty() || !self.can_send(QoS::AtMostOnce) {
             return;
         }
-        cx.report_use();
-        for (name, value) in values(cx) {
+        cx.report_totals();
+        for (name, value) in system_values(&cx.broker, cx.now) {
             let topic = format!("$SYS/broker/{name}");
-            cx.spend(256 + filters.len() * 256);
-            let matching = filters.iter().filter(|filter| Filter::plain(filter).matches(topic.as_bytes()));
+            let topic = topic.as_bytes();
+            cx.budget.consume(256 + filters.len() * 256);
+            let matching = filters.iter().filter(|filter| Filter::plain(filter).matches(topic));
             let grants: Vec<_> =
                 matching.filter_map(|filter| Some(self.subscriptions.get(filter)?.grant)).collect();
-            if grants.is_empty() || !self.may_receive(topic.as_bytes(), cx) {
+            if grants.is_empty() || !self.may_receive(topic, &mut cx.budget) {
                 continue;
             }
-            let mut terms = DeliveryOptions {
-                retain: is_start || grants.iter().any(|grant| grant.options.retain_as_published),
-                ..DeliveryOptions::default()
-            };
-            grants.iter().filter(|grant| grant.id != 0).for_each(|grant| terms.ids.push(grant.id));
-            let (envelope, properties) = (Envelope::new(QoS::AtMostOnce, true), Properties::NONE);
-            let draft = MessageCow::new(MessageRef {
-                envelope,
-                topic: topic.as_bytes(),
-                properties,
-                payload: value.as_bytes(),
-            });
-            let link = self.link();
-            let before = link.output.len();
-            link.publish(&draft, &terms, Sending { one_off: true, ..Sending::default() }, cx);
-            cx.free_bytes += (link.output.len() - before) as u64;
+            let retain = as_retained || grants.iter().any(|grant| grant.options.retain_as_published);
+            let mut options = DeliveryOptions { retain, ..DeliveryOptions::default() };
+            for grant in grants.iter().filter(|grant| grant.id != 0) {
+                options.ids.push(grant.id);
+            }
+            let envelope = Envelope::new(QoS::AtMostOnce, true);
+            let message =
+                MessageRef { envelope, topic, properties: Properties::NONE, payload: value.as_bytes() };
+            let send = SendOptions { skip_alias: true, ..SendOptions::default() };
+            let writer = &mut self.connection().writer;
+            let len_before = writer.output().len();
+            writer.publish(&MessageCow::borrowed(message), &options, send, cx);
+            cx.accounting.exempt_bytes_out(writer.output().len() - len_before);
         }
+    }
+
+    fn system_filters(&self) -> impl Iterator<Item = &str> {
+        self.subscriptions.iter().map(|(filter, _)| filter).filter(|filter| is_system_filter(filter))
     }
 }
 
-fn values(cx: &Context) -> Vec<(String, String)> {
-    let (broker, Totals { traffic, ledger, load }) = (&cx.broker, cx.broker.totals_with_load(cx.now));
-    let (resource_usage, most) = (broker.resource_usage(), broker.seats.lock().most);
+/// Each topic's name under `$SYS/broker/`, with its payload.
+fn system_values(broker: &Broker, now: Time) -> Vec<(String, String)> {
+    let Totals { traffic, ledger, load } = broker.totals_with_load(now);
+    let usage = broker.resource_usage();
+    let peak_connections = broker.connection_counts.lock().peak();
     let counts = [
-        ("clients/connected", resource_usage.connections),
-        ("clients/total", resource_usage.sessions),
-        ("clients/maximum", most),
-        ("subscriptions/count", resource_usage.subscriptions),
-        ("retained messages/count", resource_usage.retained),
+        ("clients/connected", usage.connections),
+        ("clients/total", usage.sessions),
+        ("clients/maximum", peak_connections),
+        ("subscriptions/count", usage.subscriptions),
+        ("retained messages/count", usage.retained),
         ("messages/received", traffic.packets_in),
         ("messages/sent", traffic.packets_out()),
         ("bytes/received", traffic.bytes_in),
@@ -93,14 +101,14 @@ fn values(cx: &Context) -> Vec<(String, String)> {
     ];
     let mut values = vec![
         ("version".into(), concat!("WeirMQ ", env!("CARGO_PKG_VERSION")).into()),
-        ("uptime".into(), format!("{} seconds", broker.host.uptime(cx.now).as_secs())),
+        ("uptime".into(), format!("{} seconds", broker.partition().uptime(now).as_secs())),
     ];
     values.extend(counts.map(|(name, count)| (name.into(), count.to_string())));
-    for (way, loads) in ["received", "sent"].into_iter().zip(load) {
+    for (direction, loads) in ["received", "sent"].into_iter().zip(load) {
         let named = LOAD_MINUTES.into_iter().zip(loads);
-        values.extend(
-            named.map(|(minutes, load)| (format!("load/messages/{way}/{minutes}min"), format!("{load:.2}"))),
-        );
+        values.extend(named.map(|(minutes, load)| {
+            (format!("load/messages/{direction}/{minutes}min"), format!("{load:.2}"))
+        }));
     }
     values
 }

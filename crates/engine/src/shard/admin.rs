@@ -1,21 +1,33 @@
 //! What an operator can do to a broker while it runs.
-//!
-//! A method that returns whether it is done does a bounded part of the work, and is called until it is.
 
 use std::sync::Arc;
 use std::task::Poll;
 
 use weirmq_codec::topic::{self, Filter};
-use weirmq_codec::{Properties, QoS, ReasonCode};
+use weirmq_codec::{Properties, QoS};
 
-use super::Shard;
-use super::capacity::{Patience, PublishBlocked};
-use super::router::Sender;
-use crate::journal::Waiter;
-use crate::queue::Queue;
-use crate::routing::retained::{Cursor, Step};
-use crate::types::message::{Envelope, MessageRef};
-use crate::{BrokerState, DenyReason, DisconnectReason, QueueId, Refusal, Time, TopicSearch};
+use super::{PublishBlocked, Sender, Shard, WaitPolicy};
+use crate::context::Context;
+use crate::journal::SyncWaiter;
+use crate::observe::{TooManyWatchers, Watcher};
+use crate::policy::BrokerState;
+use crate::routing::{Cursor, CursorStep, Retained, TopicSearch};
+use crate::types::{
+    Busy, DenyReason, DisconnectReason, Envelope, MessageRef, Progress, QueueId, Refusal, Time,
+};
+
+/// From [`Shard::admin`]. It has the work budget of one call, so a method that returns [`Progress`] is called
+/// on a new one until it is done.
+pub struct Admin<'a> {
+    shard: &'a mut Shard,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KickOutcome {
+    NoSession,
+    NotConnected,
+    Disconnected,
+}
 
 /// A session or a shared group, by what clients call it.
 #[derive(Clone, Copy)]
@@ -38,186 +50,176 @@ pub struct Publication<'a> {
     pub properties: Properties<'a>,
 }
 
-impl Shard {
-    /// Calls `call` once all that has been logged so far is durable.
-    pub fn after_sync(&mut self, call: impl FnOnce() + Send + 'static) {
-        self.cx.journal.wait(Waiter::Call(Box::new(call)));
+impl<'a> Admin<'a> {
+    pub(super) fn new(shard: &'a mut Shard) -> Self {
+        Self { shard }
     }
 
-    /// Ends a client's connection. Says whether it had one, unless it has no session either.
-    pub fn kick(&mut self, client_id: &str, now: Time) -> Option<bool> {
-        self.begin(now);
-        self.find(client_id)?;
-        Some(self.link_of(client_id).map(|link| self.evict(link, DisconnectReason::Kicked)).is_some())
+    /// Calls `callback` once all that has been logged so far is durable.
+    pub fn after_sync(self, callback: impl FnOnce() + Send + 'static) {
+        self.shard.cx.journal.wait_for_sync(SyncWaiter::Callback(Box::new(callback)));
     }
 
-    /// Ends a client's connection and its session. Says whether there was one.
-    pub fn delete_session(&mut self, client_id: &str, now: Time) -> bool {
-        let was_there = self.kick(client_id, now).is_some();
-        if let Some(slot) = self.find(client_id) {
-            self.end_session(slot);
+    /// Adds a trace, until that is closed.
+    pub fn watch(self, watcher: Arc<Watcher>) -> Result<(), TooManyWatchers> {
+        self.shard.cx.accounting.add_watcher(watcher, self.shard.cx.now)
+    }
+
+    /// Ends a client's connection.
+    pub fn kick(&mut self, client_id: &str) -> KickOutcome {
+        let sessions = &self.shard.queues.sessions;
+        if let Some(id) = sessions.find_connection(client_id) {
+            self.shard.evict(id, DisconnectReason::Kicked);
+            KickOutcome::Disconnected
+        } else if sessions.find(client_id).is_some() {
+            KickOutcome::NotConnected
+        } else {
+            KickOutcome::NoSession
         }
-        was_there
     }
 
-    /// Drops what waits in a queue, if it is on this shard, and says how many messages that is.
-    /// They are gone from the log once [`Self::is_purging`] is false.
-    pub fn purge(&mut self, queue: QueueName, now: Time) -> Option<u64> {
-        self.begin(now);
-        Some(match queue {
+    /// Ends a client's connection and its session. Returns `false` if it had no session.
+    pub fn delete_session(mut self, client_id: &str) -> bool {
+        let outcome = self.kick(client_id);
+        if let Some(slot) = self.shard.queues.sessions.find(client_id) {
+            self.shard.end_session(slot);
+        }
+        outcome != KickOutcome::NoSession
+    }
+
+    /// Drops what waits in a queue, if it is on this shard, and returns how many messages that is.
+    /// They are gone from the log once [`ShardView::is_purging`] is false.
+    pub fn purge(self, queue: QueueName) -> Option<u64> {
+        let Shard { queues, cx, .. } = self.shard;
+        match queue {
             QueueName::Client(client_id) => {
-                let slot = self.find(client_id)?;
-                self.queues[slot].purge(&mut self.cx)
+                let slot = queues.sessions.find(client_id)?;
+                Some(queues.sessions[slot].purge(cx))
             }
             QueueName::Group(filter) => {
-                let slot = self.find_group(filter)?;
-                self.queues.groups[slot].purge(&mut self.cx)
+                let slot = queues.groups.find(filter, cx)?;
+                Some(queues.groups.at_mut(slot)?.purge(cx))
             }
-        })
+        }
     }
 
-    pub fn is_purging(&self, queue: QueueName) -> bool {
-        let queue = match queue {
-            QueueName::Client(client_id) => self.find(client_id).and_then(|slot| self.queues[slot].queue()),
-            QueueName::Group(filter) => self.find_group(filter).map(|slot| self.queues.groups[slot].queue()),
-        };
-        queue.is_some_and(Queue::is_purging)
-    }
-
-    /// Takes this shard's members out of a group, from the slot `next` on, counting them. Those that
+    /// Takes this shard's members out of a group, from `next_slot` on, and adds them to `count`. Those that
     /// are connected are disconnected, as MQTT has no other way to tell them.
-    pub fn disband(&mut self, filter: &str, next: &mut usize, count: &mut u64, now: Time) -> bool {
-        self.begin(now);
-        while self.cx.has_fuel() && *next < self.queues.sessions.capacity() {
-            let slot = std::mem::replace(next, *next + 1);
-            self.cx.spend(128);
-            if self
-                .queues
-                .sessions
-                .get(slot)
-                .is_some_and(|session| session.subscriptions.contains_key(filter))
+    pub fn remove_members(self, filter: &str, next_slot: &mut u32, count: &mut u64) -> Progress {
+        let shard = self.shard;
+        while !shard.cx.budget.is_exhausted() && *next_slot < shard.queues.sessions.end_of_slots() {
+            let slot = *next_slot;
+            *next_slot += 1;
+            shard.cx.budget.consume(128);
+            if shard.queues.sessions.at(slot).is_some()
+                && shard.queues.subscriber(slot, &mut shard.cx).unsubscribe(filter)
             {
                 *count += 1;
-                self.unsubscribe(slot as u32, filter);
-                if self.queues[slot as u32].link.is_some() {
-                    self.close(slot as u32, DisconnectReason::Kicked);
+                if let Some(connection) = shard.queues.sessions[slot].current_connection() {
+                    shard.close(connection.id(), DisconnectReason::Kicked);
                 }
             }
         }
-        *next >= self.queues.sessions.capacity()
+        Progress::done_if(*next_slot >= shard.queues.sessions.end_of_slots())
     }
 
-    /// Deletes the retained messages that match, from the cursor on, counting them. Subscribers are not told.
-    pub fn delete_retained(
-        &mut self,
-        filter: Filter,
-        (cursor, count): &mut (Cursor, u64),
-        now: Time,
-    ) -> bool {
-        self.begin(now);
+    /// Deletes the retained messages that match, from the cursor on, and adds them to `count`. Subscribers are not told.
+    pub fn delete_retained(self, filter: Filter, cursor: &mut Cursor, count: &mut u64) -> Progress {
+        let Shard { router, cx, .. } = self.shard;
         let mut is_done = false;
-        while self.cx.has_fuel() && !is_done {
-            *count += u64::from(self.delete_retained_at(|retained| match retained.step(filter, cursor) {
-                Step::Match(found) => Some(found.message.view().topic.into()),
-                step => {
-                    is_done = matches!(step, Step::End);
+        while !is_done && !cx.budget.is_exhausted() {
+            let next_match = |retained: &Retained| match retained.step(filter, cursor) {
+                CursorStep::Match(found) => Some(found.message.view().topic.into()),
+                CursorStep::Miss => None,
+                CursorStep::End => {
+                    is_done = true;
                     None
                 }
-            }));
+            };
+            *count += u64::from(router.delete_retained(next_match, cx));
         }
-        is_done
+        Progress::done_if(is_done)
     }
 
-    /// Publishes within the plan's limits, and says how many sessions and groups get a copy. While it is
+    /// Publishes within the plan's limits, and returns how many sessions and groups get a copy. While it is
     /// pending, it must be called again with the same `search`.
     pub fn publish(
-        &mut self,
+        self,
         publication: &Publication,
         search: &mut TopicSearch,
-        now: Time,
     ) -> Poll<Result<usize, Refusal>> {
-        self.begin(now);
+        let Shard { router, queues, cx, .. } = self.shard;
         let Publication { topic, payload, qos, retain, expiry, properties } = *publication;
-        let expires = expiry.map_or(Time::NEVER, |seconds| now.plus_seconds(seconds));
+        let expires = expiry.map_or(Time::NEVER, |seconds| cx.now.plus_seconds(seconds));
         let envelope = Envelope { expires, ..Envelope::new(qos, retain) };
         let message = MessageRef { envelope, topic: topic.as_bytes(), properties, payload };
-        self.check_publication(&message)?;
-        let broker = Arc::clone(&self.cx.broker);
+        check_publication(&message, cx)?;
+        let broker = Arc::clone(&cx.broker);
         let routes = broker.routes.read();
-        if !self.find_recipients(message.topic, QueueId::NONE, &routes, search) {
+        if !router.find_recipients(message.topic, QueueId::NONE, &routes, search, cx).is_done() {
             return Poll::Pending;
         }
-        self.jump_line()?;
-        self.check_new_message(&message)?;
+        broker.book_immediate_publish(cx.plan.messages_per_second, cx.now)?;
+        router.capacity(&message, WaitPolicy::Never, cx).check_new_message()?;
         let sender = Sender {
             client_id: Arc::default(),
-            origin: "from an operator, ",
+            trace_prefix: "from an operator, ",
             exchange: None,
-            patience: Patience::None,
+            wait: WaitPolicy::Never,
         };
-        self.distribute(message, sender).map_err(refusal_for)?;
-        self.cx.traffic.bytes_in += message.size() as u64;
-        Poll::Ready(Ok(self.matcher.recipients.len()))
+        router.distribute(message, sender, queues, cx).map_err(refusal_for)?;
+        cx.accounting.count_bytes_in(message.size());
+        Poll::Ready(Ok(router.recipients().list().len()))
     }
 
     /// Why the broker would refuse a small message like this, whoever it came from. Nothing is changed.
     /// It is called like [`Self::publish`].
-    pub fn try_publishing(
-        &mut self,
+    pub fn check_publish(
+        self,
         topic: &str,
         qos: QoS,
         retain: bool,
         search: &mut TopicSearch,
-        now: Time,
     ) -> Poll<Result<(), Refusal>> {
-        self.begin(now);
-        let message = MessageRef {
-            envelope: Envelope::new(qos, retain),
-            topic: topic.as_bytes(),
-            properties: Properties::NONE,
-            payload: b"x",
-        };
-        self.check_publication(&message)?;
-        let broker = Arc::clone(&self.cx.broker);
+        let Shard { router, cx, .. } = self.shard;
+        let envelope = Envelope::new(qos, retain);
+        let message =
+            MessageRef { envelope, topic: topic.as_bytes(), properties: Properties::NONE, payload: b"x" };
+        check_publication(&message, cx)?;
+        let broker = Arc::clone(&cx.broker);
         let routes = broker.routes.read();
-        let is_known = search.0.is_none() && self.matcher.turn_to(&routes, message.topic, QueueId::NONE, now);
-        if !is_known && !self.search(message.topic, QueueId::NONE, &routes, search) {
+        if !router.preview_recipients(message.topic, &routes, search, cx).is_done() {
             return Poll::Pending;
         }
-        // The matcher must not take a later publish on this topic for one that it has seen.
-        self.matcher.forget();
-        self.check_new_message(&message)?;
-        self.check_queue_shares(&message, Patience::None).map_err(refusal_for)?;
-        self.check_storage(&message, Patience::None).map_err(refusal_for)?;
-        Poll::Ready(self.check_places(&message, Patience::None, false).map(drop).map_err(refusal_for))
-    }
-
-    fn check_publication(&self, message: &MessageRef) -> Result<(), Refusal> {
-        match self.cx.broker.policy.read().state {
-            BrokerState::Open => {}
-            BrokerState::Suspended => return Err(DenyReason::Suspended.into()),
-            BrokerState::Deleted => return Err(DenyReason::Deleted.into()),
-        }
-        if topic::is_reserved(message.topic) {
-            return Err(Refusal::reserved_topic());
-        }
-        self.check_size(message.size())?;
-        self.check_features(&message.envelope)?;
-        if self.cx.broker.host.journal.is_overloaded() {
-            return Err(Refusal::new(
-                ReasonCode::SERVER_BUSY,
-                "the disk is too far behind; try again shortly",
-            ));
-        }
-        Ok(())
-    }
-
-    fn find_group(&self, filter: &str) -> Option<usize> {
-        let address = self.cx.broker.routes.read().group(filter)?.address;
-        (address.worker == self.cx.worker).then_some(address.slot as usize)
+        let capacity = router.capacity(&message, WaitPolicy::Never, cx);
+        capacity.check_new_message()?;
+        capacity.check_queue_bytes().map_err(refusal_for)?;
+        capacity.check_storage().map_err(refusal_for)?;
+        Poll::Ready(capacity.check_queue_lengths().map_err(refusal_for))
     }
 }
 
-fn refusal_for(hindrance: PublishBlocked) -> Refusal {
-    hindrance.refusal().expect("an operator's message never waits").1
+/// The checks that do not depend on the recipients.
+fn check_publication(message: &MessageRef, cx: &Context) -> Result<(), Refusal> {
+    match cx.broker.policy.read().state {
+        BrokerState::Open => {}
+        BrokerState::Suspended => return Err(DenyReason::Suspended.into()),
+        BrokerState::Deleted => return Err(DenyReason::Deleted.into()),
+    }
+    if topic::is_reserved(message.topic) {
+        return Err(Refusal::ReservedTopic);
+    }
+    cx.plan.check_size(message.size())?;
+    cx.plan.check_features(&message.envelope)?;
+    if cx.journal.is_overloaded() {
+        return Err(Busy::DiskBehind.into());
+    }
+    Ok(())
+}
+
+fn refusal_for(blocked: PublishBlocked) -> Refusal {
+    match blocked {
+        PublishBlocked::Refused(_, refusal) => *refusal,
+        _ => unreachable!("an operator's message never waits"),
+    }
 }

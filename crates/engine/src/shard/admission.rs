@@ -1,129 +1,168 @@
-//! Whether a client that has logged in may have the session that it asks for, and on what terms.
+//! Whether an authenticated client may have the session that it asks for, and the limits that it is told.
 
-use std::net::IpAddr;
+use std::fmt::Write;
+use std::net::{IpAddr, SocketAddr};
 
-use weirmq_codec::{Property, PropertyList, QoS, ReasonCode};
+use weirmq_codec::{Property, PropertyList, QoS, Version};
 
-use super::Shard;
-use crate::broker::counts::Held;
+use super::Wills;
+use crate::broker::AlreadyCounted;
+use crate::connection::{ConnectRequest, Will};
+use crate::context::Context;
 use crate::journal::Growth;
-use crate::policy::acl::Access;
-use crate::policy::permissions::ClientIdentity;
+use crate::policy::{ClientIdentity, Permissions, Plan};
 use crate::session::Session;
-use crate::{ConnectRequest, Permissions, Quota, Refusal};
+use crate::types::{Busy, Quota, Refusal};
 
-/// A will up to this size is taken whatever the broker has stored, so that devices can come to drain it.
+/// A will up to this size is taken whatever the broker has stored, so that devices can come to drain their queues.
 const SMALL_WILL_BYTES: u64 = 4 << 10;
 /// Wills are taken while fewer than this many wait for a search of costly filters.
-const MOST_WAITING_WILLS: usize = 1024;
+const MAX_SEARCHING_WILLS: usize = 1024;
 
-impl Shard {
-    /// Checks a client against the policy and takes its seats. A refusal changes nothing.
-    pub(super) fn admit(&mut self, hello: &ConnectRequest, address: IpAddr) -> Result<Permissions, Refusal> {
-        let client_id = hello.client_id.as_str();
-        // A deadline may have passed without its alarm having had its turn.
-        if let Some(slot) = self.find(client_id).filter(|&slot| self.queues[slot].link.is_none()) {
-            self.act_on_absence(slot);
+/// One CONNECT, with what the shard has for its client id.
+pub(super) struct Admission<'a> {
+    pub request: &'a ConnectRequest,
+    pub address: IpAddr,
+    pub session: Option<&'a Session>,
+    pub wills: &'a Wills,
+    pub cx: &'a Context,
+}
+
+impl Admission<'_> {
+    /// Checks the client and adds it to the broker's counts. A refusal changes nothing.
+    pub fn admit(&self) -> Result<Permissions, Refusal> {
+        let permissions = self.authorize()?;
+        if let Some(will) = &self.request.will {
+            self.check_will(will, &permissions)?;
         }
-        let existing = self.find(client_id);
-        let owners =
-            [existing.map(|slot| self.queues[slot].credential), self.orphans.credential_of(client_id)];
+        self.cx.check_traffic()?;
+        self.check_backlogs()?;
+        self.check_disk()?;
+        self.check_memory()?;
+        let counted =
+            AlreadyCounted { has_session: self.session.is_some(), connection: self.connected_address() };
+        self.cx.broker.connection_counts.lock().add_connection(self.address, counted, &self.cx.plan)?;
+        Ok(permissions)
+    }
+
+    fn authorize(&self) -> Result<Permissions, Refusal> {
+        let ConnectRequest { credential, client_id, .. } = self.request;
         let policy = self.cx.broker.policy.read();
-        let pass = policy.authorize(ClientIdentity {
-            credential: hello.credential,
+        let permissions = policy.authorize(ClientIdentity {
+            credential: *credential,
             client_id,
-            address: Some(address),
+            address: Some(self.address),
         })?;
+        let owners = [self.session.map(Session::credential), self.wills.orphan_credential(client_id)];
         if owners
             .into_iter()
             .flatten()
-            .any(|owner| owner != hello.credential && policy.has_claim(owner, client_id))
+            .any(|owner| owner != *credential && policy.can_return(owner, client_id))
         {
-            return Err(Refusal::new(
-                ReasonCode::NOT_AUTHORIZED,
-                "this client id belongs to another credential",
-            ));
+            return Err(Refusal::ClientIdOfOtherCredential);
         }
-        drop(policy);
-        self.check_will(hello, &pass)?;
-        self.cx.check_traffic()?;
+        Ok(permissions)
+    }
 
-        let session = existing.map(|slot| &self.queues[slot]);
-        let connection = session.and_then(|session| session.link.as_ref().and(session.who().address));
-        let host = &self.cx.broker.host;
-        let busy =
-            |reason| Err(Refusal::new(ReasonCode::SERVER_BUSY, format_args!("{reason}; try again shortly")));
-        if (hello.session_expiry > 0 || hello.will.is_some()) && host.journal.is_overloaded() {
-            return busy("the disk is too far behind");
+    fn check_will(&self, will: &Will, permissions: &Permissions) -> Result<(), Refusal> {
+        let plan = &self.cx.plan;
+        plan.check_features(&will.message.envelope)?;
+        plan.check_size(will.message.size())?;
+        let size = will.message.size() as u64;
+        if size > SMALL_WILL_BYTES && self.cx.broker.storage.bytes() + size > plan.max_storage {
+            return Err(Quota::Storage(plan.max_storage).into());
         }
-        if hello.will.is_some() && self.leftovers.wills.len() >= MOST_WAITING_WILLS {
-            return busy("the broker is behind with publishing wills");
+        if !permissions.may_publish(&self.request.client_id, will.message.view().topic) {
+            return Err(Refusal::WillNotAuthorized);
         }
-        self.check_disk(hello, session.is_some_and(Session::is_persistent))?;
-        // A persistent session holds most of its memory already, and draining it may be what frees some.
-        let is_returning = session.is_some_and(Session::is_persistent) && !host.memory.is_overdrawn();
-        if connection.is_none() && !is_returning && host.memory.is_spent() {
-            return busy("the server is short of memory (max_memory)");
+        Ok(())
+    }
+
+    fn check_backlogs(&self) -> Result<(), Busy> {
+        let has_will = self.request.will.is_some();
+        if (self.request.session_expiry > 0 || has_will) && self.cx.journal.is_overloaded() {
+            Err(Busy::DiskBehind)
+        } else if has_will && self.wills.searching_count() >= MAX_SEARCHING_WILLS {
+            Err(Busy::WillsBehind)
+        } else {
+            Ok(())
         }
-        self.cx.broker.seats.lock().take(
-            address,
-            Held { session: existing.is_some(), connection },
-            &self.cx.plan,
-        )?;
-        if let Some(slot) = existing {
-            let session = &mut self.queues[slot];
-            session.has_seat = false;
-            session.link.iter_mut().for_each(|link| link.has_seat = false);
-        }
-        Ok(pass)
     }
 
     /// A client that has a persistent session can always come to drain it, though its will needs some room.
-    fn check_disk(&self, hello: &ConnectRequest, has_persistent_session: bool) -> Result<(), Quota> {
-        let will_bytes = hello.will.as_ref().map(|will| will.message.size());
-        let is_persistent = hello.session_expiry.min(self.cx.plan.max_session_expiry) > 0;
+    fn check_disk(&self) -> Result<(), Quota> {
+        let will_bytes = self.request.will.as_ref().map(|will| will.message.size());
+        let asks_for_persistent = self.request.session_expiry.min(self.cx.plan.max_session_expiry) > 0;
         let has_room = match will_bytes {
-            None if has_persistent_session || !is_persistent => true,
-            Some(bytes) if has_persistent_session => self.cx.journal.has_room_for(bytes, Growth::Draining),
+            None if self.has_persistent_session() || !asks_for_persistent => true,
+            Some(bytes) if self.has_persistent_session() => {
+                self.cx.journal.has_room_for(bytes, Growth::Draining)
+            }
             bytes => self.cx.journal.has_room_for(bytes.unwrap_or(0), Growth::New),
         };
         if has_room { Ok(()) } else { Err(Quota::Disk) }
     }
 
-    fn check_will(&self, hello: &ConnectRequest, pass: &Permissions) -> Result<(), Refusal> {
-        let Some(will) = &hello.will else { return Ok(()) };
-        self.check_features(&will.message.envelope)?;
-        self.check_size(will.message.size())?;
-        let (size, limit) = (will.message.size() as u64, self.cx.plan.max_storage);
-        if size > SMALL_WILL_BYTES && self.cx.broker.storage.bytes() + size > limit {
-            return Err(Quota::Storage(limit).into());
+    fn check_memory(&self) -> Result<(), Busy> {
+        let memory = self.cx.server_memory();
+        // A persistent session holds most of its memory already, and draining it may be what frees some.
+        let may_return = self.has_persistent_session() && !memory.is_overdrawn();
+        if self.connected_address().is_none() && !may_return && memory.is_spent() {
+            return Err(Busy::MemoryShort);
         }
-        let access = pass.rules.clone().map(|rules| Access::new(rules, hello.client_id.as_str().into()));
-        match access.is_none_or(|access| access.may_publish(will.message.view().topic)) {
-            true => Ok(()),
-            false => Err(Refusal::denied("publishing to the will's topic")),
-        }
+        Ok(())
     }
 
-    /// The properties of a CONNACK.
-    pub(super) fn announce_limits(&self, hello: &ConnectRequest) -> PropertyList {
-        let (mut limits, plan) = (PropertyList::default(), &self.cx.plan);
-        limits.push(Property::ReceiveMaximum, u32::from(plan.receive_maximum));
-        limits.push(Property::TopicAliasMaximum, u32::from(plan.topic_alias_maximum));
-        limits.push(Property::MaximumPacketSize, plan.max_packet_size);
-        let lowered = [
-            (Property::SessionExpiry, plan.max_session_expiry, hello.session_expiry),
-            (Property::MaximumQoS, plan.max_qos as u32, QoS::ExactlyOnce as u32),
-            (Property::RetainAvailable, plan.retain.into(), 1),
-            (Property::WildcardsAvailable, plan.wildcards.into(), 1),
-            (Property::SharedSubscriptionsAvailable, plan.shared_subscriptions.into(), 1),
-        ];
-        for (property, value, _) in lowered.into_iter().filter(|(_, value, assumed)| value < assumed) {
-            limits.push(property, value);
-        }
-        if hello.id_was_assigned {
-            limits.push(Property::AssignedClientId, &*hello.client_id);
-        }
-        limits
+    fn has_persistent_session(&self) -> bool {
+        self.session.is_some_and(Session::is_persistent)
     }
+
+    /// The address of the connection that this one would take over from.
+    fn connected_address(&self) -> Option<IpAddr> {
+        let session = self.session.filter(|session| session.current_connection().is_some())?;
+        session.identity().address
+    }
+}
+
+pub(super) fn connack_properties(request: &ConnectRequest, plan: &Plan) -> PropertyList {
+    let mut properties = PropertyList::default();
+    properties.push(Property::ReceiveMaximum, u32::from(plan.receive_maximum));
+    properties.push(Property::TopicAliasMaximum, u32::from(plan.topic_alias_maximum));
+    properties.push(Property::MaximumPacketSize, plan.max_packet_size);
+    // Each is sent only if it is below what the client would otherwise assume.
+    let optional = [
+        (Property::SessionExpiry, plan.max_session_expiry, request.session_expiry),
+        (Property::MaximumQoS, plan.max_qos as u32, QoS::ExactlyOnce as u32),
+        (Property::RetainAvailable, plan.retain.into(), 1),
+        (Property::WildcardsAvailable, plan.wildcards.into(), 1),
+        (Property::SharedSubscriptionsAvailable, plan.shared_subscriptions.into(), 1),
+    ];
+    for (property, value, assumed) in optional {
+        if value < assumed {
+            properties.push(property, value);
+        }
+    }
+    if request.id_was_assigned {
+        properties.push(Property::AssignedClientId, &*request.client_id);
+    }
+    properties
+}
+
+/// What a trace shows of a CONNECT.
+pub(super) fn describe_connect(request: &ConnectRequest, peer: SocketAddr) -> String {
+    let version = request.capabilities.version;
+    let start = if request.clean_start { "clean start" } else { "resuming" };
+    let mut text =
+        format!("CONNECT MQTT {version} from {peer}, {start}, keep alive {} s", request.keep_alive);
+    if let Some(username) = &request.username {
+        let _ = write!(text, ", as {username:?}");
+    }
+    if let Some(will) = &request.will {
+        let _ = write!(text, ", will on {:?}", String::from_utf8_lossy(will.message.view().topic));
+    }
+    if version == Version::V5 {
+        let _ = write!(text, "; {}: {}", Property::SessionExpiry, request.session_expiry);
+        let _ = write!(text, "; {}: {}", Property::ReceiveMaximum, request.receive_maximum);
+    }
+    text
 }

@@ -1,241 +1,231 @@
 //! Whether there is room for a message: in the plan, on the disk, in memory, and in each recipient's queue.
 
-use weirmq_codec::ReasonCode;
+use crate::broker::{QueueLengths, QueueRoom};
+use crate::context::Context;
+use crate::journal::{Growth, STORED_OVERHEAD_BYTES};
+use crate::observe::clip;
+use crate::policy::QueueFull;
+use crate::routing::Recipients;
+use crate::types::{MessageRef, QueueHandle, Quota, Refusal};
 
-use super::Shard;
-use crate::broker::queue_lengths::Room;
-use crate::broker::{QueueHandle, QueueId};
-use crate::journal::Growth;
-use crate::journal::storage::STORED_OVERHEAD_BYTES;
-use crate::observe::history::clip;
-use crate::types::message::MessageRef;
-use crate::{QueueFull, Quota, Refusal};
+/// One message, with the recipients that have just been found for it.
+pub(super) struct Capacity<'a> {
+    pub message: &'a MessageRef<'a>,
+    pub recipients: &'a Recipients,
+    pub wait: WaitPolicy,
+    pub cx: &'a Context,
+}
 
-/// Why a message has gone to no one.
+/// Why a message has gone to no one. Only a sender that may wait gets any but the first.
 pub(super) enum PublishBlocked {
-    Quota(Quota),
-    /// With the queue, and its name if that is still known.
-    FullQueue(Quota, QueueHandle, Option<Box<str>>),
-    /// Whether a queue has a place will be known in a moment. Only for a sender that may wait.
-    Unsure,
-    /// Whether there is room will be known once the store has reported sizes. Only for a sender that may wait.
+    /// The limit, and what to tell the sender.
+    Refused(Quota, Box<Refusal>),
+    /// The store must catch up first.
+    StoreBehind,
+    /// Whether there is room will be known once the store has reported the sizes of the queues.
     SizesUnknown,
-}
-
-impl From<Quota> for PublishBlocked {
-    fn from(quota: Quota) -> Self {
-        Self::Quota(quota)
-    }
-}
-
-impl PublishBlocked {
-    /// The limit and what to tell the sender, unless that only has to wait.
-    pub fn refusal(self) -> Option<(Quota, Refusal)> {
-        match self {
-            Self::Quota(quota) | Self::FullQueue(quota, _, None) => Some((quota, quota.into())),
-            Self::FullQueue(quota, queue, Some(name)) => {
-                let kind = if queue.is_group { "shared group" } else { "client" };
-                let reason = format_args!("the queue of the {kind} {name:?} is full: {quota}");
-                Some((quota, Refusal::new(ReasonCode::QUOTA_EXCEEDED, reason)))
-            }
-            Self::Unsure | Self::SizesUnknown => None,
-        }
-    }
+    /// Whether a queue has a place will be known once the copies on their way to it have arrived.
+    LengthUnknown,
 }
 
 /// What a sender can do about a message for which there may be no room.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Patience {
+pub(super) enum WaitPolicy {
     /// It can wait for anything.
-    Full,
-    /// It can wait, and has waited for the store's sizes already.
-    SizesAreCurrent,
-    None,
-    /// Nobody is there to be refused. See [`Shard::skip_overfull_queues`].
+    Any,
+    /// It can wait, but has waited for the store's sizes already.
+    NotForSizes,
+    Never,
+    /// It is a will, so nobody is there to be refused. See [`Router::skip_overfull_queues`].
     Will,
 }
 
-impl Patience {
-    pub fn may_wait(self) -> bool {
-        matches!(self, Self::Full | Self::SizesAreCurrent)
+impl From<Quota> for PublishBlocked {
+    fn from(quota: Quota) -> Self {
+        Self::Refused(quota, Box::new(quota.into()))
     }
 }
 
-impl Shard {
-    /// Whether any of the recipients just found needs this message logged.
-    #[inline]
-    pub(super) fn logs_copies(&self, message: &MessageRef) -> bool {
-        message.envelope.qos.is_acknowledged() && !self.matcher.copies.is_empty()
+impl PublishBlocked {
+    /// `name` is `None` if the queue has just ended.
+    fn full_queue(quota: Quota, queue: QueueHandle, name: Option<&str>) -> Self {
+        let Some(name) = name else { return quota.into() };
+        Self::Refused(
+            quota,
+            Box::new(Refusal::QueueFull { quota, is_group: queue.is_group, name: clip(name.as_bytes()) }),
+        )
     }
+}
 
-    /// Whether any of them is persistent. Only such a queue has its publishers refused. Any other is
-    /// given up when it has no room.
-    #[inline]
-    fn persists_copies(&self, message: &MessageRef) -> bool {
-        message.envelope.qos.is_acknowledged() && self.matcher.is_persistent()
-    }
-
+impl Capacity<'_> {
     /// The checks that a will is spared, as it was taken with its connection.
-    pub(super) fn check_new_message(&self, message: &MessageRef) -> Result<(), Quota> {
-        self.cx.check_traffic()?;
+    pub fn check_new_message(&self) -> Result<(), Quota> {
+        let Self { message, cx, .. } = self;
+        cx.check_traffic()?;
         // An empty message is let through, as it may clear a retained one.
-        if self.cx.broker.memory.bytes() >= self.cx.plan.max_memory() && !message.payload.is_empty() {
-            return Err(Quota::BrokerMemory(self.cx.plan.max_memory()));
+        if cx.broker.gauge().bytes() >= cx.plan.max_memory() && !message.payload.is_empty() {
+            return Err(Quota::BrokerMemory(cx.plan.max_memory()));
         }
-        let takes_room =
-            self.persists_copies(message) || (message.envelope.retain && !message.payload.is_empty());
-        let bytes = message.size() + self.matcher.copies.len();
-        if takes_room && !self.cx.journal.has_room_for(bytes, Growth::New) {
-            Err(Quota::Disk)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Says by how much a message makes the broker's storage grow, if that is limited. One that
-    /// replaces a retained message of its own size always fits.
-    pub(super) fn check_storage(
-        &self,
-        message: &MessageRef,
-        patience: Patience,
-    ) -> Result<u64, PublishBlocked> {
-        let (plan, broker, size) = (&self.cx.plan, &self.cx.broker, message.size() as u64);
-        let mut growth = 0;
-        if message.envelope.retain && !message.payload.is_empty() {
-            let retained = broker.retained.read();
-            growth = match retained.get(message.topic) {
-                Some(old) => size.saturating_sub(old.message.size() as u64),
-                None if retained.len() as u64 >= plan.max_retained_messages => {
-                    return Err(Quota::Retained(plan.max_retained_messages).into());
-                }
-                None => size + STORED_OVERHEAD_BYTES,
-            };
-            // Its own packet is about to be freed.
-            let memory = &broker.host.memory;
-            if growth > 0 && memory.used().saturating_sub(size + size / 8) >= memory.budget() {
-                return Err(Quota::Memory.into());
-            }
-        }
-        if plan.max_storage == u64::MAX {
-            return Ok(0);
-        }
-        let copy_bytes = size + STORED_OVERHEAD_BYTES;
-        // Each queue is charged for its copy, but the bytes are stored once, so one copy has to fit.
-        let needed = growth + if self.persists_copies(message) { copy_bytes } else { 0 };
-        if needed == 0 || broker.storage.bytes() + needed <= plan.max_storage {
-            return Ok(
-                growth + if self.logs_copies(message) { self.matcher.copy_count * copy_bytes } else { 0 }
-            );
-        }
-        // What the store has yet to index may free enough.
-        if self.awaits_sizes(patience) {
-            Err(PublishBlocked::SizesUnknown)
-        } else {
-            Err(Quota::Storage(plan.max_storage).into())
-        }
-    }
-
-    /// Refuses a message that would take a persistent queue past its share. An empty queue takes any one.
-    pub(super) fn check_queue_shares(
-        &self,
-        message: &MessageRef,
-        patience: Patience,
-    ) -> Result<(), PublishBlocked> {
-        if patience == Patience::Will
-            || self.cx.plan.queue_full != QueueFull::Reject
-            || !self.persists_copies(message)
+        let bytes = message.size() + self.recipients.encoded_copies().len();
+        if (self.has_persistent_copies() || self.is_retained())
+            && !cx.journal.has_room_for(bytes, Growth::New)
         {
-            return Ok(());
-        }
-        let storage = &self.cx.broker.storage;
-        let size = message.size() as u64 + STORED_OVERHEAD_BYTES;
-        // If it fits in no queue, it is the storage that is full.
-        let limit = if self.cx.storage_left() < size {
-            self.cx.queue_share()
-        } else {
-            self.cx.persistent_queue_limit()
-        };
-        // An entry can be this many times smaller than what a queue is charged for it.
-        let unindexed = 2 * self.cx.journal.unindexed_bytes();
-        if storage.bytes() + unindexed + size <= limit {
-            return Ok(());
-        }
-        let (fullest, queued) = storage.fullest_of(&self.matcher.persistent);
-        if queued + unindexed + size <= limit {
-            return Ok(());
-        }
-        if self.awaits_sizes(patience) {
-            return Err(PublishBlocked::SizesUnknown);
-        }
-        if queued > 0 && queued + size > limit {
-            let name = storage.name_of(fullest.id).map(|name| clip(name.as_bytes()));
-            return Err(PublishBlocked::FullQueue(Quota::QueueBytes(limit), fullest, name));
+            return Err(Quota::Disk);
         }
         Ok(())
     }
 
-    /// For a will. It may take a queue a quarter past its limits. It passes over any that is fuller, and still
-    /// goes to the other recipients. Returns how many it has passed over.
-    pub(super) fn skip_overfull_queues(&mut self, message: &MessageRef) -> u64 {
-        let cx = &self.cx;
-        if cx.plan.queue_full != QueueFull::Reject || !message.envelope.qos.is_acknowledged() {
-            return 0;
+    /// Returns by how much the message makes the broker's storage grow, if that is limited. One that
+    /// replaces a retained message of its own size always fits.
+    pub fn check_storage(&self) -> Result<u64, PublishBlocked> {
+        let retained_growth = if self.is_retained() { self.check_retained()? } else { 0 };
+        let limit = self.cx.plan.max_storage;
+        if limit == u64::MAX {
+            return Ok(0);
         }
-        let widen = |limit: u64| limit.saturating_add(limit.div_ceil(4));
-        let (most_bytes, most_messages) = (widen(cx.queue_share()), cx.plan.reject_limit().map(widen));
-        if most_messages.is_none() && cx.broker.storage.bytes() < most_bytes {
-            return 0;
+        // Each queue is charged for its copy, but the bytes are stored once, so only one copy has to fit.
+        let needed = retained_growth + if self.has_persistent_copies() { self.copy_bytes() } else { 0 };
+        if needed == 0 || self.cx.broker.storage.bytes() + needed <= limit {
+            let copies = if self.recipients.need_logged(&self.message.envelope) {
+                self.recipients.logged_count()
+            } else {
+                0
+            };
+            return Ok(retained_growth + copies * self.copy_bytes());
         }
-        self.matcher.exclude(|queue| {
-            cx.broker.storage.queued_in(queue) >= most_bytes
-                || most_messages.is_some_and(|most| cx.broker.depths.lock().room(queue, most) == Room::None)
-        })
-    }
-
-    /// Makes a message count for its queues at once, for the other publishers that have waited with its own.
-    pub(super) fn anticipate_sizes(&self, message: &MessageRef) {
-        if self.persists_copies(message) {
-            self.cx
-                .broker
-                .storage
-                .anticipate(&self.matcher.persistent, message.size() as u64 + STORED_OVERHEAD_BYTES);
+        // What the store has yet to index may free enough.
+        if self.may_wait_for_sizes() {
+            Err(PublishBlocked::SizesUnknown)
+        } else {
+            Err(Quota::Storage(limit).into())
         }
     }
 
-    fn awaits_sizes(&self, patience: Patience) -> bool {
-        patience == Patience::Full
-            && self.cx.journal.unindexed_bytes() > 0
-            && !self.cx.broker.host.journal.is_overloaded()
-    }
-
-    /// Refuses a message while any recipient's queue is at `max_queued_messages`. With `reserve`, it books a
-    /// place in each, and says whether it has.
-    pub(super) fn check_places(
-        &self,
-        message: &MessageRef,
-        patience: Patience,
-        reserve: bool,
-    ) -> Result<bool, PublishBlocked> {
-        let Some(limit) = self.cx.plan.reject_limit().filter(|_| message.envelope.qos.is_acknowledged())
-        else {
-            return Ok(false);
+    /// Returns by how much the retained messages grow.
+    fn check_retained(&self) -> Result<u64, Quota> {
+        let size = self.message.size() as u64;
+        let limit = self.cx.plan.max_retained_messages;
+        let retained = self.cx.broker.retained.read();
+        let growth = match retained.get(self.message.topic) {
+            Some(old) => size.saturating_sub(old.message.size() as u64),
+            None if retained.len() as u64 >= limit => return Err(Quota::Retained(limit)),
+            None => self.copy_bytes(),
         };
-        let reliable =
-            self.matcher.recipients.iter().filter(|recipient| recipient.terms.qos.is_acknowledged());
-        let queues = reliable.map(|recipient| recipient.to);
-        let mut depths = self.cx.broker.depths.lock();
-        match queues.clone().map(|queue| (depths.room(queue.id, limit), queue)).max_by_key(|&(room, _)| room)
-        {
-            Some((Room::None, queue)) if patience != Patience::Will => {
-                let name = depths.name_of(queue.id).map(|name| clip(name.as_bytes()));
-                Err(PublishBlocked::FullQueue(Quota::Queue(limit), queue, name))
-            }
-            Some((Room::Unsure, _)) if patience.may_wait() => Err(PublishBlocked::Unsure),
-            _ if reserve => {
-                queues.map(|queue| queue.id).for_each(|id: QueueId| depths.reserve(id));
-                Ok(true)
-            }
-            _ => Ok(false),
+        // The memory of its own packet is about to be freed.
+        let memory = self.cx.server_memory();
+        if growth > 0 && memory.used().saturating_sub(size + size / 8) >= memory.budget() {
+            return Err(Quota::Memory);
         }
+        Ok(growth)
+    }
+
+    /// Refuses a message that would take a persistent queue past its limit in bytes. An empty queue takes any one.
+    pub fn check_queue_bytes(&self) -> Result<(), PublishBlocked> {
+        let cx = self.cx;
+        if self.wait == WaitPolicy::Will
+            || cx.plan.queue_full != QueueFull::Reject
+            || !self.has_persistent_copies()
+        {
+            return Ok(());
+        }
+        let storage = &cx.broker.storage;
+        let size = self.copy_bytes();
+        // If it fits in no queue, it is the storage that is full, which another check reports.
+        let limit = if cx.storage_left() < size { cx.queue_share() } else { cx.persistent_queue_limit() };
+        // A queue can be charged for up to twice the size of an entry.
+        let unindexed = 2 * cx.journal.unindexed_bytes();
+        if storage.bytes() + unindexed + size <= limit {
+            return Ok(());
+        }
+        let (fullest, queued) = storage.fullest_of(self.recipients.persistent());
+        if queued + unindexed + size <= limit {
+            return Ok(());
+        }
+        if self.may_wait_for_sizes() {
+            return Err(PublishBlocked::SizesUnknown);
+        }
+        if queued > 0 && queued + size > limit {
+            return Err(PublishBlocked::full_queue(
+                Quota::QueueBytes(limit),
+                fullest,
+                storage.name_of(fullest.id).as_deref(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Refuses a message while any recipient's queue is at `max_queued_messages`.
+    pub fn check_queue_lengths(&self) -> Result<(), PublishBlocked> {
+        match self.length_limit() {
+            Some(limit) => self.check_lengths_in(&self.cx.broker.queue_lengths.lock(), limit),
+            None => Ok(()),
+        }
+    }
+
+    /// [`Self::check_queue_lengths`], which also reserves a place in each queue. Returns `false` if the plan
+    /// needs no reservation.
+    pub fn reserve_places(&self) -> Result<bool, PublishBlocked> {
+        let Some(limit) = self.length_limit() else { return Ok(false) };
+        let mut lengths = self.cx.broker.queue_lengths.lock();
+        self.check_lengths_in(&lengths, limit)?;
+        for queue in self.acknowledging_queues() {
+            lengths.reserve(queue.id);
+        }
+        Ok(true)
+    }
+
+    /// Makes the message count for its queues at once. Other publishers may have waited for the same sizes.
+    pub fn anticipate_sizes(&self) {
+        if self.wait == WaitPolicy::NotForSizes && self.has_persistent_copies() {
+            self.cx.broker.storage.anticipate(self.recipients.persistent(), self.copy_bytes());
+        }
+    }
+
+    fn check_lengths_in(&self, lengths: &QueueLengths, limit: u64) -> Result<(), PublishBlocked> {
+        let rooms = self.acknowledging_queues().map(|queue| (lengths.room(queue.id, limit), queue));
+        match rooms.max_by_key(|&(room, _)| room) {
+            Some((QueueRoom::Full, queue)) if self.wait != WaitPolicy::Will => {
+                Err(PublishBlocked::full_queue(Quota::Queue(limit), queue, lengths.name_of(queue.id)))
+            }
+            Some((QueueRoom::Unsure, _))
+                if matches!(self.wait, WaitPolicy::Any | WaitPolicy::NotForSizes) =>
+            {
+                Err(PublishBlocked::LengthUnknown)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn length_limit(&self) -> Option<u64> {
+        self.cx.plan.reject_limit().filter(|_| self.message.envelope.qos.is_acknowledged())
+    }
+
+    /// The recipients that subscribe at QoS 1 or 2.
+    fn acknowledging_queues(&self) -> impl Iterator<Item = QueueHandle> {
+        self.recipients
+            .list()
+            .iter()
+            .filter(|recipient| recipient.options.qos.is_acknowledged())
+            .map(|recipient| recipient.to)
+    }
+
+    /// Only a persistent queue has its publishers refused. Any other is disconnected when it has no room.
+    #[inline]
+    fn has_persistent_copies(&self) -> bool {
+        self.recipients.need_durable(&self.message.envelope)
+    }
+
+    fn is_retained(&self) -> bool {
+        self.message.envelope.retain && !self.message.payload.is_empty()
+    }
+
+    fn copy_bytes(&self) -> u64 {
+        self.message.size() as u64 + STORED_OVERHEAD_BYTES
+    }
+
+    fn may_wait_for_sizes(&self) -> bool {
+        self.wait == WaitPolicy::Any
+            && self.cx.journal.unindexed_bytes() > 0
+            && !self.cx.journal.is_overloaded()
     }
 }

@@ -1,132 +1,146 @@
-//! Work that does not come straight from a client: letters and alarms.
+//! Work that does not come straight from a client: syncs, timers, deferred work and messages from other shards.
+//!
+//! Each kind stops at its own share of the work budget, so that a flood of one leaves some for those after it.
 
-use super::Shard;
-use crate::DropReason;
-
-use crate::broker::QueueHandle;
-use crate::context::FUEL;
-use crate::shared::GroupMessage;
-
+use super::{Pace, Shard, resume_input};
+use crate::connection::Connection;
+use crate::journal::SyncWaiter;
 use crate::mail::ShardMessage;
-use crate::types::time::TimerKey;
+use crate::queue::Spill;
+use crate::types::{Progress, TimerKey, WORK_PER_CALL, WorkBudget};
 
-/// An alarm costs about as much as moving this many bytes.
-const ALARM_BYTES: usize = 1024;
+/// A timer costs about as much as moving this many bytes.
+const TIMER_BYTES: usize = 1024;
 
 impl Shard {
-    #[inline]
-    pub(super) fn read_letters(&mut self) {
-        while self.cx.has_fuel()
-            && let Some(letter) = self.cx.post.inbox().pop_front()
+    /// Lets go of what was waiting for entries that are now durable.
+    pub(super) fn release_sync_waiters(&mut self) {
+        let cx = &mut self.cx;
+        cx.journal.update_durable();
+        while cx.budget.left() > WORK_PER_CALL * 3 / 4
+            && let Some(waiter) = cx.journal.poll_waiter()
         {
-            self.cx.spend(0);
-            self.read_letter(letter);
+            cx.budget.consume(128);
+            match waiter {
+                SyncWaiter::Connection(id) => {
+                    if let Some(connection) = self.queues.sessions.connection(id) {
+                        connection.writer.handle_synced(&cx.journal, &mut cx.effects);
+                        resume_input(connection, &mut cx.outbox);
+                    }
+                }
+                SyncWaiter::Close(event) => cx.effects.push_event(*event),
+                SyncWaiter::SessionEnd => self.session_ends.remove_oldest(),
+                SyncWaiter::Callback(callback) => callback(),
+            }
         }
     }
 
-    fn read_letter(&mut self, letter: ShardMessage) {
-        let (queues, cx) = (&mut self.queues, &mut self.cx);
-        match letter {
+    pub(super) fn handle_timers(&mut self) {
+        while self.cx.budget.left() > WORK_PER_CALL / 2
+            && let Some(key) = self.cx.timers.first_due(self.cx.now)
+        {
+            let cx = &mut self.cx;
+            cx.budget.consume(TIMER_BYTES);
+            match key {
+                TimerKey::Session(slot) => self.handle_session_timer(slot),
+                TimerKey::Group(slot) => self.queues.groups.handle_timer(slot, cx),
+                TimerKey::OrphanedWill(slot) => self.publish_orphaned_will(slot),
+                TimerKey::Retained => self.router.handle_retained_timer(cx),
+                TimerKey::Archive => self.archive.handle_timer(cx.now, &mut cx.timers, &mut cx.budget),
+                TimerKey::RecentTopics => {
+                    self.router.recent_topics_mut().handle_timer(cx.now, &mut cx.timers)
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_deferred_work(&self) -> bool {
+        !self.deferred.is_empty() || self.wills.searching_count() > 0
+    }
+
+    /// Each task gets a quarter of a whole budget, however little is left.
+    pub(super) fn continue_deferred_work(&mut self) {
+        const SHARE: isize = WORK_PER_CALL / 4;
+        let tasks: [fn(&mut Self); 3] = [
+            |shard| shard.deferred.continue_removing(&mut shard.cx),
+            |shard| shard.deferred.continue_reviewing(&mut shard.queues, &mut shard.cx),
+            |shard| shard.wills.continue_searching(&mut shard.router, &mut shard.queues, &mut shard.cx),
+        ];
+        let mut left = self.cx.budget.left();
+        for task in tasks {
+            self.cx.budget = WorkBudget::new(SHARE);
+            task(self);
+            left -= SHARE - self.cx.budget.left();
+        }
+        self.cx.budget = WorkBudget::new(left.max(1));
+    }
+
+    #[inline]
+    pub(super) fn handle_messages(&mut self) {
+        while !self.cx.budget.is_exhausted()
+            && let Some(message) = self.cx.outbox.receive()
+        {
+            self.cx.budget.consume_step();
+            self.handle_message(message);
+        }
+    }
+
+    fn handle_message(&mut self, message: ShardMessage) {
+        let Self { queues, cx, .. } = self;
+        match message {
             ShardMessage::Deliveries(mut batch) => {
-                let finished = batch.deliver(|draft, recipient| {
-                    queues.deliver(draft, recipient, cx);
-                    cx.has_fuel()
+                let progress = batch.deliver(|message, recipient| {
+                    queues.deliver(message, recipient, cx);
+                    !cx.budget.is_exhausted()
                 });
-                if finished {
-                    cx.post.finish(&batch);
-                } else {
-                    cx.post.inbox().push_front(ShardMessage::Deliveries(batch));
+                match progress {
+                    Progress::Done => cx.outbox.finish(&batch),
+                    Progress::Unfinished => cx.outbox.put_back(batch),
                 }
             }
             ShardMessage::Receipt { from, weight } => {
-                cx.post.handle_receipt(from, weight);
-                self.resume_publishers();
+                cx.outbox.handle_receipt(from, weight);
+                self.paused.resume_after_receipt(&mut queues.sessions, &mut cx.outbox);
             }
-            ShardMessage::ToGroup(address, letter) => self.read_group_letter(address, letter),
-            ShardMessage::SharedMessage(member, job) => match queues.session(member.slot, member.id) {
-                Some(session) => session.handle_job(job, cx),
-                None => cx.post.send_to_group(job.tag.group, GroupMessage::Return(job)),
+            ShardMessage::ToGroup(group, message) => queues.groups.handle_message(group, message, cx),
+            ShardMessage::ToMember(member, shared) => match queues.sessions.get(member) {
+                Some(session) => session.handle_shared(shared, cx),
+                None => cx.outbox.return_to_group(shared),
             },
-            ShardMessage::ReadResponse(to, reply) if to.is_group => {
-                if let Some(group) = queues.group(to) {
-                    group.handle_reply(*reply, cx);
+            ShardMessage::ReadResponse(queue, response) => {
+                if let Some(session) = queues.sessions.get(queue) {
+                    session.handle_response(*response, cx);
+                } else if let Some(group) = queues.groups.get(queue) {
+                    group.handle_response(*response, cx);
                 }
             }
-            ShardMessage::ReadResponse(to, reply) => {
-                if let Some(session) = queues.session(to.slot, to.id) {
-                    session.handle_reply(*reply, cx);
+            ShardMessage::StartSpilling(queue) => {
+                let spill = Spill::After(cx.new_message_id());
+                match queues.sessions.get(queue) {
+                    Some(session) => session.set_spill(spill, cx),
+                    None => queues.groups.set_spill(queue, spill, cx),
                 }
             }
-            ShardMessage::Spill(queue) => self.set_spilling(queue, true),
-            ShardMessage::Evict(member, cause) => {
-                let session =
-                    queues.session(member.slot, member.id).filter(|session| !session.is_persistent());
-                if let Some(link) = session.and_then(|session| session.link.as_ref()).map(|link| link.id) {
-                    self.evict(link, *cause);
+            ShardMessage::Evict(session, reason) => {
+                let session = queues.sessions.get(session).filter(|session| !session.is_persistent());
+                if let Some(id) = session.and_then(|session| session.current_connection()).map(Connection::id)
+                {
+                    self.evict(id, *reason);
                 }
             }
-            ShardMessage::Consume(link) => self.consume_stored(link),
-            ShardMessage::Pump(slot, id) => {
-                if let Some(session) = queues.session(slot, id) {
-                    session.handle_pump_letter(cx);
+            ShardMessage::ResumeInput(id) => {
+                if let Some(mut handler) = self.packet_handler(id, Pace::Normal)
+                    && let Err(reason) = handler.resume()
+                {
+                    self.close(id, reason);
                 }
             }
-        }
-    }
-
-    fn read_group_letter(&mut self, address: QueueHandle, letter: GroupMessage) {
-        match (self.queues.group(address), letter) {
-            (Some(_), GroupMessage::Dissolve { is_in_log }) => {
-                self.queues.groups.remove(address.slot as usize).dissolve(&mut self.cx);
-                if is_in_log {
-                    self.cx.journal.end(address.id);
-                }
-            }
-            (Some(group), letter) => group.handle_letter(letter, &mut self.cx),
-            (None, GroupMessage::Return(_)) => self.cx.ledger.drops.add(DropReason::SessionEnded, 1),
-            (None, _) => {}
-        }
-    }
-
-    /// Uses at most half the fuel, so that a flood of deadlines leaves some for the letters.
-    pub(super) fn ring_alarms(&mut self) {
-        while self.cx.fuel > FUEL / 2
-            && let Some(owner) = self.cx.timers.ringing(self.cx.now)
-        {
-            self.cx.spend(ALARM_BYTES);
-            match owner {
-                TimerKey::Session(slot) => self.handle_session_alarm(slot),
-                TimerKey::Group(slot) => {
-                    let group = &mut self.queues.groups[slot as usize];
-                    group.handle_alarm(&mut self.cx);
-                    if let (true, address) = (group.can_stop_spilling(), group.address) {
-                        self.set_spilling(address, false);
-                    }
-                }
-                TimerKey::Orphan(slot) => self.publish_orphan(slot),
-                TimerKey::Retained => self.expire_retained(),
-                TimerKey::Archive => self.archive.handle_alarm(&mut self.cx),
-                TimerKey::RecentTopics => {
-                    self.cx.timers.cancel(&mut self.recent_alarm, owner);
-                    self.cx.timers.schedule_by(
-                        &mut self.recent_alarm,
-                        owner,
-                        self.recent.expire(self.cx.now),
-                    );
+            ShardMessage::ResumeSending(session) => {
+                if let Some(session) = queues.sessions.get(session) {
+                    session.handle_resume_sending(cx);
                 }
             }
         }
-    }
-
-    fn expire_retained(&mut self) {
-        let now = self.cx.now;
-        self.delete_retained_at(|retained| retained.expired(now));
-        let cx = &mut self.cx;
-        cx.timers.cancel(&mut self.retained_alarm, TimerKey::Retained);
-        cx.timers.schedule_by(
-            &mut self.retained_alarm,
-            TimerKey::Retained,
-            cx.broker.retained.read().next_expired(),
-        );
     }
 }

@@ -1,248 +1,266 @@
 //! How connections and sessions begin and end. Takeover, will delay and session expiry meet here.
 //!
-//! A session is connected, away or ended. Every connection ends through [`Shard::close`] and every
-//! session through [`Shard::end_session`], and a will is taken out of its session to be published.
-//! So it goes out at most once: when its delay is over or its session ends, whichever comes first.
+//! A session is connected, offline or ended. Every connection ends through [`Shard::close`] and every
+//! session through [`Shard::end_session`]. A will is taken out of its session to be published, so it goes
+//! out at most once: when its delay is over or its session ends, whichever comes first.
 
-use std::hash::BuildHasher;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use weirmq_codec::{ConnAck, Packet, Property, ReasonCode, Status};
+use weirmq_codec::{ConnAck, Packet, ReasonCode};
 
-use super::{ConnectionId, Shard};
-use crate::QueueId;
-use crate::broker::QueueHandle;
-use crate::connection::{Connection, Intake};
-use crate::policy::rate::Throttle;
-use crate::queue::Spill;
-use crate::routing::routes::Persistence;
-use crate::session::Session;
-use crate::{ConnectRequest, DisconnectReason, HistoryEvent, Refusal, Time, Token};
+use super::{Admission, Pace, Shard, connack_properties, describe_connect, resume_input};
+use crate::connection::{ConnectRequest, Connection, InputState};
+use crate::observe::{Archive, ClaimedIdentity, History, HistoryEvent, RefusedConnect, TraceKind};
+use crate::policy::{Permissions, Throttle};
+use crate::routing::Persistence;
+use crate::session::RulesChange;
+use crate::types::{ConnectionId, DisconnectReason, QueueId, Refusal, Time, Token};
 
+/// Beginning.
 impl Shard {
-    /// Gives an admitted client its session and its CONNACK. This must be the shard on
-    /// [`crate::Broker::worker_of`] its client id. A refusal leaves any existing session untouched.
+    /// Gives an authenticated client its session and its CONNACK. This must be the shard on
+    /// [`Broker::worker_of`] its client id. A refusal leaves any existing session untouched.
     pub fn attach(
         &mut self,
-        hello: ConnectRequest,
+        request: ConnectRequest,
         peer: SocketAddr,
         token: Token,
         now: Time,
     ) -> Result<ConnectionId, Refusal> {
         self.begin(now);
-        let limits = self.announce_limits(&hello);
+        let properties = connack_properties(&request, &self.cx.plan);
         let connack = |session_present| {
             Packet::ConnAck(ConnAck {
                 session_present,
                 code: ReasonCode::SUCCESS,
-                properties: limits.properties(),
+                properties: properties.properties(),
             })
         };
-        if !hello.dialect.append(&mut Vec::new(), &connack(false)) {
-            return Err(self.refuse_hello(&hello, peer, DisconnectReason::AnswerTooLarge.into()));
+        if !request.capabilities.append(&mut Vec::new(), &connack(false)) {
+            return Err(self.refuse(&request, peer, DisconnectReason::AnswerTooLarge.into()));
         }
-        self.trace_hello(&hello, peer);
-        let pass =
-            self.admit(&hello, peer.ip()).map_err(|refusal| self.refuse_hello(&hello, peer, refusal))?;
-        self.cx.traffic.packets_in += 1;
-        self.cx.traffic.connections += 1;
-        self.cx.traffic.bytes_in += hello.size as u64;
-        self.cancel_orphan(&hello.client_id);
-        self.last_throttle = None;
-        let resumed = self.claim_session(&hello, peer);
-        let slot = resumed
-            .unwrap_or_else(|| self.begin_session(&hello.client_id, self.cx.broker.host.new_queue_id()));
-        self.replace_will(slot, hello.will.clone(), hello.credential);
-        let session = &mut self.queues[slot];
-        session.expiry = hello.session_expiry.min(self.cx.plan.max_session_expiry);
-        (session.credential, session.peer, session.has_seat) = (hello.credential, Some(peer), true);
-        let has_new_rules = session.set_rules(&pass);
-        let is_persistent = session.is_persistent();
-        if is_persistent {
-            session.spill = Spill::ALWAYS;
+        self.cx
+            .accounting
+            .trace(TraceKind::In, &request.client_id, None, || describe_connect(&request, peer));
+        let permissions =
+            self.admit(&request, peer).map_err(|refusal| self.refuse(&request, peer, refusal))?;
+        self.cx.accounting.count_connect(request.size);
+        self.wills.cancel_orphan(&request.client_id, &mut self.cx);
+
+        let throttle = self.take_over(&request.client_id, peer);
+        let resumed = self.session_to_resume(&request);
+        let session_present = resumed.is_some();
+        let slot = resumed.unwrap_or_else(|| {
+            self.begin_session(self.cx.broker.partition().new_queue_id(), &request.client_id)
+        });
+        let rules = self.queues.sessions[slot].apply_connect(&request, peer, &permissions, &mut self.cx);
+        if rules == RulesChange::New || self.review.is_under_way() {
+            self.deferred.review_all(slot, &mut self.queues, &mut self.cx);
         }
-        self.update_routes(slot);
-        if has_new_rules || self.review.is_under_way() {
-            self.review_subscriptions(slot);
-        }
+
+        let session = &mut self.queues.sessions[slot];
         let id = ConnectionId { slot, token };
-        let mut link = Connection::new(
+        let mut connection = Connection::new(
             id,
-            Arc::clone(&self.queues[slot].client_id),
-            &hello,
-            resumed.is_some(),
+            Arc::clone(session.client_id()),
+            &request,
+            session_present,
+            throttle,
             &self.cx,
         );
-        link.cap_window(&pass, &self.cx);
-        link.throttle = self
-            .last_throttle
-            .take()
-            .map(|old| Box::new(Throttle { schedule: old.schedule, ..Throttle::default() }));
-        if is_persistent || resumed.is_some() || self.endings.is_pending(&hello.client_id) {
-            link.hold_output(&mut self.cx);
+        connection.window.cap(&self.cx.plan, &permissions);
+        // What the CONNACK says of the session must still be true after a crash.
+        if session.is_persistent() || session_present || self.session_ends.contains(&request.client_id) {
+            connection.writer.hold_until_synced(&mut self.cx.journal);
         }
-        let sent = link.answer(&mut self.cx, |dialect, out| dialect.append(out, &connack(resumed.is_some())));
+        let sent = connection
+            .writer
+            .answer(&mut self.cx, |capabilities, out| capabilities.append(out, &connack(session_present)));
         sent.expect("its size has been checked");
-        self.queues[slot].connect(link, &mut self.cx);
+        session.connect(connection, &mut self.cx);
         Ok(id)
     }
 
     /// The connection that now has this client id.
     pub fn connection_of(&self, client_id: &str) -> Option<Token> {
-        self.link_of(client_id).map(|link| link.token)
+        self.queues.sessions.find_connection(client_id).map(|id| id.token)
     }
 
-    /// Closes a connection for a cause outside the engine, once its stored input has been acted on.
-    pub fn disconnect(&mut self, link: ConnectionId, cause: DisconnectReason, now: Time) {
+    /// Records a CONNECT that was refused before it reached the shard. This must be the shard on
+    /// [`Broker::worker_of`] its client id.
+    pub fn record_refused_connect(&mut self, client_id: &str, refused: RefusedConnect, now: Time) {
         self.begin(now);
-        self.evict(link, cause);
+        self.record_refusal(client_id, refused);
     }
 
-    /// Takes the client id from any connection that has it, and returns the session to resume.
-    fn claim_session(&mut self, hello: &ConnectRequest, peer: SocketAddr) -> Option<u32> {
-        if let Some(old) = self.link_of(&hello.client_id) {
-            self.consume_last(old);
-            if let Some(session) = self.queues.connected(old) {
-                session.note(
-                    HistoryEvent::TakenOver(Box::new([session.peer.unwrap_or(peer), peer])),
-                    self.cx.now,
-                );
-                self.close(old.slot, DisconnectReason::TakenOver);
-            }
+    fn admit(&mut self, request: &ConnectRequest, peer: SocketAddr) -> Result<Permissions, Refusal> {
+        let slot = self.find_unexpired(&request.client_id);
+        let session = slot.map(|slot| &self.queues.sessions[slot]);
+        let permissions =
+            Admission { request, address: peer.ip(), session, wills: &self.wills, cx: &self.cx }.admit()?;
+        if let Some(slot) = slot {
+            self.queues.sessions[slot].stop_counting();
         }
-        // A deadline may have passed without its alarm having had its turn.
-        self.act_on_absence(self.find(&hello.client_id)?);
-        let slot = self.find(&hello.client_id)?;
-        if hello.clean_start {
+        Ok(permissions)
+    }
+
+    /// A client's session, after acting on any deadline that has passed without its timer having fired.
+    fn find_unexpired(&mut self, client_id: &str) -> Option<u32> {
+        let slot = self.queues.sessions.find(client_id)?;
+        if self.queues.sessions[slot].current_connection().is_none() {
+            self.check_offline_session(slot);
+        }
+        self.queues.sessions.find(client_id)
+    }
+
+    /// Closes any connection that has this client id, and returns its rate state.
+    fn take_over(&mut self, client_id: &str, new_peer: SocketAddr) -> Option<Box<Throttle>> {
+        let old = self.queues.sessions.find_connection(client_id)?;
+        if let Err(reason) = self.handle_last_input(old) {
+            return self.close(old, reason);
+        }
+        let session = &mut self.queues.sessions[old.slot];
+        let addresses = [session.peer().unwrap_or(new_peer), new_peer];
+        session.record(HistoryEvent::TakenOver(Box::new(addresses)), self.cx.now);
+        self.close(old, DisconnectReason::TakenOver)
+    }
+
+    fn session_to_resume(&mut self, request: &ConnectRequest) -> Option<u32> {
+        let slot = self.find_unexpired(&request.client_id)?;
+        if request.clean_start {
             self.end_session(slot);
             return None;
         }
         Some(slot)
     }
 
-    pub(super) fn evict(&mut self, link: ConnectionId, cause: DisconnectReason) {
-        // Acting on its input could take more memory.
-        if self.queues.connected(link).is_some() && cause != DisconnectReason::MemoryShortage {
-            self.consume_last(link);
-        }
-        if self.queues.connected(link).is_some() {
-            self.close(link.slot, cause);
-        }
+    pub(super) fn begin_session(&mut self, id: QueueId, client_id: &str) -> u32 {
+        self.queues.sessions.insert(id, client_id, self.archive.take(client_id), &self.cx)
     }
 
-    /// Applies a client's DISCONNECT, and returns the cause with which to close.
-    pub(super) fn handle_disconnect(&mut self, slot: u32, status: Status) -> DisconnectReason {
-        let session = &mut self.queues[slot];
-        if let Some(expiry) = status.properties.number(Property::SessionExpiry) {
-            if !session.is_persistent() && expiry > 0 {
-                return DisconnectReason::Protocol("DISCONNECT may not raise a Session Expiry Interval of 0");
-            }
-            session.expiry = expiry.min(self.cx.plan.max_session_expiry);
-        }
-        DisconnectReason::Disconnected(status.code)
+    fn refuse(&mut self, request: &ConnectRequest, peer: SocketAddr, refusal: Refusal) -> Refusal {
+        let identity = request.username.clone().map_or(ClaimedIdentity::Anonymous, ClaimedIdentity::User);
+        let client_id = if request.id_was_assigned { "" } else { &request.client_id };
+        self.record_refusal(client_id, RefusedConnect { peer, refusal: refusal.clone(), identity });
+        refusal
     }
 
-    pub(super) fn close(&mut self, slot: u32, cause: DisconnectReason) {
-        self.file_drops();
-        let session = &mut self.queues[slot];
-        // A takeover has been noted with its addresses.
-        if cause != DisconnectReason::TakenOver {
-            session.note(HistoryEvent::Disconnected(cause), self.cx.now);
-        }
-        if let Some(mut link) = session.disconnect(&mut self.cx) {
-            self.last_throttle = link.throttle.take();
-            if let Some(peer) = session.peer.filter(|_| link.has_seat) {
-                self.cx.broker.seats.lock().free_connection(peer.ip());
-            }
-            link.close(cause, &mut self.cx);
-        }
-        self.settle_will(slot, cause);
-        self.act_on_absence(slot);
-    }
-
-    pub(super) fn handle_session_alarm(&mut self, slot: u32) {
-        let session = &mut self.queues[slot];
-        session.handle_alarm(&mut self.cx);
-        if let (true, address) = (session.can_stop_spilling(), session.address) {
-            self.set_spilling(address, false);
-        }
-        let session = &mut self.queues[slot];
-        let Some(link) = &mut session.link else { return self.act_on_absence(slot) };
-        if link.intake != Intake::Open {
-            // The server is the one that is not listening.
-            link.last_heard = self.cx.now;
-        }
-        if link.silent_at() <= self.cx.now {
-            let cause = DisconnectReason::KeepAliveTimeout(link.keep_alive);
-            return self.close(slot, cause);
-        }
-        let (id, has_turn) = (link.id, link.turn() <= self.cx.now);
-        session.set_alarm(&mut self.cx);
-        if has_turn {
-            self.resume(id);
+    fn record_refusal(&mut self, client_id: &str, refused: RefusedConnect) {
+        let RefusedConnect { peer, refusal, .. } = &refused;
+        self.cx.broker.count_refused_connect(refusal);
+        self.cx.accounting.trace(TraceKind::Refused, client_id, None, || {
+            format!("CONNECT from {peer}: {}: {refusal}", refusal.code())
+        });
+        let event = HistoryEvent::Refused(Box::new(refused));
+        if let Some(slot) = self.queues.sessions.find(client_id) {
+            self.queues.sessions[slot].record(event, self.cx.now);
+        } else if !client_id.is_empty() {
+            let mut history = self.archive.take(client_id).unwrap_or_default();
+            history.add(event, 1, self.cx.now);
+            self.archive_history(client_id.into(), history);
         }
     }
+}
 
-    /// Does what is due for a session that is away, and sets its alarm for the rest.
-    pub(super) fn act_on_absence(&mut self, slot: u32) {
-        if self.queues[slot].ends_at() <= self.cx.now {
+/// Ending.
+impl Shard {
+    /// Closes a connection for a reason outside the engine, once its stored input has been acted on.
+    pub fn disconnect(&mut self, id: ConnectionId, reason: DisconnectReason, now: Time) {
+        self.begin(now);
+        self.evict(id, reason);
+    }
+
+    /// Like [`Self::close`], but it acts on the stored input first. That may hold a reason of its own, such as a DISCONNECT.
+    pub(super) fn evict(&mut self, id: ConnectionId, reason: DisconnectReason) {
+        // Acting on the input could take more memory.
+        let own_reason =
+            if reason == DisconnectReason::MemoryShortage { None } else { self.handle_last_input(id).err() };
+        self.close(id, own_reason.unwrap_or(reason));
+    }
+
+    fn handle_last_input(&mut self, id: ConnectionId) -> Result<(), DisconnectReason> {
+        if let Some(mut handler) = self.packet_handler(id, Pace::Final) {
+            handler.handle_stored()?;
+        }
+        Ok(())
+    }
+
+    /// Closes a connection, unless it is closed already. Returns its rate state, for a connection that takes over.
+    pub(super) fn close(&mut self, id: ConnectionId, reason: DisconnectReason) -> Option<Box<Throttle>> {
+        self.queues.record_drops(&mut self.cx);
+        let throttle = self.queues.sessions.connected(id)?.disconnect(reason, &mut self.cx);
+        if let Some(orphan) = self.queues.sessions[id.slot].settle_will(reason, &mut self.cx) {
+            self.wills.add_orphan(orphan, &mut self.cx);
+        }
+        self.check_offline_session(id.slot);
+        throttle
+    }
+
+    pub(super) fn handle_session_timer(&mut self, slot: u32) {
+        let now = self.cx.now;
+        let session = &mut self.queues.sessions[slot];
+        session.handle_timer(&mut self.cx);
+        let Some(mut session) = session.connected() else { return self.check_offline_session(slot) };
+        let connection = session.connection();
+        // While its input waits, it is the server that is not listening.
+        if connection.input.state() != InputState::Open {
+            connection.input.restart_keep_alive(now);
+        }
+        if connection.keep_alive_deadline() <= now {
+            let id = connection.id();
+            let reason = DisconnectReason::KeepAliveTimeout(connection.negotiated().keep_alive);
+            self.close(id, reason);
+            return;
+        }
+        if connection.publish_turn() <= now {
+            resume_input(connection, &mut self.cx.outbox);
+        }
+        session.schedule_timer(&mut self.cx);
+    }
+
+    /// Ends an offline session or publishes its will, if that is due, and otherwise sets its timer.
+    fn check_offline_session(&mut self, slot: u32) {
+        if self.queues.sessions[slot].ends_at() <= self.cx.now {
             return self.end_session(slot);
         }
-        if self.queues[slot].will_at() <= self.cx.now {
+        if self.queues.sessions[slot].will_due_at() <= self.cx.now {
             self.publish_will(slot);
         }
-        self.queues[slot].set_alarm(&mut self.cx);
+        self.queues.sessions[slot].schedule_timer(&mut self.cx);
     }
 
-    pub(super) fn begin_session(&mut self, client_id: &str, id: QueueId) -> u32 {
-        let sessions = &mut self.queues.sessions;
-        let slot = sessions.vacant_key() as u32;
-        let address = QueueHandle { id, slot, worker: self.cx.worker, is_group: false };
-        let mut session = Session::new(address, client_id.into(), &self.cx);
-        session.history = self.archive.take(client_id);
-        sessions.insert(session);
-        let hash = |&slot: &u32| self.hasher.hash_one(&*sessions[slot as usize].client_id);
-        self.names.insert_unique(hash(&slot), slot, hash);
-        slot
-    }
-
+    /// The session must be offline.
     pub(super) fn end_session(&mut self, slot: u32) {
-        let session = &mut self.queues[slot];
-        if session.persistence == Persistence::Persistent {
-            self.endings.add(&session.client_id, &mut self.cx.journal);
-            let has_expired = session.is_persistent() && session.ends_at() <= self.cx.now;
-            session.note(
-                if has_expired {
-                    HistoryEvent::SessionExpired(session.expiry)
-                } else {
-                    HistoryEvent::SessionDiscarded
-                },
-                self.cx.now,
-            );
+        let session = &mut self.queues.sessions[slot];
+        if session.route_persistence() == Persistence::Persistent {
+            self.session_ends.add(session.client_id(), &mut self.cx.journal);
         }
-        // One entry deletes all its facts, so none is deleted on its own.
-        session.expiry = 0;
-        session.leave_log(&mut self.cx);
-        self.unsubscribe_all(slot);
+        session.begin_ending(&mut self.cx);
+        self.deferred.remove_all(slot, &mut self.queues, &mut self.cx);
         self.publish_will(slot);
-        self.queues[slot].end(&mut self.cx);
-        self.file_drops();
-        let session = self.queues.sessions.remove(slot as usize);
-        let name = self.names.find_entry(self.hasher.hash_one(&*session.client_id), |&other| other == slot);
-        name.expect("every session is listed by name").remove();
-        if !self.review.is_deleted {
-            self.archive.file(Arc::clone(&session.client_id), Box::new(session.read_history()), &mut self.cx);
+        self.queues.sessions[slot].finish_ending(&mut self.cx);
+        self.queues.record_drops(&mut self.cx);
+        let session = self.queues.sessions.remove(slot);
+        self.archive_history(Arc::clone(session.client_id()), Box::new(session.read_history()));
+    }
+
+    fn publish_will(&mut self, slot: u32) {
+        if let Some(will) = self.queues.sessions[slot].take_will() {
+            self.wills.publish(will, &mut self.router, &mut self.queues, &mut self.cx);
         }
-        self.cx.broker.seats.lock().sessions -= u64::from(session.has_seat);
     }
 
-    pub(super) fn find(&self, client_id: &str) -> Option<u32> {
-        let is_it = |&slot: &u32| *self.queues[slot].client_id == *client_id;
-        self.names.find(self.hasher.hash_one(client_id), is_it).copied()
+    pub(super) fn publish_orphaned_will(&mut self, slot: u32) {
+        let will = self.wills.take_orphan(slot, &mut self.cx.timers);
+        self.wills.publish(will, &mut self.router, &mut self.queues, &mut self.cx);
     }
 
-    pub(super) fn link_of(&self, client_id: &str) -> Option<ConnectionId> {
-        self.queues[self.find(client_id)?].link.as_ref().map(|link| link.id)
+    fn archive_history(&mut self, client_id: Arc<str>, history: Box<History>) {
+        let cx = &mut self.cx;
+        let pool_limit =
+            Archive::pool_limit(cx.plan.max_storage, cx.server_memory()) / cx.broker.partition().workers();
+        self.archive.insert(client_id, history, pool_limit, &mut cx.budget);
+        self.archive.schedule_expiry(cx.now, &mut cx.timers);
     }
 }

@@ -1,43 +1,63 @@
-//! Bringing a shard into line with a policy that has changed, a few sessions at a time.
+//! Applying a policy that has changed to a shard's sessions and groups, a few at a time.
 
 use weirmq_codec::Version;
 
 use super::Shard;
-use crate::context::FUEL;
-use crate::observe::recent::RecentTopics;
-use crate::routing::retained::Retained;
-use crate::types::time::TimerKey;
-use crate::{BrokerState, DenyReason, DisconnectReason};
+use crate::policy::BrokerState;
+use crate::routing::Retained;
+use crate::session::RulesChange;
+use crate::types::{DenyReason, DisconnectReason, WORK_PER_CALL};
 
 /// Looking at one session costs about as much as moving this many bytes.
 const SESSION_BYTES: usize = 512;
 
+/// How far the shard has got with the latest policy.
 #[derive(Default)]
-pub(super) struct Review {
-    /// Of the policy that it is for.
-    pub version: u64,
-    pub is_deleted: bool,
+pub(super) struct PolicyReview {
+    version: u64,
+    is_deleted: bool,
     /// The plan has changed since the last review that was finished.
-    is_for_plan: bool,
+    has_new_plan: bool,
     /// It goes round the slots from wherever the last review had got to, so that none is left out
     /// however often the policy changes.
-    next_slot: usize,
+    next_slot: u32,
     /// The slots that there were when it began. Later sessions are checked as they connect.
-    slots: usize,
-    slots_left: usize,
+    slots: u32,
+    slots_left: u32,
 }
 
-impl Review {
+impl PolicyReview {
+    #[inline]
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
     #[inline]
     pub fn is_under_way(&self) -> bool {
         self.slots_left > 0
+    }
+
+    fn restart(&mut self, version: u64, state: BrokerState, is_plan_changed: bool, slots: u32) {
+        self.has_new_plan =
+            is_plan_changed || self.version == 0 || (self.is_under_way() && self.has_new_plan);
+        self.version = version;
+        self.is_deleted = state == BrokerState::Deleted;
+        self.slots = slots.max(1);
+        self.slots_left = self.slots;
+    }
+
+    fn take_slot(&mut self) -> u32 {
+        let slot = self.next_slot % self.slots;
+        self.next_slot = slot + 1;
+        self.slots_left -= 1;
+        slot
     }
 }
 
 impl Shard {
     /// Whether every session has been checked against the policy as it stood at the last call.
     pub fn is_reviewed(&self) -> bool {
-        !self.review.is_under_way() && self.leftovers.unchecked.is_empty()
+        !self.review.is_under_way() && !self.deferred.has_unreviewed()
     }
 
     /// Whether its broker has been deleted and it holds nothing more, so that it can be dropped.
@@ -50,79 +70,69 @@ impl Shard {
 
     #[cold]
     pub(super) fn begin_review(&mut self, version: u64) {
-        let (plan, state) = {
-            let policy = self.cx.broker.policy.read();
-            (policy.plan.clone(), policy.state)
-        };
-        let cx = &mut self.cx;
-        cx.announcement = cx.announcement.wrapping_add(plan.announces_less_than(&cx.plan).into());
-        let is_for_plan = plan != cx.plan
-            || self.review.version == 0
-            || (self.review.is_under_way() && self.review.is_for_plan);
-        (cx.is_strict, cx.plan) = (plan.is_strict(), plan);
-        cx.timers.schedule_by(
-            &mut self.retained_alarm,
-            TimerKey::Retained,
-            cx.broker.retained.read().next_expired(),
-        );
-        let slots = self.queues.sessions.capacity().max(self.queues.groups.capacity()).max(1);
-        self.review = Review {
-            version,
-            is_deleted: state == BrokerState::Deleted,
-            is_for_plan,
-            slots,
-            slots_left: slots,
-            ..self.review
-        };
+        let policy = self.cx.broker.policy.read();
+        let plan = policy.plan.clone();
+        self.review.restart(version, policy.state, plan != *self.cx.plan, self.queues.end_of_slots());
+        drop(policy);
+        self.cx.plan.replace(plan);
+        self.router.schedule_retained_expiry(&mut self.cx);
+        if self.review.is_deleted {
+            self.archive.close();
+            self.wills.start_discarding();
+        }
     }
 
-    /// Uses at most three quarters of the fuel, so that some is left for the letters.
-    pub(super) fn carry_on_reviewing(&mut self) {
-        while self.review.is_under_way() && self.cx.fuel > FUEL / 4 {
+    /// It leaves a quarter of the work budget for messages from other shards.
+    pub(super) fn continue_review(&mut self) {
+        while self.review.is_under_way() && self.cx.budget.left() > WORK_PER_CALL / 4 {
             if self.review.is_deleted && self.discard_one() {
                 continue;
             }
-            let slot = self.review.next_slot % self.review.slots;
-            (self.review.next_slot, self.review.slots_left) = (slot + 1, self.review.slots_left - 1);
-            self.cx.spend(SESSION_BYTES);
-            if let Some(group) = self.queues.groups.get_mut(slot) {
-                group.review_queue(&mut self.cx);
-                group.update_charge();
+            let slot = self.review.take_slot();
+            self.cx.budget.consume(SESSION_BYTES);
+            if let Some(group) = self.queues.groups.at_mut(slot) {
+                group.enforce_limits(&mut self.cx);
             }
-            if self.queues.sessions.contains(slot) {
-                self.review_session(slot as u32);
-            }
+            self.review_session(slot);
         }
     }
 
-    /// Lets go of one history, retained message or orphaned will, and says whether there was any.
+    /// For a deleted broker: frees one history, retained message or orphaned will. Returns `false` if none is left.
     fn discard_one(&mut self) -> bool {
-        self.recent = RecentTopics::default();
-        self.archive.forget_one(&mut self.cx)
-            || self.delete_retained_at(Retained::first_topic)
-            || self.orphans.any().map(|slot| self.publish_orphan(slot)).is_some()
+        self.router.recent_topics_mut().clear();
+        if self.archive.forget_one(&mut self.cx.budget)
+            || self.router.delete_retained(Retained::first_topic, &mut self.cx)
+        {
+            return true;
+        }
+        let Some(slot) = self.wills.any_orphan() else { return false };
+        self.publish_orphaned_will(slot);
+        true
     }
 
     fn review_session(&mut self, slot: u32) {
-        let session = &mut self.queues[slot];
-        let verdict = self.cx.broker.policy.read().authorize(session.who());
-        if let Some(link) = &session.link {
-            let is_misinformed =
-                link.announcement != self.cx.announcement && link.dialect.version == Version::V5;
-            match verdict {
-                // What it has sent and the server has not acted on goes with it.
-                Err(bar) => self.close(slot, bar.into()),
-                Ok(_) if is_misinformed => self.close(slot, DisconnectReason::PlanChanged),
-                Ok(_) => {}
+        let Some(session) = self.queues.sessions.at(slot) else { return };
+        let authorization = self.cx.broker.policy.read().authorize(session.identity());
+        if let Some(connection) = session.current_connection() {
+            let has_old_limits = connection.version() == Version::V5
+                && connection.negotiated().connack_version != self.cx.plan.connack_version();
+            // What it has sent and the server has not acted on is discarded.
+            if let Err(reason) = authorization {
+                self.close(connection.id(), reason.into());
+            } else if has_old_limits {
+                self.close(connection.id(), DisconnectReason::PlanChanged);
             }
         }
-        let Some(session) = self.queues.sessions.get_mut(slot as usize) else { return };
-        if matches!(verdict, Err(DenyReason::Deleted)) {
+        if self.queues.sessions.at(slot).is_none() {
+            return;
+        }
+        if let Err(DenyReason::Deleted) = authorization {
             return self.end_session(slot);
         }
-        if session.review(verdict.as_ref().ok(), &mut self.cx) || self.review.is_for_plan {
-            self.review_subscriptions(slot);
+        let rules = self.queues.sessions[slot].apply_policy(authorization.as_ref().ok(), &mut self.cx);
+        if rules == RulesChange::New || self.review.has_new_plan {
+            self.deferred.review_all(slot, &mut self.queues, &mut self.cx);
         }
-        self.queues[slot].update_charge();
+        self.queues.sessions[slot].update_charge();
     }
 }

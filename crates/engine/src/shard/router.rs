@@ -1,227 +1,334 @@
-//! What happens to a message once it is taken, whoever it is from: quota, log, retained store, recipients.
+//! What happens to a message once it is taken, whoever it is from: quotas, the log, the retained store, its recipients.
 
 use std::sync::Arc;
 
-use super::capacity::{Patience, PublishBlocked};
-use super::{Queues, Shard};
-use crate::broker::QueueId;
-use crate::context::{Context, FUEL};
-use crate::journal::state::Key;
-use crate::journal::{Body, Origin};
+use weirmq_codec::PropertyList;
+
+use super::{Capacity, PublishBlocked, Queues, WaitPolicy};
+use crate::broker::QueueRoom;
+use crate::context::Context;
+use crate::journal::{Body, Origin, StateKey};
 use crate::mail::WIDE_RECIPIENTS;
-use crate::observe::recent::RECENT;
-use crate::routing::matcher::{Recipient, SuspendedSearch};
-use crate::routing::retained::Retained;
-use crate::routing::routes::Routes;
-use crate::types::memory::Charge;
-use crate::types::message::{MessageCow, MessageRef};
-use crate::types::time::TimerKey;
-use crate::{DropReason, TopicSearch, TraceKind};
+use crate::observe::{RecentTopics, TraceKind};
+use crate::policy::QueueFull;
+use crate::routing::{Matcher, Recipients, Retained, Routes, SuspendedSearch, TopicSearch};
+use crate::types::{
+    Charge, Envelope, MessageCow, MessageRef, Progress, QueueId, TimerHandle, TimerKey, WORK_PER_CALL,
+    WorkBudget,
+};
 
 /// What leaving a copy for later costs, as bytes moved. One call can then leave some 32,000, which the
 /// broker's other clients wait behind.
 const DEFERRED_COPY_BYTES: usize = 8;
-/// A search gets this much fuel however little the call has left, so that no ordinary one is ever suspended.
-const LEAST_SEARCH_FUEL: isize = FUEL / 2;
+/// A search gets this much work however little the call has left, so that no ordinary one is ever suspended.
+const MIN_SEARCH_WORK: isize = WORK_PER_CALL / 2;
+
+/// [`Self::find_recipients`] comes first. The other methods act on the recipients that it has found.
+pub(super) struct Router {
+    matcher: Matcher,
+    recent: RecentTopics,
+    retained_timer: TimerHandle,
+    /// Scratch space for the forwarded properties of one incoming PUBLISH.
+    properties: PropertyList,
+}
 
 /// Who a message is from.
 pub(super) struct Sender {
     /// An operator's is empty.
     pub client_id: Arc<str>,
     /// What a trace says of a message that has not come in a PUBLISH.
-    pub origin: &'static str,
+    pub trace_prefix: &'static str,
     /// The session and packet id of a QoS 2 publish, if they must be logged together with it.
     pub exchange: Option<(QueueId, u16)>,
-    pub patience: Patience,
+    pub wait: WaitPolicy,
 }
 
-impl Shard {
-    /// Leaves the recipients of a topic in the matcher. If that takes more than one call's fuel, it returns
-    /// `false`, and must be called again with the same `search`.
+/// Searching.
+impl Router {
+    pub fn new() -> Self {
+        Self {
+            matcher: Matcher::default(),
+            recent: RecentTopics::new(),
+            retained_timer: TimerHandle::OFF,
+            properties: PropertyList::default(),
+        }
+    }
+
+    #[inline]
+    pub fn recipients(&self) -> &Recipients {
+        self.matcher.recipients()
+    }
+
+    /// While it is unfinished, it must be called again with the same `search`.
     #[inline(always)]
-    pub(super) fn find_recipients(
+    pub fn find_recipients(
         &mut self,
         topic: &[u8],
         publisher: QueueId,
         routes: &Routes,
         search: &mut TopicSearch,
-    ) -> bool {
-        if search.0.is_none() && self.matcher.turn_to(routes, topic, publisher, self.cx.now) {
-            return true;
+        cx: &mut Context,
+    ) -> Progress {
+        if !search.is_suspended() && self.matcher.begin(routes, topic, publisher, cx.now).is_done() {
+            return Progress::Done;
         }
-        if !self.search(topic, publisher, routes, search) {
-            return false;
+        let progress = self.search(topic, publisher, routes, search, cx);
+        if progress.is_done() {
+            let has_matches = self.matcher.recipients().has_matches();
+            self.recent.record(topic, has_matches, &cx.broker.partition().memory, cx.now, &mut cx.timers);
         }
-        let had_recipients = !self.matcher.recipients.is_empty() || self.matcher.hidden_by_no_local;
-        self.recent.note(topic, had_recipients, || !self.cx.broker.host.memory.is_tight(), self.cx.now);
-        self.cx.timers.schedule_by(&mut self.recent_alarm, TimerKey::RecentTopics, self.cx.now + RECENT);
-        true
+        progress
     }
 
-    /// Like [`Self::find_recipients`], for a topic that has not been published.
+    /// Like [`Self::find_recipients`], for a topic that is not really published and so does not become a recent one.
+    pub fn preview_recipients(
+        &mut self,
+        topic: &[u8],
+        routes: &Routes,
+        search: &mut TopicSearch,
+        cx: &mut Context,
+    ) -> Progress {
+        let is_cached =
+            !search.is_suspended() && self.matcher.begin(routes, topic, QueueId::NONE, cx.now).is_done();
+        if !is_cached && !self.search(topic, QueueId::NONE, routes, search, cx).is_done() {
+            return Progress::Unfinished;
+        }
+        // A later publish on this topic must search again, which makes it a recent one.
+        self.matcher.forget();
+        Progress::Done
+    }
+
     #[inline]
-    pub(super) fn search(
+    fn search(
         &mut self,
         topic: &[u8],
         publisher: QueueId,
         routes: &Routes,
         search: &mut TopicSearch,
-    ) -> bool {
-        let held = search.0.take().map(|suspended| {
-            let SuspendedSearch { matcher, turn, charge } = *suspended;
-            self.matcher.resume(matcher);
-            self.matcher.turn_to(routes, topic, publisher, self.cx.now);
-            (turn, charge)
-        });
-        let given = self.cx.fuel.max(LEAST_SEARCH_FUEL);
-        let mut fuel = given;
-        let is_complete = self.matcher.search(routes, &mut fuel);
-        self.cx.fuel -= given - fuel;
-        self.cx.spend(4 * topic.len());
-        if !is_complete {
-            let broker = &self.cx.broker;
+        cx: &mut Context,
+    ) -> Progress {
+        let mut held_turn = None;
+        if let Some(suspended) = search.take() {
+            self.matcher.resume(suspended.matcher);
+            held_turn = Some(suspended.turn);
+            // This starts it again if the routes have changed. Either way it is unfinished.
+            let _ = self.matcher.begin(routes, topic, publisher, cx.now);
+        }
+        let granted = cx.budget.left().max(MIN_SEARCH_WORK);
+        let mut budget = WorkBudget::new(granted);
+        let progress = self.matcher.search(routes, &mut budget);
+        cx.budget.consume_units(granted - budget.left());
+        cx.budget.consume(4 * topic.len());
+        if !progress.is_done() {
             let matcher = self.matcher.suspend();
-            let held =
-                held.or_else(|| Some((broker.route_turns.suspend_search()?, Charge::new(&broker.memory))));
-            search.0 = held.map(|(turn, mut charge)| {
-                charge.set(matcher.memory());
-                Box::new(SuspendedSearch { matcher, turn, charge })
-            });
-        }
-        is_complete
-    }
-
-    /// Tells any watchers who the recipients just found are. What becomes of each copy follows.
-    #[inline]
-    fn trace_routing(&self, publisher: &str, message: &MessageRef, origin: &str) {
-        self.cx.trace(TraceKind::Routed, publisher, Some(message.topic), || {
-            match self.matcher.recipients.len() {
-                0 => format!("{origin}no subscription matches"),
-                1 => format!("{origin}to 1 subscriber"),
-                count => format!("{origin}to {count} subscribers"),
+            // Without a turn the search is given up, and starts again after the change that waits.
+            if let Some(turn) = held_turn.or_else(|| cx.broker.route_turns.suspend_search()) {
+                let _charge = Charge::of(matcher.memory(), cx.broker.gauge());
+                search.set(SuspendedSearch { matcher, turn, _charge });
             }
-        });
+        }
+        progress
     }
 
-    /// Logs, retains and routes a message, to all the recipients just found or to none.
+    /// For a will, which may take a queue a quarter past its limits. Takes any fuller queue out of the recipients,
+    /// so that the will still goes to the others. Returns how many it has taken out.
+    pub fn skip_overfull_queues(&mut self, envelope: &Envelope, cx: &Context) -> u64 {
+        if cx.plan.queue_full != QueueFull::Reject || !envelope.qos.is_acknowledged() {
+            return 0;
+        }
+        let widen = |limit: u64| limit.saturating_add(limit.div_ceil(4));
+        let max_bytes = widen(cx.queue_share());
+        let max_messages = cx.plan.reject_limit().map(widen);
+        if max_messages.is_none() && cx.broker.storage.bytes() < max_bytes {
+            return 0;
+        }
+        self.matcher.exclude(|queue| {
+            cx.broker.storage.queued_in(queue) >= max_bytes
+                || max_messages
+                    .is_some_and(|limit| cx.broker.queue_lengths.lock().room(queue, limit) == QueueRoom::Full)
+        })
+    }
+}
+
+/// Distributing.
+impl Router {
+    #[inline]
+    pub fn capacity<'a>(
+        &'a self,
+        message: &'a MessageRef,
+        wait: WaitPolicy,
+        cx: &'a Context,
+    ) -> Capacity<'a> {
+        Capacity { message, recipients: self.recipients(), wait, cx }
+    }
+
+    /// Logs, retains and routes a message, to all of its recipients or to none.
     ///
-    /// The caller still holds the routes, so each subscription gets a retained message either live
+    /// The caller still holds the routes' lock, so each subscription gets a retained message either live
     /// or from its replay.
-    pub(super) fn distribute(
+    pub fn distribute(
         &mut self,
         mut message: MessageRef,
         sender: Sender,
+        queues: &mut Queues,
+        cx: &mut Context,
     ) -> Result<(), PublishBlocked> {
-        let (logs_copies, retain) = (self.logs_copies(&message), message.envelope.retain);
-        let is_counted = retain && self.cx.plan.max_retained_messages != u64::MAX;
-        let broker = is_counted.then(|| Arc::clone(&self.cx.broker));
-        let _turn = broker.as_ref().map(|broker| broker.retaining.lock());
-        self.check_queue_shares(&message, sender.patience)?;
-        let growth = self.check_storage(&message, sender.patience)?;
-        message.envelope.is_reserved = self.check_places(&message, sender.patience, true)?;
-        if sender.patience == Patience::SizesAreCurrent {
-            self.anticipate_sizes(&message);
-        }
-        self.trace_routing(&sender.client_id, &message, sender.origin);
+        let retain = message.envelope.retain;
+        let counts_retained = retain && cx.plan.max_retained_messages != u64::MAX;
+        let broker = counts_retained.then(|| Arc::clone(&cx.broker));
+        let _retained_quota = broker.as_ref().map(|broker| broker.retained_quota.lock());
+        let capacity = self.capacity(&message, sender.wait, cx);
+        capacity.check_queue_bytes()?;
+        let growth = capacity.check_storage()?;
+        let is_reserved = capacity.reserve_places()?;
+        capacity.anticipate_sizes();
+        message.envelope.is_reserved = is_reserved;
+
+        let recipients = self.matcher.recipients();
+        cx.accounting.trace(TraceKind::Routed, &sender.client_id, Some(message.topic), || {
+            match recipients.list().len() {
+                0 => format!("{}no subscription matches", sender.trace_prefix),
+                1 => format!("{}to 1 subscriber", sender.trace_prefix),
+                count => format!("{}to {count} subscribers", sender.trace_prefix),
+            }
+        });
         if growth > 0 {
-            self.cx.journal.charge(growth);
+            cx.journal.charge(growth);
         }
         if let Some((session, packet_id)) = sender.exchange {
-            self.cx.journal.put(session, Key::Received(packet_id), &());
+            cx.journal.put(session, StateKey::Received(packet_id), &());
         }
+        let logs_copies = recipients.need_logged(&message.envelope);
         if logs_copies || retain {
-            message.envelope.id = self.cx.new_message_id();
-            self.cx.spend(message.size() + self.matcher.copies.len());
+            message.envelope.id = cx.new_message_id();
+            cx.budget.consume(message.size() + recipients.encoded_copies().len());
         }
-        let draft = MessageCow::new(message);
+        let message = MessageCow::borrowed(message);
         if retain {
-            self.retain(&draft, sender.client_id, logs_copies);
+            self.retain(&message, sender.client_id, cx);
         } else if logs_copies {
-            self.cx.journal.message(
-                message.envelope.id,
-                &Body::new(&message, None),
+            cx.journal.log_message(
+                message.view.envelope.id,
+                &Body::new(&message.view, None),
                 false,
-                &self.matcher.copies,
+                recipients.encoded_copies(),
             );
         }
-        self.route(&draft);
+        self.route(&message, queues, cx);
         Ok(())
     }
 
-    /// Stores or clears a retained message, and logs that together with its copies.
-    fn retain(&mut self, draft: &MessageCow, publisher: Arc<str>, logs_copies: bool) {
-        let (message, cx) = (&draft.view, &mut self.cx);
-        cx.spend(1024);
-        let is_durable = !message.payload.is_empty();
-        if is_durable || logs_copies {
-            let copies = if logs_copies { &self.matcher.copies[..] } else { &[] };
-            let origin = is_durable.then_some(Origin { client_id: &publisher, at: cx.now });
-            cx.journal.message(message.envelope.id, &Body::new(message, origin), is_durable, copies);
-        }
-        let mut retained = cx.broker.retained.write();
-        if is_durable {
-            retained.set(draft.owned(&cx.broker.memory).clone(), publisher, cx.now);
-            cx.timers.schedule_by(&mut self.retained_alarm, TimerKey::Retained, retained.next_expired());
-        } else if retained.remove(message.topic) {
-            cx.journal.delete(QueueId::NONE, Key::Retained(message.topic));
-        }
-        // Under the lock, so that the log has a topic's changes in the order in which they were made.
-        cx.journal.submit();
-    }
-
-    /// Deletes the retained message on the topic that `choose` gives, and says whether it gave one.
-    pub(super) fn delete_retained_at(&mut self, choose: impl FnOnce(&Retained) -> Option<Box<[u8]>>) -> bool {
-        let cx = &mut self.cx;
-        cx.spend(1024);
-        let mut retained = cx.broker.retained.write();
-        let Some(topic) = choose(&retained) else { return false };
-        retained.remove(&topic);
-        cx.journal.delete(QueueId::NONE, Key::Retained(&topic));
-        cx.journal.submit();
-        true
-    }
-
+    /// Gives a message to its recipients on this worker, and sends it to the workers that have the others.
     #[inline(always)]
-    pub(super) fn route(&mut self, draft: &MessageCow) {
-        let Self { matcher, queues, cx, .. } = self;
-        cx.traffic.published += 1;
-
-        let later =
-            matcher.recipients.len() >= WIDE_RECIPIENTS || cx.post.has_own_batches() || !cx.has_fuel();
-        if later || matcher.workers & !(1 << cx.worker) != 0 {
-            cx.spend(draft.view.size() + matcher.recipients.len() * DEFERRED_COPY_BYTES);
-            cx.post.send_copies(draft, matcher, later, &cx.broker.memory);
+    pub fn route(&self, message: &MessageCow, queues: &mut Queues, cx: &mut Context) {
+        let recipients = self.matcher.recipients();
+        cx.accounting.count_published();
+        // The copies for this worker then go through its inbox too. No message may overtake those that are there.
+        let is_deferred = recipients.list().len() >= WIDE_RECIPIENTS
+            || cx.outbox.has_own_batches()
+            || cx.budget.is_exhausted();
+        let workers =
+            if is_deferred { recipients.workers() } else { recipients.workers() & !(1 << cx.worker) };
+        if is_deferred || workers != 0 {
+            cx.budget.consume(message.view.size() + recipients.list().len() * DEFERRED_COPY_BYTES);
+            cx.outbox.send_copies(message, recipients, workers, cx.broker.gauge());
         }
-        if !later {
-            let mut recipients = matcher.recipients.iter();
-            while let Some(recipient) = recipients.next() {
-                if recipient.to.worker == cx.worker {
-                    queues.deliver(draft, recipient, cx);
-                    if cx.fuel < -FUEL {
-                        return cx.post.defer_copies(draft, recipients.as_slice(), &cx.broker.memory);
-                    }
+        if is_deferred {
+            return;
+        }
+        let mut rest = recipients.list().iter();
+        while let Some(recipient) = rest.next() {
+            if recipient.to.worker == cx.worker {
+                queues.deliver(message, recipient, cx);
+                if cx.budget.left() < -WORK_PER_CALL {
+                    return cx.outbox.defer_copies(message, rest.as_slice(), cx.broker.gauge());
                 }
             }
         }
     }
 }
 
-impl Queues {
-    /// Gives a copy to a session or group on this worker.
-    #[inline]
-    pub(super) fn deliver(&mut self, draft: &MessageCow, recipient: &Recipient, cx: &mut Context) {
-        let (to, terms) = (recipient.to, recipient.terms.for_message(&draft.view.envelope));
-        cx.ledger.routed += 1;
-        if let Some(session) = self.session(to.slot, to.id) {
-            session.deliver(draft, &terms, cx);
-        } else if let Some(group) = self.group(to) {
-            group.deliver(draft, &terms, cx);
-        } else {
-            cx.spend(0);
-            cx.ledger.drops.add(DropReason::SessionEnded, 1);
+/// Retained messages.
+impl Router {
+    /// Stores or clears a retained message, and logs that together with its copies.
+    fn retain(&mut self, message: &MessageCow, publisher: Arc<str>, cx: &mut Context) {
+        let view = &message.view;
+        cx.budget.consume(1024);
+        let is_stored = !view.payload.is_empty();
+        let recipients = self.matcher.recipients();
+        let copies = if recipients.need_logged(&view.envelope) { recipients.encoded_copies() } else { &[] };
+        if is_stored || !copies.is_empty() {
+            let origin = is_stored.then_some(Origin { client_id: &publisher, at: cx.now });
+            cx.journal.log_message(view.envelope.id, &Body::new(view, origin), is_stored, copies);
         }
-        if draft.view.envelope.is_reserved && recipient.terms.qos.is_acknowledged() {
-            cx.broker.depths.lock().release(to.id);
+        let mut retained = cx.broker.retained.write();
+        if is_stored {
+            retained.set(message.to_owned(cx.broker.gauge()).clone(), publisher, cx.now);
+            cx.timers.schedule_by(&mut self.retained_timer, TimerKey::Retained, retained.next_expired());
+        } else if retained.remove(view.topic) {
+            cx.journal.delete(QueueId::NONE, StateKey::Retained(view.topic));
         }
+        // Under the lock, so that the log has a topic's changes in the order in which they were made.
+        cx.journal.submit();
+    }
+
+    /// Deletes the retained message on the topic that `choose` returns. Returns `false` if that chose none.
+    pub fn delete_retained(
+        &mut self,
+        choose: impl FnOnce(&Retained) -> Option<Box<[u8]>>,
+        cx: &mut Context,
+    ) -> bool {
+        cx.budget.consume(1024);
+        let mut retained = cx.broker.retained.write();
+        let Some(topic) = choose(&retained) else { return false };
+        retained.remove(&topic);
+        cx.journal.delete(QueueId::NONE, StateKey::Retained(&topic));
+        cx.journal.submit();
+        true
+    }
+
+    /// Deletes one retained message that has expired.
+    pub fn handle_retained_timer(&mut self, cx: &mut Context) {
+        let now = cx.now;
+        self.delete_retained(|retained| retained.expired(now), cx);
+        cx.timers.cancel(&mut self.retained_timer, TimerKey::Retained);
+        self.schedule_retained_expiry(cx);
+    }
+
+    pub fn schedule_retained_expiry(&mut self, cx: &mut Context) {
+        cx.timers.schedule_by(
+            &mut self.retained_timer,
+            TimerKey::Retained,
+            cx.broker.retained.read().next_expired(),
+        );
+    }
+}
+
+/// Its own memory.
+impl Router {
+    pub fn recent_topics(&self) -> &RecentTopics {
+        &self.recent
+    }
+
+    pub fn recent_topics_mut(&mut self) -> &mut RecentTopics {
+        &mut self.recent
+    }
+
+    /// An empty list.
+    pub fn take_scratch_properties(&mut self) -> PropertyList {
+        self.properties.clear();
+        std::mem::take(&mut self.properties)
+    }
+
+    pub fn return_scratch_properties(&mut self, list: PropertyList) {
+        self.properties = list;
+    }
+
+    pub fn memory(&self) -> usize {
+        self.matcher.memory() + self.recent.memory()
+    }
+
+    pub fn shrink(&mut self) {
+        drop(self.matcher.suspend());
     }
 }

@@ -6,13 +6,26 @@ use std::time::Duration;
 
 use weirmq_codec::{QoS, SubscriptionOptions, Version};
 
-use super::Shard;
+use super::{QueueName, Queues, Router};
+use crate::context::Context;
+use crate::observe::{Archive, Drops, History, HistoryRecord, RecentTopic};
+use crate::policy::QueueFull;
 use crate::queue::Queue;
 use crate::session::Session;
-use crate::{CredentialId, Drops, History, HistoryRecord, QueueFull, QueueId, Time};
+use crate::shared::Group;
+use crate::types::{CredentialId, Progress, QueueId, Time};
 
-/// The slots that one call looks at. One with many subscriptions or messages in flight counts as more.
-const SLOTS_PER_CALL: usize = 256;
+/// The slots that one call looks at. A session with many subscriptions or messages in flight counts as several.
+const SLOTS_PER_CALL: u32 = 256;
+
+/// From [`Shard::view`].
+#[derive(Clone, Copy)]
+pub struct ShardView<'a> {
+    queues: &'a Queues,
+    archive: &'a Archive,
+    router: &'a Router,
+    cx: &'a Context,
+}
 
 /// A client id that has a session or a history. Looking at it costs little until [`Self::view`].
 #[derive(Clone, Copy)]
@@ -20,7 +33,7 @@ pub struct ClientRef<'a> {
     pub client_id: &'a Arc<str>,
     session: Option<&'a Session>,
     history: Option<&'a History>,
-    shard: &'a Shard,
+    cx: &'a Context,
 }
 
 pub struct ClientView {
@@ -36,7 +49,7 @@ pub struct SessionView {
     pub connection: Option<ConnectionView>,
     /// In seconds; `u32::MAX` is for ever.
     pub session_expiry: u32,
-    /// For one that is away and does expire.
+    /// For one that is offline and does expire.
     pub expires_in: Option<Duration>,
     pub subscriptions: Vec<(Box<str>, SubscriptionOptions)>,
     pub in_flight: u64,
@@ -83,182 +96,213 @@ pub struct GroupView {
     pub filter: Arc<str>,
     pub members: u32,
     pub connected_members: usize,
-    /// Jobs that no member holds.
+    /// The messages that no member holds.
     pub queued: u64,
     pub oldest_queued: Option<Duration>,
     pub storage: u64,
     pub fill: QueueFill,
     pub drops: Drops,
     /// The connected members, and the last few that have left.
-    pub shares: Vec<MemberView>,
+    pub member_stats: Vec<MemberView>,
 }
 
 pub struct MemberView {
     pub client_id: Arc<str>,
     pub is_connected: bool,
-    /// The jobs that it has been handed, also those that it gave back.
-    pub jobs: u64,
+    /// How many messages it has been given, including those that it returned.
+    pub messages: u64,
+}
+
+impl<'a> ShardView<'a> {
+    pub(super) fn new(queues: &'a Queues, archive: &'a Archive, router: &'a Router, cx: &'a Context) -> Self {
+        Self { queues, archive, router, cx }
+    }
+
+    pub fn client(self, client_id: &str) -> Option<ClientRef<'a>> {
+        match self.queues.sessions.find(client_id) {
+            Some(slot) => Some(self.with_session(&self.queues.sessions[slot])),
+            None => self
+                .archive
+                .get(client_id)
+                .map(|(client_id, history)| self.without_session(client_id, history)),
+        }
+    }
+
+    /// Shows some clients, from `next_slot` on. With `include_gone`, the last call also shows those that
+    /// only have a history.
+    pub fn scan_clients(
+        self,
+        next_slot: &mut u32,
+        include_gone: bool,
+        mut each: impl FnMut(ClientRef),
+    ) -> Progress {
+        let sessions = &self.queues.sessions;
+        let mut work = 0;
+        while *next_slot < sessions.end_of_slots() {
+            if work >= SLOTS_PER_CALL as usize {
+                return Progress::Unfinished;
+            }
+            if let Some(session) = sessions.at(*next_slot) {
+                work += session.subscriptions().len() / 4 + session.in_flight().len() / 64;
+                each(self.with_session(session));
+            }
+            *next_slot += 1;
+            work += 1;
+        }
+        if include_gone {
+            for (client_id, history) in self.archive.iter() {
+                each(self.without_session(client_id, history));
+            }
+        }
+        Progress::Done
+    }
+
+    /// Like [`Self::scan_clients`].
+    pub fn scan_groups(self, next_slot: &mut u32, now: Time, mut each: impl FnMut(GroupView)) -> Progress {
+        let slots = *next_slot..*next_slot + SLOTS_PER_CALL;
+        *next_slot = slots.end;
+        for group in slots.filter_map(|slot| self.queues.groups.at(slot)) {
+            // One without members is about to be dissolved.
+            if group.member_counts().count() > 0 {
+                each(group_view(group, now, self.cx));
+            }
+        }
+        Progress::done_if(*next_slot >= self.queues.groups.end_of_slots())
+    }
+
+    pub fn recent_topics(self, now: Time) -> Vec<RecentTopic> {
+        self.router.recent_topics().list(now)
+    }
+
+    /// Whether the store has yet to delete messages that have been purged from this queue.
+    pub fn is_purging(self, queue: QueueName) -> bool {
+        let Queues { sessions, groups } = self.queues;
+        let queue = match queue {
+            QueueName::Client(client_id) => sessions.find(client_id).and_then(|slot| sessions[slot].queue()),
+            QueueName::Group(filter) => {
+                groups.find(filter, self.cx).and_then(|slot| groups.at(slot)).map(Group::queue)
+            }
+        };
+        queue.is_some_and(Queue::is_purging)
+    }
+
+    fn with_session(self, session: &'a Session) -> ClientRef<'a> {
+        ClientRef {
+            client_id: session.client_id(),
+            session: Some(session),
+            history: session.recorded_history(),
+            cx: self.cx,
+        }
+    }
+
+    fn without_session(self, client_id: &'a Arc<str>, history: &'a History) -> ClientRef<'a> {
+        ClientRef { client_id, session: None, history: Some(history), cx: self.cx }
+    }
 }
 
 impl<'a> ClientRef<'a> {
     pub fn subscriptions(self) -> impl Iterator<Item = (&'a str, SubscriptionOptions)> {
-        let all = self.session.into_iter().flat_map(|session| &session.subscriptions);
-        all.map(|(filter, subscription)| (&**filter, subscription.grant.options))
+        let all = self.session.into_iter().flat_map(|session| session.subscriptions().iter());
+        all.map(|(filter, subscription)| (filter, subscription.grant.options))
     }
 
-    /// All but a first connection that nothing has followed.
+    /// Its history, which is empty if nothing has happened besides its present connection.
     pub fn records(self) -> &'a [HistoryRecord] {
         self.history.map_or(&[], |history| &history.records)
     }
 
     pub fn is_connected(self) -> bool {
-        self.session.is_some_and(|session| session.link.is_some())
+        self.session.is_some_and(|session| session.current_connection().is_some())
     }
 
     pub fn queued(self) -> u64 {
-        self.session.map_or(0, |session| session.pending() - session.window().len() as u64)
+        self.session.map_or(0, Session::queued)
     }
 
     pub fn storage(self) -> u64 {
         let Some(session) = self.session else { return 0 };
-        let logged = self.shard.logged_bytes(session.address.id);
+        let logged = self.cx.broker.storage.bytes_of(session.handle().id);
         session.queue().map_or(logged, |queue| queue.bytes(logged))
     }
 
     pub fn may_receive(self, topic: &str) -> bool {
-        self.session
-            .and_then(|session| session.access.as_ref())
-            .is_none_or(|access| access.may_receive(topic.as_bytes()))
+        self.session.and_then(Session::access).is_none_or(|access| access.may_receive(topic.as_bytes()))
     }
 
     pub fn may_publish(self, topic: &str) -> bool {
-        self.session
-            .and_then(|session| session.access.as_ref())
-            .is_none_or(|access| access.may_publish(topic.as_bytes()))
+        self.session.and_then(Session::access).is_none_or(|access| access.may_publish(topic.as_bytes()))
     }
 
     pub fn connection(self, now: Time) -> Option<ConnectionView> {
         let session = self.session?;
-        session.link.as_ref().map(|link| ConnectionView {
-            version: link.dialect.version,
-            keep_alive: link.keep_alive,
-            receive_maximum: link.receive_maximum,
-            max_window: link.max_window,
-            window: link.window,
-            is_window_full: !session.has_room(link, QoS::AtLeastOnce),
-            oldest_in_flight: session.window().oldest(now),
-            ack_time: session.window().ack_time(),
-            is_congested: link.is_congested(),
+        let connection = session.current_connection()?;
+        Some(ConnectionView {
+            version: connection.version(),
+            keep_alive: connection.negotiated().keep_alive,
+            receive_maximum: connection.window.receive_maximum(),
+            max_window: connection.window.max_size(),
+            window: connection.window.size(),
+            is_window_full: !session.has_room(&connection.window, QoS::AtLeastOnce),
+            oldest_in_flight: session.in_flight().oldest(now),
+            ack_time: session.in_flight().ack_time(),
+            is_congested: connection.writer.is_congested(),
         })
     }
 
     pub fn view(self, now: Time) -> ClientView {
-        let history = self
-            .session
-            .map(Session::read_history)
-            .or(self.history.filter(|_| self.session.is_none()).cloned());
-        let session = self.session.map(|session| SessionView {
-            credential: session.credential,
-            peer: session.peer,
+        let history = match self.session {
+            Some(session) => session.read_history(),
+            None => self.history.cloned().unwrap_or_default(),
+        };
+        let session = self.session.map(|session| self.session_view(session, now));
+        ClientView { client_id: Arc::clone(self.client_id), session, history }
+    }
+
+    fn session_view(self, session: &Session, now: Time) -> SessionView {
+        let expires = !self.is_connected() && session.ends_at() != Time::NEVER;
+        SessionView {
+            credential: session.credential(),
+            peer: session.peer(),
             connection: self.connection(now),
-            session_expiry: session.expiry,
-            expires_in: Some(session.ends_at())
-                .filter(|&at| session.link.is_none() && at != Time::NEVER)
-                .map(|at| at.until(now)),
+            session_expiry: session.expiry(),
+            expires_in: expires.then(|| session.ends_at().until(now)),
             subscriptions: self.subscriptions().map(|(filter, options)| (filter.into(), options)).collect(),
-            in_flight: session.window().len() as u64,
-            queued: self.queued(),
+            in_flight: session.in_flight().len() as u64,
+            queued: session.queued(),
             oldest_queued: session.queue().and_then(Queue::waits_since).map(|since| now.until(since)),
             storage: self.storage(),
-            fill: self.shard.fill_of(session.address.id, session.queue(), session.is_persistent()),
-        });
-        ClientView { client_id: Arc::clone(self.client_id), session, history: history.unwrap_or_default() }
+            fill: queue_fill(session.handle().id, session.queue(), session.is_persistent(), self.cx),
+        }
     }
 }
 
-impl Shard {
-    pub fn client(&self, client_id: &str) -> Option<ClientRef<'_>> {
-        match self.find(client_id) {
-            Some(slot) => Some(self.refer(&self.queues[slot])),
-            None => self.archive.get(client_id).map(|filed| self.refer_to_filed(filed)),
-        }
+fn group_view(group: &Group, now: Time, cx: &Context) -> GroupView {
+    let id = group.handle().id;
+    let member = |(client_id, is_connected, messages)| MemberView {
+        client_id: Arc::clone(client_id),
+        is_connected,
+        messages,
+    };
+    GroupView {
+        filter: Arc::clone(group.filter()),
+        members: group.member_counts().count(),
+        connected_members: group.connected_members(),
+        queued: group.pending(),
+        oldest_queued: group.waits_since().map(|since| now.until(since)),
+        storage: group.queue().bytes(cx.broker.storage.bytes_of(id)),
+        fill: queue_fill(id, Some(group.queue()), group.member_counts().has_persistent(), cx),
+        drops: group.drops(),
+        member_stats: group.member_statistics().map(member).collect(),
     }
+}
 
-    /// Shows some clients, from the slot `next` on, and says whether those were the last. With
-    /// `include_gone`, the last call also shows those that only have a history.
-    pub fn scan_clients(
-        &self,
-        next: &mut usize,
-        include_gone: bool,
-        mut each: impl FnMut(ClientRef),
-    ) -> bool {
-        let (sessions, mut work) = (&self.queues.sessions, 0);
-        while work < SLOTS_PER_CALL && *next < sessions.capacity() {
-            if let Some(session) = sessions.get(*next) {
-                work += session.subscriptions.len() / 4 + session.window().len() / 64;
-                each(self.refer(session));
-            }
-            (*next, work) = (*next + 1, work + 1);
-        }
-        let is_done = *next >= sessions.capacity();
-        if is_done && include_gone {
-            self.archive.iter().for_each(|filed| each(self.refer_to_filed(filed)));
-        }
-        is_done
-    }
-
-    /// Like [`Self::scan_clients`].
-    pub fn scan_groups(&self, next: &mut usize, now: Time, mut each: impl FnMut(GroupView)) -> bool {
-        let (groups, first) = (&self.queues.groups, std::mem::replace(next, *next + SLOTS_PER_CALL));
-        // One without members is about to be dissolved.
-        for group in
-            (first..*next).filter_map(|slot| groups.get(slot)).filter(|group| group.members.count() > 0)
-        {
-            let share = |(client_id, is_connected, jobs)| MemberView {
-                client_id: Arc::clone(client_id),
-                is_connected,
-                jobs,
-            };
-            each(GroupView {
-                filter: Arc::clone(&group.filter),
-                members: group.members.count(),
-                connected_members: group.connected_members(),
-                queued: group.pending(),
-                oldest_queued: group.waits_since().map(|since| now.until(since)),
-                storage: group.queue().bytes(self.logged_bytes(group.address.id)),
-                fill: self.fill_of(group.address.id, Some(group.queue()), group.members.has_persistent()),
-                drops: group.drops,
-                shares: group.shares().map(share).collect(),
-            });
-        }
-        *next >= groups.capacity()
-    }
-
-    fn refer<'a>(&'a self, session: &'a Session) -> ClientRef<'a> {
-        ClientRef {
-            client_id: &session.client_id,
-            session: Some(session),
-            history: session.history.as_deref(),
-            shard: self,
-        }
-    }
-
-    fn refer_to_filed<'a>(&'a self, (client_id, history): (&'a Arc<str>, &'a History)) -> ClientRef<'a> {
-        ClientRef { client_id, session: None, history: Some(history), shard: self }
-    }
-
-    fn fill_of(&self, id: QueueId, queue: Option<&Queue>, is_persistent: bool) -> QueueFill {
-        QueueFill {
-            bytes: self.cx.broker.storage.queued_in(id).max(queue.map_or(0, Queue::reliable_bytes)),
-            max_bytes: if is_persistent { self.cx.persistent_queue_limit() } else { self.cx.queue_share() },
-            messages: queue.map_or(0, Queue::reliable_len),
-            max_messages: self.cx.plan.max_queued_messages,
-            when_full: self.cx.plan.queue_full,
-            is_persistent,
-        }
-    }
-
-    fn logged_bytes(&self, queue: QueueId) -> u64 {
-        self.cx.broker.storage.bytes_of(queue)
+fn queue_fill(id: QueueId, queue: Option<&Queue>, is_persistent: bool, cx: &Context) -> QueueFill {
+    QueueFill {
+        bytes: cx.broker.storage.queued_in(id).max(queue.map_or(0, Queue::acknowledged_bytes)),
+        max_bytes: if is_persistent { cx.persistent_queue_limit() } else { cx.queue_share() },
+        messages: queue.map_or(0, Queue::acknowledged_len),
+        max_messages: cx.plan.max_queued_messages,
+        when_full: cx.plan.queue_full,
+        is_persistent,
     }
 }

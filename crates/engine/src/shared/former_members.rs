@@ -1,24 +1,24 @@
-//! How many jobs a group has handed to members that are not connected now.
+//! How many messages a group has given to members that are not connected now.
 
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use crate::types::memory::table_bytes;
+use crate::types::table_bytes;
 
-/// Members that come under ever-new client ids must not pile up.
+/// Members that connect with a new client id each time must not pile up.
 const MAX_KEPT: usize = 64;
 
 #[derive(Default)]
-pub(crate) struct FormerMembers(IndexMap<Arc<str>, u64, RandomState>);
+pub(super) struct FormerMembers(IndexMap<Arc<str>, u64, RandomState>);
 
 impl FormerMembers {
-    pub fn keep(&mut self, client_id: Arc<str>, jobs: u64) {
+    pub fn add(&mut self, client_id: Arc<str>, messages: u64) {
         if self.0.len() == MAX_KEPT {
             self.0.shift_remove_index(0);
         }
-        self.0.insert(client_id, jobs);
+        self.0.insert(client_id, messages);
     }
 
     pub fn take(&mut self, client_id: &str) -> u64 {
@@ -31,6 +31,6 @@ impl FormerMembers {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, u64)> {
-        self.0.iter().map(|(client_id, &jobs)| (client_id, jobs))
+        self.0.iter().map(|(client_id, &messages)| (client_id, messages))
     }
 }

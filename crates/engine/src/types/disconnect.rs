@@ -2,7 +2,7 @@
 
 use weirmq_codec::{DecodeError, PacketType, QoS, ReasonCode};
 
-use crate::{DenyReason, Quota};
+use super::Quota;
 
 /// The text is what the client reads as the reason string, and the operator in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -68,8 +68,42 @@ pub enum DisconnectReason {
     NodeLost,
 }
 
+/// Why a broker's policy does not let a client be connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
+pub enum DenyReason {
+    #[error("the broker has been deleted")]
+    Deleted,
+    #[error("the credential has been revoked")]
+    Revoked,
+    #[error("this client id or address is banned")]
+    Banned,
+    #[error("the broker is suspended")]
+    Suspended,
+    #[error("the credential has expired")]
+    Expired,
+    #[error("the credential is pinned to another client id")]
+    Pinned,
+}
+
+impl DenyReason {
+    pub(super) fn connack_code(self) -> ReasonCode {
+        match self {
+            Self::Revoked | Self::Expired => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
+            Self::Deleted | Self::Pinned => ReasonCode::NOT_AUTHORIZED,
+            Self::Banned | Self::Suspended => ReasonCode::BANNED,
+        }
+    }
+
+    fn disconnect_code(self) -> ReasonCode {
+        match self {
+            Self::Revoked | Self::Expired | Self::Pinned => ReasonCode::NOT_AUTHORIZED,
+            Self::Deleted | Self::Banned | Self::Suspended => ReasonCode::ADMINISTRATIVE_ACTION,
+        }
+    }
+}
+
 impl DisconnectReason {
-    /// One of a few words for its kind, as metrics give it.
+    /// Its label in metrics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Disconnected(_) => "client",
@@ -103,7 +137,7 @@ impl DisconnectReason {
             Self::QosNotSupported(_) => ReasonCode::QOS_NOT_SUPPORTED,
             Self::RetainNotSupported => ReasonCode::RETAIN_NOT_SUPPORTED,
             Self::RateExceeded(..) => ReasonCode::MESSAGE_RATE_TOO_HIGH,
-            Self::Denied(bar) => bar.disconnect_code(),
+            Self::Denied(reason) => reason.disconnect_code(),
             Self::Kicked | Self::PlanChanged => ReasonCode::ADMINISTRATIVE_ACTION,
             Self::KeepAliveTimeout(_) => ReasonCode::KEEP_ALIVE_TIMEOUT,
             Self::TakenOver => ReasonCode::SESSION_TAKEN_OVER,

@@ -3,20 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
-/// What a broker holds just now.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ResourceUsage {
-    pub connections: u64,
-    pub sessions: u64,
-    pub subscriptions: u64,
-    pub retained: u64,
-    /// Its live bytes in the log.
-    pub storage: u64,
-    pub memory: u64,
-}
-
-/// The memory that all brokers hold for their clients, by the shards' own reckoning. Unlike the
-/// resident size of the process, it goes down as soon as they let go.
+/// The memory that all brokers have been charged for. Unlike the resident size of the process, it goes
+/// down as soon as they free something.
 pub struct Memory {
     used: AtomicI64,
     budget: AtomicU64,
@@ -41,26 +29,27 @@ impl Memory {
         self.budget.store(bytes, Relaxed);
     }
 
-    /// New clients, subscriptions and retained messages are refused.
+    /// From here on, new clients, subscriptions and retained messages are refused.
     pub fn is_spent(&self) -> bool {
         self.used() >= self.budget()
     }
 
-    /// Not even a client with a persistent session is let in.
+    /// From here on, even a client with a persistent session is refused.
     pub(crate) fn is_overdrawn(&self) -> bool {
         self.used() >= self.budget().saturating_add(self.budget() / 8)
     }
 
-    /// Queues keep as little in memory as they can, so that they alone never spend the budget.
+    /// From here on, queues keep as little in memory as they can, so that they alone never spend the budget.
     pub(crate) fn is_tight(&self) -> bool {
         self.used() >= self.budget() / 2
     }
 }
 
-/// A broker's memory reaches the server's total in steps of this many bits, so that workers seldom meet there.
+/// A gauge updates the server's total in steps of 4 KiB, so that workers seldom contend for that.
 const GRAIN_BITS: u32 = 12;
 
-/// The memory that one broker holds, or the connections of one worker. A message's bytes count once, however many queues share them.
+/// The memory that one broker holds, or the connections of one worker. A message's bytes count once,
+/// however many queues share them.
 pub struct Gauge {
     bytes: AtomicI64,
     server: Arc<Memory>,
@@ -92,7 +81,7 @@ pub struct Charge {
 }
 
 impl Charge {
-    /// It starts at nothing.
+    /// A charge of no bytes yet.
     #[inline]
     pub fn new(gauge: &Arc<Gauge>) -> Self {
         Self { bytes: 0, gauge: Arc::clone(gauge) }
@@ -144,6 +133,13 @@ impl Drop for Charge {
 pub const fn block_bytes(size: usize) -> usize {
     // Small blocks come in classes that are up to a quarter apart.
     if size < 8 << 10 { (size + size / 8).next_multiple_of(16) } else { size }
+}
+
+/// About what a `BTreeMap` takes for this many entries of type `T`. Its nodes have room for eleven, and
+/// are a little over half full.
+#[inline]
+pub(crate) fn tree_bytes<T>(len: usize) -> usize {
+    if len == 0 { 0 } else { (len * 7 / 4).max(11) * size_of::<T>() }
 }
 
 /// About what a hash table takes that has room for this many values of type `T`.

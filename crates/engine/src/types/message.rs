@@ -7,21 +7,21 @@ use bytes::Bytes;
 use triomphe::HeaderSlice;
 use weirmq_codec::{Properties, QoS};
 
-use crate::Time;
-use crate::journal::MessageId;
-use crate::types::memory::{Charge, Gauge, block_bytes};
+use super::{Charge, Gauge, MessageId, Time, block_bytes};
 
 /// What a message's allocation holds besides its bytes.
 const OVERHEAD_BYTES: usize = 24;
+/// From this size, recipients share one copy of a message's bytes. Below it, copying is cheaper.
+pub(crate) const SHARE_FROM_BYTES: usize = 8 << 10;
 
 /// What is known of a message besides its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
     pub qos: QoS,
     pub retain: bool,
-    /// The last moment at which its delivery may start.
+    /// The last time at which its delivery may start.
     pub expires: Time,
-    /// Its QoS 1 and 2 copies have places booked in [`crate::broker::queue_lengths::QueueLengths`].
+    /// Its QoS 1 and 2 copies have reserved places in the broker's `QueueLengths`.
     pub is_reserved: bool,
     /// [`MessageId::NONE`] unless it has been logged, for any recipient.
     pub id: MessageId,
@@ -31,13 +31,13 @@ pub struct Envelope {
 pub struct MessageRef<'a> {
     pub envelope: Envelope,
     pub topic: &'a [u8],
-    /// Those that are forwarded unchanged, so neither the expiry nor a topic alias.
+    /// Only the properties that are forwarded unchanged: not the expiry, and no topic alias.
     pub properties: Properties<'a>,
     pub payload: &'a [u8],
 }
 
 impl Envelope {
-    /// Of a message that never expires and has not been logged.
+    /// For a message that never expires and has not been logged.
     #[inline]
     pub(crate) fn new(qos: QoS, retain: bool) -> Self {
         Self { qos, retain, expires: Time::NEVER, is_reserved: false, id: MessageId::NONE }
@@ -50,7 +50,7 @@ impl MessageRef<'_> {
         self.topic.len() + self.properties.as_bytes().len() + self.payload.len()
     }
 
-    /// Appends topic, properties and payload to `body`, and says how to find them there.
+    /// Appends topic, properties and payload to `body`, and returns where they are.
     #[inline]
     pub(crate) fn pack(&self, body: &mut Vec<u8>) -> Layout {
         body.extend_from_slice(self.topic);
@@ -104,7 +104,7 @@ pub struct Message {
     body: Packed,
 }
 
-/// Topic, properties and payload, in one allocation with their count of holders and their charge.
+/// Topic, properties and payload, in one allocation with their reference count and their charge.
 #[derive(Clone)]
 struct Packed(triomphe::Arc<HeaderSlice<Option<Charge>, [u8]>>);
 
@@ -137,7 +137,7 @@ impl Message {
     }
 }
 
-/// A message on its way to recipients. It is copied at most once, when the first of them keeps it.
+/// A message on its way to recipients. It stays borrowed until one of them keeps it, and is then copied once.
 pub(crate) struct MessageCow<'a> {
     pub view: MessageRef<'a>,
     original: Option<&'a Message>,
@@ -146,16 +146,16 @@ pub(crate) struct MessageCow<'a> {
 
 impl<'a> MessageCow<'a> {
     #[inline]
-    pub fn new(view: MessageRef<'a>) -> Self {
+    pub fn borrowed(view: MessageRef<'a>) -> Self {
         Self { view, original: None, copy: OnceCell::new() }
     }
 
     #[inline]
-    pub fn of(message: &'a Message) -> Self {
-        Self { original: Some(message), ..Self::new(message.view()) }
+    pub fn from_owned(message: &'a Message) -> Self {
+        Self { original: Some(message), ..Self::borrowed(message.view()) }
     }
 
-    pub fn owned(&self, gauge: &Arc<Gauge>) -> &Message {
+    pub fn to_owned(&self, gauge: &Arc<Gauge>) -> &Message {
         self.original.unwrap_or_else(|| self.copy.get_or_init(|| self.view.to_message(Some(gauge))))
     }
 }
@@ -171,7 +171,7 @@ pub struct DeliveryOptions {
 }
 
 impl DeliveryOptions {
-    /// Takes these as the most that a subscription grants, and lowers them to what was published.
+    /// Lowers what a subscription grants to what the message was published with.
     #[inline]
     pub(crate) fn for_message(&self, envelope: &Envelope) -> Self {
         let qos = self.qos.min(envelope.qos);
@@ -223,16 +223,16 @@ impl SubscriptionIds {
 #[derive(Clone, Debug)]
 pub struct Delivery {
     pub message: Message,
-    pub terms: DeliveryOptions,
+    pub options: DeliveryOptions,
 }
 
 impl Delivery {
     pub fn logged_id(&self) -> MessageId {
-        self.terms.logged_id(&self.message.envelope)
+        self.options.logged_id(&self.message.envelope)
     }
 
-    /// The memory that it holds, roughly.
-    pub fn weight(&self) -> usize {
-        size_of::<Self>() + self.message.size() + self.terms.ids.memory()
+    /// About the memory that it holds, as if it shared none.
+    pub fn memory(&self) -> usize {
+        size_of::<Self>() + self.message.size() + self.options.ids.memory()
     }
 }

@@ -1,8 +1,41 @@
-//! types
+//! The values that every other module uses.
 
-pub(crate) mod disconnect;
-pub(crate) mod memory;
-pub(crate) mod message;
-pub(crate) mod output;
-pub(crate) mod quota;
-pub(crate) mod time;
+mod budget;
+mod by_qos;
+mod disconnect;
+mod event;
+mod exchange;
+mod ids;
+mod memory;
+mod message;
+mod output;
+mod quota;
+mod refusal;
+#[cfg(test)]
+pub mod testing;
+mod time;
+mod timers;
+
+pub use self::budget::Progress;
+pub(crate) use self::budget::{WORK_PER_CALL, WorkBudget};
+pub(crate) use self::by_qos::ByQoS;
+pub use self::disconnect::{DenyReason, DisconnectReason};
+pub use self::event::Event;
+pub(crate) use self::event::ShardWaker;
+pub use self::exchange::{Flight, Stage};
+pub(crate) use self::ids::QueueHandle;
+pub use self::ids::{
+    BrokerId, ConnectionId, CredentialId, MAX_CLIENT_ID_BYTES, MAX_WORKERS, MessageId, QueueId, Token,
+};
+pub(crate) use self::memory::tree_bytes;
+pub use self::memory::{Charge, Gauge, Memory, block_bytes, table_bytes};
+pub(crate) use self::message::{
+    Delivery, DeliveryOptions, Envelope, Layout, MessageCow, MessageRef, SHARE_FROM_BYTES,
+};
+pub use self::message::{Message, SubscriptionIds};
+pub use self::output::{Output, Sendable};
+pub(crate) use self::output::{borrow_buffer, return_buffer};
+pub use self::quota::Quota;
+pub use self::refusal::{Busy, Refusal};
+pub use self::time::{Clock, Time};
+pub(crate) use self::timers::{TimerHandle, TimerKey, Timers};

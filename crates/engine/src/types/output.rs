@@ -25,9 +25,9 @@ pub struct Output {
 #[derive(Debug)]
 struct Chunk {
     bytes: Bytes,
-    /// Its first length, unless it is a shared payload.
+    /// Its original length if it was copied from the buffer, and otherwise 0.
     copied_bytes: usize,
-    /// Its first length, if it is one.
+    /// Its original length if it is a shared payload, and otherwise 0.
     shared_bytes: usize,
 }
 
@@ -65,6 +65,7 @@ impl Output {
             self.sealed.pop_front();
         }
         if count == self.buffer.len() {
+            debug_assert_eq!((self.sealed_bytes, self.copied_bytes), (0, 0), "no chunk is left");
             self.sealed = VecDeque::new();
             return_buffer(take(&mut self.buffer));
         } else if count > 0 {
@@ -72,7 +73,7 @@ impl Output {
         }
     }
 
-    /// What it holds, without large payloads, which are charged by themselves.
+    /// The memory that it holds, without shared payloads, which have their own charge.
     #[inline]
     pub fn memory(&self) -> usize {
         self.buffer.capacity() + self.copied_bytes + self.sealed.capacity() * size_of::<Chunk>()
@@ -124,11 +125,16 @@ impl From<Vec<u8>> for Output {
 
 /// The part of an output that may be written now. It ends on a packet boundary, unless `len` is lowered.
 pub struct Sendable<'a> {
-    pub(crate) output: &'a Output,
+    output: &'a Output,
     pub len: usize,
 }
 
 impl<'a> Sendable<'a> {
+    #[inline]
+    pub(crate) fn new(output: &'a Output, len: usize) -> Self {
+        Self { output, len }
+    }
+
     #[inline]
     pub fn slices(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let mut left = self.len;

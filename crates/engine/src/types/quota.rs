@@ -1,11 +1,7 @@
 //! The limits that refuse with 0x97.
 
-use weirmq_codec::ReasonCode;
-
-use crate::Refusal;
-
-/// A limit that has been reached. The text names its key, and is what the client reads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+/// A limit that has been reached. Its text names the configuration key, and is what the client reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum Quota {
     #[error("the broker has all the {0} connections that its plan allows (max_connections)")]
     Connections(u64),
@@ -39,10 +35,4 @@ pub enum Quota {
     Disk,
     #[error("the server has no memory for more just now (max_memory)")]
     Memory,
-}
-
-impl From<Quota> for Refusal {
-    fn from(quota: Quota) -> Self {
-        Self::new(ReasonCode::QUOTA_EXCEEDED, quota)
-    }
 }

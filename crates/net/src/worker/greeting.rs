@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use weirmq_codec::ReasonCode;
 use weirmq_engine::{
-    Broker, Charge, ClientCapabilities, ConnectRequest, Gauge, Output, Refusal, RefusedConnect, Time,
+    Broker, Busy, Charge, ClientCapabilities, ConnectRequest, Gauge, Output, Refusal, RefusedConnect, Time,
 };
 
 use super::{Command, Connection, State, Worker};
@@ -99,8 +98,8 @@ impl Worker {
 
     /// Has a client wait for its broker's turn on this worker.
     fn line_up(&mut self, token: u32, admitted: Box<Admitted>) {
-        if !admitted.broker.host().lease.is_open(self.now) {
-            return self.refuse(token, admitted.candidate.hello.dialect, &crate::moving());
+        if !admitted.broker.partition().lease.is_open(self.now) {
+            return self.refuse(token, admitted.candidate.hello.capabilities, &Busy::BrokerMoving.into());
         }
         let lane = self.lane_for(&admitted.broker);
         self.set_state(token, State::Admitted(lane, admitted), Time::NEVER);
@@ -180,10 +179,7 @@ impl Worker {
         };
         match (parsed, ending) {
             (Ok(Some((hello, _))), _) if let Some(limit) = *over_rate => {
-                let reason = format_args!(
-                    "this address is over {limit} connections a minute (connections_per_minute)"
-                );
-                self.turn_away(token, &hello, Refusal::new(ReasonCode::CONNECTION_RATE_EXCEEDED, reason));
+                self.turn_away(token, &hello, Refusal::TooManyConnects(limit));
             }
             (Ok(Some((hello, used))), ending) => {
                 let rest = input.split_off(used);
@@ -193,7 +189,7 @@ impl Worker {
                     None => self.apply(token, candidate),
                 }
             }
-            (Err((dialect, refusal)), _) => self.refuse(token, dialect, &refusal),
+            (Err((capabilities, refusal)), _) => self.refuse(token, capabilities, &refusal),
             (Ok(None), Some(ending)) => {
                 tracing::debug!(peer = %connection.arrival.peer, "ended before CONNECT: {ending}");
                 self.close(token, Output::default());
@@ -205,7 +201,7 @@ impl Worker {
 
     fn apply(&mut self, token: u32, candidate: Candidate) {
         if let Some(Err(refusal)) = self.shared.switchboard.as_ref().map(|cluster| cluster.check_is_open()) {
-            return self.refuse(token, candidate.hello.dialect, &refusal);
+            return self.refuse(token, candidate.hello.capabilities, &refusal);
         }
         self.cases += 1;
         let web_request = self.connections[token as usize].stream.take_web_request();
@@ -249,7 +245,7 @@ impl Worker {
         };
         match self.elsewhere(&welcome.broker).map(|cluster| cluster.route(welcome.broker.id())) {
             None => self.send_home(token, candidate, welcome),
-            Some(Err(refusal)) => self.refuse(token, candidate.hello.dialect, &refusal),
+            Some(Err(refusal)) => self.refuse(token, candidate.hello.capabilities, &refusal),
             Some(Ok(route)) => {
                 let (Welcome { broker, credential, client_id }, peer) =
                     (welcome, self.connections[token as usize].arrival.peer);
@@ -261,7 +257,7 @@ impl Worker {
 
     /// The switchboard, unless this node runs the broker.
     fn elsewhere(&self, broker: &Broker) -> Option<&dyn Switchboard> {
-        self.shared.switchboard.as_deref().filter(|_| !broker.host().lease.is_open(self.now))
+        self.shared.switchboard.as_deref().filter(|_| !broker.partition().lease.is_open(self.now))
     }
 
     fn receive_relayed(&mut self, token: u32, candidate: Candidate, introduction: Introduction) {
@@ -270,7 +266,7 @@ impl Worker {
         let switchboard = self.shared.switchboard.as_ref().expect("only a cluster's node has links");
         match switchboard.receive(broker, credential) {
             Ok(broker) => self.send_home(token, candidate, Welcome { broker, credential, client_id }),
-            Err(refusal) => self.refuse(token, candidate.hello.dialect, &refusal),
+            Err(refusal) => self.refuse(token, candidate.hello.capabilities, &refusal),
         }
     }
 
@@ -303,7 +299,7 @@ impl Worker {
         if let Some((broker, claim)) =
             self.shared.gatekeeper.file_under(hello, *arrival, stream.peer_certificate())
         {
-            let rebuff = RefusedConnect { peer: arrival.peer, refusal: refusal.clone(), claim };
+            let rebuff = RefusedConnect { peer: arrival.peer, refusal: refusal.clone(), identity: claim };
             match self.elsewhere(&broker) {
                 Some(cluster) => cluster.report(broker.id(), &hello.client_id, rebuff),
                 None => {
@@ -311,13 +307,13 @@ impl Worker {
                 }
             }
         }
-        self.refuse(token, hello.dialect, &refusal);
+        self.refuse(token, hello.capabilities, &refusal);
     }
 
-    pub(super) fn refuse(&mut self, token: u32, dialect: ClientCapabilities, refusal: &Refusal) {
+    pub(super) fn refuse(&mut self, token: u32, capabilities: ClientCapabilities, refusal: &Refusal) {
         let peer = self.connections[token as usize].arrival.peer;
-        tracing::debug!(%peer, "refused with {}: {}", refusal.code, refusal.reason);
-        self.close(token, dialect.refuse(refusal).into());
+        tracing::debug!(%peer, "refused with {}: {}", refusal.code(), refusal);
+        self.close(token, capabilities.encode_refusal(refusal).into());
     }
 
     /// The caller gives it its next state.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 
-use weirmq_engine::{DisconnectReason, Output, Partition};
+use weirmq_engine::{Busy, DisconnectReason, Output, Partition};
 
 use super::{Attached, State, Turn, Worker};
 
@@ -12,7 +12,7 @@ pub(crate) type Pending = mpsc::Sender<()>;
 impl Worker {
     /// Disconnects the clients of a host whose lease is closing. Its lanes go once their last answers have left.
     pub(super) fn release(&mut self, host: &Arc<Partition>, pending: &Pending) {
-        let lanes = self.lanes.iter().filter(|(_, lane)| Arc::ptr_eq(lane.shard.broker().host(), host));
+        let lanes = self.lanes.iter().filter(|(_, lane)| Arc::ptr_eq(lane.shard.broker().partition(), host));
         let lanes: Vec<_> = lanes.map(|(index, _)| index as u32).collect();
         for &lane in &lanes {
             self.lanes[lane as usize].leaving = Some(pending.clone());
@@ -28,7 +28,8 @@ impl Worker {
     /// Drops every lane whose lease has lapsed, with all that it has yet to read or send.
     #[cold]
     pub(super) fn abandon_lapsed(&mut self) {
-        let lanes = self.lanes.iter().filter(|(_, lane)| !lane.shard.broker().host().lease.holds(self.now));
+        let lanes =
+            self.lanes.iter().filter(|(_, lane)| !lane.shard.broker().partition().lease.holds(self.now));
         let lanes: Vec<_> = lanes.map(|(index, _)| index as u32).collect();
         for token in self.tokens_where(|state| is_in(state, &lanes)) {
             let output = match self.take_state(token) {
@@ -37,7 +38,7 @@ impl Worker {
                     .final_disconnect(link, DisconnectReason::LeaseLapsed)
                     .into(),
                 State::Admitted(_, admitted) => {
-                    admitted.candidate.hello.dialect.refuse(&crate::moving()).into()
+                    admitted.candidate.hello.capabilities.encode_refusal(&Busy::BrokerMoving.into()).into()
                 }
                 _ => Output::default(),
             };

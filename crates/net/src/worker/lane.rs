@@ -7,8 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, Charge, DisconnectReason, Event, Flow, Refusal, Shard, Time, Token};
+use weirmq_engine::{Broker, Busy, Charge, DisconnectReason, Event, Flow, Refusal, Shard, Time, Token};
 
 use super::greeting::Candidate;
 use super::handover::Pending;
@@ -93,7 +92,7 @@ impl Worker {
     }
 
     pub(super) fn take_order(&mut self, broker: &Arc<Broker>, order: Order) {
-        if !broker.host().lease.is_open(self.now) {
+        if !broker.partition().lease.is_open(self.now) {
             return;
         }
         let lane = self.lane_for(broker);
@@ -134,7 +133,7 @@ impl Worker {
 
     /// Works until `slice_end`, and says whether there is more to do.
     fn run_lane(&mut self, index: u32, slice_end: Instant) -> bool {
-        if !self.lanes[index as usize].shard.broker().host().lease.holds(self.now) {
+        if !self.lanes[index as usize].shard.broker().partition().lease.holds(self.now) {
             self.abandon_lapsed();
             return false;
         }
@@ -147,7 +146,7 @@ impl Worker {
         }
         let lane = &mut self.lanes[index as usize];
         lane.has_turn = has_more;
-        lane.shard.post();
+        lane.shard.end_round();
         let deadline = lane.shard.next_deadline();
         if deadline < lane.timer {
             self.timers.remove(&(lane.timer, Timer::Lane(index)));
@@ -227,7 +226,7 @@ impl Worker {
                         self.list(token);
                     }
                 }
-                Event::Close { token: Token(token), output, cause } => {
+                Event::Close { token: Token(token), output, reason: cause } => {
                     tracing::debug!(peer = %self.connections[token as usize].arrival.peer, "disconnected: {cause}");
                     self.lanes[lane as usize].attached -= 1;
                     self.close(token, output);
@@ -303,25 +302,21 @@ impl Worker {
             unreachable!("the caller has matched the state");
         };
         let Candidate { hello, input, ending, .. } = admitted.candidate;
-        let dialect = hello.dialect;
+        let capabilities = hello.capabilities;
         if self.stopping {
-            return self.refuse(
-                token,
-                dialect,
-                &Refusal::new(ReasonCode::SERVER_UNAVAILABLE, DisconnectReason::ShuttingDown),
-            );
+            return self.refuse(token, capabilities, &Refusal::ShuttingDown);
         }
-        if !self.lanes[index as usize].shard.broker().host().lease.is_open(self.now) {
-            return self.refuse(token, dialect, &crate::moving());
+        if !self.lanes[index as usize].shard.broker().partition().lease.is_open(self.now) {
+            return self.refuse(token, capabilities, &Busy::BrokerMoving.into());
         }
         if let Some(Token(old)) = self.lanes[index as usize].shard.connection_of(&hello.client_id) {
             self.read_last(old);
         }
         let (connection, lane) = (&mut self.connections[token as usize], &mut self.lanes[index as usize]);
-        tracing::debug!(peer = %connection.arrival.peer, client_id = ?hello.client_id, "connecting with MQTT {}", dialect.version);
+        tracing::debug!(peer = %connection.arrival.peer, client_id = ?hello.client_id, "connecting with MQTT {}", capabilities.version);
         let link = match lane.shard.attach(hello, connection.arrival.peer, Token(token), self.now) {
             Ok(link) => link,
-            Err(refusal) => return self.refuse(token, dialect, &refusal),
+            Err(refusal) => return self.refuse(token, capabilities, &refusal),
         };
         lane.attached += 1;
         connection.charge = Charge::new(lane.shard.broker().gauge());

@@ -22,10 +22,10 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use mio::{Events, Poll};
 use slab::Slab;
+use weirmq_engine::Clock;
 use weirmq_engine::{
     Broker, BrokerId, Charge, ConnectionId, DisconnectReason, Gauge, Memory, Partition, Shard, Time,
 };
-use weirmq_store::Clock;
 
 pub(crate) use self::accept::Acceptor;
 pub(crate) use self::greeting::Stage;
@@ -216,7 +216,7 @@ impl Worker {
             self.turns.extend(unfinished);
             unfinished = self.take_turns(slice_end);
         }
-        self.lanes.iter_mut().for_each(|(_, lane)| lane.shard.post());
+        self.lanes.iter_mut().for_each(|(_, lane)| lane.shard.end_round());
     }
 
     /// Reads the clock.

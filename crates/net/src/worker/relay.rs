@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use mio::event::Event;
-use weirmq_codec::{Frame, ReasonCode};
-use weirmq_engine::{ClientCapabilities, DisconnectReason, Refusal, Time};
+use weirmq_codec::Frame;
+use weirmq_engine::{Busy, ClientCapabilities, DisconnectReason, Refusal, Time};
 
 use super::greeting::Candidate;
 use super::lobby::LINGER_TIME;
@@ -26,7 +26,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 pub(super) struct Relay {
     node: NodeId,
     link: Stream,
-    dialect: ClientCapabilities,
+    capabilities: ClientCapabilities,
     /// What the link has yet to take.
     inward: Vec<u8>,
     input: Input,
@@ -126,8 +126,8 @@ impl Relay {
         let Outward { mut bytes, ready, owed, has_begun } = self.outward;
         bytes.truncate(ready);
         match is_severed.then_some(DisconnectReason::NodeLost) {
-            Some(_) if !has_begun => bytes.extend(self.dialect.refuse(&unreachable_node())),
-            Some(cause) if owed == 0 => bytes.extend(self.dialect.farewell(cause)),
+            Some(_) if !has_begun => bytes.extend(self.capabilities.encode_refusal(&unreachable_node())),
+            Some(cause) if owed == 0 => bytes.extend(self.capabilities.encode_disconnect(cause)),
             _ => {}
         }
         bytes
@@ -152,7 +152,7 @@ fn send(stream: &mut Stream, bytes: &mut Vec<u8>, most: usize) -> usize {
 }
 
 fn unreachable_node() -> Refusal {
-    Refusal::new(ReasonCode::SERVER_BUSY, "the node that runs this broker does not answer; try again shortly")
+    Busy::NodeUnreachable.into()
 }
 
 impl Worker {
@@ -168,13 +168,13 @@ impl Worker {
             Ok(link) => link,
             Err(error) => {
                 tracing::warn!("cannot open a link to the node at {address}: {error}");
-                return self.refuse(token, hello.dialect, &unreachable_node());
+                return self.refuse(token, hello.capabilities, &unreachable_node());
             }
         };
         let relay = Relay {
             node,
             link,
-            dialect: hello.dialect,
+            capabilities: hello.capabilities,
             inward: [introduction.encode(), connect, input].concat(),
             input: if ending.is_some() { Input::Ended } else { Input::Open },
             outward: Outward::default(),

@@ -264,7 +264,7 @@ impl World {
         let outcome = match ConnectRequest::parse(&socket.to_server) {
             Ok(None) if socket.has_ended => Err(Vec::new()),
             Ok(None) => return false,
-            Err((dialect, refusal)) => Err(dialect.refuse(&refusal)),
+            Err((capabilities, refusal)) => Err(capabilities.encode_refusal(&refusal)),
             Ok(Some((mut hello, used))) => {
                 if hello.client_id.is_empty() {
                     hello.assign_client_id((index as u128) << 64);
@@ -273,14 +273,14 @@ impl World {
                     return false;
                 }
                 socket.to_server.drain(..used);
-                let dialect = hello.dialect;
+                let capabilities = hello.capabilities;
                 // A username that is a number stands for having logged in with that credential.
                 hello.credential =
                     CredentialId(hello.username.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0));
                 let peer = (IpAddr::from([10, 0, 0, socket.host]), 1000).into();
                 shards[worker]
                     .attach(hello, peer, Token(index as u32), self.now)
-                    .map_err(|refusal| dialect.refuse(&refusal))
+                    .map_err(|refusal| capabilities.encode_refusal(&refusal))
             }
         };
         match outcome {
@@ -312,7 +312,7 @@ impl World {
             }
             was_busy = true;
         }
-        self.tenants[tenant].shards[worker].post();
+        self.tenants[tenant].shards[worker].end_round();
         self.most_output_per_call = self.most_output_per_call.max(written);
         was_busy
     }

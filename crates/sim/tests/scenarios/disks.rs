@@ -94,7 +94,7 @@ fn the_server_starts_on_a_disk_without_a_free_byte_and_deleting_frees_space() {
             sim.world().start(1).unwrap();
             take_all_space(&sim);
             assert_eq!(sim.ledger().pending, 500);
-            sim.operate(|shard, now| shard.delete_session("away", now));
+            sim.operate(|shard, now| shard.admin(now).delete_session("away"));
             (0..5).for_each(|_| sim.advance(1.0));
             assert!(sim.world().disk.size("log/") < 100_000, "{how:?} {has_reserve}");
             sim.restart(Stop::PowerCut, 0);

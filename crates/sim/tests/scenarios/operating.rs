@@ -6,7 +6,7 @@ use weirmq_engine::{Cursor, QueueName};
 use crate::prelude::*;
 
 fn purge(sim: &Sim, queue: QueueName) -> u64 {
-    sim.operate(|shard, now| shard.purge(queue, now)).into_iter().flatten().sum()
+    sim.operate(|shard, now| shard.admin(now).purge(queue)).into_iter().flatten().sum()
 }
 
 #[test]
@@ -51,10 +51,10 @@ fn a_purge_catches_messages_on_their_way_back_from_the_log() {
 fn a_kick_leaves_the_session_and_a_deletion_does_not() {
     on_both(|sim| {
         let client = sim.connect(hello("a").lasting());
-        sim.operate(|shard, now| shard.kick("a", now));
+        sim.operate(|shard, now| shard.admin(now).kick("a"));
         client.is_closed_with(0x98);
         let client = sim.resume(hello("a"));
-        sim.operate(|shard, now| shard.delete_session("a", now));
+        sim.operate(|shard, now| shard.admin(now).delete_session("a"));
         client.is_closed_with(0x98);
         sim.restart(Stop::PowerCut, 0);
         assert!(!sim.connect(hello("a").lasting()).connack.session_present);
@@ -69,7 +69,7 @@ fn deleting_retained_messages_takes_several_calls_and_lasts() {
         );
         let (filter, mut progress, mut calls) = (Filter::parse("+/gone").unwrap(), (Cursor::default(), 0), 0);
         sim.operate(|shard, now| {
-            while !shard.delete_retained(filter, &mut progress, now) {
+            while !shard.admin(now).delete_retained(filter, &mut progress.0, &mut progress.1).is_done() {
                 calls += 1;
             }
         });

@@ -46,7 +46,7 @@ impl Requests {
 
     pub fn add_uncommitted(&mut self, requests: Vec<ReadRequest>, end: u64) {
         for request in requests {
-            match request.ask {
+            match request.kind {
                 ReadKind::Tail { discard: 1.., count: 0, sweep: None, .. } => {
                     self.early_deletions.push_back((end, request))
                 }
@@ -85,7 +85,7 @@ impl Indexer {
                 ReadResponse::Tail { discarded: 0, .. } if end > self.indexed => {
                     self.requests.uncommitted.push_back((end, request))
                 }
-                reply => request.answer(reply),
+                reply => request.respond(reply),
             }
         }
         let (mut work, reads) = (0, self.state.index_reads());
@@ -94,14 +94,14 @@ impl Indexer {
         {
             let reply = self.prepare_reply(&request)?;
             work += work_for(&reply);
-            request.answer(reply);
+            request.respond(reply);
         }
         Ok(!self.requests.turns.is_empty() || !self.requests.early_deletions.is_empty())
     }
 
     fn prepare_reply(&mut self, request: &ReadRequest) -> Result<ReadResponse, Error> {
         let queue = request.queue();
-        match request.ask {
+        match request.kind {
             ReadKind::InFlight { ref ids, bytes } => {
                 let mut wanted = Selection::new(ids.len(), bytes);
                 for &id in ids {
@@ -111,23 +111,23 @@ impl Indexer {
                 }
                 Ok(ReadResponse::InFlight(self.read(wanted, request)?))
             }
-            ReadKind::Tail { ref spans, sweep, discard, count, bytes } => {
+            ReadKind::Tail { ref ranges, sweep, discard, count, bytes } => {
                 let is_deferred = count > 0 && !request.has_memory();
                 let count = if is_deferred { 0 } else { count };
                 let (expired, next_expiry) =
-                    sweep.map(|now| self.find_expired(queue, spans, now)).transpose()?.unzip();
+                    sweep.map(|now| self.find_expired(queue, ranges, now)).transpose()?.unzip();
                 let expired = expired.unwrap_or_default();
                 // What has expired counts toward the excess.
                 let excess = (discard as usize).saturating_sub(expired.len());
                 let (mut discarded, mut wanted) = (Vec::new(), Selection::new(count, bytes));
-                let (first, last) = spans.bounds().unwrap_or_default();
+                let (first, last) = ranges.bounds().unwrap_or_default();
                 let each = |reference: &Reference| {
                     let is_sated =
                         discarded.len() == DELETIONS_PER_REQUEST || (discarded.len() == excess && count == 0);
                     if reference.id > last || is_sated {
                         return Break(());
                     }
-                    if !is_waiting(reference, spans) || expired.binary_search(&reference.id).is_ok() {
+                    if !is_waiting(reference, ranges) || expired.binary_search(&reference.id).is_ok() {
                         return Continue(());
                     }
                     if discarded.len() < excess {
@@ -175,7 +175,7 @@ impl Indexer {
     fn find_expired(
         &mut self,
         queue: QueueId,
-        spans: &IdRanges,
+        ranges: &IdRanges,
         now: Time,
     ) -> Result<(Vec<MessageId>, Time), Error> {
         let (mut expired, mut of_skipped, mut of_visited) = (Vec::new(), Time::NEVER, Time::NEVER);
@@ -189,7 +189,7 @@ impl Indexer {
             if chunks_read > SWEPT_CHUNKS_PER_REQUEST { Break(()) } else { Continue(is_wanted) }
         };
         let each = |reference: &Reference| {
-            match reference.expires.filter(|_| is_waiting(reference, spans)) {
+            match reference.expires.filter(|_| is_waiting(reference, ranges)) {
                 Some(expires) if expires >= now => of_visited = of_visited.min(expires),
                 Some(expires) if expired.len() == DELETIONS_PER_REQUEST => {
                     of_visited = expires;
@@ -200,7 +200,7 @@ impl Indexer {
             }
             Continue(())
         };
-        self.state.visit(queue, spans.bounds().unwrap_or_default().0, wanted, each)?;
+        self.state.visit(queue, ranges.bounds().unwrap_or_default().0, wanted, each)?;
         Ok((expired, of_skipped.min(of_visited)))
     }
 
@@ -226,8 +226,8 @@ fn work_for(reply: &ReadResponse) -> usize {
         + fetched.iter().map(|found| 1 + found.message.size() / 1024).sum::<usize>()
 }
 
-fn is_waiting(reference: &Reference, spans: &IdRanges) -> bool {
-    reference.copy.flight.is_none() && spans.contains(reference.id)
+fn is_waiting(reference: &Reference, ranges: &IdRanges) -> bool {
+    reference.copy.flight.is_none() && ranges.contains(reference.id)
 }
 
 /// References to read, up to a count and a size.

@@ -52,7 +52,7 @@ impl Upkeep {
     /// cause the work, and no others.
     pub fn settle(&mut self, host: &Partition, is_behind: bool) {
         if !is_behind {
-            self.unsettled.drain(..).for_each(|settlement| host.journal.settle(settlement, host));
+            self.unsettled.drain(..).for_each(|settlement| host.journal.settle(settlement));
         }
     }
 }

@@ -9,9 +9,10 @@ use tokio::sync::oneshot;
 use weirmq_cluster::Node;
 use weirmq_control::cluster::{Peers, Stores};
 use weirmq_control::{Registry, Saving};
+use weirmq_engine::Clock;
 use weirmq_engine::{Partition, Shard};
 use weirmq_net::Server;
-use weirmq_store::{Clock, Directory, Folder, Reserve, Store, StoreThread};
+use weirmq_store::{Directory, Folder, Reserve, Store, StoreThread};
 
 use super::cluster::Joined;
 use crate::config::Settings;
@@ -39,7 +40,7 @@ impl Opened {
     pub fn store(folder: &Arc<Folder>, settings: &Settings, host: &Arc<Partition>) -> Result<Self> {
         let origin = Instant::now();
         let (mut store, recovered) =
-            Store::open(Arc::clone(folder) as _, settings.store, host, Clock::wall())?;
+            Store::open(Arc::clone(folder) as _, settings.store, host, weirmq_store::wall_clock())?;
         let (clock, directory) = (Clock::new(origin, recovered.now), Directory::beside(&store)?);
         let (hosting, now) = (settings.hosting.clone(), clock.at(Instant::now()));
         let (registry, shards) =

@@ -14,8 +14,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use weirmq_cluster::{Cluster, Identity, Node, Parts, Secrets};
+use weirmq_engine::Clock;
 use weirmq_net::{LINK_NAME, LinkKeys, Workers};
-use weirmq_store::Clock;
 
 use super::authority;
 use super::sockets::{Sockets, explain};
@@ -111,8 +111,8 @@ async fn keep_trying(
             own.node_name.clone().unwrap_or(format!("{}:{}", host_name(), sockets.http.local_addr()?.port()));
         let identity = Identity { name, address, lock: lock_name(&settings.data_dir, address)? };
         let (charter, host) = (cluster.charter.clone(), Arc::clone(workers.host()));
-        let clock = Clock::new(Instant::now(), charter.time_at(Clock::wall()));
-        host.resume_after(0, clock.stamp().time);
+        let clock = Clock::new(Instant::now(), charter.time_at(weirmq_store::wall_clock()));
+        host.resume_after(0, weirmq_store::Stamp::now(clock).time);
         let parts = Parts {
             host,
             remote: workers.remote(),

@@ -8,10 +8,9 @@ use anyhow::Result;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use weirmq_codec::ReasonCode;
-use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, Refusal, Time};
+use weirmq_engine::Clock;
+use weirmq_engine::{Broker, Busy, ClaimedIdentity, ConnectRequest, Time};
 use weirmq_net::{Applicant, Arrival, Gatekeeper, Listener, ListenerOptions, Server, Verdict, Workers};
-use weirmq_store::Clock;
 
 use super::authority;
 use super::certificates::{Certificates, is_issued};
@@ -41,7 +40,7 @@ impl Waiting {
                 (listener.url.transport.is_websocket(), Arc::new(RwLock::new(options)));
             listeners.push(Listener { socket: socket.try_clone()?, websocket, options });
         }
-        let clock = Clock::new(Instant::now(), Time(Clock::wall()));
+        let clock = Clock::new(Instant::now(), Time(weirmq_store::wall_clock()));
         let server =
             Workers::new(1)?.start(listeners, Arc::new(Closed), None, Arc::default(), clock, Vec::new())?;
         let (mut http, socket, most) =
@@ -60,10 +59,7 @@ struct Closed;
 
 impl Gatekeeper for Closed {
     fn admit(&self, _: &Applicant) -> Poll<Verdict> {
-        Poll::Ready(Err(Refusal::new(
-            ReasonCode::SERVER_BUSY,
-            "this node has yet to join its cluster; try again shortly",
-        )))
+        Poll::Ready(Err(Busy::NodeJoining.into()))
     }
 
     fn file_under(

@@ -1,0 +1,269 @@
+//! Taking a PUBLISH from a client, and acknowledging it.
+
+use std::sync::Arc;
+
+use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Version, topic};
+
+use super::{Pace, PacketHandler};
+use crate::connection::Answer;
+use crate::routing::Routes;
+use crate::session::Turn;
+use crate::shard::{PublishBlocked, Sender, WaitPolicy};
+use crate::types::{DisconnectReason, Envelope, MessageCow, MessageRef, Quota, Refusal};
+
+pub(super) enum PublishOutcome {
+    /// It has been routed or refused.
+    Handled,
+    /// It must wait for another worker, the store, or its turn under a rate. Nothing has changed.
+    Paused,
+    /// The search for its recipients needs another call. Nothing else has changed.
+    Searching,
+}
+
+impl PacketHandler<'_> {
+    #[inline]
+    pub(super) fn handle_publish(
+        &mut self,
+        publish: &Publish,
+        routes: &Routes,
+    ) -> Result<PublishOutcome, DisconnectReason> {
+        let Publish { qos, retain, topic, packet_id, properties, payload, .. } = *publish;
+        let message = MessageRef { envelope: Envelope::new(qos, retain), topic, properties, payload };
+        if properties.is_empty() {
+            self.accept(packet_id, message, routes)
+        } else {
+            self.accept_with_properties(packet_id, message, routes)
+        }
+    }
+
+    /// Applies and removes the properties that are not forwarded to subscribers.
+    fn accept_with_properties(
+        &mut self,
+        packet_id: u16,
+        mut message: MessageRef,
+        routes: &Routes,
+    ) -> Result<PublishOutcome, DisconnectReason> {
+        let properties_len = message.properties.as_bytes().len();
+        self.cx.budget.consume(properties_len * 8);
+        let mut forwarded = self.router.take_scratch_properties();
+        let mut aliased_topic = None;
+        for (property, one) in message.properties.split() {
+            let number = || one.number(property).unwrap_or(0);
+            match property {
+                Property::MessageExpiry => message.envelope.expires = self.cx.now.plus_seconds(number()),
+                Property::TopicAlias => {
+                    let limit = self.cx.plan.topic_alias_maximum;
+                    aliased_topic = Some(self.client.connection().input.resolve_alias(
+                        number() as u16,
+                        message.topic,
+                        limit,
+                    )?);
+                }
+                Property::SubscriptionId => {
+                    return Err(DisconnectReason::Protocol(
+                        "a client's PUBLISH may not hold a Subscription Identifier",
+                    ));
+                }
+                _ => forwarded.append(one),
+            }
+        }
+        let topic = aliased_topic.as_deref().unwrap_or(message.topic);
+        let outcome = self.accept(
+            packet_id,
+            MessageRef { topic, properties: forwarded.properties(), ..message },
+            routes,
+        );
+        // The scratch space is kept, unless a rare large packet has inflated it.
+        if properties_len <= 4096 {
+            self.router.return_scratch_properties(forwarded);
+        }
+        outcome
+    }
+
+    /// The steps are flow control, QoS 2 duplicates, authorization, the search, routing, and the acknowledgement.
+    #[inline]
+    fn accept(
+        &mut self,
+        packet_id: u16,
+        message: MessageRef,
+        routes: &Routes,
+    ) -> Result<PublishOutcome, DisconnectReason> {
+        let Envelope { qos, retain, .. } = message.envelope;
+        // A publish that has to wait for anything else gives up its search, as that holds up changes of routes.
+        let mut search = self.client.connection().input.take_search();
+        if self.check_flow(&message.envelope, packet_id)? == Turn::Wait {
+            return Ok(PublishOutcome::Paused);
+        }
+
+        let mut session = self.client.session();
+        let kind = if qos == QoS::ExactlyOnce { PacketType::PubRec } else { PacketType::PubAck };
+        // The logged packet id is what keeps a persistent session's repeat after a crash from being delivered again.
+        let logs_packet_id = qos == QoS::ExactlyOnce && session.is_persistent();
+        let mut answer =
+            Answer { kind, packet_id, outcome: Ok(ReasonCode::SUCCESS), awaits_sync: logs_packet_id };
+        if qos == QoS::ExactlyOnce {
+            if session.has_received(packet_id) {
+                session.connection().writer.acknowledge(answer, self.cx)?;
+                return Ok(PublishOutcome::Handled);
+            }
+            let limit = self.cx.plan.receive_maximum;
+            if session.received_count() >= limit.into() && session.connection().version() == Version::V5 {
+                return Err(DisconnectReason::ReceiveMaximumExceeded(limit));
+            }
+        }
+
+        if topic::is_reserved(message.topic) {
+            return self.refuse(&message, answer, &Refusal::ReservedTopic);
+        }
+        if !session.may_publish(message.topic, &mut self.cx.budget) {
+            return self.refuse(&message, answer, &Refusal::PublishNotAuthorized);
+        }
+
+        let publisher = session.handle().id;
+        while !self.router.find_recipients(message.topic, publisher, routes, &mut search, self.cx).is_done() {
+            if self.pace == Pace::Normal {
+                self.client.connection().input.suspend_search(search);
+                self.client.session().keep_turn(self.cx.now, self.cx);
+                return Ok(PublishOutcome::Searching);
+            }
+            self.check_overdraft()?;
+        }
+
+        let needs_log = self.router.recipients().need_logged(&message.envelope) || logs_packet_id || retain;
+        if !needs_log && !self.cx.plan.is_strict() && !self.cx.accounting.is_traced() {
+            self.router.route(&MessageCow::borrowed(message), self.client.queues(), self.cx);
+        } else if let Err(blocked) = self.distribute(message, logs_packet_id.then_some(packet_id), needs_log)
+        {
+            return self.handle_blocked(blocked, &message, answer);
+        }
+
+        let recipients = self.router.recipients();
+        if recipients.includes_publisher() | recipients.is_hidden_by_no_local() {
+            self.client.session().record_own_message(message.topic, recipients, self.cx);
+        }
+        if qos.is_acknowledged() {
+            let mut session = self.client.session();
+            if qos == QoS::ExactlyOnce {
+                session.add_received(packet_id);
+            }
+            // This is what "acknowledged means kept" rests on.
+            answer.awaits_sync |= retain || recipients.need_durable(&message.envelope);
+            if !recipients.has_matches() {
+                answer.outcome = Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS);
+            }
+            session.connection().writer.acknowledge(answer, self.cx)?;
+        }
+        Ok(PublishOutcome::Handled)
+    }
+
+    /// Applies the plan's features and rates, the server's Receive Maximum, and back pressure from other workers.
+    #[inline]
+    fn check_flow(&mut self, envelope: &Envelope, packet_id: u16) -> Result<Turn, DisconnectReason> {
+        let cx = &mut *self.cx;
+        if cx.plan.is_strict() {
+            cx.plan.check_features(envelope)?;
+            if self.pace == Pace::Final {
+                self.client.session().take_turn_at_once(cx)?;
+            } else if self.client.session().take_turn(cx) == Turn::Wait {
+                return Ok(Turn::Wait);
+            }
+        }
+        let is_window_full = envelope.qos.is_acknowledged()
+            && self.client.session().check_receive_maximum(envelope.qos, packet_id, cx)? == Turn::Wait;
+        if self.pace == Pace::Final || !(is_window_full || cx.outbox.is_congested()) {
+            return Ok(Turn::Now);
+        }
+        // A full window resumes by itself, with the sync that releases its acknowledgements.
+        if !is_window_full {
+            self.paused.wait_for_workers(self.client.id());
+        }
+        self.client.session().keep_turn(cx.now, cx);
+        Ok(Turn::Wait)
+    }
+
+    /// The longer path, for a message that needs the log, counts against a quota or is being traced.
+    #[inline(never)]
+    fn distribute(
+        &mut self,
+        message: MessageRef,
+        logged_packet_id: Option<u16>,
+        needs_log: bool,
+    ) -> Result<(), PublishBlocked> {
+        let may_wait = self.pace == Pace::Normal;
+        if may_wait && needs_log && self.cx.journal.is_behind() {
+            return Err(PublishBlocked::StoreBehind);
+        }
+        let mut session = self.client.session();
+        let has_waited_for_sizes = session.connection().input.take_has_waited_for_sizes();
+        let wait = if !may_wait {
+            WaitPolicy::Never
+        } else if has_waited_for_sizes {
+            WaitPolicy::NotForSizes
+        } else {
+            WaitPolicy::Any
+        };
+        self.router.capacity(&message, wait, self.cx).check_new_message()?;
+        if logged_packet_id.is_some() {
+            session.check_room_for_received(self.cx)?;
+        }
+        let exchange = logged_packet_id.map(|packet_id| (session.handle().id, packet_id));
+        let sender = Sender { client_id: Arc::clone(session.client_id()), trace_prefix: "", exchange, wait };
+        self.router.distribute(message, sender, self.client.queues(), self.cx)
+    }
+
+    /// Pauses or refuses a publish that has gone to no one.
+    #[cold]
+    fn handle_blocked(
+        &mut self,
+        blocked: PublishBlocked,
+        message: &MessageRef,
+        answer: Answer,
+    ) -> Result<PublishOutcome, DisconnectReason> {
+        let mut retry_at = self.cx.now;
+        match blocked {
+            PublishBlocked::StoreBehind => self.paused.wait_for_store(self.client.id()),
+            PublishBlocked::SizesUnknown => self.paused.wait_for_sizes(self.client.id()),
+            PublishBlocked::LengthUnknown => retry_at = retry_at.next_millisecond(),
+            PublishBlocked::Refused(quota, refusal) => {
+                return self.refuse_over_quota(message, answer, quota, &refusal);
+            }
+        }
+        self.client.session().keep_turn(retry_at, self.cx);
+        Ok(PublishOutcome::Paused)
+    }
+
+    fn refuse_over_quota(
+        &mut self,
+        message: &MessageRef,
+        answer: Answer,
+        quota: Quota,
+        refusal: &Refusal,
+    ) -> Result<PublishOutcome, DisconnectReason> {
+        let mut session = self.client.session();
+        if !message.envelope.qos.is_acknowledged() || session.connection().version() == Version::V5 {
+            return self.refuse(message, answer, refusal);
+        }
+        // Before MQTT 5.0 an acknowledgement would look like success, so the connection ends instead. The reason
+        // for that does not name the queue.
+        if let Refusal::QueueFull { .. } = refusal {
+            session.record_refused_publish(message.topic, refusal, self.cx);
+        }
+        Err(quota.into())
+    }
+
+    #[cold]
+    fn refuse(
+        &mut self,
+        message: &MessageRef,
+        answer: Answer,
+        refusal: &Refusal,
+    ) -> Result<PublishOutcome, DisconnectReason> {
+        let mut session = self.client.session();
+        session.record_refused_publish(message.topic, refusal, self.cx);
+        if message.envelope.qos.is_acknowledged() {
+            let answer = Answer { outcome: Err(refusal), awaits_sync: false, ..answer };
+            session.connection().writer.acknowledge(answer, self.cx)?;
+        }
+        Ok(PublishOutcome::Handled)
+    }
+}

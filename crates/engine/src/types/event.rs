@@ -1,0 +1,30 @@
+//! What the engine asks of the worker that drives it.
+
+use std::sync::Arc;
+
+use super::{BrokerId, DisconnectReason, Output, Token};
+
+/// Something that the owner of a connection must do at once.
+#[derive(Debug)]
+pub enum Event {
+    /// Write its output now: there is too much to keep until the round ends.
+    Flush(Token),
+    /// Read from it again, after [`crate::Flow::Hold`].
+    Read(Token),
+    /// The engine is done with it. Write `output` and close it.
+    Close { token: Token, output: Output, reason: DisconnectReason },
+}
+
+/// Makes a worker call [`crate::Shard::run`] for a broker. Any thread may use it.
+#[derive(Clone)]
+pub(crate) struct ShardWaker(Arc<dyn Fn(usize, BrokerId) + Send + Sync>);
+
+impl ShardWaker {
+    pub fn new(wake: impl Fn(usize, BrokerId) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(wake))
+    }
+
+    pub fn wake(&self, worker: usize, broker: BrokerId) {
+        (self.0)(worker, broker);
+    }
+}
