@@ -9,13 +9,13 @@ use std::sync::Arc;
 use weirmq_engine::journal::{Entries, Entry, HEADER_KEY, encode};
 use weirmq_engine::{Broker, BrokerId, Partition, Plan, Policy, QueueId, Time};
 use weirmq_sim::SimDisk;
-use weirmq_store::{Disk, Draft, Error, Options, Stamp, Store, repair};
+use weirmq_store::{Disk, Error, LogBuilder, Options, Stamp, Store, repair};
 
 const WALL: u64 = 1_800_000_000_000;
 const SEGMENT: &str = "log/0000000001.log";
 
-fn write(disk: &Arc<dyn Disk>, records: &[&[u8]]) -> Draft {
-    let mut draft = Draft::new(Arc::clone(disk), None, Stamp { time: Time(WALL), wall: WALL }).unwrap();
+fn write(disk: &Arc<dyn Disk>, records: &[&[u8]]) -> LogBuilder {
+    let mut draft = LogBuilder::new(Arc::clone(disk), None, Stamp { time: Time(WALL), wall: WALL }).unwrap();
     records.iter().for_each(|entries| draft.add(0, entries).unwrap());
     draft
 }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use weirmq_control::USAGE_KEYS;
 use weirmq_control::cluster::{Difference, Upstream};
-use weirmq_store::{Change, Directory};
+use weirmq_store::{MetadataChange, MetadataStore};
 
 use crate::RUNTIME;
 use crate::error::{Error, Result};
@@ -30,12 +30,12 @@ const COURTESY: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Record {
-    Changes(Vec<Change>),
+    Changes(Vec<MetadataChange>),
     All(BTreeMap<String, String>),
 }
 
 impl Record {
-    pub fn all(directory: &Directory) -> Result<Self> {
+    pub fn all(directory: &MetadataStore) -> Result<Self> {
         Ok(Self::All(rows(directory, every_key())?))
     }
 
@@ -47,7 +47,7 @@ impl Record {
 pub(crate) struct SharedDirectory {
     tape: Tape,
     sync_check: SyncCheck,
-    copy: Arc<Directory>,
+    copy: Arc<MetadataStore>,
     reader: Mutex<Reader>,
     news: Mutex<Vec<Vec<Difference>>>,
     /// While the node is out of touch, nothing waits for NATS.
@@ -66,7 +66,7 @@ struct Reader {
 }
 
 impl SharedDirectory {
-    pub fn new(tape: Tape, sync_check: SyncCheck, copy: Arc<Directory>) -> Self {
+    pub fn new(tape: Tape, sync_check: SyncCheck, copy: Arc<MetadataStore>) -> Self {
         let (reader, news, is_cut_off) = Default::default();
         Self { tape, sync_check, copy, reader, news, is_cut_off }
     }
@@ -130,8 +130,8 @@ impl SharedDirectory {
                 }
                 Record::All(all) => {
                     (reader.all_bytes, reader.since_bytes) = (size, 0);
-                    let puts = all.into_iter().map(|(key, value)| Change::Put(key, value));
-                    [Change::DeleteRange(every_key())].into_iter().chain(puts).collect()
+                    let puts = all.into_iter().map(|(key, value)| MetadataChange::Put(key, value));
+                    [MetadataChange::DeleteRange(every_key())].into_iter().chain(puts).collect()
                 }
             };
         let news = self.compare(&changes)?;
@@ -142,13 +142,13 @@ impl SharedDirectory {
     }
 
     /// What changes would do to the copy, apart from usage.
-    fn compare(&self, changes: &[Change]) -> Result<Vec<Difference>> {
+    fn compare(&self, changes: &[MetadataChange]) -> Result<Vec<Difference>> {
         let (mut before, mut after) = (BTreeMap::new(), BTreeMap::new());
         for change in changes {
             let (keys, value) = match change {
-                Change::Put(key, value) => (key.clone()..format!("{key}\0"), Some(value)),
-                Change::Delete(key) => (key.clone()..format!("{key}\0"), None),
-                Change::DeleteRange(keys) => (keys.clone(), None),
+                MetadataChange::Put(key, value) => (key.clone()..format!("{key}\0"), Some(value)),
+                MetadataChange::Delete(key) => (key.clone()..format!("{key}\0"), None),
+                MetadataChange::DeleteRange(keys) => (keys.clone(), None),
             };
             if *keys.start < *USAGE_KEYS {
                 before.extend(rows(&self.copy, keys.start.clone()..keys.end.clone().min(USAGE_KEYS.into()))?);
@@ -166,7 +166,7 @@ impl SharedDirectory {
         Ok(news)
     }
 
-    async fn append(&self, reader: &mut Reader, changes: Vec<Change>) -> Result<()> {
+    async fn append(&self, reader: &mut Reader, changes: Vec<MetadataChange>) -> Result<()> {
         let bytes = Record::Changes(changes.clone()).encode();
         self.sync_check.wait(|| self.is_in_touch() && self.sync_check.fault().is_none()).await?;
         let mut last_move = (reader.end, Instant::now());
@@ -197,7 +197,7 @@ impl SharedDirectory {
 }
 
 impl Upstream for SharedDirectory {
-    fn commit(&self, changes: Vec<Change>) -> Result<(), weirmq_control::Error> {
+    fn commit(&self, changes: Vec<MetadataChange>) -> Result<(), weirmq_control::Error> {
         let reader = &mut *self.reader.lock();
         Ok(self.run(async || self.append(reader, changes).await)?)
     }
@@ -217,7 +217,7 @@ fn every_key() -> Range<String> {
     String::new().."\u{7f}".into()
 }
 
-fn rows(directory: &Directory, keys: Range<String>) -> Result<BTreeMap<String, String>> {
+fn rows(directory: &MetadataStore, keys: Range<String>) -> Result<BTreeMap<String, String>> {
     let mut rows = BTreeMap::new();
     directory.scan(&keys.start..&keys.end, |key, value| {
         ControlFlow::Continue(_ = rows.insert(key.into(), value.into()))

@@ -15,8 +15,8 @@ use weirmq_control::cluster::{Stores, View};
 use weirmq_control::{Hosting, Registry, Rows};
 use weirmq_engine::Clock;
 use weirmq_engine::{IdSpace, Partition, Time};
-use weirmq_net::{NodeId, Remote};
-use weirmq_store::{Directory, Figures, Scratch, Snapshot, StoreHandle};
+use weirmq_net::{NodeId, WorkerPool};
+use weirmq_store::{MetadataStore, ScratchDir, Snapshot, StoreHandle, StoreStats};
 
 use crate::directory::SharedDirectory;
 use crate::error::Result;
@@ -38,7 +38,7 @@ pub struct Identity {
 /// What a node has in common with a single server.
 pub struct Parts {
     pub host: Arc<Partition>,
-    pub remote: Remote,
+    pub remote: WorkerPool,
     pub clock: Clock,
     pub hosting: Hosting,
     /// For working copies.
@@ -51,7 +51,7 @@ pub(crate) struct Shared {
     pub directory: Arc<SharedDirectory>,
     /// The host of the brokers that run elsewhere.
     pub idle: Arc<Partition>,
-    pub remote: Remote,
+    pub remote: WorkerPool,
     pub clock: Clock,
     pub folder: PathBuf,
     pub max_disk: Mutex<Option<u64>>,
@@ -79,7 +79,7 @@ impl Node {
     /// Reads the directory, which may take a while. The node is not in the roster until it starts.
     pub fn new(cluster: Cluster, Identity { name, address, lock }: Identity, parts: Parts) -> Result<Self> {
         let Parts { host, remote, clock, hosting, folder } = parts;
-        let local = Arc::new(Directory::open(Scratch::create(&folder, "directory")?)?);
+        let local = Arc::new(MetadataStore::open(ScratchDir::create(&folder, "directory")?)?);
         let directory = Arc::new(SharedDirectory::new(
             cluster.directory.clone(),
             cluster.sync_check.clone(),
@@ -164,15 +164,15 @@ fn follow(shared: &Weak<Shared>, view: &watch::Receiver<Arc<View>>) {
 
 impl Stores for Shared {
     /// The room is that of the partition with the least.
-    fn figures(&self) -> Figures {
-        let add = |sum: Figures, one: Figures| Figures {
+    fn stats(&self) -> StoreStats {
+        let add = |sum: StoreStats, one: StoreStats| StoreStats {
             log_bytes: sum.log_bytes + one.log_bytes,
             live_bytes: sum.live_bytes + one.live_bytes,
             room: sum.room.min(one.room),
             commits: sum.commits + one.commits,
             is_stalled: sum.is_stalled || one.is_stalled,
         };
-        self.stores.lock().iter().map(StoreHandle::figures).reduce(add).unwrap_or_default()
+        self.stores.lock().iter().map(StoreHandle::stats).reduce(add).unwrap_or_default()
     }
 
     fn set_max_disk(&self, max_disk: Option<u64>) {

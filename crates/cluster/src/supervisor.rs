@@ -177,7 +177,7 @@ impl Supervisor {
             all.filter(|((seat, _), _)| seat.owner == Some(self.me.id))
         {
             seat.connections = connections;
-            seat.log_bytes = term.as_ref().and_then(Term::store).map_or(0, |store| store.figures().log_bytes);
+            seat.log_bytes = term.as_ref().and_then(Term::store).map_or(0, |store| store.stats().log_bytes);
             seat.lag_bytes = term.as_ref().map_or(0, |term| term.host.journal.backlog());
             seat.fault = fault
                 .as_ref()

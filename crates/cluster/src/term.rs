@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use weirmq_control::Saving;
 use weirmq_engine::Clock;
 use weirmq_engine::{IdSpace, Partition, Time};
-use weirmq_store::{Draft, Replica, Scratch, StoreHandle, StoreThread};
+use weirmq_store::{LogBuilder, Replica, ScratchDir, StoreHandle, StoreThread};
 
 use crate::RUNTIME;
 use crate::error::{Error, Result};
@@ -110,8 +110,9 @@ impl Run {
         let (Self { shared, partition, host, .. }, began) = (self, Instant::now());
         let (tape, is_wanted) = (&shared.cluster.logs[*partition], || host.lease.is_open(shared.now()));
         let end = RUNTIME.block_on(tape.fence(&is_wanted))?;
-        let disk = Scratch::create(&shared.folder, &format!("partition-{partition:02}"))?;
-        let mut draft = Draft::new(disk, *shared.max_disk.lock(), weirmq_store::Stamp::now(shared.clock))?;
+        let disk = ScratchDir::create(&shared.folder, &format!("partition-{partition:02}"))?;
+        let mut draft =
+            LogBuilder::new(disk, *shared.max_disk.lock(), weirmq_store::Stamp::now(shared.clock))?;
         let first =
             RUNTIME.block_on(tape.replay(end, &is_wanted, |commit| match commit.bytes.is_empty() {
                 _ if !is_wanted() => Err(Error::Lapsed),

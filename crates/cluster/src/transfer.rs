@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weirmq_control::cluster::partition_of;
 use weirmq_engine::Partition;
-use weirmq_store::{Directory, Disk, Draft, Folder, Options, Scratch, Snapshot, Store};
+use weirmq_store::{DataDir, Disk, LogBuilder, MetadataStore, Options, ScratchDir, Snapshot, Store};
 
 use crate::directory::Record;
 use crate::error::{Error, Result};
@@ -21,8 +21,8 @@ const TRIES: usize = 10;
 /// Reads every partition's stream, each as it stands at one moment, into one log.
 pub(crate) fn join_logs(shared: &Shared) -> Result<Snapshot> {
     let draft = |stem| {
-        Ok::<_, Error>(Draft::new(
-            Scratch::create(&shared.folder, stem)?,
+        Ok::<_, Error>(LogBuilder::new(
+            ScratchDir::create(&shared.folder, stem)?,
             None,
             weirmq_store::Stamp::now(shared.clock),
         )?)
@@ -52,7 +52,7 @@ pub(crate) fn join_logs(shared: &Shared) -> Result<Snapshot> {
 /// Founds a cluster with all that a single server's data directory holds.
 pub fn restore(data_dir: &Path, access: &Access, secrets: Secrets) -> Result<()> {
     let (disk, host, wall): (Arc<dyn Disk>, _, _) =
-        (Folder::lock(data_dir)?, Partition::new(1, |_, _| {}), weirmq_store::wall_clock());
+        (DataDir::lock(data_dir)?, Partition::new(1, |_, _| {}), weirmq_store::wall_clock());
     let (mut store, recovered) = Store::open(Arc::clone(&disk), Options::default(), &host, wall)?;
     let mut charter = Charter::new(secrets);
     (charter.is_restoring, charter.highest_id) = (true, host.last_recovered_id().0);
@@ -75,7 +75,7 @@ pub fn restore(data_dir: &Path, access: &Access, secrets: Secrets) -> Result<()>
         sent.map_err(|error| weirmq_store::Error::Unreplicated(error.to_string()))
     })?;
     let mut directory = Filling::begin(&cluster.directory)?;
-    directory.bytes = Record::all(&Directory::open(disk)?)?.encode();
+    directory.bytes = Record::all(&MetadataStore::open(disk)?)?.encode();
     logs.into_iter().chain([directory]).try_for_each(Filling::finish)?;
     charter.is_restoring = false;
     cluster.charter = charter;

@@ -12,11 +12,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirmq_engine::{BrokerId, Partition};
-use weirmq_store::{Change, Directory, Disk, FORMAT_VERSION, Folder, Options, Snapshot, Stamp, Store};
+use weirmq_store::{
+    DataDir, Disk, FORMAT_VERSION, MetadataChange, MetadataStore, Options, Snapshot, Stamp, Store,
+};
 
 use crate::Registry;
 use crate::cluster::Stores;
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::registry::rows;
 use crate::secrets::Digest;
 
@@ -67,7 +69,7 @@ pub(crate) struct Backup {
     log: Snapshot,
     rows: Rows,
     /// Usage can be large and need not be of the same moment, so it is read as it is written.
-    usage: (Arc<Directory>, Range<String>),
+    usage: (Arc<MetadataStore>, Range<String>),
     brokers: usize,
 }
 
@@ -95,7 +97,7 @@ impl Backup {
 
     pub fn write(self, data_dir: &Path, out: impl Write) -> Result<()> {
         let (mut archive, now) =
-            (Archive { tar: tar::Builder::new(out), sha256: BTreeMap::new() }, Moment::now());
+            (Archive { tar: tar::Builder::new(out), sha256: BTreeMap::new() }, Timestamp::now());
         for segment in self.log.into_segments() {
             let (name, bytes) = segment?;
             archive.add(name, &bytes)?;
@@ -136,7 +138,7 @@ impl<W: Write> Archive<W> {
         let mut header = tar::Header::new_ustar();
         header.set_size(bytes.len() as u64);
         header.set_mode(0o600);
-        header.set_mtime(Moment::now().seconds());
+        header.set_mtime(Timestamp::now().seconds());
         self.tar.append_data(&mut header, &name, bytes)?;
         self.sha256.insert(name, Digest::of(bytes));
         Ok(())
@@ -147,7 +149,7 @@ impl<W: Write> Archive<W> {
     }
 }
 
-fn read_rows(directory: &Directory, keys: Range<&str>, most: usize) -> Result<Rows> {
+fn read_rows(directory: &MetadataStore, keys: Range<&str>, most: usize) -> Result<Rows> {
     let mut rows = Vec::new();
     directory.scan(keys, |key, value| {
         rows.push((key.into(), value.into()));
@@ -170,13 +172,13 @@ pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
         return Err(BackupError::NotEmpty(data_dir.into()));
     }
     verify(file)?;
-    let disk: Arc<dyn Disk> = Folder::lock(data_dir)?;
+    let disk: Arc<dyn Disk> = DataDir::lock(data_dir)?;
     disk.write_whole(RESTORING_FILE, b"")?;
-    let directory = Directory::open(Arc::clone(&disk))?;
+    let directory = MetadataStore::open(Arc::clone(&disk))?;
     let manifest = read(file, |name, bytes| match name.starts_with(ROWS_FOLDER) {
         true => {
             let rows: Rows = serde_json::from_slice(bytes).map_err(damaged)?;
-            Ok(directory.commit(rows.into_iter().map(|(key, value)| Change::Put(key, value)))?)
+            Ok(directory.commit(rows.into_iter().map(|(key, value)| MetadataChange::Put(key, value)))?)
         }
         false => Ok(disk.write_whole(name, bytes).map(drop)?),
     })?;

@@ -10,10 +10,10 @@ const MOST_SECONDS: u64 = 100 * 366 * 24 * 60 * 60;
 
 /// A time in RFC 3339 form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
-#[schema(value_type = String, format = DateTime)]
-pub struct Moment(#[serde(with = "time::serde::rfc3339")] pub OffsetDateTime);
+#[schema(as = Moment, value_type = String, format = DateTime)]
+pub struct Timestamp(#[serde(with = "time::serde::rfc3339")] pub OffsetDateTime);
 
-impl Moment {
+impl Timestamp {
     /// To the millisecond.
     pub fn now() -> Self {
         let now = OffsetDateTime::now_utc();

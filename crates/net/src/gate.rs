@@ -11,22 +11,22 @@ use crate::server::Door;
 use crate::worker::Command;
 
 /// Decides which broker a client joins. Every listener and transport goes through it.
-pub trait Gatekeeper: Send + Sync {
-    /// It runs on a worker, so it must be quick. It gives a slow answer through [`Applicant::later`].
-    fn admit(&self, applicant: &Applicant) -> Poll<Verdict>;
+pub trait AuthService: Send + Sync {
+    /// It runs on a worker, so it must be quick. It gives a slow answer through [`AuthRequest::later`].
+    fn admit(&self, applicant: &AuthRequest) -> Poll<AuthResult>;
 
     /// The broker in whose history a refused client belongs, and who it has claimed to be.
-    fn file_under(
+    fn attribute_refusal(
         &self,
         hello: &ConnectRequest,
-        arrival: Arrival,
+        arrival: ConnectionSource,
         certificate: Option<&[u8]>,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)>;
 }
 
-pub type Verdict = Result<Welcome, Refusal>;
+pub type AuthResult = Result<Authenticated, Refusal>;
 
-pub struct Welcome {
+pub struct Authenticated {
     pub broker: Arc<Broker>,
     pub credential: CredentialId,
     /// For a client that has left the choice to the server. Without it, it gets a random one.
@@ -35,17 +35,17 @@ pub struct Welcome {
 
 /// Where a connection came from.
 #[derive(Clone, Copy, Debug)]
-pub struct Arrival {
-    /// Its place in the list given to [`crate::Workers::start`].
+pub struct ConnectionSource {
+    /// Its place in the list given to [`crate::ServerBuilder::start`].
     pub listener: usize,
     /// Behind a trusted proxy, the client that the proxy names.
     pub peer: SocketAddr,
 }
 
 /// A client that has sent its CONNECT.
-pub struct Applicant<'a> {
+pub struct AuthRequest<'a> {
     pub hello: &'a ConnectRequest,
-    pub arrival: Arrival,
+    pub arrival: ConnectionSource,
     /// One that the listener's `client_ca` vouches for, in DER.
     pub certificate: Option<&'a [u8]>,
     /// Its WebSocket upgrade, if that had an `Origin`.
@@ -64,9 +64,9 @@ pub(crate) struct Case {
     pub number: u64,
 }
 
-impl Applicant<'_> {
+impl AuthRequest<'_> {
     /// What to call, from any thread, after having answered [`Poll::Pending`].
-    pub fn later(&self) -> impl FnOnce(Verdict) + Send + use<> {
+    pub fn later(&self) -> impl FnOnce(AuthResult) + Send + use<> {
         let (doors, case) = (Arc::clone(self.doors), self.case);
         move |verdict| doors[case.worker].send(Command::Decide(case, verdict))
     }

@@ -34,25 +34,25 @@ impl Default for AddressLimits {
 }
 
 /// A rate, by default in a minute, for each of any number of keys. It forgets those that are as good as new.
-pub struct Rates<K> {
+pub struct KeyedRates<K> {
     schedules: HashMap<K, Schedule>,
     sweep_at: usize,
     period: Duration,
 }
 
-impl<K> Default for Rates<K> {
+impl<K> Default for KeyedRates<K> {
     fn default() -> Self {
         Self::over(Duration::from_secs(60))
     }
 }
 
-impl<K> Rates<K> {
+impl<K> KeyedRates<K> {
     pub fn over(period: Duration) -> Self {
         Self { schedules: HashMap::default(), sweep_at: 0, period }
     }
 }
 
-impl<K: Hash + Eq> Rates<K> {
+impl<K: Hash + Eq> KeyedRates<K> {
     pub fn get(&self, key: &K) -> Schedule {
         self.schedules.get(key).copied().unwrap_or_default()
     }
@@ -117,7 +117,7 @@ impl Drop for SocketTicket {
 
 /// Every listener and worker shares one.
 #[derive(Default)]
-pub struct Guard {
+pub struct AddressLimiter {
     sockets: OpenSockets,
     state: Mutex<State>,
 }
@@ -125,7 +125,7 @@ pub struct Guard {
 #[derive(Default)]
 struct State {
     limits: AddressLimits,
-    connections: Rates<IpAddr>,
+    connections: KeyedRates<IpAddr>,
     quiet_until: Option<Time>,
 }
 
@@ -138,7 +138,7 @@ pub(crate) struct Entry {
     pub over_rate: Option<u64>,
 }
 
-impl Guard {
+impl AddressLimiter {
     pub fn limits(&self) -> AddressLimits {
         self.state.lock().limits
     }
@@ -146,7 +146,7 @@ impl Guard {
     pub fn set_limits(&self, limits: AddressLimits) {
         let mut state = self.state.lock();
         if std::mem::replace(&mut state.limits, limits) != limits {
-            state.connections = Rates::default();
+            state.connections = KeyedRates::default();
         }
     }
 
@@ -185,8 +185,8 @@ impl Guard {
 mod tests {
     use super::*;
 
-    fn guard(connections_per_minute: u64, unauthenticated_sockets: u64) -> Guard {
-        let guard = Guard::default();
+    fn guard(connections_per_minute: u64, unauthenticated_sockets: u64) -> AddressLimiter {
+        let guard = AddressLimiter::default();
         guard.set_limits(AddressLimits {
             connections_per_minute,
             unauthenticated_sockets,

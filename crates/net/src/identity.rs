@@ -15,11 +15,11 @@ use rustls::{InconsistentKeys, RootCertStore, ServerConfig};
 
 /// A certificate chain and its key. Replacing them affects later handshakes only.
 #[derive(Debug)]
-pub struct Identity(RwLock<Arc<CertifiedKey>>);
+pub struct ServerCertificate(RwLock<Arc<CertifiedKey>>);
 
 /// Each message names the file and what to do about it.
 #[derive(Debug, thiserror::Error)]
-pub enum IdentityError {
+pub enum CertificateError {
     #[error("cannot read {0}: {1}. Check the path, and that this user may read the file")]
     Unreadable(PathBuf, io::Error),
     #[error(
@@ -45,16 +45,16 @@ pub enum IdentityError {
     Unusable { cert: PathBuf, key: PathBuf, error: rustls::Error },
 }
 
-impl Identity {
+impl ServerCertificate {
     /// Reads a pair of PEM files, and checks that they belong together.
-    pub fn load(cert: &Path, key: &Path) -> Result<Self, IdentityError> {
+    pub fn load(cert: &Path, key: &Path) -> Result<Self, CertificateError> {
         Self::new(read_certificates(cert)?, read_key(key)?).map_err(|error| {
             let (cert, key) = (cert.into(), key.into());
             match error {
                 rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch) => {
-                    IdentityError::Mismatch { cert, key }
+                    CertificateError::Mismatch { cert, key }
                 }
-                error => IdentityError::Unusable { cert, key, error },
+                error => CertificateError::Unusable { cert, key, error },
             }
         })
     }
@@ -72,7 +72,7 @@ impl Identity {
     }
 
     /// TLS 1.2 and 1.3 with this identity. With `clients`, each must have a certificate from there.
-    pub fn server_config(self: &Arc<Self>, clients: Option<ClientAuthorities>) -> Arc<ServerConfig> {
+    pub fn server_config(self: &Arc<Self>, clients: Option<ClientCas>) -> Arc<ServerConfig> {
         let builder = ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
         let builder = builder.expect("the default provider supports the default versions");
         let verifier = clients.map_or_else(WebPkiClientVerifier::no_client_auth, |clients| clients.0);
@@ -82,20 +82,20 @@ impl Identity {
 
 /// Those whose signatures a listener accepts on client certificates.
 #[derive(Clone)]
-pub struct ClientAuthorities(Arc<dyn ClientCertVerifier>);
+pub struct ClientCas(Arc<dyn ClientCertVerifier>);
 
-impl ClientAuthorities {
-    pub fn load(path: &Path) -> Result<Self, IdentityError> {
+impl ClientCas {
+    pub fn load(path: &Path) -> Result<Self, CertificateError> {
         let mut roots = RootCertStore::empty();
         for certificate in read_certificates(path)? {
-            roots.add(certificate).map_err(|error| IdentityError::NoAuthority(path.into(), error))?;
+            roots.add(certificate).map_err(|error| CertificateError::NoAuthority(path.into(), error))?;
         }
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto()).build();
         Ok(Self(verifier.expect("there is a root, and no revocation list")))
     }
 }
 
-impl ResolvesServerCert for Identity {
+impl ResolvesServerCert for ServerCertificate {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
         Some(Arc::clone(&self.0.read()))
     }
@@ -107,21 +107,21 @@ pub fn crypto() -> Arc<CryptoProvider> {
 }
 
 /// Every certificate in a PEM file; at least one.
-pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, IdentityError> {
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, CertificateError> {
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
-    let chain = chain.map_err(|error| IdentityError::Damaged(path.into(), error))?;
-    if chain.is_empty() { Err(IdentityError::NoCertificate(path.into())) } else { Ok(chain) }
+    let chain = chain.map_err(|error| CertificateError::Damaged(path.into(), error))?;
+    if chain.is_empty() { Err(CertificateError::NoCertificate(path.into())) } else { Ok(chain) }
 }
 
 /// The first private key in a PEM file.
-pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, IdentityError> {
+pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, CertificateError> {
     let text = read_pem(path)?;
     if text.contains("BEGIN ENCRYPTED") || text.contains("Proc-Type: 4,ENCRYPTED") {
-        return Err(IdentityError::Encrypted(path.into()));
+        return Err(CertificateError::Encrypted(path.into()));
     }
     PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
-        pem::Error::NoItemsFound => IdentityError::NoKey(path.into()),
-        error => IdentityError::Damaged(path.into(), error),
+        pem::Error::NoItemsFound => CertificateError::NoKey(path.into()),
+        error => CertificateError::Damaged(path.into(), error),
     })
 }
 
@@ -130,10 +130,10 @@ pub fn tidy_pem(text: &str) -> String {
     text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}').trim(), "\n"]).collect()
 }
 
-fn read_pem(path: &Path) -> Result<String, IdentityError> {
+fn read_pem(path: &Path) -> Result<String, CertificateError> {
     let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidData => IdentityError::NotText(path.into()),
-        _ => IdentityError::Unreadable(path.into(), error),
+        io::ErrorKind::InvalidData => CertificateError::NotText(path.into()),
+        _ => CertificateError::Unreadable(path.into(), error),
     })?;
     Ok(tidy_pem(&text))
 }

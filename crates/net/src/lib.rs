@@ -12,15 +12,15 @@ mod server;
 mod stream;
 mod worker;
 
-pub use gate::{Applicant, Arrival, Gatekeeper, Verdict, Welcome};
-pub use guard::{AddressLimits, Guard, OpenSockets, Rates, SocketTicket};
+pub use gate::{AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource};
+pub use guard::{AddressLimiter, AddressLimits, KeyedRates, OpenSockets, SocketTicket};
 pub use identity::{
-    ClientAuthorities, Identity, IdentityError, crypto, read_certificates, read_key, tidy_pem,
+    CertificateError, ClientCas, ServerCertificate, crypto, read_certificates, read_key, tidy_pem,
 };
-pub use link::{LINK_NAME, LinkKeys, NodeId, Switchboard};
+pub use link::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
 pub use listener::{
     Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
 };
 pub use origin::{AllowedOrigins, Origin, OriginPolicy, WebRequest, is_loopback};
-pub use server::{Order, Remote, Server, Tunnel, Workers};
-pub use stream::{Buffers, Ending, Received, Stream, answer_upgrade};
+pub use server::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};
+pub use stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};

@@ -48,7 +48,7 @@ impl LinkKeys {
 }
 
 /// Knows which node runs which broker. Workers call it, so it must be quick.
-pub trait Switchboard: Send + Sync {
+pub trait ClusterRouter: Send + Sync {
     fn keys(&self) -> &LinkKeys;
     /// Refuses all new clients while this node is out of touch or leaving.
     fn check_is_open(&self) -> Result<(), Refusal>;
@@ -62,15 +62,15 @@ pub trait Switchboard: Send + Sync {
 
 /// What a relay sends ahead of its client's bytes: a line of JSON, so that versions can differ.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Introduction {
+pub(crate) struct RelayHeader {
     pub broker: BrokerId,
     pub credential: CredentialId,
-    /// See [`crate::Welcome::client_id`].
+    /// See [`crate::Authenticated::client_id`].
     pub client_id: Option<String>,
     pub peer: SocketAddr,
 }
 
-impl Introduction {
+impl RelayHeader {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = serde_json::to_vec(self).expect("this type always encodes");
         bytes.push(b'\n');

@@ -13,7 +13,10 @@ use weirmq_engine::{Broker, Charge, Gauge, Partition, RefusedConnect, Shard, Tim
 
 use crate::listener::Seats;
 use crate::worker::{Command, Connection, Shared, Stage, WAKER, Worker};
-use crate::{Arrival, Gatekeeper, Guard, LinkKeys, Listener, NodeId, Stream, Switchboard, WebRequest};
+use crate::{
+    AddressLimiter, AuthService, ClusterRouter, ConnectionSource, LinkKeys, Listener, NodeId, Stream,
+    WebRequest,
+};
 
 /// How to reach one worker from another thread.
 pub(crate) struct Door {
@@ -31,11 +34,11 @@ impl Door {
 }
 
 /// Work to do on a shard, in its broker's turn. It is called until it returns `true`.
-pub type Order = Box<dyn FnMut(&mut Shard, Time) -> bool + Send>;
+pub type ShardTask = Box<dyn FnMut(&mut Shard, Time) -> bool + Send>;
 
 /// How other threads reach the shards.
 #[derive(Clone)]
-pub struct Remote {
+pub struct WorkerPool {
     doors: Arc<[Door]>,
     seats: Arc<Seats>,
     gauge: Arc<Gauge>,
@@ -51,18 +54,18 @@ pub struct Tunnel {
     pub charge: Charge,
 }
 
-impl Remote {
+impl WorkerPool {
     pub fn workers(&self) -> usize {
         self.doors.len()
     }
 
     /// A worker that has stopped drops the order.
-    pub fn order(&self, worker: usize, broker: &Arc<Broker>, order: Order) {
-        self.doors[worker].send(Command::Order(Arc::clone(broker), order));
+    pub fn submit(&self, worker: usize, broker: &Arc<Broker>, order: ShardTask) {
+        self.doors[worker].send(Command::ShardTask(Arc::clone(broker), order));
     }
 
     /// Lets in a client whose WebSocket upgrade has been answered elsewhere. It is admitted like any other.
-    pub fn tunnel(&self, arrival: Arrival, request: Option<Box<WebRequest>>) -> io::Result<Tunnel> {
+    pub fn tunnel(&self, arrival: ConnectionSource, request: Option<Box<WebRequest>>) -> io::Result<Tunnel> {
         let (seats, (socket, inner)) = ([self.seats.take()?, self.seats.take()?], UnixStream::pair()?);
         socket.set_nonblocking(true).and(inner.set_nonblocking(true))?;
         // A stream only reads, writes and shuts down, which is the same on any stream socket.
@@ -79,22 +82,22 @@ impl Remote {
 
     /// Lets in a non-blocking connection on which another node relays a client.
     pub fn take_link(&self, socket: std::net::TcpStream, keys: &LinkKeys) -> io::Result<()> {
-        let arrival = Arrival { listener: 0, peer: socket.peer_addr()? };
+        let arrival = ConnectionSource { listener: 0, peer: socket.peer_addr()? };
         let stream = Stream::accept_link(mio::net::TcpStream::from_std(socket), keys, self.seats.take()?)?;
         // Linux gives out even ports for connecting.
         let door = &self.doors[usize::from(arrival.peer.port() / 2) % self.doors.len()];
         door.send(Command::Greet(Box::new(Connection::new(
             stream,
             arrival,
-            Stage::Introduction,
+            Stage::RelayHeader,
             &self.gauge,
         ))));
         Ok(())
     }
 
     /// Adds a refusal to the history of a client id.
-    pub fn note_refusal(&self, broker: Arc<Broker>, client_id: String, rebuff: RefusedConnect) {
-        note_refusal(&self.doors, broker, client_id, rebuff);
+    pub fn record_refused_connect(&self, broker: Arc<Broker>, client_id: String, rebuff: RefusedConnect) {
+        record_refused_connect(&self.doors, broker, client_id, rebuff);
     }
 
     /// Waits until the workers run these shards. They are by broker, and then by worker.
@@ -132,16 +135,21 @@ impl Remote {
     }
 }
 
-pub(crate) fn note_refusal(doors: &[Door], broker: Arc<Broker>, client_id: String, rebuff: RefusedConnect) {
+pub(crate) fn record_refused_connect(
+    doors: &[Door],
+    broker: Arc<Broker>,
+    client_id: String,
+    rebuff: RefusedConnect,
+) {
     let (home, mut rebuff) = (broker.worker_of(&client_id), Some(rebuff));
     let order = move |shard: &mut Shard, now| {
         rebuff.take().map(|rebuff| shard.record_refused_connect(&client_id, rebuff, now)).is_some()
     };
-    doors[home].send(Command::Order(broker, Box::new(order)));
+    doors[home].send(Command::ShardTask(broker, Box::new(order)));
 }
 
 /// Workers that are yet to start. Brokers need their [`Partition`] before they do.
-pub struct Workers {
+pub struct ServerBuilder {
     loops: Vec<(Poll, mpsc::Receiver<Command>)>,
     doors: Arc<[Door]>,
     host: Arc<Partition>,
@@ -149,7 +157,7 @@ pub struct Workers {
     gauge: Arc<Gauge>,
 }
 
-impl Workers {
+impl ServerBuilder {
     pub fn new(count: usize) -> io::Result<Self> {
         let (mut loops, mut doors) = (Vec::new(), Vec::new());
         for _ in 0..count {
@@ -167,8 +175,8 @@ impl Workers {
         &self.host
     }
 
-    pub fn remote(&self) -> Remote {
-        Remote {
+    pub fn remote(&self) -> WorkerPool {
+        WorkerPool {
             doors: Arc::clone(&self.doors),
             seats: Arc::clone(&self.seats),
             gauge: Arc::clone(&self.gauge),
@@ -179,9 +187,9 @@ impl Workers {
     pub fn start(
         self,
         mut listeners: Vec<Listener>,
-        gatekeeper: Arc<dyn Gatekeeper>,
-        switchboard: Option<Arc<dyn Switchboard>>,
-        guard: Arc<Guard>,
+        gatekeeper: Arc<dyn AuthService>,
+        switchboard: Option<Arc<dyn ClusterRouter>>,
+        guard: Arc<AddressLimiter>,
         clock: Clock,
         restored: Vec<Vec<Shard>>,
     ) -> io::Result<Server> {

@@ -16,7 +16,7 @@ const NAME: &str = "directory.redb";
 const ROWS: TableDefinition<&str, &str> = TableDefinition::new("rows");
 const CACHE_BYTES: usize = 4 << 20;
 
-pub struct Directory {
+pub struct MetadataStore {
     disk: Arc<dyn Disk>,
     /// With the part of it that a change which deletes nothing must leave.
     reserve: Option<(Arc<ReserveShare>, u64)>,
@@ -27,13 +27,13 @@ pub struct Directory {
 /// A cluster stores these as JSON, so their names are part of a stored format.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Change {
+pub enum MetadataChange {
     Put(String, String),
     Delete(String),
     DeleteRange(Range<String>),
 }
 
-impl Directory {
+impl MetadataStore {
     /// Opens it, checking every page, or starts one. [`crate::Store::open`] must have checked the format.
     pub fn open(disk: Arc<dyn Disk>) -> Result<Self, Error> {
         Self::with_reserve(disk, None)
@@ -57,11 +57,11 @@ impl Directory {
     }
 
     /// Makes all the changes durable, or none. Those that begin with a deletion may use all of the reserve.
-    pub fn commit(&self, changes: impl IntoIterator<Item = Change>) -> Result<(), Error> {
+    pub fn commit(&self, changes: impl IntoIterator<Item = MetadataChange>) -> Result<(), Error> {
         let mut changes = changes.into_iter().peekable();
         self.with_database(|database| {
             if let Some((share, addition_floor)) = &self.reserve {
-                let is_addition = matches!(changes.peek(), Some(Change::Put(..)));
+                let is_addition = matches!(changes.peek(), Some(MetadataChange::Put(..)));
                 share.set_floor(if is_addition { *addition_floor } else { 0 });
             }
             let mut transaction = database.begin_write()?;
@@ -70,9 +70,11 @@ impl Directory {
             let mut rows = transaction.open_table(ROWS)?;
             for change in changes {
                 match change {
-                    Change::Put(key, value) => _ = rows.insert(&*key, &*value)?,
-                    Change::Delete(key) => _ = rows.remove(&*key)?,
-                    Change::DeleteRange(keys) => rows.retain_in(&*keys.start..&*keys.end, |_, _| false)?,
+                    MetadataChange::Put(key, value) => _ = rows.insert(&*key, &*value)?,
+                    MetadataChange::Delete(key) => _ = rows.remove(&*key)?,
+                    MetadataChange::DeleteRange(keys) => {
+                        rows.retain_in(&*keys.start..&*keys.end, |_, _| false)?
+                    }
                 }
             }
             drop(rows);
@@ -100,7 +102,7 @@ impl Directory {
     fn with_database<T>(&self, work: impl FnOnce(&Database) -> Result<T, redb::Error>) -> Result<T, Error> {
         let failed = |error| match error {
             redb::Error::Io(error) if is_out_of_space(&error) => Error::Full(self.disk.path(NAME)),
-            error => Error::Directory { path: self.disk.path(NAME), error },
+            error => Error::MetadataStore { path: self.disk.path(NAME), error },
         };
         let mut slot = self.database.lock();
         let database = match slot.take() {

@@ -42,12 +42,12 @@ pub struct Space {
 }
 
 /// A real data directory, locked against other processes for as long as this lives.
-pub struct Folder {
+pub struct DataDir {
     root: PathBuf,
     _lock: fs::File,
 }
 
-impl Folder {
+impl DataDir {
     /// Makes the directory if there is none.
     pub fn lock(root: &Path) -> Result<Arc<Self>, Error> {
         let failed = |error| Error::io(root.into(), error);
@@ -69,7 +69,7 @@ fn private_file(path: &Path, create: bool) -> io::Result<fs::File> {
     fs::File::options().read(true).write(true).create(create).truncate(false).mode(0o600).open(path)
 }
 
-impl Disk for Folder {
+impl Disk for DataDir {
     fn path(&self, name: &str) -> PathBuf {
         self.root.join(name)
     }

@@ -35,7 +35,7 @@ pub enum Error {
     #[error(
         "cannot use {path}: {error}. Check that its disk has room; if it is damaged, restore it from a backup"
     )]
-    Directory { path: PathBuf, error: redb::Error },
+    MetadataStore { path: PathBuf, error: redb::Error },
     #[error("the index has failed: {0}. It is rebuilt from the log if need be; start again")]
     Index(#[from] redb::Error),
     #[error("{0}, although its checksum holds. Please report this as a bug, and keep the data directory")]

@@ -29,18 +29,18 @@ mod thread;
 mod transfer;
 
 pub use clock::{Stamp, wall_clock};
-pub use directory::{Change, Directory};
-pub use disk::{Disk, File, Folder, Space};
+pub use directory::{MetadataChange, MetadataStore};
+pub use disk::{DataDir, Disk, File, Space};
 pub use error::{Damage, Error};
 pub use log::Replica;
 pub use recovery::Recovered;
 pub use repair::{Loss, RepairReport, repair};
 pub use reserve::Reserve;
-pub use scratch::Scratch;
+pub use scratch::ScratchDir;
 pub use snapshot::Snapshot;
-pub use store::{Durability, Figures, MIN_DISK_BYTES, Options, Part, Store};
+pub use store::{Durability, MIN_DISK_BYTES, Options, Store, StorePart, StoreStats};
 pub use thread::{StoreHandle, StoreThread};
-pub use transfer::Draft;
+pub use transfer::LogBuilder;
 
 /// The version of the data directory's format that this program writes. It reads all up to it.
 pub const FORMAT_VERSION: u32 = 1;

@@ -4,23 +4,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use crate::{Disk, Error, File, Folder, Space};
+use crate::{DataDir, Disk, Error, File, Space};
 
 /// Its files are worth nothing after a crash, so none is ever synced. It is deleted when it is dropped.
-pub struct Scratch(Arc<Folder>);
+pub struct ScratchDir(Arc<DataDir>);
 
 #[derive(Debug)]
 struct Unsynced(Box<dyn File>);
 
-impl Scratch {
+impl ScratchDir {
     /// Makes a new folder within `parent`, with a name that starts with `stem`.
     pub fn create(parent: &Path, stem: &str) -> Result<Arc<dyn Disk>, Error> {
         let suffix = getrandom::u64().expect("the system has a source of randomness");
-        Ok(Arc::new(Self(Folder::lock(&parent.join(format!("{stem}-{suffix:016x}")))?)))
+        Ok(Arc::new(Self(DataDir::lock(&parent.join(format!("{stem}-{suffix:016x}")))?)))
     }
 }
 
-impl Drop for Scratch {
+impl Drop for ScratchDir {
     fn drop(&mut self) {
         if let Err(error) = fs::remove_dir_all(self.path("")) {
             tracing::warn!("cannot delete {}: {error}", self.path("").display());
@@ -28,7 +28,7 @@ impl Drop for Scratch {
     }
 }
 
-impl Disk for Scratch {
+impl Disk for ScratchDir {
     fn path(&self, name: &str) -> PathBuf {
         self.0.path(name)
     }

@@ -40,7 +40,7 @@ pub struct Options {
 
 /// What the store says of itself, for metrics.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Figures {
+pub struct StoreStats {
     pub log_bytes: u64,
     pub live_bytes: u64,
     /// The bytes of new messages that fit.
@@ -53,13 +53,13 @@ pub struct Figures {
 
 /// One of the store's threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
+pub enum StorePart {
     Committer,
     Indexer,
     Flusher,
 }
 
-impl Part {
+impl StorePart {
     pub const ALL: [Self; 3] = [Self::Committer, Self::Indexer, Self::Flusher];
 }
 
@@ -72,13 +72,13 @@ pub(crate) struct Shared {
     pub max_disk: AtomicU64,
     pub commits: AtomicU64,
     /// Those that the indexer knows.
-    pub figures: Mutex<Figures>,
+    pub figures: Mutex<StoreStats>,
 }
 
 impl Shared {
-    pub fn figures(&self) -> Figures {
+    pub fn stats(&self) -> StoreStats {
         let commits = self.commits.load(Ordering::Relaxed);
-        Figures { commits, is_stalled: self.host.journal.is_stalled(), ..*self.figures.lock() }
+        StoreStats { commits, is_stalled: self.host.journal.is_stalled(), ..*self.figures.lock() }
     }
 
     pub fn set_max_disk(&self, max_disk: Option<u64>) {
@@ -96,8 +96,8 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn figures(&self) -> Figures {
-        self.shared.figures()
+    pub fn stats(&self) -> StoreStats {
+        self.shared.stats()
     }
 
     pub fn set_max_disk(&self, max_disk: Option<u64>) {
@@ -113,24 +113,24 @@ impl Store {
     }
 
     /// Lets one part work a little on this thread. Returns `true` if any part may have more to do at once.
-    pub fn step(&mut self, part: Part, now: Stamp) -> Result<bool, Error> {
+    pub fn step(&mut self, part: StorePart, now: Stamp) -> Result<bool, Error> {
         match part {
-            Part::Committer => {
+            StorePart::Committer => {
                 self.committer.collect();
                 self.committer.commit(now)
             }
-            Part::Indexer => self.indexer.step(now),
-            Part::Flusher => self.flusher.step(now),
+            StorePart::Indexer => self.indexer.step(now),
+            StorePart::Flusher => self.flusher.step(now),
         }
     }
 
     /// Commits the rest, and leaves a checkpoint so that the next start has nothing to replay.
     pub fn close(mut self, now: Stamp) -> Result<(), Error> {
-        self.step(Part::Committer, now)?;
+        self.step(StorePart::Committer, now)?;
         // Cleaning may yet make room for what could not be committed.
         while self.committer.has_uncommitted() {
             let mut has_worked = false;
-            for part in [Part::Indexer, Part::Flusher, Part::Committer] {
+            for part in [StorePart::Indexer, StorePart::Flusher, StorePart::Committer] {
                 has_worked |= self.step(part, now)?;
             }
             if !has_worked {

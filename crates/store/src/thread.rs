@@ -15,7 +15,7 @@ use crate::committer::Committer;
 use crate::flusher::Flusher;
 use crate::indexer::Indexer;
 use crate::store::Shared;
-use crate::{Error, Figures, Snapshot, Stamp, Store};
+use crate::{Error, Snapshot, Stamp, Store, StoreStats};
 
 /// How often an idle indexer looks for work that has become due.
 const TICK: Duration = Duration::from_millis(200);
@@ -70,8 +70,8 @@ impl StoreHandle {
         self.shared.set_max_disk(max_disk);
     }
 
-    pub fn figures(&self) -> Figures {
-        self.shared.figures()
+    pub fn stats(&self) -> StoreStats {
+        self.shared.stats()
     }
 
     /// Waits for a sync.

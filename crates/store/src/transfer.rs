@@ -17,7 +17,7 @@ const EXPORT_BYTES: usize = 1 << 20;
 const EXPORT_LOOKUPS: usize = 32_768;
 
 /// A new log on an empty disk, which is being filled with a stream's commits.
-pub struct Draft {
+pub struct LogBuilder {
     log: Log,
     max_disk: Option<u64>,
     stamp: Stamp,
@@ -25,7 +25,7 @@ pub struct Draft {
     places: Vec<u64>,
 }
 
-impl Draft {
+impl LogBuilder {
     pub fn new(disk: Arc<dyn Disk>, max_disk: Option<u64>, stamp: Stamp) -> Result<Self, Error> {
         Log::create(&*disk)?;
         let (survey, layout) = (Survey::take(&*disk)?, Layout::new(&*disk, max_disk)?);

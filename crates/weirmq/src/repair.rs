@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use weirmq_store::{Directory, Disk, Folder};
+use weirmq_store::{DataDir, Disk, MetadataStore};
 
 use crate::config::{Flags, Settings};
 use crate::terminal::say;
@@ -24,7 +24,7 @@ pub fn run(args: RepairArgs) -> Result<()> {
     let folder = Settings::load(&Flags::locating(args.config, args.data_dir))?.data_dir;
     let is_data = ["log", "format"].iter().any(|name| folder.join(name).exists());
     ensure!(is_data, "{} is not a data directory. Name the server's with --data-dir", folder.display());
-    let disk: Arc<dyn Disk> = Folder::lock(&folder)?;
+    let disk: Arc<dyn Disk> = DataDir::lock(&folder)?;
     let report = weirmq_store::repair(&disk, weirmq_store::wall_clock())?;
     if report.losses.is_empty() {
         say(format_args!("The log in {} is whole. Nothing was changed.", folder.display()));
@@ -47,7 +47,7 @@ pub fn run(args: RepairArgs) -> Result<()> {
 /// It cannot be repaired, but it would stop the next start.
 fn check_directory(disk: Arc<dyn Disk>) -> Result<()> {
     if disk.path("directory.redb").exists() {
-        Directory::open(disk)?;
+        MetadataStore::open(disk)?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use weirmq_engine::{Refusal, Time, address_key};
-use weirmq_net::{Guard, Rates};
+use weirmq_net::{AddressLimiter, KeyedRates};
 
 /// One address trying one username.
 #[derive(Clone, Copy)]
@@ -20,13 +20,13 @@ pub(super) struct Attempt {
 }
 
 pub(super) struct Failures {
-    guard: Arc<Guard>,
+    guard: Arc<AddressLimiter>,
     hasher: RandomState,
-    rates: Mutex<Rates<(IpAddr, Option<u64>)>>,
+    rates: Mutex<KeyedRates<(IpAddr, Option<u64>)>>,
 }
 
 impl Failures {
-    pub fn new(guard: Arc<Guard>) -> Self {
+    pub fn new(guard: Arc<AddressLimiter>) -> Self {
         Self { guard, hasher: RandomState::new(), rates: Mutex::default() }
     }
 

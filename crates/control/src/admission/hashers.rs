@@ -8,7 +8,7 @@ use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex};
 use weirmq_engine::{BrokerId, Busy, Refusal, Time, address_key};
-use weirmq_net::Verdict;
+use weirmq_net::AuthResult;
 
 use super::failures::{Attempt, Failures};
 use super::turns::Turns;
@@ -30,7 +30,7 @@ pub(super) struct SlowCheck {
     pub login: Option<(Arc<Login>, Vec<u8>)>,
     pub attempt: Attempt,
     pub asked: (Time, Instant),
-    pub answer: Box<dyn FnOnce(Verdict) + Send>,
+    pub answer: Box<dyn FnOnce(AuthResult) + Send>,
 }
 
 #[derive(Default)]
@@ -103,7 +103,7 @@ impl Hashers {
         }
     }
 
-    fn decide(&self, SlowCheck { login, attempt, asked: (asked_at, instant), .. }: &SlowCheck) -> Verdict {
+    fn decide(&self, SlowCheck { login, attempt, asked: (asked_at, instant), .. }: &SlowCheck) -> AuthResult {
         let now = *asked_at + instant.elapsed();
         // Failures may have added up while it waited, and another client may have given the same password.
         self.failures.check_lock(*attempt, now)?;

@@ -11,11 +11,13 @@ use std::time::Instant;
 
 use parking_lot::RwLock;
 use weirmq_engine::{Broker, BrokerId, ClaimedIdentity, ConnectRequest, CredentialId, DenyReason, Refusal};
-use weirmq_net::{AllowedOrigins, Applicant, Arrival, Gatekeeper, Guard, Verdict, Welcome};
+use weirmq_net::{
+    AddressLimiter, AllowedOrigins, AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource,
+};
 
 use self::failures::Failures;
 use self::hashers::{Hashers, SlowCheck};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::registry::{Login, Logins};
 use crate::secrets::Digest;
 use crate::{DEFAULT_BROKER, Registry, SANDBOX_BROKER};
@@ -29,12 +31,12 @@ pub struct Admission {
 }
 
 impl Admission {
-    pub fn new(registry: &Registry, guard: Arc<Guard>) -> io::Result<Self> {
+    pub fn new(registry: &Registry, guard: Arc<AddressLimiter>) -> io::Result<Self> {
         Ok(Self { logins: Arc::clone(registry.logins()), hashers: Hashers::start(Failures::new(guard))? })
     }
 
     /// `None` if the answer will come later.
-    fn identify(&self, applicant: &Applicant) -> Result<Option<Welcome>, Refusal> {
+    fn identify(&self, applicant: &AuthRequest) -> Result<Option<Authenticated>, Refusal> {
         let (hello, address) = (applicant.hello, applicant.arrival.peer.ip());
         let logins = self.logins.read();
         if logins.server_bans.cover(&hello.client_id, Some(address)) {
@@ -59,7 +61,7 @@ impl Admission {
             let is_sandbox =
                 logins.brokers.get(SANDBOX_BROKER).is_some_and(|sandbox| sandbox.id() == broker.id());
             check_origin(&logins, applicant, is_sandbox)?;
-            return Ok(Some(Welcome { broker, credential: CredentialId::ANONYMOUS, client_id: None }));
+            return Ok(Some(Authenticated { broker, credential: CredentialId::ANONYMOUS, client_id: None }));
         };
         let login = logins.by_username.get(username).cloned();
         let broker = logins.broker_named_in(username).map_or(BrokerId::DEFAULT, |broker| broker.id());
@@ -72,11 +74,11 @@ impl Admission {
     /// every wrong one waits in the queue of `slow_broker` as if it were being hashed.
     fn check_password(
         &self,
-        applicant: &Applicant,
+        applicant: &AuthRequest,
         username: &str,
         login: Option<Arc<Login>>,
         slow_broker: Option<BrokerId>,
-    ) -> Result<Option<Welcome>, Refusal> {
+    ) -> Result<Option<Authenticated>, Refusal> {
         let (failures, address, now) = (&self.hashers.failures, applicant.arrival.peer.ip(), applicant.now);
         let password =
             applicant.hello.password.as_deref().filter(|password| password.len() <= MAX_PASSWORD_BYTES);
@@ -105,7 +107,7 @@ impl Admission {
 }
 
 /// For a client that is about to be let in without a password.
-fn check_origin(logins: &Logins, applicant: &Applicant, is_for_sandbox: bool) -> Result<(), Refusal> {
+fn check_origin(logins: &Logins, applicant: &AuthRequest, is_for_sandbox: bool) -> Result<(), Refusal> {
     let Some(request) = applicant.web_request else { return Ok(()) };
     let policy = &logins.origins[applicant.arrival.listener];
     if policy.allows(request) || (is_for_sandbox && policy.allowed == AllowedOrigins::Own) {
@@ -114,15 +116,15 @@ fn check_origin(logins: &Logins, applicant: &Applicant, is_for_sandbox: bool) ->
     Err(Refusal::OriginNotAllowed(request.origin.as_str().into()))
 }
 
-impl Gatekeeper for Admission {
-    fn admit(&self, applicant: &Applicant) -> Poll<Verdict> {
+impl AuthService for Admission {
+    fn admit(&self, applicant: &AuthRequest) -> Poll<AuthResult> {
         self.identify(applicant).transpose().map_or(Poll::Pending, Poll::Ready)
     }
 
-    fn file_under(
+    fn attribute_refusal(
         &self,
         hello: &ConnectRequest,
-        arrival: Arrival,
+        arrival: ConnectionSource,
         certificate: Option<&[u8]>,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)> {
         let logins = self.logins.read();
@@ -138,12 +140,12 @@ impl Gatekeeper for Admission {
     }
 }
 
-fn welcome(login: &Login) -> Verdict {
+fn welcome(login: &Login) -> AuthResult {
     let row = &login.row;
-    if row.expires_at.is_some_and(|at| at <= Moment::now()) {
+    if row.expires_at.is_some_and(|at| at <= Timestamp::now()) {
         return Err(DenyReason::Expired.into());
     }
-    Ok(Welcome {
+    Ok(Authenticated {
         broker: Arc::clone(&login.broker),
         credential: row.id,
         client_id: row.pinned.then(|| row.client_id.clone()),

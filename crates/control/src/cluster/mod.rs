@@ -3,7 +3,7 @@
 mod peers;
 mod view;
 
-use weirmq_store::{Change, Figures, Snapshot, StoreHandle};
+use weirmq_store::{MetadataChange, Snapshot, StoreHandle, StoreStats};
 
 pub(crate) use self::peers::Rebuffed;
 pub use self::peers::{HTTP_MARK, Peers};
@@ -15,7 +15,7 @@ use crate::backup::BackupError;
 pub trait Upstream: Send + Sync {
     /// Makes changes durable, and then makes them in the copy. It fails with [`Error::Outdated`]
     /// for as long as there is news, so no change rests on rows that another node has replaced.
-    fn commit(&self, changes: Vec<Change>) -> Result<(), Error>;
+    fn commit(&self, changes: Vec<MetadataChange>) -> Result<(), Error>;
     /// Brings the copy up to date.
     fn fetch(&self) -> Result<(), Error>;
     /// What other nodes have changed in the copy since the last call, by commit. Usage is no news.
@@ -31,15 +31,15 @@ pub struct Difference {
 
 /// A single server's store, or those of a node's partitions.
 pub trait Stores: Send + Sync {
-    fn figures(&self) -> Figures;
+    fn stats(&self) -> StoreStats;
     fn set_max_disk(&self, max_disk: Option<u64>);
     /// One log with the messages of every broker, on any node.
     fn snapshot(&self) -> Result<Snapshot, BackupError>;
 }
 
 impl Stores for StoreHandle {
-    fn figures(&self) -> Figures {
-        Self::figures(self)
+    fn stats(&self) -> StoreStats {
+        Self::stats(self)
     }
 
     fn set_max_disk(&self, max_disk: Option<u64>) {

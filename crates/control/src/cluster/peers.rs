@@ -21,7 +21,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tower::util::ServiceFn;
 use weirmq_engine::{Broker, BrokerId, Busy, CredentialId, Refusal, RefusedConnect};
-use weirmq_net::{LINK_NAME, LinkKeys, NodeId, Switchboard};
+use weirmq_net::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
 
 use super::{Node, View};
 use crate::Registry;
@@ -143,7 +143,7 @@ fn dial(uri: Uri) -> Dialing {
     })
 }
 
-impl Switchboard for Peers {
+impl ClusterRouter for Peers {
     fn keys(&self) -> &LinkKeys {
         &self.keys
     }

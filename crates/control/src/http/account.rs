@@ -14,7 +14,7 @@ use super::extract::Body;
 use super::passwords::Requester;
 use super::problem::{Answer, Problem};
 use super::{Routes, passwords};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::registry::rows::{KeyRow, Purpose};
 use crate::registry::{Account, Books};
 use crate::{Error, OPERATOR};
@@ -41,7 +41,7 @@ pub struct AccountView {
     max_brokers: Option<u32>,
     /// Those that it may make brokers on.
     plans: Vec<String>,
-    created_at: Moment,
+    created_at: Timestamp,
 }
 
 impl AccountView {
@@ -63,7 +63,7 @@ impl AccountView {
         let view = Self::new(books, books.account(&key.account)?);
         let may_reset_password = match key.purpose {
             Purpose::SignIn { by_link } => {
-                !view.has_password || (by_link && Moment::now() < key.created_at.later(RESET_TIME))
+                !view.has_password || (by_link && Timestamp::now() < key.created_at.later(RESET_TIME))
             }
             Purpose::Link | Purpose::Token { .. } => false,
         };

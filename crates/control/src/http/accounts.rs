@@ -13,7 +13,7 @@ use super::extract::{Body, Path, Query, nullable};
 use super::page::{Page, Paging, Search};
 use super::problem::Answer;
 use crate::OPERATOR;
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::names::account_name;
 use crate::registry::AccountTerms;
 
@@ -59,7 +59,7 @@ struct NewLoginLink {
 #[derive(Serialize, ToSchema)]
 struct LoginLink {
     url: String,
-    expires_at: Option<Moment>,
+    expires_at: Option<Timestamp>,
 }
 
 /// List the accounts

@@ -11,7 +11,7 @@ use super::caller::Caller;
 use super::extract::{Body, Path, Query};
 use super::page::{Page, Paging};
 use super::problem::{Answer, Problem};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::names::{check_client_id, check_text, parse_range};
 use crate::registry::rows::{BanRow, Target};
 
@@ -33,8 +33,8 @@ struct BanView {
     address: Option<String>,
     client_id: Option<String>,
     reason: Option<String>,
-    created_at: Moment,
-    expires_at: Option<Moment>,
+    created_at: Timestamp,
+    expires_at: Option<Timestamp>,
 }
 
 impl BanView {
@@ -63,7 +63,7 @@ struct NewBan {
     client_id: Option<String>,
     /// A note for operators. Clients never see it.
     reason: Option<String>,
-    expires_at: Option<Moment>,
+    expires_at: Option<Timestamp>,
     /// In seconds from now.
     expires_in: Option<u64>,
 }
@@ -129,7 +129,7 @@ async fn add(caller: &Caller, broker: Option<String>, new: NewBan) -> Created {
         _ => return Err(Problem::invalid("address", "give either this or client_id")),
     };
     new.reason.as_ref().map(|reason| check_text("reason", reason, MAX_REASON_BYTES)).transpose()?;
-    let expires_at = Moment::expiry(new.expires_at, new.expires_in)?;
+    let expires_at = Timestamp::expiry(new.expires_at, new.expires_in)?;
     caller
         .with_books(move |books, caller| {
             let view = BanView::new(&books.add_ban(broker.as_deref(), target, new.reason, expires_at)?);

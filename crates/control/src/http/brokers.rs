@@ -19,7 +19,7 @@ use super::problem::Answer;
 use super::{Api, Routes};
 use crate::OPERATOR;
 use crate::cluster::Node;
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::registry::Hosted;
 use crate::registry::rows::{Period, UsageRow};
 
@@ -40,7 +40,7 @@ pub(super) struct BrokerView {
     owner: Option<String>,
     /// By itself, or with its owner.
     suspended: bool,
-    created_at: Moment,
+    created_at: Timestamp,
     /// In a cluster, the node that runs it. With `null` there, none does or it has not answered, and the figures are 0.
     node: Option<String>,
     connections: u64,
@@ -279,7 +279,7 @@ async fn list_usage(
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<UsageRow>>> {
     let (mut pager, period) = (paging.pager()?, query.period.unwrap_or_default());
-    let rows = caller.with_books(move |books, _| Ok(books.usage(&broker, period, Moment::now())?)).await?;
+    let rows = caller.with_books(move |books, _| Ok(books.usage(&broker, period, Timestamp::now())?)).await?;
     rows.into_iter().for_each(|row| pager.offer(!row.start.seconds(), "", || row));
     Ok(Json(pager.finish()))
 }

@@ -20,7 +20,7 @@ use super::shards::Shards;
 use crate::Error;
 use crate::findings::near_miss::Published;
 use crate::findings::{self, Finding, story};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 
 /// How many clients are copied off a worker before they are examined.
 const BATCH: usize = 2048;
@@ -94,8 +94,8 @@ struct HistoryEntry {
     /// The reason code that the server gave, or would have given on MQTT 5.
     code: Option<u8>,
     count: u64,
-    first_at: Moment,
-    last_at: Moment,
+    first_at: Timestamp,
+    last_at: Timestamp,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -166,7 +166,7 @@ impl Subscription {
 impl HistoryEntry {
     fn new(
         HistoryRecord { event: note, count, first, last }: &HistoryRecord,
-        (now, wall): (Time, Moment),
+        (now, wall): (Time, Timestamp),
     ) -> Self {
         let ((event, message), code) = (story::tell(note), note.code().map(|code| code.0));
         Self {
@@ -270,7 +270,7 @@ async fn show_client(
         .await?
         .pop()
         .ok_or(Error::NotFound("client"))?;
-    let clocks = (caller.api.now(), Moment::now());
+    let clocks = (caller.api.now(), Timestamp::now());
     let history = view.history.records.iter().map(|record| HistoryEntry::new(record, clocks)).collect();
     let subscriptions =
         view.session.into_iter().flat_map(|session| session.subscriptions).map(Subscription::new).collect();

@@ -8,7 +8,7 @@ use time::Duration;
 
 use super::Api;
 use super::problem::{Answer, Problem};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::registry::rows::{KeyRow, Purpose};
 
 /// A form cannot send a header, and another site's script would need a permission that is never given.
@@ -25,7 +25,7 @@ pub fn sign_in(api: &Api, headers: &HeaderMap) -> Option<Arc<KeyRow>> {
 }
 
 pub fn set(api: &Api, (secret, key): (String, Arc<KeyRow>)) -> SetCookie {
-    build(api, secret, key.expires_at.map_or(Duration::ZERO, |at| at.0 - Moment::now().0))
+    build(api, secret, key.expires_at.map_or(Duration::ZERO, |at| at.0 - Timestamp::now().0))
 }
 
 pub fn clear(api: &Api) -> SetCookie {

@@ -15,7 +15,7 @@ use super::page::{Page, Paging};
 use super::passwords::Requester;
 use super::problem::{Answer, Problem};
 use super::{Routes, passwords};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::registry::rows::{CredentialRow, RuleRow};
 use crate::registry::{Secret, Terms};
 use crate::secrets::Digest;
@@ -43,8 +43,8 @@ struct CredentialView {
     max_in_flight: Option<u16>,
     /// The SHA-256 of its client certificate.
     certificate_sha256: Option<Digest>,
-    created_at: Moment,
-    expires_at: Option<Moment>,
+    created_at: Timestamp,
+    expires_at: Option<Timestamp>,
     expired: bool,
     /// It is removed when it expires.
     temporary: bool,
@@ -63,7 +63,7 @@ impl CredentialView {
             expires_at,
             ..
         } = row.clone();
-        let expired = expires_at.is_some_and(|at| at <= Moment::now());
+        let expired = expires_at.is_some_and(|at| at <= Timestamp::now());
         Self {
             username,
             password: None,
@@ -96,7 +96,7 @@ struct NewCredential {
     acl: Option<Vec<RuleRow>>,
     /// Lowers the plan's `max_in_flight`.
     max_in_flight: Option<u16>,
-    expires_at: Option<Moment>,
+    expires_at: Option<Timestamp>,
     /// In seconds from now.
     expires_in: Option<u64>,
     /// Remove it when it expires. Otherwise it stays listed, and can be extended.
@@ -117,8 +117,8 @@ struct CredentialChange {
     #[schema(value_type = Option<u16>)]
     max_in_flight: Option<Option<u16>>,
     #[serde(default, deserialize_with = "nullable")]
-    #[schema(value_type = Option<Moment>)]
-    expires_at: Option<Option<Moment>>,
+    #[schema(value_type = Option<Timestamp>)]
+    expires_at: Option<Option<Timestamp>>,
     /// In seconds from now.
     expires_in: Option<u64>,
 }
@@ -164,7 +164,7 @@ async fn create_credential(
         client_id,
         acl: Some(acl),
         max_in_flight: Some(max_in_flight),
-        expires_at: Some(Moment::expiry(expires_at, expires_in)?),
+        expires_at: Some(Timestamp::expiry(expires_at, expires_in)?),
         temporary,
     };
     if certificate.is_some() {
@@ -211,7 +211,7 @@ async fn update_credential(
 ) -> Answer<Json<CredentialView>> {
     let CredentialChange { client_id, pinned, acl, max_in_flight, expires_at, expires_in } = change;
     let pinned = pinned.or(client_id.is_some().then_some(true));
-    let expires_at = Moment::expiry(expires_at.flatten(), expires_in)?.map(Some).or(expires_at);
+    let expires_at = Timestamp::expiry(expires_at.flatten(), expires_in)?.map(Some).or(expires_at);
     let (shards, terms) = (
         caller.shards(&broker).await?,
         Terms { client_id, pinned, acl, max_in_flight, expires_at, temporary: None },

@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use weirmq_engine::BrokerId;
-use weirmq_net::{OpenSockets, SocketTicket, Switchboard};
+use weirmq_net::{ClusterRouter, OpenSockets, SocketTicket};
 
 use super::auth::Peer;
 use super::caller::blocking;
@@ -41,7 +41,7 @@ pub(super) struct Forwarded {
 pub async fn serve_link(api: Arc<Api>, peers: Peers, socket: std::net::TcpListener) -> io::Result<()> {
     let routes = Router::new()
         .route("/link/settle", post(settle))
-        .route("/link/refusal", post(note_refusal))
+        .route("/link/refusal", post(record_refused_connect))
         .route("/link/brokers", post(brokers::show_to_node))
         .with_state(Arc::clone(&api))
         .fallback_service(super::routes(&api))
@@ -103,10 +103,10 @@ async fn settle(State(api): State<Arc<Api>>, Json(broker): Json<Option<BrokerId>
     Ok(Json(()))
 }
 
-async fn note_refusal(State(api): State<Arc<Api>>, Json(report): Json<Rebuffed>) -> Json<()> {
+async fn record_refused_connect(State(api): State<Arc<Api>>, Json(report): Json<Rebuffed>) -> Json<()> {
     let Rebuffed { broker, client_id, refused } = report;
     if let Some(broker) = api.peers.as_ref().and_then(|peers| peers.broker(broker)) {
-        api.remote.note_refusal(broker, client_id, refused);
+        api.remote.record_refused_connect(broker, client_id, refused);
     }
     Json(())
 }

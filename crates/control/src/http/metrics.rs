@@ -36,7 +36,7 @@ async fn server_metrics(caller: Caller) -> Answer<impl IntoResponse> {
         Ok(page)
     });
     let (mut page, api) = (gathered.await?, &caller.api);
-    let store = api.stores.figures();
+    let store = api.stores.stats();
     page.gauge("uptime_seconds", "Time since the start", api.host.uptime(api.now()).as_secs());
     page.gauge("memory_limit_bytes", "The setting max_memory", api.host.memory.budget());
     page.gauge("log_bytes", "The size of the log", store.log_bytes);

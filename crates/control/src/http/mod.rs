@@ -48,7 +48,7 @@ use parking_lot::RwLock;
 use utoipa_axum::router::OpenApiRouter;
 use weirmq_engine::Clock;
 use weirmq_engine::{Partition, Time};
-use weirmq_net::{Guard, Remote};
+use weirmq_net::{AddressLimiter, WorkerPool};
 
 pub use self::auth::Token;
 pub use self::link::serve_link;
@@ -59,7 +59,7 @@ pub use self::server::ListenerView;
 pub use self::throttles::Throttles;
 use crate::Registry;
 use crate::cluster::{Peers, Stores};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::registry::rows::KeyRow;
 use crate::secrets::Digest;
 
@@ -71,11 +71,11 @@ const MAX_BODY_BYTES: usize = 1 << 20;
 pub struct Api {
     pub registry: Arc<Registry>,
     pub host: Arc<Partition>,
-    pub remote: Remote,
+    pub remote: WorkerPool,
     pub stores: Arc<dyn Stores>,
     /// In a cluster.
     pub peers: Option<Peers>,
-    pub guard: Arc<Guard>,
+    pub guard: Arc<AddressLimiter>,
     pub clock: Clock,
     pub token: Token,
     pub data_dir: PathBuf,
@@ -116,7 +116,7 @@ impl Api {
 
     fn find_key(&self, secret: &str) -> Option<Arc<KeyRow>> {
         let key = self.registry.logins().read().keys.get(&Digest::of(secret.as_bytes())).cloned();
-        key.filter(|key| key.expires_at.is_none_or(|at| at > Moment::now()))
+        key.filter(|key| key.expires_at.is_none_or(|at| at > Timestamp::now()))
     }
 
     fn is_trusted_proxy(&self, address: IpAddr) -> bool {

@@ -78,7 +78,7 @@ async fn readiness(State(api): State<Arc<Api>>) -> Answer<&'static str> {
         _ if view.as_ref().is_some_and(|view| !view.has_settled) => {
             not_ready("this node is taking on its share of the partitions")
         }
-        _ if api.stores.figures().is_stalled => not_ready("the disk has no space for commits"),
+        _ if api.stores.stats().is_stalled => not_ready("the disk has no space for commits"),
         host if host.journal.is_overloaded() => not_ready("the disk is too far behind"),
         host if host.memory.is_spent() => not_ready("the server is short of memory (max_memory)"),
         _ => Ok("ok\n"),

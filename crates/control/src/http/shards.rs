@@ -5,12 +5,12 @@ use std::task::Poll;
 
 use tokio::sync::oneshot;
 use weirmq_engine::{Broker, Progress, Shard, Time};
-use weirmq_net::Remote;
+use weirmq_net::WorkerPool;
 
 use super::problem::{Answer, Problem};
 
 pub struct Shards {
-    pub remote: Remote,
+    pub remote: WorkerPool,
     pub broker: Arc<Broker>,
 }
 
@@ -38,7 +38,7 @@ impl Shards {
         let order = move |shard: &mut Shard, now| {
             step(shard, now).map(|value| sender.take().map(|to| to.send(value))).is_some()
         };
-        self.remote.order(worker, &self.broker, Box::new(order));
+        self.remote.submit(worker, &self.broker, Box::new(order));
         outcome.await.map_err(|_| Problem::stopping())
     }
 

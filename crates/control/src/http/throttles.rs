@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use parking_lot::Mutex;
 use weirmq_engine::{Time, address_key};
-use weirmq_net::Rates;
+use weirmq_net::KeyedRates;
 
 use super::Api;
 use super::problem::{Answer, Problem};
@@ -22,18 +22,23 @@ const REQUESTS_PER_MINUTE: u64 = 6000;
 const CHANGES_PER_MINUTE: u64 = 1200;
 
 pub struct Throttles {
-    failures: Mutex<Rates<IpAddr>>,
+    failures: Mutex<KeyedRates<IpAddr>>,
     /// By account, from one address and from all.
-    guesses: Mutex<Rates<(Option<IpAddr>, String)>>,
-    sign_ups: Mutex<Rates<IpAddr>>,
+    guesses: Mutex<KeyedRates<(Option<IpAddr>, String)>>,
+    sign_ups: Mutex<KeyedRates<IpAddr>>,
     /// By account, and by whether they are changes.
-    requests: Mutex<Rates<(String, bool)>>,
+    requests: Mutex<KeyedRates<(String, bool)>>,
 }
 
 impl Default for Throttles {
     fn default() -> Self {
         let (failures, guesses, requests) = Default::default();
-        Self { failures, guesses, requests, sign_ups: Mutex::new(Rates::over(Duration::from_secs(60 * 60))) }
+        Self {
+            failures,
+            guesses,
+            requests,
+            sign_ups: Mutex::new(KeyedRates::over(Duration::from_secs(60 * 60))),
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use super::extract::{Body, Path, Query};
 use super::page::{Page, Paging};
 use super::problem::Answer;
 use crate::Error;
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::registry::rows::{KeyRow, Purpose};
 
 pub fn routes() -> Routes {
@@ -29,8 +29,8 @@ struct TokenView {
     /// In the answer that makes it, and never again.
     #[serde(skip_serializing_if = "Option::is_none")]
     token: Option<String>,
-    created_at: Moment,
-    expires_at: Option<Moment>,
+    created_at: Timestamp,
+    expires_at: Option<Timestamp>,
 }
 
 impl TokenView {
@@ -48,7 +48,7 @@ struct NewToken {
     name: String,
     /// The one broker that it is to reach.
     broker: Option<String>,
-    expires_at: Option<Moment>,
+    expires_at: Option<Timestamp>,
     /// In seconds from now.
     expires_in: Option<u64>,
 }
@@ -74,7 +74,7 @@ async fn create_token(
     Body(new): Body<NewToken>,
 ) -> Answer<(StatusCode, Json<TokenView>)> {
     caller.require_person("make tokens")?;
-    let expires_at = Moment::expiry(new.expires_at, new.expires_in)?;
+    let expires_at = Timestamp::expiry(new.expires_at, new.expires_in)?;
     caller.broker.clone_from(&new.broker);
     let made = caller.with_books(move |books, caller| {
         let (secret, key) = books.issue_token(&caller.account, new.name, new.broker, expires_at)?;

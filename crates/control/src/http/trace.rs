@@ -16,7 +16,7 @@ use super::caller::Caller;
 use super::extract::{Path, Query};
 use super::problem::{Answer, Problem};
 use super::{Routes, messages};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 
 /// With the watcher's buffer, this caps a trace at about 10,000 events a second.
 const GATHER: Duration = Duration::from_millis(100);
@@ -38,7 +38,7 @@ struct Focus {
 
 #[derive(Serialize, ToSchema)]
 struct TraceLine {
-    time: Moment,
+    time: Timestamp,
     /// `in` or `out` for a packet; `routed`, `refused`, `queued`, `delivered` or `dropped` for a message;
     /// `closed` for a connection; `started`, `skipped` or `heartbeat` for the trace itself.
     event: &'static str,
@@ -74,7 +74,8 @@ impl Running {
             tokio::time::sleep(GATHER).await;
             self.caller.is_current().then_some(())?;
             let is_last = Arc::strong_count(&self.watcher) == 1;
-            let ((events, skipped), now, wall) = (self.watcher.take(), self.caller.api.now(), Moment::now());
+            let ((events, skipped), now, wall) =
+                (self.watcher.take(), self.caller.api.now(), Timestamp::now());
             let mut lines = Vec::from_iter(
                 events.into_iter().map(|event| TraceLine::new(wall.earlier(now.until(event.at)), event)),
             );
@@ -94,7 +95,7 @@ impl Running {
 }
 
 impl TraceLine {
-    fn new(time: Moment, TraceEvent { kind, client_id, topic, text, .. }: TraceEvent) -> Self {
+    fn new(time: Timestamp, TraceEvent { kind, client_id, topic, text, .. }: TraceEvent) -> Self {
         let (event, reason) = match kind {
             TraceKind::In => ("in", None),
             TraceKind::Out => ("out", None),
@@ -109,7 +110,7 @@ impl TraceLine {
     }
 
     fn about_itself(event: &'static str, message: String) -> Self {
-        Self { time: Moment::now(), event, client_id: None, topic: None, reason: None, message }
+        Self { time: Timestamp::now(), event, client_id: None, topic: None, reason: None, message }
     }
 }
 

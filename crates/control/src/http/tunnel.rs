@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{self, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
-use weirmq_net::{Arrival, Tunnel, WebRequest};
+use weirmq_net::{ConnectionSource, Tunnel, WebRequest};
 
 use super::Api;
 use super::auth::{Address, Peer};
@@ -36,8 +36,10 @@ pub(super) async fn open(
     let response = weirmq_net::answer_upgrade(&request.map(drop)).map_err(|why| {
         Problem::new(StatusCode::BAD_REQUEST, format_args!("this path serves MQTT over WebSocket: {why}"))
     })?;
-    let arrival =
-        Arrival { listener: api.site.read().own_listener, peer: SocketAddr::new(address, peer.port()) };
+    let arrival = ConnectionSource {
+        listener: api.site.read().own_listener,
+        peer: SocketAddr::new(address, peer.port()),
+    };
     let tunnel = api
         .remote
         .tunnel(arrival, web_request)

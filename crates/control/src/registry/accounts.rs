@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use weirmq_engine::Broker;
-use weirmq_store::Change;
+use weirmq_store::MetadataChange;
 
 use super::brokers::name_taken;
 use super::rows::{self, AccountRow, KeyRow, Purpose};
@@ -144,7 +144,7 @@ impl Books {
     /// Its brokers go first, so that a crash leaves none without its owner.
     pub fn delete_account(&mut self, name: &str) -> Result<Vec<Arc<Broker>>> {
         let Account { row, brokers, .. } = self.customer(name)?;
-        let (deletion, names) = (Change::Delete(row.key()), brokers.clone());
+        let (deletion, names) = (MetadataChange::Delete(row.key()), brokers.clone());
         let brokers = names.iter().map(|name| self.delete_broker(name)).collect::<Result<_>>()?;
         self.directory.commit(self.key_deletions(name, |_| true).chain([deletion]))?;
         self.forget_keys(name, |_| true);

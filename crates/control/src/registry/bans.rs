@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use weirmq_engine::Bans;
-use weirmq_store::Change;
+use weirmq_store::MetadataChange;
 
 use super::rows::{self, BanRow, Target};
 use super::{Books, Expiring, hosted_mut};
 use crate::error::{Error, Result};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 
 /// For each broker, and for the server. Each change rebuilds their table.
 const MAX_BANS: usize = 50_000;
@@ -28,12 +28,12 @@ impl Books {
         broker: Option<&str>,
         target: Target,
         reason: Option<String>,
-        expires_at: Option<Moment>,
+        expires_at: Option<Timestamp>,
     ) -> Result<BanRow> {
         let id =
             broker.map_or(Ok(rows::WHOLE_SERVER), |name| self.hosted(name).map(|hosted| hosted.row.id))?;
         let (row, bans) = (
-            BanRow { broker: id, target, reason, created_at: Moment::now(), expires_at },
+            BanRow { broker: id, target, reason, created_at: Timestamp::now(), expires_at },
             self.bans(broker)?,
         );
         let is_owned = broker.is_some_and(|name| self.brokers[name].row.owner.is_some());
@@ -50,7 +50,7 @@ impl Books {
 
     pub fn remove_ban(&mut self, broker: Option<&str>, id: &str) -> Result<()> {
         let key = self.bans(broker)?.get(id).ok_or(Error::NotFound("ban"))?.key();
-        self.directory.commit([Change::Delete(key)])?;
+        self.directory.commit([MetadataChange::Delete(key)])?;
         self.change_bans(broker, |bans| _ = bans.remove(id))
     }
 
@@ -66,14 +66,14 @@ impl Books {
     pub(super) fn expire_bans(
         &mut self,
         ids: BTreeMap<Option<String>, Vec<String>>,
-        now: Moment,
-    ) -> Result<Vec<Change>> {
+        now: Timestamp,
+    ) -> Result<Vec<MetadataChange>> {
         let mut changes = Vec::new();
         for (broker, ids) in ids {
             self.change_bans(broker.as_deref(), |bans| {
                 for id in ids {
                     if bans.get(&id).is_some_and(|row| row.expires_at.is_some_and(|at| at <= now)) {
-                        changes.extend(bans.remove(&id).map(|row| Change::Delete(row.key())));
+                        changes.extend(bans.remove(&id).map(|row| MetadataChange::Delete(row.key())));
                     }
                 }
             })?;

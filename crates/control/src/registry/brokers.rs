@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use weirmq_engine::{Broker, BrokerId, BrokerState, Plan, Policy};
-use weirmq_store::Change;
+use weirmq_store::MetadataChange;
 
 use super::rows::{self, AccountRow, BrokerRow, KeyRow, Period, Purpose, ServerRow};
 use super::start::{admits_anonymous, plan_name};
@@ -11,7 +11,7 @@ use super::usage::Meter;
 use super::{Account, Books, Hosted, hosted_mut};
 use crate::cluster::partition_of;
 use crate::error::{Error, Result};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name};
 
 impl Books {
@@ -40,7 +40,7 @@ impl Books {
             return Err(name_taken());
         }
         let server = ServerRow { last_broker_id: self.server.last_broker_id + 1, ..self.server };
-        let (id, now) = (BrokerId(server.last_broker_id), Moment::now());
+        let (id, now) = (BrokerId(server.last_broker_id), Timestamp::now());
         let row = BrokerRow {
             id,
             name: name.into(),
@@ -111,11 +111,11 @@ impl Books {
         }
         let mut owner = owner.map(|name| Ok::<_, Error>(self.account(&name)?.row.clone())).transpose()?;
         if let Some(owner) = &mut owner {
-            owner.carried.push(self.present_usage(name, Period::Month, Moment::now())?);
+            owner.carried.push(self.present_usage(name, Period::Month, Timestamp::now())?);
         }
         let kinds = [rows::BROKERS, rows::CREDENTIALS, rows::BANS, rows::USAGE];
         let mut changes =
-            Vec::from(kinds.map(|kind| Change::DeleteRange(rows::under(&rows::prefix(kind, id)))));
+            Vec::from(kinds.map(|kind| MetadataChange::DeleteRange(rows::under(&rows::prefix(kind, id)))));
         changes.extend(owner.iter().map(|owner| rows::put(owner.key(), owner)));
         // A token for it must not reach a later broker of the same name.
         let is_for_it = |key: &KeyRow| matches!(&key.purpose, Purpose::Token { broker: Some(broker), .. } if broker == name);
@@ -149,7 +149,7 @@ impl Books {
             (state(is_suspended), admits_anonymous(&row, &self.hosting));
         policy.server_bans = Arc::clone(&self.logins.read().server_bans);
         let broker = Broker::new(&self.hosts[partition_of(row.id, self.hosts.len())], row.id, policy);
-        let meter = Meter::open(&self.directory, &broker, Moment::now())?;
+        let meter = Meter::open(&self.directory, &broker, Timestamp::now())?;
         self.logins.write().add_broker(&row.name, &broker);
         self.owner_mut(&row).map(|owner| owner.brokers.insert(row.name.clone()));
         let (credentials, usernames, bans) = Default::default();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use weirmq_engine::BrokerId;
-use weirmq_store::{Change, Directory};
+use weirmq_store::{MetadataChange, MetadataStore};
 
 use super::Books;
 use super::rows::{self, AccountRow, BanRow, BrokerRow, CredentialRow, KeyRow};
@@ -18,27 +18,27 @@ const KINDS: [&str; 6] =
 
 #[derive(Clone)]
 pub struct Rows {
-    pub local: Arc<Directory>,
+    pub local: Arc<MetadataStore>,
     pub upstream: Option<Arc<dyn Upstream>>,
 }
 
-impl From<Directory> for Rows {
-    fn from(directory: Directory) -> Self {
+impl From<MetadataStore> for Rows {
+    fn from(directory: MetadataStore) -> Self {
         Self { local: Arc::new(directory), upstream: None }
     }
 }
 
 impl Deref for Rows {
-    type Target = Directory;
+    type Target = MetadataStore;
 
-    fn deref(&self) -> &Directory {
+    fn deref(&self) -> &MetadataStore {
         &self.local
     }
 }
 
 impl Rows {
     /// Makes all the changes durable, or none.
-    pub fn commit(&self, changes: impl IntoIterator<Item = Change>) -> Result<()> {
+    pub fn commit(&self, changes: impl IntoIterator<Item = MetadataChange>) -> Result<()> {
         match &self.upstream {
             Some(upstream) => upstream.commit(changes.into_iter().collect()),
             None => Ok(self.local.commit(changes)?),

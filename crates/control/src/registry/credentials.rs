@@ -3,12 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use weirmq_engine::{CredentialId, Permissions, Rule, Rules};
-use weirmq_store::Change;
+use weirmq_store::MetadataChange;
 
 use super::rows::{self, CredentialRow, RuleRow, ServerRow};
 use super::{Books, Expiring, Login, hosted_mut};
 use crate::error::{Error, Result};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::names::{check_client_id, check_text, check_username, qualify};
 use crate::secrets::{Digest, Hashed, random_text};
 use crate::{DEFAULT_BROKER, random_secret};
@@ -43,7 +43,7 @@ pub(crate) struct Terms {
     pub pinned: Option<bool>,
     pub acl: Option<Option<Vec<RuleRow>>>,
     pub max_in_flight: Option<Option<u16>>,
-    pub expires_at: Option<Option<Moment>>,
+    pub expires_at: Option<Option<Timestamp>>,
     pub temporary: Option<bool>,
 }
 
@@ -73,7 +73,7 @@ impl Books {
             pinned: false,
             acl: None,
             max_in_flight: None,
-            created_at: Moment::now(),
+            created_at: Timestamp::now(),
             expires_at: None,
             temporary: false,
         })?;
@@ -104,7 +104,7 @@ impl Books {
 
     pub fn revoke_credential(&mut self, broker: &str, username: &str) -> Result<()> {
         let login = Arc::clone(self.credential(broker, username)?);
-        self.directory.commit([Change::Delete(login.row.key())])?;
+        self.directory.commit([MetadataChange::Delete(login.row.key())])?;
         self.forget_credential(broker, &login)
     }
 
@@ -152,7 +152,7 @@ impl Books {
 
     /// Puts into effect a credential that is in the directory, new or changed.
     pub(super) fn install_credential(&mut self, broker: &str, row: CredentialRow) -> Result<()> {
-        let (hosted, pass) = (hosted_mut(&mut self.brokers, broker)?, pass(&row, Moment::now())?);
+        let (hosted, pass) = (hosted_mut(&mut self.brokers, broker)?, pass(&row, Timestamp::now())?);
         let old = hosted.credentials.get(&row.username);
         match old {
             Some(old) => {
@@ -172,10 +172,18 @@ impl Books {
 
     /// Unless it is temporary, it stays listed, so that its owner can see what happened and extend it.
     /// Gives the change that the directory is yet to get.
-    pub(super) fn expire_credential(&mut self, broker: &str, username: &str, now: Moment) -> Option<Change> {
+    pub(super) fn expire_credential(
+        &mut self,
+        broker: &str,
+        username: &str,
+        now: Timestamp,
+    ) -> Option<MetadataChange> {
         let login = Arc::clone(self.credential(broker, username).ok()?);
         if login.row.temporary {
-            return self.forget_credential(broker, &login).ok().map(|()| Change::Delete(login.row.key()));
+            return self
+                .forget_credential(broker, &login)
+                .ok()
+                .map(|()| MetadataChange::Delete(login.row.key()));
         }
         let pass = pass(&login.row, now).ok()?;
         login.broker.change_policy(|policy| policy.set_permissions(login.row.id, pass));
@@ -208,7 +216,7 @@ impl Terms {
     }
 }
 
-fn pass(row: &CredentialRow, now: Moment) -> Result<Permissions> {
+fn pass(row: &CredentialRow, now: Timestamp) -> Result<Permissions> {
     let rule = |(index, rule): (usize, &RuleRow)| {
         let field = format!("acl[{index}].filter");
         check_text(&field, &rule.filter, MAX_RULE_FILTER_BYTES)?;
@@ -224,6 +232,6 @@ fn pass(row: &CredentialRow, now: Moment) -> Result<Permissions> {
     })
 }
 
-fn expiry(broker: &str, row: &CredentialRow) -> Option<(Moment, Expiring)> {
+fn expiry(broker: &str, row: &CredentialRow) -> Option<(Timestamp, Expiring)> {
     Some((row.expires_at?, Expiring::Credential { broker: broker.into(), username: row.username.clone() }))
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirmq_store::Change;
+use weirmq_store::MetadataChange;
 
 use super::rows::{self, KeyRow, Purpose};
 use super::{Books, Expiring};
 use crate::error::{Error, Result};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::names::check_text;
 use crate::secrets::{Digest, random_secret, random_text};
 
@@ -53,7 +53,7 @@ impl Books {
         account: &str,
         name: String,
         broker: Option<String>,
-        expires_at: Option<Moment>,
+        expires_at: Option<Timestamp>,
     ) -> Result<Issued> {
         check_text("name", &name, MAX_TOKEN_NAME_BYTES)?;
         let keys = self.account(account)?.keys.values();
@@ -78,10 +78,10 @@ impl Books {
         account: &str,
         purpose: Purpose,
         time: Duration,
-        ended: Vec<Change>,
+        ended: Vec<MetadataChange>,
     ) -> Result<Issued> {
         let secret = random_secret();
-        let row = new_key(account, &secret, purpose, Some(Moment::now().later(time)));
+        let row = new_key(account, &secret, purpose, Some(Timestamp::now().later(time)));
         match self.directory.commit(ended.into_iter().chain([rows::put(row.key(), &row)])) {
             Err(error) if self.directory.upstream.is_none() => {
                 tracing::warn!("a sign-in or link of {account} will not outlast a restart: {error}")
@@ -112,28 +112,32 @@ impl Books {
         &self,
         account: &str,
         picks: impl Fn(&KeyRow) -> bool,
-    ) -> impl Iterator<Item = Change> {
+    ) -> impl Iterator<Item = MetadataChange> {
         let keys = self.accounts.get(account).into_iter().flat_map(|account| account.keys.values());
-        keys.filter(move |key| picks(key)).map(|key| Change::Delete(key.key()))
+        keys.filter(move |key| picks(key)).map(|key| MetadataChange::Delete(key.key()))
     }
 
     /// Makes keys stop working, and gives the changes that delete their rows.
-    pub(super) fn forget_keys(&mut self, account: &str, picks: impl Fn(&KeyRow) -> bool) -> Vec<Change> {
+    pub(super) fn forget_keys(
+        &mut self,
+        account: &str,
+        picks: impl Fn(&KeyRow) -> bool,
+    ) -> Vec<MetadataChange> {
         let Some(account) = self.accounts.get_mut(account) else { return Vec::new() };
         let forget = |(_, key): (_, Arc<KeyRow>)| {
             self.logins.write().keys.remove(&key.digest);
             expiry(&key).inspect(|expiry| _ = self.expiries.remove(expiry));
-            Change::Delete(key.key())
+            MetadataChange::Delete(key.key())
         };
         account.keys.extract_if(.., |_, key| picks(key)).map(forget).collect()
     }
 }
 
-fn new_key(account: &str, secret: &str, purpose: Purpose, expires_at: Option<Moment>) -> KeyRow {
+fn new_key(account: &str, secret: &str, purpose: Purpose, expires_at: Option<Timestamp>) -> KeyRow {
     let (account, id, digest) = (account.into(), random_text(12), Digest::of(secret.as_bytes()));
-    KeyRow { account, id, digest, purpose, created_at: Moment::now(), expires_at }
+    KeyRow { account, id, digest, purpose, created_at: Timestamp::now(), expires_at }
 }
 
-fn expiry(key: &KeyRow) -> Option<(Moment, Expiring)> {
+fn expiry(key: &KeyRow) -> Option<(Timestamp, Expiring)> {
     Some((key.expires_at?, Expiring::Key { account: key.account.clone(), id: key.id.clone() }))
 }

@@ -33,7 +33,7 @@ use self::usage::Meter;
 pub use self::usage::Saving;
 use crate::cluster::Upstream;
 use crate::error::{Error, Result};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 
 /// What the configuration says about brokers.
 #[derive(Clone, Debug, PartialEq)]
@@ -69,7 +69,7 @@ pub(crate) struct Books {
     server_bans: BTreeMap<String, BanRow>,
     logins: Arc<RwLock<Logins>>,
     /// An entry may be out of date, so what it names is looked at before it is acted on.
-    expiries: BTreeSet<(Moment, Expiring)>,
+    expiries: BTreeSet<(Timestamp, Expiring)>,
     /// What deleted brokers had counted, so that the server's counters never go down.
     pub retired: (Totals, DisconnectCounts),
 }
@@ -156,7 +156,7 @@ impl Registry {
 
     /// Ends the credentials, bans and keys whose time is up. With `delete`, their rows go too.
     pub fn expire(&self, delete: bool) -> Result<()> {
-        let (mut books, now) = (self.lock(), Moment::now());
+        let (mut books, now) = (self.lock(), Timestamp::now());
         let (mut bans, mut changes) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         while books.expiries.first().is_some_and(|(at, _)| *at <= now) {
             match books.expiries.pop_first().expect("there is a first").1 {
@@ -176,7 +176,7 @@ impl Registry {
 
     /// Reads every broker's meter, and writes what `saving` asks for.
     pub fn meter(&self, saving: Saving) -> Result<()> {
-        self.insist(|books| books.meter(Moment::now(), saving))
+        self.insist(|books| books.meter(Timestamp::now(), saving))
     }
 }
 

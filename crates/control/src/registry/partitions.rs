@@ -6,14 +6,14 @@
 use std::sync::Arc;
 
 use weirmq_engine::{Partition, Time};
-use weirmq_net::Remote;
+use weirmq_net::WorkerPool;
 use weirmq_store::{Recovered, Store};
 
 use super::usage::Meter;
 use super::{Books, Login, Registry};
 use crate::cluster::partition_of;
 use crate::error::{Error, Result};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 
 impl Registry {
     /// Runs a partition's brokers on `host`, with what its log holds. The directory must have been
@@ -24,7 +24,7 @@ impl Registry {
         host: &Arc<Partition>,
         store: &mut Store,
         recovered: &Recovered,
-        remote: &Remote,
+        remote: &WorkerPool,
         now: Time,
     ) -> Result<()> {
         let mut books = self.lock();
@@ -64,7 +64,7 @@ impl Books {
             self.retired.0 = [self.retired.0, hosted.broker.totals()].into_iter().sum();
             self.retired.1.add(&hosted.broker.disconnect_counts());
             hosted.broker = hosted.broker.successor(host);
-            hosted.meter = Meter::open(&self.directory, &hosted.broker, Moment::now())?;
+            hosted.meter = Meter::open(&self.directory, &hosted.broker, Timestamp::now())?;
         }
         Ok(())
     }

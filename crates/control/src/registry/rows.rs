@@ -7,10 +7,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use weirmq_engine::{Action, BrokerId, CredentialId, Effect};
-use weirmq_store::{Change, Directory};
+use weirmq_store::{MetadataChange, MetadataStore};
 
 use crate::error::{Error, Result};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::secrets::{Digest, Hashed};
 
 pub const SERVER_KEY: &str = "server";
@@ -37,7 +37,7 @@ pub struct BrokerRow {
     pub name: String,
     pub plan: String,
     pub suspended: bool,
-    pub created_at: Moment,
+    pub created_at: Timestamp,
     /// An account's name. Without one, it is the operator's alone.
     #[serde(default)]
     pub owner: Option<String>,
@@ -51,7 +51,7 @@ pub struct AccountRow {
     /// This and `plans` overrule `[accounts]` in the configuration.
     pub max_brokers: Option<u32>,
     pub plans: Option<Vec<String>>,
-    pub created_at: Moment,
+    pub created_at: Timestamp,
     /// The months so far of brokers that it has deleted. Each new broker carries on from the largest.
     pub carried: Vec<UsageRow>,
 }
@@ -63,8 +63,8 @@ pub struct KeyRow {
     pub id: String,
     pub digest: Digest,
     pub purpose: Purpose,
-    pub created_at: Moment,
-    pub expires_at: Option<Moment>,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,8 +89,8 @@ pub struct CredentialRow {
     pub pinned: bool,
     pub acl: Option<Vec<RuleRow>>,
     pub max_in_flight: Option<u16>,
-    pub created_at: Moment,
-    pub expires_at: Option<Moment>,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
     /// It is removed when it expires.
     #[serde(default)]
     pub temporary: bool,
@@ -114,8 +114,8 @@ pub struct BanRow {
     pub broker: BrokerId,
     pub target: Target,
     pub reason: Option<String>,
-    pub created_at: Moment,
-    pub expires_at: Option<Moment>,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -129,7 +129,7 @@ pub enum Target {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = Usage)]
 pub struct UsageRow {
-    pub start: Moment,
+    pub start: Timestamp,
     /// Connections accepted.
     pub connections: u64,
     pub peak_connections: u64,
@@ -151,14 +151,14 @@ pub enum Period {
 }
 
 impl BrokerRow {
-    pub fn put(&self) -> Change {
+    pub fn put(&self) -> MetadataChange {
         put(prefix(BROKERS, self.id), self)
     }
 }
 
 impl AccountRow {
     pub fn new(name: &str, password: Option<Hashed>) -> Self {
-        let (name, created_at) = (name.into(), Moment::now());
+        let (name, created_at) = (name.into(), Timestamp::now());
         Self {
             name,
             password,
@@ -202,7 +202,7 @@ impl BanRow {
 }
 
 impl Period {
-    pub fn start_of(self, now: Moment) -> Moment {
+    pub fn start_of(self, now: Timestamp) -> Timestamp {
         if self == Self::Hour { now.start_of_hour() } else { now.start_of_month() }
     }
 
@@ -210,7 +210,7 @@ impl Period {
         prefix(USAGE, broker) + if self == Self::Hour { "hour/" } else { "month/" }
     }
 
-    pub fn key(self, broker: BrokerId, start: Moment) -> String {
+    pub fn key(self, broker: BrokerId, start: Timestamp) -> String {
         format!("{}{:012}", self.prefix(broker), start.seconds())
     }
 }
@@ -225,12 +225,12 @@ pub fn under(prefix: &str) -> Range<String> {
     prefix.into()..format!("{prefix}\u{7f}")
 }
 
-pub fn put(key: String, row: &impl Serialize) -> Change {
-    Change::Put(key, serde_json::to_string(row).expect("these types always encode"))
+pub fn put(key: String, row: &impl Serialize) -> MetadataChange {
+    MetadataChange::Put(key, serde_json::to_string(row).expect("these types always encode"))
 }
 
 /// All the rows whose keys begin with this.
-pub fn read<T: DeserializeOwned>(directory: &Directory, prefix: &str) -> Result<Vec<T>> {
+pub fn read<T: DeserializeOwned>(directory: &MetadataStore, prefix: &str) -> Result<Vec<T>> {
     let (keys, mut rows) = (under(prefix), Vec::new());
     directory.scan(&keys.start..&keys.end, |key, value| {
         rows.push(

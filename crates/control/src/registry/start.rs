@@ -10,7 +10,7 @@ use weirmq_store::{Recovered, Store};
 use super::rows::{self, BanRow, BrokerRow, CredentialRow, ServerRow};
 use super::{Books, Hosting, Registry, Rows};
 use crate::error::{Error, Result};
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 use crate::{DEFAULT_BROKER, SANDBOX_BROKER};
 
 impl Registry {
@@ -120,7 +120,7 @@ impl Books {
             name,
             plan: "unlimited".into(),
             suspended,
-            created_at: Moment::now(),
+            created_at: Timestamp::now(),
             owner: None,
         };
         if last == 0 {

@@ -1,12 +1,12 @@
 //! Metering each broker by hour and by month.
 
 use weirmq_engine::{Broker, BrokerId, Totals};
-use weirmq_store::{Change, Directory};
+use weirmq_store::{MetadataChange, MetadataStore};
 
 use super::rows::{self, Period, UsageRow};
 use super::{Books, Hosted, hosted_mut};
 use crate::error::Result;
-use crate::moment::Moment;
+use crate::moment::Timestamp;
 
 /// Long enough to look into all of last month. Months are kept for as long as their broker is.
 const HOURS_KEPT_DAYS: i64 = 62;
@@ -38,14 +38,14 @@ pub(super) struct Meter {
 
 impl Meter {
     /// Carries on from what the directory has for this hour and month.
-    pub fn open(directory: &Directory, broker: &Broker, now: Moment) -> Result<Self> {
+    pub fn open(directory: &MetadataStore, broker: &Broker, now: Timestamp) -> Result<Self> {
         let hour = stored(directory, Period::Hour, broker.id(), now.start_of_hour())?;
         let month = stored(directory, Period::Month, broker.id(), now.start_of_month())?;
         broker.set_month_bytes(month.bytes_in + month.bytes_out);
         Ok(Self { hour, month, is_unsaved: false, unsaved_bytes: 0, read: [0; 5], closed: Vec::new() })
     }
 
-    fn read(&mut self, directory: &Directory, broker: &Broker, now: Moment) -> Result<()> {
+    fn read(&mut self, directory: &MetadataStore, broker: &Broker, now: Timestamp) -> Result<()> {
         let (total, peak_connections, storage) =
             (counts(&broker.totals()), broker.take_peak(), broker.resource_usage().storage);
         let earlier = std::mem::replace(&mut self.read, total);
@@ -88,7 +88,7 @@ impl Meter {
 }
 
 impl Books {
-    pub(super) fn meter(&mut self, now: Moment, saving: Saving) -> Result<()> {
+    pub(super) fn meter(&mut self, now: Timestamp, saving: Saving) -> Result<()> {
         for hosted in self.brokers.values_mut() {
             hosted.meter.read(&self.directory, &hosted.broker, now)?;
         }
@@ -106,7 +106,7 @@ impl Books {
             let id = broker.id;
             changes.extend(meter.unsaved().map(|(period, row)| rows::put(period.key(id, row.start), &row)));
             let too_old = Period::Hour.prefix(id)..Period::Hour.key(id, now.days_earlier(HOURS_KEPT_DAYS));
-            changes.push(Change::DeleteRange(too_old));
+            changes.push(MetadataChange::DeleteRange(too_old));
         }
         self.directory.commit(changes)?;
         for Hosted { meter, .. } in self.brokers.values_mut() {
@@ -124,7 +124,7 @@ impl Books {
     }
 
     /// The present hour or month, up to this moment.
-    pub fn present_usage(&mut self, broker: &str, period: Period, now: Moment) -> Result<UsageRow> {
+    pub fn present_usage(&mut self, broker: &str, period: Period, now: Timestamp) -> Result<UsageRow> {
         let hosted = hosted_mut(&mut self.brokers, broker)?;
         if hosted.broker.partition().lease.has_ended() && !hosted.meter.is_unsaved {
             // Another node keeps its meter.
@@ -135,7 +135,7 @@ impl Books {
     }
 
     /// The present hour or month, and all before it in which anything was used, newest first.
-    pub fn usage(&mut self, broker: &str, period: Period, now: Moment) -> Result<Vec<UsageRow>> {
+    pub fn usage(&mut self, broker: &str, period: Period, now: Timestamp) -> Result<Vec<UsageRow>> {
         let mut all = vec![self.present_usage(broker, period, now)?];
         let hosted = self.hosted(broker)?;
         all.extend(hosted.meter.unsaved().filter(|(kind, _)| *kind == period).map(|(_, row)| row));
@@ -150,7 +150,7 @@ fn counts(Totals { traffic, ledger, .. }: &Totals) -> [u64; 5] {
     [traffic.connections, traffic.published, ledger.delivered, traffic.bytes_in, traffic.bytes_out]
 }
 
-fn stored(directory: &Directory, period: Period, broker: BrokerId, start: Moment) -> Result<UsageRow> {
+fn stored(directory: &MetadataStore, period: Period, broker: BrokerId, start: Timestamp) -> Result<UsageRow> {
     Ok(rows::read(directory, &period.key(broker, start))?.pop().unwrap_or(UsageRow {
         start,
         connections: 0,
@@ -167,7 +167,7 @@ fn stored(directory: &Directory, period: Period, broker: BrokerId, start: Moment
 mod tests {
     use weirmq_codec::{Properties, QoS};
     use weirmq_engine::{Partition, Plan, Publication, Shard, Time};
-    use weirmq_store::{Folder, Store};
+    use weirmq_store::{DataDir, Store};
 
     use super::*;
     use crate::{Hosting, Registry};
@@ -179,9 +179,9 @@ mod tests {
         let (anonymous, origins, accounts) = Default::default();
         let hosting = Hosting { plans, default_plan: None, anonymous, origins, accounts };
         let host = Partition::new(1, |_, _| {});
-        let disk = Folder::lock(folder.path()).unwrap();
+        let disk = DataDir::lock(folder.path()).unwrap();
         let (mut store, recovered) = Store::open(disk, Default::default(), &host, 0).unwrap();
-        let directory = Directory::beside(&store).unwrap();
+        let directory = MetadataStore::beside(&store).unwrap();
         let (registry, _) =
             Registry::open(directory.into(), &host, hosting, &mut store, &recovered, Time(0)).unwrap();
         let mut books = registry.lock();
@@ -194,7 +194,7 @@ mod tests {
             shard.end_round();
             matches!(outcome, std::task::Poll::Ready(Ok(_)))
         };
-        let at = |text: &str| serde_json::from_value::<Moment>(text.into()).unwrap();
+        let at = |text: &str| serde_json::from_value::<Timestamp>(text.into()).unwrap();
         let used = |books: &mut Books, period, now| -> Vec<_> {
             books
                 .usage("default", period, at(now))

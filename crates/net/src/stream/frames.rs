@@ -6,7 +6,7 @@ use tungstenite::protocol::Role;
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Control, Data, OpCode};
 
-use super::Ending;
+use super::InputEnd;
 
 const MAX_HEADER_BYTES: usize = 14;
 const MAX_CONTROL_BYTES: u64 = 125;
@@ -51,7 +51,7 @@ impl Frames {
     }
 
     /// Appends the payload of the binary messages in `input` to `out`, also when the stream ends among them.
-    pub fn decode(&mut self, mut input: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
+    pub fn decode(&mut self, mut input: &[u8], out: &mut Vec<u8>) -> Result<(), InputEnd> {
         loop {
             if self.current.is_none() {
                 self.current = self.read_header(&mut input)?;
@@ -72,7 +72,7 @@ impl Frames {
     }
 
     /// Takes a header from the front of `input`, once all of it has come.
-    fn read_header(&mut self, input: &mut &[u8]) -> Result<Option<Incoming>, Ending> {
+    fn read_header(&mut self, input: &mut &[u8]) -> Result<Option<Incoming>, InputEnd> {
         let (held, added) = (self.partial.len(), input.len().min(MAX_HEADER_BYTES));
         let mut bytes = [0; 2 * MAX_HEADER_BYTES];
         bytes[..held].copy_from_slice(&self.partial);
@@ -90,7 +90,7 @@ impl Frames {
         Ok(Some(Incoming { opcode: header.opcode, left: length, mask: header.mask.unwrap_or_default() }))
     }
 
-    fn check(&mut self, header: &FrameHeader, length: u64) -> Result<(), Ending> {
+    fn check(&mut self, header: &FrameHeader, length: u64) -> Result<(), InputEnd> {
         if header.rsv1 || header.rsv2 || header.rsv3 {
             return Err(broken("a frame has a reserved bit set"));
         }
@@ -114,10 +114,10 @@ impl Frames {
         }
     }
 
-    fn handle_control(&mut self, kind: Control) -> Result<(), Ending> {
+    fn handle_control(&mut self, kind: Control) -> Result<(), InputEnd> {
         let payload = std::mem::take(&mut self.partial);
         match kind {
-            Control::Close => return Err(Ending::Closed),
+            Control::Close => return Err(InputEnd::Closed),
             Control::Ping if self.outgoing.len() > MAX_UNSENT_BYTES => {
                 return Err(broken("the peer pings without reading the answers"));
             }
@@ -163,8 +163,8 @@ fn append_masked(out: &mut Vec<u8>, bytes: &[u8], mask: [u8; 4]) {
     rest.iter_mut().zip(mask).for_each(|(byte, key)| *byte ^= key);
 }
 
-fn broken(why: &str) -> Ending {
-    Ending::WebSocket(why.into())
+fn broken(why: &str) -> InputEnd {
+    InputEnd::WebSocket(why.into())
 }
 
 #[cfg(test)]
@@ -218,7 +218,7 @@ mod tests {
         ];
         for stream in streams {
             let outcome = Frames::new(Role::Server).decode(&stream, &mut Vec::new());
-            assert!(matches!(outcome, Err(Ending::WebSocket(_))), "{stream:?}");
+            assert!(matches!(outcome, Err(InputEnd::WebSocket(_))), "{stream:?}");
         }
     }
 }

@@ -46,7 +46,7 @@ impl Stream {
         self.read_closed
     }
 
-    /// Closes the sending half without a goodbye, which the other end sees as [`super::Ending::Severed`].
+    /// Closes the sending half without a goodbye, which the other end sees as [`super::InputEnd::Severed`].
     pub(crate) fn sever(&mut self) {
         // It fails only if the peer has gone already.
         let _ = self.socket.shutdown(Shutdown::Write);

@@ -73,12 +73,12 @@ impl Buffers {
 pub struct Received<'a> {
     pub bytes: &'a [u8],
     /// Set if nothing can follow `bytes`.
-    pub ending: Option<Ending>,
+    pub ending: Option<InputEnd>,
 }
 
 /// How a stream's input ended.
 #[derive(Debug, thiserror::Error)]
-pub enum Ending {
+pub enum InputEnd {
     #[error("the connection was closed")]
     Closed,
     #[error(transparent)]
@@ -114,7 +114,7 @@ impl Stream {
         socket: TcpStream,
         tls: Option<rustls::ClientConnection>,
         websocket: Option<&str>,
-    ) -> Result<Self, Ending> {
+    ) -> Result<Self, InputEnd> {
         Ok(Self::new(socket, tls.map(Tls::new), websocket.map(WebSocket::connect).transpose()?))
     }
 
@@ -204,7 +204,7 @@ impl Stream {
         let Some(layers) = &mut self.layers else { return Received { bytes, ending } };
         if let Some(tls) = &mut layers.tls {
             buffers.decrypted.clear();
-            ending = ending.map(|ending| if self.is_link { Ending::Severed } else { ending });
+            ending = ending.map(|ending| if self.is_link { InputEnd::Severed } else { ending });
             ending = tls.decrypt(bytes, &mut buffers.decrypted).err().or(ending);
             bytes = &buffers.decrypted;
         }
@@ -224,10 +224,10 @@ impl Stream {
     #[inline]
     fn read_socket<'b>(&mut self, buffer: &'b mut [u8]) -> Received<'b> {
         let (count, ending) = match self.socket.read(buffer) {
-            Ok(0) => (0, Some(Ending::Closed)),
+            Ok(0) => (0, Some(InputEnd::Closed)),
             Ok(count) => (count, None),
             Err(error) if error.kind() == ErrorKind::WouldBlock => (0, None),
-            Err(error) => (0, Some(Ending::Socket(error))),
+            Err(error) => (0, Some(InputEnd::Socket(error))),
         };
         // A short read has emptied the socket, which saves the call that would only say so.
         self.readable = count == buffer.len() || (count > 0 && self.read_closed);

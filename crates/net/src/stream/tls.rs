@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, IoSlice, Read, Write};
 
-use super::Ending;
+use super::InputEnd;
 
 /// About what `rustls` holds for a connection that is idle: keys, and a small buffer for reading.
 const IDLE_BYTES: usize = 7 << 10;
@@ -49,7 +49,7 @@ impl Tls {
     }
 
     /// Appends the plain text in `records` to `out`, also when the stream ends among them.
-    pub fn decrypt(&mut self, records: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
+    pub fn decrypt(&mut self, records: &[u8], out: &mut Vec<u8>) -> Result<(), InputEnd> {
         let (start, was_handshaking) = (out.len(), self.is_handshaking());
         let outcome = self.read_records(records, out);
         let taken = self.partial + records.len();
@@ -65,9 +65,9 @@ impl Tls {
         outcome
     }
 
-    fn read_records(&mut self, mut records: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
+    fn read_records(&mut self, mut records: &[u8], out: &mut Vec<u8>) -> Result<(), InputEnd> {
         while !records.is_empty() {
-            self.connection.read_tls(&mut records).map_err(Ending::Socket)?;
+            self.connection.read_tls(&mut records).map_err(InputEnd::Socket)?;
             let state = self.connection.process_new_packets();
             let mut reader = self.connection.reader();
             while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
@@ -75,8 +75,8 @@ impl Tls {
                 let count = chunk.len();
                 reader.consume(count);
             }
-            if state.map_err(Ending::Tls)?.peer_has_closed() {
-                return Err(Ending::Closed);
+            if state.map_err(InputEnd::Tls)?.peer_has_closed() {
+                return Err(InputEnd::Closed);
             }
         }
         Ok(())

@@ -9,7 +9,7 @@ use tungstenite::http::header::{HeaderValue, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET
 use tungstenite::protocol::Role;
 use weirmq_codec::Frame;
 
-use super::Ending;
+use super::InputEnd;
 use super::frames::Frames;
 use crate::WebRequest;
 
@@ -44,8 +44,8 @@ impl WebSocket {
         Self { upgrade: None, request, ..Self::accept() }
     }
 
-    pub fn connect(url: &str) -> Result<Self, Ending> {
-        let ending = |error: tungstenite::Error| Ending::WebSocket(error.to_string());
+    pub fn connect(url: &str) -> Result<Self, InputEnd> {
+        let ending = |error: tungstenite::Error| InputEnd::WebSocket(error.to_string());
         let mut request = url.into_client_request().map_err(ending)?;
         request.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(SUBPROTOCOLS[0]));
         let (head, key) = client::generate_request(request).map_err(ending)?;
@@ -69,7 +69,7 @@ impl WebSocket {
     }
 
     /// Appends the MQTT bytes in `input` to `out`, also when the stream ends among them.
-    pub fn unframe(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<(), Ending> {
+    pub fn unframe(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<(), InputEnd> {
         if self.upgrade.is_none() {
             return self.frames.decode(input, out);
         }
@@ -106,7 +106,7 @@ impl WebSocket {
     }
 
     /// Passes `input` through the upgrade. Once that is done, returns what follows the HTTP head.
-    fn upgrade(&mut self, input: &[u8]) -> Result<Option<Vec<u8>>, Ending> {
+    fn upgrade(&mut self, input: &[u8]) -> Result<Option<Vec<u8>>, InputEnd> {
         let Some(upgrade) = &mut self.upgrade else { return Ok(Some(input.into())) };
         upgrade.head.extend_from_slice(input);
         // A head ends with a line, so nothing else is worth parsing again for.
@@ -118,10 +118,10 @@ impl WebSocket {
             None => answer_request(head, outgoing, &mut self.request)
                 .inspect_err(|why| reject_request(why, outgoing)),
         };
-        match used.map_err(Ending::WebSocket)? {
+        match used.map_err(InputEnd::WebSocket)? {
             Some(used) => Ok(self.upgrade.take().map(|mut upgrade| upgrade.head.split_off(used))),
             None if upgrade.head.len() > MAX_HEAD_BYTES => {
-                Err(Ending::WebSocket(format!("the HTTP head is longer than {MAX_HEAD_BYTES} bytes")))
+                Err(InputEnd::WebSocket(format!("the HTTP head is longer than {MAX_HEAD_BYTES} bytes")))
             }
             None => Ok(None),
         }

@@ -12,7 +12,7 @@ use rustls::ServerConnection;
 use weirmq_engine::{Gauge, Time};
 
 use super::{Command, Connection, LISTENERS, Stage, Timer, Worker};
-use crate::{Arrival, Listener, ListenerOptions, Stream};
+use crate::{ConnectionSource, Listener, ListenerOptions, Stream};
 
 /// How long to leave clients in the kernel's backlog after running out of descriptors or memory.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -61,7 +61,7 @@ impl Port {
         let stream = Stream::accept(socket, tls, self.websocket, seat);
         let is_proxy = options.trusted_proxies.iter().any(|range| range.contains(&peer.ip()));
         let stage = if is_proxy { Stage::ProxyHeader } else { Stage::Connect };
-        Ok(Connection::new(stream, Arrival { listener, peer }, stage, gauge))
+        Ok(Connection::new(stream, ConnectionSource { listener, peer }, stage, gauge))
     }
 }
 

@@ -10,9 +10,11 @@ use weirmq_engine::{
 
 use super::{Command, Connection, State, Worker};
 use crate::gate::Case;
-use crate::link::Introduction;
+use crate::link::RelayHeader;
 use crate::stream::Proxied;
-use crate::{Applicant, Arrival, Ending, Received, Stream, Switchboard, Verdict, Welcome};
+use crate::{
+    AuthRequest, AuthResult, Authenticated, ClusterRouter, ConnectionSource, InputEnd, Received, Stream,
+};
 
 /// The time for the TLS and WebSocket handshakes and the CONNECT, and again for the gatekeeper.
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -30,7 +32,7 @@ pub(super) struct Greeting {
 pub(crate) enum Stage {
     ProxyHeader,
     /// It comes from another node, which has admitted its client.
-    Introduction,
+    RelayHeader,
     /// Its address is connecting too fast. Its deadline is its turn.
     Delayed,
     #[default]
@@ -43,7 +45,7 @@ pub(super) struct Candidate {
     pub connect: Vec<u8>,
     /// What it sent after that, and whether that was the last.
     pub input: Vec<u8>,
-    pub ending: Option<Ending>,
+    pub ending: Option<InputEnd>,
 }
 
 /// A client that may join a broker.
@@ -53,7 +55,7 @@ pub(crate) struct Admitted {
 }
 
 impl Connection {
-    pub(crate) fn new(stream: Stream, arrival: Arrival, stage: Stage, gauge: &Arc<Gauge>) -> Self {
+    pub(crate) fn new(stream: Stream, arrival: ConnectionSource, stage: Stage, gauge: &Arc<Gauge>) -> Self {
         let state = State::Greeting(Greeting { stage, ..Greeting::default() });
         Self {
             stream,
@@ -143,7 +145,7 @@ impl Worker {
         };
         match greeting.stage {
             Stage::Delayed => {}
-            Stage::Connect | Stage::Introduction => self.read_connect(token),
+            Stage::Connect | Stage::RelayHeader => self.read_connect(token),
             Stage::ProxyHeader => match stream.read_proxy_header(&mut self.buffers) {
                 Proxied::Incomplete => {}
                 Proxied::From(client) => {
@@ -164,8 +166,7 @@ impl Worker {
         let Received { bytes, ending } = connection.stream.read(&mut self.buffers);
         input.extend_from_slice(bytes);
         connection.stream.flush();
-        let (introduction, parsed) = match (*stage == Stage::Introduction).then(|| Introduction::parse(input))
-        {
+        let (introduction, parsed) = match (*stage == Stage::RelayHeader).then(|| RelayHeader::parse(input)) {
             None => (None, ConnectRequest::parse(input)),
             Some(Ok(Some((introduction, start)))) => {
                 let parsed = ConnectRequest::parse(&input[start..]);
@@ -207,7 +208,7 @@ impl Worker {
         let web_request = self.connections[token as usize].stream.take_web_request();
         let (case, connection) =
             (Case { worker: self.index, token, number: self.cases }, &self.connections[token as usize]);
-        let applicant = Applicant {
+        let applicant = AuthRequest {
             hello: &candidate.hello,
             arrival: connection.arrival,
             certificate: connection.stream.peer_certificate(),
@@ -228,7 +229,7 @@ impl Worker {
         }
     }
 
-    pub(super) fn handle_verdict(&mut self, case: Case, verdict: Verdict) {
+    pub(super) fn handle_verdict(&mut self, case: Case, verdict: AuthResult) {
         let state = self.connections.get(case.token as usize).map(|connection| &connection.state);
         if matches!(state, Some(State::Deciding(own, _)) if *own == case)
             && let State::Deciding(_, candidate) = self.take_state(case.token)
@@ -238,7 +239,7 @@ impl Worker {
     }
 
     /// Refuses a client, or sends it on to its broker, here or on another node.
-    fn follow(&mut self, token: u32, candidate: Candidate, verdict: Verdict) {
+    fn follow(&mut self, token: u32, candidate: Candidate, verdict: AuthResult) {
         let welcome = match verdict {
             Ok(welcome) => welcome,
             Err(refusal) => return self.turn_away(token, &candidate.hello, refusal),
@@ -247,32 +248,32 @@ impl Worker {
             None => self.send_home(token, candidate, welcome),
             Some(Err(refusal)) => self.refuse(token, candidate.hello.capabilities, &refusal),
             Some(Ok(route)) => {
-                let (Welcome { broker, credential, client_id }, peer) =
+                let (Authenticated { broker, credential, client_id }, peer) =
                     (welcome, self.connections[token as usize].arrival.peer);
-                let introduction = Introduction { broker: broker.id(), credential, client_id, peer };
+                let introduction = RelayHeader { broker: broker.id(), credential, client_id, peer };
                 self.begin_relay(token, route, &introduction, candidate);
             }
         }
     }
 
     /// The switchboard, unless this node runs the broker.
-    fn elsewhere(&self, broker: &Broker) -> Option<&dyn Switchboard> {
+    fn elsewhere(&self, broker: &Broker) -> Option<&dyn ClusterRouter> {
         self.shared.switchboard.as_deref().filter(|_| !broker.partition().lease.is_open(self.now))
     }
 
-    fn receive_relayed(&mut self, token: u32, candidate: Candidate, introduction: Introduction) {
-        let Introduction { broker, credential, client_id, peer } = introduction;
+    fn receive_relayed(&mut self, token: u32, candidate: Candidate, introduction: RelayHeader) {
+        let RelayHeader { broker, credential, client_id, peer } = introduction;
         self.connections[token as usize].arrival.peer = peer;
         let switchboard = self.shared.switchboard.as_ref().expect("only a cluster's node has links");
         match switchboard.receive(broker, credential) {
-            Ok(broker) => self.send_home(token, candidate, Welcome { broker, credential, client_id }),
+            Ok(broker) => self.send_home(token, candidate, Authenticated { broker, credential, client_id }),
             Err(refusal) => self.refuse(token, candidate.hello.capabilities, &refusal),
         }
     }
 
     /// Moves a client to the worker that holds its session.
-    fn send_home(&mut self, token: u32, mut candidate: Candidate, welcome: Welcome) {
-        let (Welcome { broker, credential, client_id }, hello) = (welcome, &mut candidate.hello);
+    fn send_home(&mut self, token: u32, mut candidate: Candidate, welcome: Authenticated) {
+        let (Authenticated { broker, credential, client_id }, hello) = (welcome, &mut candidate.hello);
         hello.credential = credential;
         match client_id {
             _ if !hello.client_id.is_empty() => {}
@@ -297,14 +298,17 @@ impl Worker {
     fn turn_away(&mut self, token: u32, hello: &ConnectRequest, refusal: Refusal) {
         let Connection { arrival, stream, .. } = &self.connections[token as usize];
         if let Some((broker, claim)) =
-            self.shared.gatekeeper.file_under(hello, *arrival, stream.peer_certificate())
+            self.shared.gatekeeper.attribute_refusal(hello, *arrival, stream.peer_certificate())
         {
             let rebuff = RefusedConnect { peer: arrival.peer, refusal: refusal.clone(), identity: claim };
             match self.elsewhere(&broker) {
                 Some(cluster) => cluster.report(broker.id(), &hello.client_id, rebuff),
-                None => {
-                    crate::server::note_refusal(&self.shared.doors, broker, hello.client_id.clone(), rebuff)
-                }
+                None => crate::server::record_refused_connect(
+                    &self.shared.doors,
+                    broker,
+                    hello.client_id.clone(),
+                    rebuff,
+                ),
             }
         }
         self.refuse(token, hello.capabilities, &refusal);

@@ -13,7 +13,7 @@ use super::greeting::Candidate;
 use super::handover::Pending;
 use super::overrun::{LONG_TURN, Overruns, thread_time};
 use super::{Attached, State, Timer, Turn, Worker};
-use crate::{Ending, Order, Received};
+use crate::{InputEnd, Received, ShardTask};
 
 /// Calls into the engine between a round's reads and its writes. This is enough for a burst of a
 /// hundred messages to a thousand subscribers, and keeps a backlog from holding up the reads.
@@ -27,7 +27,7 @@ pub(super) struct Lane {
     pub shard: Shard,
     /// Connections with input, with room for output again, or waiting to attach.
     pub ready: VecDeque<u32>,
-    orders: VecDeque<Order>,
+    orders: VecDeque<ShardTask>,
     phase: Phase,
     has_turn: bool,
     /// The shard has mail, or a deadline has come.
@@ -91,7 +91,7 @@ impl Worker {
         self.schedule_lane(lane);
     }
 
-    pub(super) fn take_order(&mut self, broker: &Arc<Broker>, order: Order) {
+    pub(super) fn take_order(&mut self, broker: &Arc<Broker>, order: ShardTask) {
         if !broker.partition().lease.is_open(self.now) {
             return;
         }
@@ -357,7 +357,7 @@ impl Worker {
 impl Lane {
     /// Gives the engine what a read has brought.
     #[inline]
-    fn receive(&mut self, attached: &mut Attached, bytes: &[u8], ending: Option<Ending>, now: Time) {
+    fn receive(&mut self, attached: &mut Attached, bytes: &[u8], ending: Option<InputEnd>, now: Time) {
         if !bytes.is_empty() {
             attached.is_held = self.shard.handle_input(attached.link, bytes, now) == Flow::Hold;
         }
@@ -371,12 +371,12 @@ impl Lane {
 }
 
 /// `None` if the client has simply gone.
-fn cause_of(ending: &Ending) -> Option<DisconnectReason> {
+fn cause_of(ending: &InputEnd) -> Option<DisconnectReason> {
     Some(match *ending {
-        Ending::Closed | Ending::Socket(_) => return None,
-        Ending::Severed => DisconnectReason::NodeLost,
-        Ending::Tls(_) => DisconnectReason::Transport("the client broke the TLS protocol"),
-        Ending::WebSocket(_) => {
+        InputEnd::Closed | InputEnd::Socket(_) => return None,
+        InputEnd::Severed => DisconnectReason::NodeLost,
+        InputEnd::Tls(_) => DisconnectReason::Transport("the client broke the TLS protocol"),
+        InputEnd::WebSocket(_) => {
             DisconnectReason::Transport("the client broke the rules of MQTT over WebSocket")
         }
     })

@@ -39,7 +39,10 @@ use self::relay::{RELAY_BYTES, Relay};
 use crate::gate::Case;
 use crate::listener::Seats;
 use crate::server::Door;
-use crate::{Arrival, Buffers, Gatekeeper, Guard, NodeId, Order, SocketTicket, Stream, Switchboard, Verdict};
+use crate::{
+    AddressLimiter, AuthResult, AuthService, Buffers, ClusterRouter, ConnectionSource, NodeId, ShardTask,
+    SocketTicket, Stream,
+};
 
 /// How long a turn lasts if others may be waiting.
 const SLICE: Duration = Duration::from_micros(250);
@@ -57,8 +60,8 @@ pub(crate) enum Command {
     /// An admitted client whose session belongs here.
     Adopt(Box<Connection>, Box<Admitted>),
     /// The gatekeeper's slow answer.
-    Decide(Case, Verdict),
-    Order(Arc<Broker>, Order),
+    Decide(Case, AuthResult),
+    ShardTask(Arc<Broker>, ShardTask),
     /// This broker's shard has mail.
     Wake(BrokerId),
     /// Shards of a partition that this node has taken over.
@@ -75,9 +78,9 @@ pub(crate) enum Command {
 #[derive(Clone)]
 pub(crate) struct Shared {
     pub doors: Arc<[Door]>,
-    pub gatekeeper: Arc<dyn Gatekeeper>,
-    pub switchboard: Option<Arc<dyn Switchboard>>,
-    pub guard: Arc<Guard>,
+    pub gatekeeper: Arc<dyn AuthService>,
+    pub switchboard: Option<Arc<dyn ClusterRouter>>,
+    pub guard: Arc<AddressLimiter>,
     pub seats: Arc<Seats>,
     pub memory: Arc<Memory>,
     /// For connections that no broker has.
@@ -111,7 +114,7 @@ pub(crate) struct Worker {
 
 pub(crate) struct Connection {
     stream: Stream,
-    arrival: Arrival,
+    arrival: ConnectionSource,
     /// Counts it against its address until it is attached.
     ticket: Option<Box<SocketTicket>>,
     state: State,
@@ -270,7 +273,7 @@ impl Worker {
                 Command::Greet(connection) => self.greet(*connection),
                 Command::Adopt(connection, admitted) => self.adopt(*connection, admitted),
                 Command::Decide(case, verdict) => self.handle_verdict(case, verdict),
-                Command::Order(broker, order) => self.take_order(&broker, order),
+                Command::ShardTask(broker, order) => self.take_order(&broker, order),
                 Command::Wake(broker) => {
                     if let Some(&lane) = self.lane_of.get(&broker) {
                         self.wake_lane(lane);

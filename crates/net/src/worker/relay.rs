@@ -14,8 +14,8 @@ use weirmq_engine::{Busy, ClientCapabilities, DisconnectReason, Refusal, Time};
 use super::greeting::Candidate;
 use super::lobby::LINGER_TIME;
 use super::{Connection, State, Worker};
-use crate::link::Introduction;
-use crate::{Buffers, Ending, NodeId, Received, Stream};
+use crate::link::RelayHeader;
+use crate::{Buffers, InputEnd, NodeId, Received, Stream};
 
 /// Set in the poll token of a relay's link. The rest of it is the client's token.
 const LINK_BIT: usize = 1 << 30;
@@ -101,7 +101,7 @@ impl Relay {
     }
 
     /// Gives the link's ending, if that has come.
-    fn carry_outward(&mut self, client: &mut Stream, buffers: &mut Buffers) -> Option<Ending> {
+    fn carry_outward(&mut self, client: &mut Stream, buffers: &mut Buffers) -> Option<InputEnd> {
         self.send_outward(client);
         if self.outward.ready > 0 || !self.link.is_readable() {
             return None;
@@ -160,7 +160,7 @@ impl Worker {
         &mut self,
         token: u32,
         (node, address): (NodeId, SocketAddr),
-        introduction: &Introduction,
+        introduction: &RelayHeader,
         candidate: Candidate,
     ) {
         let Candidate { hello, connect, input, ending } = candidate;
@@ -209,7 +209,7 @@ impl Worker {
         };
         let (buffers, was_handshaking) = (&mut self.relay_buffers, relay.link.is_handshaking());
         if let Some(ending) = relay.carry_outward(stream, buffers) {
-            return self.end_relay(token, !matches!(ending, Ending::Closed));
+            return self.end_relay(token, !matches!(ending, InputEnd::Closed));
         }
         relay.carry_inward(stream, buffers);
         let has_more = (relay.wants_input() && stream.is_readable())

@@ -9,7 +9,7 @@ mod neighbour;
 
 use fastrand::Rng;
 use weirmq_engine::{BrokerState, Plan};
-use weirmq_store::{Durability, MIN_DISK_BYTES, Part};
+use weirmq_store::{Durability, MIN_DISK_BYTES, StorePart};
 
 use self::device::{Device, Role};
 use self::model::Model;
@@ -94,7 +94,7 @@ pub fn simulate_neighbours(seed: u64) -> (usize, bool) {
             neighbours[fleet.random.usize(..2)].act(&mut fleet.random);
         }
         let world = fleet.sim.world();
-        has_been_full |= world.failure.is_none() && world.store().figures().room < 100_000;
+        has_been_full |= world.failure.is_none() && world.store().stats().room < 100_000;
         // The reserve gives way a moment after the log has grown into its share.
         let used = world.disk.size("") - world.disk.size("reserve");
         assert!(used <= MIN_DISK_BYTES, "the data takes {used} bytes");
@@ -133,7 +133,7 @@ impl<'a> Fleet<'a> {
         match random.u8(..124) {
             0..45 => devices[random.usize(..ROLES.len())].act(sim, model, setting, random),
             45..85 => _ = sim.world().step(random.usize(..workers)),
-            85..121 => _ = sim.world().step_store_part(Part::ALL[random.usize(..Part::ALL.len())]),
+            85..121 => _ = sim.world().step_store_part(StorePart::ALL[random.usize(..StorePart::ALL.len())]),
             121..123 => sim.world().skip(random.u64(..700)),
             _ => {
                 sim.world().settle();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use weirmq_engine::{Broker, DisconnectReason, Partition, Policy, Shard, Time};
-use weirmq_store::{Error, Options, Part, Stamp, Store};
+use weirmq_store::{Error, Options, Stamp, Store, StorePart};
 
 use super::{State, World};
 
@@ -96,10 +96,10 @@ impl World {
 
     /// Gives each part of the store one step, and says whether any has more to do at once.
     pub fn step_store(&mut self) -> bool {
-        Part::ALL.into_iter().filter(|&part| self.step_store_part(part)).count() > 0
+        StorePart::ALL.into_iter().filter(|&part| self.step_store_part(part)).count() > 0
     }
 
-    pub fn step_store_part(&mut self, part: Part) -> bool {
+    pub fn step_store_part(&mut self, part: StorePart) -> bool {
         let stamp = self.stamp();
         let Some(store) = self.store.as_mut().filter(|_| !self.is_store_frozen) else { return false };
         store.step(part, stamp).unwrap_or_else(|error| {

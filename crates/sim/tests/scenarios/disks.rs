@@ -70,7 +70,7 @@ fn reconnecting_for_ever_on_a_full_disk_does_not_use_up_the_reserve() {
             visit();
             sim.advance(0.01);
         }
-        assert!(sim.world().disk.size("") <= MIN_DISK_BYTES && !sim.world().store().figures().is_stalled);
+        assert!(sim.world().disk.size("") <= MIN_DISK_BYTES && !sim.world().store().stats().is_stalled);
         sim.set_state(BrokerState::Deleted);
         sim.advance(3.0);
         assert_eq!(home.client().publish(msg("state", "up").qos(1).retain()).unwrap().code(), 0x10);
@@ -136,7 +136,7 @@ fn without_syncs_a_power_cut_loses_only_the_end_of_the_log() {
             writer.send_publish(&msg("t", text).qos(1), id);
             sim.world().step(0);
             sim.world().step(1);
-            sim.world().step_store_part(weirmq_store::Part::ALL[0]);
+            sim.world().step_store_part(weirmq_store::StorePart::ALL[0]);
             if random.u8(..60) == 0 {
                 sim.advance(1.0);
             }

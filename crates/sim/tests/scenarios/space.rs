@@ -174,7 +174,7 @@ fn with_no_space_at_all_answers_wait_until_there_is_some() {
         sim.world().disk.set_faults(Faults { capacity: Some(0), ..Faults::default() });
         sim.advance(5.0);
         client.is_silent();
-        assert!(sim.world().store().figures().is_stalled);
+        assert!(sim.world().store().stats().is_stalled);
         sim.attempt(hello("b").lasting()).is_refused_for(0x89, 3, "disk");
         sim.world().disk.set_faults(Faults::default());
         sim.advance(1.0);

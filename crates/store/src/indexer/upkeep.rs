@@ -13,7 +13,7 @@ use crate::inbox::Item;
 use crate::log::Purpose;
 use crate::space::{Room, SpaceWarnings, Usage};
 use crate::store::Shared;
-use crate::{Durability, Error, Figures, Stamp};
+use crate::{Durability, Error, Stamp, StoreStats};
 
 /// A checkpoint is due after this much of the log, which bounds what a start has to replay.
 const CHECKPOINT_LOG_BYTES: u64 = 64 << 20;
@@ -121,11 +121,11 @@ impl Indexer {
             self.jobs.start(Job::FillReserve(room.reserve_target), self.now.time);
         }
         self.upkeep.warnings.review(&room, log.layout, &*log.disk);
-        *shared.figures.lock() = Figures {
+        *shared.figures.lock() = StoreStats {
             log_bytes,
             live_bytes: self.state.live_bytes(),
             room: for_new_state,
-            ..Figures::default()
+            ..StoreStats::default()
         };
         Ok(has_more_room && host.journal.is_stalled())
     }

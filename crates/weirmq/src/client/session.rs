@@ -10,7 +10,7 @@ use mio::{Events, Poll, Waker};
 use weirmq_codec::{
     Connect, Detail, Frame, MAX_PACKET_BYTES, Packet, Property, QoS, ReasonCode, Status, Version, Will,
 };
-use weirmq_net::{Buffers, Ending};
+use weirmq_net::{Buffers, InputEnd};
 
 use super::properties::{Command, Lists};
 use super::{Target, Wire, describe, field, qos, topic_name};
@@ -78,7 +78,7 @@ pub struct Session {
     poll: Poll,
     buffers: Buffers,
     arrived: VecDeque<Vec<u8>>,
-    ending: Option<Ending>,
+    ending: Option<InputEnd>,
     verbose: bool,
     keep_alive: Duration,
     last_sent: Instant,
@@ -185,8 +185,8 @@ impl Session {
     pub fn turn(&mut self, deadline: Option<Instant>) -> Result<Option<Vec<u8>>> {
         if self.arrived.is_empty() {
             match self.ending.take() {
-                Some(Ending::Closed) => bail!("the broker closed the connection"),
-                Some(Ending::Tls(error @ rustls::Error::InvalidCertificate(_))) => {
+                Some(InputEnd::Closed) => bail!("the broker closed the connection"),
+                Some(InputEnd::Tls(error @ rustls::Error::InvalidCertificate(_))) => {
                     bail!(
                         "cannot trust the broker: {error}. Check the host name, and name its authority with --cafile"
                     );

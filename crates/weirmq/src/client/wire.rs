@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use weirmq_codec::{Frame, MAX_PACKET_BYTES};
-use weirmq_net::{Buffers, Ending, Received, Stream};
+use weirmq_net::{Buffers, InputEnd, Received, Stream};
 
 pub struct Wire {
     pub stream: Stream,
@@ -37,7 +37,7 @@ impl Wire {
         &mut self,
         buffers: &mut Buffers,
         mut handle: impl FnMut(Frame, &mut Vec<u8>) -> Result<()>,
-    ) -> Result<Option<Ending>> {
+    ) -> Result<Option<InputEnd>> {
         let Received { bytes, ending } = self.stream.read(buffers);
         let is_joined = !self.partial.is_empty();
         if is_joined {

@@ -11,7 +11,7 @@ use rcgen::{
 };
 use rustls::pki_types::PrivateKeyDer;
 use time::{Duration, OffsetDateTime};
-use weirmq_net::Identity;
+use weirmq_net::ServerCertificate;
 
 use crate::files::write_whole;
 
@@ -37,7 +37,7 @@ impl Authority {
             install(data_dir, &certificate, &key)?;
         }
         let load = || -> Result<_> {
-            Identity::load(&file, &key_file)?;
+            ServerCertificate::load(&file, &key_file)?;
             let key = KeyPair::try_from(&weirmq_net::read_key(&key_file)?)?;
             Ok(Issuer::from_ca_cert_der(&weirmq_net::read_certificates(&file)?[0], key)?)
         };
@@ -51,14 +51,17 @@ impl Authority {
     }
 
     /// A fresh server certificate for these host names and addresses.
-    pub fn issue(&self, names: &[String]) -> Result<Identity> {
+    pub fn issue(&self, names: &[String]) -> Result<ServerCertificate> {
         let mut params = params(names, &names[0], CERTIFICATE_LIFE)?;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate()?;
         let certificate = params.signed_by(&key, &self.issuer)?;
-        Ok(Identity::new(vec![certificate.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?)
+        Ok(ServerCertificate::new(
+            vec![certificate.into()],
+            PrivateKeyDer::Pkcs8(key.serialize_der().into()),
+        )?)
     }
 }
 

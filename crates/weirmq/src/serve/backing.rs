@@ -12,7 +12,7 @@ use weirmq_control::{Registry, Saving};
 use weirmq_engine::Clock;
 use weirmq_engine::{Partition, Shard};
 use weirmq_net::Server;
-use weirmq_store::{Directory, Folder, Reserve, Store, StoreThread};
+use weirmq_store::{DataDir, MetadataStore, Reserve, Store, StoreThread};
 
 use super::cluster::Joined;
 use crate::config::Settings;
@@ -37,11 +37,11 @@ pub struct Opened {
 }
 
 impl Opened {
-    pub fn store(folder: &Arc<Folder>, settings: &Settings, host: &Arc<Partition>) -> Result<Self> {
+    pub fn store(folder: &Arc<DataDir>, settings: &Settings, host: &Arc<Partition>) -> Result<Self> {
         let origin = Instant::now();
         let (mut store, recovered) =
             Store::open(Arc::clone(folder) as _, settings.store, host, weirmq_store::wall_clock())?;
-        let (clock, directory) = (Clock::new(origin, recovered.now), Directory::beside(&store)?);
+        let (clock, directory) = (Clock::new(origin, recovered.now), MetadataStore::beside(&store)?);
         let (hosting, now) = (settings.hosting.clone(), clock.at(Instant::now()));
         let (registry, shards) =
             Registry::open(directory.into(), host, hosting, &mut store, &recovered, now)?;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use rustls::ServerConfig;
-use weirmq_net::{ClientAuthorities, Identity};
+use weirmq_net::{ClientCas, ServerCertificate};
 
 use super::authority::Authority;
 use crate::config::{IdentityFiles, ListenerSettings, Settings};
@@ -22,9 +22,9 @@ pub struct Certificates {
 }
 
 struct Served {
-    identity: Arc<Identity>,
+    identity: Arc<ServerCertificate>,
     source: Source,
-    clients: Option<ClientAuthorities>,
+    clients: Option<ClientCas>,
 }
 
 enum Source {
@@ -54,7 +54,7 @@ impl Certificates {
                 _ => return Ok(None),
             };
             Ok(Some(Served {
-                clients: listener.client_ca.as_deref().map(ClientAuthorities::load).transpose()?,
+                clients: listener.client_ca.as_deref().map(ClientCas::load).transpose()?,
                 ..served
             }))
         });
@@ -99,7 +99,7 @@ impl Certificates {
 impl Served {
     fn from_files(files: &IdentityFiles) -> Result<Self> {
         let tried = read(files);
-        let identity = Arc::new(Identity::load(&files.cert, &files.key)?);
+        let identity = Arc::new(ServerCertificate::load(&files.cert, &files.key)?);
         Ok(Self {
             identity,
             source: Source::Files { files: files.clone(), seen: tried.clone(), tried },
@@ -109,7 +109,7 @@ impl Served {
 }
 
 impl Source {
-    fn renewal(&mut self, authority: Option<&Authority>) -> Result<Option<Identity>> {
+    fn renewal(&mut self, authority: Option<&Authority>) -> Result<Option<ServerCertificate>> {
         match self {
             Self::Files { files, tried, seen } => {
                 // A chain cut short between two certificates would load, so wait for it to hold still.
@@ -118,7 +118,7 @@ impl Source {
                     return Ok(None);
                 }
                 tried.clone_from(seen);
-                let identity = Identity::load(&files.cert, &files.key)?;
+                let identity = ServerCertificate::load(&files.cert, &files.key)?;
                 tracing::info!("serving the renewed certificate in {}", files.cert.display());
                 Ok(Some(identity))
             }

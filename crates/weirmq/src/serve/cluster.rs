@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use weirmq_cluster::{Cluster, Identity, Node, Parts, Secrets};
 use weirmq_engine::Clock;
-use weirmq_net::{LINK_NAME, LinkKeys, Workers};
+use weirmq_net::{LINK_NAME, LinkKeys, ServerBuilder};
 
 use super::authority;
 use super::sockets::{Sockets, explain};
@@ -60,7 +60,7 @@ pub async fn join(
     settings: &Settings,
     own: &ClusterSettings,
     sockets: &Sockets,
-    workers: &Workers,
+    workers: &ServerBuilder,
 ) -> Result<Joined> {
     let (why, unready) = watch::channel("this node is joining its cluster".to_owned());
     let mut joining = pin!(keep_trying(settings, own, sockets, workers, why));
@@ -77,7 +77,7 @@ async fn keep_trying(
     settings: &Settings,
     own: &ClusterSettings,
     sockets: &Sockets,
-    workers: &Workers,
+    workers: &ServerBuilder,
     why: watch::Sender<String>,
 ) -> Result<Joined> {
     let (access, proposal, folder) =

@@ -11,7 +11,7 @@ use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::prelude::*;
 use weirmq_control::http::ACTION_LOG;
 use weirmq_engine::Time;
-use weirmq_net::Rates;
+use weirmq_net::KeyedRates;
 
 use crate::config::{LogFormat, LogLevel};
 
@@ -55,7 +55,7 @@ pub async fn report_omissions() {
 /// One kind of line cannot drown out another, and the operator's actions are never left out.
 struct Limiter {
     origin: Instant,
-    rates: Mutex<Rates<Identifier>>,
+    rates: Mutex<KeyedRates<Identifier>>,
 }
 
 impl<S: Subscriber> Layer<S> for Limiter {

@@ -23,8 +23,8 @@ use tokio::task::JoinSet;
 
 use weirmq_control::http::{self, Api, Token};
 use weirmq_control::{Admission, backup};
-use weirmq_net::{ClientAuthorities, Guard, Identity, Listener, Server, Workers};
-use weirmq_store::{Folder, Reserve};
+use weirmq_net::{AddressLimiter, ClientCas, Listener, Server, ServerBuilder, ServerCertificate};
+use weirmq_store::{DataDir, Reserve};
 
 use self::backing::{Backing, Opened};
 use self::certificates::Certificates;
@@ -53,12 +53,12 @@ pub fn check(args: &CheckArgs) -> Result<()> {
     let settings = Settings::load(&Flags::locating(Some(args.config.clone()), None))?;
     for listener in &settings.listeners {
         listener.url.resolve()?;
-        listener.client_ca.as_deref().map(ClientAuthorities::load).transpose()?;
+        listener.client_ca.as_deref().map(ClientCas::load).transpose()?;
     }
     for files in
         settings.listeners.iter().map(|listener| &listener.files).chain([&settings.http_files]).flatten()
     {
-        Identity::load(&files.cert, &files.key)?;
+        ServerCertificate::load(&files.cert, &files.key)?;
     }
     if let Some(cluster) = &settings.cluster {
         cluster.access()?;
@@ -81,7 +81,7 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
 
-    let folder = Folder::lock(&settings.data_dir)?;
+    let folder = DataDir::lock(&settings.data_dir)?;
     let Started { mut running, server, mut backing, mut http } = tokio::select! {
         biased;
         started = start(settings, &folder) => started?,
@@ -138,7 +138,7 @@ struct Started {
     http: JoinSet<io::Result<()>>,
 }
 
-async fn start(settings: Settings, folder: &Arc<Folder>) -> Result<Started> {
+async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     cluster::check_data_dir(&settings)?;
     ensure!(
         !settings.data_dir.join(backup::RESTORING_FILE).exists(),
@@ -146,7 +146,7 @@ async fn start(settings: Settings, folder: &Arc<Folder>) -> Result<Started> {
         settings.data_dir.display()
     );
     let sockets = Sockets::open(&settings)?;
-    let workers = Workers::new(settings.workers).context("cannot set up the workers")?;
+    let workers = ServerBuilder::new(settings.workers).context("cannot set up the workers")?;
     let host = Arc::clone(workers.host());
     let joined = match &settings.cluster {
         Some(own) => Some(cluster::join(&settings, own, &sockets, &workers).await?),
@@ -160,7 +160,7 @@ async fn start(settings: Settings, folder: &Arc<Folder>) -> Result<Started> {
         tracing::warn!("commands will need --server: {error:#}");
     }
 
-    let (guard, data_dir) = (Arc::<Guard>::default(), settings.data_dir.clone());
+    let (guard, data_dir) = (Arc::<AddressLimiter>::default(), settings.data_dir.clone());
     let admission = Arc::new(Admission::new(&registry, Arc::clone(&guard)).context("cannot start a thread")?);
     let (remote, site) = (workers.remote(), Default::default());
     let api = Arc::new(Api {

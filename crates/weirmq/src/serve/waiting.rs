@@ -10,7 +10,9 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use weirmq_engine::Clock;
 use weirmq_engine::{Broker, Busy, ClaimedIdentity, ConnectRequest, Time};
-use weirmq_net::{Applicant, Arrival, Gatekeeper, Listener, ListenerOptions, Server, Verdict, Workers};
+use weirmq_net::{
+    AuthRequest, AuthResult, AuthService, ConnectionSource, Listener, ListenerOptions, Server, ServerBuilder,
+};
 
 use super::authority;
 use super::certificates::{Certificates, is_issued};
@@ -41,8 +43,14 @@ impl Waiting {
             listeners.push(Listener { socket: socket.try_clone()?, websocket, options });
         }
         let clock = Clock::new(Instant::now(), Time(weirmq_store::wall_clock()));
-        let server =
-            Workers::new(1)?.start(listeners, Arc::new(Closed), None, Arc::default(), clock, Vec::new())?;
+        let server = ServerBuilder::new(1)?.start(
+            listeners,
+            Arc::new(Closed),
+            None,
+            Arc::default(),
+            clock,
+            Vec::new(),
+        )?;
         let (mut http, socket, most) =
             (JoinSet::new(), sockets.http.try_clone()?, weirmq_net::http_connection_limit());
         http.spawn(weirmq_control::http::serve_unready(why, socket, certificates.for_http(), most));
@@ -57,15 +65,15 @@ impl Waiting {
 
 struct Closed;
 
-impl Gatekeeper for Closed {
-    fn admit(&self, _: &Applicant) -> Poll<Verdict> {
+impl AuthService for Closed {
+    fn admit(&self, _: &AuthRequest) -> Poll<AuthResult> {
         Poll::Ready(Err(Busy::NodeJoining.into()))
     }
 
-    fn file_under(
+    fn attribute_refusal(
         &self,
         _: &ConnectRequest,
-        _: Arrival,
+        _: ConnectionSource,
         _: Option<&[u8]>,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)> {
         None
