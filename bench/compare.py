@@ -130,7 +130,7 @@ def main() -> None:
         cells = [rounded(found[one]) if one in found else "" for one in names]
         ratios = [f"{ours / statistics.median(found[one]):.2f}" if one in found else "" for one in names[1:]]
         lines.append([f"`{name}`" + ("" if figure == RATE else f", `{figure}`"), *cells, *ratios])
-    print(table(["Row", *names, *(f"Over {one}" for one in names[1:])], lines))
+    print(table(["Row", *names, *(f"Ratio to {one}" for one in names[1:])], lines))
 
     rates = {
         name: {one: statistics.median(found[one]) for one in found}
