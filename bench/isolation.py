@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from costly import COSTLY_RULES, WORKLOADS, Tenant, access_rules
 from packets import publish, receive
 from servers import CORES, ROOT, Broker, running, table, weirmq_binary
+from workloads import COSTLY_RULES, WORKLOADS, Tenant, access_rules
 
 PAUSE_SECONDS = 0.002
 SETUP_SECONDS = 120

@@ -6,14 +6,14 @@ import { Accounts } from "./account/Accounts";
 import { SetPassword } from "./account/Password";
 import { SignIn } from "./account/SignIn";
 import { SignUp } from "./account/SignUp";
-import { BrokerFrame } from "./broker/BrokerFrame";
+import { BrokerFrame } from "./broker/BrokerLayout";
 import { Brokers } from "./broker/Brokers";
 import { Cluster } from "./cluster/Cluster";
 import { Sandbox } from "./console/Sandbox";
-import { Header } from "./frame/Header";
-import { Loaded, NotFound } from "./frame/Page";
-import { forgetAll } from "./memory";
-import { useEntrance } from "./server";
+import { Header } from "./common/Header";
+import { Loaded, NotFound } from "./common/Page";
+import { forgetAll } from "./tabState";
+import { useEntrance } from "./queries";
 
 export function App() {
   const read = useEntrance();

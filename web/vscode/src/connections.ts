@@ -1,6 +1,6 @@
 /** The saved profiles, and their connections. */
 
-import { Hub } from "@weirmq/client/hub";
+import { Hub } from "@weirmq/client/manager";
 import { type Action, type Filter, type Update, newSettings, randomHex } from "@weirmq/client/model";
 import { Store } from "@weirmq/client/store";
 import type { Dialer } from "@weirmq/client/transport";
@@ -8,7 +8,7 @@ import type { Composition } from "@weirmq/client/views/Publisher";
 import { Disposable, type ExtensionContext } from "vscode";
 import { type Profile, USUAL_TLS } from "./model";
 import { prepareDialer, splitLogin } from "./network/dial";
-import { Vault } from "./vault";
+import { Vault } from "./storage";
 
 export class Connections {
   /** They have no secrets in them, and nor has the store. */

@@ -1,6 +1,6 @@
 import { CancellationError, type ExtensionContext, Uri, commands, window } from "vscode";
 import { connectionCommands } from "./commands/connections";
-import type { Command, Parts } from "./commands/parts";
+import type { Command, Parts } from "./commands/context";
 import { publishCommands } from "./commands/publish";
 import { serverCommands } from "./commands/servers";
 import { Connections } from "./connections";
@@ -8,9 +8,9 @@ import { followEditors } from "./editor";
 import { showError } from "./notify";
 import { ConnectionPanels } from "./panels/connection";
 import { Servers } from "./servers";
-import { connectionView } from "./side/connections";
-import type { Item } from "./side/item";
-import { serverItems } from "./side/servers";
+import { connectionView } from "./trees/connections";
+import type { Item } from "./trees/item";
+import { serverItems } from "./trees/servers";
 
 export function activate(context: ExtensionContext): void {
   const [root, connections, servers] = [context.extensionUri, new Connections(context), new Servers(context)];

@@ -5,7 +5,7 @@ import { randomHex } from "@weirmq/client/model";
 import type { ExtensionContext } from "vscode";
 import { newProfile } from "./connections";
 import type { Profile } from "./model";
-import { Vault } from "./vault";
+import { Vault } from "./storage";
 
 const ANSWER_MS = 10_000;
 /** Of brokers or clients. */

@@ -4,9 +4,9 @@ import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Form } from "@weirmq/client/ui/Fields";
 import { useState } from "react";
 import { useLocation } from "wouter";
-import { Submit } from "../frame/Forms";
-import { Card, PageHead } from "../frame/Page";
-import { api, useChange } from "../server";
+import { Submit } from "../common/Forms";
+import { Card, PageHead } from "../common/Page";
+import { api, useChange } from "../queries";
 import { CurrentPasswordField, PasswordForm } from "./Password";
 import { Tokens } from "./Tokens";
 

@@ -6,10 +6,10 @@ import { Check, Form, NumberField, TextField } from "@weirmq/client/ui/Fields";
 import { Badge, Empty, Notice } from "@weirmq/client/ui/Text";
 import { Plus } from "lucide-react";
 import { useState } from "react";
-import { Confirm, Submit } from "../frame/Forms";
-import { Loaded, PageHead } from "../frame/Page";
-import { Search, Table } from "../frame/Table";
-import { api, useChange, usePages, usePlans } from "../server";
+import { Confirm, Submit } from "../common/Forms";
+import { Loaded, PageHead } from "../common/Page";
+import { Search, Table } from "../common/Table";
+import { api, useChange, usePages, usePlans } from "../queries";
 
 type Account = Schema["Account"];
 

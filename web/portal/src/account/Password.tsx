@@ -2,8 +2,8 @@ import type { Schema } from "@weirmq/client/api";
 import { Form, TextField, binder } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
 import { type ComponentProps, useState } from "react";
-import { Submit } from "../frame/Forms";
-import { api, useChange } from "../server";
+import { Submit } from "../common/Forms";
+import { api, useChange } from "../queries";
 import { Door } from "./SignIn";
 
 const BLANK = { current_password: "", password: "" };

@@ -2,9 +2,9 @@ import type { Schema } from "@weirmq/client/api";
 import { Form, TextField, binder } from "@weirmq/client/ui/Fields";
 import { type ReactNode, useEffect, useState } from "react";
 import { Link, Redirect, useLocation } from "wouter";
-import { Submit } from "../frame/Forms";
-import { useTitle } from "../frame/Page";
-import { ENTRANCE, api, queries, useChange } from "../server";
+import { Submit } from "../common/Forms";
+import { useTitle } from "../common/Page";
+import { ENTRANCE, api, queries, useChange } from "../queries";
 
 export function Door({ title, about, children }: { title: string; about?: string; children: ReactNode }) {
   useTitle(title);

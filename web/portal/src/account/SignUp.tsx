@@ -2,9 +2,9 @@ import type { Schema } from "@weirmq/client/api";
 import { Form, TextField, binder } from "@weirmq/client/ui/Fields";
 import { useState } from "react";
 import { Link, Redirect, useLocation } from "wouter";
-import { Submit } from "../frame/Forms";
-import { makeFirstCredential } from "../memory";
-import { ENTRANCE, api, queries, useChange } from "../server";
+import { Submit } from "../common/Forms";
+import { makeFirstCredential } from "../tabState";
+import { ENTRANCE, api, queries, useChange } from "../queries";
 import { NewPasswordField } from "./Password";
 import { Door } from "./SignIn";
 

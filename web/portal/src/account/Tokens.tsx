@@ -5,10 +5,10 @@ import { Form, Select, TextField, binder } from "@weirmq/client/ui/Fields";
 import { Empty, Name, Notice } from "@weirmq/client/ui/Text";
 import { KeyRound, Plus } from "lucide-react";
 import { useState } from "react";
-import { Confirm, LIFETIMES, Submit } from "../frame/Forms";
-import { Card, Loaded } from "../frame/Page";
-import { Table } from "../frame/Table";
-import { api, useChange, usePages, useRead } from "../server";
+import { Confirm, LIFETIMES, Submit } from "../common/Forms";
+import { Card, Loaded } from "../common/Page";
+import { Table } from "../common/Table";
+import { api, useChange, usePages, useRead } from "../queries";
 
 export function Tokens() {
   const [isMaking, setMaking] = useState(false);

@@ -6,11 +6,11 @@ import { Badge, Empty } from "@weirmq/client/ui/Text";
 import { Plus, Server } from "lucide-react";
 import { useState } from "react";
 import { Link, useLocation } from "wouter";
-import { Submit } from "../frame/Forms";
-import { Loaded, PageHead } from "../frame/Page";
-import { Search, Table } from "../frame/Table";
-import { makeFirstCredential } from "../memory";
-import { api, useChange, usePages, usePlans } from "../server";
+import { Submit } from "../common/Forms";
+import { Loaded, PageHead } from "../common/Page";
+import { Search, Table } from "../common/Table";
+import { makeFirstCredential } from "../tabState";
+import { api, useChange, usePages, usePlans } from "../queries";
 import { summarise } from "./Limits";
 
 export function Brokers({ account }: { account: Schema["Account"] }) {

@@ -1,7 +1,7 @@
 import { count, words } from "@weirmq/client/format";
-import { Figure } from "../frame/Chart";
-import { Card, Loaded } from "../frame/Page";
-import { api, useRead } from "../server";
+import { Figure } from "../common/Chart";
+import { Card, Loaded } from "../common/Page";
+import { api, useRead } from "../queries";
 
 const REASONS: Record<string, string> = {
   offline: "QoS 0, for a client that was away",

@@ -1,9 +1,9 @@
 import type { Schema } from "@weirmq/client/api";
 import { bytes, count, span } from "@weirmq/client/format";
 import { Facts } from "@weirmq/client/ui/Text";
-import { Meter } from "../frame/Chart";
-import { Card, Loaded } from "../frame/Page";
-import { api, useRead } from "../server";
+import { Meter } from "../common/Chart";
+import { Card, Loaded } from "../common/Page";
+import { api, useRead } from "../queries";
 
 type Plan = Schema["Plan"];
 

@@ -4,9 +4,9 @@ import { Choice } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
 import { useState } from "react";
 import { Link } from "wouter";
-import { Chart, Figure } from "../frame/Chart";
-import { Card } from "../frame/Page";
-import { api, useRead } from "../server";
+import { Chart, Figure } from "../common/Chart";
+import { Card } from "../common/Page";
+import { api, useRead } from "../queries";
 import { Ledger } from "./Ledger";
 import { Limits } from "./Limits";
 

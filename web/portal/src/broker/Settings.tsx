@@ -3,10 +3,10 @@ import { date } from "@weirmq/client/format";
 import { Form, Select } from "@weirmq/client/ui/Fields";
 import { useState } from "react";
 import { useLocation } from "wouter";
-import { Confirm, Submit } from "../frame/Forms";
-import { Card } from "../frame/Page";
-import { forgetBroker } from "../memory";
-import { api, useChange, usePlans } from "../server";
+import { Confirm, Submit } from "../common/Forms";
+import { Card } from "../common/Page";
+import { forgetBroker } from "../tabState";
+import { api, useChange, usePlans } from "../queries";
 import { summarise } from "./Limits";
 
 export function Settings({ broker, account }: { broker: Schema["Broker"]; account: Schema["Account"] }) {

@@ -2,10 +2,10 @@ import type { Schema } from "@weirmq/client/api";
 import { bytes, count } from "@weirmq/client/format";
 import { Badge, Empty, Name, Notice } from "@weirmq/client/ui/Text";
 import { Server } from "lucide-react";
-import { Figure } from "../frame/Chart";
-import { Card, Loaded, PageHead } from "../frame/Page";
-import { Table } from "../frame/Table";
-import { api, useRead } from "../server";
+import { Figure } from "../common/Chart";
+import { Card, Loaded, PageHead } from "../common/Page";
+import { Table } from "../common/Table";
+import { api, useRead } from "../queries";
 
 const STATES: Record<string, ["good" | "warn" | "bad", string] | undefined> = {
   up: ["good", "Up"],

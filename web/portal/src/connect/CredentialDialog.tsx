@@ -4,8 +4,8 @@ import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Check, Form, IconButton, NumberField, Select, TextField, binder } from "@weirmq/client/ui/Fields";
 import { ArrowUp, Plus, X } from "lucide-react";
 import { useState } from "react";
-import { LIFETIMES, Submit } from "../frame/Forms";
-import { api, useChange } from "../server";
+import { LIFETIMES, Submit } from "../common/Forms";
+import { api, useChange } from "../queries";
 
 type Credential = Schema["Credential"];
 type Rule = Schema["Rule"];

@@ -3,11 +3,11 @@ import { counted, date } from "@weirmq/client/format";
 import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
 import { KeyRound, Plus } from "lucide-react";
 import { useState } from "react";
-import { Confirm } from "../frame/Forms";
-import { Card, Loaded } from "../frame/Page";
-import { Table } from "../frame/Table";
-import { passes } from "../memory";
-import { api, usePages } from "../server";
+import { Confirm } from "../common/Forms";
+import { Card, Loaded } from "../common/Page";
+import { Table } from "../common/Table";
+import { passes } from "../tabState";
+import { api, usePages } from "../queries";
 import { CredentialDialog } from "./CredentialDialog";
 
 type Credential = Schema["Credential"];

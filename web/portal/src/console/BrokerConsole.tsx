@@ -1,7 +1,7 @@
 import { body } from "@weirmq/client/api";
 import { type Settings, randomHex } from "@weirmq/client/model";
-import { passes } from "../memory";
-import { api } from "../server";
+import { passes } from "../tabState";
+import { api } from "../queries";
 import { Console, ownAddress } from "./Console";
 
 const PREFIX = "portal-";

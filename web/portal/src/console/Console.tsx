@@ -5,10 +5,10 @@ import { Form, IconButton } from "@weirmq/client/ui/Fields";
 import { Empty, Notice } from "@weirmq/client/ui/Text";
 import type { Composition } from "@weirmq/client/views/Publisher";
 import { SettingsFields } from "@weirmq/client/views/SettingsFields";
-import { NEW_COMPOSITION, Workbench } from "@weirmq/client/views/Workbench";
+import { NEW_COMPOSITION, Workbench } from "@weirmq/client/views/ConnectionView";
 import { Plug, Plus, Radio, X } from "lucide-react";
 import { useState, useSyncExternalStore } from "react";
-import { hub, store } from "../memory";
+import { hub, store } from "../tabState";
 
 /** Each holds up to 32 MiB of messages. */
 const MAX_CONNECTIONS = 8;

@@ -3,7 +3,7 @@ import { Empty, Notice } from "@weirmq/client/ui/Text";
 import { FlaskConical } from "lucide-react";
 import { Link } from "wouter";
 import { SnippetView } from "../connect/SnippetView";
-import { Card, PageHead } from "../frame/Page";
+import { Card, PageHead } from "../common/Page";
 import { Console } from "./Console";
 
 export function Sandbox({ entrance }: { entrance: Schema["Entrance"] }) {

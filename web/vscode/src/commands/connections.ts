@@ -3,7 +3,7 @@
 import { env, window } from "vscode";
 import { newProfile } from "../connections";
 import { plain } from "../notify";
-import { type Command, answered, chooseProfile } from "./parts";
+import { type Command, answered, chooseProfile } from "./context";
 
 export const connectionCommands: Record<string, Command> = {
   newConnection({ panels }) {

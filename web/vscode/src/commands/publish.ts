@@ -6,7 +6,7 @@ import type { Store } from "@weirmq/client/store";
 import { CancellationError, ProgressLocation, window } from "vscode";
 import { readFile, readSelection } from "../editor";
 import { describe, plain } from "../notify";
-import { type Command, type Parts, answered, chooseProfile } from "./parts";
+import { type Command, type Parts, answered, chooseProfile } from "./context";
 
 const MAX_BYTES = 64 << 20;
 

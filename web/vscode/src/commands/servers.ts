@@ -4,8 +4,8 @@ import { words } from "@weirmq/client/format";
 import { InputBoxValidationSeverity, ProgressLocation, window } from "vscode";
 import { showFindings } from "../panels/findings";
 import type { Broker } from "../servers";
-import type { Subject } from "../side/item";
-import { type Command, type Parts, answered, choose, search } from "./parts";
+import type { Subject } from "../trees/item";
+import { type Command, type Parts, answered, choose, search } from "./context";
 
 const ASKING = { title: "Add a WeirMQ server", ignoreFocusOut: true };
 

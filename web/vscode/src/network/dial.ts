@@ -9,7 +9,7 @@ import type { Dialer, Transport, TransportEvents } from "@weirmq/client/transpor
 import { WebSocket, createWebSocketStream } from "ws";
 import type { Tls } from "../model";
 import { loadTls } from "./certificates";
-import { explain } from "./failures";
+import { explain } from "./errors";
 
 /** The other names that MQTT tools have for the schemes. */
 const ALIASES: Record<string, string> = { "tcp:": "mqtt:", "ssl:": "mqtts:", "tls:": "mqtts:" };

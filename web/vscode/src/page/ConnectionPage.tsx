@@ -1,6 +1,6 @@
 import { Store } from "@weirmq/client/store";
 import { Empty } from "@weirmq/client/ui/Text";
-import { NEW_COMPOSITION, Workbench } from "@weirmq/client/views/Workbench";
+import { NEW_COMPOSITION, Workbench } from "@weirmq/client/views/ConnectionView";
 import { File, Plug, Radio, TextSelect } from "lucide-react";
 import { useState, useSyncExternalStore } from "react";
 import type { Profile } from "../model";

@@ -7,7 +7,7 @@ import { Disposable, type Uri, window } from "vscode";
 import type { Connections } from "../connections";
 import { readFile, readSelection } from "../editor";
 import type { FromPage } from "../model";
-import { Page } from "./page";
+import { Page } from "./panel";
 
 /** More would make the payload's field slow to type in. */
 const MAX_FILL_BYTES = 256 << 10;

@@ -4,7 +4,7 @@ import { ApiError } from "@weirmq/client/api";
 import { Disposable, type Uri } from "vscode";
 import { plain } from "../notify";
 import type { Broker, Servers } from "../servers";
-import { Page } from "./page";
+import { Page } from "./panel";
 
 const REFRESH_MS = 2000;
 const UNKNOWN = "It has not tried to connect since the server started, or that was long ago.";

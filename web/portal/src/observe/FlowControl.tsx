@@ -1,8 +1,8 @@
 import type { Schema } from "@weirmq/client/api";
 import { brief, count, span } from "@weirmq/client/format";
 import { ArrowRight } from "lucide-react";
-import { Bar, Chart, useReadings } from "../frame/Chart";
-import { Card } from "../frame/Page";
+import { Bar, Chart, useReadings } from "../common/Chart";
+import { Card } from "../common/Page";
 
 export const FLOW_MS = 500;
 const READINGS = 61;

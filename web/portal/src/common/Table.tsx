@@ -1,7 +1,7 @@
 import { IconButton } from "@weirmq/client/ui/Fields";
 import { ChevronLeft, ChevronRight } from "lucide-react";
 import { type ReactNode, useEffect, useState } from "react";
-import type { Paging } from "../server";
+import type { Paging } from "../queries";
 
 const TYPING_MS = 200;
 

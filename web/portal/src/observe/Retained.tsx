@@ -9,10 +9,10 @@ import { PayloadView } from "@weirmq/client/views/PayloadView";
 import { TopicTree } from "@weirmq/client/views/TopicTree";
 import { Pin, RefreshCw } from "lucide-react";
 import { useMemo, useState } from "react";
-import { Confirm } from "../frame/Forms";
-import { Loaded } from "../frame/Page";
-import { Search } from "../frame/Table";
-import { api, useRead } from "../server";
+import { Confirm } from "../common/Forms";
+import { Loaded } from "../common/Page";
+import { Search } from "../common/Table";
+import { api, useRead } from "../queries";
 import { ClientLink } from "./Clients";
 
 type Retained = Schema["Retained"];

@@ -4,11 +4,11 @@ import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
 import { Findings } from "@weirmq/client/views/Findings";
 import { Split } from "lucide-react";
 import { Drops } from "../broker/Ledger";
-import { Bar, Figure } from "../frame/Chart";
-import { Confirm } from "../frame/Forms";
-import { Loaded } from "../frame/Page";
-import { Pages } from "../frame/Table";
-import { api, usePages } from "../server";
+import { Bar, Figure } from "../common/Chart";
+import { Confirm } from "../common/Forms";
+import { Loaded } from "../common/Page";
+import { Pages } from "../common/Table";
+import { api, usePages } from "../queries";
 import { ClientLink } from "./Clients";
 
 const MOST_MEMBERS = 100;

@@ -6,7 +6,7 @@ import { Rows } from "@weirmq/client/ui/Rows";
 import { Badge, Empty, Facts, Name, Notice, type Tone } from "@weirmq/client/ui/Text";
 import { Activity, Play, Square } from "lucide-react";
 import { useEffect, useState } from "react";
-import { api } from "../server";
+import { api } from "../queries";
 
 type Line = Schema["TraceLine"];
 interface Focus {

@@ -1,10 +1,10 @@
 /** What this tab holds for whoever is signed in. None of it is ever stored. */
 
 import { type Schema, body } from "@weirmq/client/api";
-import { Hub } from "@weirmq/client/hub";
+import { Hub } from "@weirmq/client/manager";
 import { Store } from "@weirmq/client/store";
 import { dialWebSocket } from "@weirmq/client/transport";
-import { ENTRANCE, api, queries } from "./server";
+import { ENTRANCE, api, queries } from "./queries";
 
 /** The browser client's connections. They stay open while other pages are looked at. */
 export const store = new Store();

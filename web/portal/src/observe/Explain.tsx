@@ -5,9 +5,9 @@ import { Badge, Empty, Name, Notice } from "@weirmq/client/ui/Text";
 import { QOS_LEVELS } from "@weirmq/client/views/DraftFields";
 import { Route } from "lucide-react";
 import { useState } from "react";
-import { Card, Loaded } from "../frame/Page";
-import { Table } from "../frame/Table";
-import { api, usePages } from "../server";
+import { Card, Loaded } from "../common/Page";
+import { Table } from "../common/Table";
+import { api, usePages } from "../queries";
 import { ClientLink } from "./Clients";
 
 interface Question {

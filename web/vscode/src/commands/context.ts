@@ -5,7 +5,7 @@ import type { Connections } from "../connections";
 import { plain, showError } from "../notify";
 import type { ConnectionPanels } from "../panels/connection";
 import type { Servers } from "../servers";
-import type { Items, Subject } from "../side/item";
+import type { Items, Subject } from "../trees/item";
 
 const TYPING_MS = 200;
 

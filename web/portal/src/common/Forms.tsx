@@ -3,7 +3,7 @@ import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Form, TextField } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
 import { type ReactNode, useState } from "react";
-import { type Call, useChange } from "../server";
+import { type Call, useChange } from "../queries";
 
 export const DAY_SECONDS = 86_400;
 export const LIFETIMES = [

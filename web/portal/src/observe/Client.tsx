@@ -8,11 +8,11 @@ import { SearchX } from "lucide-react";
 import { Link } from "wouter";
 import { useSearch } from "wouter/use-browser-location";
 import { Drops } from "../broker/Ledger";
-import { Confirm } from "../frame/Forms";
-import { Card, Loaded } from "../frame/Page";
-import { api, useRead } from "../server";
+import { Confirm } from "../common/Forms";
+import { Card, Loaded } from "../common/Page";
+import { api, useRead } from "../queries";
 import { Presence } from "./Clients";
-import { FLOW_MS, Flow } from "./Flow";
+import { FLOW_MS, Flow } from "./FlowControl";
 
 type Client = Schema["Client"];
 

@@ -3,7 +3,7 @@ import { IconButton } from "@weirmq/client/ui/Fields";
 import { CircleUser, LogOut } from "lucide-react";
 import type { ReactNode } from "react";
 import { Link, useLocation } from "wouter";
-import { api, useChange, useRead } from "../server";
+import { api, useChange, useRead } from "../queries";
 import { ThemeButton } from "./Theme";
 
 export function Header({ entrance }: { entrance?: Schema["Entrance"] }) {

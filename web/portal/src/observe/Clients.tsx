@@ -5,9 +5,9 @@ import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
 import { Cpu } from "lucide-react";
 import { useState } from "react";
 import { Link } from "wouter";
-import { Loaded } from "../frame/Page";
-import { Search, Table } from "../frame/Table";
-import { api, usePages } from "../server";
+import { Loaded } from "../common/Page";
+import { Search, Table } from "../common/Table";
+import { api, usePages } from "../queries";
 
 const SORTS = [
   ["trouble", "Trouble first"],
