@@ -3,7 +3,12 @@
 from html import escape
 
 COLORS = ["#0e7384", "#a8b3bd", "#d08a2e", "#7a5ea8", "#5b9150"]
-WIDTH, LEFT, LONGEST, BAR, GAP, TOP = 760, 110, 570, 13, 12, 62
+WIDTH = 760
+LEFT = 110
+LONGEST = 570
+BAR = 13
+GAP = 12
+TOP = 62
 
 
 def draw(names: list[str], rows: dict[str, dict[str, float]]) -> str:

@@ -23,23 +23,23 @@ FIGURES = {
 }
 
 
-def weirmq(*args: object, given: str = "") -> subprocess.CompletedProcess[str]:
+def weirmq(*args: object, stdin: str = "") -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        [weirmq_binary(), *map(str, args)], input=given, capture_output=True, text=True, timeout=300
+        [weirmq_binary(), *map(str, args)], input=stdin, capture_output=True, text=True, timeout=300
     )
 
 
 def cpu_seconds(pid: int) -> float:
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[11:13])) / os.sysconf(
-        "SC_CLK_TCK"
-    )
+    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()
+    user_ticks, system_ticks = map(int, fields[11:13])
+    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
 
 
 def fail_over(owner_url: str, owner_pid: int, other_url: str) -> str:
     session = ("sub", "-t", "backlog", "-q", 1, "-i", "away", "-c")
     weirmq(*session, "-L", owner_url, "-W", 1)
     lines = "".join(f"{number:0256}\n" for number in range(BACKLOG))
-    weirmq("pub", "-L", owner_url, "-t", "backlog", "-q", 1, "-l", given=lines).check_returncode()
+    weirmq("pub", "-L", owner_url, "-t", "backlog", "-q", 1, "-l", stdin=lines).check_returncode()
     os.kill(owner_pid, signal.SIGKILL)
     killed = time.monotonic()
     while weirmq("pub", "-L", other_url, "-t", "probe", "-m", "x", "-q", 1, "-r").returncode:
@@ -49,7 +49,7 @@ def fail_over(owner_url: str, owner_pid: int, other_url: str) -> str:
     seconds = time.monotonic() - killed
     if weirmq(*session, "-L", other_url, "-C", BACKLOG, "-W", 120).stdout != lines:
         raise SystemExit("The backlog did not arrive whole and in order.")
-    return f"Fail-over with {BACKLOG:,} messages of 256 B queued: a lasting publish after {seconds:.1f} s."
+    return f"Fail-over with {BACKLOG:,} messages of 256 B queued: a persistent publish after {seconds:.1f} s."
 
 
 def measure(folder: Path, nodes: dict[str, tuple[str, int]]) -> None:

@@ -16,7 +16,7 @@ import chart
 from servers import CORES, ROOT, Broker, Result, Running, bench, rounded, running, table, weirmq_binary
 
 RATE = "msgs_per_cpu_s"
-# Only the last of them matches the traffic.
+# Only the last rule matches the traffic.
 RULES = [f"deny all other{number}/+/%c/#" for number in range(9)] + ["allow all +/+/data"]
 
 
@@ -30,9 +30,9 @@ class Row:
     has_rules: bool = False
 
 
-PLAIN = "pairs-q0 pairs-q1 pairs-q2 fanout fanin-shared wildcards fleet large durable-q1"
+BASIC_SCENARIOS = "pairs-q0 pairs-q1 pairs-q2 fanout fanin-shared wildcards fleet large durable-q1"
 ROWS = [
-    *(Row(name, name) for name in PLAIN.split()),
+    *(Row(name, name) for name in BASIC_SCENARIOS.split()),
     Row("churn", "churn", (RATE, "subscriptions_per_s")),
     Row("tls", "pairs-q1", scheme="mqtts"),
     Row("websocket", "pairs-q1", scheme="ws"),
@@ -84,12 +84,12 @@ def can_run(broker: Broker, row: Row) -> bool:
 
 def login(server: Running) -> list[str]:
     rules = [word for rule in RULES for word in ("--rule", rule)]
-    made = json.loads(
+    created = json.loads(
         subprocess.check_output(
             [weirmq_binary(), "credential", "create", "--json", "--no-pin", *rules], cwd=server.folder
         )
     )
-    return ["-u", made["username"], "-P", made["password"]]
+    return ["-u", created["username"], "-P", created["password"]]
 
 
 def measure(broker: Broker, row: Row, seconds: float) -> Result:
@@ -112,18 +112,19 @@ def main() -> None:
     args = parse_args()
     if len(CORES) < 2:
         raise SystemExit("The broker and the load generator need a core each.")
-    everyone, rows = brokers(args), [row for row in ROWS if not args.only or row.name in args.only]
+    all_brokers = brokers(args)
+    rows = [row for row in ROWS if not args.only or row.name in args.only]
     values: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         print(f"Measuring {row.name}", file=sys.stderr)
-        for broker in [broker for broker in everyone if can_run(broker, row)] * args.rounds:
+        for broker in [broker for broker in all_brokers if can_run(broker, row)] * args.rounds:
             result = measure(broker, row, args.seconds)
             for figure in row.figures:
                 if result[figure] is None:
                     raise SystemExit(f"{broker.name} did nothing in {row.name}. Raise --seconds.")
                 values[row.name, figure][broker.name].append(result[figure])
 
-    names = [broker.name for broker in everyone]
+    names = [broker.name for broker in all_brokers]
     lines = []
     for (name, figure), found in values.items():
         ours = statistics.median(found["WeirMQ"])

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures what each costly workload of one broker does to a quiet broker on the same worker."""
+"""Measures what each expensive workload of one broker does to a quiet broker on the same worker."""
 
 import argparse
 import dataclasses
@@ -14,11 +14,11 @@ from dataclasses import dataclass
 
 from packets import publish, receive
 from servers import CORES, ROOT, Broker, running, table, weirmq_binary
-from workloads import COSTLY_RULES, WORKLOADS, Tenant, access_rules
+from workloads import EXPENSIVE_RULES, WORKLOADS, Tenant, access_rules
 
 PAUSE_SECONDS = 0.002
 SETUP_SECONDS = 120
-# In milliseconds: what the round trip may rise by at p99 and ever, and the synced PUBACK at p99.
+# The allowed increase of each field of `Figures`, in milliseconds.
 TARGETS = (1, 50, 20)
 
 
@@ -43,7 +43,7 @@ def p99(values: list[float]) -> float:
 
 
 def probe(quiet: Tenant, seconds: float) -> Figures:
-    """A message to its own publisher, and after every fifth a retained one at QoS 1."""
+    """Times messages echoed to their publisher, and after every fifth a retained QoS 1 publish."""
     sock = quiet.client("probe", ["echo"])
     round_trips: list[float] = []
     synced = []
@@ -63,14 +63,13 @@ def generate(workload: Callable[[Tenant], None], tenant: Tenant) -> None:
 
 
 def measure(workload: Callable[[Tenant], None], seconds: float) -> tuple[Figures, Figures]:
-    """Alone, and beside the workload."""
+    """The quiet broker's figures alone, and while the workload runs."""
     command = f"{shlex.quote(weirmq_binary())} serve --config $config --workers 1"
     with running(Broker("WeirMQ", command, (ROOT / "bench/weirmq.toml").read_text()), len(CORES)) as server:
-        port, rules = server.ports["port"], COSTLY_RULES if workload is access_rules else []
-        quiet, noisy = (
-            Tenant.create("quiet", server.folder, port),
-            Tenant.create("noisy", server.folder, port, rules),
-        )
+        port = server.ports["port"]
+        rules = EXPENSIVE_RULES if workload is access_rules else []
+        quiet = Tenant.create("quiet", server.folder, port)
+        noisy = Tenant.create("noisy", server.folder, port, rules)
         alone = probe(quiet, seconds)
         context = multiprocessing.get_context("fork")
         started = context.Event()
@@ -96,7 +95,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[one.__name__ for one in WORKLOADS], metavar="WORKLOAD")
     parser.add_argument("--seconds", type=float, default=8)
     args = parser.parse_args()
-    lines, missed = [], []
+    lines = []
+    missed = []
     for workload in [one for one in WORKLOADS if not args.only or one.__name__ in args.only]:
         print(f"Measuring {workload.__name__}", file=sys.stderr)
         alone, beside = map(dataclasses.astuple, measure(workload, args.seconds))

@@ -20,7 +20,7 @@ def packet(first: int, *parts: bytes) -> bytes:
 
 
 def connect(client_id: str, username: str, password: str, is_persistent: bool = False) -> bytes:
-    """With Clean Start."""
+    """A CONNECT with Clean Start set."""
     properties = b"\5\x11\0\0\x0e\x10" if is_persistent else b"\0"
     return packet(
         0x10, field("MQTT"), b"\5\xc2\0\0", properties, *map(field, [client_id, username, password])
@@ -44,10 +44,12 @@ def unsubscribe(filters: Iterable[str]) -> bytes:
 
 def receive(sock: socket.socket) -> bytes:
     """The body of the next packet."""
-    length, shift = 0, 0
+    length = 0
+    shift = 0
     byte = sock.recv(2, socket.MSG_WAITALL)[1]
     while byte >= 128:
-        length, shift = length | (byte & 127) << shift, shift + 7
+        length = length | (byte & 127) << shift
+        shift = shift + 7
         byte = sock.recv(1)[0]
     length |= byte << shift
     return sock.recv(length, socket.MSG_WAITALL) if length else b""

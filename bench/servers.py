@@ -23,7 +23,7 @@ Result = dict[str, float]
 
 @dataclass(frozen=True)
 class Broker:
-    """`command` and `config`, a file's text, may hold
+    """`command` and `config` (the text of the configuration file) may contain
     $config, $folder, $port, $tls_port, $ws_port and $threads."""
 
     name: str
@@ -73,10 +73,10 @@ def running(broker: Broker, threads: int = 1) -> Iterator[Running]:
         ports = dict(zip(["port", "tls_port", "ws_port"], free_ports(3), strict=True))
         values = {**ports, "folder": folder, "config": folder / "config", "threads": threads}
         (folder / "config").write_text(Template(broker.config).substitute(values))
-        certify = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=bench"
-        certify += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-        certify += " -keyout key.pem -out cert.pem"
-        subprocess.run(certify.split(), cwd=folder, check=True, capture_output=True)
+        openssl = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=bench"
+        openssl += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        openssl += " -keyout key.pem -out cert.pem"
+        subprocess.run(openssl.split(), cwd=folder, check=True, capture_output=True)
         words = [Template(word).substitute(values) for word in shlex.split(broker.command)]
         with (folder / "log").open("w") as log:
             cores = ",".join(map(str, CORES[:threads]))
@@ -87,7 +87,7 @@ def running(broker: Broker, threads: int = 1) -> Iterator[Running]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise SystemExit(f"{broker.name} did not start:\n{(folder / 'log').read_text()}")
                 time.sleep(0.05)
-            # What it allocates as it starts must not count toward its connections.
+            # Let startup finish, so that its allocations do not count as memory for connections.
             time.sleep(0.3)
             yield Running(process, folder, ports)
         finally:
@@ -96,7 +96,7 @@ def running(broker: Broker, threads: int = 1) -> Iterator[Running]:
 
 
 def bench(flags: Sequence[object], is_pinned: bool = True) -> Result:
-    """Ends the program if a message was lost, repeated or reordered."""
+    """Runs `weirmq bench`, and exits if a message was lost, repeated or reordered."""
     pin = ["taskset", "-c", str(CORES[-1])] if is_pinned else []
     command = [*pin, weirmq_binary(), "bench", "--json", *map(str, flags)]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""The costly workloads that a broker on the plan `serverless` can produce. Each runs until it is ended."""
+"""Expensive workloads that a tenant on the plan `serverless` can produce. Each runs until it is killed."""
 
 import itertools
 import json
@@ -30,15 +30,15 @@ class Tenant:
             return subprocess.check_output([weirmq_binary(), *words, "--json"], cwd=folder)
 
         run("broker", "create", name, "--plan", "serverless")
-        made = json.loads(run("credential", "create", "-b", name, *(f"--rule={rule}" for rule in rules)))
-        return cls(port, made["username"], made["password"])
+        created = json.loads(run("credential", "create", "-b", name, *(f"--rule={rule}" for rule in rules)))
+        return cls(port, created["username"], created["password"])
 
     def client(
-        self, client_id: str, filters: Iterable[str] = (), qos: int = 0, stays: bool = False
+        self, client_id: str, filters: Iterable[str] = (), qos: int = 0, is_persistent: bool = False
     ) -> socket.socket:
         sock = socket.create_connection(("127.0.0.1", self.port))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.sendall(connect(client_id, self.username, self.password, stays))
+        sock.sendall(connect(client_id, self.username, self.password, is_persistent))
         if code := receive(sock)[1]:
             raise SystemExit(f"The client {client_id} was refused with {code:#x}.")
         if filters := list(filters):
@@ -47,7 +47,7 @@ class Tenant:
         return sock
 
     def flood(self, packets: bytes, readers: Iterable[socket.socket] = (), writers: int = 2) -> None:
-        """Sends the packets over and over as fast as the server takes them, and discards all that comes."""
+        """Sends the packets over and over as fast as the server takes them, and discards all input."""
         socks = [self.client(f"writer-{number}") for number in range(writers)]
         threading.Thread(target=discard, args=[[*socks, *readers]], daemon=True).start()
         self.on_start()
@@ -64,7 +64,7 @@ def discard(socks: list[socket.socket]) -> None:
 
 
 def deep_filters(first: int) -> list[str]:
-    """A search for `a/a/...` follows each of them to its last level."""
+    """Filters that a match of the topic `a/a/...` must follow to their last level."""
     mixed = (
         ["a" if number >> bit & 1 else "+" for bit in range(14)] for number in range(first, first + 1000)
     )
@@ -83,7 +83,7 @@ def fan_out(tenant: Tenant) -> None:
 
 def offline_fan_out(tenant: Tenant) -> None:
     for number in range(197):
-        tenant.client(f"away-{number}", ["t"], 1, stays=True).close()
+        tenant.client(f"away-{number}", ["t"], 1, is_persistent=True).close()
     tenant.flood(publish("t", b"x", 1) * 50)
 
 
@@ -123,7 +123,7 @@ def session_churn(tenant: Tenant) -> None:
     filters = deep_filters(0)
     tenant.on_start()
     while True:
-        tenant.client("device", filters, 1, stays=True).close()
+        tenant.client("device", filters, 1, is_persistent=True).close()
 
 
 def access_rules(tenant: Tenant) -> None:
@@ -135,8 +135,8 @@ def pings(tenant: Tenant) -> None:
     tenant.flood(PING * 10_000, writers=20)
 
 
-# Those of the credential for `access_rules`. Each of them is followed to its last level.
-COSTLY_RULES = [f"deny all {'+/' * 120}x{number}" for number in range(255)] + ["allow all #"]
+# The ACL for `access_rules`. Each deny rule fails to match only at its last level.
+EXPENSIVE_RULES = [f"deny all {'+/' * 120}x{number}" for number in range(255)] + ["allow all #"]
 
 WORKLOADS: list[Callable[[Tenant], None]] = [
     deep_searches,

@@ -7,32 +7,32 @@ EVERY_TRANSPORT = [word for scheme in SCHEMES for word in ("--listen", f"{scheme
 
 
 @pytest.fixture
-def started():
+def processes():
     """Every process that a test starts. They are killed when it ends."""
-    processes = []
-    yield processes
-    for process in processes:
+    running = []
+    yield running
+    for process in running:
         process.kill()
-    assert not [process.err for process in processes if "panicked" in process.err]
+    assert not [process.err for process in running if "panicked" in process.err]
 
 
 @pytest.fixture
-def spawn(tmp_path, started):
-    def start(*command, **more):
-        started.append(Process(tmp_path, command, **more))
-        return started[-1]
+def spawn(tmp_path, processes):
+    def start(*command, **kwargs):
+        processes.append(Process(tmp_path, command, **kwargs))
+        return processes[-1]
 
     return start
 
 
 @pytest.fixture
-def serve(tmp_path, started):
+def serve(tmp_path, processes):
     """Starts a server with these flags, or else with every transport open to anonymous clients."""
 
-    def start(*args, http="127.0.0.1:0", **more):
+    def start(*args, http="127.0.0.1:0", **kwargs):
         args = args or (*EVERY_TRANSPORT, "--allow-anonymous", "--workers", 2)
-        started.append(Server(tmp_path, [*args, *(["--http", http] if http else [])], **more))
-        return started[-1].ready()
+        processes.append(Server(tmp_path, [*args, *(["--http", http] if http else [])], **kwargs))
+        return processes[-1].ready()
 
     return start
 
@@ -43,25 +43,25 @@ def server(serve):
 
 
 @pytest.fixture
-def configured(serve, tmp_path):
-    """Starts a server with two workers from `c.toml`: this text, and a listener for each of `schemes`
-    with the `listener` text in it."""
+def serve_config(serve, tmp_path):
+    """Starts a server with two workers from `c.toml`, which holds `text` and one listener for each of
+    `schemes`. `listener` is added to each listener's table."""
 
-    def start(text="", listener="", schemes=SCHEMES, **more):
+    def start(text="", listener="", schemes=SCHEMES, **kwargs):
         tables = [f'[[listeners]]\nurl = "{scheme}://127.0.0.1:0"\n{listener}\n' for scheme in schemes]
         (tmp_path / "c.toml").write_text("\n".join([text, *tables]))
-        return serve("--config", "c.toml", "--workers", 2, **more)
+        return serve("--config", "c.toml", "--workers", 2, **kwargs)
 
     return start
 
 
 @pytest.fixture
-def clustered(tmp_path, started):
+def make_cluster(tmp_path, processes):
     """Starts this many NATS servers with `extra` in their configuration, and no node yet."""
 
     def start(count=1, extra=""):
-        nats = Nats(tmp_path, started, count, extra).start()
-        return Cluster(nats.folder / "nodes", started, nats.form() if count > 1 else nats)
+        nats = Nats(tmp_path, processes, count, extra).start()
+        return Cluster(nats.folder / "nodes", processes, nats.wait_until_formed() if count > 1 else nats)
 
     return start
 
@@ -75,8 +75,8 @@ def scheme(request):
 def paho():
     clients = []
 
-    def connect(*args, **more):
-        clients.append(Paho(*args, **more))
+    def connect(*args, **kwargs):
+        clients.append(Paho(*args, **kwargs))
         return clients[-1]
 
     yield connect

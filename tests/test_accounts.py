@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from harness.accounts import PASSWORD, Browser
-from harness.api import Api, part
+from harness.api import Api, quote_segment
 from harness.raw import Raw
 from harness.server import ROOT, eventually, weirmq
 
@@ -15,8 +15,8 @@ SIGN_UP = "[accounts]\nsign_up = true\n"
 
 
 @pytest.fixture
-def server(configured):
-    return configured(SIGN_UP, schemes=["mqtt"])
+def server(serve_config):
+    return serve_config(SIGN_UP, schemes=["mqtt"])
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def names(page):
     return [one["name"] for one in page["items"]]
 
 
-def test_sign_up_is_off_until_a_reload_turns_it_on_and_is_limited_by_address(configured, tmp_path):
-    server = configured(schemes=["mqtt"])
+def test_sign_up_is_off_until_a_reload_turns_it_on_and_is_limited_by_address(serve_config, tmp_path):
+    server = serve_config(schemes=["mqtt"])
     body = {"name": "ada", "password": PASSWORD}
     assert "sign-up is off" in Browser(server).call("POST", "/sign-up", body, status=403)["detail"]
     file = tmp_path / "c.toml"
@@ -49,7 +49,7 @@ def test_sign_up_is_off_until_a_reload_turns_it_on_and_is_limited_by_address(con
     Browser(server, "127.0.0.2").sign_up("third")
 
 
-def test_an_account_keeps_to_its_limits_and_out_of_the_operators_routes(server, ada):
+def test_an_account_is_held_to_its_limits_and_denied_operator_routes(server, ada):
     for method, path, body in [
         ("GET", "/accounts", None),
         ("PATCH", "/accounts/ada", {"max_brokers": 9}),
@@ -73,11 +73,12 @@ def test_an_account_keeps_to_its_limits_and_out_of_the_operators_routes(server, 
     ada.delete("/brokers/big", status=403)
 
 
-def test_a_token_reaches_its_brokers_and_cannot_entrench_itself(server, ada):
+def test_a_token_is_scoped_to_its_brokers_and_cannot_manage_the_account(server, ada):
     ada.post("/brokers", name="second")
-    whole, narrow = ada.with_token(), ada.with_token(broker="second")
+    whole = ada.with_token()
+    narrow = ada.with_token(broker="second")
     assert (names(whole.get("/brokers")), names(narrow.get("/brokers"))) == (["ada", "second"], ["second"])
-    Raw(server).hello(**narrow.credential("second"))
+    Raw(server).connect(**narrow.credential("second"))
     narrow.get("/brokers/ada/clients", status=404)
     narrow.delete("/brokers/second", status=403)
     ada.call("POST", "/account/tokens", {"name": "theirs", "broker": "default"}, status=404)
@@ -92,7 +93,7 @@ def test_a_token_reaches_its_brokers_and_cannot_entrench_itself(server, ada):
     ada.delete(f"/account/tokens/{next(one['id'] for one in listed if not one['broker'])}")
     whole.get("/brokers", status=401)
 
-    # The name, used again, is another broker.
+    # A new broker with the same name is outside the old token's scope.
     ada.delete("/brokers/second")
     ada.post("/brokers", name="second")
     narrow.get("/brokers/second", status=401)
@@ -100,8 +101,9 @@ def test_a_token_reaches_its_brokers_and_cannot_entrench_itself(server, ada):
     eventually(lambda: brief.request("GET", "/api/v1/brokers")[0] == 401)
 
 
-def test_a_cookie_counts_only_with_the_portals_header_and_origin(server, ada):
-    cookie, path = {"Cookie": ada.cookie}, "/api/v1/brokers/ada/credentials"
+def test_a_cookie_is_accepted_only_with_the_portals_header_and_origin(server, ada):
+    cookie = {"Cookie": ada.cookie}
+    path = "/api/v1/brokers/ada/credentials"
     portal = cookie | {"X-WeirMQ-Portal": "1"}
     for headers, status in [
         (cookie, 403),
@@ -117,7 +119,8 @@ def test_a_cookie_counts_only_with_the_portals_header_and_origin(server, ada):
 
 
 def test_guessing_is_slowed_without_locking_the_owner_out(server, ada):
-    guesser, body = Browser(server, "127.0.0.2"), {"name": "ada", "password": "a wrong guess"}
+    guesser = Browser(server, "127.0.0.2")
+    body = {"name": "ada", "password": "a wrong guess"}
     guesser.sign_in("nobody", status=401)
     statuses = [guesser.request("POST", "/api/v1/sign-in", body)[0] for _ in range(20)]
     assert statuses[:10] == [401] * 10 and 429 in statuses
@@ -125,7 +128,8 @@ def test_guessing_is_slowed_without_locking_the_owner_out(server, ada):
 
 
 def test_a_new_password_ends_other_sign_ins_and_a_reset_ends_tokens_too(server, ada):
-    other, token = Browser(server).sign_in("ada"), ada.with_token()
+    other = Browser(server).sign_in("ada")
+    token = ada.with_token()
     ada.call("POST", "/account/password", {"password": "the second one"}, status=400)
     ada.post("/account/password", current_password=PASSWORD, password="the second one")
     assert [one.request("GET", "/api/v1/account")[0] for one in (ada, other, token)] == [200, 401, 200]
@@ -136,35 +140,36 @@ def test_a_new_password_ends_other_sign_ins_and_a_reset_ends_tokens_too(server, 
 
 
 def test_suspending_ends_connections_sign_ins_tokens_and_traces_and_keeps_data(server, ada):
-    login, token = ada.credential("ada"), ada.with_token()
-    device = Raw(server).hello("pump", lasting=True, **login)
+    login = ada.credential("ada")
+    token = ada.with_token()
+    device = Raw(server).connect("pump", persistent=True, **login)
     watcher = http.client.HTTPConnection("127.0.0.1", token.port, 30)
     watcher.request("GET", "/api/v1/brokers/ada/trace", headers={"Authorization": f"Bearer {token.token}"})
     trace = watcher.getresponse()
     assert trace.status == 200
     server.command("account", "suspend", "ada")
-    assert (device.farewell(), Raw(server).attempt(**login)) == (0x98, 0x8A)
+    assert (device.disconnect_code(), Raw(server).try_connect(**login)) == (0x98, 0x8A)
     trace.read()
     ada.sign_in("ada", status=403)
     server.command("account", "resume", "ada")
     assert [one.request("GET", "/api/v1/account")[0] for one in (ada, token)] == [401, 401]
-    assert Raw(server).hello("pump", lasting=True, **login).session_present
+    assert Raw(server).connect("pump", persistent=True, **login).session_present
     ada.sign_in("ada")
     assert "cannot be" in server.command("account", "suspend", "operator", status=1)
 
 
-def test_deleting_a_broker_does_not_reset_the_months_usage(configured):
-    server = configured(
+def test_deleting_a_broker_does_not_reset_the_months_usage(serve_config):
+    server = serve_config(
         SIGN_UP + 'plans = ["tiny"]\n[plans.tiny]\nmonthly_traffic = "10 KiB"', schemes=["mqtt"]
     )
     ada = Browser(server).sign_up("ada")
     login = ada.credential("ada")
-    Raw(server).hello(**login).post("t", b"x" * 20_000)
-    eventually(lambda: Raw(server).attempt(**login) == 0x97)
+    Raw(server).connect(**login).publish_qos1("t", b"x" * 20_000)
+    eventually(lambda: Raw(server).try_connect(**login) == 0x97)
     ada.delete("/brokers/ada")
     ada.post("/brokers", name="fresh")
-    assert Raw(server).attempt(**ada.credential("fresh")) == 0x97
-    Raw(server).hello(**Browser(server).sign_up("bob").credential("bob"))
+    assert Raw(server).try_connect(**ada.credential("fresh")) == 0x97
+    Raw(server).connect(**Browser(server).sign_up("bob").credential("bob"))
 
 
 def test_the_commands_make_and_delete_an_account(server):
@@ -172,18 +177,19 @@ def test_the_commands_make_and_delete_an_account(server):
     bob = Browser(server).follow(link)
     assert bob.get("/account")["may_reset_password"]
     bob.post("/brokers", name="bobs")
-    device = Raw(server).hello(**bob.credential("bobs"))
+    device = Raw(server).connect(**bob.credential("bobs"))
     assert re.search(r"bob@example.com +no +1 +1 +serverless", server.command("account", "list"))
     server.command("account", "delete", "bob@example.com")
-    assert device.farewell() == 0x98
+    assert device.disconnect_code() == 0x98
     bob.get("/account", status=401)
-    server.api.get(f"/accounts/{part('bob@example.com')}", status=404)
+    server.api.get(f"/accounts/{quote_segment('bob@example.com')}", status=404)
     assert names(server.api.get("/brokers")) == ["default"]
 
 
 @pytest.mark.parametrize("way", ["restart", "backup"])
-def test_accounts_last_and_their_secrets_are_not_stored(server, ada, serve, tmp_path, way):
-    token, operator = ada.with_token(broker="ada"), Browser(server).follow(server.out)
+def test_accounts_persist_and_their_secrets_are_not_stored(server, ada, serve, tmp_path, way):
+    token = ada.with_token(broker="ada")
+    operator = Browser(server).follow(server.out)
     operator.post("/account/password", password=PASSWORD)
     server.command("backup", "all.tar")
     server.kill()
@@ -199,16 +205,17 @@ def test_accounts_last_and_their_secrets_are_not_stored(server, ada, serve, tmp_
     assert Browser(server).sign_in("operator").get("/account")["operator"]
 
 
-def test_a_temporary_credential_goes_when_it_expires(server, ada):
+def test_a_temporary_credential_is_deleted_when_it_expires(server, ada):
     kept = ada.credential("ada", expires_in=1)
     ada.credential("ada", expires_in=1, temporary=True)
     path = "/brokers/ada/credentials"
     eventually(lambda: [one["username"] for one in ada.get(path)["items"]] == [kept["username"]])
 
 
-def test_the_accounts_of_format_1_open_whole(serve, tmp_path):
+def test_accounts_in_format_1_load_completely(serve, tmp_path):
     shutil.unpack_archive(ROOT / "tests/fixtures/format-1-accounts.tar.gz", tmp_path)
-    logins, server = json.loads((tmp_path / "logins.json").read_text()), serve()
+    logins = json.loads((tmp_path / "logins.json").read_text())
+    server = serve()
     operator = Browser(server).sign_in("operator", logins["password"])
     fields = ["name", "suspended", "has_password", "max_brokers", "brokers"]
     assert [[one[field] for field in fields] for one in operator.get("/accounts")["items"]] == [

@@ -7,7 +7,7 @@ import ssl
 
 import pytest
 from harness import raw
-from harness.api import Api, part, rules
+from harness.api import Api, quote_segment, rules
 from harness.certificates import make_pair, make_signed_pair
 from harness.raw import Raw
 from harness.server import ROOT, eventually, weirmq
@@ -30,8 +30,8 @@ def test_the_openapi_document_is_valid_and_the_manual_lists_its_routes(server):
     ] == []
 
 
-def test_every_route_but_the_open_ones_needs_the_token(configured):
-    server = configured('[per_address]\nfailed_logins_per_minute = "unlimited"')
+def test_every_route_but_the_open_ones_needs_the_token(serve_config):
+    server = serve_config('[per_address]\nfailed_logins_per_minute = "unlimited"')
     mqtt_password = server.api.credential()["password"]
     wrong = [
         "Bearer",
@@ -48,8 +48,8 @@ def test_every_route_but_the_open_ones_needs_the_token(configured):
             assert status == (200 if path in ("/healthz", "/readyz") else 401), (method, path, headers)
 
 
-def test_no_route_takes_a_missing_or_odd_broker_for_all_of_them(server):
-    Raw(server).hello("x", lasting=True).post("x", retain=True)
+def test_no_route_treats_an_empty_or_invalid_broker_name_as_a_wildcard(server):
+    Raw(server).connect("x", persistent=True).publish_qos1("x", retain=True)
     server.api.credential(username="x")
     server.api.broker("other")
     bodies = {"/publish": {"topic": "x"}, "/bans": {"client_id": "x"}}
@@ -119,10 +119,11 @@ def test_a_bad_request_names_its_field(server):
 
 
 def test_lists_are_paged_and_can_be_sorted_by_storage(server):
-    api, names = server.api, [f"client {number}/é" for number in range(7)]
+    api = server.api
+    names = [f"client {number}/é" for number in range(7)]
     for number, name in enumerate(names):
         api.post("/brokers", name=f"b{number}")
-        Raw(server).hello(name, lasting=True).subscribe(name, 1).subscribe(
+        Raw(server).connect(name, persistent=True).subscribe(name, 1).subscribe(
             f"$share/g/jobs/{number}", 1
         ).close()
     eventually(lambda: api.get("/brokers/default")["connections"] == 0)
@@ -155,14 +156,12 @@ def test_large_retained_messages_come_a_few_to_a_page(server):
 def test_purges_and_deletions_are_durable_once_answered(serve):
     server = serve()
     for name, wanted in [("purged", "t"), ("deleted", "t"), ("one", "$share/one/t"), ("two", "$share/two/t")]:
-        Raw(server).hello(name, lasting=True).subscribe(wanted, 1).close()
+        Raw(server).connect(name, persistent=True).subscribe(wanted, 1).close()
     eventually(lambda: server.api.get("/brokers/default")["connections"] == 0)
-    writer = Raw(server).hello().send(raw.publish("t", b"x", 1) * 40_000)
+    writer = Raw(server).connect().send(raw.publish("t", b"x", 1) * 40_000)
     assert all(writer.expect(raw.PUBACK) for _ in range(40_000))
-    api, groups = (
-        server.api,
-        [f"/brokers/default/groups/{part(f'$share/{name}/t')}" for name in ["one", "two"]],
-    )
+    api = server.api
+    groups = [f"/brokers/default/groups/{quote_segment(f'$share/{name}/t')}" for name in ["one", "two"]]
     assert (
         api.post("/brokers/default/clients/purged/purge")
         == api.post(f"{groups[0]}/purge")
@@ -180,15 +179,15 @@ def test_purges_and_deletions_are_durable_once_answered(serve):
     assert api.get("/brokers/default/ledger")["pending"] == 0
 
 
-def test_a_published_message_has_its_properties_and_keeps_to_the_plan(server, paho):
+def test_a_published_message_has_its_properties_and_obeys_the_plan(server, paho):
     watcher = paho(server).subscribe("t")
     properties = {"content_type": "a/b", "response_topic": "r", "correlation_data_base64": "AAE="}
     pairs = [["k", "1"], ["k", "2"]]
-    answer = server.api.post(
+    response = server.api.post(
         PUBLISH, topic="t", payload_base64="/w==", qos=1, user_properties=pairs, **properties
     )
     got = watcher.take(1)[0]
-    assert (answer, got.payload, got.qos) == ({"recipients": 1}, b"\xff", 1)
+    assert (response, got.payload, got.qos) == ({"recipients": 1}, b"\xff", 1)
     seen = got.properties
     assert (seen.ContentType, seen.ResponseTopic, seen.CorrelationData) == ("a/b", "r", b"\0\1")
     assert seen.UserProperty == [("k", "1"), ("k", "2")]
@@ -199,8 +198,8 @@ def test_a_published_message_has_its_properties_and_keeps_to_the_plan(server, pa
     assert "max_packet_size" in problem["detail"]
 
 
-def test_actions_are_logged_at_any_level_with_the_address_that_a_trusted_proxy_gives(configured):
-    server = configured('log_level = "error"\n[http]\ntrusted_proxies = ["127.0.0.2"]')
+def test_actions_are_logged_at_any_level_with_the_address_that_a_trusted_proxy_gives(serve_config):
+    server = serve_config('log_level = "error"\n[http]\ntrusted_proxies = ["127.0.0.2"]')
     headers = {"Authorization": f"Bearer {server.api.token}", "X-Forwarded-For": "192.0.2.1, 192.0.2.2"}
     for name, source in [("direct", "127.0.0.1"), ("proxied", "127.0.0.2")]:
         server.api.request("POST", "/api/v1/brokers", {"name": name}, headers, source)
@@ -212,18 +211,18 @@ def test_actions_are_logged_at_any_level_with_the_address_that_a_trusted_proxy_g
 
 
 @pytest.mark.parametrize(("token", "afterwards"), [("short", 429), ("long" * 8, 200)])
-def test_wrong_tokens_are_limited_and_a_short_one_cannot_be_guessed(configured, token, afterwards):
-    server = configured("[per_address]\nfailed_logins_per_minute = 2", env={"WEIRMQ_ADMIN_TOKEN": token})
+def test_wrong_tokens_are_limited_and_a_short_one_cannot_be_guessed(serve_config, token, afterwards):
+    server = serve_config("[per_address]\nfailed_logins_per_minute = 2", env={"WEIRMQ_ADMIN_TOKEN": token})
     tried = ["guess", "guess", "guess", token]
     statuses = [Api(server.ports["http"], one).request("GET", "/api/v1/server")[0] for one in tried]
     assert statuses == [401, 401, 429, afterwards]
     assert not (server.data / "admin-token").exists()
 
 
-def test_https_serves_the_api_and_commands_still_find_it(configured, tmp_path):
+def test_https_serves_the_api_and_commands_still_find_it(serve_config, tmp_path):
     cert, _ = make_pair(tmp_path, "web")
     signed = make_signed_pair(tmp_path, "site", (cert, tmp_path / "web.key"))
-    server = configured(f'[http]\ncert = "{signed[0].name}"\nkey = "{signed[1].name}"')
+    server = serve_config(f'[http]\ncert = "{signed[0].name}"\nkey = "{signed[1].name}"')
     context = ssl.create_default_context(cafile=cert)
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     connection = http.client.HTTPSConnection("127.0.0.1", server.ports["https"], context=context)

@@ -15,7 +15,8 @@ from harness.server import SCHEMES, eventually
     ("packet", "code"), [(b"\x36\0", 0x81), (b"\x30\xff\xff\xff\x7f", 0x95), (raw.connect(), 0x82)]
 )
 def test_the_code_arrives_although_the_client_keeps_sending(server, scheme, packet, code):
-    bystander, client = Raw(server, scheme).hello(), Raw(server, scheme).hello()
+    bystander = Raw(server, scheme).connect()
+    client = Raw(server, scheme).connect()
     client.send(packet)
     for _ in range(20):
         client.send(bytes(50_000))
@@ -24,14 +25,14 @@ def test_the_code_arrives_although_the_client_keeps_sending(server, scheme, pack
     bystander.ping()
 
 
-def test_a_stranger_gets_few_bytes_and_little_time(server):
-    Raw(server, "wss").hello().ping()
+def test_unfinished_packets_cost_little_memory_and_an_unfinished_connect_times_out(server):
+    Raw(server, "wss").connect().ping()
     memory = server.status("VmRSS")
     assert Raw(server).send(b"\x10\xff\xff\xff\x7f").has_ended()
     silent = [socket.create_connection(("127.0.0.1", server.ports[scheme]), 30) for scheme in SCHEMES]
     started = [Raw(server).send(b"\x10" + raw.varint(130_000) + b"\0\4MQTT\5") for _ in range(300)]
-    admitted = [Raw(server).hello().send(b"\x30" + raw.varint(16_000_000) + b"\0\1t") for _ in range(100)]
-    Raw(server).hello().ping()
+    admitted = [Raw(server).connect().send(b"\x30" + raw.varint(16_000_000) + b"\0\1t") for _ in range(100)]
+    Raw(server).connect().ping()
     assert server.status("VmRSS") - memory < 4096
     assert all(client.has_ended() for client in started) and not any(sock.recv(1) for sock in silent)
     for client in admitted:
@@ -52,23 +53,26 @@ def test_plain_mqtt_on_another_port_is_closed(server, wrong):
         assert not b"".join(iter(lambda: sock.recv(4096), b"")).startswith(b"\x20")
 
 
-@pytest.mark.parametrize(("hello", "code"), [({"client_id": "a\x1b[2J"}, 0x85), ({"username": "a\nb"}, 0x86)])
-def test_identities_are_checked_on_every_transport(server, scheme, hello, code):
-    assert Raw(server, scheme).send(raw.connect(**hello)).expect(raw.CONNACK)[1] == code
+@pytest.mark.parametrize(
+    ("fields", "code"), [({"client_id": "a\x1b[2J"}, 0x85), ({"username": "a\nb"}, 0x86)]
+)
+def test_identities_are_checked_on_every_transport(server, scheme, fields, code):
+    assert Raw(server, scheme).send(raw.connect(**fields)).expect(raw.CONNACK)[1] == code
 
 
-def test_an_acknowledgement_followed_by_a_close_counts(server, scheme):
-    publisher = Raw(server).hello()
+def test_an_acknowledgement_followed_by_a_close_is_processed(server, scheme):
+    publisher = Raw(server).connect()
     for _ in range(20):
-        device = Raw(server, scheme).hello("device", lasting=True).subscribe("t", 1)
+        device = Raw(server, scheme).connect("device", persistent=True).subscribe("t", 1)
         publisher.send(raw.publish("t", b"once", 1)).expect(raw.PUBACK)
         device.send(raw.ack(raw.PUBACK, device.message()[0])).close()
-    Raw(server, scheme).hello("device", lasting=True).ping()
+    Raw(server, scheme).connect("device", persistent=True).ping()
 
 
 def test_running_out_of_descriptors_pauses_accepting(serve):
     server = serve(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)))
-    early, idle_files = Raw(server).hello(), server.open_files()
+    early = Raw(server).connect()
+    idle_files = server.open_files()
     crowd = [Raw(server).send(raw.connect()) for _ in range(80)]
     server.wait_for("cannot accept connections")
     early.ping()
@@ -91,7 +95,7 @@ def test_parsing_costs_instructions_in_proportion_to_the_bytes(serve, tmp_path):
         ]
         server = serve("--listen", "mqtt://127.0.0.1:0", "--allow-anonymous", "--workers", 1, wrapper=counter)
         pairs = b"".join(b"\x26" + raw.field(f"{number:06}") + raw.field("v") for number in range(count))
-        with contextlib.closing(Raw(server).hello()) as client:
+        with contextlib.closing(Raw(server).connect()) as client:
             client.send(raw.publish("t", b"x", 1, properties=pairs)).expect(raw.PUBACK)
         server.stop()
         return int(re.search(r"I\s+refs:\s+([\d,]+)", server.err)[1].replace(",", ""))

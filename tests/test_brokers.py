@@ -37,16 +37,17 @@ EVERY_KEY = {
 
 def test_brokers_share_nothing(server, scheme):
     logins = {"default": {}, "a": server.api.broker("a"), "b": server.api.broker("b")}
-    clients = {name: Raw(server, scheme).hello("same-id", **login) for name, login in logins.items()}
+    clients = {name: Raw(server, scheme).connect("same-id", **login) for name, login in logins.items()}
     for name, client in clients.items():
-        assert client.post("state", name.encode(), retain=True) == 0x10
+        assert client.publish_qos1("state", name.encode(), retain=True) == 0x10
         assert client.subscribe("#").message()[1] == name.encode()
         client.subscribe("$share/g/$jobs")
     for name, client in clients.items():
         assert client.send(raw.publish("t", name.encode())).message()[1] == name.encode()
     for name, client in clients.items():
         client.ping()
-        api, path = server.api, f"/brokers/{name}"
+        api = server.api
+        path = f"/brokers/{name}"
         assert [got["payload"] for got in api.get(f"{path}/retained")["items"]] == [name]
         assert [group["members"] for group in api.get(f"{path}/groups")["items"]] == [1]
         assert [got["username"] for got in api.get(f"{path}/clients")["items"]] == [
@@ -58,24 +59,24 @@ def test_brokers_share_nothing(server, scheme):
 def test_a_deleted_broker_frees_everything_and_its_name_starts_empty(serve):
     server = serve()
     login = server.api.broker("acme")
-    Raw(server).hello("away", lasting=True, **login).subscribe("#", 1).close()
-    client = Raw(server).hello("here", will="will", **login)
+    Raw(server).connect("away", persistent=True, **login).subscribe("#", 1).close()
+    client = Raw(server).connect("here", will="will", **login)
     for number in range(20):
-        client.post(f"t/{number}", b"x" * 500_000, retain=True)
+        client.publish_qos1(f"t/{number}", b"x" * 500_000, retain=True)
     server.api.post("/brokers/acme/bans", client_id="away")
     assert server.api.get("/server")["memory"] > 9_900_000
 
     server.api.delete("/brokers/acme", status=204)
-    assert client.farewell() == 0x98
+    assert client.disconnect_code() == 0x98
     server.api.get("/brokers/acme", status=404)
     eventually(lambda: server.api.get("/server")["memory"] == 0)
     eventually(lambda: sum(path.stat().st_size for path in (server.data / "log").iterdir()) < 1_000_000)
     fresh = server.api.broker("acme")
     server.kill()
     server = serve()
-    assert Raw(server).attempt(**login) == 0x86
+    assert Raw(server).try_connect(**login) == 0x86
     assert server.api.get("/brokers/acme/usage")["items"][0]["bytes_in"] == 0
-    client = Raw(server).hello("away", lasting=True, **fresh)
+    client = Raw(server).connect("away", persistent=True, **fresh)
     assert not client.session_present
     client.subscribe("#").ping()
     server.api.delete("/brokers/default", status=409)
@@ -84,28 +85,28 @@ def test_a_deleted_broker_frees_everything_and_its_name_starts_empty(serve):
 def test_suspension_outlasts_a_restart_and_can_be_undone(serve):
     server = serve()
     login = server.api.broker("acme")
-    client = Raw(server).hello("a", lasting=True, **login).subscribe("t", 1)
+    client = Raw(server).connect("a", persistent=True, **login).subscribe("t", 1)
     server.api.post("/brokers/acme/publish", topic="t", payload="kept", qos=1)
     client.message()
     assert server.api.patch("/brokers/acme", suspended=True)["connections"] == 0
-    assert client.farewell() == 0x98
+    assert client.disconnect_code() == 0x98
     server.kill()
     server = serve()
-    assert (Raw(server).attempt(**login), Raw(server).attempt()) == (0x8A, 0)
+    assert (Raw(server).try_connect(**login), Raw(server).try_connect()) == (0x8A, 0)
     server.api.call("POST", "/brokers/acme/publish", {"topic": "t"}, status=409)
     server.api.patch("/brokers/acme", suspended=False)
-    assert Raw(server).hello("a", lasting=True, **login).message()[1] == b"kept"
+    assert Raw(server).connect("a", persistent=True, **login).message()[1] == b"kept"
 
 
-def test_every_key_of_a_plan_is_read(configured):
+def test_every_key_of_a_plan_is_read(serve_config):
     keys = "\n".join(f"{key} = {json.dumps(written)}" for key, (written, _) in EVERY_KEY.items())
-    api = configured(f'[plans.all]\n{keys}\n[plans.bare]\n[plans.more]\nbase = "sandbox"\nmax_qos = 0').api
+    api = serve_config(f'[plans.all]\n{keys}\n[plans.bare]\n[plans.more]\nbase = "sandbox"\nmax_qos = 0').api
     assert api.get("/plans/all") == {"name": "all", **{key: meant for key, (_, meant) in EVERY_KEY.items()}}
     assert api.get("/plans/bare") == {**api.get("/plans/unlimited"), "name": "bare"}
     assert api.get("/plans/more") == {**api.get("/plans/sandbox"), "name": "more", "max_qos": 0}
 
 
-def test_the_manual_gives_the_built_in_plans_as_they_are(server, configured):
+def test_the_manual_gives_the_built_in_plans_as_they_are(server, serve_config):
     built_in = {plan["name"]: plan for plan in server.api.get("/plans")["items"]}
     server.stop()
     rows = re.findall(
@@ -123,42 +124,43 @@ def test_the_manual_gives_the_built_in_plans_as_they_are(server, configured):
         + "".join(f"{row[0]} = {toml(row[column])}\n" for row in rows if row[column] != "half")
         for column, name in enumerate(names, 1)
     ]
-    api = configured("".join(tables)).api
+    api = serve_config("".join(tables)).api
     assert [{**api.get(f"/plans/doc-{name}"), "name": name} for name in names] == [
         built_in[name] for name in names
     ]
 
 
-def test_a_plan_binds_on_every_transport(configured, scheme):
-    server = configured(
+def test_a_plan_is_enforced_on_every_transport(serve_config, scheme):
+    server = serve_config(
         '[default_broker]\nplan = "small"\n[plans.small]\nmax_connections = 1\nmax_packet_size = 200',
         'anonymous = "default"',
     )
-    first = Raw(server, scheme).hello()
+    first = Raw(server, scheme).connect()
     refusal = Raw(server, scheme).send(raw.connect()).expect(raw.CONNACK)
     assert refusal[1] == 0x97 and b"max_connections" in refusal
-    assert first.send(raw.publish("t", b"x" * 200)).farewell() == 0x95
+    assert first.send(raw.publish("t", b"x" * 200)).disconnect_code() == 0x95
     assert server.api.call("PATCH", "/brokers/default", {"plan": "sandbox"}, status=409)["field"] == "plan"
 
 
-def test_plans_reload_whole_or_not_at_all_and_one_in_use_stays(configured, tmp_path):
-    server = configured("[plans.small]\nmax_subscriptions = 1\n", schemes=["mqtt"])
+def test_plans_reload_atomically_and_one_in_use_cannot_be_removed(serve_config, tmp_path):
+    server = serve_config("[plans.small]\nmax_subscriptions = 1\n", schemes=["mqtt"])
     config = tmp_path / "c.toml"
-    good, login = config.read_text(), server.api.broker("acme", "small")
-    client = Raw(server).hello(**login).subscribe("a")
+    good = config.read_text()
+    login = server.api.broker("acme", "small")
+    client = Raw(server).connect(**login).subscribe("a")
 
     def second_subscription():
         return client.send(raw.packet(0x82, b"\0\1\0", raw.field("b"), b"\0")).expect(raw.SUBACK)[-1]
 
     larger = good.replace("= 1\n", "= 2\n")
-    for text, complaint in [
+    for text, expected_error in [
         (larger + 'anonymous = "sandbox"\n[plans.other]\nmax_qos = 7\n', "from 0 to 2"),
         (larger.replace("small", "renamed") + 'anonymous = "sandbox"\n', "acme is on the plan small"),
         (larger + 'anonymous = "sandbox"\n[http]\ncert = "no.pem"\nkey = "no.pem"\n', "needs a restart"),
     ]:
         config.write_text(text)
-        assert complaint in server.reload()
-        assert (second_subscription(), Raw(server).attempt()) == (0x97, 0x87)
+        assert expected_error in server.reload()
+        assert (second_subscription(), Raw(server).try_connect()) == (0x97, 0x87)
         server.api.get("/brokers/sandbox", status=404)
     config.write_text(larger)
     assert "reloaded the configuration" in server.reload()
@@ -171,90 +173,90 @@ def test_plans_reload_whole_or_not_at_all_and_one_in_use_stays(configured, tmp_p
 
 def test_a_broker_changes_plan_while_it_runs(server):
     login = server.api.broker("acme", "sandbox")
-    client = Raw(server).hello(**login)
+    client = Raw(server).connect(**login)
     server.api.patch("/brokers/acme", plan="serverless")
-    assert client.post("t", b"x" * 300_000) == 0x10
+    assert client.publish_qos1("t", b"x" * 300_000) == 0x10
     server.api.patch("/brokers/acme", plan="sandbox")
-    assert client.farewell() == 0x98
+    assert client.disconnect_code() == 0x98
 
 
 def test_serverless_fits_a_large_zigbee_home(server):
     login = server.api.broker("home", "serverless")
-    bridge = Raw(server).hello("zigbee2mqtt", **login)
-    assert bridge.post("zigbee2mqtt/bridge/devices", b"x" * 1_500_000, retain=True) == 0x10
-    assistant = Raw(server).hello("assistant", lasting=True, **login)
+    bridge = Raw(server).connect("zigbee2mqtt", **login)
+    assert bridge.publish_qos1("zigbee2mqtt/bridge/devices", b"x" * 1_500_000, retain=True) == 0x10
+    assistant = Raw(server).connect("assistant", persistent=True, **login)
     filters = [raw.field(f"zigbee2mqtt/device {number}/availability") + b"\1" for number in range(600)]
     assert assistant.send(raw.packet(0x82, b"\0\1\0", *filters)).expect(raw.SUBACK)[3:] == b"\1" * 600
     assert len(assistant.subscribe("zigbee2mqtt/bridge/#").message()[1]) == 1_500_000
 
 
-def test_usage_survives_a_stop_and_a_kill_and_still_binds(configured):
+def test_usage_survives_a_stop_and_a_kill_and_the_quota_is_still_enforced(serve_config):
     plan = '[plans.small]\nmonthly_traffic = "10 kB"'
-    server = configured(plan)
+    server = serve_config(plan)
     login = server.api.broker("acme", "small")
-    client = Raw(server).hello(**login).subscribe("t")
+    client = Raw(server).connect(**login).subscribe("t")
     client.send(raw.publish("t", b"x" * 3000, retain=True)).message()
     server.stop()
 
     def total(field, period):
         return sum(row[field] for row in server.api.get("/brokers/acme/usage", period=period)["items"])
 
-    server = configured(plan)
+    server = serve_config(plan)
     for period in ["hour", "month"]:
         counted = ["connections", "messages_published", "messages_delivered"]
         assert [total(field, period) for field in counted] == [1, 1, 1]
         assert all(total(field, period) > 3000 for field in ["bytes_in", "bytes_out", "peak_storage"])
-    client = Raw(server).hello(**login)
-    assert client.post("t", b"x" * 5000) == 0x97
+    client = Raw(server).connect(**login)
+    assert client.publish_qos1("t", b"x" * 5000) == 0x97
     directory = server.data / "directory.redb"
     eventually(lambda: re.search(rb'"bytes_in":8\d\d\d', directory.read_bytes()))
-    # This waits for the write that has just been seen to begin.
+    # The usage write has begun. This request returns only after it has finished.
     server.api.get("/brokers/acme")
     server.kill()
-    assert Raw(configured(plan)).attempt(**login) == 0x97
+    assert Raw(serve_config(plan)).try_connect(**login) == 0x97
 
 
-def test_one_setting_opens_a_sandbox_beside_private_brokers(configured):
-    server = configured(listener='anonymous = "sandbox"')
-    private = Raw(server).hello(**server.api.credential()).subscribe("#")
-    connack = (guest := Raw(server)).send(raw.connect("guest", lasting=True)).expect(raw.CONNACK)
+def test_one_setting_opens_a_sandbox_beside_private_brokers(serve_config):
+    server = serve_config(listener='anonymous = "sandbox"')
+    private = Raw(server).connect(**server.api.credential()).subscribe("#")
+    connack = (guest := Raw(server)).send(raw.connect("guest", persistent=True)).expect(raw.CONNACK)
     assert b"\x11" + (1800).to_bytes(4, "big") in connack
-    assert guest.post("t") == 0x10
+    assert guest.publish_qos1("t") == 0x10
     private.ping()
     assert server.api.get("/brokers/sandbox")["plan"] == "sandbox"
-    assert Raw(server).attempt(username="nobody") == 0x86
+    assert Raw(server).try_connect(username="nobody") == 0x86
 
 
-def test_anonymous_clients_are_refused_while_their_broker_is_not_there(configured):
-    server = configured(listener='anonymous = "guests"')
-    assert Raw(server).attempt() == 0x87 and "weirmq broker create guests" in server.err
+def test_anonymous_clients_are_refused_while_their_broker_is_not_there(serve_config):
+    server = serve_config(listener='anonymous = "guests"')
+    assert Raw(server).try_connect() == 0x87 and "weirmq broker create guests" in server.err
     assert server.api.post("/brokers", name="guests")["plan"] == "sandbox"
-    guest = Raw(server).hello()
+    guest = Raw(server).connect()
     assert server.api.get("/brokers/guests")["connections"] == 1
     server.api.delete("/brokers/guests")
-    assert (guest.farewell(), Raw(server).attempt()) == (0x98, 0x87)
+    assert (guest.disconnect_code(), Raw(server).try_connect()) == (0x98, 0x87)
 
 
-def test_a_lost_directory_loses_no_message_and_opens_nothing(serve):
+def test_a_lost_metadata_store_loses_no_message_and_grants_no_access(serve):
     server = serve()
     login = server.api.broker("acme")
-    Raw(server).hello(**login).post("t", b"kept", retain=True)
+    Raw(server).connect(**login).publish_qos1("t", b"kept", retain=True)
     server.stop()
     (server.data / "directory.redb").unlink()
     server = serve()
     assert "recovered-2" in server.err and server.api.get("/brokers/recovered-2")["suspended"]
     assert server.api.get("/brokers/recovered-2/retained")["items"][0]["payload"] == "kept"
-    assert Raw(server).attempt(**login) == 0x86
-    Raw(server).hello(**server.api.broker("new")).subscribe("#").ping()
+    assert Raw(server).try_connect(**login) == 0x86
+    Raw(server).connect(**server.api.broker("new")).subscribe("#").ping()
 
 
 @pytest.mark.parametrize("how", ["stop", "kill"])
-def test_a_damaged_directory_stops_the_start(serve, how):
+def test_a_damaged_metadata_store_prevents_startup(serve, how):
     server = serve()
     server.api.post("/brokers", name="acme")
     getattr(server, how)()
     directory = server.data / "directory.redb"
     directory.write_bytes(directory.read_bytes().replace(b'"name":"acme"', b'"name":"acne"'))
-    said = server.command("serve", "--listen", "mqtt://127.0.0.1:0", "--http", "127.0.0.1:0", status=1)
-    assert "directory.redb" in said and "backup" in said
+    output = server.command("serve", "--listen", "mqtt://127.0.0.1:0", "--http", "127.0.0.1:0", status=1)
+    assert "directory.redb" in output and "backup" in output
     assert "directory.redb" in server.command("repair", status=1)

@@ -11,16 +11,17 @@ import pytest
 from harness.accounts import Browser
 from harness.api import Api, rules
 from harness.certificates import make_pair, make_signed_pair
-from harness.cluster import Cluster, Nats, nats_binary, own_address
+from harness.cluster import Cluster, Nats, nats_binary, unique_loopback_address
 from harness.nkeys import NKey
 from harness.raw import PUBACK, Raw, ack, packet
 from harness.server import BINARY, ROOT, SCHEMES, eventually, weirmq
-from test_durability import OPEN, check_format_1
+from test_durability import ANONYMOUS_FLAGS, check_format_1
 
 
-def test_clients_of_every_transport_meet_through_any_node(clustered, paho):
-    cluster = clustered().start("a", "b", "c", schemes=SCHEMES)
-    owner, (entry, third) = cluster.owner(), cluster.others()
+def test_clients_of_every_transport_exchange_messages_through_any_node(make_cluster, paho):
+    cluster = make_cluster().start("a", "b", "c", schemes=SCHEMES)
+    owner = cluster.owner()
+    (entry, third) = cluster.others()
     assert owner.ca.read_text() == entry.ca.read_text() and owner.api.token == entry.api.token
     readers = [paho(entry, scheme).subscribe("t", 2) for scheme in SCHEMES]
     large = random.Random(1).randbytes(3 << 20)
@@ -30,51 +31,52 @@ def test_clients_of_every_transport_meet_through_any_node(clustered, paho):
     for reader in readers:
         assert reader.texts(4) == SCHEMES and reader.take(1)[0].payload == large
 
-    first = Raw(entry, source="127.0.0.9").hello("twin")
+    first = Raw(entry, source="127.0.0.9").connect("twin")
     assert third.api.client("twin")["address"].startswith("127.0.0.9:")
-    Raw(third).hello("twin")
-    assert first.farewell() == 0x8E and first.has_ended()
+    Raw(third).connect("twin")
+    assert first.disconnect_code() == 0x8E and first.has_ended()
 
 
-def test_a_will_is_published_when_its_client_goes_and_waits_when_its_node_does(clustered):
-    cluster = clustered().start("a", "b")
-    owner, (entry,) = cluster.owner(), cluster.others()
-    watcher = Raw(owner).hello().subscribe("wills/#")
-    Raw(entry).hello("polite", will="wills/polite").send(packet(0xE0)).close()
-    Raw(entry).hello("lost", will="wills/lost").close()
+def test_a_will_is_published_when_its_client_is_lost_and_delayed_when_its_node_is(make_cluster):
+    cluster = make_cluster().start("a", "b")
+    owner = cluster.owner()
+    (entry,) = cluster.others()
+    watcher = Raw(owner).connect().subscribe("wills/#")
+    Raw(entry).connect("polite", will="wills/polite").send(packet(0xE0)).close()
+    Raw(entry).connect("lost", will="wills/lost").close()
     assert b"wills/lost" in watcher.receive()[1]
 
     clients = [
-        Raw(entry).hello("back", will="wills/back"),
-        Raw(entry).hello("never", will="wills/never", keep_alive=2),
+        Raw(entry).connect("back", will="wills/back"),
+        Raw(entry).connect("never", will="wills/never", keep_alive=2),
     ]
     entry.kill()
     eventually(lambda: not owner.api.client("back")["connected"])
-    Raw(owner).hello("back").ping()
+    Raw(owner).connect("back").ping()
     assert b"wills/never" in watcher.receive()[1] and clients
     watcher.ping()
 
 
-def test_a_change_through_one_node_is_in_force_on_all_when_it_is_answered(clustered):
-    cluster = clustered().start("a", "b", "c")
+def test_a_change_through_one_node_applies_on_all_before_the_response(make_cluster):
+    cluster = make_cluster().start("a", "b", "c")
     a, b, c = cluster.live
     login = b.api.broker("acme")
-    clients = [Raw(node).hello(node.name, **login) for node in cluster.live]
+    clients = [Raw(node).connect(node.name, **login) for node in cluster.live]
     assert [node.api.get("/brokers/acme")["connections"] for node in cluster.live] == [3, 3, 3]
     assert c.api.get("/brokers")["items"][0]["connections"] == 3
 
     c.api.patch(f"/brokers/acme/credentials/{login['username']}", acl=rules("allow all open/#"))
-    assert [client.post("closed") for client in clients] == [0x87] * 3
+    assert [client.publish_qos1("closed") for client in clients] == [0x87] * 3
     a.api.post("/server/bans", client_id="noisy")
-    assert [Raw(node).attempt("noisy", **login) for node in cluster.live] == [0x8A] * 3
+    assert [Raw(node).try_connect("noisy", **login) for node in cluster.live] == [0x8A] * 3
     b.api.delete("/server/bans/client:noisy")
-    assert [Raw(node).attempt("noisy", **login) for node in cluster.live] == [0] * 3
+    assert [Raw(node).try_connect("noisy", **login) for node in cluster.live] == [0] * 3
     c.api.delete(f"/brokers/acme/credentials/{login['username']}")
-    assert [Raw(node).attempt(**login) for node in cluster.live] == [0x86] * 3
-    assert [client.farewell() for client in clients] == [0x87] * 3
+    assert [Raw(node).try_connect(**login) for node in cluster.live] == [0x86] * 3
+    assert [client.disconnect_code() for client in clients] == [0x87] * 3
 
     login = a.api.credential("acme")
-    assert Raw(b).hello(**login).post("kept", retain=True) == 0x10
+    assert Raw(b).connect(**login).publish_qos1("kept", retain=True) == 0x10
     c.api.delete("/brokers/acme")
     assert all(node.api.get("/brokers/acme", status=404) for node in cluster.live)
     b.api.broker("acme")
@@ -88,17 +90,18 @@ def test_a_change_through_one_node_is_in_force_on_all_when_it_is_answered(cluste
     assert {one["node"] for one in a.api.get("/brokers")["items"]} == {"a", "b", "c"}
 
 
-def test_sign_ins_and_tokens_work_and_end_on_every_node(clustered):
-    cluster = clustered().start("a", "b", config="[accounts]\nsign_up = true")
+def test_sign_ins_and_tokens_work_and_end_on_every_node(make_cluster):
+    cluster = make_cluster().start("a", "b", config="[accounts]\nsign_up = true")
     a, b = cluster.live
     (link,) = [line for node in cluster.live for line in node.out.splitlines() if "/login#" in line]
     Browser(b).follow(link)
     Browser(a).follow(link, status=401)
 
     ada = Browser(b).sign_up("ada")
-    elsewhere, token = Browser(a, cookie=ada.cookie), ada.with_token().token
+    elsewhere = Browser(a, cookie=ada.cookie)
+    token = ada.with_token().token
     login = elsewhere.credential("ada")
-    device = Raw(cluster.others("ada")[0]).hello("device", **login)
+    device = Raw(cluster.others("ada")[0]).connect("device", **login)
     for node in cluster.live:
         own = Api(node.ports["http"], token)
         assert own.client("device", "ada")["connected"]
@@ -113,26 +116,26 @@ def test_sign_ins_and_tokens_work_and_end_on_every_node(clustered):
         assert own.request("POST", "/link/settle", "null")[0] == 404
     b.api.patch("/accounts/ada", suspended=True)
     assert all(browser.get("/account", status=401) for browser in (ada, elsewhere))
-    assert device.farewell() == 0x98
+    assert device.disconnect_code() == 0x98
 
 
-def test_findings_trace_status_and_metrics_cover_brokers_that_run_elsewhere(clustered, spawn):
-    cluster = clustered()
+def test_findings_trace_status_and_metrics_cover_brokers_that_run_elsewhere(make_cluster, spawn):
+    cluster = make_cluster()
     cluster.launch("a").ready()
     cluster.launch("b", env={"WEIRMQ_ADMIN_TOKEN": "b" * 30}).ready()
     a, b = cluster.nodes.values()
     (b.data / "admin-token").write_text("b" * 30)
-    cluster.settled()
+    cluster.wait_until_balanced()
     logins = {f"b{number}": b.api.broker(f"b{number}") for number in range(16)}
     for entry in a, b:
         broker = next(name for name in logins if cluster.owner(name) is not entry)
         trace = spawn(BINARY, "trace", "--broker", broker, "--data-dir", entry.data, "--json").wait_for(
             "Tracing"
         )
-        assert Raw(entry).attempt("valve", username=logins[broker]["username"], password="wrong") == 0x86
+        assert Raw(entry).try_connect("valve", username=logins[broker]["username"], password="wrong") == 0x86
         eventually(lambda e=entry, name=broker: e.api.get(f"/brokers/{name}/clients", all="true")["items"])
         assert "password" in entry.command("why", "valve", "--broker", broker)
-        reader = Raw(entry).hello("pump", **logins[broker]).subscribe("hello")
+        reader = Raw(entry).connect("pump", **logins[broker]).subscribe("hello")
         entry.command("publish", "-t", "hello", "-m", "there", "--broker", broker)
         assert reader.message()[1] == b"there"
         trace.wait_for("delivered")
@@ -149,20 +152,23 @@ def test_findings_trace_status_and_metrics_cover_brokers_that_run_elsewhere(clus
     assert "weirmq_cluster_nodes 2\n" in metrics and "weirmq_cluster_partitions_owned 8\n" in metrics
 
     b.stop()
-    cluster.settled()
+    cluster.wait_until_balanced()
     assert sum(a.api.get(f"/brokers/{name}/usage")["items"][0]["messages_delivered"] for name in logins) == 2
     assert a.api.get("/server")["memory"] < 1 << 20
 
 
-def test_large_messages_move_with_their_partition_and_streams_are_trimmed(clustered):
-    cluster = clustered(extra="max_payload: 100KB").start("a")
+def test_large_messages_move_with_their_partition_and_streams_are_trimmed(make_cluster):
+    cluster = make_cluster(extra="max_payload: 100KB").start("a")
     payloads = [random.Random(seed).randbytes(3 << 20) for seed in range(5)]
-    Raw(cluster.owner()).hello("reader", lasting=True).subscribe("t", 1).close()
-    Raw(cluster.owner()).hello("idle", lasting=True).subscribe("old", 1).close()
-    writer = Raw(cluster.owner()).hello()
-    assert [writer.post("old", b"kept"), *(writer.post("t", payload) for payload in payloads)] == [0] * 6
+    Raw(cluster.owner()).connect("reader", persistent=True).subscribe("t", 1).close()
+    Raw(cluster.owner()).connect("idle", persistent=True).subscribe("old", 1).close()
+    writer = Raw(cluster.owner()).connect()
+    assert [
+        writer.publish_qos1("old", b"kept"),
+        *(writer.publish_qos1("t", payload) for payload in payloads),
+    ] == [0] * 6
     cluster.nodes["a"].kill()
-    reader = Raw(cluster.start("a").owner()).hello("reader", lasting=True)
+    reader = Raw(cluster.start("a").owner()).connect("reader", persistent=True)
     assert cluster.nats.stream("WEIRMQ_LOG_01")["state"]["bytes"] > 15 << 20
     for payload in payloads:
         packet_id, got = reader.message()
@@ -171,14 +177,15 @@ def test_large_messages_move_with_their_partition_and_streams_are_trimmed(cluste
     eventually(lambda: cluster.nats.stream("WEIRMQ_LOG_01")["state"]["bytes"] < 1 << 20)
     cluster.nodes["a"].kill()
     node = cluster.start("a").owner()
-    assert Raw(node).hello("idle", lasting=True).message()[1] == b"kept"
-    Raw(node).hello("reader", lasting=True).ping()
+    assert Raw(node).connect("idle", persistent=True).message()[1] == b"kept"
+    Raw(node).connect("reader", persistent=True).ping()
 
 
-def test_the_directory_is_trimmed_and_a_new_node_still_gets_all_of_it(clustered):
-    cluster = clustered().start("a")
+def test_the_metadata_stream_is_trimmed_and_a_new_node_still_gets_every_row(make_cluster):
+    cluster = make_cluster().start("a")
     api = cluster.nodes["a"].api
-    login, revoked = api.broker("acme"), api.credential("acme")
+    login = api.broker("acme")
+    revoked = api.credential("acme")
     api.delete(f"/brokers/acme/credentials/{revoked['username']}")
     for number in range(8):
         acl = rules(*(f"allow all {number}/{index}/{'x' * 900}" for index in range(200)))
@@ -186,14 +193,14 @@ def test_the_directory_is_trimmed_and_a_new_node_still_gets_all_of_it(clustered)
     eventually(lambda: cluster.nats.stream("WEIRMQ_DIRECTORY")["state"]["first_seq"] > 1)
     node = cluster.start("b").nodes["b"]
     assert node.api.get(f"/brokers/acme/credentials/{login['username']}")["acl"] == acl
-    assert (Raw(node).attempt(**login), Raw(node).attempt(**revoked)) == (0, 0x86)
+    assert (Raw(node).try_connect(**login), Raw(node).try_connect(**revoked)) == (0, 0x86)
 
 
-def test_a_stream_that_has_lost_messages_is_reported_and_never_served(clustered):
-    cluster = clustered().start("a")
+def test_a_stream_that_has_lost_messages_is_reported_and_never_served(make_cluster):
+    cluster = make_cluster().start("a")
     node = cluster.nodes["a"]
     login = node.api.broker("acme")
-    Raw(node).hello("reader", lasting=True).subscribe("t", 1).close()
+    Raw(node).connect("reader", persistent=True).subscribe("t", 1).close()
     node.stop()
     assert cluster.nats.request("STREAM.PURGE.WEIRMQ_LOG_01", {})["success"]
     node = cluster.launch("a").wait_for("the stream WEIRMQ_LOG_01 lacks its message 1")
@@ -204,68 +211,71 @@ def test_a_stream_that_has_lost_messages_is_reported_and_never_served(clustered)
     assert api.get("/brokers/default")["node"] is None and login
 
 
-def test_a_hole_in_a_long_stream_is_found(clustered):
-    cluster = clustered().start("a")
-    writer = Raw(cluster.nodes["a"]).hello()
-    assert {writer.post(f"t/{number}", retain=True) for number in range(200)} == {0x10}
+def test_a_hole_in_a_long_stream_is_found(make_cluster):
+    cluster = make_cluster().start("a")
+    writer = Raw(cluster.nodes["a"]).connect()
+    assert {writer.publish_qos1(f"t/{number}", retain=True) for number in range(200)} == {0x10}
     cluster.nodes["a"].stop()
     assert cluster.nats.request("STREAM.MSG.DELETE.WEIRMQ_LOG_01", {"seq": 50})["success"]
     cluster.launch("a").wait_for("the stream WEIRMQ_LOG_01 lacks its message 50")
 
 
-def test_a_node_that_lacks_a_plan_suspends_its_brokers_until_it_has_it(clustered):
-    cluster, plan = clustered(), "[plans.gold]\nmax_connections = 5"
+def test_a_node_that_lacks_a_plan_suspends_its_brokers_until_it_has_it(make_cluster):
+    cluster = make_cluster()
+    plan = "[plans.gold]\nmax_connections = 5"
     a, b = cluster.start("a", config=plan).start("b").live
     login = a.api.broker("acme", "gold")
     b.wait_for("Add [plans.gold] here")
     a.stop()
-    cluster.settled()
-    assert Raw(b).attempt(**login) == 0x8A
+    cluster.wait_until_balanced()
+    assert Raw(b).try_connect(**login) == 0x8A
     (b.folder / "c.toml").write_text(plan)
     assert "reloaded the configuration" in b.reload()
-    assert Raw(b).attempt(**login) == 0
+    assert Raw(b).try_connect(**login) == 0
 
 
-def test_a_single_servers_backup_restores_into_a_cluster_and_back(clustered, serve, paho, tmp_path):
+def test_a_single_servers_backup_restores_into_a_cluster_and_back(make_cluster, serve, paho, tmp_path):
     shutil.unpack_archive(ROOT / "tests/fixtures/format-1.tar.gz", tmp_path)
-    logins, cluster = json.loads((tmp_path / "logins.json").read_text()), clustered()
+    logins = json.loads((tmp_path / "logins.json").read_text())
+    cluster = make_cluster()
     restore = ("restore", tmp_path / "backup.tar", "--cluster", cluster.url)
     assert "restored it into a new cluster" in weirmq(*restore).stdout
     cluster.start("a", "b")
     assert "has a cluster already" in weirmq(*restore).stderr
     node = cluster.others()[0]
-    # Sessions that two partitions have begun must stay apart in one log.
+    # Sessions created in two partitions must stay distinct when the restore merges them into one log.
     for login in {}, logins[0]:
-        Raw(node).hello("new", lasting=True, **login).subscribe("fresh", 1).close()
+        Raw(node).connect("new", persistent=True, **login).subscribe("fresh", 1).close()
     node.command("backup", tmp_path / "cluster.tar")
     check_format_1(node, paho, logins)
 
     assert weirmq("restore", "cluster.tar", "--data-dir", "single", cwd=tmp_path).returncode == 0
-    single = serve(*OPEN, "--data-dir", "single")
+    single = serve(*ANONYMOUS_FLAGS, "--data-dir", "single")
     assert single.api.token == node.api.token
     check_format_1(single, paho, logins)
     for login in {}, logins[0]:
-        assert Raw(single).hello(**login).post("fresh") == 0
-        assert Raw(single).hello("new", lasting=True, **login).message()[1] == b"x"
+        assert Raw(single).connect(**login).publish_qos1("fresh") == 0
+        assert Raw(single).connect("new", persistent=True, **login).message()[1] == b"x"
 
 
-def test_streams_in_cluster_format_1_open_whole(tmp_path, started, paho):
-    nats = Nats(tmp_path, started, 1)
+def test_streams_in_cluster_format_1_load_completely(tmp_path, processes, paho):
+    nats = Nats(tmp_path, processes, 1)
     shutil.unpack_archive(ROOT / "tests/fixtures/format-1.tar.gz", tmp_path)
     shutil.unpack_archive(ROOT / "tests/fixtures/cluster-format-1.tar.gz", nats.folder)
-    node = Cluster(tmp_path / "nodes", started, nats.start()).start("a").nodes["a"]
+    node = Cluster(tmp_path / "nodes", processes, nats.start()).start("a").nodes["a"]
     check_format_1(node, paho, json.loads((tmp_path / "logins.json").read_text()))
-    assert len(Raw(node).hello().subscribe("large").message()[1]) == 600_000
+    assert len(Raw(node).connect().subscribe("large").message()[1]) == 600_000
 
 
-def test_the_link_admits_only_the_clusters_own_nodes(clustered, tmp_path):
-    node = clustered().start("a").nodes["a"]
+def test_the_cluster_port_admits_only_the_clusters_own_nodes(make_cluster, tmp_path):
+    node = make_cluster().start("a").nodes["a"]
     host, port = node.api.get("/cluster")["nodes"][0]["address"].split(":")
     request = b"GET /api/v1/brokers HTTP/1.1\r\nHost: a\r\nX-WeirMQ-Operator: 1\r\n\r\n"
     for mark in b"H", b"":
         for pair in None, make_pair(tmp_path, "node.weirmq.invalid"):
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
             if pair:
                 context.load_cert_chain(*pair)
             sock = socket.create_connection((host, port), 30)
@@ -275,56 +285,57 @@ def test_the_link_admits_only_the_clusters_own_nodes(clustered, tmp_path):
                 stranger.recv(1)
 
 
-def test_nats_passwords_tokens_and_mutual_tls(clustered, tmp_path):
-    cluster = clustered(extra="authorization { user: weir, password: 'p@ss/word' }")
+def test_nats_passwords_tokens_and_mutual_tls(make_cluster, tmp_path):
+    cluster = make_cluster(extra="authorization { user: weir, password: 'p@ss/word' }")
     address = cluster.url.removeprefix("nats://")
     refused = cluster.launch("a", f"nats://weir:secret-guess@{address}")
     refused.finish(1)
     assert "NATS has refused this node" in refused.err and "secret-guess" not in refused.err
     cluster.start("a", url=f"nats://weir:p%40ss%2Fword@{address}")
 
-    authority = make_pair(tmp_path, "ca")
-    server, client = (make_signed_pair(tmp_path, name, authority) for name in ("nats", "node"))
-    files = f"cert_file: '{server[0]}', key_file: '{server[1]}', ca_file: '{authority[0]}'"
+    ca = make_pair(tmp_path, "ca")
+    server, client = (make_signed_pair(tmp_path, name, ca) for name in ("nats", "node"))
+    files = f"cert_file: '{server[0]}', key_file: '{server[1]}', ca_file: '{ca[0]}'"
     tls = f"tls {{ {files}, verify: true }}"
-    cluster = clustered(extra=f"{tls}\nauthorization {{ token: sesame }}\nlisten: '127.0.0.1:-1'")
+    cluster = make_cluster(extra=f"{tls}\nauthorization {{ token: sesame }}\nlisten: '127.0.0.1:-1'")
     port = cluster.nats.servers[0].err.split("client connections on 127.0.0.1:")[1].split()[0]
     url = f"tls://sesame@127.0.0.1:{port}"
     cluster.launch("a", url, f"[cluster]\nca = '{client[0]}'").wait_for("invalid peer certificate").stop()
     cluster.start(
-        "a", url=url, config=f"[cluster]\nca = '{authority[0]}'\ncert = '{client[0]}'\nkey = '{client[1]}'"
+        "a", url=url, config=f"[cluster]\nca = '{ca[0]}'\ncert = '{client[0]}'\nkey = '{client[1]}'"
     )
 
 
-def test_an_nkey_logs_in_however_its_file_was_saved(clustered, tmp_path):
+def test_an_nkey_logs_in_however_its_file_was_saved(make_cluster, tmp_path):
     user = NKey(tmp_path, "user")
-    cluster = clustered(extra=f"authorization {{ users: [{{ nkey: {user.public} }}] }}")
+    cluster = make_cluster(extra=f"authorization {{ users: [{{ nkey: {user.public} }}] }}")
     (tmp_path / "user.nk").write_text(f"\ufeff  {user.seed} \r\n\r\n")
     cluster.start("a", config=f"[cluster]\ncredentials = '{tmp_path / 'user.nk'}'")
 
 
-def test_a_creds_file_logs_in_to_an_operators_account(clustered, tmp_path):
+def test_a_creds_file_logs_in_to_an_operators_account(make_cluster, tmp_path):
     kinds = ("operator", "account", "account", "user")
     operator, system, account, user = (NKey(tmp_path, kind) for kind in kinds)
     free = dict.fromkeys(("subs", "data", "payload"), -1)
     stored = dict.fromkeys(("conn", "mem_storage", "disk_storage", "streams", "consumer"), -1)
     accounts = {
-        system.public: operator.vouch_for(system),
-        account.public: operator.vouch_for(account, limits=free | stored),
+        system.public: operator.sign_jwt(system),
+        account.public: operator.sign_jwt(account, limits=free | stored),
     }
-    cluster = clustered(
-        extra=f'operator: "{operator.vouch_for(operator)}"\nsystem_account: {system.public}\n'
+    cluster = make_cluster(
+        extra=f'operator: "{operator.sign_jwt(operator)}"\nsystem_account: {system.public}\n'
         f"resolver: MEMORY\nresolver_preload: {json.dumps(accounts)}"
     )
-    parts = {"NATS USER JWT": account.vouch_for(user, **free), "USER NKEY SEED": user.seed}
+    parts = {"NATS USER JWT": account.sign_jwt(user, **free), "USER NKEY SEED": user.seed}
     blocks = [f"-----BEGIN {name}-----\n{text}\n------END {name}------\n" for name, text in parts.items()]
     (tmp_path / "user.creds").write_text("\n".join(blocks), encoding="utf-8-sig", newline="\r\n")
     cluster.launch("stranger").finish(1)
     cluster.start("a", config=f"[cluster]\ncredentials = '{tmp_path / 'user.creds'}'")
 
 
-def test_a_node_without_nats_says_so_and_joins_when_it_comes(tmp_path, started, spawn):
-    nats, host = Nats(tmp_path, started, 1), own_address()
+def test_a_node_without_nats_says_so_and_joins_when_nats_starts(tmp_path, processes, spawn):
+    nats = Nats(tmp_path, processes, 1)
+    host = unique_loopback_address()
     flags = (
         "--cluster",
         nats.url,
@@ -344,21 +355,21 @@ def test_a_node_without_nats_says_so_and_joins_when_it_comes(tmp_path, started, 
     assert weirmq("pub", "-h", host, "-t", "t", "-m", "x").returncode == 0
 
 
-def test_mistakes_in_setting_up_a_node_name_their_cure(serve, tmp_path):
-    server = serve(*OPEN)
+def test_mistakes_in_setting_up_a_node_name_their_fix(serve, tmp_path):
+    server = serve(*ANONYMOUS_FLAGS)
     assert "started without --cluster" in server.command("cluster", "status", status=1)
     server.stop()
     (tmp_path / "node/cluster").mkdir(parents=True)
     (tmp_path / "c.toml").write_text("[cluster]\nnats = ['nats://127.0.0.1:9']\ncredentials = 'c.toml'")
-    for flags, status, cure in [
+    for flags, status, fix in [
         (["--cluster", "nats://127.0.0.1:9"], 1, "holds a single server's data"),
         (["--data-dir", "node"], 1, "Give --cluster"),
         (["--cluster", "http://127.0.0.1:9"], 2, "like nats://"),
         (["--node-name", "a"], 2, "give --cluster"),
         (["--data-dir", "node", "--config", "c.toml"], 1, "neither a NATS .creds file"),
     ]:
-        result = weirmq("serve", *OPEN, "--http", "127.0.0.1:0", *flags, cwd=tmp_path)
-        assert (result.returncode, cure in result.stderr) == (status, True), result.stderr
+        result = weirmq("serve", *ANONYMOUS_FLAGS, "--http", "127.0.0.1:0", *flags, cwd=tmp_path)
+        assert (result.returncode, fix in result.stderr) == (status, True), result.stderr
 
 
 def test_one_command_starts_a_cluster_to_try(spawn, tmp_path):

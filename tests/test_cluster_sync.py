@@ -16,37 +16,37 @@ def is_ready(node):
     return node.api.request("GET", "/readyz")[0] == 200
 
 
-def test_a_node_without_monitors_says_what_it_needs(clustered):
-    node = clustered().launch("a", monitor="")
+def test_a_node_without_monitors_says_what_it_needs(make_cluster):
+    node = make_cluster().launch("a", monitor="")
     node.finish(2)
     assert all(words in node.err for words in ["sync_interval", "--cluster-monitor", "--durability os"])
 
 
-def test_a_node_waits_for_a_nats_that_does_not_sync_to_be_put_right(clustered):
-    cluster = clustered()
+def test_a_node_waits_until_nats_is_configured_to_sync(make_cluster):
+    cluster = make_cluster()
     cluster.nats.restart(0, "2m")
     node = cluster.launch("a").wait_for("`sync_interval: always`")
     assert "Ready." not in node.out
     cluster.nats.restart(0, "always")
-    assert Raw(node.ready()).hello("p").post("state", retain=True) == 0x10
+    assert Raw(node.ready()).connect("p").publish_qos1("state", retain=True) == 0x10
 
 
-def test_durability_os_accepts_any_setting(clustered):
-    cluster = clustered()
+def test_durability_os_accepts_any_setting(make_cluster):
+    cluster = make_cluster()
     cluster.nats.restart(0, "2m")
     node = cluster.launch("a", config='durability = "os"', monitor="").ready()
-    assert Raw(node).hello("p").post("state", retain=True) == 0x10
+    assert Raw(node).connect("p").publish_qos1("state", retain=True) == 0x10
 
 
-def test_a_server_that_no_monitor_answers_for_is_named(clustered):
-    cluster = clustered(3)
+def test_a_nats_server_without_a_monitor_is_named(make_cluster):
+    cluster = make_cluster(3)
     node = cluster.launch("a", monitor=cluster.nats.monitor.rsplit(",", 1)[0])
     node.wait_for('the sync_interval of the NATS server "n2" is unknown')
     assert "Ready." not in node.out
 
 
-def test_a_system_account_serves_in_place_of_monitoring_ports(clustered):
-    cluster = clustered(3, SYSTEM_ACCOUNT)
+def test_a_system_account_serves_in_place_of_monitoring_ports(make_cluster):
+    cluster = make_cluster(3, SYSTEM_ACCOUNT)
     cluster.nats.restart(2, "2m")
     node = cluster.launch("a", monitor=cluster.url.replace("nats://", "nats://sys:secret@"))
     node.wait_for('the NATS server "n2" acknowledges what a power cut would lose')
@@ -55,17 +55,17 @@ def test_a_system_account_serves_in_place_of_monitoring_ports(clustered):
     assert "secret" not in node.err
 
 
-def test_acknowledgements_wait_while_a_server_that_has_returned_does_not_sync(clustered):
-    cluster = clustered(3).start("a")
+def test_acknowledgements_wait_while_a_server_that_has_returned_does_not_sync(make_cluster):
+    cluster = make_cluster(3).start("a")
     node = cluster.nodes["a"]
-    # An election for the membership could cost the node its lease, and so its clients.
+    # Avoid the membership stream's leader: an election could make the node lose its lease and its clients.
     number = (cluster.nats.leader_of("WEIRMQ_ROSTER") + 1) % 3
-    client = Raw(node).hello("p")
+    client = Raw(node).connect("p")
     cluster.nats.restart(number, "2m")
     node.wait_for(f'the NATS server "n{number}" acknowledges what a power cut would lose')
     client.send(publish("state", b"on", 1, retain=True))
     assert not is_ready(node)
-    assert Raw(node).attempt("new") == 0x89
+    assert Raw(node).try_connect("new") == 0x89
     assert "sync_interval" in node.api.call("POST", "/brokers", {"name": "acme"}, status=503)["detail"]
     assert "sync_interval" in node.command("cluster", "status")
     assert not select.select([client.sock], [], [], 0)[0]

@@ -12,8 +12,8 @@ from harness.raw import Raw
 from harness.server import BINARY, weirmq
 
 
-def pub(server, words, scheme="mqtt", **more):
-    return weirmq("pub", *server.flags(scheme), *shlex.split(words), **more)
+def pub(server, words, scheme="mqtt", **kwargs):
+    return weirmq("pub", *server.flags(scheme), *shlex.split(words), **kwargs)
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_payloads_come_from_lines_files_and_repeats(server, sub, tmp_path):
     assert subscriber.finish() == [*lines, "from a file", "piped", "", "again", "again"]
 
 
-def test_properties_and_options_travel(server, sub):
+def test_properties_and_subscription_options_are_sent(server, sub):
     pub(server, "-t t -m stale -r")
     subscriber = sub("-t t -C 1 --json --retain-handling 2 --retain-as-published --subscription-id 9")
     flags = "--user-property b=1=1 -D publish user-property a 2 --response-topic r --correlation-data c"
@@ -53,7 +53,7 @@ def test_properties_and_options_travel(server, sub):
     assert json.loads(subscriber.finish()[0]) == expected
 
 
-def test_a_will_and_a_lasting_session(server, sub):
+def test_a_will_and_a_persistent_session(server, sub):
     sub("-i watcher -c -q 1 -t state -E").finish()
     sub("-t x --will-topic state --will-payload lost --will-qos 1").kill()
     assert (
@@ -70,7 +70,7 @@ def test_verbose_mode_shows_limits_and_reason_codes(server):
 
 def test_control_characters_in_a_topic_are_escaped(server, sub):
     subscriber = sub("-t '#' -v -C 1")
-    Raw(server).hello().send(raw.publish("a\x1b[2J\nb", b"x")).ping()
+    Raw(server).connect().send(raw.publish("a\x1b[2J\nb", b"x")).ping()
     assert subscriber.finish() == [r"a\u{1b}[2J\nb x"] and "\x1b" not in subscriber.err
 
 
@@ -89,7 +89,7 @@ def test_failures_say_why(server):
 @pytest.mark.parametrize(
     "words", ["-m x", "-t a/# -m x", "-t t", "-t t -n -V 311 --content-type a", "-t t -n -D publish no 1"]
 )
-def test_a_wrong_pub_exits_with_2(server, words):
+def test_invalid_pub_arguments_exit_with_2(server, words):
     assert pub(server, words).returncode == 2
 
 
@@ -100,7 +100,7 @@ def bench(*args):
 @pytest.mark.parametrize(
     "scenario", ["pairs-q0", "pairs-q2", "durable-q1", "fanout", "fanin-shared", "large", "latency", "churn"]
 )
-def test_bench_finds_nothing_amiss(server, scenario):
+def test_bench_reports_no_faults(server, scenario):
     result = bench(scenario, *server.flags(), "--json", "--pid", server.popen.pid)
     report = json.loads(result.stdout)
     assert (
@@ -122,8 +122,9 @@ def test_bench_counts_a_faulty_brokers_faults(server):
             while data := client.recv(1 << 16):
                 upstream.send(data)
 
-    def spoil(client, upstream):
-        seen, held = 0, b""
+    def corrupt(client, upstream):
+        seen = 0
+        held = b""
         with contextlib.suppress(OSError, EOFError):
             while True:
                 data = raw.packet(*upstream.receive())
@@ -134,7 +135,7 @@ def test_bench_counts_a_faulty_brokers_faults(server):
     def accept(listener):
         for _ in range(2):
             ends = (listener.accept()[0], Raw(server))
-            for work in (forward, spoil):
+            for work in (forward, corrupt):
                 threading.Thread(target=work, args=ends, daemon=True).start()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -8,14 +8,14 @@ import stat
 import pytest
 import websocket
 from harness import raw
-from harness.api import part, rules
+from harness.api import quote_segment, rules
 from harness.certificates import make_pair, make_signed_pair
 from harness.raw import CONNACK, Raw, connect
 from harness.server import eventually
 
 
 @pytest.mark.parametrize("chosen", [{}, {"username": "alice", "password": "correct horse é"}])
-def test_only_the_right_password_gets_in_also_after_a_restart(serve, scheme, chosen):
+def test_only_the_right_password_is_accepted_after_a_restart(serve, scheme, chosen):
     server = serve()
     server.api.broker("acme")
     login = server.api.credential("acme", **chosen)
@@ -30,14 +30,14 @@ def test_only_the_right_password_gets_in_also_after_a_restart(serve, scheme, cho
             {"password": None},
             {"username": "alice"},
         ]
-        assert [Raw(server, scheme).attempt("a", **{**login, **change}) for change in wrong] == [0x86] * 4
-        owner = owner or Raw(server, scheme).hello("a", **login)
+        assert [Raw(server, scheme).try_connect("a", **{**login, **change}) for change in wrong] == [0x86] * 4
+        owner = owner or Raw(server, scheme).connect("a", **login)
     owner.ping()
 
 
 def test_packets_sent_behind_a_slowly_checked_connect_are_kept(server):
     login = server.api.credential(password="chosen")
-    watcher = Raw(server).hello().subscribe("t")
+    watcher = Raw(server).connect().subscribe("t")
     Raw(server).send(raw.connect("a", **login) + raw.publish("t", b"one shot") + b"\xe0\0").close()
     assert watcher.message()[1] == b"one shot"
 
@@ -45,52 +45,56 @@ def test_packets_sent_behind_a_slowly_checked_connect_are_kept(server):
 def test_rules_and_revocation_act_on_every_transport(server, scheme):
     api = server.api
     login = api.credential(username="dev", acl=rules("deny all d/%u/secret", "allow all d/%u/#"))
-    watcher = Raw(server).hello().subscribe("#")
-    client = Raw(server, scheme).hello("a", lasting=True, will="d/dev/will", **login).subscribe("d/+/in", 1)
-    assert [client.post(topic) for topic in ["d/you/x", "d/dev/secret", "d/dev/x"]] == [0x87, 0x87, 0]
+    watcher = Raw(server).connect().subscribe("#")
+    client = (
+        Raw(server, scheme).connect("a", persistent=True, will="d/dev/will", **login).subscribe("d/+/in", 1)
+    )
+    assert [client.publish_qos1(topic) for topic in ["d/you/x", "d/dev/secret", "d/dev/x"]] == [0x87, 0x87, 0]
     watcher.message()
     api.patch("/brokers/default/credentials/dev", acl=rules("allow publish d/dev/will"))
-    assert client.post("d/dev/x") == 0x87
+    assert client.publish_qos1("d/dev/x") == 0x87
     assert api.get("/brokers/default/clients/a")["subscriptions"] == []
     api.delete("/brokers/default/credentials/dev", status=204)
     assert not api.get("/brokers/default/clients/a")["connected"]
-    assert (client.farewell(), Raw(server, scheme).attempt("a", **login)) == (0x87, 0x86)
+    assert (client.disconnect_code(), Raw(server, scheme).try_connect("a", **login)) == (0x87, 0x86)
     watcher.ping()
 
 
-def test_rotation_hands_a_session_on_only_after_the_revocation(server):
-    api, old = server.api, server.api.broker("acme")
+def test_a_new_credential_takes_over_a_session_only_after_the_old_is_revoked(server):
+    api = server.api
+    old = server.api.broker("acme")
     new = api.credential("acme")
-    Raw(server).hello("device", lasting=True, **old).subscribe("t", 1).close()
+    Raw(server).connect("device", persistent=True, **old).subscribe("t", 1).close()
     eventually(lambda: api.get("/brokers/acme")["connections"] == 0)
     api.post("/brokers/acme/publish", topic="t", payload="waiting", qos=1)
-    assert Raw(server).attempt("device", lasting=True, **new) == 0x87
-    api.delete(f"/brokers/acme/credentials/{part(old['username'])}")
-    assert Raw(server).hello("device", lasting=True, **new).message()[1] == b"waiting"
+    assert Raw(server).try_connect("device", persistent=True, **new) == 0x87
+    api.delete(f"/brokers/acme/credentials/{quote_segment(old['username'])}")
+    assert Raw(server).connect("device", persistent=True, **new).message()[1] == b"waiting"
 
 
-def test_a_username_made_again_is_another_credential(server):
+def test_a_recreated_username_is_a_new_credential(server):
     first = server.api.credential(username="dev")
     server.api.call("POST", "/brokers/default/credentials", {"username": "dev"}, status=409)
     server.api.delete("/brokers/default/credentials/dev")
     second = server.api.credential(username="dev")
-    assert (Raw(server).attempt(**first), Raw(server).attempt(**second)) == (0x86, 0)
+    assert (Raw(server).try_connect(**first), Raw(server).try_connect(**second)) == (0x86, 0)
 
 
 def test_expiry_disconnects_and_can_be_extended(server):
-    login, path = server.api.credential(username="dev"), "/brokers/default/credentials/dev"
-    client = Raw(server).hello(**login)
+    login = server.api.credential(username="dev")
+    path = "/brokers/default/credentials/dev"
+    client = Raw(server).connect(**login)
     server.api.patch(path, expires_in=1)
-    assert (client.farewell(), Raw(server).attempt(**login)) == (0x87, 0x86)
+    assert (client.disconnect_code(), Raw(server).try_connect(**login)) == (0x87, 0x86)
     assert server.api.get(path)["expired"]
     server.api.patch(path, expires_at=None)
-    Raw(server).hello(**login)
+    Raw(server).connect(**login)
 
 
 def test_a_client_id_is_a_suggestion_unless_it_is_pinned(server):
-    Raw(server).hello("any", **server.api.credential())
+    Raw(server).connect("any", **server.api.credential())
     login = server.api.credential(client_id="pump-7")
-    assert Raw(server).attempt("pump-8", **login) == 0x87
+    assert Raw(server).try_connect("pump-8", **login) == 0x87
     assert b"pump-7" in Raw(server).send(raw.connect("", **login)).expect(raw.CONNACK)
 
 
@@ -104,59 +108,70 @@ def test_no_username_reaches_into_another_broker(server):
     server.api.delete("/brokers/default/credentials/x@a", status=404)
     server.api.delete("/brokers/b/credentials/x@a")
     server.api.delete("/brokers/b/credentials/x@a", status=404)
-    Raw(server).hello("mine", lasting=True, **login)
+    Raw(server).connect("mine", persistent=True, **login)
     assert server.api.get("/brokers/a/clients/mine")["username"] == "x@a"
 
 
 @pytest.mark.parametrize("secure", ["mqtts", "wss"])
-def test_a_client_certificate_is_one_credential(configured, tmp_path, secure):
-    authority, other_authority = make_pair(tmp_path, "devices"), make_pair(tmp_path, "strangers")
-    mapped, unmapped = (make_signed_pair(tmp_path, name, authority) for name in ["mapped", "unmapped"])
-    foreign = make_signed_pair(tmp_path, "foreign", other_authority)
-    server = configured(listener='client_ca = "devices.crt"', schemes=[secure])
-    api, password = server.api, server.api.broker("acme")
+def test_a_client_certificate_is_one_credential(serve_config, tmp_path, secure):
+    ca = make_pair(tmp_path, "devices")
+    other_ca = make_pair(tmp_path, "strangers")
+    mapped, unmapped = (make_signed_pair(tmp_path, name, ca) for name in ["mapped", "unmapped"])
+    foreign = make_signed_pair(tmp_path, "foreign", other_ca)
+    server = serve_config(listener='client_ca = "devices.crt"', schemes=[secure])
+    api = server.api
+    password = server.api.broker("acme")
     pem = "\ufeff" + mapped[0].read_text().replace("\n", " \r\n")
     login = api.credential("acme", certificate=pem, acl=rules("allow publish t"))
     api.credential("acme", certificate=foreign[0].read_text())
     assert login["password"] is None
     api.call("POST", "/brokers/default/credentials", {"certificate": pem}, status=409)
 
-    client = Raw(server, secure, pair=mapped).hello("a")
-    assert (client.post("t"), client.post("u"), api.get("/brokers/acme")["connections"]) == (0x10, 0x87, 1)
-    assert Raw(server, secure, pair=mapped).attempt(**password) == 0x86
-    assert Raw(server, secure, pair=unmapped).attempt() == 0x87
-    assert Raw(server, secure, pair=unmapped).attempt(username=login["username"], password="") == 0x86
-    assert Raw(server, secure, pair=unmapped).attempt(**password) == 0
+    client = Raw(server, secure, pair=mapped).connect("a")
+    assert (client.publish_qos1("t"), client.publish_qos1("u"), api.get("/brokers/acme")["connections"]) == (
+        0x10,
+        0x87,
+        1,
+    )
+    assert Raw(server, secure, pair=mapped).try_connect(**password) == 0x86
+    assert Raw(server, secure, pair=unmapped).try_connect() == 0x87
+    assert Raw(server, secure, pair=unmapped).try_connect(username=login["username"], password="") == 0x86
+    assert Raw(server, secure, pair=unmapped).try_connect(**password) == 0
     for pair in [None, foreign]:
         with pytest.raises((ssl.SSLError, ConnectionError, EOFError, websocket.WebSocketException)):
-            Raw(server, secure, pair=pair).attempt(**password)
+            Raw(server, secure, pair=pair).try_connect(**password)
 
     api.delete(f"/brokers/acme/credentials/{login['username']}")
-    assert (client.farewell(), Raw(server, secure, pair=mapped).attempt()) == (0x87, 0x87)
-    authority[0].write_text("not a certificate")
+    assert (client.disconnect_code(), Raw(server, secure, pair=mapped).try_connect()) == (0x87, 0x87)
+    ca[0].write_text("not a certificate")
     assert "holds no certificate" in server.reload()
-    assert Raw(server, secure, pair=unmapped).attempt(**password) == 0
-    authority[0].write_bytes(other_authority[0].read_bytes())
+    assert Raw(server, secure, pair=unmapped).try_connect(**password) == 0
+    ca[0].write_bytes(other_ca[0].read_bytes())
     server.reload()
-    assert Raw(server, secure, pair=foreign).attempt() == 0
+    assert Raw(server, secure, pair=foreign).try_connect() == 0
 
 
-def test_secrets_are_in_no_log_answer_or_open_file(configured, tmp_path):
-    server = configured('log_level = "debug"')
+def test_secrets_are_in_no_log_response_or_world_readable_file(serve_config, tmp_path):
+    server = serve_config('log_level = "debug"')
     api = server.api
-    generated, chosen = api.credential(), api.credential(username="dev", password="planted-secret")
+    generated = api.credential()
+    chosen = api.credential(username="dev", password="planted-secret")
     for login in [generated, chosen, {**chosen, "password": "planted-mistake"}]:
-        Raw(server).attempt(**login)
-    answers = [api.get(f"/brokers/default/{rest}") for rest in ["credentials", "credentials/dev", "clients"]]
+        Raw(server).try_connect(**login)
+    responses = [
+        api.get(f"/brokers/default/{rest}") for rest in ["credentials", "credentials/dev", "clients"]
+    ]
     for body in [{"password": 7654321}, {"password": "planted\nline"}, b'{"password": "planted']:
-        answers.append(api.call("POST", "/brokers/default/credentials", body, status=400))
-    answers.append(api.request("GET", "/api/v1/server", headers={"Authorization": "Bearer planted-token"})[2])
+        responses.append(api.call("POST", "/brokers/default/credentials", body, status=400))
+    responses.append(
+        api.request("GET", "/api/v1/server", headers={"Authorization": "Bearer planted-token"})[2]
+    )
     server.command("backup", "b.tar")
     server.stop()
 
     files = [path for path in server.data.rglob("*") if path.is_file()]
     stored = b"".join(path.read_bytes() for path in files if path.name not in ("admin-token", "reserve"))
-    seen = (server.out + server.err + repr(answers)).encode()
+    seen = (server.out + server.err + repr(responses)).encode()
     for secret in [generated["password"], "planted", "7654321", api.token]:
         assert secret.encode() not in seen + stored
     assert b"argon2" not in seen and b"$argon2id$" in stored
@@ -170,7 +185,7 @@ def test_a_new_credential_whose_rules_use_the_client_id_is_pinned_unless_that_is
     own = rules("allow all devices/%c/#")
     bodies = [{"acl": own}, {"acl": own, "pinned": False}, {"acl": rules("allow all devices/%u/#")}]
     logins = [server.api.credential(**body) for body in bodies]
-    assert [Raw(server).attempt(f"other-{n}", **login) for n, login in enumerate(logins)] == [0x87, 0, 0]
+    assert [Raw(server).try_connect(f"other-{n}", **login) for n, login in enumerate(logins)] == [0x87, 0, 0]
     create = ["credential", "create", "--json", "--rule", "allow all devices/%c/#"]
     assert [json.loads(server.command(*create, *more))["pinned"] for more in ([], ["--no-pin"])] == [
         True,
@@ -178,7 +193,7 @@ def test_a_new_credential_whose_rules_use_the_client_id_is_pinned_unless_that_is
     ]
 
 
-def test_another_brokers_login_passes_a_queue_of_chosen_passwords(serve):
+def test_one_brokers_password_checks_do_not_delay_another_brokers_login(serve):
     server = serve()
     for broker, count in [("fleet", 60), ("other", 1)]:
         server.api.post("/brokers", name=broker, plan="unlimited")
@@ -187,7 +202,7 @@ def test_another_brokers_login_passes_a_queue_of_chosen_passwords(serve):
     fleet = [Raw(server) for _ in range(60)]
     for number, device in enumerate(fleet):
         device.send(connect(f"d{number}", username=f"u{number}@fleet", password="chosen"))
-    Raw(server).hello("c", username="u0@other", password="chosen")
+    Raw(server).connect("c", username="u0@other", password="chosen")
     assert len(select.select([device.sock for device in fleet], [], [], 0)[0]) < 50
 
 
@@ -195,9 +210,10 @@ def test_an_unknown_username_waits_in_the_same_queue_as_a_wrong_password(server)
     names = [f"u{number}" for number in range(30)]
     for name in names:
         server.api.credential(username=name, password="chosen")
-    known, unknown = [Raw(server) for _ in names], Raw(server)
+    known = [Raw(server) for _ in names]
+    unknown = Raw(server)
     for client, name in zip(known, names, strict=True):
         client.send(connect(name, username=name, password="wrong"))
     known[0].expect(CONNACK)
-    assert unknown.attempt("x", username="nobody", password="wrong") == 0x86
+    assert unknown.try_connect("x", username="nobody", password="wrong") == 0x86
     assert len(select.select([client.sock for client in known[1:]], [], [], 0)[0]) > 20

@@ -40,7 +40,7 @@ def start(language, spawn, tmp_path):
 
 @pytest.fixture
 def run(sandbox, start, spawn):
-    """Runs an example and returns its lines, having checked that it is a good guest."""
+    """Runs an example and returns its lines, after checking that it leaves nothing behind."""
 
     def publish(topic):
         return weirmq("pub", *sandbox.flags(), "-d", "-q", 1, "-t", topic, "-m", "probe", check=True).stderr
@@ -75,8 +75,8 @@ def test_slow_device(run, language):
     first, *lines = run("slow_device")
     assert first == "sent 30 commands before the device finished one"
     if language == "shell":
-        fates = ["was unacknowledged"] * 5 + ["waited at the broker"] * 25
-        assert lines == [f"command {number} {fate}" for number, fate in enumerate(fates, 1)]
+        outcomes = ["was unacknowledged"] * 5 + ["waited at the broker"] * 25
+        assert lines == [f"command {number} {outcome}" for number, outcome in enumerate(outcomes, 1)]
     else:
         done = [re.fullmatch(r"command (\d+) done, (\d+) unacknowledged", line) for line in lines]
         assert [int(line[1]) for line in done] == list(range(1, 31))
@@ -115,9 +115,9 @@ def test_subscription_options(run):
 
 
 def test_a_missing_broker_is_a_clear_error(start):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        port = deaf.getsockname()[1]
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        port = not_listening.getsockname()[1]
         for example in [start(name, port) for name in EXAMPLES]:
             assert example.finish(status=1) == []
             assert example.err.splitlines()[-1].startswith(f"Cannot connect to 127.0.0.1:{port}")

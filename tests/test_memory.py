@@ -9,16 +9,17 @@ from harness.raw import PUBACK, Raw, publish
 from harness.server import eventually
 
 MAX_MEMORY_MIB = 64
-# As stated in docs/configuration.md for one worker, and the larger code of a debug build.
+# As stated in docs/configuration.md for one worker, plus 24 MiB for a debug build's larger code.
 BOUND_KIB = (MAX_MEMORY_MIB * 1.25 + 64 + 24) * 1024
 FLAGS = ["--listen", "mqtt://127.0.0.1:0", "--listen", "ws://127.0.0.1:0", "--allow-anonymous"]
 FLAGS += ["--workers", 1, "--max-memory", f"{MAX_MEMORY_MIB}MiB"]
 
 
 @pytest.mark.parametrize("scheme", ["mqtt", "ws"])
-def test_unfinished_packets_close_the_largest_holders(serve, scheme):
+def test_connections_with_the_largest_unfinished_packets_are_closed(serve, scheme):
     server = serve(*FLAGS)
-    bystander, hogs = Raw(server).hello("bystander"), [Raw(server, scheme).hello() for _ in range(20)]
+    bystander = Raw(server).connect("bystander")
+    hogs = [Raw(server, scheme).connect() for _ in range(20)]
     for hog in hogs:
         with contextlib.suppress(OSError):
             hog.send(publish("t", bytes(15 << 20))[:-1])
@@ -29,24 +30,28 @@ def test_unfinished_packets_close_the_largest_holders(serve, scheme):
 
 def test_stalled_readers_are_closed_before_their_publisher(serve):
     server = serve(*FLAGS)
-    _readers = [Raw(server).hello().subscribe(f"t{number}", 1) for number in range(100)]
-    publisher = Raw(server).hello()
-    assert {publisher.post(f"t{number % 100}", bytes(1_500_000)) for number in range(400)} <= {0, 0x10}
+    _readers = [Raw(server).connect().subscribe(f"t{number}", 1) for number in range(100)]
+    publisher = Raw(server).connect()
+    assert {publisher.publish_qos1(f"t{number % 100}", bytes(1_500_000)) for number in range(400)} <= {
+        0,
+        0x10,
+    }
     server.wait_for("closing the connections whose buffers hold the most")
 
 
 def test_an_idle_websocket_keeps_no_buffer(serve):
     server = serve(*FLAGS)
-    clients = [Raw(server, "ws").hello() for _ in range(20)]
+    clients = [Raw(server, "ws").connect() for _ in range(20)]
     for client in clients:
-        assert client.post("t", bytes(8 << 20)) == 0x10
+        assert client.publish_qos1("t", bytes(8 << 20)) == 0x10
     eventually(lambda: server.api.get("/server")["memory"] < 1 << 20)
     assert server.status("VmHWM") < BOUND_KIB
 
 
-def test_retained_messages_keep_to_it_also_across_a_restart(serve):
+def test_retained_messages_stay_within_the_bound_across_a_restart(serve):
     server = serve(*FLAGS)
-    client, kept = Raw(server).hello(), 0
+    client = Raw(server).connect()
+    kept = 0
     for batch in range(100):
         messages = [publish(f"state/{batch}/{n}", bytes(5000), 1, n + 1, retain=True) for n in range(200)]
         client.send(b"".join(messages))

@@ -9,8 +9,8 @@ def mosquitto(server, scheme, spawn):
     tunnel = Tunnel(server, scheme) if scheme.startswith("ws") else None
     flags = ["-h", "127.0.0.1", "-p", tunnel.port if tunnel else server.ports[scheme], "-V", "5", "-q", "1"]
     flags += ["--cafile", server.ca] if scheme == "mqtts" else []
-    yield lambda tool, words, **more: spawn(
-        "stdbuf", "-oL", f"mosquitto_{tool}", *flags, *words.split(), **more
+    yield lambda tool, words, **kwargs: spawn(
+        "stdbuf", "-oL", f"mosquitto_{tool}", *flags, *words.split(), **kwargs
     )
     if tunnel:
         tunnel.close()
@@ -20,7 +20,7 @@ def listen(mosquitto, words, form="%p"):
     return mosquitto("sub", f"-d -F got:{form} {words}").wait_for("received SUBACK")
 
 
-def heard(subscriber):
+def received_lines(subscriber):
     return [line.removeprefix("got:") for line in subscriber.finish() if line.startswith("got:")]
 
 
@@ -36,17 +36,17 @@ def test_a_backlog_drains_through_a_window_of_five(mosquitto, tmp_path):
     )
 
 
-def test_two_workers_share_six_jobs(mosquitto):
+def test_two_workers_share_six_messages(mosquitto):
     workers = [listen(mosquitto, "-t $share/workers/jobs -C 3") for _ in range(2)]
     for job in "123456":
         mosquitto("pub", f"-i shell -t jobs -m {job}").finish()
-    assert [heard(worker) for worker in workers] == [["1", "3", "5"], ["2", "4", "6"]]
+    assert [received_lines(worker) for worker in workers] == [["1", "3", "5"], ["2", "4", "6"]]
 
 
 def test_a_request_gets_its_response(mosquitto):
     device = listen(mosquitto, "-t ask -C 1", "%R,%P")
     caller = mosquitto("rr", "-t ask -e answers/7 -m status -D publish user-property trace a")
-    assert heard(device) == ["answers/7,trace:a"]
+    assert received_lines(device) == ["answers/7,trace:a"]
     mosquitto("pub", "-t answers/7 -m up").finish()
     assert caller.finish() == ["up"]
 
@@ -57,4 +57,4 @@ def test_retain_as_published(mosquitto):
         listen(mosquitto, f"-t config -C 1 {flag}", "%r") for flag in ("--retain-as-published", "")
     ]
     mosquitto("pub", "-t config -m fresh -r").finish()
-    assert [heard(subscriber) for subscriber in subscribers] == [["1"], ["0"]]
+    assert [received_lines(subscriber) for subscriber in subscribers] == [["1"], ["0"]]

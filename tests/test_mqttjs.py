@@ -5,7 +5,7 @@ from harness.server import ROOT
 
 
 @pytest.mark.parametrize(
-    "scenario", ["slowSubscriber", "sharedJobs", "requestResponse", "subscriptionOptions"]
+    "scenario", ["slowSubscriber", "sharedSubscription", "requestResponse", "subscriptionOptions"]
 )
 def test_scenario(server, scheme, spawn, scenario):
     script = ROOT / "tests/mqttjs/scenarios.js"

@@ -5,7 +5,7 @@ import json
 import re
 
 from harness import raw
-from harness.api import part, rules
+from harness.api import quote_segment, rules
 from harness.raw import Raw
 from harness.server import BINARY, ROOT, eventually
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
@@ -17,11 +17,11 @@ def events(server, client_id):
     return [(entry["event"], entry["count"]) for entry in server.api.client(client_id)["history"]]
 
 
-def all_have_left(server):
+def wait_until_all_disconnected(server):
     eventually(lambda: server.api.get("/brokers/default")["connections"] == 0)
 
 
-def watch(server, query="", broker="default"):
+def start_trace(server, query="", broker="default"):
     """A trace that has started, as an iterator of its events."""
     connection = http.client.HTTPConnection("127.0.0.1", server.ports["http"], 30)
     headers = {"Authorization": f"Bearer {server.api.token}"}
@@ -31,7 +31,7 @@ def watch(server, query="", broker="default"):
     return lines
 
 
-def until(lines, is_last):
+def read_until(lines, is_last):
     seen = [next(lines)]
     while not is_last(seen[-1]):
         seen.append(next(lines))
@@ -43,10 +43,10 @@ def metrics(server, path="/metrics"):
     return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 
 
-def test_a_history_outlasts_its_session_and_folds_repeats(server):
+def test_a_history_outlasts_its_session_and_merges_repeats(server):
     for _ in range(40):
-        Raw(server).hello("flapping", keep_alive=30, receive_maximum=7).send(b"\xe0\0").has_ended()
-    all_have_left(server)
+        Raw(server).connect("flapping", keep_alive=30, receive_maximum=7).send(b"\xe0\0").has_ended()
+    wait_until_all_disconnected(server)
     assert events(server, "flapping") == [("connected", 40), ("disconnected", 40)]
     client = server.api.client("flapping")
     assert (client["connected"], client["has_session"], client["receive_maximum"]) == (False, False, 7)
@@ -59,9 +59,9 @@ def test_a_history_outlasts_its_session_and_folds_repeats(server):
 def test_a_history_is_bounded_and_belongs_to_one_broker(server):
     server.api.broker("other")
     login = server.api.credential("other", acl=[])
-    client = Raw(server).hello("nosy", **login)
-    assert all(client.ask_for(f"topic/{number}", 0) == 0x87 for number in range(500))
-    assert Raw(server).attempt("outsider", username=login["username"], password="wrong") == 0x86
+    client = Raw(server).connect("nosy", **login)
+    assert all(client.try_subscribe(f"topic/{number}", 0) == 0x87 for number in range(500))
+    assert Raw(server).try_connect("outsider", username=login["username"], password="wrong") == 0x86
     assert 2 <= len(server.api.client("nosy", "other")["history"]) <= 24
     eventually(lambda: server.api.request("GET", "/api/v1/brokers/other/clients/outsider")[0] == 200)
     for name in ["nosy", "outsider"]:
@@ -69,10 +69,10 @@ def test_a_history_is_bounded_and_belongs_to_one_broker(server):
 
 
 def test_a_group_shows_its_backlog_drops_and_shares(server):
-    path = f"/brokers/default/groups/{part('$share/g/jobs')}"
+    path = f"/brokers/default/groups/{quote_segment('$share/g/jobs')}"
     windows = {"wide": 3, "narrow": 1}
     _members = [
-        Raw(server).hello(name, receive_maximum=window).subscribe("$share/g/jobs", 1)
+        Raw(server).connect(name, receive_maximum=window).subscribe("$share/g/jobs", 1)
         for name, window in windows.items()
     ]
     for _ in range(10):
@@ -89,17 +89,25 @@ def test_a_group_shows_its_backlog_drops_and_shares(server):
 
 def test_explain_says_who_would_get_a_message_and_publishes_nothing(server):
     for name, qos in [("away", 1), ("away-plain", 0)]:
-        Raw(server).hello(name, lasting=True).subscribe("a/b", qos).close()
-    all_have_left(server)
-    wishes = [("all", "#", 2), ("low", "a/+", 0), ("self", "a/b", 4), ("typo", "A/b/", 0), ("other", "c", 0)]
-    clients = [Raw(server).hello(name).subscribe(wanted, options) for name, wanted, options in wishes]
-    clients.append(Raw(server).hello("member").subscribe("$share/g/a/b", 1))
+        Raw(server).connect(name, persistent=True).subscribe("a/b", qos).close()
+    wait_until_all_disconnected(server)
+    subscriptions = [
+        ("all", "#", 2),
+        ("low", "a/+", 0),
+        ("self", "a/b", 4),
+        ("typo", "A/b/", 0),
+        ("other", "c", 0),
+    ]
+    clients = [
+        Raw(server).connect(name).subscribe(wanted, options) for name, wanted, options in subscriptions
+    ]
+    clients.append(Raw(server).connect("member").subscribe("$share/g/a/b", 1))
     login = server.api.credential(acl=rules("deny all a/b", "allow all #"))
-    clients.append(Raw(server).hello("denied", **login).subscribe("a/#"))
-    clients.append(Raw(server).hello("refused", **login))
-    assert clients[-1].ask_for("a/b", 0) == 0x87
-    answer = server.api.get("/brokers/default/explain", topic="a/b", qos=2, publisher="self")
-    assert {one["name"]: (one["outcome"], one["qos"]) for one in answer["items"]} == {
+    clients.append(Raw(server).connect("denied", **login).subscribe("a/#"))
+    clients.append(Raw(server).connect("refused", **login))
+    assert clients[-1].try_subscribe("a/b", 0) == 0x87
+    response = server.api.get("/brokers/default/explain", topic="a/b", qos=2, publisher="self")
+    assert {one["name"]: (one["outcome"], one["qos"]) for one in response["items"]} == {
         "all": ("sent", 2),
         "low": ("sent", 0),
         "away": ("queued", 1),
@@ -119,62 +127,67 @@ def test_explain_says_who_would_get_a_message_and_publishes_nothing(server):
 
 
 def test_a_trace_follows_a_message_and_holds_no_secret(server):
-    login, elsewhere = server.api.credential(), server.api.broker("other")
-    everything, by_topic, by_client = (watch(server, query) for query in ["", "topic=a/%2B", "client=away"])
-    Raw(server).hello("neighbour", **elsewhere).post("a/b")
-    Raw(server).hello("away", lasting=True).subscribe("a/b").close()
-    all_have_left(server)
-    reader, writer = Raw(server).hello("reader", **login).subscribe("a/b", 1), Raw(server).hello("writer")
-    writer.post("unwatched")
-    writer.post("a/b", b"planted-payload")
+    login = server.api.credential()
+    elsewhere = server.api.broker("other")
+    everything, by_topic, by_client = (
+        start_trace(server, query) for query in ["", "topic=a/%2B", "client=away"]
+    )
+    Raw(server).connect("neighbour", **elsewhere).publish_qos1("a/b")
+    Raw(server).connect("away", persistent=True).subscribe("a/b").close()
+    wait_until_all_disconnected(server)
+    reader = Raw(server).connect("reader", **login).subscribe("a/b", 1)
+    writer = Raw(server).connect("writer")
+    writer.publish_qos1("unwatched")
+    writer.publish_qos1("a/b", b"planted-payload")
     reader.send(raw.ack(raw.PUBACK, reader.message()[0])).ping()
     eventually(lambda: server.api.client("away")["dropped"])
-    writer.post("a/end")
+    writer.publish_qos1("a/end")
 
     def is_end(line):
         return line["topic"] == "a/end"
 
-    seen = until(by_topic, is_end)
-    fates = {(line["event"], line["client_id"], line["reason"]) for line in seen}
+    seen = read_until(by_topic, is_end)
+    outcomes = {(line["event"], line["client_id"], line["reason"]) for line in seen}
     assert {line["topic"] for line in seen} == {"a/b", "a/end"}
-    assert fates >= {
+    assert outcomes >= {
         ("in", "writer", None),
         ("routed", "writer", None),
         ("out", "reader", None),
         ("delivered", "reader", None),
         ("dropped", "away", "offline"),
     }
-    assert {line["client_id"] for line in until(by_client, lambda line: line["event"] == "dropped")} == {
+    assert {line["client_id"] for line in read_until(by_client, lambda line: line["event"] == "dropped")} == {
         "away"
     }
-    text = str(until(everything, is_end))
+    text = str(read_until(everything, is_end))
     assert all(word in text for word in ["CONNECT", "SUBACK", "PUBACK", "unwatched", login["username"]])
     assert not any(word in text for word in ["planted", login["password"], "neighbour"])
 
 
 def test_the_trace_command_escapes_what_clients_send(server, spawn):
     trace = spawn(BINARY, "trace").wait_for("Tracing")
-    Raw(server).hello("a\u202eb").post("red\x1b[31m\nforged")
+    Raw(server).connect("a\u202eb").publish_qos1("red\x1b[31m\nforged")
     trace.wait_for("forged")
     assert not re.search("[\x1b\u202e]|^forged", trace.out, re.MULTILINE)
     server.stop()
     trace.finish(1)
 
 
-def test_a_watcher_that_does_not_read_misses_events_and_holds_nothing_up(server):
-    lines = watch(server)
-    reader = Raw(server).hello().subscribe("t")
+def test_a_trace_that_is_not_read_skips_events_and_delays_nothing(server):
+    lines = start_trace(server)
+    reader = Raw(server).connect().subscribe("t")
     for _ in range(10):
-        Raw(server).hello().send(raw.publish("t", b"x") * 10_000).ping()
+        Raw(server).connect().send(raw.publish("t", b"x") * 10_000).ping()
         assert all(reader.message() for _ in range(10_000))
-    assert until(lines, lambda line: line["event"] == "skipped")
+    assert read_until(lines, lambda line: line["event"] == "skipped")
 
 
 def test_metrics_count_by_broker_and_for_the_server_with_fixed_labels(server):
-    before, login = set(metrics(server)), server.api.broker("other")
-    reader = Raw(server).hello("planted", **login).subscribe("planted").subscribe("own", 4)
+    before = set(metrics(server))
+    login = server.api.broker("other")
+    reader = Raw(server).connect("planted", **login).subscribe("planted").subscribe("own", 4)
     reader.send(raw.publish("planted", b"x") + raw.publish("own", b"x")).message()
-    assert Raw(server).attempt("planted", username="planted@other", password="x") == 0x86
+    assert Raw(server).try_connect("planted", username="planted@other", password="x") == 0x86
     expected = {
         ("weirmq_connections_accepted_total",): 1,
         ("weirmq_messages_published_total",): 2,
@@ -192,12 +205,12 @@ def test_metrics_count_by_broker_and_for_the_server_with_fixed_labels(server):
     eventually(lambda: metrics(server).items() >= {**expected, ("weirmq_connections",): 0}.items())
 
 
-def test_the_manual_and_the_dashboard_name_the_metrics_that_exist(server, clustered):
+def test_the_manual_and_the_dashboard_name_the_metrics_that_exist(server, make_cluster):
     named = set(re.findall(r"`(weirmq_\w+)", (ROOT / "docs/monitoring.md").read_text()))
     single = {name for name in named if not name.startswith("weirmq_cluster_")}
-    for one, expected in (server, single), (clustered().start("a").nodes["a"], named):
-        Raw(one).attempt("x", username="x")
-        Raw(one).hello().close()
+    for one, expected in (server, single), (make_cluster().start("a").nodes["a"], named):
+        Raw(one).try_connect("x", username="x")
+        Raw(one).connect().close()
         eventually(lambda one=one, expected=expected: {key[0] for key in metrics(one)} == expected)
     panels = json.loads((ROOT / "grafana/weirmq.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
@@ -205,7 +218,7 @@ def test_the_manual_and_the_dashboard_name_the_metrics_that_exist(server, cluste
 
 
 def test_sys_topics_describe_the_clients_own_broker(server, paho):
-    _stranger = Raw(server).hello(**server.api.broker("other")).subscribe("a")
+    _stranger = Raw(server).connect(**server.api.broker("other")).subscribe("a")
     everything = paho(server).subscribe("#")
     everything.publish("kept", "x", retain=True)
     watcher = paho(server).subscribe("$SYS/#")
@@ -230,10 +243,12 @@ def test_sys_topics_describe_the_clients_own_broker(server, paho):
     assert [one.topic for one in everything.take(2)] == ["kept", "later"] and everything.messages.empty()
 
 
-def test_a_json_log_is_all_json_and_leaves_out_a_flood(configured):
-    server = configured('log_format = "json"\nlog_level = "debug"\nallow_anonymous = true', schemes=["mqtt"])
+def test_a_json_log_is_all_json_and_is_rate_limited(serve_config):
+    server = serve_config(
+        'log_format = "json"\nlog_level = "debug"\nallow_anonymous = true', schemes=["mqtt"]
+    )
     for _ in range(1500):
-        Raw(server).hello('say "hi"').close()
+        Raw(server).connect('say "hi"').close()
     server.wait_for("left out")
     server.api.broker("audited")
     server.stop()

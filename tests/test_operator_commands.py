@@ -15,8 +15,8 @@ from harness.raw import Raw
 from harness.server import BINARY, ENV, eventually, weirmq
 
 
-def paste(printed):
-    """Runs each command that was printed in a shell, and says how many there were."""
+def run_printed_commands(printed):
+    """Runs each printed publish command in a shell, and returns how many there were."""
     lines = [line for line in printed.splitlines() if line.startswith(("  weirmq pub", "  mosquitto_pub"))]
     env = {**ENV, "PATH": f"{Path(BINARY).parent}{os.pathsep}{ENV['PATH']}"}
     for line in lines:
@@ -25,20 +25,22 @@ def paste(printed):
 
 
 @pytest.mark.parametrize(("scheme", "commands"), [("mqtt", 2), ("mqtts", 2), ("wss", 1)])
-def test_creating_a_broker_prints_commands_that_work(configured, scheme, commands):
-    server = configured(schemes=[scheme])
-    assert paste(server.command("broker", "create", "acme", "--plan", "serverless")) == commands
+def test_creating_a_broker_prints_commands_that_work(serve_config, scheme, commands):
+    server = serve_config(schemes=[scheme])
+    assert (
+        run_printed_commands(server.command("broker", "create", "acme", "--plan", "serverless")) == commands
+    )
     odd = ["--username", "it's $(odd)", "--client-id", "a b;c", "--rule", "allow publish d/%c/+"]
-    assert paste(server.command("credential", "create", "--broker", "acme", *odd)) == commands
+    assert run_printed_commands(server.command("credential", "create", "--broker", "acme", *odd)) == commands
     assert server.api.get("/brokers/acme/usage")["items"][0]["messages_published"] == 2 * commands
 
 
 def test_lan_prints_a_working_credential_once(serve):
     flags = ["--lan", "--listen", "mqtt://127.0.0.1:0"]
     server = serve(*flags)
-    assert paste(server.out) == 2 and Raw(server).attempt() == 0x87
-    [made] = server.api.get("/brokers/default/credentials")["items"]
-    server.command("credential", "revoke", made["username"])
+    assert run_printed_commands(server.out) == 2 and Raw(server).try_connect() == 0x87
+    [created] = server.api.get("/brokers/default/credentials")["items"]
+    server.command("credential", "revoke", created["username"])
     server.stop()
     assert "Password" not in serve(*flags).out
     assert "credentials only" in server.command("serve", *flags, "--allow-anonymous", status=2)
@@ -51,8 +53,8 @@ def test_each_command_does_what_it_says(server, tmp_path):
     def data(words, *more):
         return json.loads(run(words, *more, "--json"))
 
-    made = data("broker create acme --plan sandbox")
-    login = {"username": made["username"], "password": made["password"]}
+    created = data("broker create acme --plan sandbox")
+    login = {"username": created["username"], "password": created["password"]}
     assert (
         "serverless" in run("broker update --plan serverless") and data("broker show")["plan"] == "serverless"
     )
@@ -60,51 +62,53 @@ def test_each_command_does_what_it_says(server, tmp_path):
 
     client = (
         Raw(server)
-        .hello(made["client_id"], lasting=True, **login)
+        .connect(created["client_id"], persistent=True, **login)
         .subscribe("t", 1)
         .subscribe("$share/g/t", 1)
     )
-    assert "$share/g/t" in run("client show", made["client_id"])
-    assert "disconnected" in run("client kick", made["client_id"]) and client.farewell() == 0x98
+    assert "$share/g/t" in run("client show", created["client_id"])
+    assert "disconnected" in run("client kick", created["client_id"]) and client.disconnect_code() == 0x98
     assert data("publish -t t -q 1 -r -m", "red\x1b[31m")["recipients"] == 2
     assert "red\\u{1b}[31m" in run("retained list") and data("retained delete #")["deleted"] == 1
     assert [one["queued"] for kind in ["client", "group"] for one in data(f"{kind} list")["items"]] == [1, 1]
-    assert data("client purge", made["client_id"]) == data("group purge $share/g/t") == {"purged": 1}
+    assert data("client purge", created["client_id"]) == data("group purge $share/g/t") == {"purged": 1}
     run("group delete $share/g/t")
-    run("client delete", made["client_id"])
+    run("client delete", created["client_id"])
     assert (run("client list"), run("group list")) == ("There are no clients.\n", "There are no groups.\n")
     assert "MESSAGES PUBLISHED" in run("usage --period hour")
 
     run(
         "credential create -u dev --password-stdin --expires-in 1d --rule", "allow  all a b/#", input="pw\r\n"
     )
-    dev = Raw(server).hello(username="dev@acme", password="pw")
-    assert (dev.post("a b/c"), dev.post("t")) == (0x10, 0x87) and "a b/#" in run("credential show dev")
+    dev = Raw(server).connect(username="dev@acme", password="pw")
+    assert (dev.publish_qos1("a b/c"), dev.publish_qos1("t")) == (0x10, 0x87) and "a b/#" in run(
+        "credential show dev"
+    )
     assert data("credential update dev --remove rules --remove expiry")["expires_at"] is None
-    assert dev.post("t") == 0x10 and "dev@acme" in run("credential list")
+    assert dev.publish_qos1("t") == 0x10 and "dev@acme" in run("credential list")
     server.command("credential", "revoke", "dev@acme")
-    assert dev.farewell() == 0x87
+    assert dev.disconnect_code() == 0x87
     cert, key = make_signed_pair(tmp_path, "device", make_pair(tmp_path, "devices"))
     (tmp_path / "both.pem").write_text(key.read_text() + cert.read_text())
     assert len(data("credential create --certificate both.pem")["certificate_sha256"]) == 64
 
     for scope in [[], ["--all-brokers"]]:
         run("ban add --address 127.0.0.1 --expires-in 1h --reason testing", *scope)
-        assert Raw(server).attempt(**login) == 0x8A and "testing" in run("ban list", *scope)
+        assert Raw(server).try_connect(**login) == 0x8A and "testing" in run("ban list", *scope)
         run("ban remove --address 127.0.0.1", *scope)
     for action, code in [("suspend", 0x8A), ("resume", 0), ("delete", 0x86)]:
         server.command("broker", action, "acme", stdin=subprocess.DEVNULL)
-        assert Raw(server).attempt(**login) == code
+        assert Raw(server).try_connect(**login) == code
     assert [one["name"] for one in data("broker list")["items"]] == ["default"]
 
 
 def test_a_long_list_is_fetched_whole(server):
-    Raw(server).hello().send(b"".join(raw.publish(f"t/{n}", b"x", retain=True) for n in range(2500))).ping()
+    Raw(server).connect().send(b"".join(raw.publish(f"t/{n}", b"x", retain=True) for n in range(2500))).ping()
     assert len(server.command("retained", "list").splitlines()) == 2501
     assert "There are more" in server.command("retained", "list", "--limit", 1200)
 
 
-def test_failures_name_their_cure(server, tmp_path):
+def test_failures_name_their_fix(server, tmp_path):
     assert "choose from sandbox" in server.command("broker", "create", "a", "--plan", "gold", status=1)
     assert "no such broker" in server.command("client", "list", "--broker", "nope", status=1)
     assert "token is wrong" in server.command("broker", "list", "--token", "nope", status=1)
@@ -132,17 +136,19 @@ def test_bash_completes_subcommands():
 def test_a_backup_under_load_restores_elsewhere_with_the_old_credentials(serve, tmp_path):
     listeners = ["--listen", "mqtt://127.0.0.1:0", "--listen", "mqtts://127.0.0.1:0", "--max-disk", "64 MiB"]
     server = serve(*listeners)
-    login, revoked = server.api.broker("acme"), server.api.credential("acme", password="chosen")
+    login = server.api.broker("acme")
+    revoked = server.api.credential("acme", password="chosen")
     server.api.post("/server/bans", client_id="banned")
-    Raw(server).hello("away", lasting=True, **login).subscribe("numbers", 1).close()
-    acknowledged, done = [], threading.Event()
+    Raw(server).connect("away", persistent=True, **login).subscribe("numbers", 1).close()
+    acknowledged = []
+    done = threading.Event()
 
     def load():
-        # The retained message is replaced all the time, which keeps the log's cleaning busy.
-        writer = Raw(server).hello(**login)
+        # The retained message is replaced all the time, which keeps log compaction busy.
+        writer = Raw(server).connect(**login)
         while not done.is_set():
-            writer.post("churn", b"x" * 200_000, retain=True)
-            assert writer.post("numbers", str(len(acknowledged)).encode()) == 0
+            writer.publish_qos1("churn", b"x" * 200_000, retain=True)
+            assert writer.publish_qos1("numbers", str(len(acknowledged)).encode()) == 0
             acknowledged.append(True)
 
     thread = threading.Thread(target=load)
@@ -153,25 +159,26 @@ def test_a_backup_under_load_restores_elsewhere_with_the_old_credentials(serve, 
     thread.join()
     server.command("credential", "revoke", revoked["username"])
 
-    said = server.command("restore", "all.tar", "--data-dir", "copy")
-    assert "delivered again" in said and "revoked since work again" in said
+    output = server.command("restore", "all.tar", "--data-dir", "copy")
+    assert "delivered again" in output and "revoked since work again" in output
     copy = serve(*listeners, "--data-dir", "copy", "--workers", 3)
     assert (copy.ca.read_text(), copy.api.token) == (server.ca.read_text(), server.api.token)
     assert copy.api.get("/brokers/acme/usage")["items"][0]["messages_published"] >= before
     count = copy.api.get("/brokers/acme/clients/away")["queued"]
-    reader = Raw(copy, "mqtts").hello("away", lasting=True, **login)
+    reader = Raw(copy, "mqtts").connect("away", persistent=True, **login)
     assert count >= before and [int(reader.message()[1]) for _ in range(count)] == list(range(count))
-    assert (Raw(copy).attempt(**revoked), Raw(copy).attempt("banned", **login)) == (0, 0x8A)
+    assert (Raw(copy).try_connect(**revoked), Raw(copy).try_connect("banned", **login)) == (0, 0x8A)
     assert "is not empty" in server.command("restore", "all.tar", "--data-dir", "copy", status=1)
 
 
 def test_restore_writes_nothing_from_a_bad_backup(server, tmp_path):
-    Raw(server).hello().post("t", b"needle", retain=True)
+    Raw(server).connect().publish_qos1("t", b"needle", retain=True)
     server.command("backup", "good.tar")
-    good, escape = (tmp_path / "good.tar").read_bytes(), io.BytesIO()
+    good = (tmp_path / "good.tar").read_bytes()
+    escape = io.BytesIO()
     with tarfile.open(fileobj=escape, mode="w") as archive:
         archive.addfile(tarfile.TarInfo("log/../../escaped"))
-    for content, complaint in [
+    for content, expected_error in [
         (good.replace(b"needle", b"noodle"), "does not match the manifest"),
         (good[: len(good) // 2], "cut short"),
         (b"", "no manifest"),
@@ -180,5 +187,5 @@ def test_restore_writes_nothing_from_a_bad_backup(server, tmp_path):
         (good.replace(b'"format": 1', b'"format": 9'), "newer WeirMQ"),
     ]:
         (tmp_path / "bad.tar").write_bytes(content)
-        assert complaint in server.command("restore", "bad.tar", "--data-dir", "copy", status=1)
+        assert expected_error in server.command("restore", "bad.tar", "--data-dir", "copy", status=1)
         assert not (tmp_path / "copy").exists() and not (tmp_path / "escaped").exists()

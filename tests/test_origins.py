@@ -10,7 +10,7 @@ FOREIGN = "https://elsewhere.example"
 
 
 def attempt(server, origin, scheme="ws", **login):
-    return Raw(server, scheme, origin=origin).attempt("page", **login)
+    return Raw(server, scheme, origin=origin).try_connect("page", **login)
 
 
 def http_port(server):
@@ -27,11 +27,11 @@ def test_a_foreign_page_needs_a_password(server, scheme):
     assert attempt(server, "http://localhost:5173", scheme) == 0
     assert attempt(server, None, scheme) == 0
     login = server.api.credential()
-    assert Raw(server, scheme, origin=FOREIGN).attempt("app", **login) == 0
+    assert Raw(server, scheme, origin=FOREIGN).try_connect("app", **login) == 0
 
 
-def test_a_list_of_origins_replaces_the_default_and_reloads(configured, tmp_path):
-    server = configured(listener=f'anonymous = "default"\nallowed_origins = ["{FOREIGN}"]', schemes=["ws"])
+def test_a_list_of_origins_replaces_the_default_and_reloads(serve_config, tmp_path):
+    server = serve_config(listener=f'anonymous = "default"\nallowed_origins = ["{FOREIGN}"]', schemes=["ws"])
     assert [attempt(server, origin) for origin in (FOREIGN, "http://localhost:5173")] == [0, 0x87]
     config = tmp_path / "c.toml"
     config.write_text(config.read_text().replace(FOREIGN, "*"))
@@ -39,14 +39,14 @@ def test_a_list_of_origins_replaces_the_default_and_reloads(configured, tmp_path
     assert attempt(server, "https://any.example") == 0
 
 
-def test_the_http_port_has_its_own_list(configured):
-    server = configured('[http]\nanonymous = "default"\npublic_url = "https://mqtt.example.com"')
+def test_the_http_port_has_its_own_list(serve_config):
+    server = serve_config('[http]\nanonymous = "default"\npublic_url = "https://mqtt.example.com"')
     server.ports["http"] = int((server.data / "local-url").read_text().rsplit(":", 1)[1])
     assert [attempt(http_port(server), one) for one in (FOREIGN, "https://mqtt.example.com")] == [0x87, 0]
 
 
-def test_any_page_may_use_the_sandbox(configured):
-    server = configured(listener='anonymous = "sandbox"', schemes=["ws"])
+def test_any_page_may_use_the_sandbox(serve_config):
+    server = serve_config(listener='anonymous = "sandbox"', schemes=["ws"])
     assert [attempt(server, FOREIGN), attempt(http_port(server), FOREIGN)] == [0, 0]
 
 

@@ -12,7 +12,7 @@ import urllib.request
 import pytest
 from harness.accounts import PASSWORD
 from harness.certificates import make_pair, make_signed_pair, openssl
-from harness.cluster import own_address
+from harness.cluster import unique_loopback_address
 from harness.raw import Raw
 from harness.server import BINARY, ROOT, eventually, weirmq
 
@@ -30,11 +30,13 @@ def run(*command, **env):
 
 def fetch(url, context=None, body=None):
     handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-    with urllib.request.build_opener(*handlers).open(url, body, 30) as answer:
-        return answer.headers, answer.read().decode()
+    with urllib.request.build_opener(*handlers).open(url, body, 30) as response:
+        return response.headers, response.read().decode()
 
 
-@pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="packages are built on Debian and its kin")
+@pytest.mark.skipif(
+    not shutil.which("dpkg-shlibdeps"), reason="packages are built on Debian and its derivatives"
+)
 def test_the_package_installs_runs_and_keeps_its_configuration_through_an_upgrade(tmp_path, spawn):
     tarball, deb = run(ROOT / "scripts/package", tmp_path / "out", WEIRMQ=BINARY).split()
     root = tmp_path / "root"
@@ -43,10 +45,8 @@ def test_the_package_installs_runs_and_keeps_its_configuration_through_an_upgrad
     forced = "--force-depends,not-root,script-chrootless"
     dpkg = ("dpkg", f"--root={root}", f"--log={tmp_path}/dpkg.log", forced)
     run(*dpkg, "--install", deb)
-    config, unit = (
-        root / "etc/weirmq/weirmq.toml",
-        (root / "usr/lib/systemd/system/weirmq.service").read_text(),
-    )
+    config = root / "etc/weirmq/weirmq.toml"
+    unit = (root / "usr/lib/systemd/system/weirmq.service").read_text()
     assert (root / "etc/systemd/system/multi-user.target.wants/weirmq.service").is_symlink()
     for name in "man/man1/weirmq-serve.1.gz", "bash-completion/completions/weirmq":
         assert (root / "usr/share" / name).stat().st_size > 500
@@ -56,7 +56,7 @@ def test_the_package_installs_runs_and_keeps_its_configuration_through_an_upgrad
     # Every line that is commented out works too.
     (tmp_path / "all.toml").write_text(re.sub(r"(?m)^#(?!cert|key| )", "", config.read_text()))
     assert weirmq("check", "--config", tmp_path / "all.toml").returncode == 0
-    host = own_address()
+    host = unique_loopback_address()
     edited = config.read_text().replace("127.0.0.1", host).replace('"/var/lib', f'"{root}/var/lib')
     config.write_text(edited)
     run(*dpkg, "--install", deb)
@@ -72,18 +72,20 @@ def test_the_package_installs_runs_and_keeps_its_configuration_through_an_upgrad
 
 
 def test_the_public_configuration_serves_sign_up_and_a_sandbox_and_takes_a_renewal(tmp_path, serve):
-    authority, live = make_pair(tmp_path, "ca"), tmp_path / "live"
+    ca = make_pair(tmp_path, "ca")
+    live = tmp_path / "live"
     live.mkdir()
 
     def renew(name):
-        cert, key = make_signed_pair(tmp_path, name, authority)
-        (live / "fullchain.pem").write_text(cert.read_text() + authority[0].read_text())
+        cert, key = make_signed_pair(tmp_path, name, ca)
+        (live / "fullchain.pem").write_text(cert.read_text() + ca[0].read_text())
         shutil.copy(key, live / "privkey.pem")
         hook = {"RENEWED_LINEAGE": live, "WEIRMQ_TLS_DIR": tmp_path / "tls", "WEIRMQ_GROUP": os.getgid()}
         run(ROOT / "packaging/certbot-deploy-hook", **hook)
         return openssl("x509 -outform DER -in", cert)
 
-    first, text = renew("first"), (ROOT / "packaging/public.toml").read_text()
+    first = renew("first")
+    text = (ROOT / "packaging/public.toml").read_text()
     (tmp_path / "c.toml").write_text(text)
     assert weirmq("check", "--config", tmp_path / "c.toml").returncode == 0
     # The same on loopback, with ports that need no privilege.
@@ -93,21 +95,23 @@ def test_the_public_configuration_serves_sign_up_and_a_sandbox_and_takes_a_renew
     (tmp_path / "c.toml").write_text(text)
     server = serve("--config", "c.toml", "--data-dir", "data", http=None)
     assert "https://mqtt.example.com/login#" in server.out
-    server.ca, server.ports = authority[0], {"mqtts": ports["8883"], "wss": ports["443"]}
-    context, site = ssl.create_default_context(cafile=authority[0]), f"https://127.0.0.1:{ports['443']}"
+    server.ca = ca[0]
+    server.ports = {"mqtts": ports["8883"], "wss": ports["443"]}
+    context = ssl.create_default_context(cafile=ca[0])
+    site = f"https://127.0.0.1:{ports['443']}"
 
     headers, _ = fetch(
         f"{site}/api/v1/sign-up", context, f'{{"name": "ada", "password": "{PASSWORD}"}}'.encode()
     )
     assert "Secure" in headers["set-cookie"]
-    made = server.command("credential", "create", "--broker", "ada", "--data-dir", "data")
-    assert "mqtts://mqtt.example.com:8883" in made
-    visitor = Raw(server, "mqtts").hello().subscribe("hello")
+    created = server.command("credential", "create", "--broker", "ada", "--data-dir", "data")
+    assert "mqtts://mqtt.example.com:8883" in created
+    visitor = Raw(server, "mqtts").connect().subscribe("hello")
     assert visitor.sock.getpeercert(binary_form=True) == first
 
     second = renew("second")
     for scheme in "mqtts", "wss":
         eventually(lambda scheme=scheme: Raw(server, scheme).sock.getpeercert(binary_form=True) == second)
-    assert Raw(server, "wss").hello().post("hello") == 0
+    assert Raw(server, "wss").connect().publish_qos1("hello") == 0
     assert visitor.message()[1] == b"x"
     assert (tmp_path / "tls/privkey.pem").stat().st_mode & 0o777 == 0o640

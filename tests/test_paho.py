@@ -19,7 +19,7 @@ def test_a_slow_subscriber_gets_five_at_a_time(server, scheme, paho):
             device.client.ack(message.mid, 1)
 
 
-def test_two_workers_share_six_jobs(server, scheme, paho):
+def test_two_workers_share_six_messages(server, scheme, paho):
     workers = [paho(server, scheme).subscribe("$share/workers/jobs") for _ in range(2)]
     publisher = paho(server, scheme)
     for job in "123456":
@@ -28,7 +28,8 @@ def test_two_workers_share_six_jobs(server, scheme, paho):
 
 
 def test_a_request_gets_its_response(server, scheme, paho):
-    device, caller = paho(server, scheme).subscribe("ask"), paho(server, scheme).subscribe("answers/7")
+    device = paho(server, scheme).subscribe("ask")
+    caller = paho(server, scheme).subscribe("answers/7")
     pairs = [("b", "1"), ("a", "2"), ("b", "3")]
     caller.publish("ask", "status", ResponseTopic="answers/7", CorrelationData=b"\0\xff", UserProperty=pairs)
     request = device.take(1)[0].properties
@@ -39,7 +40,8 @@ def test_a_request_gets_its_response(server, scheme, paho):
 
 
 def test_the_three_subscription_options(server, scheme, paho):
-    client, other = paho(server, scheme), paho(server, scheme)
+    client = paho(server, scheme)
+    other = paho(server, scheme)
     other.publish("alarms", "stale", retain=True)
     client.subscribe("chat", noLocal=True).subscribe("alarms", retainHandling=2)
     client.subscribe("config", retainAsPublished=True).publish("chat", "own")
@@ -49,7 +51,7 @@ def test_the_three_subscription_options(server, scheme, paho):
     assert got == [("chat", b"fresh", False), ("alarms", b"fresh", False), ("config", b"fresh", True)]
 
 
-def test_every_version_hears_every_other(server, scheme, paho):
+def test_every_version_receives_from_every_other(server, scheme, paho):
     versions = [mqtt.MQTTv31, mqtt.MQTTv311, mqtt.MQTTv5]
     clients = [
         paho(server, scheme, f"v{version}", protocol=version).subscribe("t", 2) for version in versions

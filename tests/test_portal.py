@@ -7,17 +7,17 @@ import subprocess
 
 import websocket
 from harness.raw import Raw
-from harness.server import ENV, PATIENCE, ROOT, eventually
+from harness.server import ENV, ROOT, TIMEOUT_SECONDS, eventually
 
 
 def on_http_port(server):
     client = Raw(server, "http")
     url = f"ws://127.0.0.1:{server.ports['http']}/mqtt"
-    client.ws = websocket.create_connection(url, PATIENCE, socket=client.sock, subprotocols=["mqtt"])
+    client.ws = websocket.create_connection(url, TIMEOUT_SECONDS, socket=client.sock, subprotocols=["mqtt"])
     return client
 
 
-def test_its_pages_and_files_have_a_strict_policy_and_other_paths_a_problem(server):
+def test_pages_have_a_strict_content_security_policy_and_unknown_paths_get_404(server):
     def get(path, **headers):
         return server.api.request("GET", path, headers=headers)
 
@@ -31,17 +31,17 @@ def test_its_pages_and_files_have_a_strict_policy_and_other_paths_a_problem(serv
         assert get(path, accept="text/html")[2]["status"] == 404
 
 
-def test_mqtt_on_the_http_port_has_the_same_admission_and_gives_back_its_sockets(configured):
-    server = configured(schemes=["mqtt"])
+def test_mqtt_on_the_http_port_has_the_same_authentication_and_releases_its_sockets(serve_config):
+    server = serve_config(schemes=["mqtt"])
     login = server.api.broker("acme")
     before = server.open_files()
-    assert on_http_port(server).attempt() == 0x87
-    assert on_http_port(server).attempt(**login | {"password": "wrong"}) == 0x86
-    client = on_http_port(server).hello("browser", **login).subscribe("t")
-    assert Raw(server).hello(**login).post("t", b"x" * 300_000) == 0
+    assert on_http_port(server).try_connect() == 0x87
+    assert on_http_port(server).try_connect(**login | {"password": "wrong"}) == 0x86
+    client = on_http_port(server).connect("browser", **login).subscribe("t")
+    assert Raw(server).connect(**login).publish_qos1("t", b"x" * 300_000) == 0
     assert client.message()[1] == b"x" * 300_000
     server.api.post("/brokers/acme/bans", address="127.0.0.1")
-    assert client.farewell() == 0x98
+    assert client.disconnect_code() == 0x98
     client.close()
     eventually(lambda: server.open_files() <= before)
     assert "WebSocket" in server.api.request("GET", "/mqtt")[2]["detail"]
@@ -50,8 +50,8 @@ def test_mqtt_on_the_http_port_has_the_same_admission_and_gives_back_its_sockets
 def test_without_node_the_build_warns_and_leaves_a_page_that_says_how_to_get_it(tmp_path):
     script = max(ROOT.glob("target/debug/build/weirmq-portal-*/build-script-build"), key=os.path.getmtime)
 
-    def build(**more):
-        env = {**ENV, "PATH": str(tmp_path), "OUT_DIR": str(tmp_path), **more}
+    def build(**kwargs):
+        env = {**ENV, "PATH": str(tmp_path), "OUT_DIR": str(tmp_path), **kwargs}
         return subprocess.run(script, cwd=ROOT / "crates/portal", env=env, capture_output=True, text=True)
 
     assert build(WEIRMQ_PORTAL="require").returncode == 1

@@ -12,8 +12,8 @@ from harness.server import SCHEMES, weirmq
 LISTENER = '[[listeners]]\nurl = "mqtt://127.0.0.1:0"\n'
 
 
-def connack(server, **hello):
-    return Raw(server).send(raw.connect(**hello)).expect(raw.CONNACK)[1]
+def connack(server, **fields):
+    return Raw(server).send(raw.connect(**fields)).expect(raw.CONNACK)[1]
 
 
 def test_healthz_is_open(server):
@@ -34,7 +34,7 @@ def test_named_listeners_refuse_anonymous_clients_unless_told(serve):
     ]
 
 
-def test_flags_beat_variables_which_beat_the_file(serve, tmp_path):
+def test_flags_override_variables_which_override_the_file(serve, tmp_path):
     (tmp_path / "c.toml").write_bytes(
         b"\xef\xbb\xbf" + f"  workers = 3 \n{LISTENER}".replace("\n", "\r\n").encode()
     )
@@ -49,23 +49,24 @@ def test_flags_beat_variables_which_beat_the_file(serve, tmp_path):
 
 
 def test_sigterm_tells_every_client_and_exits_with_0(server):
-    clients = [Raw(server, scheme).hello() for scheme in SCHEMES]
+    clients = [Raw(server, scheme).connect() for scheme in SCHEMES]
     server.popen.terminate()
     assert [client.expect(raw.DISCONNECT)[0] for client in clients] == [0x8B] * 4
     server.finish()
 
 
 def test_sighup_reloads_the_whole_file_or_nothing(serve, tmp_path):
-    config, opened = tmp_path / "c.toml", LISTENER + 'anonymous = "default"\n'
+    config = tmp_path / "c.toml"
+    opened = LISTENER + 'anonymous = "default"\n'
     config.write_text(opened)
     server = serve("--config", config)
-    client = Raw(server).hello()
-    for text, complaint in [
+    client = Raw(server).connect()
+    for text, expected_error in [
         (LISTENER + "colour = 1\n", "c.toml:3"),
         ("workers = 77\n" + LISTENER, "needs a restart"),
     ]:
         config.write_text(text)
-        assert complaint in server.reload()
+        assert expected_error in server.reload()
         assert connack(server) == 0
     config.write_text(LISTENER)
     assert "reloaded the configuration" in server.reload()
@@ -74,7 +75,7 @@ def test_sighup_reloads_the_whole_file_or_nothing(serve, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "line", "cure"),
+    ("text", "line", "fix"),
     [
         ("\nwokers = 2\n", 2, "`workers`"),
         ("workers = 0\n", 1, "from 1 to 128"),
@@ -103,19 +104,21 @@ def test_sighup_reloads_the_whole_file_or_nothing(serve, tmp_path):
         ("[per_address]\nunauthenticated_sockets = 0\n", 2, "from 1 up"),
     ],
 )
-def test_a_mistake_in_the_file_names_its_line_and_cure(tmp_path, text, line, cure):
+def test_a_mistake_in_the_file_names_its_line_and_fix(tmp_path, text, line, fix):
     (tmp_path / "c.toml").write_text(text)
     for command in ("check", "serve"):
         result = weirmq(command, "--config", "c.toml", cwd=tmp_path)
         assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
-        assert f"c.toml:{line}: " in result.stderr and cure in result.stderr
+        assert f"c.toml:{line}: " in result.stderr and fix in result.stderr
 
 
-def test_a_bad_key_is_named_with_its_cure(tmp_path):
-    (cert, key), (_, other_key) = make_pair(tmp_path, "good"), make_pair(tmp_path, "other")
-    config, tried = tmp_path / "c.toml", tmp_path / "tried.pem"
+def test_a_bad_key_is_named_with_its_fix(tmp_path):
+    (cert, key) = make_pair(tmp_path, "good")
+    (_, other_key) = make_pair(tmp_path, "other")
+    config = tmp_path / "c.toml"
+    tried = tmp_path / "tried.pem"
     config.write_text('[[listeners]]\nurl = "mqtts://127.0.0.1:0"\ncert = "good.crt"\nkey = "tried.pem"\n')
-    for content, cure in [
+    for content, fix in [
         (None, "Check the path"),
         (cert.read_bytes(), "holds no private key"),
         (other_key.read_bytes(), "matching pair"),
@@ -126,12 +129,12 @@ def test_a_bad_key_is_named_with_its_cure(tmp_path):
             tried.write_bytes(content)
         for command in (["check"], ["serve", "--http", "127.0.0.1:0", "--data-dir", tmp_path / "data"]):
             result = weirmq(*command, "--config", config)
-            assert result.returncode == 1 and str(tried) in result.stderr and cure in result.stderr
+            assert result.returncode == 1 and str(tried) in result.stderr and fix in result.stderr
     tried.write_bytes(key.read_bytes())
     assert "is valid" in weirmq("check", "--config", config).stdout
 
 
-def test_a_port_in_use_is_named_with_its_cure(tmp_path):
+def test_a_port_in_use_is_named_with_its_fix(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         for mqtt, web, flag in [(address, "127.0.0.1:0", "--listen"), ("127.0.0.1:0", address, "--http")]:
@@ -146,5 +149,5 @@ def test_a_port_in_use_is_named_with_its_cure(tmp_path):
 @pytest.mark.parametrize(
     "args", [["serve", "--workers", "many"], ["serve", "--listen", "1883"], ["check"], ["sevre"]]
 )
-def test_a_wrong_call_exits_with_2(args, tmp_path):
+def test_invalid_arguments_exit_with_2(args, tmp_path):
     assert weirmq(*args, cwd=tmp_path).returncode == 2

@@ -22,13 +22,13 @@ def serve_with(serve, tmp_path, cert, key):
     return serve("--config", config)
 
 
-def presented(server):
+def server_certificate(server):
     return ssl.get_server_certificate(("127.0.0.1", server.ports["mqtts"]))
 
 
 def test_large_and_small_messages_cross_transports_intact(server, scheme):
-    subscriber = Raw(server, scheme).hello().subscribe("t", 1)
-    publisher = Raw(server, {"mqtt": "wss", "mqtts": "ws", "ws": "mqtts", "wss": "mqtt"}[scheme]).hello()
+    subscriber = Raw(server, scheme).connect().subscribe("t", 1)
+    publisher = Raw(server, {"mqtt": "wss", "mqtts": "ws", "ws": "mqtts", "wss": "mqtt"}[scheme]).connect()
     payloads = [random.Random(size).randbytes(size) for size in (0, 126, 8191, 8192, 70_000, 9_000_000, 1)]
     for number, payload in enumerate(payloads, 1):
         publisher.send(raw.publish("t", payload, 1, number)).expect(raw.PUBACK)
@@ -39,7 +39,7 @@ def test_large_and_small_messages_cross_transports_intact(server, scheme):
 def test_ipv6(serve, secure):
     server = serve("--listen", f"{secure}://[::1]:0", "--allow-anonymous")
     assert f"{secure}://[::1]:" in server.out
-    Raw(server, secure, "::1").hello().ping()
+    Raw(server, secure, "::1").connect().ping()
 
 
 @pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
@@ -47,7 +47,7 @@ def test_the_generated_certificate_passes_strict_checks(serve, tmp_path, version
     config = tmp_path / "weirmq.toml"
     config.write_text('[[listeners]]\nurl = "mqtts://127.0.0.1:0"\n')
     first = serve("--config", config)
-    authority = first.ca.read_text()
+    ca = first.ca.read_text()
     first.stop()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -55,9 +55,11 @@ def test_the_generated_certificate_passes_strict_checks(serve, tmp_path, version
         f'[[listeners]]\nurl = "mqtts://127.0.0.1:{port}"\npublic_url = "mqtts://mq.example:{port}"\n'
     )
     server = serve("--config", config)
-    assert server.ca.read_text() == authority and f"mqtts://mq.example:{port}" in server.out
+    assert server.ca.read_text() == ca and f"mqtts://mq.example:{port}" in server.out
     assert os.stat(server.ca.with_name("ca-key.pem")).st_mode & 0o777 == 0o600
-    openssl("verify -x509_strict -purpose sslserver -CAfile", server.ca, input=presented(server).encode())
+    openssl(
+        "verify -x509_strict -purpose sslserver -CAfile", server.ca, input=server_certificate(server).encode()
+    )
     context = ssl.create_default_context(cafile=server.ca)
     context.minimum_version = context.maximum_version = version
     for name in ("localhost", "127.0.0.1", "mq.example"):
@@ -69,7 +71,7 @@ def test_each_key_format_loads(serve, tmp_path, kind):
     cert, key = make_pair(tmp_path, "server", kind)
     server = serve_with(serve, tmp_path, cert, key)
     server.ca = cert
-    Raw(server, "mqtts").hello().ping()
+    Raw(server, "mqtts").connect().ping()
 
 
 def test_pem_files_load_as_editors_leave_them(serve, tmp_path):
@@ -77,24 +79,26 @@ def test_pem_files_load_as_editors_leave_them(serve, tmp_path):
     original = cert.read_text()
     for path in (cert, key):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b" \r\n  ").rstrip())
-    assert presented(serve_with(serve, tmp_path, cert, key)) == original
+    assert server_certificate(serve_with(serve, tmp_path, cert, key)) == original
 
 
-def test_a_renewed_certificate_is_taken_up_once_it_is_whole(serve, tmp_path):
-    (cert, key), (new_cert, new_key) = make_pair(tmp_path, "old"), make_pair(tmp_path, "new", "PKCS#1")
-    server, old = serve_with(serve, tmp_path, cert, key), cert.read_text()
+def test_a_renewed_certificate_is_loaded_once_it_is_complete_and_matches_its_key(serve, tmp_path):
+    (cert, key) = make_pair(tmp_path, "old")
+    (new_cert, new_key) = make_pair(tmp_path, "new", "PKCS#1")
+    server = serve_with(serve, tmp_path, cert, key)
+    old = cert.read_text()
     server.ca = cert
-    client = Raw(server, "mqtts").hello()
-    for written, complaint in [
+    client = Raw(server, "mqtts").connect()
+    for written, expected_error in [
         (new_cert.read_text()[:300], "cut short"),
         (new_cert.read_text(), "does not belong"),
     ]:
         cert.write_text(written)
-        server.wait_for(complaint)
+        server.wait_for(expected_error)
         assert "nothing was reloaded" in server.reload()
-        assert presented(server) == old
+        assert server_certificate(server) == old
     key.write_text(new_key.read_text())
-    eventually(lambda: presented(server) == new_cert.read_text())
+    eventually(lambda: server_certificate(server) == new_cert.read_text())
     client.ping()
 
 
@@ -120,7 +124,8 @@ def test_websocket_says_what_a_wrong_request_lacks(server):
 # 5.0 [MQTT-6.0.0-2]
 # 3.1.1 [MQTT-6.0.0-2]
 def test_websocket_frames_and_packets_need_not_line_up(server):
-    client, stream = Raw(server, "ws"), raw.connect() + raw.PING * 2
+    client = Raw(server, "ws")
+    stream = raw.connect() + raw.PING * 2
     for start in range(0, len(stream), 3):
         client.ws.ping("between")
         client.send(stream[start : start + 3])
@@ -130,6 +135,6 @@ def test_websocket_frames_and_packets_need_not_line_up(server):
 # 5.0 [MQTT-6.0.0-1]
 # 3.1.1 [MQTT-6.0.0-1]
 def test_a_websocket_text_frame_ends_the_connection(server):
-    client = Raw(server, "ws").hello()
+    client = Raw(server, "ws").connect()
     client.ws.send("hello")
     assert client.has_ended()

@@ -6,7 +6,7 @@ import mqtt from "mqtt";
 const host = process.env.MQTT_HOST ?? "127.0.0.1";
 const port = Number(process.env.MQTT_PORT ?? 1883);
 
-// A sandbox is shared with strangers, so topics and client ids start with a random tag.
+// A sandbox is shared with other users, so topics and client ids start with a random tag.
 export const tag = `example-${randomBytes(6).toString("hex")}`;
 
 function fail(message) {

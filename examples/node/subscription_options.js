@@ -11,7 +11,7 @@ await office.publishAsync(alarm, "old smoke", retained);
 
 const panel = await connect("panel");
 await panel.subscribeAsync({
-  [chat]: { qos: 1, nl: true }, // No Local: no echo of its own words.
+  [chat]: { qos: 1, nl: true }, // No Local: no echo of its own messages.
   [alarm]: { qos: 1, rh: 2 }, // Retain Handling 2: no alarm from before it subscribed.
   [config]: { qos: 1, rap: true }, // Retain As Published: live messages keep their retain flag.
 });

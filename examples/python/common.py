@@ -1,4 +1,4 @@
-"""What the examples share: where the broker is, and a paho client that waits for its answers."""
+"""What the examples share: where the broker is, and a paho client that waits for each acknowledgement."""
 
 import os
 import secrets
@@ -17,7 +17,7 @@ HOST = os.environ.get("MQTT_HOST", "127.0.0.1")
 PORT = int(os.environ.get("MQTT_PORT", "1883"))
 TIMEOUT = 10
 
-# A sandbox is shared with strangers, so topics and client ids start with a random tag.
+# A sandbox is shared with other users, so topics and client ids start with a random tag.
 TAG = f"example-{secrets.token_hex(6)}"
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Client:
 
     def __init__(self, name: str, clean_start: bool = True, manual_ack: bool = False, **values: Any) -> None:
         self.inbox: Queue[mqtt.MQTTMessage] = Queue()
-        self._answers: Queue[ReasonCode] = Queue()
+        self._reason_codes: Queue[ReasonCode] = Queue()
         self.paho = mqtt.Client(
             CallbackAPIVersion.VERSION2,
             client_id=f"{TAG}-{name}",
@@ -36,9 +36,11 @@ class Client:
             manual_ack=manual_ack,
             reconnect_on_failure=False,
         )
-        self.paho.on_connect = lambda _client, _data, _flags, code, _properties: self._answers.put(code)
-        self.paho.on_publish = lambda _client, _data, _id, code, _properties: self._answers.put(code)
-        self.paho.on_subscribe = lambda _client, _data, _id, codes, _properties: self._answers.put(codes[0])
+        self.paho.on_connect = lambda _client, _data, _flags, code, _properties: self._reason_codes.put(code)
+        self.paho.on_publish = lambda _client, _data, _id, code, _properties: self._reason_codes.put(code)
+        self.paho.on_subscribe = lambda _client, _data, _id, codes, _properties: self._reason_codes.put(
+            codes[0]
+        )
         self.paho.on_message = lambda _client, _data, message: self.inbox.put(message)
         properties = _properties(PacketTypes.CONNECT, values)
         try:
@@ -68,7 +70,7 @@ class Client:
         self.paho.loop_stop()
 
     def _expect(self, packet: str) -> None:
-        code = _take(self._answers, packet)
+        code = _take(self._reason_codes, packet)
         if code.is_failure:
             sys.exit(f"{HOST}:{PORT} refused with {packet} {code}")
 

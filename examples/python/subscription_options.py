@@ -8,7 +8,7 @@ with Client("panel") as panel, Client("office") as office:
     # Retained messages expire here, so that an interrupted run leaves none for long.
     office.publish(ALARM, "old smoke", retain=True, MessageExpiryInterval=60)
 
-    panel.subscribe(CHAT, noLocal=True)  # No echo of its own words.
+    panel.subscribe(CHAT, noLocal=True)  # No echo of its own messages.
     panel.subscribe(ALARM, retainHandling=2)  # No alarm from before it subscribed.
     panel.subscribe(CONFIG, retainAsPublished=True)  # Live messages keep their retain flag.
 

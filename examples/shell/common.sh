@@ -6,7 +6,7 @@ host=${MQTT_HOST:-127.0.0.1}
 port=${MQTT_PORT:-1883}
 broker=(-h "$host" -p "$port" -V 5 -q 1)
 
-# A sandbox is shared with strangers, so topics and client ids start with a random tag.
+# A sandbox is shared with other users, so topics and client ids start with a random tag.
 tag=example-$(od -An -N6 -tx1 /dev/urandom | tr -d ' ')
 
 fail() {

@@ -14,7 +14,7 @@ retained=(-r -D publish message-expiry-interval 60)
 
 pub office -t "$tag/alarm" -m "old smoke" "${retained[@]}"
 
-panel sub -E -t "$tag/chat" --no-local              # No echo of its own words.
+panel sub -E -t "$tag/chat" --no-local              # No echo of its own messages.
 panel sub -E -t "$tag/alarm" --retain-handling 2    # No alarm from before it subscribed.
 panel sub -E -t "$tag/config" --retain-as-published # Live messages keep their retain flag.
 

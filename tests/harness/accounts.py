@@ -6,17 +6,18 @@ PASSWORD = "correct horse battery"
 
 
 class Browser(Api):
-    """It keeps the cookie that it was last given."""
+    """An API client that authenticates with the last cookie that the server set."""
 
     def __init__(self, server, source="127.0.0.1", cookie=None):
         super().__init__(server.ports["http"], None)
-        self.source, self.cookie = source, cookie
+        self.source = source
+        self.cookie = cookie
 
     def request(self, method, path, body=None, headers=None):
         own = {"X-WeirMQ-Portal": "1", **({"Cookie": self.cookie} if self.cookie else {})}
-        answer = super().request(method, path, body, own if headers is None else headers, self.source)
-        self.cookie = answer[1].get("set-cookie", self.cookie or "").split(";")[0]
-        return answer
+        response = super().request(method, path, body, own if headers is None else headers, self.source)
+        self.cookie = response[1].get("set-cookie", self.cookie or "").split(";")[0]
+        return response
 
     def sign_up(self, name):
         self.post("/sign-up", name=name, password=PASSWORD)

@@ -1,4 +1,4 @@
-"""Keys and certificates made by OpenSSL, in the forms that people have them."""
+"""Keys and certificates made by OpenSSL, in the common file formats."""
 
 import subprocess
 
@@ -18,7 +18,8 @@ def openssl(words, *more, **options):
 
 def make_pair(folder, name, kind="SEC1"):
     """A self-signed certificate for 127.0.0.1, and its key."""
-    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
+    cert = folder / f"{name}.crt"
+    key = folder / f"{name}.key"
     key.write_bytes(openssl(KEYS[kind][0]))
     assert KEYS[kind][1] in key.read_text()
     extensions = "-addext subjectAltName=IP:127.0.0.1 -addext keyUsage=digitalSignature,keyCertSign"
@@ -26,11 +27,12 @@ def make_pair(folder, name, kind="SEC1"):
     return cert, key
 
 
-def make_signed_pair(folder, name, authority):
-    """A certificate for 127.0.0.1 signed by the pair `authority`, and its key."""
-    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
+def make_signed_pair(folder, name, ca):
+    """A certificate for 127.0.0.1 signed by `ca` (a certificate and key), and its key."""
+    cert = folder / f"{name}.crt"
+    key = folder / f"{name}.key"
     key.write_bytes(openssl(KEYS["SEC1"][0]))
     extensions = "-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
     words = f"req -x509 -subj /CN={name} {extensions} -key"
-    cert.write_bytes(openssl(words, key, "-CA", authority[0], "-CAkey", authority[1]))
+    cert.write_bytes(openssl(words, key, "-CA", ca[0], "-CAkey", ca[1]))
     return cert, key

@@ -20,14 +20,16 @@ def nats_binary():
     return subprocess.check_output([ROOT / "scripts/install-nats"], text=True).strip()
 
 
-def own_address():
+def unique_loopback_address():
     """A loopback address for one test, on which it can use fixed ports, also after a restart."""
     return f"127.{100 + os.getpid() % 100}.{random.randrange(256)}.{random.randrange(1, 255)}"
 
 
 class Nats:
-    def __init__(self, folder, started, count=3, extra=""):
-        self.folder, self._started, self.host = folder / f"nats-{len(started)}", started, own_address()
+    def __init__(self, folder, processes, count=3, extra=""):
+        self.folder = folder / f"nats-{len(processes)}"
+        self._processes = processes
+        self.host = unique_loopback_address()
         self.folder.mkdir()
         self.addresses = [(self.host, 4222 + number) for number in range(count)]
         self.url = ",".join(f"nats://{host}:{port}" for host, port in self.addresses)
@@ -51,10 +53,10 @@ class Nats:
     def start(self, *numbers):
         for number in numbers or range(len(self.servers)):
             self.servers[number] = Process(self.folder, [nats_binary(), "-c", f"{number}.conf"])
-            self._started.append(self.servers[number].wait_for("Server is ready"))
+            self._processes.append(self.servers[number].wait_for("Server is ready"))
         return self
 
-    def form(self):
+    def wait_until_formed(self):
         """Waits until a stream can have a replica on every server. A server that starts during the first
         election is sometimes left out for minutes, and they are then all started again."""
 
@@ -80,10 +82,10 @@ class Nats:
         return self.start(number)
 
     def stream(self, name, number=0):
-        """What one server's monitoring says of a stream."""
+        """A stream's state, from one server's monitoring port."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self.host}:{8222 + number}/jsz?streams=1", timeout=30) as answer:
-            (account,) = json.load(answer)["account_details"]
+        with opener.open(f"http://{self.host}:{8222 + number}/jsz?streams=1", timeout=30) as response:
+            (account,) = json.load(response)["account_details"]
         return next(one for one in account["stream_detail"] if one["name"] == name)
 
     def leader_of(self, name):
@@ -93,17 +95,20 @@ class Nats:
         """Calls the JetStream API, as an operator's tool would."""
         text = "" if body is None else json.dumps(body)
         with socket.create_connection(self.addresses[0], seconds) as sock, sock.makefile() as lines:
-            hello = 'CONNECT {"verbose":false}\r\nSUB answer 1\r\n'
-            sock.sendall(f"{hello}PUB $JS.API.{subject} answer {len(text)}\r\n{text}\r\n".encode())
+            handshake = 'CONNECT {"verbose":false}\r\nSUB answer 1\r\n'
+            sock.sendall(f"{handshake}PUB $JS.API.{subject} answer {len(text)}\r\n{text}\r\n".encode())
             return json.loads(next(line for line in lines if line.startswith("{")))
 
 
 class Cluster:
-    def __init__(self, folder, started, nats):
-        self.folder, self._started, self.nats, self.nodes = folder, started, nats, {}
+    def __init__(self, folder, processes, nats):
+        self.folder = folder
+        self._processes = processes
+        self.nats = nats
+        self.nodes = {}
         self.url = nats.url
 
-    def launch(self, name, url=None, config="", schemes=("mqtt",), monitor=None, **more):
+    def launch(self, name, url=None, config="", schemes=("mqtt",), monitor=None, **kwargs):
         """Starts a node, or starts it again, without waiting for it."""
         folder = self.folder / name
         folder.mkdir(parents=True, exist_ok=True)
@@ -113,22 +118,23 @@ class Cluster:
         monitor = self.nats.monitor if monitor is None else monitor
         args += ["--cluster-monitor", monitor] if monitor else []
         args += ["--http", "127.0.0.1:0", "--allow-anonymous"]
-        self.nodes[name] = node = Server(folder, args, **more)
-        node.name, node.port = name, None
-        self._started.append(node)
+        self.nodes[name] = node = Server(folder, args, **kwargs)
+        node.name = name
+        node.port = None
+        self._processes.append(node)
         return node
 
-    def start(self, *names, **more):
-        for node in [self.launch(name, **more) for name in names]:
+    def start(self, *names, **kwargs):
+        for node in [self.launch(name, **kwargs) for name in names]:
             node.ready()
-        return self.settled()
+        return self.wait_until_balanced()
 
     @property
     def live(self):
         return [node for node in self.nodes.values() if node.popen.poll() is None and node.port]
 
-    def settled(self):
-        """Waits until every live node sees just the live nodes, each running its share."""
+    def wait_until_balanced(self):
+        """Waits until every live node lists exactly the live nodes, with the partitions spread evenly."""
 
         def agrees(node):
             status = node.api.get("/cluster")
@@ -159,22 +165,23 @@ def frozen(process):
     process.popen.send_signal(signal.SIGCONT)
 
 
-class Wire:
-    """Carries TCP connections to one address. While it is cut, their bytes go nowhere."""
+class TcpProxy:
+    """Forwards TCP connections to one address. While `is_cut` is set, it discards their bytes."""
 
     def __init__(self, target):
-        self._listener, self.is_cut = socket.create_server(("127.0.0.1", 0)), False
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.is_cut = False
         self.url = f"nats://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, args=[target], daemon=True).start()
 
     def _accept(self, target):
         with contextlib.suppress(OSError):
-            while near := self._listener.accept()[0]:
-                far = socket.create_connection(target)
-                for ends in (near, far), (far, near):
-                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+            while client := self._listener.accept()[0]:
+                upstream = socket.create_connection(target)
+                for ends in (client, upstream), (upstream, client):
+                    threading.Thread(target=self._forward, args=ends, daemon=True).start()
 
-    def _carry(self, source, sink):
+    def _forward(self, source, sink):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):

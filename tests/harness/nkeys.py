@@ -20,15 +20,17 @@ def token_text(data):
 
 class NKey:
     def __init__(self, folder, kind):
-        private, prefix = openssl("genpkey -algorithm ED25519 -outform DER"), KINDS[kind]
+        private = openssl("genpkey -algorithm ED25519 -outform DER")
+        prefix = KINDS[kind]
         public = openssl("pkey -inform DER -pubout -outform DER", input=private)
-        self.kind, self.public = kind, key_text(bytes([prefix << 3]) + public[-32:])
+        self.kind = kind
+        self.public = key_text(bytes([prefix << 3]) + public[-32:])
         self.seed = key_text(bytes([0x90 | prefix >> 2, (prefix & 3) << 6]) + private[-32:])
         self.file = folder / self.public
         self.file.write_bytes(private)
 
-    def vouch_for(self, other, **claims):
-        """A JWT for another key."""
+    def sign_jwt(self, other, **claims):
+        """A JWT for `other`, signed with this key."""
         header = {"typ": "JWT", "alg": "ed25519-nkey"}
         nats = {"version": 2, "type": other.kind, **claims}
         body = {"iat": int(time.time()), "iss": self.public, "sub": other.public, "nats": nats}

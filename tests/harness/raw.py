@@ -5,9 +5,17 @@ import ssl
 
 import websocket
 
-from .server import PATIENCE
+from .server import TIMEOUT_SECONDS
 
-CONNACK, PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP, SUBACK, PINGRESP, DISCONNECT = 2, 3, 4, 5, 6, 7, 9, 13, 14
+CONNACK = 2
+PUBLISH = 3
+PUBACK = 4
+PUBREC = 5
+PUBREL = 6
+PUBCOMP = 7
+SUBACK = 9
+PINGRESP = 13
+DISCONNECT = 14
 PING = b"\xc0\0"
 
 
@@ -28,7 +36,7 @@ def packet(first, *parts):
 def connect(
     client_id="",
     *,
-    lasting=False,
+    persistent=False,
     username=None,
     password=None,
     keep_alive=0,
@@ -38,13 +46,13 @@ def connect(
     version=5,
 ):
     login = [(flag, text) for flag, text in [(0x80, username), (0x40, password)] if text is not None]
-    flags = (0 if lasting else 2) | sum(flag for flag, _ in login) | (0x0C if will else 0)
-    properties += b"\x11\0\0\x0e\x10" if lasting else b""
+    flags = (0 if persistent else 2) | sum(flag for flag, _ in login) | (0x0C if will else 0)
+    properties += b"\x11\0\0\x0e\x10" if persistent else b""
     properties += b"\x21" + receive_maximum.to_bytes(2, "big") if receive_maximum else b""
     head = field("MQTT") + bytes([version, flags]) + keep_alive.to_bytes(2, "big")
     head += varint(len(properties)) + properties if version == 5 else b""
-    last_words = b"\0" + field(will) + field("gone") if will else b""
-    return packet(0x10, head, field(client_id), last_words, *(field(text) for _, text in login))
+    will_fields = b"\0" + field(will) + field("gone") if will else b""
+    return packet(0x10, head, field(client_id), will_fields, *(field(text) for _, text in login))
 
 
 def publish(topic, payload, qos=0, packet_id=1, *, properties=b"", retain=False):
@@ -59,9 +67,9 @@ def ack(kind, packet_id):
 
 
 def open_socket(server, scheme, host="127.0.0.1", *, source=None, preamble=b"", pair=None):
-    """A TCP or TLS socket to a listener. `source` is a loopback address, `preamble` goes before all
-    else, and `pair` is a client certificate and its key."""
-    sock = socket.create_connection((host, server.ports[scheme]), PATIENCE, source and (source, 0))
+    """A TCP or TLS socket to a listener. `source` is the loopback address to bind, `preamble` is sent
+    first, and `pair` is a client certificate and its key."""
+    sock = socket.create_connection((host, server.ports[scheme]), TIMEOUT_SECONDS, source and (source, 0))
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.sendall(preamble)
     if scheme in ("mqtts", "wss"):
@@ -77,7 +85,7 @@ def open_websocket(server, scheme, subprotocols=("mqtt",), path="/mqtt", origin=
     sock = open_socket(server, scheme, **route)
     url = server.url(scheme) + path
     return websocket.create_connection(
-        url, PATIENCE, socket=sock, subprotocols=list(subprotocols), origin=origin
+        url, TIMEOUT_SECONDS, socket=sock, subprotocols=list(subprotocols), origin=origin
     )
 
 
@@ -88,7 +96,10 @@ class Raw:
         self._buffer = bytearray()
 
     def send(self, data):
-        self.ws.send_binary(data) if self.ws else self.sock.sendall(data)
+        if self.ws:
+            self.ws.send_binary(data)
+        else:
+            self.sock.sendall(data)
         return self
 
     def _take(self, count):
@@ -102,9 +113,12 @@ class Raw:
 
     def receive(self):
         """The next packet's first byte and body."""
-        first, length, shift = self._take(1)[0], 0, 0
+        first = self._take(1)[0]
+        length = 0
+        shift = 0
         while (byte := self._take(1)[0]) >= 128:
-            length, shift = length | (byte & 127) << shift, shift + 7
+            length = length | (byte & 127) << shift
+            shift = shift + 7
         return first, self._take(length | byte << shift)
 
     def expect(self, kind):
@@ -112,31 +126,31 @@ class Raw:
         assert first >> 4 == kind, (hex(first), body[:100])
         return body
 
-    def hello(self, *args, **more):
-        connack = self.send(connect(*args, **more)).expect(CONNACK)
+    def connect(self, *args, **kwargs):
+        connack = self.send(connect(*args, **kwargs)).expect(CONNACK)
         assert connack[1] == 0, connack
         self.session_present = bool(connack[0])
         return self
 
-    def attempt(self, *args, **more):
-        """The code of the CONNACK."""
-        return self.send(connect(*args, **more)).expect(CONNACK)[1]
+    def try_connect(self, *args, **kwargs):
+        """Sends CONNECT, and returns the reason code of the CONNACK."""
+        return self.send(connect(*args, **kwargs)).expect(CONNACK)[1]
 
-    def post(self, topic, payload=b"x", **more):
+    def publish_qos1(self, topic, payload=b"x", **kwargs):
         """Publishes at QoS 1, and returns the code of the PUBACK."""
-        return (self.send(publish(topic, payload, 1, **more)).expect(PUBACK) + b"\0")[2]
+        return (self.send(publish(topic, payload, 1, **kwargs)).expect(PUBACK) + b"\0")[2]
 
-    def farewell(self):
-        """The code of the server's DISCONNECT."""
+    def disconnect_code(self):
+        """Waits for the server's DISCONNECT, and returns its reason code."""
         return self.expect(DISCONNECT)[0]
 
-    def ask_for(self, name, options, version=5):
+    def try_subscribe(self, name, options, version=5):
         """Subscribes, and returns the code of the SUBACK."""
         head = b"\0\1\0" if version == 5 else b"\0\1"
         return self.send(packet(0x82, head, field(name), bytes([options]))).expect(SUBACK)[-1]
 
     def subscribe(self, name, options=0, version=5):
-        assert self.ask_for(name, options, version) == options & 3
+        assert self.try_subscribe(name, options, version) == options & 3
         return self
 
     def message(self):
@@ -148,7 +162,7 @@ class Raw:
         return packet_id, rest[1 + rest[0] :]
 
     def ping(self):
-        """Also shows that nothing else was waiting."""
+        """Fails if any other packet arrives before the PINGRESP."""
         self.send(PING).expect(PINGRESP)
 
     def has_ended(self):

@@ -12,12 +12,12 @@ from .api import Api
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ.get("TEST_WEIRMQ", str(ROOT / "target/debug/weirmq"))
 SCHEMES = ["mqtt", "mqtts", "ws", "wss"]
-PATIENCE = 30
+TIMEOUT_SECONDS = 30
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("WEIRMQ_")}
 
 
-def eventually(condition, seconds=PATIENCE):
-    """Polls until the condition gives something true, and returns that."""
+def eventually(condition, seconds=TIMEOUT_SECONDS):
+    """Polls until the condition gives a truthy value, and returns that value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -25,22 +25,24 @@ def eventually(condition, seconds=PATIENCE):
     return value
 
 
-def weirmq(*args, env=None, **more):
-    """Runs a command to its end."""
+def weirmq(*args, env=None, **kwargs):
+    """Runs a `weirmq` command to completion."""
     command = [BINARY, *map(str, args)]
     env = {**ENV, **(env or {})}
-    return subprocess.run(command, capture_output=True, text=True, timeout=60, env=env, **more)
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, env=env, **kwargs)
 
 
 class Process:
     """A program whose output goes to files, so that it can be read while the program runs."""
 
-    def __init__(self, folder, command, env=None, **more):
+    def __init__(self, folder, command, env=None, **kwargs):
         number = len(list(folder.glob("*.out")))
-        self._out, self._err = folder / f"{number}.out", folder / f"{number}.err"
+        self._out = folder / f"{number}.out"
+        self._err = folder / f"{number}.err"
         with self._out.open("w") as out, self._err.open("w") as err:
-            command, env = [str(word) for word in command], {**ENV, **(env or {})}
-            self.popen = subprocess.Popen(command, stdout=out, stderr=err, cwd=folder, env=env, **more)
+            command = [str(word) for word in command]
+            env = {**ENV, **(env or {})}
+            self.popen = subprocess.Popen(command, stdout=out, stderr=err, cwd=folder, env=env, **kwargs)
 
     @property
     def out(self):
@@ -50,7 +52,7 @@ class Process:
     def err(self):
         return self._err.read_text()
 
-    def wait_for(self, text, seconds=PATIENCE):
+    def wait_for(self, text, seconds=TIMEOUT_SECONDS):
         def seen():
             has_ended = self.popen.poll() is not None
             found = text in self.out + self.err
@@ -61,8 +63,8 @@ class Process:
         return self
 
     def finish(self, status=0):
-        """Waits for the end, and returns the lines of standard output."""
-        assert self.popen.wait(PATIENCE) == status, self.err
+        """Waits for the process to exit, and returns the lines of standard output."""
+        assert self.popen.wait(TIMEOUT_SECONDS) == status, self.err
         return self.out.splitlines()
 
     def kill(self):
@@ -71,14 +73,14 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, folder, args, wrapper=(), **more):
+    def __init__(self, folder, args, wrapper=(), **kwargs):
         self.folder = folder
         self.data = folder / (args[args.index("--data-dir") + 1] if "--data-dir" in args else "weirmq-data")
         self.ca = self.data / "tls/ca.pem"
-        super().__init__(folder, [*wrapper, BINARY, "serve", *args], **more)
+        super().__init__(folder, [*wrapper, BINARY, "serve", *args], **kwargs)
 
     def ready(self):
-        self.wait_for("Ready.", 3 * PATIENCE)
+        self.wait_for("Ready.", 3 * TIMEOUT_SECONDS)
         found = re.findall(r"(\w+)://\S+:(\d+)", self.out.split("\n\n")[0])
         self.ports = {scheme: int(port) for scheme, port in reversed(found)}
         self.port = self.ports.get("mqtt")
@@ -88,9 +90,9 @@ class Server(Process):
     def api(self):
         return Api(self.ports["http"], (self.data / "admin-token").read_text().strip())
 
-    def command(self, *args, status=0, **more):
+    def command(self, *args, status=0, **kwargs):
         """Runs a command that has to find this server by itself, and returns what it printed."""
-        result = weirmq(*args, cwd=self.folder, **more)
+        result = weirmq(*args, cwd=self.folder, **kwargs)
         assert result.returncode == status, result.stderr
         return result.stdout + result.stderr
 
@@ -109,14 +111,14 @@ class Server(Process):
         return len(os.listdir(f"/proc/{self.popen.pid}/fd"))
 
     def reload(self):
-        """Sends SIGHUP, and returns the line in which the server says what came of it."""
+        """Sends SIGHUP, and returns the log line with the result of the reload."""
 
-        def answers():
+        def reload_lines():
             return [line for line in self.err.splitlines() if "reloaded" in line]
 
-        before = len(answers())
+        before = len(reload_lines())
         self.popen.send_signal(signal.SIGHUP)
-        return eventually(lambda: answers()[before:])[0]
+        return eventually(lambda: reload_lines()[before:])[0]
 
     def stop(self):
         self.popen.terminate()

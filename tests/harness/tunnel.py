@@ -32,11 +32,14 @@ def _relay(client, ws):
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with client, contextlib.closing(ws), contextlib.suppress(OSError, websocket.WebSocketException):
         while True:
-            is_buffered = getattr(ws.sock, "pending", int)()
+            is_buffered = hasattr(ws.sock, "pending") and ws.sock.pending()
             ready = [ws.sock] if is_buffered else select.select([client, ws.sock], [], [])[0]
-            source, sink = (
-                (ws.recv, client.sendall) if ws.sock in ready else (lambda: client.recv(100), ws.send_binary)
-            )
-            if not (data := source()):
+            if ws.sock in ready:
+                data = ws.recv()
+                send = client.sendall
+            else:
+                data = client.recv(100)
+                send = ws.send_binary
+            if not data:
                 return
-            sink(data)
+            send(data)

@@ -39,7 +39,7 @@ const scenarios = {
     assert.deepEqual(texts(await device.take(200)), sent);
   },
 
-  async sharedJobs() {
+  async sharedSubscription() {
     const workers = [await connect(), await connect()];
     for (const worker of workers) await worker.subscribeAsync("$share/workers/jobs", { qos: 1 });
     const publisher = await connect();
