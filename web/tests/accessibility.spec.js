@@ -1,4 +1,4 @@
-/** Every page with something on it: wide and light, and narrow and dark. The pictures go to the test's output folder. */
+/** Checks every page, with data, in a wide light window and a narrow dark one. Screenshots go to the test's output folder. */
 
 import AxeBuilder from "@axe-core/playwright";
 import {
@@ -14,7 +14,7 @@ import {
   tab,
 } from "./harness.js";
 
-const LOOKS = {
+const LAYOUTS = {
   wide: [{ width: 1280, height: 800 }, "light"],
   narrow: [{ width: 375, height: 740 }, "dark"],
 };
@@ -45,8 +45,8 @@ async function populate(server) {
   return sensors;
 }
 
-for (const [look, [viewport, colorScheme]] of Object.entries(LOOKS)) {
-  test(`every page fits the screen and is accessible: ${look}`, async ({ page, server }, info) => {
+for (const [layout, [viewport, colorScheme]] of Object.entries(LAYOUTS)) {
+  test(`every page fits the screen and is accessible: ${layout}`, async ({ page, server }, info) => {
     test.slow();
     await page.setViewportSize(viewport);
     await page.emulateMedia({ colorScheme, reducedMotion: "reduce" });

@@ -61,7 +61,7 @@ class Editor {
     return this.page.locator(".sidebar").getByRole("treeitem", { name });
   }
 
-  /** Uses the button that a row of a side view has under the pointer. */
+  /** Clicks a button that a tree view's row shows on hover. */
   async act(row, verb) {
     await expect(async () => {
       await this.row(row).hover({ timeout: 2000 });
@@ -69,7 +69,7 @@ class Editor {
     }).toPass();
   }
 
-  /** Answers the box at the top of the window, once it shows this text. */
+  /** Fills in the quick input box, once it shows this text. */
   async answer(shown, text) {
     const box = this.page.locator(".quick-input-widget");
     await expect(box).toContainText(shown);

@@ -44,7 +44,7 @@ class Server {
     return this;
   }
 
-  /** A program that runs until the test ends. What it prints gathers in `output`. */
+  /** Starts a program that runs until the test ends. `output` collects what it prints. */
   spawn(program, args, env = {}) {
     const child = spawn(program, args, { cwd: this.folder, env: { ...ENV, ...env }, detached: true });
     child.output = "";
@@ -53,7 +53,7 @@ class Server {
     return child;
   }
 
-  /** A program that runs to its end. */
+  /** Runs a program to completion, and returns its standard output. */
   async run(program, args, env = {}) {
     return (
       await promisify(execFile)(program, args, { cwd: this.folder, env: { ...ENV, ...env }, timeout: 60_000 })
@@ -62,13 +62,13 @@ class Server {
 
   async api(method, path, body) {
     const headers = { authorization: `Bearer ${this.token}` };
-    const answer = await fetch(`${this.url}/api/v1${path}`, {
+    const response = await fetch(`${this.url}/api/v1${path}`, {
       method,
       headers,
       body: body && JSON.stringify(body),
     });
-    const text = await answer.text();
-    expect(answer.ok, text).toBe(true);
+    const text = await response.text();
+    expect(response.ok, text).toBe(true);
     return text && JSON.parse(text);
   }
 
@@ -148,7 +148,7 @@ export async function signInAsOperator(page, server) {
   await expect(page.getByRole("heading", { name: "Brokers" })).toBeVisible();
 }
 
-/** The browser client's one click. */
+/** Connects the browser client with its default settings. */
 export async function connect(page) {
   await tab(page, "Browser client");
   await button(page, "Connect").click();

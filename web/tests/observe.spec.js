@@ -98,7 +98,7 @@ test("markup in a topic, client id and payload stays text on every page", async 
   await page.getByRole("treeitem").click();
   await sees(topic, payload, shownId);
   await tab(page, "Shared groups");
-  await sees(`$share/g/${topic}`, shownId, "100%, 1 job");
+  await sees(`$share/g/${topic}`, shownId, "100%, 1 message");
   await tab(page, "Explain");
   await fill(page, { Topic: topic });
   await button(page, "Explain").click();

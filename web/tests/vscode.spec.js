@@ -80,7 +80,7 @@ test("it shows a message, each refusal with its code, and keeps a profile withou
   await expect(region(panel, "Subscribe")).toContainText(/sensors\/#.*SUBACK 0x01/);
 });
 
-/** All that the editor keeps in the browser for its extensions. */
+/** Everything that the editor stores in the browser for its extensions. */
 function stored(page) {
   return page.evaluate(async () => {
     const done = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));

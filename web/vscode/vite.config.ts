@@ -13,7 +13,7 @@ const host: UserConfig = {
     },
   ],
   ssr: { noExternal: true },
-  // Or else ws would look for native add-ons that are not in the package.
+  // Otherwise ws would look for native add-ons that are not in the package.
   define: { "process.env.WS_NO_BUFFER_UTIL": "true", "process.env.WS_NO_UTF_8_VALIDATE": "true" },
   build: {
     ssr: "src/extension.ts",

@@ -1,12 +1,12 @@
-/** Acknowledges incoming messages in order, as slowly as it is told to. */
+/** Acknowledges incoming messages in order, after a configurable delay. */
 
 import type { IPublishPacket, Packet } from "mqtt-packet";
 
 export class Acknowledger {
   readonly #write: (packet: Packet) => void;
-  readonly #owed = new Map<number, { cmd: "puback" | "pubrec"; since: number }>();
-  /** The ids of QoS 2 messages that have been shown and not yet released. */
-  readonly #shown = new Set<number>();
+  readonly #pending = new Map<number, { cmd: "puback" | "pubrec"; since: number }>();
+  /** The ids of QoS 2 messages that were received and still await their PUBREL. */
+  readonly #awaitingPubrel = new Set<number>();
   #delay: number | null = 0;
   #timer?: ReturnType<typeof setTimeout>;
 
@@ -14,46 +14,46 @@ export class Acknowledger {
     this.#write = write;
   }
 
-  get owed(): number {
-    return this.#owed.size;
+  get pendingCount(): number {
+    return this.#pending.size;
   }
 
   /** In milliseconds from each message's arrival. With `null`, none is acknowledged. */
   setDelay(delay: number | null): void {
     this.#delay = delay;
-    this.#pay();
+    this.#sendDue();
   }
 
-  /** Says whether the message is to be shown, which a repeat at QoS 2 is not. */
-  take({ qos, messageId = 0 }: IPublishPacket): boolean {
+  /** Schedules the acknowledgement. Returns false for a duplicate QoS 2 message, which must not be shown. */
+  handlePublish({ qos, messageId = 0 }: IPublishPacket): boolean {
     if (qos === 0) return true;
-    this.#owed.set(messageId, { cmd: qos === 1 ? "puback" : "pubrec", since: performance.now() });
-    if (this.#owed.size === 1) this.#pay();
-    const isRepeat = qos === 2 && this.#shown.has(messageId);
-    if (qos === 2) this.#shown.add(messageId);
+    this.#pending.set(messageId, { cmd: qos === 1 ? "puback" : "pubrec", since: performance.now() });
+    if (this.#pending.size === 1) this.#sendDue();
+    const isRepeat = qos === 2 && this.#awaitingPubrel.has(messageId);
+    if (qos === 2) this.#awaitingPubrel.add(messageId);
     return !isRepeat;
   }
 
-  release(messageId: number): void {
-    this.#shown.delete(messageId);
+  handlePubrel(messageId: number): void {
+    this.#awaitingPubrel.delete(messageId);
     this.#write({ cmd: "pubcomp", messageId });
   }
 
   stop(): void {
-    this.#owed.clear();
+    this.#pending.clear();
     clearTimeout(this.#timer);
   }
 
-  #pay(): void {
+  #sendDue(): void {
     clearTimeout(this.#timer);
     if (this.#delay === null) return;
-    for (const [messageId, { cmd, since }] of this.#owed) {
+    for (const [messageId, { cmd, since }] of this.#pending) {
       const left = since + this.#delay - performance.now();
       if (left > 0) {
-        this.#timer = setTimeout(() => this.#pay(), left);
+        this.#timer = setTimeout(() => this.#sendDue(), left);
         return;
       }
-      this.#owed.delete(messageId);
+      this.#pending.delete(messageId);
       this.#write({ cmd, messageId });
     }
   }

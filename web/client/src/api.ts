@@ -7,7 +7,7 @@ export type Schema = components["schemas"];
 export type Api = Client<paths>;
 
 export class ApiError extends Error {
-  /** 0 if there was no answer. */
+  /** 0 if there was no response. */
   readonly status: number;
   /** The part of the request that is at fault. */
   readonly field?: string;
@@ -23,7 +23,7 @@ export function createApi(options: ClientOptions): Api {
   const api = createClient<paths>(options);
   api.use({
     onRequest({ params }) {
-      // URLs take these for steps in the path, even when they are percent-encoded.
+      // URLs treat these as relative path segments, even when they are percent-encoded.
       if (Object.values(params.path ?? {}).some((value) => value === "." || value === "..")) {
         throw new ApiError(
           400,
@@ -37,8 +37,10 @@ export function createApi(options: ClientOptions): Api {
   return api;
 }
 
-/** The body of a successful answer. Any other throws an {@link ApiError}. */
-export async function body<T>(call: Promise<{ data?: T; error?: unknown; response: Response }>): Promise<T> {
+/** The body of a successful response. Any other response throws an {@link ApiError}. */
+export async function responseBody<T>(
+  call: Promise<{ data?: T; error?: unknown; response: Response }>,
+): Promise<T> {
   const { data, error, response } = await call;
   if (response.ok) return data as T;
   const { detail, field } = (error ?? {}) as Partial<Schema["Problem"]>;

@@ -1,26 +1,26 @@
 /** Publishes many messages, as fast as the server's window allows or at a set rate. */
 
-import type { BurstProgress, Draft, Outcome } from "./model";
+import type { BurstProgress, MessageDraft, Outcome } from "./model";
 import { publishPacket } from "./packets";
 import type { Session } from "./session";
 
 export const MAX_BURST = 1_000_000;
-/** In a topic or a text payload, it stands for the message's number. */
+/** In a topic or a text payload, this is replaced by the message's number. */
 export const COUNTER = "{n}";
 const TICK_MS = 10;
-/** So that drawing and input get their turns. */
-const MOST_PER_TICK = 500;
+/** Limits each tick, so that the page stays responsive. */
+const MAX_PER_TICK = 500;
 
 export class Burst {
   readonly progress: BurstProgress;
   readonly #session: Session;
-  readonly #draft: Draft;
+  readonly #draft: MessageDraft;
   readonly #rate: number;
   readonly #started = performance.now();
   readonly #timer: ReturnType<typeof setInterval>;
 
   /** Throws if the draft cannot be sent. */
-  constructor(session: Session, draft: Draft, count: number, rate = Infinity) {
+  constructor(session: Session, draft: MessageDraft, count: number, rate = Infinity) {
     publishPacket(numbered(draft, count));
     this.#session = session;
     this.#draft = draft;
@@ -37,11 +37,11 @@ export class Burst {
   #send(): void {
     const { progress } = this;
     progress.seconds = (performance.now() - this.#started) / 1000;
-    const due = Math.min(progress.count, 1 + progress.seconds * this.#rate, progress.sent + MOST_PER_TICK);
+    const due = Math.min(progress.count, 1 + progress.seconds * this.#rate, progress.sent + MAX_PER_TICK);
     while (progress.sent + 1 <= due && this.#session.hasRoom) {
-      this.#session.send(publishPacket(numbered(this.#draft, ++progress.sent)), (outcome) =>
-        this.#count(outcome),
-      );
+      progress.sent++;
+      const packet = publishPacket(numbered(this.#draft, progress.sent));
+      this.#session.send(packet, (outcome) => this.#count(outcome));
     }
   }
 
@@ -50,11 +50,12 @@ export class Burst {
       this.progress.refused++;
       this.progress.lastRefusal = outcome;
     }
-    if (++this.progress.finished === this.progress.count) this.stop();
+    this.progress.finished++;
+    if (this.progress.finished === this.progress.count) this.stop();
   }
 }
 
-function numbered(draft: Draft, number: number): Draft {
+function numbered(draft: MessageDraft, number: number): MessageDraft {
   const fill = (text: string) => text.replaceAll(COUNTER, String(number));
   return {
     ...draft,

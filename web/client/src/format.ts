@@ -1,4 +1,4 @@
-/** Numbers and times, for people. */
+/** Formats numbers and times for display. */
 
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const rounded = new Intl.NumberFormat("en", {
@@ -19,11 +19,11 @@ export function count(value: number): string {
   return whole.format(value);
 }
 
-export function brief(value: number): string {
+export function compactCount(value: number): string {
   return compact.format(value);
 }
 
-export function counted(value: number, noun: string): string {
+export function plural(value: number, noun: string): string {
   return `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 }
 
@@ -33,7 +33,7 @@ export function bytes(value: number): string {
   return `${(power ? rounded : whole).format(value / 1024 ** power)} ${units[power]}`;
 }
 
-export function span(seconds: number): string {
+export function duration(seconds: number): string {
   if (seconds > 0 && seconds < 1) return `${count(seconds * 1000)} ms`;
   if (seconds < 120) return `${seconds < 10 ? Number(seconds.toFixed(1)) : count(seconds)} s`;
   if (seconds < 7200) return `${count(seconds / 60)} min`;
@@ -44,11 +44,11 @@ export function date(time: string | number): string {
   return dayAndTime.format(new Date(time));
 }
 
-export function clock(time: string | number): string {
+export function clockTime(time: string | number): string {
   return timeOfDay.format(new Date(time));
 }
 
 /** A code such as `queue_full`, as words. */
-export function words(code: string): string {
+export function humanize(code: string): string {
   return code.charAt(0).toUpperCase() + code.slice(1).replaceAll("_", " ").replace("qos", "QoS");
 }

@@ -5,17 +5,17 @@ import type { Message, Topic } from "./model";
 export const MAX_MESSAGES = 2000;
 const MAX_MESSAGE_BYTES = 32 << 20;
 export const MAX_TOPICS = 10_000;
-/** Of each topic's last message. */
+/** How much payload is kept of each topic's last message. */
 const TOPIC_PAYLOAD_BYTES = 4096;
 
-/** The newest that fit, oldest first. */
+/** The newest messages that fit the count and size limits, oldest first. */
 export function newest(messages: Message[]): Message[] {
   let bytes = 0;
-  const firstOver = messages.findLastIndex(
-    (message, index) =>
-      index < messages.length - MAX_MESSAGES || (bytes += message.payload.length) > MAX_MESSAGE_BYTES,
-  );
-  return firstOver < 0 ? messages : messages.slice(firstOver + 1);
+  const lastDropped = messages.findLastIndex((message, index) => {
+    bytes += message.payload.length;
+    return index < messages.length - MAX_MESSAGES || bytes > MAX_MESSAGE_BYTES;
+  });
+  return lastDropped < 0 ? messages : messages.slice(lastDropped + 1);
 }
 
 /** Gathers what arrives between two updates. */
@@ -26,7 +26,8 @@ export class Inbox {
   #latest = new Map<string, Message>();
 
   add(message: Message): void {
-    if (this.#messages.push(message) >= 2 * MAX_MESSAGES) this.#messages = newest(this.#messages);
+    this.#messages.push(message);
+    if (this.#messages.length >= 2 * MAX_MESSAGES) this.#messages = newest(this.#messages);
     const count = this.#counts.get(message.topic) ?? 0;
     if (count === 0 && this.#counts.size >= MAX_TOPICS) {
       this.hasMoreTopics = true;

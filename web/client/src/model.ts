@@ -8,8 +8,8 @@ export type Version = "5.0" | "3.1.1";
 export type Pair = [name: string, value: string];
 export type Encoding = "text" | "hex";
 
-/** What goes into a CONNECT. Those that MQTT 3.1.1 lacks are left out of one. */
-export interface Settings {
+/** The fields of a CONNECT. An MQTT 3.1.1 CONNECT omits those that only MQTT 5 has. */
+export interface ConnectionSettings {
   name: string;
   url: string;
   version: Version;
@@ -25,14 +25,14 @@ export interface Settings {
   requestResponseInformation: boolean;
   requestProblemInformation: boolean;
   userProperties: Pair[];
-  will?: Draft & { delay?: number };
+  will?: MessageDraft & { delay?: number };
 }
 
 /** A message to publish. */
-export interface Draft {
+export interface MessageDraft {
   topic: string;
   payload: string;
-  /** A file's, which stand in for `payload`. */
+  /** The contents of a file, sent instead of `payload`. */
   bytes?: Uint8Array;
   encoding: Encoding;
   qos: QoS;
@@ -47,7 +47,7 @@ export interface Draft {
   userProperties?: Pair[];
 }
 
-export interface Filter {
+export interface SubscriptionRequest {
   filter: string;
   qos: QoS;
   noLocal?: boolean;
@@ -63,13 +63,13 @@ export interface Message {
   number: number;
   time: number;
   topic: string;
-  /** Only the start of a large one. */
+  /** Truncated if it is large. `size` is the full length. */
   payload: Uint8Array;
   size: number;
   qos: QoS;
   retain: boolean;
   duplicate: boolean;
-  /** By the names that people know them by. */
+  /** Labels and values, for display. */
   properties: Pair[];
   userProperties: Pair[];
   responseTopic?: string;
@@ -81,19 +81,19 @@ export interface Topic {
   last: Message;
 }
 
-/** What came of an action: mostly the server's reason code. */
+/** The result of an action: usually the server's reason code. */
 export interface Outcome {
   ok: boolean;
   packet?: string;
   code?: number;
   name: string;
-  /** The server's own words. */
+  /** The server's reason string. */
   reason?: string;
   /** What to do next. */
   advice?: string;
 }
 
-export interface Subscription extends Filter {
+export interface Subscription extends SubscriptionRequest {
   outcome?: Outcome;
 }
 
@@ -108,27 +108,27 @@ export interface BurstProgress {
   isRunning: boolean;
 }
 
-export interface Exchange {
+export interface RequestStatus {
   responseTopic: string;
   response?: Message;
   milliseconds?: number;
   failure?: Outcome;
 }
 
-export interface Status {
-  settings: Settings;
+export interface ConnectionStatus {
+  settings: ConnectionSettings;
   phase: "connecting" | "connected" | "closed";
-  /** The one that the server has assigned, if it has. */
+  /** The Assigned Client Identifier if the server sent one, or else the id in the settings. */
   clientId: string;
   connack?: Outcome;
   limits: Pair[];
-  /** Why it is closed, unless the CONNACK says. */
-  ending?: Outcome;
+  /** Why the connection closed. Unset if the CONNACK refused it. */
+  closeReason?: Outcome;
   subscriptions: Subscription[];
   unsubscribed?: { filter: string; outcome: Outcome };
   published?: { topic: string; time: number; outcome?: Outcome };
   burst?: BurstProgress;
-  request?: Exchange;
+  request?: RequestStatus;
   received: number;
   sent: number;
   /** In milliseconds; `null` holds every acknowledgement back. */
@@ -139,23 +139,23 @@ export interface Status {
 }
 
 export type Action =
-  | { do: "connect"; settings: Settings; subscriptions?: Filter[] }
-  | { do: "disconnect"; how: "normally" | "with will" | "abruptly" }
-  | { do: "remove" }
-  | { do: "subscribe"; filter: Filter }
-  | { do: "unsubscribe"; filter: string }
-  | { do: "publish" | "request"; draft: Draft }
-  | { do: "burst"; draft: Draft; count: number; rate?: number }
-  | { do: "stop burst" }
-  | { do: "delay acks"; milliseconds: number | null }
-  | { do: "clear" };
+  | { type: "connect"; settings: ConnectionSettings; subscriptions?: SubscriptionRequest[] }
+  | { type: "disconnect"; how: "normally" | "with will" | "abruptly" }
+  | { type: "remove" }
+  | { type: "subscribe"; filter: SubscriptionRequest }
+  | { type: "unsubscribe"; filter: string }
+  | { type: "publish" | "request"; draft: MessageDraft }
+  | { type: "burst"; draft: MessageDraft; count: number; rate?: number }
+  | { type: "stop burst" }
+  | { type: "delay acks"; milliseconds: number | null }
+  | { type: "clear" };
 
-/** What has changed of one connection. Without `status`, it has been removed. */
-export interface Update {
+/** The changes to one connection. Without `status`, the connection has been removed. */
+export interface ConnectionUpdate {
   id: string;
-  status?: Status;
-  /** Earlier messages and topics are to be forgotten. */
-  isFresh?: boolean;
+  status?: ConnectionStatus;
+  /** The receiver must discard its earlier messages and topics. */
+  isReset?: boolean;
   messages?: Message[];
   topics?: Topic[];
 }
@@ -166,7 +166,7 @@ export function randomHex(bytes: number): string {
   return Array.from(random, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
-export function newSettings(given: Partial<Settings>): Settings {
+export function newSettings(overrides: Partial<ConnectionSettings>): ConnectionSettings {
   return {
     name: "",
     url: "",
@@ -179,8 +179,8 @@ export function newSettings(given: Partial<Settings>): Settings {
     requestResponseInformation: false,
     requestProblemInformation: true,
     userProperties: [],
-    ...given,
+    ...overrides,
   };
 }
 
-export const EMPTY_DRAFT: Draft = { topic: "", payload: "", encoding: "text", qos: 1, retain: false };
+export const EMPTY_DRAFT: MessageDraft = { topic: "", payload: "", encoding: "text", qos: 1, retain: false };

@@ -1,4 +1,4 @@
-/** Between the model and the packets of `mqtt-packet`. What cannot be sent throws, saying why. */
+/** Converts between the model and `mqtt-packet`. Invalid input throws an error that is meant for the user. */
 
 import { Buffer } from "buffer";
 import type {
@@ -8,27 +8,28 @@ import type {
   ISubscribePacket,
   UserProperties,
 } from "mqtt-packet";
-import { bytes, span } from "./format";
-import type { Draft, Filter, Message, Pair, Settings } from "./model";
+import { bytes, duration } from "./format";
+import type { MessageDraft, SubscriptionRequest, Message, Pair, ConnectionSettings } from "./model";
 import { isText, toBytes, toHex, toText } from "./payload";
 
-/** Of a larger payload, only this much is kept to be shown. */
+/** Payloads are truncated to this size for display. */
 export const KEPT_PAYLOAD_BYTES = 1 << 20;
 const MAX_FIELD_BYTES = 65_535;
 
-export function connectPacket(settings: Settings): IConnectPacket {
+export function connectPacket(settings: ConnectionSettings): IConnectPacket {
   const { will } = settings;
   return {
     cmd: "connect",
     protocolVersion: settings.version === "5.0" ? 5 : 4,
-    clientId: field("The client id", settings.clientId),
+    clientId: checkLength("The client id", settings.clientId),
     clean: settings.cleanStart,
     keepalive: settings.keepAlive,
-    username: settings.username || settings.password ? field("The username", settings.username) : undefined,
-    password: settings.password ? field("The password", Buffer.from(settings.password)) : undefined,
+    username:
+      settings.username || settings.password ? checkLength("The username", settings.username) : undefined,
+    password: settings.password ? checkLength("The password", Buffer.from(settings.password)) : undefined,
     will: will && {
       topic: topicName(will.topic),
-      payload: field("A will's payload", Buffer.from(toBytes(will.payload, will.encoding))),
+      payload: checkLength("A will's payload", Buffer.from(toBytes(will.payload, will.encoding))),
       qos: will.qos,
       retain: will.retain,
       properties: { ...messageProperties(will), willDelayInterval: will.delay },
@@ -45,7 +46,7 @@ export function connectPacket(settings: Settings): IConnectPacket {
   };
 }
 
-export function publishPacket(draft: Draft): IPublishPacket {
+export function publishPacket(draft: MessageDraft): IPublishPacket {
   return {
     cmd: "publish",
     topic: draft.topicAlias && !draft.topic ? "" : topicName(draft.topic),
@@ -57,11 +58,11 @@ export function publishPacket(draft: Draft): IPublishPacket {
   };
 }
 
-export function subscribePacket(filter: Filter): ISubscribePacket {
+export function subscribePacket(filter: SubscriptionRequest): ISubscribePacket {
   const { qos, noLocal: nl, retainAsPublished: rap, retainHandling: rh } = filter;
   return {
     cmd: "subscribe",
-    subscriptions: [{ topic: field("The filter", filter.filter), qos, nl, rap, rh }],
+    subscriptions: [{ topic: checkLength("The filter", filter.filter), qos, nl, rap, rh }],
     properties: {
       subscriptionIdentifier: filter.identifier,
       userProperties: fromPairs(filter.userProperties),
@@ -76,7 +77,7 @@ export function toMessage(packet: IPublishPacket, number: number): Message {
     number,
     time: Date.now(),
     topic: packet.topic,
-    // Copies, as the packet's bytes are a part of all that came in one read.
+    // Copy the bytes, so that the message does not keep the whole read buffer alive.
     payload: new Uint8Array(payload.subarray(0, KEPT_PAYLOAD_BYTES)),
     correlationData: correlationData && new Uint8Array(correlationData),
     size: payload.length,
@@ -85,33 +86,36 @@ export function toMessage(packet: IPublishPacket, number: number): Message {
     duplicate: packet.dup,
     responseTopic: rest.responseTopic,
     userProperties: toPairs(rest.userProperties),
-    properties: given([
+    properties: definedPairs([
       ["Payload format", payloadFormatIndicator ? "UTF-8" : undefined],
       ["Content type", rest.contentType],
-      ["Expires in", messageExpiryInterval === undefined ? undefined : span(messageExpiryInterval)],
+      ["Expires in", messageExpiryInterval === undefined ? undefined : duration(messageExpiryInterval)],
       ["Response topic", rest.responseTopic],
-      ["Correlation data", correlationData && (isText(correlationData) ? toText : toHex)(correlationData)],
+      ["Correlation data", correlationData && toTextOrHex(correlationData)],
       ["Subscription identifiers", rest.subscriptionIdentifier?.toString()],
       ["Topic alias", rest.topicAlias?.toString()],
     ]),
   };
 }
 
-/** What an MQTT 5 CONNACK announces. What it leaves out has the value that the specification gives it. */
-export function limitsOf({ sessionPresent, properties = {} }: IConnackPacket, settings: Settings): Pair[] {
+/** The limits in a CONNACK, with the specification's default for each property that is absent. */
+export function limitsOf(
+  { sessionPresent, properties = {} }: IConnackPacket,
+  settings: ConnectionSettings,
+): Pair[] {
   const session: Pair = ["Session", sessionPresent ? "resumed" : "new"];
   if (settings.version !== "5.0") return [session];
   const has = (isAvailable = true) => (isAvailable ? "yes" : "no");
   const expiry = properties.sessionExpiryInterval ?? settings.sessionExpiry ?? 0;
   const keepAlive = properties.serverKeepAlive ?? settings.keepAlive;
-  return given([
+  return definedPairs([
     session,
     ["Receive Maximum", String(properties.receiveMaximum ?? 65_535)],
     ["Maximum Packet Size", properties.maximumPacketSize ? bytes(properties.maximumPacketSize) : "no limit"],
     ["Maximum QoS", String(properties.maximumQoS ?? 2)],
     ["Topic Alias Maximum", String(properties.topicAliasMaximum ?? 0)],
-    ["Session expiry", expiry === 0xffff_ffff ? "never" : span(expiry)],
-    ["Keep Alive", keepAlive ? span(keepAlive) : "off"],
+    ["Session expiry", expiry === 0xffff_ffff ? "never" : duration(expiry)],
+    ["Keep Alive", keepAlive ? duration(keepAlive) : "off"],
     ["Retain", has(properties.retainAvailable)],
     ["Wildcards", has(properties.wildcardSubscriptionAvailable)],
     ["Shared subscriptions", has(properties.sharedSubscriptionAvailable)],
@@ -122,26 +126,32 @@ export function limitsOf({ sessionPresent, properties = {} }: IConnackPacket, se
   ]);
 }
 
-function messageProperties(draft: Draft): IPublishPacket["properties"] {
+function messageProperties(draft: MessageDraft): IPublishPacket["properties"] {
   const correlation = toBytes(draft.correlationData ?? "", draft.correlationEncoding ?? "text");
   return {
     payloadFormatIndicator: draft.isUtf8 || undefined,
     messageExpiryInterval: draft.messageExpiry,
-    contentType: draft.contentType ? field("The content type", draft.contentType) : undefined,
+    contentType: draft.contentType ? checkLength("The content type", draft.contentType) : undefined,
     responseTopic: draft.responseTopic ? topicName(draft.responseTopic) : undefined,
-    correlationData: correlation.length ? field("Correlation data", Buffer.from(correlation)) : undefined,
+    correlationData: correlation.length
+      ? checkLength("Correlation data", Buffer.from(correlation))
+      : undefined,
     userProperties: fromPairs(draft.userProperties),
   };
+}
+
+function toTextOrHex(data: Uint8Array): string {
+  return isText(data) ? toText(data) : toHex(data);
 }
 
 function topicName(topic: string): string {
   if (!topic) throw new Error("Give a topic.");
   if (/[+#]/.test(topic))
     throw new Error("A topic to publish on cannot hold + or #. Those are for subscribing.");
-  return field("The topic", topic);
+  return checkLength("The topic", topic);
 }
 
-function field<T extends string | Buffer>(name: string, value: T): T {
+function checkLength<T extends string | Buffer>(name: string, value: T): T {
   if (Buffer.byteLength(value) > MAX_FIELD_BYTES) throw new Error(`${name} may have at most 65,535 bytes.`);
   return value;
 }
@@ -150,7 +160,9 @@ function fromPairs(pairs: Pair[] = []): UserProperties | undefined {
   const filled = pairs.filter(([name, value]) => name || value);
   const grouped = Object.create(null) as Record<string, string[]>;
   for (const [name, value] of filled) {
-    (grouped[field("A property's name", name)] ??= []).push(field("A property's value", value));
+    checkLength("A property's name", name);
+    grouped[name] ??= [];
+    grouped[name].push(checkLength("A property's value", value));
   }
   return filled.length ? grouped : undefined;
 }
@@ -161,6 +173,6 @@ function toPairs(properties: UserProperties = {}): Pair[] {
   );
 }
 
-function given(pairs: [string, string | undefined][]): Pair[] {
+function definedPairs(pairs: [string, string | undefined][]): Pair[] {
   return pairs.filter((pair): pair is Pair => pair[1] !== undefined);
 }

@@ -1,4 +1,4 @@
-/** Bytes as people read and type them. */
+/** Converts payloads to and from text, hex and JSON. */
 
 import type { Encoding } from "./model";
 
@@ -41,16 +41,20 @@ export function prettyJson(text: string): string | undefined {
     return undefined;
   }
   let depth = 0;
-  const newLine = (change: number) => "\n" + "  ".repeat(Math.min((depth += change), 40));
+  const newLine = (change: number) => {
+    depth += change;
+    return "\n" + "  ".repeat(Math.min(depth, 40));
+  };
   return text.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|\[\s*]|{\s*}|[[\]{},:]|\s+/g, (token) => {
     if (token === "[" || token === "{") return token + newLine(1);
     if (token === "]" || token === "}") return newLine(-1) + token;
     if (token === ",") return token + newLine(0);
-    return token === ":" ? ": " : token.startsWith('"') ? token : token.replace(/\s/g, "");
+    if (token === ":") return ": ";
+    return token.startsWith('"') ? token : token.replace(/\s/g, "");
   });
 }
 
-/** A line for a list. */
+/** A one-line summary of a payload. */
 export function preview(bytes: Uint8Array): string {
   const start = bytes.subarray(0, 200);
   // The cut may have split the last character.
@@ -67,7 +71,7 @@ export function toBytes(typed: string, encoding: Encoding): Uint8Array {
   return Uint8Array.from(digits.match(/../g) ?? [], (pair) => parseInt(pair, 16));
 }
 
-/** Shows the characters that would otherwise hide, or turn the text around them back to front. */
+/** Escapes control, zero-width and bidirectional override characters. */
 export function visible(text: string): string {
   return text.replace(
     /[^\P{Cc}\t\r\n]|[\u061C\u200B\u200E\u200F\u202A-\u202E\u2066-\u2069\uFEFF]/gu,

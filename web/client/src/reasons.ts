@@ -2,29 +2,29 @@
 
 import type { Outcome, Version } from "./model";
 
-export type Answer = "CONNACK" | "SUBACK" | "UNSUBACK" | "PUBACK" | "PUBREC" | "PUBCOMP" | "DISCONNECT";
+export type ReasonPacket = "CONNACK" | "SUBACK" | "UNSUBACK" | "PUBACK" | "PUBREC" | "PUBCOMP" | "DISCONNECT";
 type Reason = [name: string, advice?: string];
 
 const BACK_OFF = "Back off and retry, waiting longer each time.";
-const STOP = "Stop, and check the username and password. Retrying will not help.";
+const CHECK_LOGIN = "Stop, and check the username and password. Retrying will not help.";
 
 const REASONS: Record<number, Reason> = {
   0x00: ["Success"],
   0x01: ["Granted QoS 1"],
   0x02: ["Granted QoS 2"],
   0x04: ["Disconnect with Will Message"],
-  0x10: ["No matching subscribers", "The server took it, and nobody is subscribed. Check the topic."],
+  0x10: ["No matching subscribers", "The server accepted it, and nobody is subscribed. Check the topic."],
   0x11: ["No subscription existed"],
   0x80: ["Unspecified error", "The server does not say why. Look in its log."],
   0x81: ["Malformed Packet", "Check the topic or filter, and each property."],
   0x82: ["Protocol Error", "Something that was sent is not allowed there. Check the options."],
   0x83: [
     "Implementation specific error",
-    "It is valid MQTT that this server does not take. Look in its log.",
+    "It is valid MQTT that this server does not accept. Look in its log.",
   ],
   0x84: ["Unsupported Protocol Version", "Try MQTT 3.1.1."],
-  0x85: ["Client Identifier not valid", "Use 1 to 23 letters and digits, which every server takes."],
-  0x86: ["Bad User Name or Password", STOP],
+  0x85: ["Client Identifier not valid", "Use 1 to 23 letters and digits, which every server accepts."],
+  0x86: ["Bad User Name or Password", CHECK_LOGIN],
   0x87: ["Not authorized", "Check the credential and its access rules. Retrying will not help."],
   0x88: ["Server unavailable", BACK_OFF],
   0x89: ["Server busy", BACK_OFF],
@@ -64,24 +64,23 @@ const REASONS: Record<number, Reason> = {
   0xa2: ["Wildcard Subscriptions not supported", "Subscribe without + and #."],
 };
 
-const OLD_CONNACK: Record<number, Reason> = {
+const V311_CONNACK: Record<number, Reason> = {
   0: ["Connection Accepted"],
   1: ["Unacceptable protocol version", "Try MQTT 5."],
-  2: ["Identifier rejected", "Use 1 to 23 letters and digits, which every server takes."],
+  2: ["Identifier rejected", "Use 1 to 23 letters and digits, which every server accepts."],
   3: ["Server unavailable", `${BACK_OFF} On MQTT 5 the server can say why.`],
-  4: ["Bad user name or password", STOP],
+  4: ["Bad user name or password", CHECK_LOGIN],
   5: ["Not authorized", "Check the credential. On MQTT 5 the server can say why."],
 };
 
-export function outcomeOf(packet: Answer, version: Version, code = 0, reason?: string): Outcome {
-  const isOldConnack = packet === "CONNACK" && version !== "5.0";
-  const [name, advice] = (isOldConnack ? OLD_CONNACK[code] : special(packet, version, code)) ?? [
-    "Unknown code",
-  ];
+export function outcomeOf(packet: ReasonPacket, version: Version, code = 0, reason?: string): Outcome {
+  const isV311Connack = packet === "CONNACK" && version !== "5.0";
+  const known = isV311Connack ? V311_CONNACK[code] : lookUpReason(packet, version, code);
+  const [name, advice] = known ?? ["Unknown code"];
   // Before MQTT 5, these packets have no code.
   const hasCode = version === "5.0" || packet === "CONNACK" || packet === "SUBACK";
   return {
-    ok: isOldConnack ? code === 0 : code < 0x80,
+    ok: isV311Connack ? code === 0 : code < 0x80,
     packet,
     code: hasCode ? code : undefined,
     name,
@@ -90,7 +89,7 @@ export function outcomeOf(packet: Answer, version: Version, code = 0, reason?: s
   };
 }
 
-function special(packet: Answer, version: Version, code: number): Reason | undefined {
+function lookUpReason(packet: ReasonPacket, version: Version, code: number): Reason | undefined {
   if (code === 0 && packet === "SUBACK") return ["Granted QoS 0"];
   if (code === 0 && packet === "DISCONNECT") return ["Normal disconnection"];
   if (code === 0 && version !== "5.0") return ["Acknowledged"];
@@ -103,7 +102,7 @@ export function failure(name: string, advice?: string): Outcome {
   return { ok: false, name, advice };
 }
 
-export function mistake(error: unknown): Outcome {
+export function notSent(error: unknown): Outcome {
   return failure("Not sent", error instanceof Error ? error.message : String(error));
 }
 
@@ -112,6 +111,6 @@ export function hexCode(code: number): string {
 }
 
 /** Such as "SUBACK 0x87 Not authorized". */
-export function headline({ packet, code, name }: Outcome): string {
+export function formatOutcome({ packet, code, name }: Outcome): string {
   return [packet, code !== undefined && hexCode(code), name].filter(Boolean).join(" ");
 }

@@ -15,20 +15,20 @@ import type {
   Packet,
 } from "mqtt-packet";
 import { Acknowledger } from "./acknowledger";
-import type { Outcome, Settings } from "./model";
+import type { Outcome, ConnectionSettings } from "./model";
 import { connectPacket } from "./packets";
-import { type Answer, failure, outcomeOf } from "./reasons";
+import { type ReasonPacket, failure, outcomeOf } from "./reasons";
 import type { Dialer, Transport } from "./transport";
 
-const CONNECT_MS = 10_000;
-/** Publishes in flight, where the server allows more or does not say. */
-const MOST_IN_FLIGHT = { "5.0": 1024, "3.1.1": 64 };
-const MOST_BACKLOG_BYTES = 1 << 20;
+const CONNECT_TIMEOUT_MS = 10_000;
+/** The limit on publishes in flight, if the server's Receive Maximum is higher or absent. */
+const MAX_IN_FLIGHT = { "5.0": 1024, "3.1.1": 64 };
+const MAX_BACKLOG_BYTES = 1 << 20;
 
 export interface SessionEvents {
-  answered(outcome: Outcome, connack: IConnackPacket): void;
+  connack(outcome: Outcome, connack: IConnackPacket): void;
   message(packet: IPublishPacket): void;
-  /** The last event. Without an outcome, a CONNACK has given the reason. */
+  /** The last event. `outcome` is unset if a CONNACK refused the connection. */
   closed(outcome?: Outcome): void;
 }
 
@@ -37,55 +37,55 @@ export type Done = (outcome: Outcome) => void;
 
 export class Session {
   readonly acks = new Acknowledger((packet) => this.#write(packet));
-  readonly #settings: Settings;
+  readonly #settings: ConnectionSettings;
   readonly #events: SessionEvents;
   readonly #transport: Transport;
   readonly #options: { protocolVersion: number };
-  readonly #open = new Map<number, { done: Done; isPublish: boolean; received?: Outcome }>();
+  readonly #pending = new Map<number, { done: Done; isPublish: boolean; received?: Outcome }>();
   /** Publishes that wait for room in the server's window. */
   readonly #waiting: [IPublishPacket, Done][] = [];
   readonly #aliases = new Map<number, string>();
   #window = 0;
   #inFlight = 0;
-  /** Random, so that it is unlikely to meet what an earlier connection left open in the session. */
+  /** Starts at random, to avoid packet ids that an earlier connection left in use in the session. */
   #lastId = Math.floor(Math.random() * 65_535);
   #output: Buffer[] = [];
   #outputBytes = 0;
   #timer: ReturnType<typeof setTimeout>;
-  #silentPings = 0;
+  #unansweredPings = 0;
   #isClosed = false;
 
-  constructor(settings: Settings, dial: Dialer, events: SessionEvents) {
+  constructor(settings: ConnectionSettings, dial: Dialer, events: SessionEvents) {
     this.#settings = settings;
     this.#events = events;
     this.#options = { protocolVersion: settings.version === "5.0" ? 5 : 4 };
-    const hello = generate(connectPacket(settings), this.#options);
+    const connectBytes = generate(connectPacket(settings), this.#options);
     const reader = parser(this.#options);
-    const garbled = (error: unknown) =>
+    const onParseError = (error: unknown) =>
       this.#close(
         failure("The answer is not MQTT", `Check the port, TLS and the MQTT version (${String(error)}).`),
       );
-    reader.on("packet", (packet) => this.#handle(packet)).on("error", garbled);
+    reader.on("packet", (packet) => this.#handle(packet)).on("error", onParseError);
     this.#transport = dial(settings, {
-      opened: () => this.#transport.write(hello),
+      opened: () => this.#transport.write(connectBytes),
       received: (bytes) => {
-        this.#silentPings = 0;
+        this.#unansweredPings = 0;
         try {
           reader.parse(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength));
         } catch (error) {
-          garbled(error);
+          onParseError(error);
         }
       },
-      closed: (outcome) => this.#close(outcome ?? this.#unexplained()),
+      closed: (outcome) => this.#close(outcome ?? this.#closedWithoutReason()),
     });
-    const silent = failure("No answer in 10 s", "Check the address, the port and any firewall.");
-    this.#timer = setTimeout(() => this.#close(silent), CONNECT_MS);
+    const timeout = failure("No answer in 10 s", "Check the address, the port and any firewall.");
+    this.#timer = setTimeout(() => this.#close(timeout), CONNECT_TIMEOUT_MS);
   }
 
-  /** Whether a publish would leave at once. */
+  /** Whether a publish would be sent immediately. */
   get hasRoom(): boolean {
     const backlog = this.#outputBytes + this.#transport.backlog();
-    return !this.#isClosed && this.#inFlight < this.#window && backlog < MOST_BACKLOG_BYTES;
+    return !this.#isClosed && this.#inFlight < this.#window && backlog < MAX_BACKLOG_BYTES;
   }
 
   /** `done` is called once, at the latest when the connection ends. */
@@ -97,22 +97,22 @@ export class Session {
       this.#waiting.push([packet, done]);
     } else {
       do this.#lastId = (this.#lastId % 65_535) + 1;
-      while (this.#open.has(this.#lastId));
+      while (this.#pending.has(this.#lastId));
       this.#write({ ...packet, messageId: this.#lastId });
-      this.#open.set(this.#lastId, { done, isPublish: packet.cmd === "publish" });
+      this.#pending.set(this.#lastId, { done, isPublish: packet.cmd === "publish" });
       if (packet.cmd === "publish") this.#inFlight++;
     }
   }
 
-  /** Without a code, it goes as a device does that loses power. */
-  leave(reasonCode?: number): void {
+  /** Without a reason code it closes without a DISCONNECT, like a device that loses power. */
+  disconnect(reasonCode?: number): void {
     if (reasonCode !== undefined && this.#window > 0) this.#write({ cmd: "disconnect", reasonCode });
     this.#close({ ok: true, name: "Disconnected" });
   }
 
   #handle(packet: Packet): void {
     if (this.#isClosed) return;
-    const outcome = (answer: Answer, code?: number) => {
+    const outcome = (answer: ReasonPacket, code?: number) => {
       const properties: { reasonString?: string; serverReference?: string; userProperties?: unknown } =
         ("properties" in packet && packet.properties) || {};
       const reason = [properties.reasonString, properties.serverReference].filter(Boolean).join(": ");
@@ -125,7 +125,7 @@ export class Session {
       case "publish":
         return this.#handlePublish(packet);
       case "pubrel":
-        return this.acks.release(messageId);
+        return this.acks.handlePubrel(messageId);
       case "puback":
         return this.#finish(messageId, outcome("PUBACK", packet.reasonCode));
       case "pubrec":
@@ -144,13 +144,13 @@ export class Session {
   #handleConnack(connack: IConnackPacket, outcome: Outcome): void {
     clearTimeout(this.#timer);
     if (outcome.ok) {
-      const most = MOST_IN_FLIGHT[this.#settings.version];
-      this.#window = Math.min(connack.properties?.receiveMaximum || most, most);
+      const max = MAX_IN_FLIGHT[this.#settings.version];
+      this.#window = Math.min(connack.properties?.receiveMaximum || max, max);
       const keepAlive = connack.properties?.serverKeepAlive ?? this.#settings.keepAlive;
       // Twice as often as needed, because a browser runs the timers of a hidden page late.
       if (keepAlive > 0) this.#timer = setInterval(() => this.#ping(), keepAlive * 500);
     }
-    this.#events.answered(outcome, connack);
+    this.#events.connack(outcome, connack);
     if (!outcome.ok) this.#close();
   }
 
@@ -160,40 +160,42 @@ export class Session {
       packet.topic ||= this.#aliases.get(alias) ?? "";
       this.#aliases.set(alias, packet.topic);
     }
-    if (this.acks.take(packet)) this.#events.message(packet);
+    if (this.acks.handlePublish(packet)) this.#events.message(packet);
   }
 
   #handlePubrec(messageId: number, outcome: Outcome): void {
     if (!outcome.ok) return this.#finish(messageId, outcome);
-    const exchange = this.#open.get(messageId);
+    const exchange = this.#pending.get(messageId);
     if (exchange) exchange.received = outcome;
     this.#write({ cmd: "pubrel", messageId });
   }
 
   #finish(messageId: number, outcome: Outcome): void {
-    const exchange = this.#open.get(messageId);
+    const exchange = this.#pending.get(messageId);
     if (!exchange) return;
-    this.#open.delete(messageId);
+    this.#pending.delete(messageId);
     if (exchange.isPublish) {
       this.#inFlight--;
       const next = this.#waiting.shift();
       if (next) this.send(...next);
     }
-    // The PUBREC says more than a PUBCOMP that merely succeeds.
+    // After a successful PUBCOMP, report the PUBREC, whose code may be "No matching subscribers".
     exchange.done((outcome.ok && exchange.received) || outcome);
   }
 
   #ping(): void {
-    if (++this.#silentPings <= 2) return this.#write({ cmd: "pingreq" });
+    this.#unansweredPings++;
+    if (this.#unansweredPings <= 2) return this.#write({ cmd: "pingreq" });
     this.#close(failure("The server has stopped answering", "Check the network, and connect again."));
   }
 
-  /** All that one event leads to goes in one write. */
+  /** Buffers the packet, so that all the packets caused by one event go out in one write. */
   #write(packet: Packet): void {
     if (this.#isClosed) return;
     const bytes = generate(packet, this.#options);
     this.#outputBytes += bytes.length;
-    if (this.#output.push(bytes) === 1) queueMicrotask(() => this.#flush());
+    this.#output.push(bytes);
+    if (this.#output.length === 1) queueMicrotask(() => this.#flush());
   }
 
   #flush(): void {
@@ -202,13 +204,13 @@ export class Session {
     this.#outputBytes = 0;
   }
 
-  #unexplained(): Outcome {
+  #closedWithoutReason(): Outcome {
     if (this.#window === 0)
       return failure("Closed before a CONNACK", "Check the port, TLS and the MQTT version.");
-    const isOld = this.#settings.version !== "5.0";
+    const isV311 = this.#settings.version !== "5.0";
     return failure(
       "Connection lost",
-      isOld ? "MQTT 3.1.1 cannot say why. On MQTT 5 the server can." : undefined,
+      isV311 ? "MQTT 3.1.1 cannot say why. On MQTT 5 the server can." : undefined,
     );
   }
 
@@ -219,13 +221,13 @@ export class Session {
     clearTimeout(this.#timer);
     this.acks.stop();
     this.#transport.close();
-    const unanswered = [...this.#open.values()]
+    const unanswered = [...this.#pending.values()]
       .map(({ done }) => done)
       .concat(this.#waiting.map(([, done]) => done));
-    const cutOff = outcome?.packet
+    const interrupted = outcome?.packet
       ? { ...outcome, ok: false }
       : failure("The connection ended before an answer");
-    unanswered.forEach((done) => done(cutOff));
+    unanswered.forEach((done) => done(interrupted));
     this.#events.closed(outcome);
   }
 }

@@ -1,47 +1,50 @@
-/** What the views know of the connections, put together from updates. */
+/** The views' state of each connection, built from updates. */
 
 import { newest } from "./inbox";
-import type { Message, Status, Topic, Update } from "./model";
+import type { Message, ConnectionStatus, Topic, ConnectionUpdate } from "./model";
 import { Tree } from "./tree";
 
-export interface Shown {
+export interface ConnectionState {
   id: string;
-  status: Status;
+  status: ConnectionStatus;
   /** Oldest first. */
   messages: Message[];
-  /** It is changed in place. */
+  /** Mutated in place. */
   topics: Tree<Topic>;
 }
 
-/** How far a copy of one connection, in another store, has been brought. */
-export interface Place {
+/** How much of a connection's state another store, such as a webview's, has received. */
+export interface SyncCursor {
   topics: Tree<Topic>;
   number: number;
 }
 
-/** The update that brings a copy from its place up to now, however many it has missed. */
-export function catchUp({ id, status, messages, topics }: Shown, from?: Place): [Update, Place] {
-  const isFresh = from?.topics !== topics;
-  const isNew = ({ number }: Message) => isFresh || number > from.number;
-  const news = {
+/** One update with everything since the cursor `from`, and the new cursor. */
+export function updateSince(
+  { id, status, messages, topics }: ConnectionState,
+  from?: SyncCursor,
+): [ConnectionUpdate, SyncCursor] {
+  const isReset = from?.topics !== topics;
+  const isNew = ({ number }: Message) => isReset || number > from.number;
+  const changes = {
     messages: messages.filter(isNew),
     topics: topics.values().filter(({ last }) => isNew(last)),
   };
   return [
-    { id, status, isFresh, ...news },
+    { id, status, isReset, ...changes },
     { topics, number: status.received },
   ];
 }
 
 export class Store {
-  #all: Shown[] = [];
+  #all: ConnectionState[] = [];
   readonly #listeners = new Set<() => void>();
 
   /** A new list after each update. */
-  readonly all = (): Shown[] => this.#all;
+  readonly all = (): ConnectionState[] => this.#all;
 
-  get(id: string): Shown | undefined {
-    return this.#all.find((shown) => shown.id === id);
+  get(id: string): ConnectionState | undefined {
+    return this.#all.find((connection) => connection.id === id);
   }
 
   readonly listen = (listener: () => void): (() => void) => {
@@ -49,16 +52,16 @@ export class Store {
     return () => this.#listeners.delete(listener);
   };
 
-  readonly apply = ({ id, status, isFresh, messages = [], topics = [] }: Update): void => {
+  readonly apply = ({ id, status, isReset, messages = [], topics = [] }: ConnectionUpdate): void => {
     const old = this.get(id);
     if (status) {
-      const kept = old && !isFresh ? old : { messages: [], topics: new Tree<Topic>() };
+      const kept = old && !isReset ? old : { messages: [], topics: new Tree<Topic>() };
       topics.forEach((topic) => kept.topics.set(topic.last.topic, topic));
       const all = messages.length > 0 ? newest([...kept.messages, ...messages]) : kept.messages;
-      const shown = { id, status, messages: all, topics: kept.topics };
-      this.#all = old ? this.#all.with(this.#all.indexOf(old), shown) : [...this.#all, shown];
+      const connection = { id, status, messages: all, topics: kept.topics };
+      this.#all = old ? this.#all.with(this.#all.indexOf(old), connection) : [...this.#all, connection];
     } else {
-      this.#all = this.#all.filter((shown) => shown !== old);
+      this.#all = this.#all.filter((connection) => connection !== old);
     }
     this.#listeners.forEach((listener) => listener());
   };

@@ -1,25 +1,25 @@
-/** What carries a session's bytes. */
+/** The byte stream under an MQTT connection. */
 
-import type { Outcome, Settings } from "./model";
+import type { Outcome, ConnectionSettings } from "./model";
 import { failure } from "./reasons";
 
 export interface Transport {
   write(bytes: Uint8Array): void;
-  /** Bytes that have been written and have yet to leave. */
+  /** Bytes that have been written but not yet sent. */
   backlog(): number;
-  /** What has been written still leaves. No event follows. */
+  /** Pending bytes are still sent. No event follows. */
   close(): void;
 }
 
 export interface TransportEvents {
   opened(): void;
   received(bytes: Uint8Array): void;
-  /** Without an outcome, the other end has simply closed. */
+  /** `outcome` is unset if the peer closed without an error. */
   closed(outcome?: Outcome): void;
 }
 
-/** It may throw, with words for the user, if the settings are no good. No event comes before it returns. */
-export type Dialer = (settings: Settings, events: TransportEvents) => Transport;
+/** Opens a transport. Invalid settings throw an error for the user. No event fires before it returns. */
+export type Dialer = (settings: ConnectionSettings, events: TransportEvents) => Transport;
 
 /** A browser's WebSocket. */
 export const dialWebSocket: Dialer = ({ url }, events) => {
@@ -41,7 +41,9 @@ export const dialWebSocket: Dialer = ({ url }, events) => {
     write: (bytes) => socket.send(bytes),
     backlog: () => socket.bufferedAmount,
     close() {
-      socket.onopen = socket.onmessage = socket.onclose = null;
+      socket.onopen = null;
+      socket.onmessage = null;
+      socket.onclose = null;
       socket.close();
     },
   };

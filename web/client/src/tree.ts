@@ -1,12 +1,12 @@
-/** Topics by their levels. */
+/** A tree of topics, with one branch for each level. */
 
-/** Levels past this one stay together as one, so that no topic can make the tree deep. */
+/** Deeper levels are joined into one, so that no topic can make the tree deep. */
 const MAX_DEPTH = 16;
 const byName = new Intl.Collator("en", { numeric: true });
 
 export class Branch<T> {
   value?: T;
-  /** The topics at and below it. */
+  /** The number of topics at and below this branch. */
   size = 0;
   readonly level: string;
   readonly path: string;
@@ -24,7 +24,7 @@ export class Branch<T> {
     return this.#children.size > 0;
   }
 
-  /** In order. Sorting costs little when all but the newest are sorted already. */
+  /** Sorted by name. Sorting again is cheap, because only the new children are out of order. */
   get children(): Branch<T>[] {
     if (this.#sorted.length < this.#children.size) {
       const added = [...this.#children.values()].slice(this.#sorted.length);
@@ -61,7 +61,10 @@ export class Tree<T> {
       if (levels.length > MAX_DEPTH) levels.push(levels.splice(MAX_DEPTH - 1).join("/"));
       branch = this.root;
       branch.size++;
-      for (const level of levels) (branch = branch.child(level)).size++;
+      for (const level of levels) {
+        branch = branch.child(level);
+        branch.size++;
+      }
       this.#leaves.set(topic, branch);
     }
     branch.value = value;

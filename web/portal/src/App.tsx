@@ -6,43 +6,46 @@ import { Accounts } from "./account/Accounts";
 import { SetPassword } from "./account/Password";
 import { SignIn } from "./account/SignIn";
 import { SignUp } from "./account/SignUp";
-import { BrokerFrame } from "./broker/BrokerLayout";
+import { BrokerLayout } from "./broker/BrokerLayout";
 import { Brokers } from "./broker/Brokers";
 import { Cluster } from "./cluster/Cluster";
 import { Sandbox } from "./console/Sandbox";
 import { Header } from "./common/Header";
 import { Loaded, NotFound } from "./common/Page";
 import { forgetAll } from "./tabState";
-import { useEntrance } from "./queries";
+import { useSignInState } from "./queries";
 
 export function App() {
-  const read = useEntrance();
+  const read = useSignInState();
   const name = read.data?.account?.name;
-  useEffect(() => (name === undefined ? undefined : forgetAll), [name]);
+  useEffect(() => {
+    // The cleanup runs when this account signs out, or another signs in.
+    if (name !== undefined) return forgetAll;
+  }, [name]);
   return (
     <>
       <a className="skip" href="#main">
         Skip to the content
       </a>
-      <Header entrance={read.data} />
+      <Header signInState={read.data} />
       <main id="main">
         <Loaded read={read}>
-          {(entrance) => (
+          {(signInState) => (
             <Switch>
               <Route path="/login">
-                <SignIn entrance={entrance} />
+                <SignIn signInState={signInState} />
               </Route>
               <Route path="/sign-up">
-                <SignUp entrance={entrance} />
+                <SignUp signInState={signInState} />
               </Route>
               <Route path="/sandbox">
-                <Sandbox entrance={entrance} />
+                <Sandbox signInState={signInState} />
               </Route>
               <Route>
-                {entrance.account ? (
-                  <Inside key={entrance.account.name} account={entrance.account} />
+                {signInState.account ? (
+                  <SignedInRoutes key={signInState.account.name} account={signInState.account} />
                 ) : (
-                  <SignIn entrance={entrance} />
+                  <SignIn signInState={signInState} />
                 )}
               </Route>
             </Switch>
@@ -53,7 +56,7 @@ export function App() {
   );
 }
 
-function Inside({ account }: { account: Schema["Account"] }) {
+function SignedInRoutes({ account }: { account: Schema["Account"] }) {
   if (!account.has_password) return <SetPassword account={account} />;
   return (
     <Switch>
@@ -64,7 +67,7 @@ function Inside({ account }: { account: Schema["Account"] }) {
         <Redirect to="/" replace />
       </Route>
       <Route path="/brokers/:name" nest>
-        {({ name }) => <BrokerFrame key={name} name={name} account={account} />}
+        {({ name }) => <BrokerLayout key={name} name={name} account={account} />}
       </Route>
       <Route path="/account">
         <Account account={account} />

@@ -3,7 +3,7 @@ import "@weirmq/client/styles/base.css";
 import "@weirmq/client/styles/views.css";
 import { createRoot } from "react-dom/client";
 import { App } from "./App";
-import { Boundary } from "./common/ErrorBoundary";
+import { ErrorBoundary } from "./common/ErrorBoundary";
 import { applyTheme } from "./common/Theme";
 import { queries } from "./queries";
 import "./styles/theme.css";
@@ -12,9 +12,9 @@ import "./styles/figures.css";
 
 applyTheme();
 createRoot(document.getElementById("root") as HTMLElement).render(
-  <Boundary>
+  <ErrorBoundary>
     <QueryClientProvider client={queries}>
       <App />
     </QueryClientProvider>
-  </Boundary>,
+  </ErrorBoundary>,
 );

@@ -1,23 +1,23 @@
-/** What this tab holds for whoever is signed in. None of it is ever stored. */
+/** This tab's in-memory state for the signed-in account. None of it is persisted. */
 
-import { type Schema, body } from "@weirmq/client/api";
-import { Hub } from "@weirmq/client/manager";
+import { type Schema, responseBody } from "@weirmq/client/api";
+import { ConnectionManager } from "@weirmq/client/manager";
 import { Store } from "@weirmq/client/store";
 import { dialWebSocket } from "@weirmq/client/transport";
-import { ENTRANCE, api, queries } from "./queries";
+import { SIGN_IN_STATE_KEY, api, queries } from "./queries";
 
-/** The browser client's connections. They stay open while other pages are looked at. */
+/** The browser client's connections. They stay open while the user visits other pages. */
 export const store = new Store();
-export const hub = new Hub(() => dialWebSocket, store.apply);
+export const connectionManager = new ConnectionManager(() => dialWebSocket, store.apply);
 
-/** By broker: the credential that was last made here, with its password. */
+/** By broker: the credential that this tab created last, with its password. */
 export const freshCredentials = new Map<string, Schema["Credential"]>();
 /** By broker: the browser client's short-lived credential. */
-export const passes = new Map<string, Schema["Credential"]>();
+export const temporaryCredentials = new Map<string, Schema["Credential"]>();
 
-/** So that a new broker's first page has working snippets. Without it, that page offers to make one. */
+/** Gives a new broker's Connect page working snippets. If it fails, that page offers to create a credential. */
 export async function makeFirstCredential(broker: string): Promise<void> {
-  const made = body(
+  const made = responseBody(
     api.POST("/api/v1/brokers/{broker}/credentials", { params: { path: { broker } }, body: {} }),
   );
   await made.then((credential) => freshCredentials.set(broker, credential), console.error);
@@ -25,12 +25,12 @@ export async function makeFirstCredential(broker: string): Promise<void> {
 
 export function forgetBroker(broker: string): void {
   freshCredentials.delete(broker);
-  passes.delete(broker);
+  temporaryCredentials.delete(broker);
 }
 
 export function forgetAll(): void {
-  hub.removeAll();
+  connectionManager.removeAll();
   freshCredentials.clear();
-  passes.clear();
-  queries.removeQueries({ predicate: ({ queryKey }) => queryKey[0] !== ENTRANCE[0] });
+  temporaryCredentials.clear();
+  queries.removeQueries({ predicate: ({ queryKey }) => queryKey[0] !== SIGN_IN_STATE_KEY[0] });
 }

@@ -1,29 +1,35 @@
 /** The saved profiles, and their connections. */
 
-import { Hub } from "@weirmq/client/manager";
-import { type Action, type Filter, type Update, newSettings, randomHex } from "@weirmq/client/model";
+import { ConnectionManager } from "@weirmq/client/manager";
+import {
+  type Action,
+  type SubscriptionRequest,
+  type ConnectionUpdate,
+  newSettings,
+  randomHex,
+} from "@weirmq/client/model";
 import { Store } from "@weirmq/client/store";
 import type { Dialer } from "@weirmq/client/transport";
-import type { Composition } from "@weirmq/client/views/Publisher";
+import type { PublishForm } from "@weirmq/client/views/Publisher";
 import { Disposable, type ExtensionContext } from "vscode";
-import { type Profile, USUAL_TLS } from "./model";
+import { type Profile, DEFAULT_TLS } from "./model";
 import { prepareDialer, splitLogin } from "./network/dial";
-import { Vault } from "./storage";
+import { SavedList } from "./storage";
 
 export class Connections {
-  /** They have no secrets in them, and nor has the store. */
-  readonly profiles: Vault<Profile, { password: string; passphrase: string }>;
+  /** Neither the profiles nor `store` hold secrets. `withSecrets` adds them. */
+  readonly profiles: SavedList<Profile, { password: string; passphrase: string }>;
   readonly store = new Store();
-  /** By id: what was last being written. */
-  readonly compositions = new Map<string, Composition>();
+  /** By profile id: the contents of its publish form. */
+  readonly publishForms = new Map<string, PublishForm>();
   readonly #dialers = new Map<string, Dialer>();
-  readonly #hub = new Hub(
+  readonly #manager = new ConnectionManager(
     (id) => (settings, events) => (this.#dialers.get(id) as Dialer)(settings, events),
     (update) => this.#report(update),
   );
 
   constructor(context: ExtensionContext) {
-    this.profiles = new Vault(context, "profiles");
+    this.profiles = new SavedList(context, "profiles");
   }
 
   onChange(listener: () => void): Disposable {
@@ -48,31 +54,31 @@ export class Connections {
   }
 
   async delete(id: string): Promise<void> {
-    this.#hub.act(id, { do: "remove" });
+    this.#manager.dispatch(id, { type: "remove" });
     this.#dialers.delete(id);
-    this.compositions.delete(id);
+    this.publishForms.delete(id);
     await this.profiles.delete(id);
   }
 
   async connect(id: string): Promise<void> {
     const { settings, tls, subscriptions } = await this.withSecrets(id);
     this.#dialers.set(id, await prepareDialer(settings.url, tls));
-    this.#hub.act(id, {
-      do: "connect",
+    this.#manager.dispatch(id, {
+      type: "connect",
       settings,
       subscriptions: this.store.get(id) ? undefined : subscriptions,
     });
   }
 
-  act(id: string, action: Action): void {
-    this.#hub.act(id, action);
+  dispatch(id: string, action: Action): void {
+    this.#manager.dispatch(id, action);
   }
 
   dispose(): void {
-    this.#hub.removeAll();
+    this.#manager.removeAll();
   }
 
-  #report(update: Update): void {
+  #report(update: ConnectionUpdate): void {
     const { id, status } = update;
     if (status) status.settings.password = "";
     this.store.apply(update);
@@ -80,14 +86,14 @@ export class Connections {
     if (!status || !profile) return;
     const subscriptions = status.subscriptions
       .filter(({ outcome }) => outcome?.ok !== false)
-      .map((filter): Filter & { outcome: undefined } => ({ ...filter, outcome: undefined }));
+      .map((filter): SubscriptionRequest & { outcome: undefined } => ({ ...filter, outcome: undefined }));
     if (JSON.stringify(subscriptions) !== JSON.stringify(profile.subscriptions)) {
       void this.profiles.put({ ...profile, subscriptions });
     }
   }
 }
 
-export function newProfile(given: Partial<Profile["settings"]>): Profile {
-  const settings = newSettings({ clientId: `vscode-${randomHex(4)}`, ...given });
-  return { id: randomHex(8), settings, tls: USUAL_TLS, subscriptions: [] };
+export function newProfile(overrides: Partial<Profile["settings"]>): Profile {
+  const settings = newSettings({ clientId: `vscode-${randomHex(4)}`, ...overrides });
+  return { id: randomHex(8), settings, tls: DEFAULT_TLS, subscriptions: [] };
 }

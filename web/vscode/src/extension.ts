@@ -1,6 +1,6 @@
 import { CancellationError, type ExtensionContext, Uri, commands, window } from "vscode";
 import { connectionCommands } from "./commands/connections";
-import type { Command, Parts } from "./commands/context";
+import type { Command, CommandContext } from "./commands/context";
 import { publishCommands } from "./commands/publish";
 import { serverCommands } from "./commands/servers";
 import { Connections } from "./connections";
@@ -13,13 +13,21 @@ import type { Item } from "./trees/item";
 import { serverItems } from "./trees/servers";
 
 export function activate(context: ExtensionContext): void {
-  const [root, connections, servers] = [context.extensionUri, new Connections(context), new Servers(context)];
+  const root = context.extensionUri;
+  const connections = new Connections(context);
+  const servers = new Servers(context);
   const panels = new ConnectionPanels(root, connections);
-  const parts: Parts = { root, connections, panels, servers, serverItems: serverItems(servers) };
+  const commandContext: CommandContext = {
+    root,
+    connections,
+    panels,
+    servers,
+    serverItems: serverItems(servers),
+  };
   const register = ([name, command]: [string, Command]) =>
     commands.registerCommand(`weirmq.${name}`, async (from?: Partial<Item> | Uri) => {
       try {
-        await command(parts, from instanceof Uri ? { file: from } : (from?.subject ?? {}));
+        await command(commandContext, from instanceof Uri ? { file: from } : (from?.target ?? {}));
       } catch (error) {
         if (!(error instanceof CancellationError)) showError(error);
       }
@@ -28,8 +36,8 @@ export function activate(context: ExtensionContext): void {
     connections,
     followEditors(),
     connectionView(connections),
-    window.registerTreeDataProvider("weirmq.servers", parts.serverItems),
-    servers.saved.onChange(() => parts.serverItems.refresh()),
+    window.registerTreeDataProvider("weirmq.servers", commandContext.serverItems),
+    servers.saved.onChange(() => commandContext.serverItems.refresh()),
     ...Object.entries({ ...connectionCommands, ...publishCommands, ...serverCommands }).map(register),
   );
 }

@@ -1,8 +1,8 @@
 /** What is saved, and what passes between the extension host and its panels. */
 
 import type { Schema } from "@weirmq/client/api";
-import type { Action, Filter, Settings, Update } from "@weirmq/client/model";
-import type { Composition } from "@weirmq/client/views/Publisher";
+import type { Action, SubscriptionRequest, ConnectionSettings, ConnectionUpdate } from "@weirmq/client/model";
+import type { PublishForm } from "@weirmq/client/views/Publisher";
 
 /** Paths are on the machine where the extension runs. An empty one is not used. */
 export interface Tls {
@@ -11,12 +11,12 @@ export interface Tls {
   keyFile: string;
   /** A secret. */
   passphrase: string;
-  /** What the certificate must name, if not the address's host. */
+  /** The name to verify the certificate against, if it differs from the address's host. */
   serverName: string;
   isUnchecked: boolean;
 }
 
-export const USUAL_TLS: Tls = {
+export const DEFAULT_TLS: Tls = {
   caFile: "",
   certFile: "",
   keyFile: "",
@@ -27,29 +27,29 @@ export const USUAL_TLS: Tls = {
 
 export interface Profile {
   id: string;
-  settings: Settings;
+  settings: ConnectionSettings;
   tls: Tls;
-  subscriptions: Filter[];
+  subscriptions: SubscriptionRequest[];
   /** The WeirMQ credential that was made for it. */
   credential?: { server: string; broker: string; username: string };
 }
 
 export type FileField = "caFile" | "certFile" | "keyFile";
 
-export type ToPage =
-  /** The page answers with `seen`, and gets no other until then. */
-  | { is: "state"; profile?: Profile; update?: Update }
-  | { is: "edit"; profile: Profile }
-  | { is: "saved" }
-  | { is: "file"; field: FileField; path: string }
-  | { is: "compose"; composition: Composition }
-  | { is: "topic"; topic: string }
-  | { is: "client"; broker: string; id: string; client?: Schema["Client"]; trouble?: string };
+export type HostMessage =
+  /** The page acknowledges it with `seen`. The host sends no further state until then. */
+  | { type: "state"; profile?: Profile; update?: ConnectionUpdate }
+  | { type: "edit"; profile: Profile }
+  | { type: "saved" }
+  | { type: "file"; field: FileField; path: string }
+  | { type: "compose"; form: PublishForm }
+  | { type: "topic"; topic: string }
+  | { type: "client"; broker: string; id: string; client?: Schema["Client"]; error?: string };
 
-export type FromPage =
-  | { is: "ready" | "seen" | "connect" | "edit" | "cancel" }
-  | { is: "act"; action: Action }
-  | { is: "save"; profile: Profile; connects: boolean }
-  | { is: "browse"; field: FileField }
-  | { is: "compose"; composition: Composition }
-  | { is: "fill"; from: "selection" | "file" };
+export type PageMessage =
+  | { type: "ready" | "seen" | "connect" | "edit" | "cancel" }
+  | { type: "act"; action: Action }
+  | { type: "save"; profile: Profile; connects: boolean }
+  | { type: "browse"; field: FileField }
+  | { type: "compose"; form: PublishForm }
+  | { type: "fill"; from: "selection" | "file" };

@@ -1,24 +1,24 @@
-/** Other people's text in the editor's own widgets. */
+/** Shows untrusted text safely in the editor's own widgets. */
 
 import type { Outcome } from "@weirmq/client/model";
 import { visible } from "@weirmq/client/payload";
-import { headline } from "@weirmq/client/reasons";
+import { formatOutcome } from "@weirmq/client/reasons";
 import { window } from "vscode";
 
 const MAX_CHARACTERS = 500;
 
-/** One short line, without what the editor would make a link or an icon of. A link can run a command. */
-export function plain(text: string): string {
+/** Makes one short line with no link or icon syntax, because a link can run a command. */
+export function sanitize(text: string): string {
   return visible(text.slice(0, MAX_CHARACTERS))
     .replace(/\s/g, " ")
     .replace(/([\]$])\(/g, "$1\u2060(");
 }
 
 export function describe(outcome: Outcome): string {
-  const reason = outcome.reason && `: ${plain(outcome.reason).replace(/\.$/, "")}`;
-  return `${headline(outcome)}${reason ?? ""}. ${outcome.advice ?? ""}`.trim();
+  const reason = outcome.reason && `: ${sanitize(outcome.reason).replace(/\.$/, "")}`;
+  return `${formatOutcome(outcome)}${reason ?? ""}. ${outcome.advice ?? ""}`.trim();
 }
 
 export function showError(error: unknown): void {
-  void window.showErrorMessage(plain(error instanceof Error ? error.message : String(error)));
+  void window.showErrorMessage(sanitize(error instanceof Error ? error.message : String(error)));
 }

@@ -1,15 +1,15 @@
 /** The WeirMQ servers that the user has a token for. */
 
-import { type Api, ApiError, type Schema, body, createApi } from "@weirmq/client/api";
+import { type Api, ApiError, type Schema, responseBody, createApi } from "@weirmq/client/api";
 import { randomHex } from "@weirmq/client/model";
 import type { ExtensionContext } from "vscode";
 import { newProfile } from "./connections";
 import type { Profile } from "./model";
-import { Vault } from "./storage";
+import { SavedList } from "./storage";
 
-const ANSWER_MS = 10_000;
-/** Of brokers or clients. */
-export const LISTED = 200;
+const REQUEST_TIMEOUT_MS = 10_000;
+/** The most brokers or clients that one request lists. */
+export const MAX_LISTED = 200;
 
 /** `server` is the address of its portal, which is also its id. */
 export interface Broker {
@@ -18,44 +18,50 @@ export interface Broker {
 }
 
 export class Servers {
-  readonly saved: Vault<{ id: string }, { token: string }>;
+  readonly saved: SavedList<{ id: string }, { token: string }>;
 
   constructor(context: ExtensionContext) {
-    this.saved = new Vault(context, "servers");
+    this.saved = new SavedList(context, "servers");
   }
 
   /** It is saved only if the token works. */
   async add(server: string, token: string): Promise<void> {
-    const answer: unknown = await body(open(server, token).GET("/api/v1/server")).catch((error: unknown) => {
-      if (error instanceof ApiError && error.status !== 404) throw error;
-    });
+    const answer: unknown = await responseBody(open(server, token).GET("/api/v1/server")).catch(
+      (error: unknown) => {
+        if (error instanceof ApiError && error.status !== 404) throw error;
+      },
+    );
     if (!answer) throw new Error(`${server} does not answer as WeirMQ does. Give the address of its portal.`);
     await this.saved.put({ id: server }, { token });
   }
 
   async brokers(server: string, search = "") {
-    const params = { query: { search, limit: LISTED } };
-    return body((await this.#api(server)).GET("/api/v1/brokers", { params }));
+    const params = { query: { search, limit: MAX_LISTED } };
+    return responseBody((await this.#api(server)).GET("/api/v1/brokers", { params }));
   }
 
   /** Those with findings come first. */
   async clients({ server, broker }: Broker, search = "") {
     const params = {
       path: { broker },
-      query: { search, sort: "trouble", all: true, limit: LISTED },
+      query: { search, sort: "trouble", all: true, limit: MAX_LISTED },
     } as const;
-    return body((await this.#api(server)).GET("/api/v1/brokers/{broker}/clients", { params }));
+    return responseBody((await this.#api(server)).GET("/api/v1/brokers/{broker}/clients", { params }));
   }
 
   async client({ server, broker }: Broker, id: string): Promise<Schema["Client"]> {
     const params = { path: { broker, client_id: id } };
-    return body((await this.#api(server)).GET("/api/v1/brokers/{broker}/clients/{client_id}", { params }));
+    return responseBody(
+      (await this.#api(server)).GET("/api/v1/brokers/{broker}/clients/{client_id}", { params }),
+    );
   }
 
   /** It connects through the portal's port, the one address that is known to be reachable and trusted. */
   async makeProfile({ server, broker }: Broker): Promise<Profile> {
     const request = { params: { path: { broker } }, body: { username: `vscode-${randomHex(4)}` } };
-    const made = await body((await this.#api(server)).POST("/api/v1/brokers/{broker}/credentials", request));
+    const made = await responseBody(
+      (await this.#api(server)).POST("/api/v1/brokers/{broker}/credentials", request),
+    );
     const { username, password } = made;
     return {
       ...newProfile({
@@ -72,7 +78,7 @@ export class Servers {
   async revoke({ server, ...path }: NonNullable<Profile["credential"]>): Promise<void> {
     const api = await this.#api(server);
     const answer = api.DELETE("/api/v1/brokers/{broker}/credentials/{username}", { params: { path } });
-    if ((await answer).response.status !== 404) await body(answer);
+    if ((await answer).response.status !== 404) await responseBody(answer);
   }
 
   async #api(server: string): Promise<Api> {
@@ -87,10 +93,10 @@ function open(baseUrl: string, token: string): Api {
     baseUrl,
     headers: { authorization: `Bearer ${token}` },
     fetch: (request) =>
-      fetch(request, { signal: AbortSignal.timeout(ANSWER_MS) }).catch((error: Error) => {
+      fetch(request, { signal: AbortSignal.timeout(REQUEST_TIMEOUT_MS) }).catch((error: Error) => {
         const { message, code = "" } = (error.cause ?? error) as NodeJS.ErrnoException;
-        const cure = /CERT|VERIFY/.test(code) ? ". Add its authority to this system's trusted ones" : "";
-        throw new ApiError(0, `cannot reach ${baseUrl}: ${message || code}${cure}`);
+        const fix = /CERT|VERIFY/.test(code) ? ". Add its CA to this system's trusted ones" : "";
+        throw new ApiError(0, `cannot reach ${baseUrl}: ${message || code}${fix}`);
       }),
   });
 }

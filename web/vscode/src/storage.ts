@@ -1,8 +1,8 @@
-/** A list that lasts. Each entry's secrets are in the editor's secret storage, and none of it is in settings. */
+/** A persistent list. Each entry's secrets are in the editor's secret storage, and none of it is in settings. */
 
 import { EventEmitter, type ExtensionContext } from "vscode";
 
-export class Vault<Entry extends { id: string }, Secrets> {
+export class SavedList<Entry extends { id: string }, Secrets> {
   readonly #changes = new EventEmitter<void>();
   readonly onChange = this.#changes.event;
   readonly #context: ExtensionContext;
@@ -25,12 +25,12 @@ export class Vault<Entry extends { id: string }, Secrets> {
     return JSON.parse((await this.#context.secrets.get(`${this.#name}/${id}`)) ?? "{}") as Partial<Secrets>;
   }
 
-  /** Without `secrets`, the present ones stay. */
+  /** Without `secrets`, the stored secrets are kept. */
   async put(entry: Entry, secrets?: Secrets): Promise<void> {
     if (secrets) await this.#context.secrets.store(`${this.#name}/${entry.id}`, JSON.stringify(secrets));
     const all = this.all();
-    const place = all.findIndex(({ id }) => id === entry.id);
-    await this.#write(place < 0 ? [...all, entry] : all.with(place, entry));
+    const index = all.findIndex(({ id }) => id === entry.id);
+    await this.#write(index < 0 ? [...all, entry] : all.with(index, entry));
   }
 
   async delete(id: string): Promise<void> {

@@ -17,7 +17,7 @@ export function CopyButton({ text, what }: { text: string; what: string }) {
   );
 }
 
-/** `navigator.clipboard` is missing from pages without HTTPS, as a portal on a home network is. */
+/** Avoids `navigator.clipboard`, which needs HTTPS. A portal on a home network often has none. */
 function copy(text: string): boolean {
   const fill = (event: ClipboardEvent) => {
     event.clipboardData?.setData("text/plain", text);

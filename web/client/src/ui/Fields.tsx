@@ -19,7 +19,7 @@ type Rest<Tag extends "input" | "textarea"> = Omit<ComponentProps<Tag>, "value" 
 const VERBATIM = { autoCapitalize: "off", autoCorrect: "off", autoComplete: "off", spellCheck: false };
 
 /** The `value` and `onChange` for one member of an object. */
-export function binder<T>(object: T, change: (object: T) => void) {
+export function fieldBinder<T>(object: T, change: (object: T) => void) {
   return <K extends keyof T>(key: K) => ({
     value: object[key],
     onChange: (value: T[K]) => change({ ...object, [key]: value }),
@@ -86,7 +86,7 @@ export function AreaField({
   return <Field {...{ label, hint, error, control }} />;
 }
 
-/** A whole number, or nothing. */
+/** An optional integer. */
 export function NumberField({ value, onChange, ...rest }: Bound<number | undefined> & Rest<"input">) {
   const change = (text: string) => onChange(text === "" ? undefined : Number(text));
   return (
@@ -139,7 +139,7 @@ export function Check({ label, value, onChange }: Omit<Bound<boolean>, "value"> 
   );
 }
 
-/** One of a few, side by side. */
+/** A row of radio buttons. */
 export function Choice<T>({ label, value, onChange, options }: Bound<T> & { options: Options<T> }) {
   const name = useId();
   return (
@@ -190,7 +190,7 @@ export function IconButton({ label, ...rest }: { label: string } & ComponentProp
   return <button type="button" className="icon" aria-label={label} title={label} {...rest} />;
 }
 
-/** The browser checks the fields first. A field at fault in a closed section opens it. */
+/** Uses the browser's validation, and expands a collapsed section that has an invalid field. */
 export function Form({
   onSubmit,
   className = "stack",

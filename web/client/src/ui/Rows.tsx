@@ -7,9 +7,9 @@ interface Props<T> {
   label: string;
   role: "listbox" | "tree";
   items: readonly T[];
-  /** The place of the chosen one, or -1. */
-  chosen: number;
-  onChoose: (item: T, byPointer: boolean) => void;
+  /** The index of the selected item, or -1. */
+  selected: number;
+  onSelect: (item: T, byPointer: boolean) => void;
   onKey?: (event: KeyboardEvent) => void;
   onScroll?: (isAtTop: boolean) => void;
   rowProps?: (item: T) => object;
@@ -17,12 +17,12 @@ interface Props<T> {
 }
 
 /** A list of any length that draws only what is in view. The arrow keys move through it. */
-export function Rows<T>({
+export function VirtualList<T>({
   label,
   role,
   items,
-  chosen,
-  onChoose,
+  selected,
+  onSelect,
   onKey,
   onScroll,
   rowProps,
@@ -37,13 +37,15 @@ export function Rows<T>({
     overscan: 4,
   });
   const move = (event: KeyboardEvent) => {
-    const place = { ArrowDown: chosen + 1, ArrowUp: chosen - 1, Home: 0, End: items.length - 1 }[event.key];
-    if (place === undefined) return onKey?.(event);
+    const target = { ArrowDown: selected + 1, ArrowUp: selected - 1, Home: 0, End: items.length - 1 }[
+      event.key
+    ];
+    if (target === undefined) return onKey?.(event);
     event.preventDefault();
-    const item = items[place];
+    const item = items[target];
     if (item === undefined) return;
-    onChoose(item, false);
-    view.scrollToIndex(place);
+    onSelect(item, false);
+    view.scrollToIndex(target);
   };
   return (
     <div
@@ -51,7 +53,7 @@ export function Rows<T>({
       className="rows"
       role={role}
       aria-label={label}
-      aria-activedescendant={chosen < 0 ? undefined : `${id}-${chosen}`}
+      aria-activedescendant={selected < 0 ? undefined : `${id}-${selected}`}
       tabIndex={0}
       onKeyDown={move}
       onScroll={(event) => onScroll?.(event.currentTarget.scrollTop === 0)}
@@ -64,9 +66,9 @@ export function Rows<T>({
               key={index}
               id={`${id}-${index}`}
               role={role === "tree" ? "treeitem" : "option"}
-              aria-selected={index === chosen}
+              aria-selected={index === selected}
               style={{ top: start, height: ROW_PIXELS }}
-              onClick={() => onChoose(item, true)}
+              onClick={() => onSelect(item, true)}
               {...rowProps?.(item)}
             >
               {children(item)}

@@ -1,12 +1,12 @@
 import { visible } from "../payload";
 
-/** Something that a user or a device has named, kept from changing the text around it. */
+/** An untrusted name, escaped and isolated so that it cannot reorder the text around it. */
 export function Name({ children }: { children: string }) {
   return <bdi className="name">{visible(children).replace(/\r?\n|\r/g, "\u21B5")}</bdi>;
 }
 
 /** Names and values. */
-export function Facts({
+export function DefinitionList({
   pairs,
   label,
 }: {

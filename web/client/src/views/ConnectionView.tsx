@@ -1,16 +1,16 @@
 import { Plug, Settings2, Unplug } from "lucide-react";
 import type { ReactNode } from "react";
 import { count } from "../format";
-import { type Action, EMPTY_DRAFT, type Message, type Status } from "../model";
+import { type Action, EMPTY_DRAFT, type Message, type ConnectionStatus } from "../model";
 import { toHex } from "../payload";
-import type { Shown } from "../store";
-import { Badge, Facts, Name } from "../ui/Text";
+import type { ConnectionState } from "../store";
+import { Badge, DefinitionList, Name } from "../ui/Text";
 import { Messages } from "./Messages";
 import { OutcomeLine } from "./OutcomeLine";
-import { type Composition, Publisher } from "./Publisher";
+import { type PublishForm, Publisher } from "./Publisher";
 import { Subscriptions } from "./Subscriptions";
 
-export const NEW_COMPOSITION: Composition = { mode: "publish", draft: EMPTY_DRAFT };
+export const EMPTY_PUBLISH_FORM: PublishForm = { mode: "publish", draft: EMPTY_DRAFT };
 const PHASES = {
   connecting: ["info", "Connecting"],
   connected: ["good", "Connected"],
@@ -18,43 +18,46 @@ const PHASES = {
 } as const;
 
 interface Props {
-  shown: Shown;
-  act: (action: Action) => void;
+  connection: ConnectionState;
+  dispatch: (action: Action) => void;
   onConnect: () => void;
   onEdit: () => void;
-  composition: Composition;
-  onCompose: (composition: Composition) => void;
+  publishForm: PublishForm;
+  onPublishFormChange: (publishForm: PublishForm) => void;
   /** A topic to show in the tree. */
   topic?: string;
   /** More ways to fill in the payload. */
-  sources?: ReactNode;
+  payloadSources?: ReactNode;
   /** More buttons about the connection. */
   children?: ReactNode;
 }
 
-/** All that can be seen of one connection, and done with it. */
-export function Workbench({
-  shown,
-  act,
+/** One connection's status, subscriptions, publish form and messages. */
+export function ConnectionView({
+  connection,
+  dispatch,
   onConnect,
   onEdit,
-  composition,
-  onCompose,
+  publishForm,
+  onPublishFormChange,
   topic,
-  sources,
+  payloadSources,
   children,
 }: Props) {
-  const { status } = shown;
+  const { status } = connection;
   const reply = ({ responseTopic = "", correlationData, qos }: Message) => {
     const correlation = {
       correlationData: correlationData && toHex(correlationData),
       correlationEncoding: "hex",
     } as const;
-    onCompose({ mode: "publish", draft: { ...EMPTY_DRAFT, topic: responseTopic, qos, ...correlation } });
-    document.querySelector<HTMLElement>(".workbench textarea")?.focus();
+    onPublishFormChange({
+      mode: "publish",
+      draft: { ...EMPTY_DRAFT, topic: responseTopic, qos, ...correlation },
+    });
+    document.querySelector<HTMLElement>(".connection-view textarea")?.focus();
   };
   return (
-    <div className="workbench">
+    <div className="connection-view">
       <section className="card stack tight connection" aria-label="Connection">
         <div className="row">
           <Badge tone={PHASES[status.phase][0]}>{PHASES[status.phase][1]}</Badge>
@@ -67,41 +70,45 @@ export function Workbench({
           <small>
             {count(status.received)} received, {count(status.sent)} sent
           </small>
-          <Buttons {...{ status, act, onConnect, onEdit }} />
+          <Buttons {...{ status, dispatch, onConnect, onEdit }} />
           {children}
         </div>
-        {status.ending ? <OutcomeLine outcome={status.ending} /> : <OutcomeLine outcome={status.connack} />}
-        {status.phase === "connected" && <Facts label="Announced limits" pairs={status.limits} />}
+        {status.closeReason ? (
+          <OutcomeLine outcome={status.closeReason} />
+        ) : (
+          <OutcomeLine outcome={status.connack} />
+        )}
+        {status.phase === "connected" && <DefinitionList label="Announced limits" pairs={status.limits} />}
       </section>
       <div className="stack">
-        <Subscriptions status={status} act={act} />
-        <Publisher status={status} act={act} composition={composition} onChange={onCompose}>
-          {sources}
+        <Subscriptions status={status} dispatch={dispatch} />
+        <Publisher status={status} dispatch={dispatch} form={publishForm} onChange={onPublishFormChange}>
+          {payloadSources}
         </Publisher>
       </div>
-      <Messages key={topic} shown={shown} act={act} onReply={reply} topic={topic} />
+      <Messages key={topic} connection={connection} dispatch={dispatch} onReply={reply} topic={topic} />
     </div>
   );
 }
 
 function Buttons({
   status,
-  act,
+  dispatch,
   onConnect,
   onEdit,
-}: { status: Status } & Pick<Props, "act" | "onConnect" | "onEdit">) {
+}: { status: ConnectionStatus } & Pick<Props, "dispatch" | "onConnect" | "onEdit">) {
   const isClosed = status.phase === "closed";
   const how = status.settings.version === "5.0" ? "with will" : "abruptly";
   return (
     <div className="row">
       <button
         className={isClosed ? "primary" : undefined}
-        onClick={isClosed ? onConnect : () => act({ do: "disconnect", how: "normally" })}
+        onClick={isClosed ? onConnect : () => dispatch({ type: "disconnect", how: "normally" })}
       >
         {isClosed ? <Plug /> : <Unplug />} {isClosed ? "Connect" : "Disconnect"}
       </button>
       {status.phase === "connected" && status.settings.will && (
-        <button onClick={() => act({ do: "disconnect", how })}>Disconnect with will</button>
+        <button onClick={() => dispatch({ type: "disconnect", how })}>Disconnect with will</button>
       )}
       <button onClick={onEdit}>
         <Settings2 /> Settings

@@ -1,25 +1,25 @@
-import type { Draft } from "../model";
-import { AreaField, Check, NumberField, PairsField, Select, TextField, binder } from "../ui/Fields";
+import type { MessageDraft } from "../model";
+import { AreaField, Check, NumberField, PairsField, Select, TextField, fieldBinder } from "../ui/Fields";
 
 export const QOS_LEVELS = [
   [0, "0"],
   [1, "1"],
   [2, "2"],
 ] as const;
-export const MOST_SECONDS = 0xffff_ffff;
+export const MAX_U32 = 0xffff_ffff;
 const ENCODINGS = [
   ["text", "Text"],
   ["hex", "Hex"],
 ] as const;
 
-interface Props<T extends Draft> {
+interface Props<T extends MessageDraft> {
   draft: T;
   onChange: (draft: T) => void;
 }
 
-/** What a publish and a will have in common on any version. */
-export function DraftFields<T extends Draft>({ draft, onChange }: Props<T>) {
-  const bind = binder<Draft>(draft, (changed) => onChange({ ...draft, ...changed }));
+/** The fields that a publish and a will share in every MQTT version. */
+export function DraftFields<T extends MessageDraft>({ draft, onChange }: Props<T>) {
+  const bind = fieldBinder<MessageDraft>(draft, (changed) => onChange({ ...draft, ...changed }));
   return (
     <>
       <TextField
@@ -39,17 +39,17 @@ export function DraftFields<T extends Draft>({ draft, onChange }: Props<T>) {
   );
 }
 
-/** The same for MQTT 5. */
-export function PropertyFields<T extends Draft>({
+/** The MQTT 5 properties that a publish and a will share. */
+export function PropertyFields<T extends MessageDraft>({
   draft,
   onChange,
   children,
 }: Props<T> & { children: React.ReactNode }) {
-  const bind = binder<Draft>(draft, (changed) => onChange({ ...draft, ...changed }));
+  const bind = fieldBinder<MessageDraft>(draft, (changed) => onChange({ ...draft, ...changed }));
   return (
     <>
       <div className="columns">
-        <NumberField label="Message expiry (s)" max={MOST_SECONDS} {...bind("messageExpiry")} />
+        <NumberField label="Message expiry (s)" max={MAX_U32} {...bind("messageExpiry")} />
         <TextField label="Content type" {...bind("contentType")} />
         <TextField label="Response topic" className="mono" {...bind("responseTopic")} />
         {children}

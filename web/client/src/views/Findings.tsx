@@ -1,6 +1,6 @@
 import { CircleCheck, TriangleAlert } from "lucide-react";
 import type { Schema } from "../api";
-import { count, date, words } from "../format";
+import { count, date, humanize } from "../format";
 import { visible } from "../payload";
 import { hexCode } from "../reasons";
 import { Badge, Notice } from "../ui/Text";
@@ -37,7 +37,7 @@ export function History({ history }: { history: Schema["HistoryEntry"][] }) {
         <li key={index}>
           <div className="grow">
             <div className="row">
-              <strong>{words(event)}</strong>
+              <strong>{humanize(event)}</strong>
               {code != null && code > 0 && (
                 <Badge tone={code >= 0x80 ? "bad" : "plain"}>{hexCode(code)}</Badge>
               )}

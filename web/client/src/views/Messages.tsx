@@ -1,13 +1,13 @@
 import { Inbox, Pause, Play, Reply, Trash2, X } from "lucide-react";
 import { useState } from "react";
-import { clock, count } from "../format";
+import { clockTime, count } from "../format";
 import { MAX_MESSAGES, MAX_TOPICS } from "../inbox";
 import type { Action, Message } from "../model";
 import { preview, visible } from "../payload";
-import type { Shown } from "../store";
+import type { ConnectionState } from "../store";
 import { Choice, IconButton } from "../ui/Fields";
-import { Rows } from "../ui/Rows";
-import { Badge, Empty, Facts, Name } from "../ui/Text";
+import { VirtualList } from "../ui/Rows";
+import { Badge, Empty, DefinitionList, Name } from "../ui/Text";
 import { PayloadView } from "./PayloadView";
 import { TopicTree } from "./TopicTree";
 
@@ -17,28 +17,36 @@ const VIEWS = [
 ] as const;
 
 interface Props {
-  shown: Shown;
-  act: (action: Action) => void;
+  connection: ConnectionState;
+  dispatch: (action: Action) => void;
   onReply: (request: Message) => void;
   /** A topic to start on, in the tree. */
   topic?: string;
 }
 
-export function Messages({ shown: { status, messages, topics }, act, onReply, topic: firstTopic }: Props) {
+export function Messages({
+  connection: { status, messages, topics },
+  dispatch,
+  onReply,
+  topic: firstTopic,
+}: Props) {
   const [view, setView] = useState<"list" | "tree">(firstTopic === undefined ? "list" : "tree");
   const [search, setSearch] = useState("");
   const [message, setMessage] = useState<Message>();
   const [topic, setTopic] = useState(firstTopic);
-  /** While the list is being read, it holds still. */
-  const [held, setHeld] = useState<{ messages: Message[]; received: number; byScrolling: boolean }>();
-  const hold = (byScrolling: boolean) =>
-    setHeld(held ?? { messages, received: status.received, byScrolling });
-  const listed = (held?.messages ?? messages).filter((one) => one.topic.includes(search)).reverse();
-  const opened = view === "list" ? message : topic === undefined ? undefined : topics.get(topic)?.last;
+  /** A snapshot that is shown while the user has paused the list or scrolled down. */
+  const [paused, setPaused] = useState<{ messages: Message[]; received: number; byScrolling: boolean }>();
+  const pause = (byScrolling: boolean) =>
+    setPaused(paused ?? { messages, received: status.received, byScrolling });
+  const listed = (paused?.messages ?? messages).filter((one) => one.topic.includes(search)).reverse();
+  const lastOnTopic = topic === undefined ? undefined : topics.get(topic)?.last;
+  const opened = view === "list" ? message : lastOnTopic;
   const close = () => (view === "list" ? setMessage(undefined) : setTopic(undefined));
   const clear = () => {
-    act({ do: "clear" });
-    [setHeld, setMessage, setTopic].forEach((set) => set(undefined));
+    dispatch({ type: "clear" });
+    setPaused(undefined);
+    setMessage(undefined);
+    setTopic(undefined);
   };
   return (
     <section className="card flush messages" aria-label="Messages">
@@ -53,9 +61,13 @@ export function Messages({ shown: { status, messages, topics }, act, onReply, to
               value={search}
               onChange={(event) => setSearch(event.target.value)}
             />
-            <button type="button" className="quiet" onClick={() => (held ? setHeld(undefined) : hold(false))}>
-              {held ? <Play /> : <Pause />}{" "}
-              {held ? `Resume (${count(status.received - held.received)} new)` : "Pause"}
+            <button
+              type="button"
+              className="quiet"
+              onClick={() => (paused ? setPaused(undefined) : pause(false))}
+            >
+              {paused ? <Play /> : <Pause />}{" "}
+              {paused ? `Resume (${count(status.received - paused.received)} new)` : "Pause"}
             </button>
           </>
         ) : (
@@ -74,7 +86,7 @@ export function Messages({ shown: { status, messages, topics }, act, onReply, to
             : "Subscribe to a filter, such as #."}
         </Empty>
       ) : view === "tree" ? (
-        <TopicTree tree={topics} chosen={topic} onChoose={setTopic}>
+        <TopicTree tree={topics} selected={topic} onSelect={setTopic}>
           {({ last, count: total }) => (
             <>
               <span className="preview">{visible(preview(last.payload))}</span>
@@ -87,17 +99,20 @@ export function Messages({ shown: { status, messages, topics }, act, onReply, to
           None of the last {count(MAX_MESSAGES)} messages has that in its topic.
         </Empty>
       ) : (
-        <Rows
+        <VirtualList
           label="Messages, newest first"
           role="listbox"
           items={listed}
-          chosen={message ? listed.indexOf(message) : -1}
-          onChoose={setMessage}
-          onScroll={(isAtTop) => (isAtTop ? held?.byScrolling && setHeld(undefined) : hold(true))}
+          selected={message ? listed.indexOf(message) : -1}
+          onSelect={setMessage}
+          onScroll={(isAtTop) => {
+            if (!isAtTop) pause(true);
+            else if (paused?.byScrolling) setPaused(undefined);
+          }}
         >
           {(one) => (
             <>
-              <small className="time">{clock(one.time)}</small>
+              <small className="time">{clockTime(one.time)}</small>
               <span className="topic">
                 <Name>{one.topic.slice(0, 300)}</Name>
               </span>
@@ -106,7 +121,7 @@ export function Messages({ shown: { status, messages, topics }, act, onReply, to
               <small>QoS {one.qos}</small>
             </>
           )}
-        </Rows>
+        </VirtualList>
       )}
       {opened && <MessageView message={opened} onClose={close} onReply={onReply} />}
     </section>
@@ -138,9 +153,9 @@ function MessageView({
           <X />
         </IconButton>
       </div>
-      <Facts
+      <DefinitionList
         pairs={[
-          ["Arrived", clock(message.time)],
+          ["Arrived", clockTime(message.time)],
           ["Delivery", flags.filter(Boolean).join(", ")],
           ...message.properties,
         ]}
@@ -148,7 +163,7 @@ function MessageView({
       {message.userProperties.length > 0 && (
         <>
           <h4>User properties</h4>
-          <Facts pairs={message.userProperties} />
+          <DefinitionList pairs={message.userProperties} />
         </>
       )}
       <PayloadView payload={message.payload} size={message.size} />

@@ -1,9 +1,9 @@
 import { CircleAlert, CircleCheck, LoaderCircle } from "lucide-react";
 import type { Outcome } from "../model";
 import { visible } from "../payload";
-import { headline } from "../reasons";
+import { formatOutcome } from "../reasons";
 
-/** A reason code by number and name, with the server's words and what to do next. */
+/** A reason code by number and name, with the server's reason string and what to do next. */
 export function OutcomeLine({
   outcome,
   waiting = "Waiting for the server",
@@ -23,7 +23,7 @@ export function OutcomeLine({
     <p className={ok ? "outcome good" : "outcome bad"} role={ok ? "status" : "alert"}>
       {ok ? <CircleCheck /> : <CircleAlert />}
       <span>
-        <strong>{headline(outcome)}</strong>
+        <strong>{formatOutcome(outcome)}</strong>
         {reason && <q>{visible(reason)}</q>}
         {advice && <span className="muted">{advice}</span>}
       </span>

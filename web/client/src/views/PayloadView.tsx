@@ -4,7 +4,7 @@ import { hexDump, isText, prettyJson, toHex, toText, visible } from "../payload"
 import { CopyButton } from "../ui/Copy";
 import { Choice } from "../ui/Fields";
 
-/** A dump is nearly five times its bytes, and a page gets slow with megabytes of text. */
+/** A hex dump is nearly five times the size of its payload, and a page gets slow with megabytes of text. */
 const DUMPED_BYTES = 64 << 10;
 const VIEWS = [
   ["text", "Text"],
@@ -15,14 +15,15 @@ const VIEWS = [
 /** `size` is that of the whole payload, which may be more than was kept. */
 export function PayloadView({ payload, size }: { payload: Uint8Array; size: number }) {
   const [picked, pick] = useState<"text" | "json" | "hex">();
-  const { text, json, usual } = useMemo(() => {
+  const { text, json, defaultView } = useMemo(() => {
     const text = toText(payload);
     const json = prettyJson(text);
     // The cut may have split the last character.
     const isReadable = isText(payload) || (payload.length < size && !text.slice(0, -1).includes("\uFFFD"));
-    return { text, json, usual: json?.includes("\n") ? "json" : isReadable ? "text" : "hex" } as const;
+    const unlessJson = isReadable ? "text" : "hex";
+    return { text, json, defaultView: json?.includes("\n") ? "json" : unlessJson } as const;
   }, [payload, size]);
-  const view = picked ?? usual;
+  const view = picked ?? defaultView;
   const shown = view === "hex" ? payload.subarray(0, DUMPED_BYTES) : payload;
   const content = useMemo(
     () =>

@@ -1,9 +1,9 @@
 import { Send } from "lucide-react";
 import { type ReactNode, useState } from "react";
 import { COUNTER, MAX_BURST } from "../burst";
-import { clock, count, span } from "../format";
-import type { Action, BurstProgress, Draft, Exchange, Status } from "../model";
-import { Choice, Form, NumberField, binder } from "../ui/Fields";
+import { clockTime, count, duration } from "../format";
+import type { Action, BurstProgress, MessageDraft, RequestStatus, ConnectionStatus } from "../model";
+import { Choice, Form, NumberField, fieldBinder } from "../ui/Fields";
 import { Name } from "../ui/Text";
 import { DraftFields, PropertyFields } from "./DraftFields";
 import { OutcomeLine } from "./OutcomeLine";
@@ -17,30 +17,32 @@ const MODES = [
 ] as const;
 const VERBS = { publish: "Publish", burst: "Send burst", request: "Send request" };
 
-export interface Composition {
+export interface PublishForm {
   mode: Mode;
-  draft: Draft;
+  draft: MessageDraft;
 }
 
 interface Props {
-  status: Status;
-  act: (action: Action) => void;
-  composition: Composition;
-  onChange: (composition: Composition) => void;
+  status: ConnectionStatus;
+  dispatch: (action: Action) => void;
+  form: PublishForm;
+  onChange: (form: PublishForm) => void;
   /** More ways to fill in the payload. */
   children?: ReactNode;
 }
 
-export function Publisher({ status, act, composition, onChange, children }: Props) {
+export function Publisher({ status, dispatch, form, onChange, children }: Props) {
   const [burst, setBurst] = useState<{ count?: number; rate?: number }>({ count: 200 });
   const isV5 = status.settings.version === "5.0";
-  const { draft } = composition;
-  const mode = composition.mode === "request" && !isV5 ? "publish" : composition.mode;
-  const bind = binder(composition, onChange);
+  const { draft } = form;
+  const mode = form.mode === "request" && !isV5 ? "publish" : form.mode;
+  const bind = fieldBinder(form, onChange);
   const setDraft = bind("draft").onChange;
   const send = () =>
-    act(
-      mode === "burst" ? { do: mode, draft, count: burst.count ?? 1, rate: burst.rate } : { do: mode, draft },
+    dispatch(
+      mode === "burst"
+        ? { type: mode, draft, count: burst.count ?? 1, rate: burst.rate }
+        : { type: mode, draft },
     );
   return (
     <section className="card" aria-label="Publish">
@@ -64,13 +66,13 @@ export function Publisher({ status, act, composition, onChange, children }: Prop
               min={1}
               max={MAX_BURST}
               hint={`${COUNTER} counts them.`}
-              {...binder(burst, setBurst)("count")}
+              {...fieldBinder(burst, setBurst)("count")}
             />
             <NumberField
               label="Per second"
               min={1}
               placeholder="no limit"
-              {...binder(burst, setBurst)("rate")}
+              {...fieldBinder(burst, setBurst)("rate")}
             />
           </div>
         )}
@@ -83,7 +85,7 @@ export function Publisher({ status, act, composition, onChange, children }: Prop
                   label="Topic alias"
                   min={1}
                   max={65_535}
-                  {...binder(draft, setDraft)("topicAlias")}
+                  {...fieldBinder(draft, setDraft)("topicAlias")}
                 />
               </PropertyFields>
             </div>
@@ -94,7 +96,7 @@ export function Publisher({ status, act, composition, onChange, children }: Prop
             <Send /> {VERBS[mode]}
           </button>
           {status.burst?.isRunning && (
-            <button type="button" onClick={() => act({ do: "stop burst" })}>
+            <button type="button" onClick={() => dispatch({ type: "stop burst" })}>
               Stop burst
             </button>
           )}
@@ -102,13 +104,13 @@ export function Publisher({ status, act, composition, onChange, children }: Prop
         {status.published && (
           <div>
             <small>
-              <Name>{status.published.topic}</Name> at {clock(status.published.time)}
+              <Name>{status.published.topic}</Name> at {clockTime(status.published.time)}
             </small>
             <OutcomeLine outcome={status.published.outcome} />
           </div>
         )}
         {mode === "burst" && status.burst && <BurstView burst={status.burst} />}
-        {mode === "request" && status.request && <ExchangeView exchange={status.request} />}
+        {mode === "request" && status.request && <RequestView request={status.request} />}
       </Form>
     </section>
   );
@@ -120,7 +122,7 @@ function BurstView({ burst }: { burst: BurstProgress }) {
     <div className="stack tight">
       <progress aria-label="Burst" max={burst.count} value={burst.finished} />
       <small>
-        {count(burst.finished - burst.refused)} of {count(burst.count)} published in {span(burst.seconds)}
+        {count(burst.finished - burst.refused)} of {count(burst.count)} published in {duration(burst.seconds)}
         {refused}
       </small>
       {burst.lastRefusal && <OutcomeLine outcome={burst.lastRefusal} />}
@@ -128,12 +130,12 @@ function BurstView({ burst }: { burst: BurstProgress }) {
   );
 }
 
-function ExchangeView({
-  exchange: { responseTopic, response, milliseconds = 0, failure },
+function RequestView({
+  request: { responseTopic, response, milliseconds = 0, failure },
 }: {
-  exchange: Exchange;
+  request: RequestStatus;
 }) {
-  const outcome = response ? { ok: true, name: `Response after ${span(milliseconds / 1000)}` } : failure;
+  const outcome = response ? { ok: true, name: `Response after ${duration(milliseconds / 1000)}` } : failure;
   return (
     <div className="stack tight">
       <OutcomeLine outcome={outcome} waiting={`Waiting on ${responseTopic}`} />

@@ -1,7 +1,7 @@
 import type { ReactNode } from "react";
-import { EMPTY_DRAFT, type Settings } from "../model";
-import { Check, NumberField, PairsField, Select, TextField, binder } from "../ui/Fields";
-import { DraftFields, MOST_SECONDS, PropertyFields } from "./DraftFields";
+import { EMPTY_DRAFT, type ConnectionSettings } from "../model";
+import { Check, NumberField, PairsField, Select, TextField, fieldBinder } from "../ui/Fields";
+import { DraftFields, MAX_U32, PropertyFields } from "./DraftFields";
 
 const VERSIONS = [
   ["5.0", "MQTT 5"],
@@ -9,16 +9,16 @@ const VERSIONS = [
 ] as const;
 
 interface Props {
-  settings: Settings;
-  onChange: (settings: Settings) => void;
+  settings: ConnectionSettings;
+  onChange: (settings: ConnectionSettings) => void;
   urlHint: string;
   /** Fields about the transport. */
   children?: ReactNode;
 }
 
-/** Everything that a CONNECT can say. */
+/** The form for every field of a CONNECT. */
 export function SettingsFields({ settings, onChange, urlHint, children }: Props) {
-  const bind = binder(settings, onChange);
+  const bind = fieldBinder(settings, onChange);
   const { will } = settings;
   const isV5 = settings.version === "5.0";
   return (
@@ -55,14 +55,14 @@ export function SettingsFields({ settings, onChange, urlHint, children }: Props)
             />
             <NumberField
               label="Session expiry (s)"
-              max={MOST_SECONDS}
+              max={MAX_U32}
               placeholder="0"
               {...bind("sessionExpiry")}
             />
             <NumberField
               label="Maximum Packet Size"
               min={1}
-              max={MOST_SECONDS}
+              max={MAX_U32}
               placeholder="no limit"
               {...bind("maximumPacketSize")}
             />
@@ -93,8 +93,8 @@ export function SettingsFields({ settings, onChange, urlHint, children }: Props)
             <PropertyFields draft={will} onChange={bind("will").onChange}>
               <NumberField
                 label="Will delay (s)"
-                max={MOST_SECONDS}
-                {...binder(will, bind("will").onChange)("delay")}
+                max={MAX_U32}
+                {...fieldBinder(will, bind("will").onChange)("delay")}
               />
             </PropertyFields>
           )}

@@ -1,7 +1,16 @@
 import { X } from "lucide-react";
 import { useState } from "react";
-import type { Action, Filter, Status } from "../model";
-import { Check, Form, IconButton, NumberField, PairsField, Select, TextField, binder } from "../ui/Fields";
+import type { Action, SubscriptionRequest, ConnectionStatus } from "../model";
+import {
+  Check,
+  Form,
+  IconButton,
+  NumberField,
+  PairsField,
+  Select,
+  TextField,
+  fieldBinder,
+} from "../ui/Fields";
 import { Name } from "../ui/Text";
 import { QOS_LEVELS } from "./DraftFields";
 import { OutcomeLine } from "./OutcomeLine";
@@ -20,12 +29,18 @@ const ACK_DELAYS = [
   [null, "Never"],
 ] as const;
 
-export function Subscriptions({ status, act }: { status: Status; act: (action: Action) => void }) {
-  const [filter, setFilter] = useState<Filter>({ filter: "", qos: 1 });
-  const bind = binder(filter, setFilter);
+export function Subscriptions({
+  status,
+  dispatch,
+}: {
+  status: ConnectionStatus;
+  dispatch: (action: Action) => void;
+}) {
+  const [filter, setFilter] = useState<SubscriptionRequest>({ filter: "", qos: 1 });
+  const bind = fieldBinder(filter, setFilter);
   const isV5 = status.settings.version === "5.0";
   const subscribe = () =>
-    act({ do: "subscribe", filter: isV5 ? filter : { filter: filter.filter, qos: filter.qos } });
+    dispatch({ type: "subscribe", filter: isV5 ? filter : { filter: filter.filter, qos: filter.qos } });
   return (
     <section className="card stack" aria-label="Subscribe">
       <h2>Subscribe</h2>
@@ -62,7 +77,7 @@ export function Subscriptions({ status, act }: { status: Status; act: (action: A
               </div>
               <IconButton
                 label={`Unsubscribe from ${one.filter}`}
-                onClick={() => act({ do: "unsubscribe", filter: one.filter })}
+                onClick={() => dispatch({ type: "unsubscribe", filter: one.filter })}
               >
                 <X />
               </IconButton>
@@ -87,7 +102,7 @@ export function Subscriptions({ status, act }: { status: Status; act: (action: A
             : `${status.unacknowledged} unacknowledged now.`
         }
         value={status.ackDelay}
-        onChange={(milliseconds) => act({ do: "delay acks", milliseconds })}
+        onChange={(milliseconds) => dispatch({ type: "delay acks", milliseconds })}
       />
     </section>
   );
@@ -98,7 +113,7 @@ export function describeOptions({
   retainAsPublished,
   retainHandling,
   identifier,
-}: Partial<Filter>): string {
+}: Partial<SubscriptionRequest>): string {
   const options = [
     noLocal && "No Local",
     retainAsPublished && "Retain As Published",

@@ -1,41 +1,41 @@
 import { ChevronDown, ChevronRight } from "lucide-react";
 import { type KeyboardEvent, type ReactNode, useState } from "react";
-import { counted } from "../format";
+import { plural } from "../format";
 import type { Branch, Tree } from "../tree";
-import { Rows } from "../ui/Rows";
+import { VirtualList } from "../ui/Rows";
 import { Name } from "../ui/Text";
 
 /** A tree with up to this many topics starts with every branch open. */
-const FEW = 40;
+const EXPAND_ALL_LIMIT = 40;
 
 interface Props<T> {
   tree: Tree<T>;
-  chosen?: string;
-  onChoose: (topic: string) => void;
+  selected?: string;
+  onSelect: (topic: string) => void;
   children: (value: T) => ReactNode;
 }
 
-export function TopicTree<T>({ tree, chosen, onChoose, children }: Props<T>) {
+export function TopicTree<T>({ tree, selected, onSelect, children }: Props<T>) {
   const [opened, setOpened] = useState<ReadonlyMap<string, boolean>>(new Map());
   const isOpen = (branch: Branch<T>) =>
-    opened.get(branch.path) ?? (tree.root.size <= FEW || branch.depth === 1);
+    opened.get(branch.path) ?? (tree.root.size <= EXPAND_ALL_LIMIT || branch.depth === 1);
   const open = (branch: Branch<T>, state: boolean) => setOpened(new Map(opened).set(branch.path, state));
   const rows = tree.rows(isOpen);
-  const place = rows.findIndex((branch) => branch.path === chosen);
+  const selectedIndex = rows.findIndex((branch) => branch.path === selected);
   const onKey = ({ key }: KeyboardEvent) => {
-    const branch = rows[place];
+    const branch = rows[selectedIndex];
     if (branch && (key === "ArrowRight" || key === "ArrowLeft")) open(branch, key === "ArrowRight");
   };
   return (
-    <Rows
+    <VirtualList
       label="Topics"
       role="tree"
       items={rows}
-      chosen={place}
+      selected={selectedIndex}
       onKey={onKey}
-      onChoose={(branch, byPointer) => {
+      onSelect={(branch, byPointer) => {
         if (byPointer && branch.hasChildren) open(branch, !isOpen(branch));
-        onChoose(branch.path);
+        onSelect(branch.path);
       }}
       rowProps={(branch) => ({
         "aria-level": branch.depth,
@@ -51,12 +51,12 @@ export function TopicTree<T>({ tree, chosen, onChoose, children }: Props<T>) {
             {branch.level ? <Name>{branch.level}</Name> : <i className="muted">empty level</i>}
           </span>
           {branch.value === undefined ? (
-            <span className="muted">{counted(branch.size, "topic")}</span>
+            <span className="muted">{plural(branch.size, "topic")}</span>
           ) : (
             children(branch.value)
           )}
         </>
       )}
-    </Rows>
+    </VirtualList>
   );
 }

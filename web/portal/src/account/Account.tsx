@@ -1,12 +1,12 @@
 import type { Schema } from "@weirmq/client/api";
-import { counted } from "@weirmq/client/format";
+import { plural } from "@weirmq/client/format";
 import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Form } from "@weirmq/client/ui/Fields";
 import { useState } from "react";
 import { useLocation } from "wouter";
 import { Submit } from "../common/Forms";
 import { Card, PageHead } from "../common/Page";
-import { api, useChange } from "../queries";
+import { api, useApiMutation } from "../queries";
 import { CurrentPasswordField, PasswordForm } from "./Password";
 import { Tokens } from "./Tokens";
 
@@ -39,7 +39,7 @@ export function Account({ account }: { account: Schema["Account"] }) {
 function Deletion({ account, onClose }: { account: Schema["Account"]; onClose: () => void }) {
   const [, navigate] = useLocation();
   const [password, setPassword] = useState("");
-  const change = useChange(
+  const change = useApiMutation(
     () => api.DELETE("/api/v1/account", { body: { current_password: password } }),
     () => navigate("/"),
   );
@@ -47,7 +47,7 @@ function Deletion({ account, onClose }: { account: Schema["Account"]; onClose: (
     <Dialog title="Delete your account?" onClose={onClose}>
       <Form onSubmit={change.mutate}>
         <p>
-          This deletes {account.name} and {counted(account.brokers, "broker")}, and disconnects every device.
+          This deletes {account.name} and {plural(account.brokers, "broker")}, and disconnects every device.
           It cannot be undone.
         </p>
         {!account.may_reset_password && (

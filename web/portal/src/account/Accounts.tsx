@@ -1,4 +1,4 @@
-import { type Schema, body } from "@weirmq/client/api";
+import { type Schema, responseBody } from "@weirmq/client/api";
 import { date } from "@weirmq/client/format";
 import { Copyable } from "@weirmq/client/ui/Copy";
 import { Dialog } from "@weirmq/client/ui/Dialog";
@@ -9,7 +9,7 @@ import { useState } from "react";
 import { Confirm, Submit } from "../common/Forms";
 import { Loaded, PageHead } from "../common/Page";
 import { Search, Table } from "../common/Table";
-import { api, useChange, usePages, usePlans } from "../queries";
+import { api, useApiMutation, usePagedQuery, usePlans } from "../queries";
 
 type Account = Schema["Account"];
 
@@ -23,7 +23,7 @@ function linkFor(account: string, reset_password = false) {
 export function Accounts() {
   const [search, setSearch] = useState("");
   const [open, setOpen] = useState<{ name?: string }>();
-  const { read, paging } = usePages(["accounts", search], (page) =>
+  const { read, paging } = usePagedQuery(["accounts", search], (page) =>
     api.GET("/api/v1/accounts", { params: { query: { search, ...page } } }),
   );
   const managed = read.data?.items.find(({ name }) => name === open?.name);
@@ -96,8 +96,8 @@ function LoginLink({ url }: { url: string }) {
 
 function NewAccount({ onClose }: { onClose: () => void }) {
   const [name, setName] = useState("");
-  const change = useChange(async () =>
-    linkFor((await body(api.POST("/api/v1/accounts", { body: { name } }))).name),
+  const change = useApiMutation(async () =>
+    linkFor((await responseBody(api.POST("/api/v1/accounts", { body: { name } }))).name),
   );
   return (
     <Dialog title="New account" onClose={onClose}>
@@ -129,7 +129,7 @@ function Manage({ account, onClose }: { account: Account; onClose: () => void })
   const [link, setLink] = useState<string>();
   const { plans, max_brokers } = { ...account, ...limits };
   const patch = (body: Schema["AccountChange"]) => api.PATCH("/api/v1/accounts/{account}", { params, body });
-  const change = useChange(patch, onClose);
+  const change = useApiMutation(patch, onClose);
   const allow = (plan: string, isOn: boolean) =>
     setLimits({
       ...limits,
@@ -140,10 +140,10 @@ function Manage({ account, onClose }: { account: Account; onClose: () => void })
       <div className="stack">
         <Form onSubmit={() => change.mutate(limits)}>
           <NumberField
-            label="Most brokers"
+            label="Maximum brokers"
             hint="Left empty, the server's setting applies."
             value={max_brokers ?? undefined}
-            onChange={(most) => setLimits({ ...limits, max_brokers: most ?? null })}
+            onChange={(max) => setLimits({ ...limits, max_brokers: max ?? null })}
           />
           <fieldset>
             <legend>Plans that it may choose</legend>

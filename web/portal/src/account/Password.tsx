@@ -1,10 +1,10 @@
 import type { Schema } from "@weirmq/client/api";
-import { Form, TextField, binder } from "@weirmq/client/ui/Fields";
+import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
 import { type ComponentProps, useState } from "react";
 import { Submit } from "../common/Forms";
-import { api, useChange } from "../queries";
-import { Door } from "./SignIn";
+import { api, useApiMutation } from "../queries";
+import { SignInLayout } from "./SignIn";
 
 const BLANK = { current_password: "", password: "" };
 
@@ -28,11 +28,11 @@ export function CurrentPasswordField(props: Omit<ComponentProps<typeof TextField
 }
 
 export function PasswordForm({ account, className }: { account: Schema["Account"]; className: string }) {
-  const [given, setGiven] = useState(BLANK);
-  const bind = binder(given, setGiven);
-  const change = useChange(
-    () => api.POST("/api/v1/account/password", { body: given }),
-    () => setGiven(BLANK),
+  const [values, setValues] = useState(BLANK);
+  const bind = fieldBinder(values, setValues);
+  const change = useApiMutation(
+    () => api.POST("/api/v1/account/password", { body: values }),
+    () => setValues(BLANK),
   );
   return (
     <Form className={className} onSubmit={change.mutate}>
@@ -60,8 +60,8 @@ export function PasswordForm({ account, className }: { account: Schema["Account"
 /** The first page after a login link. */
 export function SetPassword({ account }: { account: Schema["Account"] }) {
   return (
-    <Door title="Choose a password" about={`From now on you sign in with it, as ${account.name}.`}>
+    <SignInLayout title="Choose a password" about={`From now on you sign in with it, as ${account.name}.`}>
       <PasswordForm account={account} className="card stack" />
-    </Door>
+    </SignInLayout>
   );
 }

@@ -1,15 +1,23 @@
 import type { Schema } from "@weirmq/client/api";
-import { Form, TextField, binder } from "@weirmq/client/ui/Fields";
+import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { type ReactNode, useEffect, useState } from "react";
 import { Link, Redirect, useLocation } from "wouter";
 import { Submit } from "../common/Forms";
 import { useTitle } from "../common/Page";
-import { ENTRANCE, api, queries, useChange } from "../queries";
+import { SIGN_IN_STATE_KEY, api, queries, useApiMutation } from "../queries";
 
-export function Door({ title, about, children }: { title: string; about?: string; children: ReactNode }) {
+export function SignInLayout({
+  title,
+  about,
+  children,
+}: {
+  title: string;
+  about?: string;
+  children: ReactNode;
+}) {
   useTitle(title);
   return (
-    <div className="door stack">
+    <div className="sign-in stack">
       <div>
         <h1>{title}</h1>
         {about && <p className="muted">{about}</p>}
@@ -19,14 +27,14 @@ export function Door({ title, about, children }: { title: string; about?: string
   );
 }
 
-export function SignIn({ entrance }: { entrance: Schema["Entrance"] }) {
+export function SignIn({ signInState }: { signInState: Schema["Entrance"] }) {
   const [location, navigate] = useLocation();
-  const [given, setGiven] = useState({ name: "", password: "" });
-  const bind = binder(given, setGiven);
-  const signIn = useChange(
+  const [values, setValues] = useState({ name: "", password: "" });
+  const bind = fieldBinder(values, setValues);
+  const signIn = useApiMutation(
     (body: Schema["SignIn"]) => api.POST("/api/v1/sign-in", { body }),
     (account) => {
-      queries.setQueryData(ENTRANCE, { ...entrance, account });
+      queries.setQueryData(SIGN_IN_STATE_KEY, { ...signInState, account });
       if (location === "/login")
         navigate(account.has_password && account.may_reset_password ? "/account" : "/", { replace: true });
     },
@@ -44,10 +52,10 @@ export function SignIn({ entrance }: { entrance: Schema["Entrance"] }) {
     addEventListener("hashchange", follow);
     return () => removeEventListener("hashchange", follow);
   }, [mutate]);
-  if (entrance.account && !hasLink && signIn.isIdle) return <Redirect to="/" replace />;
+  if (signInState.account && !hasLink && signIn.isIdle) return <Redirect to="/" replace />;
   return (
-    <Door title="Sign in" about="to your MQTT brokers">
-      <Form className="card stack" onSubmit={() => mutate(given)}>
+    <SignInLayout title="Sign in" about="to your MQTT brokers">
+      <Form className="card stack" onSubmit={() => mutate(values)}>
         <TextField label="Name" required autoFocus autoComplete="username" {...bind("name")} />
         <TextField
           label="Password"
@@ -58,12 +66,12 @@ export function SignIn({ entrance }: { entrance: Schema["Entrance"] }) {
         />
         <Submit change={signIn}>Sign in</Submit>
       </Form>
-      {entrance.sign_up && (
+      {signInState.sign_up && (
         <p>
           New here? <Link href="/sign-up">Create an account</Link> and get a broker at once.
         </p>
       )}
-      {entrance.sandbox && (
+      {signInState.sandbox && (
         <p>
           Or <Link href="/sandbox">try the public sandbox</Link>, without an account.
         </p>
@@ -72,7 +80,7 @@ export function SignIn({ entrance }: { entrance: Schema["Entrance"] }) {
         No password, or forgotten it? The operator can make you a link with{" "}
         <code>weirmq account login-link</code>.
       </small>
-    </Door>
+    </SignInLayout>
   );
 }
 

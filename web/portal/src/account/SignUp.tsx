@@ -1,36 +1,36 @@
 import type { Schema } from "@weirmq/client/api";
-import { Form, TextField, binder } from "@weirmq/client/ui/Fields";
+import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { useState } from "react";
 import { Link, Redirect, useLocation } from "wouter";
 import { Submit } from "../common/Forms";
 import { makeFirstCredential } from "../tabState";
-import { ENTRANCE, api, queries, useChange } from "../queries";
+import { SIGN_IN_STATE_KEY, api, queries, useApiMutation } from "../queries";
 import { NewPasswordField } from "./Password";
-import { Door } from "./SignIn";
+import { SignInLayout } from "./SignIn";
 
-export function SignUp({ entrance }: { entrance: Schema["Entrance"] }) {
+export function SignUp({ signInState }: { signInState: Schema["Entrance"] }) {
   const [, navigate] = useLocation();
-  const [given, setGiven] = useState({ name: "", password: "", invite_code: "" });
-  const bind = binder(given, setGiven);
-  const signUp = useChange(
-    () => api.POST("/api/v1/sign-up", { body: given }),
+  const [values, setValues] = useState({ name: "", password: "", invite_code: "" });
+  const bind = fieldBinder(values, setValues);
+  const signUp = useApiMutation(
+    () => api.POST("/api/v1/sign-up", { body: values }),
     async ({ account, broker }) => {
       if (broker) await makeFirstCredential(broker);
-      queries.setQueryData(ENTRANCE, { ...entrance, account });
+      queries.setQueryData(SIGN_IN_STATE_KEY, { ...signInState, account });
       navigate(broker ? `/brokers/${broker}/connect` : "/", { replace: true });
     },
   );
-  if (entrance.account && signUp.isIdle) return <Redirect to="/" replace />;
+  if (signInState.account && signUp.isIdle) return <Redirect to="/" replace />;
   return (
-    <Door
+    <SignInLayout
       title="Create an account"
       about={
-        entrance.sign_up
+        signInState.sign_up
           ? "Your own MQTT broker, ready at once."
           : "Sign-up is off here. Ask the operator for an account."
       }
     >
-      {entrance.sign_up && (
+      {signInState.sign_up && (
         <Form className="card stack" onSubmit={signUp.mutate}>
           <TextField
             label="Name"
@@ -42,7 +42,7 @@ export function SignUp({ entrance }: { entrance: Schema["Entrance"] }) {
             {...bind("name")}
           />
           <NewPasswordField label="Password" error={signUp.errorAt("password")} {...bind("password")} />
-          {entrance.needs_invite_code && (
+          {signInState.needs_invite_code && (
             <TextField
               label="Invite code"
               required
@@ -58,6 +58,6 @@ export function SignUp({ entrance }: { entrance: Schema["Entrance"] }) {
       <p>
         Have an account? <Link href="/login">Sign in</Link>
       </p>
-    </Door>
+    </SignInLayout>
   );
 }

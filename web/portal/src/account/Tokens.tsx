@@ -1,22 +1,22 @@
 import { date } from "@weirmq/client/format";
 import { Copyable } from "@weirmq/client/ui/Copy";
 import { Dialog } from "@weirmq/client/ui/Dialog";
-import { Form, Select, TextField, binder } from "@weirmq/client/ui/Fields";
+import { Form, Select, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { Empty, Name, Notice } from "@weirmq/client/ui/Text";
 import { KeyRound, Plus } from "lucide-react";
 import { useState } from "react";
 import { Confirm, LIFETIMES, Submit } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
 import { Table } from "../common/Table";
-import { api, useChange, usePages, useRead } from "../queries";
+import { api, useApiMutation, usePagedQuery, useApiQuery } from "../queries";
 
 export function Tokens() {
-  const [isMaking, setMaking] = useState(false);
-  const { read, paging } = usePages(["tokens"], (query) =>
+  const [isCreating, setCreating] = useState(false);
+  const { read, paging } = usePagedQuery(["tokens"], (query) =>
     api.GET("/api/v1/account/tokens", { params: { query } }),
   );
   const button = (
-    <button onClick={() => setMaking(true)}>
+    <button onClick={() => setCreating(true)}>
       <Plus /> New token
     </button>
   );
@@ -36,8 +36,8 @@ export function Tokens() {
             empty={<Empty icon={<KeyRound />} title="No tokens yet" />}
             columns={[
               { name: "Name", cell: (token) => <Name>{token.name}</Name> },
-              { name: "Reaches", cell: (token) => token.broker ?? "All your brokers" },
-              { name: "Made", cell: (token) => date(token.created_at) },
+              { name: "Scope", cell: (token) => token.broker ?? "All your brokers" },
+              { name: "Created", cell: (token) => date(token.created_at) },
               { name: "Expires", cell: (token) => (token.expires_at ? date(token.expires_at) : "Never") },
               {
                 name: "Actions",
@@ -57,19 +57,19 @@ export function Tokens() {
           />
         )}
       </Loaded>
-      {isMaking && <NewToken onClose={() => setMaking(false)} />}
+      {isCreating && <NewToken onClose={() => setCreating(false)} />}
     </Card>
   );
 }
 
 function NewToken({ onClose }: { onClose: () => void }) {
-  const [given, setGiven] = useState<{ name: string; broker?: string; expires_in?: number }>({ name: "" });
-  const bind = binder(given, setGiven);
-  const brokers = useRead(["broker names"], () =>
+  const [values, setValues] = useState<{ name: string; broker?: string; expires_in?: number }>({ name: "" });
+  const bind = fieldBinder(values, setValues);
+  const brokers = useApiQuery(["broker names"], () =>
     api.GET("/api/v1/brokers", { params: { query: { limit: 1000 } } }),
   );
   const names = brokers.data?.items.map(({ name }) => [name, name] as const) ?? [];
-  const change = useChange(() => api.POST("/api/v1/account/tokens", { body: given }));
+  const change = useApiMutation(() => api.POST("/api/v1/account/tokens", { body: values }));
   return (
     <Dialog title="New API token" onClose={onClose}>
       {change.data?.token ? (
@@ -90,7 +90,7 @@ function NewToken({ onClose }: { onClose: () => void }) {
             error={change.errorAt("name")}
             {...bind("name")}
           />
-          <Select label="Reaches" options={[[undefined, "All your brokers"], ...names]} {...bind("broker")} />
+          <Select label="Scope" options={[[undefined, "All your brokers"], ...names]} {...bind("broker")} />
           <Select<number | undefined> label="Expires" options={LIFETIMES} {...bind("expires_in")} />
           <Submit change={change} fields={["name"]} onCancel={onClose}>
             Create token

@@ -6,7 +6,7 @@ import { BrokerConsole } from "../console/BrokerConsole";
 import { useReadings } from "../common/Chart";
 import { Tab } from "../common/Header";
 import { Loaded, NotFound, useTitle } from "../common/Page";
-import { api, useRead } from "../queries";
+import { api, useApiQuery } from "../queries";
 import { Client } from "../observe/Client";
 import { Clients } from "../observe/Clients";
 import { Explain } from "../observe/Explain";
@@ -28,8 +28,8 @@ const TABS = [
   ["/settings", "Settings"],
 ] as const;
 
-export function BrokerFrame({ name, account }: { name: string; account: Schema["Account"] }) {
-  const read = useRead(
+export function BrokerLayout({ name, account }: { name: string; account: Schema["Account"] }) {
+  const read = useApiQuery(
     ["broker", name],
     () => api.GET("/api/v1/brokers/{broker}", { params: { path: { broker: name } } }),
     1000,
@@ -51,7 +51,7 @@ function Pages({
   account: Schema["Account"];
 }) {
   const [location] = useLocation();
-  // Kept here, so that the charts have a past when one comes back to them.
+  // Kept here, so that the charts keep their history while another tab is shown.
   const readings = useReadings(broker, readAt, LIVE_SECONDS + 2);
   const current = TABS.findLast(([path]) => location.startsWith(path)) ?? TABS[0];
   const { name } = broker;

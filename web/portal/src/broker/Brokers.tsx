@@ -10,30 +10,35 @@ import { Submit } from "../common/Forms";
 import { Loaded, PageHead } from "../common/Page";
 import { Search, Table } from "../common/Table";
 import { makeFirstCredential } from "../tabState";
-import { api, useChange, usePages, usePlans } from "../queries";
+import { api, useApiMutation, usePagedQuery, usePlans } from "../queries";
 import { summarise } from "./Limits";
 
 export function Brokers({ account }: { account: Schema["Account"] }) {
   const [search, setSearch] = useState("");
-  const [isMaking, setMaking] = useState(false);
-  const { read, paging } = usePages(
+  const [isCreating, setCreating] = useState(false);
+  const { read, paging } = usePagedQuery(
     ["brokers", search],
     (page) => api.GET("/api/v1/brokers", { params: { query: { search, ...page } } }),
     3000,
   );
   const { operator, brokers, max_brokers } = account;
   const about = operator
-    ? "Every broker on this server."
+    ? "Every broker (tenant) on this server."
     : max_brokers != null && `You have ${brokers} of the ${max_brokers} that your account may have.`;
   const none = (
     <Empty icon={<Server />} title={search ? "No broker matches" : "No brokers yet"}>
-      {!search && <p>A broker has its own topics, clients and credentials. A new one is ready at once.</p>}
+      {!search && (
+        <p>
+          A broker is an isolated tenant, with its own topics, clients and credentials. A new one is ready at
+          once.
+        </p>
+      )}
     </Empty>
   );
   return (
     <>
       <PageHead title="Brokers" about={about}>
-        <button className="primary" onClick={() => setMaking(true)}>
+        <button className="primary" onClick={() => setCreating(true)}>
           <Plus /> New broker
         </button>
       </PageHead>
@@ -77,7 +82,7 @@ export function Brokers({ account }: { account: Schema["Account"] }) {
           )}
         </Loaded>
       </div>
-      {isMaking && <NewBroker account={account} onClose={() => setMaking(false)} />}
+      {isCreating && <NewBroker account={account} onClose={() => setCreating(false)} />}
     </>
   );
 }
@@ -87,7 +92,7 @@ function NewBroker({ account, onClose }: { account: Schema["Account"]; onClose: 
   const [name, setName] = useState("");
   const [plan, setPlan] = useState(account.operator ? "unlimited" : account.plans[0]);
   const chosen = usePlans().find((one) => one.name === plan);
-  const change = useChange(
+  const change = useApiMutation(
     () => api.POST("/api/v1/brokers", { body: { name: name.trim(), plan } }),
     async (broker) => {
       await makeFirstCredential(broker.name);
@@ -101,7 +106,7 @@ function NewBroker({ account, onClose }: { account: Schema["Account"]; onClose: 
           label="Name"
           required
           maxLength={63}
-          hint="Small letters, digits and hyphens."
+          hint="Lowercase letters, digits and hyphens."
           value={name}
           onChange={setName}
           error={change.errorAt("name")}

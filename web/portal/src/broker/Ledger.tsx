@@ -1,10 +1,10 @@
-import { count, words } from "@weirmq/client/format";
+import { count, humanize } from "@weirmq/client/format";
 import { Figure } from "../common/Chart";
 import { Card, Loaded } from "../common/Page";
-import { api, useRead } from "../queries";
+import { api, useApiQuery } from "../queries";
 
 const REASONS: Record<string, string> = {
-  offline: "QoS 0, for a client that was away",
+  offline: "QoS 0, for a client that was offline",
   slow_consumer: "QoS 0, for a client that was not reading",
   expired: "Waited past its message expiry",
   queue_full: "The oldest in a queue that was at its limit",
@@ -17,7 +17,7 @@ const REASONS: Record<string, string> = {
 };
 
 export function Ledger({ broker }: { broker: string }) {
-  const read = useRead(
+  const read = useApiQuery(
     ["ledger", broker],
     () => api.GET("/api/v1/brokers/{broker}/ledger", { params: { path: { broker } } }),
     2000,
@@ -26,22 +26,26 @@ export function Ledger({ broker }: { broker: string }) {
     <Card title="Ledger" about="What has become of each copy of a message since the server started.">
       <Loaded read={read}>
         {({ routed, delivered, pending, dropped }) => {
-          const lost = Object.values(dropped).reduce((sum, one) => sum + one, 0);
+          const droppedTotal = Object.values(dropped).reduce((sum, one) => sum + one, 0);
           return (
             <>
               <div className="figures">
                 <Figure label="Routed">{count(routed)}</Figure>
                 <Figure label="Delivered">{count(delivered)}</Figure>
                 <Figure label="Pending">{count(pending)}</Figure>
-                <Figure label="Dropped">{count(lost)}</Figure>
+                <Figure label="Dropped">{count(droppedTotal)}</Figure>
               </div>
               <div className="bar split" aria-hidden>
-                {Object.entries({ good: delivered, warn: pending, bad: lost }).map(
+                {Object.entries({ good: delivered, warn: pending, bad: droppedTotal }).map(
                   ([tone, part]) =>
                     part > 0 && <div key={tone} className={tone} style={{ flexGrow: part }} />,
                 )}
               </div>
-              {lost > 0 ? <Drops dropped={dropped} /> : <p className="muted">Nothing has been dropped.</p>}
+              {droppedTotal > 0 ? (
+                <Drops dropped={dropped} />
+              ) : (
+                <p className="muted">Nothing has been dropped.</p>
+              )}
             </>
           );
         }}
@@ -59,7 +63,7 @@ export function Drops({ dropped }: { dropped: Record<string, number> }) {
         .map(([reason, total]) => (
           <li key={reason}>
             <div className="grow">
-              <p>{words(reason)}</p>
+              <p>{humanize(reason)}</p>
               <small>{REASONS[reason]}</small>
             </div>
             <strong className="whole">{count(total)} dropped</strong>

@@ -1,9 +1,9 @@
 import type { Schema } from "@weirmq/client/api";
-import { bytes, count, span } from "@weirmq/client/format";
-import { Facts } from "@weirmq/client/ui/Text";
+import { bytes, count, duration } from "@weirmq/client/format";
+import { DefinitionList } from "@weirmq/client/ui/Text";
 import { Meter } from "../common/Chart";
 import { Card, Loaded } from "../common/Page";
-import { api, useRead } from "../queries";
+import { api, useApiQuery } from "../queries";
 
 type Plan = Schema["Plan"];
 
@@ -22,24 +22,24 @@ export function summarise({
   return `${limits.filter(Boolean).join(", ") || "No limit on connections, rate, storage or traffic"}.`;
 }
 
-/** `rate` is the publishes of the last second. */
+/** `rate` is the number of publishes in the last second. */
 export function Limits({ broker, rate }: { broker: Schema["Broker"]; rate: number }) {
   const path = { broker: broker.name };
-  const read = useRead(["plan", broker.plan], () =>
+  const read = useApiQuery(["plan", broker.plan], () =>
     api.GET("/api/v1/plans/{plan}", { params: { path: { plan: broker.plan } } }),
   );
-  const months = useRead(
+  const months = useApiQuery(
     ["month", path],
     () => api.GET("/api/v1/brokers/{broker}/usage", { params: { path, query: { limit: 1 } } }),
     5000,
   );
   const params = { path, query: { sort: "queued", limit: 1 } } as const;
-  const clients = useRead(
+  const clients = useApiQuery(
     ["longest queue", path],
     () => api.GET("/api/v1/brokers/{broker}/clients", { params }),
     5000,
   );
-  const groups = useRead(
+  const groups = useApiQuery(
     ["longest group", path],
     () => api.GET("/api/v1/brokers/{broker}/groups", { params }),
     5000,
@@ -75,7 +75,7 @@ export function Limits({ broker, rate }: { broker: Schema["Broker"]; rate: numbe
             />
             <details>
               <summary>Limits on each client and message</summary>
-              <Facts pairs={terms(plan)} />
+              <DefinitionList pairs={clientLimits(plan)} />
             </details>
           </>
         )}
@@ -84,7 +84,7 @@ export function Limits({ broker, rate }: { broker: Schema["Broker"]; rate: numbe
   );
 }
 
-function terms(plan: Plan): [string, string][] {
+function clientLimits(plan: Plan): [string, string][] {
   const upTo = (limit: number | null | undefined, format = count) =>
     limit == null ? "no limit" : format(limit);
   const has = (isOn: boolean) => (isOn ? "yes" : "no");
@@ -92,14 +92,14 @@ function terms(plan: Plan): [string, string][] {
     ["Packet size", bytes(plan.max_packet_size)],
     ["Publishes a second", upTo(plan.client_messages_per_second)],
     ["Subscriptions", upTo(plan.max_subscriptions)],
-    ["Session expiry", upTo(plan.max_session_expiry, span)],
+    ["Session expiry", upTo(plan.max_session_expiry, duration)],
     ["Receive Maximum", `${count(plan.receive_maximum)}, then ${plan.receive_maximum_exceeded}`],
     ["In flight to a client", upTo(plan.max_in_flight)],
     ["A full queue", plan.queue_full],
     ["Topic aliases", count(plan.topic_alias_maximum)],
     ["Highest QoS", String(plan.max_qos)],
     ["Clients per address", upTo(plan.max_connections_per_address)],
-    ["Retained age", plan.retain ? upTo(plan.max_retained_age, span) : "no retain"],
+    ["Retained age", plan.retain ? upTo(plan.max_retained_age, duration) : "no retain"],
     ["Wildcards", has(plan.wildcards)],
     ["Shared subscriptions", has(plan.shared_subscriptions)],
   ];

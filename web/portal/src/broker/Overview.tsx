@@ -1,12 +1,12 @@
 import type { Schema } from "@weirmq/client/api";
-import { brief, bytes, count, span } from "@weirmq/client/format";
+import { compactCount, bytes, count, duration } from "@weirmq/client/format";
 import { Choice } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
 import { useState } from "react";
 import { Link } from "wouter";
 import { Chart, Figure } from "../common/Chart";
 import { Card } from "../common/Page";
-import { api, useRead } from "../queries";
+import { api, useApiQuery } from "../queries";
 import { Ledger } from "./Ledger";
 import { Limits } from "./Limits";
 
@@ -26,7 +26,7 @@ export function Overview({ broker, readings }: { broker: Broker; readings: Readi
   const [hours, setHours] = useState<number>(0);
   const query = { period: "hour", limit: hours + 1 } as const;
   const params = { path: { broker: broker.name }, query };
-  const usage = useRead(
+  const usage = useApiQuery(
     ["usage", broker.name, hours],
     () => api.GET("/api/v1/brokers/{broker}/usage", { params }),
     30_000,
@@ -35,7 +35,7 @@ export function Overview({ broker, readings }: { broker: Broker; readings: Readi
     hours ? hourly(usage.data?.items ?? [], counter, hours) : rates(readings, counter);
   const axis = {
     slots: (hours || LIVE_SECONDS) + 1,
-    ago: (back: number) => (back ? `${span(back * (hours ? 3600 : 1))} ago` : "now"),
+    ago: (back: number) => (back ? `${duration(back * (hours ? 3600 : 1))} ago` : "now"),
   };
   const per = hours ? "an hour" : "a second";
   const dropped = { name: "Dropped", tone: "third", values: rates(readings, "messages_dropped") } as const;
@@ -64,7 +64,7 @@ export function Overview({ broker, readings }: { broker: Broker; readings: Readi
             <h3 className="muted">Messages {per}</h3>
             <Chart
               label={`Messages ${per}`}
-              format={(value) => brief(Math.round(value * 10) / 10)}
+              format={(value) => compactCount(Math.round(value * 10) / 10)}
               series={[
                 { name: "Published", tone: "first", values: values("messages_published") },
                 { name: "Delivered", tone: "second", values: values("messages_delivered") },
@@ -79,7 +79,7 @@ export function Overview({ broker, readings }: { broker: Broker; readings: Readi
               label={`Bytes ${per}`}
               format={bytes}
               isBytes
-              least={100}
+              minTop={100}
               series={[
                 { name: "In", tone: "first", values: values("bytes_in") },
                 { name: "Out", tone: "second", values: values("bytes_out") },
@@ -97,19 +97,19 @@ export function Overview({ broker, readings }: { broker: Broker; readings: Readi
   );
 }
 
-/** One for each of the last seconds. A pause in reading, as in a hidden tab, is filled with its average. */
+/** One rate for each recent second. A gap in polling, as in a hidden tab, is filled with its average. */
 function rates(readings: Reading[], counter: Counter | "messages_dropped"): number[] {
   const all = readings.slice(1).flatMap(({ at, reading }, index) => {
     const before = readings[index] as Reading;
     const seconds = (at - before.at) / 1000;
-    // The counters start again with the server.
+    // A restart of the server resets the counters.
     const rate = Math.max(0, reading[counter] - before.reading[counter]) / seconds;
     return Array<number>(Math.min(Math.round(seconds), LIVE_SECONDS)).fill(rate);
   });
   return all.slice(-LIVE_SECONDS - 1);
 }
 
-/** The first row is the present hour, and an hour without use has none. */
+/** The first row is the current hour. An hour without traffic has no row. */
 function hourly(rows: Schema["Usage"][], counter: Counter, hours: number): number[] {
   const byStart = new Map(rows.map((row) => [Date.parse(row.start), row[counter]]));
   const [latest = 0] = byStart.keys();

@@ -6,7 +6,7 @@ import { useLocation } from "wouter";
 import { Confirm, Submit } from "../common/Forms";
 import { Card } from "../common/Page";
 import { forgetBroker } from "../tabState";
-import { api, useChange, usePlans } from "../queries";
+import { api, useApiMutation, usePlans } from "../queries";
 import { summarise } from "./Limits";
 
 export function Settings({ broker, account }: { broker: Schema["Broker"]; account: Schema["Account"] }) {
@@ -17,7 +17,7 @@ export function Settings({ broker, account }: { broker: Schema["Broker"]; accoun
   const plans = usePlans();
   const chosen = plans.find((one) => one.name === plan);
   const patch = (body: Schema["BrokerChange"]) => api.PATCH("/api/v1/brokers/{broker}", { params, body });
-  const change = useChange(patch);
+  const change = useApiMutation(patch);
   const suspension = suspended ? (
     <button onClick={() => change.mutate({ suspended: false })}>Resume</button>
   ) : (
@@ -76,7 +76,7 @@ export function Settings({ broker, account }: { broker: Schema["Broker"]; accoun
           title="Delete this broker"
           about={
             broker.owner
-              ? "What it has used this month counts for the account's next broker."
+              ? "What it has used this month counts against the quota of the account's next broker."
               : "Its name can be used again."
           }
           actions={deletion}

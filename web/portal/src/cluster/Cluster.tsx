@@ -5,7 +5,7 @@ import { Server } from "lucide-react";
 import { Figure } from "../common/Chart";
 import { Card, Loaded, PageHead } from "../common/Page";
 import { Table } from "../common/Table";
-import { api, useRead } from "../queries";
+import { api, useApiQuery } from "../queries";
 
 const STATES: Record<string, ["good" | "warn" | "bad", string] | undefined> = {
   up: ["good", "Up"],
@@ -17,7 +17,7 @@ const STATES: Record<string, ["good" | "warn" | "bad", string] | undefined> = {
 };
 
 export function Cluster() {
-  const read = useRead(["cluster"], () => api.GET("/api/v1/cluster"), 1000);
+  const read = useApiQuery(["cluster"], () => api.GET("/api/v1/cluster"), 1000);
   const single = (
     <Empty icon={<Server />} title="This is a single server">
       <p>
@@ -34,8 +34,8 @@ export function Cluster() {
             {cluster.sync_fault && <Notice tone="bad">{cluster.sync_fault}</Notice>}
             {!cluster.in_touch && (
               <Notice tone="bad">
-                This node cannot reach a quorum of the NATS servers, and refuses clients. The rest is as it
-                last saw it.
+                This node cannot reach a quorum of the NATS servers, and refuses clients. What follows is its
+                last known state.
               </Notice>
             )}
             <Nodes cluster={cluster} />
@@ -81,7 +81,7 @@ function Nodes({ cluster: { nodes, partitions } }: { cluster: Schema["Cluster"] 
             ),
           },
           { name: "State", cell: (node) => <State state={node.state} /> },
-          { name: "Link", cell: (node) => node.address },
+          { name: "Address", cell: (node) => node.address },
           { name: "Version", cell: (node) => node.version },
           { name: "Partitions", kind: "number", cell: (node) => count(node.partitions) },
           { name: "Connections", kind: "number", cell: (node) => count(node.connections) },
@@ -96,7 +96,7 @@ function Partitions({ partitions }: { partitions: Schema["Partition"][] }) {
   return (
     <Card
       title="Partitions"
-      about="Each has some of the brokers, and one node runs it. Nothing in its lag has been acknowledged."
+      about="Each partition holds some of the brokers, and runs on one node. Lag is data that is not yet replicated or acknowledged."
     >
       <Table
         label="Partitions"

@@ -1,6 +1,7 @@
 import { type PointerEvent, useState } from "react";
 
-const [WIDTH, HEIGHT] = [600, 100];
+const WIDTH = 600;
+const HEIGHT = 100;
 
 export interface Series {
   name: string;
@@ -15,18 +16,18 @@ interface Props {
   /** How many values the width holds. */
   slots: number;
   format: (value: number) => string;
-  /** The time of a value, from how many came after it. */
+  /** The time label for the value that is this many slots before the latest. */
   ago: (slots: number) => string;
   /** The axis reaches at least this far. */
-  least?: number;
-  /** It counts in 1,024s. */
+  minTop?: number;
+  /** Rounds the axis to powers of 1,024. */
   isBytes?: boolean;
 }
 
 /** The legend shows the latest values, or those under the pointer. */
-export function Chart({ label, series, slots, format, ago, least = 4, isBytes }: Props) {
+export function Chart({ label, series, slots, format, ago, minTop = 4, isBytes }: Props) {
   const [back, setBack] = useState<number>();
-  const top = ceiling(Math.max(least, ...series.flatMap(({ values }) => values)), isBytes ? 1024 : 1000);
+  const top = roundUpAxis(Math.max(minTop, ...series.flatMap(({ values }) => values)), isBytes ? 1024 : 1000);
   const x = (fromEnd: number) => WIDTH * (1 - fromEnd / (slots - 1));
   const point = ({ clientX, currentTarget }: PointerEvent) => {
     const { right, width } = currentTarget.getBoundingClientRect();
@@ -78,8 +79,8 @@ export function Chart({ label, series, slots, format, ago, least = 4, isBytes }:
   );
 }
 
-/** The next round number, whose half is one too. */
-function ceiling(value: number, thousand: number): number {
+/** Rounds up to a number whose half is also round, for the middle grid line. */
+function roundUpAxis(value: number, thousand: number): number {
   const unit = thousand ** Math.floor(Math.log(value) / Math.log(thousand));
   const steps = [2, 4, 6, 10, 20, 40, 60, 100, 200, 400, 600, thousand];
   return unit * (steps.find((step) => step * unit >= value) ?? thousand);
@@ -93,7 +94,7 @@ export function Meter(props: {
   format: (value: number) => string;
 }) {
   const { label, used, limit, format } = props;
-  const share = limit == null ? 0 : limit === 0 ? Math.sign(used) : used / limit;
+  const share = shareOf(used, limit);
   return (
     <div className="stack meter" role="group" aria-label={label}>
       <div className="row spread nowrap">
@@ -102,9 +103,19 @@ export function Meter(props: {
           <strong>{format(used)}</strong> {limit == null ? "(no limit)" : `of ${format(limit)}`}
         </small>
       </div>
-      <Bar share={share} tone={share >= 1 ? "bad" : share >= 0.8 ? "warn" : "info"} />
+      <Bar share={share} tone={toneOf(share)} />
     </div>
   );
+}
+
+function shareOf(used: number, limit?: number | null): number {
+  if (limit == null) return 0;
+  return limit === 0 ? Math.sign(used) : used / limit;
+}
+
+function toneOf(share: number): string {
+  if (share >= 1) return "bad";
+  return share >= 0.8 ? "warn" : "info";
 }
 
 export function Bar({ share, tone = "info" }: { share: number; tone?: string }) {
@@ -115,10 +126,10 @@ export function Bar({ share, tone = "info" }: { share: number; tone?: string }) 
   );
 }
 
-/** The last readings of something that is read again and again, each with its time. */
-export function useReadings<T>(reading: T, at: number, most: number): { at: number; reading: T }[] {
+/** The last `max` results of a polled query, each with its time. */
+export function useReadings<T>(reading: T, at: number, max: number): { at: number; reading: T }[] {
   const [readings, setReadings] = useState([{ at, reading }]);
-  if (readings.at(-1)?.at !== at) setReadings([...readings, { at, reading }].slice(-most));
+  if (readings.at(-1)?.at !== at) setReadings([...readings, { at, reading }].slice(-max));
   return readings;
 }
 

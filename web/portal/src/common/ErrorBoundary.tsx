@@ -1,8 +1,8 @@
 import { Empty } from "@weirmq/client/ui/Text";
 import { Component, type ReactNode } from "react";
 
-/** Shows a way out, where a bug would leave a blank page. */
-export class Boundary extends Component<{ children: ReactNode }, { error?: unknown }> {
+/** Shows the error and a Reload button where a bug would otherwise leave a blank page. */
+export class ErrorBoundary extends Component<{ children: ReactNode }, { error?: unknown }> {
   state: { error?: unknown } = {};
 
   static getDerivedStateFromError(error: unknown) {

@@ -3,7 +3,7 @@ import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Form, TextField } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
 import { type ReactNode, useState } from "react";
-import { type Call, useChange } from "../queries";
+import { type Call, useApiMutation } from "../queries";
 
 export const DAY_SECONDS = 86_400;
 export const LIFETIMES = [
@@ -52,14 +52,14 @@ export function Submit({
 interface ConfirmProps<T> {
   verb: string;
   title: string;
-  /** For a loss that is large: what has to be typed first. */
+  /** Text that the user must type to confirm a very destructive action. */
   mustType?: string;
   call: () => Call<T>;
   done?: (answer: T) => void;
   children: ReactNode;
 }
 
-/** A button for what cannot be undone. It asks first. */
+/** A button for an irreversible action, which asks for confirmation. */
 export function Confirm<T>(props: ConfirmProps<T> & { quiet?: boolean }) {
   const [isOpen, setOpen] = useState(false);
   return (
@@ -67,12 +67,12 @@ export function Confirm<T>(props: ConfirmProps<T> & { quiet?: boolean }) {
       <button type="button" className={props.quiet ? "quiet" : "danger"} onClick={() => setOpen(true)}>
         {props.verb}
       </button>
-      {isOpen && <Question {...props} onClose={() => setOpen(false)} />}
+      {isOpen && <ConfirmDialog {...props} onClose={() => setOpen(false)} />}
     </>
   );
 }
 
-function Question<T>({
+function ConfirmDialog<T>({
   verb,
   title,
   mustType,
@@ -82,7 +82,7 @@ function Question<T>({
   children,
 }: ConfirmProps<T> & { onClose: () => void }) {
   const [typed, setTyped] = useState("");
-  const change = useChange(call, (answer) => {
+  const change = useApiMutation(call, (answer) => {
     onClose();
     done?.(answer);
   });
@@ -90,7 +90,7 @@ function Question<T>({
     <Dialog title={title} onClose={onClose}>
       <Form onSubmit={change.mutate}>
         <p>{children}</p>
-        {mustType && <TextField label={`Type ${mustType} to go on`} value={typed} onChange={setTyped} />}
+        {mustType && <TextField label={`Type ${mustType} to confirm`} value={typed} onChange={setTyped} />}
         <Submit
           change={change}
           onCancel={onClose}

@@ -3,16 +3,16 @@ import { IconButton } from "@weirmq/client/ui/Fields";
 import { CircleUser, LogOut } from "lucide-react";
 import type { ReactNode } from "react";
 import { Link, useLocation } from "wouter";
-import { api, useChange, useRead } from "../queries";
+import { api, useApiMutation, useApiQuery } from "../queries";
 import { ThemeButton } from "./Theme";
 
-export function Header({ entrance }: { entrance?: Schema["Entrance"] }) {
+export function Header({ signInState }: { signInState?: Schema["Entrance"] }) {
   const [location, navigate] = useLocation();
-  const signOut = useChange(
+  const signOut = useApiMutation(
     () => api.DELETE("/api/v1/sign-in"),
     () => navigate("/"),
   );
-  const account = entrance?.account;
+  const account = signInState?.account;
   return (
     <header className="top">
       <Link href="/" className="brand" aria-label="WeirMQ">
@@ -26,7 +26,7 @@ export function Header({ entrance }: { entrance?: Schema["Entrance"] }) {
         )}
         {account?.operator && <Tab href="/accounts">Accounts</Tab>}
         {account?.operator && <ClusterTab />}
-        {entrance?.sandbox && <Tab href="/sandbox">Sandbox</Tab>}
+        {signInState?.sandbox && <Tab href="/sandbox">Sandbox</Tab>}
       </nav>
       {signOut.error && <small role="alert">{signOut.error.message}</small>}
       <ThemeButton />
@@ -51,7 +51,7 @@ export function Header({ entrance }: { entrance?: Schema["Entrance"] }) {
 }
 
 function ClusterTab() {
-  const server = useRead(["server"], () => api.GET("/api/v1/server")).data;
+  const server = useApiQuery(["server"], () => api.GET("/api/v1/server")).data;
   return server?.node ? <Tab href="/cluster">Cluster</Tab> : null;
 }
 

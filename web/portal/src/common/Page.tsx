@@ -62,7 +62,7 @@ interface Read<T> {
   refetch: () => unknown;
 }
 
-/** Shows what has been read, or why there is nothing. What is merely out of date stays, with a warning. */
+/** Shows a query's data, its error or a spinner. Stale data stays visible, with a warning. */
 export function Loaded<T>({
   read,
   missing,

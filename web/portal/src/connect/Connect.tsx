@@ -1,5 +1,5 @@
 import type { Schema } from "@weirmq/client/api";
-import { counted } from "@weirmq/client/format";
+import { plural } from "@weirmq/client/format";
 import { CopyButton, Copyable } from "@weirmq/client/ui/Copy";
 import { Badge, Notice } from "@weirmq/client/ui/Text";
 import { KeyRound } from "lucide-react";
@@ -8,18 +8,23 @@ import { Link } from "wouter";
 import { ownAddress } from "../console/Console";
 import { Card, Loaded } from "../common/Page";
 import { freshCredentials } from "../tabState";
-import { api, useChange, useRead } from "../queries";
+import { api, useApiMutation, useApiQuery } from "../queries";
 import { Credentials } from "./Credentials";
 import { CertificateLink, SnippetView } from "./SnippetView";
-import { byEase } from "./snippets";
+import { easiestFirst } from "./snippets";
 
 type Credential = Schema["Credential"];
 
-const STAND_IN = { username: "USERNAME", password: "PASSWORD", clientId: "CLIENT_ID", isPinned: false };
+const PLACEHOLDER_LOGIN = {
+  username: "USERNAME",
+  password: "PASSWORD",
+  clientId: "CLIENT_ID",
+  isPinned: false,
+};
 const KINDS: Record<string, string> = { mqtt: "TCP", mqtts: "TLS", ws: "WebSocket", wss: "Secure WebSocket" };
 
 export function Connect({ broker: { name, messages_published } }: { broker: Schema["Broker"] }) {
-  const read = useRead(["server"], () => api.GET("/api/v1/server"));
+  const read = useApiQuery(["server"], () => api.GET("/api/v1/server"));
   const [fresh, setFresh] = useState(freshCredentials.get(name));
   const show = (credential?: Credential) => {
     if (credential) freshCredentials.set(name, credential);
@@ -27,7 +32,7 @@ export function Connect({ broker: { name, messages_published } }: { broker: Sche
     setFresh(credential);
     if (credential) scrollTo({ top: 0 });
   };
-  const generate = useChange(
+  const generate = useApiMutation(
     () => api.POST("/api/v1/brokers/{broker}/credentials", { params: { path: { broker: name } }, body: {} }),
     show,
   );
@@ -38,10 +43,10 @@ export function Connect({ broker: { name, messages_published } }: { broker: Sche
         clientId: fresh.client_id,
         isPinned: fresh.pinned,
       }
-    : STAND_IN;
+    : PLACEHOLDER_LOGIN;
   const progress =
     messages_published > 0 ? (
-      <Badge tone="good">{counted(messages_published, "message")} published</Badge>
+      <Badge tone="good">{plural(messages_published, "message")} published</Badge>
     ) : (
       <Badge>Waiting for a message</Badge>
     );
@@ -55,7 +60,7 @@ export function Connect({ broker: { name, messages_published } }: { broker: Sche
               about={
                 fresh?.password
                   ? "Copy the password now. It is gone once you leave or reload the portal."
-                  : "A client logs in with one, and so finds this broker."
+                  : "A client's credential selects this broker when it logs in."
               }
             >
               {fresh ? (
@@ -107,7 +112,7 @@ export function Connect({ broker: { name, messages_published } }: { broker: Sche
           </Card>
           <Credentials
             broker={name}
-            onMade={show}
+            onCreated={show}
             onRevoked={(username) => username === fresh?.username && show()}
           />
         </>
@@ -127,7 +132,7 @@ function Addresses({
   return (
     <Card title="Addresses">
       <ul className="entries values">
-        {[...byEase(listeners), own].map(({ url, own_ca, mutual_tls }) => (
+        {[...easiestFirst(listeners), own].map(({ url, own_ca, mutual_tls }) => (
           <li key={url}>
             <small>{url === own.url ? "The portal's port" : KINDS[url.split(":")[0] ?? ""]}</small>
             <Copyable what={url} text={url} />

@@ -1,17 +1,25 @@
 import type { Schema } from "@weirmq/client/api";
 import { date } from "@weirmq/client/format";
 import { Dialog } from "@weirmq/client/ui/Dialog";
-import { Check, Form, IconButton, NumberField, Select, TextField, binder } from "@weirmq/client/ui/Fields";
+import {
+  Check,
+  Form,
+  IconButton,
+  NumberField,
+  Select,
+  TextField,
+  fieldBinder,
+} from "@weirmq/client/ui/Fields";
 import { ArrowUp, Plus, X } from "lucide-react";
 import { useState } from "react";
 import { LIFETIMES, Submit } from "../common/Forms";
-import { api, useChange } from "../queries";
+import { api, useApiMutation } from "../queries";
 
 type Credential = Schema["Credential"];
 type Rule = Schema["Rule"];
 
-/** The expiry that leaves a credential's as it is. */
-const AS_IT_IS = 0;
+/** The `lifetime` option that leaves the credential's expiry unchanged. */
+const KEEP_EXPIRY = 0;
 const EFFECTS = [
   ["allow", "Allow"],
   ["deny", "Deny"],
@@ -25,53 +33,53 @@ const FIRST_RULE: Rule = { effect: "allow", action: "all", filter: "devices/%c/#
 
 interface Props {
   broker: string;
-  /** The one to change. Without it, a new one is made. */
+  /** The credential to edit. Without it, the dialog creates one. */
   credential?: Credential;
-  onMade: (credential: Credential) => void;
+  onCreated: (credential: Credential) => void;
   onClose: () => void;
 }
 
-export function CredentialDialog({ broker, credential, onMade, onClose }: Props) {
-  const [given, setGiven] = useState({
+export function CredentialDialog({ broker, credential, onCreated, onClose }: Props) {
+  const [values, setValues] = useState({
     username: "",
     password: "",
     clientId: credential?.pinned ? credential.client_id : "",
     isShared: credential !== undefined && !credential.pinned,
     maxInFlight: credential?.max_in_flight ?? undefined,
-    lifetime: (credential?.expires_at ? AS_IT_IS : undefined) as number | undefined,
+    lifetime: (credential?.expires_at ? KEEP_EXPIRY : undefined) as number | undefined,
     rules: credential?.acl ?? undefined,
   });
-  const bind = binder(given, setGiven);
-  const usesClientId = given.rules?.some((rule) => rule.filter.split("/").includes("%c")) ?? false;
-  const isPinnedByRules = usesClientId && !given.isShared;
-  const terms = {
-    client_id: given.clientId || undefined,
-    pinned: given.clientId !== "" || isPinnedByRules,
-    max_in_flight: given.maxInFlight ?? null,
-    acl: given.rules ?? null,
-    expires_in: given.lifetime || undefined,
-    expires_at: given.lifetime === undefined ? null : undefined,
+  const bind = fieldBinder(values, setValues);
+  const usesClientId = values.rules?.some((rule) => rule.filter.split("/").includes("%c")) ?? false;
+  const isPinnedByRules = usesClientId && !values.isShared;
+  const fields = {
+    client_id: values.clientId || undefined,
+    pinned: values.clientId !== "" || isPinnedByRules,
+    max_in_flight: values.maxInFlight ?? null,
+    acl: values.rules ?? null,
+    expires_in: values.lifetime || undefined,
+    expires_at: values.lifetime === undefined ? null : undefined,
   };
   const save = () =>
     credential
       ? api.PATCH("/api/v1/brokers/{broker}/credentials/{username}", {
           params: { path: { broker, username: credential.username } },
-          body: terms,
+          body: fields,
         })
       : api.POST("/api/v1/brokers/{broker}/credentials", {
           params: { path: { broker } },
           body: {
-            username: given.username.trim() || undefined,
-            password: given.password || undefined,
-            ...terms,
+            username: values.username.trim() || undefined,
+            password: values.password || undefined,
+            ...fields,
           },
         });
-  const change = useChange(save, (saved) => {
+  const change = useApiMutation(save, (saved) => {
     onClose();
-    if (!credential) onMade(saved);
+    if (!credential) onCreated(saved);
   });
-  const present = credential?.expires_at ? [[AS_IT_IS, date(credential.expires_at)] as const] : [];
-  const ruleFields = given.rules?.map((_, index) => `acl[${index}].filter`) ?? [];
+  const present = credential?.expires_at ? [[KEEP_EXPIRY, date(credential.expires_at)] as const] : [];
+  const ruleFields = values.rules?.map((_, index) => `acl[${index}].filter`) ?? [];
   return (
     <Dialog wide title={credential ? "Edit credential" : "New credential"} onClose={onClose}>
       <Form onSubmit={change.mutate}>
@@ -108,27 +116,27 @@ export function CredentialDialog({ broker, credential, onMade, onClose }: Props)
             {...bind("lifetime")}
           />
           <NumberField
-            label="Most messages in flight"
+            label="Maximum messages in flight"
             min={1}
             max={65_535}
             placeholder="as the plan allows"
-            hint="A window for MQTT 3.1.1 devices."
+            hint="Like Receive Maximum, for MQTT 3.1.1 devices."
             {...bind("maxInFlight")}
           />
         </div>
         <Check
           label="Limit it with access rules"
-          value={!!given.rules}
+          value={!!values.rules}
           onChange={(isOn) => bind("rules").onChange(isOn ? [FIRST_RULE] : undefined)}
         />
-        {given.rules && (
+        {values.rules && (
           <Rules
-            rules={given.rules}
+            rules={values.rules}
             onChange={bind("rules").onChange}
             errors={ruleFields.map(change.errorAt)}
           />
         )}
-        {usesClientId && given.clientId === "" && (
+        {usesClientId && values.clientId === "" && (
           <Check
             label="Share it between devices. Each can then take another's client id, and so its topics"
             {...bind("isShared")}
@@ -162,7 +170,7 @@ function Rules({
         client id, and <code>%u</code> for the username.
       </small>
       {rules.map((rule, index) => {
-        const bind = binder(rule, (changed) => onChange(rules.with(index, changed)));
+        const bind = fieldBinder(rule, (changed) => onChange(rules.with(index, changed)));
         const without = rules.toSpliced(index, 1);
         return (
           <fieldset key={index} className="rule" aria-label={`Rule ${index + 1}`}>

@@ -1,30 +1,35 @@
 import type { Schema } from "@weirmq/client/api";
-import { counted, date } from "@weirmq/client/format";
+import { plural, date } from "@weirmq/client/format";
 import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
 import { KeyRound, Plus } from "lucide-react";
 import { useState } from "react";
 import { Confirm } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
 import { Table } from "../common/Table";
-import { passes } from "../tabState";
-import { api, usePages } from "../queries";
+import { temporaryCredentials } from "../tabState";
+import { api, usePagedQuery } from "../queries";
 import { CredentialDialog } from "./CredentialDialog";
 
 type Credential = Schema["Credential"];
 
 interface Props {
   broker: string;
-  onMade: (credential: Credential) => void;
+  onCreated: (credential: Credential) => void;
   onRevoked: (username: string) => void;
 }
 
-export function Credentials({ broker, onMade, onRevoked }: Props) {
+function expiry({ expired, expires_at }: Credential) {
+  if (expired) return <Badge tone="bad">Expired</Badge>;
+  return expires_at ? date(expires_at) : "Never";
+}
+
+export function Credentials({ broker, onCreated, onRevoked }: Props) {
   const [open, setOpen] = useState<{ credential?: Credential }>();
-  const { read, paging } = usePages(["credentials", broker], (query) =>
+  const { read, paging } = usePagedQuery(["credentials", broker], (query) =>
     api.GET("/api/v1/brokers/{broker}/credentials", { params: { path: { broker }, query } }),
   );
   const revoked = (username: string) => {
-    if (passes.get(broker)?.username === username) passes.delete(broker);
+    if (temporaryCredentials.get(broker)?.username === username) temporaryCredentials.delete(broker);
     onRevoked(username);
   };
   const button = (
@@ -73,17 +78,10 @@ export function Credentials({ broker, onMade, onRevoked }: Props) {
             columns={[
               { name: "Username", cell: ({ username }) => <Name>{username}</Name> },
               { name: "Client id", cell: (one) => (one.pinned ? <Name>{one.client_id}</Name> : "Any") },
-              { name: "Access", cell: ({ acl }) => (acl ? counted(acl.length, "rule") : "Everything") },
+              { name: "Access", cell: ({ acl }) => (acl ? plural(acl.length, "rule") : "Everything") },
               {
                 name: "Expires",
-                cell: (one) =>
-                  one.expired ? (
-                    <Badge tone="bad">Expired</Badge>
-                  ) : one.expires_at ? (
-                    date(one.expires_at)
-                  ) : (
-                    "Never"
-                  ),
+                cell: expiry,
               },
               { name: "Actions", kind: "actions", cell: actions },
             ]}
@@ -94,7 +92,7 @@ export function Credentials({ broker, onMade, onRevoked }: Props) {
         <CredentialDialog
           broker={broker}
           credential={open.credential}
-          onMade={onMade}
+          onCreated={onCreated}
           onClose={() => setOpen(undefined)}
         />
       )}

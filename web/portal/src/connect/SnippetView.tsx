@@ -4,7 +4,7 @@ import { Choice, Select } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
 import { Download } from "lucide-react";
 import { useState } from "react";
-import { CA_FILE, ESP32, MOSQUITTO, TOOLS, type Target, byEase, isTls } from "./snippets";
+import { CA_FILE, ESP32, MOSQUITTO, TOOLS, type Target, easiestFirst, isTls } from "./snippets";
 
 interface Props extends Omit<Target, "listener"> {
   listeners: Schema["Listener"][];
@@ -14,10 +14,11 @@ interface Props extends Omit<Target, "listener"> {
 export function SnippetView({ listeners, certificate, ...target }: Props) {
   const [tool, setTool] = useState(MOSQUITTO);
   const [url, setUrl] = useState<string>();
-  const fitting = byEase(listeners.filter(tool.fits));
+  const supported = easiestFirst(listeners.filter(tool.supports));
   // Firmware is hard to change later, so it starts with TLS.
-  const usual = (tool === ESP32 && fitting.find((one) => isTls(one) && !one.mutual_tls)) || fitting[0];
-  const listener = fitting.find((one) => one.url === url) ?? usual;
+  const defaultListener =
+    (tool === ESP32 && supported.find((one) => isTls(one) && !one.mutual_tls)) || supported[0];
+  const listener = supported.find((one) => one.url === url) ?? defaultListener;
   return (
     <>
       <div className="row end spread">
@@ -30,7 +31,7 @@ export function SnippetView({ listeners, certificate, ...target }: Props) {
         {listener && (
           <Select
             label="Address"
-            options={fitting.map((one) => [one.url, one.url])}
+            options={supported.map((one) => [one.url, one.url])}
             value={listener.url}
             onChange={setUrl}
           />
@@ -41,8 +42,7 @@ export function SnippetView({ listeners, certificate, ...target }: Props) {
       ) : (
         <>
           <p className="muted">
-            {tool.before}{" "}
-            {listener.own_ca && `It needs the server's CA certificate beside it, as ${CA_FILE}.`}
+            {tool.setup} {listener.own_ca && `It needs the server's CA certificate beside it, as ${CA_FILE}.`}
           </p>
           {listener.own_ca && certificate && <CertificateLink certificate={certificate} />}
           {tool.snippets({ listener, ...target }).map(({ title, code }) => (

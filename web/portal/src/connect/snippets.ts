@@ -16,15 +16,15 @@ export interface Snippet {
 
 export interface Tool {
   name: string;
-  fits: (listener: Schema["Listener"]) => boolean;
-  /** What to do before it runs. */
-  before: string;
+  supports: (listener: Schema["Listener"]) => boolean;
+  /** Instructions to follow before running the snippet. */
+  setup: string;
   snippets: (target: Target) => Snippet[];
 }
 
 export const CA_FILE = "ca.pem";
 
-function parts({ url }: Schema["Listener"]) {
+function parseUrl({ url }: Schema["Listener"]) {
   const [, scheme = "", host = "", port = "", path = ""] =
     /^(\w+):\/\/\[?(.*?)\]?:(\d+)(\/.*)?$/.exec(url) ?? [];
   return {
@@ -36,24 +36,25 @@ function parts({ url }: Schema["Listener"]) {
   };
 }
 
-export const isTls = (listener: Schema["Listener"]) => parts(listener).isTls;
+export const isTls = (listener: Schema["Listener"]) => parseUrl(listener).isTls;
 
-/** First what needs no client certificate, no WebSocket and no file; of those, TLS. */
-export function byEase(listeners: Schema["Listener"][]): Schema["Listener"][] {
+/** Prefers, in this order: no client certificate, no WebSocket, no CA file, and TLS. */
+export function easiestFirst(listeners: Schema["Listener"][]): Schema["Listener"][] {
   const effort = (one: Schema["Listener"]) =>
-    [one.mutual_tls, parts(one).isWebSocket, one.own_ca, !isTls(one)].map(Number).join();
+    [one.mutual_tls, parseUrl(one).isWebSocket, one.own_ca, !isTls(one)].map(Number).join();
   return listeners.toSorted((a, b) => effort(a).localeCompare(effort(b)));
 }
 
 const shell = (word: string) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'\\''`)}'`);
-/** It is a string in Python, JavaScript and C alike, as no name or password holds a control character. */
+/** A valid string literal in Python, JavaScript and C, because no name or password holds a control character. */
 const quoted = (text: string) => JSON.stringify(text);
 const lines = (...all: (string | false | undefined)[]) =>
   all.filter((line) => typeof line === "string").join("\n");
 
 function mosquitto({ listener, login, topic }: Target): Snippet[] {
-  const { host, port, isTls } = parts(listener);
-  const trust = listener.own_ca ? ["--cafile", CA_FILE] : isTls ? ["--tls-use-os-certs"] : [];
+  const { host, port, isTls } = parseUrl(listener);
+  const systemTrust = isTls ? ["--tls-use-os-certs"] : [];
+  const trust = listener.own_ca ? ["--cafile", CA_FILE] : systemTrust;
   const pair = listener.mutual_tls ? ["--cert", "client.pem", "--key", "client.key"] : [];
   const command = (program: string, suffix: string, rest: string[]) => {
     const who = login
@@ -75,7 +76,7 @@ function mosquitto({ listener, login, topic }: Target): Snippet[] {
 }
 
 function python({ listener, login, topic }: Target): Snippet[] {
-  const { host, port, path, isTls, isWebSocket } = parts(listener);
+  const { host, port, path, isTls, isWebSocket } = parseUrl(listener);
   const tls = [
     listener.own_ca && `ca_certs="${CA_FILE}"`,
     listener.mutual_tls && 'certfile="client.pem", keyfile="client.key"',
@@ -194,28 +195,28 @@ const any = () => true;
 
 export const MOSQUITTO: Tool = {
   name: "Mosquitto",
-  fits: (listener) => !parts(listener).isWebSocket,
-  before: "Install mosquitto-clients, and run each in a terminal of its own.",
+  supports: (listener) => !parseUrl(listener).isWebSocket,
+  setup: "Install mosquitto-clients, and run each in a terminal of its own.",
   snippets: mosquitto,
 };
 export const ESP32: Tool = {
   name: "ESP32",
-  fits: any,
-  before: "For esp-mqtt with ESP-IDF 5 or later. Set CONFIG_MQTT_PROTOCOL_5=y in sdkconfig.",
+  supports: any,
+  setup: "For esp-mqtt with ESP-IDF 5 or later. Set CONFIG_MQTT_PROTOCOL_5=y in sdkconfig.",
   snippets: esp32,
 };
 export const TOOLS: Tool[] = [
   MOSQUITTO,
   {
     name: "Python",
-    fits: any,
-    before: "Run pip install paho-mqtt, and then python hello.py.",
+    supports: any,
+    setup: "Run pip install paho-mqtt, and then python hello.py.",
     snippets: python,
   },
   {
     name: "MQTT.js",
-    fits: any,
-    before: "Run npm install mqtt, and then node hello.mjs.",
+    supports: any,
+    setup: "Run npm install mqtt, and then node hello.mjs.",
     snippets: javascript,
   },
   ESP32,

@@ -1,21 +1,27 @@
 import type { ApiError } from "@weirmq/client/api";
-import { type Filter, type Settings, newSettings, randomHex } from "@weirmq/client/model";
+import {
+  type SubscriptionRequest,
+  type ConnectionSettings,
+  newSettings,
+  randomHex,
+} from "@weirmq/client/model";
 import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Form, IconButton } from "@weirmq/client/ui/Fields";
 import { Empty, Notice } from "@weirmq/client/ui/Text";
-import type { Composition } from "@weirmq/client/views/Publisher";
+import type { PublishForm } from "@weirmq/client/views/Publisher";
 import { SettingsFields } from "@weirmq/client/views/SettingsFields";
-import { NEW_COMPOSITION, Workbench } from "@weirmq/client/views/ConnectionView";
+import { EMPTY_PUBLISH_FORM, ConnectionView } from "@weirmq/client/views/ConnectionView";
 import { Plug, Plus, Radio, X } from "lucide-react";
 import { useState, useSyncExternalStore } from "react";
-import { hub, store } from "../tabState";
+import { connectionManager, store } from "../tabState";
 
 /** Each holds up to 32 MiB of messages. */
 const MAX_CONNECTIONS = 8;
 
-/** By place: the connection that was last looked at. By id: what was being written. */
-const chosenIds = new Map<string, string>();
-const compositions = new Map<string, Composition>();
+/** By scope: the id of the selected connection. */
+const selectedIds = new Map<string, string>();
+/** By connection id: the contents of its publish form. */
+const publishForms = new Map<string, PublishForm>();
 
 /** MQTT over WebSocket on the portal's own port. */
 export function ownAddress(): string {
@@ -23,51 +29,57 @@ export function ownAddress(): string {
 }
 
 interface Props {
-  /** Connections are listed only in the place where they were made. */
-  place: string;
+  /** Connections are listed only in the scope (a broker, or the sandbox) in which they were opened. */
+  scope: string;
   title: string;
   about: string;
   /** What one click subscribes to. */
-  filter: Filter;
+  filter: SubscriptionRequest;
   /** Fills in a login, where the settings need one. */
-  prepare: (settings: Settings) => Promise<Settings>;
+  prepare: (settings: ConnectionSettings) => Promise<ConnectionSettings>;
   usernameHint?: string;
 }
 
-export function Console({ place, title, about, filter, prepare, usernameHint }: Props) {
-  const all = useSyncExternalStore(store.listen, store.all).filter(({ id }) => id.startsWith(`${place}/`));
+export function Console({ scope, title, about, filter, prepare, usernameHint }: Props) {
+  const all = useSyncExternalStore(store.listen, store.all).filter(({ id }) => id.startsWith(`${scope}/`));
   const [, redraw] = useState({});
-  const [editing, setEditing] = useState<{ id: string; settings: Settings }>();
+  const [editing, setEditing] = useState<{ id: string; settings: ConnectionSettings }>();
   const [error, setError] = useState<ApiError>();
-  const shown = all.find(({ id }) => id === chosenIds.get(place)) ?? all.at(-1);
-  const remember = <T,>(map: Map<string, T>, key: string, value: T) => redraw(new Map(map.set(key, value)));
+  const selected = all.find(({ id }) => id === selectedIds.get(scope)) ?? all.at(-1);
+  const remember = <T,>(map: Map<string, T>, key: string, value: T) => {
+    map.set(key, value);
+    redraw({});
+  };
   const blank = () => ({
-    id: `${place}/${randomHex(8)}`,
+    id: `${scope}/${randomHex(8)}`,
     settings: newSettings({
       name: all.length > 0 ? `Client ${all.length + 1}` : "Browser",
       url: ownAddress(),
     }),
   });
-  const connect = ({ id, settings }: { id: string; settings: Settings }, subscriptions?: Filter[]) => {
+  const connect = (
+    { id, settings }: { id: string; settings: ConnectionSettings },
+    subscriptions?: SubscriptionRequest[],
+  ) => {
     setEditing(undefined);
     setError(undefined);
     prepare(settings).then((prepared) => {
-      hub.act(id, { do: "connect", settings: prepared, subscriptions });
-      remember(chosenIds, place, id);
+      connectionManager.dispatch(id, { type: "connect", settings: prepared, subscriptions });
+      remember(selectedIds, scope, id);
     }, setError);
   };
   return (
     <>
       {error && <Notice tone="bad">{error.message}</Notice>}
-      {shown ? (
+      {selected ? (
         <>
           <div className="row" role="group" aria-label="Connections">
             {all.map(({ id, status }) => (
               <button
                 key={id}
                 className={`chip ${status.phase}`}
-                aria-pressed={id === shown.id}
-                onClick={() => remember(chosenIds, place, id)}
+                aria-pressed={id === selected.id}
+                onClick={() => remember(selectedIds, scope, id)}
               >
                 {status.settings.name}
               </button>
@@ -80,19 +92,22 @@ export function Console({ place, title, about, filter, prepare, usernameHint }: 
               <Plus /> New connection
             </button>
           </div>
-          <Workbench
-            key={shown.id}
-            shown={shown}
-            act={(action) => hub.act(shown.id, action)}
-            onConnect={() => connect({ id: shown.id, settings: shown.status.settings })}
-            onEdit={() => setEditing({ id: shown.id, settings: shown.status.settings })}
-            composition={compositions.get(shown.id) ?? NEW_COMPOSITION}
-            onCompose={(composition) => remember(compositions, shown.id, composition)}
+          <ConnectionView
+            key={selected.id}
+            connection={selected}
+            dispatch={(action) => connectionManager.dispatch(selected.id, action)}
+            onConnect={() => connect({ id: selected.id, settings: selected.status.settings })}
+            onEdit={() => setEditing({ id: selected.id, settings: selected.status.settings })}
+            publishForm={publishForms.get(selected.id) ?? EMPTY_PUBLISH_FORM}
+            onPublishFormChange={(form) => remember(publishForms, selected.id, form)}
           >
-            <IconButton label="Remove this connection" onClick={() => hub.act(shown.id, { do: "remove" })}>
+            <IconButton
+              label="Remove this connection"
+              onClick={() => connectionManager.dispatch(selected.id, { type: "remove" })}
+            >
               <X />
             </IconButton>
-          </Workbench>
+          </ConnectionView>
         </>
       ) : (
         <div className="card">

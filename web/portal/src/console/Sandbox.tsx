@@ -6,25 +6,27 @@ import { SnippetView } from "../connect/SnippetView";
 import { Card, PageHead } from "../common/Page";
 import { Console } from "./Console";
 
-export function Sandbox({ entrance }: { entrance: Schema["Entrance"] }) {
+export function Sandbox({ signInState }: { signInState: Schema["Entrance"] }) {
   // A visitor has no way to get the server's own CA certificate.
-  const listeners = entrance.sandbox_listeners.filter((listener) => !listener.own_ca);
+  const listeners = signInState.sandbox_listeners.filter((listener) => !listener.own_ca);
   return (
     <>
       <PageHead
         title="Public sandbox"
-        about={entrance.sandbox && "A broker for trying things out. It needs no account."}
+        about={signInState.sandbox && "A broker for trying things out. It needs no account."}
       />
-      {entrance.sandbox ? (
+      {signInState.sandbox ? (
         <>
           <Notice tone="warn">
             <p>
               Anyone can read what you send here.{" "}
-              {entrance.sign_up && !entrance.account && <Link href="/sign-up">Get a private broker</Link>}
+              {signInState.sign_up && !signInState.account && (
+                <Link href="/sign-up">Get a private broker</Link>
+              )}
             </p>
           </Notice>
           <Console
-            place="sandbox"
+            scope="sandbox"
             title="An MQTT client in your browser"
             about="One click connects to the sandbox and subscribes to hello/#."
             filter={{ filter: "hello/#", qos: 2 }}

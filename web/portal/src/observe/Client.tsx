@@ -1,7 +1,7 @@
 import type { Schema } from "@weirmq/client/api";
-import { bytes, count, span } from "@weirmq/client/format";
-import type { Filter } from "@weirmq/client/model";
-import { Badge, Empty, Facts, Name } from "@weirmq/client/ui/Text";
+import { bytes, count, duration } from "@weirmq/client/format";
+import type { SubscriptionRequest } from "@weirmq/client/model";
+import { Badge, Empty, DefinitionList, Name } from "@weirmq/client/ui/Text";
 import { Findings, History } from "@weirmq/client/views/Findings";
 import { describeOptions } from "@weirmq/client/views/Subscriptions";
 import { SearchX } from "lucide-react";
@@ -10,19 +10,19 @@ import { useSearch } from "wouter/use-browser-location";
 import { Drops } from "../broker/Ledger";
 import { Confirm } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
-import { api, useRead } from "../queries";
+import { api, useApiQuery } from "../queries";
 import { Presence } from "./Clients";
-import { FLOW_MS, Flow } from "./FlowControl";
+import { REFRESH_MS, FlowControl } from "./FlowControl";
 
 type Client = Schema["Client"];
 
 export function Client({ broker }: { broker: string }) {
   const id = new URLSearchParams(useSearch()).get("id") ?? "";
   const params = { path: { broker, client_id: id } };
-  const read = useRead(
+  const read = useApiQuery(
     ["client", broker, id],
     () => api.GET("/api/v1/brokers/{broker}/clients/{client_id}", { params }),
-    FLOW_MS,
+    REFRESH_MS,
   );
   const unknown = (
     <Empty icon={<SearchX />} title="No such client">
@@ -45,11 +45,11 @@ export function Client({ broker }: { broker: string }) {
             <Actions broker={broker} client={client} />
           </div>
           <Findings findings={client.findings} />
-          {client.has_session && <Flow key={id} client={client} readAt={read.dataUpdatedAt} />}
+          {client.has_session && <FlowControl key={id} client={client} readAt={read.dataUpdatedAt} />}
           <div className="halves">
             <div className="stack">
               <Card title="Session">
-                <Facts pairs={facts(client)} />
+                <DefinitionList pairs={sessionDetails(client)} />
                 {Object.keys(client.dropped).length > 0 && <Drops dropped={client.dropped} />}
               </Card>
               <Subscriptions subscriptions={client.subscriptions ?? []} />
@@ -64,22 +64,24 @@ export function Client({ broker }: { broker: string }) {
   );
 }
 
-function facts(client: Client): [string, string][] {
+function sessionDetails(client: Client): [string, string][] {
   const { session_expiry: expiry, expires_in: left, keep_alive: keepAlive } = client;
   const all: [string, string | false | null | undefined][] = [
     ["Username", client.anonymous ? "anonymous" : client.username],
     ["Address", client.address],
     ["MQTT", client.protocol],
-    ["Keep Alive", keepAlive != null && (keepAlive ? span(keepAlive) : "off")],
+    ["Keep Alive", keepAlive != null && (keepAlive ? duration(keepAlive) : "off")],
     ["Receive Maximum", client.protocol?.startsWith("5") && count(client.receive_maximum ?? 0)],
-    [
-      "Session expiry",
-      client.has_session && (expiry == null ? "never" : expiry ? span(expiry) : "with its connection"),
-    ],
-    ["Expires in", left != null && span(left)],
+    ["Session expiry", client.has_session && describeExpiry(expiry)],
+    ["Expires in", left != null && duration(left)],
     ["Storage", bytes(client.storage)],
   ];
   return all.filter((pair): pair is [string, string] => !!pair[1]);
+}
+
+function describeExpiry(seconds?: number | null): string {
+  if (seconds == null) return "never";
+  return seconds ? duration(seconds) : "with its connection";
 }
 
 function Actions({ broker, client }: { broker: string; client: Client }) {
@@ -102,7 +104,7 @@ function Actions({ broker, client }: { broker: string; client: Client }) {
         <>
           <Confirm
             verb="Purge"
-            title="Drop what waits for this client?"
+            title="Drop this client's queued messages?"
             call={() => api.POST("/api/v1/brokers/{broker}/clients/{client_id}/purge", { params })}
           >
             Its queued messages are dropped, and counted as purged.
@@ -133,7 +135,7 @@ function Subscriptions({ subscriptions }: { subscriptions: Schema["Subscription"
                   {describeOptions({
                     noLocal: no_local,
                     retainAsPublished: retain_as_published,
-                    retainHandling: retain_handling as Filter["retainHandling"],
+                    retainHandling: retain_handling as SubscriptionRequest["retainHandling"],
                   })}
                 </small>
               </div>

@@ -1,5 +1,5 @@
 import type { Schema } from "@weirmq/client/api";
-import { count, words } from "@weirmq/client/format";
+import { count, humanize } from "@weirmq/client/format";
 import { Choice } from "@weirmq/client/ui/Fields";
 import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
 import { Cpu } from "lucide-react";
@@ -7,15 +7,15 @@ import { useState } from "react";
 import { Link } from "wouter";
 import { Loaded } from "../common/Page";
 import { Search, Table } from "../common/Table";
-import { api, usePages } from "../queries";
+import { api, usePagedQuery } from "../queries";
 
 const SORTS = [
-  ["trouble", "Trouble first"],
+  ["trouble", "Findings first"],
   ["queued", "Longest queue"],
   ["name", "Name"],
 ] as const;
 
-/** The id is in the query, as a path cannot hold every text. */
+/** The id is in the query, because a URL path cannot hold every client id. */
 export function ClientLink({ id }: { id: string }) {
   return (
     <Link href={`/clients/one?${new URLSearchParams({ id })}`}>
@@ -28,27 +28,27 @@ export function Presence({ client }: { client: Pick<Schema["Client"], "connected
   return client.connected ? (
     <Badge tone="good">Connected</Badge>
   ) : (
-    <Badge>{client.has_session ? "Away" : "No session"}</Badge>
+    <Badge>{client.has_session ? "Offline" : "No session"}</Badge>
   );
 }
 
 export function Clients({ broker: { name: broker, connections, sessions } }: { broker: Schema["Broker"] }) {
   const [search, setSearch] = useState("");
   const [sort, setSort] = useState<(typeof SORTS)[number][0]>("trouble");
-  const { read, paging } = usePages(
+  const { read, paging } = usePagedQuery(
     ["clients", broker, search, sort],
     (page) =>
       api.GET("/api/v1/brokers/{broker}/clients", {
         params: { path: { broker }, query: { search, sort, all: true, ...page } },
       }),
-    // Ranking looks at every client, so a large broker is asked less often.
+    // Ranking looks at every client, so a large broker is polled less often.
     2000 + sessions / 10,
   );
   const none = (
     <Empty icon={<Cpu />} title={search ? "No client id has that in it" : "No clients yet"}>
       <p>
         {search
-          ? "Capitals matter."
+          ? "The search is case-sensitive."
           : "Every client that connects is listed here, and so is every one that is refused."}
       </p>
       {!search && (
@@ -63,7 +63,7 @@ export function Clients({ broker: { name: broker, connections, sessions } }: { b
       <div className="toolbar">
         <Search label="Find a client id" onSearch={setSearch} />
         <small>
-          {count(connections)} connected, {count(Math.max(0, sessions - connections))} away
+          {count(connections)} connected, {count(Math.max(0, sessions - connections))} offline
         </small>
         <Choice label="Order" options={SORTS} value={sort} onChange={setSort} />
       </div>
@@ -84,7 +84,7 @@ export function Clients({ broker: { name: broker, connections, sessions } }: { b
                 cell: ({ findings }) =>
                   [...new Set(findings.map(({ code }) => code))].map((code) => (
                     <Badge key={code} tone="warn">
-                      {words(code)}
+                      {humanize(code)}
                     </Badge>
                   )),
               },

@@ -1,16 +1,16 @@
-import { counted, words } from "@weirmq/client/format";
+import { plural, humanize } from "@weirmq/client/format";
 import { visible } from "@weirmq/client/payload";
-import { Check, Form, Select, TextField, binder } from "@weirmq/client/ui/Fields";
+import { Check, Form, Select, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { Badge, Empty, Name, Notice } from "@weirmq/client/ui/Text";
 import { QOS_LEVELS } from "@weirmq/client/views/DraftFields";
 import { Route } from "lucide-react";
 import { useState } from "react";
 import { Card, Loaded } from "../common/Page";
 import { Table } from "../common/Table";
-import { api, usePages } from "../queries";
+import { api, usePagedQuery } from "../queries";
 import { ClientLink } from "./Clients";
 
-interface Question {
+interface ExplainQuery {
   topic: string;
   qos: number;
   retain: boolean;
@@ -18,15 +18,15 @@ interface Question {
 }
 
 export function Explain({ broker }: { broker: string }) {
-  const [given, setGiven] = useState<Question>({ topic: "", qos: 1, retain: false });
-  const [asked, setAsked] = useState<{ question: Question; at: number }>();
-  const bind = binder(given, setGiven);
+  const [values, setValues] = useState<ExplainQuery>({ topic: "", qos: 1, retain: false });
+  const [asked, setAsked] = useState<{ question: ExplainQuery; at: number }>();
+  const bind = fieldBinder(values, setValues);
   return (
     <>
       <Form
         className="card row end ask"
         onSubmit={() =>
-          setAsked({ question: { ...given, publisher: given.publisher || undefined }, at: Date.now() })
+          setAsked({ question: { ...values, publisher: values.publisher || undefined }, at: Date.now() })
         }
       >
         <TextField
@@ -43,7 +43,7 @@ export function Explain({ broker }: { broker: string }) {
         <button className="primary">Explain</button>
       </Form>
       {asked ? (
-        <Answer key={asked.at} broker={broker} question={asked.question} />
+        <ExplainResult key={asked.at} broker={broker} question={asked.question} />
       ) : (
         <div className="card">
           <Empty icon={<Route />} title="Who would get a message?">
@@ -58,8 +58,8 @@ export function Explain({ broker }: { broker: string }) {
   );
 }
 
-function Answer({ broker, question }: { broker: string; question: Question }) {
-  const { read, paging } = usePages(["explain", broker, question], (page) =>
+function ExplainResult({ broker, question }: { broker: string; question: ExplainQuery }) {
+  const { read, paging } = usePagedQuery(["explain", broker, question], (page) =>
     api.GET("/api/v1/brokers/{broker}/explain", {
       params: { path: { broker }, query: { ...question, ...page } },
     }),
@@ -67,7 +67,7 @@ function Answer({ broker, question }: { broker: string; question: Question }) {
   return (
     <Loaded read={read}>
       {({ refusal, recipients, items }) => (
-        <Card title={recipients > 0 ? counted(recipients, "recipient") : "Nobody would get it"}>
+        <Card title={recipients > 0 ? plural(recipients, "recipient") : "Nobody would get it"}>
           {refusal && <Notice tone="bad">The publish itself would be refused: {visible(refusal)}.</Notice>}
           <Table
             label="Subscribers"
@@ -82,7 +82,7 @@ function Answer({ broker, question }: { broker: string; question: Question }) {
               },
               {
                 name: "Outcome",
-                cell: (one) => <Badge tone={one.gets ? "good" : "warn"}>{words(one.outcome)}</Badge>,
+                cell: (one) => <Badge tone={one.gets ? "good" : "warn"}>{humanize(one.outcome)}</Badge>,
               },
               { name: "Subscription", cell: (one) => <Name>{one.filter}</Name> },
               { name: "Why", kind: "long", cell: (one) => visible(one.message) },

@@ -1,30 +1,35 @@
 import type { Schema } from "@weirmq/client/api";
-import { brief, count, span } from "@weirmq/client/format";
+import { compactCount, count, duration } from "@weirmq/client/format";
 import { ArrowRight } from "lucide-react";
 import { Bar, Chart, useReadings } from "../common/Chart";
 import { Card } from "../common/Page";
 
-export const FLOW_MS = 500;
+export const REFRESH_MS = 500;
 const READINGS = 61;
 /** A larger window is drawn as a bar. */
-const MOST_SLOTS = 32;
+const MAX_SLOTS = 32;
+
+function describeAckTime(seconds?: number | null): string {
+  if (seconds == null) return "None yet";
+  return seconds < 0.001 ? "Under 1 ms" : duration(seconds);
+}
 
 /** A client's queue, the window that it drains through, and the client itself. */
-export function Flow({ client, readAt }: { client: Schema["Client"]; readAt: number }) {
+export function FlowControl({ client, readAt }: { client: Schema["Client"]; readAt: number }) {
   const readings = useReadings(client, readAt, READINGS).map(({ reading }) => reading);
   const {
     queued,
     in_flight: inFlight,
-    oldest_queued: waited,
-    oldest_in_flight: owed,
-    ack_time: pace,
+    oldest_queued: oldestQueued,
+    oldest_in_flight: oldestInFlight,
+    ack_time: ackTime,
   } = client;
   const size = client.window ?? 0;
   const tone = size > 0 && inFlight >= size ? "warn" : "info";
   const axis = {
     slots: READINGS,
-    format: brief,
-    ago: (back: number) => (back ? `${span((back * FLOW_MS) / 1000)} ago` : "now"),
+    format: compactCount,
+    ago: (back: number) => (back ? `${duration((back * REFRESH_MS) / 1000)} ago` : "now"),
   };
   return (
     <Card
@@ -35,12 +40,14 @@ export function Flow({ client, readAt }: { client: Schema["Client"]; readAt: num
         <div role="group" aria-label="Queue">
           <small>Queue</small>
           <strong>{count(queued)} waiting</strong>
-          <small>{waited != null && queued > 0 ? `the oldest for ${span(waited)}` : "\u00A0"}</small>
+          <small>
+            {oldestQueued != null && queued > 0 ? `the oldest for ${duration(oldestQueued)}` : "\u00A0"}
+          </small>
         </div>
         <ArrowRight />
         <div role="group" aria-label="Window" className={`window ${tone}`}>
           <small>Window</small>
-          {size <= MOST_SLOTS ? (
+          {size <= MAX_SLOTS ? (
             <div className="slots" aria-hidden>
               {Array.from({ length: size }, (_, slot) => (
                 <i key={slot} className={slot < inFlight ? "full" : undefined} />
@@ -56,16 +63,10 @@ export function Flow({ client, readAt }: { client: Schema["Client"]; readAt: num
         <ArrowRight />
         <div role="group" aria-label="Acknowledgements">
           <small>Acknowledgements</small>
-          <strong>
-            {!client.connected
-              ? "Away"
-              : pace == null
-                ? "None yet"
-                : pace < 0.001
-                  ? "Under 1 ms"
-                  : span(pace)}
-          </strong>
-          <small>{owed != null ? `the oldest owed for ${span(owed)}` : "\u00A0"}</small>
+          <strong>{client.connected ? describeAckTime(ackTime) : "Offline"}</strong>
+          <small>
+            {oldestInFlight != null ? `the oldest pending for ${duration(oldestInFlight)}` : "\u00A0"}
+          </small>
         </div>
       </div>
       <div className="halves">

@@ -1,5 +1,5 @@
 import type { Schema } from "@weirmq/client/api";
-import { bytes, count, counted, span } from "@weirmq/client/format";
+import { bytes, count, plural, duration } from "@weirmq/client/format";
 import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
 import { Findings } from "@weirmq/client/views/Findings";
 import { Split } from "lucide-react";
@@ -8,13 +8,13 @@ import { Bar, Figure } from "../common/Chart";
 import { Confirm } from "../common/Forms";
 import { Loaded } from "../common/Page";
 import { Pages } from "../common/Table";
-import { api, usePages } from "../queries";
+import { api, usePagedQuery } from "../queries";
 import { ClientLink } from "./Clients";
 
-const MOST_MEMBERS = 100;
+const MAX_MEMBERS = 100;
 
 export function Groups({ broker }: { broker: string }) {
-  const { read, paging } = usePages(
+  const { read, paging } = usePagedQuery(
     ["groups", broker],
     (query) => api.GET("/api/v1/brokers/{broker}/groups", { params: { path: { broker }, query } }),
     2000,
@@ -45,7 +45,7 @@ export function Groups({ broker }: { broker: string }) {
 
 function Group({ broker, group }: { broker: string; group: Schema["Group"] }) {
   const params = { path: { broker, group: group.group } };
-  const members = group.shares.toSorted((a, b) => b.jobs - a.jobs).slice(0, MOST_MEMBERS);
+  const members = group.shares.toSorted((a, b) => b.jobs - a.jobs).slice(0, MAX_MEMBERS);
   return (
     <section className="card stack" aria-label={group.group}>
       <div className="row spread">
@@ -58,21 +58,21 @@ function Group({ broker, group }: { broker: string; group: Schema["Group"] }) {
             title="Drop this group's backlog?"
             call={() => api.POST("/api/v1/brokers/{broker}/groups/{group}/purge", { params })}
           >
-            The jobs that wait are dropped, and counted as purged.
+            Its queued messages are dropped, and counted as purged.
           </Confirm>
           <Confirm
             verb="Delete"
             title="Delete this group?"
             call={() => api.DELETE("/api/v1/brokers/{broker}/groups/{group}", { params })}
           >
-            Its jobs are dropped, and its members are unsubscribed and disconnected.
+            Its messages are dropped, and its members are unsubscribed and disconnected.
           </Confirm>
         </div>
       </div>
       {group.findings.length > 0 && <Findings findings={group.findings} />}
       <div className="figures">
         <Figure label="Backlog">{count(group.queued)}</Figure>
-        <Figure label="Oldest has waited">{span(group.oldest_queued ?? 0)}</Figure>
+        <Figure label="Oldest has waited">{duration(group.oldest_queued ?? 0)}</Figure>
         <Figure label="Members connected">{`${count(group.connected_members)} of ${count(group.members)}`}</Figure>
         <Figure label="Storage">{bytes(group.storage)}</Figure>
       </div>
@@ -80,16 +80,16 @@ function Group({ broker, group }: { broker: string; group: Schema["Group"] }) {
         {members.map(({ client_id, connected, jobs, share }) => (
           <li key={client_id}>
             <span>
-              <ClientLink id={client_id} /> {!connected && <Badge>Away</Badge>}
+              <ClientLink id={client_id} /> {!connected && <Badge>Offline</Badge>}
             </span>
             <Bar share={share} />
             <small>
-              {Math.round(share * 100)}%, {counted(jobs, "job")}
+              {Math.round(share * 100)}%, {plural(jobs, "message")}
             </small>
           </li>
         ))}
       </ul>
-      {group.shares.length > MOST_MEMBERS && <small>These are the {MOST_MEMBERS} busiest members.</small>}
+      {group.shares.length > MAX_MEMBERS && <small>These are the {MAX_MEMBERS} busiest members.</small>}
       {Object.keys(group.dropped).length > 0 && <Drops dropped={group.dropped} />}
     </section>
   );

@@ -1,10 +1,10 @@
 import { keepPreviousData, useQuery } from "@tanstack/react-query";
-import { type Schema, body } from "@weirmq/client/api";
-import { count, counted, span } from "@weirmq/client/format";
+import { type Schema, responseBody } from "@weirmq/client/api";
+import { count, plural, duration } from "@weirmq/client/format";
 import { preview, visible } from "@weirmq/client/payload";
 import { Tree } from "@weirmq/client/tree";
 import { IconButton } from "@weirmq/client/ui/Fields";
-import { Empty, Facts, Name } from "@weirmq/client/ui/Text";
+import { Empty, DefinitionList, Name } from "@weirmq/client/ui/Text";
 import { PayloadView } from "@weirmq/client/views/PayloadView";
 import { TopicTree } from "@weirmq/client/views/TopicTree";
 import { Pin, RefreshCw } from "lucide-react";
@@ -12,12 +12,12 @@ import { useMemo, useState } from "react";
 import { Confirm } from "../common/Forms";
 import { Loaded } from "../common/Page";
 import { Search } from "../common/Table";
-import { api, useRead } from "../queries";
+import { api, useApiQuery } from "../queries";
 import { ClientLink } from "./Clients";
 
 type Retained = Schema["Retained"];
 
-const MOST_TOPICS = 10_000;
+const MAX_TOPICS = 10_000;
 const PREVIEW_BYTES = 100;
 const SHOWN_BYTES = 1 << 20;
 
@@ -35,7 +35,7 @@ export function Retained({ broker: { name: broker, retained_messages } }: { brok
       <div className="card flush browser">
         <div className="toolbar">
           <Search label="A filter, such as home/+/state" onSearch={setFilter} />
-          <small>{counted(retained_messages, "message")}</small>
+          <small>{plural(retained_messages, "message")}</small>
           <IconButton label="Refresh" onClick={() => void read.refetch()}>
             <RefreshCw />
           </IconButton>
@@ -52,12 +52,12 @@ export function Retained({ broker: { name: broker, retained_messages } }: { brok
               </Empty>
             ) : (
               <>
-                <TopicTree tree={tree} chosen={topic} onChoose={setTopic}>
+                <TopicTree tree={tree} selected={topic} onSelect={setTopic}>
                   {(one) => <span className="preview">{visible(one.payload ?? preview(decode(one)))}</span>}
                 </TopicTree>
                 {hasMore && (
                   <small className="toolbar">
-                    These are the first {count(MOST_TOPICS)}. Give a filter to see others.
+                    These are the first {count(MAX_TOPICS)}. Give a filter to see others.
                   </small>
                 )}
               </>
@@ -67,7 +67,7 @@ export function Retained({ broker: { name: broker, retained_messages } }: { brok
       </div>
       <div className="card stack">
         {isTopic ? (
-          <One key={topic} broker={broker} topic={topic} />
+          <RetainedMessage key={topic} broker={broker} topic={topic} />
         ) : (
           <Empty title="Choose a topic">Its message is shown here.</Empty>
         )}
@@ -81,12 +81,12 @@ async function readTree(broker: string, filter: string) {
   let cursor: string | undefined;
   do {
     const query = { filter, cursor, limit: 1000, payload_bytes: PREVIEW_BYTES };
-    const page = await body(
+    const page = await responseBody(
       api.GET("/api/v1/brokers/{broker}/retained", { params: { path: { broker }, query } }),
     );
     page.items.forEach((one) => tree.set(one.topic, one));
     cursor = page.next ?? undefined;
-  } while (cursor && tree.root.size < MOST_TOPICS);
+  } while (cursor && tree.root.size < MAX_TOPICS);
   return { tree, hasMore: cursor !== undefined };
 }
 
@@ -94,9 +94,9 @@ function decode({ payload_base64 }: Retained): Uint8Array {
   return Uint8Array.from(atob(payload_base64), (byte) => byte.charCodeAt(0));
 }
 
-function One({ broker, topic }: { broker: string; topic: string }) {
+function RetainedMessage({ broker, topic }: { broker: string; topic: string }) {
   const params = { path: { broker }, query: { filter: topic, payload_bytes: SHOWN_BYTES } };
-  const read = useRead(
+  const read = useApiQuery(
     ["retained message", broker, topic],
     () => api.GET("/api/v1/brokers/{broker}/retained", { params }),
     5000,
@@ -119,15 +119,16 @@ function One({ broker, topic }: { broker: string; topic: string }) {
                 title="Delete this retained message?"
                 call={() => api.DELETE("/api/v1/brokers/{broker}/retained", { params })}
               >
-                New subscribers will get nothing on <Name>{topic}</Name>. Present ones are not told.
+                New subscribers will get nothing on <Name>{topic}</Name>. Existing subscribers are not
+                notified.
               </Confirm>
             </div>
-            <Facts
+            <DefinitionList
               pairs={[
                 ["Set by", found.publisher ? <ClientLink id={found.publisher} /> : "the HTTP API"],
-                ["Age", span(found.age)],
+                ["Age", duration(found.age)],
                 ["QoS", String(found.qos)],
-                ["Expires", found.expires_in == null ? "never" : `in ${span(found.expires_in)}`],
+                ["Expires", found.expires_in == null ? "never" : `in ${duration(found.expires_in)}`],
               ]}
             />
             <PayloadView payload={payload} size={found.size} />

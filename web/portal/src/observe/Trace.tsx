@@ -1,20 +1,20 @@
-import { type Schema, body } from "@weirmq/client/api";
-import { clock, count } from "@weirmq/client/format";
+import { type Schema, responseBody } from "@weirmq/client/api";
+import { clockTime, count } from "@weirmq/client/format";
 import { visible } from "@weirmq/client/payload";
-import { Form, TextField, binder } from "@weirmq/client/ui/Fields";
-import { Rows } from "@weirmq/client/ui/Rows";
-import { Badge, Empty, Facts, Name, Notice, type Tone } from "@weirmq/client/ui/Text";
+import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
+import { VirtualList } from "@weirmq/client/ui/Rows";
+import { Badge, Empty, DefinitionList, Name, Notice, type Tone } from "@weirmq/client/ui/Text";
 import { Activity, Play, Square } from "lucide-react";
 import { useEffect, useState } from "react";
 import { api } from "../queries";
 
 type Line = Schema["TraceLine"];
-interface Focus {
+interface TraceFilter {
   client: string;
   topic: string;
 }
 
-const MOST_LINES = 5000;
+const MAX_LINES = 5000;
 const TONES: Record<string, Tone> = {
   in: "info",
   out: "info",
@@ -26,21 +26,21 @@ const TONES: Record<string, Tone> = {
 };
 
 export function Trace({ broker }: { broker: string }) {
-  const [focus, setFocus] = useState({
+  const [filter, setFilter] = useState({
     client: new URLSearchParams(location.search).get("client") ?? "",
     topic: "",
   });
-  const [running, setRunning] = useState<Focus | undefined>(focus);
+  const [running, setRunning] = useState<TraceFilter | undefined>(filter);
   /** Newest first. */
   const [lines, setLines] = useState<Line[]>([]);
-  const [held, setHeld] = useState<Line[]>();
+  const [paused, setPaused] = useState<Line[]>();
   const [chosen, setChosen] = useState<Line>();
   const [error, setError] = useState<string>();
   useEffect(() => {
     if (!running) return;
     const stop = new AbortController();
-    const add = (more: Line[]) => setLines((old) => [...more.toReversed(), ...old].slice(0, MOST_LINES));
-    follow(broker, running, stop.signal, add).catch((cause: Error) => {
+    const add = (more: Line[]) => setLines((old) => [...more.toReversed(), ...old].slice(0, MAX_LINES));
+    readTrace(broker, running, stop.signal, add).catch((cause: Error) => {
       if (stop.signal.aborted) return;
       setError(cause.message);
       setRunning(undefined);
@@ -49,11 +49,13 @@ export function Trace({ broker }: { broker: string }) {
   }, [broker, running]);
   const start = () => {
     setLines([]);
-    [setError, setHeld, setChosen].forEach((set) => set(undefined));
-    setRunning({ ...focus });
+    setError(undefined);
+    setPaused(undefined);
+    setChosen(undefined);
+    setRunning({ ...filter });
   };
-  const bind = binder(focus, setFocus);
-  const shown = held ?? lines;
+  const bind = fieldBinder(filter, setFilter);
+  const shown = paused ?? lines;
   return (
     <>
       <Form className="card row end ask" onSubmit={start}>
@@ -71,22 +73,22 @@ export function Trace({ broker }: { broker: string }) {
         {shown.length === 0 ? (
           <Empty icon={<Activity />} title={running ? "Listening" : "Stopped"}>
             <p>
-              Each packet is shown here, with what becomes of each message. The last {count(MOST_LINES)}{" "}
-              events are kept.
+              Each packet is shown here, with what becomes of each message. The last {count(MAX_LINES)} events
+              are kept.
             </p>
           </Empty>
         ) : (
-          <Rows
+          <VirtualList
             label="Events, newest first"
             role="listbox"
             items={shown}
-            chosen={chosen ? shown.indexOf(chosen) : -1}
-            onChoose={setChosen}
-            onScroll={(isAtTop) => setHeld(isAtTop ? undefined : shown)}
+            selected={chosen ? shown.indexOf(chosen) : -1}
+            onSelect={setChosen}
+            onScroll={(isAtTop) => setPaused(isAtTop ? undefined : shown)}
           >
             {({ time, event, client_id, topic, message }) => (
               <>
-                <small className="time">{clock(time)}</small>
+                <small className="time">{clockTime(time)}</small>
                 <span className="event">
                   <Badge tone={TONES[event]}>{event}</Badge>
                 </span>
@@ -98,13 +100,13 @@ export function Trace({ broker }: { broker: string }) {
                 </span>
               </>
             )}
-          </Rows>
+          </VirtualList>
         )}
         {chosen && (
           <div className="detail stack tight">
-            <Facts
+            <DefinitionList
               pairs={Object.entries({
-                Time: clock(chosen.time),
+                Time: clockTime(chosen.time),
                 Event: chosen.reason ?? chosen.event,
                 Client: chosen.client_id ?? "",
                 Topic: chosen.topic ?? "",
@@ -118,15 +120,17 @@ export function Trace({ broker }: { broker: string }) {
   );
 }
 
-/** Reads the stream until that fails or ends, which it does only by throwing. */
-async function follow(
+/** Reads the trace stream. It never returns: it throws when the stream fails or ends. */
+async function readTrace(
   broker: string,
-  { client, topic }: Focus,
+  { client, topic }: TraceFilter,
   signal: AbortSignal,
   add: (lines: Line[]) => void,
 ): Promise<never> {
   const params = { path: { broker }, query: { client: client || undefined, topic: topic || undefined } };
-  const stream = await body(api.GET("/api/v1/brokers/{broker}/trace", { params, signal, parseAs: "stream" }));
+  const stream = await responseBody(
+    api.GET("/api/v1/brokers/{broker}/trace", { params, signal, parseAs: "stream" }),
+  );
   const reader = stream?.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let read = await reader?.read(); read?.value !== undefined; read = await reader?.read()) {

@@ -2,56 +2,57 @@
 
 import { env, window } from "vscode";
 import { newProfile } from "../connections";
-import { plain } from "../notify";
-import { type Command, answered, chooseProfile } from "./context";
+import { sanitize } from "../notify";
+import { type Command, orCancel, chooseProfile } from "./context";
 
 export const connectionCommands: Record<string, Command> = {
   newConnection({ panels }) {
     const profile = newProfile({ name: "Local broker", url: "mqtt://127.0.0.1:1883" });
-    panels.show(profile.id).page.send({ is: "edit", profile });
+    panels.show(profile.id).page.send({ type: "edit", profile });
   },
 
-  async open(parts, subject) {
-    const { page } = parts.panels.show(await chooseProfile(parts, subject, "Open"));
-    if (subject.topic !== undefined) page.send({ is: "topic", topic: subject.topic });
+  async open(context, target) {
+    const { page } = context.panels.show(await chooseProfile(context, target, "Open"));
+    if (target.topic !== undefined) page.send({ type: "topic", topic: target.topic });
   },
 
-  async connect(parts, subject) {
-    const id = await chooseProfile(parts, subject, "Connect");
-    parts.panels.show(id);
-    if ((parts.connections.store.get(id)?.status.phase ?? "closed") === "closed")
-      await parts.connections.connect(id);
+  async connect(context, target) {
+    const id = await chooseProfile(context, target, "Connect");
+    context.panels.show(id);
+    if ((context.connections.store.get(id)?.status.phase ?? "closed") === "closed")
+      await context.connections.connect(id);
   },
 
-  async disconnect(parts, subject) {
-    parts.connections.act(await chooseProfile(parts, subject, "Disconnect"), {
-      do: "disconnect",
+  async disconnect(context, target) {
+    context.connections.dispatch(await chooseProfile(context, target, "Disconnect"), {
+      type: "disconnect",
       how: "normally",
     });
   },
 
-  async edit(parts, subject) {
-    await parts.panels.show(await chooseProfile(parts, subject, "Edit")).edit();
+  async edit(context, target) {
+    await context.panels.show(await chooseProfile(context, target, "Edit")).edit();
   },
 
-  async delete(parts, subject) {
-    const id = await chooseProfile(parts, subject, "Delete");
-    const { settings, credential } = answered(parts.connections.profiles.get(id));
-    const [keeps, revokes] = ["Delete", "Delete and Revoke"];
+  async delete(context, target) {
+    const id = await chooseProfile(context, target, "Delete");
+    const { settings, credential } = orCancel(context.connections.profiles.get(id));
+    const deleteOnly = "Delete";
+    const deleteAndRevoke = "Delete and Revoke";
     const detail = credential && `Its credential ${credential.username} can be revoked with it.`;
-    const question = `Delete the connection ${plain(settings.name)}?`;
-    const verbs = credential ? [revokes, keeps] : [keeps];
-    const verb = answered(await window.showWarningMessage(question, { modal: true, detail }, ...verbs));
-    if (credential && verb === revokes) await parts.servers.revoke(credential);
-    parts.panels.close(id);
-    await parts.connections.delete(id);
+    const question = `Delete the connection ${sanitize(settings.name)}?`;
+    const verbs = credential ? [deleteAndRevoke, deleteOnly] : [deleteOnly];
+    const verb = orCancel(await window.showWarningMessage(question, { modal: true, detail }, ...verbs));
+    if (credential && verb === deleteAndRevoke) await context.servers.revoke(credential);
+    context.panels.close(id);
+    await context.connections.delete(id);
   },
 
-  unsubscribe(parts, { profile, topic }) {
-    parts.connections.act(answered(profile), { do: "unsubscribe", filter: answered(topic) });
-    // The UNSUBACK's code is shown there.
-    parts.panels.show(answered(profile));
+  unsubscribe(context, { profile, topic }) {
+    context.connections.dispatch(orCancel(profile), { type: "unsubscribe", filter: orCancel(topic) });
+    // Open the panel, which shows the UNSUBACK's reason code.
+    context.panels.show(orCancel(profile));
   },
 
-  copyTopic: (_, { topic }) => env.clipboard.writeText(answered(topic)),
+  copyTopic: (_, { topic }) => env.clipboard.writeText(orCancel(topic)),
 };

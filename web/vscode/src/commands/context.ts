@@ -1,41 +1,41 @@
-/** What commands work with, and how they ask for what a row has not told them. */
+/** The services that commands use, and prompts for a target that no clicked row has supplied. */
 
 import { CancellationError, type QuickPickItem, type Uri, window } from "vscode";
 import type { Connections } from "../connections";
-import { plain, showError } from "../notify";
+import { sanitize, showError } from "../notify";
 import type { ConnectionPanels } from "../panels/connection";
 import type { Servers } from "../servers";
-import type { Items, Subject } from "../trees/item";
+import type { ItemProvider, CommandTarget } from "../trees/item";
 
 const TYPING_MS = 200;
 
-export interface Parts {
+export interface CommandContext {
   root: Uri;
   connections: Connections;
   panels: ConnectionPanels;
   servers: Servers;
-  serverItems: Items;
+  serverItems: ItemProvider;
 }
 
-/** `file` is set where it comes from a file's menu. */
-export type Command = (parts: Parts, subject: Subject & { file?: Uri }) => unknown;
+/** `file` is set when the command was run from a file's context menu. */
+export type Command = (context: CommandContext, target: CommandTarget & { file?: Uri }) => unknown;
 
 export interface Option extends QuickPickItem {
   value: string;
 }
 
-/** Ends the command quietly if the user has backed out. */
-export function answered<T>(answer: T | undefined): T {
+/** Ends the command quietly if the user dismissed the prompt. */
+export function orCancel<T>(answer: T | undefined): T {
   if (answer === undefined) throw new CancellationError();
   return answer;
 }
 
-/** The only one needs no asking. */
+/** Prompts for one of the options, unless there is only one. */
 export async function choose(title: string, options: Option[], ifNone: string): Promise<string> {
   if (options.length === 0) throw new Error(ifNone);
   const chosen =
     options.length === 1 ? options[0] : await window.showQuickPick(options.map(asText), { title });
-  return answered(chosen).value;
+  return orCancel(chosen).value;
 }
 
 /** Asks the server again as the user types, since it may have more than a list can hold. */
@@ -58,13 +58,13 @@ export async function search(title: string, find: (text: string) => Promise<Opti
   });
   clearTimeout(timer);
   pick.dispose();
-  return answered(chosen).value;
+  return orCancel(chosen).value;
 }
 
-/** Those that are connected come first. */
+/** The target's profile, or else prompts for one. Connected profiles are listed first. */
 export async function chooseProfile(
-  { connections }: Parts,
-  { profile }: Subject,
+  { connections }: CommandContext,
+  { profile }: CommandTarget,
   title: string,
 ): Promise<string> {
   const options = connections.profiles.all().map(({ id, settings }) => {
@@ -83,5 +83,5 @@ export async function chooseProfile(
 }
 
 function asText(option: Option): Option {
-  return { ...option, label: plain(option.label), description: plain(option.description ?? "") };
+  return { ...option, label: sanitize(option.label), description: sanitize(option.description ?? "") };
 }

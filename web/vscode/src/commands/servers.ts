@@ -1,60 +1,60 @@
 /** The commands that use a WeirMQ server's API. */
 
-import { words } from "@weirmq/client/format";
+import { humanize } from "@weirmq/client/format";
 import { InputBoxValidationSeverity, ProgressLocation, window } from "vscode";
 import { showFindings } from "../panels/findings";
 import type { Broker } from "../servers";
-import type { Subject } from "../trees/item";
-import { type Command, type Parts, answered, choose, search } from "./context";
+import type { CommandTarget } from "../trees/item";
+import { type Command, type CommandContext, orCancel, choose, search } from "./context";
 
-const ASKING = { title: "Add a WeirMQ server", ignoreFocusOut: true };
+const INPUT_OPTIONS = { title: "Add a WeirMQ server", ignoreFocusOut: true };
 
 export const serverCommands: Record<string, Command> = {
   async addServer({ servers }) {
     const address = await window.showInputBox({
-      ...ASKING,
+      ...INPUT_OPTIONS,
       prompt: "The address of its portal.",
       value: "http://127.0.0.1:8080",
       validateInput: checkAddress,
     });
-    const server = new URL(answered(address).trim()).origin;
+    const server = new URL(orCancel(address).trim()).origin;
     const token = await window.showInputBox({
-      ...ASKING,
+      ...INPUT_OPTIONS,
       prompt: "An API token. Make one on your account's page in the portal.",
       password: true,
       validateInput: (text) => (/^[ -~]+$/.test(text.trim()) ? undefined : "Paste the token alone."),
     });
-    const added = servers.add(server, answered(token).trim());
+    const added = servers.add(server, orCancel(token).trim());
     await window.withProgress(
       { location: ProgressLocation.Window, title: "Checking the token" },
       () => added,
     );
   },
 
-  async removeServer(parts, subject) {
-    const server = await chooseServer(parts, subject);
-    answered(await window.showWarningMessage(`Forget ${server} and its token?`, { modal: true }, "Forget"));
-    await parts.servers.saved.delete(server);
+  async removeServer(context, target) {
+    const server = await chooseServer(context, target);
+    orCancel(await window.showWarningMessage(`Forget ${server} and its token?`, { modal: true }, "Forget"));
+    await context.servers.saved.delete(server);
   },
 
   refresh: ({ serverItems }) => serverItems.refresh(),
 
-  async connectToBroker(parts, subject) {
-    const profile = await parts.servers.makeProfile(await chooseBroker(parts, subject));
-    await parts.connections.save(profile);
-    parts.panels.show(profile.id);
-    await parts.connections.connect(profile.id);
+  async connectToBroker(context, target) {
+    const profile = await context.servers.makeProfile(await chooseBroker(context, target));
+    await context.connections.save(profile);
+    context.panels.show(profile.id);
+    await context.connections.connect(profile.id);
   },
 
-  async showFindings(parts, subject) {
-    const place = await chooseBroker(parts, subject);
+  async showFindings(context, target) {
+    const broker = await chooseBroker(context, target);
     const find = async (text: string) =>
-      (await parts.servers.clients(place, text)).items.map(({ client_id: value, findings }) => ({
+      (await context.servers.clients(broker, text)).items.map(({ client_id: value, findings }) => ({
         value,
         label: value,
-        description: findings.map(({ code }) => words(code)).join(", "),
+        description: findings.map(({ code }) => humanize(code)).join(", "),
       }));
-    showFindings(parts.root, parts.servers, place, subject.client ?? (await search("Client id", find)));
+    showFindings(context.root, context.servers, broker, target.client ?? (await search("Client id", find)));
   },
 };
 
@@ -66,18 +66,18 @@ function checkAddress(text: string) {
   return isPrivate ? undefined : { message, severity: InputBoxValidationSeverity.Warning };
 }
 
-async function chooseServer({ servers }: Parts, { server }: Subject): Promise<string> {
+async function chooseServer({ servers }: CommandContext, { server }: CommandTarget): Promise<string> {
   const options = servers.saved.all().map(({ id }) => ({ value: id, label: id }));
   return server ?? choose("Server", options, "There is no server yet. Add one with WeirMQ: Add Server.");
 }
 
-async function chooseBroker(parts: Parts, subject: Subject): Promise<Broker> {
-  const server = await chooseServer(parts, subject);
+async function chooseBroker(context: CommandContext, target: CommandTarget): Promise<Broker> {
+  const server = await chooseServer(context, target);
   const find = async (text: string) =>
-    (await parts.servers.brokers(server, text)).items.map(({ name, plan }) => ({
+    (await context.servers.brokers(server, text)).items.map(({ name, plan }) => ({
       value: name,
       label: name,
       description: plan,
     }));
-  return { server, broker: subject.broker ?? (await search("Broker", find)) };
+  return { server, broker: target.broker ?? (await search("Broker", find)) };
 }

@@ -1,4 +1,4 @@
-/** A profile's certificates and key. Each is checked here, as TLS would skip a bad one or give only a number. */
+/** A profile's certificates and key. They are validated here, because Node.js ignores a bad one or gives an obscure code. */
 
 import { X509Certificate, createPrivateKey } from "node:crypto";
 import { readFile, stat } from "node:fs/promises";
@@ -7,7 +7,7 @@ import { isAbsolute } from "node:path";
 import { type ConnectionOptions, createSecureContext } from "node:tls";
 import type { Tls } from "../model";
 
-/** A bundle of all public authorities has a quarter of this. */
+/** About four times the size of a bundle of all public CAs. */
 const MAX_FILE_BYTES = 1 << 20;
 
 export async function loadTls(tls: Tls): Promise<ConnectionOptions> {
@@ -26,7 +26,10 @@ async function loadIdentity({ certFile, keyFile, passphrase }: Tls): Promise<Con
   }
   if (/\.(p12|pfx)\W*$/i.test(certFile)) {
     const identity = { pfx: await read("The client certificate", certFile), passphrase };
-    attempt(() => createSecureContext(identity), "The PKCS#12 file does not open. Check its passphrase");
+    withErrorMessage(
+      () => createSecureContext(identity),
+      "The PKCS#12 file does not open. Check its passphrase",
+    );
     return identity;
   }
   const cert = await readCertificates("The client certificate", certFile);
@@ -34,7 +37,7 @@ async function loadIdentity({ certFile, keyFile, passphrase }: Tls): Promise<Con
   if (!text.includes("PRIVATE KEY-----")) {
     throw new Error(`${keyFile.trim() || certFile} holds no private key in PEM form.`);
   }
-  const key = attempt(
+  const key = withErrorMessage(
     () => createPrivateKey({ key: text, passphrase }),
     "The key does not open. Check its passphrase",
   );
@@ -44,14 +47,14 @@ async function loadIdentity({ certFile, keyFile, passphrase }: Tls): Promise<Con
   return { cert, key: key.export({ type: "pkcs8", format: "pem" }) };
 }
 
-/** From PEM or DER, as PEM. */
+/** Reads a PEM or DER file, and returns PEM. */
 async function readCertificates(what: string, path: string): Promise<string> {
   const bytes = await read(what, path);
   const parts = bytes.toString().match(/-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----/g) ?? [
     bytes,
   ];
-  const cure = `${what} ${path} is not a certificate in PEM or DER form`;
-  return parts.map((part) => attempt(() => new X509Certificate(part).toString(), cure)).join("");
+  const message = `${what} ${path} is not a certificate in PEM or DER form`;
+  return parts.map((part) => withErrorMessage(() => new X509Certificate(part).toString(), message)).join("");
 }
 
 async function read(what: string, typed: string): Promise<Buffer> {
@@ -60,20 +63,20 @@ async function read(what: string, typed: string): Promise<Buffer> {
     .trim()
     .replace(/^"(.*)"$/, "$1")
     .replace(/^~(?=[\\/])/, homedir);
-  if (!isAbsolute(path)) throw new Error(`${what} needs its whole path, not ${path}.`);
+  if (!isAbsolute(path)) throw new Error(`${what} needs an absolute path, not ${path}.`);
   try {
-    const about = await stat(path);
-    if (!about.isFile() || about.size > MAX_FILE_BYTES) throw new Error("it must be a file of at most 1 MiB");
+    const stats = await stat(path);
+    if (!stats.isFile() || stats.size > MAX_FILE_BYTES) throw new Error("it must be a file of at most 1 MiB");
     return await readFile(path);
   } catch (cause) {
     throw new Error(`${what} cannot be read: ${(cause as Error).message}.`, { cause });
   }
 }
 
-function attempt<T>(work: () => T, cure: string): T {
+function withErrorMessage<T>(work: () => T, message: string): T {
   try {
     return work();
   } catch (cause) {
-    throw new Error(`${cure}.`, { cause });
+    throw new Error(`${message}.`, { cause });
   }
 }

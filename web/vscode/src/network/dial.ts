@@ -4,7 +4,7 @@ import { connect as connectTcp, isIP } from "node:net";
 import { unescape } from "node:querystring";
 import type { Duplex } from "node:stream";
 import { type ConnectionOptions, connect as connectTls } from "node:tls";
-import type { Settings } from "@weirmq/client/model";
+import type { ConnectionSettings } from "@weirmq/client/model";
 import type { Dialer, Transport, TransportEvents } from "@weirmq/client/transport";
 import { WebSocket, createWebSocketStream } from "ws";
 import type { Tls } from "../model";
@@ -14,10 +14,10 @@ import { explain } from "./errors";
 /** The other names that MQTT tools have for the schemes. */
 const ALIASES: Record<string, string> = { "tcp:": "mqtt:", "ssl:": "mqtts:", "tls:": "mqtts:" };
 const SCHEMES = ["mqtt:", "mqtts:", "ws:", "wss:"];
-/** For what has been written to leave, once the session has ended. */
+/** How long pending output may take to be sent after a close. */
 const LINGER_MS = 2000;
 
-/** Throws, with words for the user, if it is no address of a broker. */
+/** Throws an error for the user if the address is not a broker's URL. */
 function parse(address: string): URL {
   const text = address.trim().replace(/^(?!\w+:\/\/)/, "mqtt://");
   const url = URL.canParse(text) ? new URL(text) : undefined;
@@ -26,20 +26,21 @@ function parse(address: string): URL {
   throw new Error("Write the address as mqtt://, mqtts://, ws:// or wss://, a host, and a port if need be.");
 }
 
-/** Takes a login out of an address, so that its password is kept as any other. */
-export function splitLogin(address: string): Partial<Settings> {
+/** Moves a username and password out of a URL, so that the password goes to secret storage. */
+export function splitLogin(address: string): Partial<ConnectionSettings> {
   const url = parse(address);
   const given = { username: unescape(url.username), password: unescape(url.password) };
-  url.username = url.password = "";
+  url.username = "";
+  url.password = "";
   return { url: url.href, ...Object.fromEntries(Object.entries(given).filter(([, value]) => value)) };
 }
 
-/** Reads the profile's files. If any is no good, the dialer says so. */
+/** Reads the profile's files. If one is invalid, the returned dialer throws that error. */
 export async function prepareDialer(address: string, tls: Tls): Promise<Dialer> {
   try {
     const url = parse(address);
     const options = url.protocol === "mqtts:" || url.protocol === "wss:" ? await loadTls(tls) : {};
-    return (_, events) => carry(url, options, events);
+    return (_, events) => openTransport(url, options, events);
   } catch (error) {
     return () => {
       throw error;
@@ -59,16 +60,21 @@ function open(url: URL, options: ConnectionOptions, opened: () => void): Duplex 
   return createWebSocketStream(socket.once("open", opened));
 }
 
-function carry(url: URL, options: ConnectionOptions, events: TransportEvents): Transport {
+function openTransport(url: URL, options: ConnectionOptions, events: TransportEvents): Transport {
   let isClosed = false;
-  const stream = open(url, options, () => isClosed || events.opened());
-  const end = (error?: Error) => isClosed || events.closed(error && explain(error, url));
-  // Other extensions share this thread. So a flood gets half of it, and the rest waits with the broker.
+  const stream = open(url, options, () => {
+    if (!isClosed) events.opened();
+  });
+  const end = (error?: Error) => {
+    if (!isClosed) events.closed(error && explain(error, url));
+  };
+  // Other extensions share this thread. Pausing for as long as parsing took limits a flood to half of it.
   let busyMs = 0;
   stream.on("data", (bytes: Buffer) => {
     const start = performance.now();
     if (!isClosed) events.received(bytes);
-    if ((busyMs += performance.now() - start) < 5) return;
+    busyMs += performance.now() - start;
+    if (busyMs < 5) return;
     stream.pause();
     setTimeout(() => stream.resume(), busyMs);
     busyMs = 0;

@@ -2,10 +2,10 @@
 
 import type { Outcome } from "@weirmq/client/model";
 
-type Meaning = [signs: RegExp, name: string, advice: string];
+type Explanation = [signs: RegExp, name: string, advice: string];
 
-/** The first that matches the error's code or message counts. */
-const MEANINGS: Meaning[] = [
+/** The first pattern that matches the error's code or message applies. */
+const EXPLANATIONS: Explanation[] = [
   [
     /ECONNREFUSED/,
     "Connection refused",
@@ -21,7 +21,7 @@ const MEANINGS: Meaning[] = [
   [
     /ALERT_(UNKNOWN_CA|BAD_CERT|CERTIFICATE_|UNSUPPORTED_CERT|DECRYPT_ERROR)/,
     "The server has refused the client certificate",
-    "Use one that is current, from an authority that the server trusts.",
+    "Use one that is current, from a CA that the server trusts.",
   ],
   [
     /ALTNAME_INVALID/,
@@ -36,7 +36,7 @@ const MEANINGS: Meaning[] = [
   [
     /SELF_SIGNED|UNABLE_TO_(GET_ISSUER|VERIFY)|CERT_SIGNATURE|INVALID_CA/,
     "The certificate is not trusted",
-    "Give the certificate of the authority that signed it as the CA file in the settings.",
+    "Give the certificate of the CA that signed it as the CA file in the settings.",
   ],
   [
     /WRONG_VERSION_NUMBER|PACKET_LENGTH_TOO_LONG|before secure TLS/,
@@ -52,10 +52,10 @@ const MEANINGS: Meaning[] = [
 ];
 
 export function explain(error: NodeJS.ErrnoException, url: URL): Outcome | undefined {
-  // To the session, a reset is a close: it knows better what that means at its stage.
-  const meaning = MEANINGS.find(([signs]) => signs.test(`${error.code} ${error.message}`));
-  if (!meaning && /ECONNRESET|EPIPE/.test(error.code ?? "")) return undefined;
-  const [, name = "The connection has failed", advice] = meaning ?? [];
+  // Report a reset as a plain close. The session explains it, depending on whether a CONNACK has arrived.
+  const explanation = EXPLANATIONS.find(([pattern]) => pattern.test(`${error.code} ${error.message}`));
+  if (!explanation && /ECONNRESET|EPIPE/.test(error.code ?? "")) return undefined;
+  const [, name = "The connection has failed", advice] = explanation ?? [];
   const cause = (error as { reason?: string }).reason ?? (error.message || error.code);
   return { ok: false, name, reason: `${url.host}: ${cause}`, advice };
 }

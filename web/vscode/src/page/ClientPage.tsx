@@ -1,15 +1,17 @@
 import { count } from "@weirmq/client/format";
-import { Badge, Facts, Name, Notice } from "@weirmq/client/ui/Text";
+import { Badge, DefinitionList, Name, Notice } from "@weirmq/client/ui/Text";
 import { Findings, History } from "@weirmq/client/views/Findings";
 import { useState } from "react";
-import type { ToPage } from "../model";
-import { useLetters } from "./host";
+import type { HostMessage } from "../model";
+import { useHostMessages } from "./host";
 
 export function ClientPage() {
-  const [shown, setShown] = useState<Extract<ToPage, { is: "client" }>>();
-  useLetters((letter) => letter.is === "client" && setShown(letter));
+  const [shown, setShown] = useState<Extract<HostMessage, { type: "client" }>>();
+  useHostMessages((message) => {
+    if (message.type === "client") setShown(message);
+  });
   if (!shown) return null;
-  const { broker, id, client, trouble } = shown;
+  const { broker, id, client, error } = shown;
   return (
     <div className="stack narrow">
       <div className="row">
@@ -23,11 +25,11 @@ export function ClientPage() {
           </Badge>
         )}
       </div>
-      {trouble && <Notice tone="bad">{trouble}</Notice>}
+      {error && <Notice tone="bad">{error}</Notice>}
       {client && (
         <>
           <Findings findings={client.findings} />
-          <Facts
+          <DefinitionList
             pairs={[
               ["MQTT", client.protocol ?? "unknown"],
               ["Address", client.address ?? "unknown"],

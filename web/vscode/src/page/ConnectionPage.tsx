@@ -1,59 +1,60 @@
 import { Store } from "@weirmq/client/store";
 import { Empty } from "@weirmq/client/ui/Text";
-import { NEW_COMPOSITION, Workbench } from "@weirmq/client/views/ConnectionView";
+import { EMPTY_PUBLISH_FORM, ConnectionView } from "@weirmq/client/views/ConnectionView";
 import { File, Plug, Radio, TextSelect } from "lucide-react";
 import { useState, useSyncExternalStore } from "react";
 import type { Profile } from "../model";
 import { ProfileForm } from "./ProfileForm";
-import { send, useLetters } from "./host";
+import { send, useHostMessages } from "./host";
 
 const store = new Store();
 
 export function ConnectionPage() {
-  const [shown] = useSyncExternalStore(store.listen, store.all);
+  const [connection] = useSyncExternalStore(store.listen, store.all);
   const [profile, setProfile] = useState<Profile>();
   const [editing, setEditing] = useState<Profile>();
-  const [composition, setComposition] = useState(NEW_COMPOSITION);
+  const [publishForm, setPublishForm] = useState(EMPTY_PUBLISH_FORM);
   const [topic, setTopic] = useState<string>();
-  useLetters((letter) => {
-    if (letter.is === "state") {
-      setProfile(letter.profile);
-      if (letter.update) store.apply(letter.update);
-      // After it has been drawn.
-      setTimeout(() => send({ is: "seen" }));
+  useHostMessages((message) => {
+    if (message.type === "state") {
+      setProfile(message.profile);
+      if (message.update) store.apply(message.update);
+      // Acknowledge after the update has been rendered.
+      setTimeout(() => send({ type: "seen" }));
     }
-    if (letter.is === "edit") setEditing(letter.profile);
-    if (letter.is === "file")
-      setEditing((old) => old && { ...old, tls: { ...old.tls, [letter.field]: letter.path } });
-    if (letter.is === "saved") setEditing(undefined);
-    if (letter.is === "compose") setComposition(letter.composition);
-    if (letter.is === "topic") setTopic(letter.topic);
+    if (message.type === "edit") setEditing(message.profile);
+    if (message.type === "file")
+      setEditing((old) => old && { ...old, tls: { ...old.tls, [message.field]: message.path } });
+    if (message.type === "saved") setEditing(undefined);
+    if (message.type === "compose") setPublishForm(message.form);
+    if (message.type === "topic") setTopic(message.topic);
   });
   const cancel = () => {
     setEditing(undefined);
-    send({ is: "cancel" });
+    send({ type: "cancel" });
   };
-  const [connect, edit] = [() => send({ is: "connect" }), () => send({ is: "edit" })];
+  const connect = () => send({ type: "connect" });
+  const edit = () => send({ type: "edit" });
   if (editing) return <ProfileForm profile={editing} onChange={setEditing} onCancel={cancel} />;
-  if (shown) {
+  if (connection) {
     return (
-      <Workbench
-        shown={shown}
-        act={(action) => send({ is: "act", action })}
+      <ConnectionView
+        connection={connection}
+        dispatch={(action) => send({ type: "act", action })}
         onConnect={connect}
         onEdit={edit}
         topic={topic}
-        composition={composition}
-        onCompose={(composition) => {
-          setComposition(composition);
-          send({ is: "compose", composition });
+        publishForm={publishForm}
+        onPublishFormChange={(publishForm) => {
+          setPublishForm(publishForm);
+          send({ type: "compose", form: publishForm });
         }}
-        sources={
+        payloadSources={
           <div className="row">
-            <button type="button" className="quiet" onClick={() => send({ is: "fill", from: "selection" })}>
+            <button type="button" className="quiet" onClick={() => send({ type: "fill", from: "selection" })}>
               <TextSelect /> Use the selection
             </button>
-            <button type="button" className="quiet" onClick={() => send({ is: "fill", from: "file" })}>
+            <button type="button" className="quiet" onClick={() => send({ type: "fill", from: "file" })}>
               <File /> Use the file
             </button>
           </div>

@@ -1,11 +1,11 @@
-import { Check, Form, IconButton, TextField, binder } from "@weirmq/client/ui/Fields";
+import { Check, Form, IconButton, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { SettingsFields } from "@weirmq/client/views/SettingsFields";
 import { FolderOpen, Plug } from "lucide-react";
 import type { FileField, Profile, Tls } from "../model";
 import { send } from "./host";
 
 const FILES: [FileField, label: string, placeholder: string][] = [
-  ["caFile", "CA file", "the public authorities"],
+  ["caFile", "CA file", "the public CAs"],
   ["certFile", "Client certificate", "none; PEM, DER or PKCS#12"],
   ["keyFile", "Client key", "in the certificate's file"],
 ];
@@ -17,8 +17,8 @@ interface Props {
 }
 
 export function ProfileForm({ profile, onChange, onCancel }: Props) {
-  const bind = binder(profile, onChange);
-  const save = (connects: boolean) => send({ is: "save", profile, connects });
+  const bind = fieldBinder(profile, onChange);
+  const save = (connects: boolean) => send({ type: "save", profile, connects });
   return (
     <Form className="stack narrow" onSubmit={() => save(true)}>
       <h1>Connection</h1>
@@ -45,13 +45,13 @@ export function ProfileForm({ profile, onChange, onCancel }: Props) {
 }
 
 function TlsFields({ value, onChange }: { value: Tls; onChange: (tls: Tls) => void }) {
-  const bind = binder(value, onChange);
+  const bind = fieldBinder(value, onChange);
   return (
     <fieldset className="stack inset" aria-label="TLS">
       {FILES.map(([field, label, placeholder]) => (
         <div key={field} className="row end nowrap lead">
           <TextField label={label} className="mono" placeholder={placeholder} {...bind(field)} />
-          <IconButton label={`Choose: ${label}`} onClick={() => send({ is: "browse", field })}>
+          <IconButton label={`Choose: ${label}`} onClick={() => send({ type: "browse", field })}>
             <FolderOpen />
           </IconButton>
         </div>

@@ -1,37 +1,37 @@
-/** The page's line to the extension host. */
+/** Messages between the webview and the extension host. */
 
 import { decode } from "@msgpack/msgpack";
 import type { Message } from "@weirmq/client/model";
 import { useEffect, useEffectEvent } from "react";
-import type { FromPage, ToPage } from "../model";
+import type { PageMessage, HostMessage } from "../model";
 
 const editor = acquireVsCodeApi();
-const letters = new EventTarget();
+const hostMessages = new EventTarget();
 
 addEventListener("message", ({ data }: MessageEvent<Uint8Array>) => {
-  const letter = decode(data) as ToPage;
-  if (letter.is === "state" && letter.update) {
-    const { messages = [], topics = [] } = letter.update;
+  const message = decode(data) as HostMessage;
+  if (message.type === "state" && message.update) {
+    const { messages = [], topics = [] } = message.update;
     [...messages, ...topics.map(({ last }) => last)].forEach(detach);
   }
-  letters.dispatchEvent(new CustomEvent("letter", { detail: letter }));
+  hostMessages.dispatchEvent(new CustomEvent("message", { detail: message }));
 });
 
-/** Or else one message would keep the whole letter in memory. */
+/** Copies an MQTT message's bytes, so that it does not keep the whole update's buffer alive. */
 function detach(message: Message): void {
   message.payload = message.payload.slice();
   message.correlationData = message.correlationData?.slice();
 }
 
-export function send(letter: FromPage): void {
-  editor.postMessage(letter);
+export function send(message: PageMessage): void {
+  editor.postMessage(message);
 }
 
-export function useLetters(handle: (letter: ToPage) => void): void {
-  const listener = useEffectEvent((event: Event) => handle((event as CustomEvent<ToPage>).detail));
+export function useHostMessages(handle: (message: HostMessage) => void): void {
+  const listener = useEffectEvent((event: Event) => handle((event as CustomEvent<HostMessage>).detail));
   useEffect(() => {
     const own = (event: Event) => listener(event);
-    letters.addEventListener("letter", own);
-    return () => letters.removeEventListener("letter", own);
+    hostMessages.addEventListener("message", own);
+    return () => hostMessages.removeEventListener("message", own);
   }, []);
 }

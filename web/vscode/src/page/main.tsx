@@ -9,9 +9,9 @@ import { ConnectionPage } from "./ConnectionPage";
 import { send } from "./host";
 import "./theme.css";
 
-/** Each page shows nothing until it gets its letters. */
+/** Each page shows nothing until the host sends it a message. */
 function Pages() {
-  useEffect(() => send({ is: "ready" }), []);
+  useEffect(() => send({ type: "ready" }), []);
   return (
     <>
       <ConnectionPage />

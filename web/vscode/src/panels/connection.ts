@@ -2,57 +2,57 @@
 
 import { EMPTY_DRAFT } from "@weirmq/client/model";
 import { isText, toHex, toText } from "@weirmq/client/payload";
-import { type Place, catchUp } from "@weirmq/client/store";
+import { type SyncCursor, updateSince } from "@weirmq/client/store";
 import { Disposable, type Uri, window } from "vscode";
 import type { Connections } from "../connections";
 import { readFile, readSelection } from "../editor";
-import type { FromPage } from "../model";
-import { Page } from "./panel";
+import type { PageMessage } from "../model";
+import { Panel } from "./panel";
 
 /** More would make the payload's field slow to type in. */
 const MAX_FILL_BYTES = 256 << 10;
-/** After an update, the page rests for this many times as long as that took. */
-const REST = 2;
-const MAX_REST_MS = 2000;
+/** After an update, wait this many times as long as the page took to render it. */
+const PAUSE_FACTOR = 2;
+const MAX_PAUSE_MS = 2000;
 
 export class ConnectionPanel {
-  readonly page: Page;
+  readonly page: Panel;
   readonly #id: string;
   readonly #connections: Connections;
-  #place?: Place;
+  #cursor?: SyncCursor;
   #isStale = false;
-  /** Set while the page is busy with an update, or resting. */
+  /** Set until the page has acknowledged the last update and the pause after it is over. */
   #sentAt?: number = 0;
 
   constructor(root: Uri, connections: Connections, id: string) {
     this.#id = id;
     this.#connections = connections;
-    this.page = new Page(root, "New connection", (letter) => this.#handle(letter));
+    this.page = new Panel(root, "New connection", (message) => this.#handle(message));
     let seen: unknown[] = [];
-    const notice = () => {
+    const onChange = () => {
       const now = [connections.store.get(id), connections.profiles.get(id)];
       this.#isStale ||= now.some((part, index) => part !== seen[index]);
       seen = now;
       this.#update();
     };
-    this.page.own(connections.onChange(notice), this.page.panel.onDidChangeViewState(notice));
+    this.page.own(connections.onChange(onChange), this.page.panel.onDidChangeViewState(onChange));
   }
 
   async edit(): Promise<void> {
-    this.page.send({ is: "edit", profile: await this.#connections.withSecrets(this.#id) });
+    this.page.send({ type: "edit", profile: await this.#connections.withSecrets(this.#id) });
   }
 
-  /** One update is under way at most, so a flood cannot pile up in the editor's window. */
+  /** At most one update is in flight, so a flood cannot pile up in the editor's window. */
   #update(): void {
     if (!this.#isStale || this.#sentAt !== undefined || !this.page.isVisible) return;
-    const [shown, profile] = [
-      this.#connections.store.get(this.#id),
-      this.#connections.profiles.get(this.#id),
-    ];
-    const [update, place] = shown ? catchUp(shown, this.#place) : [];
-    [this.#place, this.#isStale, this.#sentAt] = [place, false, performance.now()];
+    const connection = this.#connections.store.get(this.#id);
+    const profile = this.#connections.profiles.get(this.#id);
+    const [update, cursor] = connection ? updateSince(connection, this.#cursor) : [];
+    this.#cursor = cursor;
+    this.#isStale = false;
+    this.#sentAt = performance.now();
     if (profile) this.page.panel.title = profile.settings.name;
-    this.page.send({ is: "state", profile, update });
+    this.page.send({ type: "state", profile, update });
   }
 
   #resume(): void {
@@ -60,59 +60,65 @@ export class ConnectionPanel {
     this.#update();
   }
 
-  async #handle(letter: FromPage): Promise<void> {
-    const [id, connections] = [this.#id, this.#connections];
-    switch (letter.is) {
+  async #handle(message: PageMessage): Promise<void> {
+    const id = this.#id;
+    const connections = this.#connections;
+    switch (message.type) {
       case "ready": {
-        const composition = connections.compositions.get(id);
-        if (composition) this.page.send({ is: "compose", composition });
-        [this.#place, this.#isStale] = [undefined, true];
+        const form = connections.publishForms.get(id);
+        if (form) this.page.send({ type: "compose", form });
+        this.#cursor = undefined;
+        this.#isStale = true;
         return this.#resume();
       }
       case "seen": {
-        const rest = Math.min(REST * (performance.now() - (this.#sentAt ?? 0)), MAX_REST_MS);
-        return void setTimeout(() => this.#resume(), rest);
+        const pauseMs = Math.min(PAUSE_FACTOR * (performance.now() - (this.#sentAt ?? 0)), MAX_PAUSE_MS);
+        setTimeout(() => this.#resume(), pauseMs);
+        return;
       }
       case "act":
-        return connections.act(id, letter.action);
+        return connections.dispatch(id, message.action);
       case "connect":
         return connections.connect(id);
       case "edit":
         return this.edit();
       case "cancel":
-        return void (connections.profiles.get(id) ?? this.page.panel.dispose());
+        // A connection that was never saved has nothing else to show.
+        if (!connections.profiles.get(id)) this.page.panel.dispose();
+        return;
       case "save":
-        await connections.save({ ...letter.profile, id });
-        this.page.send({ is: "saved" });
-        return letter.connects ? connections.connect(id) : undefined;
+        await connections.save({ ...message.profile, id });
+        this.page.send({ type: "saved" });
+        return message.connects ? connections.connect(id) : undefined;
       case "browse": {
         const [file] = (await window.showOpenDialog()) ?? [];
-        return file && this.page.send({ is: "file", field: letter.field, path: file.fsPath });
+        return file && this.page.send({ type: "file", field: message.field, path: file.fsPath });
       }
       case "compose":
-        return void connections.compositions.set(id, letter.composition);
+        connections.publishForms.set(id, message.form);
+        return;
       case "fill":
-        return this.#fill(letter.from);
+        return this.#fill(message.from);
     }
   }
 
   async #fill(from: "selection" | "file"): Promise<void> {
-    const read = async () => (from === "file" ? readFile : readSelection)(MAX_FILL_BYTES);
+    const read = async () => (from === "file" ? readFile(MAX_FILL_BYTES) : readSelection(MAX_FILL_BYTES));
     const bytes = await read().catch((error: Error) => {
       if (error instanceof RangeError)
         error.message += " The commands Publish File and Publish Selection take more.";
       throw error;
     });
-    const { mode, draft } = this.#connections.compositions.get(this.#id) ?? {
+    const { mode, draft } = this.#connections.publishForms.get(this.#id) ?? {
       mode: "publish",
       draft: EMPTY_DRAFT,
     };
     const payload = isText(bytes)
       ? ({ payload: toText(bytes), encoding: "text" } as const)
       : ({ payload: toHex(bytes), encoding: "hex" } as const);
-    const composition = { mode, draft: { ...draft, ...payload } };
-    this.#connections.compositions.set(this.#id, composition);
-    this.page.send({ is: "compose", composition });
+    const form = { mode, draft: { ...draft, ...payload } };
+    this.#connections.publishForms.set(this.#id, form);
+    this.page.send({ type: "compose", form });
   }
 }
 
@@ -127,8 +133,10 @@ export class ConnectionPanels {
 
   show(id: string): ConnectionPanel {
     const open = this.#open.get(id);
-    open?.page.panel.reveal();
-    if (open) return open;
+    if (open) {
+      open.page.panel.reveal();
+      return open;
+    }
     const made = this.#make(id);
     made.page.own(new Disposable(() => this.#open.delete(id)));
     this.#open.set(id, made);

@@ -2,36 +2,36 @@
 
 import { ApiError } from "@weirmq/client/api";
 import { Disposable, type Uri } from "vscode";
-import { plain } from "../notify";
+import { sanitize } from "../notify";
 import type { Broker, Servers } from "../servers";
-import { Page } from "./panel";
+import { Panel } from "./panel";
 
 const REFRESH_MS = 2000;
 const UNKNOWN = "It has not tried to connect since the server started, or that was long ago.";
 
-const open = new Map<string, Page>();
+const open = new Map<string, Panel>();
 
-export function showFindings(root: Uri, servers: Servers, place: Broker, id: string): void {
-  const key = JSON.stringify([place.server, place.broker, id]);
+export function showFindings(root: Uri, servers: Servers, target: Broker, id: string): void {
+  const key = JSON.stringify([target.server, target.broker, id]);
   const known = open.get(key);
   if (known) return known.panel.reveal();
-  let isAsking = false;
+  let isLoading = false;
   const refresh = async () => {
-    if (isAsking || !page.isVisible) return;
-    isAsking = true;
-    const answer = await servers.client(place, id).then(
+    if (isLoading || !page.isVisible) return;
+    isLoading = true;
+    const answer = await servers.client(target, id).then(
       (client) => ({ client }),
       (error: Error) => {
         const status = error instanceof ApiError ? error.status : 0;
-        // Wrong tokens count against this address.
+        // Stop polling, because the server rate-limits an address that keeps sending a wrong token.
         if (status === 401) clearInterval(timer);
-        return { trouble: status === 404 ? `${error.message} ${UNKNOWN}` : error.message };
+        return { error: status === 404 ? `${error.message} ${UNKNOWN}` : error.message };
       },
     );
-    page.send({ is: "client", broker: place.broker, id, ...answer });
-    isAsking = false;
+    page.send({ type: "client", broker: target.broker, id, ...answer });
+    isLoading = false;
   };
-  const page = new Page(root, `Findings: ${plain(id)}`, refresh);
+  const page = new Panel(root, `Findings: ${sanitize(id)}`, refresh);
   const timer = setInterval(() => void refresh(), REFRESH_MS);
   page.own(new Disposable(() => clearInterval(timer)), new Disposable(() => open.delete(key)));
   open.set(key, page);

@@ -2,16 +2,16 @@
 
 import { encode } from "@msgpack/msgpack";
 import { Disposable, Uri, ViewColumn, type WebviewPanel, window } from "vscode";
-import type { FromPage, ToPage } from "../model";
+import type { PageMessage, HostMessage } from "../model";
 import { showError } from "../notify";
 
-export class Page {
+export class Panel {
   readonly panel: WebviewPanel;
-  /** What is to be sent once the page has loaded. */
-  #early?: ToPage[] = [];
+  /** Messages to send once the page has loaded. */
+  #pending?: HostMessage[] = [];
   #isClosed = false;
 
-  constructor(root: Uri, title: string, handle: (letter: FromPage) => unknown) {
+  constructor(root: Uri, title: string, handle: (message: PageMessage) => unknown) {
     const files = Uri.joinPath(root, "dist/page");
     const options = { enableScripts: true, retainContextWhenHidden: true, localResourceRoots: [files] };
     const column = window.activeTextEditor ? ViewColumn.Beside : ViewColumn.Active;
@@ -19,13 +19,13 @@ export class Page {
     this.panel.iconPath = Uri.joinPath(root, "media/icon.png");
     this.panel.onDidDispose(() => (this.#isClosed = true));
     const { webview } = this.panel;
-    webview.onDidReceiveMessage((letter: FromPage) => {
-      if (letter.is === "ready") {
-        const early = this.#early;
-        this.#early = undefined;
-        early?.forEach((one) => this.send(one));
+    webview.onDidReceiveMessage((message: PageMessage) => {
+      if (message.type === "ready") {
+        const pending = this.#pending;
+        this.#pending = undefined;
+        pending?.forEach((one) => this.send(one));
       }
-      new Promise((resolve) => resolve(handle(letter))).catch(showError);
+      new Promise((resolve) => resolve(handle(message))).catch(showError);
     });
     const link = (name: string) => webview.asWebviewUri(Uri.joinPath(files, name)).toString();
     const own = webview.cspSource;
@@ -44,15 +44,15 @@ export class Page {
     return !this.#isClosed && this.panel.visible;
   }
 
-  /** As one buffer, which the editor passes on without looking at thousands of messages. */
-  send(letter: ToPage): void {
-    if (this.#early) this.#early.push(letter);
+  /** Sends one binary buffer, so that the editor does not have to serialise thousands of MQTT messages. */
+  send(message: HostMessage): void {
+    if (this.#pending) this.#pending.push(message);
     else if (!this.#isClosed)
-      void this.panel.webview.postMessage(encode(letter, { ignoreUndefined: true }).slice());
+      void this.panel.webview.postMessage(encode(message, { ignoreUndefined: true }).slice());
   }
 
-  /** These end when it closes. */
-  own(...things: Disposable[]): void {
-    this.panel.onDidDispose(() => void Disposable.from(...things).dispose());
+  /** Disposes of these when the panel closes. */
+  own(...disposables: Disposable[]): void {
+    this.panel.onDidDispose(() => void Disposable.from(...disposables).dispose());
   }
 }

@@ -1,4 +1,4 @@
-/** A row of a side view, which knows how to make its children. */
+/** A row of a tree view in the side bar. It creates its children on demand. */
 
 import { createHash } from "node:crypto";
 import {
@@ -9,29 +9,29 @@ import {
   TreeItem,
   TreeItemCollapsibleState,
 } from "vscode";
-import { plain } from "../notify";
+import { sanitize } from "../notify";
 
 const COLOURS = { good: "testing.iconPassed", warn: "list.warningForeground", bad: "list.errorForeground" };
 
 type Children = () => Item[] | Promise<Item[]>;
 
-export interface Looks {
-  /** Unique within its view. The editor keeps by it whether the row is open. */
+export interface ItemOptions {
+  /** Unique within its view. The editor uses it to remember whether the row is expanded. */
   key: unknown[];
   about?: string;
   tooltip?: string;
   icon?: string;
   tone?: keyof typeof COLOURS;
-  /** What menus go by. */
+  /** The `contextValue` that selects the row's menu items. */
   kind?: string;
-  /** The command of a click. It gets the row's subject. */
+  /** The command that a click runs. It receives the row's target. */
   click?: string;
   children?: Children;
   isOpen?: boolean;
 }
 
-/** What a row is about, and so what a command on it acts on. */
-export interface Subject {
+/** What a row stands for, which a command on that row acts on. */
+export interface CommandTarget {
   profile?: string;
   topic?: string;
   server?: string;
@@ -40,27 +40,32 @@ export interface Subject {
 }
 
 export class Item extends TreeItem {
-  readonly subject: Subject;
+  readonly target: CommandTarget;
   readonly children?: Children;
 
-  constructor(label: string, subject: Subject, { key, about, tooltip, icon, tone, ...looks }: Looks) {
+  constructor(
+    label: string,
+    target: CommandTarget,
+    { key, about, tooltip, icon, tone, ...options }: ItemOptions,
+  ) {
     const { None, Collapsed, Expanded } = TreeItemCollapsibleState;
-    super(plain(label), looks.children ? (looks.isOpen ? Expanded : Collapsed) : None);
-    this.subject = subject;
-    this.children = looks.children;
-    // A key holds other people's text, and the editor builds paths from ids.
+    const state = options.isOpen ? Expanded : Collapsed;
+    super(sanitize(label), options.children ? state : None);
+    this.target = target;
+    this.children = options.children;
+    // Hash the key: it can hold untrusted text, and the editor joins ids into paths.
     this.id = createHash("sha256").update(JSON.stringify(key)).digest("hex");
-    this.description = about && plain(about);
-    this.tooltip = plain(tooltip ?? `${label} ${about ?? ""}`);
+    this.description = about && sanitize(about);
+    this.tooltip = sanitize(tooltip ?? `${label} ${about ?? ""}`);
     this.iconPath = icon && new ThemeIcon(icon, tone && new ThemeColor(COLOURS[tone]));
-    this.contextValue = looks.kind;
-    this.command = looks.click
-      ? { title: "Show", command: looks.click, arguments: [{ subject }] }
+    this.contextValue = options.kind;
+    this.command = options.click
+      ? { title: "Show", command: options.click, arguments: [{ target }] }
       : undefined;
   }
 }
 
-export class Items implements TreeDataProvider<Item> {
+export class ItemProvider implements TreeDataProvider<Item> {
   readonly #changes = new EventEmitter<void>();
   readonly onDidChangeTreeData = this.#changes.event;
   readonly #roots: Children;

@@ -1,19 +1,19 @@
 /** The side view of WeirMQ servers, with their brokers and clients. */
 
 import type { Schema } from "@weirmq/client/api";
-import { counted, words } from "@weirmq/client/format";
-import { type Broker, LISTED, type Servers } from "../servers";
-import { Item, Items, type Subject } from "./item";
+import { plural, humanize } from "@weirmq/client/format";
+import { type Broker, MAX_LISTED, type Servers } from "../servers";
+import { Item, ItemProvider, type CommandTarget } from "./item";
 
-export function serverItems(servers: Servers): Items {
+export function serverItems(servers: Servers): ItemProvider {
   const brokerItem = (server: string, { name: broker, plan, connections, suspended }: Schema["Broker"]) => {
-    const place = { server, broker };
-    return new Item(broker, place, {
+    const target = { server, broker };
+    return new Item(broker, target, {
       key: [server, broker],
       kind: "broker",
       icon: "radio-tower",
-      about: `${plan}, ${suspended ? "suspended" : counted(connections, "connection")}`,
-      children: () => list(place, "client", servers.clients(place), (client) => clientItem(place, client)),
+      about: `${plan}, ${suspended ? "suspended" : plural(connections, "connection")}`,
+      children: () => list(target, "client", servers.clients(target), (client) => clientItem(target, client)),
     });
   };
   const serverItem = ({ id: server }: { id: string }) =>
@@ -28,17 +28,17 @@ export function serverItems(servers: Servers): Items {
         children: () => list({ server }, "broker", servers.brokers(server), (one) => brokerItem(server, one)),
       },
     );
-  return new Items(() => servers.saved.all().map(serverItem));
+  return new ItemProvider(() => servers.saved.all().map(serverItem));
 }
 
-function clientItem(place: Broker, { client_id: client, connected, findings }: Schema["Client"]): Item {
+function clientItem(target: Broker, { client_id: client, connected, findings }: Schema["Client"]): Item {
   return new Item(
     client,
-    { ...place, client },
+    { ...target, client },
     {
-      key: [place.server, place.broker, client],
+      key: [target.server, target.broker, client],
       click: "weirmq.showFindings",
-      about: findings.map(({ code }) => words(code)).join(", "),
+      about: findings.map(({ code }) => humanize(code)).join(", "),
       tooltip: findings[0]?.message,
       ...(findings.length > 0
         ? { icon: "warning", tone: "warn" }
@@ -48,19 +48,19 @@ function clientItem(place: Broker, { client_id: client, connected, findings }: S
 }
 
 async function list<T>(
-  subject: Subject,
+  target: CommandTarget,
   noun: string,
   page: Promise<{ items: T[]; next?: string | null }>,
   item: (one: T) => Item,
 ): Promise<Item[]> {
-  const key = [subject];
+  const key = [target];
   try {
     const { items, next } = await page;
-    if (items.length === 0) return [new Item(`No ${noun}s`, subject, { key })];
+    if (items.length === 0) return [new Item(`No ${noun}s`, target, { key })];
     const click = noun === "broker" ? "weirmq.connectToBroker" : "weirmq.showFindings";
-    const more = new Item(`Search past the first ${LISTED}`, subject, { key, icon: "search", click });
+    const more = new Item(`Search past the first ${MAX_LISTED}`, target, { key, icon: "search", click });
     return [...items.map(item), ...(next ? [more] : [])];
   } catch (error) {
-    return [new Item((error as Error).message, subject, { key, icon: "error", tone: "bad" })];
+    return [new Item((error as Error).message, target, { key, icon: "error", tone: "bad" })];
   }
 }
