@@ -6,7 +6,7 @@ import type { Action, Message } from "../model";
 import { preview, visible } from "../payload";
 import type { ConnectionState } from "../store";
 import { Choice, IconButton } from "../ui/Fields";
-import { VirtualList } from "../ui/Rows";
+import { VirtualList } from "../ui/VirtualList";
 import { Badge, Empty, DefinitionList, Name } from "../ui/Text";
 import { PayloadView } from "./PayloadView";
 import { TopicTree } from "./TopicTree";

@@ -2,7 +2,7 @@ import { ChevronDown, ChevronRight } from "lucide-react";
 import { type KeyboardEvent, type ReactNode, useState } from "react";
 import { plural } from "../format";
 import type { Branch, Tree } from "../tree";
-import { VirtualList } from "../ui/Rows";
+import { VirtualList } from "../ui/VirtualList";
 import { Name } from "../ui/Text";
 
 /** A tree with up to this many topics starts with every branch open. */

@@ -2,7 +2,7 @@ import { type Schema, responseBody } from "@weirmq/client/api";
 import { clockTime, count } from "@weirmq/client/format";
 import { visible } from "@weirmq/client/payload";
 import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
-import { VirtualList } from "@weirmq/client/ui/Rows";
+import { VirtualList } from "@weirmq/client/ui/VirtualList";
 import { Badge, Empty, DefinitionList, Name, Notice, type Tone } from "@weirmq/client/ui/Text";
 import { Activity, Play, Square } from "lucide-react";
 import { useEffect, useState } from "react";
