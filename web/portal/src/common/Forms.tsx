@@ -1,0 +1,105 @@
+import type { ApiError } from "@weirmq/client/api";
+import { Dialog } from "@weirmq/client/ui/Dialog";
+import { Form, TextField } from "@weirmq/client/ui/Fields";
+import { Notice } from "@weirmq/client/ui/Text";
+import { type ReactNode, useState } from "react";
+import { type Call, useApiMutation } from "../queries";
+
+export const DAY_SECONDS = 86_400;
+export const LIFETIMES = [
+  [undefined, "Never"],
+  [DAY_SECONDS, "In a day"],
+  [30 * DAY_SECONDS, "In 30 days"],
+  [365 * DAY_SECONDS, "In a year"],
+] as const;
+
+interface SubmitProps {
+  change: { error: ApiError | null; isPending: boolean };
+  /** The fields that show their own errors. */
+  fields?: string[];
+  onCancel?: () => void;
+  look?: "primary" | "danger";
+  disabled?: boolean;
+  children: ReactNode;
+}
+
+/** The end of a form: what went wrong, and its buttons. */
+export function Submit({
+  change: { error, isPending },
+  fields = [],
+  onCancel,
+  look = "primary",
+  disabled,
+  children,
+}: SubmitProps) {
+  return (
+    <>
+      {error && !fields.includes(error.field ?? "") && <Notice tone="bad">{error.message}</Notice>}
+      <div className={onCancel ? "row last" : "row submit"}>
+        {onCancel && (
+          <button type="button" onClick={onCancel}>
+            Cancel
+          </button>
+        )}
+        <button className={look} disabled={disabled || isPending}>
+          {children}
+        </button>
+      </div>
+    </>
+  );
+}
+
+interface ConfirmProps<T> {
+  verb: string;
+  title: string;
+  /** Text that the user must type to confirm a very destructive action. */
+  mustType?: string;
+  call: () => Call<T>;
+  done?: (answer: T) => void;
+  children: ReactNode;
+}
+
+/** A button for an irreversible action, which asks for confirmation. */
+export function Confirm<T>(props: ConfirmProps<T> & { quiet?: boolean }) {
+  const [isOpen, setOpen] = useState(false);
+  return (
+    <>
+      <button type="button" className={props.quiet ? "quiet" : "danger"} onClick={() => setOpen(true)}>
+        {props.verb}
+      </button>
+      {isOpen && <ConfirmDialog {...props} onClose={() => setOpen(false)} />}
+    </>
+  );
+}
+
+function ConfirmDialog<T>({
+  verb,
+  title,
+  mustType,
+  call,
+  done,
+  onClose,
+  children,
+}: ConfirmProps<T> & { onClose: () => void }) {
+  const [typed, setTyped] = useState("");
+  const change = useApiMutation(call, (answer) => {
+    onClose();
+    done?.(answer);
+  });
+  return (
+    <Dialog title={title} onClose={onClose}>
+      <Form onSubmit={change.mutate}>
+        <p>{children}</p>
+        {mustType && <TextField label={`Type ${mustType} to confirm`} value={typed} onChange={setTyped} />}
+        <Submit
+          change={change}
+          onCancel={onClose}
+          look="danger"
+          disabled={!!mustType && typed.trim() !== mustType}
+        >
+          {verb}
+        </Submit>
+      </Form>
+    </Dialog>
+  );
+}
