@@ -21,7 +21,7 @@ pub(crate) struct DeliveryBatch {
     bodies: Vec<u8>,
     items: Vec<BatchItem>,
     recipients: Vec<Recipient>,
-    /// The [`Recipients::serial`] of the last item's recipients. A message with the same shares their list.
+    /// The [`CopySet::serial`] of the last item's recipients. A message with the same shares their list.
     last_serial: Option<u64>,
     weight: usize,
     next: Position,

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{DeliveryBatch, GroupMessage, KEPT_CAPACITY, Mailboxes, ShardMessage, SharedMessage};
-use crate::routing::{Recipient, Recipients};
+use crate::routing::{CopySet, Recipient};
 use crate::types::{Gauge, MessageCow, QueueHandle};
 
 /// Publishers pause while another worker has batches of this weight to catch up on.
@@ -59,14 +59,14 @@ impl Outbox {
     pub fn send_copies(
         &mut self,
         message: &MessageCow,
-        recipients: &Recipients,
+        copies: &CopySet,
         mut workers: u128,
         gauge: &Arc<Gauge>,
     ) {
         while workers != 0 {
             let worker = workers.trailing_zeros() as u8;
             workers &= workers - 1;
-            self.add_to_batch(worker, message, recipients.list(), Some(recipients.serial()), gauge);
+            self.add_to_batch(worker, message, copies.list(), Some(copies.serial()), gauge);
         }
     }
 

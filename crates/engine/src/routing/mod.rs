@@ -2,13 +2,15 @@
 
 mod arena;
 mod matcher;
+mod recipients;
 mod retained;
 mod routes;
 mod suspended;
 mod trie;
 
 use self::arena::Arena;
-pub(crate) use self::matcher::{Matcher, Recipient, Recipients};
+pub(crate) use self::matcher::Matcher;
+pub(crate) use self::recipients::{CopySet, Recipient, Recipients};
 pub use self::retained::{Cursor, RetainedMessage};
 pub(crate) use self::retained::{CursorStep, Retained};
 pub(crate) use self::routes::{Grant, GroupEntry, MemberCounts, Persistence, Route, Routes};

@@ -54,23 +54,29 @@ impl ConnectedSession<'_> {
             let topic = topic.as_bytes();
             cx.budget.consume(256 + filters.len() * 256);
             let matching = filters.iter().filter(|filter| Filter::plain(filter).matches(topic));
-            let grants: Vec<_> =
+            let mut grants: Vec<_> =
                 matching.filter_map(|filter| Some(self.subscriptions.get(filter)?.grant)).collect();
             if grants.is_empty() || !self.may_receive(topic, &mut cx.budget) {
                 continue;
             }
-            let retain = as_retained || grants.iter().any(|grant| grant.options.retain_as_published);
-            let mut options = DeliveryOptions { retain, ..DeliveryOptions::default() };
-            for grant in grants.iter().filter(|grant| grant.id != 0) {
-                options.ids.push(grant.id);
-            }
             let envelope = Envelope::new(QoS::AtMostOnce, true);
-            let message =
-                MessageRef { envelope, topic, properties: Properties::NONE, payload: value.as_bytes() };
+            let message = MessageCow::borrowed(MessageRef {
+                envelope,
+                topic,
+                properties: Properties::NONE,
+                payload: value.as_bytes(),
+            });
             let send = SendOptions { skip_alias: true, ..SendOptions::default() };
             let writer = &mut self.connection().writer;
             let len_before = writer.output().len();
-            writer.publish(&MessageCow::borrowed(message), &options, send, cx);
+            // As for any message, there is one copy for each Subscription Identifier.
+            grants.sort_unstable_by_key(|grant| grant.id);
+            for same_id in grants.chunk_by(|a, b| a.id == b.id) {
+                let retain = as_retained || same_id.iter().any(|grant| grant.options.retain_as_published);
+                let options =
+                    DeliveryOptions { qos: QoS::AtMostOnce, retain, ..same_id[0].delivery_options() };
+                writer.publish(&message, &options, send, cx);
+            }
             cx.accounting.exempt_bytes_out(writer.output().len() - len_before);
         }
     }

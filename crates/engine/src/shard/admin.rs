@@ -156,7 +156,7 @@ impl<'a> Admin<'a> {
         check_publication(&message, cx)?;
         let broker = Arc::clone(&cx.broker);
         let routes = broker.routes.read();
-        if !router.find_recipients(message.topic, QueueId::NONE, &routes, search, cx).is_done() {
+        if !router.find_recipients(&message, QueueId::NONE, &routes, search, cx).is_done() {
             return Poll::Pending;
         }
         broker.book_immediate_publish(cx.plan.messages_per_second, cx.now)?;
@@ -169,7 +169,7 @@ impl<'a> Admin<'a> {
         };
         router.distribute(message, sender, queues, cx).map_err(refusal_for)?;
         cx.accounting.count_bytes_in(message.size());
-        Poll::Ready(Ok(router.recipients().list().len()))
+        Poll::Ready(Ok(router.recipients().count()))
     }
 
     /// Why the broker would refuse a small message like this, whoever it came from. Nothing is changed.
@@ -188,7 +188,7 @@ impl<'a> Admin<'a> {
         check_publication(&message, cx)?;
         let broker = Arc::clone(&cx.broker);
         let routes = broker.routes.read();
-        if !router.preview_recipients(message.topic, &routes, search, cx).is_done() {
+        if !router.preview_recipients(&message, &routes, search, cx).is_done() {
             return Poll::Pending;
         }
         let capacity = router.capacity(&message, WaitPolicy::Never, cx);

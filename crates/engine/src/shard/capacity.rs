@@ -66,7 +66,7 @@ impl Capacity<'_> {
         if cx.broker.gauge().bytes() >= cx.plan.max_memory() && !message.payload.is_empty() {
             return Err(Quota::BrokerMemory(cx.plan.max_memory()));
         }
-        let bytes = message.size() + self.recipients.encoded_copies().len();
+        let bytes = self.recipients.entry_bytes(message);
         if (self.has_persistent_copies() || self.is_retained())
             && !cx.journal.has_room_for(bytes, Growth::New)
         {
@@ -83,14 +83,12 @@ impl Capacity<'_> {
         if limit == u64::MAX {
             return Ok(0);
         }
-        // Each queue is charged for its copy, but the bytes are stored once, so only one copy has to fit.
-        let needed = retained_growth + if self.has_persistent_copies() { self.copy_bytes() } else { 0 };
+        // Each queue is charged for its copy, but the queues share the stored bytes, so only those have to fit.
+        let entries = 1 + self.recipients.further_sets().len() as u64;
+        let needed =
+            retained_growth + if self.has_persistent_copies() { entries * self.copy_bytes() } else { 0 };
         if needed == 0 || self.cx.broker.storage.bytes() + needed <= limit {
-            let copies = if self.recipients.need_logged(&self.message.envelope) {
-                self.recipients.logged_count()
-            } else {
-                0
-            };
+            let copies = self.recipients.logged_count(&self.message.envelope);
             return Ok(retained_growth + copies * self.copy_bytes());
         }
         // What the store has yet to index may free enough.
@@ -203,8 +201,7 @@ impl Capacity<'_> {
     /// The recipients that subscribe at QoS 1 or 2.
     fn acknowledging_queues(&self) -> impl Iterator<Item = QueueHandle> {
         self.recipients
-            .list()
-            .iter()
+            .copies()
             .filter(|recipient| recipient.options.qos.is_acknowledged())
             .map(|recipient| recipient.to)
     }

@@ -11,7 +11,7 @@ use crate::journal::{Body, Origin, StateKey};
 use crate::mail::WIDE_RECIPIENTS;
 use crate::observe::{RecentTopics, TraceKind};
 use crate::policy::QueueFull;
-use crate::routing::{Matcher, Recipients, Retained, Routes, SuspendedSearch, TopicSearch};
+use crate::routing::{CopySet, Matcher, Recipients, Retained, Routes, SuspendedSearch, TopicSearch};
 use crate::types::{
     Charge, Envelope, MessageCow, MessageRef, Progress, QueueId, TimerHandle, TimerKey, WORK_PER_CALL,
     WorkBudget,
@@ -63,19 +63,25 @@ impl Router {
     #[inline(always)]
     pub fn find_recipients(
         &mut self,
-        topic: &[u8],
+        message: &MessageRef,
         publisher: QueueId,
         routes: &Routes,
         search: &mut TopicSearch,
         cx: &mut Context,
     ) -> Progress {
-        if !search.is_suspended() && self.matcher.begin(routes, topic, publisher, cx.now).is_done() {
+        if !search.is_suspended() && self.matcher.begin(routes, message, publisher, cx.now).is_done() {
             return Progress::Done;
         }
-        let progress = self.search(topic, publisher, routes, search, cx);
+        let progress = self.search(message, publisher, routes, search, cx);
         if progress.is_done() {
             let has_matches = self.matcher.recipients().has_matches();
-            self.recent.record(topic, has_matches, &cx.broker.partition().memory, cx.now, &mut cx.timers);
+            self.recent.record(
+                message.topic,
+                has_matches,
+                &cx.broker.partition().memory,
+                cx.now,
+                &mut cx.timers,
+            );
         }
         progress
     }
@@ -83,14 +89,14 @@ impl Router {
     /// Like [`Self::find_recipients`], for a topic that is not really published and so does not become a recent one.
     pub fn preview_recipients(
         &mut self,
-        topic: &[u8],
+        message: &MessageRef,
         routes: &Routes,
         search: &mut TopicSearch,
         cx: &mut Context,
     ) -> Progress {
         let is_cached =
-            !search.is_suspended() && self.matcher.begin(routes, topic, QueueId::NONE, cx.now).is_done();
-        if !is_cached && !self.search(topic, QueueId::NONE, routes, search, cx).is_done() {
+            !search.is_suspended() && self.matcher.begin(routes, message, QueueId::NONE, cx.now).is_done();
+        if !is_cached && !self.search(message, QueueId::NONE, routes, search, cx).is_done() {
             return Progress::Unfinished;
         }
         // A later publish on this topic must search again, which makes it a recent one.
@@ -101,7 +107,7 @@ impl Router {
     #[inline]
     fn search(
         &mut self,
-        topic: &[u8],
+        message: &MessageRef,
         publisher: QueueId,
         routes: &Routes,
         search: &mut TopicSearch,
@@ -112,13 +118,13 @@ impl Router {
             self.matcher.resume(suspended.matcher);
             held_turn = Some(suspended.turn);
             // This starts it again if the routes have changed. Either way it is unfinished.
-            let _ = self.matcher.begin(routes, topic, publisher, cx.now);
+            let _ = self.matcher.begin(routes, message, publisher, cx.now);
         }
         let granted = cx.budget.left().max(MIN_SEARCH_WORK);
         let mut budget = WorkBudget::new(granted);
         let progress = self.matcher.search(routes, &mut budget);
         cx.budget.consume_units(granted - budget.left());
-        cx.budget.consume(4 * topic.len());
+        cx.budget.consume(4 * message.topic.len());
         if !progress.is_done() {
             let matcher = self.matcher.suspend();
             // Without a turn the search is given up, and starts again after the change that waits.
@@ -186,7 +192,7 @@ impl Router {
 
         let recipients = self.matcher.recipients();
         cx.accounting.trace(TraceKind::Routed, &sender.client_id, Some(message.topic), || {
-            match recipients.list().len() {
+            match recipients.count() {
                 0 => format!("{}no subscription matches", sender.trace_prefix),
                 1 => format!("{}to 1 subscriber", sender.trace_prefix),
                 count => format!("{}to {count} subscribers", sender.trace_prefix),
@@ -198,51 +204,76 @@ impl Router {
         if let Some((session, packet_id)) = sender.exchange {
             cx.journal.put(session, StateKey::Received(packet_id), &());
         }
-        let logs_copies = recipients.need_logged(&message.envelope);
-        if logs_copies || retain {
-            message.envelope.id = cx.new_message_id();
-            cx.budget.consume(message.size() + recipients.encoded_copies().len());
+        cx.accounting.count_published();
+        // The first set comes last, because storing a retained message submits all that has been logged with it.
+        for copies in recipients.further_sets() {
+            log_and_route(message, copies, queues, cx);
         }
+        if !retain {
+            log_and_route(message, recipients.first_set(), queues, cx);
+            return Ok(());
+        }
+        message.envelope.id = cx.new_message_id();
         let message = MessageCow::borrowed(message);
-        if retain {
-            self.retain(&message, sender.client_id, cx);
-        } else if logs_copies {
-            cx.journal.log_message(
-                message.view.envelope.id,
-                &Body::new(&message.view, None),
-                false,
-                recipients.encoded_copies(),
-            );
-        }
-        self.route(&message, queues, cx);
+        self.retain(&message, sender.client_id, cx);
+        route_copies(&message, self.recipients().first_set(), queues, cx);
         Ok(())
     }
 
-    /// Gives a message to its recipients on this worker, and sends it to the workers that have the others.
+    /// The short path, for a message that needs neither the log nor any check.
     #[inline(always)]
     pub fn route(&self, message: &MessageCow, queues: &mut Queues, cx: &mut Context) {
-        let recipients = self.matcher.recipients();
         cx.accounting.count_published();
-        // The copies for this worker then go through its inbox too. No message may overtake those that are there.
-        let is_deferred = recipients.list().len() >= WIDE_RECIPIENTS
-            || cx.outbox.has_own_batches()
-            || cx.budget.is_exhausted();
-        let workers =
-            if is_deferred { recipients.workers() } else { recipients.workers() & !(1 << cx.worker) };
-        if is_deferred || workers != 0 {
-            cx.budget.consume(message.view.size() + recipients.list().len() * DEFERRED_COPY_BYTES);
-            cx.outbox.send_copies(message, recipients, workers, cx.broker.gauge());
+        let recipients = self.matcher.recipients();
+        if !recipients.further_sets().is_empty() {
+            route_further_copies(message, recipients, queues, cx);
         }
-        if is_deferred {
-            return;
-        }
-        let mut rest = recipients.list().iter();
-        while let Some(recipient) = rest.next() {
-            if recipient.to.worker == cx.worker {
-                queues.deliver(message, recipient, cx);
-                if cx.budget.left() < -WORK_PER_CALL {
-                    return cx.outbox.defer_copies(message, rest.as_slice(), cx.broker.gauge());
-                }
+        route_copies(message, recipients.first_set(), queues, cx);
+    }
+}
+
+fn log_and_route(mut message: MessageRef, copies: &CopySet, queues: &mut Queues, cx: &mut Context) {
+    let logged = copies.logged_copies(&message.envelope);
+    if !logged.is_empty() {
+        message.envelope.id = cx.new_message_id();
+        cx.budget.consume(message.size() + logged.len());
+        cx.journal.log_message(message.envelope.id, &Body::new(&message, None), false, logged);
+    }
+    route_copies(&MessageCow::borrowed(message), copies, queues, cx);
+}
+
+#[cold]
+fn route_further_copies(
+    message: &MessageCow,
+    recipients: &Recipients,
+    queues: &mut Queues,
+    cx: &mut Context,
+) {
+    for copies in recipients.further_sets() {
+        route_copies(message, copies, queues, cx);
+    }
+}
+
+/// Gives a message to its recipients on this worker, and sends it to the workers that have the others.
+#[inline(always)]
+fn route_copies(message: &MessageCow, copies: &CopySet, queues: &mut Queues, cx: &mut Context) {
+    // The copies for this worker then go through its inbox too. No message may overtake those that are there.
+    let is_deferred =
+        copies.list().len() >= WIDE_RECIPIENTS || cx.outbox.has_own_batches() || cx.budget.is_exhausted();
+    let workers = if is_deferred { copies.workers() } else { copies.workers() & !(1 << cx.worker) };
+    if is_deferred || workers != 0 {
+        cx.budget.consume(message.view.size() + copies.list().len() * DEFERRED_COPY_BYTES);
+        cx.outbox.send_copies(message, copies, workers, cx.broker.gauge());
+    }
+    if is_deferred {
+        return;
+    }
+    let mut rest = copies.list().iter();
+    while let Some(recipient) = rest.next() {
+        if recipient.to.worker == cx.worker {
+            queues.deliver(message, recipient, cx);
+            if cx.budget.left() < -WORK_PER_CALL {
+                return cx.outbox.defer_copies(message, rest.as_slice(), cx.broker.gauge());
             }
         }
     }
@@ -253,10 +284,9 @@ impl Router {
     /// Stores or clears a retained message, and logs that together with its copies.
     fn retain(&mut self, message: &MessageCow, publisher: Arc<str>, cx: &mut Context) {
         let view = &message.view;
-        cx.budget.consume(1024);
         let is_stored = !view.payload.is_empty();
-        let recipients = self.matcher.recipients();
-        let copies = if recipients.need_logged(&view.envelope) { recipients.encoded_copies() } else { &[] };
+        let copies = self.matcher.recipients().first_set().logged_copies(&view.envelope);
+        cx.budget.consume(1024 + view.size() + copies.len());
         if is_stored || !copies.is_empty() {
             let origin = is_stored.then_some(Origin { client_id: &publisher, at: cx.now });
             cx.journal.log_message(view.envelope.id, &Body::new(view, origin), is_stored, copies);

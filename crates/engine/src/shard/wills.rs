@@ -160,9 +160,9 @@ impl Wills {
     ) -> Progress {
         let broker = Arc::clone(&cx.broker);
         let routes = broker.routes.read();
-        let topic = due.will.message.view().topic;
+        let message = due.will.message.view();
         if !self.is_discarding
-            && !router.find_recipients(topic, due.publisher, &routes, &mut due.search, cx).is_done()
+            && !router.find_recipients(&message, due.publisher, &routes, &mut due.search, cx).is_done()
         {
             return Progress::Unfinished;
         }
@@ -175,7 +175,7 @@ impl Wills {
             if let Some(slot) = slot
                 && router.recipients().is_hidden_by_no_local()
             {
-                queues.sessions[slot].record_own_message(topic, router.recipients(), cx);
+                queues.sessions[slot].record_own_message(message.topic, router.recipients(), cx);
             }
             distribute_will(&due.will, &due.client_id, router, queues, cx);
         }
@@ -211,7 +211,7 @@ fn distribute_will(
         outcome = router.distribute(message, sender(), queues, cx);
     }
     if outcome.is_err() {
-        count_refused_copies(router.recipients().list().len() as u64, &mut cx.accounting);
+        count_refused_copies(router.recipients().copies().count() as u64, &mut cx.accounting);
         cx.accounting
             .trace(TraceKind::Refused, client_id, Some(message.topic), || "its will is over a quota".into());
     }

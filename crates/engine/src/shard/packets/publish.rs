@@ -120,7 +120,7 @@ impl PacketHandler<'_> {
         }
 
         let publisher = session.handle().id;
-        while !self.router.find_recipients(message.topic, publisher, routes, &mut search, self.cx).is_done() {
+        while !self.router.find_recipients(&message, publisher, routes, &mut search, self.cx).is_done() {
             if self.pace == Pace::Normal {
                 self.client.connection().input.suspend_search(search);
                 self.client.session().keep_turn(self.cx.now, self.cx);
@@ -129,7 +129,8 @@ impl PacketHandler<'_> {
             self.check_overdraft()?;
         }
 
-        let needs_log = self.router.recipients().need_logged(&message.envelope) || logs_packet_id || retain;
+        let needs_log =
+            self.router.recipients().logged_count(&message.envelope) > 0 || logs_packet_id || retain;
         if !needs_log && !self.cx.plan.is_strict() && !self.cx.accounting.is_traced() {
             self.router.route(&MessageCow::borrowed(message), self.client.queues(), self.cx);
         } else if let Err(blocked) = self.distribute(message, logs_packet_id.then_some(packet_id), needs_log)

@@ -1,0 +1,267 @@
+//! The result of a search: which sessions and groups get a message, and with what options.
+
+use super::{Persistence, Route};
+use crate::journal::{StoredCopy, encode};
+use crate::types::{DeliveryOptions, Envelope, MessageRef, QueueHandle, QueueId, WorkBudget};
+
+/// Most sessions get one copy. One whose matching subscriptions have different Subscription Identifiers gets a
+/// copy for each, because some clients cannot read two identifiers in one packet.
+#[derive(Default)]
+pub(crate) struct Recipients {
+    first: CopySet,
+    /// Each session's second copy, then each one's third, and so on.
+    further: Vec<CopySet>,
+    logged_count: u64,
+    persistent: Vec<QueueHandle>,
+    is_hidden_by_no_local: bool,
+    includes_publisher: bool,
+    last_serial: u64,
+}
+
+/// At most one copy for each queue. The log knows a copy by its queue and its message id, so each set is logged
+/// as a message of its own.
+#[derive(Default)]
+pub(crate) struct CopySet {
+    list: Vec<Recipient>,
+    workers: u128,
+    encoded: Vec<u8>,
+    serial: u64,
+}
+
+/// A session or group that gets one copy of a message.
+#[derive(Clone)]
+pub(crate) struct Recipient {
+    pub to: QueueHandle,
+    /// The most that the subscriptions behind this copy grant between them.
+    pub options: DeliveryOptions,
+    is_persistent: bool,
+}
+
+impl Recipient {
+    #[inline]
+    pub(super) fn new(route: &Route) -> Self {
+        let is_logged = route.grant.options.qos.is_acknowledged() && route.persistence != Persistence::Memory;
+        let options = DeliveryOptions { is_logged, ..route.grant.delivery_options() };
+        Self { to: route.to, options, is_persistent: route.persistence == Persistence::Persistent }
+    }
+
+    /// The copy gets the higher QoS, and RETAIN if either subscription asks for that.
+    fn merge_options(&mut self, other: &Self) {
+        self.options.qos = self.options.qos.max(other.options.qos);
+        self.options.retain |= other.options.retain;
+        self.options.is_logged |= other.options.is_logged;
+    }
+}
+
+impl CopySet {
+    #[inline]
+    pub fn list(&self) -> &[Recipient] {
+        &self.list
+    }
+
+    /// A bit for each worker that has a recipient.
+    #[inline]
+    pub fn workers(&self) -> u128 {
+        self.workers
+    }
+
+    /// The copies that must be logged for a message with this envelope, encoded for its entry. There may be none.
+    #[inline]
+    pub fn logged_copies(&self, envelope: &Envelope) -> &[u8] {
+        if envelope.qos.is_acknowledged() { &self.encoded } else { &[] }
+    }
+
+    /// Differs between any two sets of one shard.
+    #[inline]
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    #[inline]
+    fn push(&mut self, recipient: Recipient) {
+        self.workers |= 1 << recipient.to.worker;
+        self.list.push(recipient);
+    }
+}
+
+/// Reading.
+impl Recipients {
+    #[inline]
+    pub fn first_set(&self) -> &CopySet {
+        &self.first
+    }
+
+    #[inline]
+    pub fn further_sets(&self) -> &[CopySet] {
+        &self.further
+    }
+
+    /// How many sessions and groups get the message.
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.first.list.len()
+    }
+
+    pub fn copies(&self) -> impl Iterator<Item = &Recipient> {
+        self.sets().flat_map(|set| &set.list)
+    }
+
+    /// How many copies a message with this envelope has in the log.
+    #[inline]
+    pub fn logged_count(&self, envelope: &Envelope) -> u64 {
+        if envelope.qos.is_acknowledged() { self.logged_count } else { 0 }
+    }
+
+    /// About the bytes of the entries that log the copies of this message.
+    pub fn entry_bytes(&self, message: &MessageRef) -> usize {
+        let further = self.further.iter().filter(|set| !set.logged_copies(&message.envelope).is_empty());
+        message.size() * (1 + further.count()) + self.sets().map(|set| set.encoded.len()).sum::<usize>()
+    }
+
+    /// Whether a message with this envelope must be durable before it is acknowledged, because a recipient is persistent.
+    #[inline]
+    pub fn need_durable(&self, envelope: &Envelope) -> bool {
+        envelope.qos.is_acknowledged() && !self.persistent.is_empty()
+    }
+
+    /// The persistent recipients, once for each of their copies at QoS 1 or 2.
+    pub fn persistent(&self) -> &[QueueHandle] {
+        &self.persistent
+    }
+
+    /// Whether the publisher's session matches, but only through subscriptions with No Local.
+    #[inline]
+    pub fn is_hidden_by_no_local(&self) -> bool {
+        self.is_hidden_by_no_local
+    }
+
+    #[inline]
+    pub fn includes_publisher(&self) -> bool {
+        self.includes_publisher
+    }
+
+    /// Whether any subscription matches, even if No Local hides it.
+    #[inline]
+    pub fn has_matches(&self) -> bool {
+        self.count() > 0 || self.is_hidden_by_no_local
+    }
+
+    fn sets(&self) -> impl Iterator<Item = &CopySet> {
+        std::iter::once(&self.first).chain(&self.further)
+    }
+}
+
+/// Building, by the matcher.
+impl Recipients {
+    #[inline]
+    pub(super) fn clear(&mut self) {
+        self.first.list.clear();
+        self.first.workers = 0;
+        self.further.clear();
+        self.includes_publisher = false;
+        self.is_hidden_by_no_local = false;
+    }
+
+    #[inline]
+    pub(super) fn first_copies(&self) -> &[Recipient] {
+        &self.first.list
+    }
+
+    pub(super) fn hide_publisher(&mut self) {
+        self.is_hidden_by_no_local = true;
+    }
+
+    #[inline]
+    pub(super) fn add_first_copy(&mut self, recipient: Recipient, is_publisher: bool) {
+        self.includes_publisher |= is_publisher;
+        self.first.push(recipient);
+    }
+
+    pub(super) fn merge_into_first_copy(&mut self, index: usize, other: &Recipient) {
+        self.first.list[index].merge_options(other);
+    }
+
+    /// Makes copies for the matches whose identifiers are not those of their sessions' first copies.
+    pub(super) fn add_further_copies(&mut self, mut matches: Vec<Recipient>, max_copies: usize) {
+        matches.sort_unstable_by_key(|found| (found.to.id, found.options.ids.as_slice().first().copied()));
+        matches.dedup_by(|later, earlier| {
+            let is_same = later.to == earlier.to && later.options.ids == earlier.options.ids;
+            if is_same {
+                earlier.merge_options(later);
+            }
+            is_same
+        });
+        for of_session in matches.chunk_by(|a, b| a.to == b.to) {
+            let (own_copies, left_over) = of_session.split_at(of_session.len().min(max_copies - 1));
+            if self.further.len() < own_copies.len() {
+                self.further.resize_with(own_copies.len(), CopySet::default);
+            }
+            for (set, recipient) in self.further.iter_mut().zip(own_copies) {
+                set.push(recipient.clone());
+            }
+            let last = self.further[own_copies.len() - 1].list.last_mut().expect("it has just been added");
+            for other in left_over {
+                last.merge_options(other);
+                for &id in other.options.ids.as_slice() {
+                    last.options.ids.push(id);
+                }
+            }
+        }
+    }
+
+    /// Works out what follows from the lists of copies.
+    #[inline]
+    pub(super) fn finish(&mut self, budget: &mut WorkBudget) {
+        self.is_hidden_by_no_local &= !self.includes_publisher;
+        self.encode();
+        budget.consume_units(self.logged_count as isize);
+    }
+
+    pub(super) fn exclude(&mut self, is_excluded: impl Fn(QueueId) -> bool) -> u64 {
+        let mut count = 0;
+        for set in std::iter::once(&mut self.first).chain(&mut self.further) {
+            let excluded =
+                set.list.extract_if(.., |copy| copy.options.qos.is_acknowledged() && is_excluded(copy.to.id));
+            count += excluded.count() as u64;
+        }
+        if count > 0 {
+            self.encode();
+        }
+        count
+    }
+
+    #[inline]
+    fn encode(&mut self) {
+        self.persistent.clear();
+        self.logged_count = 0;
+        for set in std::iter::once(&mut self.first).chain(&mut self.further) {
+            self.last_serial += 1;
+            set.serial = self.last_serial;
+            set.encoded.clear();
+            for copy in set.list.iter().filter(|copy| copy.options.is_logged) {
+                encode(&StoredCopy::new(copy.to.id, &copy.options, None), &mut set.encoded);
+                self.logged_count += 1;
+                if copy.is_persistent {
+                    self.persistent.push(copy.to);
+                }
+            }
+        }
+    }
+
+    /// For one that takes the place of `earlier` in its shard.
+    pub(super) fn continue_serials_of(&mut self, earlier: &Self) {
+        self.last_serial = earlier.last_serial;
+    }
+
+    /// Whether it has room for far more recipients than it has, and for more than `kept`.
+    #[inline]
+    pub(super) fn is_oversized(&self, kept: usize) -> bool {
+        self.first.list.capacity() > kept.max(8 * self.count())
+    }
+
+    pub(super) fn memory(&self) -> usize {
+        let sets =
+            self.sets().map(|set| set.list.capacity() * size_of::<Recipient>() + set.encoded.capacity());
+        sets.sum::<usize>() + self.persistent.capacity() * size_of::<QueueHandle>()
+    }
+}
