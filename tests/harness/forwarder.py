@@ -1,0 +1,53 @@
+"""A TCP forwarder whose connections a test can cut, to make a network outage."""
+
+import contextlib
+import select
+import socket
+import threading
+
+
+class Forwarder:
+    def __init__(self, target_port):
+        self._target_port = target_port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._lock = threading.Lock()
+        self._clients = []
+        self._is_cut = False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Ends every connection, and closes new ones at once until `restore`."""
+        with self._lock:
+            self._is_cut = True
+            for client in self._clients:
+                with contextlib.suppress(OSError):
+                    client.shutdown(socket.SHUT_RDWR)
+
+    def restore(self):
+        with self._lock:
+            self._is_cut = False
+
+    def close(self):
+        self.cut()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while client := self._listener.accept()[0]:
+                with self._lock:
+                    if self._is_cut:
+                        client.close()
+                        continue
+                    self._clients.append(client)
+                threading.Thread(target=self._forward, args=(client,), daemon=True).start()
+
+    def _forward(self, client):
+        with client, contextlib.suppress(OSError):
+            with socket.create_connection(("127.0.0.1", self._target_port)) as target:
+                while True:
+                    for source in select.select([client, target], [], [])[0]:
+                        if not (data := source.recv(1 << 16)):
+                            return
+                        (target if source is client else client).sendall(data)
