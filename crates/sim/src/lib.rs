@@ -7,10 +7,10 @@
 mod client;
 mod disk;
 mod fleet;
-mod got;
 mod operator;
 mod packets;
-mod world;
+mod received;
+mod server;
 
 use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
@@ -23,9 +23,9 @@ use weirmq_engine::{DropReason, Ledger, Plan};
 pub use self::client::Client;
 pub use self::disk::{Faults, SimDisk};
 pub use self::fleet::{simulate, simulate_neighbours};
-pub use self::got::{Got, texts};
 pub use self::packets::{Hello, Msg, frame, hello, msg, numbered, options};
-pub use self::world::{Stop, Work, World};
+pub use self::received::{Got, texts};
+pub use self::server::{Stop, Work, World};
 
 /// Runs a scenario on MQTT 5.0, with one worker and with several.
 pub fn on_v5(scenario: impl Fn(&Sim)) {

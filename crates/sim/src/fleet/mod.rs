@@ -3,17 +3,17 @@
 //! Nothing acknowledged is lost, QoS 2 never repeats, order holds, no window is overrun, the ledger
 //! balances, and the disk space comes back.
 
+mod costly_broker;
 mod device;
 mod model;
-mod neighbour;
 
 use fastrand::Rng;
 use weirmq_engine::{BrokerState, Plan};
 use weirmq_store::{Durability, MIN_DISK_BYTES, StorePart};
 
+use self::costly_broker::Neighbour;
 use self::device::{Device, Role};
 use self::model::Model;
-use self::neighbour::Neighbour;
 use crate::{Faults, Sim, SimDisk, Stop, V5};
 
 const STEPS: usize = 7500;
@@ -80,7 +80,7 @@ pub fn simulate_neighbours(seed: u64) -> (usize, bool) {
     let mut random = Rng::with_seed(seed);
     let capacity = random.bool().then_some(MIN_DISK_BYTES);
     let setting = Setting { may_refuse: true, capacity, ..Setting::new(&mut random) };
-    let sim = Sim::new(V5, 1, Plan { max_storage: neighbour::MAX_STORAGE, ..Plan::UNLIMITED });
+    let sim = Sim::new(V5, 1, Plan { max_storage: costly_broker::MAX_STORAGE, ..Plan::UNLIMITED });
     sim.stop(Stop::Kill);
     sim.world().disk = SimDisk::default();
     sim.world().disk.set_faults(setting.faults(None));

@@ -1,11 +1,12 @@
 //! The engine's behaviour, as exchanges of packets. Each scenario names the statements that it checks.
 
 mod access;
+mod backlogs;
 mod connecting;
+mod corruption;
 mod delivery;
-mod disks;
-mod faults;
 mod flow;
+mod full_disk;
 mod identity;
 mod isolation;
 mod limits;
@@ -20,7 +21,6 @@ mod restarts;
 mod retained;
 mod sessions;
 mod sharing;
-mod space;
 mod statements;
 mod subscribing;
 mod syncing;

@@ -1,7 +1,7 @@
 //! Everything that a plan counts is capped, named when it runs out, and given back.
 
+use crate::backlogs::NO_QUEUE_LIMIT;
 use crate::prelude::*;
-use crate::space::NO_QUEUE_LIMIT;
 
 const BOTH: &[weirmq_codec::Version] = &[V5, V3_1_1];
 

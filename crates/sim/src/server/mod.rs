@@ -1,6 +1,6 @@
 //! The workers, the clock and the sockets: what the network layer is to the real server.
 
-mod machine;
+mod lifecycle;
 mod tenant;
 
 use std::collections::BTreeSet;
@@ -15,7 +15,7 @@ use weirmq_engine::{
 };
 use weirmq_store::{Error, Options, Store};
 
-pub use self::machine::Stop;
+pub use self::lifecycle::Stop;
 use self::tenant::Tenant;
 pub use self::tenant::Work;
 use crate::SimDisk;

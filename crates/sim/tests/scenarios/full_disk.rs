@@ -2,8 +2,8 @@
 
 use weirmq_store::{Durability, MIN_DISK_BYTES};
 
+use crate::backlogs::NO_QUEUE_LIMIT;
 use crate::prelude::*;
-use crate::space::NO_QUEUE_LIMIT;
 
 fn large() -> Msg {
     msg("t", [7; 4000]).qos(1)
