@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use weirmq_control::USAGE_KEYS;
-use weirmq_control::cluster::{Difference, Upstream};
+use weirmq_registry::USAGE_KEYS;
+use weirmq_registry::cluster::{Difference, Upstream};
 use weirmq_store::{MetadataChange, MetadataStore};
 
 use crate::RUNTIME;
@@ -172,7 +172,7 @@ impl SharedDirectory {
         let mut last_move = (reader.end, Instant::now());
         loop {
             if !self.news.lock().is_empty() {
-                return Err(weirmq_control::Error::Outdated.into());
+                return Err(weirmq_registry::Error::Outdated.into());
             }
             if reader.end != last_move.0 {
                 last_move = (reader.end, Instant::now());
@@ -197,12 +197,12 @@ impl SharedDirectory {
 }
 
 impl Upstream for SharedDirectory {
-    fn commit(&self, changes: Vec<MetadataChange>) -> Result<(), weirmq_control::Error> {
+    fn commit(&self, changes: Vec<MetadataChange>) -> Result<(), weirmq_registry::Error> {
         let reader = &mut *self.reader.lock();
         Ok(self.run(async || self.append(reader, changes).await)?)
     }
 
-    fn fetch(&self) -> Result<(), weirmq_control::Error> {
+    fn fetch(&self) -> Result<(), weirmq_registry::Error> {
         let reader = &mut *self.reader.lock();
         Ok(self.run(async || self.catch_up(reader).await)?)
     }

@@ -33,7 +33,7 @@ pub enum Error {
     #[error(transparent)]
     Store(#[from] weirmq_store::Error),
     #[error(transparent)]
-    Registry(#[from] weirmq_control::Error),
+    Registry(#[from] weirmq_registry::Error),
 }
 
 impl Error {
@@ -48,12 +48,12 @@ impl Error {
             Self::Unanswered { .. }
                 | Self::SyncUnverified(_)
                 | Self::Overtaken(_)
-                | Self::Registry(weirmq_control::Error::Unavailable(_))
+                | Self::Registry(weirmq_registry::Error::Unavailable(_))
         )
     }
 }
 
-impl From<Error> for weirmq_control::Error {
+impl From<Error> for weirmq_registry::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Registry(error) => error,

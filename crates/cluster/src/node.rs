@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
-use weirmq_control::backup::BackupError;
-use weirmq_control::cluster::{Stores, View};
-use weirmq_control::{Hosting, Registry, Rows};
+use weirmq_api::backup::BackupError;
+use weirmq_api::cluster::{Stores, View};
 use weirmq_engine::Clock;
 use weirmq_engine::{IdSpace, Partition, Time};
 use weirmq_net::{NodeId, WorkerPool};
+use weirmq_registry::{Hosting, Registry, Rows};
 use weirmq_store::{MetadataStore, ScratchDir, Snapshot, StoreHandle, StoreStats};
 
 use crate::directory::SharedDirectory;
@@ -181,6 +181,6 @@ impl Stores for Shared {
     }
 
     fn snapshot(&self) -> Result<Snapshot, BackupError> {
-        Ok(crate::transfer::join_logs(self).map_err(weirmq_control::Error::from)?)
+        Ok(crate::transfer::join_logs(self).map_err(weirmq_registry::Error::from)?)
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
-use weirmq_control::cluster::{Node, PartitionStatus, View};
+use weirmq_api::cluster::{Node, PartitionStatus, View};
 use weirmq_engine::Time;
 use weirmq_net::NodeId;
 

@@ -4,9 +4,9 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use weirmq_control::Saving;
 use weirmq_engine::Clock;
 use weirmq_engine::{IdSpace, Partition, Time};
+use weirmq_registry::Saving;
 use weirmq_store::{LogBuilder, Replica, ScratchDir, StoreHandle, StoreThread};
 
 use crate::RUNTIME;

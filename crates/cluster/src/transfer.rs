@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use weirmq_control::cluster::partition_of;
 use weirmq_engine::Partition;
+use weirmq_registry::cluster::partition_of;
 use weirmq_store::{DataDir, Disk, LogBuilder, MetadataStore, Options, ScratchDir, Snapshot, Store};
 
 use crate::directory::Record;

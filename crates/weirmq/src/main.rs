@@ -82,7 +82,7 @@ fn main() -> ExitCode {
 }
 
 fn openapi() -> anyhow::Result<()> {
-    terminal::say(weirmq_control::http::document().to_pretty_json()?);
+    terminal::say(weirmq_api::document().to_pretty_json()?);
     Ok(())
 }
 

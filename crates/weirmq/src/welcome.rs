@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use weirmq_control::http::ListenerView;
+use weirmq_api::ListenerView;
 
 use crate::endpoint::Endpoint;
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
-use weirmq_control::OPERATOR;
+use weirmq_registry::OPERATOR;
 
 use super::api::{Listing, given, path};
 use super::{Api, delete_whole};

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use ureq::http::{Method, Request, Uri};
 use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, Body};
-use weirmq_control::DEFAULT_BROKER;
+use weirmq_registry::DEFAULT_BROKER;
 
 use crate::config::{DATA_DIR, Flags, Settings, WebUrl};
 use crate::files::{self, URL_FILE};

@@ -7,8 +7,8 @@ use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
 use ureq::http::Method;
+use weirmq_api::backup::{self, Manifest};
 use weirmq_cluster::NatsUrl;
-use weirmq_control::backup::{self, Manifest};
 
 use super::Api;
 use crate::config::{Flags, Settings};

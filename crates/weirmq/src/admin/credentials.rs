@@ -195,7 +195,7 @@ fn describe(api: &Api, credential: &Value) {
 /// Without `--broker`, a username such as `name@acme` says which broker it is in.
 fn locate(api: &Api, username: &str) -> String {
     let own =
-        username.rsplit_once('@').map(|(_, end)| end).filter(|end| weirmq_control::check_name(end).is_ok());
+        username.rsplit_once('@').map(|(_, end)| end).filter(|end| weirmq_registry::check_name(end).is_ok());
     path(&["brokers", api.named_broker.as_deref().or(own).unwrap_or(api.broker()), "credentials", username])
 }
 

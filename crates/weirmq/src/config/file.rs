@@ -9,9 +9,9 @@ use anyhow::{Result, anyhow};
 use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
-use weirmq_control::AccountRules;
 use weirmq_engine::Plan;
 use weirmq_net::AddressLimits;
+use weirmq_registry::AccountRules;
 
 use super::origins::OriginList;
 use super::values::{AddressRange, Limit, MaxBrokers, MaxMemory};
@@ -265,7 +265,7 @@ impl TryFrom<toml::Value> for BrokerName {
         let name = value.as_str().ok_or(
             "name the broker that anonymous clients join, such as \"default\", or leave this key out",
         )?;
-        weirmq_control::check_name(name.trim())
+        weirmq_registry::check_name(name.trim())
             .map_err(|cure| format!("in a broker's name, such as \"default\", {cure}"))?;
         Ok(Self(name.trim().into()))
     }

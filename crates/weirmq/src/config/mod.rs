@@ -13,8 +13,8 @@ use anyhow::Result;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use ipnet::IpNet;
-use weirmq_control::{DEFAULT_BROKER, Hosting, SANDBOX_BROKER};
 use weirmq_net::{AddressLimits, AllowedOrigins, Transport};
+use weirmq_registry::{DEFAULT_BROKER, Hosting, SANDBOX_BROKER};
 use weirmq_store::Durability;
 
 use self::cluster::ClusterFlags;

@@ -60,7 +60,7 @@ pub fn read(tables: &Tables) -> Result<BTreeMap<String, Plan>, Mistake> {
     let built_in = BTreeMap::from(Plan::BUILT_IN.map(|(name, plan)| (name.to_owned(), plan)));
     let mut plans = built_in.clone();
     for (name, table) in tables {
-        weirmq_control::check_name(name.get_ref())
+        weirmq_registry::check_name(name.get_ref())
             .map_err(|cure| (name.span(), format!("in a plan's name, {cure}")))?;
         let mut plan = Plan::UNLIMITED;
         if let Some(base) = table.get("base") {

@@ -129,7 +129,7 @@ impl FromStr for AddressRange {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Ok(Self(weirmq_control::parse_range(text)?))
+        Ok(Self(weirmq_registry::parse_range(text)?))
     }
 }
 

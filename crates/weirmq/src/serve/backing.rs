@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use tokio::sync::oneshot;
+use weirmq_api::cluster::{Peers, Stores};
 use weirmq_cluster::Node;
-use weirmq_control::cluster::{Peers, Stores};
-use weirmq_control::{Registry, Saving};
 use weirmq_engine::Clock;
 use weirmq_engine::{Partition, Shard};
 use weirmq_net::Server;
+use weirmq_registry::{Registry, Saving};
 use weirmq_store::{DataDir, MetadataStore, Reserve, Store, StoreThread};
 
 use super::cluster::Joined;

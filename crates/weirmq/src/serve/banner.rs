@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 
 use anyhow::Result;
-use weirmq_control::{DEFAULT_BROKER, Issued, OPERATOR};
+use weirmq_registry::{DEFAULT_BROKER, Issued, OPERATOR};
 
 use super::running::Running;
 use super::sockets::web_urls;

@@ -145,7 +145,7 @@ pub fn secrets(data_dir: &Path) -> Result<Secrets> {
     let token = data_dir.join(TOKEN_FILE).exists().then(|| files::read_token(data_dir)).transpose()?;
     let link = rcgen::generate_simple_self_signed([LINK_NAME.to_owned()])?;
     Ok(Secrets {
-        operator_token: token.unwrap_or_else(weirmq_control::random_secret),
+        operator_token: token.unwrap_or_else(weirmq_registry::random_secret),
         ca_certificate,
         ca_key,
         link_certificate: link.cert.pem(),
@@ -184,6 +184,6 @@ fn open_link(own: &ClusterSettings) -> Result<(TcpListener, SocketAddr)> {
 fn lock_name(data_dir: &Path, address: SocketAddr) -> Result<String> {
     let lock = fs::metadata(data_dir.join("lock"))?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .unwrap_or_else(|_| weirmq_control::random_secret());
+        .unwrap_or_else(|_| weirmq_registry::random_secret());
     Ok(format!("{}/{}/{}/{}", address.ip(), boot.trim(), lock.dev(), lock.ino()))
 }

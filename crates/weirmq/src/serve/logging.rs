@@ -9,7 +9,7 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::prelude::*;
-use weirmq_control::http::ACTION_LOG;
+use weirmq_api::ACTION_LOG;
 use weirmq_engine::Time;
 use weirmq_net::KeyedRates;
 

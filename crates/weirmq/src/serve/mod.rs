@@ -21,9 +21,10 @@ use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
-use weirmq_control::http::{self, Api, Token};
-use weirmq_control::{Admission, backup};
+use weirmq_api::backup;
+use weirmq_api::{self as http, Api, Token};
 use weirmq_net::{AddressLimiter, ClientCas, Listener, Server, ServerBuilder, ServerCertificate};
+use weirmq_registry::Admission;
 use weirmq_store::{DataDir, Reserve};
 
 use self::backing::{Backing, Opened};
@@ -222,7 +223,7 @@ fn admin_token(data_dir: &Path) -> Result<String> {
         return files::tidy_token(&text).context(TOKEN_VARIABLE);
     }
     if !data_dir.join(TOKEN_FILE).exists() {
-        files::write_whole(&data_dir.join(TOKEN_FILE), &(weirmq_control::random_secret() + "\n"), 0o600)?;
+        files::write_whole(&data_dir.join(TOKEN_FILE), &(weirmq_registry::random_secret() + "\n"), 0o600)?;
     }
     files::read_token(data_dir)
 }

@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use parking_lot::RwLock;
-use weirmq_control::Saving;
-use weirmq_control::cluster::{Peers, View};
-use weirmq_control::http::{Api, ListenerView, Site};
+use weirmq_api::cluster::{Peers, View};
+use weirmq_api::{Api, ListenerView, Site};
 use weirmq_engine::Memory;
 use weirmq_net::ListenerOptions;
+use weirmq_registry::Saving;
 
 use super::certificates::Certificates;
 use super::sockets::{public_urls, web_urls};

@@ -53,7 +53,7 @@ impl Waiting {
         )?;
         let (mut http, socket, most) =
             (JoinSet::new(), sockets.http.try_clone()?, weirmq_net::http_connection_limit());
-        http.spawn(weirmq_control::http::serve_unready(why, socket, certificates.for_http(), most));
+        http.spawn(weirmq_api::serve_unready(why, socket, certificates.for_http(), most));
         Ok(Self { server, http })
     }
 

@@ -1,0 +1,83 @@
+//! The cluster as this node last saw it.
+
+use std::net::SocketAddr;
+
+use weirmq_engine::BrokerId;
+use weirmq_engine::Busy;
+use weirmq_net::NodeId;
+use weirmq_registry::cluster::partition_of;
+
+#[derive(Clone, PartialEq)]
+pub struct View {
+    pub me: NodeId,
+    pub name: String,
+    /// This node's lease holds. Without it, the rest is out of date.
+    pub is_in_touch: bool,
+    /// Why NATS cannot be trusted with what is to be acknowledged, and how to fix that.
+    pub sync_fault: Option<String>,
+    pub is_leaving: bool,
+    /// Since it joined, there has been a moment when every node had its share of partitions, and ran them.
+    pub has_settled: bool,
+    /// Oldest first.
+    pub nodes: Vec<Node>,
+    pub partitions: Vec<PartitionStatus>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Node {
+    pub id: NodeId,
+    pub name: String,
+    pub address: SocketAddr,
+    pub version: String,
+    pub is_leaving: bool,
+    /// It has missed some renewals of its lease.
+    pub is_silent: bool,
+}
+
+/// Its figures are from its owner's last renewal.
+#[derive(Clone, Default, PartialEq)]
+pub struct PartitionStatus {
+    pub owner: Option<NodeId>,
+    pub is_serving: bool,
+    pub connections: u64,
+    pub log_bytes: u64,
+    /// Waiting to be replicated.
+    pub lag_bytes: u64,
+    /// Why its owner could not run it at the last try.
+    pub fault: Option<String>,
+}
+
+impl View {
+    pub fn node(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.iter().find(|node| node.id == id)
+    }
+
+    pub fn partition(&self, broker: BrokerId) -> &PartitionStatus {
+        &self.partitions[partition_of(broker, self.partitions.len())]
+    }
+
+    /// The node that runs a broker just now.
+    pub fn runner_of(&self, broker: BrokerId) -> Option<&Node> {
+        let partition = self.partition(broker);
+        self.node(partition.owner.filter(|_| partition.is_serving)?)
+    }
+
+    /// The node that takes requests to change the directory, so that they are made one after another.
+    pub fn coordinator(&self) -> Option<&Node> {
+        self.nodes.iter().find(|node| !node.is_leaving)
+    }
+
+    pub fn is_coordinator(&self) -> bool {
+        self.is_in_touch && self.coordinator().is_some_and(|node| node.id == self.me)
+    }
+
+    /// Why this node takes no new clients, if it does not.
+    pub fn busy(&self) -> Option<Busy> {
+        match self {
+            Self { is_leaving: true, .. } => Some(Busy::NodeLeaving),
+            Self { is_in_touch: false, .. } => Some(Busy::NoQuorum),
+            Self { sync_fault: Some(_), .. } => Some(Busy::SyncUnverified),
+            _ => None,
+        }
+    }
+}
