@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::{Listing, given, path};
-use super::{Api, credentials, delete_whole, show};
+use super::{Api, credentials, delete_whole, output};
 use crate::WrongCall;
 
 #[derive(Subcommand)]
@@ -90,7 +90,7 @@ impl BrokerCommand {
             }),
             Self::Show(which) => api
                 .get(&path(&["brokers", which.name.as_deref().unwrap_or(api.broker())]))
-                .map(|broker| api.report(&broker, show::fields(&broker, "-"))),
+                .map(|broker| api.report(&broker, output::fields(&broker, "-"))),
             Self::Update { which, plan } => {
                 change(which, json!({ "plan": plan }), &format!("on the plan {plan}"))
             }
@@ -149,7 +149,7 @@ impl PlanCommand {
             }),
             Self::Show { name } => api
                 .get(&path(&["plans", &name]))
-                .map(|plan| api.report(&plan, show::fields(&plan, "unlimited"))),
+                .map(|plan| api.report(&plan, output::fields(&plan, "unlimited"))),
         }
     }
 }

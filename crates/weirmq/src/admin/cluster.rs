@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Subcommand;
 
-use super::{Api, show};
+use super::{Api, output};
 use crate::terminal::escaped;
 
 #[derive(Subcommand)]
@@ -23,8 +23,8 @@ impl Command {
         let parts = [
             (cluster["in_touch"] == false).then(|| warning.into()),
             cluster["sync_fault"].as_str().map(escaped),
-            show::table(&cluster["nodes"], &node_columns),
-            show::table(&cluster["partitions"], &partition_columns),
+            output::table(&cluster["nodes"], &node_columns),
+            output::table(&cluster["partitions"], &partition_columns),
         ];
         api.report(&cluster, Vec::from_iter(parts.into_iter().flatten()).join("\n\n"));
         Ok(())

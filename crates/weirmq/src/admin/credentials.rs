@@ -7,7 +7,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::{Listing, given, path};
-use super::{Api, seconds, show};
+use super::{Api, output, seconds};
 use crate::WrongCall;
 use crate::terminal::escaped;
 use crate::welcome::Welcome;
@@ -180,7 +180,7 @@ fn first_topic(credential: &Value) -> String {
 }
 
 fn describe(api: &Api, credential: &Value) {
-    let rules = show::table(&credential["acl"], &["effect", "action", "filter"]);
+    let rules = output::table(&credential["acl"], &["effect", "action", "filter"]);
     let otherwise = if credential["acl"].is_null() {
         "Everything in its broker is allowed."
     } else {
@@ -188,7 +188,7 @@ fn describe(api: &Api, credential: &Value) {
     };
     api.report(
         credential,
-        format_args!("{}\n\n{}", show::fields(credential, "-"), rules.as_deref().unwrap_or(otherwise)),
+        format_args!("{}\n\n{}", output::fields(credential, "-"), rules.as_deref().unwrap_or(otherwise)),
     );
 }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use ureq::http::Method;
 
 use super::api::{Listing, with_query};
-use super::{Api, show};
+use super::{Api, output};
 use crate::terminal::{escaped, note};
 
 const COLUMNS: usize = 100;
@@ -43,7 +43,7 @@ impl WhyArgs {
                 client["subscription_count"], client["in_flight"], client["queued"]
             )
         });
-        let history = show::table(&client["history"], &["last_at", "count", "event", "message"])
+        let history = output::table(&client["history"], &["last_at", "count", "event", "message"])
             .map(|table| format!("\n\n{table}"));
         let (holds, history) = (holds.unwrap_or_default(), history.unwrap_or_default());
         api.report(
@@ -102,7 +102,7 @@ impl ExplainArgs {
             }
             None => format!("would reach {reach}"),
         };
-        let table = show::table(&answer["items"], &["name", "gets", "qos", "filter", "message"])
+        let table = output::table(&answer["items"], &["name", "gets", "qos", "filter", "message"])
             .map(|table| format!("\n\n{table}"));
         api.report(
             &answer,
@@ -146,7 +146,7 @@ impl TraceArgs {
                     ));
                     continue;
                 }
-                _ if api.json => show::safe_json(&line),
+                _ if api.json => output::safe_json(&line),
                 kind => describe(kind, &event),
             };
             // Whoever was reading, such as `head`, has had enough.
@@ -183,7 +183,7 @@ pub fn ledger(api: &Api) -> Result<()> {
     {
         rows[format!("dropped: {reason}")] = count.clone();
     }
-    api.report(&ledger, show::fields(&rows, "-"));
+    api.report(&ledger, output::fields(&rows, "-"));
     Ok(())
 }
 

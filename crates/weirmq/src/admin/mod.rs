@@ -9,8 +9,8 @@ mod cluster;
 mod credentials;
 mod diagnose;
 mod messages;
+mod output;
 mod queues;
-mod show;
 
 use std::io::{IsTerminal, stdin};
 

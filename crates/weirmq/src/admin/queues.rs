@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::Listing;
-use super::{Api, diagnose, show};
+use super::{Api, diagnose, output};
 
 #[derive(Subcommand)]
 pub enum ClientCommand {
@@ -86,12 +86,12 @@ impl ClientCommand {
             Self::Show { client_id } => api.get(&api.in_broker(&["clients", &client_id])).map(|client| {
                 let columns = ["filter", "qos", "no_local", "retain_as_published", "retain_handling"];
                 let subscriptions =
-                    show::table(&client["subscriptions"], &columns).map(|table| format!("\n\n{table}"));
+                    output::table(&client["subscriptions"], &columns).map(|table| format!("\n\n{table}"));
                 api.report(
                     &client,
                     format_args!(
                         "{}{}\n\n{}",
-                        show::fields(&client, "-"),
+                        output::fields(&client, "-"),
                         subscriptions.unwrap_or_default(),
                         diagnose::findings(&client)
                     ),
@@ -132,9 +132,9 @@ impl GroupCommand {
                 );
             }),
             Self::Show(which) => api.get(&api.in_broker(&["groups", &which.group])).map(|group| {
-                let shares = show::table(&group["shares"], &["client_id", "connected", "jobs", "share"])
+                let shares = output::table(&group["shares"], &["client_id", "connected", "jobs", "share"])
                     .map(|table| format!("\n\n{table}"));
-                let (fields, findings) = (show::fields(&group, "-"), diagnose::findings(&group));
+                let (fields, findings) = (output::fields(&group, "-"), diagnose::findings(&group));
                 api.report(&group, format_args!("{fields}{}\n\n{findings}", shares.unwrap_or_default()));
             }),
             Self::Purge(which) => purge(api, "groups", &which.group),

@@ -1,11 +1,11 @@
 //! `weirmq bench`: a load generator that checks every message it receives.
 
-mod meter;
+mod checker;
+mod pool;
 mod publisher;
 mod report;
+mod sample;
 mod scenario;
-mod swarm;
-mod tally;
 
 use std::time::{Duration, Instant};
 
@@ -15,11 +15,11 @@ use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use weirmq_codec::QoS;
 
-use self::meter::Reading;
+use self::checker::Stamp;
+use self::pool::Swarm;
 use self::report::Report;
+use self::sample::Reading;
 use self::scenario::{Scenario, Workload};
-use self::swarm::Swarm;
-use self::tally::Stamp;
 use crate::client::{Target, TargetArgs, qos, seconds};
 use crate::terminal::say;
 

@@ -2,8 +2,8 @@
 
 use weirmq_codec::{Publish, Version};
 
+use super::checker::Stamp;
 use super::scenario::Workload;
-use super::tally::Stamp;
 
 pub struct Publisher {
     pub number: u32,

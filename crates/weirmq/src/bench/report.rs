@@ -4,10 +4,10 @@ use comfy_table::{CellAlignment, Table, presets};
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use super::meter::Reading;
+use super::pool::Swarm;
 use super::publisher::Publisher;
+use super::sample::Reading;
 use super::scenario::{Scenario, Workload};
-use super::swarm::Swarm;
 use crate::client::Target;
 
 /// Figures that were not measured are `null`.

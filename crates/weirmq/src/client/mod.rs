@@ -1,18 +1,18 @@
 //! `weirmq pub` and `weirmq sub`, and the connection that `weirmq bench` shares with them.
 
-mod describe;
+mod connection;
 mod properties;
 mod publish;
-mod session;
+mod refusal;
+mod stream;
 mod subscribe;
 mod target;
-mod wire;
 
-pub use self::describe::refusal;
 pub use self::publish::{PubArgs, publish};
+pub use self::refusal::refusal;
+pub use self::stream::Wire;
 pub use self::subscribe::{SubArgs, subscribe};
 pub use self::target::{Target, TargetArgs, authorities, tls_config};
-pub use self::wire::Wire;
 
 use weirmq_codec::QoS;
 

@@ -12,9 +12,9 @@ use anyhow::{Context, Result, bail};
 use clap::{ArgGroup, Args};
 use weirmq_codec::{Ack, MAX_PACKET_BYTES, Packet, PacketType, Property, Publish, QoS};
 
+use super::connection::{Session, SessionArgs};
 use super::properties::{Command, Lists};
-use super::session::{Session, SessionArgs};
-use super::{Target, TargetArgs, describe, qos, seconds, topic_name};
+use super::{Target, TargetArgs, qos, refusal, seconds, topic_name};
 use crate::WrongCall;
 
 #[derive(Args)]
@@ -165,7 +165,7 @@ impl Exchanges {
 
     fn handle_ack(&mut self, ack: Ack, session: &mut Session) -> Result<()> {
         if ack.status.code.is_failure() {
-            self.refusal.get_or_insert_with(|| describe::refusal(ack.status.code, ack.status.properties));
+            self.refusal.get_or_insert_with(|| refusal(ack.status.code, ack.status.properties));
         } else if ack.kind == PacketType::PubRec {
             return session.send(&Packet::Ack(Ack::new(PacketType::PubRel, ack.packet_id)));
         }

@@ -12,9 +12,9 @@ use weirmq_codec::{
     Value, Version,
 };
 
+use super::connection::{Session, SessionArgs};
 use super::properties::Command;
-use super::session::{Session, SessionArgs};
-use super::{Target, TargetArgs, describe, field, qos, seconds};
+use super::{Target, TargetArgs, field, qos, refusal, seconds};
 use crate::WrongCall;
 use crate::terminal::{escaped, note};
 
@@ -125,10 +125,7 @@ impl SubArgs {
 /// Names each filter that was refused, and fails if they all were.
 fn check_grants(request: &Subscribe, ack: &SubAck) -> Result<()> {
     for ((filter, _), &code) in request.filters.iter().zip(&ack.codes).filter(|(_, code)| code.is_failure()) {
-        note(format_args!(
-            "weirmq: the broker refused {filter:?}: {}",
-            describe::refusal(code, ack.properties)
-        ));
+        note(format_args!("weirmq: the broker refused {filter:?}: {}", refusal(code, ack.properties)));
     }
     if ack.codes.iter().all(|code| code.is_failure()) { bail!("no subscription was granted") } else { Ok(()) }
 }

@@ -12,9 +12,9 @@ use weirmq_codec::{
 };
 use weirmq_net::Buffers;
 
+use super::checker::{Stamp, Tally};
 use super::publisher::Publisher;
 use super::scenario::{Member, Workload};
-use super::tally::{Stamp, Tally};
 use crate::client::{Target, Wire, refusal};
 
 /// Stays below the listen backlog of common brokers.

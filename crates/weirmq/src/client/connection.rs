@@ -13,7 +13,7 @@ use weirmq_codec::{
 use weirmq_net::{Buffers, InputEnd};
 
 use super::properties::{Command, Lists};
-use super::{Target, Wire, describe, field, qos, topic_name};
+use super::{Target, Wire, field, qos, refusal, topic_name};
 use crate::WrongCall;
 use crate::terminal::note;
 
@@ -125,10 +125,7 @@ impl Session {
             bail!("the broker did not answer with CONNACK")
         };
         if connack.code != ReasonCode::SUCCESS {
-            bail!(
-                "the broker refused the connection: {}",
-                describe::refusal(connack.code, connack.properties)
-            );
+            bail!("the broker refused the connection: {}", refusal(connack.code, connack.properties));
         }
         let announced = |property, default: u32| connack.properties.number(property).unwrap_or(default);
         session.receive_maximum = announced(Property::ReceiveMaximum, u16::MAX.into()) as u16;
@@ -202,7 +199,7 @@ impl Session {
         }
         self.awaits_ping = false;
         if let Packet::Disconnect(status) = packet {
-            bail!("the broker disconnected: {}", describe::refusal(status.code, status.properties));
+            bail!("the broker disconnected: {}", refusal(status.code, status.properties));
         }
         Ok(Some(bytes))
     }
