@@ -1,4 +1,4 @@
-//! A client that acknowledges nothing unless told to, and audits all that it receives.
+//! A client that acknowledges nothing unless told to, and checks every packet that it receives.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -9,24 +9,23 @@ use weirmq_codec::{
     Subscribe, SubscriptionOptions, Unsubscribe, Version,
 };
 
-use crate::{Got, Hello, Msg, World, texts};
+use crate::{ConnectBuilder, MessageBuilder, Received, Server, texts};
 
 pub struct Client {
-    pub connack: Got,
+    pub connack: Received,
     pub version: Version,
     pub socket: usize,
-    world: Rc<RefCell<World>>,
-    /// Its CONNECT properties.
-    announced: PropertyList,
+    server: Rc<RefCell<Server>>,
+    connect_properties: PropertyList,
     last_id: Cell<u16>,
-    /// Whether the workers run after each thing that it does.
-    settles: Cell<bool>,
-    seen: RefCell<Seen>,
+    /// Whether the server runs until it is idle after each action of this client.
+    runs_server: Cell<bool>,
+    state: RefCell<ReceiveState>,
 }
 
 #[derive(Default)]
-struct Seen {
-    inbox: VecDeque<Got>,
+struct ReceiveState {
+    inbox: VecDeque<Received>,
     last_kind: Option<PacketType>,
     unacknowledged: HashSet<u16>,
     aliases: HashMap<u32, String>,
@@ -34,55 +33,60 @@ struct Seen {
 
 /// Sending.
 impl Client {
-    pub(crate) fn new(world: &Rc<RefCell<World>>, tenant: usize, version: Version, hello: &Hello) -> Self {
+    pub(crate) fn new(
+        server: &Rc<RefCell<Server>>,
+        tenant: usize,
+        version: Version,
+        request: &ConnectBuilder,
+    ) -> Self {
         Self {
-            connack: Got::new(&Packet::PingResp, 0),
+            connack: Received::new(&Packet::PingResp, 0),
             version,
-            socket: world.borrow_mut().open(tenant, hello.host),
-            world: Rc::clone(world),
-            announced: if version == Version::V5 {
-                hello.properties.clone()
+            socket: server.borrow_mut().open(tenant, request.host),
+            server: Rc::clone(server),
+            connect_properties: if version == Version::V5 {
+                request.properties.clone()
             } else {
                 PropertyList::default()
             },
             last_id: Cell::new(0),
-            settles: Cell::new(true),
-            seen: RefCell::default(),
+            runs_server: Cell::new(true),
+            state: RefCell::default(),
         }
     }
 
-    /// Leaves it to the scenario to say when the workers run.
-    pub fn stop_settling(&self) {
-        self.settles.set(false);
+    /// From now on this client's actions do not run the server. The scenario does that.
+    pub fn step_manually(&self) {
+        self.runs_server.set(false);
     }
 
-    fn act(&self, action: impl FnOnce(&mut World)) {
-        let mut world = self.world.borrow_mut();
-        action(&mut world);
-        if self.settles.get() {
-            world.settle();
+    fn act(&self, action: impl FnOnce(&mut Server)) {
+        let mut server = self.server.borrow_mut();
+        action(&mut server);
+        if self.runs_server.get() {
+            server.run_until_idle();
         }
     }
 
     pub fn send_bytes(&self, bytes: &[u8]) {
-        self.act(|world| world.write(self.socket, bytes));
+        self.act(|server| server.network.write(self.socket, bytes));
     }
 
     pub fn send(&self, packet: &Packet) {
         self.send_bytes(&packet.to_bytes(self.version));
     }
 
-    pub fn send_publish(&self, message: &Msg, packet_id: u16) {
+    pub fn send_publish(&self, message: &MessageBuilder, packet_id: u16) {
         self.send_bytes(&message.to_bytes(self.version, packet_id));
     }
 
     pub fn reply(&self, kind: PacketType, packet_id: u16, code: u8) {
-        let frees = matches!(kind, PacketType::PubAck | PacketType::PubComp)
+        let frees_slot = matches!(kind, PacketType::PubAck | PacketType::PubComp)
             || (kind == PacketType::PubRec && code >= 0x80);
-        // What came before this must fit the window as it was.
-        self.pull();
-        if frees {
-            self.seen.borrow_mut().unacknowledged.remove(&packet_id);
+        // Check earlier packets against the window before this reply frees a slot in it.
+        self.read_socket();
+        if frees_slot {
+            self.state.borrow_mut().unacknowledged.remove(&packet_id);
         }
         self.send(&Packet::Ack(Ack { kind, packet_id, status: ReasonCode(code).into() }));
     }
@@ -101,13 +105,13 @@ impl Client {
     }
 
     /// Ends the connection without DISCONNECT.
-    pub fn vanish(&self) {
-        self.act(|world| world.end(self.socket));
+    pub fn drop_connection(&self) {
+        self.act(|server| server.network.end(self.socket));
     }
 
     /// Stops reading, or starts again.
     pub fn stall(&self, is_stalled: bool) {
-        self.act(|world| world.set_stalled(self.socket, is_stalled));
+        self.act(|server| server.set_stalled(self.socket, is_stalled));
     }
 
     pub fn next_id(&self) -> u16 {
@@ -118,9 +122,9 @@ impl Client {
 
 /// Whole exchanges.
 impl Client {
-    /// Returns the PUBACK or PUBREC.
+    /// Completes the whole exchange. Returns the PUBACK or PUBREC, or `None` at QoS 0.
     #[track_caller]
-    pub fn publish(&self, message: Msg) -> Option<Got> {
+    pub fn publish(&self, message: MessageBuilder) -> Option<Received> {
         let id = self.next_id();
         self.send_publish(&message, id);
         let kind = [None, Some(PacketType::PubAck), Some(PacketType::PubRec)][message.qos as usize]?;
@@ -145,7 +149,7 @@ impl Client {
     }
 
     #[track_caller]
-    pub fn subscribe_all(&self, filters: &[(&str, u8)], subscription_id: Option<u32>) -> Got {
+    pub fn subscribe_all(&self, filters: &[(&str, u8)], subscription_id: Option<u32>) -> Received {
         let id = self.send_subscribe(filters, subscription_id);
         self.expect_id(PacketType::SubAck, id)
     }
@@ -166,7 +170,7 @@ impl Client {
     }
 
     #[track_caller]
-    pub fn unsubscribe(&self, filters: &[&str]) -> Got {
+    pub fn unsubscribe(&self, filters: &[&str]) -> Received {
         let packet_id = self.next_id();
         self.send(&Packet::Unsubscribe(Unsubscribe {
             packet_id,
@@ -184,7 +188,7 @@ impl Client {
 
     /// Completes the delivery of a message.
     #[track_caller]
-    pub fn ack(&self, message: &Got) {
+    pub fn ack(&self, message: &Received) {
         if message.qos == 1 {
             self.reply(PacketType::PubAck, message.id, 0);
         } else if message.qos == 2 {
@@ -198,167 +202,176 @@ impl Client {
 /// Receiving.
 impl Client {
     /// Takes every packet that has arrived.
-    pub fn packets(&self) -> Vec<Got> {
-        self.pull();
-        self.seen.borrow_mut().inbox.drain(..).collect()
+    pub fn packets(&self) -> Vec<Received> {
+        self.read_socket();
+        self.state.borrow_mut().inbox.drain(..).collect()
     }
 
     /// Takes the oldest packet of this type, if one has arrived.
-    pub fn take(&self, kind: PacketType) -> Option<Got> {
-        self.pull();
-        let inbox = &mut self.seen.borrow_mut().inbox;
-        inbox.remove(inbox.iter().position(|got| got.kind == kind)?)
+    pub fn take(&self, kind: PacketType) -> Option<Received> {
+        self.read_socket();
+        let inbox = &mut self.state.borrow_mut().inbox;
+        inbox.remove(inbox.iter().position(|received| received.kind == kind)?)
     }
 
     #[track_caller]
-    pub fn expect(&self, kind: PacketType) -> Got {
-        let Some(got) = self.take(kind) else { panic!("no {kind} among {:?}", self.packets()) };
-        got
+    pub fn expect(&self, kind: PacketType) -> Received {
+        let Some(received) = self.take(kind) else { panic!("no {kind} among {:?}", self.packets()) };
+        received
     }
 
     #[track_caller]
-    pub fn expect_id(&self, kind: PacketType, id: u16) -> Got {
-        let got = self.expect(kind);
-        assert_eq!(got.id, id, "{got:?}");
-        got
+    pub fn expect_id(&self, kind: PacketType, id: u16) -> Received {
+        let received = self.expect(kind);
+        assert_eq!(received.id, id, "{received:?}");
+        received
     }
 
     /// The messages that have arrived, left unacknowledged.
-    pub fn held(&self) -> Vec<Got> {
+    pub fn unacked(&self) -> Vec<Received> {
         std::iter::from_fn(|| self.take(PacketType::Publish)).collect()
     }
 
     /// Acknowledges messages until no more come.
-    pub fn drain(&self) -> Vec<Got> {
-        std::iter::from_fn(|| self.take(PacketType::Publish).inspect(|message| self.ack(message))).collect()
+    pub fn drain(&self) -> Vec<Received> {
+        let mut messages = Vec::new();
+        while let Some(message) = self.take(PacketType::Publish) {
+            self.ack(&message);
+            messages.push(message);
+        }
+        messages
     }
 
-    /// Exactly these payloads have arrived. They are left unacknowledged.
+    /// Asserts that exactly these payloads have arrived, and leaves them unacknowledged.
     #[track_caller]
-    pub fn holds(&self, payloads: &[impl AsRef<str>]) -> Vec<Got> {
-        self.compare(self.held(), payloads)
+    pub fn receives_unacked(&self, payloads: &[impl AsRef<str>]) -> Vec<Received> {
+        self.compare(self.unacked(), payloads)
     }
 
-    /// Exactly these payloads arrive as they are acknowledged.
+    /// Acknowledges messages until no more come, and asserts that they had exactly these payloads.
     #[track_caller]
-    pub fn receives(&self, payloads: &[impl AsRef<str>]) -> Vec<Got> {
+    pub fn receives(&self, payloads: &[impl AsRef<str>]) -> Vec<Received> {
         self.compare(self.drain(), payloads)
     }
 
     #[track_caller]
-    pub fn receives_one(&self, payload: &str) -> Got {
+    pub fn receives_one(&self, payload: &str) -> Received {
         self.receives(&[payload]).remove(0)
     }
 
-    /// Nothing at all has arrived, and the connection is open.
+    /// Asserts that no packet has arrived, and that the connection is open.
     #[track_caller]
-    pub fn is_silent(&self) {
+    pub fn expect_nothing(&self) {
         let packets = self.packets();
         assert!(packets.is_empty() && !self.is_closed(), "{packets:?}");
     }
 
     #[track_caller]
-    fn compare(&self, messages: Vec<Got>, payloads: &[impl AsRef<str>]) -> Vec<Got> {
+    fn compare(&self, messages: Vec<Received>, payloads: &[impl AsRef<str>]) -> Vec<Received> {
         assert_eq!(texts(&messages), payloads.iter().map(AsRef::as_ref).collect::<Vec<_>>());
         assert!(!self.is_closed(), "closed after {:?}", self.packets());
         messages
     }
 
     pub fn is_closed(&self) -> bool {
-        self.world.borrow().is_closed(self.socket)
+        self.server.borrow().network.is_closed(self.socket)
     }
 
-    /// The server has closed the connection, on MQTT 5.0 after a DISCONNECT with this code.
+    /// Asserts that the server has closed the connection, on MQTT 5.0 after a DISCONNECT with this code.
     #[track_caller]
-    pub fn is_closed_with(&self, code: u8) {
+    pub fn expect_closed_with(&self, code: u8) {
         assert!(self.is_closed(), "still open");
         let expected = (self.version == Version::V5).then_some(code);
         assert_eq!(self.take(PacketType::Disconnect).map(|disconnect| disconnect.code()), expected);
     }
 
-    /// The server has refused CONNECT with this code, or without one, and sent nothing else.
+    /// Asserts that the server has refused CONNECT with this code, or without one, and sent nothing else.
     #[track_caller]
-    pub fn is_refused_with(&self, code: Option<u8>) {
-        let answers: Vec<_> =
-            self.packets().iter().map(|got| (got.kind, got.code(), got.session_present)).collect();
+    pub fn expect_refused_with(&self, code: Option<u8>) {
+        let answers: Vec<_> = self
+            .packets()
+            .iter()
+            .map(|received| (received.kind, received.code(), received.session_present))
+            .collect();
         assert_eq!(answers, Vec::from_iter(code.map(|code| (PacketType::ConnAck, code, false))));
         assert!(self.is_closed(), "still open");
     }
 
-    /// Like [`Self::is_refused_with`], for a code that is `v5` there and `v3` before, and a reason that holds `words`.
+    /// Asserts that the server has refused CONNECT. On MQTT 5.0 the code is `v5` and the reason string
+    /// contains `words`. On earlier versions the return code is `v3`.
     #[track_caller]
-    pub fn is_refused_for(&self, v5: u8, v3: u8, words: &str) {
+    pub fn expect_refused_for(&self, v5: u8, v3: u8, words: &str) {
         let connack = self.expect(PacketType::ConnAck);
         match self.version {
-            Version::V5 => connack.fails_with(v5, words),
+            Version::V5 => connack.expect_failure(v5, words),
             _ => assert_eq!(ReasonCode(connack.code()).return_code(), Some(v3)),
         }
         assert!(self.is_closed(), "still open");
     }
 
-    /// A QoS 1 or 2 publish gets 0x97 with a reason that names `key`, or before MQTT 5 no answer and is closed.
+    /// Publishes at QoS 1 or 2, and asserts that it is refused. On MQTT 5.0 the answer is 0x97 with a reason
+    /// string that names `key`. On earlier versions the server closes the connection without an answer.
     #[track_caller]
-    pub fn is_over_quota(&self, message: Msg, key: &str) {
+    pub fn expect_over_quota(&self, message: MessageBuilder, key: &str) {
         if self.version == Version::V5 {
-            return self.publish(message).expect("an answer").fails_with(0x97, key);
+            return self.publish(message).expect("an answer").expect_failure(0x97, key);
         }
         self.send_publish(&message, self.next_id());
         assert!(self.is_closed() && self.packets().is_empty());
     }
 
-    fn pull(&self) {
-        let bytes = self.world.borrow_mut().read(self.socket);
+    fn read_socket(&self) {
+        let bytes = self.server.borrow_mut().network.read(self.socket);
         let mut rest = &bytes[..];
         while !rest.is_empty() {
             let frame =
                 Frame::split(rest, MAX_PACKET_BYTES).expect("a legal length").expect("a whole packet");
             let packet = Packet::decode(frame, self.version).expect("a legal packet");
-            self.audit(Got::new(&packet, frame.bytes().len()));
+            self.check_and_store(Received::new(&packet, frame.bytes().len()));
             rest = &rest[frame.bytes().len()..];
         }
     }
 
-    /// The rules that hold for every packet of every scenario.
-    fn audit(&self, mut got: Got) {
-        let (seen, announced) = (&mut *self.seen.borrow_mut(), self.announced.properties());
+    /// Checks the rules that hold for every packet of every scenario, and adds the packet to the inbox.
+    fn check_and_store(&self, mut received: Received) {
+        let state = &mut *self.state.borrow_mut();
+        let announced = self.connect_properties.properties();
         let limit = |property, default| announced.number(property).unwrap_or(default) as usize;
         assert_eq!(
-            got.kind == PacketType::ConnAck,
-            seen.last_kind.is_none(),
-            "one CONNACK comes first: {got:?}"
+            received.kind == PacketType::ConnAck,
+            state.last_kind.is_none(),
+            "one CONNACK comes first: {received:?}"
         );
-        assert_ne!(
-            seen.last_kind.replace(got.kind),
-            Some(PacketType::Disconnect),
-            "nothing follows DISCONNECT"
-        );
-        assert!(got.size <= limit(Property::MaximumPacketSize, u32::MAX), "too large: {got:?}");
-        if got.kind != PacketType::Publish && announced.number(Property::RequestProblemInformation) == Some(0)
+        assert_ne!(state.last_kind, Some(PacketType::Disconnect), "nothing follows DISCONNECT");
+        state.last_kind = Some(received.kind);
+        assert!(received.size <= limit(Property::MaximumPacketSize, u32::MAX), "too large: {received:?}");
+        if received.kind != PacketType::Publish
+            && announced.number(Property::RequestProblemInformation) == Some(0)
         {
-            assert_eq!(got.string(Property::ReasonString), None);
+            assert_eq!(received.string(Property::ReasonString), None);
         } else if self.version == Version::V5 && announced.get(Property::MaximumPacketSize).is_none() {
-            // An MQTT 3 refusal of the protocol level has no room for one.
-            let has_failed = got.codes.iter().any(|&code| code >= 0x80 && code != 0x84);
+            // 0x84 refuses the protocol level in the MQTT 3 form, which has no reason string.
+            let has_failed = received.codes.iter().any(|&code| code >= 0x80 && code != 0x84);
             assert_eq!(
-                got.string(Property::ReasonString).is_some(),
+                received.string(Property::ReasonString).is_some(),
                 has_failed,
-                "each failure is explained: {got:?}"
+                "each failure is explained: {received:?}"
             );
         }
-        if let Some(alias) = got.number(Property::TopicAlias) {
+        if let Some(alias) = received.number(Property::TopicAlias) {
             assert!(alias as usize <= limit(Property::TopicAliasMaximum, 0), "alias {alias} was not offered");
-            if got.is_by_alias {
-                got.topic.clone_from(&seen.aliases[&alias]);
+            if received.uses_alias {
+                received.topic.clone_from(&state.aliases[&alias]);
             }
-            seen.aliases.insert(alias, got.topic.clone());
+            state.aliases.insert(alias, received.topic.clone());
         }
-        if got.qos > 0 {
-            assert!(seen.unacknowledged.insert(got.id), "packet id {} is in use", got.id);
+        if received.qos > 0 {
+            assert!(state.unacknowledged.insert(received.id), "packet id {} is in use", received.id);
             assert!(
-                seen.unacknowledged.len() <= limit(Property::ReceiveMaximum, 65_535),
+                state.unacknowledged.len() <= limit(Property::ReceiveMaximum, 65_535),
                 "the window is overrun"
             );
         }
-        seen.inbox.push_back(got);
+        state.inbox.push_back(received);
     }
 }

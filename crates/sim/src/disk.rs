@@ -1,4 +1,4 @@
-//! A disk that keeps only the promises that a real one makes.
+//! A simulated disk, which guarantees no more than a real one does.
 //!
 //! At a power cut, each write since its file's last sync is kept, lost or torn, independently of the
 //! others. So is each creation and removal since its folder's last sync.
@@ -16,14 +16,14 @@ const SECTOR_BYTES: usize = 512;
 
 /// Clones are the same disk.
 #[derive(Clone, Debug, Default)]
-pub struct SimDisk(Arc<Mutex<Platter>>);
+pub struct SimDisk(Arc<Mutex<DiskState>>);
 
 #[derive(Debug, Default)]
-struct Platter {
+struct DiskState {
     names: BTreeMap<String, Inode>,
     durable_names: BTreeMap<String, Inode>,
     faults: Faults,
-    /// Goes up when the process ends. Whatever an earlier one still holds stops working.
+    /// The number of the current process. Mounts and open files of an earlier one return errors.
     process: u64,
 }
 
@@ -67,64 +67,68 @@ impl Change {
 impl SimDisk {
     /// The disk as one process sees it.
     pub fn mount(&self) -> Arc<dyn Disk> {
-        Arc::new(Mount { disk: self.clone(), process: self.platter().process })
+        Arc::new(Mount { disk: self.clone(), process: self.state().process })
     }
 
     pub fn set_faults(&self, faults: Faults) {
-        self.platter().faults = faults;
+        self.state().faults = faults;
     }
 
     /// Ends the process. What it wrote stays in the system's cache.
     pub fn kill(&self) {
-        let mut platter = self.platter();
-        platter.process += 1;
-        platter.faults.dies_after = None;
+        let mut state = self.state();
+        state.process += 1;
+        state.faults.dies_after = None;
     }
 
     pub fn cut_power(&self, random: &mut Rng) {
         self.kill();
-        let platter = &mut *self.platter();
-        let mut names = std::mem::take(&mut platter.durable_names);
-        names.retain(|name, _| platter.names.contains_key(name) || random.bool());
-        names.extend(std::mem::take(&mut platter.names).into_iter().filter(|_| random.bool()));
-        names.values().for_each(|inode| lock(inode).lose_cache(random));
-        (platter.durable_names, platter.names) = (names.clone(), names);
+        let state = &mut *self.state();
+        let mut names = std::mem::take(&mut state.durable_names);
+        names.retain(|name, _| state.names.contains_key(name) || random.bool());
+        names.extend(std::mem::take(&mut state.names).into_iter().filter(|_| random.bool()));
+        for inode in names.values() {
+            lock(inode).lose_unsynced(random);
+        }
+        state.durable_names = names.clone();
+        state.names = names;
     }
 
-    /// The names that start with this, in order.
-    pub fn names(&self, start: &str) -> Vec<String> {
-        self.platter().names.keys().filter(|name| name.starts_with(start)).cloned().collect()
+    /// The names that start with `prefix`, in order.
+    pub fn names(&self, prefix: &str) -> Vec<String> {
+        self.state().names.keys().filter(|name| name.starts_with(prefix)).cloned().collect()
     }
 
-    /// The bytes of the files whose names start with this.
-    pub fn size(&self, start: &str) -> u64 {
-        self.platter().size(start)
+    /// The bytes of the files whose names start with `prefix`.
+    pub fn size(&self, prefix: &str) -> u64 {
+        self.state().size(prefix)
     }
 
     pub fn content(&self, name: &str) -> Vec<u8> {
-        lock(&self.platter().names[name]).bytes.clone()
+        lock(&self.state().names[name]).bytes.clone()
     }
 
-    /// Replaces or removes a file behind the store's back.
-    pub fn tamper(&self, name: &str, bytes: Option<Vec<u8>>) {
-        let platter = &mut *self.platter();
+    /// Replaces or removes a file without the store's knowledge.
+    pub fn overwrite(&self, name: &str, bytes: Option<Vec<u8>>) {
+        let state = &mut *self.state();
         let Some(bytes) = bytes else {
-            platter.durable_names.remove(name);
-            return drop(platter.names.remove(name));
+            state.durable_names.remove(name);
+            state.names.remove(name);
+            return;
         };
-        let inode = platter.names.entry(name.into()).or_default();
+        let inode = state.names.entry(name.into()).or_default();
         *lock(inode) = Content { durable: bytes.clone(), bytes, unsynced: Vec::new() };
-        platter.durable_names.insert(name.into(), Arc::clone(inode));
+        state.durable_names.insert(name.into(), Arc::clone(inode));
     }
 
-    fn platter(&self) -> MutexGuard<'_, Platter> {
+    fn state(&self) -> MutexGuard<'_, DiskState> {
         lock(&self.0)
     }
 }
 
-impl Platter {
-    fn size(&self, start: &str) -> u64 {
-        let files = self.names.iter().filter(|(name, _)| name.starts_with(start));
+impl DiskState {
+    fn size(&self, prefix: &str) -> u64 {
+        let files = self.names.iter().filter(|(name, _)| name.starts_with(prefix));
         files.map(|(_, inode)| lock(inode).bytes.len() as u64).sum()
     }
 
@@ -135,7 +139,7 @@ impl Platter {
 }
 
 impl Content {
-    fn lose_cache(&mut self, random: &mut Rng) {
+    fn lose_unsynced(&mut self, random: &mut Rng) {
         let kept_percent = [0, 50, 90, 100][random.usize(..4)];
         for change in self.unsynced.drain(..) {
             match change {
@@ -166,14 +170,25 @@ struct Mount {
     process: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Read,
+    Change,
+}
+
 impl Mount {
-    fn begin(&self, is_change: bool) -> io::Result<MutexGuard<'_, Platter>> {
-        let mut platter = self.disk.platter();
-        if platter.process != self.process || platter.faults.dies_after == Some(0) {
+    /// Starts an operation, which fails if the process has died. A change counts toward `dies_after`.
+    fn begin(&self, access: Access) -> io::Result<MutexGuard<'_, DiskState>> {
+        let mut state = self.disk.state();
+        if state.process != self.process || state.faults.dies_after == Some(0) {
             return Err(io::Error::other("the simulated process has died"));
         }
-        platter.faults.dies_after = platter.faults.dies_after.map(|left| left - u32::from(is_change));
-        Ok(platter)
+        if access == Access::Change
+            && let Some(left) = &mut state.faults.dies_after
+        {
+            *left -= 1;
+        }
+        Ok(state)
     }
 }
 
@@ -187,48 +202,47 @@ impl Disk for Mount {
     }
 
     fn list(&self, folder: &str) -> io::Result<Vec<String>> {
-        let platter = self.begin(false)?;
-        let names = platter.names.keys().filter(|name| is_in(folder, name));
+        let state = self.begin(Access::Read)?;
+        let names = state.names.keys().filter(|name| is_in(folder, name));
         Ok(names.filter_map(|name| name.rsplit('/').next()).map(String::from).collect())
     }
 
     fn open(&self, name: &str, create: bool) -> io::Result<Box<dyn File>> {
-        let mut platter = self.begin(create)?;
+        let mut state = self.begin(if create { Access::Change } else { Access::Read })?;
         if create {
-            platter.names.entry(name.into()).or_default();
+            state.names.entry(name.into()).or_default();
         }
-        let inode = Arc::clone(platter.names.get(name).ok_or(ErrorKind::NotFound)?);
-        Ok(Box::new(Handle { mount: self.clone(), name: name.into(), inode }))
+        let inode = Arc::clone(state.names.get(name).ok_or(ErrorKind::NotFound)?);
+        Ok(Box::new(OpenFile { mount: self.clone(), name: name.into(), inode }))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        Ok(self.begin(true)?.names.remove(name).map(drop).ok_or(ErrorKind::NotFound)?)
+        self.begin(Access::Change)?.names.remove(name).ok_or(ErrorKind::NotFound)?;
+        Ok(())
     }
 
     fn sync_folder(&self, folder: &str) -> io::Result<()> {
-        let platter = &mut *self.begin(true)?;
-        platter.durable_names.retain(|name, _| !is_in(folder, name));
-        platter
-            .durable_names
-            .extend(platter.names.clone().into_iter().filter(|(name, _)| is_in(folder, name)));
+        let state = &mut *self.begin(Access::Change)?;
+        state.durable_names.retain(|name, _| !is_in(folder, name));
+        state.durable_names.extend(state.names.clone().into_iter().filter(|(name, _)| is_in(folder, name)));
         Ok(())
     }
 
     fn space(&self) -> io::Result<Space> {
-        Ok(self.begin(false)?.space())
+        Ok(self.begin(Access::Read)?.space())
     }
 }
 
 #[derive(Debug)]
-struct Handle {
+struct OpenFile {
     mount: Mount,
     name: String,
     inode: Inode,
 }
 
-impl Handle {
+impl OpenFile {
     fn change(&self, change: Change, new_size: u64) -> io::Result<()> {
-        let free = self.mount.begin(true)?.space().free;
+        let free = self.mount.begin(Access::Change)?.space().free;
         let mut content = lock(&self.inode);
         if new_size > content.bytes.len() as u64 + free {
             return Err(ErrorKind::StorageFull.into());
@@ -239,9 +253,9 @@ impl Handle {
     }
 }
 
-impl File for Handle {
+impl File for OpenFile {
     fn size(&self) -> io::Result<u64> {
-        self.mount.begin(false).map(|_| lock(&self.inode).bytes.len() as u64)
+        self.mount.begin(Access::Read).map(|_| lock(&self.inode).bytes.len() as u64)
     }
 
     fn allocated(&self) -> io::Result<u64> {
@@ -249,8 +263,9 @@ impl File for Handle {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        drop(self.mount.begin(false)?);
-        let (content, start) = (lock(&self.inode), offset as usize);
+        drop(self.mount.begin(Access::Read)?);
+        let content = lock(&self.inode);
+        let start = offset as usize;
         out.copy_from_slice(content.bytes.get(start..start + out.len()).ok_or(ErrorKind::UnexpectedEof)?);
         Ok(())
     }
@@ -268,11 +283,19 @@ impl File for Handle {
     }
 
     fn sync(&self) -> io::Result<()> {
-        if self.mount.begin(true)?.faults.failing_sync.is_some_and(|start| self.name.starts_with(start)) {
+        if self
+            .mount
+            .begin(Access::Change)?
+            .faults
+            .failing_sync
+            .is_some_and(|prefix| self.name.starts_with(prefix))
+        {
             return Err(io::Error::other("Input/output error"));
         }
         let Content { durable, unsynced, .. } = &mut *lock(&self.inode);
-        unsynced.drain(..).for_each(|change| change.apply(durable));
+        for change in unsynced.drain(..) {
+            change.apply(durable);
+        }
         Ok(())
     }
 }

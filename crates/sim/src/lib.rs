@@ -3,6 +3,10 @@
 //! A scenario is an exchange of packets. After each step the workers run until they are idle.
 //! Every client checks the rules that hold for all packets, such as its Receive Maximum, and every
 //! scenario ends by checking that the ledger balances and that deleting the broker frees everything.
+//!
+//! A scenario gets a [`Sim`], which is one broker of a [`Server`]. It builds packets with [`request`] and
+//! [`msg`], sends them through a [`Client`], and gets each answer as a [`Received`]. [`simulate`] runs random
+//! clients instead.
 
 mod client;
 mod disk;
@@ -22,10 +26,10 @@ use weirmq_engine::{DropReason, Ledger, Plan};
 
 pub use self::client::Client;
 pub use self::disk::{Faults, SimDisk};
-pub use self::fleet::{simulate, simulate_neighbours};
-pub use self::packets::{Hello, Msg, frame, hello, msg, numbered, options};
-pub use self::received::{Got, texts};
-pub use self::server::{Stop, Work, World};
+pub use self::fleet::{simulate, simulate_with_costly_brokers};
+pub use self::packets::{ConnectBuilder, MessageBuilder, frame, msg, numbered, options, request};
+pub use self::received::{Received, texts};
+pub use self::server::{Server, Stop, Work};
 
 /// Runs a scenario on MQTT 5.0, with one worker and with several.
 pub fn on_v5(scenario: impl Fn(&Sim)) {
@@ -52,7 +56,7 @@ pub fn run(versions: &[Version], plan: &Plan, scenario: impl Fn(&Sim)) {
             let sim = Sim::new(version, workers, plan.clone());
             scenario(&sim);
             assert!(sim.ledger().is_balanced(), "{:?}", sim.ledger());
-            assert!(sim.world().is_charged_in_full());
+            assert!(sim.server().is_charged_in_full());
             sim.delete_broker();
         }
     }
@@ -62,22 +66,26 @@ pub fn run(versions: &[Version], plan: &Plan, scenario: impl Fn(&Sim)) {
 pub struct Sim {
     /// What clients speak unless they say otherwise.
     pub version: Version,
-    world: Rc<RefCell<World>>,
+    server: Rc<RefCell<Server>>,
     tenant: usize,
 }
 
 impl Sim {
     pub fn new(version: Version, workers: usize, plan: Plan) -> Self {
-        Self { version, world: Rc::new(RefCell::new(World::new(workers, plan))), tenant: 0 }
+        Self { version, server: Rc::new(RefCell::new(Server::new(workers, plan))), tenant: 0 }
     }
 
     /// Another broker on the same server.
     pub fn add_broker(&self, plan: Plan) -> Self {
-        Self { version: self.version, world: Rc::clone(&self.world), tenant: self.world().add_broker(plan) }
+        Self {
+            version: self.version,
+            server: Rc::clone(&self.server),
+            tenant: self.server().add_broker(plan),
+        }
     }
 
-    pub fn world(&self) -> RefMut<'_, World> {
-        self.world.borrow_mut()
+    pub fn server(&self) -> RefMut<'_, Server> {
+        self.server.borrow_mut()
     }
 
     pub fn is_v5(&self) -> bool {
@@ -86,28 +94,28 @@ impl Sim {
 
     /// A connection on which nothing has been sent.
     pub fn socket(&self) -> Client {
-        Client::new(&self.world, self.tenant, self.version, &hello(""))
+        Client::new(&self.server, self.tenant, self.version, &request(""))
     }
 
-    /// Sends CONNECT, whatever comes of it.
-    pub fn attempt(&self, hello: Hello) -> Client {
-        let client = self.dial(&hello);
-        self.world().settle();
+    /// Sends CONNECT and runs the server. The connection may be refused.
+    pub fn try_connect(&self, request: ConnectBuilder) -> Client {
+        let client = self.send_connect(&request);
+        self.server().run_until_idle();
         client
     }
 
     /// Sends CONNECT, and does not let the workers run yet.
-    pub fn dial(&self, hello: &Hello) -> Client {
-        let version = hello.version.unwrap_or(self.version);
-        let client = Client::new(&self.world, self.tenant, version, hello);
-        self.world().write(client.socket, &hello.to_bytes(version));
+    pub fn send_connect(&self, request: &ConnectBuilder) -> Client {
+        let version = request.version.unwrap_or(self.version);
+        let client = Client::new(&self.server, self.tenant, version, request);
+        self.server().network.write(client.socket, &request.to_bytes(version));
         client
     }
 
     /// An accepted connection.
     #[track_caller]
-    pub fn connect(&self, hello: Hello) -> Client {
-        let mut client = self.attempt(hello);
+    pub fn connect(&self, request: ConnectBuilder) -> Client {
+        let mut client = self.try_connect(request);
         client.connack = client.expect(PacketType::ConnAck);
         assert_eq!(client.connack.code(), 0, "{:?}", client.connack);
         client
@@ -115,19 +123,19 @@ impl Sim {
 
     /// An accepted connection with a client id of its own.
     pub fn client(&self) -> Client {
-        let number = self.world().connections();
-        self.connect(hello(&format!("client-{number}")))
+        let number = self.server().network.socket_count();
+        self.connect(request(&format!("client-{number}")))
     }
 
-    /// Leaves a lasting session with one subscription, and nobody connected to it.
-    pub fn absentee(&self, client_id: &str, filter: &str, options: u8) {
-        self.connect(hello(client_id).lasting()).subscribed(filter, options).disconnect();
+    /// Creates a persistent session with one subscription, and disconnects from it.
+    pub fn offline_session(&self, client_id: &str, filter: &str, options: u8) {
+        self.connect(request(client_id).persistent()).subscribed(filter, options).disconnect();
     }
 
-    /// A connection to a lasting session, which must be there.
+    /// A connection to a persistent session, which must exist.
     #[track_caller]
-    pub fn resume(&self, hello: Hello) -> Client {
-        let client = self.connect(hello.lasting());
+    pub fn resume(&self, request: ConnectBuilder) -> Client {
+        let client = self.connect(request.persistent());
         assert!(client.connack.session_present, "the session is gone");
         client
     }
@@ -141,34 +149,36 @@ impl Sim {
         self.send_all(payloads.iter().map(|payload| msg(topic, payload.as_ref()).qos(qos)));
     }
 
-    pub fn send_all(&self, messages: impl IntoIterator<Item = Msg>) {
+    pub fn send_all(&self, messages: impl IntoIterator<Item = MessageBuilder>) {
         let client = self.client();
-        messages.into_iter().for_each(|message| _ = client.publish(message));
+        for message in messages {
+            client.publish(message);
+        }
         client.disconnect();
     }
 
     pub fn advance(&self, seconds: f64) {
-        self.world().advance(Duration::from_secs_f64(seconds));
+        self.server().advance(Duration::from_secs_f64(seconds));
     }
 
     /// Stops the server, and starts it after this many seconds with another number of workers.
     pub fn restart(&self, how: Stop, seconds_down: u64) {
-        let workers = self.world().workers() % 3 + 1;
+        let workers = self.server().workers() % 3 + 1;
         self.stop(how);
-        self.world().wall += seconds_down * 1000;
-        self.world().start(workers).expect("the data directory opens");
-        self.world().settle();
+        self.server().wall += seconds_down * 1000;
+        self.server().start(workers).expect("the data directory opens");
+        self.server().run_until_idle();
     }
 
     pub fn stop(&self, how: Stop) {
         assert!(self.ledger().is_balanced(), "{:?}", self.ledger());
-        let mut world = self.world();
-        let seed = world.connections() as u64;
-        world.stop(how, &mut fastrand::Rng::with_seed(seed));
+        let mut server = self.server();
+        let seed = server.network.socket_count() as u64;
+        server.stop(how, &mut fastrand::Rng::with_seed(seed));
     }
 
     pub fn ledger(&self) -> Ledger {
-        self.world().ledger(self.tenant)
+        self.server().ledger(self.tenant)
     }
 
     pub fn dropped(&self, reason: DropReason) -> u64 {

@@ -11,20 +11,20 @@ use crate::{Sim, Work};
 
 impl Sim {
     pub fn broker(&self) -> Arc<Broker> {
-        Arc::clone(self.world().broker(self.tenant))
+        Arc::clone(self.server().broker(self.tenant))
     }
 
     pub fn change_policy(&self, change: impl FnOnce(&mut Policy)) {
-        self.world().change_policy(self.tenant, change);
+        self.server().change_policy(self.tenant, change);
     }
 
-    /// Does what an operator asks on each shard, and gives what each has answered.
-    pub fn operate<T>(&self, order: impl FnMut(&mut Shard, Time) -> T) -> Vec<T> {
-        self.world().operate(self.tenant, order)
+    /// Runs a task on each shard, and returns the results.
+    pub fn on_each_shard<T>(&self, task: impl FnMut(&mut Shard, Time) -> T) -> Vec<T> {
+        self.server().on_each_shard(self.tenant, task)
     }
 
     pub fn work(&self) -> Work {
-        self.world().work(self.tenant)
+        self.server().work(self.tenant)
     }
 
     pub fn set_plan(&self, plan: Plan) {
@@ -35,8 +35,8 @@ impl Sim {
         self.change_policy(|policy| policy.state = state);
     }
 
-    pub fn set_permissions(&self, credential: u64, pass: Permissions) {
-        self.change_policy(|policy| policy.set_permissions(CredentialId(credential), pass));
+    pub fn set_permissions(&self, credential: u64, permissions: Permissions) {
+        self.change_policy(|policy| policy.set_permissions(CredentialId(credential), permissions));
     }
 
     /// Makes or changes a credential, whose username is `user`. Rules are written like `allow publish a/#`.
@@ -72,18 +72,20 @@ impl Sim {
         self.broker().resource_usage()
     }
 
-    /// Checks that this gives back all that the broker was charged for, whatever state it was in.
+    /// Deletes the broker, and checks that everything it was charged for is released.
     pub fn delete_broker(&self) {
-        let mut world = self.world();
-        if world.workers() == 0 || world.failure.is_some() || world.is_store_frozen {
+        let mut server = self.server();
+        if server.workers() == 0 || server.failure.is_some() || server.is_store_frozen {
             return;
         }
-        world.frozen.clear();
-        drop(world);
+        server.frozen_workers.clear();
+        drop(server);
         self.set_state(BrokerState::Deleted);
         assert_eq!((self.resource_usage(), self.broker().route_count()), (ResourceUsage::default(), 0));
         assert!(self.ledger().is_balanced() && self.ledger().pending == 0, "{:?}", self.ledger());
         assert_eq!(self.totals().ledger, self.ledger());
-        assert!(self.operate(|shard, _| shard.is_finished()).into_iter().all(|is_finished| is_finished));
+        assert!(
+            self.on_each_shard(|shard, _| shard.is_finished()).into_iter().all(|is_finished| is_finished)
+        );
     }
 }

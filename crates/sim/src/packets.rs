@@ -2,28 +2,30 @@
 
 use weirmq_codec::{Connect, Packet, Property, PropertyList, Publish, QoS, Value, Version, Will};
 
-pub fn hello(client_id: &str) -> Hello {
-    Hello { client_id: client_id.into(), clean_start: true, ..Hello::default() }
+/// A CONNECT with Clean Start.
+pub fn request(client_id: &str) -> ConnectBuilder {
+    ConnectBuilder { client_id: client_id.into(), clean_start: true, ..ConnectBuilder::default() }
 }
 
 #[derive(Clone, Default)]
-pub struct Hello {
+pub struct ConnectBuilder {
     pub(crate) version: Option<Version>,
     pub(crate) host: u8,
     pub(crate) properties: PropertyList,
     client_id: String,
     clean_start: bool,
     keep_alive: u16,
-    will: Option<Msg>,
+    will: Option<MessageBuilder>,
     username: Option<String>,
     bridge: bool,
 }
 
-impl Hello {
+impl ConnectBuilder {
     pub fn version(self, version: Version) -> Self {
         Self { version: Some(version), ..self }
     }
 
+    /// Clears Clean Start.
     pub fn resume(self) -> Self {
         Self { clean_start: false, ..self }
     }
@@ -33,7 +35,7 @@ impl Hello {
     }
 
     /// Starts or resumes a session that outlives its connection by an hour at least, on any version.
-    pub fn lasting(self) -> Self {
+    pub fn persistent(self) -> Self {
         self.resume().expiry(3600)
     }
 
@@ -45,7 +47,7 @@ impl Hello {
         Self { keep_alive, ..self }
     }
 
-    pub fn will(self, will: Msg) -> Self {
+    pub fn will(self, will: MessageBuilder) -> Self {
         Self { will: Some(will), ..self }
     }
 
@@ -53,6 +55,7 @@ impl Hello {
         Self { username: Some(username.into()), ..self }
     }
 
+    /// The simulated server takes a username that is a number for the id of a credential.
     pub fn credential(self, id: u64) -> Self {
         self.username(&id.to_string())
     }
@@ -80,7 +83,8 @@ impl Hello {
             payload: &will.payload,
         });
         let Self { clean_start, keep_alive, bridge, .. } = *self;
-        let (properties, username) = (self.properties.properties(), self.username.as_deref());
+        let properties = self.properties.properties();
+        let username = self.username.as_deref();
         let connect = Connect {
             clean_start,
             keep_alive,
@@ -94,12 +98,13 @@ impl Hello {
     }
 }
 
-pub fn msg(topic: &str, payload: impl AsRef<[u8]>) -> Msg {
-    Msg { topic: topic.into(), payload: payload.as_ref().into(), ..Msg::default() }
+/// A message at QoS 0, to publish or to use as a will.
+pub fn msg(topic: &str, payload: impl AsRef<[u8]>) -> MessageBuilder {
+    MessageBuilder { topic: topic.into(), payload: payload.as_ref().into(), ..MessageBuilder::default() }
 }
 
 #[derive(Clone, Default)]
-pub struct Msg {
+pub struct MessageBuilder {
     pub(crate) qos: QoS,
     topic: String,
     payload: Vec<u8>,
@@ -108,7 +113,7 @@ pub struct Msg {
     properties: PropertyList,
 }
 
-impl Msg {
+impl MessageBuilder {
     pub fn qos(self, qos: u8) -> Self {
         Self { qos: QoS::new(qos).expect("a QoS"), ..self }
     }
@@ -132,7 +137,8 @@ impl Msg {
 
     pub fn to_bytes(&self, version: Version, packet_id: u16) -> Vec<u8> {
         let Self { qos, retain, dup, .. } = *self;
-        let (topic, properties) = (self.topic.as_bytes(), self.properties.properties());
+        let topic = self.topic.as_bytes();
+        let properties = self.properties.properties();
         Packet::Publish(Publish { dup, qos, retain, topic, packet_id, properties, payload: &self.payload })
             .to_bytes(version)
     }

@@ -3,23 +3,25 @@
 use weirmq_codec::{Packet, PacketType, Properties, Property, PropertyList, Value};
 
 #[derive(Clone, Debug)]
-pub struct Got {
+pub struct Received {
     pub kind: PacketType,
     pub size: usize,
     pub id: u16,
     pub codes: Vec<u8>,
     pub properties: PropertyList,
     pub session_present: bool,
-    /// With any alias resolved.
+    /// With any topic alias resolved.
     pub topic: String,
-    pub is_by_alias: bool,
+    /// The packet had a topic alias in place of a topic.
+    pub uses_alias: bool,
+    /// The payload.
     pub text: String,
     pub qos: u8,
     pub retain: bool,
     pub dup: bool,
 }
 
-impl Got {
+impl Received {
     pub(crate) fn new(packet: &Packet, size: usize) -> Self {
         let (id, codes, properties) = match packet {
             Packet::ConnAck(connack) => (0, vec![connack.code], connack.properties),
@@ -39,7 +41,7 @@ impl Got {
             properties: properties.iter().collect(),
             session_present: matches!(packet, Packet::ConnAck(connack) if connack.session_present),
             topic: String::from_utf8_lossy(publish.topic).into(),
-            is_by_alias: publish.topic.is_empty(),
+            uses_alias: publish.topic.is_empty(),
             text: String::from_utf8_lossy(publish.payload).into(),
             qos: publish.qos as u8,
             retain: publish.retain,
@@ -51,8 +53,9 @@ impl Got {
         self.codes[0]
     }
 
+    /// Asserts that the packet has this code, and a reason string that contains `words`.
     #[track_caller]
-    pub fn fails_with(&self, code: u8, words: &str) {
+    pub fn expect_failure(&self, code: u8, words: &str) {
         assert!(
             self.codes.contains(&code)
                 && self.string(Property::ReasonString).is_some_and(|reason| reason.contains(words)),
@@ -78,6 +81,6 @@ impl Got {
     }
 }
 
-pub fn texts(messages: &[Got]) -> Vec<&str> {
+pub fn texts(messages: &[Received]) -> Vec<&str> {
     messages.iter().map(|message| message.text.as_str()).collect()
 }

@@ -5,7 +5,7 @@ use std::alloc::System;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use weirmq_codec::Property;
 use weirmq_engine::Plan;
-use weirmq_sim::{Client, Sim, Stop, V5, hello, msg};
+use weirmq_sim::{Client, Sim, Stop, V5, msg, request};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -21,17 +21,21 @@ type Workload = fn(&Sim);
 
 const WORKLOADS: [(&str, Workload); 12] = [
     ("offline sessions", |sim| {
-        (0..32_000).for_each(|n| sim.absentee(&format!("device-{n}"), &format!("d/{n}/set"), 1))
+        for n in 0..32_000 {
+            sim.offline_session(&format!("device-{n}"), &format!("d/{n}/set"), 1);
+        }
     }),
     ("connections with wills", |sim| {
-        (0..5000).for_each(|n| drop(sim.connect(hello(&format!("device-{n}")).will(msg("gone", [0; 1000])))));
+        for n in 0..5000 {
+            sim.connect(request(&format!("device-{n}")).will(msg("gone", [0; 1000])));
+        }
     }),
     ("deep filters", |sim| {
         subscribe(&sim.client(), (0..2000).map(|n| format!("{n}{}", "/+/level".repeat(40))))
     }),
     ("persistent subscriptions", |sim| {
         subscribe(
-            &sim.connect(hello("a").lasting()),
+            &sim.connect(request("a").persistent()),
             (0..30_000).map(|n| format!("site/{}/device/{n}", n % 100)),
         );
     }),
@@ -40,30 +44,40 @@ const WORKLOADS: [(&str, Workload); 12] = [
         sim.send_all((0..20_000).map(|n| msg(&format!("state/{n}"), [0; 200]).retain()))
     }),
     ("unfinished packets", |sim| {
-        (0..10).for_each(|_| sim.client().send_bytes(&msg("t", vec![0; 2 << 20]).to_bytes(V5, 0)[..1 << 20]));
+        for _ in 0..10 {
+            sim.client().send_bytes(&msg("t", vec![0; 2 << 20]).to_bytes(V5, 0)[..1 << 20]);
+        }
     }),
     ("topic aliases", |sim| {
         for client in (0..10).map(|_| sim.client()) {
             let topic = |alias: u32| format!("{alias}{}", "x".repeat(20_000));
-            (1..=64).for_each(|alias| {
-                _ = client.publish(msg(&topic(alias), "").with(Property::TopicAlias, alias))
-            });
+            for alias in 1..=64 {
+                client.publish(msg(&topic(alias), "").with(Property::TopicAlias, alias));
+            }
         }
     }),
     ("stalled subscribers", |sim| {
-        (0..10).for_each(|n| sim.subscriber(&format!("t/{n}"), 0).stall(true));
+        for n in 0..10 {
+            sim.subscriber(&format!("t/{n}"), 0).stall(true);
+        }
         sim.send_all((0..30_000).map(|n| msg(&format!("t/{}", n % 10), [0; 300])));
     }),
     ("queues behind a full window", |sim| {
-        (0..20).for_each(|n| drop(sim.connect(hello(&format!("c{n}")).window(1)).subscribed("t", 1)));
+        for n in 0..20 {
+            sim.connect(request(&format!("c{n}")).window(1)).subscribed("t", 1);
+        }
         sim.send_all((0..5000).map(|_| msg("t", "x").qos(1)));
     }),
     ("messages in flight", |sim| {
-        (0..80).for_each(|n| drop(sim.connect(hello(&format!("c{n}")).lasting()).subscribed("t", 1)));
+        for n in 0..80 {
+            sim.connect(request(&format!("c{n}")).persistent()).subscribed("t", 1);
+        }
         sim.send_all((0..5000).map(|_| msg("t", "x").qos(1)));
     }),
     ("histories", |sim| {
-        (0..20_000).for_each(|n| drop(sim.attempt(hello(&format!("stranger-{n}")).credential(7))));
+        for n in 0..20_000 {
+            sim.try_connect(request(&format!("stranger-{n}")).credential(7));
+        }
     }),
 ];
 
@@ -81,7 +95,7 @@ fn allocated() -> f64 {
 /// The server's own allocations are what killing it frees. The simulated disk and sockets stay.
 fn gauge_and_allocations(sim: &Sim) -> (f64, f64) {
     sim.advance(2.0);
-    let gauge = sim.world().host.memory.used() as f64;
+    let gauge = sim.server().partition.memory.used() as f64;
     let before = allocated();
     sim.stop(Stop::Kill);
     (gauge, before - allocated())
@@ -97,7 +111,7 @@ fn the_gauge_follows_real_allocations_also_after_a_restart() {
         let running = gauge_and_allocations(&sim);
         assert!(running.1 > 2.0 * UNCOUNTED_BYTES, "{name} takes too little to tell: {running:?}");
         let uncounted = if name == FILLS_INDEX_CACHE { INDEX_CACHE_BYTES } else { UNCOUNTED_BYTES };
-        sim.world().start(2).unwrap();
+        sim.server().start(2).unwrap();
         for (when, (gauge, real)) in [("running", running), ("restarted", gauge_and_allocations(&sim))] {
             let line = format!("{name}, {when}: the gauge shows {gauge} of {real} bytes");
             println!("{line}");

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use weirmq_sim::{Stop, simulate, simulate_neighbours};
+use weirmq_sim::{Stop, simulate, simulate_with_costly_brokers};
 use weirmq_store::Durability;
 
 fn seeds(usual: Range<u64>) -> Range<u64> {
@@ -21,20 +21,20 @@ fn search(seeds: Range<u64>, durability: Durability, stops: &[Stop]) {
 }
 
 #[test]
-fn the_promises_hold_through_kills_and_power_cuts() {
+fn the_guarantees_hold_through_kills_and_power_cuts() {
     search(seeds(0..48), Durability::Fsync, &[Stop::Shutdown, Stop::Kill, Stop::PowerCut, Stop::PowerCut]);
 }
 
 #[test]
-fn without_syncs_they_hold_through_kills() {
+fn without_syncs_the_guarantees_hold_through_kills() {
     search(seeds(100..108), Durability::Os, &[Stop::Kill]);
 }
 
 #[test]
-fn they_hold_beside_costly_brokers_on_a_disk_that_fills() {
+fn the_guarantees_hold_beside_costly_brokers_on_a_disk_that_fills() {
     let mut full_disks = 0;
     for seed in seeds(200..208) {
-        let outcome = catch_unwind(|| simulate_neighbours(seed));
+        let outcome = catch_unwind(|| simulate_with_costly_brokers(seed));
         let (arrivals, has_been_full) =
             outcome.unwrap_or_else(|_| panic!("repeat this with SEEDS={seed}..{}", seed + 1));
         assert!(arrivals > 50, "seed {seed} tests too little: {arrivals} messages arrived");

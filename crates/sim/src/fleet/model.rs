@@ -1,16 +1,16 @@
-//! The reference model: what the server has promised, going only by what clients have seen.
+//! The reference model: what the server must deliver, judged only by what clients have seen.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A topic that a session or a shared group subscribes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Claim {
-    pub holder: Holder,
+pub struct Subscription {
+    pub subscriber: Subscriber,
     pub topic: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Holder {
+pub enum Subscriber {
     Device(usize),
     Group,
 }
@@ -18,11 +18,11 @@ pub enum Holder {
 #[derive(Default)]
 pub struct Model {
     messages: Vec<Message>,
-    /// Subscriptions that have been acknowledged and not touched since, with their serial numbers.
-    claims: BTreeMap<Claim, u64>,
+    /// Subscriptions that have been acknowledged and not changed since, with their serial numbers.
+    subscriptions: BTreeMap<Subscription, u64>,
     last_serial: u64,
     /// Acknowledged messages that have yet to arrive.
-    owed: BTreeSet<(Holder, usize)>,
+    undelivered: BTreeSet<(Subscriber, usize)>,
     /// The latest message that each device has had from each publisher.
     latest: BTreeMap<(usize, usize), usize>,
     /// For each device's retained topic, the values that it may have: the last that was acknowledged,
@@ -32,31 +32,34 @@ pub struct Model {
 
 struct Message {
     publisher: usize,
-    /// The claims that it matched when it was first sent.
-    claims: Vec<(Claim, u64)>,
-    arrivals: BTreeSet<Holder>,
+    /// The subscriptions that it matched when it was first sent.
+    subscriptions: Vec<(Subscription, u64)>,
+    arrivals: BTreeSet<Subscriber>,
 }
 
 impl Model {
-    pub fn confirm(&mut self, claim: Claim) {
+    pub fn confirm(&mut self, subscription: Subscription) {
         self.last_serial += 1;
-        self.claims.entry(claim).or_insert(self.last_serial);
+        self.subscriptions.entry(subscription).or_insert(self.last_serial);
     }
 
-    pub fn withdraw(&mut self, claim: Claim) {
-        self.claims.remove(&claim);
+    pub fn unsubscribe(&mut self, subscription: Subscription) {
+        self.subscriptions.remove(&subscription);
     }
 
     pub fn end_session(&mut self, device: usize) {
-        self.claims.retain(|claim, _| claim.holder != Holder::Device(device));
-        self.owed.retain(|(holder, _)| *holder != Holder::Device(device));
+        self.subscriptions.retain(|subscription, _| subscription.subscriber != Subscriber::Device(device));
+        self.undelivered.retain(|(subscriber, _)| *subscriber != Subscriber::Device(device));
     }
 
-    /// Returns the message's number. One that is not `promised` may be dropped, or pass others.
-    pub fn publish(&mut self, publisher: usize, topic: &str, is_promised: bool) -> usize {
-        let matching = self.claims.iter().filter(|(claim, _)| is_promised && claim.topic == topic);
-        let claims = matching.map(|(&claim, &serial)| (claim, serial)).collect();
-        self.messages.push(Message { publisher, claims, arrivals: BTreeSet::new() });
+    /// Returns the message's number. Unless it `is_guaranteed`, it may be dropped or overtake others.
+    pub fn publish(&mut self, publisher: usize, topic: &str, is_guaranteed: bool) -> usize {
+        let matching = self
+            .subscriptions
+            .iter()
+            .filter(|(subscription, _)| is_guaranteed && subscription.topic == topic);
+        let subscriptions = matching.map(|(&subscription, &serial)| (subscription, serial)).collect();
+        self.messages.push(Message { publisher, subscriptions, arrivals: BTreeSet::new() });
         self.messages.len() - 1
     }
 
@@ -65,15 +68,19 @@ impl Model {
         values.push((number, (!is_deletion).then_some(number)));
     }
 
-    /// Unless it is `in_order`, an earlier message may have taken effect after it.
+    /// The server has acknowledged a publish. Unless it is `in_order`, an earlier message may have
+    /// taken effect after it.
     pub fn acknowledge(&mut self, number: usize, in_order: bool) {
         let message = &self.messages[number];
-        for (claim, serial) in &message.claims {
-            if self.claims.get(claim) == Some(serial) && !message.arrivals.contains(&claim.holder) {
-                self.owed.insert((claim.holder, number));
+        for (subscription, serial) in &message.subscriptions {
+            if self.subscriptions.get(subscription) == Some(serial)
+                && !message.arrivals.contains(&subscription.subscriber)
+            {
+                self.undelivered.insert((subscription.subscriber, number));
             }
         }
-        if let Some(values) = self.retained.get_mut(&message.publisher).filter(|_| in_order)
+        if in_order
+            && let Some(values) = self.retained.get_mut(&message.publisher)
             && let Some(index) = values.iter().rposition(|(sent, _)| *sent == number)
         {
             values.drain(..index);
@@ -81,20 +88,22 @@ impl Model {
     }
 
     /// A message has been handed to a device's application.
-    pub fn arrive(&mut self, holder: Holder, number: usize, qos: u8, checks_order: bool) {
+    pub fn arrive(&mut self, subscriber: Subscriber, number: usize, qos: u8, checks_order: bool) {
         let message = &mut self.messages[number];
-        self.owed.remove(&(holder, number));
-        if !message.arrivals.insert(holder) {
-            return assert!(qos < 2, "QoS 2 message {number} came to {holder:?} twice");
+        self.undelivered.remove(&(subscriber, number));
+        if !message.arrivals.insert(subscriber) {
+            assert!(qos < 2, "QoS 2 message {number} came to {subscriber:?} twice");
+            return;
         }
-        let is_steady =
-            |(claim, serial): &(Claim, u64)| claim.holder == holder && self.claims.get(claim) == Some(serial);
-        if let Holder::Device(device) = holder
+        let is_unchanged = |(subscription, serial): &(Subscription, u64)| {
+            subscription.subscriber == subscriber && self.subscriptions.get(subscription) == Some(serial)
+        };
+        if let Subscriber::Device(device) = subscriber
             && checks_order
-            && message.claims.iter().any(is_steady)
+            && message.subscriptions.iter().any(is_unchanged)
         {
             let before = self.latest.insert((device, message.publisher), number);
-            assert!(before < Some(number), "message {number} came to {holder:?} after {before:?}");
+            assert!(before < Some(number), "message {number} came to {subscriber:?} after {before:?}");
         }
     }
 
@@ -109,8 +118,8 @@ impl Model {
         }
     }
 
-    pub fn check_nothing_is_owed(&self) {
-        assert!(self.owed.is_empty(), "acknowledged and lost: {:?}", self.owed);
+    pub fn check_all_delivered(&self) {
+        assert!(self.undelivered.is_empty(), "acknowledged and lost: {:?}", self.undelivered);
     }
 
     pub fn arrivals(&self) -> usize {

@@ -1,21 +1,24 @@
-//! The workers, the clock and the sockets: what the network layer is to the real server.
+//! The simulated server: its workers and its clock. It drives the shards as `weirmq-net` does in the real one.
 
 mod lifecycle;
+mod network;
 mod tenant;
 
 use std::collections::BTreeSet;
-use std::mem::take;
+
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use weirmq_engine::{
-    Broker, BrokerId, ConnectRequest, ConnectionId, CredentialId, Event, Flow, Ledger, Output, Partition,
-    Plan, Policy, Shard, Time, Token,
+    Broker, BrokerId, ConnectRequest, CredentialId, Event, Flow, Ledger, Partition, Plan, Policy, Shard,
+    Time, Token,
 };
 use weirmq_store::{Error, Options, Store};
 
 pub use self::lifecycle::Stop;
+pub use self::network::Network;
+use self::network::State;
 use self::tenant::Tenant;
 pub use self::tenant::Work;
 use crate::SimDisk;
@@ -23,84 +26,56 @@ use crate::SimDisk;
 /// The most that one read takes from a socket, as in the real server.
 const READ_BYTES: usize = 256 << 10;
 
-pub struct World {
-    pub host: Arc<Partition>,
+pub struct Server {
+    pub partition: Arc<Partition>,
     pub now: Time,
     /// The wall clock, in milliseconds since 1970.
     pub wall: u64,
     pub disk: SimDisk,
+    pub network: Network,
     /// For the next start.
     pub options: Options,
     /// The error that ended the store.
     pub failure: Option<Error>,
+    /// While this is set the store is given no turn, like a disk that hangs.
     pub is_store_frozen: bool,
     /// Workers that are given no turn.
-    pub frozen: Vec<usize>,
+    pub frozen_workers: Vec<usize>,
     /// The most output that any one call into the engine has produced.
-    pub most_output_per_call: usize,
+    pub max_output_per_call: usize,
     /// The first is the broker `default`.
     tenants: Vec<Tenant>,
     store: Option<Store>,
+    /// The shards that have been woken, by worker and broker.
     woken: Arc<Mutex<BTreeSet<(usize, BrokerId)>>>,
-    sockets: Vec<Socket>,
-    /// Sockets that may have something for the server to do.
-    active: BTreeSet<usize>,
 }
 
-#[derive(Default)]
-struct Socket {
-    state: State,
-    to_server: Vec<u8>,
-    to_client: Vec<u8>,
-    /// The client has closed its side.
-    has_ended: bool,
-    /// The client is not reading, and its buffers are full.
-    is_stalled: bool,
-    /// The broker that it is for.
-    tenant: usize,
-    /// The last byte of its address.
-    host: u8,
-}
-
-#[derive(Clone, Copy, Default)]
-enum State {
-    #[default]
-    Greeting,
-    Attached {
-        worker: usize,
-        link: ConnectionId,
-        is_held: bool,
-    },
-    Closed,
-}
-
-impl World {
+impl Server {
     pub fn new(workers: usize, plan: Plan) -> Self {
-        let mut world = Self {
-            host: Partition::new(workers, |_, _| {}),
+        let mut server = Self {
+            partition: Partition::new(workers, |_, _| {}),
             now: Time(0),
             wall: 1_800_000_000_000,
             disk: SimDisk::default(),
+            network: Network::default(),
             options: Options::default(),
             failure: None,
             is_store_frozen: false,
-            frozen: Vec::new(),
-            most_output_per_call: 0,
+            frozen_workers: Vec::new(),
+            max_output_per_call: 0,
             tenants: Vec::new(),
             store: None,
             woken: Arc::default(),
-            sockets: Vec::new(),
-            active: BTreeSet::new(),
         };
-        world.add_broker(plan);
-        world.start(workers).expect("an empty disk is usable");
-        world
+        server.add_broker(plan);
+        server.start(workers).expect("an empty disk is usable");
+        server
     }
 
     /// Returns its number as a tenant.
     pub fn add_broker(&mut self, plan: Plan) -> usize {
         let policy = Policy::new(plan);
-        let broker = Broker::new(&self.host, BrokerId(self.tenants.len() as u64 + 1), policy.clone());
+        let broker = Broker::new(&self.partition, BrokerId(self.tenants.len() as u64 + 1), policy.clone());
         let shards = (0..self.workers()).map(|worker| Shard::new(Arc::clone(&broker), worker)).collect();
         self.tenants.push(Tenant { broker, policy, shards, work: Work::default() });
         self.tenants.len() - 1
@@ -114,7 +89,7 @@ impl World {
         self.tenants[tenant].work
     }
 
-    /// None while the server is stopped.
+    /// 0 while the server is stopped.
     pub fn workers(&self) -> usize {
         self.tenants.first().map_or(0, |tenant| tenant.shards.len())
     }
@@ -146,48 +121,21 @@ impl World {
         self.tenants.iter().flat_map(|tenant| &tenant.shards)
     }
 
-    pub fn connections(&self) -> usize {
-        self.sockets.len()
-    }
-
-    /// A connection from 10.0.0.`host`.
-    pub fn open(&mut self, tenant: usize, host: u8) -> usize {
+    /// A connection from 10.0.0.`address`.
+    pub fn open(&mut self, tenant: usize, address: u8) -> usize {
         self.tenants[tenant].work.connections += 1;
-        self.sockets.push(Socket { tenant, host, ..Socket::default() });
-        self.sockets.len() - 1
-    }
-
-    pub fn write(&mut self, socket: usize, bytes: &[u8]) {
-        self.sockets[socket].to_server.extend(bytes);
-        self.active.insert(socket);
-    }
-
-    pub fn read(&mut self, socket: usize) -> Vec<u8> {
-        take(&mut self.sockets[socket].to_client)
-    }
-
-    pub fn end(&mut self, socket: usize) {
-        self.sockets[socket].has_ended = true;
-        self.active.insert(socket);
+        self.network.open(tenant, address)
     }
 
     pub fn set_stalled(&mut self, socket: usize, is_stalled: bool) {
-        self.sockets[socket].is_stalled = is_stalled;
+        self.network.socket(socket).is_stalled = is_stalled;
         self.flush(socket);
-    }
-
-    pub fn is_closed(&self, socket: usize) -> bool {
-        matches!(self.sockets[socket].state, State::Closed)
-    }
-
-    /// Bytes that the client has written and the server has not read.
-    pub fn unread(&self, socket: usize) -> usize {
-        self.sockets[socket].to_server.len()
     }
 
     /// Moves the clock on by this many milliseconds, and gives nothing a turn.
     pub fn skip(&mut self, milliseconds: u64) {
-        (self.wall, self.now) = (self.wall + milliseconds, Time(self.now.0 + milliseconds));
+        self.wall += milliseconds;
+        self.now = Time(self.now.0 + milliseconds);
     }
 
     /// Moves the clock on, stopping at each deadline on the way.
@@ -195,25 +143,33 @@ impl World {
         let end = self.now + duration;
         while self.now < end {
             let all = self.tenants.iter().flat_map(|tenant| tenant.shards.iter().enumerate());
-            let running = all.filter(|(worker, _)| !self.frozen.contains(worker));
+            let running = all.filter(|(worker, _)| !self.frozen_workers.contains(worker));
             let next = running.map(|(_, shard)| shard.next_deadline()).fold(end, Ord::min).max(self.now);
             self.skip(next.0 - self.now.0);
-            self.settle();
+            self.run_until_idle();
         }
     }
 
     /// Runs the store and the workers until they are all idle.
-    pub fn settle(&mut self) {
-        while self.step_store() | ((0..self.workers()).filter(|&worker| self.step(worker)).count() > 0) {}
+    pub fn run_until_idle(&mut self) {
+        loop {
+            let mut was_busy = self.step_store();
+            for worker in 0..self.workers() {
+                was_busy |= self.step(worker);
+            }
+            if !was_busy {
+                return;
+            }
+        }
     }
 
-    /// Gives a worker one short round, and says whether it had anything to do.
+    /// Gives a worker one short round, and returns whether it had anything to do.
     pub fn step(&mut self, worker: usize) -> bool {
-        if self.frozen.contains(&worker) {
+        if self.frozen_workers.contains(&worker) {
             return false;
         }
         let mut was_busy = false;
-        for socket in self.active.clone() {
+        for socket in self.network.active() {
             was_busy |= self.serve(worker, socket);
         }
         for tenant in 0..self.tenants.len() {
@@ -222,7 +178,7 @@ impl World {
             let shard = &mut shards[worker];
             if is_woken || shard.has_work() || shard.next_deadline() <= self.now {
                 shard.run(self.now);
-                self.tenants[tenant].note_call(worker);
+                self.tenants[tenant].record_call(worker);
                 was_busy = true;
             }
             was_busy |= self.finish_call(tenant, worker);
@@ -230,71 +186,75 @@ impl World {
         was_busy
     }
 
+    /// Passes a socket's input to its shard. Returns whether this worker had anything to do for it.
     fn serve(&mut self, worker: usize, index: usize) -> bool {
-        let socket = &mut self.sockets[index];
+        let socket = self.network.socket(index);
         let tenant = socket.tenant;
         let shard = &mut self.tenants[tenant].shards[worker];
         match &mut socket.state {
-            State::Greeting => return self.greet(worker, index),
+            State::AwaitingConnect => return self.handle_connect(worker, index),
             State::Attached { worker: home, .. } if *home != worker => return false,
-            State::Attached { link, is_held: is_held @ false, .. } if !socket.to_server.is_empty() => {
+            State::Attached { connection, is_paused: is_paused @ false, .. }
+                if !socket.to_server.is_empty() =>
+            {
                 let bytes: Vec<_> =
                     socket.to_server.drain(..socket.to_server.len().min(READ_BYTES)).collect();
-                *is_held = shard.handle_input(*link, &bytes, self.now) == Flow::Hold;
+                *is_paused = shard.handle_input(*connection, &bytes, self.now) == Flow::Hold;
             }
-            State::Attached { link, is_held: is_held @ false, .. } if socket.has_ended => {
-                shard.handle_closed(*link, self.now);
-                *is_held = true;
+            State::Attached { connection, is_paused: is_paused @ false, .. } if socket.has_ended => {
+                shard.handle_closed(*connection, self.now);
+                *is_paused = true;
                 socket.has_ended = false;
             }
             _ => {
-                self.active.remove(&index);
+                self.network.deactivate(index);
                 return false;
             }
         }
-        self.tenants[tenant].note_call(worker);
+        self.tenants[tenant].record_call(worker);
         self.finish_call(tenant, worker);
         true
     }
 
-    fn greet(&mut self, worker: usize, index: usize) -> bool {
-        let socket = &mut self.sockets[index];
+    /// Attaches or refuses a socket once its CONNECT is complete. Returns whether this worker has done either.
+    fn handle_connect(&mut self, worker: usize, index: usize) -> bool {
+        let socket = self.network.socket(index);
         let tenant = socket.tenant;
         let Tenant { broker, shards, .. } = &mut self.tenants[tenant];
         let outcome = match ConnectRequest::parse(&socket.to_server) {
             Ok(None) if socket.has_ended => Err(Vec::new()),
             Ok(None) => return false,
             Err((capabilities, refusal)) => Err(capabilities.encode_refusal(&refusal)),
-            Ok(Some((mut hello, used))) => {
-                if hello.client_id.is_empty() {
-                    hello.assign_client_id((index as u128) << 64);
+            Ok(Some((mut request, used))) => {
+                if request.client_id.is_empty() {
+                    request.assign_client_id((index as u128) << 64);
                 }
-                if broker.worker_of(&hello.client_id) != worker {
+                if broker.worker_of(&request.client_id) != worker {
                     return false;
                 }
                 socket.to_server.drain(..used);
-                let capabilities = hello.capabilities;
+                let capabilities = request.capabilities;
                 // A username that is a number stands for having logged in with that credential.
-                hello.credential =
-                    CredentialId(hello.username.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0));
-                let peer = (IpAddr::from([10, 0, 0, socket.host]), 1000).into();
+                request.credential =
+                    CredentialId(request.username.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0));
+                let peer = (IpAddr::from([10, 0, 0, socket.address]), 1000).into();
                 shards[worker]
-                    .attach(hello, peer, Token(index as u32), self.now)
+                    .attach(request, peer, Token(index as u32), self.now)
                     .map_err(|refusal| capabilities.encode_refusal(&refusal))
             }
         };
         match outcome {
-            Ok(link) => {
-                socket.state = State::Attached { worker, link, is_held: false };
-                self.tenants[tenant].note_call(worker);
+            Ok(connection) => {
+                socket.state = State::Attached { worker, connection, is_paused: false };
+                self.tenants[tenant].record_call(worker);
             }
-            Err(connack) => self.close(index, &connack.into()),
+            Err(connack) => self.network.close(index, &connack.into()),
         }
         self.finish_call(tenant, worker);
         true
     }
 
-    /// Acts on a shard's events and writes its output. Says whether there was any.
+    /// Acts on a shard's events and writes its output. Returns whether there was any event.
     fn finish_call(&mut self, tenant: usize, worker: usize) -> bool {
         let mut was_busy = false;
         let mut written = 0;
@@ -302,40 +262,34 @@ impl World {
         while let Some(event) = next(&mut self.tenants[tenant].shards[worker]) {
             match event {
                 Event::Flush(Token(index)) => written += self.flush(index as usize),
-                Event::Read(Token(index)) => {
-                    if let State::Attached { is_held, .. } = &mut self.sockets[index as usize].state {
-                        *is_held = false;
-                        self.active.insert(index as usize);
-                    }
+                Event::Read(Token(index)) => self.network.resume_reading(index as usize),
+                Event::Close { token: Token(index), output, .. } => {
+                    self.network.close(index as usize, &output)
                 }
-                Event::Close { token: Token(index), output, .. } => self.close(index as usize, &output),
             }
             was_busy = true;
         }
         self.tenants[tenant].shards[worker].end_round();
-        self.most_output_per_call = self.most_output_per_call.max(written);
+        self.max_output_per_call = self.max_output_per_call.max(written);
         was_busy
     }
 
+    /// Writes a connection's output to its socket, and returns the number of bytes.
     fn flush(&mut self, index: usize) -> usize {
-        let socket = &mut self.sockets[index];
-        let State::Attached { worker, link, .. } = socket.state else { return 0 };
+        let socket = self.network.socket(index);
+        let State::Attached { worker, connection, .. } = socket.state else { return 0 };
         let shard = &mut self.tenants[socket.tenant].shards[worker];
-        let Some(output) = shard.output(link).filter(|_| !socket.is_stalled) else {
-            shard.handle_blocked(link);
+        let Some(output) = shard.output(connection).filter(|_| !socket.is_stalled) else {
+            shard.handle_blocked(connection);
             return 0;
         };
         let before = socket.to_client.len();
-        output.slices().for_each(|slice| socket.to_client.extend(slice));
+        for slice in output.slices() {
+            socket.to_client.extend(slice);
+        }
         let count = socket.to_client.len() - before;
-        shard.handle_written(link, count);
-        shard.handle_blocked(link);
+        shard.handle_written(connection, count);
+        shard.handle_blocked(connection);
         count
-    }
-
-    fn close(&mut self, index: usize, output: &Output) {
-        let socket = &mut self.sockets[index];
-        output.slices().for_each(|slice| socket.to_client.extend(slice));
-        socket.state = State::Closed;
     }
 }

@@ -9,7 +9,8 @@ const NO_SECRETS: &[&str] = &["deny all t/secret", "allow all t/#"];
 fn a_denied_publish_reaches_no_one() {
     on_both(|sim| {
         sim.grant(1, &["allow publish own/%c/#", "allow subscribe #"]);
-        let (watcher, device) = (sim.subscriber("#", 2), sim.connect(hello("me").credential(1)));
+        let watcher = sim.subscriber("#", 2);
+        let device = sim.connect(request("me").credential(1));
         for qos in [0, 1, 2] {
             let answer = device.publish(msg("own/you/x", "denied").qos(qos).retain());
             assert!(answer.is_none_or(|answer| answer.code() == if sim.is_v5() { 0x87 } else { 0 }));
@@ -24,11 +25,12 @@ fn a_denied_publish_reaches_no_one() {
 fn an_empty_list_of_rules_allows_nothing() {
     on_both(|sim| {
         sim.grant(1, &[]);
-        let (watcher, client) = (sim.subscriber("#", 0), sim.connect(hello("a").credential(1)));
+        let watcher = sim.subscriber("#", 0);
+        let client = sim.connect(request("a").credential(1));
         let refused = if sim.is_v5() { 0x87 } else { 0x80 };
         assert_eq!(client.subscribe_all(&[("#", 0), ("t", 0), ("$share/g/t", 0)], None).codes, [refused; 3]);
         client.publish(msg("t", "x"));
-        watcher.is_silent();
+        watcher.expect_nothing();
     });
 }
 
@@ -39,7 +41,7 @@ fn a_filter_allowed_in_part_gets_only_that_part_live_queued_or_retained() {
         let both =
             |qos| [msg("t/secret", "secret").qos(qos).retain(), msg("t/open", "open").qos(qos).retain()];
         sim.send_all(both(1));
-        let client = sim.connect(hello("a").credential(1).lasting()).subscribed("#", 2);
+        let client = sim.connect(request("a").credential(1).persistent()).subscribed("#", 2);
         client.receives(&["open"]);
         sim.send_all([0, 1, 2].into_iter().flat_map(both));
         client.receives(&["open"; 3]);
@@ -48,23 +50,23 @@ fn a_filter_allowed_in_part_gets_only_that_part_live_queued_or_retained() {
         assert_eq!(sim.dropped(DropReason::NotAuthorized), 5);
         sim.restart(Stop::Kill, 0);
         sim.send_all(both(1));
-        sim.resume(hello("a").credential(1)).receives(&["open"; 2]);
+        sim.resume(request("a").credential(1)).receives(&["open"; 2]);
     });
 }
 
 #[test]
-fn a_job_goes_to_a_member_that_may_have_it() {
+fn a_shared_message_goes_to_a_member_that_may_have_it() {
     on_v5(|sim| {
         sim.grant(1, NO_SECRETS);
-        let limited = sim.connect(hello("limited").credential(1)).subscribed("$share/g/t/#", 1);
-        let trusted = sim.connect(hello("trusted").lasting().window(1)).subscribed("$share/g/t/#", 1);
+        let limited = sim.connect(request("limited").credential(1)).subscribed("$share/g/t/#", 1);
+        let trusted = sim.connect(request("trusted").persistent().window(1)).subscribed("$share/g/t/#", 1);
         sim.send("t/secret", 1, &numbered(4));
-        limited.is_silent();
+        limited.expect_nothing();
         trusted.receives(&numbered(4));
         trusted.disconnect();
         sim.send("t/secret", 1, &["awaited"]);
-        sim.resume(hello("trusted")).receives(&["awaited"]);
-        sim.connect(hello("trusted")).disconnect();
+        sim.resume(request("trusted")).receives(&["awaited"]);
+        sim.connect(request("trusted")).disconnect();
         sim.send_all([msg("t/secret", "nobody's").qos(1), msg("t/open", "open").qos(1)]);
         limited.receives(&["open"]);
         assert_eq!(sim.dropped(DropReason::NotAuthorized), 1);
@@ -75,7 +77,8 @@ fn a_job_goes_to_a_member_that_may_have_it() {
 fn narrower_rules_reach_subscriptions_and_queued_messages_at_once() {
     on_v5(|sim| {
         sim.grant(1, EVERYTHING);
-        let client = sim.connect(hello("a").credential(1).window(1)).subscribed("t/#", 1).subscribed("u", 1);
+        let client =
+            sim.connect(request("a").credential(1).window(1)).subscribed("t/#", 1).subscribed("u", 1);
         sim.send_all(
             [("t/open", "first"), ("t/secret", "secret"), ("u", "u"), ("t/open", "last")]
                 .map(|(t, p)| msg(t, p).qos(1)),
@@ -92,24 +95,24 @@ fn an_inherited_session_is_checked_against_its_new_credential() {
         on_each_stop(|sim, how| {
             sim.grant(1, EVERYTHING);
             let old = sim
-                .connect(hello("a").credential(1).lasting().window(2))
+                .connect(request("a").credential(1).persistent().window(2))
                 .subscribed("t/#", 2)
                 .subscribed("u", 2);
             let sent = [("t/secret", 2), ("t/open", 2), ("t/secret", 1), ("u", 1), ("t/open", 1)];
             sim.send_all(sent.map(|(topic, qos)| msg(topic, topic).qos(qos)));
-            old.holds(&["t/secret", "t/open"]);
+            old.receives_unacked(&["t/secret", "t/open"]);
             if !is_connected {
-                old.vanish();
+                old.drop_connection();
             }
             sim.revoke(1);
             if is_connected {
-                old.is_closed_with(0x87);
+                old.expect_closed_with(0x87);
             }
             sim.restart(how, 0);
             sim.send("t/open", 1, &["during the rotation"]);
-            sim.attempt(hello("a").credential(1).lasting()).is_refused_for(0x86, 4, "revoked");
+            sim.try_connect(request("a").credential(1).persistent()).expect_refused_for(0x86, 4, "revoked");
             sim.grant(2, NO_SECRETS);
-            sim.resume(hello("a").credential(2)).receives(&["t/open", "t/open", "during the rotation"]);
+            sim.resume(request("a").credential(2)).receives(&["t/open", "t/open", "during the rotation"]);
             assert_eq!((sim.dropped(DropReason::NotAuthorized), sim.ledger().pending), (3, 0));
             assert_eq!(sim.broker().route_count(), 1);
         });
@@ -120,8 +123,11 @@ fn an_inherited_session_is_checked_against_its_new_credential() {
 fn what_a_revoked_client_has_waiting_is_not_published() {
     run(&[V5], &Plan { client_messages_per_second: 1, ..Plan::UNLIMITED }, |sim| {
         sim.grant(1, EVERYTHING);
-        let (watcher, client) = (sim.subscriber("t", 0), sim.connect(hello("a").credential(1)));
-        numbered(5).iter().for_each(|text| _ = client.publish(msg("t", text)));
+        let watcher = sim.subscriber("t", 0);
+        let client = sim.connect(request("a").credential(1));
+        for text in &numbered(5) {
+            client.publish(msg("t", text));
+        }
         sim.revoke(1);
         sim.advance(10.0);
         watcher.receives(&numbered(1));
@@ -133,22 +139,23 @@ fn a_will_is_checked_when_it_is_given_and_again_when_it_is_released() {
     let ban_id = |sim: &Sim| sim.change_policy(|policy| policy.bans.add_client_id("a"));
     let changes: [fn(&Sim); 4] = [|sim| sim.revoke(1), ban_id, |sim| sim.grant(1, NO_SECRETS), |_| {}];
     for (change, is_published) in changes.into_iter().zip([false, false, false, true]) {
-        for moment in ["connected", "delayed", "orphaned"] {
+        for state in ["connected", "delayed", "orphaned"] {
             on_v5(|sim| {
                 let will = msg("t/secret", "gone").qos(1).retain().with(Property::WillDelay, 10);
                 sim.grant(1, NO_SECRETS);
-                sim.attempt(hello("a").credential(1).will(will.clone())).is_refused_for(0x87, 5, "will");
+                sim.try_connect(request("a").credential(1).will(will.clone()))
+                    .expect_refused_for(0x87, 5, "will");
                 sim.grant(1, EVERYTHING);
-                let client = sim.connect(hello("a").credential(1).lasting().will(will));
-                match moment {
-                    "delayed" => client.vanish(),
+                let client = sim.connect(request("a").credential(1).persistent().will(will));
+                match state {
+                    "delayed" => client.drop_connection(),
                     "orphaned" => sim.restart(Stop::Shutdown, 0),
                     _ => {}
                 }
                 change(sim);
-                client.vanish();
+                client.drop_connection();
                 sim.advance(100.0);
-                assert_eq!(sim.resource_usage().retained, u64::from(is_published), "{moment}");
+                assert_eq!(sim.resource_usage().retained, u64::from(is_published), "{state}");
             });
         }
     }
@@ -158,7 +165,7 @@ fn a_will_is_checked_when_it_is_given_and_again_when_it_is_released() {
 fn retained_messages_outlive_their_credential() {
     on_v5(|sim| {
         sim.grant(1, EVERYTHING);
-        sim.connect(hello("a").credential(1)).publish(msg("t", "kept").qos(1).retain());
+        sim.connect(request("a").credential(1)).publish(msg("t", "kept").qos(1).retain());
         sim.revoke(1);
         sim.restart(Stop::PowerCut, 0);
         sim.subscriber("t", 0).receives(&["kept"]);

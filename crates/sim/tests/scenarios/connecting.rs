@@ -10,7 +10,7 @@ use crate::prelude::*;
 fn a_plain_client_is_accepted_and_answered() {
     on_both(|sim| {
         for id in ["a", "0123456789abcdefghijXYZ", "kitchen/sensor #1 é"] {
-            let client = sim.connect(hello(id));
+            let client = sim.connect(request(id));
             assert!(!client.connack.session_present);
             client.ping();
         }
@@ -21,7 +21,7 @@ fn a_plain_client_is_accepted_and_answered() {
 #[test]
 fn connack_announces_the_limits_and_nothing_else() {
     on_v5(|sim| {
-        let connack = sim.connect(hello("a").keep_alive(65_535)).connack;
+        let connack = sim.connect(request("a").keep_alive(65_535)).connack;
         let limits = [
             (Property::ReceiveMaximum, 1024),
             (Property::TopicAliasMaximum, 64),
@@ -38,11 +38,11 @@ fn connack_announces_the_limits_and_nothing_else() {
 #[test]
 fn an_empty_client_id_is_assigned_one_that_can_be_resumed() {
     on_v5(|sim| {
-        let [first, second] = [(); 2].map(|()| sim.connect(hello("").lasting()));
+        let [first, second] = [(); 2].map(|()| sim.connect(request("").persistent()));
         let id = first.connack.string(Property::AssignedClientId).unwrap();
         assert_ne!(Some(id), second.connack.string(Property::AssignedClientId));
-        first.is_silent();
-        assert!(sim.connect(hello(id).lasting()).connack.session_present);
+        first.expect_nothing();
+        assert!(sim.connect(request(id).persistent()).connack.session_present);
     });
 }
 
@@ -50,10 +50,10 @@ fn an_empty_client_id_is_assigned_one_that_can_be_resumed() {
 #[test]
 fn an_empty_client_id_needs_a_clean_session_on_3_1_1() {
     run(&[V3_1_1], &Plan::UNLIMITED, |sim| {
-        let clients = [sim.connect(hello("")), sim.connect(hello(""))];
+        let clients = [sim.connect(request("")), sim.connect(request(""))];
         clients.iter().for_each(Client::ping);
-        sim.attempt(hello("").resume()).is_refused_with(Some(0x85));
-        sim.attempt(hello("").version(V3_1)).is_refused_with(Some(0x85));
+        sim.try_connect(request("").resume()).expect_refused_with(Some(0x85));
+        sim.try_connect(request("").version(V3_1)).expect_refused_with(Some(0x85));
     });
 }
 
@@ -62,26 +62,28 @@ fn an_empty_client_id_needs_a_clean_session_on_3_1_1() {
 fn identities_with_control_characters_are_refused() {
     on_both(|sim| {
         for id in ["a\nb", "\u{1b}[2J", "a\u{7f}", "a\u{85}", &"x".repeat(1025)] {
-            sim.attempt(hello(id)).is_refused_with(Some(0x85));
+            sim.try_connect(request(id)).expect_refused_with(Some(0x85));
         }
-        sim.attempt(hello("a").username("me\r\n")).is_refused_with(Some(0x86));
-        sim.connect(hello(&"x".repeat(1024)));
+        sim.try_connect(request("a").username("me\r\n")).expect_refused_with(Some(0x86));
+        sim.connect(request(&"x".repeat(1024)));
     });
 }
 
 /// 5.0 [MQTT-3.1.2-1] [MQTT-3.1.2-2]
 /// 3.1.1 [MQTT-3.1.2-1] [MQTT-3.1.2-2]
 #[test]
-fn other_protocols_are_turned_away() {
+fn other_protocols_are_refused() {
     on_both(|sim| {
-        let (mut level, mut name) = (hello("a").to_bytes(sim.version), hello("a").to_bytes(sim.version));
-        (level[8], name[7]) = (6, b'X');
+        let mut level = request("a").to_bytes(sim.version);
+        let mut name = request("a").to_bytes(sim.version);
+        level[8] = 6;
+        name[7] = b'X';
         for (bytes, code) in
             [(&level[..], Some(0x84)), (&name, None), (b"GET / HTTP/1.1", None), (b"\xC0", None)]
         {
             let client = sim.socket();
             client.send_bytes(bytes);
-            client.is_refused_with(code);
+            client.expect_refused_with(code);
         }
     });
 }
@@ -92,9 +94,10 @@ fn other_protocols_are_turned_away() {
 fn a_second_connect_ends_the_connection() {
     on_both(|sim| {
         let client = sim.client();
-        client
-            .send_bytes(&[hello("b").to_bytes(sim.version), Packet::PingReq.to_bytes(sim.version)].concat());
-        client.is_closed_with(0x82);
+        client.send_bytes(
+            &[request("b").to_bytes(sim.version), Packet::PingReq.to_bytes(sim.version)].concat(),
+        );
+        client.expect_closed_with(0x82);
         assert_eq!(client.packets().len(), 0);
     });
 }
@@ -104,11 +107,12 @@ fn a_second_connect_ends_the_connection() {
 #[test]
 fn what_follows_a_refused_connect_is_ignored() {
     on_both(|sim| {
-        let (watcher, client) = (sim.subscriber("#", 0), sim.socket());
-        let refused = hello("\n").will(msg("will", "gone")).to_bytes(sim.version);
+        let watcher = sim.subscriber("#", 0);
+        let client = sim.socket();
+        let refused = request("\n").will(msg("will", "gone")).to_bytes(sim.version);
         client.send_bytes(&[refused, msg("t", "smuggled").to_bytes(sim.version, 0)].concat());
-        client.is_refused_with(Some(0x85));
-        watcher.is_silent();
+        client.expect_refused_with(Some(0x85));
+        watcher.expect_nothing();
     });
 }
 
@@ -116,8 +120,8 @@ fn what_follows_a_refused_connect_is_ignored() {
 #[test]
 fn enhanced_authentication_is_refused() {
     on_v5(|sim| {
-        sim.attempt(hello("a").with(Property::AuthenticationMethod, "SCRAM-SHA-1"))
-            .is_refused_with(Some(0x8C))
+        sim.try_connect(request("a").with(Property::AuthenticationMethod, "SCRAM-SHA-1"))
+            .expect_refused_with(Some(0x8C))
     });
 }
 
@@ -126,14 +130,15 @@ fn enhanced_authentication_is_refused() {
 #[test]
 fn a_client_id_is_taken_over() {
     on_both(|sim| {
-        let (old, other) = (sim.connect(hello("a").expiry(9)), sim.connect(hello("A")));
-        let new = sim.connect(hello("a"));
+        let old = sim.connect(request("a").expiry(9));
+        let other = sim.connect(request("A"));
+        let new = sim.connect(request("a"));
         assert!(old.is_closed());
         for disconnect in old.packets() {
             assert_eq!((disconnect.code(), disconnect.properties.properties().iter().count()), (0x8E, 1));
         }
-        new.is_silent();
-        other.is_silent();
+        new.expect_nothing();
+        other.expect_nothing();
     });
 }
 
@@ -143,14 +148,15 @@ fn a_client_id_is_taken_over() {
 fn silence_for_one_and_a_half_keep_alives_ends_the_connection() {
     on_both(|sim| {
         for keep_alive in [1, 10, 65_535] {
-            let (client, unlimited) = (sim.connect(hello("a").keep_alive(keep_alive)), sim.client());
+            let client = sim.connect(request("a").keep_alive(keep_alive));
+            let unlimited = sim.client();
             let allowed = f64::from(keep_alive) * 1.5;
             sim.advance(allowed - 0.1);
             client.publish(msg("t", "any packet will do"));
             sim.advance(allowed - 0.1);
-            client.is_silent();
+            client.expect_nothing();
             sim.advance(0.2);
-            client.is_closed_with(0x8D);
+            client.expect_closed_with(0x8D);
             unlimited.ping();
         }
     });
@@ -161,18 +167,21 @@ fn silence_for_one_and_a_half_keep_alives_ends_the_connection() {
 #[test]
 fn packets_may_be_cut_anywhere() {
     on_both(|sim| {
-        let (watcher, payload) = (sim.subscriber("t", 1), "x".repeat(200));
+        let watcher = sim.subscriber("t", 1);
+        let payload = "x".repeat(200);
         let stream = [
-            hello("a").to_bytes(sim.version),
+            request("a").to_bytes(sim.version),
             msg("t", &payload).qos(1).to_bytes(sim.version, 3),
             vec![0xC0, 0],
         ]
         .concat();
         for size in [1, 2, 7, stream.len()] {
             let client = sim.socket();
-            stream.chunks(size).for_each(|chunk| client.send_bytes(chunk));
+            for chunk in stream.chunks(size) {
+                client.send_bytes(chunk);
+            }
             assert_eq!(
-                client.packets().iter().map(|got| got.kind).collect::<Vec<_>>(),
+                client.packets().iter().map(|received| received.kind).collect::<Vec<_>>(),
                 [ConnAck, PubAck, PingResp]
             );
             watcher.receives(&[&payload]);
@@ -184,10 +193,12 @@ fn packets_may_be_cut_anywhere() {
 fn all_three_versions_exchange_messages() {
     on_v5(|sim| {
         let clients =
-            [V3_1, V3_1_1, V5].map(|v| sim.connect(hello(&v.to_string()).version(v)).subscribed("t", 2));
+            [V3_1, V3_1_1, V5].map(|v| sim.connect(request(&v.to_string()).version(v)).subscribed("t", 2));
         for (sender, qos) in clients.iter().flat_map(|sender| [0, 1, 2].map(|qos| (sender, qos))) {
             sender.publish(msg("t", "hi").qos(qos).expiry(5).with(Property::User, Value::Pair("k", "v")));
-            clients.iter().for_each(|client| assert_eq!(client.receives_one("hi").qos, qos));
+            for client in &clients {
+                assert_eq!(client.receives_one("hi").qos, qos);
+            }
         }
     });
 }
@@ -195,7 +206,7 @@ fn all_three_versions_exchange_messages() {
 #[test]
 fn a_bridge_gets_no_local_and_retain_as_published() {
     run(&[V3_1, V3_1_1], &Plan::UNLIMITED, |sim| {
-        let bridge = sim.connect(hello("bridge").bridge()).subscribed("#", 0);
+        let bridge = sim.connect(request("bridge").bridge()).subscribed("#", 0);
         bridge.publish(msg("t", "echo"));
         sim.send_all([msg("t", "kept").retain()]);
         assert!(bridge.receives_one("kept").retain);

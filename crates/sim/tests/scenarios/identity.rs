@@ -1,4 +1,4 @@
-//! Whose session it is, and who is kept out.
+//! Which credential owns a session, and bans and suspension.
 
 use weirmq_engine::Permissions;
 
@@ -12,37 +12,35 @@ fn a_client_id_alone_neither_resumes_nor_evicts_a_session() {
         let watcher = sim.subscriber("will", 0);
         for (owner, stranger) in [(1, 2), (1, 0), (0, 1)] {
             let id = format!("{owner}{stranger}");
-            let intrude = || {
-                for attempt in [hello(&id), hello(&id).lasting()] {
-                    sim.attempt(attempt.credential(stranger).will(msg("will", "x"))).is_refused_for(
-                        0x87,
-                        5,
-                        "another credential",
-                    );
-                }
-            };
-            let client = sim.connect(hello(&id).credential(owner).lasting()).subscribed(&id, 1);
+            let intrude =
+                || {
+                    for attempt in [request(&id), request(&id).persistent()] {
+                        sim.try_connect(attempt.credential(stranger).will(msg("will", "x")))
+                            .expect_refused_for(0x87, 5, "another credential");
+                    }
+                };
+            let client = sim.connect(request(&id).credential(owner).persistent()).subscribed(&id, 1);
             intrude();
             client.ping();
             client.disconnect();
             sim.send(&id, 1, &["mine"]);
             intrude();
-            sim.resume(hello(&id).credential(owner)).receives(&["mine"]);
+            sim.resume(request(&id).credential(owner)).receives(&["mine"]);
         }
-        watcher.is_silent();
+        watcher.expect_nothing();
         sim.restart(Stop::PowerCut, 0);
-        sim.attempt(hello("12").credential(2)).is_refused_for(0x87, 5, "another credential");
+        sim.try_connect(request("12").credential(2)).expect_refused_for(0x87, 5, "another credential");
     });
 }
 
 #[test]
-fn a_stranger_cannot_cancel_a_will_that_a_restart_has_orphaned() {
+fn another_credential_cannot_cancel_a_will_that_a_restart_has_orphaned() {
     on_v5(|sim| {
         sim.set_permissions(1, Permissions::default());
-        sim.connect(hello("a").credential(1).will(msg("will", "gone")));
+        sim.connect(request("a").credential(1).will(msg("will", "gone")));
         sim.restart(Stop::Shutdown, 0);
         let watcher = sim.subscriber("will", 0);
-        sim.attempt(hello("a")).is_refused_for(0x87, 5, "another credential");
+        sim.try_connect(request("a")).expect_refused_for(0x87, 5, "another credential");
         sim.advance(61.0);
         watcher.receives(&["gone"]);
     });
@@ -54,12 +52,12 @@ fn expiry_ends_the_connection_publishes_the_will_and_frees_the_session() {
         sim.set_permissions(1, Permissions::default());
         sim.set_permissions(2, Permissions::default());
         let watcher = sim.subscriber("will", 0);
-        let client = sim.connect(hello("a").credential(1).lasting().will(msg("will", "gone")));
+        let client = sim.connect(request("a").credential(1).persistent().will(msg("will", "gone")));
         sim.set_permissions(1, Permissions { is_expired: true, ..Permissions::default() });
-        client.is_closed_with(0x87);
+        client.expect_closed_with(0x87);
         watcher.receives(&["gone"]);
-        sim.attempt(hello("a").credential(1)).is_refused_for(0x86, 4, "expired");
-        sim.resume(hello("a").credential(2));
+        sim.try_connect(request("a").credential(1)).expect_refused_for(0x86, 4, "expired");
+        sim.resume(request("a").credential(2));
     });
 }
 
@@ -67,9 +65,9 @@ fn expiry_ends_the_connection_publishes_the_will_and_frees_the_session() {
 fn anonymous_sessions_pass_on_once_nobody_anonymous_can_come() {
     on_v5(|sim| {
         sim.set_permissions(1, Permissions::default());
-        sim.absentee("a", "t", 1);
+        sim.offline_session("a", "t", 1);
         sim.change_policy(|policy| policy.admits_anonymous = false);
-        sim.resume(hello("a").credential(1));
+        sim.resume(request("a").credential(1));
     });
 }
 
@@ -77,14 +75,14 @@ fn anonymous_sessions_pass_on_once_nobody_anonymous_can_come() {
 fn a_pinned_credential_has_one_client_id() {
     on_both(|sim| {
         sim.set_permissions(1, Permissions::default());
-        let [own, other] = ["own", "other"].map(|id| sim.connect(hello(id).credential(1)));
+        let [own, other] = ["own", "other"].map(|id| sim.connect(request(id).credential(1)));
         sim.set_permissions(
             1,
             Permissions { pinned_client_id: Some("own".into()), ..Permissions::default() },
         );
-        other.is_closed_with(0x87);
+        other.expect_closed_with(0x87);
         own.ping();
-        sim.attempt(hello("other").credential(1)).is_refused_for(0x87, 5, "pinned");
+        sim.try_connect(request("other").credential(1)).expect_refused_for(0x87, 5, "pinned");
     });
 }
 
@@ -93,12 +91,12 @@ fn a_ban_on_a_range_reaches_just_the_addresses_in_it() {
     on_both(|sim| {
         let watcher = sim.subscriber("will", 0);
         let clients = [7, 8, 15, 16]
-            .map(|host| sim.connect(hello(&format!("h{host}")).host(host).will(msg("will", "x"))));
+            .map(|host| sim.connect(request(&format!("h{host}")).host(host).will(msg("will", "x"))));
         sim.change_policy(|policy| policy.bans.add_range("10.0.0.9/29".parse().unwrap()));
         assert_eq!(clients.each_ref().map(Client::is_closed), [false, true, true, false]);
-        clients[1].is_closed_with(0x98);
-        watcher.is_silent();
-        sim.attempt(hello("h7").host(8)).is_refused_for(0x8A, 5, "banned");
+        clients[1].expect_closed_with(0x98);
+        watcher.expect_nothing();
+        sim.try_connect(request("h7").host(8)).expect_refused_for(0x8A, 5, "banned");
         clients[0].ping();
     });
 }
@@ -106,24 +104,25 @@ fn a_ban_on_a_range_reaches_just_the_addresses_in_it() {
 #[test]
 fn suspending_ends_the_connections_and_keeps_the_data() {
     on_both(|sim| {
-        let client = sim.connect(hello("a").lasting()).subscribed("t", 1);
+        let client = sim.connect(request("a").persistent()).subscribed("t", 1);
         sim.send_all([msg("t", "kept").qos(1).retain()]);
         sim.set_state(BrokerState::Suspended);
-        client.is_closed_with(0x98);
+        client.expect_closed_with(0x98);
         sim.restart(Stop::Kill, 0);
-        sim.attempt(hello("a").lasting()).is_refused_for(0x8A, 5, "suspended");
+        sim.try_connect(request("a").persistent()).expect_refused_for(0x8A, 5, "suspended");
         sim.set_state(BrokerState::Open);
-        sim.resume(hello("a")).receives(&["kept"]);
+        sim.resume(request("a")).receives(&["kept"]);
         sim.subscriber("t", 0).receives(&["kept"]);
     });
 }
 
 #[test]
-fn a_review_reaches_more_sessions_than_one_call_can() {
+fn a_policy_change_reaches_more_sessions_than_one_call_can() {
     on_v5(|sim| {
         sim.set_permissions(1, Permissions::default());
-        let clients: Vec<_> =
-            (0..3000).map(|number| sim.connect(hello(&number.to_string()).credential(number % 2))).collect();
+        let clients: Vec<_> = (0..3000)
+            .map(|number| sim.connect(request(&number.to_string()).credential(number % 2)))
+            .collect();
         sim.revoke(1);
         assert!(clients.iter().zip(0..).all(|(client, number)| client.is_closed() == (number % 2 == 1)));
     });

@@ -4,8 +4,8 @@ use weirmq_engine::MAX_CONNECT_BYTES;
 
 use crate::prelude::*;
 
-fn small(id: &str, bytes: u32) -> Hello {
-    hello(id).with(Property::MaximumPacketSize, bytes)
+fn with_packet_limit(id: &str, bytes: u32) -> ConnectBuilder {
+    request(id).with(Property::MaximumPacketSize, bytes)
 }
 
 /// 5.0 [MQTT-3.1.2-24] [MQTT-3.1.2-25]
@@ -13,16 +13,18 @@ fn small(id: &str, bytes: u32) -> Hello {
 fn the_clients_packet_limit_is_exact_for_live_queued_resent_and_retained_messages() {
     on_v5(|sim| {
         // With one letter of topic, a PUBLISH at QoS 1 has eight bytes besides its payload.
-        let (fits, over) = ("y".repeat(92), "n".repeat(93));
-        let live = sim.connect(small("live", 100).window(1)).subscribed("+", 1);
-        sim.connect(hello("queued").lasting()).subscribed("+", 1).disconnect();
-        let resent = sim.connect(hello("resent").lasting()).subscribed("+", 1);
+        let fits = "y".repeat(92);
+        let over = "n".repeat(93);
+        let live = sim.connect(with_packet_limit("live", 100).window(1)).subscribed("+", 1);
+        sim.connect(request("queued").persistent()).subscribed("+", 1).disconnect();
+        let resent = sim.connect(request("resent").persistent()).subscribed("+", 1);
         sim.send_all(
             [msg("a", &over), msg("b", &fits), msg("c", &over)].map(|message| message.qos(1).retain()),
         );
-        resent.holds(&[&over, &fits, &over]);
-        let later = ["queued", "resent"].map(|id| sim.connect(small(id, 100).lasting().window(1)));
-        let retained = sim.connect(small("retained", 100).window(1)).subscribed("+", 1);
+        resent.receives_unacked(&[&over, &fits, &over]);
+        let later =
+            ["queued", "resent"].map(|id| sim.connect(with_packet_limit(id, 100).persistent().window(1)));
+        let retained = sim.connect(with_packet_limit("retained", 100).window(1)).subscribed("+", 1);
         for client in later.iter().chain([&live, &retained]) {
             assert_eq!(client.receives_one(&fits).size, 100);
         }
@@ -36,8 +38,10 @@ fn the_clients_packet_limit_is_exact_for_live_queued_resent_and_retained_message
 #[test]
 fn reason_strings_give_way_to_a_small_limit_and_to_a_client_that_declines_them() {
     on_v5(|sim| {
-        for client_hello in [small("a", 20), hello("a").with(Property::RequestProblemInformation, 0)] {
-            let client = sim.connect(client_hello.clone()).subscribed("t", 2);
+        for client_request in
+            [with_packet_limit("a", 20), request("a").with(Property::RequestProblemInformation, 0)]
+        {
+            let client = sim.connect(client_request.clone()).subscribed("t", 2);
             let mut answers = Vec::from([1, 2].map(|qos| client.publish(msg("$x", "").qos(qos)).unwrap()));
             client.reply(PubRel, 9, 0);
             answers.extend([
@@ -49,12 +53,12 @@ fn reason_strings_give_way_to_a_small_limit_and_to_a_client_that_declines_them()
             client.reply(PubRec, client.expect(Publish).id, 0);
             client.send_bytes(&[0, 0]);
             answers.extend([client.expect(PubRel), client.expect(Disconnect)]);
-            answers.push(sim.attempt(client_hello.username("\n")).expect(ConnAck));
+            answers.push(sim.try_connect(client_request.username("\n")).expect(ConnAck));
             assert_eq!(
-                answers.iter().map(Got::code).collect::<Vec<_>>(),
+                answers.iter().map(Received::code).collect::<Vec<_>>(),
                 [0x87, 0x87, 0x92, 0x8F, 0x8F, 0, 0x81, 0x86]
             );
-            assert!(answers.iter().all(|got| got.properties.properties().is_empty()));
+            assert!(answers.iter().all(|received| received.properties.properties().is_empty()));
         }
     });
 }
@@ -62,34 +66,35 @@ fn reason_strings_give_way_to_a_small_limit_and_to_a_client_that_declines_them()
 #[test]
 fn a_limit_too_small_for_connack_is_refused_and_evicts_nobody() {
     on_v5(|sim| {
-        let owner = sim.connect(hello("a"));
-        sim.attempt(small("a", 10)).is_refused_with(Some(0x83));
-        sim.attempt(small("a", 1)).is_refused_with(None);
-        owner.is_silent();
+        let owner = sim.connect(request("a"));
+        sim.try_connect(with_packet_limit("a", 10)).expect_refused_with(Some(0x83));
+        sim.try_connect(with_packet_limit("a", 1)).expect_refused_with(None);
+        owner.expect_nothing();
     });
 }
 
 #[test]
 fn a_packet_over_the_limit_is_refused_on_its_header() {
     run(&[V5, V3_1_1], &Plan { max_packet_size: 100, ..Plan::UNLIMITED }, |sim| {
-        let (watcher, client) = (sim.subscriber("t", 0), sim.client());
+        let watcher = sim.subscriber("t", 0);
+        let client = sim.client();
         let payload = "x".repeat(100 - msg("t", "").to_bytes(sim.version, 0).len());
         client.publish(msg("t", &payload));
         watcher.receives(&[&payload]);
         client.send_bytes(&[0x30, 99]);
-        client.is_closed_with(0x95);
+        client.expect_closed_with(0x95);
     });
 }
 
 #[test]
 fn connect_has_a_limit_of_its_own() {
     on_both(|sim| {
-        sim.connect(hello("a").will(msg("t", vec![0; 65_535])).username(&"u".repeat(60_000)));
-        let (long, client) =
-            (hello("a").will(msg("t", vec![0; 65_535])).username(&"u".repeat(65_535)), sim.socket());
+        sim.connect(request("a").will(msg("t", vec![0; 65_535])).username(&"u".repeat(60_000)));
+        let long = request("a").will(msg("t", vec![0; 65_535])).username(&"u".repeat(65_535));
+        let client = sim.socket();
         assert!(long.to_bytes(sim.version).len() > MAX_CONNECT_BYTES);
         client.send_bytes(&long.to_bytes(sim.version)[..20]);
-        client.is_refused_with(sim.is_v5().then_some(0x95));
+        client.expect_refused_with(sim.is_v5().then_some(0x95));
     });
 }
 
@@ -99,7 +104,8 @@ fn connect_has_a_limit_of_its_own() {
 fn topics_may_have_128_levels_and_65535_bytes() {
     let scenario = || {
         on_both(|sim| {
-            let (deepest, longest) = ("/".repeat(127), "x".repeat(65_535));
+            let deepest = "/".repeat(127);
+            let longest = "x".repeat(65_535);
             sim.send_all([msg(&deepest, "deep").retain()]);
             let client = sim.subscriber(&["+"; 128].join("/"), 0).subscribed(&longest, 0);
             sim.send_all([msg(&deepest, "live"), msg(&longest, "long")]);
@@ -107,7 +113,7 @@ fn topics_may_have_128_levels_and_65535_bytes() {
             let codes = client.subscribe_all(&[(&"/".repeat(128), 0), (&"/".repeat(65_535), 0)], None).codes;
             assert_eq!(codes, [if sim.is_v5() { 0x8F } else { 0x80 }; 2]);
             client.publish(msg(&"/".repeat(128), "x"));
-            client.is_closed_with(0x90);
+            client.expect_closed_with(0x90);
         });
     };
     std::thread::Builder::new().stack_size(256 << 10).spawn(scenario).unwrap().join().unwrap();
@@ -120,12 +126,12 @@ fn a_full_queue_drops_its_oldest_message() {
         &Plan { max_queued_messages: 3, queue_full: QueueFull::DropOldest, ..Plan::UNLIMITED },
         |sim| {
             for (id, filter) in [("own", "t"), ("shared", "$share/g/t")] {
-                sim.connect(hello(id).lasting()).subscribed(filter, 1).disconnect();
+                sim.connect(request(id).persistent()).subscribed(filter, 1).disconnect();
             }
             sim.send("t", 1, &numbered(5));
             assert_eq!((sim.dropped(DropReason::QueueFull), sim.ledger().pending), (4, 6));
             for id in ["own", "shared"] {
-                sim.connect(hello(id).lasting()).receives(&["m3", "m4", "m5"]);
+                sim.connect(request(id).persistent()).receives(&["m3", "m4", "m5"]);
             }
         },
     );
@@ -139,25 +145,27 @@ fn a_client_that_never_reads_its_answers_is_disconnected() {
         let publishes = msg("$x", "").qos(1).to_bytes(V5, 1).repeat(10_000);
         client.send_bytes(&publishes);
         assert!(!client.is_closed());
-        (0..8).for_each(|_| client.send_bytes(&publishes));
-        client.is_closed_with(0x97);
+        for _ in 0..8 {
+            client.send_bytes(&publishes);
+        }
+        client.expect_closed_with(0x97);
     });
 }
 
 #[test]
-fn every_way_out_gives_everything_back() {
+fn every_way_of_disconnecting_frees_everything() {
     let exits: [fn(&Sim, &Client); 5] = [
         |_, client| client.disconnect(),
-        |_, client| client.vanish(),
+        |_, client| client.drop_connection(),
         |_, client| client.send_bytes(&[0xFF, 0]),
         |sim, _| sim.advance(16.0),
-        |sim, _| sim.connect(hello("a")).disconnect(),
+        |sim, _| sim.connect(request("a")).disconnect(),
     ];
     on_v5(|sim| {
         for (exit, expiry) in exits.iter().flat_map(|exit| [(exit, 0), (exit, 30)]) {
-            sim.attempt(hello("bad").will(msg("#", "x"))).is_refused_with(Some(0x90));
+            sim.try_connect(request("bad").will(msg("#", "x"))).expect_refused_with(Some(0x90));
             let will = msg("will", "x").retain().expiry(5).with(Property::WillDelay, 10);
-            let client = sim.connect(hello("a").expiry(expiry).keep_alive(10).window(2).will(will));
+            let client = sim.connect(request("a").expiry(expiry).keep_alive(10).window(2).will(will));
             for n in 0..50 {
                 client.subscribe_all(&[(&format!("t/{n}/#"), 2), (&format!("$share/g{n}/t/#"), 1)], None);
                 client.send_publish(&msg(&format!("t/{n}"), "x").qos(2).retain().expiry(50), n % 5 + 1);
@@ -165,18 +173,18 @@ fn every_way_out_gives_everything_back() {
             assert!(sim.ledger().pending > 10);
             exit(sim, &client);
             sim.advance(60.0);
-            let world = sim.world();
+            let server = sim.server();
             let left = (
-                world.sessions(),
-                world.broker(0).route_count(),
-                world.broker(0).retained_count(),
-                world.ledger(0).pending,
+                server.sessions(),
+                server.broker(0).route_count(),
+                server.broker(0).retained_count(),
+                server.ledger(0).pending,
             );
             assert_eq!(left, (0, 0, 0, 0));
-            drop(world);
+            drop(server);
             // Its history is kept for a day.
             sim.advance(86_400.0);
-            assert!(!sim.world().has_timers());
+            assert!(!sim.server().has_timers());
         }
     });
 }

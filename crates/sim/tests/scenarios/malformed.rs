@@ -13,13 +13,13 @@ fn rejects(sim: &Sim, cases: &[(Vec<u8>, u8)]) {
         println!("{packet:02x?}");
         let client = sim.client();
         client.send_bytes(packet);
-        client.is_closed_with(*code);
+        client.expect_closed_with(*code);
     }
-    bystander.is_silent();
+    bystander.expect_nothing();
 }
 
 /// An empty property list, where the version has them.
-fn none(sim: &Sim) -> &'static [u8] {
+fn no_properties(sim: &Sim) -> &'static [u8] {
     if sim.is_v5() { b"\0" } else { b"" }
 }
 
@@ -30,8 +30,10 @@ fn none(sim: &Sim) -> &'static [u8] {
 #[test]
 fn reserved_header_flags() {
     on_both(|sim| {
-        let mut cases =
-            vec![frame(0x80, &[ID, none(sim), TOPIC, b"\0"]), frame(0xA0, &[ID, none(sim), TOPIC])];
+        let mut cases = vec![
+            frame(0x80, &[ID, no_properties(sim), TOPIC, b"\0"]),
+            frame(0xA0, &[ID, no_properties(sim), TOPIC]),
+        ];
         cases.extend([0x42, 0x51, 0x60, 0x6A, 0x78].map(|first| frame(first, &[ID])));
         cases.extend([0x00, 0xC1, 0xE2, 0xF1].map(|first| frame(first, &[])));
         rejects(sim, &cases.into_iter().map(|packet| (packet, 0x81)).collect::<Vec<_>>());
@@ -53,7 +55,7 @@ fn mqtt_3_1_may_mark_a_repeated_pubrel() {
 #[test]
 fn bad_publishes() {
     on_both(|sim| {
-        let publish = |first, topic, id| frame(first, &[topic, id, none(sim)]);
+        let publish = |first, topic, id| frame(first, &[topic, id, no_properties(sim)]);
         rejects(
             sim,
             &[
@@ -80,9 +82,9 @@ fn bad_strings() {
             [&b"\0\x01\xff"[..], b"\0\x02\xc0\xaf", b"\0\x03\xed\xa0\x80", b"\0\x02\xe2\x82", b"\0\x02a\0"]
         {
             let packets = [
-                frame(0x30, &[text, none(sim)]),
-                frame(0x82, &[ID, none(sim), text, b"\0"]),
-                frame(0xA2, &[ID, none(sim), text]),
+                frame(0x30, &[text, no_properties(sim)]),
+                frame(0x82, &[ID, no_properties(sim), text, b"\0"]),
+                frame(0xA2, &[ID, no_properties(sim), text]),
             ];
             rejects(sim, &packets.map(|packet| (packet, 0x81)));
         }
@@ -124,16 +126,16 @@ fn bad_properties() {
 #[test]
 fn bad_subscribes() {
     on_both(|sim| {
-        let subscribe = |options: u8| frame(0x82, &[ID, none(sim), TOPIC, &[options]]);
+        let subscribe = |options: u8| frame(0x82, &[ID, no_properties(sim), TOPIC, &[options]]);
         let mut cases = vec![
             (subscribe(3), 0x82),
             (subscribe(0x30), 0x82),
             (subscribe(0x40), 0x81),
             (subscribe(0x80), 0x81),
         ];
-        cases.extend([0x82, 0xA2].map(|first| (frame(first, &[ID, none(sim)]), 0x82)));
-        cases.push((frame(0x82, &[ID, none(sim), TOPIC]), 0x81));
-        cases.push((frame(0x82, &[ID, none(sim), b"\0\x0a$share/g/t", &[NO_LOCAL]]), 0x82));
+        cases.extend([0x82, 0xA2].map(|first| (frame(first, &[ID, no_properties(sim)]), 0x82)));
+        cases.push((frame(0x82, &[ID, no_properties(sim), TOPIC]), 0x81));
+        cases.push((frame(0x82, &[ID, no_properties(sim), b"\0\x0a$share/g/t", &[NO_LOCAL]]), 0x82));
         rejects(sim, &cases);
     });
 }
@@ -144,9 +146,9 @@ fn bad_subscribes() {
 fn bad_connects() {
     on_both(|sim| {
         let connect = |flags: u8, payload: &[u8]| {
-            frame(0x10, &[b"\0\x04MQTT", &[sim.version as u8, flags, 0, 0], none(sim), payload])
+            frame(0x10, &[b"\0\x04MQTT", &[sim.version as u8, flags, 0, 0], no_properties(sim), payload])
         };
-        let will = [TOPIC, none(sim), TOPIC, TOPIC].concat();
+        let will = [TOPIC, no_properties(sim), TOPIC, TOPIC].concat();
         let payloads: [(u8, &[u8]); 8] = [
             (0x03, TOPIC),
             (0x0A, TOPIC),
@@ -160,7 +162,7 @@ fn bad_connects() {
         for (flags, payload) in payloads {
             let client = sim.socket();
             client.send_bytes(&connect(flags, payload));
-            client.is_refused_with(sim.is_v5().then_some(0x81));
+            client.expect_refused_with(sim.is_v5().then_some(0x81));
         }
     });
 }
@@ -169,9 +171,9 @@ fn bad_connects() {
 fn packets_that_only_a_server_sends_are_protocol_errors() {
     on_both(|sim| {
         let packets = [
-            frame(0x20, &[b"\0\0", none(sim)]),
-            frame(0x90, &[ID, none(sim), b"\0"]),
-            frame(0xB0, &[ID, none(sim)]),
+            frame(0x20, &[b"\0\0", no_properties(sim)]),
+            frame(0x90, &[ID, no_properties(sim), b"\0"]),
+            frame(0xB0, &[ID, no_properties(sim)]),
             frame(0xD0, &[]),
             frame(0xF0, &[]),
         ];
@@ -195,8 +197,8 @@ fn no_packet_in_any_state_causes_a_panic() {
         for (first, body) in (0..=255).flat_map(|first| bodies.map(|body| (first, body))) {
             for packet in [0, 1, 2, body.len()].map(|end| frame(first, &[&body[..end]])) {
                 sim.socket().send_bytes(&packet);
-                sim.connect(hello("fresh")).send_bytes(&packet);
-                let busy = sim.connect(hello("busy").expiry(9).window(1).will(msg("t", "x").qos(1)));
+                sim.connect(request("fresh")).send_bytes(&packet);
+                let busy = sim.connect(request("busy").expiry(9).window(1).will(msg("t", "x").qos(1)));
                 busy.subscribe_all(&[("t", 2), ("$share/g/t", 1)], None);
                 busy.send_publish(&msg("t", "x").qos(2), 1);
                 busy.send_bytes(&packet);
@@ -212,17 +214,17 @@ fn damaged_conversations_cause_no_panic() {
     on_both(|sim| {
         let alias = msg("t/a", "x").qos(2).retain().expiry(1).with(Property::TopicAlias, 1);
         let whole = [
-            hello("a")
-                .lasting()
+            request("a")
+                .persistent()
                 .window(1)
                 .keep_alive(1)
                 .with(Property::TopicAliasMaximum, 1)
                 .will(msg("t/w", "x").qos(1))
                 .to_bytes(sim.version),
-            frame(0x82, &[ID, none(sim), b"\0\x03t/#\x02\0\x0c$share/g/t/+\x01"]),
+            frame(0x82, &[ID, no_properties(sim), b"\0\x03t/#\x02\0\x0c$share/g/t/+\x01"]),
             alias.to_bytes(sim.version, 1),
             [0x50, 0x70, 0x62, 0x40].map(|first| frame(first, &[ID])).concat(),
-            frame(0xA2, &[ID, none(sim), b"\0\x03t/#"]),
+            frame(0xA2, &[ID, no_properties(sim), b"\0\x03t/#"]),
         ]
         .concat();
         let mut random = fastrand::Rng::with_seed(1883);
@@ -234,7 +236,7 @@ fn damaged_conversations_cause_no_panic() {
             let client = sim.socket();
             client.send_bytes(&bytes);
             sim.advance(0.05);
-            client.vanish();
+            client.drop_connection();
         }
         sim.client().ping();
     });

@@ -17,14 +17,14 @@ fn properties_arrive_whole_and_in_order_by_every_path() {
     ];
     on_v5(|sim| {
         for payload in ["small".into(), "large".repeat(5000)] {
-            sim.connect(hello("away").lasting()).subscribed("t", 1 | NO_RETAINED).disconnect();
+            sim.connect(request("away").persistent()).subscribed("t", 1 | NO_RETAINED).disconnect();
             let live = [sim.subscriber("t", NO_RETAINED), sim.subscriber("$share/g/t", 1)];
             let message = properties
                 .iter()
                 .fold(msg("t", &payload), |message, &(property, value)| message.with(property, value));
             sim.send_all([message.qos(1).retain().with(Property::TopicAlias, 1)]);
             for client in
-                live.into_iter().chain([sim.connect(hello("away").lasting()), sim.subscriber("t", 1)])
+                live.into_iter().chain([sim.connect(request("away").persistent()), sim.subscriber("t", 1)])
             {
                 assert_eq!(client.receives_one(&payload).properties, properties.into_iter().collect());
                 client.disconnect();
@@ -35,10 +35,10 @@ fn properties_arrive_whole_and_in_order_by_every_path() {
 
 /// 5.0 [MQTT-3.3.2-5] [MQTT-3.3.2-6]
 #[test]
-fn expiry_counts_down_and_frees_messages_unprompted() {
+fn expiry_counts_down_and_frees_messages_without_traffic() {
     on_v5(|sim| {
         for (id, filter) in [("own", "#"), ("shared", "$share/g/#")] {
-            sim.connect(hello(id).lasting()).subscribed(filter, 1).disconnect();
+            sim.connect(request(id).persistent()).subscribed(filter, 1).disconnect();
         }
         let live = sim.subscriber("a", 1);
         sim.send_all(
@@ -52,12 +52,12 @@ fn expiry_counts_down_and_frees_messages_unprompted() {
         assert_eq!((sim.ledger().pending, sim.dropped(DropReason::Expired)), (4, 2));
         assert_eq!(sim.broker().retained_count(), 2);
         for client in [
-            sim.connect(hello("own").lasting()),
-            sim.connect(hello("shared").lasting()),
+            sim.connect(request("own").persistent()),
+            sim.connect(request("shared").persistent()),
             sim.subscriber("#", 1),
         ] {
-            let got = client.receives(&["long", "endless"]);
-            assert_eq!([0, 1].map(|n| got[n].number(Property::MessageExpiry)), [Some(40), None]);
+            let received = client.receives(&["long", "endless"]);
+            assert_eq!([0, 1].map(|n| received[n].number(Property::MessageExpiry)), [Some(40), None]);
         }
     });
 }
@@ -65,7 +65,7 @@ fn expiry_counts_down_and_frees_messages_unprompted() {
 #[test]
 fn a_message_expires_behind_a_full_window() {
     on_v5(|sim| {
-        let client = sim.connect(hello("a").window(1)).subscribed("t", 1);
+        let client = sim.connect(request("a").window(1)).subscribed("t", 1);
         sim.send_all(
             [msg("t", "first"), msg("t", "stale").expiry(0), msg("t", "last").expiry(u32::MAX)]
                 .map(|m| m.qos(1)),
@@ -79,12 +79,13 @@ fn a_message_expires_behind_a_full_window() {
 #[test]
 fn an_exchange_that_has_begun_outlives_the_expiry() {
     on_v5(|sim| {
-        let (client, publisher) = (sim.connect(hello("a").lasting()).subscribed("t", 2), sim.client());
+        let client = sim.connect(request("a").persistent()).subscribed("t", 2);
+        let publisher = sim.client();
         publisher.send_publish(&msg("t", "x").qos(2).expiry(1), 5);
-        client.vanish();
+        client.drop_connection();
         sim.advance(10.0);
         assert_eq!(
-            sim.connect(hello("a").lasting()).receives_one("x").number(Property::MessageExpiry),
+            sim.connect(request("a").persistent()).receives_one("x").number(Property::MessageExpiry),
             Some(0)
         );
         publisher.reply(PubRel, 5, 0);
@@ -96,16 +97,17 @@ fn an_exchange_that_has_begun_outlives_the_expiry() {
 #[test]
 fn a_clients_aliases_last_for_its_connection() {
     on_v5(|sim| {
-        let (watcher, client) = (sim.subscriber("#", 0), sim.connect(hello("a").lasting()));
+        let watcher = sim.subscriber("#", 0);
+        let client = sim.connect(request("a").persistent());
         for alias in [1, 64] {
             for (sent, meant) in [("a", "a"), ("", "a"), ("b", "b"), ("", "b")] {
                 client.publish(msg(sent, "x").with(Property::TopicAlias, alias));
                 assert_eq!(watcher.receives_one("x").topic, meant);
             }
         }
-        let client = sim.connect(hello("a").lasting());
+        let client = sim.connect(request("a").persistent());
         client.publish(msg("", "x").with(Property::TopicAlias, 1));
-        client.is_closed_with(0x82);
+        client.expect_closed_with(0x82);
     });
 }
 
@@ -114,14 +116,15 @@ fn a_clients_aliases_last_for_its_connection() {
 fn the_server_uses_as_many_aliases_as_it_is_offered() {
     on_v5(|sim| {
         let clients = [0, 2, 9].map(|most| {
-            sim.connect(hello(&format!("c{most}")).with(Property::TopicAliasMaximum, most)).subscribed("#", 0)
+            sim.connect(request(&format!("c{most}")).with(Property::TopicAliasMaximum, most))
+                .subscribed("#", 0)
         });
         let topics: Vec<_> = (0..300).map(|n| format!("topic/{}", n % 3 + n / 150 * 3)).collect();
         sim.send_all(topics.iter().map(|topic| msg(topic, topic)));
         let by_alias = clients.map(|client| {
-            let got = client.receives(&topics);
-            assert!(got.iter().all(|got| got.topic == got.text));
-            got[240..].iter().filter(|got| got.is_by_alias).count()
+            let received = client.receives(&topics);
+            assert!(received.iter().all(|received| received.topic == received.text));
+            received[240..].iter().filter(|received| received.uses_alias).count()
         });
         assert!(matches!(by_alias, [0, 30..=40, 60]), "{by_alias:?}");
     });
@@ -131,12 +134,12 @@ fn the_server_uses_as_many_aliases_as_it_is_offered() {
 fn an_alias_never_makes_a_message_too_large() {
     on_v5(|sim| {
         let client = sim
-            .connect(hello("a").with(Property::TopicAliasMaximum, 1).with(Property::MaximumPacketSize, 50))
+            .connect(request("a").with(Property::TopicAliasMaximum, 1).with(Property::MaximumPacketSize, 50))
             .subscribed("topic", 0);
         let payloads = ["x".repeat(40), "short".into(), "y".repeat(42)];
         sim.send("topic", 0, &payloads);
         assert_eq!(
-            client.receives(&payloads).iter().map(|got| got.is_by_alias).collect::<Vec<_>>(),
+            client.receives(&payloads).iter().map(|received| received.uses_alias).collect::<Vec<_>>(),
             [false, false, true]
         );
     });

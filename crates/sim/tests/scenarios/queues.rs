@@ -4,7 +4,7 @@ use crate::prelude::*;
 
 const SMALL: Plan = Plan { max_storage: 1 << 20, ..Plan::UNLIMITED };
 
-fn large(topic: &str) -> Msg {
+fn large(topic: &str) -> MessageBuilder {
     msg(topic, [7; 10_000]).qos(1)
 }
 
@@ -16,11 +16,12 @@ fn fill(publisher: &Client, topic: &str) -> usize {
 #[test]
 fn only_the_sandbox_drops_what_it_has_acknowledged() {
     for (name, plan) in Plan::BUILT_IN {
-        let (messages_per_second, client_messages_per_second) = (u64::MAX, u64::MAX);
+        let messages_per_second = u64::MAX;
+        let client_messages_per_second = u64::MAX;
         let sim = Sim::new(V5, 1, Plan { messages_per_second, client_messages_per_second, ..plan });
-        sim.absentee("away", "t", 1);
+        sim.offline_session("away", "t", 1);
         sim.send("t", 1, &numbered(12_000));
-        assert_eq!(sim.resume(hello("away")).drain().len(), if name == "sandbox" { 1000 } else { 12_000 });
+        assert_eq!(sim.resume(request("away")).drain().len(), if name == "sandbox" { 1000 } else { 12_000 });
     }
 }
 
@@ -28,18 +29,18 @@ fn only_the_sandbox_drops_what_it_has_acknowledged() {
 fn a_full_persistent_queue_is_named_and_refuses_only_its_own_topics() {
     for (filter, name) in [("t", r#"client "away""#), ("$share/g/t", r#"shared group "$share/g/t""#)] {
         run(&[V5], &SMALL, |sim| {
-            sim.absentee("away", filter, 1);
-            sim.absentee("other", "u", 1);
+            sim.offline_session("away", filter, 1);
+            sim.offline_session("other", "u", 1);
             let kept = fill(&sim.client(), "t");
             assert_eq!(kept, 52);
             assert!(sim.broker().fullest_queue() > 0.98);
             sim.restart(Stop::Kill, 0);
             for words in [name, "max_queued_bytes"] {
-                sim.client().is_over_quota(large("t"), words);
+                sim.client().expect_over_quota(large("t"), words);
             }
-            sim.connect(hello("old").version(V3_1_1)).is_over_quota(large("t"), "");
+            sim.connect(request("old").version(V3_1_1)).expect_over_quota(large("t"), "");
             assert!(fill(&sim.client(), "u") >= 40);
-            assert_eq!(sim.resume(hello("away")).drain().len(), kept);
+            assert_eq!(sim.resume(request("away")).drain().len(), kept);
             assert_eq!(sim.client().publish(large("t")).unwrap().code(), 0);
             assert_eq!(sim.ledger().drops.total(), 0);
         });
@@ -49,13 +50,15 @@ fn a_full_persistent_queue_is_named_and_refuses_only_its_own_topics() {
 #[test]
 fn the_share_holds_for_a_burst_that_the_store_has_yet_to_see() {
     run(&[V5], &SMALL, |sim| {
-        sim.absentee("away", "t", 1);
+        sim.offline_session("away", "t", 1);
         let publishers = [(); 4].map(|()| sim.client());
-        sim.world().is_store_frozen = true;
+        sim.server().is_store_frozen = true;
         for publisher in &publishers {
-            (1..=40).for_each(|id| publisher.send_publish(&large("t"), id));
+            for id in 1..=40 {
+                publisher.send_publish(&large("t"), id);
+            }
         }
-        sim.world().is_store_frozen = false;
+        sim.server().is_store_frozen = false;
         sim.advance(1.0);
         let codes = Vec::from_iter(publishers.iter().flat_map(Client::packets).map(|ack| ack.code()));
         assert_eq!((codes.len(), codes.iter().filter(|&&code| code == 0).count()), (160, 52));
@@ -65,7 +68,7 @@ fn the_share_holds_for_a_burst_that_the_store_has_yet_to_see() {
 #[test]
 fn an_empty_queue_takes_a_message_that_is_larger_than_its_share() {
     run(&[V5], &Plan { max_queued_bytes: Some(1000), ..Plan::UNLIMITED }, |sim| {
-        sim.absentee("away", "t", 1);
+        sim.offline_session("away", "t", 1);
         assert_eq!(fill(&sim.client(), "t"), 1);
     });
 }
@@ -74,14 +77,14 @@ fn an_empty_queue_takes_a_message_that_is_larger_than_its_share() {
 fn a_stalled_subscriber_that_is_not_persistent_is_disconnected_and_its_publishers_carry_on() {
     for filter in ["t", "$share/g/t"] {
         run(&[V5, V3_1_1], &SMALL, |sim| {
-            let stuck = sim.connect(hello("stuck").window(1)).subscribed(filter, 1);
-            let healthy = sim.connect(hello("healthy").lasting()).subscribed("t", 1);
+            let stuck = sim.connect(request("stuck").window(1)).subscribed(filter, 1);
+            let healthy = sim.connect(request("healthy").persistent()).subscribed("t", 1);
             let publisher = sim.client();
             for _ in 0..300 {
                 assert_eq!(publisher.publish(large("t")).unwrap().code(), 0);
                 assert_eq!(healthy.drain().len(), 1);
             }
-            stuck.is_closed_with(0x97);
+            stuck.expect_closed_with(0x97);
             assert!(sim.resource_usage().storage < 1000);
         });
     }
@@ -90,24 +93,27 @@ fn a_stalled_subscriber_that_is_not_persistent_is_disconnected_and_its_publisher
 #[test]
 fn many_stalled_subscribers_leave_room_for_a_persistent_one() {
     run(&[V5], &SMALL, |sim| {
-        let stuck =
-            Vec::from_iter((0..8).map(|n| sim.connect(hello(&format!("s{n}")).window(1)).subscribed("t", 1)));
-        let healthy = sim.connect(hello("healthy").lasting()).subscribed("t", 1);
+        let stuck = Vec::from_iter(
+            (0..8).map(|n| sim.connect(request(&format!("s{n}")).window(1)).subscribed("t", 1)),
+        );
+        let healthy = sim.connect(request("healthy").persistent()).subscribed("t", 1);
         let publisher = sim.client();
         for _ in 0..300 {
             assert_eq!(publisher.publish(large("t")).unwrap().code(), 0);
             assert_eq!(healthy.drain().len(), 1);
         }
-        stuck.iter().for_each(|client| client.is_closed_with(0x97));
+        for client in &stuck {
+            client.expect_closed_with(0x97);
+        }
     });
 }
 
 #[test]
 fn drop_oldest_keeps_a_queue_to_its_share() {
     run(&[V5], &Plan { queue_full: QueueFull::DropOldest, ..SMALL }, |sim| {
-        sim.absentee("away", "t", 1);
+        sim.offline_session("away", "t", 1);
         assert_eq!(fill(&sim.client(), "t"), 1000);
-        let left = sim.resume(hello("away")).drain().len();
+        let left = sim.resume(request("away")).drain().len();
         assert!((50..=52).contains(&left), "{left}");
     });
 }
@@ -115,11 +121,13 @@ fn drop_oldest_keeps_a_queue_to_its_share() {
 #[test]
 fn several_abandoned_sessions_leave_room_for_a_healthy_one() {
     run(&[V5], &SMALL, |sim| {
-        ["a", "b", "c"].into_iter().for_each(|id| sim.absentee(id, "t", 1));
-        let healthy = sim.connect(hello("healthy").lasting()).subscribed("u", 1);
+        for id in ["a", "b", "c"] {
+            sim.offline_session(id, "t", 1);
+        }
+        let healthy = sim.connect(request("healthy").persistent()).subscribed("u", 1);
         let publisher = sim.client();
         assert!(fill(&publisher, "t") >= 30);
-        publisher.is_over_quota(large("t"), "the queue of the client");
+        publisher.expect_over_quota(large("t"), "the queue of the client");
         for _ in 0..200 {
             assert_eq!(publisher.publish(large("u")).unwrap().code(), 0);
             assert_eq!(healthy.drain().len(), 1);
@@ -131,14 +139,14 @@ fn several_abandoned_sessions_leave_room_for_a_healthy_one() {
 fn a_will_passes_over_a_full_queue_and_reaches_the_others() {
     for plan in [Plan { max_queued_messages: 4, ..SMALL }, Plan { max_queued_bytes: Some(41_000), ..SMALL }] {
         run(&[V5], &plan, |sim| {
-            sim.absentee("away", "#", 1);
+            sim.offline_session("away", "#", 1);
             assert_eq!(fill(&sim.client(), "t"), 4);
-            let healthy = sim.connect(hello("healthy").lasting()).subscribed("status", 1);
+            let healthy = sim.connect(request("healthy").persistent()).subscribed("status", 1);
             for _ in 0..5 {
-                sim.connect(hello("device").will(large("status").retain())).vanish();
+                sim.connect(request("device").will(large("status").retain())).drop_connection();
                 assert_eq!(healthy.drain().len(), 1);
             }
-            let kept = sim.resume(hello("away")).drain().len() as u64;
+            let kept = sim.resume(request("away")).drain().len() as u64;
             assert!((5..=6).contains(&kept) && sim.dropped(DropReason::QueueFull) == 9 - kept, "{kept}");
             assert_eq!(sim.resource_usage().retained, 1);
         });

@@ -5,18 +5,17 @@ use crate::prelude::*;
 const BOTH: &[weirmq_codec::Version] = &[V5, V3_1_1];
 
 fn flood(client: &Client, topic: &str, qos: u8, count: usize) {
-    numbered(count)
-        .iter()
-        .zip(1..)
-        .for_each(|(text, id)| client.send_publish(&msg(topic, text).qos(qos), id));
+    for (text, id) in numbered(count).iter().zip(1..) {
+        client.send_publish(&msg(topic, text).qos(qos), id);
+    }
 }
 
 #[test]
 fn a_client_gets_a_burst_and_then_its_rate() {
     run(BOTH, &Plan { client_messages_per_second: 10, ..Plan::UNLIMITED }, |sim| {
         for qos in [0, 1] {
-            let (watcher, publisher) =
-                (sim.subscriber("t", qos), sim.connect(hello(&format!("p{qos}")).keep_alive(1)));
+            let watcher = sim.subscriber("t", qos);
+            let publisher = sim.connect(request(&format!("p{qos}")).keep_alive(1));
             flood(&publisher, "t", qos, 50);
             watcher.receives(&numbered(50)[..10]);
             sim.send("t", qos, &["another client"]);
@@ -43,7 +42,7 @@ fn the_brokers_rate_is_shared_fairly_across_workers() {
         sim.advance(5.02);
         let arrived = watcher.drain();
         assert_eq!(
-            ["a", "b", "c"].map(|topic| arrived.iter().filter(|got| got.topic == topic).count()),
+            ["a", "b", "c"].map(|topic| arrived.iter().filter(|received| received.topic == topic).count()),
             [50; 3]
         );
     });
@@ -52,14 +51,15 @@ fn the_brokers_rate_is_shared_fairly_across_workers() {
 #[test]
 fn what_a_slowed_client_sent_before_it_left_still_arrives() {
     run(BOTH, &Plan { client_messages_per_second: 5, messages_per_second: 20, ..Plan::UNLIMITED }, |sim| {
-        let (watcher, first) = (sim.subscriber("t", 0), sim.connect(hello("p").will(msg("t", "will"))));
+        let watcher = sim.subscriber("t", 0);
+        let first = sim.connect(request("p").will(msg("t", "will")));
         flood(&first, "t", 0, 20);
         first.disconnect();
         sim.advance(4.0);
         watcher.receives(&numbered(20));
 
-        flood(&sim.connect(hello("p")), "t", 0, 20);
-        sim.connect(hello("p"));
+        flood(&sim.connect(request("p")), "t", 0, 20);
+        sim.connect(request("p"));
         watcher.receives(&numbered(20));
     });
 }
@@ -73,7 +73,9 @@ fn takeovers_are_no_way_around_a_rate() {
     for plan in plans {
         run(&[V5], &plan, |sim| {
             let watcher = sim.subscriber("t", 0);
-            (0..10).for_each(|_| flood(&sim.connect(hello("p")), "t", 0, 100));
+            for _ in 0..10 {
+                flood(&sim.connect(request("p")), "t", 0, 100);
+            }
             assert!(watcher.drain().len() < 45);
         });
     }

@@ -1,36 +1,38 @@
-//! What lasts through a shutdown, a kill and a power cut.
+//! What survives a shutdown, a kill and a power cut.
 
 use crate::prelude::*;
 
 #[test]
 fn a_session_keeps_its_subscriptions_with_their_options() {
     on_each_stop(|sim, how| {
-        let client = sim.connect(hello("a").lasting());
+        let client = sim.connect(request("a").persistent());
         client.subscribe_all(&[("own", 1 | NO_LOCAL), ("flagged", 2 | RETAIN_AS_PUBLISHED)], Some(7));
         client.subscribe("dropped", 1);
         client.unsubscribe(&["dropped"]);
         sim.subscriber("passing", 1);
         sim.restart(how, 1);
-        assert_eq!(sim.world().sessions(), 1);
+        assert_eq!(sim.server().sessions(), 1);
         assert_eq!(sim.broker().route_count(), 2);
-        let client = sim.resume(hello("a"));
+        let client = sim.resume(request("a"));
         client.publish(msg("own", "echo").qos(1));
         sim.send_all([
             msg("dropped", "no").qos(1),
             msg("own", "m1").qos(2),
             msg("flagged", "m2").qos(2).retain(),
         ]);
-        let got = client.receives(&["m1", "m2"]);
-        let terms: Vec<_> =
-            got.iter().map(|got| (got.qos, got.retain, got.number(Property::SubscriptionId))).collect();
-        assert_eq!(terms, [(1, false, Some(7)), (2, true, Some(7))]);
+        let received = client.receives(&["m1", "m2"]);
+        let options: Vec<_> = received
+            .iter()
+            .map(|received| (received.qos, received.retain, received.number(Property::SubscriptionId)))
+            .collect();
+        assert_eq!(options, [(1, false, Some(7)), (2, true, Some(7))]);
     });
 }
 
 #[test]
 fn queued_messages_keep_their_order_and_every_property() {
     on_each_stop(|sim, how| {
-        sim.absentee("a", "t", 2);
+        sim.offline_session("a", "t", 2);
         let rich = msg("t", "rich")
             .qos(2)
             .expiry(100)
@@ -42,70 +44,70 @@ fn queued_messages_keep_their_order_and_every_property() {
         sim.send("t", 1, &numbered(1500));
         sim.restart(how, 30);
         assert_eq!((sim.ledger().routed, sim.ledger().pending), (1501, 1501));
-        let got = sim.resume(hello("a").window(7)).drain();
-        assert_eq!(texts(&got[1..]), numbered(1500));
-        assert_eq!(got[0].all(Property::User), [Value::Pair("b", "1"), Value::Pair("a", "2")]);
-        assert_eq!(got[0].all(Property::CorrelationData), [Value::Binary(b"\0\xff")]);
-        assert_eq!(got[0].string(Property::ResponseTopic), Some("answers"));
-        assert_eq!((got[0].qos, got[0].number(Property::MessageExpiry)), (2, Some(70)));
+        let received = sim.resume(request("a").window(7)).drain();
+        assert_eq!(texts(&received[1..]), numbered(1500));
+        assert_eq!(received[0].all(Property::User), [Value::Pair("b", "1"), Value::Pair("a", "2")]);
+        assert_eq!(received[0].all(Property::CorrelationData), [Value::Binary(b"\0\xff")]);
+        assert_eq!(received[0].string(Property::ResponseTopic), Some("answers"));
+        assert_eq!((received[0].qos, received[0].number(Property::MessageExpiry)), (2, Some(70)));
     });
 }
 
 #[test]
 fn exchanges_toward_a_client_carry_on_where_they_were() {
     on_each_stop(|sim, how| {
-        let client = sim.connect(hello("a").lasting().window(3)).subscribed("t", 2);
+        let client = sim.connect(request("a").persistent().window(3)).subscribed("t", 2);
         sim.send_all([("m1", 2), ("m2", 1), ("m3", 2), ("m4", 2)].map(|(text, qos)| msg("t", text).qos(qos)));
-        let first = client.holds(&["m1", "m2", "m3"]);
+        let first = client.receives_unacked(&["m1", "m2", "m3"]);
         client.reply(PubRec, first[0].id, 0);
         client.expect_id(PubRel, first[0].id);
         sim.restart(how, 1);
-        let client = sim.resume(hello("a").window(3));
+        let client = sim.resume(request("a").window(3));
         client.expect_id(PubRel, first[0].id);
-        let again = client.holds(&["m2", "m3"]);
+        let again = client.receives_unacked(&["m2", "m3"]);
         assert!(again.iter().zip(&first[1..]).all(|(again, first)| again.dup && again.id == first.id));
         client.reply(PubComp, first[0].id, 0);
-        assert!(!client.holds(&["m4"])[0].dup);
+        assert!(!client.receives_unacked(&["m4"])[0].dup);
     });
 }
 
 #[test]
 fn a_qos_2_publish_that_is_repeated_after_a_restart_is_delivered_once() {
     on_each_stop(|sim, how| {
-        sim.absentee("reader", "t", 2);
-        let writer = sim.connect(hello("writer").lasting());
+        sim.offline_session("reader", "t", 2);
+        let writer = sim.connect(request("writer").persistent());
         writer.send_publish(&msg("t", "m1").qos(2), 9);
         writer.expect_id(PubRec, 9);
         sim.restart(how, 1);
-        let writer = sim.resume(hello("writer"));
+        let writer = sim.resume(request("writer"));
         writer.send_publish(&msg("t", "m1").qos(2).dup(), 9);
         writer.reply(PubRel, 9, 0);
         assert_eq!(writer.expect_id(PubComp, 9).code(), 0);
         sim.restart(how, 1);
-        sim.resume(hello("writer")).send_publish(&msg("t", "m2").qos(2), 9);
-        sim.resume(hello("reader")).receives(&["m1", "m2"]);
+        sim.resume(request("writer")).send_publish(&msg("t", "m2").qos(2), 9);
+        sim.resume(request("reader")).receives(&["m1", "m2"]);
     });
 }
 
 #[test]
-fn a_group_keeps_its_queue_and_its_unfinished_jobs() {
+fn a_group_keeps_its_queue_and_its_unfinished_shared_messages() {
     on_each_stop(|sim, how| {
-        sim.absentee("away", "$share/g/t", 1);
-        let busy = sim.connect(hello("busy").lasting().window(1)).subscribed("$share/g/t", 2);
-        let _passing = sim.connect(hello("passing").window(1)).subscribed("$share/other/t", 1);
+        sim.offline_session("away", "$share/g/t", 1);
+        let busy = sim.connect(request("busy").persistent().window(1)).subscribed("$share/g/t", 2);
+        let _transient = sim.connect(request("passing").window(1)).subscribed("$share/other/t", 1);
         sim.send_all([("m1", 2), ("m2", 1), ("m3", 2)].map(|(text, qos)| msg("t", text).qos(qos)));
-        busy.holds(&["m1"]);
+        busy.receives_unacked(&["m1"]);
         sim.restart(how, 1);
         assert_eq!(sim.broker().route_count(), 1);
-        sim.resume(hello("away")).receives(&["m2", "m3"]);
-        sim.resume(hello("busy")).receives(&["m1"]);
+        sim.resume(request("away")).receives(&["m2", "m3"]);
+        sim.resume(request("busy")).receives(&["m1"]);
     });
 }
 
 #[test]
-fn retained_messages_and_their_deletion_last() {
+fn retained_messages_and_their_deletion_survive_a_restart() {
     on_each_stop(|sim, how| {
-        let publisher = sim.connect(hello("writer"));
+        let publisher = sim.connect(request("writer"));
         for (topic, text) in [("a", "old"), ("b", "doomed"), ("a", "new"), ("b", "")] {
             publisher.publish(msg(topic, text).qos(1).retain());
         }
@@ -115,7 +117,7 @@ fn retained_messages_and_their_deletion_last() {
             sim.subscriber("#", 1).receives(&["new", "brief"])[1].number(Property::MessageExpiry),
             Some(5)
         );
-        sim.connect(hello("writer")).subscribed("#", 1 | NO_LOCAL).is_silent();
+        sim.connect(request("writer")).subscribed("#", 1 | NO_LOCAL).expect_nothing();
         sim.restart(how, 6);
         assert_eq!(sim.broker().retained_count(), 1);
     });
@@ -125,10 +127,10 @@ fn retained_messages_and_their_deletion_last() {
 fn a_replay_of_retained_messages_carries_on() {
     on_each_stop(|sim, how| {
         sim.send_all(numbered(6).iter().map(|text| msg(text, text).qos(2).retain()));
-        let client = sim.connect(hello("a").lasting().window(2)).subscribed("#", 2);
-        client.holds(&["m1", "m2"]);
+        let client = sim.connect(request("a").persistent().window(2)).subscribed("#", 2);
+        client.receives_unacked(&["m1", "m2"]);
         sim.restart(how, 1);
-        assert!(sim.resume(hello("a")).receives(&numbered(6)).iter().all(|got| got.retain));
+        assert!(sim.resume(request("a")).receives(&numbered(6)).iter().all(|received| received.retain));
     });
 }
 
@@ -136,27 +138,27 @@ fn a_replay_of_retained_messages_carries_on() {
 fn time_runs_on_while_the_server_is_down() {
     on_each_stop(|sim, how| {
         for (id, seconds) in [("short", 50), ("long", 70)] {
-            sim.connect(hello(id).expiry(seconds)).subscribed("t", 1).disconnect();
+            sim.connect(request(id).expiry(seconds)).subscribed("t", 1).disconnect();
         }
-        let _connected = sim.connect(hello("connected").expiry(5));
+        let _connected = sim.connect(request("connected").expiry(5));
         sim.send_all([msg("t", "stale").qos(1).expiry(59), msg("t", "fresh").qos(1).expiry(80)]);
         sim.restart(how, 60);
         // Only a shutdown can record when a connected client left.
-        assert_eq!(sim.world().sessions(), if how == Stop::Shutdown { 1 } else { 2 });
+        assert_eq!(sim.server().sessions(), if how == Stop::Shutdown { 1 } else { 2 });
         sim.advance(6.0);
-        assert_eq!((sim.dropped(DropReason::Expired), sim.world().sessions()), (1, 1));
-        sim.resume(hello("long")).receives(&["fresh"]);
+        assert_eq!((sim.dropped(DropReason::Expired), sim.server().sessions()), (1, 1));
+        sim.resume(request("long")).receives(&["fresh"]);
     });
 }
 
 #[test]
 fn a_session_that_was_discarded_stays_so() {
     on_each_stop(|sim, how| {
-        sim.absentee("a", "t", 1);
+        sim.offline_session("a", "t", 1);
         sim.send("t", 1, &["m1"]);
-        let _clean = sim.connect(hello("a"));
+        let _clean = sim.connect(request("a"));
         sim.restart(how, 1);
-        assert_eq!((sim.ledger().routed, sim.world().sessions()), (0, 0));
+        assert_eq!((sim.ledger().routed, sim.server().sessions()), (0, 0));
     });
 }
 
@@ -165,23 +167,24 @@ fn a_will_is_published_unless_its_client_comes_back_in_time() {
     on_each_stop(|sim, how| {
         let will = |text: &str, delay: u32| msg("t", text).qos(1).with(Property::WillDelay, delay);
         let _connected = [
-            sim.connect(hello("back").keep_alive(10).will(will("back", 0))),
-            sim.connect(hello("lost").keep_alive(10).will(will("lost", 0))),
-            sim.connect(hello("patient").lasting().keep_alive(10).will(will("patient", 5))),
-            sim.connect(hello("quiet").will(will("quiet", 0))),
+            sim.connect(request("back").keep_alive(10).will(will("back", 0))),
+            sim.connect(request("lost").keep_alive(10).will(will("lost", 0))),
+            sim.connect(request("patient").persistent().keep_alive(10).will(will("patient", 5))),
+            sim.connect(request("quiet").will(will("quiet", 0))),
         ];
-        sim.connect(hello("waiting").lasting().will(will("waiting", 103))).vanish();
-        sim.absentee("watcher", "t", 1);
+        sim.connect(request("waiting").persistent().will(will("waiting", 103))).drop_connection();
+        sim.offline_session("watcher", "t", 1);
         sim.restart(how, 100);
-        let (watcher, mut seen) = (sim.resume(hello("watcher")), Vec::new());
-        sim.connect(hello("back"));
+        let watcher = sim.resume(request("watcher"));
+        let mut seen = Vec::new();
+        sim.connect(request("back"));
         for second in 1..70 {
             sim.advance(1.0);
-            seen.extend(watcher.drain().into_iter().map(|got| format!("{} {second}", got.text)));
+            seen.extend(watcher.drain().into_iter().map(|received| format!("{} {second}", received.text)));
         }
         assert_eq!(seen, ["waiting 3", "lost 15", "patient 20", "quiet 60"]);
         sim.restart(how, 1);
         sim.advance(100.0);
-        sim.resume(hello("watcher")).is_silent();
+        sim.resume(request("watcher")).expect_nothing();
     });
 }

@@ -16,14 +16,14 @@ fn retain_numbered(sim: &Sim, count: usize) -> Vec<String> {
 /// 3.1.1 [MQTT-3.1.2-7] [MQTT-3.3.1-5] [MQTT-3.3.1-6] [MQTT-3.3.1-7] [MQTT-3.3.1-8]
 /// 3.1.1 [MQTT-3.3.1-12]
 #[test]
-fn the_latest_retained_message_greets_a_subscriber_at_the_lower_qos() {
+fn the_latest_retained_message_reaches_a_new_subscriber_at_the_lower_qos() {
     on_both(|sim| {
         for published in [2, 1, 0] {
             let latest = published.to_string();
             sim.send_all([msg("t", &latest).qos(published).retain(), msg("t", "plain"), msg("t", "")]);
             for granted in [0, 1, 2] {
-                let got = sim.subscriber("+", granted).receives_one(&latest);
-                assert_eq!((got.retain, got.qos), (true, granted.min(published)));
+                let received = sim.subscriber("+", granted).receives_one(&latest);
+                assert_eq!((received.retain, received.qos), (true, granted.min(published)));
             }
         }
     });
@@ -36,8 +36,8 @@ fn an_empty_retained_message_is_forwarded_and_clears() {
     on_both(|sim| {
         let live = sim.subscriber("t", 1);
         retain(sim, &[("t", "stored"), ("t", "")]);
-        assert!(live.receives(&["stored", ""]).iter().all(|got| !got.retain));
-        sim.subscriber("t", 1).is_silent();
+        assert!(live.receives(&["stored", ""]).iter().all(|received| !received.retain));
+        sim.subscriber("t", 1).expect_nothing();
     });
 }
 
@@ -49,7 +49,7 @@ fn retain_as_published_keeps_the_flag() {
         sim.send_all([msg("t", "set").retain(), msg("t", "unset")]);
         for client in clients {
             assert_eq!(
-                client.receives(&["set", "unset"]).iter().map(|got| got.retain).collect::<Vec<_>>(),
+                client.receives(&["set", "unset"]).iter().map(|received| received.retain).collect::<Vec<_>>(),
                 [true, false]
             );
         }
@@ -67,9 +67,10 @@ fn retain_handling_decides_when_retained_messages_are_sent() {
                 client.subscribe("t", 1 | option);
                 client.drain().len()
             };
-            let first = sim.connect(hello("a").expiry(60));
-            let (new, again) = (count(&first), count(&first));
-            let resumed = sim.connect(hello("a").lasting());
+            let first = sim.connect(request("a").expiry(60));
+            let new = count(&first);
+            let again = count(&first);
+            let resumed = sim.connect(request("a").persistent());
             let after_resuming = count(&resumed);
             resumed.unsubscribe(&["t"]);
             assert_eq!([new, again, after_resuming, count(&resumed)], expected);
@@ -81,11 +82,11 @@ fn retain_handling_decides_when_retained_messages_are_sent() {
 fn any_number_arrives_at_the_subscribers_pace_and_across_connections() {
     on_v5(|sim| {
         let topics = retain_numbered(sim, 3000);
-        let client = sim.connect(hello("a").lasting().window(2)).subscribed("r/#", 1);
-        client.holds(&topics[..2]);
+        let client = sim.connect(request("a").persistent().window(2)).subscribed("r/#", 1);
+        client.receives_unacked(&topics[..2]);
         assert_eq!(sim.ledger().pending, 2, "the rest have not been copied");
         client.subscribe("r/#", 1 | NO_RETAINED);
-        let client = sim.connect(hello("a").lasting().window(3)).subscribed("r/#", 1 | RETAINED_IF_NEW);
+        let client = sim.connect(request("a").persistent().window(3)).subscribed("r/#", 1 | RETAINED_IF_NEW);
         client.receives(&topics);
     });
 }
@@ -94,7 +95,7 @@ fn any_number_arrives_at_the_subscribers_pace_and_across_connections() {
 fn a_replay_never_follows_a_newer_value() {
     on_v5(|sim| {
         retain(sim, &[("a", "a1"), ("b", "b1"), ("c", "c1"), ("d", "d1")]);
-        let client = sim.connect(hello("a").window(1)).subscribed("+", 1);
+        let client = sim.connect(request("a").window(1)).subscribed("+", 1);
         retain(sim, &[("a", "a2"), ("c", "c2"), ("d", "")]);
         client.receives(&["a1", "b1", "a2", "c2", ""]);
     });
@@ -104,9 +105,9 @@ fn a_replay_never_follows_a_newer_value() {
 fn a_replay_makes_up_for_a_value_that_was_missed_offline() {
     on_v5(|sim| {
         retain(sim, &[("a", "a1"), ("b", "b1")]);
-        sim.connect(hello("a").lasting().window(1)).subscribed("+", 1).vanish();
+        sim.connect(request("a").persistent().window(1)).subscribed("+", 1).drop_connection();
         sim.send_all([msg("b", "b2").retain()]);
-        sim.connect(hello("a").lasting()).receives(&["a1", "b2"]);
+        sim.connect(request("a").persistent()).receives(&["a1", "b2"]);
     });
 }
 
@@ -114,7 +115,7 @@ fn a_replay_makes_up_for_a_value_that_was_missed_offline() {
 fn unsubscribing_ends_a_replay() {
     on_v5(|sim| {
         let topics = retain_numbered(sim, 5);
-        let client = sim.connect(hello("a").window(1)).subscribed("r/#", 1);
+        let client = sim.connect(request("a").window(1)).subscribed("r/#", 1);
         client.unsubscribe(&["r/#"]);
         client.receives(&topics[..1]);
     });
@@ -123,8 +124,8 @@ fn unsubscribing_ends_a_replay() {
 #[test]
 fn no_local_applies_to_retained_messages_too() {
     on_v5(|sim| {
-        sim.connect(hello("me")).publish(msg("a", "mine").retain());
+        sim.connect(request("me")).publish(msg("a", "mine").retain());
         retain(sim, &[("b", "theirs")]);
-        sim.connect(hello("me")).subscribed("+", NO_LOCAL).receives(&["theirs"]);
+        sim.connect(request("me")).subscribed("+", NO_LOCAL).receives(&["theirs"]);
     });
 }

@@ -5,16 +5,16 @@ use crate::prelude::*;
 /// 5.0 [MQTT-3.1.2-5] [MQTT-3.1.2-6] [MQTT-3.1.2-23] [MQTT-3.2.2-3]
 /// 3.1.1 [MQTT-3.1.2-4] [MQTT-3.1.2-5] [MQTT-3.2.2-2] [MQTT-3.2.2-3] [MQTT-4.1.0-1]
 #[test]
-fn a_lasting_session_keeps_its_subscriptions_and_queues_qos_1_and_2() {
+fn a_persistent_session_keeps_its_subscriptions_and_queues_qos_1_and_2() {
     on_both(|sim| {
-        let client = sim.connect(hello("a").lasting()).subscribed("t", 2);
+        let client = sim.connect(request("a").persistent()).subscribed("t", 2);
         assert!(!client.connack.session_present);
         client.disconnect();
         sim.send_all([1, 0, 2].map(|qos| msg("t", qos.to_string()).qos(qos)));
-        let client = sim.connect(hello("a").lasting());
+        let client = sim.connect(request("a").persistent());
         assert!(client.connack.session_present);
         sim.send("t", 1, &["live"]);
-        assert!(client.receives(&["1", "2", "live"]).iter().all(|got| !got.dup));
+        assert!(client.receives(&["1", "2", "live"]).iter().all(|received| !received.dup));
         assert_eq!(sim.dropped(DropReason::Offline), 1);
     });
 }
@@ -24,13 +24,14 @@ fn a_lasting_session_keeps_its_subscriptions_and_queues_qos_1_and_2() {
 #[test]
 fn clean_start_discards_the_session() {
     on_both(|sim| {
-        sim.connect(hello("a").lasting()).subscribed("t", 1).disconnect();
+        sim.connect(request("a").persistent()).subscribed("t", 1).disconnect();
         sim.send("t", 1, &["queued"]);
-        let client = sim.connect(hello("a"));
+        let client = sim.connect(request("a"));
         sim.send("t", 1, &["live"]);
-        client.is_silent();
+        client.expect_nothing();
         assert!(
-            !client.connack.session_present && !sim.connect(hello("a").lasting()).connack.session_present
+            !client.connack.session_present
+                && !sim.connect(request("a").persistent()).connack.session_present
         );
         assert_eq!(sim.dropped(DropReason::SessionEnded), 1);
     });
@@ -39,28 +40,28 @@ fn clean_start_discards_the_session() {
 /// 5.0 [MQTT-4.1.0-1] [MQTT-4.1.0-2]
 /// 3.1.1 [MQTT-4.1.0-2]
 #[test]
-fn expiry_counts_from_the_disconnect_and_needs_no_prompt() {
+fn expiry_counts_from_the_disconnect_and_needs_no_traffic() {
     on_v5(|sim| {
-        let mut client = sim.connect(hello("a").expiry(10));
+        let mut client = sim.connect(request("a").expiry(10));
         for _ in 0..2 {
             sim.advance(1000.0);
             client.disconnect();
             sim.advance(9.9);
-            client = sim.connect(hello("a").resume().expiry(10));
+            client = sim.connect(request("a").resume().expiry(10));
             assert!(client.connack.session_present);
         }
         client.disconnect();
         sim.advance(10.1);
-        assert_eq!(sim.world().sessions(), 0);
+        assert_eq!(sim.server().sessions(), 0);
     });
 }
 
 #[test]
 fn some_sessions_never_expire() {
     on_both(|sim| {
-        sim.connect(hello("a").resume().expiry(u32::MAX)).disconnect();
+        sim.connect(request("a").resume().expiry(u32::MAX)).disconnect();
         sim.advance(f64::from(u32::MAX) * 2.0);
-        assert!(sim.connect(hello("a").resume()).connack.session_present);
+        assert!(sim.connect(request("a").resume()).connack.session_present);
     });
 }
 
@@ -68,11 +69,11 @@ fn some_sessions_never_expire() {
 fn disconnect_can_change_the_expiry_but_not_from_0() {
     on_v5(|sim| {
         for (first, then, survives) in [(60, 0, false), (1, 60, true), (0, 60, false)] {
-            let client = sim.connect(hello("a").expiry(first));
+            let client = sim.connect(request("a").expiry(first));
             client.disconnect_with(0, Some(then));
-            assert_eq!(client.take(Disconnect).map(|got| got.code()), (first == 0).then_some(0x82));
+            assert_eq!(client.take(Disconnect).map(|received| received.code()), (first == 0).then_some(0x82));
             sim.advance(5.0);
-            assert_eq!(sim.connect(hello("a").resume()).connack.session_present, survives);
+            assert_eq!(sim.connect(request("a").resume()).connack.session_present, survives);
         }
     });
 }
@@ -82,20 +83,23 @@ fn disconnect_can_change_the_expiry_but_not_from_0() {
 #[test]
 fn unfinished_exchanges_are_resumed_where_they_stood() {
     on_both(|sim| {
-        let client = sim.connect(hello("a").lasting()).subscribed("t", 2);
+        let client = sim.connect(request("a").persistent()).subscribed("t", 2);
         sim.send_all(
             [1, 2, 1, 2, 1, 2].into_iter().zip(numbered(6)).map(|(qos, text)| msg("t", text).qos(qos)),
         );
-        let held = client.holds(&numbered(6));
-        client.reply(PubAck, held[2].id, 0x80);
-        client.reply(PubRec, held[3].id, 0);
-        client.ack(&held[4]);
-        client.vanish();
-        let client = sim.connect(hello("a").lasting());
-        let again: Vec<_> =
-            client.packets().iter().map(|got| (got.kind, got.id, got.dup, got.text.clone())).collect();
-        let resent = |n: usize| (Publish, held[n].id, true, held[n].text.clone());
-        assert_eq!(again, [(PubRel, held[3].id, false, String::new()), resent(0), resent(1), resent(5)]);
+        let unacked = client.receives_unacked(&numbered(6));
+        client.reply(PubAck, unacked[2].id, 0x80);
+        client.reply(PubRec, unacked[3].id, 0);
+        client.ack(&unacked[4]);
+        client.drop_connection();
+        let client = sim.connect(request("a").persistent());
+        let again: Vec<_> = client
+            .packets()
+            .iter()
+            .map(|received| (received.kind, received.id, received.dup, received.text.clone()))
+            .collect();
+        let resent = |n: usize| (Publish, unacked[n].id, true, unacked[n].text.clone());
+        assert_eq!(again, [(PubRel, unacked[3].id, false, String::new()), resent(0), resent(1), resent(5)]);
     });
 }
 
@@ -104,7 +108,7 @@ fn an_open_qos_2_publish_survives_a_reconnect() {
     on_both(|sim| {
         let watcher = sim.subscriber("t", 2);
         for _ in 0..2 {
-            let client = sim.connect(hello("a").lasting());
+            let client = sim.connect(request("a").persistent());
             client.send_publish(&msg("t", "once").qos(2), 5);
             client.expect_id(PubRec, 5);
         }
@@ -115,13 +119,13 @@ fn an_open_qos_2_publish_survives_a_reconnect() {
 #[test]
 fn a_session_is_resumed_on_another_version() {
     on_v5(|sim| {
-        let client = sim.connect(hello("a").lasting());
+        let client = sim.connect(request("a").persistent());
         client.subscribe_all(&[("t", 1)], Some(7));
         sim.send_all([msg("t", "x").qos(1).with(Property::ContentType, "text/plain")]);
-        sim.connect(hello("a").lasting().version(V3_1_1)).holds(&["x"]);
-        let got = sim.connect(hello("a").lasting()).receives_one("x");
+        sim.connect(request("a").persistent().version(V3_1_1)).receives_unacked(&["x"]);
+        let received = sim.connect(request("a").persistent()).receives_one("x");
         assert_eq!(
-            (got.number(Property::SubscriptionId), got.string(Property::ContentType)),
+            (received.number(Property::SubscriptionId), received.string(Property::ContentType)),
             (Some(7), Some("text/plain"))
         );
     });

@@ -4,7 +4,7 @@ use crate::prelude::*;
 
 const GROUP: &str = "$share/g/jobs/#";
 
-fn jobs(sim: &Sim, qos: u8, payloads: &[impl AsRef<str>]) {
+fn publish_to_group(sim: &Sim, qos: u8, payloads: &[impl AsRef<str>]) {
     sim.send("jobs/a", qos, payloads);
 }
 
@@ -12,7 +12,9 @@ fn jobs(sim: &Sim, qos: u8, payloads: &[impl AsRef<str>]) {
 fn members_take_turns_whoever_publishes() {
     on_both(|sim| {
         let workers = [sim.subscriber(GROUP, 1), sim.subscriber(GROUP, 0)];
-        numbered(6).iter().zip([0, 1, 2].repeat(2)).for_each(|(job, qos)| jobs(sim, qos, &[job]));
+        for (payload, qos) in numbered(6).iter().zip([0, 1, 2].repeat(2)) {
+            publish_to_group(sim, qos, &[payload]);
+        }
         workers[0].receives(&["m1", "m3", "m5"]);
         workers[1].receives(&["m2", "m4", "m6"]);
     });
@@ -20,7 +22,7 @@ fn members_take_turns_whoever_publishes() {
 
 /// 5.0 [MQTT-4.8.2-3]
 #[test]
-fn each_group_gets_one_copy_on_its_members_terms_and_no_retained_messages() {
+fn each_group_gets_one_copy_on_its_members_options_and_no_retained_messages() {
     on_v5(|sim| {
         sim.send_all([msg("jobs/old", "stored").retain()]);
         let members = [0, 1, 2].map(|qos| {
@@ -28,11 +30,11 @@ fn each_group_gets_one_copy_on_its_members_terms_and_no_retained_messages() {
             client.subscribe_all(&[(&format!("$share/g{qos}/jobs/#"), qos)], Some(u32::from(qos) + 1));
             client
         });
-        jobs(sim, 2, &["x"]);
+        publish_to_group(sim, 2, &["x"]);
         for (member, qos) in members.iter().zip(0..) {
-            let got = member.receives_one("x");
+            let received = member.receives_one("x");
             assert_eq!(
-                (&*got.topic, got.qos, got.number(Property::SubscriptionId)),
+                (&*received.topic, received.qos, received.number(Property::SubscriptionId)),
                 ("jobs/a", qos, Some(u32::from(qos) + 1))
             );
         }
@@ -40,37 +42,37 @@ fn each_group_gets_one_copy_on_its_members_terms_and_no_retained_messages() {
 }
 
 #[test]
-fn no_job_waits_behind_a_full_window() {
+fn no_shared_message_waits_behind_a_full_window() {
     on_v5(|sim| {
-        let (stuck, quick) =
-            (sim.connect(hello("stuck").window(1)).subscribed(GROUP, 1), sim.subscriber(GROUP, 1));
-        jobs(sim, 1, &numbered(10));
-        stuck.holds(&["m1"]);
+        let stuck = sim.connect(request("stuck").window(1)).subscribed(GROUP, 1);
+        let quick = sim.subscriber(GROUP, 1);
+        publish_to_group(sim, 1, &numbered(10));
+        stuck.receives_unacked(&["m1"]);
         quick.receives(&numbered(10)[1..]);
     });
 }
 
 #[test]
-fn jobs_leave_a_member_whose_window_is_full_of_other_messages() {
+fn shared_messages_leave_a_member_whose_window_is_full_of_other_messages() {
     on_v5(|sim| {
-        let busy = sim.connect(hello("busy").window(1)).subscribed(GROUP, 1).subscribed("own", 1);
+        let busy = sim.connect(request("busy").window(1)).subscribed(GROUP, 1).subscribed("own", 1);
         let quick = sim.subscriber(GROUP, 1);
         sim.send("own", 1, &["own"]);
-        jobs(sim, 1, &numbered(3));
+        publish_to_group(sim, 1, &numbered(3));
         sim.advance(0.2);
         quick.receives(&["m2", "m3", "m1"]);
         busy.receives(&["own"]);
-        jobs(sim, 1, &numbered(2));
+        publish_to_group(sim, 1, &numbered(2));
         busy.receives(&["m1"]);
     });
 }
 
 #[test]
-fn a_slow_member_with_its_own_backlog_still_gets_jobs() {
+fn a_slow_member_with_its_own_backlog_still_gets_shared_messages() {
     on_v5(|sim| {
-        let member = sim.connect(hello("a").window(1)).subscribed(GROUP, 1).subscribed("own", 1);
+        let member = sim.connect(request("a").window(1)).subscribed(GROUP, 1).subscribed("own", 1);
         sim.send("own", 1, &numbered(100));
-        jobs(sim, 1, &["job"]);
+        publish_to_group(sim, 1, &["job"]);
         let mut seen = (0..10).map(|_| {
             let message = member.expect(Publish);
             sim.advance(0.5);
@@ -82,13 +84,13 @@ fn a_slow_member_with_its_own_backlog_still_gets_jobs() {
 }
 
 #[test]
-fn a_member_holds_at_most_1024_jobs() {
+fn a_member_holds_at_most_1024_shared_messages() {
     on_v5(|sim| {
         let first = sim.subscriber(GROUP, 1);
-        jobs(sim, 1, &numbered(1030));
-        first.holds(&numbered(1024));
-        jobs(sim, 0, &["passes"]);
-        first.holds(&["passes"]);
+        publish_to_group(sim, 1, &numbered(1030));
+        first.receives_unacked(&numbered(1024));
+        publish_to_group(sim, 0, &["passes"]);
+        first.receives_unacked(&["passes"]);
         sim.subscriber(GROUP, 1).receives(&numbered(1030)[1024..]);
     });
 }
@@ -96,15 +98,15 @@ fn a_member_holds_at_most_1024_jobs() {
 #[test]
 fn the_queue_lasts_while_any_members_session_does() {
     on_v5(|sim| {
-        sim.connect(hello("a").expiry(60)).subscribed(GROUP, 1).disconnect();
-        jobs(sim, 1, &numbered(3));
-        jobs(sim, 0, &["dropped"]);
+        sim.connect(request("a").expiry(60)).subscribed(GROUP, 1).disconnect();
+        publish_to_group(sim, 1, &numbered(3));
+        publish_to_group(sim, 0, &["dropped"]);
         let newcomer = sim.subscriber(GROUP, 1);
         newcomer.receives(&numbered(3));
         newcomer.unsubscribe(&[GROUP]);
-        jobs(sim, 1, &["abandoned"]);
+        publish_to_group(sim, 1, &["abandoned"]);
         sim.advance(61.0);
-        sim.subscriber(GROUP, 1).is_silent();
+        sim.subscriber(GROUP, 1).expect_nothing();
         assert_eq!([DropReason::Offline, DropReason::SessionEnded].map(|reason| sim.dropped(reason)), [1, 1]);
     });
 }
@@ -112,12 +114,12 @@ fn the_queue_lasts_while_any_members_session_does() {
 #[test]
 fn unacknowledged_qos_1_returns_to_the_front_when_the_connection_ends() {
     on_v5(|sim| {
-        let first = sim.connect(hello("a").lasting().window(2)).subscribed(GROUP, 1);
-        jobs(sim, 1, &numbered(4));
-        first.holds(&["m1", "m2"]);
-        first.vanish();
+        let first = sim.connect(request("a").persistent().window(2)).subscribed(GROUP, 1);
+        publish_to_group(sim, 1, &numbered(4));
+        first.receives_unacked(&["m1", "m2"]);
+        first.drop_connection();
         sim.subscriber(GROUP, 1).receives(&numbered(4));
-        sim.connect(hello("a").lasting()).is_silent();
+        sim.connect(request("a").persistent()).expect_nothing();
     });
 }
 
@@ -125,27 +127,27 @@ fn unacknowledged_qos_1_returns_to_the_front_when_the_connection_ends() {
 #[test]
 fn qos_2_under_way_never_moves() {
     on_both(|sim| {
-        let first = sim.connect(hello("a").lasting()).subscribed(GROUP, 2);
-        jobs(sim, 2, &["job"]);
+        let first = sim.connect(request("a").persistent()).subscribed(GROUP, 2);
+        publish_to_group(sim, 2, &["job"]);
         let other = sim.subscriber(GROUP, 2);
-        first.vanish();
-        assert!(sim.connect(hello("a").lasting()).holds(&["job"])[0].dup);
-        sim.connect(hello("a"));
-        other.is_silent();
+        first.drop_connection();
+        assert!(sim.connect(request("a").persistent()).receives_unacked(&["job"])[0].dup);
+        sim.connect(request("a"));
+        other.expect_nothing();
         assert_eq!(sim.dropped(DropReason::SessionEnded), 1);
     });
 }
 
 /// 5.0 [MQTT-4.8.2-6]
 #[test]
-fn a_refused_job_is_not_passed_on() {
+fn a_refused_shared_message_is_not_passed_on() {
     on_v5(|sim| {
         let first = sim.subscriber(GROUP, 1);
-        jobs(sim, 1, &["bad"]);
+        publish_to_group(sim, 1, &["bad"]);
         let other = sim.subscriber(GROUP, 1);
         first.reply(PubAck, first.expect(Publish).id, 0x80);
-        first.vanish();
-        other.is_silent();
+        first.drop_connection();
+        other.expect_nothing();
     });
 }
 

@@ -1,15 +1,15 @@
 //! Traces the specifications: each numbered statement that binds a server is tested or waived.
 //!
-//! A test claims statements in its comment, on lines that start with the version.
+//! A test cites statements in its comment, on lines that start with the version.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-fn collect_claims(folder: &Path, claims: &mut BTreeSet<(String, String)>) {
+fn collect_citations(folder: &Path, cited: &mut BTreeSet<(String, String)>) {
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() && !path.ends_with("node_modules") {
-            collect_claims(&path, claims);
+            collect_citations(&path, cited);
         } else if path.extension().is_some_and(|extension| extension == "rs" || extension == "py") {
             for line in fs::read_to_string(&path).unwrap().lines() {
                 let mut words = line.split_whitespace();
@@ -18,7 +18,7 @@ fn collect_claims(folder: &Path, claims: &mut BTreeSet<(String, String)>) {
                     continue;
                 };
                 let ids = words.filter_map(|word| word.strip_prefix('[')?.strip_suffix(']'));
-                claims.extend(ids.map(|id| (version.into(), id.into())));
+                cited.extend(ids.map(|id| (version.into(), id.into())));
             }
         }
     }
@@ -26,17 +26,21 @@ fn collect_claims(folder: &Path, claims: &mut BTreeSet<(String, String)>) {
 
 #[test]
 fn every_statement_that_binds_a_server_is_tested_or_waived() {
-    let (root, mut claims) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."), BTreeSet::new());
-    ["crates", "tests"].iter().for_each(|folder| collect_claims(&root.join(folder), &mut claims));
-    let mut faults = Vec::new();
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let mut cited = BTreeSet::new();
+    for folder in ["crates", "tests"] {
+        collect_citations(&root.join(folder), &mut cited);
+    }
+    let mut problems = Vec::new();
     for row in include_str!("statements.tsv").lines().skip(1) {
         let fields: Vec<_> = row.split('\t').collect();
-        match (claims.remove(&(fields[0].into(), fields[1].into())), fields.get(2)) {
-            (false, None) => faults.push(format!("neither tested nor waived: {row}")),
-            (true, Some(_)) => faults.push(format!("tested, so it needs no waiver: {row}")),
+        match (cited.remove(&(fields[0].into(), fields[1].into())), fields.get(2)) {
+            (false, None) => problems.push(format!("neither tested nor waived: {row}")),
+            (true, Some(_)) => problems.push(format!("tested, so it needs no waiver: {row}")),
             _ => {}
         }
     }
-    faults.extend(claims.iter().map(|claim| format!("not a statement that binds a server: {claim:?}")));
-    assert!(faults.is_empty(), "{}", faults.join("\n"));
+    problems
+        .extend(cited.iter().map(|statement| format!("not a statement that binds a server: {statement:?}")));
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
 }

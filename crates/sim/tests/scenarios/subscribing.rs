@@ -9,11 +9,15 @@ use crate::prelude::*;
 #[test]
 fn suback_answers_each_filter_in_order() {
     on_both(|sim| {
-        let (client, bad) = (sim.client(), if sim.is_v5() { 0x8F } else { 0x80 });
+        let client = sim.client();
+        let bad = if sim.is_v5() { 0x8F } else { 0x80 };
         let filters = [("a", 2), ("#/a", 1), ("b/+", 1), ("a#", 0), ("+a", 0), ("", 0), ("a", 0)];
         assert_eq!(client.subscribe_all(&filters, None).codes, [2, bad, 1, bad, bad, bad, 0]);
         sim.send_all([msg("a", "a").qos(2), msg("b/c", "b").qos(2)]);
-        assert_eq!(client.receives(&["a", "b"]).iter().map(|got| got.qos).collect::<Vec<_>>(), [0, 1]);
+        assert_eq!(
+            client.receives(&["a", "b"]).iter().map(|received| received.qos).collect::<Vec<_>>(),
+            [0, 1]
+        );
     });
 }
 
@@ -26,10 +30,9 @@ fn topics_are_compared_without_normalising() {
             ["caf\u{e9}", "cafe\u{301}", "CAF\u{c9}", "\u{feff}caf\u{e9}", "caf\u{e9} ", "/caf\u{e9}"];
         let clients = names.map(|name| sim.subscriber(name, 0));
         sim.send_all(names.map(|name| msg(name, name)));
-        clients
-            .iter()
-            .zip(names)
-            .for_each(|(client, name)| assert_eq!(client.receives_one(name).topic, name));
+        for (client, name) in clients.iter().zip(names) {
+            assert_eq!(client.receives_one(name).topic, name);
+        }
     });
 }
 
@@ -38,15 +41,17 @@ fn topics_are_compared_without_normalising() {
 fn clients_cannot_write_to_dollar_topics() {
     on_both(|sim| {
         let filters = ["#", "+/x", "$SYS/x", "$other/#", "$share/g/#", "$share/g/$SYS/x"];
-        let (watchers, client) = (filters.map(|filter| sim.subscriber(filter, 1)), sim.client());
+        let watchers = filters.map(|filter| sim.subscriber(filter, 1));
+        let client = sim.client();
         for topic in ["$SYS/x", "$other/x", "$share/g/x", "$"] {
-            let codes = [0, 1, 2]
-                .map(|qos| client.publish(msg(topic, "forged").qos(qos).retain()).map(|got| got.code()));
+            let codes = [0, 1, 2].map(|qos| {
+                client.publish(msg(topic, "forged").qos(qos).retain()).map(|received| received.code())
+            });
             let refused = Some(if sim.is_v5() { 0x87 } else { 0 });
             assert_eq!(codes, [None, refused, refused]);
-            sim.attempt(hello("w").will(msg(topic, "forged"))).is_refused_with(Some(0x87));
+            sim.try_connect(request("w").will(msg(topic, "forged"))).expect_refused_with(Some(0x87));
         }
-        watchers.iter().for_each(Client::is_silent);
+        watchers.iter().for_each(Client::expect_nothing);
         assert_eq!(sim.broker().retained_count(), 0);
     });
 }
@@ -63,9 +68,9 @@ fn overlapping_subscriptions_give_one_copy_with_the_most_that_any_asks() {
             client.subscribe_all(&[(filter, options)], Some(id));
         }
         sim.send_all([msg("a/b", "x").qos(2).retain()]);
-        let got = client.receives_one("x");
-        assert_eq!((got.qos, got.retain), (2, sim.is_v5()));
-        let ids = got.all(Property::SubscriptionId);
+        let received = client.receives_one("x");
+        assert_eq!((received.qos, received.retain), (2, sim.is_v5()));
+        let ids = received.all(Property::SubscriptionId);
         assert!(
             !sim.is_v5()
                 || (ids.len() == 3 && [11, 22, 33].iter().all(|&id| ids.contains(&Value::Number(id))))
@@ -97,14 +102,17 @@ fn subscribing_again_replaces_the_options_and_identifier() {
         client.subscribe_all(&[("t", 2 | NO_LOCAL | RETAIN_AS_PUBLISHED)], Some(1));
         client.subscribe_all(&[("t", 1)], Some(268_435_455));
         client.publish(msg("t", "x").qos(2).retain());
-        let got = client.receives_one("x");
+        let received = client.receives_one("x");
         assert_eq!(
-            (got.qos, got.retain, got.number(Property::SubscriptionId)),
+            (received.qos, received.retain, received.number(Property::SubscriptionId)),
             (1, false, sim.is_v5().then_some(268_435_455))
         );
         client.subscribe("t", 0);
-        let got = client.receives_one("x");
-        assert_eq!((got.qos, got.retain, got.number(Property::SubscriptionId)), (0, true, None));
+        let received = client.receives_one("x");
+        assert_eq!(
+            (received.qos, received.retain, received.number(Property::SubscriptionId)),
+            (0, true, None)
+        );
     });
 }
 
@@ -128,20 +136,20 @@ fn unsubscribe_removes_exact_filters_and_lets_deliveries_finish() {
 fn a_long_subscribe_takes_several_calls_and_keeps_its_place() {
     on_both(|sim| {
         sim.send_all([msg("t/0", "retained").retain()]);
-        let (client, filters) =
-            (sim.connect(hello("a").lasting()), Vec::from_iter((0..3000).map(|n| format!("t/{n}"))));
-        client.stop_settling();
+        let client = sim.connect(request("a").persistent());
+        let filters = Vec::from_iter((0..3000).map(|n| format!("t/{n}")));
+        client.step_manually();
         client.send_subscribe(&Vec::from_iter(filters.iter().map(|text| (&**text, 0))), None);
         client.send_publish(&msg("t/2999", "behind it"), 0);
         let home = sim.broker().worker_of("a");
-        sim.world().step(home);
+        sim.server().step(home);
         assert!((1..1000).contains(&sim.broker().route_count()));
-        sim.world().settle();
+        sim.server().run_until_idle();
         let packets = client.packets();
         assert_eq!((packets[0].codes.len(), texts(&packets[1..])), (3000, vec!["retained", "behind it"]));
 
         client.send_subscribe(&vec![("t", 0); 65_536], None);
-        sim.world().settle();
-        client.is_closed_with(0x97);
+        sim.server().run_until_idle();
+        client.expect_closed_with(0x97);
     });
 }

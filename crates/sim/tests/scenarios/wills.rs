@@ -8,20 +8,24 @@ use crate::prelude::*;
 fn a_will_is_published_as_it_was_given() {
     on_both(|sim| {
         let watcher = sim.subscriber("#", 2);
-        sim.client().vanish();
+        sim.client().drop_connection();
         for (will, qos) in [(msg("plain", "gone"), 0), (msg("kept", "gone").retain(), 2)] {
             let will = will
                 .qos(qos)
                 .with(Property::User, Value::Pair("b", "1"))
                 .expiry(30)
                 .with(Property::User, Value::Pair("a", "2"));
-            let client = sim.connect(hello("a").will(will.with(Property::WillDelay, 0)));
+            let client = sim.connect(request("a").will(will.with(Property::WillDelay, 0)));
             sim.advance(100.0);
-            client.vanish();
-            let got = watcher.receives_one("gone");
-            assert_eq!((got.qos, got.number(Property::MessageExpiry)), (qos, sim.is_v5().then_some(30)));
+            client.drop_connection();
+            let received = watcher.receives_one("gone");
+            assert_eq!(
+                (received.qos, received.number(Property::MessageExpiry)),
+                (qos, sim.is_v5().then_some(30))
+            );
             assert!(
-                !sim.is_v5() || got.all(Property::User) == [Value::Pair("b", "1"), Value::Pair("a", "2")]
+                !sim.is_v5()
+                    || received.all(Property::User) == [Value::Pair("b", "1"), Value::Pair("a", "2")]
             );
         }
         assert_eq!(sim.subscriber("#", 0).receives_one("gone").topic, "kept");
@@ -32,13 +36,14 @@ fn a_will_is_published_as_it_was_given() {
 #[test]
 fn a_will_is_used_once_and_not_after_disconnect() {
     on_both(|sim| {
-        let (watcher, with_will) = (sim.subscriber("t", 0), hello("a").lasting().will(msg("t", "gone")));
+        let watcher = sim.subscriber("t", 0);
+        let with_will = request("a").persistent().will(msg("t", "gone"));
         sim.connect(with_will.clone()).disconnect();
-        sim.connect(hello("a").lasting()).vanish();
-        watcher.is_silent();
-        sim.connect(with_will).vanish();
-        sim.connect(hello("a").lasting()).vanish();
-        sim.connect(hello("a"));
+        sim.connect(request("a").persistent()).drop_connection();
+        watcher.expect_nothing();
+        sim.connect(with_will).drop_connection();
+        sim.connect(request("a").persistent()).drop_connection();
+        sim.connect(request("a"));
         watcher.receives(&["gone"]);
     });
 }
@@ -47,7 +52,7 @@ fn a_will_is_used_once_and_not_after_disconnect() {
 enum Exit {
     Normal,
     WithWill,
-    Vanish,
+    Dropped,
     BadPacket,
     Silence,
     /// The connection is still open when the client comes back.
@@ -59,7 +64,8 @@ enum Exit {
 /// 5.0 [MQTT-3.1.2-8] [MQTT-3.1.2-10] [MQTT-3.1.3-9] [MQTT-3.14.4-3]
 #[test]
 fn the_will_goes_out_once_when_its_delay_or_its_session_ends() {
-    let exits = [Exit::Normal, Exit::WithWill, Exit::Vanish, Exit::BadPacket, Exit::Silence, Exit::TakenOver];
+    let exits =
+        [Exit::Normal, Exit::WithWill, Exit::Dropped, Exit::BadPacket, Exit::Silence, Exit::TakenOver];
     let returns = [0, 3, 7, 15, 30].into_iter().flat_map(|second| [(second, true), (second, false)]);
     for (exit, (back_at, clean_start)) in
         exits.into_iter().flat_map(|exit| returns.clone().map(move |back| (exit, back)))
@@ -72,20 +78,21 @@ fn the_will_goes_out_once_when_its_delay_or_its_session_ends() {
             let sim = Sim::new(V5, 2, Plan::UNLIMITED);
             let watcher = sim.subscriber("t", 1);
             let will = msg("t", "gone").qos(1).with(Property::WillDelay, delay);
-            let client = sim.connect(hello("a").expiry(expiry).keep_alive(2).will(will));
+            let client = sim.connect(request("a").expiry(expiry).keep_alive(2).will(will));
             match exit {
                 Exit::Normal => client.disconnect(),
                 Exit::WithWill => client.disconnect_with(0x04, None),
-                Exit::Vanish => client.vanish(),
+                Exit::Dropped => client.drop_connection(),
                 Exit::BadPacket => client.send_bytes(&[0, 0]),
                 Exit::Silence => sim.advance(3.0),
                 Exit::TakenOver => {}
             }
-            let (mut seen, mut was_present) = (Vec::new(), false);
+            let mut seen = Vec::new();
+            let mut was_present = false;
             for second in 0..40 {
                 if second == back_at {
                     was_present = sim
-                        .connect(if clean_start { hello("a") } else { hello("a").resume() })
+                        .connect(if clean_start { request("a") } else { request("a").resume() })
                         .connack
                         .session_present;
                 }
