@@ -30,7 +30,9 @@ const VARIABLE: &str = "WEIRMQ_PORTAL";
 fn main() -> Result<()> {
     println!("cargo::rerun-if-env-changed={VARIABLE}");
     println!("cargo::rerun-if-changed=missing.html");
-    SOURCES.iter().for_each(|source| println!("cargo::rerun-if-changed={WEB}/{source}"));
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed={WEB}/{source}");
+    }
     let out = PathBuf::from(env::var_os("OUT_DIR").context("cargo sets OUT_DIR")?);
     let files = out.join("files");
     let Err(error) = build(&out.join("web"), &files) else { return Ok(()) };
@@ -39,10 +41,13 @@ fn main() -> Result<()> {
     }
     println!("cargo::warning=building without the web portal. To get it, install Node.js 20.19 or later");
     println!("cargo::warning=with npm, and build again with {VARIABLE}=require. The cause:");
-    format!("{error:#}").lines().take(10).for_each(|line| println!("cargo::warning=  {line}"));
+    for line in format!("{error:#}").lines().take(10) {
+        println!("cargo::warning=  {line}");
+    }
     remove(&files)?;
     fs::create_dir(&files)?;
-    Ok(fs::copy("missing.html", files.join("index.html")).map(drop)?)
+    fs::copy("missing.html", files.join("index.html"))?;
+    Ok(())
 }
 
 fn build(copy: &Path, files: &Path) -> Result<()> {
@@ -57,7 +62,9 @@ fn build(copy: &Path, files: &Path) -> Result<()> {
             }
         }
     }
-    let (lock, installed) = (fs::read(copy.join("package-lock.json"))?, copy.join("node_modules/.installed"));
+    let lock = fs::read(copy.join("package-lock.json"))?;
+    let installed = copy.join("node_modules/.installed");
+    // `installed` holds the lock file of the last install, so that an unchanged one needs no new install.
     if fs::read(&installed).ok().as_ref() != Some(&lock) {
         run(npm(copy).args([
             "ci",

@@ -1,7 +1,7 @@
 //! CONNECT and CONNACK.
 
 use crate::DecodeError::{self, Malformed, Protocol};
-use crate::properties::Place;
+use crate::properties::Location;
 use crate::wire::{self, Reader};
 use crate::{Frame, PacketType, Properties, Property, QoS, ReasonCode, Version, topic};
 
@@ -54,7 +54,7 @@ impl<'a> Connect<'a> {
         }
     }
 
-    /// The version that the start of a CONNECT names, however the rest of it turns out.
+    /// The version that the start of a CONNECT names, even if the rest is incomplete or malformed.
     pub fn peek_version(stream: &[u8]) -> Option<Version> {
         let (_, width) = wire::peek_varint(stream.get(1..)?).ok()??;
         read_protocol(&mut Reader(&stream[1 + width..])).ok().map(|(version, _)| version)
@@ -76,7 +76,7 @@ impl<'a> Connect<'a> {
             return Err(Malformed("there is a password without a username"));
         }
         let keep_alive = reader.u16()?;
-        let properties = Properties::decode(&mut reader, version, Place::Packet(PacketType::Connect))?;
+        let properties = Properties::decode(&mut reader, version, Location::Packet(PacketType::Connect))?;
         let has = |property| properties.get(property).is_some();
         if has(Property::AuthenticationData) && !has(Property::AuthenticationMethod) {
             return Err(Protocol("there is Authentication Data without an Authentication Method"));
@@ -120,8 +120,10 @@ impl<'a> Connect<'a> {
     }
 }
 
+/// Returns the version, and whether the client is a bridge.
 fn read_protocol(reader: &mut Reader) -> Result<(Version, bool), DecodeError> {
-    let (name, level) = (reader.binary()?, reader.u8()?);
+    let name = reader.binary()?;
+    let level = reader.u8()?;
     let version = match (name, level) {
         (b"MQIsdp", 3 | 0x83) => Version::V3_1,
         (b"MQTT", 4 | 0x84) => Version::V3_1_1,
@@ -137,7 +139,7 @@ impl<'a> Will<'a> {
         let will = Self {
             qos: QoS::new((flags & WILL_QOS) >> 3).ok_or(Malformed("will QoS is 3"))?,
             retain: flags & WILL_RETAIN != 0,
-            properties: Properties::decode(reader, version, Place::Will)?,
+            properties: Properties::decode(reader, version, Location::Will)?,
             topic: reader.text()?,
             payload: reader.binary()?,
         };
@@ -149,14 +151,15 @@ impl<'a> Will<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ConnAck<'a> {
     pub session_present: bool,
-    /// Before MQTT 5.0 this travels as its [`ReasonCode::return_code`], or else as 3.
+    /// Before MQTT 5.0 this is sent as its [`ReasonCode::return_code`], or as 3 if it has none.
     pub code: ReasonCode,
     pub properties: Properties<'a>,
 }
 
 impl<'a> ConnAck<'a> {
     pub(crate) fn decode(mut reader: Reader<'a>, version: Version) -> Result<Self, DecodeError> {
-        let (flags, code) = (reader.u8()?, reader.u8()?);
+        let flags = reader.u8()?;
+        let code = reader.u8()?;
         if flags > 1 {
             return Err(Malformed("reserved CONNACK flags are set"));
         }
@@ -166,7 +169,7 @@ impl<'a> ConnAck<'a> {
             Version::V5 => ReasonCode::decode(code, PacketType::ConnAck)?,
             _ => ReasonCode::from_return_code(code)?,
         };
-        let properties = Properties::decode(&mut reader, version, Place::Packet(PacketType::ConnAck))?;
+        let properties = Properties::decode(&mut reader, version, Location::Packet(PacketType::ConnAck))?;
         reader.finish()?;
         let session_present = flags == 1 && version != Version::V3_1 && code == ReasonCode::SUCCESS;
         Ok(Self { session_present, code, properties })

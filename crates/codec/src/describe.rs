@@ -6,16 +6,18 @@ use crate::{Packet, PacketType, Properties, ReasonCode, RetainHandling, Value};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {
     All,
-    /// Without the values in which applications put tokens.
+    /// Without binary values and the values of user properties, where applications put secrets.
     Discreet,
 }
 
-/// One line that says all of a packet but its payload and password.
+/// One line that describes all of a packet except its payload and password.
 pub fn describe(packet: &Packet, detail: Detail) -> String {
     let (details, properties) = match packet {
         Packet::Connect(connect) => {
             let start = if connect.clean_start { "clean start" } else { "resuming" };
-            let (version, id, keep_alive) = (connect.version, connect.client_id, connect.keep_alive);
+            let version = connect.version;
+            let id = connect.client_id;
+            let keep_alive = connect.keep_alive;
             (
                 format!(" MQTT {version}, client id {id:?}, {start}, keep alive {keep_alive} s"),
                 connect.properties,
@@ -26,8 +28,9 @@ pub fn describe(packet: &Packet, detail: Detail) -> String {
             (format!(" {}, {session}", connack.code), connack.properties)
         }
         Packet::Publish(publish) => {
-            let (topic, qos, size) =
-                (String::from_utf8_lossy(publish.topic), publish.qos as u8, publish.payload.len());
+            let topic = String::from_utf8_lossy(publish.topic);
+            let qos = publish.qos as u8;
+            let size = publish.payload.len();
             let id = if qos > 0 { format!(" #{}", publish.packet_id) } else { String::new() };
             let flags = [(publish.retain, ", retain"), (publish.dup, ", dup")]
                 .map(|(set, name)| if set { name } else { "" });

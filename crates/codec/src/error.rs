@@ -1,3 +1,5 @@
+//! Decoding errors, and their reason codes.
+
 use crate::{Property, ReasonCode, topic::TopicError};
 
 /// Why bytes are not a legal packet. The text is fit for a reason string.

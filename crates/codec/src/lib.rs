@@ -69,7 +69,7 @@ impl QoS {
         }
     }
 
-    /// Whether a message at this level has a packet id and takes a place in the window.
+    /// Whether a message at this level has a packet id and counts against Receive Maximum.
     #[inline]
     pub fn is_acknowledged(self) -> bool {
         self != Self::AtMostOnce

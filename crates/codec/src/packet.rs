@@ -1,13 +1,13 @@
 //! Any packet.
 
-use crate::properties::Place;
+use crate::properties::Location;
 use crate::wire::{self, Reader};
 use crate::{
     Ack, ConnAck, Connect, DecodeError, Frame, PacketType, Properties, Publish, ReasonCode, SubAck,
     Subscribe, Unsubscribe, Version,
 };
 
-/// A packet from either side. Whether its sender may send it is for the receiver to say.
+/// A packet from either side. The receiver checks whether its sender is allowed to send it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Packet<'a> {
     Connect(Box<Connect<'a>>),
@@ -101,13 +101,14 @@ impl<'a> Status<'a> {
         if version == Version::V5 && !reader.is_empty() {
             status.code = ReasonCode::decode(reader.u8()?, kind)?;
             if !reader.is_empty() {
-                status.properties = Properties::decode(&mut reader, version, Place::Packet(kind))?;
+                status.properties = Properties::decode(&mut reader, version, Location::Packet(kind))?;
             }
         }
         reader.finish()?;
         Ok(status)
     }
 
+    /// Whether the status is left out on the wire.
     #[inline]
     pub(crate) fn is_implied(&self, version: Version) -> bool {
         version != Version::V5 || (self.code == ReasonCode::SUCCESS && self.properties.is_empty())

@@ -1,4 +1,4 @@
-//! MQTT 5.0 properties. They are checked once and then travel as the bytes that arrived.
+//! MQTT 5.0 properties. They are checked once, and then kept and forwarded as the bytes that arrived.
 
 use crate::wire::{self, Reader};
 use crate::{DecodeError, PacketType, Version, topic};
@@ -32,7 +32,7 @@ impl<'a> Properties<'a> {
         std::iter::from_fn(move || read_property(&mut reader).ok())
     }
 
-    /// Each property by itself. It is faster than [`Self::iter`], which checks each text again.
+    /// Each property as a list of one. This is faster than [`Self::iter`], which checks each text again.
     pub fn split(self) -> impl Iterator<Item = (Property, Self)> {
         let mut reader = Reader(self.0);
         std::iter::from_fn(move || {
@@ -59,7 +59,7 @@ impl<'a> Properties<'a> {
     pub(crate) fn decode(
         reader: &mut Reader<'a>,
         version: Version,
-        place: Place,
+        location: Location,
     ) -> Result<Self, DecodeError> {
         if version != Version::V5 {
             return Ok(Self::NONE);
@@ -70,19 +70,21 @@ impl<'a> Properties<'a> {
         }
         let length = reader.varint()?;
         let properties = Self(reader.take(length as usize)?);
-        properties.check(place)?;
+        properties.check(location)?;
         Ok(properties)
     }
 
-    fn check(self, place: Place) -> Result<(), DecodeError> {
-        let (mut reader, mut seen) = (Reader(self.0), 0u64);
+    fn check(self, location: Location) -> Result<(), DecodeError> {
+        let mut reader = Reader(self.0);
+        let mut seen = 0u64;
         while !reader.is_empty() {
             let (property, value) = read_property(&mut reader)?;
-            if !property.is_allowed_in(place) {
+            if !property.is_allowed_in(location) {
                 return Err(DecodeError::MisplacedProperty(property));
             }
             let repeatable = property == Property::User
-                || (property == Property::SubscriptionId && place == Place::Packet(PacketType::Publish));
+                || (property == Property::SubscriptionId
+                    && location == Location::Packet(PacketType::Publish));
             if seen & 1 << property as u8 != 0 && !repeatable {
                 return Err(DecodeError::RepeatedProperty(property));
             }
@@ -114,8 +116,8 @@ impl PropertyList {
         out.push(property as u8);
         match (property.kind(), value.into()) {
             (Kind::Byte, Value::Number(number)) => out.push(number as u8),
-            (Kind::Two, Value::Number(number)) => out.extend((number as u16).to_be_bytes()),
-            (Kind::Four, Value::Number(number)) => out.extend(number.to_be_bytes()),
+            (Kind::TwoByte, Value::Number(number)) => out.extend((number as u16).to_be_bytes()),
+            (Kind::FourByte, Value::Number(number)) => out.extend(number.to_be_bytes()),
             (Kind::Varint, Value::Number(number)) => wire::put_varint(out, number as usize),
             (Kind::Text, Value::Text(text)) => wire::put_binary(out, text.as_bytes()),
             (Kind::Binary, Value::Binary(bytes)) => wire::put_binary(out, bytes),
@@ -179,17 +181,17 @@ impl<'a> From<&'a str> for Value<'a> {
 pub enum Kind {
     /// 0 or 1.
     Byte,
-    Two,
-    Four,
+    TwoByte,
+    FourByte,
     Varint,
     Text,
     Binary,
     Pair,
 }
 
-/// Where a property list stands.
+/// What a property list belongs to, which decides the properties allowed in it.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Place {
+pub(crate) enum Location {
     Packet(PacketType),
     Will,
 }
@@ -236,32 +238,32 @@ macro_rules! properties {
 
 properties! {
     PayloadFormat = 0x01, "Payload Format Indicator", Byte, Publish;
-    MessageExpiry = 0x02, "Message Expiry Interval", Four, Publish;
+    MessageExpiry = 0x02, "Message Expiry Interval", FourByte, Publish;
     ContentType = 0x03, "Content Type", Text, Publish;
     ResponseTopic = 0x08, "Response Topic", Text, Publish;
     CorrelationData = 0x09, "Correlation Data", Binary, Publish;
     SubscriptionId = 0x0B, "Subscription Identifier", Varint, Publish | Subscribe;
-    SessionExpiry = 0x11, "Session Expiry Interval", Four, Connect | ConnAck | Disconnect;
+    SessionExpiry = 0x11, "Session Expiry Interval", FourByte, Connect | ConnAck | Disconnect;
     AssignedClientId = 0x12, "Assigned Client Identifier", Text, ConnAck;
-    ServerKeepAlive = 0x13, "Server Keep Alive", Two, ConnAck;
+    ServerKeepAlive = 0x13, "Server Keep Alive", TwoByte, ConnAck;
     AuthenticationMethod = 0x15, "Authentication Method", Text, Connect | ConnAck | Auth;
     AuthenticationData = 0x16, "Authentication Data", Binary, Connect | ConnAck | Auth;
     RequestProblemInformation = 0x17, "Request Problem Information", Byte, Connect;
-    WillDelay = 0x18, "Will Delay Interval", Four, ;
+    WillDelay = 0x18, "Will Delay Interval", FourByte, ;
     RequestResponseInformation = 0x19, "Request Response Information", Byte, Connect;
     ResponseInformation = 0x1A, "Response Information", Text, ConnAck;
     ServerReference = 0x1C, "Server Reference", Text, ConnAck | Disconnect;
     ReasonString = 0x1F, "Reason String", Text,
         ConnAck | PubAck | PubRec | PubRel | PubComp | SubAck | UnsubAck | Disconnect | Auth;
-    ReceiveMaximum = 0x21, "Receive Maximum", Two, Connect | ConnAck;
-    TopicAliasMaximum = 0x22, "Topic Alias Maximum", Two, Connect | ConnAck;
-    TopicAlias = 0x23, "Topic Alias", Two, Publish;
+    ReceiveMaximum = 0x21, "Receive Maximum", TwoByte, Connect | ConnAck;
+    TopicAliasMaximum = 0x22, "Topic Alias Maximum", TwoByte, Connect | ConnAck;
+    TopicAlias = 0x23, "Topic Alias", TwoByte, Publish;
     MaximumQoS = 0x24, "Maximum QoS", Byte, ConnAck;
     RetainAvailable = 0x25, "Retain Available", Byte, ConnAck;
     User = 0x26, "User Property", Pair,
         Connect | ConnAck | Publish | PubAck | PubRec | PubRel | PubComp | Subscribe | SubAck
         | Unsubscribe | UnsubAck | Disconnect | Auth;
-    MaximumPacketSize = 0x27, "Maximum Packet Size", Four, Connect | ConnAck;
+    MaximumPacketSize = 0x27, "Maximum Packet Size", FourByte, Connect | ConnAck;
     WildcardsAvailable = 0x28, "Wildcard Subscription Available", Byte, ConnAck;
     SubscriptionIdsAvailable = 0x29, "Subscription Identifier Available", Byte, ConnAck;
     SharedSubscriptionsAvailable = 0x2A, "Shared Subscription Available", Byte, ConnAck;
@@ -277,10 +279,10 @@ impl Property {
         }
     }
 
-    fn is_allowed_in(self, place: Place) -> bool {
-        match place {
-            Place::Packet(packet) => self.belongs_to(packet),
-            Place::Will => self.belongs_to_will(),
+    fn is_allowed_in(self, location: Location) -> bool {
+        match location {
+            Location::Packet(packet) => self.belongs_to(packet),
+            Location::Will => self.belongs_to_will(),
         }
     }
 
@@ -292,7 +294,7 @@ impl Property {
         );
         let highest = match self.kind() {
             Kind::Byte => 1,
-            Kind::Two => u16::MAX.into(),
+            Kind::TwoByte => u16::MAX.into(),
             Kind::Varint => wire::MAX_VARINT,
             _ => u32::MAX,
         };
@@ -310,8 +312,8 @@ fn read_property<'a>(reader: &mut Reader<'a>) -> Result<(Property, Value<'a>), D
     let property = Property::from_id(reader.u8()?).ok_or(DecodeError::Malformed("unknown property"))?;
     let value = match property.kind() {
         Kind::Byte => Value::Number(reader.u8()?.into()),
-        Kind::Two => Value::Number(reader.u16()?.into()),
-        Kind::Four => Value::Number(reader.u32()?),
+        Kind::TwoByte => Value::Number(reader.u16()?.into()),
+        Kind::FourByte => Value::Number(reader.u32()?),
         Kind::Varint => Value::Number(reader.varint()?),
         Kind::Text => Value::Text(reader.text()?),
         Kind::Binary => Value::Binary(reader.binary()?),
@@ -325,8 +327,8 @@ fn skip_property(reader: &mut Reader) -> Option<Property> {
     let property = Property::from_id(reader.u8().ok()?)?;
     let skipped = match property.kind() {
         Kind::Byte => reader.take(1),
-        Kind::Two => reader.take(2),
-        Kind::Four => reader.take(4),
+        Kind::TwoByte => reader.take(2),
+        Kind::FourByte => reader.take(4),
         Kind::Varint => return reader.varint().ok().map(|_| property),
         Kind::Text | Kind::Binary => reader.binary(),
         Kind::Pair => reader.binary().and_then(|_| reader.binary()),

@@ -1,7 +1,7 @@
 //! PUBLISH and its four acknowledgements.
 
 use crate::DecodeError::{self, Malformed};
-use crate::properties::Place;
+use crate::properties::Location;
 use crate::wire::{self, Reader};
 use crate::{Frame, PacketType, Properties, QoS, Status, Version, topic};
 
@@ -32,7 +32,7 @@ impl<'a> Publish<'a> {
         let topic = reader.binary()?;
         topic::check_field(topic)?;
         let packet_id = if qos.is_acknowledged() { reader.packet_id()? } else { 0 };
-        let properties = Properties::decode(&mut reader, version, Place::Packet(PacketType::Publish))?;
+        let properties = Properties::decode(&mut reader, version, Location::Packet(PacketType::Publish))?;
         if topic.is_empty() && properties.get(crate::Property::TopicAlias).is_none() {
             return Err(DecodeError::Protocol("the topic name is empty and there is no topic alias"));
         }
@@ -95,7 +95,8 @@ impl PublishHead<'_> {
     #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let flags = u8::from(self.dup) << 3 | (self.qos as u8) << 1 | u8::from(self.retain);
-        let (first_byte, body) = (PacketType::Publish.first_byte() | flags, self.body_len());
+        let first_byte = PacketType::Publish.first_byte() | flags;
+        let body = self.body_len();
         if body < 0x80 {
             out.extend_from_slice(&[first_byte, body as u8, 0, self.topic.len() as u8]);
             out.extend_from_slice(self.topic);
@@ -150,7 +151,8 @@ impl<'a> Ack<'a> {
     #[inline(always)]
     pub fn decode(frame: Frame<'a>, version: Version) -> Result<Self, DecodeError> {
         frame.check_header(version)?;
-        let (kind, mut reader) = (frame.packet_type(), Reader(frame.body));
+        let kind = frame.packet_type();
+        let mut reader = Reader(frame.body);
         Ok(Self { kind, packet_id: reader.packet_id()?, status: Status::decode(reader, version, kind)? })
     }
 

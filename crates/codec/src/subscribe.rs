@@ -1,13 +1,13 @@
 //! SUBSCRIBE, UNSUBSCRIBE and their acknowledgements.
 
 use crate::DecodeError::{self, Malformed, Protocol};
-use crate::properties::Place;
+use crate::properties::Location;
 use crate::wire::{self, Reader};
 use crate::{PacketType, Properties, QoS, ReasonCode, Version};
 
 const NO_FILTER: DecodeError = Protocol("the packet holds no topic filter");
 
-/// Its filters are valid UTF-8. Their syntax is left to the server, which answers each on its own.
+/// Its filters are valid UTF-8. The server checks their syntax, because it answers each one separately.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subscribe<'a> {
     pub packet_id: u16,
@@ -21,7 +21,8 @@ impl<'a> Subscribe<'a> {
         let reserved = if version == Version::V5 { 0xC0 } else { 0xFC };
         let mut filters = Vec::new();
         while !reader.is_empty() {
-            let (filter, byte) = (reader.text()?, reader.u8()?);
+            let filter = reader.text()?;
+            let byte = reader.u8()?;
             if byte & reserved != 0 {
                 return Err(Malformed("reserved subscription option bits are set"));
             }
@@ -122,7 +123,7 @@ pub struct SubAck<'a> {
     pub kind: PacketType,
     pub packet_id: u16,
     pub properties: Properties<'a>,
-    /// Before MQTT 5.0 every failure travels as 0x80, and an UNSUBACK has no codes.
+    /// Before MQTT 5.0 every failure is sent as 0x80, and an UNSUBACK has no codes.
     pub codes: Vec<ReasonCode>,
 }
 
@@ -161,5 +162,5 @@ fn read_head<'a>(
     version: Version,
     kind: PacketType,
 ) -> Result<(u16, Properties<'a>), DecodeError> {
-    Ok((reader.packet_id()?, Properties::decode(reader, version, Place::Packet(kind))?))
+    Ok((reader.packet_id()?, Properties::decode(reader, version, Location::Packet(kind))?))
 }

@@ -35,9 +35,10 @@ pub fn check_name(name: &str) -> Result<(), TopicError> {
 /// Checks the topic field of a PUBLISH, which is empty when an alias stands for it.
 #[inline]
 pub(crate) fn check_field(field: &[u8]) -> Result<(), DecodeError> {
-    // Nearly every topic is short and made of ASCII above `+`, which one vectorised pass shows.
-    let plain = field.iter().fold(true, |plain, &byte| plain & (byte as i8 > b'+' as i8));
-    if plain && field.len() < MAX_LEVELS {
+    // Nearly every topic is short and made of ASCII above `+`, and so has no wildcard, no U+0000 and
+    // no bad UTF-8. One vectorised pass checks that.
+    let is_simple = field.iter().fold(true, |is_simple, &byte| is_simple & (byte as i8 > b'+' as i8));
+    if is_simple && field.len() < MAX_LEVELS {
         return Ok(());
     }
     check_name(wire::text(field)?).map_err(DecodeError::Topic)
@@ -95,7 +96,7 @@ impl<'a> Filter<'a> {
         Ok(Self { pattern, group })
     }
 
-    /// Wraps text that came from [`Self::pattern`].
+    /// A filter that is not shared, from text that came from [`Self::pattern`]. It is not checked again.
     pub fn plain(pattern: &'a str) -> Self {
         Self { pattern, group: None }
     }

@@ -60,9 +60,15 @@ impl Parts {
     fn with_packet<T>(&self, then: impl FnOnce(Packet) -> T) -> T {
         let list = self.properties(|property| property.belongs_to(self.kind));
         let will_list = self.properties(Property::belongs_to_will);
-        let (kind, packet_id, properties, code) = (self.kind, self.id, list.properties(), self.code());
-        let (qos, v5) = (QoS::new((self.number % 3) as u8).unwrap(), self.version == Version::V5);
-        let (retain, payload, topic) = (self.bit(28), &self.bytes[..], &self.topic[..]);
+        let kind = self.kind;
+        let packet_id = self.id;
+        let properties = list.properties();
+        let code = self.code();
+        let qos = QoS::new((self.number % 3) as u8).unwrap();
+        let v5 = self.version == Version::V5;
+        let retain = self.bit(28);
+        let payload = &self.bytes[..];
+        let topic = &self.topic[..];
         then(match kind {
             PacketType::Connect => Packet::Connect(Box::new(Connect {
                 bridge: !v5 && self.bit(27),

@@ -6,7 +6,7 @@ use include_dir::{Dir, File, include_dir};
 
 static FILES: Dir = include_dir!("$OUT_DIR/files");
 
-/// `path` has no slash at its start.
+/// The content of one file. `path` has no leading slash.
 pub fn file(path: &str) -> Option<&'static [u8]> {
     FILES.get_file(path).map(File::contents)
 }
