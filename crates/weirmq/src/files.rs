@@ -20,7 +20,8 @@ pub fn read_token(data_dir: &Path) -> Result<String> {
         .with_context(|| format!("{} holds no usable token; delete it to get a new one", path.display()))
 }
 
-/// A token without what an editor has put around it. It must fit in an HTTP header.
+/// Strips the white space and byte order mark that an editor may add, and checks that the token can be
+/// sent in an HTTP header.
 pub fn tidy_token(text: &str) -> Result<String> {
     let token = text.trim_start_matches('\u{feff}').trim();
     ensure!(
@@ -35,7 +36,8 @@ pub fn write_whole(path: &Path, text: &str, mode: u32) -> Result<()> {
     write_with(path, mode, |file| Ok(file.write_all(text.as_bytes())?))
 }
 
-/// The same, with what `fill` writes. If that fails, nothing is left; if the program is killed, `PATH.partial` is.
+/// Like [`write_whole`], with what `fill` writes. A failure leaves nothing behind, but a killed program
+/// leaves `PATH.partial`.
 pub fn write_with<T>(
     path: &Path,
     mode: u32,

@@ -15,6 +15,7 @@ mod welcome;
 
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 #[derive(Parser)]
@@ -50,17 +51,17 @@ enum Command {
     Man { folder: std::path::PathBuf },
 }
 
-/// A mistake in the command line that only shows once it has been parsed.
+/// A mistake in the command line that only shows once it has been parsed. It gives exit status 2.
 #[derive(Debug)]
-struct WrongCall(String);
+struct CommandLineError(String);
 
-impl std::fmt::Display for WrongCall {
+impl std::fmt::Display for CommandLineError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for WrongCall {}
+impl std::error::Error for CommandLineError {}
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
@@ -78,7 +79,7 @@ fn main() -> ExitCode {
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     terminal::note(format_args!("weirmq: {error:#}"));
-    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<CommandLineError>() { 2 } else { 1 })
 }
 
 fn openapi() -> anyhow::Result<()> {
@@ -94,9 +95,9 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
 }
 
 fn manual(folder: &std::path::Path) -> anyhow::Result<()> {
-    let written =
-        std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
-    anyhow::Context::with_context(written, || format!("cannot write to {}", folder.display()))
+    std::fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
+        .with_context(|| format!("cannot write to {}", folder.display()))
 }
 
 #[test]

@@ -28,24 +28,29 @@ pub fn run(args: RepairArgs) -> Result<()> {
     let report = weirmq_store::repair(&disk, weirmq_store::wall_clock())?;
     if report.losses.is_empty() {
         say(format_args!("The log in {} is whole. Nothing was changed.", folder.display()));
-        return check_directory(disk);
+        return check_metadata_store(disk);
     }
     say("Could not be saved:");
-    report.losses.iter().for_each(|loss| say(format_args!("  {loss}")));
+    for loss in &report.losses {
+        say(format_args!("  {loss}"));
+    }
     if report.ownerless_messages > 0 {
         say(format_args!("  {} messages whose session or group was lost", report.ownerless_messages));
     }
-    report.kept.iter().for_each(|path| say(format_args!("The damaged file is kept as {}", path.display())));
+    for path in &report.kept {
+        say(format_args!("The damaged file is kept as {}", path.display()));
+    }
     say(format_args!(
         "{} sessions and groups remain, with {} messages. Where the record of a delivery or deletion was \
          lost, that message or session comes back.",
         report.queues, report.messages
     ));
-    check_directory(disk)
+    check_metadata_store(disk)
 }
 
-/// It cannot be repaired, but it would stop the next start.
-fn check_directory(disk: Arc<dyn Disk>) -> Result<()> {
+/// Damage to the metadata store cannot be repaired. It is reported here, because it would stop the next
+/// start.
+fn check_metadata_store(disk: Arc<dyn Disk>) -> Result<()> {
     if disk.path("directory.redb").exists() {
         MetadataStore::open(disk)?;
     }

@@ -12,17 +12,17 @@ pub fn escaped(text: &str) -> String {
     out
 }
 
-/// Also those that reverse the order of the text after them.
+/// Control characters, including those that reverse the order of the text after them.
 pub fn is_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Prints lines to standard output. A reader that has gone away is no reason to stop.
+/// Prints lines to standard output. Unlike `println!`, it does not panic if the pipe is closed.
 pub fn say(lines: impl Display) {
     let _ = writeln!(std::io::stdout(), "{lines}");
 }
 
-/// Prints one line to standard error.
+/// Prints one line to standard error, with control characters escaped.
 pub fn note(line: impl Display) {
     let _ = writeln!(std::io::stderr(), "{}", escaped(&line.to_string()));
 }

@@ -19,16 +19,17 @@ pub struct Welcome {
 }
 
 impl Welcome {
-    /// One that fits the credential; then one that mosquitto_pub can use; then TLS that needs no
-    /// file, plain TCP, and TLS that does.
+    /// The best listener for the example commands. It should ask for a client certificate if and only if the
+    /// credential has one, and not be a WebSocket, which `mosquitto_pub` cannot use. After that the order is
+    /// TLS with a public CA, plain TCP, and TLS with the server's own CA.
     fn listener(&self) -> Option<(&ListenerView, Endpoint)> {
         let parsed = self
             .listeners
             .iter()
             .filter_map(|listener| Some((listener, listener.url.parse::<Endpoint>().ok()?)));
         parsed.min_by_key(|(listener, url)| {
-            let misfits = listener.mutual_tls != self.has_certificate;
-            (misfits, url.transport.is_websocket(), listener.own_ca, !url.transport.is_secure())
+            let is_mismatch = listener.mutual_tls != self.has_certificate;
+            (is_mismatch, url.transport.is_websocket(), listener.own_ca, !url.transport.is_secure())
         })
     }
 
@@ -54,7 +55,9 @@ impl Welcome {
 impl fmt::Display for Welcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "\n  Username   {}", self.username)?;
-        self.password.iter().try_for_each(|password| write!(f, "\n  Password   {password}"))?;
+        if let Some(password) = &self.password {
+            write!(f, "\n  Password   {password}")?;
+        }
         write!(f, "\n  Client id  {}", self.client_id)?;
         let Some((listener, url)) = self.listener() else { return Ok(()) };
         if self.has_certificate && !listener.mutual_tls {

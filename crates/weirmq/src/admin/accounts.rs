@@ -5,14 +5,14 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use weirmq_registry::OPERATOR;
 
-use super::api::{Listing, given, path};
-use super::{Api, delete_whole};
+use super::api::{ListArgs, path, without_nulls};
+use super::{Api, confirm_and_delete};
 use crate::terminal::escaped;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// List the accounts
-    List(Listing),
+    List(ListArgs),
     /// Make an account, and print a link with which its holder signs in and sets a password
     Create {
         /// A short name or an e-mail address
@@ -60,14 +60,17 @@ pub struct Limits {
 impl Command {
     pub fn run(self, api: &Api) -> Result<()> {
         let change = |name: &str, body: Value, outcome: &str| {
-            api.patch(&path(&["accounts", name]), body)
-                .map(|account| api.confirm(&account, format_args!("The account {name} is {outcome}.")))
+            let account = api.patch(&path(&["accounts", name]), body)?;
+            api.confirm(&account, format_args!("The account {name} is {outcome}."));
+            Ok(())
         };
         match self {
-            Self::List(listing) => api.list("/accounts", &[], &listing).map(|list| {
+            Self::List(listing) => {
+                let list = api.list("/accounts", &[], &listing)?;
                 let columns = ["name", "suspended", "brokers", "max_brokers", "plans", "created_at"];
                 api.show_list(&list, &columns, "There are no accounts.");
-            }),
+                Ok(())
+            }
             Self::Create { name, limits: Limits { max_brokers, plans } } => {
                 let mut account = api
                     .post("/accounts", json!({ "name": name, "max_brokers": max_brokers, "plans": plans }))?;
@@ -78,13 +81,15 @@ impl Command {
                 Ok(())
             }
             Self::Update { name, limits: Limits { max_brokers, plans } } => {
-                change(&name, given(json!({ "max_brokers": max_brokers, "plans": plans })), "changed")
+                change(&name, without_nulls(json!({ "max_brokers": max_brokers, "plans": plans })), "changed")
             }
             Self::Suspend { name } => change(&name, json!({ "suspended": true }), "suspended"),
             Self::Resume { name } => change(&name, json!({ "suspended": false }), "open"),
-            Self::Delete { name, yes } => delete_whole(api, "account", &name, yes),
+            Self::Delete { name, yes } => confirm_and_delete(api, "account", &name, yes),
             Self::LoginLink { name, reset_password } => {
-                login_link(api, &name, reset_password).map(|(link, text)| api.report(&link, text))
+                let (link, text) = login_link(api, &name, reset_password)?;
+                api.report(&link, text);
+                Ok(())
             }
         }
     }

@@ -16,9 +16,9 @@ use weirmq_registry::DEFAULT_BROKER;
 use crate::config::{DATA_DIR, Flags, Settings, WebUrl};
 use crate::files::{self, URL_FILE};
 
-const CONNECT_TIME: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Deleting a broker with millions of sessions takes a while.
-const ANSWER_TIME: Duration = Duration::from_secs(300);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
 const PAGE_ITEMS: usize = 1000;
 /// Where the packaged service has its data.
 const SERVICE_DATA_DIR: &str = "/var/lib/weirmq";
@@ -38,7 +38,7 @@ pub struct ServerArgs {
     /// The operator's token, or an account's [default: the one in the data directory]
     #[arg(long, global = true, env = "WEIRMQ_ADMIN_TOKEN", hide_env_values = true)]
     token: Option<String>,
-    /// For https, trust the authorities in this PEM file [default: the system's]
+    /// For https, trust the CAs in this PEM file [default: the system's]
     #[arg(long, global = true, value_name = "FILE")]
     cafile: Option<PathBuf>,
     /// The data directory of a server on this machine [default: ./weirmq-data, or else /var/lib/weirmq]
@@ -60,7 +60,7 @@ pub struct Api {
 
 /// Which items of a list to fetch.
 #[derive(Args)]
-pub struct Listing {
+pub struct ListArgs {
     /// Stop after this many [default: all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
@@ -68,36 +68,39 @@ pub struct Listing {
 
 impl Api {
     pub fn new(args: ServerArgs) -> Result<Self> {
-        // A mistake in the file must not get in the way if the directory is known.
+        // The file is only needed to find the data directory. With --data-dir, an error in it must not matter.
         let config = args.config.clone().filter(|_| args.data_dir.is_none());
         let is_service =
             config.is_none() && !Path::new(DATA_DIR).exists() && Path::new(SERVICE_DATA_DIR).exists();
         let data_dir = args.data_dir.clone().or(is_service.then(|| SERVICE_DATA_DIR.into()));
-        let local = || Settings::load(&Flags::locating(config.clone(), data_dir.clone()));
+        let local_settings = || Settings::load(&Flags::locating(config.clone(), data_dir.clone()));
         let token =
             args.token.as_deref().filter(|token| !token.is_empty()).map(files::tidy_token).transpose()?;
         let url = match args.server.clone() {
             Some(WebUrl(url)) => url,
-            None => local_url(&local()?, token.is_some() && args.data_dir.is_none() && config.is_none())?,
+            None => {
+                local_url(&local_settings()?, token.is_some() && args.data_dir.is_none() && config.is_none())?
+            }
         };
         let uri: Uri = url.parse()?;
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-        let is_here = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        let is_loopback =
+            host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
         let token = match token {
             Some(token) => token,
-            None if is_here => files::read_token(&local()?.data_dir).context(
+            None if is_loopback => files::read_token(&local_settings()?.data_dir).context(
                 "give the operator's token with --token or WEIRMQ_ADMIN_TOKEN, or the server's --data-dir",
             )?,
-            // This machine's token is not for other servers to see.
+            // Never send this machine's token to another server.
             None => bail!("give that server's token with --token or WEIRMQ_ADMIN_TOKEN"),
         };
         let mut config = Agent::config_builder().http_status_as_error(false).max_redirects(0);
-        config = config.timeout_connect(Some(CONNECT_TIME)).timeout_recv_response(Some(ANSWER_TIME));
-        if is_here {
+        config = config.timeout_connect(Some(CONNECT_TIMEOUT)).timeout_recv_response(Some(RESPONSE_TIMEOUT));
+        if is_loopback {
             config = config.proxy(None);
         }
         if uri.scheme_str() == Some("https") {
-            let roots = crate::client::authorities(args.cafile.as_deref())?;
+            let roots = crate::client::trusted_cas(args.cafile.as_deref())?;
             let roots = roots.iter().map(|der| Certificate::from_der(der).to_owned());
             let tls = TlsConfig::builder()
                 .root_certs(roots.into())
@@ -133,8 +136,9 @@ impl Api {
     }
 
     /// Joins the pages of a list into one.
-    pub fn list(&self, path: &str, query: &[(&str, Option<&str>)], listing: &Listing) -> Result<Value> {
-        let (mut items, mut next) = (Vec::new(), Value::Null);
+    pub fn list(&self, path: &str, query: &[(&str, Option<&str>)], listing: &ListArgs) -> Result<Value> {
+        let mut items = Vec::new();
+        let mut next = Value::Null;
         let wanted = listing.limit.map_or(usize::MAX, |limit| limit as usize);
         loop {
             let limit = (wanted - items.len()).min(PAGE_ITEMS).to_string();
@@ -143,13 +147,14 @@ impl Api {
             items.append(page["items"].as_array_mut().context("the server's answer is not a list")?);
             next = page["next"].take();
             if next.is_null() || items.len() >= wanted {
-                (page["items"], page["next"]) = (items.into(), next);
+                page["items"] = items.into();
+                page["next"] = next;
                 return Ok(page);
             }
         }
     }
 
-    /// Gives the body of a successful answer.
+    /// Sends a request. Returns the body of a successful response, or else the server's error.
     pub fn open(&self, method: Method, path: &str, body: Option<Value>) -> Result<Body> {
         let request = Request::builder().method(method).uri(format!("{}/api/v1{path}", self.url));
         let request = request.header("authorization", format!("Bearer {}", self.token));
@@ -162,15 +167,13 @@ impl Api {
         let response = sent.map_err(|error| {
             anyhow!("cannot reach {}: {error}. Check that the server runs, and --server", self.url)
         })?;
-        let (status, mut body) = (response.status(), response.into_body());
+        let status = response.status();
+        let mut body = response.into_body();
         if status.is_success() {
             return Ok(body);
         }
-        match serde_json::from_reader::<_, Value>(body.as_reader())
-            .ok()
-            .as_ref()
-            .and_then(|problem| problem["detail"].as_str())
-        {
+        let problem: Value = serde_json::from_reader(body.as_reader()).unwrap_or_default();
+        match problem["detail"].as_str() {
             Some(detail) => bail!("{detail}"),
             None => {
                 bail!("{} answered {status}. Check that it is the address of WeirMQ's HTTP API", self.url)
@@ -206,6 +209,7 @@ pub fn path(parts: &[&str]) -> String {
     parts.iter().map(|part| format!("/{}", utf8_percent_encode(part, NON_ALPHANUMERIC))).collect()
 }
 
+/// Appends the query parameters that have a value.
 pub fn with_query(path: &str, query: &[(&str, Option<&str>)]) -> String {
     let pair = |(name, value): &(&str, Option<&str>)| {
         Some(format!("{name}={}", utf8_percent_encode((*value)?, NON_ALPHANUMERIC)))
@@ -214,7 +218,9 @@ pub fn with_query(path: &str, query: &[(&str, Option<&str>)]) -> String {
 }
 
 /// An object without the members that are `null`.
-pub fn given(mut object: Value) -> Value {
-    object.as_object_mut().into_iter().for_each(|members| members.retain(|_, value| !value.is_null()));
+pub fn without_nulls(mut object: Value) -> Value {
+    if let Some(members) = object.as_object_mut() {
+        members.retain(|_, value| !value.is_null());
+    }
     object
 }

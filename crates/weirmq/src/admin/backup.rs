@@ -31,12 +31,16 @@ impl BackupArgs {
         let (bytes, manifest) = files::write_with(&self.file, 0o600, |file| {
             let mut body = api.open(Method::GET, "/backup", None)?;
             let bytes = std::io::copy(&mut body.as_reader(), file).context("the backup was cut short")?;
-            Ok((
-                bytes,
-                backup::verify(file.path()).context("what the server sent cannot be used; see its log")?,
-            ))
+            let manifest =
+                backup::verify(file.path()).context("what the server sent cannot be used; see its log")?;
+            Ok((bytes, manifest))
         })?;
-        let answer = json!({ "file": name.to_string(), "bytes": bytes, "brokers": manifest.brokers, "created_at": manifest.created_at });
+        let answer = json!({
+            "file": name.to_string(),
+            "bytes": bytes,
+            "brokers": manifest.brokers,
+            "created_at": manifest.created_at,
+        });
         api.confirm(
             &answer,
             format_args!(
@@ -64,28 +68,45 @@ pub struct RestoreArgs {
     config: Option<PathBuf>,
 }
 
+/// A finished restore, with the words for reporting it.
+struct Restored {
+    manifest: Manifest,
+    /// Where the data is now.
+    destination: String,
+    /// What the operator has to start next.
+    to_start: &'static str,
+}
+
 impl RestoreArgs {
-    /// With the manifest come the place that has the data now, and how to start on it.
-    fn run(&self) -> Result<(Manifest, String, &str)> {
+    fn run(&self) -> Result<Restored> {
         if let (Some(data_dir), []) = (&self.data_dir, &self.cluster[..]) {
             let manifest = backup::restore(&self.file, data_dir)?;
-            return Ok((manifest, data_dir.display().to_string(), "the server with that --data-dir"));
+            return Ok(Restored {
+                manifest,
+                destination: data_dir.display().to_string(),
+                to_start: "the server with that --data-dir",
+            });
         }
         let settings =
             Settings::load(&Flags::locating(self.config.clone(), None).with_cluster(self.cluster.clone()))?;
-        let (access, folder) = (settings.cluster.expect("there are URLs").access()?, tempfile::tempdir()?);
+        let access = settings.cluster.expect("there are URLs").access()?;
+        let folder = tempfile::tempdir()?;
         let manifest = backup::restore(&self.file, folder.path())?;
         weirmq_cluster::restore(folder.path(), &access, crate::serve::secrets(folder.path())?)?;
-        Ok((manifest, "a new cluster".into(), "its nodes with that --cluster"))
+        Ok(Restored {
+            manifest,
+            destination: "a new cluster".into(),
+            to_start: "its nodes with that --cluster",
+        })
     }
 }
 
 pub fn restore(args: &RestoreArgs) -> Result<()> {
-    let (manifest, place, start) =
+    let Restored { manifest, destination, to_start } =
         args.run().with_context(|| format!("cannot restore {}", args.file.display()))?;
     say(format_args!(
-        "Verified the backup of {}, and restored it into {place}. Brokers in it: {}\nStart {start}, and with the \
-         configuration that has its plans.",
+        "Verified the backup of {}, and restored it into {destination}. Brokers in it: {}\n\
+         Start {to_start}, and with the configuration that has its plans.",
         escaped(&manifest.created_at),
         manifest.brokers
     ));

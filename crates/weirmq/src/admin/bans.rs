@@ -4,17 +4,17 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::api::{Listing, given, path};
-use super::{Api, seconds};
+use super::api::{ListArgs, path, without_nulls};
+use super::{Api, parse_seconds};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Ban an address range or a client id, and disconnect those that it covers
     Add {
         #[command(flatten)]
-        target: Target,
+        target: BanTarget,
         /// Lift it after a time such as 1h [default: never]
-        #[arg(long, value_name = "TIME", value_parser = seconds)]
+        #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
         expires_in: Option<u64>,
         /// A note for operators
         #[arg(long, value_name = "TEXT")]
@@ -25,14 +25,14 @@ pub enum Command {
     /// List the bans
     List {
         #[command(flatten)]
-        listing: Listing,
+        listing: ListArgs,
         #[command(flatten)]
         scope: Scope,
     },
     /// Lift a ban
     Remove {
         #[command(flatten)]
-        target: Target,
+        target: BanTarget,
         #[command(flatten)]
         scope: Scope,
     },
@@ -40,7 +40,7 @@ pub enum Command {
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-pub struct Target {
+pub struct BanTarget {
     /// An address, or a range such as 10.0.0.0/8
     #[arg(long, value_name = "RANGE")]
     address: Option<String>,
@@ -55,7 +55,7 @@ pub struct Scope {
     all_brokers: bool,
 }
 
-impl Target {
+impl BanTarget {
     fn id(&self) -> String {
         let address = self.address.as_ref().map(|range| format!("address:{range}"));
         address.unwrap_or_else(|| format!("client:{}", self.client_id.as_deref().unwrap_or_default()))
@@ -63,11 +63,12 @@ impl Target {
 }
 
 impl Scope {
-    /// The path of its bans, and what it is called.
+    /// The API path of its bans, and its name in messages.
     fn locate(&self, api: &Api) -> (String, String) {
-        match self.all_brokers {
-            true => ("/server/bans".into(), "all brokers".into()),
-            false => (api.in_broker(&["bans"]), format!("the broker {}", api.broker())),
+        if self.all_brokers {
+            ("/server/bans".into(), "all brokers".into())
+        } else {
+            (api.in_broker(&["bans"]), format!("the broker {}", api.broker()))
         }
     }
 }
@@ -75,14 +76,19 @@ impl Scope {
 impl Command {
     pub fn run(self, api: &Api) -> Result<()> {
         let (Self::Add { scope, .. } | Self::List { scope, .. } | Self::Remove { scope, .. }) = &self;
-        let (bans, place) = scope.locate(api);
+        let (bans, scope_name) = scope.locate(api);
         match self {
             Self::Add { target, expires_in, reason, .. } => {
-                let new = json!({ "address": target.address, "client_id": target.client_id, "expires_in": expires_in, "reason": reason });
-                let ban = api.post(&bans, given(new))?;
+                let new = json!({
+                    "address": target.address,
+                    "client_id": target.client_id,
+                    "expires_in": expires_in,
+                    "reason": reason,
+                });
+                let ban = api.post(&bans, without_nulls(new))?;
                 api.confirm(
                     &ban,
-                    format_args!("Banned {} from {place}.", ban["id"].as_str().unwrap_or_default()),
+                    format_args!("Banned {} from {scope_name}.", ban["id"].as_str().unwrap_or_default()),
                 );
             }
             Self::List { listing, .. } => {
@@ -90,12 +96,12 @@ impl Command {
                 api.show_list(
                     &api.list(&bans, &[], &listing)?,
                     &columns,
-                    &format!("Nothing is banned from {place}."),
+                    &format!("Nothing is banned from {scope_name}."),
                 );
             }
             Self::Remove { target, .. } => {
                 let answer = api.delete(&(bans + &path(&[&target.id()])))?;
-                api.confirm(&answer, format_args!("Lifted the ban on {} from {place}.", target.id()));
+                api.confirm(&answer, format_args!("Lifted the ban on {} from {scope_name}.", target.id()));
             }
         }
         Ok(())

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
-use super::api::{Listing, given, path};
-use super::{Api, credentials, delete_whole, output};
-use crate::WrongCall;
+use super::api::{ListArgs, path, without_nulls};
+use super::{Api, confirm_and_delete, credentials, output};
+use crate::CommandLineError;
 
 #[derive(Subcommand)]
 pub enum BrokerCommand {
@@ -25,24 +25,24 @@ pub enum BrokerCommand {
         no_credential: bool,
     },
     /// List the brokers
-    List(Listing),
+    List(ListArgs),
     /// Show a broker
-    Show(Which),
+    Show(BrokerName),
     /// Move a broker to another plan, while it runs
     Update {
         #[command(flatten)]
-        which: Which,
+        selected: BrokerName,
         #[arg(long)]
         plan: String,
     },
     /// End a broker's connections and refuse new ones, keeping its data
-    Suspend(Which),
+    Suspend(BrokerName),
     /// Let a suspended broker's clients in again
-    Resume(Which),
+    Resume(BrokerName),
     /// Delete a broker with its credentials, sessions and messages
     Delete {
         #[command(flatten)]
-        which: Which,
+        selected: BrokerName,
         /// Do not ask first, as it does at a terminal
         #[arg(long, short)]
         yes: bool,
@@ -50,32 +50,38 @@ pub enum BrokerCommand {
 }
 
 #[derive(Args)]
-pub struct Which {
+pub struct BrokerName {
     /// The broker, in place of --broker
     name: Option<String>,
 }
 
-impl Which {
-    /// The name and the path of a broker that is to be changed, which is never `default` by omission.
+impl BrokerName {
+    /// The name and the API path of a broker to change. It must be named, so that `default` is not changed
+    /// by accident.
     fn path(&self, api: &Api) -> Result<(String, String)> {
-        let name =
-            self.name.as_ref().or(api.named_broker.as_ref()).ok_or(WrongCall("name the broker".into()))?;
+        let name = self
+            .name
+            .as_ref()
+            .or(api.named_broker.as_ref())
+            .ok_or(CommandLineError("name the broker".into()))?;
         Ok((name.into(), path(&["brokers", name])))
     }
 }
 
 impl BrokerCommand {
     pub fn run(self, api: &Api) -> Result<()> {
-        let change = |which: Which, body: Value, outcome: &str| {
-            let (name, path) = which.path(api)?;
-            api.patch(&path, body)
-                .map(|broker| api.confirm(&broker, format_args!("The broker {name} is {outcome}.")))
+        let change = |selected: BrokerName, body: Value, outcome: &str| {
+            let (name, path) = selected.path(api)?;
+            let broker = api.patch(&path, body)?;
+            api.confirm(&broker, format_args!("The broker {name} is {outcome}."));
+            Ok(())
         };
         match self {
             Self::Create { name, plan, owner, no_credential } => {
                 create(api, &name, plan, owner, no_credential)
             }
-            Self::List(listing) => api.list("/brokers", &[], &listing).map(|list| {
+            Self::List(listing) => {
+                let list = api.list("/brokers", &[], &listing)?;
                 let columns = [
                     "name",
                     "plan",
@@ -87,16 +93,20 @@ impl BrokerCommand {
                     "owner",
                 ];
                 api.show_list(&list, &columns, "There are no brokers.");
-            }),
-            Self::Show(which) => api
-                .get(&path(&["brokers", which.name.as_deref().unwrap_or(api.broker())]))
-                .map(|broker| api.report(&broker, output::fields(&broker, "-"))),
-            Self::Update { which, plan } => {
-                change(which, json!({ "plan": plan }), &format!("on the plan {plan}"))
+                Ok(())
             }
-            Self::Suspend(which) => change(which, json!({ "suspended": true }), "suspended"),
-            Self::Resume(which) => change(which, json!({ "suspended": false }), "open"),
-            Self::Delete { which, yes } => delete_whole(api, "broker", &which.path(api)?.0, yes),
+            Self::Show(selected) => {
+                let broker =
+                    api.get(&path(&["brokers", selected.name.as_deref().unwrap_or(api.broker())]))?;
+                api.report(&broker, output::fields(&broker, "-"));
+                Ok(())
+            }
+            Self::Update { selected, plan } => {
+                change(selected, json!({ "plan": plan }), &format!("on the plan {plan}"))
+            }
+            Self::Suspend(selected) => change(selected, json!({ "suspended": true }), "suspended"),
+            Self::Resume(selected) => change(selected, json!({ "suspended": false }), "open"),
+            Self::Delete { selected, yes } => confirm_and_delete(api, "broker", &selected.path(api)?.0, yes),
         }
     }
 }
@@ -108,7 +118,8 @@ fn create(
     owner: Option<String>,
     no_credential: bool,
 ) -> Result<()> {
-    let mut broker = api.post("/brokers", given(json!({ "name": name, "plan": plan, "owner": owner })))?;
+    let mut broker =
+        api.post("/brokers", without_nulls(json!({ "name": name, "plan": plan, "owner": owner })))?;
     let line =
         format!("Created the broker {name} on the plan {}.", broker["plan"].as_str().unwrap_or_default());
     if no_credential {
@@ -128,7 +139,7 @@ fn create(
 #[derive(Subcommand)]
 pub enum PlanCommand {
     /// List the plans, with their main limits
-    List(Listing),
+    List(ListArgs),
     /// Show all the limits of a plan
     Show { name: String },
 }
@@ -136,7 +147,8 @@ pub enum PlanCommand {
 impl PlanCommand {
     pub fn run(self, api: &Api) -> Result<()> {
         match self {
-            Self::List(listing) => api.list("/plans", &[], &listing).map(|list| {
+            Self::List(listing) => {
+                let list = api.list("/plans", &[], &listing)?;
                 let columns = [
                     "name",
                     "max_connections",
@@ -146,10 +158,13 @@ impl PlanCommand {
                     "monthly_traffic",
                 ];
                 api.show_list(&list, &columns, "There are no plans.");
-            }),
-            Self::Show { name } => api
-                .get(&path(&["plans", &name]))
-                .map(|plan| api.report(&plan, output::fields(&plan, "unlimited"))),
+                Ok(())
+            }
+            Self::Show { name } => {
+                let plan = api.get(&path(&["plans", &name]))?;
+                api.report(&plan, output::fields(&plan, "unlimited"));
+                Ok(())
+            }
         }
     }
 }
@@ -160,7 +175,7 @@ pub struct UsageArgs {
     #[arg(long, default_value = "month", value_parser = ["month", "hour"])]
     period: String,
     #[command(flatten)]
-    listing: Listing,
+    listing: ListArgs,
 }
 
 impl UsageArgs {

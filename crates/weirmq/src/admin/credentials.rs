@@ -6,25 +6,25 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
-use super::api::{Listing, given, path};
-use super::{Api, output, seconds};
-use crate::WrongCall;
+use super::api::{ListArgs, path, without_nulls};
+use super::{Api, output, parse_seconds};
+use crate::CommandLineError;
 use crate::terminal::escaped;
 use crate::welcome::Welcome;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a credential. What is left out is generated
-    Create(NewArgs),
+    Create(CreateArgs),
     /// List a broker's credentials
-    List(Listing),
+    List(ListArgs),
     /// Show a credential, with its access rules
     Show { username: String },
     /// Change a credential, also for the clients that are using it
     Update {
         username: String,
         #[command(flatten)]
-        terms: Terms,
+        restrictions: Restrictions,
         /// Take a restriction away. May be repeated
         #[arg(long, value_name = "WHAT", value_parser = ["rules", "expiry", "max-in-flight", "pin"])]
         remove: Vec<String>,
@@ -34,7 +34,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct NewArgs {
+pub struct CreateArgs {
     /// Outside the broker default, @ and the broker's name are added
     #[arg(long, short)]
     username: Option<String>,
@@ -51,11 +51,11 @@ pub struct NewArgs {
     #[arg(long, conflicts_with = "pin")]
     no_pin: bool,
     #[command(flatten)]
-    terms: Terms,
+    restrictions: Restrictions,
 }
 
 #[derive(Args)]
-pub struct Terms {
+pub struct Restrictions {
     /// Allow no other client id than this
     #[arg(long, value_name = "ID")]
     client_id: Option<String>,
@@ -64,19 +64,19 @@ pub struct Terms {
     pin: bool,
     /// An access rule, such as "allow publish devices/%c/#". May be repeated: the first match
     /// decides, and no match denies [default: everything is allowed]
-    #[arg(long, value_name = "allow|deny publish|subscribe|all FILTER", value_parser = rule)]
+    #[arg(long, value_name = "allow|deny publish|subscribe|all FILTER", value_parser = parse_rule)]
     rule: Vec<Value>,
     /// The most QoS 1 and 2 messages that its clients are sent without acknowledging them
     #[arg(long, value_name = "N")]
     max_in_flight: Option<u16>,
     /// End it after a time such as 30d
-    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
     expires_in: Option<u64>,
 }
 
-impl Terms {
+impl Restrictions {
     fn to_json(&self) -> Value {
-        given(json!({
+        without_nulls(json!({
             "client_id": self.client_id,
             "pinned": (self.pin || self.client_id.is_some()).then_some(true),
             "acl": Some(&self.rule).filter(|rules| !rules.is_empty()),
@@ -90,14 +90,20 @@ impl Command {
     pub fn run(self, api: &Api) -> Result<()> {
         match self {
             Self::Create(args) => args.run(api),
-            Self::List(listing) => api.list(&api.in_broker(&["credentials"]), &[], &listing).map(|list| {
+            Self::List(listing) => {
+                let list = api.list(&api.in_broker(&["credentials"]), &[], &listing)?;
                 let columns =
                     ["username", "client_id", "pinned", "acl", "created_at", "expires_at", "expired"];
                 api.show_list(&list, &columns, "There are no credentials.");
-            }),
-            Self::Show { username } => api.get(&locate(api, &username)).map(|found| describe(api, &found)),
-            Self::Update { username, terms, remove } => {
-                let mut change = terms.to_json();
+                Ok(())
+            }
+            Self::Show { username } => {
+                let found = api.get(&credential_path(api, &username))?;
+                print_credential(api, &found);
+                Ok(())
+            }
+            Self::Update { username, restrictions, remove } => {
+                let mut change = restrictions.to_json();
                 for what in remove {
                     let (members, value): (&[_], _) = match &*what {
                         "rules" => (&["acl"], Value::Null),
@@ -105,26 +111,33 @@ impl Command {
                         "max-in-flight" => (&["max_in_flight"], Value::Null),
                         _ => (&["pinned"], false.into()),
                     };
-                    let is_set = members.iter().any(|member| terms.to_json().get(member).is_some());
+                    let is_set = members.iter().any(|member| restrictions.to_json().get(member).is_some());
                     ensure!(
                         !is_set,
-                        WrongCall(format!("leave out --remove {what}: what you give replaces what is there"))
+                        CommandLineError(format!(
+                            "leave out --remove {what}: what you give replaces what is there"
+                        ))
                     );
                     change[members[0]] = value;
                 }
-                api.patch(&locate(api, &username), change).map(|changed| describe(api, &changed))
+                let changed = api.patch(&credential_path(api, &username), change)?;
+                print_credential(api, &changed);
+                Ok(())
             }
-            Self::Revoke { username } => api
-                .delete(&locate(api, &username))
-                .map(|answer| api.confirm(&answer, format_args!("Revoked {username}."))),
+            Self::Revoke { username } => {
+                let answer = api.delete(&credential_path(api, &username))?;
+                api.confirm(&answer, format_args!("Revoked {username}."));
+                Ok(())
+            }
         }
     }
 }
 
-impl NewArgs {
+impl CreateArgs {
     fn run(self, api: &Api) -> Result<()> {
-        let mut new = self.terms.to_json();
-        (new["username"], new["password"]) = (json!(self.username), json!(self.password));
+        let mut new = self.restrictions.to_json();
+        new["username"] = json!(self.username);
+        new["password"] = json!(self.password);
         if self.no_pin {
             new["pinned"] = false.into();
         }
@@ -137,7 +150,7 @@ impl NewArgs {
             new["certificate"] =
                 pem::encode(&pem::Pem::new("CERTIFICATE", &*weirmq_net::read_certificates(path)?[0])).into();
         }
-        let credential = api.post(&api.in_broker(&["credentials"]), given(new))?;
+        let credential = api.post(&api.in_broker(&["credentials"]), without_nulls(new))?;
         api.report(
             &credential,
             format_args!(
@@ -150,7 +163,8 @@ impl NewArgs {
     }
 }
 
-/// The password is in no later answer, so it is shown even if the server's addresses cannot be had.
+/// How a new credential is shown. This cannot fail, because no later response has the password: if the
+/// server's addresses cannot be fetched, they are left out.
 pub fn welcome(api: &Api, credential: &Value) -> Welcome {
     let mut server = api.get("/server").unwrap_or_else(|_| json!({}));
     let text = |member: &str| credential[member].as_str().map(escaped);
@@ -179,7 +193,7 @@ fn first_topic(credential: &Value) -> String {
     levels.collect::<Vec<_>>().join("/")
 }
 
-fn describe(api: &Api, credential: &Value) {
+fn print_credential(api: &Api, credential: &Value) {
     let rules = output::table(&credential["acl"], &["effect", "action", "filter"]);
     let otherwise = if credential["acl"].is_null() {
         "Everything in its broker is allowed."
@@ -192,14 +206,20 @@ fn describe(api: &Api, credential: &Value) {
     );
 }
 
-/// Without `--broker`, a username such as `name@acme` says which broker it is in.
-fn locate(api: &Api, username: &str) -> String {
-    let own =
+/// The API path of a credential. Without `--broker`, a username such as `name@acme` says which broker
+/// it is in.
+fn credential_path(api: &Api, username: &str) -> String {
+    let from_username =
         username.rsplit_once('@').map(|(_, end)| end).filter(|end| weirmq_registry::check_name(end).is_ok());
-    path(&["brokers", api.named_broker.as_deref().or(own).unwrap_or(api.broker()), "credentials", username])
+    path(&[
+        "brokers",
+        api.named_broker.as_deref().or(from_username).unwrap_or(api.broker()),
+        "credentials",
+        username,
+    ])
 }
 
-fn rule(text: &str) -> Result<Value, &'static str> {
+fn parse_rule(text: &str) -> Result<Value, &'static str> {
     let words = text
         .trim()
         .split_once(' ')

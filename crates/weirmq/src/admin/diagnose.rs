@@ -7,11 +7,11 @@ use clap::Args;
 use serde_json::Value;
 use ureq::http::Method;
 
-use super::api::{Listing, with_query};
+use super::api::{ListArgs, with_query};
 use super::{Api, output};
 use crate::terminal::{escaped, note};
 
-const COLUMNS: usize = 100;
+const WRAP_COLUMNS: usize = 100;
 
 #[derive(Args)]
 pub struct WhyArgs {
@@ -20,24 +20,25 @@ pub struct WhyArgs {
 
 impl WhyArgs {
     pub fn run(self, api: &Api) -> Result<()> {
-        let (id, broker) = (&self.client_id, api.broker());
-        let client = api.get(&api.in_broker(&["clients", id])).map_err(|error| match error.to_string().as_str() {
-            "there is no such client" => anyhow::anyhow!(
-                "the broker {broker} has no session or history for {id:?}. Check the id and --broker with `weirmq client list --all`. \
-                 A client that fails before its CONNECT, as in TLS, shows only in the server's log at --log-level debug"
+        let id = &self.client_id;
+        let broker = api.broker();
+        let client = match api.get(&api.in_broker(&["clients", id])) {
+            Err(error) if error.to_string() == "there is no such client" => bail!(
+                "the broker {broker} has no session or history for {id:?}. Check the id and --broker with \
+                 `weirmq client list --all`. A client that fails before its CONNECT, as in TLS, shows only \
+                 in the server's log at --log-level debug"
             ),
-            _ => error,
-        })?;
-        let state = match (client["connected"] == true, client["has_session"] == true) {
-            (true, _) => format!(
-                "is connected from {} with MQTT {}",
-                text(&client["address"]),
-                text(&client["protocol"])
-            ),
-            (_, true) => "is away, and has a session".into(),
-            _ => "is not connected, and has no session".into(),
+            outcome => outcome?,
         };
-        let holds = (client["has_session"] == true).then(|| {
+        let has_session = client["has_session"] == true;
+        let state = if client["connected"] == true {
+            format!("is connected from {} with MQTT {}", text(&client["address"]), text(&client["protocol"]))
+        } else if has_session {
+            "is away, and has a session".into()
+        } else {
+            "is not connected, and has no session".into()
+        };
+        let counts = has_session.then(|| {
             format!(
                 " Subscriptions: {}. In flight: {}. Queued: {}.",
                 client["subscription_count"], client["in_flight"], client["queued"]
@@ -45,10 +46,11 @@ impl WhyArgs {
         });
         let history = output::table(&client["history"], &["last_at", "count", "event", "message"])
             .map(|table| format!("\n\n{table}"));
-        let (holds, history) = (holds.unwrap_or_default(), history.unwrap_or_default());
+        let counts = counts.unwrap_or_default();
+        let history = history.unwrap_or_default();
         api.report(
             &client,
-            format_args!("{} {state}.{holds}\n\n{}{history}", escaped(id), findings(&client)),
+            format_args!("{} {state}.{counts}\n\n{}{history}", escaped(id), findings(&client)),
         );
         Ok(())
     }
@@ -57,7 +59,7 @@ impl WhyArgs {
 /// Each finding's code, with its sentences below.
 pub fn findings(client: &Value) -> String {
     let layout =
-        textwrap::Options::new(COLUMNS).initial_indent("  ").subsequent_indent("  ").break_words(false);
+        textwrap::Options::new(WRAP_COLUMNS).initial_indent("  ").subsequent_indent("  ").break_words(false);
     let all = client["findings"].as_array().into_iter().flatten();
     let paragraphs = all.map(|finding| {
         format!("{}\n{}", text(&finding["code"]), textwrap::fill(&text(&finding["message"]), &layout))
@@ -78,7 +80,7 @@ pub struct ExplainArgs {
     #[arg(long, value_name = "CLIENT_ID")]
     from: Option<String>,
     #[command(flatten)]
-    listing: Listing,
+    listing: ListArgs,
 }
 
 impl ExplainArgs {
@@ -96,7 +98,7 @@ impl ExplainArgs {
             1 => "1 subscriber".into(),
             count => format!("{count} subscribers"),
         };
-        let verdict = match answer["refusal"].as_str() {
+        let outcome = match answer["refusal"].as_str() {
             Some(reason) => {
                 format!("would be refused: {}. Otherwise it would reach {reach}", escaped(reason))
             }
@@ -107,7 +109,7 @@ impl ExplainArgs {
         api.report(
             &answer,
             format_args!(
-                "A message on {:?} at QoS {} {verdict}.{}",
+                "A message on {:?} at QoS {} {outcome}.{}",
                 self.topic,
                 answer["qos"],
                 table.unwrap_or_default()
@@ -147,9 +149,9 @@ impl TraceArgs {
                     continue;
                 }
                 _ if api.json => output::safe_json(&line),
-                kind => describe(kind, &event),
+                kind => format_event(kind, &event),
             };
-            // Whoever was reading, such as `head`, has had enough.
+            // The reader, such as `head`, has closed the pipe.
             if writeln!(std::io::stdout(), "{shown}").is_err() {
                 return Ok(());
             }
@@ -158,11 +160,11 @@ impl TraceArgs {
     }
 }
 
-fn describe(kind: &str, event: &Value) -> String {
+fn format_event(kind: &str, event: &Value) -> String {
     let time = text(&event["time"]);
     let clock = time.get(11..).unwrap_or_default().trim_end_matches('Z');
     let (seconds, fraction) = clock.split_once('.').unwrap_or((clock, ""));
-    // A packet's own words name its topic.
+    // The description of a packet already has its topic.
     let topic =
         event["topic"].as_str().filter(|_| !matches!(kind, "in" | "out")).map(|topic| format!("{topic:?}: "));
     format!(
@@ -177,7 +179,9 @@ fn describe(kind: &str, event: &Value) -> String {
 pub fn ledger(api: &Api) -> Result<()> {
     let ledger = api.get(&api.in_broker(&["ledger"]))?;
     let mut rows = ledger.clone();
-    rows.as_object_mut().and_then(|rows| rows.shift_remove("dropped"));
+    if let Some(rows) = rows.as_object_mut() {
+        rows.shift_remove("dropped");
+    }
     for (reason, count) in
         ledger["dropped"].as_object().into_iter().flatten().filter(|(_, count)| **count != 0)
     {

@@ -10,8 +10,8 @@ use base64::prelude::BASE64_STANDARD;
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
-use super::api::{Listing, given, with_query};
-use super::{Api, seconds};
+use super::api::{ListArgs, with_query, without_nulls};
+use super::{Api, parse_seconds};
 
 #[derive(Subcommand)]
 pub enum RetainedCommand {
@@ -20,7 +20,7 @@ pub enum RetainedCommand {
         #[arg(default_value = "#")]
         filter: String,
         #[command(flatten)]
-        listing: Listing,
+        listing: ListArgs,
     },
     /// Delete the retained messages that match a filter. Subscribers are sent nothing
     Delete { filter: String },
@@ -31,18 +31,18 @@ impl RetainedCommand {
         let path = api.in_broker(&["retained"]);
         match self {
             Self::List { filter, listing } => {
-                api.list(&path, &[("filter", Some(&filter))], &listing).map(|list| {
-                    api.show_list(
-                        &list,
-                        &["topic", "qos", "age", "size", "payload"],
-                        "No retained message matches.",
-                    );
-                })
+                let list = api.list(&path, &[("filter", Some(&filter))], &listing)?;
+                api.show_list(
+                    &list,
+                    &["topic", "qos", "age", "size", "payload"],
+                    "No retained message matches.",
+                );
+                Ok(())
             }
             Self::Delete { filter } => {
-                api.delete(&with_query(&path, &[("filter", Some(&filter))])).map(|answer| {
-                    api.confirm(&answer, format_args!("Retained messages deleted: {}", answer["deleted"]))
-                })
+                let answer = api.delete(&with_query(&path, &[("filter", Some(&filter))]))?;
+                api.confirm(&answer, format_args!("Retained messages deleted: {}", answer["deleted"]));
+                Ok(())
             }
         }
     }
@@ -66,12 +66,12 @@ pub struct PublishArgs {
     #[arg(short, long)]
     retain: bool,
     /// Drop the message if it is undelivered after a time such as 5m
-    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
     message_expiry: Option<u64>,
     #[arg(long, value_name = "TYPE")]
     content_type: Option<String>,
     /// May be repeated
-    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_pair)]
     user_property: Vec<(String, String)>,
 }
 
@@ -90,7 +90,7 @@ impl PublishArgs {
             "content_type": self.content_type,
             "user_properties": self.user_property,
         });
-        let answer = api.post(&api.in_broker(&["publish"]), given(message))?;
+        let answer = api.post(&api.in_broker(&["publish"]), without_nulls(message))?;
         api.confirm(
             &answer,
             format_args!("Published. Sessions and groups that it goes to: {}", answer["recipients"]),
@@ -99,6 +99,6 @@ impl PublishArgs {
     }
 }
 
-fn pair(text: &str) -> Result<(String, String), &'static str> {
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
 }

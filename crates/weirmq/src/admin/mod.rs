@@ -24,41 +24,41 @@ use crate::terminal::note;
 #[derive(Subcommand)]
 pub enum Command {
     /// Make, change and delete brokers
-    Broker(Family<brokers::BrokerCommand>),
+    Broker(WithSubcommands<brokers::BrokerCommand>),
     /// Make, limit and suspend the portal's accounts, and sign in to them
-    Account(Family<accounts::Command>),
+    Account(WithSubcommands<accounts::Command>),
     /// Show the plans
-    Plan(Family<brokers::PlanCommand>),
+    Plan(WithSubcommands<brokers::PlanCommand>),
     /// Show what a broker has used, by month or by hour
-    Usage(Single<brokers::UsageArgs>),
+    Usage(WithArgs<brokers::UsageArgs>),
     /// Make, change and revoke credentials
-    Credential(Family<credentials::Command>),
+    Credential(WithSubcommands<credentials::Command>),
     /// Keep out addresses and client ids
-    Ban(Family<bans::Command>),
+    Ban(WithSubcommands<bans::Command>),
     /// Look at clients, and kick, purge or delete them
-    Client(Family<queues::ClientCommand>),
+    Client(WithSubcommands<queues::ClientCommand>),
     /// Look at shared groups, and purge or delete them
-    Group(Family<queues::GroupCommand>),
+    Group(WithSubcommands<queues::GroupCommand>),
     /// Say what is wrong with a client, and what has happened to it
-    Why(Single<diagnose::WhyArgs>),
+    Why(WithArgs<diagnose::WhyArgs>),
     /// Say who would get a message on a topic, and who would not and why, without publishing
-    Explain(Single<diagnose::ExplainArgs>),
+    Explain(WithArgs<diagnose::ExplainArgs>),
     /// Watch packets, and what becomes of each message
-    Trace(Single<diagnose::TraceArgs>),
+    Trace(WithArgs<diagnose::TraceArgs>),
     /// Show how many messages were delivered, are pending, or were dropped and why
     Ledger(ServerArgs),
     /// Browse and delete retained messages
-    Retained(Family<messages::RetainedCommand>),
+    Retained(WithSubcommands<messages::RetainedCommand>),
     /// Publish a message as the operator, without an MQTT credential
-    Publish(Single<messages::PublishArgs>),
+    Publish(WithArgs<messages::PublishArgs>),
     /// Look at the cluster
-    Cluster(Family<cluster::Command>),
+    Cluster(WithSubcommands<cluster::Command>),
     /// Copy the whole server to a file, while it runs
-    Backup(Single<backup::BackupArgs>),
+    Backup(WithArgs<backup::BackupArgs>),
 }
 
 #[derive(Args)]
-pub struct Family<C: Subcommand> {
+pub struct WithSubcommands<C: Subcommand> {
     #[command(subcommand)]
     command: C,
     #[command(flatten)]
@@ -66,7 +66,7 @@ pub struct Family<C: Subcommand> {
 }
 
 #[derive(Args)]
-pub struct Single<A: Args> {
+pub struct WithArgs<A: Args> {
     #[command(flatten)]
     args: A,
     #[command(flatten)]
@@ -75,27 +75,27 @@ pub struct Single<A: Args> {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Broker(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Account(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Plan(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Usage(Single { args, server }) => args.run(&Api::new(server)?),
-        Command::Credential(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Ban(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Client(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Group(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Why(Single { args, server }) => args.run(&Api::new(server)?),
-        Command::Explain(Single { args, server }) => args.run(&Api::new(server)?),
-        Command::Trace(Single { args, server }) => args.run(&Api::new(server)?),
+        Command::Broker(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Account(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Plan(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Usage(WithArgs { args, server }) => args.run(&Api::new(server)?),
+        Command::Credential(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Ban(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Client(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Group(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Why(WithArgs { args, server }) => args.run(&Api::new(server)?),
+        Command::Explain(WithArgs { args, server }) => args.run(&Api::new(server)?),
+        Command::Trace(WithArgs { args, server }) => args.run(&Api::new(server)?),
         Command::Ledger(server) => diagnose::ledger(&Api::new(server)?),
-        Command::Retained(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Publish(Single { args, server }) => args.run(&Api::new(server)?),
-        Command::Cluster(Family { command, server }) => command.run(&Api::new(server)?),
-        Command::Backup(Single { args, server }) => args.run(&Api::new(server)?),
+        Command::Retained(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Publish(WithArgs { args, server }) => args.run(&Api::new(server)?),
+        Command::Cluster(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Backup(WithArgs { args, server }) => args.run(&Api::new(server)?),
     }
 }
 
 /// Deletes a broker or an account. At a terminal, its name has to be typed first unless `yes`.
-fn delete_whole(api: &Api, kind: &str, name: &str, yes: bool) -> Result<()> {
+fn confirm_and_delete(api: &Api, kind: &str, name: &str, yes: bool) -> Result<()> {
     let path = api::path(&[&format!("{kind}s"), name]);
     if !yes && stdin().is_terminal() {
         api.get(&path)?;
@@ -105,11 +105,13 @@ fn delete_whole(api: &Api, kind: &str, name: &str, yes: bool) -> Result<()> {
             "nothing was deleted"
         );
     }
-    api.delete(&path).map(|answer| api.confirm(&answer, format_args!("Deleted the {kind} {name}.")))
+    let answer = api.delete(&path)?;
+    api.confirm(&answer, format_args!("Deleted the {kind} {name}."));
+    Ok(())
 }
 
 /// Reads a time such as `30m` or `7d`, or a number of seconds.
-fn seconds(text: &str) -> Result<u64, &'static str> {
+fn parse_seconds(text: &str) -> Result<u64, &'static str> {
     let parsed = text.parse().ok().or_else(|| Some(humantime::parse_duration(text).ok()?.as_secs()));
     parsed.ok_or("write a time like 90s, 30m or 7d")
 }

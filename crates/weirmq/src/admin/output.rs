@@ -12,7 +12,8 @@ use crate::terminal::{escaped, is_control, say};
 
 /// A payload is cut short in a table after this many characters.
 const PAYLOAD_CHARS: usize = 60;
-const SIZES: [&str; 10] = [
+/// Fields that are shown as a number of bytes.
+const SIZE_FIELDS: [&str; 10] = [
     "log_bytes",
     "lag_bytes",
     "storage",
@@ -24,11 +25,12 @@ const SIZES: [&str; 10] = [
     "max_storage",
     "monthly_traffic",
 ];
-const TIMES: [&str; 6] =
+/// Fields that are shown as a duration in whole seconds.
+const DURATION_FIELDS: [&str; 6] =
     ["age", "expires_in", "keep_alive", "session_expiry", "max_session_expiry", "max_retained_age"];
 
-/// These have fractions of a second.
-const SPANS: [&str; 3] = ["oldest_in_flight", "oldest_queued", "ack_time"];
+/// Fields that are shown as seconds with a fraction.
+const FRACTIONAL_FIELDS: [&str; 3] = ["oldest_in_flight", "oldest_queued", "ack_time"];
 
 impl Api {
     /// Prints the answer as JSON if that was asked for, and otherwise the text.
@@ -45,21 +47,21 @@ impl Api {
         self.report(answer, escaped(&line.to_string()));
     }
 
-    /// `none` says that the list is empty.
-    pub fn show_list(&self, list: &Value, columns: &[&str], none: &str) {
+    /// Prints a list as a table, or the text `if_empty` if it is empty.
+    pub fn show_list(&self, list: &Value, columns: &[&str], if_empty: &str) {
         let more = if list["next"].is_null() { "" } else { "\nThere are more; raise --limit." };
-        self.report(list, table(&list["items"], columns).map_or(none.into(), |table| table + more));
+        self.report(list, table(&list["items"], columns).map_or(if_empty.into(), |table| table + more));
     }
 }
 
-/// JSON may hold some control characters as they are, and a terminal might act on them.
+/// Escapes the control characters that JSON allows unescaped, because a terminal might act on them.
 pub fn safe_json(text: &str) -> String {
     text.chars()
         .map(|c| if c > '~' && is_control(c) { format!("\\u{:04x}", c as u32) } else { c.into() })
         .collect()
 }
 
-/// One row for each item, unless there is none.
+/// One row for each item. `None` if there are no items.
 pub fn table(items: &Value, columns: &[&str]) -> Option<String> {
     let items = items.as_array().filter(|items| !items.is_empty())?;
     let heading = columns.iter().map(|column| column.replace('_', " ").to_uppercase()).collect();
@@ -78,17 +80,19 @@ pub fn fields(object: &Value, absent: &str) -> String {
 fn layout(rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.trim_fmt()
 }
 
 fn cell(name: &str, value: &Value) -> String {
     match (value, value.as_u64()) {
-        (_, Some(bytes)) if SIZES.contains(&name) => ByteSize(bytes).to_string(),
-        (_, Some(seconds)) if TIMES.contains(&name) => {
+        (_, Some(bytes)) if SIZE_FIELDS.contains(&name) => ByteSize(bytes).to_string(),
+        (_, Some(seconds)) if DURATION_FIELDS.contains(&name) => {
             humantime::format_duration(Duration::from_secs(seconds)).to_string()
         }
-        (Value::Number(seconds), _) if SPANS.contains(&name) => {
+        (Value::Number(seconds), _) if FRACTIONAL_FIELDS.contains(&name) => {
             format!("{:.3} s", seconds.as_f64().unwrap_or_default())
         }
         (Value::Number(share), _) if name == "share" => {
@@ -102,7 +106,7 @@ fn cell(name: &str, value: &Value) -> String {
             list(counts.iter().map(|(reason, count)| escaped(&format!("{count} {reason}"))))
         }
         (Value::Null, _) => "-".into(),
-        (Value::Bool(is_so), _) => if *is_so { "yes" } else { "no" }.into(),
+        (Value::Bool(is_true), _) => if *is_true { "yes" } else { "no" }.into(),
         (Value::Array(rules), _) => format!("{} rules", rules.len()),
         (Value::String(text), _)
             if name == "payload"

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
-use super::api::Listing;
+use super::api::ListArgs;
 use super::{Api, diagnose, output};
 
 #[derive(Subcommand)]
@@ -31,16 +31,16 @@ pub enum ClientCommand {
 pub enum GroupCommand {
     /// List the shared groups
     List(Selection),
-    /// Show a group's backlog, and each member's share of the jobs
-    Show(WhichGroup),
-    /// Drop the jobs that wait in a group
-    Purge(WhichGroup),
-    /// Unsubscribe all the members of a group, and drop its jobs
-    Delete(WhichGroup),
+    /// Show a group's backlog, and each member's share of the messages
+    Show(GroupName),
+    /// Drop the messages that wait in a group
+    Purge(GroupName),
+    /// Unsubscribe all the members of a group, and drop its messages
+    Delete(GroupName),
 }
 
 #[derive(Args)]
-pub struct WhichGroup {
+pub struct GroupName {
     /// Its whole filter, in single quotes: '$share/GROUP/FILTER'
     group: String,
 }
@@ -54,7 +54,7 @@ pub struct Selection {
     #[arg(long, value_name = "TEXT")]
     search: Option<String>,
     #[command(flatten)]
-    listing: Listing,
+    listing: ListArgs,
 }
 
 impl Selection {
@@ -70,7 +70,8 @@ impl Selection {
 impl ClientCommand {
     pub fn run(self, api: &Api) -> Result<()> {
         match self {
-            Self::List { selection, all } => selection.fetch(api, "clients", all).map(|list| {
+            Self::List { selection, all } => {
+                let list = selection.fetch(api, "clients", all)?;
                 let columns = [
                     "client_id",
                     "connected",
@@ -82,8 +83,10 @@ impl ClientCommand {
                     "findings",
                 ];
                 api.show_list(&list, &columns, "There are no clients.");
-            }),
-            Self::Show { client_id } => api.get(&api.in_broker(&["clients", &client_id])).map(|client| {
+                Ok(())
+            }
+            Self::Show { client_id } => {
+                let client = api.get(&api.in_broker(&["clients", &client_id]))?;
                 let columns = ["filter", "qos", "no_local", "retain_as_published", "retain_handling"];
                 let subscriptions =
                     output::table(&client["subscriptions"], &columns).map(|table| format!("\n\n{table}"));
@@ -96,16 +99,17 @@ impl ClientCommand {
                         diagnose::findings(&client)
                     ),
                 );
-            }),
+                Ok(())
+            }
             Self::Kick { client_id } => {
-                api.post(&api.in_broker(&["clients", &client_id, "kick"]), json!({})).map(|answer| {
-                    let outcome = if answer["was_connected"] == true {
-                        "has been disconnected"
-                    } else {
-                        "was not connected"
-                    };
-                    api.confirm(&answer, format_args!("{client_id} {outcome}."));
-                })
+                let answer = api.post(&api.in_broker(&["clients", &client_id, "kick"]), json!({}))?;
+                let outcome = if answer["was_connected"] == true {
+                    "has been disconnected"
+                } else {
+                    "was not connected"
+                };
+                api.confirm(&answer, format_args!("{client_id} {outcome}."));
+                Ok(())
             }
             Self::Purge { client_id } => purge(api, "clients", &client_id),
             Self::Delete { client_id } => delete(api, "clients", &client_id),
@@ -116,7 +120,8 @@ impl ClientCommand {
 impl GroupCommand {
     pub fn run(self, api: &Api) -> Result<()> {
         match self {
-            Self::List(selection) => selection.fetch(api, "groups", false).map(|list| {
+            Self::List(selection) => {
+                let list = selection.fetch(api, "groups", false)?;
                 api.show_list(
                     &list,
                     &[
@@ -130,15 +135,19 @@ impl GroupCommand {
                     ],
                     "There are no groups.",
                 );
-            }),
-            Self::Show(which) => api.get(&api.in_broker(&["groups", &which.group])).map(|group| {
+                Ok(())
+            }
+            Self::Show(selected) => {
+                let group = api.get(&api.in_broker(&["groups", &selected.group]))?;
                 let shares = output::table(&group["shares"], &["client_id", "connected", "jobs", "share"])
                     .map(|table| format!("\n\n{table}"));
-                let (fields, findings) = (output::fields(&group, "-"), diagnose::findings(&group));
+                let fields = output::fields(&group, "-");
+                let findings = diagnose::findings(&group);
                 api.report(&group, format_args!("{fields}{}\n\n{findings}", shares.unwrap_or_default()));
-            }),
-            Self::Purge(which) => purge(api, "groups", &which.group),
-            Self::Delete(which) => delete(api, "groups", &which.group),
+                Ok(())
+            }
+            Self::Purge(selected) => purge(api, "groups", &selected.group),
+            Self::Delete(selected) => delete(api, "groups", &selected.group),
         }
     }
 }
@@ -150,6 +159,7 @@ fn purge(api: &Api, kind: &str, name: &str) -> Result<()> {
 }
 
 fn delete(api: &Api, kind: &str, name: &str) -> Result<()> {
-    api.delete(&api.in_broker(&[kind, name]))
-        .map(|answer| api.confirm(&answer, format_args!("Deleted {name}.")))
+    let answer = api.delete(&api.in_broker(&[kind, name]))?;
+    api.confirm(&answer, format_args!("Deleted {name}."));
+    Ok(())
 }

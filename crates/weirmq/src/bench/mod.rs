@@ -1,11 +1,13 @@
 //! `weirmq bench`: a load generator that checks every message it receives.
 
 mod checker;
+mod pacer;
 mod pool;
 mod publisher;
 mod report;
 mod sample;
 mod scenario;
+mod stats;
 
 use std::time::{Duration, Instant};
 
@@ -15,16 +17,16 @@ use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use weirmq_codec::QoS;
 
-use self::checker::Stamp;
-use self::pool::Swarm;
-use self::report::Report;
-use self::sample::Reading;
+use self::checker::PayloadHeader;
+use self::pool::ClientPool;
+use self::report::{Report, Samples};
+use self::sample::Sample;
 use self::scenario::{Scenario, Workload};
-use crate::client::{Target, TargetArgs, qos, seconds};
+use crate::client::{Target, TargetArgs, parse_qos, parse_seconds};
 use crate::terminal::say;
 
 /// A broker that is silent for this long is taken to have nothing more to deliver.
-const QUIET: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct BenchArgs {
@@ -32,20 +34,20 @@ pub struct BenchArgs {
     #[arg(default_value = "pairs-q1")]
     scenario: Scenario,
     /// How long to measure
-    #[arg(long, visible_alias = "duration", value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+    #[arg(long, visible_alias = "duration", value_name = "SECONDS", default_value = "5", value_parser = parse_seconds)]
     seconds: Duration,
     /// How long to send before that
-    #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = parse_seconds)]
     warmup: Duration,
     #[arg(long, value_name = "N", value_parser = between(1, 1_000_000))]
     publishers: Option<usize>,
     /// Where each publisher has its own subscriber, this is the number of pairs too
     #[arg(long, value_name = "N", value_parser = between(1, 1_000_000))]
     subscribers: Option<usize>,
-    #[arg(short, long, value_parser = qos)]
+    #[arg(short, long, value_parser = parse_qos)]
     qos: Option<QoS>,
     /// At least 16
-    #[arg(long, value_name = "BYTES", value_parser = between(Stamp::BYTES as u64, 128 << 20))]
+    #[arg(long, value_name = "BYTES", value_parser = between(PayloadHeader::BYTES as u64, 128 << 20))]
     payload: Option<usize>,
     /// Messages that a publisher may have undelivered or unacknowledged
     #[arg(long, value_name = "N", value_parser = between(1, 32_768))]
@@ -68,7 +70,8 @@ fn between(low: u64, high: u64) -> RangedU64ValueParser<usize> {
 }
 
 pub fn run(args: &BenchArgs) -> Result<()> {
-    let (target, workload) = (Target::new(&args.target)?, Workload::new(args));
+    let target = Target::new(&args.target)?;
+    let workload = Workload::new(args);
     weirmq_net::raise_open_file_limit();
     let style = ProgressStyle::with_template("{prefix:>10} [{wide_bar}] {msg:<24}")?.progress_chars("=> ");
     let bar = ProgressBar::new(0).with_style(style);
@@ -76,55 +79,59 @@ pub fn run(args: &BenchArgs) -> Result<()> {
     bar.finish_and_clear();
     let report = outcome?;
     say(if args.json { serde_json::to_string(&report)? } else { report.table() });
-    if report.is_faultless() { Ok(()) } else { bail!("not every message arrived once and in order") }
+    if report.is_correct() { Ok(()) } else { bail!("not every message arrived once and in order") }
 }
 
 fn measure(args: &BenchArgs, target: &Target, workload: &Workload, bar: &ProgressBar) -> Result<Report> {
-    let unloaded = Reading::take(args.pid)?;
-    let mut swarm = Swarm::new(target, workload)?;
-    let roster = workload.roster();
+    let unloaded = Sample::take(args.pid)?;
+    let mut pool = ClientPool::new(target, workload)?;
+    let clients = workload.clients();
     bar.set_prefix("connecting");
-    bar.set_length(roster.len() as u64);
-    for member in roster {
-        swarm.add(member)?;
+    bar.set_length(clients.len() as u64);
+    for spec in clients {
+        pool.add(spec)?;
         bar.inc(1);
     }
-    swarm.await_handshakes(0)?;
-    let connected = Reading::take(args.pid)?;
+    pool.await_handshakes(0)?;
+    let connected = Sample::take(args.pid)?;
 
-    swarm.start();
-    send_for(&mut swarm, args.warmup, bar, "warming up")?;
-    swarm.latencies.clear();
-    swarm.churned = 0;
-    let (start, delivered_before) = (Reading::take(args.pid)?, swarm.tally.delivered);
-    send_for(&mut swarm, args.seconds, bar, "measuring")?;
-    let (end, measured) = (Reading::take(args.pid)?, swarm.tally.delivered - delivered_before);
+    pool.start();
+    send_for(&mut pool, args.warmup, bar, "warming up")?;
+    pool.stats().end_warmup();
+    let start = Sample::take(args.pid)?;
+    let delivered_before = pool.counts().delivered;
+    send_for(&mut pool, args.seconds, bar, "measuring")?;
+    let end = Sample::take(args.pid)?;
+    let measured = pool.counts().delivered - delivered_before;
 
-    swarm.stop();
+    pool.stop();
     bar.set_prefix("draining");
     let stopped = Instant::now();
-    while swarm.is_owed_anything() && swarm.last_progress.max(stopped).elapsed() < QUIET {
-        swarm.turn()?;
+    while pool.has_outstanding() && pool.last_progress().max(stopped).elapsed() < DRAIN_TIMEOUT {
+        pool.turn()?;
     }
-    let report = Report::new(workload, target, &mut swarm, measured, [unloaded, connected, start, end]);
-    swarm.leave()?;
+    let report =
+        Report::new(workload, target, &mut pool, measured, Samples { unloaded, connected, start, end });
+    pool.close()?;
     Ok(report)
 }
 
-fn send_for(swarm: &mut Swarm, duration: Duration, bar: &ProgressBar, stage: &'static str) -> Result<()> {
+fn send_for(pool: &mut ClientPool, duration: Duration, bar: &ProgressBar, stage: &'static str) -> Result<()> {
     bar.set_prefix(stage);
     bar.set_length(duration.as_millis() as u64);
-    let (start, before, mut shown) = (Instant::now(), swarm.tally.delivered, Duration::ZERO);
+    let start = Instant::now();
+    let before = pool.counts().delivered;
+    let mut shown = Duration::ZERO;
     while let elapsed = start.elapsed()
         && elapsed < duration
     {
-        swarm.turn()?;
+        pool.turn()?;
         if elapsed > shown + Duration::from_millis(100) {
             shown = elapsed;
             bar.set_position(elapsed.as_millis() as u64);
             bar.set_message(format!(
                 "{:.0} messages/s",
-                (swarm.tally.delivered - before) as f64 / elapsed.as_secs_f64()
+                (pool.counts().delivered - before) as f64 / elapsed.as_secs_f64()
             ));
         }
     }

@@ -12,56 +12,58 @@ use weirmq_codec::{
 };
 use weirmq_net::Buffers;
 
-use super::checker::{Stamp, Tally};
+use super::checker::{Counts, DeliveryChecker, Outcome, PayloadHeader};
+use super::pacer::Pacer;
 use super::publisher::Publisher;
-use super::scenario::{Member, Workload};
-use crate::client::{Target, Wire, refusal};
+use super::scenario::{ClientSpec, Workload};
+use super::stats::Stats;
+use crate::client::{PacketStream, Target, refusal};
 
 /// Stays below the listen backlog of common brokers.
 const PARALLEL_HANDSHAKES: usize = 64;
-const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
-/// Long enough to count as lasting, and short enough to clear up after a run that is killed.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Long enough for brokers to treat the session as persistent, and short enough to clean up after a
+/// killed run.
 const SESSION_EXPIRY: u32 = 300;
-const MAX_LATENCY_SAMPLES: usize = 10_000_000;
 
-pub struct Swarm<'a> {
+pub struct ClientPool<'a> {
     target: &'a Target,
     workload: &'a Workload,
     poll: Poll,
-    /// Lent out for the length of a turn.
+    /// Taken out while [`Self::turn`] runs, so that it can call other methods.
     scratch: Option<(Events, Buffers)>,
     /// `None` once closed.
-    clients: Vec<Option<(Wire, Role)>>,
+    clients: Vec<Option<(PacketStream, Role)>>,
     payload: Vec<u8>,
-    /// CONNACKs and SUBACKs yet to come.
-    awaited: usize,
-    /// When sending began, while it goes on.
-    sending_since: Option<Instant>,
-    epoch: Instant,
+    /// Connections that wait for their CONNACK, or for the SUBACK that follows it.
+    pending_handshakes: usize,
+    pacer: Pacer,
     /// Publishers that may have room again.
     woken: Vec<usize>,
-    paced: u64,
-    pub publishers: Vec<Publisher>,
-    pub tally: Tally,
-    /// In nanoseconds.
-    pub latencies: Vec<u64>,
-    pub disconnects: u64,
-    /// Subscriptions that churners have begun while messages were being sent.
-    pub churned: usize,
-    pub last_progress: Instant,
+    publishers: Vec<Publisher>,
+    checker: DeliveryChecker,
+    stats: Stats,
+    /// When the latest delivery, CONNACK or SUBACK arrived.
+    last_progress: Instant,
+}
+
+#[derive(PartialEq)]
+enum ConnectionState {
+    Open,
+    Ended,
 }
 
 enum Role {
     Publisher(usize),
     Subscriber {
-        seat: Option<usize>,
+        number: Option<usize>,
         filters: Vec<String>,
     },
-    /// With the filter that it has just now.
+    /// With its current filter.
     Churner(String),
 }
 
-impl<'a> Swarm<'a> {
+impl<'a> ClientPool<'a> {
     pub fn new(target: &'a Target, workload: &'a Workload) -> Result<Self> {
         Ok(Self {
             target,
@@ -70,16 +72,13 @@ impl<'a> Swarm<'a> {
             scratch: None,
             clients: Vec::new(),
             payload: vec![b'x'; workload.payload],
-            awaited: 0,
-            sending_since: None,
-            epoch: Instant::now(),
+            pending_handshakes: 0,
+            pacer: Pacer::new(),
             woken: Vec::new(),
-            paced: 0,
+
             publishers: Vec::new(),
-            tally: Tally::new(workload),
-            latencies: Vec::new(),
-            disconnects: 0,
-            churned: 0,
+            checker: DeliveryChecker::new(workload),
+            stats: Stats::default(),
             last_progress: Instant::now(),
         })
     }
@@ -88,45 +87,61 @@ impl<'a> Swarm<'a> {
         self.clients.len()
     }
 
-    pub fn add(&mut self, member: Member) -> Result<()> {
+    pub fn publishers(&self) -> &[Publisher] {
+        &self.publishers
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.checker.counts()
+    }
+
+    pub fn stats(&mut self) -> &mut Stats {
+        &mut self.stats
+    }
+
+    pub fn last_progress(&self) -> Instant {
+        self.last_progress
+    }
+
+    pub fn add(&mut self, spec: ClientSpec) -> Result<()> {
         let token = self.clients.len();
-        let role = match member {
-            Member::Subscriber { seat, filters } => Role::Subscriber { seat, filters },
-            Member::Churner => Role::Churner(self.workload.decoy(token)),
-            Member::Publisher { topics } => {
+        let role = match spec {
+            ClientSpec::Subscriber { number, filters } => Role::Subscriber { number, filters },
+            ClientSpec::Churner => Role::Churner(self.workload.decoy(token)),
+            ClientSpec::Publisher { topics } => {
                 self.publishers.push(Publisher::new(self.publishers.len(), token, topics));
                 Role::Publisher(self.publishers.len() - 1)
             }
         };
-        let wire = self.connect(token, self.workload.has_lasting_sessions())?;
-        self.clients.push(Some((wire, role)));
+        let packets = self.connect(token, self.workload.has_persistent_sessions())?;
+        self.clients.push(Some((packets, role)));
         Ok(())
     }
 
-    fn connect(&mut self, token: usize, lasting: bool) -> Result<Wire> {
+    fn connect(&mut self, token: usize, is_persistent: bool) -> Result<PacketStream> {
         self.await_handshakes(PARALLEL_HANDSHAKES - 1)?;
         let mut properties = PropertyList::default();
-        if lasting {
+        if is_persistent {
             properties.push(Property::SessionExpiry, SESSION_EXPIRY);
         }
         let client_id = format!("{}c{token}", self.workload.tag);
-        let mut wire = self.target.connect(self.poll.registry(), token)?;
+        let mut packets = self.target.connect(self.poll.registry(), token)?;
         Connect {
-            clean_start: !lasting,
+            clean_start: !is_persistent,
             properties: properties.properties(),
-            ..self.target.hello(&client_id)
+            ..self.target.connect_packet(&client_id)
         }
-        .encode(&mut wire.output);
-        wire.flush();
-        self.awaited += 1;
-        Ok(wire)
+        .encode(&mut packets.output);
+        packets.flush();
+        self.pending_handshakes += 1;
+        Ok(packets)
     }
 
     /// Runs until at most `allowed` CONNACKs and SUBACKs are outstanding.
     pub fn await_handshakes(&mut self, allowed: usize) -> Result<()> {
         let start = Instant::now();
-        while self.awaited > allowed {
-            if self.last_progress.max(start).elapsed() > HANDSHAKE_TIME {
+        while self.pending_handshakes > allowed {
+            if self.last_progress.max(start).elapsed() > HANDSHAKE_TIMEOUT {
                 bail!("the broker stopped answering after {} connections", self.clients.len());
             }
             self.turn()?;
@@ -135,27 +150,27 @@ impl<'a> Swarm<'a> {
     }
 
     pub fn start(&mut self) {
-        self.sending_since = Some(Instant::now());
+        self.pacer.start();
         self.woken.extend(0..self.publishers.len());
     }
 
     pub fn stop(&mut self) {
-        self.sending_since = None;
+        self.pacer.stop();
     }
 
-    pub fn is_owed_anything(&self) -> bool {
-        self.publishers
-            .iter()
-            .any(|publisher| publisher.owed(self.workload) > 0 || publisher.unanswered(self.workload) > 0)
+    pub fn has_outstanding(&self) -> bool {
+        self.publishers.iter().any(|publisher| {
+            publisher.undelivered(self.workload) > 0 || publisher.unanswered(self.workload) > 0
+        })
     }
 
     /// Disconnects everyone, and removes any sessions that would outlive the run.
-    pub fn leave(mut self) -> Result<()> {
-        if self.workload.has_lasting_sessions() {
+    pub fn close(mut self) -> Result<()> {
+        if self.workload.has_persistent_sessions() {
             self.disconnect_all();
             for token in 0..self.clients.len() {
-                let wire = self.connect(token, false)?;
-                self.clients[token] = Some((wire, Role::Subscriber { seat: None, filters: Vec::new() }));
+                let packets = self.connect(token, false)?;
+                self.clients[token] = Some((packets, Role::Subscriber { number: None, filters: Vec::new() }));
             }
             self.await_handshakes(0)?;
         }
@@ -164,9 +179,9 @@ impl<'a> Swarm<'a> {
     }
 
     fn disconnect_all(&mut self) {
-        for (mut wire, _) in self.clients.iter_mut().filter_map(Option::take) {
-            Packet::Disconnect(Status::default()).encode(self.target.version, &mut wire.output);
-            wire.flush();
+        for (mut packets, _) in self.clients.iter_mut().filter_map(Option::take) {
+            Packet::Disconnect(Status::default()).encode(self.target.version, &mut packets.output);
+            packets.flush();
         }
     }
 
@@ -181,51 +196,56 @@ impl<'a> Swarm<'a> {
             Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error.into()),
             _ => {}
         }
-        let progress = (self.tally.delivered, self.awaited);
+        let progress = (self.counts().delivered, self.pending_handshakes);
         for event in &events {
             let token = event.token().0;
-            let Some((mut wire, mut role)) = self.clients[token].take() else { continue };
-            wire.stream.handle_event(event);
-            if self.read(&mut wire, &mut role, &mut buffers)? {
-                wire.flush();
-                self.clients[token] = Some((wire, role));
+            let Some((mut packets, mut role)) = self.clients[token].take() else { continue };
+            packets.stream.handle_event(event);
+            if self.read(&mut packets, &mut role, &mut buffers)? == ConnectionState::Open {
+                packets.flush();
+                self.clients[token] = Some((packets, role));
             }
             self.refill();
         }
-        if progress != (self.tally.delivered, self.awaited) {
+        if progress != (self.counts().delivered, self.pending_handshakes) {
             self.last_progress = Instant::now();
         }
         self.scratch = Some((events, buffers));
         Ok(())
     }
 
-    /// Returns `false` if the connection has ended.
-    fn read(&mut self, wire: &mut Wire, role: &mut Role, buffers: &mut Buffers) -> Result<bool> {
+    /// Handles all that has arrived on a connection.
+    fn read(
+        &mut self,
+        packets: &mut PacketStream,
+        role: &mut Role,
+        buffers: &mut Buffers,
+    ) -> Result<ConnectionState> {
         let mut ending = None;
-        while wire.stream.is_readable() && ending.is_none() {
-            ending = wire.receive(buffers, |frame, out| {
+        while packets.stream.is_readable() && ending.is_none() {
+            ending = packets.receive(buffers, |frame, out| {
                 self.handle(Packet::decode(frame, self.target.version)?, role, out)
             })?;
         }
-        match ending {
-            Some(ending) if self.awaited > 0 => bail!("connection {} failed: {ending}", self.clients.len()),
-            Some(_) => self.disconnects += 1,
-            None => return Ok(true),
+        let Some(ending) = ending else { return Ok(ConnectionState::Open) };
+        if self.pending_handshakes > 0 {
+            bail!("connection {} failed: {ending}", self.clients.len());
         }
-        Ok(false)
+        self.stats.record_disconnect();
+        Ok(ConnectionState::Ended)
     }
 
     fn handle(&mut self, packet: Packet, role: &mut Role, out: &mut Vec<u8>) -> Result<()> {
         let version = self.target.version;
         let mut answer = |kind, packet_id| Ack::new(kind, packet_id).encode(version, out);
         match (packet, role) {
-            (Packet::Publish(publish), Role::Subscriber { seat, .. }) => {
+            (Packet::Publish(publish), Role::Subscriber { number, .. }) => {
                 match publish.qos {
                     QoS::AtMostOnce => {}
                     QoS::AtLeastOnce => answer(PacketType::PubAck, publish.packet_id),
                     QoS::ExactlyOnce => answer(PacketType::PubRec, publish.packet_id),
                 }
-                self.check(&publish, *seat);
+                self.check(&publish, *number);
             }
             (Packet::Ack(ack), _) if ack.kind == PacketType::PubRel => {
                 answer(PacketType::PubComp, ack.packet_id)
@@ -244,9 +264,9 @@ impl<'a> Swarm<'a> {
             (Packet::ConnAck(connack), &mut Role::Publisher(number)) => {
                 self.publishers[number].receive_maximum =
                     connack.properties.number(Property::ReceiveMaximum).unwrap_or(65_535);
-                self.awaited = self.awaited.saturating_sub(1);
+                self.pending_handshakes = self.pending_handshakes.saturating_sub(1);
             }
-            // The SUBACK takes the CONNACK's place among the answers awaited.
+            // The handshake stays pending until the SUBACK.
             (Packet::ConnAck(_), Role::Subscriber { filters, .. }) if !filters.is_empty() => {
                 subscribe(&take(filters), self.workload.qos, version, out);
             }
@@ -258,29 +278,38 @@ impl<'a> Swarm<'a> {
                     .encode(version, out);
             }
             (packet @ (Packet::ConnAck(_) | Packet::SubAck(_)), Role::Churner(filter)) => {
-                self.awaited = self.awaited.saturating_sub(matches!(packet, Packet::ConnAck(_)).into());
-                self.churned += usize::from(self.sending_since.is_some());
-                *filter = self.workload.decoy(self.churned);
+                if matches!(packet, Packet::ConnAck(_)) {
+                    self.pending_handshakes = self.pending_handshakes.saturating_sub(1);
+                }
+                if self.pacer.is_sending() {
+                    self.stats.record_subscription();
+                }
+                *filter = self.workload.decoy(self.stats.subscriptions());
                 subscribe(std::slice::from_ref(filter), self.workload.qos, version, out);
             }
-            (Packet::ConnAck(_) | Packet::SubAck(_), _) => self.awaited = self.awaited.saturating_sub(1),
+            (Packet::ConnAck(_) | Packet::SubAck(_), _) => {
+                self.pending_handshakes = self.pending_handshakes.saturating_sub(1)
+            }
             _ => {}
         }
         Ok(())
     }
 
-    fn check(&mut self, publish: &Publish, seat: Option<usize>) {
-        let was_sent = |stamp: &Stamp| {
-            self.publishers.get(stamp.publisher as usize).is_some_and(|from| stamp.sequence < from.sent)
+    fn check(&mut self, publish: &Publish, number: Option<usize>) {
+        let was_sent = |header: &PayloadHeader| {
+            self.publishers.get(header.publisher as usize).is_some_and(|from| header.sequence < from.sent)
         };
-        let stamp = Stamp::read(publish.payload)
-            .filter(|stamp| publish.payload.len() == self.payload.len() && was_sent(stamp));
-        let Some((stamp, seat)) = stamp.zip(seat) else { return self.tally.stray += 1 };
-        if self.tally.record(stamp, seat) {
-            self.publishers[stamp.publisher as usize].delivered += 1;
-            self.wake(stamp.publisher as usize);
-            if self.workload.rate.is_some() && self.latencies.len() < MAX_LATENCY_SAMPLES {
-                self.latencies.push((self.epoch.elapsed().as_nanos() as u64).saturating_sub(stamp.due));
+        let header = PayloadHeader::read(publish.payload)
+            .filter(|header| publish.payload.len() == self.payload.len() && was_sent(header));
+        let Some((header, number)) = header.zip(number) else {
+            self.checker.record_stray();
+            return;
+        };
+        if self.checker.record(header, number) == Outcome::Delivered {
+            self.publishers[header.publisher as usize].delivered += 1;
+            self.wake(header.publisher as usize);
+            if self.workload.rate.is_some() && self.stats.has_room_for_latency() {
+                self.stats.record_latency(self.pacer.timestamp(Instant::now()).saturating_sub(header.due));
             }
         }
     }
@@ -294,40 +323,48 @@ impl<'a> Swarm<'a> {
     /// Without a rate, each publisher keeps its window full.
     fn refill(&mut self) {
         while let Some(number) = self.woken.pop() {
-            if self.sending_since.is_some() && self.workload.rate.is_none() {
+            if self.pacer.is_sending() && self.workload.rate.is_none() {
                 self.send(number, self.publishers[number].room(self.workload), 0);
             }
         }
     }
 
     /// Keeps to the rate, if there is one. A message that the broker's Receive Maximum or a full
-    /// socket holds back keeps its due time, so the wait counts as latency.
+    /// socket holds back keeps its due time, so the wait counts as latency. Returns whether the run
+    /// is sending at a fixed rate.
     fn send_paced(&mut self) -> bool {
-        let Some((since, rate)) =
-            self.sending_since.zip(self.workload.rate).filter(|_| !self.publishers.is_empty())
-        else {
+        let Some(due) = self.workload.rate.and_then(|rate| self.pacer.next_due(rate)) else { return false };
+        if self.publishers.is_empty() {
             return false;
-        };
-        let due = since + Duration::from_secs_f64(self.paced as f64 / rate as f64);
-        let publisher = &self.publishers[self.paced as usize % self.publishers.len()];
-        let is_clear = self.clients[publisher.token].as_ref().is_none_or(|(wire, _)| wire.output.is_empty());
+        }
+        let publisher = &self.publishers[self.pacer.next_publisher(self.publishers.len())];
+        let is_flushed =
+            self.clients[publisher.token].as_ref().is_none_or(|(packets, _)| packets.output.is_empty());
         if due <= Instant::now()
-            && is_clear
+            && is_flushed
             && publisher.unanswered(self.workload) < publisher.receive_maximum
         {
-            self.send(publisher.number as usize, 1, (due - self.epoch).as_nanos() as u64);
-            self.paced += 1;
+            self.send(publisher.number as usize, 1, self.pacer.timestamp(due));
+            self.pacer.record_sent();
         }
         true
     }
 
     fn send(&mut self, number: usize, count: u32, due: u64) {
         let publisher = &mut self.publishers[number];
-        if let Some((wire, _)) = self.clients[publisher.token].as_mut().filter(|_| count > 0) {
-            (0..count).for_each(|_| {
-                publisher.emit(self.workload, self.target.version, due, &mut self.payload, &mut wire.output)
-            });
-            wire.flush();
+        if count > 0
+            && let Some((packets, _)) = &mut self.clients[publisher.token]
+        {
+            for _ in 0..count {
+                publisher.encode_next(
+                    self.workload,
+                    self.target.version,
+                    due,
+                    &mut self.payload,
+                    &mut packets.output,
+                );
+            }
+            packets.flush();
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use weirmq_codec::{Publish, Version};
 
-use super::checker::Stamp;
+use super::checker::PayloadHeader;
 use super::scenario::Workload;
 
 pub struct Publisher {
@@ -37,7 +37,7 @@ impl Publisher {
     }
 
     /// Deliveries that the broker has accepted and not made.
-    pub fn owed(&self, workload: &Workload) -> u64 {
+    pub fn undelivered(&self, workload: &Workload) -> u64 {
         (u64::from(self.sent.saturating_sub(self.refused)) * workload.copies()).saturating_sub(self.delivered)
     }
 
@@ -50,13 +50,13 @@ impl Publisher {
             workload.window
         };
         let outstanding =
-            self.unanswered(workload).max(self.owed(workload).div_ceil(workload.copies()) as u32);
+            self.unanswered(workload).max(self.undelivered(workload).div_ceil(workload.copies()) as u32);
         let free = window.saturating_sub(outstanding).min(u32::MAX - self.sent);
         if free * 2 >= window { free } else { 0 }
     }
 
     /// Appends the next message. `payload` is scratch space of the right size.
-    pub fn emit(
+    pub fn encode_next(
         &mut self,
         workload: &Workload,
         version: Version,
@@ -64,8 +64,8 @@ impl Publisher {
         payload: &mut [u8],
         out: &mut Vec<u8>,
     ) {
-        payload[..Stamp::BYTES]
-            .copy_from_slice(&Stamp { publisher: self.number, sequence: self.sent, due }.to_bytes());
+        payload[..PayloadHeader::BYTES]
+            .copy_from_slice(&PayloadHeader { publisher: self.number, sequence: self.sent, due }.to_bytes());
         let topic = self.topics[self.sent as usize % self.topics.len()].as_bytes();
         let packet_id = (self.sent % u32::from(u16::MAX)) as u16 + 1;
         Publish { qos: workload.qos, topic, packet_id, payload, ..Publish::default() }.encode(version, out);

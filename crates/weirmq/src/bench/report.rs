@@ -4,9 +4,9 @@ use comfy_table::{CellAlignment, Table, presets};
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use super::pool::Swarm;
+use super::pool::ClientPool;
 use super::publisher::Publisher;
-use super::sample::Reading;
+use super::sample::Sample;
 use super::scenario::{Scenario, Workload};
 use crate::client::Target;
 
@@ -40,28 +40,40 @@ pub struct Report {
     disconnects: u64,
 }
 
+/// Taken at four points of a run.
+pub struct Samples {
+    /// Before connecting.
+    pub unloaded: Sample,
+    pub connected: Sample,
+    /// At the start of the measured time.
+    pub start: Sample,
+    pub end: Sample,
+}
+
 impl Report {
-    /// The readings are from before and after connecting, and from before and after the `measured` deliveries.
+    /// `measured` is the number of deliveries in the measured time.
     pub fn new(
         workload: &Workload,
         target: &Target,
-        swarm: &mut Swarm,
+        pool: &mut ClientPool,
         measured: u64,
-        readings: [Reading; 4],
+        samples: Samples,
     ) -> Self {
-        let [unloaded, connected, start, end] = readings;
-        let (seconds, connections) = ((end.at - start.at).as_secs_f64(), swarm.connections() as f64);
+        let Samples { unloaded, connected, start, end } = samples;
+        let seconds = (end.at - start.at).as_secs_f64();
+        let connections = pool.connections() as f64;
         let cpu_seconds =
             start.process.zip(end.process).map(|(start, end)| end.cpu_seconds - start.cpu_seconds);
         let growth = unloaded
             .process
             .zip(end.process)
             .map(|(before, after)| after.resident_bytes - before.resident_bytes);
-        swarm.latencies.sort_unstable();
-        let latency = |percent: usize| {
-            Some(swarm.latencies.get(swarm.latencies.len().checked_sub(1)? * percent / 100)? / 1000)
-        };
-        let total = |count: &dyn Fn(&Publisher) -> u64| swarm.publishers.iter().map(count).sum();
+        let [latency_p50_us, latency_p99_us, latency_max_us] =
+            pool.stats().latency_percentiles([50, 99, 100]);
+        let subscriptions = pool.stats().subscriptions();
+        let disconnects = pool.stats().disconnects();
+        let counts = pool.counts();
+        let total = |count: &dyn Fn(&Publisher) -> u64| pool.publishers().iter().map(count).sum();
         Self {
             scenario: workload.scenario,
             url: target.endpoint.to_string(),
@@ -76,25 +88,25 @@ impl Report {
             msgs_per_cpu_s: cpu_seconds
                 .filter(|cpu| *cpu > 0.0 && measured > 0)
                 .map(|cpu| (measured as f64 / cpu) as u64),
-            subscriptions_per_s: (swarm.churned > 0).then(|| (swarm.churned as f64 / seconds) as u64),
+            subscriptions_per_s: (subscriptions > 0).then(|| (subscriptions as f64 / seconds) as u64),
             rss_bytes_per_connection: growth
                 .filter(|_| workload.scenario == Scenario::Idle)
                 .map(|bytes| (bytes / connections) as u64),
-            latency_p50_us: latency(50),
-            latency_p99_us: latency(99),
-            latency_max_us: latency(100),
+            latency_p50_us,
+            latency_p99_us,
+            latency_max_us,
             sent: total(&|publisher| publisher.sent.into()),
             refused: total(&|publisher| publisher.refused.into()),
-            delivered: swarm.tally.delivered,
-            lost: total(&|publisher| publisher.owed(workload)),
-            repeated: swarm.tally.repeated,
-            reordered: swarm.tally.reordered,
-            stray: swarm.tally.stray,
-            disconnects: swarm.disconnects,
+            delivered: counts.delivered,
+            lost: total(&|publisher| publisher.undelivered(workload)),
+            repeated: counts.repeated,
+            reordered: counts.reordered,
+            stray: counts.stray,
+            disconnects,
         }
     }
 
-    pub fn is_faultless(&self) -> bool {
+    pub fn is_correct(&self) -> bool {
         self.lost + self.repeated + self.reordered + self.stray + self.disconnects == 0
     }
 
@@ -122,7 +134,9 @@ impl Report {
         table.add_rows(
             rows.into_iter().filter_map(|(name, value)| Some([name.into(), HumanCount(value?).to_string()])),
         );
-        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        for column in table.column_iter_mut().skip(1) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
         let Self { url, protocol, publishers, subscribers, qos, payload_bytes, seconds, .. } = self;
         format!(
             "{url}, MQTT {protocol}: {publishers} publishing, {subscribers} subscribing, QoS {qos}, \

@@ -1,4 +1,4 @@
-//! Readings of the time, and of the broker's CPU time and memory where its process is known.
+//! Samples of the time, and of the broker's CPU time and memory where its process is known.
 
 use std::fs;
 use std::time::Instant;
@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 #[derive(Clone, Copy)]
-pub struct Reading {
+pub struct Sample {
     pub at: Instant,
     pub process: Option<Usage>,
 }
@@ -17,7 +17,7 @@ pub struct Usage {
     pub resident_bytes: f64,
 }
 
-impl Reading {
+impl Sample {
     pub fn take(pid: Option<u32>) -> Result<Self> {
         let read = |pid| {
             usage(pid)

@@ -37,15 +37,15 @@ pub enum Scenario {
 
 /// Which subscribers should get a publisher's message.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Audience {
-    ItsPartner,
-    Everyone,
-    AnyOne,
+pub enum Topology {
+    Pairs,
+    Broadcast,
+    SharedGroup,
 }
 
 pub struct Workload {
     pub scenario: Scenario,
-    pub audience: Audience,
+    pub topology: Topology,
     pub publishers: usize,
     pub subscribers: usize,
     pub qos: QoS,
@@ -56,15 +56,17 @@ pub struct Workload {
     pub tag: String,
 }
 
-pub enum Member {
+/// A client that a run connects.
+pub enum ClientSpec {
     Publisher {
         topics: Vec<String>,
     },
-    /// One without a seat should get nothing.
+    /// One without a number has only decoy filters, and should get nothing.
     Subscriber {
-        seat: Option<usize>,
+        number: Option<usize>,
         filters: Vec<String>,
     },
+    /// Subscribes and unsubscribes over and over.
     Churner,
 }
 
@@ -74,25 +76,23 @@ const CHURNERS: usize = 10;
 
 impl Workload {
     pub fn new(args: &BenchArgs) -> Self {
-        use Audience::{AnyOne, Everyone, ItsPartner};
         use QoS::{AtLeastOnce, AtMostOnce, ExactlyOnce};
-        let (audience, publishers, subscribers, qos, window) = match args.scenario {
-            Scenario::PairsQ0 | Scenario::Wildcards => (ItsPartner, 50, 50, AtMostOnce, 128),
-            Scenario::PairsQ1 | Scenario::DurableQ1 | Scenario::Churn => {
-                (ItsPartner, 50, 50, AtLeastOnce, 128)
-            }
-            Scenario::PairsQ2 => (ItsPartner, 50, 50, ExactlyOnce, 128),
-            Scenario::Fanout => (Everyone, 1, 1000, AtMostOnce, 128),
-            Scenario::FaninShared => (AnyOne, 500, 8, AtLeastOnce, 16),
-            Scenario::Large => (ItsPartner, 10, 10, AtMostOnce, 4),
-            Scenario::Fleet => (Everyone, 5000, 1, AtLeastOnce, 1),
-            Scenario::Latency => (ItsPartner, 10, 10, AtLeastOnce, 128),
-            Scenario::Idle => (ItsPartner, 0, 10_000, AtLeastOnce, 1),
+        use Topology::{Broadcast, Pairs, SharedGroup};
+        let (topology, publishers, subscribers, qos, window) = match args.scenario {
+            Scenario::PairsQ0 | Scenario::Wildcards => (Pairs, 50, 50, AtMostOnce, 128),
+            Scenario::PairsQ1 | Scenario::DurableQ1 | Scenario::Churn => (Pairs, 50, 50, AtLeastOnce, 128),
+            Scenario::PairsQ2 => (Pairs, 50, 50, ExactlyOnce, 128),
+            Scenario::Fanout => (Broadcast, 1, 1000, AtMostOnce, 128),
+            Scenario::FaninShared => (SharedGroup, 500, 8, AtLeastOnce, 16),
+            Scenario::Large => (Pairs, 10, 10, AtMostOnce, 4),
+            Scenario::Fleet => (Broadcast, 5000, 1, AtLeastOnce, 1),
+            Scenario::Latency => (Pairs, 10, 10, AtLeastOnce, 128),
+            Scenario::Idle => (Pairs, 0, 10_000, AtLeastOnce, 1),
         };
-        let pairs = args.publishers.or(args.subscribers).filter(|_| audience == ItsPartner);
+        let pairs = args.publishers.or(args.subscribers).filter(|_| topology == Pairs);
         Self {
             scenario: args.scenario,
-            audience,
+            topology,
             publishers: if publishers == 0 { 0 } else { pairs.or(args.publishers).unwrap_or(publishers) },
             subscribers: pairs.or(args.subscribers).unwrap_or(subscribers),
             qos: args.qos.unwrap_or(qos),
@@ -105,25 +105,28 @@ impl Workload {
 
     /// How many times each message should arrive.
     pub fn copies(&self) -> u64 {
-        if self.audience == Audience::Everyone { self.subscribers as u64 } else { 1 }
+        if self.topology == Topology::Broadcast { self.subscribers as u64 } else { 1 }
     }
 
-    pub fn has_lasting_sessions(&self) -> bool {
+    pub fn has_persistent_sessions(&self) -> bool {
         self.scenario == Scenario::DurableQ1
     }
 
-    pub fn roster(&self) -> Vec<Member> {
+    pub fn clients(&self) -> Vec<ClientSpec> {
         let decoys: Vec<_> = (0..if self.scenario == Scenario::Wildcards { DECOY_FILTERS } else { 0 })
             .map(|n| self.decoy(n))
             .collect();
-        let decoys =
-            decoys.chunks(100).map(|filters| Member::Subscriber { seat: None, filters: filters.into() });
-        let subscribers = (0..self.subscribers)
-            .map(|seat| Member::Subscriber { seat: Some(seat), filters: vec![self.filter(seat)] });
+        let decoys = decoys
+            .chunks(100)
+            .map(|filters| ClientSpec::Subscriber { number: None, filters: filters.into() });
+        let subscribers = (0..self.subscribers).map(|number| ClientSpec::Subscriber {
+            number: Some(number),
+            filters: vec![self.filter(number)],
+        });
         let publishers =
-            (0..self.publishers).map(|publisher| Member::Publisher { topics: self.topics(publisher) });
+            (0..self.publishers).map(|publisher| ClientSpec::Publisher { topics: self.topics(publisher) });
         let churners =
-            (0..if self.scenario == Scenario::Churn { CHURNERS } else { 0 }).map(|_| Member::Churner);
+            (0..if self.scenario == Scenario::Churn { CHURNERS } else { 0 }).map(|_| ClientSpec::Churner);
         decoys.chain(subscribers).chain(publishers).chain(churners).collect()
     }
 
@@ -137,20 +140,23 @@ impl Workload {
         }
     }
 
-    fn filter(&self, seat: usize) -> String {
+    fn filter(&self, number: usize) -> String {
         let tag = &self.tag;
-        match self.audience {
-            Audience::ItsPartner if self.scenario == Scenario::Wildcards => format!("{tag}/{seat}/+/+/data"),
-            Audience::ItsPartner => format!("{tag}/{seat}/data"),
-            Audience::Everyone => format!("{tag}/+/data"),
-            Audience::AnyOne => format!("$share/{tag}/{tag}/+/data"),
+        match self.topology {
+            Topology::Pairs if self.scenario == Scenario::Wildcards => format!("{tag}/{number}/+/+/data"),
+            Topology::Pairs => format!("{tag}/{number}/data"),
+            Topology::Broadcast => format!("{tag}/+/data"),
+            Topology::SharedGroup => format!("$share/{tag}/{tag}/+/data"),
         }
     }
 
-    /// A filter that follows the traffic's topics for most of their levels, and then parts from them.
+    /// A filter that follows the traffic's topics for most of their levels, but matches none of them.
     pub fn decoy(&self, number: usize) -> String {
-        let (tag, rest) = (&self.tag, number % DECOY_FILTERS / 4);
-        let (site, line, device) = (rest % 50, rest / 50 % 50, rest / 2500);
+        let tag = &self.tag;
+        let rest = number % DECOY_FILTERS / 4;
+        let site = rest % 50;
+        let line = rest / 50 % 50;
+        let device = rest / 2500;
         match number % 4 {
             0 => format!("{tag}/{site}/{line}/{device}/fault/#"),
             1 => format!("{tag}/+/{line}/{device}/order{site}"),

@@ -1,4 +1,4 @@
-//! One MQTT connection, driven by a command that waits on nothing else.
+//! The MQTT connection of `pub` and `sub`. Its methods block, and keep it alive while they wait.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -12,19 +12,21 @@ use weirmq_codec::{
 };
 use weirmq_net::{Buffers, InputEnd};
 
-use super::properties::{Command, Lists};
-use super::{Target, Wire, field, qos, refusal, topic_name};
-use crate::WrongCall;
+use super::properties::{PropertyLists, PropertyTarget};
+use super::{PacketStream, Target, parse_field, parse_qos, parse_topic_name, refusal};
+use crate::CommandLineError;
 use crate::terminal::note;
 
 /// How long the broker may take over CONNACK, and over closing after DISCONNECT.
-const ANSWER_TIME: Duration = Duration::from_secs(10);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
+const SOCKET_TOKEN: usize = 0;
+const WAKER_TOKEN: usize = 1;
 
 #[derive(Args)]
 #[command(next_help_heading = "Session")]
 pub struct SessionArgs {
     /// The client id [default: a random one]
-    #[arg(short, long, value_parser = field)]
+    #[arg(short, long, value_parser = parse_field)]
     id: Option<String>,
     /// Keep alive, in seconds
     #[arg(short, long, default_value_t = 60, value_name = "SECONDS")]
@@ -39,11 +41,11 @@ pub struct SessionArgs {
     #[arg(long, value_name = "N")]
     receive_maximum: Option<u16>,
     /// Where the broker publishes if this client is lost
-    #[arg(long, value_name = "TOPIC", value_parser = topic_name)]
+    #[arg(long, value_name = "TOPIC", value_parser = parse_topic_name)]
     will_topic: Option<String>,
-    #[arg(long, value_name = "TEXT", requires = "will_topic", value_parser = field)]
+    #[arg(long, value_name = "TEXT", requires = "will_topic", value_parser = parse_field)]
     will_payload: Option<String>,
-    #[arg(long, value_name = "QOS", requires = "will_topic", value_parser = qos)]
+    #[arg(long, value_name = "QOS", requires = "will_topic", value_parser = parse_qos)]
     will_qos: Option<QoS>,
     #[arg(long, requires = "will_topic")]
     will_retain: bool,
@@ -58,23 +60,23 @@ pub struct SessionArgs {
 
 impl SessionArgs {
     /// The properties that these flags ask for.
-    pub fn properties(&self, version: Version) -> Result<Lists, WrongCall> {
-        let mut lists = Lists::parse(version, &self.property)?;
-        lists.add_flag(Command::Connect, Property::SessionExpiry, self.session_expiry_interval)?;
-        lists.add_flag(Command::Connect, Property::ReceiveMaximum, self.receive_maximum)?;
-        let has_expiry = lists.of(Command::Connect).get(Property::SessionExpiry).is_some();
+    pub fn properties(&self, version: Version) -> Result<PropertyLists, CommandLineError> {
+        let mut lists = PropertyLists::parse(version, &self.property)?;
+        lists.add_flag(PropertyTarget::Connect, Property::SessionExpiry, self.session_expiry_interval)?;
+        lists.add_flag(PropertyTarget::Connect, Property::ReceiveMaximum, self.receive_maximum)?;
+        let has_expiry = lists.of(PropertyTarget::Connect).get(Property::SessionExpiry).is_some();
         let for_ever = self.disable_clean_session && version == Version::V5 && !has_expiry;
-        lists.add_flag(Command::Connect, Property::SessionExpiry, for_ever.then_some(u32::MAX))?;
+        lists.add_flag(PropertyTarget::Connect, Property::SessionExpiry, for_ever.then_some(u32::MAX))?;
         Ok(lists)
     }
 }
 
-pub struct Session {
-    pub version: Version,
-    /// From the CONNACK.
-    pub receive_maximum: u16,
-    pub max_packet_size: usize,
-    wire: Wire,
+pub struct Connection {
+    version: Version,
+    /// The broker's limits, from its CONNACK.
+    receive_maximum: u16,
+    max_packet_size: usize,
+    packets: PacketStream,
     poll: Poll,
     buffers: Buffers,
     arrived: VecDeque<Vec<u8>>,
@@ -85,15 +87,15 @@ pub struct Session {
     awaits_ping: bool,
 }
 
-impl Session {
+impl Connection {
     /// Connects, and waits for the broker to accept.
-    pub fn open(target: &Target, args: &SessionArgs, lists: &Lists, verbose: bool) -> Result<Self> {
+    pub fn open(target: &Target, args: &SessionArgs, lists: &PropertyLists, verbose: bool) -> Result<Self> {
         let poll = Poll::new()?;
-        let mut session = Self {
+        let mut connection = Self {
             version: target.version,
             receive_maximum: u16::MAX,
             max_packet_size: MAX_PACKET_BYTES,
-            wire: target.connect(poll.registry(), 0)?,
+            packets: target.connect(poll.registry(), SOCKET_TOKEN)?,
             poll,
             buffers: Buffers::default(),
             arrived: VecDeque::new(),
@@ -107,42 +109,51 @@ impl Session {
         let will = args.will_topic.as_deref().map(|topic| Will {
             qos: args.will_qos.unwrap_or_default(),
             retain: args.will_retain,
-            properties: lists.of(Command::Will),
+            properties: lists.of(PropertyTarget::Will),
             topic,
             payload: args.will_payload.as_deref().unwrap_or_default().as_bytes(),
         });
-        session.send(&Packet::Connect(Box::new(Connect {
+        connection.send(&Packet::Connect(Box::new(Connect {
             clean_start: !args.disable_clean_session,
             keep_alive: args.keepalive,
-            properties: lists.of(Command::Connect),
+            properties: lists.of(PropertyTarget::Connect),
             will,
-            ..target.hello(&client_id)
+            ..target.connect_packet(&client_id)
         })))?;
-        let answer = session.receive(Some(Instant::now() + ANSWER_TIME))?;
-        let answer =
-            answer.ok_or_else(|| anyhow!("{} sent no CONNACK within {ANSWER_TIME:?}", target.endpoint))?;
-        let Packet::ConnAck(connack) = session.decode(&answer)? else {
+        let answer = connection.receive(Some(Instant::now() + RESPONSE_TIMEOUT))?;
+        let answer = answer
+            .ok_or_else(|| anyhow!("{} sent no CONNACK within {RESPONSE_TIMEOUT:?}", target.endpoint))?;
+        let Packet::ConnAck(connack) = connection.decode(&answer)? else {
             bail!("the broker did not answer with CONNACK")
         };
         if connack.code != ReasonCode::SUCCESS {
             bail!("the broker refused the connection: {}", refusal(connack.code, connack.properties));
         }
         let announced = |property, default: u32| connack.properties.number(property).unwrap_or(default);
-        session.receive_maximum = announced(Property::ReceiveMaximum, u16::MAX.into()) as u16;
-        session.max_packet_size =
+        connection.receive_maximum = announced(Property::ReceiveMaximum, u16::MAX.into()) as u16;
+        connection.max_packet_size =
             MAX_PACKET_BYTES.min(announced(Property::MaximumPacketSize, u32::MAX) as usize);
-        session.keep_alive =
+        connection.keep_alive =
             Duration::from_secs(announced(Property::ServerKeepAlive, args.keepalive.into()).into());
-        Ok(session)
+        Ok(connection)
+    }
+
+    pub fn receive_maximum(&self) -> u16 {
+        self.receive_maximum
+    }
+
+    pub fn max_packet_size(&self) -> usize {
+        self.max_packet_size
     }
 
     /// Lets another thread end a wait in [`Self::receive`].
     pub fn waker(&self) -> Result<Waker> {
-        Ok(Waker::new(self.poll.registry(), mio::Token(1))?)
+        Ok(Waker::new(self.poll.registry(), mio::Token(WAKER_TOKEN))?)
     }
 
     pub fn send(&mut self, packet: &Packet) -> Result<()> {
-        let (bytes, limit) = (packet.to_bytes(self.version), self.max_packet_size);
+        let bytes = packet.to_bytes(self.version);
+        let limit = self.max_packet_size;
         if bytes.len() > limit {
             bail!(
                 "a {} of {} bytes is over the broker's Maximum Packet Size of {limit}",
@@ -153,14 +164,14 @@ impl Session {
         if self.verbose {
             note(format_args!("> {}", weirmq_codec::describe(packet, Detail::All)));
         }
-        self.wire.output.extend(bytes);
+        self.packets.output.extend(bytes);
         self.last_sent = Instant::now();
         Ok(())
     }
 
-    /// Writes what the socket will take, and says whether that was everything.
+    /// Writes what the socket will take, and returns whether that was everything.
     pub fn flush(&mut self) -> bool {
-        self.wire.flush()
+        self.packets.flush()
     }
 
     pub fn decode<'a>(&self, bytes: &'a [u8]) -> Result<Packet<'a>> {
@@ -185,11 +196,11 @@ impl Session {
                 Some(InputEnd::Closed) => bail!("the broker closed the connection"),
                 Some(InputEnd::Tls(error @ rustls::Error::InvalidCertificate(_))) => {
                     bail!(
-                        "cannot trust the broker: {error}. Check the host name, and name its authority with --cafile"
+                        "cannot trust the broker: {error}. Check the host name, and name its CA with --cafile"
                     );
                 }
                 Some(ending) => bail!("the connection failed: {ending}"),
-                None => self.exchange(deadline)?,
+                None => self.poll_socket(deadline)?,
             }
         }
         let Some(bytes) = self.arrived.pop_front() else { return Ok(None) };
@@ -204,32 +215,37 @@ impl Session {
         Ok(Some(bytes))
     }
 
-    fn exchange(&mut self, deadline: Option<Instant>) -> Result<()> {
+    /// Sends a ping if one is due. Otherwise writes the output, waits for an event and reads once.
+    fn poll_socket(&mut self, deadline: Option<Instant>) -> Result<()> {
         let ping_at = (!self.keep_alive.is_zero()).then(|| self.last_sent + self.keep_alive);
         if ping_at.is_some_and(|at| at <= Instant::now()) {
-            if std::mem::replace(&mut self.awaits_ping, true) {
+            if self.awaits_ping {
                 bail!("the broker has stopped answering");
             }
+            self.awaits_ping = true;
             return self.send(&Packet::PingReq);
         }
-        self.wire.flush();
-        if !self.wire.stream.is_readable() {
+        self.packets.flush();
+        if !self.packets.stream.is_readable() {
             let timeout = deadline
                 .into_iter()
                 .chain(ping_at)
                 .min()
                 .map(|at| at.saturating_duration_since(Instant::now()));
             let mut events = Events::with_capacity(2);
-            self.poll
-                .poll(&mut events, timeout)
-                .or_else(|error| if error.kind() == ErrorKind::Interrupted { Ok(()) } else { Err(error) })?;
-            events
-                .iter()
-                .filter(|event| event.token().0 == 0)
-                .for_each(|event| _ = self.wire.stream.handle_event(event));
+            if let Err(error) = self.poll.poll(&mut events, timeout)
+                && error.kind() != ErrorKind::Interrupted
+            {
+                return Err(error.into());
+            }
+            for event in &events {
+                if event.token().0 == SOCKET_TOKEN {
+                    self.packets.stream.handle_event(event);
+                }
+            }
         }
-        if self.wire.stream.is_readable() {
-            self.ending = self.wire.receive(&mut self.buffers, |frame, _| {
+        if self.packets.stream.is_readable() {
+            self.ending = self.packets.receive(&mut self.buffers, |frame, _| {
                 self.arrived.push_back(frame.bytes().into());
                 Ok(())
             })?;
@@ -238,25 +254,26 @@ impl Session {
     }
 
     /// Sends DISCONNECT, and waits for the broker to close, which shows that it has read everything.
-    pub fn close(mut self, lists: &Lists) -> Result<()> {
+    pub fn close(mut self, lists: &PropertyLists) -> Result<()> {
         self.send(&Packet::Disconnect(Status {
             code: ReasonCode::SUCCESS,
-            properties: lists.of(Command::Disconnect),
+            properties: lists.of(PropertyTarget::Disconnect),
         }))?;
         self.keep_alive = Duration::ZERO;
-        let (mut deadline, mut is_finished) = (Instant::now() + ANSWER_TIME, false);
+        let mut deadline = Instant::now() + RESPONSE_TIMEOUT;
+        let mut is_finished = false;
         while self.ending.is_none() || !self.arrived.is_empty() {
-            if !self.wire.flush() {
-                deadline = Instant::now() + ANSWER_TIME;
+            if !self.packets.flush() {
+                deadline = Instant::now() + RESPONSE_TIMEOUT;
             } else if !is_finished {
-                is_finished = self.wire.stream.finish();
+                is_finished = self.packets.stream.finish();
             }
             self.turn(Some(deadline))?;
             if Instant::now() >= deadline {
                 break;
             }
         }
-        if self.wire.output.is_empty() {
+        if self.packets.output.is_empty() {
             Ok(())
         } else {
             bail!("the connection ended before everything was sent")

@@ -2,11 +2,11 @@
 
 use weirmq_codec::{Kind, PacketType, Property, PropertyList, Value, Version};
 
-use crate::WrongCall;
+use crate::CommandLineError;
 
-/// The packets that `-D` can add properties to.
+/// What `-D` can add properties to: a packet, or the will.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Command {
+pub enum PropertyTarget {
     Connect,
     Will,
     Publish,
@@ -14,7 +14,7 @@ pub enum Command {
     Disconnect,
 }
 
-impl Command {
+impl PropertyTarget {
     const NAMES: [(&str, Self); 5] = [
         ("connect", Self::Connect),
         ("will", Self::Will),
@@ -34,63 +34,72 @@ impl Command {
     }
 }
 
-/// A property list for each [`Command`].
-pub struct Lists {
+/// A property list for each [`PropertyTarget`].
+pub struct PropertyLists {
     version: Version,
     lists: [PropertyList; 5],
 }
 
-impl Lists {
+impl PropertyLists {
     /// Reads the words of each `-D COMMAND PROPERTY VALUE...`.
-    pub fn parse(version: Version, mut words: &[String]) -> Result<Self, WrongCall> {
+    pub fn parse(version: Version, mut words: &[String]) -> Result<Self, CommandLineError> {
         let mut lists = Self { version, lists: Default::default() };
-        while let [command, name, rest @ ..] = words {
-            let known = Command::NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(command));
+        while let [target, name, rest @ ..] = words {
+            let known = PropertyTarget::NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(target));
             let unknown = || {
-                WrongCall(format!(
-                    "-D takes connect, will, publish, subscribe or disconnect, not {command:?}"
+                CommandLineError(format!(
+                    "-D takes connect, will, publish, subscribe or disconnect, not {target:?}"
                 ))
             };
-            let command = known.ok_or_else(unknown)?.1;
-            let fitting = || Property::ALL.iter().copied().filter(|&property| command.takes(property));
+            let target = known.ok_or_else(unknown)?.1;
+            let allowed = || Property::ALL.iter().copied().filter(|&property| target.takes(property));
             let property =
-                fitting().find(|&property| flag_name(property) == name.to_lowercase()).ok_or_else(|| {
-                    WrongCall(format!(
+                allowed().find(|&property| flag_name(property) == name.to_lowercase()).ok_or_else(|| {
+                    CommandLineError(format!(
                         "{name:?} is not one of {}",
-                        fitting().map(flag_name).collect::<Vec<_>>().join(", ")
+                        allowed().map(flag_name).collect::<Vec<_>>().join(", ")
                     ))
                 })?;
             let count = if property.kind() == Kind::Pair { 2 } else { 1 };
             let (values, rest) = rest
                 .split_at_checked(count)
-                .ok_or_else(|| WrongCall(format!("{name} needs {count} value(s)")))?;
-            lists.add(command, property, &values.iter().map(String::as_str).collect::<Vec<_>>())?;
+                .ok_or_else(|| CommandLineError(format!("{name} needs {count} value(s)")))?;
+            lists.add(target, property, &values.iter().map(String::as_str).collect::<Vec<_>>())?;
             words = rest;
         }
-        if words.is_empty() { Ok(lists) } else { Err(WrongCall("-D was given one value too many".into())) }
+        if words.is_empty() {
+            Ok(lists)
+        } else {
+            Err(CommandLineError("-D was given one value too many".into()))
+        }
     }
 
     /// Adds a property if its flag was given.
     pub fn add_flag(
         &mut self,
-        command: Command,
+        target: PropertyTarget,
         property: Property,
         value: Option<impl ToString>,
-    ) -> Result<(), WrongCall> {
-        value.map_or(Ok(()), |value| self.add(command, property, &[&value.to_string()]))
+    ) -> Result<(), CommandLineError> {
+        value.map_or(Ok(()), |value| self.add(target, property, &[&value.to_string()]))
     }
 
     /// Adds a property from its one value as text, or from two for a user property.
-    pub fn add(&mut self, command: Command, property: Property, values: &[&str]) -> Result<(), WrongCall> {
-        let wrong = |why: &str| WrongCall(format!("{property} {why}"));
-        let list = &mut self.lists[command as usize];
+    pub fn add(
+        &mut self,
+        target: PropertyTarget,
+        property: Property,
+        values: &[&str],
+    ) -> Result<(), CommandLineError> {
+        let wrong = |why: &str| CommandLineError(format!("{property} {why}"));
+        let list = &mut self.lists[target as usize];
         if self.version != Version::V5 {
             return Err(wrong("needs MQTT 5; leave out -V"));
         }
         if property != Property::User && list.properties().get(property).is_some() {
             return Err(wrong("is given twice"));
         }
-        if values.iter().any(|value| super::field(value).is_err()) {
+        if values.iter().any(|value| super::parse_field(value).is_err()) {
             return Err(wrong("is longer than 65,535 bytes"));
         }
         let value = match property.kind() {
@@ -109,8 +118,8 @@ impl Lists {
         Ok(())
     }
 
-    pub fn of(&self, command: Command) -> weirmq_codec::Properties<'_> {
-        self.lists[command as usize].properties()
+    pub fn of(&self, target: PropertyTarget) -> weirmq_codec::Properties<'_> {
+        self.lists[target as usize].properties()
     }
 }
 

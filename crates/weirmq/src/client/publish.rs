@@ -12,16 +12,16 @@ use anyhow::{Context, Result, bail};
 use clap::{ArgGroup, Args};
 use weirmq_codec::{Ack, MAX_PACKET_BYTES, Packet, PacketType, Property, Publish, QoS};
 
-use super::connection::{Session, SessionArgs};
-use super::properties::{Command, Lists};
-use super::{Target, TargetArgs, qos, refusal, seconds, topic_name};
-use crate::WrongCall;
+use super::connection::{Connection, SessionArgs};
+use super::properties::{PropertyLists, PropertyTarget};
+use super::{Target, TargetArgs, parse_qos, parse_seconds, parse_topic_name, refusal};
+use crate::CommandLineError;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("payload").required(true))]
 pub struct PubArgs {
     /// The topic to publish on
-    #[arg(short, long, value_parser = topic_name)]
+    #[arg(short, long, value_parser = parse_topic_name)]
     topic: Option<String>,
     /// Send this text
     #[arg(short, long, group = "payload", allow_hyphen_values = true)]
@@ -38,7 +38,7 @@ pub struct PubArgs {
     /// Send an empty message. With -r it clears the retained one
     #[arg(short, long, group = "payload")]
     null_message: bool,
-    #[arg(short, long, default_value = "0", value_parser = qos)]
+    #[arg(short, long, default_value = "0", value_parser = parse_qos)]
     qos: QoS,
     /// Have the broker keep it for later subscribers
     #[arg(short, long)]
@@ -47,7 +47,7 @@ pub struct PubArgs {
     #[arg(long, value_name = "N", default_value_t = 1)]
     repeat: usize,
     /// Wait this long between them
-    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = parse_seconds)]
     repeat_delay: Duration,
     /// The same as --debug
     #[arg(short, long)]
@@ -72,7 +72,7 @@ struct MessageProperties {
     #[arg(long, value_name = "TYPE")]
     content_type: Option<String>,
     /// Where to send the answer
-    #[arg(long, value_name = "TOPIC", value_parser = topic_name)]
+    #[arg(long, value_name = "TOPIC", value_parser = parse_topic_name)]
     response_topic: Option<String>,
     /// For the answer to repeat
     #[arg(long, value_name = "TEXT")]
@@ -80,80 +80,90 @@ struct MessageProperties {
 }
 
 impl MessageProperties {
-    fn add_to(&self, lists: &mut Lists) -> Result<(), WrongCall> {
-        lists.add_flag(Command::Publish, Property::MessageExpiry, self.message_expiry)?;
-        lists.add_flag(Command::Publish, Property::ContentType, self.content_type.as_ref())?;
-        lists.add_flag(Command::Publish, Property::ResponseTopic, self.response_topic.as_ref())?;
-        lists.add_flag(Command::Publish, Property::CorrelationData, self.correlation_data.as_ref())?;
-        self.user_property.iter().try_for_each(|pair| {
+    fn add_to(&self, lists: &mut PropertyLists) -> Result<(), CommandLineError> {
+        lists.add_flag(PropertyTarget::Publish, Property::MessageExpiry, self.message_expiry)?;
+        lists.add_flag(PropertyTarget::Publish, Property::ContentType, self.content_type.as_ref())?;
+        lists.add_flag(PropertyTarget::Publish, Property::ResponseTopic, self.response_topic.as_ref())?;
+        lists.add_flag(PropertyTarget::Publish, Property::CorrelationData, self.correlation_data.as_ref())?;
+        for pair in &self.user_property {
             let (name, value) = pair
                 .split_once('=')
-                .ok_or_else(|| WrongCall(format!("write --user-property {pair}=VALUE")))?;
-            lists.add(Command::Publish, Property::User, &[name, value])
-        })
+                .ok_or_else(|| CommandLineError(format!("write --user-property {pair}=VALUE")))?;
+            lists.add(PropertyTarget::Publish, Property::User, &[name, value])?;
+        }
+        Ok(())
     }
 }
 
 pub fn publish(args: &PubArgs) -> Result<()> {
     let target = Target::new(&args.target)?;
-    let topic =
-        args.topic.as_deref().or(target.topic()).ok_or_else(|| WrongCall("name a topic with -t".into()))?;
+    let topic = args
+        .topic
+        .as_deref()
+        .or(target.topic())
+        .ok_or_else(|| CommandLineError("name a topic with -t".into()))?;
     let mut lists = args.session.properties(target.version)?;
     args.properties.add_to(&mut lists)?;
     let payloads = payloads(args)?;
-    let mut session = Session::open(&target, &args.session, &lists, args.verbose)?;
-    let source = feed(payloads, session.waker()?);
+    let mut connection = Connection::open(&target, &args.session, &lists, args.verbose)?;
+    let source = spawn_reader(payloads, connection.waker()?);
     let template = Publish {
         qos: args.qos,
         retain: args.retain,
         topic: topic.as_bytes(),
-        properties: lists.of(Command::Publish),
+        properties: lists.of(PropertyTarget::Publish),
         ..Publish::default()
     };
-    let mut open = Exchanges::default();
+    let mut in_flight = InFlight::default();
     loop {
-        if open.ids.len() < session.receive_maximum.into() && session.flush() {
+        if in_flight.ids.len() < connection.receive_maximum().into() && connection.flush() {
             match source.payloads.try_recv() {
                 Ok(payload) => {
                     let payload = payload.context("cannot read standard input")?;
-                    let (size, limit) = (
-                        topic.len() + template.properties.as_bytes().len() + payload.len(),
-                        session.max_packet_size,
-                    );
-                    // The exact check follows encoding, which cannot frame more than MQTT allows.
+                    let size = topic.len() + template.properties.as_bytes().len() + payload.len();
+                    let limit = connection.max_packet_size();
+                    // `send` checks the exact size, but has to encode first, and that must stay within
+                    // what MQTT allows.
                     if size > limit.min(MAX_PACKET_BYTES - 16) {
                         bail!(
                             "a message of {size} bytes is over the broker's Maximum Packet Size of {limit}"
                         );
                     }
-                    let packet_id = if args.qos.is_acknowledged() { open.begin() } else { 0 };
-                    session.send(&Packet::Publish(Publish { packet_id, payload: &payload, ..template }))?;
+                    let packet_id = if args.qos.is_acknowledged() { in_flight.begin() } else { 0 };
+                    connection.send(&Packet::Publish(Publish {
+                        packet_id,
+                        payload: &payload,
+                        ..template
+                    }))?;
                     continue;
                 }
-                Err(TryRecvError::Disconnected) if open.ids.is_empty() => break,
+                Err(TryRecvError::Disconnected) if in_flight.ids.is_empty() => break,
                 Err(_) => {}
             }
         }
-        if let Some(bytes) = session.turn(None)?
-            && let Packet::Ack(ack) = session.decode(&bytes)?
+        if let Some(bytes) = connection.turn(None)?
+            && let Packet::Ack(ack) = connection.decode(&bytes)?
         {
-            open.handle_ack(ack, &mut session)?;
+            in_flight.handle_ack(ack, &mut connection)?;
         }
     }
-    session.close(&lists)?;
-    open.refusal.map_or(Ok(()), |refusal| bail!("the broker refused a message: {refusal}"))
+    connection.close(&lists)?;
+    if let Some(refusal) = in_flight.refusal {
+        bail!("the broker refused a message: {refusal}");
+    }
+    Ok(())
 }
 
 /// The publishes that the broker has yet to acknowledge in full.
 #[derive(Default)]
-struct Exchanges {
+struct InFlight {
     ids: HashSet<u16>,
     last_id: u16,
     /// The first failure.
     refusal: Option<String>,
 }
 
-impl Exchanges {
+impl InFlight {
     fn begin(&mut self) -> u16 {
         loop {
             self.last_id = self.last_id % u16::MAX + 1;
@@ -163,11 +173,11 @@ impl Exchanges {
         }
     }
 
-    fn handle_ack(&mut self, ack: Ack, session: &mut Session) -> Result<()> {
+    fn handle_ack(&mut self, ack: Ack, connection: &mut Connection) -> Result<()> {
         if ack.status.code.is_failure() {
             self.refusal.get_or_insert_with(|| refusal(ack.status.code, ack.status.properties));
         } else if ack.kind == PacketType::PubRec {
-            return session.send(&Packet::Ack(Ack::new(PacketType::PubRel, ack.packet_id)));
+            return connection.send(&Packet::Ack(Ack::new(PacketType::PubRel, ack.packet_id)));
         }
         if ack.kind != PacketType::PubRel {
             self.ids.remove(&ack.packet_id);
@@ -193,21 +203,24 @@ fn payloads(args: &PubArgs) -> Result<Payloads> {
     }
     let delay = args.repeat_delay;
     Ok(Box::new((0..args.repeat).map(move |index| {
-        std::thread::sleep(if index > 0 { delay } else { Duration::ZERO });
+        if index > 0 {
+            std::thread::sleep(delay);
+        }
         Ok(payload.clone())
     })))
 }
 
-struct Source {
+struct PayloadSource {
     payloads: Receiver<io::Result<Vec<u8>>>,
     /// A wake-up is lost if its waker is closed before the poll has seen it.
     _waker: std::sync::Arc<mio::Waker>,
 }
 
-/// Draws the payloads on another thread, so that the connection stays alive while they are slow to come.
-fn feed(payloads: Payloads, waker: mio::Waker) -> Source {
-    let ((sender, receiver), waker) = (mpsc::sync_channel(16), std::sync::Arc::new(waker));
-    let source = Source { payloads: receiver, _waker: waker.clone() };
+/// Reads the payloads on another thread, so that the connection stays alive while they are slow to come.
+fn spawn_reader(payloads: Payloads, waker: mio::Waker) -> PayloadSource {
+    let (sender, receiver) = mpsc::sync_channel(16);
+    let waker = std::sync::Arc::new(waker);
+    let source = PayloadSource { payloads: receiver, _waker: waker.clone() };
     std::thread::spawn(move || {
         for payload in payloads {
             if sender.send(payload).is_err() || waker.wake().is_err() {

@@ -4,21 +4,21 @@ use anyhow::Result;
 use weirmq_codec::{Frame, MAX_PACKET_BYTES};
 use weirmq_net::{Buffers, InputEnd, Received, Stream};
 
-pub struct Wire {
+pub struct PacketStream {
     pub stream: Stream,
     /// Whole packets, for [`Self::flush`] to send.
     pub output: Vec<u8>,
     written: usize,
-    /// The start of a packet.
+    /// The start of a packet whose rest has yet to arrive.
     partial: Vec<u8>,
 }
 
-impl Wire {
+impl PacketStream {
     pub fn new(stream: Stream) -> Self {
         Self { stream, output: Vec::new(), written: 0, partial: Vec::new() }
     }
 
-    /// Writes as much as the socket takes, and says whether that was everything.
+    /// Writes as much as the socket takes, and returns whether that was everything.
     pub fn flush(&mut self) -> bool {
         while self.written < self.output.len()
             && let count @ 1.. = self.stream.write(std::iter::once(&self.output[self.written..]))

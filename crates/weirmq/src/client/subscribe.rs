@@ -12,18 +12,18 @@ use weirmq_codec::{
     Value, Version,
 };
 
-use super::connection::{Session, SessionArgs};
-use super::properties::Command;
-use super::{Target, TargetArgs, field, qos, refusal, seconds};
-use crate::WrongCall;
+use super::connection::{Connection, SessionArgs};
+use super::properties::PropertyTarget;
+use super::{Target, TargetArgs, parse_field, parse_qos, parse_seconds, refusal};
+use crate::CommandLineError;
 use crate::terminal::{escaped, note};
 
 #[derive(Args)]
 pub struct SubArgs {
     /// A topic filter. May be repeated
-    #[arg(short, long, value_name = "FILTER", value_parser = field)]
+    #[arg(short, long, value_name = "FILTER", value_parser = parse_field)]
     topic: Vec<String>,
-    #[arg(short, long, default_value = "0", value_parser = qos)]
+    #[arg(short, long, default_value = "0", value_parser = parse_qos)]
     qos: QoS,
     /// Leave out messages published under this client id
     #[arg(long)]
@@ -32,7 +32,7 @@ pub struct SubArgs {
     #[arg(long)]
     retain_as_published: bool,
     /// Send retained messages: 0 always, 1 only for a new subscription, 2 never
-    #[arg(long, value_name = "0|1|2", default_value = "0", value_parser = retain_handling)]
+    #[arg(long, value_name = "0|1|2", default_value = "0", value_parser = parse_retain_handling)]
     retain_handling: RetainHandling,
     /// A number that the broker puts on each message of these subscriptions
     #[arg(long, value_name = "N")]
@@ -41,7 +41,7 @@ pub struct SubArgs {
     #[arg(short = 'C', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
     /// Exit after this long. It is a failure if -C has not been reached
-    #[arg(short = 'W', long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(short = 'W', long, value_name = "SECONDS", value_parser = parse_seconds)]
     timeout: Option<Duration>,
     /// Exit once subscribed, which with -c leaves a session that collects messages
     #[arg(short = 'E', long)]
@@ -64,7 +64,7 @@ pub struct SubArgs {
     session: SessionArgs,
 }
 
-fn retain_handling(text: &str) -> Result<RetainHandling, &'static str> {
+fn parse_retain_handling(text: &str) -> Result<RetainHandling, &'static str> {
     text.parse().ok().and_then(RetainHandling::new).ok_or("give 0, 1 or 2")
 }
 
@@ -74,49 +74,51 @@ pub fn subscribe(args: &SubArgs) -> Result<()> {
     let filters: Vec<_> =
         args.topic.iter().map(String::as_str).chain(target.topic()).map(|filter| (filter, options)).collect();
     if filters.is_empty() {
-        return Err(WrongCall("name a topic filter with -t".into()).into());
+        return Err(CommandLineError("name a topic filter with -t".into()).into());
     }
     let mut lists = args.session.properties(target.version)?;
-    lists.add_flag(Command::Subscribe, Property::SubscriptionId, args.subscription_id)?;
-    let mut session = Session::open(&target, &args.session, &lists, args.verbose)?;
-    let request = Subscribe { packet_id: 1, properties: lists.of(Command::Subscribe), filters };
-    session.send(&Packet::Subscribe(request.clone()))?;
+    lists.add_flag(PropertyTarget::Subscribe, Property::SubscriptionId, args.subscription_id)?;
+    let mut connection = Connection::open(&target, &args.session, &lists, args.verbose)?;
+    let request = Subscribe { packet_id: 1, properties: lists.of(PropertyTarget::Subscribe), filters };
+    connection.send(&Packet::Subscribe(request.clone()))?;
 
     let deadline = args.timeout.map(|timeout| Instant::now() + timeout);
-    let mut inbox = Inbox::default();
+    let mut subscriber = Subscriber::default();
     let mut timed_out = false;
-    // A QoS 2 exchange is seen through, or the broker would hold it open for the session's next use.
-    while !inbox.is_full(args) || !inbox.unreleased.is_empty() {
-        let Some(bytes) = session.receive(deadline)? else {
-            timed_out = !inbox.is_full(args);
+    // Finish each QoS 2 exchange, or the broker would keep it open until the session is resumed.
+    while !subscriber.is_done(args) || !subscriber.awaiting_pubrel.is_empty() {
+        let Some(bytes) = connection.receive(deadline)? else {
+            timed_out = !subscriber.is_done(args);
             break;
         };
-        match session.decode(&bytes)? {
+        match connection.decode(&bytes)? {
             Packet::SubAck(ack) => {
                 check_grants(&request, &ack)?;
-                inbox.is_closed |= args.exit_after_subscribe;
+                subscriber.is_closed |= args.exit_after_subscribe;
             }
-            Packet::Publish(publish) if !inbox.is_full(args) => inbox.take(publish, args, &mut session)?,
+            Packet::Publish(publish) if !subscriber.is_done(args) => {
+                subscriber.handle_publish(publish, args, &mut connection)?
+            }
             Packet::Ack(Ack { kind: PacketType::PubRel, packet_id, .. }) => {
-                inbox.unreleased.remove(&packet_id);
-                session.send(&Packet::Ack(Ack::new(PacketType::PubComp, packet_id)))?;
+                subscriber.awaiting_pubrel.remove(&packet_id);
+                connection.send(&Packet::Ack(Ack::new(PacketType::PubComp, packet_id)))?;
             }
             _ => {}
         }
     }
-    session.close(&lists)?;
+    connection.close(&lists)?;
     match args.count {
-        Some(count) if timed_out => bail!("timed out with {} of {count} messages", inbox.printed),
+        Some(count) if timed_out => bail!("timed out with {} of {count} messages", subscriber.printed),
         _ => Ok(()),
     }
 }
 
 impl SubArgs {
-    fn options(&self, version: Version) -> Result<SubscriptionOptions, WrongCall> {
+    fn options(&self, version: Version) -> Result<SubscriptionOptions, CommandLineError> {
         let Self { qos, no_local, retain_as_published, retain_handling, .. } = *self;
         let options = SubscriptionOptions { qos, no_local, retain_as_published, retain_handling };
         if version != Version::V5 && options != qos.into() {
-            return Err(WrongCall("subscription options need MQTT 5; leave out -V".into()));
+            return Err(CommandLineError("subscription options need MQTT 5; leave out -V".into()));
         }
         Ok(options)
     }
@@ -131,30 +133,37 @@ fn check_grants(request: &Subscribe, ack: &SubAck) -> Result<()> {
 }
 
 #[derive(Default)]
-struct Inbox {
+struct Subscriber {
     printed: u64,
     /// No more messages are wanted, whatever the count.
     is_closed: bool,
     /// QoS 2 messages that have been printed, and may be sent again until their PUBREL.
-    unreleased: HashSet<u16>,
+    awaiting_pubrel: HashSet<u16>,
     aliases: HashMap<u32, Vec<u8>>,
 }
 
-impl Inbox {
-    fn is_full(&self, args: &SubArgs) -> bool {
+impl Subscriber {
+    fn is_done(&self, args: &SubArgs) -> bool {
         self.is_closed || args.count == Some(self.printed)
     }
 
     /// Prints a message, and only then acknowledges it.
-    fn take(&mut self, publish: Publish, args: &SubArgs, session: &mut Session) -> Result<()> {
+    fn handle_publish(
+        &mut self,
+        publish: Publish,
+        args: &SubArgs,
+        connection: &mut Connection,
+    ) -> Result<()> {
         let mut topic = publish.topic.to_vec();
         match publish.properties.number(Property::TopicAlias) {
             Some(alias) if topic.is_empty() => topic = self.aliases.get(&alias).cloned().unwrap_or_default(),
-            Some(alias) => drop(self.aliases.insert(alias, topic.clone())),
+            Some(alias) => {
+                self.aliases.insert(alias, topic.clone());
+            }
             None => {}
         }
         let is_skipped =
-            self.unreleased.contains(&publish.packet_id) || (publish.retain && args.skip_retained);
+            self.awaiting_pubrel.contains(&publish.packet_id) || (publish.retain && args.skip_retained);
         if !is_skipped {
             match print(&String::from_utf8_lossy(&topic), &publish, args) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
@@ -167,10 +176,12 @@ impl Inbox {
         }
         match publish.qos {
             QoS::AtMostOnce => Ok(()),
-            QoS::AtLeastOnce => session.send(&Packet::Ack(Ack::new(PacketType::PubAck, publish.packet_id))),
+            QoS::AtLeastOnce => {
+                connection.send(&Packet::Ack(Ack::new(PacketType::PubAck, publish.packet_id)))
+            }
             QoS::ExactlyOnce => {
-                self.unreleased.insert(publish.packet_id);
-                session.send(&Packet::Ack(Ack::new(PacketType::PubRec, publish.packet_id)))
+                self.awaiting_pubrel.insert(publish.packet_id);
+                connection.send(&Packet::Ack(Ack::new(PacketType::PubRec, publish.packet_id)))
             }
         }
     }
@@ -216,10 +227,11 @@ fn to_json(topic: &str, publish: &Publish) -> serde_json::Value {
                 continue;
             }
         };
-        match (&mut properties[key], matches!(property, Property::User | Property::SubscriptionId)) {
-            (serde_json::Value::Array(earlier), _) => earlier.push(value),
-            (place, true) => *place = json!([value]),
-            (place, false) => *place = value,
+        let is_repeatable = matches!(property, Property::User | Property::SubscriptionId);
+        match &mut properties[key] {
+            serde_json::Value::Array(earlier) => earlier.push(value),
+            entry if is_repeatable => *entry = json!([value]),
+            entry => *entry = value,
         }
     }
     message

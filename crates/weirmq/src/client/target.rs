@@ -12,8 +12,8 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use weirmq_codec::{Connect, Version};
 use weirmq_net::{Stream, Transport};
 
-use super::{Wire, field};
-use crate::WrongCall;
+use super::{PacketStream, parse_field};
+use crate::CommandLineError;
 use crate::endpoint::Endpoint;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,14 +31,14 @@ pub struct TargetArgs {
     /// WebSocket's path, or else the topic
     #[arg(short = 'L', long, conflicts_with_all = ["host", "port"])]
     url: Option<Endpoint>,
-    #[arg(short, long, value_parser = field)]
+    #[arg(short, long, value_parser = parse_field)]
     username: Option<String>,
-    #[arg(short = 'P', long, visible_alias = "pw", env = "WEIRMQ_PASSWORD", hide_env_values = true, value_parser = field)]
+    #[arg(short = 'P', long, visible_alias = "pw", env = "WEIRMQ_PASSWORD", hide_env_values = true, value_parser = parse_field)]
     password: Option<String>,
     /// 5, 311 or 31
-    #[arg(short = 'V', long, value_name = "VERSION", default_value = "5", value_parser = version)]
+    #[arg(short = 'V', long, value_name = "VERSION", default_value = "5", value_parser = parse_version)]
     protocol_version: Version,
-    /// Use TLS, and trust the authorities in this PEM file [default for TLS: the system's]
+    /// Use TLS, and trust the CAs in this PEM file [default for TLS: the system's]
     #[arg(long, value_name = "FILE")]
     cafile: Option<PathBuf>,
     /// A client certificate for TLS
@@ -52,7 +52,7 @@ pub struct TargetArgs {
     help: Option<bool>,
 }
 
-fn version(text: &str) -> Result<Version, &'static str> {
+fn parse_version(text: &str) -> Result<Version, &'static str> {
     match text.trim_start_matches("mqttv") {
         "5" | "5.0" => Ok(Version::V5),
         "311" | "3.1.1" => Ok(Version::V3_1_1),
@@ -77,13 +77,13 @@ impl Target {
         let named = || Endpoint::new(transport, &args.host, args.port.unwrap_or(transport.default_port()));
         let endpoint = args.url.clone().unwrap_or_else(named);
         if wants_tls && !endpoint.transport.is_secure() {
-            return Err(WrongCall(
+            return Err(CommandLineError(
                 "--cafile and --cert need a URL that starts with mqtts:// or wss://".into(),
             )
             .into());
         }
         if args.password.is_some() && args.username.is_none() && args.protocol_version != Version::V5 {
-            return Err(WrongCall("before MQTT 5 a password needs a username".into()).into());
+            return Err(CommandLineError("before MQTT 5 a password needs a username".into()).into());
         }
         Ok(Self {
             version: args.protocol_version,
@@ -105,13 +105,14 @@ impl Target {
     }
 
     /// A clean CONNECT with the credentials.
-    pub fn hello<'a>(&'a self, client_id: &'a str) -> Connect<'a> {
-        let (username, password) = (self.username.as_deref(), self.password.as_deref().map(str::as_bytes));
+    pub fn connect_packet<'a>(&'a self, client_id: &'a str) -> Connect<'a> {
+        let username = self.username.as_deref();
+        let password = self.password.as_deref().map(str::as_bytes);
         Connect { username, password, ..Connect::new(self.version, client_id) }
     }
 
     /// Opens a connection and registers it. Its handshakes go on as it is read and written.
-    pub fn connect(&self, registry: &mio::Registry, token: usize) -> Result<Wire> {
+    pub fn connect(&self, registry: &mio::Registry, token: usize) -> Result<PacketStream> {
         let mut attempt = TcpStream::connect_timeout(&self.addresses[0], CONNECT_TIMEOUT);
         for address in &self.addresses[1..] {
             attempt =
@@ -127,24 +128,24 @@ impl Target {
         let mut stream =
             Stream::connect(mio::net::TcpStream::from_std(socket), tls.transpose()?, websocket.as_deref())?;
         stream.register(registry, token)?;
-        Ok(Wire::new(stream))
+        Ok(PacketStream::new(stream))
     }
 }
 
-/// Those in a file, or else the system's.
-pub fn authorities(cafile: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
+/// The CA certificates in a file, or else the system's.
+pub fn trusted_cas(cafile: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
     let found = match cafile {
         Some(path) => weirmq_net::read_certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
     };
-    ensure!(!found.is_empty(), "there is no certificate authority to trust; name one with --cafile");
+    ensure!(!found.is_empty(), "there is no CA to trust; name one with --cafile");
     Ok(found)
 }
 
 /// `identity` is a certificate and its key.
 pub fn tls_config(cafile: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<Arc<ClientConfig>> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(authorities(cafile)?);
+    roots.add_parsable_certificates(trusted_cas(cafile)?);
     let builder =
         ClientConfig::builder_with_provider(weirmq_net::crypto()).with_safe_default_protocol_versions()?;
     let builder = builder.with_root_certificates(roots);

@@ -14,8 +14,8 @@ use weirmq_cluster::{Access, MonitorSettings, MonitorUrl, NatsUrl};
 use weirmq_store::Durability;
 
 use super::HttpAddress;
-use super::file::Mistake;
-use crate::WrongCall;
+use super::file::FileError;
+use crate::CommandLineError;
 use crate::client::tls_config;
 
 const MAX_NAME_BYTES: usize = 100;
@@ -48,7 +48,7 @@ pub struct ClusterFlags {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table, written [cluster]")]
-pub struct Table {
+pub struct ClusterTable {
     #[serde(default)]
     nats: Vec<Url>,
     #[serde(default)]
@@ -63,13 +63,16 @@ pub struct Table {
     replicas: Option<Spanned<usize>>,
 }
 
-impl Table {
-    pub fn check(&self) -> Result<(), Mistake> {
+impl ClusterTable {
+    pub fn check(&self) -> Result<(), FileError> {
         if let (Some(one), None) | (None, Some(one)) = (&self.cert, &self.key) {
-            return Err((one.span(), "[cluster] needs both `cert` and `key`, or neither".into()));
+            return Err(FileError::new(one.span(), "[cluster] needs both `cert` and `key`, or neither"));
         }
         let wrong = self.replicas.as_ref().filter(|count| ![1, 3, 5].contains(count.get_ref()));
-        wrong.map_or(Ok(()), |count| Err((count.span(), "give 3 or 5 replicas, or 1 to try it out".into())))
+        match wrong {
+            Some(count) => Err(FileError::new(count.span(), "give 3 or 5 replicas, or 1 to try it out")),
+            None => Ok(()),
+        }
     }
 
     pub fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
@@ -94,7 +97,7 @@ pub struct ClusterSettings {
 
 impl ClusterSettings {
     /// `None` for a single server.
-    pub(super) fn merge(flags: ClusterFlags, file: Table) -> Result<Option<Self>> {
+    pub(super) fn merge(flags: ClusterFlags, file: ClusterTable) -> Result<Option<Self>> {
         let urls = if flags.cluster.is_empty() {
             file.nats.into_iter().map(|url| url.0).collect()
         } else {
@@ -111,7 +114,7 @@ impl ClusterSettings {
             identity: file.cert.zip(file.key).map(|(cert, key)| (cert.into_inner(), key.into_inner())),
             replicas: file.replicas.map(Spanned::into_inner),
         };
-        let wrong = |cure: &str| WrongCall(cure.into());
+        let wrong = |fix: &str| CommandLineError(fix.into());
         let is_node = settings.node_name.is_some() || settings.listen.or(settings.advertise).is_some();
         ensure!(
             !(is_node && settings.urls.is_empty()),
@@ -121,7 +124,7 @@ impl ClusterSettings {
             !settings.advertise.is_some_and(|address| address.ip().is_unspecified()),
             wrong("other nodes cannot connect to a wildcard; advertise one of this machine's addresses")
         );
-        Ok(Some(settings).filter(|settings| !settings.urls.is_empty()))
+        Ok(if settings.urls.is_empty() { None } else { Some(settings) })
     }
 
     /// Reads the files that it names.
@@ -150,7 +153,7 @@ impl ClusterSettings {
                    loses acknowledged messages. Give each server a monitoring port (`http: 8222`), and list them \
                    with --cluster-monitor http://HOST:8222,... or cluster.monitor. To accept any setting, use \
                    --durability os";
-        ensure!(!self.monitors.is_empty(), WrongCall(fix.into()));
+        ensure!(!self.monitors.is_empty(), CommandLineError(fix.into()));
         let tls = self.tls(self.monitors.iter().any(MonitorUrl::is_secure))?;
         Ok(Some(MonitorSettings { urls: self.monitors.clone(), tls }))
     }
@@ -198,9 +201,10 @@ impl FromStr for NodeName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let name = text.trim();
-        match (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic()) {
-            true => Ok(Self(name.into())),
-            false => Err(format!("a node's name is 1 to {MAX_NAME_BYTES} ASCII characters, without spaces")),
+        if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic()) {
+            Ok(Self(name.into()))
+        } else {
+            Err(format!("a node's name is 1 to {MAX_NAME_BYTES} ASCII characters, without spaces"))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The configuration file. Every error names the file, the line and the cure.
+//! The configuration file. Every error names the file, the line and the fix.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -42,7 +42,7 @@ pub struct File {
     #[serde(default)]
     pub http: Http,
     #[serde(default)]
-    pub cluster: super::cluster::Table,
+    pub cluster: super::cluster::ClusterTable,
     #[serde(default)]
     listeners: Vec<Listener>,
 }
@@ -101,7 +101,17 @@ struct Listener {
 }
 
 /// What is wrong, and where in the text.
-pub type Mistake = (Range<usize>, String);
+#[derive(Debug)]
+pub struct FileError {
+    span: Range<usize>,
+    message: String,
+}
+
+impl FileError {
+    pub fn new(span: Range<usize>, message: impl Into<String>) -> Self {
+        Self { span, message: message.into() }
+    }
+}
 
 impl File {
     /// Reads and checks a file. The paths in it are taken as relative to it.
@@ -110,7 +120,7 @@ impl File {
             ErrorKind::InvalidData => anyhow!("{} is not UTF-8 text. Save it as UTF-8", path.display()),
             _ => anyhow!("cannot read {}: {error}. Check the path given to --config", path.display()),
         })?;
-        let mut file = Self::parse(&text).map_err(|(span, message)| {
+        let mut file = Self::parse(&text).map_err(|FileError { span, message }| {
             let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
             let source = text.lines().nth(line - 1).unwrap_or_default().trim_start_matches('\u{feff}').trim();
             anyhow!("{}:{line}: {message} (line {line} is `{source}`)", path.display())
@@ -128,7 +138,7 @@ impl File {
         Ok(file)
     }
 
-    fn parse(text: &str) -> Result<Self, Mistake> {
+    fn parse(text: &str) -> Result<Self, FileError> {
         let file: Self = toml::from_str(text).map_err(|error| {
             let message = error
                 .message()
@@ -136,42 +146,43 @@ impl File {
                 .replace("missing field", "missing key");
             let message = message
                 .replace("map, expected a sequence", "one table, expected a list written [[like this]]");
-            (error.span().unwrap_or_default(), message)
+            FileError::new(error.span().unwrap_or_default(), message)
         })?;
         for (index, listener) in file.listeners.iter().enumerate() {
             listener.check(&file.listeners[..index])?;
         }
         if let (Some(one), None) | (None, Some(one)) = (&file.http.cert, &file.http.key) {
-            return Err((one.span(), "[http] needs both `cert` and `key`, or neither".into()));
+            return Err(FileError::new(one.span(), "[http] needs both `cert` and `key`, or neither"));
         }
         file.cluster.check()?;
         let plans = plans::read(&file.plans)?;
         let mut named = file.default_broker.plan.iter().chain(file.accounts.plans.iter().flatten());
         if let Some(plan) = named.find(|plan| !plans.contains_key(plan.get_ref().trim())) {
             let names = Vec::from_iter(plans.into_keys()).join(", ");
-            return Err((
+            return Err(FileError::new(
                 plan.span(),
                 format!("there is no such plan; choose from {names}, or add its [plans.NAME]"),
             ));
         }
         if let Some(code) = file.accounts.invite_code.as_ref().filter(|code| code.get_ref().trim().is_empty())
         {
-            return Err((
+            return Err(FileError::new(
                 code.span(),
-                "an invite code cannot be empty; to ask for none, leave this key out".into(),
+                "an invite code cannot be empty; to ask for none, leave this key out",
             ));
         }
         Ok(file)
     }
 
     pub fn account_rules(&self) -> AccountRules {
-        let (given, usual, text) =
-            (&self.accounts, AccountRules::default(), |text: &Spanned<String>| text.get_ref().trim().into());
+        let given = &self.accounts;
+        let default = AccountRules::default();
+        let text = |text: &Spanned<String>| text.get_ref().trim().into();
         AccountRules {
-            sign_up: given.sign_up.unwrap_or(usual.sign_up),
+            sign_up: given.sign_up.unwrap_or(default.sign_up),
             invite_code: given.invite_code.as_ref().map(text),
-            max_brokers: given.max_brokers.map_or(usual.max_brokers, |most| most.0),
-            plans: given.plans.as_ref().map_or(usual.plans, |plans| plans.iter().map(text).collect()),
+            max_brokers: given.max_brokers.map_or(default.max_brokers, |max| max.0),
+            plans: given.plans.as_ref().map_or(default.plans, |plans| plans.iter().map(text).collect()),
         }
     }
 
@@ -195,13 +206,14 @@ impl File {
     }
 
     pub fn address_limits(&self) -> AddressLimits {
-        let (given, usual) = (&self.per_address, AddressLimits::default());
-        let or = |given: Option<Limit>, usual| given.map_or(usual, |limit| limit.0);
+        let given = &self.per_address;
+        let default = AddressLimits::default();
+        let or = |given: Option<Limit>, default| given.map_or(default, |limit| limit.0);
         AddressLimits {
-            connections_per_minute: or(given.connections_per_minute, usual.connections_per_minute),
-            failed_logins_per_minute: or(given.failed_logins_per_minute, usual.failed_logins_per_minute),
-            unauthenticated_sockets: or(given.unauthenticated_sockets, usual.unauthenticated_sockets),
-            sign_ups_per_hour: or(given.sign_ups_per_hour, usual.sign_ups_per_hour),
+            connections_per_minute: or(given.connections_per_minute, default.connections_per_minute),
+            failed_logins_per_minute: or(given.failed_logins_per_minute, default.failed_logins_per_minute),
+            unauthenticated_sockets: or(given.unauthenticated_sockets, default.unauthenticated_sockets),
+            sign_ups_per_hour: or(given.sign_ups_per_hour, default.sign_ups_per_hour),
         }
     }
 
@@ -228,9 +240,9 @@ pub fn ranges(written: &[AddressRange]) -> Vec<IpNet> {
 }
 
 impl Listener {
-    fn check(&self, earlier: &[Self]) -> Result<(), Mistake> {
+    fn check(&self, earlier: &[Self]) -> Result<(), FileError> {
         let url = self.url.get_ref();
-        let wrong = |message: &str| Err((self.url.span(), message.into()));
+        let wrong = |message: &str| Err(FileError::new(self.url.span(), message));
         if self.cert.is_some() != self.key.is_some() {
             return wrong("this listener needs both `cert` and `key`, or neither");
         }
@@ -266,7 +278,7 @@ impl TryFrom<toml::Value> for BrokerName {
             "name the broker that anonymous clients join, such as \"default\", or leave this key out",
         )?;
         weirmq_registry::check_name(name.trim())
-            .map_err(|cure| format!("in a broker's name, such as \"default\", {cure}"))?;
+            .map_err(|fix| format!("in a broker's name, such as \"default\", {fix}"))?;
         Ok(Self(name.trim().into()))
     }
 }

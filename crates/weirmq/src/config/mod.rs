@@ -1,4 +1,4 @@
-//! The server's settings. Flags beat `WEIRMQ_*` variables, which beat the file.
+//! The server's settings. Flags override `WEIRMQ_*` variables, which override the file.
 
 mod cluster;
 mod file;
@@ -21,7 +21,7 @@ use self::cluster::ClusterFlags;
 pub use self::cluster::ClusterSettings;
 use self::file::File;
 pub use self::values::{HttpAddress, LogFormat, LogLevel, MaxDisk, MaxMemory, WebUrl, WorkerCount};
-use crate::WrongCall;
+use crate::CommandLineError;
 use crate::endpoint::Endpoint;
 
 pub const DATA_DIR: &str = "./weirmq-data";
@@ -109,7 +109,7 @@ pub struct Settings {
 pub struct ListenerSettings {
     pub url: Endpoint,
     pub public_url: Option<Endpoint>,
-    /// Without them, a TLS listener gets a certificate from the server's own authority.
+    /// Without them, a TLS listener gets a certificate from the server's own CA.
     pub files: Option<IdentityFiles>,
     pub client_ca: Option<PathBuf>,
     /// The broker that anonymous clients join.
@@ -118,6 +118,21 @@ pub struct ListenerSettings {
     pub trusted_proxies: Vec<IpNet>,
 }
 
+impl ListenerSettings {
+    fn new(url: Endpoint) -> Self {
+        Self {
+            url,
+            public_url: None,
+            files: None,
+            client_ca: None,
+            anonymous: None,
+            allowed_origins: AllowedOrigins::Own,
+            trusted_proxies: Vec::new(),
+        }
+    }
+}
+
+/// A certificate and its private key.
 #[derive(Clone, Debug, PartialEq)]
 pub struct IdentityFiles {
     pub cert: PathBuf,
@@ -127,38 +142,15 @@ pub struct IdentityFiles {
 impl Settings {
     pub fn load(flags: &Flags) -> Result<Self> {
         if flags.lan && flags.allow_anonymous == Some(true) {
-            let cure = "--lan is for credentials only. To let anyone on the network in, use --listen mqtt://0.0.0.0 --allow-anonymous";
-            return Err(WrongCall(cure.into()).into());
+            let fix = "--lan is for credentials only. To let anyone on the network in, use --listen mqtt://0.0.0.0 --allow-anonymous";
+            return Err(CommandLineError(fix.into()).into());
         }
         let mut file = flags.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
         let cluster = ClusterSettings::merge(flags.cluster.clone(), std::mem::take(&mut file.cluster))?;
-        let plain = |url| ListenerSettings {
-            url,
-            public_url: None,
-            files: None,
-            client_ca: None,
-            anonymous: None,
-            allowed_origins: AllowedOrigins::Own,
-            trusted_proxies: Vec::new(),
-        };
-        let mut listeners = match flags.listen.is_empty() {
-            true => file.listeners(),
-            false => flags.listen.iter().cloned().map(plain).collect(),
-        };
-        let anonymous =
-            !flags.lan && flags.allow_anonymous.or(file.allow_anonymous).unwrap_or(listeners.is_empty());
-        if listeners.is_empty() {
-            let host = if flags.lan { "0.0.0.0" } else { "127.0.0.1" };
-            listeners.extend(
-                Transport::ALL
-                    .map(|transport| plain(Endpoint::new(transport, host, transport.default_port()))),
-            );
-        }
-        for listener in listeners.iter_mut().filter(|_| anonymous) {
-            listener.anonymous.get_or_insert_with(|| DEFAULT_BROKER.into());
-        }
+        let listeners = listeners(flags, &file);
         let mut anonymous = Vec::from_iter(listeners.iter().map(|listener| listener.anonymous.clone()));
-        // The HTTP port may be open to more people than a listener is, so only the sandbox follows by itself.
+        // The HTTP port may be open to more people than a listener is, so it inherits anonymous
+        // access from the listeners only if that is to the sandbox.
         let sandbox = anonymous.iter().flatten().find(|name| *name == SANDBOX_BROKER).cloned();
         anonymous.push(file.http_anonymous().or(sandbox).filter(|_| !flags.lan));
         let mut accounts = file.account_rules();
@@ -224,6 +216,29 @@ impl Settings {
         ];
         differences.into_iter().find(|(_, differs)| *differs).map(|(name, _)| name)
     }
+}
+
+/// The listeners of the flags, or else of the file, or else one of each transport on its default port.
+fn listeners(flags: &Flags, file: &File) -> Vec<ListenerSettings> {
+    let mut listeners = if flags.listen.is_empty() {
+        file.listeners()
+    } else {
+        flags.listen.iter().cloned().map(ListenerSettings::new).collect()
+    };
+    let allows_anonymous =
+        !flags.lan && flags.allow_anonymous.or(file.allow_anonymous).unwrap_or(listeners.is_empty());
+    if listeners.is_empty() {
+        let host = if flags.lan { "0.0.0.0" } else { "127.0.0.1" };
+        for transport in Transport::ALL {
+            listeners.push(ListenerSettings::new(Endpoint::new(transport, host, transport.default_port())));
+        }
+    }
+    if allows_anonymous {
+        for listener in &mut listeners {
+            listener.anonymous.get_or_insert_with(|| DEFAULT_BROKER.into());
+        }
+    }
+    listeners
 }
 
 #[cfg(test)]

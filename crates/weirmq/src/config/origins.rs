@@ -51,9 +51,13 @@ fn own_names(
             Ok(address) => bound.push(address),
             Err(_) => names.push(listener.url.host.clone()),
         }
-        names.extend(listener.public_url.iter().map(|url| url.host.clone()));
+        if let Some(url) = &listener.public_url {
+            names.push(url.host.clone());
+        }
     }
-    names.extend(http_public_url.map(WebUrl::host));
+    if let Some(url) = http_public_url {
+        names.push(url.host());
+    }
     names.extend(bound.into_iter().flat_map(reachable_at).map(|address| address.to_string()));
     names.sort();
     names.dedup();

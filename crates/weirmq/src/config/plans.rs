@@ -8,7 +8,7 @@ use toml::{Spanned, Value};
 use weirmq_codec::{MAX_PACKET_BYTES, QoS};
 use weirmq_engine::Plan;
 
-use super::file::Mistake;
+use super::file::FileError;
 use super::values::{count, seconds, size};
 
 pub type Tables = BTreeMap<Spanned<String>, BTreeMap<Spanned<String>, Spanned<Value>>>;
@@ -18,7 +18,8 @@ type Setter = fn(&mut Plan, &Value) -> Result<(), String>;
 const ANY: RangeInclusive<u64> = 0..=u64::MAX;
 const POSITIVE: RangeInclusive<u64> = 1..=u64::MAX;
 
-/// Each range ends at the value that stands for no limit, so none of these conversions loses anything.
+/// Each key of a plan, and how to set it. `"unlimited"` gives the end of its range, which fits the
+/// field's type, so the casts lose nothing.
 const KEYS: [(&str, Setter); 23] = [
     ("max_connections", |plan, value| count(value, ANY).map(|n| plan.max_connections = n)),
     ("max_connections_per_address", |plan, value| {
@@ -56,25 +57,28 @@ const KEYS: [(&str, Setter); 23] = [
 ];
 
 /// The built-in plans, and those in the file, which may replace them.
-pub fn read(tables: &Tables) -> Result<BTreeMap<String, Plan>, Mistake> {
+pub fn read(tables: &Tables) -> Result<BTreeMap<String, Plan>, FileError> {
     let built_in = BTreeMap::from(Plan::BUILT_IN.map(|(name, plan)| (name.to_owned(), plan)));
     let mut plans = built_in.clone();
     for (name, table) in tables {
         weirmq_registry::check_name(name.get_ref())
-            .map_err(|cure| (name.span(), format!("in a plan's name, {cure}")))?;
+            .map_err(|fix| FileError::new(name.span(), format!("in a plan's name, {fix}")))?;
         let mut plan = Plan::UNLIMITED;
         if let Some(base) = table.get("base") {
             let found = base.get_ref().as_str().and_then(|name| built_in.get(name.trim()));
             plan = found
                 .cloned()
-                .ok_or((base.span(), r#"give "unlimited", "serverless" or "sandbox""#.into()))?;
+                .ok_or(FileError::new(base.span(), r#"give "unlimited", "serverless" or "sandbox""#))?;
         }
         for (key, value) in table.iter().filter(|(key, _)| key.get_ref() != "base") {
             let Some((_, set)) = KEYS.iter().find(|(known, _)| known == key.get_ref()) else {
                 let known = KEYS.map(|(known, _)| known).join("`, `");
-                return Err((key.span(), format!("unknown key `{key}`, expected one of `base`, `{known}`")));
+                return Err(FileError::new(
+                    key.span(),
+                    format!("unknown key `{key}`, expected one of `base`, `{known}`"),
+                ));
             };
-            set(&mut plan, value.get_ref()).map_err(|cure| (value.span(), cure))?;
+            set(&mut plan, value.get_ref()).map_err(|fix| FileError::new(value.span(), fix))?;
         }
         plans.insert(name.get_ref().clone(), plan);
     }

@@ -133,23 +133,23 @@ impl FromStr for AddressRange {
     }
 }
 
-/// Bytes, from `LEAST` up. `u64::MAX` is no limit.
+/// Bytes, from `MIN` up. `u64::MAX` is no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Value")]
-pub struct Size<const LEAST: u64>(pub u64);
+pub struct Size<const MIN: u64>(pub u64);
 
 pub type MaxDisk = Size<MIN_DISK_BYTES>;
 pub type MaxMemory = Size<{ 1 << 20 }>;
 
-impl<const LEAST: u64> TryFrom<Value> for Size<LEAST> {
+impl<const MIN: u64> TryFrom<Value> for Size<MIN> {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        size(&value, LEAST..=u64::MAX).map(Self)
+        size(&value, MIN..=u64::MAX).map(Self)
     }
 }
 
-impl<const LEAST: u64> FromStr for Size<LEAST> {
+impl<const MIN: u64> FromStr for Size<MIN> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -179,11 +179,11 @@ impl TryFrom<Value> for MaxBrokers {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        count(&value, 0..=u32::MAX.into()).map(|most| Self(most as u32))
+        count(&value, 0..=u32::MAX.into()).map(|max| Self(max as u32))
     }
 }
 
-/// A number, text that `parse` makes one of, or `"unlimited"`, which is the end of the range.
+/// Reads a number, text that `parse` turns into one, or `"unlimited"`, which gives the end of the range.
 fn amount(value: &Value, range: &RangeInclusive<u64>, parse: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let number = match value.as_str().map(str::trim) {
         Some("unlimited") => Some(*range.end()),
@@ -201,18 +201,21 @@ pub fn count(value: &Value, range: RangeInclusive<u64>) -> Result<u64, String> {
 
 pub fn size(value: &Value, range: RangeInclusive<u64>) -> Result<u64, String> {
     amount(value, &range, |text| Some(text.parse::<ByteSize>().ok()?.0)).ok_or_else(|| {
-        let (least, most) = (ByteSize(*range.start()), ByteSize(*range.end()));
-        let most = if most.0 == u64::MAX { String::new() } else { format!(" and at most {most}") };
-        format!("give a size of at least {least}{most}, such as \"100 MiB\", or \"unlimited\"")
+        let min = ByteSize(*range.start());
+        let max = ByteSize(*range.end());
+        let max = if max.0 == u64::MAX { String::new() } else { format!(" and at most {max}") };
+        format!("give a size of at least {min}{max}, such as \"100 MiB\", or \"unlimited\"")
             .replace(".0 ", " ")
     })
 }
 
 /// `u32::MAX` is no limit.
-pub fn seconds(value: &Value, least: u64) -> Result<u32, String> {
+pub fn seconds(value: &Value, min: u64) -> Result<u32, String> {
     let whole = |text: &str| {
         Some(humantime::parse_duration(text).ok().filter(|time| time.subsec_nanos() == 0)?.as_secs())
     };
-    let seconds = amount(value, &(least..=u32::MAX.into()), whole).map(|seconds| seconds as u32);
-    seconds.ok_or(format!("give a time in whole seconds from {least} s to 136 years, such as \"30m\" or \"7d\", or \"unlimited\""))
+    let seconds = amount(value, &(min..=u32::MAX.into()), whole).map(|seconds| seconds as u32);
+    seconds.ok_or(format!(
+        "give a time in whole seconds from {min} s to 136 years, such as \"30m\" or \"7d\", or \"unlimited\""
+    ))
 }
