@@ -66,10 +66,12 @@ impl<'a> Connect<'a> {
         let (version, bridge) = read_protocol(&mut reader)?;
         frame.check_header(version)?;
         let flags = reader.u8()?;
-        if flags & RESERVED != 0 {
+        // MQTT 3.1 ignores the flags that are unused, and lets the packet end before a username or password.
+        let is_strict = version != Version::V3_1;
+        if is_strict && flags & RESERVED != 0 {
             return Err(Malformed("the reserved connect flag is set"));
         }
-        if flags & WILL == 0 && flags & (WILL_QOS | WILL_RETAIN) != 0 {
+        if is_strict && flags & WILL == 0 && flags & (WILL_QOS | WILL_RETAIN) != 0 {
             return Err(Malformed("will QoS or will retain is set without a will"));
         }
         if version != Version::V5 && flags & (USERNAME | PASSWORD) == PASSWORD {
@@ -81,16 +83,23 @@ impl<'a> Connect<'a> {
         if has(Property::AuthenticationData) && !has(Property::AuthenticationMethod) {
             return Err(Protocol("there is Authentication Data without an Authentication Method"));
         }
+        let client_id = reader.text()?;
+        let will = (flags & WILL != 0).then(|| Will::decode(&mut reader, version, flags)).transpose()?;
+        let has_username = flags & USERNAME != 0 && (is_strict || !reader.is_empty());
+        let username = has_username.then(|| reader.text()).transpose()?;
+        let has_password = flags & PASSWORD != 0 && (is_strict || !reader.is_empty());
+        let password = has_password.then(|| reader.binary()).transpose()?;
+        let clean_start = flags & CLEAN_START != 0;
         let connect = Self {
             version,
             bridge,
-            clean_start: flags & CLEAN_START != 0,
+            clean_start,
             keep_alive,
             properties,
-            client_id: reader.text()?,
-            will: (flags & WILL != 0).then(|| Will::decode(&mut reader, version, flags)).transpose()?,
-            username: (flags & USERNAME != 0).then(|| reader.text()).transpose()?,
-            password: (flags & PASSWORD != 0).then(|| reader.binary()).transpose()?,
+            client_id,
+            will,
+            username,
+            password,
         };
         reader.finish()?;
         Ok(connect)
@@ -143,7 +152,7 @@ impl<'a> Will<'a> {
             topic: reader.text()?,
             payload: reader.binary()?,
         };
-        topic::check_name(will.topic).map_err(DecodeError::Topic)?;
+        topic::check_name_syntax(will.topic).map_err(DecodeError::Topic)?;
         Ok(will)
     }
 }

@@ -1,6 +1,9 @@
 //! Decoding errors, and their reason codes.
 
-use crate::{Property, ReasonCode, topic::TopicError};
+use crate::{
+    Property, ReasonCode,
+    topic::{DisallowedCharacter, TopicError},
+};
 
 /// Why bytes are not a legal packet. The text is fit for a reason string.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -15,6 +18,8 @@ pub enum DecodeError {
     RepeatedProperty(Property),
     #[error("protocol error: {0} cannot be {1}")]
     PropertyValue(Property, u32),
+    #[error("malformed packet: {0} holds {1}")]
+    PropertyCharacter(Property, DisallowedCharacter),
     #[error("invalid topic name: {0}")]
     Topic(TopicError),
     #[error("the protocol name is not MQTT")]
@@ -29,7 +34,9 @@ impl DecodeError {
     /// The MQTT 5.0 code for the CONNACK or DISCONNECT that reports this error.
     pub fn reason_code(self) -> ReasonCode {
         match self {
-            Self::Malformed(_) | Self::MisplacedProperty(_) => ReasonCode::MALFORMED_PACKET,
+            Self::Malformed(_) | Self::MisplacedProperty(_) | Self::PropertyCharacter(..) => {
+                ReasonCode::MALFORMED_PACKET
+            }
             Self::PropertyValue(Property::TopicAlias, _) => ReasonCode::TOPIC_ALIAS_INVALID,
             Self::Protocol(_) | Self::RepeatedProperty(_) | Self::PropertyValue(..) => {
                 ReasonCode::PROTOCOL_ERROR

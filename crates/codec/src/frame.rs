@@ -43,9 +43,8 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     pub(crate) fn check_header(&self, version: Version) -> Result<(), DecodeError> {
         let kind = self.packet_type();
-        // MQTT 3.1 sets DUP on a repeated PUBREL, SUBSCRIBE or UNSUBSCRIBE.
-        let ignored_flags = if version == Version::V3_1 && kind.first_byte() & 2 != 0 { 8 } else { 0 };
-        if kind != PacketType::Publish && self.first_byte & !ignored_flags != kind.first_byte() {
+        // MQTT 3.1 has no reserved flags. It calls them unused, and sets DUP on a repeat.
+        if kind != PacketType::Publish && self.first_byte != kind.first_byte() && version != Version::V3_1 {
             return Err(DecodeError::Malformed("reserved header flags have the wrong value"));
         }
         let width = self.bytes.len() - self.body.len() - 1;

@@ -1,5 +1,6 @@
 //! MQTT 5.0 properties. They are checked once, and then kept and forwarded as the bytes that arrived.
 
+use crate::topic::DisallowedCharacter;
 use crate::wire::{self, Reader};
 use crate::{DecodeError, PacketType, Version, topic};
 
@@ -72,6 +73,23 @@ impl<'a> Properties<'a> {
         let properties = Self(reader.take(length as usize)?);
         properties.check(location)?;
         Ok(properties)
+    }
+
+    /// For properties that a server forwards: refuses any text with a [`DisallowedCharacter`].
+    pub fn check_characters(self) -> Result<(), DecodeError> {
+        for (property, value) in self.iter() {
+            let found = match value {
+                Value::Text(text) => DisallowedCharacter::find(text),
+                Value::Pair(name, text) => {
+                    DisallowedCharacter::find(name).or_else(|| DisallowedCharacter::find(text))
+                }
+                _ => None,
+            };
+            if let Some(character) = found {
+                return Err(DecodeError::PropertyCharacter(property, character));
+            }
+        }
+        Ok(())
     }
 
     fn check(self, location: Location) -> Result<(), DecodeError> {
@@ -341,7 +359,7 @@ fn check_value(property: Property, value: Value) -> Result<(), DecodeError> {
         (_, Value::Number(number)) if !property.range().contains(&number) => {
             Err(DecodeError::PropertyValue(property, number))
         }
-        (Property::ResponseTopic, Value::Text(name)) if topic::check_name(name).is_err() => {
+        (Property::ResponseTopic, Value::Text(name)) if topic::check_name_syntax(name).is_err() => {
             Err(DecodeError::Protocol("the Response Topic is not a valid topic name"))
         }
         _ => Ok(()),

@@ -2,6 +2,7 @@
 
 use crate::DecodeError::{self, Malformed};
 use crate::properties::Location;
+use crate::topic::TopicError;
 use crate::wire::{self, Reader};
 use crate::{Frame, PacketType, Properties, QoS, Status, Version, topic};
 
@@ -22,15 +23,30 @@ impl<'a> Publish<'a> {
     /// Decodes a frame of type PUBLISH.
     #[inline]
     pub fn decode(frame: Frame<'a>, version: Version) -> Result<Self, DecodeError> {
+        Self::decode_with(frame, version, topic::check_name_syntax)
+    }
+
+    /// Like [`Self::decode`], for a server. It also refuses a topic with a [`topic::DisallowedCharacter`].
+    #[inline]
+    pub fn decode_from_client(frame: Frame<'a>, version: Version) -> Result<Self, DecodeError> {
+        Self::decode_with(frame, version, topic::check_name)
+    }
+
+    #[inline]
+    fn decode_with(
+        frame: Frame<'a>,
+        version: Version,
+        check_topic: impl Fn(&str) -> Result<(), TopicError>,
+    ) -> Result<Self, DecodeError> {
         frame.check_header(version)?;
         let qos = QoS::new(frame.first_byte >> 1 & 3).ok_or(Malformed("QoS is 3"))?;
         let dup = frame.first_byte & 8 != 0;
-        if dup && !qos.is_acknowledged() {
+        if dup && !qos.is_acknowledged() && version != Version::V3_1 {
             return Err(Malformed("DUP is set at QoS 0"));
         }
         let mut reader = Reader(frame.body);
         let topic = reader.binary()?;
-        topic::check_field(topic)?;
+        topic::check_field(topic, check_topic)?;
         let packet_id = if qos.is_acknowledged() { reader.packet_id()? } else { 0 };
         let properties = Properties::decode(&mut reader, version, Location::Packet(PacketType::Publish))?;
         if topic.is_empty() && properties.get(crate::Property::TopicAlias).is_none() {

@@ -5,8 +5,6 @@ use crate::properties::Location;
 use crate::wire::{self, Reader};
 use crate::{PacketType, Properties, QoS, ReasonCode, Version};
 
-const NO_FILTER: DecodeError = Protocol("the packet holds no topic filter");
-
 /// Its filters are valid UTF-8. The server checks their syntax, because it answers each one separately.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subscribe<'a> {
@@ -29,7 +27,8 @@ impl<'a> Subscribe<'a> {
             let options = SubscriptionOptions::from_byte(byte);
             filters.push((filter, options.ok_or(Protocol("QoS or Retain Handling is 3"))?));
         }
-        if filters.is_empty() { Err(NO_FILTER) } else { Ok(Self { packet_id, properties, filters }) }
+        check_has_filters(filters.len(), version)?;
+        Ok(Self { packet_id, properties, filters })
     }
 
     pub fn encode(&self, version: Version, out: &mut Vec<u8>) {
@@ -105,7 +104,8 @@ impl<'a> Unsubscribe<'a> {
         while !reader.is_empty() {
             filters.push(reader.text()?);
         }
-        if filters.is_empty() { Err(NO_FILTER) } else { Ok(Self { packet_id, properties, filters }) }
+        check_has_filters(filters.len(), version)?;
+        Ok(Self { packet_id, properties, filters })
     }
 
     pub fn encode(&self, version: Version, out: &mut Vec<u8>) {
@@ -154,6 +154,15 @@ impl<'a> SubAck<'a> {
                 _ => {}
             }
         });
+    }
+}
+
+/// MQTT 3.1 does not require any.
+fn check_has_filters(count: usize, version: Version) -> Result<(), DecodeError> {
+    if count == 0 && version != Version::V3_1 {
+        Err(Protocol("the packet holds no topic filter"))
+    } else {
+        Ok(())
     }
 }
 

@@ -16,6 +16,8 @@ pub enum TopicError {
     TooDeep,
     #[error("it holds U+0000")]
     Nul,
+    #[error("it holds {}", DisallowedCharacter(*.0))]
+    Character(char),
     #[error("+ and # may only appear in a filter")]
     Wildcard,
     #[error("+ must fill a whole level")]
@@ -26,22 +28,58 @@ pub enum TopicError {
     BadShare,
 }
 
+/// A control character or a Unicode non-character.
+///
+/// MQTT lets a receiver close the connection on finding one in a string, and the Mosquitto clients do. So a
+/// message with one, once retained or queued, would disconnect such a subscriber every time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DisallowedCharacter(pub char);
+
+impl DisallowedCharacter {
+    /// The first in `text`.
+    pub fn find(text: &str) -> Option<Self> {
+        let is_noncharacter = |code: u32| (0xFDD0..=0xFDEF).contains(&code) || code & 0xFFFE == 0xFFFE;
+        text.chars().find(|&character| character.is_control() || is_noncharacter(character.into())).map(Self)
+    }
+}
+
+impl std::fmt::Display for DisallowedCharacter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let kind = if self.0.is_control() { "control character" } else { "non-character" };
+        write!(f, "the {kind} U+{:04X}", u32::from(self.0))
+    }
+}
+
 /// Checks a name that a message may be published on.
 pub fn check_name(name: &str) -> Result<(), TopicError> {
+    check_name_syntax(name)?;
+    check_characters(name)
+}
+
+/// Refuses a name or filter with a [`DisallowedCharacter`].
+pub fn check_characters(text: &str) -> Result<(), TopicError> {
+    DisallowedCharacter::find(text).map_or(Ok(()), |found| Err(TopicError::Character(found.0)))
+}
+
+/// What the specification requires of a name. Another server may send any that passes.
+pub(crate) fn check_name_syntax(name: &str) -> Result<(), TopicError> {
     check_size(name)?;
     if name.contains(['+', '#']) { Err(TopicError::Wildcard) } else { Ok(()) }
 }
 
 /// Checks the topic field of a PUBLISH, which is empty when an alias stands for it.
 #[inline]
-pub(crate) fn check_field(field: &[u8]) -> Result<(), DecodeError> {
-    // Nearly every topic is short and made of ASCII above `+`, and so has no wildcard, no U+0000 and
-    // no bad UTF-8. One vectorised pass checks that.
-    let is_simple = field.iter().fold(true, |is_simple, &byte| is_simple & (byte as i8 > b'+' as i8));
+pub(crate) fn check_field(
+    field: &[u8],
+    check: impl Fn(&str) -> Result<(), TopicError>,
+) -> Result<(), DecodeError> {
+    // Nearly every topic is short and made of printable ASCII above `+`, and so has no wildcard, no control character
+    // and no bad UTF-8. One vectorised pass checks that.
+    let is_simple = field.iter().fold(true, |is_simple, &byte| is_simple & (b','..=b'~').contains(&byte));
     if is_simple && field.len() < MAX_LEVELS {
         return Ok(());
     }
-    check_name(wire::text(field)?).map_err(DecodeError::Topic)
+    check(wire::text(field)?).map_err(DecodeError::Topic)
 }
 
 fn check_size(text: &str) -> Result<(), TopicError> {
@@ -60,10 +98,21 @@ pub fn levels(topic: &[u8]) -> impl Iterator<Item = &[u8]> {
     topic.split(|&byte| byte == b'/')
 }
 
-/// Whether the name belongs to the server. A filter that starts with a wildcard never matches it.
+/// A filter that starts with a wildcard never matches such a name.
+#[inline]
+pub fn starts_with_dollar(name: &[u8]) -> bool {
+    name.first() == Some(&b'$')
+}
+
+/// Whether the server uses the name's first level itself, so that no client may publish there.
 #[inline]
 pub fn is_reserved(name: &[u8]) -> bool {
-    name.first() == Some(&b'$')
+    starts_with_dollar(name) && matches!(levels(name).next(), Some(b"$SYS" | b"$share"))
+}
+
+/// Whether a Mosquitto bridge reports its connection state on this name. It does so by default, also with its will.
+pub fn is_bridge_state(name: &[u8]) -> bool {
+    name.starts_with(b"$SYS/broker/connection/") && name.ends_with(b"/state")
 }
 
 /// A valid topic filter.
@@ -78,7 +127,7 @@ impl<'a> Filter<'a> {
         let (group, pattern) = match text.strip_prefix("$share/") {
             Some(_) if text.len() > u16::MAX.into() => return Err(TopicError::TooLong),
             Some(rest) => match rest.split_once('/') {
-                Some((group, pattern)) if check_name(group).is_ok() => (Some(group), pattern),
+                Some((group, pattern)) if check_name_syntax(group).is_ok() => (Some(group), pattern),
                 _ => return Err(TopicError::BadShare),
             },
             None => (None, text),
@@ -111,7 +160,7 @@ impl<'a> Filter<'a> {
     }
 
     pub fn matches(&self, name: &[u8]) -> bool {
-        if is_reserved(name) && self.pattern.starts_with(['+', '#']) {
+        if starts_with_dollar(name) && self.pattern.starts_with(['+', '#']) {
             return false;
         }
         let mut names = levels(name);

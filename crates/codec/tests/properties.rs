@@ -170,10 +170,10 @@ proptest! {
     }
 
     #[test]
-    fn the_short_topic_check_agrees_with_the_full_one(name in "[a+#/ \0é$]{1,6}|/{120,135}") {
+    fn the_short_topic_check_agrees_with_the_full_one(name in "[a+#/ \0\n\x7f~é$]{1,6}|/{120,135}") {
         let publish = Publish { topic: name.as_bytes(), ..Publish::default() };
         let bytes = Packet::Publish(publish).to_bytes(Version::V5);
-        assert_eq!(decode(&bytes, Version::V5).is_ok(), topic::check_name(&name).is_ok());
+        assert_eq!(Publish::decode_from_client(Frame::split(&bytes, usize::MAX).unwrap().unwrap(), Version::V5).is_ok(), topic::check_name(&name).is_ok());
     }
 }
 

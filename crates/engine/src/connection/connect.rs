@@ -31,6 +31,8 @@ pub struct ConnectRequest {
     pub(crate) receive_maximum: u16,
     pub(crate) topic_alias_maximum: u16,
     pub(crate) will: Option<Box<Will>>,
+    /// The topic of a will that has been left out, because that topic is reserved. It is not set for a bridge's state.
+    pub(crate) reserved_will_topic: Option<Box<str>>,
 }
 
 /// A message to publish when a client is gone.
@@ -80,6 +82,8 @@ impl ConnectRequest {
 
     fn new(connect: &Connect, capabilities: ClientCapabilities, size: usize) -> Self {
         let number = |property| connect.properties.number(property);
+        let reserved_will = connect.will.filter(|will| topic::is_reserved(will.topic.as_bytes()));
+        let will = connect.will.filter(|_| reserved_will.is_none());
         let never_expires = connect.version != Version::V5 && !connect.clean_start;
         Self {
             capabilities,
@@ -99,7 +103,10 @@ impl ConnectRequest {
             },
             receive_maximum: number(Property::ReceiveMaximum).map_or(u16::MAX, |count| count as u16),
             topic_alias_maximum: number(Property::TopicAliasMaximum).map_or(0, |count| count as u16),
-            will: connect.will.map(|will| Box::new(Will::new(will, connect.keep_alive))),
+            will: will.map(|will| Box::new(Will::new(will, connect.keep_alive))),
+            reserved_will_topic: reserved_will
+                .filter(|will| !topic::is_bridge_state(will.topic.as_bytes()))
+                .map(|will| will.topic.into()),
         }
     }
 }
@@ -156,8 +163,9 @@ fn check(connect: &Connect) -> Result<(), Refusal> {
     if connect.properties.get(Property::AuthenticationMethod).is_some() {
         return Err(Refusal::EnhancedAuthentication);
     }
-    if connect.will.is_some_and(|will| topic::is_reserved(will.topic.as_bytes())) {
-        return Err(Refusal::ReservedTopic);
+    if let Some(will) = connect.will {
+        topic::check_characters(will.topic).map_err(|error| refusal_for(DecodeError::Topic(error)))?;
+        will.properties.check_characters().map_err(refusal_for)?;
     }
     Ok(())
 }

@@ -39,7 +39,8 @@ pub(crate) struct PacketWriter {
     unseen_pubacks: u32,
 }
 
-/// A PUBACK, PUBREC or PUBCOMP: the server's step in an exchange that the client began.
+/// A PUBACK, PUBREC or PUBCOMP: the server's step in an exchange that the client began. A PUBREL that refuses an
+/// unknown packet id is one too.
 #[derive(Clone, Copy)]
 pub(crate) struct Answer<'a> {
     pub kind: PacketType,

@@ -162,7 +162,7 @@ impl Access {
                 b"%u" => (self.rules.username.as_bytes(), self.username_is_one_level),
                 _ => return Level::of(level),
             };
-            let is_unusable = !is_one_level || (depth == 0 && topic::is_reserved(identity));
+            let is_unusable = !is_one_level || (depth == 0 && topic::starts_with_dollar(identity));
             match (is_unusable, rule.effect) {
                 (false, _) => Level::Literal(identity),
                 (true, Effect::Allow) => Level::Never,
@@ -183,7 +183,7 @@ impl<'a> Level<'a> {
 
     /// For first levels: a wildcard does not match one that starts with `$`.
     fn excludes(self, other: Self) -> bool {
-        matches!((self, other), (Self::One | Self::Rest, Self::Literal(name)) if topic::is_reserved(name))
+        matches!((self, other), (Self::One | Self::Rest, Self::Literal(name)) if topic::starts_with_dollar(name))
     }
 }
 

@@ -101,11 +101,11 @@ impl Policy {
     }
 
     /// Whether this credential could still connect with this client id, and so keeps its session from others.
+    /// An anonymous session is kept from nobody, so a device still has its session after it is given a password.
     pub(crate) fn can_return(&self, credential: CredentialId, client_id: &str) -> bool {
-        match self.credentials.get(&credential) {
-            Some(permissions) => !permissions.is_expired && permissions.allows_client_id(client_id),
-            None => credential == CredentialId::ANONYMOUS && self.admits_anonymous,
-        }
+        self.credentials
+            .get(&credential)
+            .is_some_and(|permissions| !permissions.is_expired && permissions.allows_client_id(client_id))
     }
 }
 

@@ -155,7 +155,7 @@ impl Cursor {
         for level in topic::levels(name) {
             let (parent, rest) = name.split_at(matched);
             match wanted_levels.next() {
-                Some(b"+" | b"#") if matched == 0 && topic::is_reserved(name) => self.set(&[b"%"]),
+                Some(b"+" | b"#") if matched == 0 && topic::starts_with_dollar(name) => self.set(&[b"%"]),
                 Some(wanted) if wanted == b"+" || wanted == level => {
                     matched += level.len() + 1;
                     continue;

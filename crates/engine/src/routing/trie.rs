@@ -207,7 +207,7 @@ impl<T> Trie<T> {
                 break;
             }
             let level_hash = hash_level(&self.hasher, level);
-            let wildcards_apply = step.next > 0 || !topic::is_reserved(name);
+            let wildcards_apply = step.next > 0 || !topic::starts_with_dollar(name);
             let node_work = (NODE_WORK * (1 + level.len() / LEVEL_BYTES_PER_NODE)) as isize;
             while *at < end {
                 if budget.is_exhausted() {

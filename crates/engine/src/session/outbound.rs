@@ -5,14 +5,14 @@ use std::ops::ControlFlow;
 use weirmq_codec::{Ack, PacketType, QoS};
 
 use super::{ConnectedSession, KeptMessage, Next, Session};
-use crate::connection::{INITIAL_WINDOW, SendOptions, SendWindow};
+use crate::connection::{Answer, INITIAL_WINDOW, SendOptions, SendWindow};
 use crate::context::Context;
 use crate::journal::{Body, StoredCopy, encode};
 use crate::mail::{ShardMessage, SharedTag};
 use crate::observe::{DropReason, QueueLabel};
 use crate::queue::PushOutcome;
 use crate::types::{
-    Delivery, DeliveryOptions, DisconnectReason, Flight, MessageCow, MessageId, MessageRef, Stage,
+    Delivery, DeliveryOptions, DisconnectReason, Flight, MessageCow, MessageId, MessageRef, Refusal, Stage,
 };
 
 /// An exchange that has just begun, for the caller to put in the in-flight window.
@@ -349,7 +349,7 @@ impl ConnectedSession<'_> {
         self.update_charge();
     }
 
-    /// Takes a PUBACK, PUBREC or PUBCOMP. One that fits no open exchange is ignored.
+    /// Takes a PUBACK, PUBREC or PUBCOMP. Only a PUBREC is answered if it fits no open exchange.
     #[inline]
     pub fn handle_ack(&mut self, ack: Ack, cx: &mut Context) -> Result<(), DisconnectReason> {
         let packet_id = ack.packet_id;
@@ -368,7 +368,16 @@ impl ConnectedSession<'_> {
 
     #[inline]
     fn handle_pubrec(&mut self, packet_id: u16, cx: &mut Context) -> Result<(), DisconnectReason> {
-        let Some(logged) = self.in_flight.handle_pubrec(packet_id, cx.now) else { return Ok(()) };
+        let Some(logged) = self.in_flight.handle_pubrec(packet_id, cx.now) else {
+            // The client keeps the id, and perhaps the message, until it gets a PUBREL.
+            let answer = Answer {
+                kind: PacketType::PubRel,
+                packet_id,
+                outcome: Err(&Refusal::UnknownPacketId),
+                awaits_sync: false,
+            };
+            return self.connection().writer.acknowledge(answer, cx);
+        };
         // The client forgets the id at PUBREL, so a crash after that must not resend the PUBLISH.
         if logged != MessageId::NONE {
             cx.journal.log_sent(self.handle.id, logged, Flight { packet_id, stage: Stage::Released });

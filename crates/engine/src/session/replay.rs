@@ -159,7 +159,10 @@ impl Replays {
             }
         };
         let arrives_live = found.version > replay.version && replay.losses == self.losses;
-        if arrives_live || found.message.envelope.expires < cx.now {
+        if arrives_live
+            || found.message.envelope.expires < cx.now
+            || found.message.view().has_disallowed_character()
+        {
             return Some(Next::Again);
         }
         cx.accounting.count_routed(1);

@@ -209,6 +209,7 @@ fn check_publication(message: &MessageRef, cx: &Context) -> Result<(), Refusal> 
     if topic::is_reserved(message.topic) {
         return Err(Refusal::ReservedTopic);
     }
+    message.properties.check_characters().map_err(DisconnectReason::from)?;
     cx.plan.check_size(message.size())?;
     cx.plan.check_features(&message.envelope)?;
     if cx.journal.is_overloaded() {

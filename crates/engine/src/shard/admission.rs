@@ -18,6 +18,8 @@ use crate::types::{Busy, Quota, Refusal};
 const SMALL_WILL_BYTES: u64 = 4 << 10;
 /// Wills are taken while fewer than this many wait for a search of costly filters.
 const MAX_SEARCHING_WILLS: usize = 1024;
+/// The largest Remaining Length. A packet can be five bytes larger, but paho refuses a CONNACK that says so.
+const MAX_ANNOUNCED_PACKET_BYTES: u32 = 268_435_455;
 
 /// One CONNECT, with what the shard has for its client id.
 pub(super) struct Admission<'a> {
@@ -128,7 +130,7 @@ pub(super) fn connack_properties(request: &ConnectRequest, plan: &Plan) -> Prope
     let mut properties = PropertyList::default();
     properties.push(Property::ReceiveMaximum, u32::from(plan.receive_maximum));
     properties.push(Property::TopicAliasMaximum, u32::from(plan.topic_alias_maximum));
-    properties.push(Property::MaximumPacketSize, plan.max_packet_size);
+    properties.push(Property::MaximumPacketSize, plan.max_packet_size.min(MAX_ANNOUNCED_PACKET_BYTES));
     // Each is sent only if it is below what the client would otherwise assume.
     let optional = [
         (Property::SessionExpiry, plan.max_session_expiry, request.session_expiry),

@@ -11,7 +11,9 @@ use weirmq_codec::{ConnAck, Packet, ReasonCode};
 
 use super::{Admission, Pace, Shard, connack_properties, describe_connect, resume_input};
 use crate::connection::{ConnectRequest, Connection, InputState};
-use crate::observe::{Archive, ClaimedIdentity, History, HistoryEvent, RefusedConnect, TraceKind};
+use crate::observe::{
+    Archive, ClaimedIdentity, History, HistoryEvent, RefusedConnect, RefusedTopic, TraceKind,
+};
 use crate::policy::{Permissions, Throttle};
 use crate::routing::Persistence;
 use crate::session::RulesChange;
@@ -79,6 +81,10 @@ impl Shard {
             .answer(&mut self.cx, |capabilities, out| capabilities.append(out, &connack(session_present)));
         sent.expect("its size has been checked");
         session.connect(connection, &mut self.cx);
+        if let Some(topic) = &request.reserved_will_topic {
+            let refused = RefusedTopic::new(topic.as_bytes(), &Refusal::ReservedWillTopic);
+            session.record(HistoryEvent::PublishRefused(refused), now);
+        }
         Ok(id)
     }
 

@@ -121,7 +121,9 @@ impl Wills {
             client_id: &client_id,
             address,
         });
-        if !permissions.is_ok_and(|permissions| permissions.may_publish(&client_id, topic)) {
+        if will.message.view().has_disallowed_character()
+            || !permissions.is_ok_and(|permissions| permissions.may_publish(&client_id, topic))
+        {
             cx.journal.delete(QueueId::NONE, StateKey::Will(&client_id));
             cx.accounting.trace(TraceKind::Refused, &client_id, Some(topic), || {
                 "its will is no longer allowed".into()

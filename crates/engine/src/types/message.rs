@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use triomphe::HeaderSlice;
+use weirmq_codec::topic::DisallowedCharacter;
 use weirmq_codec::{Properties, QoS};
 
 use super::{Charge, Gauge, MessageId, Time, block_bytes};
@@ -48,6 +49,12 @@ impl MessageRef<'_> {
     #[inline]
     pub fn size(&self) -> usize {
         self.topic.len() + self.properties.as_bytes().len() + self.payload.len()
+    }
+
+    /// Only a message in the log of an earlier release can have a [`DisallowedCharacter`].
+    pub(crate) fn has_disallowed_character(&self) -> bool {
+        DisallowedCharacter::find(&String::from_utf8_lossy(self.topic)).is_some()
+            || self.properties.check_characters().is_err()
     }
 
     /// Appends topic, properties and payload to `body`, and returns where they are.

@@ -60,8 +60,10 @@ pub enum Refusal {
     PublishNotAuthorized,
     #[error("the credential's access rules do not allow subscribing to this filter")]
     SubscribeNotAuthorized,
-    #[error("topics that start with $ are reserved for the server")]
+    #[error("topics under $SYS and $share are reserved for the server")]
     ReservedTopic,
+    #[error("its will is never published, because topics under $SYS and $share are reserved for the server")]
+    ReservedWillTopic,
 
     // Limits.
     #[error(transparent)]
@@ -137,7 +139,8 @@ impl Refusal {
             | Self::WillNotAuthorized
             | Self::PublishNotAuthorized
             | Self::SubscribeNotAuthorized
-            | Self::ReservedTopic => ReasonCode::NOT_AUTHORIZED,
+            | Self::ReservedTopic
+            | Self::ReservedWillTopic => ReasonCode::NOT_AUTHORIZED,
             Self::TooManyFailedLogins(_) | Self::TooManyConnects(_) => ReasonCode::CONNECTION_RATE_EXCEEDED,
             Self::Denied(reason) => reason.connack_code(),
             Self::Quota(_) | Self::QueueFull { .. } => ReasonCode::QUOTA_EXCEEDED,

@@ -54,6 +54,9 @@ fn a_stray_acknowledgement_never_widens_the_window() {
             let unknown = [PubAck, PubRec, PubComp].map(|kind| (kind, first.id + 1));
             for (kind, id) in unknown.into_iter().chain(wrong_kinds.map(|kind| (kind, first.id))) {
                 client.send(&Packet::Ack(weirmq_codec::Ack::new(kind, id)));
+                if kind == PubRec {
+                    assert_eq!(client.expect_id(PubRel, id).code(), 0x92);
+                }
             }
             client.expect_nothing();
         });

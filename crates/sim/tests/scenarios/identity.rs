@@ -10,7 +10,7 @@ fn a_client_id_alone_neither_resumes_nor_evicts_a_session() {
         sim.set_permissions(1, Permissions::default());
         sim.set_permissions(2, Permissions::default());
         let watcher = sim.subscriber("will", 0);
-        for (owner, stranger) in [(1, 2), (1, 0), (0, 1)] {
+        for (owner, stranger) in [(1, 2), (1, 0)] {
             let id = format!("{owner}{stranger}");
             let intrude =
                 || {
@@ -62,12 +62,17 @@ fn expiry_ends_the_connection_publishes_the_will_and_frees_the_session() {
 }
 
 #[test]
-fn anonymous_sessions_pass_on_once_nobody_anonymous_can_come() {
-    on_v5(|sim| {
-        sim.set_permissions(1, Permissions::default());
-        sim.offline_session("a", "t", 1);
-        sim.change_policy(|policy| policy.admits_anonymous = false);
-        sim.resume(request("a").credential(1));
+fn an_anonymous_device_keeps_its_session_when_it_is_given_a_credential() {
+    on_both(|sim| {
+        sim.grant(1, &["deny all t/secret", "allow all #"]);
+        sim.offline_session("a", "t/#", 1);
+        sim.send_all([msg("t/secret", "denied").qos(1), msg("t/open", "queued").qos(1)]);
+        sim.resume(request("a").credential(1)).receives(&["queued"]);
+        sim.try_connect(request("a")).expect_refused_for(0x87, 5, "another credential");
+
+        let anonymous = sim.connect(request("b").persistent());
+        sim.resume(request("b").credential(1));
+        anonymous.expect_closed_with(0x8E);
     });
 }
 

@@ -42,7 +42,7 @@ fn reason_strings_give_way_to_a_small_limit_and_to_a_client_that_declines_them()
             [with_packet_limit("a", 20), request("a").with(Property::RequestProblemInformation, 0)]
         {
             let client = sim.connect(client_request.clone()).subscribed("t", 2);
-            let mut answers = Vec::from([1, 2].map(|qos| client.publish(msg("$x", "").qos(qos)).unwrap()));
+            let mut answers = Vec::from([1, 2].map(|qos| client.publish(msg("$SYS", "").qos(qos)).unwrap()));
             client.reply(PubRel, 9, 0);
             answers.extend([
                 client.expect(PubComp),
@@ -142,7 +142,7 @@ fn a_client_that_never_reads_its_answers_is_disconnected() {
     on_v5(|sim| {
         let client = sim.client();
         client.stall(true);
-        let publishes = msg("$x", "").qos(1).to_bytes(V5, 1).repeat(10_000);
+        let publishes = msg("$SYS", "").qos(1).to_bytes(V5, 1).repeat(10_000);
         client.send_bytes(&publishes);
         assert!(!client.is_closed());
         for _ in 0..8 {

@@ -5,6 +5,7 @@ mod backlogs;
 mod connecting;
 mod corruption;
 mod delivery;
+mod devices;
 mod flow;
 mod full_disk;
 mod identity;

@@ -162,7 +162,7 @@ impl<'a> PacketHandler<'a> {
                 PacketType::Publish => {
                     let routes = routes.get_or_insert_with(|| broker.routes.read());
                     self.check_overdraft()?;
-                    match self.handle_publish(&Publish::decode(frame, version)?, routes)? {
+                    match self.handle_publish(&Publish::decode_from_client(frame, version)?, routes)? {
                         PublishOutcome::Handled => {}
                         PublishOutcome::Paused => return Ok((used, Stop::Paused)),
                         PublishOutcome::Searching => return Ok((used, Stop::OutOfBudget)),

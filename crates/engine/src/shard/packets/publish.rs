@@ -45,6 +45,7 @@ impl PacketHandler<'_> {
     ) -> Result<PublishOutcome, DisconnectReason> {
         let properties_len = message.properties.as_bytes().len();
         self.cx.budget.consume(properties_len * 8);
+        message.properties.check_characters()?;
         let mut forwarded = self.router.take_scratch_properties();
         let mut aliased_topic = None;
         for (property, one) in message.properties.split() {
@@ -113,7 +114,7 @@ impl PacketHandler<'_> {
         }
 
         if topic::is_reserved(message.topic) {
-            return self.refuse(&message, answer, &Refusal::ReservedTopic);
+            return self.handle_reserved_topic(&message, answer);
         }
         if !session.may_publish(message.topic, &mut self.cx.budget) {
             return self.refuse(&message, answer, &Refusal::PublishNotAuthorized);
@@ -210,6 +211,27 @@ impl PacketHandler<'_> {
         let exchange = logged_packet_id.map(|packet_id| (session.handle().id, packet_id));
         let sender = Sender { client_id: Arc::clone(session.client_id()), trace_prefix: "", exchange, wait };
         self.router.distribute(message, sender, self.client.queues(), self.cx)
+    }
+
+    /// A bridge's report of its state reaches nobody either. But it is no mistake, so it is not refused.
+    #[cold]
+    fn handle_reserved_topic(
+        &mut self,
+        message: &MessageRef,
+        answer: Answer,
+    ) -> Result<PublishOutcome, DisconnectReason> {
+        if !topic::is_bridge_state(message.topic) {
+            return self.refuse(message, answer, &Refusal::ReservedTopic);
+        }
+        let mut session = self.client.session();
+        if message.envelope.qos == QoS::ExactlyOnce {
+            session.add_received(answer.packet_id);
+        }
+        if message.envelope.qos.is_acknowledged() {
+            let answer = Answer { outcome: Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS), ..answer };
+            session.connection().writer.acknowledge(answer, self.cx)?;
+        }
+        Ok(PublishOutcome::Handled)
     }
 
     /// Pauses or refuses a publish that has gone to no one.

@@ -1,6 +1,6 @@
 //! SUBSCRIBE and UNSUBSCRIBE. A packet with many filters is worked through over several calls.
 
-use weirmq_codec::topic::Filter;
+use weirmq_codec::topic::{self, Filter};
 use weirmq_codec::{ReasonCode, RetainHandling, Subscribe, Unsubscribe};
 
 use super::PacketHandler;
@@ -81,6 +81,7 @@ impl PacketHandler<'_> {
 
     fn subscribe(&mut self, text: &str, mut grant: Grant) -> Result<Granted, Refusal> {
         let filter = Filter::parse(text)?;
+        topic::check_characters(text)?;
         let is_bridge = self.client.connection().negotiated().is_bridge;
         let requested_qos = grant.options.qos;
         grant.options.qos = requested_qos.min(self.cx.plan.max_qos);
