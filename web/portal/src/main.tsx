@@ -3,18 +3,18 @@ import "@weirmq/client/styles/base.css";
 import "@weirmq/client/styles/views.css";
 import { createRoot } from "react-dom/client";
 import { App } from "./App";
-import { Boundary } from "./frame/Boundary";
-import { applyTheme } from "./frame/Theme";
-import { queries } from "./server";
+import { ErrorBoundary } from "./common/ErrorBoundary";
+import { applyTheme } from "./common/Theme";
+import { queries } from "./queries";
 import "./styles/theme.css";
 import "./styles/layout.css";
 import "./styles/figures.css";
 
 applyTheme();
 createRoot(document.getElementById("root") as HTMLElement).render(
-  <Boundary>
+  <ErrorBoundary>
     <QueryClientProvider client={queries}>
       <App />
     </QueryClientProvider>
-  </Boundary>,
+  </ErrorBoundary>,
 );

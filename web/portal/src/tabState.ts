@@ -1,0 +1,36 @@
+/** This tab's in-memory state for the signed-in account. None of it is persisted. */
+
+import { type Schema, responseBody } from "@weirmq/client/api";
+import { ConnectionManager } from "@weirmq/client/manager";
+import { Store } from "@weirmq/client/store";
+import { dialWebSocket } from "@weirmq/client/transport";
+import { SIGN_IN_STATE_KEY, api, queries } from "./queries";
+
+/** The browser client's connections. They stay open while the user visits other pages. */
+export const store = new Store();
+export const connectionManager = new ConnectionManager(() => dialWebSocket, store.apply);
+
+/** By broker: the credential that this tab created last, with its password. */
+export const freshCredentials = new Map<string, Schema["Credential"]>();
+/** By broker: the browser client's short-lived credential. */
+export const temporaryCredentials = new Map<string, Schema["Credential"]>();
+
+/** Gives a new broker's Connect page working snippets. If it fails, that page offers to create a credential. */
+export async function makeFirstCredential(broker: string): Promise<void> {
+  const made = responseBody(
+    api.POST("/api/v1/brokers/{broker}/credentials", { params: { path: { broker } }, body: {} }),
+  );
+  await made.then((credential) => freshCredentials.set(broker, credential), console.error);
+}
+
+export function forgetBroker(broker: string): void {
+  freshCredentials.delete(broker);
+  temporaryCredentials.delete(broker);
+}
+
+export function forgetAll(): void {
+  connectionManager.removeAll();
+  freshCredentials.clear();
+  temporaryCredentials.clear();
+  queries.removeQueries({ predicate: ({ queryKey }) => queryKey[0] !== SIGN_IN_STATE_KEY[0] });
+}
