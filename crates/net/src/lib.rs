@@ -2,25 +2,20 @@
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 
-mod gate;
-mod guard;
-mod identity;
-mod link;
-mod listener;
-mod origin;
-mod server;
-mod stream;
+mod admission;
+mod relay;
+mod transport;
 mod worker;
 
-pub use gate::{AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource};
-pub use guard::{AddressLimiter, AddressLimits, KeyedRates, OpenSockets, SocketTicket};
-pub use identity::{
+pub use admission::auth::{AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource};
+pub use admission::limits::{AddressLimiter, AddressLimits, KeyedRates, OpenSockets, SocketTicket};
+pub use admission::origin::{AllowedOrigins, Origin, OriginPolicy, WebRequest, is_loopback};
+pub use relay::router::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
+pub use transport::certificates::{
     CertificateError, ClientCas, ServerCertificate, crypto, read_certificates, read_key, tidy_pem,
 };
-pub use link::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
-pub use listener::{
+pub use transport::listener::{
     Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
 };
-pub use origin::{AllowedOrigins, Origin, OriginPolicy, WebRequest, is_loopback};
-pub use server::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};
-pub use stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
+pub use transport::stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
+pub use worker::server::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};

@@ -5,14 +5,15 @@
 //! between them, so that one broker's flood is not another's latency. See [`overrun`] for turns that
 //! take longer than a slice.
 
-mod accept;
-mod greeting;
+mod acceptor;
+mod attached;
 mod handover;
-mod lane;
-mod lobby;
+mod handshakes;
 mod memory;
 mod overrun;
-mod relay;
+mod relays;
+pub(crate) mod server;
+mod unattached;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::ErrorKind;
@@ -27,18 +28,18 @@ use weirmq_engine::{
     Broker, BrokerId, Charge, ConnectionId, DisconnectReason, Gauge, Memory, Partition, Shard, Time,
 };
 
-pub(crate) use self::accept::Acceptor;
-pub(crate) use self::greeting::Stage;
-use self::greeting::{Admitted, Candidate, Greeting};
+pub(crate) use self::acceptor::Acceptor;
+use self::attached::Lane;
 use self::handover::Pending;
-use self::lane::Lane;
-use self::lobby::Closing;
+pub(crate) use self::handshakes::Stage;
+use self::handshakes::{Admitted, Candidate, Greeting};
 use self::memory::MemoryWatch;
 use self::overrun::Sharing;
-use self::relay::{RELAY_BYTES, Relay};
-use crate::gate::Case;
-use crate::listener::Seats;
-use crate::server::Door;
+use self::relays::{RELAY_BYTES, Relay};
+use self::unattached::Closing;
+use crate::admission::auth::Case;
+use crate::transport::listener::Seats;
+use crate::worker::server::Door;
 use crate::{
     AddressLimiter, AuthResult, AuthService, Buffers, ClusterRouter, ConnectionSource, NodeId, ShardTask,
     SocketTicket, Stream,

@@ -7,8 +7,8 @@ use std::task::Poll;
 use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, CredentialId, Refusal, Time};
 
 use crate::WebRequest;
-use crate::server::Door;
 use crate::worker::Command;
+use crate::worker::server::Door;
 
 /// Decides which broker a client joins. Every listener and transport goes through it.
 pub trait AuthService: Send + Sync {

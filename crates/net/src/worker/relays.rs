@@ -11,10 +11,10 @@ use mio::event::Event;
 use weirmq_codec::Frame;
 use weirmq_engine::{Busy, ClientCapabilities, DisconnectReason, Refusal, Time};
 
-use super::greeting::Candidate;
-use super::lobby::LINGER_TIME;
+use super::handshakes::Candidate;
+use super::unattached::LINGER_TIME;
 use super::{Connection, State, Worker};
-use crate::link::RelayHeader;
+use crate::relay::router::RelayHeader;
 use crate::{Buffers, InputEnd, NodeId, Received, Stream};
 
 /// Set in the poll token of a relay's link. The rest of it is the client's token.

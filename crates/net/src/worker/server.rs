@@ -11,7 +11,7 @@ use mio::{Poll, Waker};
 use weirmq_engine::Clock;
 use weirmq_engine::{Broker, Charge, Gauge, Partition, RefusedConnect, Shard, Time};
 
-use crate::listener::Seats;
+use crate::transport::listener::Seats;
 use crate::worker::{Command, Connection, Shared, Stage, WAKER, Worker};
 use crate::{
     AddressLimiter, AuthService, ClusterRouter, ConnectionSource, LinkKeys, Listener, NodeId, Stream,

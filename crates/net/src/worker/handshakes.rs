@@ -9,9 +9,9 @@ use weirmq_engine::{
 };
 
 use super::{Command, Connection, State, Worker};
-use crate::gate::Case;
-use crate::link::RelayHeader;
-use crate::stream::Proxied;
+use crate::admission::auth::Case;
+use crate::relay::router::RelayHeader;
+use crate::transport::stream::Proxied;
 use crate::{
     AuthRequest, AuthResult, Authenticated, ClusterRouter, ConnectionSource, InputEnd, Received, Stream,
 };
@@ -303,7 +303,7 @@ impl Worker {
             let rebuff = RefusedConnect { peer: arrival.peer, refusal: refusal.clone(), identity: claim };
             match self.elsewhere(&broker) {
                 Some(cluster) => cluster.report(broker.id(), &hello.client_id, rebuff),
-                None => crate::server::record_refused_connect(
+                None => crate::worker::server::record_refused_connect(
                     &self.shared.doors,
                     broker,
                     hello.client_id.clone(),

@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use weirmq_engine::{Broker, Busy, Charge, DisconnectReason, Event, Flow, Refusal, Shard, Time, Token};
 
-use super::greeting::Candidate;
 use super::handover::Pending;
+use super::handshakes::Candidate;
 use super::overrun::{LONG_TURN, Overruns, thread_time};
 use super::{Attached, State, Timer, Turn, Worker};
 use crate::{InputEnd, Received, ShardTask};

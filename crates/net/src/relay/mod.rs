@@ -1,0 +1,3 @@
+//! Networking between the nodes of a cluster.
+
+pub(crate) mod router;
