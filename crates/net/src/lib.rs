@@ -1,21 +1,33 @@
 //! Worker threads, listeners, TLS and WebSocket: sockets in, engine calls out.
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
+//!
+//! A [`ServerBuilder`] starts the workers. Each has its own event loop, its own connections, and one shard of
+//! each broker that it serves. Other threads reach them through a [`WorkerPool`]. An [`AuthService`] decides
+//! which broker a client joins, and in a cluster a [`ClusterRouter`] says which node runs it.
+//!
+//! Each module imports only those above it in this table. `tests/layers.rs` checks that.
+//!
+//! | Module | Contents |
+//! |---|---|
+//! | `transport` | Listeners, certificates, the budget of file descriptors, and streams over TCP, TLS and WebSocket |
+//! | `admission` | Who may connect: limits for each address, allowed origins, and the interface to authentication |
+//! | `relay` | The cluster's networking: TLS links between nodes, and forwarding a client's bytes over one |
+//! | `worker` | The threads: accepting, handshakes, scheduling, I/O for the shards, and hand-over |
 
 mod admission;
 mod relay;
 mod transport;
 mod worker;
 
-pub use admission::auth::{AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource};
-pub use admission::limits::{AddressLimiter, AddressLimits, KeyedRates, OpenSockets, SocketTicket};
-pub use admission::origin::{AllowedOrigins, Origin, OriginPolicy, WebRequest, is_loopback};
-pub use relay::router::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
-pub use transport::certificates::{
-    CertificateError, ClientCas, ServerCertificate, crypto, read_certificates, read_key, tidy_pem,
+pub use admission::{
+    AddressLimiter, AddressLimits, AllowedOrigins, AuthRequest, AuthResult, AuthService, Authenticated,
+    ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, SocketTicket, is_loopback,
 };
-pub use transport::listener::{
-    Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
+pub use relay::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
+pub use transport::{
+    Buffers, CertificateError, ClientCas, FdPermit, InputEnd, Listener, ListenerOptions, Received,
+    ServerCertificate, Stream, Transport, WebRequest, answer_upgrade, bind, crypto, http_connection_limit,
+    raise_open_file_limit, read_certificates, read_key, tidy_pem,
 };
-pub use transport::stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
-pub use worker::server::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};
+pub use worker::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};

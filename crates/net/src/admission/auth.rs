@@ -1,25 +1,24 @@
-//! Where the workers ask who may come in.
+//! The interface through which workers authenticate clients.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
 
-use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, CredentialId, Refusal, Time};
+use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, CredentialId, Refusal, Time, Token};
 
-use crate::WebRequest;
-use crate::worker::Command;
-use crate::worker::server::Door;
+use crate::transport::WebRequest;
 
 /// Decides which broker a client joins. Every listener and transport goes through it.
 pub trait AuthService: Send + Sync {
-    /// It runs on a worker, so it must be quick. It gives a slow answer through [`AuthRequest::later`].
-    fn admit(&self, applicant: &AuthRequest) -> Poll<AuthResult>;
+    /// It runs on a worker, so it must not block. For a slow check, such as hashing a password, it returns
+    /// [`Poll::Pending`] and gives the result through [`AuthRequest::later`].
+    fn admit(&self, request: &AuthRequest) -> Poll<AuthResult>;
 
     /// The broker in whose history a refused client belongs, and who it has claimed to be.
     fn attribute_refusal(
         &self,
-        hello: &ConnectRequest,
-        arrival: ConnectionSource,
+        connect: &ConnectRequest,
+        source: ConnectionSource,
         certificate: Option<&[u8]>,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)>;
 }
@@ -29,14 +28,14 @@ pub type AuthResult = Result<Authenticated, Refusal>;
 pub struct Authenticated {
     pub broker: Arc<Broker>,
     pub credential: CredentialId,
-    /// For a client that has left the choice to the server. Without it, it gets a random one.
+    /// The id to assign if the client has sent an empty one. With `None`, it gets a random id.
     pub client_id: Option<String>,
 }
 
 /// Where a connection came from.
 #[derive(Clone, Copy, Debug)]
 pub struct ConnectionSource {
-    /// Its place in the list given to [`crate::ServerBuilder::start`].
+    /// The index of its listener in the list given to [`crate::ServerBuilder::start`].
     pub listener: usize,
     /// Behind a trusted proxy, the client that the proxy names.
     pub peer: SocketAddr,
@@ -46,28 +45,31 @@ pub struct ConnectionSource {
 pub struct AuthRequest<'a> {
     pub hello: &'a ConnectRequest,
     pub arrival: ConnectionSource,
-    /// One that the listener's `client_ca` vouches for, in DER.
+    /// Its certificate in DER, verified against the listener's `client_ca`.
     pub certificate: Option<&'a [u8]>,
     /// Its WebSocket upgrade, if that had an `Origin`.
     pub web_request: Option<&'a WebRequest>,
     pub now: Time,
-    pub(crate) doors: &'a Arc<[Door]>,
-    pub(crate) case: Case,
+    pub(crate) callback: &'a AuthCallback,
+    pub(crate) ticket: AuthTicket,
 }
 
-/// Names a connection that waits for a verdict.
+/// Matches a deferred result to the connection that waits for it, on one worker.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Case {
-    pub worker: usize,
-    pub token: u32,
-    /// Tokens are used again, and this is not.
-    pub number: u64,
+pub(crate) struct AuthTicket {
+    pub token: Token,
+    /// Tells apart connections that have had the same token.
+    pub serial: u64,
 }
+
+/// Delivers a deferred result to the worker that has asked for it.
+pub(crate) type AuthCallback = Arc<dyn Fn(AuthTicket, AuthResult) + Send + Sync>;
 
 impl AuthRequest<'_> {
-    /// What to call, from any thread, after having answered [`Poll::Pending`].
+    /// Returns the function to call with the result, from any thread, after answering [`Poll::Pending`].
     pub fn later(&self) -> impl FnOnce(AuthResult) + Send + use<> {
-        let (doors, case) = (Arc::clone(self.doors), self.case);
-        move |verdict| doors[case.worker].send(Command::Decide(case, verdict))
+        let callback = Arc::clone(self.callback);
+        let ticket = self.ticket;
+        move |result| callback(ticket, result)
     }
 }

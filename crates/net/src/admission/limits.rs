@@ -1,16 +1,15 @@
 //! Limits on what one address may do before it has logged in.
 
-use std::hash::Hash;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashMap;
 use parking_lot::Mutex;
-use weirmq_engine::{Rate, Schedule, Time, address_key};
+use weirmq_engine::{Time, address_key};
 
-/// A connection over its address's rate waits for its turn up to this long, and past that is refused.
-const MOST_DELAY: Duration = Duration::from_secs(2);
+use super::{KeyedRates, OpenSockets, SocketTicket};
+
+/// A connection over its address's rate is delayed up to this long. If that is not enough, it is refused.
+const MAX_DELAY: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// `u64::MAX` is no limit. The defaults let a large fleet behind one NAT address reconnect at once.
@@ -33,89 +32,7 @@ impl Default for AddressLimits {
     }
 }
 
-/// A rate, by default in a minute, for each of any number of keys. It forgets those that are as good as new.
-pub struct KeyedRates<K> {
-    schedules: HashMap<K, Schedule>,
-    sweep_at: usize,
-    period: Duration,
-}
-
-impl<K> Default for KeyedRates<K> {
-    fn default() -> Self {
-        Self::over(Duration::from_secs(60))
-    }
-}
-
-impl<K> KeyedRates<K> {
-    pub fn over(period: Duration) -> Self {
-        Self { schedules: HashMap::default(), sweep_at: 0, period }
-    }
-}
-
-impl<K: Hash + Eq> KeyedRates<K> {
-    pub fn get(&self, key: &K) -> Schedule {
-        self.schedules.get(key).copied().unwrap_or_default()
-    }
-
-    /// Takes this key's next turn if that comes by `latest`, and says when it is.
-    pub fn book(&mut self, key: K, count: u64, now: Time, latest: Time) -> Option<Time> {
-        let rate = Rate::new(count, self.period);
-        if self.get(&key).next_turn(rate, now) > latest {
-            return None;
-        }
-        if self.schedules.len() >= self.sweep_at {
-            self.schedules.retain(|_, schedule| !schedule.is_clear(now));
-            self.sweep_at = (2 * self.schedules.len()).max(1024);
-            self.schedules.shrink_to(self.sweep_at);
-        }
-        Some(self.schedules.entry(key).or_default().book(rate, now))
-    }
-
-    /// Whether this key has used up its turns for now.
-    pub fn is_spent(&self, key: &K, count: u64, now: Time) -> bool {
-        self.get(key).next_turn(Rate::new(count, self.period), now) > now
-    }
-
-    /// Gives back a turn that this key has taken.
-    pub fn refund(&mut self, key: &K, count: u64) {
-        self.schedules
-            .get_mut(key)
-            .into_iter()
-            .for_each(|schedule| schedule.refund(Rate::new(count, self.period)));
-    }
-}
-
-/// Counts what each address has open.
-#[derive(Clone, Default)]
-pub struct OpenSockets(Arc<Mutex<HashMap<IpAddr, u64>>>);
-
-/// Counts as one open socket until it is dropped.
-pub struct SocketTicket {
-    sockets: OpenSockets,
-    key: IpAddr,
-}
-
-impl OpenSockets {
-    pub fn take(&self, address: IpAddr, limit: u64) -> Option<SocketTicket> {
-        let (key, mut counts) = (address_key(address), self.0.lock());
-        (counts.get(&key).copied().unwrap_or(0) < limit).then(|| {
-            *counts.entry(key).or_default() += 1;
-            SocketTicket { sockets: self.clone(), key }
-        })
-    }
-}
-
-impl Drop for SocketTicket {
-    fn drop(&mut self) {
-        self.sockets
-            .0
-            .lock()
-            .entry(self.key)
-            .and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
-    }
-}
-
-/// Every listener and worker shares one.
+/// Applies the [`AddressLimits`] on connections. All listeners and workers share one.
 #[derive(Default)]
 pub struct AddressLimiter {
     sockets: OpenSockets,
@@ -126,16 +43,16 @@ pub struct AddressLimiter {
 struct State {
     limits: AddressLimits,
     connections: KeyedRates<IpAddr>,
-    quiet_until: Option<Time>,
+    next_warning: Option<Time>,
 }
 
-/// On what terms a new socket may say who it is.
-pub(crate) struct Entry {
+/// The conditions on which a new socket may send its CONNECT.
+pub(crate) struct Allowance {
     pub ticket: SocketTicket,
     /// It is not read from before this.
-    pub turn: Time,
-    /// It is read only so that it can be told that it is over this rate.
-    pub over_rate: Option<u64>,
+    pub read_at: Time,
+    /// The `connections_per_minute` that its address has exceeded. Its CONNECT is read only to be refused.
+    pub exceeded_rate: Option<u64>,
 }
 
 impl AddressLimiter {
@@ -145,36 +62,37 @@ impl AddressLimiter {
 
     pub fn set_limits(&self, limits: AddressLimits) {
         let mut state = self.state.lock();
-        if std::mem::replace(&mut state.limits, limits) != limits {
+        if state.limits != limits {
+            state.limits = limits;
             state.connections = KeyedRates::default();
         }
     }
 
-    /// `None` if the socket is to be closed at once.
-    pub(crate) fn enter(&self, address: IpAddr, now: Time) -> Option<Entry> {
+    /// Counts a new socket against its address. `None` if it is to be closed at once.
+    pub(crate) fn admit(&self, address: IpAddr, now: Time) -> Option<Allowance> {
         let AddressLimits { connections_per_minute, unauthenticated_sockets, .. } = self.limits();
         let Some(ticket) = self.sockets.take(address, unauthenticated_sockets) else {
             self.warn(address, "unauthenticated_sockets", now);
             return None;
         };
-        let latest = now + MOST_DELAY;
-        let turn =
+        let latest = now + MAX_DELAY;
+        let read_at =
             self.state.lock().connections.book(address_key(address), connections_per_minute, now, latest);
-        if turn.is_none() {
+        if read_at.is_none() {
             self.warn(address, "connections_per_minute", now);
         }
-        Some(Entry {
+        Some(Allowance {
             ticket,
-            turn: turn.unwrap_or(latest),
-            over_rate: turn.is_none().then_some(connections_per_minute),
+            read_at: read_at.unwrap_or(latest),
+            exceeded_rate: read_at.is_none().then_some(connections_per_minute),
         })
     }
 
-    /// Logs that an address is being turned away, unless one has been lately.
+    /// Logs that an address is over the limit named `key`, unless such a warning has been logged lately.
     pub fn warn(&self, address: IpAddr, key: &str, now: Time) {
         let mut state = self.state.lock();
-        if state.quiet_until.is_none_or(|until| now >= until) {
-            state.quiet_until = Some(now + WARNING_INTERVAL);
+        if state.next_warning.is_none_or(|until| now >= until) {
+            state.next_warning = Some(now + WARNING_INTERVAL);
             drop(state);
             tracing::warn!("turning away connections from {address}, which is over per_address.{key}");
         }
@@ -185,38 +103,40 @@ impl AddressLimiter {
 mod tests {
     use super::*;
 
-    fn guard(connections_per_minute: u64, unauthenticated_sockets: u64) -> AddressLimiter {
-        let guard = AddressLimiter::default();
-        guard.set_limits(AddressLimits {
+    fn limiter(connections_per_minute: u64, unauthenticated_sockets: u64) -> AddressLimiter {
+        let limiter = AddressLimiter::default();
+        limiter.set_limits(AddressLimits {
             connections_per_minute,
             unauthenticated_sockets,
             ..Default::default()
         });
-        guard
+        limiter
     }
 
     #[test]
     fn an_address_over_its_rate_is_slowed_and_then_refused() {
-        let (guard, now) = (guard(60, 1000), Time(1_000_000));
-        let enter = |address: &str, now: Time| {
-            let entry = guard.enter(address.parse().unwrap(), now).unwrap();
-            (entry.turn.until(now).as_secs(), entry.over_rate.is_some())
+        let limiter = limiter(60, 1000);
+        let now = Time(1_000_000);
+        let admit = |address: &str, now: Time| {
+            let allowance = limiter.admit(address.parse().unwrap(), now).unwrap();
+            (allowance.read_at.until(now).as_secs(), allowance.exceeded_rate.is_some())
         };
-        assert!((0..60).all(|host| enter(&format!("2001:db8::{host}"), now) == (0, false)));
-        assert_eq!([(); 3].map(|()| enter("2001:db8::1", now)), [(1, false), (2, false), (2, true)]);
-        assert_eq!(enter("2001:db8:0:1::1", now), (0, false));
-        assert_eq!(enter("2001:db8::1", now + Duration::from_secs(3)), (0, false));
+        assert!((0..60).all(|host| admit(&format!("2001:db8::{host}"), now) == (0, false)));
+        assert_eq!([(); 3].map(|()| admit("2001:db8::1", now)), [(1, false), (2, false), (2, true)]);
+        assert_eq!(admit("2001:db8:0:1::1", now), (0, false));
+        assert_eq!(admit("2001:db8::1", now + Duration::from_secs(3)), (0, false));
     }
 
     #[test]
-    fn what_is_known_of_addresses_does_not_pile_up() {
-        let guard = guard(60, 1);
+    fn state_for_past_addresses_does_not_pile_up() {
+        let limiter = limiter(60, 1);
         for number in 0..100_000u32 {
-            let (address, now) = (IpAddr::from(number.to_be_bytes()), Time(u64::from(number) * 10));
-            let _open = guard.enter(address, now).unwrap();
-            assert!(guard.enter(address, now).is_none());
+            let address = IpAddr::from(number.to_be_bytes());
+            let now = Time(u64::from(number) * 10);
+            let _open = limiter.admit(address, now).unwrap();
+            assert!(limiter.admit(address, now).is_none());
         }
-        assert!(guard.sockets.0.lock().is_empty());
-        assert!(guard.state.lock().connections.schedules.len() <= 1024);
+        assert!(limiter.sockets.is_empty());
+        assert!(limiter.state.lock().connections.key_count() <= 1024);
     }
 }

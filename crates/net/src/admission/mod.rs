@@ -1,5 +1,14 @@
 //! Who may connect.
 
-pub(crate) mod auth;
-pub(crate) mod limits;
-pub(crate) mod origin;
+mod auth;
+mod limits;
+mod origin;
+mod rates;
+mod sockets;
+
+pub(crate) use self::auth::{AuthCallback, AuthTicket};
+pub use self::auth::{AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource};
+pub use self::limits::{AddressLimiter, AddressLimits};
+pub use self::origin::{AllowedOrigins, Origin, OriginPolicy, is_loopback};
+pub use self::rates::KeyedRates;
+pub use self::sockets::{OpenSockets, SocketTicket};

@@ -5,36 +5,11 @@
 
 use std::net::IpAddr;
 
-use tungstenite::http::header::{HOST, HeaderMap, ORIGIN, USER_AGENT};
 use tungstenite::http::uri::{Authority, Uri};
 
-/// No longer header names a host, so the rest is not kept.
-const MAX_HEADER_BYTES: usize = 300;
+use crate::transport::WebRequest;
 
-/// What a WebSocket upgrade with an `Origin` header has said.
-#[derive(Clone, Debug)]
-pub struct WebRequest {
-    pub origin: String,
-    host: String,
-    /// Every browser sends a `User-Agent` of this form, and no page can change it.
-    is_from_browser: bool,
-}
-
-impl WebRequest {
-    pub fn from_headers(headers: &HeaderMap) -> Option<Box<Self>> {
-        let text = |name| {
-            let bytes = headers.get(name)?.as_bytes();
-            Some(String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_HEADER_BYTES)]).into_owned())
-        };
-        Some(Box::new(Self {
-            origin: text(ORIGIN)?,
-            host: text(HOST).unwrap_or_default(),
-            is_from_browser: text(USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/")),
-        }))
-    }
-}
-
-/// A scheme, a host and a port. It is kept in the form in which two are compared.
+/// A scheme, a host and a port. It is normalized, so that two can be compared.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     scheme: String,
@@ -46,14 +21,18 @@ impl std::str::FromStr for Origin {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let cure =
+        let hint =
             r#"give a scheme and a host without a path, such as "https://app.example.com", or "*" for any"#;
-        let uri: Uri = text.trim().parse().map_err(|_| cure)?;
+        let uri: Uri = text.trim().parse().map_err(|_| hint)?;
         let is_bare = uri.path_and_query().is_none_or(|rest| rest == "/") && !text.contains(['@', '*']);
-        let (scheme, host) = uri.scheme_str().zip(uri.host()).filter(|_| is_bare).ok_or(cure)?;
+        let (scheme, host) = uri.scheme_str().zip(uri.host()).filter(|_| is_bare).ok_or(hint)?;
         let scheme = scheme.to_ascii_lowercase();
-        let usual_port = [("http", 80), ("https", 443)].into_iter().find(|(name, _)| *name == scheme);
-        Ok(Self { host: plain_host(host), port: uri.port_u16().or(usual_port.map(|(_, port)| port)), scheme })
+        let default_port = match scheme.as_str() {
+            "http" => Some(80),
+            "https" => Some(443),
+            _ => None,
+        };
+        Ok(Self { host: normalize_host(host), port: uri.port_u16().or(default_port), scheme })
     }
 }
 
@@ -67,7 +46,7 @@ pub enum AllowedOrigins {
     Any,
 }
 
-/// For one listener.
+/// Which origins one listener allows.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OriginPolicy {
     pub allowed: AllowedOrigins,
@@ -80,32 +59,32 @@ pub struct OriginPolicy {
 impl OriginPolicy {
     pub fn allows(&self, request: &WebRequest) -> bool {
         let Ok(origin) = request.origin.parse::<Origin>() else { return self.allowed == AllowedOrigins::Any };
-        let is_own =
-            is_loopback(&origin.host) || self.own_names.iter().any(|name| plain_host(name) == origin.host);
+        let is_own = is_loopback(&origin.host)
+            || self.own_names.iter().any(|name| normalize_host(name) == origin.host);
         let is_listed = match &self.allowed {
             AllowedOrigins::Own => is_own,
             AllowedOrigins::Listed(origins) => origins.contains(&origin),
             AllowedOrigins::Any => true,
         };
-        // Libraries such as paho name the server that they connect to. So does a page whose owner has pointed
-        // its name at this server, but that cannot be done with an address, or with a name that TLS vouches for.
+        // Libraries such as paho give the server that they connect to as their origin. So does a page that
+        // uses DNS rebinding, but that cannot be done with an address, or with a name that TLS vouches for.
         let names_server =
-            request.host.parse::<Authority>().is_ok_and(|host| plain_host(host.host()) == origin.host);
-        let is_genuine = is_own
+            request.host.parse::<Authority>().is_ok_and(|host| normalize_host(host.host()) == origin.host);
+        let cannot_be_rebinding = is_own
             || origin.host.parse::<IpAddr>().is_ok()
             || origin.scheme == "https"
             || !(request.is_from_browser || self.is_loopback);
-        is_listed || (names_server && is_genuine)
+        is_listed || (names_server && cannot_be_rebinding)
     }
 }
 
 /// In lower case, without the brackets of an IPv6 address or the dot at the end of a full name.
-fn plain_host(host: &str) -> String {
+fn normalize_host(host: &str) -> String {
     host.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase()
 }
 
 pub fn is_loopback(host: &str) -> bool {
-    let host = plain_host(host);
+    let host = normalize_host(host);
     host == "localhost"
         || host.ends_with(".localhost")
         || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
@@ -136,9 +115,9 @@ mod tests {
     }
 
     #[test]
-    fn a_library_may_name_the_server_and_a_page_cannot_by_pointing_its_name_there() {
-        let (open, local) =
-            (OriginPolicy::default(), OriginPolicy { is_loopback: true, ..OriginPolicy::default() });
+    fn a_library_may_name_the_server_but_dns_rebinding_is_refused() {
+        let open = OriginPolicy::default();
+        let local = OriginPolicy { is_loopback: true, ..OriginPolicy::default() };
         assert!(allows(&open, "http://broker.lan:8083", "broker.lan:8083", false));
         assert!(!allows(&open, "http://rebound.example:8083", "rebound.example:8083", true));
         assert!(!allows(&local, "http://rebound.example:8083", "rebound.example:8083", false));

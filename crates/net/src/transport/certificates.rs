@@ -1,4 +1,4 @@
-//! The certificate that a TLS listener presents, which can be replaced while it serves.
+//! Certificates and keys: those that a TLS listener presents, those that it trusts, and reading them from PEM.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -30,8 +30,8 @@ pub enum CertificateError {
     Damaged(PathBuf, pem::Error),
     #[error("{0} holds no certificate. Give a PEM file with BEGIN CERTIFICATE in it")]
     NoCertificate(PathBuf),
-    #[error("{0} holds a certificate that cannot be read ({1}). Give the authority's X.509 certificate")]
-    NoAuthority(PathBuf, rustls::Error),
+    #[error("{0} holds a certificate that cannot be read ({1}). Give the CA's X.509 certificate")]
+    InvalidCa(PathBuf, rustls::Error),
     #[error("{0} holds no private key. Give a PEM file with a PKCS#1, SEC1 or PKCS#8 key")]
     NoKey(PathBuf),
     #[error("{0} is protected by a passphrase. Remove it with `openssl pkey -in FILE -out plain.pem`")]
@@ -49,7 +49,8 @@ impl ServerCertificate {
     /// Reads a pair of PEM files, and checks that they belong together.
     pub fn load(cert: &Path, key: &Path) -> Result<Self, CertificateError> {
         Self::new(read_certificates(cert)?, read_key(key)?).map_err(|error| {
-            let (cert, key) = (cert.into(), key.into());
+            let cert = cert.into();
+            let key = key.into();
             match error {
                 rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch) => {
                     CertificateError::Mismatch { cert, key }
@@ -71,16 +72,16 @@ impl ServerCertificate {
         *self.0.write() = new.0.into_inner();
     }
 
-    /// TLS 1.2 and 1.3 with this identity. With `clients`, each must have a certificate from there.
-    pub fn server_config(self: &Arc<Self>, clients: Option<ClientCas>) -> Arc<ServerConfig> {
+    /// TLS 1.2 and 1.3 with this certificate. With `client_cas`, each client must have one that they have signed.
+    pub fn server_config(self: &Arc<Self>, client_cas: Option<ClientCas>) -> Arc<ServerConfig> {
         let builder = ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
         let builder = builder.expect("the default provider supports the default versions");
-        let verifier = clients.map_or_else(WebPkiClientVerifier::no_client_auth, |clients| clients.0);
+        let verifier = client_cas.map_or_else(WebPkiClientVerifier::no_client_auth, |cas| cas.0);
         Arc::new(builder.with_client_cert_verifier(verifier).with_cert_resolver(Arc::clone(self) as _))
     }
 }
 
-/// Those whose signatures a listener accepts on client certificates.
+/// The CAs whose signatures a listener accepts on client certificates.
 #[derive(Clone)]
 pub struct ClientCas(Arc<dyn ClientCertVerifier>);
 
@@ -88,7 +89,7 @@ impl ClientCas {
     pub fn load(path: &Path) -> Result<Self, CertificateError> {
         let mut roots = RootCertStore::empty();
         for certificate in read_certificates(path)? {
-            roots.add(certificate).map_err(|error| CertificateError::NoAuthority(path.into(), error))?;
+            roots.add(certificate).map_err(|error| CertificateError::InvalidCa(path.into(), error))?;
         }
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto()).build();
         Ok(Self(verifier.expect("there is a root, and no revocation list")))

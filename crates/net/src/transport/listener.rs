@@ -2,18 +2,14 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use parking_lot::RwLock;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
 
 /// Connections that the kernel may hold for us while a fleet reconnects. It applies its own cap.
 const BACKLOG: i32 = 8192;
-
-/// Descriptors that no connection may take, so that the log and local commands can always open theirs.
-const SPARE_FILES: usize = 16;
 
 /// A way to carry MQTT. It displays as its URL scheme.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +53,11 @@ pub struct Listener {
     pub options: Arc<RwLock<ListenerOptions>>,
 }
 
-/// What can change while a listener serves. It applies to later connections.
+/// The settings that can change while a listener serves. A change applies to later connections.
 #[derive(Clone, Default)]
 pub struct ListenerOptions {
     pub tls: Option<Arc<rustls::ServerConfig>>,
-    /// A connection from one of these must begin with a PROXY protocol header, which is believed.
+    /// A connection from one of these must begin with a PROXY protocol header, and the address in that is trusted.
     pub trusted_proxies: Vec<IpNet>,
 }
 
@@ -76,45 +72,4 @@ pub fn bind(address: SocketAddr, dual_stack: bool) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())
-}
-
-/// The descriptors that MQTT connections may have.
-#[derive(Default)]
-pub(crate) struct Seats {
-    /// Each seat is a clone.
-    taken: Arc<()>,
-    count: OnceLock<usize>,
-}
-
-impl Seats {
-    /// Makes as many as fit within the limit on open files, beside those that are open now.
-    pub fn set_out(&self) {
-        let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count);
-        self.count.get_or_init(|| file_limit().saturating_sub(open + SPARE_FILES + http_connection_limit()));
-    }
-
-    /// It is free again when it is dropped.
-    pub fn take(&self) -> io::Result<Arc<()>> {
-        match self.count.get().is_some_and(|&count| Arc::strong_count(&self.taken) <= count) {
-            true => Ok(Arc::clone(&self.taken)),
-            false => Err(io::Error::other("the limit on open files has been reached")),
-        }
-    }
-}
-
-/// The descriptors that are set aside for HTTP, so that neither kind of client can crowd out the other.
-pub fn http_connection_limit() -> usize {
-    (file_limit() / 32).clamp(4, 4096)
-}
-
-fn file_limit() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
-}
-
-/// Raises the limit on open files, and so on connections, as far as this process may.
-pub fn raise_open_file_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::debug!(%error, "the limit on open files stays as it is");
-    }
 }

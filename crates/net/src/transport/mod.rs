@@ -1,5 +1,17 @@
-//! Sockets and the layers on them.
+//! Sockets, and the layers that carry MQTT over them.
 
-pub(crate) mod certificates;
-pub(crate) mod listener;
-pub(crate) mod stream;
+mod certificates;
+mod fd_budget;
+mod listener;
+mod stream;
+mod web_request;
+
+pub use self::certificates::{
+    CertificateError, ClientCas, ServerCertificate, crypto, read_certificates, read_key, tidy_pem,
+};
+pub(crate) use self::fd_budget::FdBudget;
+pub use self::fd_budget::{FdPermit, http_connection_limit, raise_open_file_limit};
+pub use self::listener::{Listener, ListenerOptions, Transport, bind};
+pub(crate) use self::stream::ProxyOutcome;
+pub use self::stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
+pub use self::web_request::WebRequest;

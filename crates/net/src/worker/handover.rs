@@ -1,55 +1,87 @@
-//! Letting go of the brokers of a cluster's partition.
+//! Giving up the brokers of a partition, so that another node can take them over.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
-use weirmq_engine::{Busy, DisconnectReason, Output, Partition};
+use hashbrown::HashMap;
+use weirmq_engine::{Busy, DisconnectReason, Output, Partition, Token};
 
-use super::{Attached, State, Turn, Worker};
+use super::attached::read_and_disconnect;
+use super::connection::{Attached, State};
+use super::context::Context;
+use super::handle::CompletionGuard;
+use super::tokens::TaskId;
 
-/// Whoever has sent a command waits until every clone of this has been dropped.
-pub(crate) type Pending = mpsc::Sender<()>;
+#[derive(Default)]
+pub(super) struct Handover {
+    /// Tasks to remove once they have no attached connection. Their guards keep the releasing thread waiting.
+    releasing: HashMap<TaskId, CompletionGuard>,
+}
 
-impl Worker {
-    /// Disconnects the clients of a host whose lease is closing. Its lanes go once their last answers have left.
-    pub(super) fn release(&mut self, host: &Arc<Partition>, pending: &Pending) {
-        let lanes = self.lanes.iter().filter(|(_, lane)| Arc::ptr_eq(lane.shard.broker().partition(), host));
-        let lanes: Vec<_> = lanes.map(|(index, _)| index as u32).collect();
-        for &lane in &lanes {
-            self.lanes[lane as usize].leaving = Some(pending.clone());
-            self.wake_lane(lane);
+impl Handover {
+    /// Disconnects the clients of a partition whose lease is closing. Its tasks are removed once their last
+    /// acknowledgements have left.
+    pub fn release(&mut self, partition: &Arc<Partition>, guard: &CompletionGuard, cx: &mut Context) {
+        let tasks = cx.scheduler.tasks_where(|task| Arc::ptr_eq(task.broker().partition(), partition));
+        for &task in &tasks {
+            debug_assert_eq!(cx.scheduler[task].attached_count() as usize, count_attached(task, cx));
+            self.releasing.insert(task, guard.clone());
+            cx.scheduler.wake(task);
         }
-        if host.lease.holds(self.now) {
-            for token in self.tokens_where(|state| is_in(state, &lanes)) {
-                self.shut_out(token, DisconnectReason::HandedOver);
+        // If the lease has lapsed, the turns that were just scheduled call `abandon_lapsed` instead.
+        if partition.lease.holds(cx.now()) {
+            for token in connections_of(&tasks, cx) {
+                read_and_disconnect(token, DisconnectReason::HandedOver, cx);
             }
         }
     }
 
-    /// Drops every lane whose lease has lapsed, with all that it has yet to read or send.
+    /// Removes an idle task if it has been released and has no connection left, or if its broker has been
+    /// deleted and its shard is empty.
+    #[inline]
+    pub fn remove_if_done(&mut self, id: TaskId, cx: &mut Context) {
+        let task = &cx.scheduler[id];
+        if task.shard().is_finished() || (task.attached_count() == 0 && self.releasing.contains_key(&id)) {
+            self.remove(id, cx);
+        }
+    }
+
+    /// Drops every task whose lease has lapsed, with all that it has yet to read or send.
     #[cold]
-    pub(super) fn abandon_lapsed(&mut self) {
-        let lanes =
-            self.lanes.iter().filter(|(_, lane)| !lane.shard.broker().partition().lease.holds(self.now));
-        let lanes: Vec<_> = lanes.map(|(index, _)| index as u32).collect();
-        for token in self.tokens_where(|state| is_in(state, &lanes)) {
-            let output = match self.take_state(token) {
-                State::Attached(Attached { lane, link, .. }) => self.lanes[lane as usize]
-                    .shard
-                    .final_disconnect(link, DisconnectReason::LeaseLapsed)
-                    .into(),
+    pub fn abandon_lapsed(&mut self, cx: &mut Context) {
+        let now = cx.now();
+        let tasks = cx.scheduler.tasks_where(|task| !task.broker().partition().lease.holds(now));
+        for token in connections_of(&tasks, cx) {
+            let output = match cx.take_state(token) {
+                State::Attached(Attached { task, id, .. }) => {
+                    cx.scheduler[task].shard_mut().final_disconnect(id, DisconnectReason::LeaseLapsed).into()
+                }
                 State::Admitted(_, admitted) => {
-                    admitted.candidate.hello.capabilities.encode_refusal(&Busy::BrokerMoving.into()).into()
+                    admitted.client.request.capabilities.encode_refusal(&Busy::BrokerMoving.into()).into()
                 }
                 _ => Output::default(),
             };
-            self.close(token, output);
+            cx.close(token, output);
         }
-        self.turns.retain(|turn| !matches!(turn, Turn::Lane(lane) if lanes.binary_search(lane).is_ok()));
-        lanes.into_iter().for_each(|lane| self.remove_lane(lane));
+        cx.scheduler.cancel_turns(&tasks);
+        for task in tasks {
+            self.remove(task, cx);
+        }
+    }
+
+    fn remove(&mut self, task: TaskId, cx: &mut Context) {
+        // The shard must be gone before the releasing thread goes on.
+        cx.scheduler.remove(task, &mut cx.timers);
+        self.releasing.remove(&task);
     }
 }
 
-/// `lanes` are in order.
-fn is_in(state: &State, lanes: &[u32]) -> bool {
-    matches!(state, State::Attached(Attached { lane, .. }) | State::Admitted(lane, _) if lanes.binary_search(lane).is_ok())
+/// `tasks` must be sorted.
+fn connections_of(tasks: &[TaskId], cx: &Context) -> Vec<Token> {
+    cx.connections.tokens_where(|state| state.task().is_some_and(|task| tasks.binary_search(&task).is_ok()))
+}
+
+fn count_attached(task: TaskId, cx: &Context) -> usize {
+    cx.connections
+        .tokens_where(|state| matches!(state, State::Attached(attached) if attached.task == task))
+        .len()
 }

@@ -1,342 +1,155 @@
-//! A connection's way in: the PROXY header, its address's limits, its CONNECT, and the gatekeeper.
+//! Taking a new connection as far as its CONNECT: the PROXY header, its address's limits, and the packet itself.
+//!
+//! The TLS and WebSocket handshakes happen within the stream, as it is read.
 
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
 
-use weirmq_engine::{
-    Broker, Busy, Charge, ClientCapabilities, ConnectRequest, Gauge, Output, Refusal, RefusedConnect, Time,
-};
+use weirmq_engine::{Output, Refusal, Time, Token};
 
-use super::{Command, Connection, State, Worker};
-use crate::admission::auth::Case;
-use crate::relay::router::RelayHeader;
-use crate::transport::stream::Proxied;
-use crate::{
-    AuthRequest, AuthResult, Authenticated, ClusterRouter, ConnectionSource, InputEnd, Received, Stream,
-};
+use super::authenticator::Authenticator;
+use super::connection::{Connection, HANDSHAKE_TIMEOUT, Handshake, HandshakeProgress, Stage, State};
+use super::context::Context;
+use super::relays::Relays;
+use crate::admission::{AddressLimiter, AuthResult, AuthTicket};
+use crate::transport::ProxyOutcome;
 
-/// The time for the TLS and WebSocket handshakes and the CONNECT, and again for the gatekeeper.
-const GREETING_TIME: Duration = Duration::from_secs(10);
-
-#[derive(Default)]
-pub(super) struct Greeting {
-    stage: Stage,
-    /// What has come of its CONNECT.
-    input: Vec<u8>,
-    /// The `connections_per_minute` that its address is over.
-    over_rate: Option<u64>,
+pub(super) struct Handshakes {
+    limiter: Arc<AddressLimiter>,
+    authenticator: Authenticator,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Stage {
-    ProxyHeader,
-    /// It comes from another node, which has admitted its client.
-    RelayHeader,
-    /// Its address is connecting too fast. Its deadline is its turn.
-    Delayed,
-    #[default]
-    Connect,
-}
+impl Handshakes {
+    pub fn new(limiter: Arc<AddressLimiter>, authenticator: Authenticator) -> Self {
+        Self { limiter, authenticator }
+    }
 
-/// A client that has sent its CONNECT.
-pub(super) struct Candidate {
-    pub hello: ConnectRequest,
-    pub connect: Vec<u8>,
-    /// What it sent after that, and whether that was the last.
-    pub input: Vec<u8>,
-    pub ending: Option<InputEnd>,
-}
-
-/// A client that may join a broker.
-pub(crate) struct Admitted {
-    broker: Arc<Broker>,
-    pub(super) candidate: Candidate,
-}
-
-impl Connection {
-    pub(crate) fn new(stream: Stream, arrival: ConnectionSource, stage: Stage, gauge: &Arc<Gauge>) -> Self {
-        let state = State::Greeting(Greeting { stage, ..Greeting::default() });
-        Self {
-            stream,
-            arrival,
-            ticket: None,
-            state,
-            is_listed: false,
-            deadline: Time::NEVER,
-            charge: Charge::new(gauge),
+    /// Takes a new connection. A worker that is stopping drops it.
+    pub fn start(&self, connection: Connection, cx: &mut Context) {
+        let State::Handshake(handshake) = &connection.state else { return };
+        let stage = handshake.stage();
+        if cx.is_stopping() {
+            return;
         }
-    }
-}
-
-impl Greeting {
-    pub fn memory(&self) -> usize {
-        self.input.capacity()
-    }
-}
-
-impl Candidate {
-    /// Its `hello` holds most of the CONNECT once more.
-    pub fn memory(&self) -> usize {
-        size_of::<Self>() + self.connect.capacity() + self.connect.len() + self.input.capacity()
-    }
-}
-
-impl Worker {
-    pub(super) fn greet(&mut self, connection: Connection) {
-        let State::Greeting(Greeting { stage, .. }) = connection.state else { return };
-        match (!self.stopping).then(|| self.insert(connection)).flatten() {
-            Some(token) if stage == Stage::Connect => self.pass_guard(token),
-            Some(token) => self.set_stage(token, stage, None, self.now + GREETING_TIME),
-            None => {}
+        let Some(token) = cx.insert(connection) else { return };
+        if stage == Stage::Connect {
+            self.apply_address_limits(token, cx);
+        } else {
+            enter_stage(token, Handshake::new(stage, None), cx.now() + HANDSHAKE_TIMEOUT, cx);
         }
     }
 
-    pub(super) fn adopt(&mut self, connection: Connection, admitted: Box<Admitted>) {
-        if let Some(token) = self.insert(connection) {
-            self.line_up(token, admitted);
+    /// Reads once from a connection in the state `Handshake`.
+    pub fn read(&mut self, token: Token, relays: &Relays, cx: &mut Context) {
+        let State::Handshake(handshake) = &cx.connections[token].state else { return };
+        match handshake.stage() {
+            Stage::ProxyHeader => self.read_proxy_header(token, cx),
+            Stage::Delayed => {}
+            Stage::Connect | Stage::RelayHeader => self.read_connect(token, relays, cx),
         }
     }
 
-    /// Has a client wait for its broker's turn on this worker.
-    fn line_up(&mut self, token: u32, admitted: Box<Admitted>) {
-        if !admitted.broker.partition().lease.is_open(self.now) {
-            return self.refuse(token, admitted.candidate.hello.capabilities, &Busy::BrokerMoving.into());
-        }
-        let lane = self.lane_for(&admitted.broker);
-        self.set_state(token, State::Admitted(lane, admitted), Time::NEVER);
-        self.list(token);
-    }
-
-    fn insert(&mut self, mut connection: Connection) -> Option<u32> {
-        let token = self.connections.vacant_key();
-        if let Err(error) = connection.stream.register(self.poll.registry(), token) {
-            tracing::warn!(peer = %connection.arrival.peer, %error, "cannot watch a new connection");
-            return None;
-        }
-        Some(self.connections.insert(Connection { deadline: Time::NEVER, ..connection }) as u32)
-    }
-
-    /// Counts a connection against its address, now that that is known.
-    fn pass_guard(&mut self, token: u32) {
-        let connection = &mut self.connections[token as usize];
-        let Some(entry) = self.shared.guard.enter(connection.arrival.peer.ip(), self.now) else {
-            return drop(self.remove(token));
+    /// Acts on the deadline of a connection in the state `Handshake`.
+    pub fn handle_timeout(&self, token: Token, cx: &mut Context) {
+        let Connection { state: State::Handshake(handshake), source, .. } = &cx.connections[token] else {
+            return;
         };
-        connection.ticket = Some(Box::new(entry.ticket));
-        match entry.turn > self.now {
-            true => self.set_stage(token, Stage::Delayed, entry.over_rate, entry.turn),
-            false => self.set_stage(token, Stage::Connect, None, self.now + GREETING_TIME),
+        if handshake.stage() == Stage::Delayed {
+            let next = Handshake::new(Stage::Connect, handshake.exceeded_rate());
+            enter_stage(token, next, cx.now() + HANDSHAKE_TIMEOUT, cx);
+        } else {
+            tracing::debug!(peer = %source.peer, "sent no CONNECT within {HANDSHAKE_TIMEOUT:?}");
+            cx.remove(token);
         }
     }
 
-    fn set_stage(&mut self, token: u32, stage: Stage, over_rate: Option<u64>, deadline: Time) {
-        self.set_state(token, State::Greeting(Greeting { stage, input: Vec::new(), over_rate }), deadline);
-        if self.connections[token as usize].stream.is_readable() {
-            self.list(token);
+    pub fn handle_auth_result(
+        &self,
+        ticket: AuthTicket,
+        result: AuthResult,
+        relays: &Relays,
+        cx: &mut Context,
+    ) {
+        self.authenticator.handle_deferred_result(ticket, result, relays, cx);
+    }
+
+    fn read_proxy_header(&self, token: Token, cx: &mut Context) {
+        let Connection { stream, source, .. } = &mut cx.connections[token];
+        match stream.read_proxy_header(&mut cx.buffers) {
+            ProxyOutcome::Incomplete => {}
+            ProxyOutcome::From(client) => {
+                source.peer = client.unwrap_or(source.peer);
+                self.apply_address_limits(token, cx);
+            }
+            ProxyOutcome::Invalid => {
+                tracing::debug!(peer = %source.peer, "is among trusted_proxies, and sent no valid PROXY header");
+                cx.remove(token);
+            }
         }
     }
 
-    pub(super) fn read_greeting(&mut self, token: u32) {
-        let Connection { stream, arrival, state: State::Greeting(greeting), .. } =
-            &mut self.connections[token as usize]
+    /// Counts a connection against its client's address, once that is known.
+    fn apply_address_limits(&self, token: Token, cx: &mut Context) {
+        let now = cx.now();
+        let connection = &mut cx.connections[token];
+        let Some(allowance) = self.limiter.admit(connection.source.peer.ip(), now) else {
+            cx.remove(token);
+            return;
+        };
+        connection.hold_socket_ticket(allowance.ticket);
+        if allowance.read_at > now {
+            enter_stage(
+                token,
+                Handshake::new(Stage::Delayed, allowance.exceeded_rate),
+                allowance.read_at,
+                cx,
+            );
+        } else {
+            enter_stage(token, Handshake::new(Stage::Connect, None), now + HANDSHAKE_TIMEOUT, cx);
+        }
+    }
+
+    fn read_connect(&mut self, token: Token, relays: &Relays, cx: &mut Context) {
+        let Connection { stream, source, state: State::Handshake(handshake), .. } =
+            &mut cx.connections[token]
         else {
             return;
         };
-        match greeting.stage {
-            Stage::Delayed => {}
-            Stage::Connect | Stage::RelayHeader => self.read_connect(token),
-            Stage::ProxyHeader => match stream.read_proxy_header(&mut self.buffers) {
-                Proxied::Incomplete => {}
-                Proxied::From(client) => {
-                    arrival.peer = client.unwrap_or(arrival.peer);
-                    self.pass_guard(token);
-                }
-                Proxied::Invalid => {
-                    tracing::debug!(peer = %arrival.peer, "is among trusted_proxies, and sent no valid PROXY header");
-                    self.remove(token);
-                }
-            },
-        }
-    }
-
-    fn read_connect(&mut self, token: u32) {
-        let connection = &mut self.connections[token as usize];
-        let State::Greeting(Greeting { stage, input, over_rate }) = &mut connection.state else { return };
-        let Received { bytes, ending } = connection.stream.read(&mut self.buffers);
-        input.extend_from_slice(bytes);
-        connection.stream.flush();
-        let (introduction, parsed) = match (*stage == Stage::RelayHeader).then(|| RelayHeader::parse(input)) {
-            None => (None, ConnectRequest::parse(input)),
-            Some(Ok(Some((introduction, start)))) => {
-                let parsed = ConnectRequest::parse(&input[start..]);
-                (Some(introduction), parsed.map(|whole| whole.map(|(hello, used)| (hello, start + used))))
-            }
-            Some(Ok(None)) => (None, Ok(None)),
-            Some(Err(error)) => {
-                tracing::warn!(peer = %connection.arrival.peer, "cannot read what another node has sent: {error}");
-                return drop(self.remove(token));
-            }
-        };
-        match (parsed, ending) {
-            (Ok(Some((hello, _))), _) if let Some(limit) = *over_rate => {
-                self.turn_away(token, &hello, Refusal::TooManyConnects(limit));
-            }
-            (Ok(Some((hello, used))), ending) => {
-                let rest = input.split_off(used);
-                let candidate = Candidate { hello, connect: std::mem::take(input), input: rest, ending };
-                match introduction {
-                    Some(introduction) => self.receive_relayed(token, candidate, introduction),
-                    None => self.apply(token, candidate),
+        let received = stream.read(&mut cx.buffers);
+        stream.flush();
+        match handshake.handle_input(received) {
+            HandshakeProgress::Incomplete => {
+                if stream.is_readable() {
+                    cx.enqueue(token);
                 }
             }
-            (Err((capabilities, refusal)), _) => self.refuse(token, capabilities, &refusal),
-            (Ok(None), Some(ending)) => {
-                tracing::debug!(peer = %connection.arrival.peer, "ended before CONNECT: {ending}");
-                self.close(token, Output::default());
+            HandshakeProgress::Complete(client, None) => {
+                self.authenticator.authenticate(token, client, relays, cx);
             }
-            (Ok(None), None) if connection.stream.is_readable() => self.list(token),
-            (Ok(None), None) => {}
-        }
-    }
-
-    fn apply(&mut self, token: u32, candidate: Candidate) {
-        if let Some(Err(refusal)) = self.shared.switchboard.as_ref().map(|cluster| cluster.check_is_open()) {
-            return self.refuse(token, candidate.hello.capabilities, &refusal);
-        }
-        self.cases += 1;
-        let web_request = self.connections[token as usize].stream.take_web_request();
-        let (case, connection) =
-            (Case { worker: self.index, token, number: self.cases }, &self.connections[token as usize]);
-        let applicant = AuthRequest {
-            hello: &candidate.hello,
-            arrival: connection.arrival,
-            certificate: connection.stream.peer_certificate(),
-            web_request: web_request.as_deref(),
-            now: self.now,
-            doors: &self.shared.doors,
-            case,
-        };
-        match self.shared.gatekeeper.admit(&applicant) {
-            Poll::Ready(verdict) => self.follow(token, candidate, verdict),
-            Poll::Pending => {
-                _ = self.set_state(
-                    token,
-                    State::Deciding(case, Box::new(candidate)),
-                    self.now + GREETING_TIME,
-                )
+            HandshakeProgress::Complete(client, Some(header)) => {
+                self.authenticator.admit_relayed(token, client, header, relays, cx);
+            }
+            HandshakeProgress::RateExceeded(request, limit) => {
+                let refusal = Refusal::TooManyConnects(limit);
+                self.authenticator.refuse_and_record(token, &request, refusal, relays, cx);
+            }
+            HandshakeProgress::InvalidConnect(capabilities, refusal) => {
+                cx.refuse(token, capabilities, &refusal)
+            }
+            HandshakeProgress::InvalidRelayHeader(error) => {
+                tracing::warn!(peer = %source.peer, "cannot read what another node has sent: {error}");
+                cx.remove(token);
+            }
+            HandshakeProgress::Ended(ending) => {
+                tracing::debug!(peer = %source.peer, "ended before CONNECT: {ending}");
+                cx.close(token, Output::default());
             }
         }
     }
+}
 
-    pub(super) fn handle_verdict(&mut self, case: Case, verdict: AuthResult) {
-        let state = self.connections.get(case.token as usize).map(|connection| &connection.state);
-        if matches!(state, Some(State::Deciding(own, _)) if *own == case)
-            && let State::Deciding(_, candidate) = self.take_state(case.token)
-        {
-            self.follow(case.token, *candidate, verdict);
-        }
-    }
-
-    /// Refuses a client, or sends it on to its broker, here or on another node.
-    fn follow(&mut self, token: u32, candidate: Candidate, verdict: AuthResult) {
-        let welcome = match verdict {
-            Ok(welcome) => welcome,
-            Err(refusal) => return self.turn_away(token, &candidate.hello, refusal),
-        };
-        match self.elsewhere(&welcome.broker).map(|cluster| cluster.route(welcome.broker.id())) {
-            None => self.send_home(token, candidate, welcome),
-            Some(Err(refusal)) => self.refuse(token, candidate.hello.capabilities, &refusal),
-            Some(Ok(route)) => {
-                let (Authenticated { broker, credential, client_id }, peer) =
-                    (welcome, self.connections[token as usize].arrival.peer);
-                let introduction = RelayHeader { broker: broker.id(), credential, client_id, peer };
-                self.begin_relay(token, route, &introduction, candidate);
-            }
-        }
-    }
-
-    /// The switchboard, unless this node runs the broker.
-    fn elsewhere(&self, broker: &Broker) -> Option<&dyn ClusterRouter> {
-        self.shared.switchboard.as_deref().filter(|_| !broker.partition().lease.is_open(self.now))
-    }
-
-    fn receive_relayed(&mut self, token: u32, candidate: Candidate, introduction: RelayHeader) {
-        let RelayHeader { broker, credential, client_id, peer } = introduction;
-        self.connections[token as usize].arrival.peer = peer;
-        let switchboard = self.shared.switchboard.as_ref().expect("only a cluster's node has links");
-        match switchboard.receive(broker, credential) {
-            Ok(broker) => self.send_home(token, candidate, Authenticated { broker, credential, client_id }),
-            Err(refusal) => self.refuse(token, candidate.hello.capabilities, &refusal),
-        }
-    }
-
-    /// Moves a client to the worker that holds its session.
-    fn send_home(&mut self, token: u32, mut candidate: Candidate, welcome: Authenticated) {
-        let (Authenticated { broker, credential, client_id }, hello) = (welcome, &mut candidate.hello);
-        hello.credential = credential;
-        match client_id {
-            _ if !hello.client_id.is_empty() => {}
-            Some(client_id) => hello.assign(client_id),
-            None => {
-                let mut random = [0; 16];
-                getrandom::fill(&mut random).expect("the system has a source of randomness");
-                hello.assign_client_id(u128::from_le_bytes(random));
-            }
-        }
-        let home = broker.worker_of(&hello.client_id);
-        let admitted = Box::new(Admitted { broker, candidate });
-        if home == self.index {
-            return self.line_up(token, admitted);
-        }
-        let mut connection = self.remove(token);
-        connection.stream.deregister(self.poll.registry()).expect("it was registered here");
-        self.shared.doors[home].send(Command::Adopt(Box::new(connection), admitted));
-    }
-
-    /// Refuses a client that has reached no broker, and tells the one that it was meant for.
-    fn turn_away(&mut self, token: u32, hello: &ConnectRequest, refusal: Refusal) {
-        let Connection { arrival, stream, .. } = &self.connections[token as usize];
-        if let Some((broker, claim)) =
-            self.shared.gatekeeper.attribute_refusal(hello, *arrival, stream.peer_certificate())
-        {
-            let rebuff = RefusedConnect { peer: arrival.peer, refusal: refusal.clone(), identity: claim };
-            match self.elsewhere(&broker) {
-                Some(cluster) => cluster.report(broker.id(), &hello.client_id, rebuff),
-                None => crate::worker::server::record_refused_connect(
-                    &self.shared.doors,
-                    broker,
-                    hello.client_id.clone(),
-                    rebuff,
-                ),
-            }
-        }
-        self.refuse(token, hello.capabilities, &refusal);
-    }
-
-    pub(super) fn refuse(&mut self, token: u32, capabilities: ClientCapabilities, refusal: &Refusal) {
-        let peer = self.connections[token as usize].arrival.peer;
-        tracing::debug!(%peer, "refused with {}: {}", refusal.code(), refusal);
-        self.close(token, capabilities.encode_refusal(refusal).into());
-    }
-
-    /// The caller gives it its next state.
-    pub(super) fn take_state(&mut self, token: u32) -> State {
-        self.set_state(token, State::Greeting(Greeting::default()), Time::NEVER)
-    }
-
-    pub(super) fn time_out(&mut self, token: u32) {
-        let connection = &self.connections[token as usize];
-        match connection.state {
-            State::Greeting(Greeting { stage: Stage::Delayed, over_rate, .. }) => {
-                return self.set_stage(token, Stage::Connect, over_rate, self.now + GREETING_TIME);
-            }
-            State::Greeting(_) => {
-                tracing::debug!(peer = %connection.arrival.peer, "sent no CONNECT within {GREETING_TIME:?}");
-            }
-            State::Relayed(_) => return self.end_relay(token, true),
-            _ => {}
-        }
-        self.remove(token);
+fn enter_stage(token: Token, handshake: Handshake, deadline: Time, cx: &mut Context) {
+    cx.set_state(token, State::Handshake(handshake), deadline);
+    if cx.connections[token].stream.is_readable() {
+        cx.enqueue(token);
     }
 }

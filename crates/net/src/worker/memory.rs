@@ -1,142 +1,121 @@
-//! Charging connections for their buffers, and closing those that hold the most when memory runs out.
+//! Closing the connections whose buffers hold the most, when memory runs out.
 //!
 //! New clients and new state are refused at `max_memory`. Buffers cannot be refused, as they fill with what
 //! clients that are already connected send or leave unread.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weirmq_engine::{DisconnectReason, Time};
+use weirmq_engine::{DisconnectReason, Memory, Time, Token};
 
-use super::{Attached, Command, Connection, State, Worker};
+use super::attached::disconnect;
+use super::connection::{Attached, State};
+use super::context::Context;
+use super::handle::Command;
 
-/// Connections are closed while their buffers together hold more than this part of the budget. So when other
-/// state has used the budget up, ordinary traffic carries on.
+/// Connections are closed only while their buffers together hold more than this fraction of the budget. So
+/// when other state has used the budget up, ordinary traffic carries on.
 const BUFFER_SHARE_DIVISOR: u64 = 8;
-/// That part is at least this much, however small the budget is.
-const LEAST_BUFFER_SHARE_BYTES: u64 = 2 << 20;
-/// Closing stops this part of the budget below it, which leaves room for new clients.
+/// The buffers' share is at least this much, however small the budget is.
+const MIN_BUFFER_SHARE_BYTES: u64 = 2 << 20;
+/// Closing stops once this fraction of the budget is free, which leaves room for new clients.
 const HEADROOM_DIVISOR: u64 = 16;
-/// The connections are looked at again once use has grown by this part of the budget, or after the interval.
+/// The connections are scanned again once use has grown by this fraction of the budget, or after the interval.
 const GROWTH_DIVISOR: u64 = 32;
 const SCAN_INTERVAL: Duration = Duration::from_millis(100);
-/// With many connections the interval is longer: this many times what looking at them has taken.
+/// With many connections the interval is longer: this many times what the last scan took.
 const SCAN_INTERVAL_FACTOR: u32 = 200;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct MemoryWatch {
+    memory: Arc<Memory>,
     next_scan: Time,
     used_at_scan: u64,
-    quiet_until: Time,
+    next_warning: Time,
 }
 
-impl Default for MemoryWatch {
-    fn default() -> Self {
-        Self { next_scan: Time(0), used_at_scan: 0, quiet_until: Time(0) }
+impl MemoryWatch {
+    pub fn new(memory: Arc<Memory>) -> Self {
+        Self { memory, next_scan: Time(0), used_at_scan: 0, next_warning: Time(0) }
     }
-}
 
-impl Connection {
-    /// Brings its charge up to date. The engine charges for what it holds itself.
     #[inline]
-    pub(super) fn update_charge(&mut self) {
-        let own = match &self.state {
-            State::Attached(_) => 0,
-            state => size_of::<Self>() + state.memory(),
-        };
-        self.charge.set(own + self.stream.memory());
-    }
-}
-
-impl State {
-    fn memory(&self) -> usize {
-        match self {
-            Self::Greeting(greeting) => greeting.memory(),
-            Self::Deciding(_, candidate) => candidate.memory(),
-            Self::Admitted(_, admitted) => admitted.candidate.memory(),
-            Self::Attached(_) => 0,
-            Self::Relayed(relay) => relay.memory(),
-            Self::Closing(closing) => closing.output.memory(),
-        }
-    }
-}
-
-impl Worker {
-    #[inline]
-    pub(super) fn watch_memory(&mut self) {
-        let memory = &self.shared.memory;
-        if !memory.is_spent() {
+    pub fn check(&mut self, cx: &mut Context) {
+        if !self.memory.is_spent() {
             return;
         }
-        let has_grown = memory.used() >= self.memory_watch.used_at_scan + memory.budget() / GROWTH_DIVISOR;
-        if has_grown || self.now >= self.memory_watch.next_scan {
-            self.close_largest_holders();
+        let has_grown = self.memory.used() >= self.used_at_scan + self.memory.budget() / GROWTH_DIVISOR;
+        if has_grown || cx.now() >= self.next_scan {
+            self.close_largest_holders(cx);
         }
     }
 
     #[cold]
-    fn close_largest_holders(&mut self) {
+    fn close_largest_holders(&mut self, cx: &mut Context) {
         let began = Instant::now();
+        let workers = cx.pool().workers();
         // The largest holders may be on a worker that is idle.
-        let others = self.shared.doors.iter().enumerate().filter(|(index, _)| *index != self.index);
-        others.for_each(|(_, door)| door.send(Command::WatchMemory));
-        let mut holders = self.buffer_holders();
+        for worker in (0..workers).filter(|&worker| worker != cx.index()) {
+            cx.pool().send(worker, Command::CheckMemory);
+        }
+        let mut holders = buffer_holders(cx);
         let scan_time = began.elapsed();
-        let budget = self.shared.memory.budget();
-        let share =
-            (budget / BUFFER_SHARE_DIVISOR).max(LEAST_BUFFER_SHARE_BYTES) / self.shared.doors.len() as u64;
+        let budget = self.memory.budget();
+        let share = (budget / BUFFER_SHARE_DIVISOR).max(MIN_BUFFER_SHARE_BYTES) / workers as u64;
         let mut total: u64 = holders.iter().map(|&(bytes, _)| bytes as u64).sum();
         let mut closed = 0;
         if total > share {
-            holders.sort_unstable();
+            holders.sort_unstable_by_key(|&(bytes, token)| (bytes, token.0));
         }
         while total > share
-            && self.shared.memory.used() > budget - budget / HEADROOM_DIVISOR
+            && self.memory.used() > budget - budget / HEADROOM_DIVISOR
             && let Some((bytes, token)) = holders.pop()
         {
-            self.close_for_memory(token);
+            close_for_memory(token, cx);
             total -= bytes as u64;
             closed += 1;
         }
-        let watch = &mut self.memory_watch;
-        watch.used_at_scan = self.shared.memory.used();
-        watch.next_scan = self.now + SCAN_INTERVAL.max(scan_time * SCAN_INTERVAL_FACTOR);
-        if closed > 0 && self.now >= watch.quiet_until {
-            watch.quiet_until = self.now + WARNING_INTERVAL;
+        let now = cx.now();
+        self.used_at_scan = self.memory.used();
+        self.next_scan = now + SCAN_INTERVAL.max(scan_time * SCAN_INTERVAL_FACTOR);
+        if closed > 0 && now >= self.next_warning {
+            self.next_warning = now + WARNING_INTERVAL;
             tracing::warn!(
                 closed,
                 "the server is at max_memory, and is closing the connections whose buffers hold the most"
             );
         }
     }
+}
 
-    /// About what closing each connection would free of its buffers, with its token.
-    fn buffer_holders(&mut self) -> Vec<(usize, u32)> {
-        let mut holders = Vec::new();
-        for (token, connection) in &self.connections {
-            let bytes = match &connection.state {
-                State::Attached(Attached { lane, link, .. }) => {
-                    self.lanes[*lane as usize].shard.buffered_bytes(*link)
-                        + connection.stream.buffered_bytes()
-                }
-                State::Relayed(relay) => relay.buffered_bytes() + connection.stream.buffered_bytes(),
-                State::Closing(closing) => connection.charge.bytes().max(closing.output.len()),
-                // Whatever a client holds before it has been let in counts.
-                State::Greeting(_) | State::Deciding(..) | State::Admitted(..) => connection.charge.bytes(),
-            };
-            holders.extend((bytes > 0).then_some((bytes, token as u32)));
+/// The connections that hold buffers, each with about how many bytes closing it would free.
+fn buffer_holders(cx: &mut Context) -> Vec<(usize, Token)> {
+    let mut holders = Vec::new();
+    for (token, connection) in cx.connections.iter() {
+        let bytes = match &connection.state {
+            State::Attached(Attached { task, id, .. }) => {
+                cx.scheduler[*task].shard_mut().buffered_bytes(*id) + connection.stream.buffered_bytes()
+            }
+            State::Relayed(relay) => relay.buffered_bytes() + connection.stream.buffered_bytes(),
+            State::Closing(closing) => connection.charged_bytes().max(closing.output().len()),
+            // Until a client is attached, all that it holds counts.
+            State::Handshake(_) | State::Authenticating(..) | State::Admitted(..) => {
+                connection.charged_bytes()
+            }
+        };
+        if bytes > 0 {
+            holders.push((bytes, token));
         }
-        holders
     }
+    holders
+}
 
-    fn close_for_memory(&mut self, token: u32) {
-        let connection = &self.connections[token as usize];
-        if let State::Attached(Attached { lane, link, .. }) = connection.state {
-            self.lanes[lane as usize].shard.disconnect(link, DisconnectReason::MemoryShortage, self.now);
-            self.handle_engine_events(lane);
-            self.schedule_lane(lane);
-        } else {
-            tracing::debug!(peer = %connection.arrival.peer, "closed: {}", DisconnectReason::MemoryShortage);
-            self.remove(token);
-        }
+fn close_for_memory(token: Token, cx: &mut Context) {
+    let connection = &cx.connections[token];
+    if matches!(connection.state, State::Attached(_)) {
+        disconnect(token, DisconnectReason::MemoryShortage, cx);
+    } else {
+        tracing::debug!(peer = %connection.source.peer, "closed: {}", DisconnectReason::MemoryShortage);
+        cx.remove(token);
     }
 }

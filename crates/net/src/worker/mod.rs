@@ -1,251 +1,91 @@
-//! One thread's event loop.
+//! The worker threads, each with an event loop.
 //!
-//! Work is divided into *turns*: one for each broker with something to do, and one for the lobby,
-//! which holds the connections that no broker has. Turns go round in slices, and the loop polls
-//! between them, so that one broker's flood is not another's latency. See [`overrun`] for turns that
-//! take longer than a slice.
+//! [`Worker`] owns the parts and coordinates them. A new connection passes through `acceptor.rs`,
+//! `handshakes.rs` and `authenticator.rs`. From then on `attached.rs` serves it, or `relays.rs` if its broker
+//! runs on another node. `scheduler/` decides who runs when. Other threads come in through `pool.rs`.
 
 mod acceptor;
 mod attached;
+mod authenticator;
+mod connection;
+mod context;
+mod handle;
 mod handover;
 mod handshakes;
 mod memory;
-mod overrun;
+mod pool;
 mod relays;
-pub(crate) mod server;
-mod unattached;
+mod scheduler;
+mod server;
+mod timers;
+mod tokens;
 
-use std::collections::{BTreeSet, VecDeque};
-use std::io::ErrorKind;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use hashbrown::HashMap;
-use mio::{Events, Poll};
-use slab::Slab;
-use weirmq_engine::Clock;
-use weirmq_engine::{
-    Broker, BrokerId, Charge, ConnectionId, DisconnectReason, Gauge, Memory, Partition, Shard, Time,
-};
+use mio::Events;
+use mio::event::Event;
+use weirmq_engine::{DisconnectReason, Token};
 
-pub(crate) use self::acceptor::Acceptor;
-use self::attached::Lane;
-use self::handover::Pending;
-pub(crate) use self::handshakes::Stage;
-use self::handshakes::{Admitted, Candidate, Greeting};
+use self::acceptor::Acceptor;
+use self::connection::{ClosingProgress, Connection, State};
+use self::context::{Context, Interrupted};
+use self::handle::Command;
+use self::handover::Handover;
+use self::handshakes::Handshakes;
 use self::memory::MemoryWatch;
-use self::overrun::Sharing;
-use self::relays::{RELAY_BYTES, Relay};
-use self::unattached::Closing;
-use crate::admission::auth::Case;
-use crate::transport::listener::Seats;
-use crate::worker::server::Door;
-use crate::{
-    AddressLimiter, AuthResult, AuthService, Buffers, ClusterRouter, ConnectionSource, NodeId, ShardTask,
-    SocketTicket, Stream,
-};
+pub use self::pool::{Tunnel, WorkerPool};
+use self::relays::Relays;
+pub use self::scheduler::ShardTask;
+use self::scheduler::{LONG_TURN, SLICE, Turn, TurnEnd};
+pub use self::server::{Server, ServerBuilder};
+use self::timers::Timer;
+use self::tokens::{LISTENERS, TaskId, WAKER};
+use crate::relay::RelayEnd;
 
-/// How long a turn lasts if others may be waiting.
-const SLICE: Duration = Duration::from_micros(250);
 const EVENTS_PER_POLL: usize = 4096;
-/// How long a stop waits for last answers, which a disk that has failed would hold back for ever.
-const STOP_TIME: Duration = Duration::from_secs(4);
+/// How long a stop waits for the last acknowledgements, which a failed disk would hold back for ever.
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub(crate) const WAKER: mio::Token = mio::Token(usize::MAX);
-const LISTENERS: mio::Token = mio::Token(usize::MAX - 1);
-
-/// What another thread asks of a worker.
-pub(crate) enum Command {
-    /// A new connection, to take through its handshakes.
-    Greet(Box<Connection>),
-    /// An admitted client whose session belongs here.
-    Adopt(Box<Connection>, Box<Admitted>),
-    /// The gatekeeper's slow answer.
-    Decide(Case, AuthResult),
-    ShardTask(Arc<Broker>, ShardTask),
-    /// This broker's shard has mail.
-    Wake(BrokerId),
-    /// Shards of a partition that this node has taken over.
-    Resume(Vec<Shard>, Pending),
-    Release(Arc<Partition>, Pending),
-    /// These are the nodes that clients may still be relayed to.
-    KeepRelays(Arc<[NodeId]>),
-    /// The server is at `max_memory`. Being woken is all that it takes.
-    WatchMemory,
-    Stop,
-}
-
-/// What all workers have in common.
-#[derive(Clone)]
-pub(crate) struct Shared {
-    pub doors: Arc<[Door]>,
-    pub gatekeeper: Arc<dyn AuthService>,
-    pub switchboard: Option<Arc<dyn ClusterRouter>>,
-    pub guard: Arc<AddressLimiter>,
-    pub seats: Arc<Seats>,
-    pub memory: Arc<Memory>,
-    /// For connections that no broker has.
-    pub gauge: Arc<Gauge>,
-    pub clock: Clock,
-}
-
-pub(crate) struct Worker {
-    index: usize,
-    poll: Poll,
+struct Worker {
     inbox: mpsc::Receiver<Command>,
     acceptor: Acceptor,
-    shared: Shared,
-    /// CONNECTs put to the gatekeeper.
-    cases: u64,
-    now: Time,
-    buffers: Buffers,
-    relay_buffers: Buffers,
-    connections: Slab<Connection>,
-    lanes: Slab<Lane>,
-    lane_of: HashMap<BrokerId, u32>,
-    /// Connections without a broker that have something to do.
-    lobby: VecDeque<u32>,
-    lobby_has_turn: bool,
-    turns: VecDeque<Turn>,
-    timers: BTreeSet<(Time, Timer)>,
-    sharing: Sharing,
+    handshakes: Handshakes,
+    relays: Relays,
     memory_watch: MemoryWatch,
-    stopping: bool,
+    cx: Context,
+    /// It is dropped after the shards in `cx`, since other threads wait on it for those to be gone.
+    handover: Handover,
 }
 
-pub(crate) struct Connection {
-    stream: Stream,
-    arrival: ConnectionSource,
-    /// Counts it against its address until it is attached.
-    ticket: Option<Box<SocketTicket>>,
-    state: State,
-    /// Listed in the lobby or in its lane.
-    is_listed: bool,
-    /// When its time in the lobby is up.
-    deadline: Time,
-    charge: Charge,
-}
-
-enum State {
-    /// In the lobby, until its CONNECT has come.
-    Greeting(Greeting),
-    /// Waiting for the gatekeeper.
-    Deciding(Case, Box<Candidate>),
-    /// Waiting for its broker's turn.
-    Admitted(u32, Box<Admitted>),
-    Attached(Attached),
-    /// Its broker runs on another node. It stays in the lobby.
-    Relayed(Box<Relay>),
-    /// In the lobby again.
-    Closing(Box<Closing>),
-}
-
-#[derive(Clone, Copy)]
-struct Attached {
-    lane: u32,
-    link: ConnectionId,
-    /// The engine wants no input for now.
-    is_held: bool,
-    /// Its input has ended, and the engine knows.
-    has_ended: bool,
-    /// The socket has room again after being full.
-    is_unblocked: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Turn {
-    Lobby,
-    Lane(u32),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Connection(u32),
-    Lane(u32),
-    /// A lane that has been sitting out may have turns again.
-    Return(u32),
-    Accept,
-    GiveUp,
-}
-
+/// The event loop. Events only queue work, which is then done in turns.
 impl Worker {
-    pub fn new(
-        index: usize,
-        poll: Poll,
-        inbox: mpsc::Receiver<Command>,
-        acceptor: Acceptor,
-        shared: Shared,
-    ) -> Self {
-        Self {
-            index,
-            poll,
-            inbox,
-            acceptor,
-            now: shared.clock.at(Instant::now()),
-            shared,
-            cases: 0,
-            buffers: Buffers::default(),
-            relay_buffers: Buffers::with_size(RELAY_BYTES),
-            connections: Slab::new(),
-            lanes: Slab::new(),
-            lane_of: HashMap::new(),
-            lobby: VecDeque::new(),
-            lobby_has_turn: false,
-            turns: VecDeque::new(),
-            timers: BTreeSet::new(),
-            sharing: Sharing::default(),
-            memory_watch: MemoryWatch::default(),
-            stopping: false,
-        }
-    }
-
-    pub fn run(mut self) {
+    fn run(mut self) {
         let mut events = Events::with_capacity(EVENTS_PER_POLL);
-        let mut unfinished = None;
-        while !(self.stopping && self.connections.is_empty()) {
-            let is_busy = unfinished.is_some() || !self.turns.is_empty();
-            let next_timer = self.timers.first().map(|(deadline, _)| deadline.until(self.now));
-            match self.poll.poll(&mut events, if is_busy { Some(Duration::ZERO) } else { next_timer }) {
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                result => result.expect("polling fails only on a bad descriptor"),
+        let mut preempted = None;
+        while !self.has_stopped() {
+            let is_busy = preempted.is_some() || self.cx.scheduler.has_turns();
+            let timeout =
+                if is_busy { Some(Duration::ZERO) } else { self.cx.timers.time_until_next(self.cx.now()) };
+            if let Err(Interrupted) = self.cx.poll(&mut events, timeout) {
+                continue;
             }
-            let slice_end = self.tick() + SLICE;
+            let slice_end = self.cx.read_clock() + SLICE;
             self.handle_events(&events);
-            self.fire_timers();
-            self.watch_memory();
-            if self.stopping && self.connections.is_empty() {
+            self.handle_timers();
+            self.memory_watch.check(&mut self.cx);
+            if self.has_stopped() {
                 break;
             }
             // The turn that used up the last slice goes behind those that have just woken.
-            self.turns.extend(unfinished);
-            unfinished = self.take_turns(slice_end);
-        }
-        self.lanes.iter_mut().for_each(|(_, lane)| lane.shard.end_round());
-    }
-
-    /// Reads the clock.
-    #[inline]
-    fn tick(&mut self) -> Instant {
-        let instant = Instant::now();
-        self.now = self.shared.clock.at(instant);
-        instant
-    }
-
-    /// Works until `slice_end`, and returns the turn that this cut short.
-    fn take_turns(&mut self, slice_end: Instant) -> Option<Turn> {
-        while let Some(turn) = self.turns.pop_front() {
-            let has_more = match turn {
-                Turn::Lobby => self.run_lobby(slice_end),
-                Turn::Lane(lane) => self.take_turn(lane, slice_end),
-            };
-            if has_more {
-                return Some(turn);
+            if let Some(turn) = preempted {
+                self.cx.scheduler.requeue(turn);
             }
-            if !self.turns.is_empty() && self.tick() >= slice_end {
-                break;
-            }
+            preempted = self.run_turns(slice_end);
         }
-        None
+        for task in self.cx.scheduler.tasks_mut() {
+            task.shard_mut().end_round();
+        }
     }
 
     fn handle_events(&mut self, events: &Events) {
@@ -253,120 +93,204 @@ impl Worker {
         for event in events {
             match event.token() {
                 WAKER => has_commands = true,
-                LISTENERS => self.wake_acceptor(),
-                mio::Token(token) => {
-                    let Some(connection) = self.connections.get_mut(token) else {
-                        self.handle_link_event(token, event);
-                        continue;
-                    };
-                    let unblocked = connection.stream.handle_event(event);
-                    if let State::Attached(attached) = &mut connection.state {
-                        attached.is_unblocked |= unblocked;
-                    }
-                    if unblocked || connection.stream.is_readable() {
-                        self.list(token as u32);
-                    }
-                }
+                LISTENERS => self.acceptor.wake(&mut self.cx),
+                mio::Token(poll_token) => self.handle_socket_event(poll_token, event),
             }
         }
         while has_commands && let Ok(command) = self.inbox.try_recv() {
-            match command {
-                Command::Greet(connection) => self.greet(*connection),
-                Command::Adopt(connection, admitted) => self.adopt(*connection, admitted),
-                Command::Decide(case, verdict) => self.handle_verdict(case, verdict),
-                Command::ShardTask(broker, order) => self.take_order(&broker, order),
-                Command::Wake(broker) => {
-                    if let Some(&lane) = self.lane_of.get(&broker) {
-                        self.wake_lane(lane);
-                    }
-                }
-                Command::Resume(shards, _pending) => {
-                    shards.into_iter().for_each(|shard| self.resume_lane(shard))
-                }
-                Command::Release(host, pending) => self.release(&host, &pending),
-                Command::KeepRelays(nodes) => self.keep_relays(&nodes),
-                Command::WatchMemory => {}
-                Command::Stop => self.stop(),
-            }
+            self.handle_command(command);
         }
     }
 
-    fn fire_timers(&mut self) {
-        while let Some(&(deadline, timer)) = self.timers.first().filter(|(deadline, _)| *deadline <= self.now)
-        {
-            self.timers.remove(&(deadline, timer));
-            match timer {
-                Timer::Connection(token) => self.time_out(token),
-                Timer::Lane(lane) => self.handle_lane_timer(lane),
-                Timer::Return(lane) => self.end_sitting_out(lane),
-                Timer::Accept => self.wake_acceptor(),
-                Timer::GiveUp => return self.connections.clear(),
-            }
-        }
-    }
-
-    /// Puts a connection in line for attention, with its broker or in the lobby.
     #[inline]
-    fn list(&mut self, token: u32) {
-        let connection = &mut self.connections[token as usize];
-        if std::mem::replace(&mut connection.is_listed, true) {
-            return;
+    fn handle_socket_event(&mut self, poll_token: usize, event: &Event) {
+        let token = Token(poll_token as u32);
+        let Some(connection) = self.cx.connections.get_mut(token) else {
+            return self.relays.handle_link_event(poll_token, event, &mut self.cx);
+        };
+        let is_unblocked = connection.stream.handle_event(event);
+        if let State::Attached(attached) = &mut connection.state {
+            attached.needs_flush |= is_unblocked;
         }
-        match connection.state {
-            State::Admitted(lane, _) | State::Attached(Attached { lane, .. }) => {
-                self.lanes[lane as usize].ready.push_back(token);
-                self.schedule_lane(lane);
+        if is_unblocked || connection.stream.is_readable() {
+            self.cx.enqueue(token);
+        }
+    }
+
+    fn handle_command(&mut self, command: Command) {
+        let cx = &mut self.cx;
+        let now = cx.now();
+        match command {
+            Command::StartHandshake(connection) => self.handshakes.start(*connection, cx),
+            Command::Adopt(connection, admitted) => {
+                if let Some(token) = cx.insert(*connection) {
+                    attached::queue_for_attach(token, admitted, cx);
+                }
             }
-            State::Greeting(_) | State::Relayed(_) | State::Closing(_) => {
-                self.lobby.push_back(token);
-                self.schedule_lobby();
+            Command::AuthCompleted(ticket, result) => {
+                self.handshakes.handle_auth_result(ticket, result, &self.relays, cx);
             }
-            State::Deciding(..) => {}
+            Command::RunOnShard(broker, shard_task) => cx.scheduler.submit(&broker, shard_task, now),
+            Command::Wake(broker) => cx.scheduler.wake_broker(broker),
+            Command::Resume(shards, _guard) => cx.scheduler.add_recovered(shards),
+            Command::Release(partition, guard) => self.handover.release(&partition, &guard, cx),
+            Command::KeepRelays(nodes) => self.relays.retain(&nodes, cx),
+            Command::CheckMemory => {}
+            Command::Stop => self.stop(),
         }
     }
 
-    /// Moves a connection on. An entry for it in its old line becomes stale, and is skipped there.
-    fn set_state(&mut self, token: u32, state: State, deadline: Time) -> State {
-        self.set_deadline(token, deadline);
-        let connection = &mut self.connections[token as usize];
-        connection.is_listed = false;
-        let old = std::mem::replace(&mut connection.state, state);
-        connection.update_charge();
-        old
-    }
-
-    fn set_deadline(&mut self, token: u32, deadline: Time) {
-        let connection = &mut self.connections[token as usize];
-        self.timers.remove(&(connection.deadline, Timer::Connection(token)));
-        connection.deadline = deadline;
-        if deadline != Time::NEVER {
-            self.timers.insert((deadline, Timer::Connection(token)));
+    fn handle_timers(&mut self) {
+        let now = self.cx.now();
+        while let Some(timer) = self.cx.timers.pop_expired(now) {
+            match timer {
+                Timer::Connection(token) => self.handle_connection_timeout(Token(token)),
+                Timer::Shard(task) => self.cx.scheduler.handle_shard_timer(task),
+                Timer::ResumeTask(task) => self.cx.scheduler.handle_resume_timer(task),
+                Timer::ResumeAccepting => self.acceptor.wake(&mut self.cx),
+                Timer::StopDeadline => return self.cx.connections.drop_all(),
+            }
         }
     }
 
-    fn tokens_where(&self, picks: impl Fn(&State) -> bool) -> Vec<u32> {
-        let picked = self.connections.iter().filter(|(_, connection)| picks(&connection.state));
-        picked.map(|(token, _)| token as u32).collect()
-    }
-
-    fn remove(&mut self, token: u32) -> Connection {
-        let connection = self.connections.remove(token as usize);
-        self.timers.remove(&(connection.deadline, Timer::Connection(token)));
-        connection
+    fn handle_connection_timeout(&mut self, token: Token) {
+        let cx = &mut self.cx;
+        match cx.connections[token].state {
+            State::Handshake(_) => self.handshakes.handle_timeout(token, cx),
+            State::Relayed(_) => self.relays.end(token, RelayEnd::NodeLost, cx),
+            _ => drop(cx.remove(token)),
+        }
     }
 
     fn stop(&mut self) {
-        self.stopping = true;
-        self.timers.insert((self.now + STOP_TIME, Timer::GiveUp));
+        let cx = &mut self.cx;
+        cx.set_stopping();
+        cx.timers.insert(cx.now() + STOP_TIMEOUT, Timer::StopDeadline);
         self.acceptor.close();
-        for token in self.tokens_where(|_| true) {
-            match self.connections[token as usize].state {
-                State::Greeting(_) | State::Deciding(..) => drop(self.remove(token)),
-                State::Attached(_) => self.shut_out(token, DisconnectReason::ShuttingDown),
-                State::Relayed(_) => self.wind_down_relay(token),
-                // The first is refused in its turn, and the second ends by itself.
+        for token in cx.connections.tokens_where(|_| true) {
+            match cx.connections[token].state {
+                State::Handshake(_) | State::Authenticating(..) => drop(cx.remove(token)),
+                State::Attached(_) => {
+                    attached::read_and_disconnect(token, DisconnectReason::ShuttingDown, cx)
+                }
+                State::Relayed(_) => self.relays.shut_down(token, cx),
+                // The first is refused in its broker's turn, and the second ends by itself.
                 State::Admitted(..) | State::Closing(_) => {}
             }
         }
+    }
+
+    fn has_stopped(&self) -> bool {
+        self.cx.is_stopping() && self.cx.connections.is_empty()
+    }
+}
+
+/// Turns. Each of these works until `slice_end` at the latest, give or take one step.
+impl Worker {
+    /// Returns the turn that the end of the slice has preempted, if any.
+    fn run_turns(&mut self, slice_end: Instant) -> Option<Turn> {
+        while let Some(turn) = self.cx.scheduler.next_turn() {
+            let end = match turn {
+                Turn::Unattached => self.run_unattached_turn(slice_end),
+                Turn::Broker(task) => self.run_broker_turn(task, slice_end),
+            };
+            if end == TurnEnd::Preempted {
+                return Some(turn);
+            }
+            if self.cx.scheduler.has_turns() && self.cx.read_clock() >= slice_end {
+                break;
+            }
+        }
+        None
+    }
+
+    /// Runs a task, and times it if other brokers want this worker too.
+    #[inline]
+    fn run_broker_turn(&mut self, task: TaskId, slice_end: Instant) -> TurnEnd {
+        let now = self.cx.now();
+        self.cx.scheduler.begin_turn(task, now);
+        if !self.cx.scheduler.is_contended(now) {
+            return self.run_task(task, slice_end);
+        }
+        let began = self.cx.read_clock();
+        let cpu_time_before = self.cx.scheduler.start_measuring(task, self.cx.now());
+        let end = self.run_task(task, slice_end);
+        if self.cx.read_clock() - began <= LONG_TURN {
+            return end;
+        }
+        let now = self.cx.now();
+        self.cx.scheduler.record_long_turn(task, end, cpu_time_before, now, &mut self.cx.timers)
+    }
+
+    fn run_task(&mut self, task: TaskId, slice_end: Instant) -> TurnEnd {
+        let cx = &mut self.cx;
+        if !cx.scheduler[task].broker().partition().lease.holds(cx.now()) {
+            self.handover.abandon_lapsed(cx);
+            return TurnEnd::Idle;
+        }
+        let end = loop {
+            let now = cx.now();
+            let Some(step) = cx.scheduler[task].next_step(now) else { break TurnEnd::Idle };
+            attached::perform(step, task, cx);
+            if cx.read_clock() >= slice_end {
+                break TurnEnd::Preempted;
+            }
+        };
+        cx.scheduler.end_turn(task, end, &mut cx.timers);
+        if end == TurnEnd::Idle {
+            self.handover.remove_if_done(task, cx);
+        }
+        end
+    }
+
+    /// Alternates between accepting and serving, so that neither can starve the other.
+    fn run_unattached_turn(&mut self, slice_end: Instant) -> TurnEnd {
+        loop {
+            self.acceptor.accept(&self.handshakes, &mut self.cx);
+            if let Some(token) = self.cx.scheduler.next_unattached() {
+                self.serve_unattached(token);
+            } else if !self.acceptor.is_ready() {
+                self.cx.scheduler.set_unattached_idle();
+                return TurnEnd::Idle;
+            }
+            if self.cx.read_clock() >= slice_end {
+                return TurnEnd::Preempted;
+            }
+        }
+    }
+
+    fn serve_unattached(&mut self, token: Token) {
+        let cx = &mut self.cx;
+        let Some(connection) = cx.connections.get_mut(token) else { return };
+        match connection.state {
+            State::Handshake(_) => {
+                connection.set_queued(false);
+                self.handshakes.read(token, &self.relays, cx);
+            }
+            State::Relayed(_) => {
+                connection.set_queued(false);
+                self.relays.forward(token, cx);
+            }
+            State::Closing(_) => {
+                connection.set_queued(false);
+                continue_closing(token, cx);
+            }
+            // The entry is stale, and the connection may be in a task's queue by now.
+            State::Authenticating(..) | State::Admitted(..) | State::Attached(_) => {}
+        }
+        if let Some(connection) = cx.connections.get_mut(token) {
+            connection.update_charge();
+        }
+    }
+}
+
+fn continue_closing(token: Token, cx: &mut Context) {
+    let Connection { stream, state: State::Closing(closing), .. } = &mut cx.connections[token] else {
+        return;
+    };
+    match closing.advance(stream, &mut cx.buffers) {
+        ClosingProgress::Done => drop(cx.remove(token)),
+        ClosingProgress::Readable => cx.enqueue(token),
+        ClosingProgress::Blocked => {}
     }
 }

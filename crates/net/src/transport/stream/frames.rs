@@ -10,7 +10,7 @@ use super::InputEnd;
 
 const MAX_HEADER_BYTES: usize = 14;
 const MAX_CONTROL_BYTES: u64 = 125;
-/// Frames left unsent. Only a peer that pings and never reads can come near it.
+/// The limit on unsent frames. Only a peer that pings and never reads can come near it.
 const MAX_UNSENT_BYTES: usize = 256 << 10;
 const NORMAL_CLOSURE: [u8; 2] = 1000u16.to_be_bytes();
 
@@ -19,18 +19,17 @@ pub(super) struct Frames {
     /// The start of a header, or of a control frame's payload.
     partial: Vec<u8>,
     /// The frame whose payload is arriving.
-    current: Option<Incoming>,
+    current: Option<IncomingFrame>,
     /// A message has begun, and its last frame has not.
     is_in_message: bool,
     has_sent_close: bool,
-    /// Bytes for the layer below to send.
-    pub outgoing: Vec<u8>,
+    outgoing: Vec<u8>,
 }
 
-struct Incoming {
+struct IncomingFrame {
     opcode: OpCode,
     left: u64,
-    /// Turned so that its first byte is for the next byte of payload.
+    /// Rotated so that its first byte is for the next byte of payload.
     mask: [u8; 4],
 }
 
@@ -44,6 +43,11 @@ impl Frames {
             has_sent_close: false,
             outgoing: Vec::new(),
         }
+    }
+
+    /// Bytes for the layer below to send.
+    pub fn outgoing(&mut self) -> &mut Vec<u8> {
+        &mut self.outgoing
     }
 
     pub fn memory(&self) -> usize {
@@ -72,14 +76,15 @@ impl Frames {
     }
 
     /// Takes a header from the front of `input`, once all of it has come.
-    fn read_header(&mut self, input: &mut &[u8]) -> Result<Option<Incoming>, InputEnd> {
-        let (held, added) = (self.partial.len(), input.len().min(MAX_HEADER_BYTES));
+    fn read_header(&mut self, input: &mut &[u8]) -> Result<Option<IncomingFrame>, InputEnd> {
+        let held = self.partial.len();
+        let added = input.len().min(MAX_HEADER_BYTES);
         let mut bytes = [0; 2 * MAX_HEADER_BYTES];
         bytes[..held].copy_from_slice(&self.partial);
         bytes[held..held + added].copy_from_slice(&input[..added]);
         let mut cursor = Cursor::new(&bytes[..held + added]);
         let Some((header, length)) =
-            FrameHeader::parse(&mut cursor).map_err(|error| broken(&error.to_string()))?
+            FrameHeader::parse(&mut cursor).map_err(|error| protocol_error(&error.to_string()))?
         else {
             self.partial.extend_from_slice(std::mem::take(input));
             return Ok(None);
@@ -87,30 +92,31 @@ impl Frames {
         *input = &input[cursor.position() as usize - held..];
         self.partial.clear();
         self.check(&header, length)?;
-        Ok(Some(Incoming { opcode: header.opcode, left: length, mask: header.mask.unwrap_or_default() }))
+        Ok(Some(IncomingFrame { opcode: header.opcode, left: length, mask: header.mask.unwrap_or_default() }))
     }
 
     fn check(&mut self, header: &FrameHeader, length: u64) -> Result<(), InputEnd> {
         if header.rsv1 || header.rsv2 || header.rsv3 {
-            return Err(broken("a frame has a reserved bit set"));
+            return Err(protocol_error("a frame has a reserved bit set"));
         }
         if header.mask.is_some() != (self.role == Role::Server) {
-            return Err(broken("a client must mask its frames, and a server must not"));
+            return Err(protocol_error("a client must mask its frames, and a server must not"));
         }
         match header.opcode {
             OpCode::Control(_) if !header.is_final || length > MAX_CONTROL_BYTES => {
-                Err(broken("a control frame is fragmented or too long"))
+                Err(protocol_error("a control frame is fragmented or too long"))
             }
             OpCode::Control(_) => Ok(()),
             OpCode::Data(kind @ (Data::Binary | Data::Continue)) => {
-                let was_in_message = std::mem::replace(&mut self.is_in_message, !header.is_final);
+                let was_in_message = self.is_in_message;
+                self.is_in_message = !header.is_final;
                 if was_in_message == (kind == Data::Continue) {
                     Ok(())
                 } else {
-                    Err(broken("a message's frames are out of order"))
+                    Err(protocol_error("a message's frames are out of order"))
                 }
             }
-            OpCode::Data(_) => Err(broken("MQTT needs binary messages, not text")),
+            OpCode::Data(_) => Err(protocol_error("MQTT needs binary messages, not text")),
         }
     }
 
@@ -119,7 +125,7 @@ impl Frames {
         match kind {
             Control::Close => return Err(InputEnd::Closed),
             Control::Ping if self.outgoing.len() > MAX_UNSENT_BYTES => {
-                return Err(broken("the peer pings without reading the answers"));
+                return Err(protocol_error("the peer pings without reading the answers"));
             }
             Control::Ping => self.encode(OpCode::Control(Control::Pong), &payload),
             Control::Pong | Control::Reserved(_) => {}
@@ -160,11 +166,13 @@ fn append_masked(out: &mut Vec<u8>, bytes: &[u8], mask: [u8; 4]) {
     for word in words {
         *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(mask)).to_ne_bytes();
     }
-    rest.iter_mut().zip(mask).for_each(|(byte, key)| *byte ^= key);
+    for (byte, key) in rest.iter_mut().zip(mask) {
+        *byte ^= key;
+    }
 }
 
-fn broken(why: &str) -> InputEnd {
-    InputEnd::WebSocket(why.into())
+fn protocol_error(reason: &str) -> InputEnd {
+    InputEnd::WebSocket(reason.into())
 }
 
 #[cfg(test)]
@@ -177,7 +185,9 @@ mod tests {
     /// What another implementation sends as a client.
     fn sent(messages: impl IntoIterator<Item = Message>) -> Vec<u8> {
         let mut socket = WebSocket::from_raw_socket(Cursor::new(Vec::new()), Role::Client, None);
-        messages.into_iter().for_each(|message| socket.send(message).unwrap());
+        for message in messages {
+            socket.send(message).unwrap();
+        }
         socket.get_ref().get_ref().clone()
     }
 
@@ -196,8 +206,11 @@ mod tests {
             Message::Binary(long.clone().into()),
         ]);
         for step in [1, 2, 3, 7, 13, 14, 15, 4096, stream.len()] {
-            let (mut frames, mut out) = (Frames::new(Role::Server), Vec::new());
-            stream.chunks(step).for_each(|chunk| frames.decode(chunk, &mut out).unwrap());
+            let mut frames = Frames::new(Role::Server);
+            let mut out = Vec::new();
+            for chunk in stream.chunks(step) {
+                frames.decode(chunk, &mut out).unwrap();
+            }
             assert_eq!(out, [b"abc", &long[..300], &long].concat());
             assert_eq!(frames.outgoing, b"\x8a\x05hello");
             assert!(frames.memory() < 256);

@@ -4,45 +4,43 @@
 //! frames it brings.
 
 mod frames;
-mod link;
 mod proxy;
 mod tls;
 mod websocket;
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::Shutdown;
-use std::sync::Arc;
 
 use mio::event::Event;
 use mio::net::TcpStream;
 
-pub(crate) use self::proxy::Proxied;
+pub(crate) use self::proxy::ProxyOutcome;
 use self::tls::Tls;
 use self::websocket::WebSocket;
 pub use self::websocket::answer_upgrade;
-use crate::WebRequest;
+use super::{FdPermit, WebRequest};
 
 /// The most taken from a socket in one read.
 const READ_BYTES: usize = 256 << 10;
 /// The most handed to TLS or WebSocket at once, which bounds what a stalled connection holds there.
-const LAYER_BYTES: usize = 64 << 10;
+const MAX_LAYER_WRITE_BYTES: usize = 64 << 10;
 /// The most buffers in one vectored write.
 const MAX_SLICES: usize = 64;
 
-/// It remembers what the socket's edge-triggered events have said.
+/// A socket with its layers. Events are edge-triggered, so it remembers whether it can be read and written.
 pub struct Stream {
     socket: TcpStream,
     layers: Option<Box<Layers>>,
-    readable: bool,
-    /// The peer has closed, so even a short read leaves something to find: the end.
-    read_closed: bool,
-    writable: bool,
+    is_readable: bool,
+    /// The peer has closed, so even after a short read, another is needed to find the end.
+    has_peer_closed: bool,
+    is_writable: bool,
     /// A write has failed, and nothing more can be sent.
-    broken: bool,
-    /// It joins two nodes.
-    is_link: bool,
-    /// Counts it against the limit on connections for as long as it is open.
-    _seat: Option<Arc<()>>,
+    is_broken: bool,
+    /// If the socket ends without TLS's `close_notify`, the input ends with [`InputEnd::Truncated`].
+    requires_close_notify: bool,
+    /// `None` on the client's end.
+    _permit: Option<FdPermit>,
 }
 
 struct Layers {
@@ -87,25 +85,36 @@ pub enum InputEnd {
     Tls(rustls::Error),
     #[error("WebSocket: {0}")]
     WebSocket(String),
+    /// A link between nodes has ended without `close_notify`.
     #[error("the node at the other end has gone")]
-    Severed,
+    Truncated,
 }
 
 impl Stream {
     /// The server's end.
-    pub fn accept(
+    pub(crate) fn accept(
         socket: TcpStream,
         tls: Option<rustls::ServerConnection>,
         websocket: bool,
-        seat: Arc<()>,
+        permit: FdPermit,
     ) -> Self {
         let websocket = websocket.then(WebSocket::accept);
-        Self { _seat: Some(seat), ..Self::new(socket, tls.map(Tls::new), websocket) }
+        Self { _permit: Some(permit), ..Self::new(socket, tls.map(Tls::new), websocket) }
     }
 
     /// The server's end of a WebSocket whose upgrade has been answered elsewhere.
-    pub(crate) fn upgraded(socket: TcpStream, request: Option<Box<WebRequest>>, seat: Arc<()>) -> Self {
-        Self { _seat: Some(seat), ..Self::new(socket, None, Some(WebSocket::upgraded(request))) }
+    pub(crate) fn upgraded(socket: TcpStream, request: Option<Box<WebRequest>>, permit: FdPermit) -> Self {
+        Self { _permit: Some(permit), ..Self::new(socket, None, Some(WebSocket::upgraded(request))) }
+    }
+
+    /// Either end of a TLS connection on which an orderly close must be told from a failure.
+    pub(crate) fn requiring_close_notify(
+        socket: TcpStream,
+        tls: rustls::Connection,
+        permit: FdPermit,
+    ) -> Self {
+        let stream = Self::new(socket, Some(Tls::new(tls)), None);
+        Self { requires_close_notify: true, _permit: Some(permit), ..stream }
     }
 
     /// The client's end, on a socket that is connected. With a `websocket` URL, nothing can be
@@ -126,12 +135,12 @@ impl Stream {
         Self {
             socket,
             layers,
-            readable: false,
-            read_closed: false,
-            writable: true,
-            broken: false,
-            is_link: false,
-            _seat: None,
+            is_readable: false,
+            has_peer_closed: false,
+            is_writable: true,
+            is_broken: false,
+            requires_close_notify: false,
+            _permit: None,
         }
     }
 
@@ -152,49 +161,58 @@ impl Stream {
         self.layers.as_ref()?.tls.as_ref()?.peer_certificate()
     }
 
-    /// What its WebSocket upgrade has said of the page that it comes from. It is given only once.
+    /// Its WebSocket upgrade, if that had an `Origin` header. Later calls return `None`.
     pub fn take_web_request(&mut self) -> Option<Box<WebRequest>> {
-        self.layers.as_mut()?.websocket.as_mut()?.request.take()
+        self.layers.as_mut()?.websocket.as_mut()?.take_request()
     }
 
-    /// What its layers hold.
+    /// The bytes of memory that its layers hold.
     #[inline]
     pub fn memory(&self) -> usize {
         let Some(layers) = &self.layers else { return 0 };
         size_of::<Layers>() + layers.tls.as_ref().map_or(0, Tls::fixed_bytes) + self.buffered_bytes()
     }
 
-    /// The part of that which is data on its way in or out.
+    /// The part of [`Self::memory`] that is data on its way in or out.
     pub fn buffered_bytes(&self) -> usize {
         let Some(layers) = &self.layers else { return 0 };
         layers.tls.as_ref().map_or(0, Tls::buffered_bytes)
             + layers.websocket.as_ref().map_or(0, WebSocket::buffered_bytes)
     }
 
-    /// Notes an event, and says whether it unblocked writing.
+    /// Records an event. Returns `true` if the socket was full and now has room.
     #[inline]
     pub fn handle_event(&mut self, event: &Event) -> bool {
-        self.read_closed |= event.is_read_closed() || event.is_error();
-        self.readable |= event.is_readable() || self.read_closed;
-        let unblocked = event.is_writable() && !self.writable && !self.broken;
-        self.writable |= unblocked;
-        unblocked
+        self.has_peer_closed |= event.is_read_closed() || event.is_error();
+        self.is_readable |= event.is_readable() || self.has_peer_closed;
+        let is_unblocked = event.is_writable() && !self.is_writable && !self.is_broken;
+        self.is_writable |= is_unblocked;
+        is_unblocked
     }
 
     /// Whether a read may find something.
     #[inline]
     pub fn is_readable(&self) -> bool {
-        self.readable
+        self.is_readable
     }
 
     /// Makes the stream count as readable without an event, until a read finds nothing.
     pub fn expect_input(&mut self) {
-        self.readable = true;
+        self.is_readable = true;
     }
 
     /// Whether a write has failed. What the peer sent before that can still be read.
     pub fn is_broken(&self) -> bool {
-        self.broken
+        self.is_broken
+    }
+
+    /// Whether the peer has closed. There may still be input to read.
+    pub(crate) fn has_peer_closed(&self) -> bool {
+        self.has_peer_closed
+    }
+
+    pub(crate) fn is_tls_handshaking(&self) -> bool {
+        self.layers.as_ref().and_then(|layers| layers.tls.as_ref()).is_some_and(Tls::is_handshaking)
     }
 
     /// Reads once. A layer may have an answer to send afterwards, for [`Self::flush`].
@@ -204,7 +222,10 @@ impl Stream {
         let Some(layers) = &mut self.layers else { return Received { bytes, ending } };
         if let Some(tls) = &mut layers.tls {
             buffers.decrypted.clear();
-            ending = ending.map(|ending| if self.is_link { InputEnd::Severed } else { ending });
+            if ending.is_some() && self.requires_close_notify {
+                // If these bytes hold a `close_notify`, `decrypt` overrides this.
+                ending = Some(InputEnd::Truncated);
+            }
             ending = tls.decrypt(bytes, &mut buffers.decrypted).err().or(ending);
             bytes = &buffers.decrypted;
         }
@@ -216,9 +237,9 @@ impl Stream {
         Received { bytes, ending }
     }
 
-    /// Reads once and throws the bytes away. Returns `false` at the end of the input.
-    pub fn discard(&mut self, buffers: &mut Buffers) -> bool {
-        self.read_socket(&mut buffers.raw).ending.is_none()
+    /// Reads once and throws the bytes away. Returns how the input has ended, if it has.
+    pub(crate) fn discard_input(&mut self, buffers: &mut Buffers) -> Option<InputEnd> {
+        self.read_socket(&mut buffers.raw).ending
     }
 
     #[inline]
@@ -229,61 +250,65 @@ impl Stream {
             Err(error) if error.kind() == ErrorKind::WouldBlock => (0, None),
             Err(error) => (0, Some(InputEnd::Socket(error))),
         };
-        // A short read has emptied the socket, which saves the call that would only say so.
-        self.readable = count == buffer.len() || (count > 0 && self.read_closed);
+        // A short read has emptied the socket, so no further read is needed to find that out.
+        self.is_readable = count == buffer.len() || (count > 0 && self.has_peer_closed);
         Received { bytes: &buffer[..count], ending }
     }
 
-    /// Takes bytes from the front of `slices`, and says how many.
-    /// It takes none while the socket is full.
+    /// Writes bytes from the front of `slices`, and returns their number, which is 0 while the socket is full.
     #[inline]
     pub fn write<'s>(&mut self, mut slices: impl Iterator<Item = &'s [u8]>) -> usize {
         if !self.flush() {
             return 0;
         }
         if let Some(layers) = &mut self.layers {
-            let count = layers.take(slices);
+            let count = layers.encode(slices);
             self.flush();
             return count;
         }
         let Some(first) = slices.next() else { return 0 };
         let Some(second) = slices.next() else {
             let result = self.socket.write(first);
-            return self.note_write(result, first.len());
+            return self.record_write(result, first.len());
         };
         let mut vector = [IoSlice::new(&[]); MAX_SLICES];
-        let (mut used, mut offered) = (0, 0);
+        let mut used = 0;
+        let mut offered = 0;
         for (place, slice) in vector.iter_mut().zip([first, second].into_iter().chain(slices)) {
             *place = IoSlice::new(slice);
-            (used, offered) = (used + 1, offered + slice.len());
+            used += 1;
+            offered += slice.len();
         }
         let result = self.socket.write_vectored(&vector[..used]);
-        self.note_write(result, offered)
+        self.record_write(result, offered)
     }
 
-    /// Sends what the layers hold, and says whether more can be written.
+    /// Sends what the layers hold. Returns `true` if all of it has gone, and more can be written.
     #[inline]
     pub fn flush(&mut self) -> bool {
-        while self.writable
+        while self.is_writable
             && let Some(result) = self.layers.as_mut().and_then(|layers| layers.send(&mut self.socket))
         {
-            self.note_write(result, 1);
+            self.record_write(result, 1);
         }
-        self.writable
+        self.is_writable
     }
 
+    /// Returns the number of bytes written. Fewer than `expected` means that the socket is full.
     #[inline]
-    fn note_write(&mut self, result: io::Result<usize>, expected: usize) -> usize {
-        self.broken = result.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock);
-        if self.broken {
-            (self.readable, self.read_closed) = (true, true);
+    fn record_write(&mut self, result: io::Result<usize>, expected: usize) -> usize {
+        self.is_broken = result.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock);
+        if self.is_broken {
+            self.is_readable = true;
+            self.has_peer_closed = true;
         }
         let count = result.unwrap_or(0);
-        self.writable = count >= expected;
+        self.is_writable = count >= expected;
         count
     }
 
-    /// Says goodbye in each layer and closes the sending half. Call it until it returns `true`.
+    /// Sends WebSocket's Close frame and TLS's `close_notify`, and closes the sending half. Returns `false` if the
+    /// socket is full, and it must be called again.
     pub fn finish(&mut self) -> bool {
         if let Some(websocket) = self.layers.as_mut().and_then(|layers| layers.websocket.as_mut()) {
             websocket.close();
@@ -295,16 +320,22 @@ impl Stream {
         }
         let is_done = self.flush();
         if is_done {
-            // It fails only if the peer has gone already.
-            let _ = self.socket.shutdown(Shutdown::Write);
+            self.shut_down_writing();
         }
         is_done
+    }
+
+    /// Closes the sending half at once, without closing the layers.
+    pub(crate) fn shut_down_writing(&mut self) {
+        // It fails only if the peer has gone already.
+        let _ = self.socket.shutdown(Shutdown::Write);
     }
 }
 
 impl Layers {
-    fn take<'s>(&mut self, slices: impl Iterator<Item = &'s [u8]>) -> usize {
-        let mut room = LAYER_BYTES;
+    /// Passes bytes from the front of `slices` to the top layer, and returns their number.
+    fn encode<'s>(&mut self, slices: impl Iterator<Item = &'s [u8]>) -> usize {
+        let mut room = MAX_LAYER_WRITE_BYTES;
         let parts = slices.take(MAX_SLICES).map_while(|slice| {
             let part = &slice[..slice.len().min(room)];
             room -= part.len();
@@ -323,17 +354,24 @@ impl Layers {
         let framed = self.websocket.as_mut().map(WebSocket::outgoing).filter(|framed| !framed.is_empty());
         let Some(tls) = &mut self.tls else {
             let framed = framed?;
-            return Some(socket.write(framed).inspect(|&count| forget_sent(framed, count)));
+            let result = socket.write(framed);
+            if let Ok(count) = result {
+                remove_sent(framed, count);
+            }
+            return Some(result);
         };
-        if let Some(framed) = framed.filter(|_| !tls.has_unsent()) {
+        if let Some(framed) = framed
+            && !tls.has_unsent()
+        {
             let count = tls.encrypt(&[IoSlice::new(framed)]);
-            forget_sent(framed, count);
+            remove_sent(framed, count);
         }
         tls.has_unsent().then(|| tls.send(socket))
     }
 }
 
-fn forget_sent(buffer: &mut Vec<u8>, count: usize) {
+/// Frees the buffer once it is empty, so that an idle connection holds none.
+fn remove_sent(buffer: &mut Vec<u8>, count: usize) {
     buffer.drain(..count);
     if buffer.is_empty() {
         *buffer = Vec::new();

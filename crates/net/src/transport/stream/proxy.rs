@@ -11,42 +11,47 @@ use super::{Buffers, Stream};
 const MAX_HEADER_BYTES: usize = 4096;
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Proxied {
+pub(crate) enum ProxyOutcome {
     Incomplete,
-    /// `None` for the balancer's own connection, such as a health check.
+    /// The client's address, or `None` for the balancer's own connection, such as a health check.
     From(Option<SocketAddr>),
     Invalid,
 }
 
 impl Stream {
     /// Takes the header once all of it is there, and leaves what follows it for the other layers.
-    pub(crate) fn read_proxy_header(&mut self, buffers: &mut Buffers) -> Proxied {
+    pub(crate) fn read_proxy_header(&mut self, buffers: &mut Buffers) -> ProxyOutcome {
         let buffer = &mut buffers.raw[..MAX_HEADER_BYTES];
         let (outcome, length) = match self.socket.peek(buffer) {
             Ok(count) => parse(&buffer[..count]),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => (Proxied::Incomplete, 0),
-            Err(_) => (Proxied::Invalid, 0),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => (ProxyOutcome::Incomplete, 0),
+            Err(_) => (ProxyOutcome::Invalid, 0),
         };
-        self.readable = outcome != Proxied::Incomplete;
+        self.is_readable = outcome != ProxyOutcome::Incomplete;
         match outcome {
-            Proxied::Incomplete if self.read_closed => Proxied::Invalid,
-            Proxied::From(_) if self.socket.read_exact(&mut buffer[..length]).is_err() => Proxied::Invalid,
+            ProxyOutcome::Incomplete if self.has_peer_closed => ProxyOutcome::Invalid,
+            ProxyOutcome::From(_) if self.socket.read_exact(&mut buffer[..length]).is_err() => {
+                ProxyOutcome::Invalid
+            }
             outcome => outcome,
         }
     }
 }
 
-/// With the outcome comes the header's length.
-fn parse(bytes: &[u8]) -> (Proxied, usize) {
+/// Returns the outcome, and the length of the header if it is complete.
+fn parse(bytes: &[u8]) -> (ProxyOutcome, usize) {
     match ProxyHeader::parse(bytes, ParseConfig { include_tlvs: false, ..ParseConfig::default() }) {
         Ok((header, length)) => {
             let source = header.proxied_address().map(|address| address.source);
-            (Proxied::From(source.map(|source| (source.ip().to_canonical(), source.port()).into())), length)
+            (
+                ProxyOutcome::From(source.map(|source| (source.ip().to_canonical(), source.port()).into())),
+                length,
+            )
         }
         Err(proxy_header::Error::BufferTooShort) if bytes.len() < MAX_HEADER_BYTES => {
-            (Proxied::Incomplete, 0)
+            (ProxyOutcome::Incomplete, 0)
         }
-        Err(_) => (Proxied::Invalid, 0),
+        Err(_) => (ProxyOutcome::Invalid, 0),
     }
 }
 
@@ -65,12 +70,12 @@ mod tests {
     fn a_header_is_awaited_until_it_is_whole_and_no_longer() {
         for header in HEADERS {
             for length in 0..header.len() {
-                assert_eq!(parse(&header[..length]).0, Proxied::Incomplete, "{length} of {header:?}");
+                assert_eq!(parse(&header[..length]).0, ProxyOutcome::Incomplete, "{length} of {header:?}");
             }
-            let expected = (Proxied::From("192.0.2.7:4660".parse().ok()), header.len());
+            let expected = (ProxyOutcome::From("192.0.2.7:4660".parse().ok()), header.len());
             assert_eq!(parse(&[header, b"\x10\x0c"].concat()), expected);
         }
-        assert_eq!(parse(b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0").0, Proxied::Invalid);
+        assert_eq!(parse(b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0").0, ProxyOutcome::Invalid);
     }
 
     #[test]

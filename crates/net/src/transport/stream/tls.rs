@@ -8,17 +8,17 @@ use super::InputEnd;
 const IDLE_BYTES: usize = 7 << 10;
 /// The same, during the handshake.
 const HANDSHAKE_BYTES: usize = 24 << 10;
-/// The most that it holds of a record or handshake message that is not whole.
+/// The most that it holds of an incomplete record or handshake message.
 const MAX_PARTIAL_BYTES: usize = 64 << 10;
 /// Its buffer for reading grows in steps of this size.
-const READ_BYTES: usize = 4 << 10;
+const READ_BUFFER_STEP: usize = 4 << 10;
 
 pub(super) struct Tls {
     connection: rustls::Connection,
-    /// At least what it holds of a record that is not whole.
-    partial: usize,
+    /// An upper estimate of what `rustls` holds of an incomplete record. It does not report that itself.
+    partial_bytes: usize,
     /// About what it has encrypted and not yet sent.
-    unsent: usize,
+    unsent_bytes: usize,
 }
 
 /// A source with nothing to read.
@@ -33,32 +33,34 @@ impl Read for Empty {
 impl Tls {
     pub fn new(connection: impl Into<rustls::Connection>) -> Self {
         let mut connection = connection.into();
-        // The stream offers more only once the last lot has been sent.
+        // No limit is needed, because the stream offers more only once all has been sent.
         connection.set_buffer_limit(None);
-        Self { connection, partial: 0, unsent: 0 }
+        Self { connection, partial_bytes: 0, unsent_bytes: 0 }
     }
 
-    /// What it holds however idle it is.
+    /// The memory that it holds even when idle.
     pub fn fixed_bytes(&self) -> usize {
         if self.is_handshaking() { HANDSHAKE_BYTES } else { IDLE_BYTES }
     }
 
-    /// What it holds besides that. Small amounts fit into the buffers that it always has.
+    /// The memory that it holds besides that. Small amounts fit into the buffers that it always has.
     pub fn buffered_bytes(&self) -> usize {
-        self.partial / READ_BYTES * READ_BYTES + self.unsent
+        self.partial_bytes / READ_BUFFER_STEP * READ_BUFFER_STEP + self.unsent_bytes
     }
 
     /// Appends the plain text in `records` to `out`, also when the stream ends among them.
     pub fn decrypt(&mut self, records: &[u8], out: &mut Vec<u8>) -> Result<(), InputEnd> {
-        let (start, was_handshaking) = (out.len(), self.is_handshaking());
+        let start = out.len();
+        let was_handshaking = self.is_handshaking();
         let outcome = self.read_records(records, out);
-        let taken = self.partial + records.len();
-        self.partial = match out.len() - start {
+        let taken = self.partial_bytes + records.len();
+        // Once a record or the handshake is complete, only bytes from this call can be left over.
+        self.partial_bytes = match out.len() - start {
             0 if was_handshaking == self.is_handshaking() => taken,
             decrypted => taken.saturating_sub(decrypted).min(records.len()),
         };
-        self.partial = self.partial.min(MAX_PARTIAL_BYTES);
-        if taken > READ_BYTES {
+        self.partial_bytes = self.partial_bytes.min(MAX_PARTIAL_BYTES);
+        if taken > READ_BUFFER_STEP {
             // `rustls` shrinks its buffer only when it is about to read.
             let _ = self.connection.read_tls(&mut Empty);
         }
@@ -92,7 +94,7 @@ impl Tls {
 
     pub fn encrypt(&mut self, parts: &[IoSlice]) -> usize {
         let count = self.connection.writer().write_vectored(parts).unwrap_or(0);
-        self.unsent += count;
+        self.unsent_bytes += count;
         count
     }
 
@@ -103,7 +105,7 @@ impl Tls {
     pub fn send(&mut self, socket: &mut impl Write) -> io::Result<usize> {
         let outcome = self.connection.write_tls(socket);
         if !self.has_unsent() {
-            self.unsent = 0;
+            self.unsent_bytes = 0;
         }
         outcome
     }

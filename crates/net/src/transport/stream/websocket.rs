@@ -11,7 +11,7 @@ use weirmq_codec::Frame;
 
 use super::InputEnd;
 use super::frames::Frames;
-use crate::WebRequest;
+use crate::transport::WebRequest;
 
 /// In order of preference. The second is what MQTT 3.1 clients offer.
 const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
@@ -20,8 +20,8 @@ const MAX_HEAD_BYTES: usize = 32 << 10;
 
 pub(super) struct WebSocket {
     frames: Frames,
-    /// On the server, until the client has been admitted.
-    pub request: Option<Box<WebRequest>>,
+    /// On the server, until it is taken for authentication.
+    request: Option<Box<WebRequest>>,
     /// Present until the HTTP upgrade is complete.
     upgrade: Option<Upgrade>,
     /// What is left of the packet in which the last outgoing message ended.
@@ -45,10 +45,10 @@ impl WebSocket {
     }
 
     pub fn connect(url: &str) -> Result<Self, InputEnd> {
-        let ending = |error: tungstenite::Error| InputEnd::WebSocket(error.to_string());
-        let mut request = url.into_client_request().map_err(ending)?;
+        let to_input_end = |error: tungstenite::Error| InputEnd::WebSocket(error.to_string());
+        let mut request = url.into_client_request().map_err(to_input_end)?;
         request.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(SUBPROTOCOLS[0]));
-        let (head, key) = client::generate_request(request).map_err(ending)?;
+        let (head, key) = client::generate_request(request).map_err(to_input_end)?;
         let mut websocket = Self::new(Role::Client, Some(derive_accept_key(key.as_bytes())));
         *websocket.outgoing() = head;
         Ok(websocket)
@@ -59,13 +59,17 @@ impl WebSocket {
         Self { frames: Frames::new(role), request: None, upgrade, packet_left: 0 }
     }
 
+    pub fn take_request(&mut self) -> Option<Box<WebRequest>> {
+        self.request.take()
+    }
+
     pub fn buffered_bytes(&self) -> usize {
         self.frames.memory() + self.upgrade.as_ref().map_or(0, |upgrade| upgrade.head.capacity())
     }
 
     /// Bytes for the layer below to send.
     pub fn outgoing(&mut self) -> &mut Vec<u8> {
-        &mut self.frames.outgoing
+        self.frames.outgoing()
     }
 
     /// Appends the MQTT bytes in `input` to `out`, also when the stream ends among them.
@@ -73,17 +77,21 @@ impl WebSocket {
         if self.upgrade.is_none() {
             return self.frames.decode(input, out);
         }
-        self.upgrade(input)?.map_or(Ok(()), |frames| self.frames.decode(&frames, out))
+        match self.upgrade(input)? {
+            Some(rest) => self.frames.decode(&rest, out),
+            None => Ok(()),
+        }
     }
 
-    /// Sends bytes from the front of `parts` as one message, and says how many.
+    /// Sends bytes from the front of `parts` as one message, and returns their number.
     pub fn frame(&mut self, parts: &[IoSlice]) -> usize {
         if self.upgrade.is_some() || parts.is_empty() {
             return 0;
         }
         let mut bytes = parts.iter().map(|part| &part[..]).collect::<Vec<_>>().concat();
         // Some clients expect whole packets in a message, so end on a boundary if there is one.
-        let (mut boundary, mut next) = (0, self.packet_left);
+        let mut boundary = 0;
+        let mut next = self.packet_left;
         while next <= bytes.len() {
             boundary = next;
             let Ok(Some(size)) = Frame::declared_size(&bytes[next..]) else { break };
@@ -109,14 +117,19 @@ impl WebSocket {
     fn upgrade(&mut self, input: &[u8]) -> Result<Option<Vec<u8>>, InputEnd> {
         let Some(upgrade) = &mut self.upgrade else { return Ok(Some(input.into())) };
         upgrade.head.extend_from_slice(input);
-        // A head ends with a line, so nothing else is worth parsing again for.
-        let head =
-            if input.contains(&b'\n') || upgrade.head.len() == input.len() { &upgrade.head[..] } else { &[] };
-        let outgoing = &mut self.frames.outgoing;
+        // Only a line break can complete the head. The first bytes are parsed too, to reject other protocols early.
+        let is_worth_parsing = input.contains(&b'\n') || upgrade.head.len() == input.len();
+        let head = if is_worth_parsing { &upgrade.head[..] } else { &[] };
+        let outgoing = self.frames.outgoing();
         let used = match &upgrade.expected_accept {
             Some(expected) => check_response(head, expected),
-            None => answer_request(head, outgoing, &mut self.request)
-                .inspect_err(|why| reject_request(why, outgoing)),
+            None => {
+                let used = answer_request(head, outgoing, &mut self.request);
+                if let Err(reason) = &used {
+                    reject_request(reason, outgoing);
+                }
+                used
+            }
         };
         match used.map_err(InputEnd::WebSocket)? {
             Some(used) => Ok(self.upgrade.take().map(|mut upgrade| upgrade.head.split_off(used))),
@@ -132,17 +145,17 @@ impl WebSocket {
 fn answer_request(
     head: &[u8],
     out: &mut Vec<u8>,
-    kept: &mut Option<Box<WebRequest>>,
+    web_request: &mut Option<Box<WebRequest>>,
 ) -> Result<Option<usize>, String> {
     let Some((used, request)) = server::Request::try_parse(head).map_err(|error| error.to_string())? else {
         return Ok(None);
     };
     server::write_response(out, &answer_upgrade(&request)?).map_err(|error| error.to_string())?;
-    *kept = WebRequest::from_headers(request.headers());
+    *web_request = WebRequest::from_headers(request.headers());
     Ok(Some(used))
 }
 
-/// The answer that agrees to MQTT over WebSocket, or why there is none.
+/// The response that accepts an upgrade to MQTT over WebSocket, or the reason for rejecting it.
 pub fn answer_upgrade(request: &server::Request) -> Result<server::Response, String> {
     let mut response = server::create_response(request).map_err(|error| error.to_string())?;
     let offers = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL);
@@ -154,22 +167,21 @@ pub fn answer_upgrade(request: &server::Request) -> Result<server::Response, Str
     Ok(response)
 }
 
-fn reject_request(why: &str, out: &mut Vec<u8>) {
-    let body = format!("This port serves MQTT over WebSocket: {why}\n");
+fn reject_request(reason: &str, out: &mut Vec<u8>) {
+    let body = format!("This port serves MQTT over WebSocket: {reason}\n");
     let head = "HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Type: text/plain\r\nContent-Length";
     out.extend(format!("{head}: {}\r\n\r\n{body}", body.len()).bytes());
 }
 
 /// Once `head` holds a whole response that agrees to the upgrade, returns its length.
 fn check_response(head: &[u8], expected_accept: &str) -> Result<Option<usize>, String> {
-    match client::Response::try_parse(head).map_err(|error| error.to_string())? {
-        None => Ok(None),
-        Some((used, response))
-            if response.headers().get(SEC_WEBSOCKET_ACCEPT).is_some_and(|key| key == expected_accept) =>
-        {
-            Ok(Some(used))
-        }
-        Some((_, response)) => Err(format!("the server answered the upgrade with {}", response.status())),
+    let Some((used, response)) = client::Response::try_parse(head).map_err(|error| error.to_string())? else {
+        return Ok(None);
+    };
+    if response.headers().get(SEC_WEBSOCKET_ACCEPT).is_some_and(|key| key == expected_accept) {
+        Ok(Some(used))
+    } else {
+        Err(format!("the server answered the upgrade with {}", response.status()))
     }
 }
 
@@ -182,8 +194,8 @@ mod tests {
     use super::*;
 
     fn pair() -> (WebSocket, WebSocket) {
-        let (mut client, mut server) =
-            (WebSocket::connect("ws://localhost/any").unwrap(), WebSocket::accept());
+        let mut client = WebSocket::connect("ws://localhost/any").unwrap();
+        let mut server = WebSocket::accept();
         for byte in take(client.outgoing()) {
             server.unframe(&[byte], &mut Vec::new()).unwrap();
         }
@@ -199,7 +211,9 @@ mod tests {
                 .to_bytes(Version::V3_1_1)
         };
         let stream = [packet(35), packet(35), packet(35), packet(244), packet(5)].concat();
-        let (mut rest, mut sizes, mut arrived) = (&stream[..], Vec::new(), Vec::new());
+        let mut rest = &stream[..];
+        let mut sizes = Vec::new();
+        let mut arrived = Vec::new();
         while !rest.is_empty() {
             let count = server.frame(&[IoSlice::new(&rest[..rest.len().min(100)])]);
             client.unframe(&take(server.outgoing()), &mut arrived).unwrap();

@@ -1,0 +1,159 @@
+//! What a worker lends to each of its parts, and the changes of a connection's state that they all make.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll, Registry};
+use weirmq_engine::{ClientCapabilities, Clock, Output, Refusal, Time, Token};
+
+use super::connection::{Attached, Closing, Connection, ConnectionTable, Handshake, LINGER_TIME, State};
+use super::pool::WorkerPool;
+use super::scheduler::Scheduler;
+use super::timers::Timers;
+use crate::transport::Buffers;
+
+/// The public fields are public so that they can be borrowed together. Each guards its own state.
+pub(super) struct Context {
+    pub connections: ConnectionTable,
+    pub scheduler: Scheduler,
+    pub timers: Timers,
+    pub buffers: Buffers,
+    index: usize,
+    pool: WorkerPool,
+    poll: Poll,
+    clock: Clock,
+    now: Time,
+    is_stopping: bool,
+}
+
+/// The worker's surroundings.
+impl Context {
+    pub fn new(index: usize, poll: Poll, pool: WorkerPool, clock: Clock) -> Self {
+        Self {
+            connections: ConnectionTable::default(),
+            scheduler: Scheduler::new(index),
+            timers: Timers::default(),
+            buffers: Buffers::default(),
+            index,
+            pool,
+            poll,
+            clock,
+            now: clock.at(Instant::now()),
+            is_stopping: false,
+        }
+    }
+
+    /// This worker's index in the pool.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    pub fn pool(&self) -> &WorkerPool {
+        &self.pool
+    }
+
+    pub fn registry(&self) -> &Registry {
+        self.poll.registry()
+    }
+
+    /// Waits for events. It fails only if a signal has interrupted it.
+    #[inline]
+    pub fn poll(&mut self, events: &mut Events, timeout: Option<Duration>) -> Result<(), Interrupted> {
+        match self.poll.poll(events, timeout) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(Interrupted),
+            result => result.expect("polling fails only on a bad descriptor"),
+        }
+        Ok(())
+    }
+
+    /// The time at the last [`Self::read_clock`].
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    #[inline]
+    pub fn read_clock(&mut self) -> Instant {
+        let instant = Instant::now();
+        self.now = self.clock.at(instant);
+        instant
+    }
+
+    #[inline]
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping
+    }
+
+    pub fn set_stopping(&mut self) {
+        self.is_stopping = true;
+    }
+}
+
+pub(super) struct Interrupted;
+
+/// Connections.
+impl Context {
+    /// `None` if the connection cannot be polled, and has been dropped.
+    pub fn insert(&mut self, connection: Connection) -> Option<Token> {
+        self.connections.insert(connection, self.poll.registry())
+    }
+
+    /// Has a connection served in its broker's next turn, or in that of the unattached connections.
+    #[inline]
+    pub fn enqueue(&mut self, token: Token) {
+        let connection = &mut self.connections[token];
+        if connection.is_queued() {
+            return;
+        }
+        connection.set_queued(true);
+        match connection.state {
+            State::Admitted(task, _) | State::Attached(Attached { task, .. }) => {
+                self.scheduler.enqueue_for_task(task, token);
+            }
+            State::Handshake(_) | State::Relayed(_) | State::Closing(_) => {
+                self.scheduler.enqueue_unattached(token);
+            }
+            // The socket is left alone until the result has come.
+            State::Authenticating(..) => {}
+        }
+    }
+
+    /// Returns the old state. If the connection was queued in that state, the entry is now stale, and is
+    /// skipped when its turn comes.
+    pub fn set_state(&mut self, token: Token, state: State, deadline: Time) -> State {
+        self.set_deadline(token, deadline);
+        let connection = &mut self.connections[token];
+        connection.set_queued(false);
+        let old = std::mem::replace(&mut connection.state, state);
+        connection.update_charge();
+        old
+    }
+
+    /// Leaves a placeholder, which the caller must replace with the next state.
+    pub fn take_state(&mut self, token: Token) -> State {
+        self.set_state(token, State::Handshake(Handshake::default()), Time::NEVER)
+    }
+
+    pub fn set_deadline(&mut self, token: Token, deadline: Time) {
+        self.connections.set_deadline(token, deadline, &mut self.timers);
+    }
+
+    /// Answers a CONNECT with a refusal, and closes the connection.
+    pub fn refuse(&mut self, token: Token, capabilities: ClientCapabilities, refusal: &Refusal) {
+        let peer = self.connections[token].source.peer;
+        tracing::debug!(%peer, "refused with {}: {}", refusal.code(), refusal);
+        self.close(token, capabilities.encode_refusal(refusal).into());
+    }
+
+    /// Closes a connection gracefully, after sending `output`.
+    pub fn close(&mut self, token: Token, output: Output) {
+        self.set_state(token, State::Closing(Box::new(Closing::new(output))), self.now + LINGER_TIME);
+        self.connections[token].stream.expect_input();
+        self.enqueue(token);
+    }
+
+    /// Dropping the result closes the socket at once.
+    pub fn remove(&mut self, token: Token) -> Connection {
+        self.connections.remove(token, &mut self.timers)
+    }
+}

@@ -1,0 +1,147 @@
+//! What other threads can ask of the workers.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use weirmq_engine::{Broker, Charge, Gauge, Partition, RefusedConnect, Shard};
+
+use super::connection::{Connection, Stage};
+use super::handle::{Command, WorkerHandle};
+use super::scheduler::ShardTask;
+use crate::admission::ConnectionSource;
+use crate::relay::{LinkKeys, NodeId, accept_link};
+use crate::transport::{FdBudget, FdPermit, Stream, WebRequest};
+
+/// A handle to all the workers. Other threads reach the shards through it, and so does each worker.
+#[derive(Clone)]
+pub struct WorkerPool {
+    handles: Arc<[WorkerHandle]>,
+    fd_budget: Arc<FdBudget>,
+    /// For the memory of connections that are attached to no broker.
+    gauge: Arc<Gauge>,
+}
+
+/// The HTTP server's end of a socket pair to a worker. It copies a client's WebSocket frames both ways.
+pub struct Tunnel {
+    /// Non-blocking.
+    pub socket: UnixStream,
+    /// For `socket` and for the client's own socket. Hold them for as long as those are open.
+    pub seats: [FdPermit; 2],
+    /// For the buffers that the copying needs.
+    pub charge: Charge,
+}
+
+impl WorkerPool {
+    pub(super) fn new(handles: Arc<[WorkerHandle]>, gauge: Arc<Gauge>) -> Self {
+        Self { handles, fd_budget: Arc::default(), gauge }
+    }
+
+    /// The number of workers.
+    pub fn workers(&self) -> usize {
+        self.handles.len()
+    }
+
+    /// Runs a task on one of a broker's shards. It is dropped if the worker has stopped, or if the broker's
+    /// lease is not open.
+    pub fn submit(&self, worker: usize, broker: &Arc<Broker>, task: ShardTask) {
+        self.send(worker, Command::RunOnShard(Arc::clone(broker), task));
+    }
+
+    /// Takes a client whose WebSocket upgrade the HTTP server has answered. It is admitted like any other.
+    pub fn tunnel(&self, source: ConnectionSource, request: Option<Box<WebRequest>>) -> io::Result<Tunnel> {
+        let permits = [self.fd_budget.acquire()?, self.fd_budget.acquire()?];
+        let (http_end, worker_end) = UnixStream::pair()?;
+        http_end.set_nonblocking(true)?;
+        worker_end.set_nonblocking(true)?;
+        // A `Stream` only reads, writes and shuts down, which work alike on TCP and Unix sockets.
+        let worker_end = mio::net::TcpStream::from_std(OwnedFd::from(worker_end).into());
+        let stream = Stream::upgraded(worker_end, request, self.fd_budget.acquire()?);
+        self.start_handshake(0, Connection::new(stream, source, Stage::Connect, &self.gauge));
+        Ok(Tunnel { socket: http_end, seats: permits, charge: Charge::new(&self.gauge) })
+    }
+
+    /// Takes a non-blocking connection on which another node relays a client.
+    pub fn take_link(&self, socket: std::net::TcpStream, keys: &LinkKeys) -> io::Result<()> {
+        let source = ConnectionSource { listener: 0, peer: socket.peer_addr()? };
+        let stream = accept_link(mio::net::TcpStream::from_std(socket), keys, self.fd_budget.acquire()?)?;
+        // Linux gives outgoing connections even ports, so the lowest bit would not spread them.
+        let worker = usize::from(source.peer.port() / 2) % self.workers();
+        self.start_handshake(worker, Connection::new(stream, source, Stage::RelayHeader, &self.gauge));
+        Ok(())
+    }
+
+    /// Adds a refusal to the history of a client id.
+    pub fn record_refused_connect(&self, broker: Arc<Broker>, client_id: String, refused: RefusedConnect) {
+        let worker = broker.worker_of(&client_id);
+        let mut refused = Some(refused);
+        let task = move |shard: &mut Shard, now| {
+            if let Some(refused) = refused.take() {
+                shard.record_refused_connect(&client_id, refused, now);
+            }
+            true
+        };
+        self.send(worker, Command::RunOnShard(broker, Box::new(task)));
+    }
+
+    /// Gives recovered shards to the workers, and waits until they have them. `restored` holds each broker's
+    /// shards, in the order of the workers.
+    pub fn resume(&self, restored: Vec<Vec<Shard>>) {
+        let (guard, done) = mpsc::channel();
+        for (worker, shards) in self.group_by_worker(restored).into_iter().enumerate() {
+            self.send(worker, Command::Resume(shards, guard.clone()));
+        }
+        drop(guard);
+        let _ = done.recv();
+    }
+
+    /// Disconnects the clients of a partition's brokers, and waits until no worker has any of their shards.
+    /// Acknowledgements that wait for the log get up to `timeout`, and then the lease is ended.
+    pub fn release(&self, partition: &Arc<Partition>, timeout: Duration) {
+        let request_release = || {
+            let (guard, done) = mpsc::channel();
+            self.broadcast(|| Command::Release(Arc::clone(partition), guard.clone()));
+            done
+        };
+        partition.lease.close();
+        if request_release().recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Timeout) {
+            partition.lease.end();
+            let _ = request_release().recv();
+        }
+    }
+
+    /// Ends every relay except those to these nodes.
+    pub fn keep_relays(&self, nodes: &Arc<[NodeId]>) {
+        self.broadcast(|| Command::KeepRelays(Arc::clone(nodes)));
+    }
+
+    pub(super) fn fd_budget(&self) -> &FdBudget {
+        &self.fd_budget
+    }
+
+    pub(super) fn gauge(&self) -> &Arc<Gauge> {
+        &self.gauge
+    }
+
+    pub(super) fn send(&self, worker: usize, command: Command) {
+        self.handles[worker].send(command);
+    }
+
+    pub(super) fn broadcast(&self, command: impl Fn() -> Command) {
+        for handle in self.handles.iter() {
+            handle.send(command());
+        }
+    }
+
+    pub(super) fn start_handshake(&self, worker: usize, connection: Connection) {
+        self.send(worker, Command::StartHandshake(Box::new(connection)));
+    }
+
+    /// Turns a list of shards for each broker into a list for each worker.
+    pub(super) fn group_by_worker(&self, by_broker: Vec<Vec<Shard>>) -> Vec<Vec<Shard>> {
+        let mut by_broker: Vec<_> = by_broker.into_iter().map(Vec::into_iter).collect();
+        (0..self.workers()).map(|_| by_broker.iter_mut().filter_map(Iterator::next).collect()).collect()
+    }
+}
