@@ -1,0 +1,75 @@
+//! The interface through which workers authenticate clients.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Poll;
+
+use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, CredentialId, Refusal, Time, Token};
+
+use crate::transport::WebRequest;
+
+/// Decides which broker a client joins. Every listener and transport goes through it.
+pub trait AuthService: Send + Sync {
+    /// It runs on a worker, so it must not block. For a slow check, such as hashing a password, it returns
+    /// [`Poll::Pending`] and gives the result through [`AuthRequest::later`].
+    fn admit(&self, request: &AuthRequest) -> Poll<AuthResult>;
+
+    /// The broker in whose history a refused client belongs, and who it has claimed to be.
+    fn attribute_refusal(
+        &self,
+        connect: &ConnectRequest,
+        source: ConnectionSource,
+        certificate: Option<&[u8]>,
+    ) -> Option<(Arc<Broker>, ClaimedIdentity)>;
+}
+
+pub type AuthResult = Result<Authenticated, Refusal>;
+
+pub struct Authenticated {
+    pub broker: Arc<Broker>,
+    pub credential: CredentialId,
+    /// The id to assign if the client has sent an empty one. With `None`, it gets a random id.
+    pub client_id: Option<String>,
+}
+
+/// Where a connection came from.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectionSource {
+    /// The index of its listener in the list given to [`crate::ServerBuilder::start`].
+    pub listener: usize,
+    /// Behind a trusted proxy, the client that the proxy names.
+    pub peer: SocketAddr,
+}
+
+/// A client that has sent its CONNECT.
+pub struct AuthRequest<'a> {
+    pub hello: &'a ConnectRequest,
+    pub arrival: ConnectionSource,
+    /// Its certificate in DER, verified against the listener's `client_ca`.
+    pub certificate: Option<&'a [u8]>,
+    /// Its WebSocket upgrade, if that had an `Origin`.
+    pub web_request: Option<&'a WebRequest>,
+    pub now: Time,
+    pub(crate) callback: &'a AuthCallback,
+    pub(crate) ticket: AuthTicket,
+}
+
+/// Matches a deferred result to the connection that waits for it, on one worker.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct AuthTicket {
+    pub token: Token,
+    /// Tells apart connections that have had the same token.
+    pub serial: u64,
+}
+
+/// Delivers a deferred result to the worker that has asked for it.
+pub(crate) type AuthCallback = Arc<dyn Fn(AuthTicket, AuthResult) + Send + Sync>;
+
+impl AuthRequest<'_> {
+    /// Returns the function to call with the result, from any thread, after answering [`Poll::Pending`].
+    pub fn later(&self) -> impl FnOnce(AuthResult) + Send + use<> {
+        let callback = Arc::clone(self.callback);
+        let ticket = self.ticket;
+        move |result| callback(ticket, result)
+    }
+}
