@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use weirmq_engine::journal::Undecodable;
 
-use crate::FORMAT_VERSION;
+use crate::config::FORMAT_VERSION;
 
 /// Each message says what happened, where, and what to do.
 #[derive(Debug, thiserror::Error)]

@@ -2,7 +2,8 @@
 
 use weirmq_engine::Time;
 
-use crate::{FORMAT_VERSION, Stamp};
+use crate::clock::Stamp;
+use crate::config::FORMAT_VERSION;
 
 pub const FOLDER: &str = "log";
 pub const SEGMENT_HEADER_BYTES: usize = 28;

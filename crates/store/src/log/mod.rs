@@ -1,27 +1,35 @@
 //! The log: an append-only sequence of records, divided into segments. A record is a run of whole entries,
 //! kept whole or not at all.
 
-pub(crate) mod format;
-mod place;
+mod format;
+mod position;
 mod reader;
 mod replication;
+mod scan;
 mod segments;
-pub(crate) mod survey;
+mod snapshot;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use self::format::{SEGMENT_HEADER_BYTES, SegmentHeader, segment_name, start_marker_name};
-pub(crate) use self::place::{Place, Position};
+pub(crate) use self::format::{
+    FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader, segment_name,
+};
+use self::format::{FOLDER, start_marker_name};
+pub(crate) use self::position::{Place, Position};
 pub(crate) use self::reader::Reader;
 pub use self::replication::Replica;
 use self::replication::Replication;
-pub(crate) use self::segments::{Purpose, Segments};
-use self::survey::Survey;
-use crate::space::Layout;
-use crate::{Disk, Durability, Error, Reserve, Stamp};
+pub(crate) use self::scan::{Gap, Survey};
+pub(crate) use self::segments::Purpose;
+use self::segments::Segments;
+pub use self::snapshot::Snapshot;
+use crate::clock::Stamp;
+use crate::config::Durability;
+use crate::disk::{Disk, Layout, Reserve};
+use crate::error::Error;
 
 /// Several threads share it. A record can be appended while another thread syncs.
 ///
@@ -88,7 +96,7 @@ impl Log {
             file.sync().map_err(|error| Error::Sync { path: disk.path(&name), error })?;
         }
         if !survey.start_markers.is_empty() {
-            disk.sync_folder(format::FOLDER).map_err(disk.fail(format::FOLDER))?;
+            disk.sync_folder(FOLDER).map_err(disk.fail(FOLDER))?;
         }
         survey.leftovers.iter().try_for_each(|&number| disk.remove_if_there(&segment_name(number)))?;
         let segments =
@@ -174,7 +182,7 @@ impl Log {
             file.write(0, &header).map(|()| file)
         });
         let file = created.map_err(self.disk.fail(&name))?;
-        let synced = file.sync().and_then(|()| self.disk.sync_folder(format::FOLDER));
+        let synced = file.sync().and_then(|()| self.disk.sync_folder(FOLDER));
         synced.map_err(|error| Error::Sync { path: self.disk.path(&name), error })?;
         *self.segments().spare() = Some(file.into());
         Ok(())

@@ -5,8 +5,9 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use super::format::{FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, segment_name};
-use super::{Place, Position};
-use crate::{Damage, Disk, Error, File};
+use super::position::{Place, Position};
+use crate::disk::{Disk, File};
+use crate::error::{Damage, Error};
 
 /// Segments that are kept open.
 const OPEN_SEGMENTS: usize = 4;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::Error;
+use crate::error::Error;
 
 /// A sequence of commits that other nodes can read. Each has a *place*, and places only go up.
 pub trait Replica: Send {

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::Position;
 use super::format::{FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, segment_name};
+use super::position::Position;
 use super::replication::Unsent;
-use super::survey::Survey;
-use crate::space::Layout;
-use crate::{Disk, Error, File, Reserve, Stamp};
+use super::scan::Survey;
+use crate::clock::Stamp;
+use crate::disk::{Disk, File, Layout, Reserve};
+use crate::error::Error;
 
 /// Who is writing, which decides how much of a full disk it may use.
 #[derive(Clone, Copy, PartialEq)]

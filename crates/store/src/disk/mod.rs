@@ -1,0 +1,86 @@
+//! The files under the store. Tests put a simulated disk here.
+
+mod data_dir;
+mod redb_backend;
+mod reserve;
+mod scratch;
+mod space;
+
+use std::fmt::Debug;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+
+pub use self::data_dir::DataDir;
+pub(crate) use self::redb_backend::{Backend, ReserveShare};
+pub use self::reserve::Reserve;
+pub use self::scratch::ScratchDir;
+pub(crate) use self::space::{Layout, Room, SpaceWarnings, Usage};
+use crate::error::Error;
+
+/// A data directory. Names are relative to it, with at most one folder.
+pub trait Disk: Send + Sync {
+    /// For messages.
+    fn path(&self, name: &str) -> PathBuf;
+    /// The names of the files in a folder, without the folder.
+    fn list(&self, folder: &str) -> io::Result<Vec<String>>;
+    fn open(&self, name: &str, create: bool) -> io::Result<Box<dyn File>>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes the creation and removal of a folder's files durable.
+    fn sync_folder(&self, folder: &str) -> io::Result<()>;
+    fn space(&self) -> io::Result<Space>;
+}
+
+pub trait File: Debug + Send + Sync {
+    fn size(&self) -> io::Result<u64>;
+    /// The space that it takes on the disk.
+    fn allocated(&self) -> io::Result<u64>;
+    fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    fn resize(&self, size: u64) -> io::Result<()>;
+    /// Grows it to this size with space that nothing else can take, if the file system can do that.
+    fn allocate(&self, size: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// Of the whole file system, in bytes.
+#[derive(Clone, Copy)]
+pub struct Space {
+    pub used: u64,
+    pub free: u64,
+}
+
+/// What the store does with whole files, with errors that name them.
+impl dyn Disk + '_ {
+    pub(crate) fn fail<'a>(&'a self, name: &'a str) -> impl Fn(io::Error) -> Error + 'a {
+        move |error| Error::io(self.path(name), error)
+    }
+
+    /// Replaces `out` with a file's content, and says whether there is such a file.
+    pub(crate) fn read_whole(&self, name: &str, out: &mut Vec<u8>) -> Result<bool, Error> {
+        let read = self.open(name, false).and_then(|file| {
+            out.resize(file.size()? as usize, 0);
+            file.read(0, out)
+        });
+        match read {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            read => read.map(|()| true).map_err(self.fail(name)),
+        }
+    }
+
+    /// Makes or replaces a file, durably.
+    pub fn write_whole(&self, name: &str, bytes: &[u8]) -> Result<Box<dyn File>, Error> {
+        let file = self.open(name, true).map_err(self.fail(name))?;
+        file.write(0, bytes).and_then(|()| file.resize(bytes.len() as u64)).map_err(self.fail(name))?;
+        let synced = file
+            .sync()
+            .and_then(|()| self.sync_folder(name.split_once('/').map_or("", |(folder, _)| folder)));
+        synced.map(|()| file).map_err(|error| Error::Sync { path: self.path(name), error })
+    }
+
+    pub(crate) fn remove_if_there(&self, name: &str) -> Result<(), Error> {
+        match self.remove(name) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(self.fail(name)(error)),
+            _ => Ok(()),
+        }
+    }
+}

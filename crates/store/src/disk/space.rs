@@ -1,0 +1,139 @@
+//! How much room the disk has, and for what.
+//!
+//! As the disk fills, new state is refused first. What is left after that takes acknowledgements and
+//! deletions. The last part is for cleaning alone, so that cleaning can always give space back.
+
+use super::{Disk, Space};
+use crate::error::Error;
+
+const WARN_FROM_PERCENT: u64 = 80;
+/// The warning is given again only after use has dropped below this.
+const CALM_BELOW_PERCENT: u64 = 75;
+/// New state stops this share of the capacity short of the reserve. On a full disk the whole log is
+/// rewritten each time a sixth of that margin has filled with dead entries, so it grows with the disk.
+const MARGIN_DIVISOR: u64 = 64;
+/// The part of the reserve that is for the directory and for the log's own records.
+const SMALL_WRITES_BYTES: u64 = 256 << 10;
+
+/// The sizes that follow from the disk's capacity at the start.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    /// A segment takes no more records once it has this many bytes.
+    pub segment_bytes: u32,
+}
+
+impl Layout {
+    pub fn new(disk: &dyn Disk, max_disk: Option<u64>) -> Result<Self, Error> {
+        let Space { used, free } = disk.space().map_err(disk.fail(""))?;
+        let capacity = (used + free).min(max_disk.unwrap_or(u64::MAX));
+        Ok(Self { segment_bytes: (capacity / 32).clamp(64 << 10, 8 << 20) as u32 })
+    }
+
+    pub fn segment(self) -> u64 {
+        self.segment_bytes.into()
+    }
+
+    /// Enough to copy one segment forward while another fills with acknowledgements.
+    pub fn reserve_bytes(self) -> u64 {
+        2 * self.segment() + SMALL_WRITES_BYTES
+    }
+
+    /// What a change to the directory that deletes nothing must leave of the reserve.
+    pub fn addition_floor(self) -> u64 {
+        self.reserve_bytes() - SMALL_WRITES_BYTES
+    }
+
+    /// What all but cleaning must leave of the reserve.
+    pub fn cleaning_floor(self) -> u64 {
+        self.segment() + self.segment() / 2
+    }
+}
+
+/// What the store's files take, in bytes.
+pub(crate) struct Usage {
+    pub log: u64,
+    pub largest_segment: u64,
+    pub index: u64,
+    /// What the next checkpoint may add to the index.
+    pub unsaved_index: u64,
+    /// What the index may grow by when cleaning has moved all that it refers to.
+    pub index_rewrite: u64,
+    pub reserve: u64,
+}
+
+/// By how many bytes the files may grow, for each purpose.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Room {
+    pub for_new_state: u64,
+    pub for_draining: u64,
+    pub for_commits: u64,
+    pub for_cleaning: u64,
+    /// What the store could hold if it were empty.
+    pub capacity: u64,
+    /// The size that the reserve should have now.
+    pub reserve_target: u64,
+    percent_used: u64,
+}
+
+impl Room {
+    pub fn new(layout: Layout, usage: &Usage, Space { used, free }: Space, max_disk: Option<u64>) -> Self {
+        let own = usage.log + usage.index;
+        let within_limit = max_disk.unwrap_or(u64::MAX).saturating_sub(own);
+        let available = within_limit.min(free + usage.reserve);
+        let capacity = own + available;
+        let margin = layout.segment().max(capacity / MARGIN_DIVISOR);
+        let set_aside = layout.reserve_bytes()
+            + usage.unsaved_index
+            + usage.largest_segment.saturating_sub(layout.segment());
+        let of_limit = max_disk.map_or(0, |limit| (own + layout.reserve_bytes()) * 100 / limit);
+        Self {
+            for_new_state: available.saturating_sub(set_aside + margin + usage.index_rewrite),
+            for_draining: available.saturating_sub(set_aside + margin / 2),
+            for_commits: available.saturating_sub(layout.cleaning_floor()),
+            for_cleaning: available,
+            capacity,
+            reserve_target: layout
+                .reserve_bytes()
+                .min(within_limit.saturating_sub(layout.segment() / 2))
+                .min(usage.reserve + free.saturating_sub(SMALL_WRITES_BYTES / 2)),
+            percent_used: (used * 100 / (used + free).max(1)).max(of_limit),
+        }
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.for_new_state < self.capacity / 4
+    }
+}
+
+/// Logs when the disk is nearly full, when it is full, and when that is over.
+#[derive(Default)]
+pub(crate) struct SpaceWarnings {
+    is_warning: bool,
+    is_full: bool,
+}
+
+impl SpaceWarnings {
+    pub fn review(&mut self, room: &Room, layout: Layout, disk: &dyn Disk) {
+        let folder = || disk.path("").display().to_string();
+        let (was_warning, percent) = (self.is_warning, room.percent_used);
+        self.is_warning = percent >= if was_warning { CALM_BELOW_PERCENT } else { WARN_FROM_PERCENT };
+        if self.is_warning && !was_warning {
+            tracing::warn!(
+                "the disk space for {} is over {WARN_FROM_PERCENT}% full ({percent}%). Drain or delete \
+                 backlogs, free space, or raise max_disk",
+                folder(),
+            );
+        }
+        let was_full = self.is_full;
+        self.is_full = room.for_new_state < if was_full { layout.segment() } else { layout.segment() / 4 };
+        match (was_full, self.is_full) {
+            (false, true) => tracing::error!(
+                "the disk space for {} is full. New persistent messages, sessions, subscriptions and wills are \
+                 refused with 0x97 until backlogs drain or space is freed",
+                folder(),
+            ),
+            (true, false) => tracing::info!("the disk has room again"),
+            _ => {}
+        }
+    }
+}

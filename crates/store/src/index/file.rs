@@ -1,0 +1,270 @@
+//! The index: a checkpoint of [`crate::state::State`], in a `redb` file. It can always be rebuilt.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use redb::{CompactionMode, Database, ReadableDatabase, ReadableTable, TableDefinition};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use weirmq_engine::journal::encode;
+
+use crate::disk::{Backend, Disk, File, ReserveShare};
+use crate::error::{Error, is_out_of_space};
+use crate::log::Position;
+
+const NAME: &str = "index.redb";
+/// An index with another layout is rebuilt, so this can change without a new data format.
+const LAYOUT: u32 = 3;
+const CACHE_BYTES: usize = 4 << 20;
+/// An index this small is not worth compacting.
+const COMPACT_FROM_BYTES: u64 = 2 << 20;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Table {
+    Facts,
+    Summaries,
+    Chunks,
+    Meta,
+}
+
+impl Table {
+    /// Rows are keyed by an owner's number and a name within it.
+    fn definition(self) -> TableDefinition<'static, (u64, &'static [u8]), &'static [u8]> {
+        TableDefinition::new(["facts", "summaries", "chunks", "meta"][self as usize])
+    }
+}
+
+/// What the rows reflect.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Meta {
+    layout: u32,
+    pub log_identity: u64,
+    /// The log was durable up to here, and the rows hold all entries before it. They may hold some later
+    /// ones too, which can be applied again without harm.
+    pub position: Position,
+    pub highest_id: u64,
+    /// Live bytes, by segment.
+    pub live: BTreeMap<u32, u64>,
+}
+
+impl Meta {
+    pub fn new(log_identity: u64, position: Position, highest_id: u64, live: BTreeMap<u32, u64>) -> Self {
+        Self { layout: LAYOUT, log_identity, position, highest_id, live }
+    }
+}
+
+/// The rows that one checkpoint changes, encoded. Writing them twice does no harm.
+#[derive(Default)]
+pub(crate) struct Checkpoint {
+    /// By table.
+    rows: [Vec<Row>; 4],
+    bytes: Vec<u8>,
+}
+
+struct Row {
+    owner: u64,
+    name: Range<usize>,
+    /// Empty for a row that is removed.
+    value: Range<usize>,
+}
+
+impl Checkpoint {
+    pub fn set(&mut self, table: Table, owner: u64, name: &[u8], value: &impl Serialize) {
+        self.remove(table, owner, name);
+        encode(value, &mut self.bytes);
+        self.rows[table as usize].last_mut().expect("it has just been added").value.end = self.bytes.len();
+    }
+
+    pub fn remove(&mut self, table: Table, owner: u64, name: &[u8]) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(name);
+        let end = self.bytes.len();
+        self.rows[table as usize].push(Row { owner, name: start..end, value: end..end });
+    }
+
+    /// Puts the rows in the order of their keys. Of two changes to one row, the later stays the later.
+    pub fn finish(mut self, meta: &Meta) -> Self {
+        self.set(Table::Meta, 0, &[], meta);
+        for rows in &mut self.rows {
+            rows.sort_by_key(|row| (row.owner, &self.bytes[row.name.clone()]));
+        }
+        self
+    }
+
+    /// The row, if this checkpoint sets it.
+    pub fn get<T: DeserializeOwned>(
+        &self,
+        table: Table,
+        owner: u64,
+        name: &[u8],
+    ) -> Result<Option<T>, Error> {
+        let rows = &self.rows[table as usize];
+        let key = |row: &Row| (row.owner, &self.bytes[row.name.clone()]);
+        let last = rows[..rows.partition_point(|row| key(row) <= (owner, name))].last();
+        let found = last.filter(|row| key(row) == (owner, name) && !row.value.is_empty());
+        Ok(found.map(|row| decode(&self.bytes[row.value.clone()])).transpose()?)
+    }
+
+    /// A generous estimate of what it adds to the index file.
+    pub fn disk_bytes(&self) -> u64 {
+        (2 * self.bytes.len() + 32 * self.rows.iter().map(Vec::len).sum::<usize>()) as u64
+    }
+}
+
+/// One thread may write a checkpoint while another reads.
+pub(crate) struct Index {
+    disk: Arc<dyn Disk>,
+    share: Option<Arc<ReserveShare>>,
+    /// A failed write, as on a full disk, leaves a database unusable. It is then opened again when next needed.
+    database: Mutex<Option<Arc<Database>>>,
+    file: Mutex<Option<Arc<dyn File>>>,
+    /// The file's size, and what it was thought to need, after it was last compacted.
+    compacted: Mutex<(u64, u64)>,
+}
+
+impl Index {
+    /// Its file is made with the first checkpoint, unless there is one.
+    pub fn new(disk: &Arc<dyn Disk>, share: Option<Arc<ReserveShare>>) -> Self {
+        Self {
+            disk: Arc::clone(disk),
+            share,
+            database: Mutex::default(),
+            file: Mutex::default(),
+            compacted: Mutex::default(),
+        }
+    }
+
+    /// Opens the file that there is, checking every page, and reads what its checkpoint reflects.
+    pub fn read_meta(&self) -> Result<Meta, Error> {
+        self.disk.open(NAME, false).map_err(self.disk.fail(NAME))?;
+        let meta: Option<Meta> = self.get(Table::Meta, 0, &[])?;
+        Ok(meta
+            .filter(|meta| meta.layout == LAYOUT)
+            .ok_or_else(|| corrupted("it has no checkpoint that fits"))?)
+    }
+
+    /// Deletes the file.
+    pub fn clear(&self) -> Result<(), Error> {
+        *self.database.lock() = None;
+        *self.file.lock() = None;
+        self.disk.remove_if_there(NAME)?;
+        self.disk.sync_folder("").map_err(self.disk.fail(""))
+    }
+
+    /// The space that it takes on the disk.
+    pub fn size(&self) -> u64 {
+        self.file.lock().as_ref().and_then(|file| file.allocated().ok()).unwrap_or_default()
+    }
+
+    pub fn get<T: DeserializeOwned>(
+        &self,
+        table: Table,
+        owner: u64,
+        name: &[u8],
+    ) -> Result<Option<T>, Error> {
+        let read = |database: &Database| {
+            let table = database.begin_read()?.open_table(table.definition())?;
+            table.get((owner, name))?.map(|value| decode(value.value())).transpose()
+        };
+        match self.with_database(read) {
+            Err(Error::Index(redb::Error::PreviousIo)) => self.with_database(read),
+            outcome => outcome,
+        }
+    }
+
+    pub fn for_each<T: DeserializeOwned>(
+        &self,
+        table: Table,
+        mut each: impl FnMut(u64, &[u8], T),
+    ) -> Result<(), Error> {
+        self.with_database(|database| {
+            for row in database.begin_read()?.open_table(table.definition())?.iter()? {
+                let (key, value) = row?;
+                let (owner, name) = key.value();
+                each(owner, name, decode(value.value())?);
+            }
+            Ok(())
+        })
+    }
+
+    /// Writes a checkpoint in one durable transaction.
+    pub fn commit(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
+        self.with_database(|database| {
+            let transaction = database.begin_write()?;
+            for kind in [Table::Facts, Table::Summaries, Table::Chunks, Table::Meta] {
+                let mut table = transaction.open_table(kind.definition())?;
+                for row in &checkpoint.rows[kind as usize] {
+                    let key = (row.owner, &checkpoint.bytes[row.name.clone()]);
+                    match &checkpoint.bytes[row.value.clone()] {
+                        [] => drop(table.remove(key)?),
+                        value => drop(table.insert(key, value)?),
+                    }
+                }
+            }
+            Ok(transaction.commit()?)
+        })
+    }
+
+    /// Whether the file is far larger than the `needed` bytes of its rows.
+    pub fn is_worth_compacting(&self, needed: u64) -> bool {
+        let size = self.size();
+        let (size_then, needed_then) = *self.compacted.lock();
+        size > COMPACT_FROM_BYTES.max(4 * needed) && (size > 2 * size_then || needed < needed_then / 2)
+    }
+
+    /// Shrinks the file. It does nothing while another thread uses the index.
+    pub fn compact(&self, needed: u64) -> Result<(), Error> {
+        let mut slot = self.database.lock();
+        let outcome =
+            slot.as_mut().and_then(Arc::get_mut).map(|database| database.compact(CompactionMode::Balanced));
+        *self.compacted.lock() = (self.size(), needed);
+        outcome.transpose().map(drop).map_err(|error| {
+            *slot = None;
+            self.fail(error.into())
+        })
+    }
+
+    fn with_database<T>(&self, work: impl FnOnce(&Database) -> Result<T, redb::Error>) -> Result<T, Error> {
+        let database = self.database()?;
+        work(&database).map_err(|error| {
+            self.database.lock().take_if(|current| Arc::ptr_eq(current, &database));
+            self.fail(error)
+        })
+    }
+
+    fn database(&self) -> Result<Arc<Database>, Error> {
+        let mut slot = self.database.lock();
+        if let Some(database) = &*slot {
+            return Ok(Arc::clone(database));
+        }
+        let file: Arc<dyn File> = self.disk.open(NAME, true).map_err(self.disk.fail(NAME))?.into();
+        let is_new = file.size().map_err(self.disk.fail(NAME))? == 0;
+        *self.file.lock() = Some(Arc::clone(&file));
+        let mut builder = Database::builder();
+        builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+        let opened = builder.create_with_backend(Backend::new(Arc::clone(&file), self.share.clone()));
+        // Half a new database would not open the next time.
+        if is_new && opened.is_err() {
+            file.resize(0).map_err(self.disk.fail(NAME))?;
+        }
+        let database = opened.map_err(|error| self.fail(error.into()))?;
+        Ok(Arc::clone(slot.insert(Arc::new(database))))
+    }
+
+    fn fail(&self, error: redb::Error) -> Error {
+        match error {
+            redb::Error::Io(error) if is_out_of_space(&error) => Error::Full(self.disk.path(NAME)),
+            error => Error::Index(error),
+        }
+    }
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, redb::Error> {
+    postcard::from_bytes(bytes).map_err(|_| corrupted("a row cannot be decoded"))
+}
+
+pub(crate) fn corrupted(why: &str) -> redb::Error {
+    redb::Error::Corrupted(why.into())
+}

@@ -1,0 +1,125 @@
+//! The directory: brokers, credentials, bans and usage, as JSON under text keys.
+//!
+//! Unlike the index, it cannot be rebuilt from the log.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+
+use crate::disk::{Backend, Disk, ReserveShare};
+use crate::error::{Error, is_out_of_space};
+use crate::store::Store;
+
+const NAME: &str = "directory.redb";
+const ROWS: TableDefinition<&str, &str> = TableDefinition::new("rows");
+const CACHE_BYTES: usize = 4 << 20;
+
+pub struct MetadataStore {
+    disk: Arc<dyn Disk>,
+    /// With the part of it that a change which deletes nothing must leave.
+    reserve: Option<(Arc<ReserveShare>, u64)>,
+    /// A failed write, as on a full disk, leaves it unusable. It is then opened again when next needed.
+    database: Mutex<Option<Database>>,
+}
+
+/// A cluster stores these as JSON, so their names are part of a stored format.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MetadataChange {
+    Put(String, String),
+    Delete(String),
+    DeleteRange(Range<String>),
+}
+
+impl MetadataStore {
+    /// Opens it, checking every page, or starts one. [`crate::Store::open`] must have checked the format.
+    pub fn open(disk: Arc<dyn Disk>) -> Result<Self, Error> {
+        Self::with_reserve(disk, None)
+    }
+
+    /// Like [`Self::open`], for the directory beside a store, whose reserve lets it delete on a full disk.
+    pub fn beside(store: &Store) -> Result<Self, Error> {
+        let log = &store.shared.log;
+        let reserve = (ReserveShare::new(&log.reserve, 0), log.layout.addition_floor());
+        Self::with_reserve(Arc::clone(&log.disk), Some(reserve))
+    }
+
+    fn with_reserve(disk: Arc<dyn Disk>, reserve: Option<(Arc<ReserveShare>, u64)>) -> Result<Self, Error> {
+        let directory = Self { disk, reserve, database: Mutex::new(None) };
+        // Only a new one is written to, so that a server can start on a full disk.
+        if directory.with_database(|database| Ok(database.begin_read()?.list_tables()?.count()))? == 0 {
+            directory.commit([])?;
+            directory.disk.sync_folder("").map_err(directory.disk.fail(""))?;
+        }
+        Ok(directory)
+    }
+
+    /// Makes all the changes durable, or none. Those that begin with a deletion may use all of the reserve.
+    pub fn commit(&self, changes: impl IntoIterator<Item = MetadataChange>) -> Result<(), Error> {
+        let mut changes = changes.into_iter().peekable();
+        self.with_database(|database| {
+            if let Some((share, addition_floor)) = &self.reserve {
+                let is_addition = matches!(changes.peek(), Some(MetadataChange::Put(..)));
+                share.set_floor(if is_addition { *addition_floor } else { 0 });
+            }
+            let mut transaction = database.begin_write()?;
+            // Otherwise damage to the last commit would pass for a torn write, and undo a revocation.
+            transaction.set_two_phase_commit(true);
+            let mut rows = transaction.open_table(ROWS)?;
+            for change in changes {
+                match change {
+                    MetadataChange::Put(key, value) => _ = rows.insert(&*key, &*value)?,
+                    MetadataChange::Delete(key) => _ = rows.remove(&*key)?,
+                    MetadataChange::DeleteRange(keys) => {
+                        rows.retain_in(&*keys.start..&*keys.end, |_, _| false)?
+                    }
+                }
+            }
+            drop(rows);
+            Ok(transaction.commit()?)
+        })
+    }
+
+    /// Shows the rows with these keys, in order, as they are at one moment.
+    pub fn scan(
+        &self,
+        keys: Range<&str>,
+        mut each: impl FnMut(&str, &str) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        self.with_database(|database| {
+            for row in database.begin_read()?.open_table(ROWS)?.range(keys)? {
+                let (key, value) = row?;
+                if each(key.value(), value.value()).is_break() {
+                    break;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn with_database<T>(&self, work: impl FnOnce(&Database) -> Result<T, redb::Error>) -> Result<T, Error> {
+        let failed = |error| match error {
+            redb::Error::Io(error) if is_out_of_space(&error) => Error::Full(self.disk.path(NAME)),
+            error => Error::MetadataStore { path: self.disk.path(NAME), error },
+        };
+        let mut slot = self.database.lock();
+        let database = match slot.take() {
+            Some(database) => database,
+            None => {
+                let file = self.disk.open(NAME, true).map_err(self.disk.fail(NAME))?;
+                let share = self.reserve.as_ref().map(|(share, _)| Arc::clone(share));
+                share.iter().for_each(|share| share.set_floor(0));
+                let mut builder = Database::builder();
+                builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+                builder
+                    .create_with_backend(Backend::new(file.into(), share))
+                    .map_err(|error| failed(error.into()))?
+            }
+        };
+        let outcome = work(&database).map_err(failed)?;
+        *slot = Some(database);
+        Ok(outcome)
+    }
+}

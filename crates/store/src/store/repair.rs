@@ -1,0 +1,179 @@
+//! Making a damaged log readable again, at the price of what cannot be read.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use weirmq_engine::Partition;
+use weirmq_engine::journal::{Entries, Entry};
+
+use super::Store;
+use super::recovery::check_format;
+use crate::clock::{Stamp, date};
+use crate::config::Options;
+use crate::disk::Disk;
+use crate::error::Error;
+use crate::index::Index;
+use crate::log::{
+    Gap, Position, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader, Survey,
+    segment_name,
+};
+
+/// Where damaged files are kept as they were found.
+const KEPT_FOLDER: &str = "damaged";
+
+#[derive(Default)]
+pub struct RepairReport {
+    /// Empty if the log was whole, in which case nothing has been changed.
+    pub losses: Vec<Loss>,
+    /// Untouched copies of the files that were changed.
+    pub kept: Vec<PathBuf>,
+    /// Messages that could be read, but whose session or group was among what could not.
+    pub ownerless_messages: u64,
+    /// Sessions and shared groups that remain, and the messages that they hold.
+    pub queues: usize,
+    pub messages: u64,
+}
+
+/// One part of the log that could not be saved. It displays as a sentence.
+pub struct Loss {
+    path: PathBuf,
+    what: String,
+}
+
+impl fmt::Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.path.display(), self.what)
+    }
+}
+
+/// Drops each record that fails its checksum, fills in for missing segments and rebuilds the index.
+/// It can be run again if it is interrupted.
+pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
+    check_format(&**disk)?;
+    let (survey, mut report) = (Survey::take(&**disk)?, RepairReport::default());
+    let index = Index::new(disk, None);
+    let indexed = index.read_meta().ok().filter(|meta| Some(meta.log_identity) == survey.identity);
+    let indexed = indexed.map(|meta| meta.position);
+    if survey.verdict(&**disk, indexed).is_ok() {
+        return Ok(report);
+    }
+    let stamp = survey.last_stamp().unwrap_or(Stamp::resume(None, wall));
+    let mut mender = Mender { disk: &**disk, survey: &survey, indexed, stamp, report: &mut report };
+    let mended: Vec<_> = survey.needed.clone().map(|number| mender.mend(number)).collect::<Result<_, _>>()?;
+    // The index goes before the log changes, as it would vouch for what is about to be dropped.
+    index.clear()?;
+    for (name, bytes) in mended.into_iter().flatten() {
+        disk.write_whole(&name, &bytes)?;
+    }
+    let (store, recovered) =
+        Store::open(Arc::clone(disk), Options::default(), &Partition::new(1, |_, _| {}), wall)?;
+    report.ownerless_messages = recovered.ownerless;
+    (report.queues, report.messages) = store.count_queues_and_copies();
+    store.close(Stamp { time: recovered.now, wall })?;
+    Ok(report)
+}
+
+struct Mender<'a> {
+    disk: &'a dyn Disk,
+    survey: &'a Survey,
+    indexed: Option<Position>,
+    /// For the records that it makes up.
+    stamp: Stamp,
+    report: &'a mut RepairReport,
+}
+
+impl Mender<'_> {
+    /// A segment's name and new content, unless it needs no change. It keeps a copy of the old.
+    fn mend(&mut self, number: u32) -> Result<Option<(String, Vec<u8>)>, Error> {
+        let (name, mut old) = (segment_name(number), Vec::new());
+        let (identity, is_newest) =
+            (self.survey.identity.unwrap_or(self.stamp.wall), number + 1 == self.survey.needed.end);
+        let mut losses = Vec::new();
+        let mut new = SegmentHeader::encode(number, identity);
+        let segment =
+            self.survey.segments.get(&number).filter(|segment| segment.identity == self.survey.identity);
+        let exists = self.disk.read_whole(&name, &mut old)?;
+        if let Some(segment) = segment {
+            if !segment.has_header {
+                losses.push("its header was damaged, which loses nothing".into());
+            }
+            let mut from = SEGMENT_HEADER_BYTES.min(old.len());
+            for gap in &segment.gaps {
+                new.extend(&old[from..gap.bytes.start as usize]);
+                from = gap.bytes.end as usize;
+                losses.push(describe(gap, &old[gap.bytes.start as usize..from]));
+            }
+            new.extend(&old[from..]);
+            let end = Position { segment: number, offset: segment.size };
+            let is_short = if is_newest {
+                self.indexed.is_some_and(|indexed| indexed > end)
+            } else {
+                !segment.is_continued()
+            };
+            if is_short && segment.gaps.last().is_none_or(|gap| gap.bytes.end < segment.size) {
+                losses.push(format!("all that followed offset {} is gone", segment.size));
+            }
+        } else {
+            losses.push(format!(
+                "the file is {}, with all that it held",
+                if exists { "unreadable" } else { "missing" }
+            ));
+        }
+        if losses.is_empty() {
+            return Ok(None);
+        }
+        if exists {
+            let copies = self.disk.list(KEPT_FOLDER).map_err(self.disk.fail(KEPT_FOLDER))?.len();
+            let kept = format!("{KEPT_FOLDER}/{number:010}.log.{}", copies + 1);
+            self.disk.write_whole(&kept, &old)?;
+            self.report.kept.push(self.disk.path(&kept));
+        }
+        if !is_newest && !segment.is_some_and(|segment| segment.is_continued()) {
+            let marker = RecordHeader {
+                first_segment: self.survey.needed.start,
+                synced: 0,
+                is_continued: true,
+                stamp: self.stamp,
+            };
+            new.extend(marker.encode(identity, &[]));
+        }
+        self.report.losses.extend(losses.into_iter().map(|what| Loss { path: self.disk.path(&name), what }));
+        Ok(Some((name, restate(new, identity))))
+    }
+}
+
+/// Brings each record's claim of what was synced into line with its new place.
+fn restate(mut segment: Vec<u8>, identity: u64) -> Vec<u8> {
+    let mut at = SEGMENT_HEADER_BYTES;
+    while let Some((header, entries)) = RecordHeader::decode(&segment[at..], identity) {
+        let (restated, length) =
+            (RecordHeader { synced: at as u32, ..header }.encode(identity, entries), entries.len());
+        segment[at..at + RECORD_HEADER_BYTES].copy_from_slice(&restated);
+        at += RECORD_HEADER_BYTES + length;
+    }
+    segment
+}
+
+/// Says what damaged bytes seem to have been. They cannot be trusted, so it is only an estimate.
+fn describe(gap: &Gap, bytes: &[u8]) -> String {
+    let (mut messages, mut steps, mut changes) = (0, 0, 0);
+    for (entry, _) in Entries(bytes.get(RECORD_HEADER_BYTES..).unwrap_or_default()).map_while(Result::ok) {
+        *match entry {
+            Entry::Message { .. } => &mut messages,
+            Entry::Sent { .. } | Entry::Done { .. } => &mut steps,
+            Entry::Put { .. } | Entry::Delete { .. } | Entry::End { .. } => &mut changes,
+        } += 1;
+    }
+    let bounds = [("after", gap.after), ("before", gap.before)];
+    let when: String = bounds
+        .into_iter()
+        .filter_map(|(word, stamp)| Some(format!(", {word} {}", date(stamp?.wall))))
+        .collect();
+    format!(
+        "{} bytes at offset {} were dropped{when}. They seem to have held {messages} messages, {steps} delivery \
+         steps and {changes} changes to sessions, subscriptions or wills",
+        bytes.len(),
+        gap.bytes.start,
+    )
+}

@@ -1,0 +1,171 @@
+//! The threads that run the store.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Wake, Waker};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use weirmq_engine::Clock;
+use weirmq_engine::journal::{Journal, Urgency};
+
+use super::Store;
+use crate::clock::Stamp;
+use crate::error::Error;
+use crate::log::Snapshot;
+use crate::pipeline::{Committer, Flusher, Indexer, Shared, StoreStats};
+
+/// How often an idle indexer looks for work that has become due.
+const TICK: Duration = Duration::from_millis(200);
+/// How often a commit that found no space is tried again.
+const RETRY: Duration = Duration::from_millis(20);
+/// After a commit of this size, the next is left a moment to gather. Under load that saves syncs and wake-ups.
+const BUSY_COMMIT_BYTES: u64 = 8 << 10;
+const BUSY_PAUSE: Duration = Duration::from_micros(500);
+/// How long entries that nothing waits for are left to gather into a larger batch.
+const GATHER_TIME: Duration = Duration::from_millis(2);
+
+pub struct StoreThread {
+    handle: StoreHandle,
+    thread: JoinHandle<Result<(), Error>>,
+}
+
+/// How other threads reach the store.
+#[derive(Clone)]
+pub struct StoreHandle {
+    shared: Arc<Shared>,
+    clock: Clock,
+    is_ending: Arc<AtomicBool>,
+}
+
+impl StoreThread {
+    /// `on_end` is called when the store ends, whether it was stopped or has failed.
+    pub fn spawn(mut store: Store, clock: Clock, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+        store.indexer.report_sizes();
+        let handle = StoreHandle { shared: Arc::clone(&store.shared), clock, is_ending: Arc::default() };
+        let own = handle.clone();
+        let thread = thread::Builder::new().name("store-commit".into()).spawn(move || {
+            let outcome = own.run(&mut store).and_then(|()| store.close(Stamp::now(clock)));
+            on_end();
+            outcome
+        })?;
+        Ok(Self { handle, thread })
+    }
+
+    pub fn handle(&self) -> &StoreHandle {
+        &self.handle
+    }
+
+    /// Makes all that has been submitted durable, or returns the error that ended the store earlier.
+    pub fn stop(self) -> Result<(), Error> {
+        self.handle.end();
+        self.thread.join().expect("the store does not panic")
+    }
+}
+
+impl StoreHandle {
+    pub fn set_max_disk(&self, max_disk: Option<u64>) {
+        self.shared.set_max_disk(max_disk);
+    }
+
+    pub fn stats(&self) -> StoreStats {
+        self.shared.stats()
+    }
+
+    /// Waits for a sync.
+    pub fn snapshot(&self) -> Result<Snapshot, Error> {
+        Snapshot::take(&self.shared.log, Stamp::now(self.clock))
+    }
+
+    fn end(&self) {
+        self.is_ending.store(true, Ordering::Relaxed);
+        self.shared.host.journal.interrupt();
+        self.shared.inbox.interrupt();
+    }
+
+    fn is_running(&self) -> bool {
+        !self.is_ending.load(Ordering::Relaxed)
+    }
+
+    /// Runs the parts until the store is stopped or one of them fails, and returns the first failure.
+    fn run(&self, Store { committer, indexer, flusher, .. }: &mut Store) -> Result<(), Error> {
+        let failure = Mutex::new(None);
+        let finish = |outcome: Result<(), Error>| {
+            if let Err(error) = outcome {
+                failure.lock().get_or_insert(error);
+            }
+            self.end();
+        };
+        thread::scope(|scope| {
+            let named = |name: &str| thread::Builder::new().name(name.into());
+            let index = || {
+                finish(self.index(indexer));
+                indexer.stop_flusher();
+            };
+            named("store-index").spawn_scoped(scope, index).expect("a thread can be started");
+            named("store-flush")
+                .spawn_scoped(scope, || finish(self.flush(flusher)))
+                .expect("a thread can be started");
+            finish(self.commit(committer));
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn commit(&self, committer: &mut Committer) -> Result<(), Error> {
+        let journal = &self.shared.host.journal;
+        journal.set_committer(Waker::from(Arc::new(Unparker(thread::current()))));
+        while self.is_running() {
+            if committer.has_uncommitted() {
+                thread::sleep(RETRY);
+            } else {
+                wait_for_batch(journal);
+            }
+            committer.collect();
+            let before = committer.committed_bytes();
+            committer.commit(Stamp::now(self.clock))?;
+            if committer.committed_bytes() - before >= BUSY_COMMIT_BYTES {
+                thread::sleep(BUSY_PAUSE);
+            }
+        }
+        Ok(())
+    }
+
+    fn index(&self, indexer: &mut Indexer) -> Result<(), Error> {
+        while self.is_running() {
+            if !indexer.step(Stamp::now(self.clock))? {
+                self.shared.inbox.wait(TICK);
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&self, flusher: &mut Flusher) -> Result<(), Error> {
+        while let Ok(Some(job)) = flusher.jobs.recv() {
+            flusher.run(job, Stamp::now(self.clock))?;
+        }
+        Ok(())
+    }
+}
+
+struct Unparker(Thread);
+
+impl Wake for Unparker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Blocks until the journal's open batch should be taken. An [`Unparker`] of this thread must be its committer.
+fn wait_for_batch(journal: &Journal) {
+    while journal.urgency() == Urgency::Idle {
+        thread::park();
+    }
+    let deadline = Instant::now() + GATHER_TIME;
+    while journal.urgency() == Urgency::Soon
+        && let Some(left) = deadline.checked_duration_since(Instant::now())
+    {
+        thread::park_timeout(left);
+    }
+}
