@@ -15,9 +15,10 @@ const WALL: u64 = 1_800_000_000_000;
 const SEGMENT: &str = "log/0000000001.log";
 
 fn write(disk: &Arc<dyn Disk>, records: &[&[u8]]) -> LogBuilder {
-    let mut draft = LogBuilder::new(Arc::clone(disk), None, Stamp { time: Time(WALL), wall: WALL }).unwrap();
-    records.iter().for_each(|entries| draft.add(0, entries).unwrap());
-    draft
+    let mut builder =
+        LogBuilder::new(Arc::clone(disk), None, Stamp { time: Time(WALL), wall: WALL }).unwrap();
+    records.iter().for_each(|entries| builder.add(0, entries).unwrap());
+    builder
 }
 
 /// A lasting session `a`, whose queue has the id 1.
@@ -35,17 +36,20 @@ fn read_entries(entries: &[u8]) {
     if Entries(entries).any(|entry| entry.is_err()) {
         return;
     }
-    let (disk, host): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Partition::new(1, |_, _| {}));
-    let Ok((mut store, recovered)) = write(&disk, &[&session(), entries]).open(&host, WALL) else { return };
+    let (disk, partition): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Partition::new(1, |_, _| {}));
+    let Ok((mut store, recovered)) = write(&disk, &[&session(), entries]).open(&partition, WALL) else {
+        return;
+    };
     for (id, queues) in &recovered.brokers {
-        let _ = store.restore(&Broker::new(&host, *id, Policy::new(Plan::UNLIMITED)), queues, recovered.now);
+        let _ =
+            store.restore(&Broker::new(&partition, *id, Policy::new(Plan::UNLIMITED)), queues, recovered.now);
     }
     store.export(|_, _| Ok(())).unwrap();
-    drop(host.journal.take());
+    drop(partition.journal.take());
 }
 
 fn read_damage(size: u8, flips: &[u8]) {
-    let (disk, host): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Partition::new(1, |_, _| {}));
+    let (disk, partition): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Partition::new(1, |_, _| {}));
     write(&disk, &[&session(), &session()]);
     let file = disk.open(SEGMENT, false).unwrap();
     let mut bytes = vec![0; file.size().unwrap() as usize];
@@ -53,7 +57,7 @@ fn read_damage(size: u8, flips: &[u8]) {
     bytes.resize(size.into(), 0);
     bytes.iter_mut().zip(flips).for_each(|(byte, flip)| *byte ^= flip);
     disk.write_whole(SEGMENT, &bytes).unwrap();
-    let open = || Store::open(Arc::clone(&disk), Options::default(), &host, WALL).map(drop);
+    let open = || Store::open(Arc::clone(&disk), Options::default(), &partition, WALL).map(drop);
     match open() {
         Err(Error::Damaged(_)) => repair(&disk, WALL).and_then(|_| open()).unwrap(),
         Err(Error::Newer { .. }) => {}

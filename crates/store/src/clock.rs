@@ -34,8 +34,8 @@ impl Stamp {
             tracing::warn!(
                 "the clock shows {} and showed {} when the server last ran, so the time in between is \
                  unknown. It is not counted against any deadline",
-                date(wall),
-                date(last.wall),
+                format_date(wall),
+                format_date(last.wall),
             );
             return Self { time: last.time, wall };
         }
@@ -49,7 +49,7 @@ impl Stamp {
     }
 }
 
-pub(crate) fn date(wall: u64) -> impl std::fmt::Display {
+pub(crate) fn format_date(wall: u64) -> impl std::fmt::Display {
     humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(wall))
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 
-use crate::disk::{Backend, Disk, ReserveShare};
+use crate::disk::{Disk, RedbBackend, ReserveShare};
 use crate::error::{Error, is_out_of_space};
 use crate::store::Store;
 
@@ -47,13 +47,13 @@ impl MetadataStore {
     }
 
     fn with_reserve(disk: Arc<dyn Disk>, reserve: Option<(Arc<ReserveShare>, u64)>) -> Result<Self, Error> {
-        let directory = Self { disk, reserve, database: Mutex::new(None) };
+        let metadata = Self { disk, reserve, database: Mutex::new(None) };
         // Only a new one is written to, so that a server can start on a full disk.
-        if directory.with_database(|database| Ok(database.begin_read()?.list_tables()?.count()))? == 0 {
-            directory.commit([])?;
-            directory.disk.sync_folder("").map_err(directory.disk.fail(""))?;
+        if metadata.with_database(|database| Ok(database.begin_read()?.list_tables()?.count()))? == 0 {
+            metadata.commit([])?;
+            metadata.disk.sync_folder("").map_err(metadata.disk.io_error(""))?;
         }
-        Ok(directory)
+        Ok(metadata)
     }
 
     /// Makes all the changes durable, or none. Those that begin with a deletion may use all of the reserve.
@@ -108,13 +108,13 @@ impl MetadataStore {
         let database = match slot.take() {
             Some(database) => database,
             None => {
-                let file = self.disk.open(NAME, true).map_err(self.disk.fail(NAME))?;
+                let file = self.disk.open(NAME, true).map_err(self.disk.io_error(NAME))?;
                 let share = self.reserve.as_ref().map(|(share, _)| Arc::clone(share));
                 share.iter().for_each(|share| share.set_floor(0));
                 let mut builder = Database::builder();
                 builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
                 builder
-                    .create_with_backend(Backend::new(file.into(), share))
+                    .create_with_backend(RedbBackend::new(file.into(), share))
                     .map_err(|error| failed(error.into()))?
             }
         };

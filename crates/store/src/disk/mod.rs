@@ -11,7 +11,7 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
 pub use self::data_dir::DataDir;
-pub(crate) use self::redb_backend::{Backend, ReserveShare};
+pub(crate) use self::redb_backend::{RedbBackend, ReserveShare};
 pub use self::reserve::Reserve;
 pub use self::scratch::ScratchDir;
 pub(crate) use self::space::{Layout, Room, SpaceWarnings, Usage};
@@ -51,7 +51,7 @@ pub struct Space {
 
 /// What the store does with whole files, with errors that name them.
 impl dyn Disk + '_ {
-    pub(crate) fn fail<'a>(&'a self, name: &'a str) -> impl Fn(io::Error) -> Error + 'a {
+    pub(crate) fn io_error<'a>(&'a self, name: &'a str) -> impl Fn(io::Error) -> Error + 'a {
         move |error| Error::io(self.path(name), error)
     }
 
@@ -63,23 +63,23 @@ impl dyn Disk + '_ {
         });
         match read {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            read => read.map(|()| true).map_err(self.fail(name)),
+            read => read.map(|()| true).map_err(self.io_error(name)),
         }
     }
 
     /// Makes or replaces a file, durably.
     pub fn write_whole(&self, name: &str, bytes: &[u8]) -> Result<Box<dyn File>, Error> {
-        let file = self.open(name, true).map_err(self.fail(name))?;
-        file.write(0, bytes).and_then(|()| file.resize(bytes.len() as u64)).map_err(self.fail(name))?;
+        let file = self.open(name, true).map_err(self.io_error(name))?;
+        file.write(0, bytes).and_then(|()| file.resize(bytes.len() as u64)).map_err(self.io_error(name))?;
         let synced = file
             .sync()
             .and_then(|()| self.sync_folder(name.split_once('/').map_or("", |(folder, _)| folder)));
         synced.map(|()| file).map_err(|error| Error::Sync { path: self.path(name), error })
     }
 
-    pub(crate) fn remove_if_there(&self, name: &str) -> Result<(), Error> {
+    pub(crate) fn remove_if_exists(&self, name: &str) -> Result<(), Error> {
         match self.remove(name) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(self.fail(name)(error)),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(self.io_error(name)(error)),
             _ => Ok(()),
         }
     }

@@ -26,12 +26,12 @@ impl ReserveShare {
     }
 }
 
-pub(crate) struct Backend {
+pub(crate) struct RedbBackend {
     file: Arc<dyn File>,
     share: Option<Arc<ReserveShare>>,
 }
 
-impl Backend {
+impl RedbBackend {
     pub fn new(file: Arc<dyn File>, share: Option<Arc<ReserveShare>>) -> Self {
         Self { file, share }
     }
@@ -44,13 +44,13 @@ impl Backend {
     }
 }
 
-impl std::fmt::Debug for Backend {
+impl std::fmt::Debug for RedbBackend {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.file.fmt(f)
     }
 }
 
-impl redb::StorageBackend for Backend {
+impl redb::StorageBackend for RedbBackend {
     fn len(&self) -> Result<u64, BackendError> {
         Ok(self.file.size()?)
     }

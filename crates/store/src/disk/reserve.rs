@@ -33,7 +33,7 @@ impl Reserve {
         });
         let file = match existing {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
-            existing => Some(existing.map_err(disk.fail(NAME))?),
+            existing => Some(existing.map_err(disk.io_error(NAME))?),
         };
         Ok(Arc::new(Self { disk, file: Mutex::new(file) }))
     }
@@ -51,7 +51,7 @@ impl Reserve {
 
     /// Grows it to `target`, which may take long.
     pub(crate) fn fill(&self, target: u64) -> Result<(), Error> {
-        self.try_fill(target).map_err(self.disk.fail(NAME))
+        self.try_fill(target).map_err(self.disk.io_error(NAME))
     }
 
     fn try_fill(&self, target: u64) -> io::Result<()> {
@@ -80,7 +80,7 @@ impl Reserve {
     }
 
     pub(crate) fn shrink_to(&self, target: u64) -> Result<(), Error> {
-        self.release(u64::MAX, target).map(drop).map_err(self.disk.fail(NAME))
+        self.release(u64::MAX, target).map(drop).map_err(self.disk.io_error(NAME))
     }
 
     /// Does a write of about this many bytes. For as long as that fails for lack of space, it is tried again

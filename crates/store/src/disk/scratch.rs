@@ -12,7 +12,7 @@ use crate::error::Error;
 pub struct ScratchDir(Arc<DataDir>);
 
 #[derive(Debug)]
-struct Unsynced(Box<dyn File>);
+struct UnsyncedFile(Box<dyn File>);
 
 impl ScratchDir {
     /// Makes a new folder within `parent`, with a name that starts with `stem`.
@@ -40,7 +40,7 @@ impl Disk for ScratchDir {
     }
 
     fn open(&self, name: &str, create: bool) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(Unsynced(self.0.open(name, create)?)))
+        Ok(Box::new(UnsyncedFile(self.0.open(name, create)?)))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -56,7 +56,7 @@ impl Disk for ScratchDir {
     }
 }
 
-impl File for Unsynced {
+impl File for UnsyncedFile {
     fn size(&self) -> io::Result<u64> {
         self.0.size()
     }

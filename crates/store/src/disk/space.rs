@@ -8,7 +8,7 @@ use crate::error::Error;
 
 const WARN_FROM_PERCENT: u64 = 80;
 /// The warning is given again only after use has dropped below this.
-const CALM_BELOW_PERCENT: u64 = 75;
+const CLEAR_WARNING_BELOW_PERCENT: u64 = 75;
 /// New state stops this share of the capacity short of the reserve. On a full disk the whole log is
 /// rewritten each time a sixth of that margin has filled with dead entries, so it grows with the disk.
 const MARGIN_DIVISOR: u64 = 64;
@@ -24,18 +24,18 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub fn new(disk: &dyn Disk, max_disk: Option<u64>) -> Result<Self, Error> {
-        let Space { used, free } = disk.space().map_err(disk.fail(""))?;
+        let Space { used, free } = disk.space().map_err(disk.io_error(""))?;
         let capacity = (used + free).min(max_disk.unwrap_or(u64::MAX));
         Ok(Self { segment_bytes: (capacity / 32).clamp(64 << 10, 8 << 20) as u32 })
     }
 
-    pub fn segment(self) -> u64 {
+    pub fn segment_size(self) -> u64 {
         self.segment_bytes.into()
     }
 
     /// Enough to copy one segment forward while another fills with acknowledgements.
     pub fn reserve_bytes(self) -> u64 {
-        2 * self.segment() + SMALL_WRITES_BYTES
+        2 * self.segment_size() + SMALL_WRITES_BYTES
     }
 
     /// What a change to the directory that deletes nothing must leave of the reserve.
@@ -45,7 +45,7 @@ impl Layout {
 
     /// What all but cleaning must leave of the reserve.
     pub fn cleaning_floor(self) -> u64 {
-        self.segment() + self.segment() / 2
+        self.segment_size() + self.segment_size() / 2
     }
 }
 
@@ -81,10 +81,10 @@ impl Room {
         let within_limit = max_disk.unwrap_or(u64::MAX).saturating_sub(own);
         let available = within_limit.min(free + usage.reserve);
         let capacity = own + available;
-        let margin = layout.segment().max(capacity / MARGIN_DIVISOR);
+        let margin = layout.segment_size().max(capacity / MARGIN_DIVISOR);
         let set_aside = layout.reserve_bytes()
             + usage.unsaved_index
-            + usage.largest_segment.saturating_sub(layout.segment());
+            + usage.largest_segment.saturating_sub(layout.segment_size());
         let of_limit = max_disk.map_or(0, |limit| (own + layout.reserve_bytes()) * 100 / limit);
         Self {
             for_new_state: available.saturating_sub(set_aside + margin + usage.index_rewrite),
@@ -94,13 +94,13 @@ impl Room {
             capacity,
             reserve_target: layout
                 .reserve_bytes()
-                .min(within_limit.saturating_sub(layout.segment() / 2))
+                .min(within_limit.saturating_sub(layout.segment_size() / 2))
                 .min(usage.reserve + free.saturating_sub(SMALL_WRITES_BYTES / 2)),
             percent_used: (used * 100 / (used + free).max(1)).max(of_limit),
         }
     }
 
-    pub fn is_short(&self) -> bool {
+    pub fn is_low(&self) -> bool {
         self.for_new_state < self.capacity / 4
     }
 }
@@ -116,7 +116,8 @@ impl SpaceWarnings {
     pub fn review(&mut self, room: &Room, layout: Layout, disk: &dyn Disk) {
         let folder = || disk.path("").display().to_string();
         let (was_warning, percent) = (self.is_warning, room.percent_used);
-        self.is_warning = percent >= if was_warning { CALM_BELOW_PERCENT } else { WARN_FROM_PERCENT };
+        self.is_warning =
+            percent >= if was_warning { CLEAR_WARNING_BELOW_PERCENT } else { WARN_FROM_PERCENT };
         if self.is_warning && !was_warning {
             tracing::warn!(
                 "the disk space for {} is over {WARN_FROM_PERCENT}% full ({percent}%). Drain or delete \
@@ -125,7 +126,8 @@ impl SpaceWarnings {
             );
         }
         let was_full = self.is_full;
-        self.is_full = room.for_new_state < if was_full { layout.segment() } else { layout.segment() / 4 };
+        self.is_full =
+            room.for_new_state < if was_full { layout.segment_size() } else { layout.segment_size() / 4 };
         match (was_full, self.is_full) {
             (false, true) => tracing::error!(
                 "the disk space for {} is full. New persistent messages, sessions, subscriptions and wills are \

@@ -12,31 +12,31 @@ use serde::{Deserialize, Serialize};
 use weirmq_engine::Time;
 use weirmq_engine::journal::{MessageId, StoredCopy};
 
-use super::OVERHEAD_BYTES;
-use super::file::{Checkpoint, Index, Table, corrupted};
+use super::ENTRY_OVERHEAD_BYTES;
+use super::file::{Checkpoint, IndexFile, Table, corrupted};
 use crate::error::Error;
-use crate::log::Place;
+use crate::log::ValuePointer;
 
 const CHUNK_COPIES: usize = 256;
 /// A slow queue gets a short chunk from each checkpoint. This many of them are joined into one.
 const JOIN_FROM_CHUNKS: usize = 8;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Reference {
+pub(crate) struct CopyRef {
     pub id: MessageId,
     /// Of the message's body.
-    pub place: Place,
+    pub pointer: ValuePointer,
     /// Its share of the log's live bytes.
-    pub weight: u32,
+    pub live_bytes: u32,
     pub expires: Option<Time>,
     pub copy: StoredCopy,
 }
 
-impl Reference {
-    /// What its queue is charged. With only its `weight`, a backlog would look smaller for each other
+impl CopyRef {
+    /// What its queue is charged. With only its `live_bytes`, a backlog would look smaller for each other
     /// subscriber that has long since acknowledged it.
     fn charge(&self) -> u64 {
-        u64::from(OVERHEAD_BYTES + self.place.length) + self.copy.subscription_ids.memory() as u64
+        u64::from(ENTRY_OVERHEAD_BYTES + self.pointer.length) + self.copy.subscription_ids.memory() as u64
     }
 
     /// With the spare capacity of its chunk.
@@ -47,7 +47,7 @@ impl Reference {
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Summary {
+pub(crate) struct ChunkSummary {
     pub len: u32,
     pub in_flight: u32,
     /// The charges of all.
@@ -66,13 +66,13 @@ struct Chunk {
 }
 
 enum Content {
-    Loaded(VecDeque<Reference>),
-    Stored(Summary),
+    Loaded(VecDeque<CopyRef>),
+    Stored(ChunkSummary),
 }
 
 /// Reads chunks from the index, and counts what they take in memory.
-pub(crate) struct Loader {
-    pub index: Arc<Index>,
+pub(crate) struct ChunkLoader {
+    pub index_file: Arc<IndexFile>,
     /// The checkpoint that has yet to be written. Its rows are newer than those in the index.
     pub unwritten: Option<Arc<Checkpoint>>,
     pub loaded_bytes: usize,
@@ -83,13 +83,13 @@ pub(crate) struct Loader {
 }
 
 #[derive(Default)]
-pub(crate) struct Copies {
+pub(crate) struct CopyList {
     chunks: VecDeque<Chunk>,
     /// The charges of all its references.
     pub bytes: u64,
 }
 
-impl Copies {
+impl CopyList {
     pub fn is_empty(&self) -> bool {
         self.chunks.is_empty()
     }
@@ -104,13 +104,13 @@ impl Copies {
     }
 
     /// Chunks must come in the order of their keys.
-    pub fn restore(&mut self, key: MessageId, summary: Summary) {
+    pub fn restore(&mut self, key: MessageId, summary: ChunkSummary) {
         self.bytes += summary.bytes;
         let chunk = Chunk { key, content: Content::Stored(summary), is_in_index: true, is_dirty: false };
         self.add_chunk(self.chunks.len(), chunk);
     }
 
-    pub fn summaries(&self) -> impl Iterator<Item = Summary> {
+    pub fn summaries(&self) -> impl Iterator<Item = ChunkSummary> {
         self.chunks.iter().map(Chunk::summary)
     }
 
@@ -118,10 +118,10 @@ impl Copies {
     #[inline]
     pub fn insert(
         &mut self,
-        owner: u64,
-        new: Reference,
-        loader: &mut Loader,
-    ) -> Result<Option<Reference>, Error> {
+        namespace: u64,
+        new: CopyRef,
+        loader: &mut ChunkLoader,
+    ) -> Result<Option<CopyRef>, Error> {
         let found = self.chunk_of(new.id);
         let Some(at) = found.filter(|&at| self.chunks[at].should_take(new.id)) else {
             loader.loaded_bytes += new.memory();
@@ -129,7 +129,7 @@ impl Copies {
             self.add_chunk(found.map_or(0, |at| at + 1), Chunk::new([new].into()));
             return Ok(None);
         };
-        let references = self.chunks[at].load(owner, true, loader)?;
+        let references = self.chunks[at].load(namespace, true, loader)?;
         loader.loaded_bytes += new.memory();
         self.bytes += new.charge();
         match find(references, new.id) {
@@ -151,41 +151,45 @@ impl Copies {
     #[inline]
     pub fn get(
         &mut self,
-        owner: u64,
+        namespace: u64,
         id: MessageId,
         will_change: bool,
-        loader: &mut Loader,
-    ) -> Result<Option<&mut Reference>, Error> {
+        loader: &mut ChunkLoader,
+    ) -> Result<Option<&mut CopyRef>, Error> {
         let Some(at) = self.chunk_of(id).filter(|&at| self.chunks[at].may_hold(id)) else { return Ok(None) };
-        let references = self.chunks[at].load(owner, will_change, loader)?;
+        let references = self.chunks[at].load(namespace, will_change, loader)?;
         Ok(find(references, id).ok().map(|index| &mut references[index]))
     }
 
     #[inline]
     pub fn remove(
         &mut self,
-        owner: u64,
+        namespace: u64,
         id: MessageId,
-        loader: &mut Loader,
-    ) -> Result<Option<Reference>, Error> {
+        loader: &mut ChunkLoader,
+    ) -> Result<Option<CopyRef>, Error> {
         let Some(at) = self.chunk_of(id).filter(|&at| self.chunks[at].may_hold(id)) else { return Ok(None) };
-        let references = self.chunks[at].load(owner, true, loader)?;
+        let references = self.chunks[at].load(namespace, true, loader)?;
         let Some(removed) = find(references, id).ok().and_then(|index| references.remove(index)) else {
             return Ok(None);
         };
         loader.loaded_bytes -= removed.memory();
         self.bytes -= removed.charge();
         if references.is_empty() {
-            self.remove_chunk(owner, at, loader)?;
+            self.remove_chunk(namespace, at, loader)?;
         }
         Ok(Some(removed))
     }
 
     /// Removes the first chunk, and returns its references.
-    pub fn pop_chunk(&mut self, owner: u64, loader: &mut Loader) -> Result<VecDeque<Reference>, Error> {
-        let references = self.remove_chunk(owner, 0, loader)?;
-        loader.loaded_bytes -= references.iter().map(Reference::memory).sum::<usize>();
-        self.bytes -= weigh(&references);
+    pub fn pop_chunk(
+        &mut self,
+        namespace: u64,
+        loader: &mut ChunkLoader,
+    ) -> Result<VecDeque<CopyRef>, Error> {
+        let references = self.remove_chunk(namespace, 0, loader)?;
+        loader.loaded_bytes -= references.iter().map(CopyRef::memory).sum::<usize>();
+        self.bytes -= total_charge(&references);
         Ok(references)
     }
 
@@ -193,11 +197,11 @@ impl Copies {
     /// of the visit, as `wanted` says of its summary.
     pub fn visit(
         &mut self,
-        owner: u64,
+        namespace: u64,
         first: MessageId,
-        loader: &mut Loader,
-        mut wanted: impl FnMut(&Summary) -> ControlFlow<(), bool>,
-        mut each: impl FnMut(&Reference) -> ControlFlow<()>,
+        loader: &mut ChunkLoader,
+        mut wanted: impl FnMut(&ChunkSummary) -> ControlFlow<(), bool>,
+        mut each: impl FnMut(&CopyRef) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let start = self.chunk_of(first).unwrap_or(0);
         for chunk in self.chunks.range_mut(start..) {
@@ -208,7 +212,7 @@ impl Copies {
                     ControlFlow::Continue(true) => {}
                 }
             }
-            let references = chunk.load(owner, false, loader)?;
+            let references = chunk.load(namespace, false, loader)?;
             let from = references.partition_point(|reference| reference.id < first);
             if references.range(from..).try_for_each(&mut each).is_break() {
                 break;
@@ -218,12 +222,12 @@ impl Copies {
     }
 
     /// Adds what has changed to a checkpoint, and frees all chunks in memory.
-    pub fn save(&mut self, owner: u64, checkpoint: &mut Checkpoint, loader: &mut Loader) {
+    pub fn save(&mut self, namespace: u64, checkpoint: &mut Checkpoint, loader: &mut ChunkLoader) {
         for chunk in &mut self.chunks {
             if let (true, Content::Loaded(references)) = (chunk.is_dirty, &chunk.content) {
                 let name = chunk.key.0.to_be_bytes();
-                checkpoint.set(Table::Summaries, owner, &name, &chunk.summary());
-                checkpoint.set(Table::Chunks, owner, &name, references);
+                checkpoint.set(Table::Summaries, namespace, &name, &chunk.summary());
+                checkpoint.set(Table::Chunks, namespace, &name, references);
                 chunk.is_in_index = true;
                 chunk.is_dirty = false;
             }
@@ -231,10 +235,10 @@ impl Copies {
         self.unload_unchanged(loader);
     }
 
-    pub fn unload_unchanged(&mut self, loader: &mut Loader) {
+    pub fn unload_unchanged(&mut self, loader: &mut ChunkLoader) {
         for chunk in &mut self.chunks {
             if let (false, Content::Loaded(references)) = (chunk.is_dirty, &chunk.content) {
-                loader.loaded_bytes -= references.iter().map(Reference::memory).sum::<usize>();
+                loader.loaded_bytes -= references.iter().map(CopyRef::memory).sum::<usize>();
                 chunk.content = Content::Stored(chunk.summary());
             }
         }
@@ -250,13 +254,13 @@ impl Copies {
             .filter(|&count| count >= JOIN_FROM_CHUNKS)
     }
 
-    pub fn join_short_chunks(&mut self, owner: u64, loader: &mut Loader) -> Result<(), Error> {
+    pub fn join_short_chunks(&mut self, namespace: u64, loader: &mut ChunkLoader) -> Result<(), Error> {
         let Some(count) = self.short_chunks() else { return Ok(()) };
         let first = self.chunks.len() - count;
-        self.chunks.range_mut(first..).try_for_each(|chunk| chunk.load(owner, true, loader).map(drop))?;
+        self.chunks.range_mut(first..).try_for_each(|chunk| chunk.load(namespace, true, loader).map(drop))?;
         for _ in 1..count {
-            let mut next = self.remove_chunk(owner, first + 1, loader)?;
-            self.chunks[first].load(owner, true, loader)?.append(&mut next);
+            let mut next = self.remove_chunk(namespace, first + 1, loader)?;
+            self.chunks[first].load(namespace, true, loader)?.append(&mut next);
         }
         Ok(())
     }
@@ -279,14 +283,14 @@ impl Copies {
 
     fn remove_chunk(
         &mut self,
-        owner: u64,
+        namespace: u64,
         at: usize,
-        loader: &mut Loader,
-    ) -> Result<VecDeque<Reference>, Error> {
-        let references = std::mem::take(self.chunks[at].load(owner, true, loader)?);
+        loader: &mut ChunkLoader,
+    ) -> Result<VecDeque<CopyRef>, Error> {
+        let references = std::mem::take(self.chunks[at].load(namespace, true, loader)?);
         let chunk = self.chunks.remove(at).expect("it has just been loaded");
         if chunk.is_in_index {
-            loader.removed.push((owner, chunk.key));
+            loader.removed.push((namespace, chunk.key));
         }
         if self.chunks.capacity() > 4 * (self.chunks.len() + 1) {
             self.chunks.shrink_to(2 * self.chunks.len());
@@ -296,7 +300,7 @@ impl Copies {
 }
 
 impl Chunk {
-    fn new(references: VecDeque<Reference>) -> Self {
+    fn new(references: VecDeque<CopyRef>) -> Self {
         Self {
             key: references[0].id,
             content: Content::Loaded(references),
@@ -328,16 +332,16 @@ impl Chunk {
             || self.may_hold(id)
     }
 
-    fn summary(&self) -> Summary {
+    fn summary(&self) -> ChunkSummary {
         let references = match &self.content {
             Content::Loaded(references) => references,
             Content::Stored(summary) => return *summary,
         };
         let waiting = || references.iter().filter(|reference| reference.copy.flight.is_none());
-        Summary {
+        ChunkSummary {
             len: references.len() as u32,
             in_flight: (references.len() - waiting().count()) as u32,
-            bytes: weigh(references),
+            bytes: total_charge(references),
             last: references.back().map_or(MessageId::NONE, |last| last.id),
             next_expiry: waiting().filter_map(|reference| reference.expires).min().unwrap_or(Time::NEVER),
         }
@@ -346,12 +350,12 @@ impl Chunk {
     #[inline]
     fn load(
         &mut self,
-        owner: u64,
+        namespace: u64,
         will_change: bool,
-        loader: &mut Loader,
-    ) -> Result<&mut VecDeque<Reference>, Error> {
+        loader: &mut ChunkLoader,
+    ) -> Result<&mut VecDeque<CopyRef>, Error> {
         if let Content::Stored(_) = self.content {
-            self.content = Content::Loaded(loader.read(owner, self.key)?);
+            self.content = Content::Loaded(loader.read(namespace, self.key)?);
         }
         self.is_dirty |= will_change;
         match &mut self.content {
@@ -361,30 +365,32 @@ impl Chunk {
     }
 }
 
-impl Loader {
-    fn read(&mut self, owner: u64, key: MessageId) -> Result<VecDeque<Reference>, Error> {
+impl ChunkLoader {
+    fn read(&mut self, namespace: u64, key: MessageId) -> Result<VecDeque<CopyRef>, Error> {
         let name = key.0.to_be_bytes();
-        let unwritten = self.unwritten.as_ref().map(|checkpoint| checkpoint.get(Table::Chunks, owner, &name));
-        let references: VecDeque<Reference> = match unwritten.transpose()?.flatten() {
+        let unwritten =
+            self.unwritten.as_ref().map(|checkpoint| checkpoint.get(Table::Chunks, namespace, &name));
+        let references: VecDeque<CopyRef> = match unwritten.transpose()?.flatten() {
             Some(references) => references,
-            None => {
-                self.index.get(Table::Chunks, owner, &name)?.ok_or_else(|| corrupted("a chunk is missing"))?
-            }
+            None => self
+                .index_file
+                .get(Table::Chunks, namespace, &name)?
+                .ok_or_else(|| corrupted("a chunk is missing"))?,
         };
-        self.loaded_bytes += references.iter().map(Reference::memory).sum::<usize>();
+        self.loaded_bytes += references.iter().map(CopyRef::memory).sum::<usize>();
         // Finding a row costs about as much as decoding this many references.
         self.reads += 32 + references.len();
         Ok(references)
     }
 }
 
-fn weigh(references: &VecDeque<Reference>) -> u64 {
-    references.iter().map(Reference::charge).sum()
+fn total_charge(references: &VecDeque<CopyRef>) -> u64 {
+    references.iter().map(CopyRef::charge).sum()
 }
 
 /// Nearly every copy is added at the back, marked as sent there, and removed from the front.
 #[inline]
-fn find(references: &VecDeque<Reference>, id: MessageId) -> Result<usize, usize> {
+fn find(references: &VecDeque<CopyRef>, id: MessageId) -> Result<usize, usize> {
     match (references.front(), references.back()) {
         (Some(first), _) if first.id == id => Ok(0),
         (_, Some(last)) if last.id < id => Err(references.len()),

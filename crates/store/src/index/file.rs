@@ -1,4 +1,4 @@
-//! The index: a checkpoint of [`crate::state::State`], in a `redb` file. It can always be rebuilt.
+//! The index: a checkpoint of [`crate::index::Index`], in a `redb` file. It can always be rebuilt.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,20 +10,20 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use weirmq_engine::journal::encode;
 
-use crate::disk::{Backend, Disk, File, ReserveShare};
+use crate::disk::{Disk, File, RedbBackend, ReserveShare};
 use crate::error::{Error, is_out_of_space};
 use crate::log::Position;
 
 const NAME: &str = "index.redb";
 /// An index with another layout is rebuilt, so this can change without a new data format.
-const LAYOUT: u32 = 3;
+const SCHEMA_VERSION: u32 = 3;
 const CACHE_BYTES: usize = 4 << 20;
 /// An index this small is not worth compacting.
 const COMPACT_FROM_BYTES: u64 = 2 << 20;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Table {
-    Facts,
+    StateRecords,
     Summaries,
     Chunks,
     Meta,
@@ -38,9 +38,9 @@ impl Table {
 
 /// What the rows reflect.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Meta {
-    layout: u32,
-    pub log_identity: u64,
+pub(crate) struct CheckpointMeta {
+    schema_version: u32,
+    pub log_id: u64,
     /// The log was durable up to here, and the rows hold all entries before it. They may hold some later
     /// ones too, which can be applied again without harm.
     pub position: Position,
@@ -49,9 +49,9 @@ pub(crate) struct Meta {
     pub live: BTreeMap<u32, u64>,
 }
 
-impl Meta {
-    pub fn new(log_identity: u64, position: Position, highest_id: u64, live: BTreeMap<u32, u64>) -> Self {
-        Self { layout: LAYOUT, log_identity, position, highest_id, live }
+impl CheckpointMeta {
+    pub fn new(log_id: u64, position: Position, highest_id: u64, live: BTreeMap<u32, u64>) -> Self {
+        Self { schema_version: SCHEMA_VERSION, log_id, position, highest_id, live }
     }
 }
 
@@ -64,31 +64,31 @@ pub(crate) struct Checkpoint {
 }
 
 struct Row {
-    owner: u64,
+    namespace: u64,
     name: Range<usize>,
     /// Empty for a row that is removed.
     value: Range<usize>,
 }
 
 impl Checkpoint {
-    pub fn set(&mut self, table: Table, owner: u64, name: &[u8], value: &impl Serialize) {
-        self.remove(table, owner, name);
+    pub fn set(&mut self, table: Table, namespace: u64, name: &[u8], value: &impl Serialize) {
+        self.remove(table, namespace, name);
         encode(value, &mut self.bytes);
         self.rows[table as usize].last_mut().expect("it has just been added").value.end = self.bytes.len();
     }
 
-    pub fn remove(&mut self, table: Table, owner: u64, name: &[u8]) {
+    pub fn remove(&mut self, table: Table, namespace: u64, name: &[u8]) {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(name);
         let end = self.bytes.len();
-        self.rows[table as usize].push(Row { owner, name: start..end, value: end..end });
+        self.rows[table as usize].push(Row { namespace, name: start..end, value: end..end });
     }
 
     /// Puts the rows in the order of their keys. Of two changes to one row, the later stays the later.
-    pub fn finish(mut self, meta: &Meta) -> Self {
+    pub fn finish(mut self, meta: &CheckpointMeta) -> Self {
         self.set(Table::Meta, 0, &[], meta);
         for rows in &mut self.rows {
-            rows.sort_by_key(|row| (row.owner, &self.bytes[row.name.clone()]));
+            rows.sort_by_key(|row| (row.namespace, &self.bytes[row.name.clone()]));
         }
         self
     }
@@ -97,13 +97,13 @@ impl Checkpoint {
     pub fn get<T: DeserializeOwned>(
         &self,
         table: Table,
-        owner: u64,
+        namespace: u64,
         name: &[u8],
     ) -> Result<Option<T>, Error> {
         let rows = &self.rows[table as usize];
-        let key = |row: &Row| (row.owner, &self.bytes[row.name.clone()]);
-        let last = rows[..rows.partition_point(|row| key(row) <= (owner, name))].last();
-        let found = last.filter(|row| key(row) == (owner, name) && !row.value.is_empty());
+        let key = |row: &Row| (row.namespace, &self.bytes[row.name.clone()]);
+        let last = rows[..rows.partition_point(|row| key(row) <= (namespace, name))].last();
+        let found = last.filter(|row| key(row) == (namespace, name) && !row.value.is_empty());
         Ok(found.map(|row| decode(&self.bytes[row.value.clone()])).transpose()?)
     }
 
@@ -114,7 +114,7 @@ impl Checkpoint {
 }
 
 /// One thread may write a checkpoint while another reads.
-pub(crate) struct Index {
+pub(crate) struct IndexFile {
     disk: Arc<dyn Disk>,
     share: Option<Arc<ReserveShare>>,
     /// A failed write, as on a full disk, leaves a database unusable. It is then opened again when next needed.
@@ -124,7 +124,7 @@ pub(crate) struct Index {
     compacted: Mutex<(u64, u64)>,
 }
 
-impl Index {
+impl IndexFile {
     /// Its file is made with the first checkpoint, unless there is one.
     pub fn new(disk: &Arc<dyn Disk>, share: Option<Arc<ReserveShare>>) -> Self {
         Self {
@@ -137,11 +137,11 @@ impl Index {
     }
 
     /// Opens the file that there is, checking every page, and reads what its checkpoint reflects.
-    pub fn read_meta(&self) -> Result<Meta, Error> {
-        self.disk.open(NAME, false).map_err(self.disk.fail(NAME))?;
-        let meta: Option<Meta> = self.get(Table::Meta, 0, &[])?;
+    pub fn read_meta(&self) -> Result<CheckpointMeta, Error> {
+        self.disk.open(NAME, false).map_err(self.disk.io_error(NAME))?;
+        let meta: Option<CheckpointMeta> = self.get(Table::Meta, 0, &[])?;
         Ok(meta
-            .filter(|meta| meta.layout == LAYOUT)
+            .filter(|meta| meta.schema_version == SCHEMA_VERSION)
             .ok_or_else(|| corrupted("it has no checkpoint that fits"))?)
     }
 
@@ -149,8 +149,8 @@ impl Index {
     pub fn clear(&self) -> Result<(), Error> {
         *self.database.lock() = None;
         *self.file.lock() = None;
-        self.disk.remove_if_there(NAME)?;
-        self.disk.sync_folder("").map_err(self.disk.fail(""))
+        self.disk.remove_if_exists(NAME)?;
+        self.disk.sync_folder("").map_err(self.disk.io_error(""))
     }
 
     /// The space that it takes on the disk.
@@ -161,12 +161,12 @@ impl Index {
     pub fn get<T: DeserializeOwned>(
         &self,
         table: Table,
-        owner: u64,
+        namespace: u64,
         name: &[u8],
     ) -> Result<Option<T>, Error> {
         let read = |database: &Database| {
             let table = database.begin_read()?.open_table(table.definition())?;
-            table.get((owner, name))?.map(|value| decode(value.value())).transpose()
+            table.get((namespace, name))?.map(|value| decode(value.value())).transpose()
         };
         match self.with_database(read) {
             Err(Error::Index(redb::Error::PreviousIo)) => self.with_database(read),
@@ -182,8 +182,8 @@ impl Index {
         self.with_database(|database| {
             for row in database.begin_read()?.open_table(table.definition())?.iter()? {
                 let (key, value) = row?;
-                let (owner, name) = key.value();
-                each(owner, name, decode(value.value())?);
+                let (namespace, name) = key.value();
+                each(namespace, name, decode(value.value())?);
             }
             Ok(())
         })
@@ -193,10 +193,10 @@ impl Index {
     pub fn commit(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
         self.with_database(|database| {
             let transaction = database.begin_write()?;
-            for kind in [Table::Facts, Table::Summaries, Table::Chunks, Table::Meta] {
+            for kind in [Table::StateRecords, Table::Summaries, Table::Chunks, Table::Meta] {
                 let mut table = transaction.open_table(kind.definition())?;
                 for row in &checkpoint.rows[kind as usize] {
-                    let key = (row.owner, &checkpoint.bytes[row.name.clone()]);
+                    let key = (row.namespace, &checkpoint.bytes[row.name.clone()]);
                     match &checkpoint.bytes[row.value.clone()] {
                         [] => drop(table.remove(key)?),
                         value => drop(table.insert(key, value)?),
@@ -222,7 +222,7 @@ impl Index {
         *self.compacted.lock() = (self.size(), needed);
         outcome.transpose().map(drop).map_err(|error| {
             *slot = None;
-            self.fail(error.into())
+            self.convert_error(error.into())
         })
     }
 
@@ -230,7 +230,7 @@ impl Index {
         let database = self.database()?;
         work(&database).map_err(|error| {
             self.database.lock().take_if(|current| Arc::ptr_eq(current, &database));
-            self.fail(error)
+            self.convert_error(error)
         })
     }
 
@@ -239,21 +239,21 @@ impl Index {
         if let Some(database) = &*slot {
             return Ok(Arc::clone(database));
         }
-        let file: Arc<dyn File> = self.disk.open(NAME, true).map_err(self.disk.fail(NAME))?.into();
-        let is_new = file.size().map_err(self.disk.fail(NAME))? == 0;
+        let file: Arc<dyn File> = self.disk.open(NAME, true).map_err(self.disk.io_error(NAME))?.into();
+        let is_new = file.size().map_err(self.disk.io_error(NAME))? == 0;
         *self.file.lock() = Some(Arc::clone(&file));
         let mut builder = Database::builder();
         builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
-        let opened = builder.create_with_backend(Backend::new(Arc::clone(&file), self.share.clone()));
+        let opened = builder.create_with_backend(RedbBackend::new(Arc::clone(&file), self.share.clone()));
         // Half a new database would not open the next time.
         if is_new && opened.is_err() {
-            file.resize(0).map_err(self.disk.fail(NAME))?;
+            file.resize(0).map_err(self.disk.io_error(NAME))?;
         }
-        let database = opened.map_err(|error| self.fail(error.into()))?;
+        let database = opened.map_err(|error| self.convert_error(error.into()))?;
         Ok(Arc::clone(slot.insert(Arc::new(database))))
     }
 
-    fn fail(&self, error: redb::Error) -> Error {
+    fn convert_error(&self, error: redb::Error) -> Error {
         match error {
             redb::Error::Io(error) if is_out_of_space(&error) => Error::Full(self.disk.path(NAME)),
             error => Error::Index(error),

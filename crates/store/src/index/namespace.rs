@@ -4,19 +4,19 @@ use hashbrown::hash_map::{EntryRef, HashMap};
 use weirmq_engine::journal::HEADER_KEY;
 use weirmq_engine::{BrokerId, QueueId, block_bytes, table_bytes};
 
-use super::OVERHEAD_BYTES;
-use super::copies::Copies;
+use super::ENTRY_OVERHEAD_BYTES;
+use super::copies::CopyList;
 use super::file::{Checkpoint, Table};
-use crate::log::Place;
+use crate::log::ValuePointer;
 
 /// An owner's place in the table of all owners, and the broker's record of its size, with spare capacity.
-const OWNER_BYTES: usize = (size_of::<(OwnerId, Owner)>() + 48) * 3 / 2;
+const NAMESPACE_BYTES: usize = (size_of::<(NamespaceId, Namespace)>() + 48) * 3 / 2;
 
 /// A queue or a broker, as one number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct OwnerId(pub(super) u64);
+pub(crate) struct NamespaceId(pub(super) u64);
 
-impl OwnerId {
+impl NamespaceId {
     #[inline]
     pub fn of_queue(queue: QueueId) -> Self {
         Self(queue.0 << 1)
@@ -32,14 +32,14 @@ impl OwnerId {
 }
 
 #[derive(Default)]
-pub(crate) struct Owner {
+pub(crate) struct Namespace {
     /// Known from its first fact.
     pub broker: Option<BrokerId>,
     /// Of a queue: it has a header, and has not ended.
     pub is_open: bool,
-    pub copies: Copies,
-    facts: HashMap<Box<[u8]>, Fact>,
-    fact_bytes: u64,
+    pub copies: CopyList,
+    state_records: HashMap<Box<[u8]>, StateRecordRef>,
+    state_record_bytes: u64,
     key_memory: usize,
     /// It is listed for the next checkpoint.
     pub(super) is_touched: bool,
@@ -48,25 +48,25 @@ pub(crate) struct Owner {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Fact {
-    pub place: Place,
+pub(super) struct StateRecordRef {
+    pub pointer: ValuePointer,
     pub is_in_index: bool,
     pub is_dirty: bool,
 }
 
 /// What a fact counts for among the live bytes.
-pub(super) fn fact_weight(key: &[u8], place: Place) -> u32 {
-    OVERHEAD_BYTES + key.len() as u32 + place.length
+pub(super) fn state_record_live_bytes(key: &[u8], pointer: ValuePointer) -> u32 {
+    ENTRY_OVERHEAD_BYTES + key.len() as u32 + pointer.length
 }
 
-impl Owner {
+impl Namespace {
     pub fn is_empty(&self) -> bool {
-        self.facts.is_empty() && self.copies.is_empty()
+        self.state_records.is_empty() && self.copies.is_empty()
     }
 
     /// Its live bytes in the log.
     pub fn bytes(&self) -> u64 {
-        self.fact_bytes + self.copies.bytes
+        self.state_record_bytes + self.copies.bytes
     }
 
     /// What it takes in memory, without chunks that are loaded.
@@ -74,61 +74,68 @@ impl Owner {
         if self.is_empty() {
             return 0;
         }
-        OWNER_BYTES
-            + table_bytes::<(Box<[u8]>, Fact)>(self.facts.capacity())
+        NAMESPACE_BYTES
+            + table_bytes::<(Box<[u8]>, StateRecordRef)>(self.state_records.capacity())
             + self.key_memory
             + self.copies.memory()
     }
 
-    pub fn fact(&self, key: &[u8]) -> Option<Place> {
-        self.facts.get(key).map(|fact| fact.place)
+    pub fn state_record(&self, key: &[u8]) -> Option<ValuePointer> {
+        self.state_records.get(key).map(|state_record| state_record.pointer)
     }
 
-    pub fn facts(&self) -> impl Iterator<Item = (&[u8], Place)> {
-        self.facts.iter().map(|(key, fact)| (&**key, fact.place))
+    pub fn state_records(&self) -> impl Iterator<Item = (&[u8], ValuePointer)> {
+        self.state_records.iter().map(|(key, state_record)| (&**key, state_record.pointer))
     }
 
     /// Returns the fact that it replaces.
-    pub(super) fn set_fact(&mut self, broker: BrokerId, key: &[u8], mut fact: Fact) -> Option<Fact> {
+    pub(super) fn set_state_record(
+        &mut self,
+        broker: BrokerId,
+        key: &[u8],
+        mut state_record: StateRecordRef,
+    ) -> Option<StateRecordRef> {
         self.broker = Some(broker);
         self.is_open |= key == HEADER_KEY;
-        self.fact_bytes += u64::from(fact_weight(key, fact.place));
-        match self.facts.entry_ref(key) {
+        self.state_record_bytes += u64::from(state_record_live_bytes(key, state_record.pointer));
+        match self.state_records.entry_ref(key) {
             EntryRef::Occupied(mut entry) => {
-                fact.is_in_index |= entry.get().is_in_index;
-                self.fact_bytes -= u64::from(fact_weight(key, entry.get().place));
-                Some(entry.insert(fact))
+                state_record.is_in_index |= entry.get().is_in_index;
+                self.state_record_bytes -= u64::from(state_record_live_bytes(key, entry.get().pointer));
+                Some(entry.insert(state_record))
             }
             EntryRef::Vacant(entry) => {
-                entry.insert_with_key(key.into(), fact);
+                entry.insert_with_key(key.into(), state_record);
                 self.key_memory += block_bytes(key.len());
                 None
             }
         }
     }
 
-    pub(super) fn remove_fact(&mut self, key: &[u8]) -> Option<(Box<[u8]>, Fact)> {
-        let (key, fact) = self.facts.remove_entry(key)?;
-        self.fact_bytes -= u64::from(fact_weight(&key, fact.place));
+    pub(super) fn remove_state_record(&mut self, key: &[u8]) -> Option<(Box<[u8]>, StateRecordRef)> {
+        let (key, state_record) = self.state_records.remove_entry(key)?;
+        self.state_record_bytes -= u64::from(state_record_live_bytes(&key, state_record.pointer));
         self.key_memory -= block_bytes(key.len());
-        if self.facts.len() * 8 < self.facts.capacity() {
-            self.facts.shrink_to(self.facts.len() * 2);
+        if self.state_records.len() * 8 < self.state_records.capacity() {
+            self.state_records.shrink_to(self.state_records.len() * 2);
         }
-        Some((key, fact))
+        Some((key, state_record))
     }
 
-    pub(super) fn take_facts(&mut self) -> impl Iterator<Item = (Box<[u8]>, Fact)> + use<> {
-        self.fact_bytes = 0;
+    pub(super) fn take_state_records(&mut self) -> impl Iterator<Item = (Box<[u8]>, StateRecordRef)> + use<> {
+        self.state_record_bytes = 0;
         self.key_memory = 0;
-        std::mem::take(&mut self.facts).into_iter()
+        std::mem::take(&mut self.state_records).into_iter()
     }
 
-    pub(super) fn save_facts(&mut self, id: OwnerId, checkpoint: &mut Checkpoint) {
+    pub(super) fn save_state_records(&mut self, id: NamespaceId, checkpoint: &mut Checkpoint) {
         let Some(broker) = self.broker else { return };
-        for (key, fact) in self.facts.iter_mut().filter(|(_, fact)| fact.is_dirty) {
-            checkpoint.set(Table::Facts, id.0, key, &(broker, fact.place));
-            fact.is_in_index = true;
-            fact.is_dirty = false;
+        for (key, state_record) in
+            self.state_records.iter_mut().filter(|(_, state_record)| state_record.is_dirty)
+        {
+            checkpoint.set(Table::StateRecords, id.0, key, &(broker, state_record.pointer));
+            state_record.is_in_index = true;
+            state_record.is_dirty = false;
         }
     }
 }

@@ -5,7 +5,7 @@ use weirmq_engine::Time;
 use crate::clock::Stamp;
 use crate::config::FORMAT_VERSION;
 
-pub const FOLDER: &str = "log";
+pub const LOG_FOLDER: &str = "log";
 pub const SEGMENT_HEADER_BYTES: usize = 28;
 pub const RECORD_HEADER_BYTES: usize = 44;
 /// Where the first record of a segment is.
@@ -14,7 +14,7 @@ const SIGNATURE: [u8; 8] = *b"WEIRMQLG";
 const CONTINUED: u32 = 1;
 
 pub fn segment_name(number: u32) -> String {
-    format!("{FOLDER}/{number:010}.log")
+    format!("{LOG_FOLDER}/{number:010}.log")
 }
 
 pub fn segment_number(file_name: &str) -> Option<u32> {
@@ -23,7 +23,7 @@ pub fn segment_number(file_name: &str) -> Option<u32> {
 
 /// An empty file that says that the log begins at this segment.
 pub fn start_marker_name(number: u32) -> String {
-    format!("{FOLDER}/{number:010}.first")
+    format!("{LOG_FOLDER}/{number:010}.first")
 }
 
 pub fn start_marker_number(file_name: &str) -> Option<u32> {
@@ -35,13 +35,13 @@ pub struct SegmentHeader {
     pub number: u32,
     /// Random, and the same throughout one log. Each record starts with it, which lets a reader find
     /// records after damage, while no client can forge one in a payload.
-    pub identity: u64,
+    pub log_id: u64,
 }
 
 impl SegmentHeader {
-    pub fn encode(number: u32, identity: u64) -> Vec<u8> {
+    pub fn encode(number: u32, log_id: u64) -> Vec<u8> {
         let fields =
-            [&SIGNATURE[..], &FORMAT_VERSION.to_le_bytes(), &number.to_le_bytes(), &identity.to_le_bytes()]
+            [&SIGNATURE[..], &FORMAT_VERSION.to_le_bytes(), &number.to_le_bytes(), &log_id.to_le_bytes()]
                 .concat();
         [&fields[..], &crc32fast::hash(&fields).to_le_bytes()].concat()
     }
@@ -49,7 +49,7 @@ impl SegmentHeader {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut fields = Fields(bytes);
         let signature = fields.take()?;
-        let header = Self { version: fields.u32()?, number: fields.u32()?, identity: fields.u64()? };
+        let header = Self { version: fields.u32()?, number: fields.u32()?, log_id: fields.u64()? };
         let checksum = fields.u32()?;
         (signature == SIGNATURE && checksum == crc32fast::hash(&bytes[..SEGMENT_HEADER_BYTES - 4]))
             .then_some(header)
@@ -69,9 +69,9 @@ pub struct RecordHeader {
 }
 
 impl RecordHeader {
-    pub fn encode(&self, identity: u64, entries: &[u8]) -> Vec<u8> {
+    pub fn encode(&self, log_id: u64, entries: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(RECORD_HEADER_BYTES);
-        bytes.extend(identity.to_le_bytes());
+        bytes.extend(log_id.to_le_bytes());
         let flags = if self.is_continued { CONTINUED } else { 0 };
         for number in [0, entries.len() as u32, self.first_segment, self.synced, flags] {
             bytes.extend(number.to_le_bytes());
@@ -88,15 +88,15 @@ impl RecordHeader {
     }
 
     /// The record at the start of `bytes` and its entries, if it is whole and of this log.
-    pub fn decode(bytes: &[u8], identity: u64) -> Option<(Self, &[u8])> {
+    pub fn decode(bytes: &[u8], log_id: u64) -> Option<(Self, &[u8])> {
         let (header, rest) = bytes.split_at_checked(RECORD_HEADER_BYTES)?;
         let entries = rest.get(..Self::declared_length(header)?)?;
-        Some((Self::check(header, entries, identity)?, entries))
+        Some((Self::check(header, entries, log_id)?, entries))
     }
 
-    pub fn check(header: &[u8], entries: &[u8], identity: u64) -> Option<Self> {
+    pub fn check(header: &[u8], entries: &[u8], log_id: u64) -> Option<Self> {
         let mut fields = Fields(header);
-        if fields.u64()? != identity || fields.u32()? != checksum(header, entries) {
+        if fields.u64()? != log_id || fields.u32()? != checksum(header, entries) {
             return None;
         }
         let (_length, first_segment, synced, flags) =

@@ -17,14 +17,14 @@ use parking_lot::{Mutex, MutexGuard};
 pub(crate) use self::format::{
     FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader, segment_name,
 };
-use self::format::{FOLDER, start_marker_name};
-pub(crate) use self::position::{Place, Position};
-pub(crate) use self::reader::Reader;
+use self::format::{LOG_FOLDER, start_marker_name};
+pub(crate) use self::position::{Position, ValuePointer};
+pub(crate) use self::reader::LogReader;
 pub use self::replication::Replica;
 use self::replication::Replication;
-pub(crate) use self::scan::{Gap, Survey};
-pub(crate) use self::segments::Purpose;
+pub(crate) use self::scan::{Gap, LogScan};
 use self::segments::Segments;
+pub(crate) use self::segments::WriteKind;
 pub use self::snapshot::Snapshot;
 use crate::clock::Stamp;
 use crate::config::Durability;
@@ -40,10 +40,10 @@ pub(crate) struct Log {
     pub layout: Layout,
     pub durability: Durability,
     /// Tells this log from any other.
-    pub identity: u64,
+    pub log_id: u64,
     /// Held while the next segment is being made.
     preparing: Mutex<()>,
-    /// Held while segments are being deleted. See [`Self::at_rest`].
+    /// Held while segments are being deleted. See [`Self::unless_deleting`].
     deleting: Mutex<()>,
     /// The numbers in the names of the empty files that say where the log begins. See [`Self::drop_before`].
     start_markers: Mutex<Vec<u32>>,
@@ -55,7 +55,7 @@ pub(crate) struct Log {
 }
 
 /// Segments that are not deleted for as long as this lives, unless the disk runs short of space.
-pub(crate) struct Pinned {
+pub(crate) struct PinnedSegments {
     /// The number and size of each.
     pub segments: Vec<(u32, u32)>,
     /// Those before this one may go.
@@ -65,62 +65,61 @@ pub(crate) struct Pinned {
 impl Log {
     /// Writes the first segment of a new log.
     pub fn create(disk: &dyn Disk) -> Result<(), Error> {
-        let identity = getrandom::u64().expect("the system has a source of randomness");
-        disk.write_whole(&segment_name(1), &SegmentHeader::encode(1, identity)).map(drop)
+        let log_id = getrandom::u64().expect("the system has a source of randomness");
+        disk.write_whole(&segment_name(1), &SegmentHeader::encode(1, log_id)).map(drop)
     }
 
     /// Takes up a log that has been found whole up to `end`, and cuts off what follows.
     pub fn open(
         disk: Arc<dyn Disk>,
         reserve: Arc<Reserve>,
-        survey: &Survey,
+        scan: &LogScan,
         end: Position,
         layout: Layout,
         durability: Durability,
         now: Stamp,
     ) -> Result<Self, Error> {
         let name = segment_name(end.segment);
-        let newest = disk.open(&name, false).map_err(disk.fail(&name))?;
-        let torn = survey.segments[&end.segment].size - end.offset;
+        let newest = disk.open(&name, false).map_err(disk.io_error(&name))?;
+        let torn = scan.segments[&end.segment].size - end.offset;
         if torn > 0 {
             tracing::warn!(
                 "cutting {torn} bytes that were never synced from the end of {}",
                 disk.path(&name).display()
             );
-            newest.resize(end.offset.into()).map_err(disk.fail(&name))?;
+            newest.resize(end.offset.into()).map_err(disk.io_error(&name))?;
         }
         // After a killed process, what has just been read may still be in memory only. That includes
         // the end of the segment before the newest, and a start marker.
-        for name in survey.segments.keys().rev().take(2).map(|&number| segment_name(number)) {
-            let file = disk.open(&name, false).map_err(disk.fail(&name))?;
+        for name in scan.segments.keys().rev().take(2).map(|&number| segment_name(number)) {
+            let file = disk.open(&name, false).map_err(disk.io_error(&name))?;
             file.sync().map_err(|error| Error::Sync { path: disk.path(&name), error })?;
         }
-        if !survey.start_markers.is_empty() {
-            disk.sync_folder(FOLDER).map_err(disk.fail(FOLDER))?;
+        if !scan.start_markers.is_empty() {
+            disk.sync_folder(LOG_FOLDER).map_err(disk.io_error(LOG_FOLDER))?;
         }
-        survey.leftovers.iter().try_for_each(|&number| disk.remove_if_there(&segment_name(number)))?;
-        let segments =
-            Segments::new(Arc::clone(&disk), Arc::clone(&reserve), layout, survey, newest, end, now);
+        scan.leftovers.iter().try_for_each(|&number| disk.remove_if_exists(&segment_name(number)))?;
+        let segments = Segments::new(Arc::clone(&disk), Arc::clone(&reserve), layout, scan, newest, end, now);
         Ok(Self {
             disk,
             reserve,
             layout,
             durability,
-            identity: survey.identity.expect("a whole log has a header"),
+            log_id: scan.log_id.expect("a whole log has a header"),
             preparing: Mutex::default(),
             deleting: Mutex::default(),
-            start_markers: Mutex::new(survey.start_markers.clone()),
+            start_markers: Mutex::new(scan.start_markers.clone()),
             syncing: Mutex::default(),
             pins: Mutex::default(),
             segments: Mutex::new(segments),
         })
     }
 
-    /// From now on, a sync also sends the new entries to a stream. `places` are those of its segments.
-    pub fn replicate(&self, replica: Box<dyn Replica>, places: Vec<u64>) {
+    /// From now on, a sync also sends the new entries to a stream. `sequences` are those of its segments.
+    pub fn replicate(&self, replica: Box<dyn Replica>, sequences: Vec<u64>) {
         let mut replication = self.syncing.lock();
         let mut segments = self.segments();
-        *replication = Some(Replication::new(replica, segments.start().segment, places));
+        *replication = Some(Replication::new(replica, segments.start().segment, sequences));
         segments.replicate();
     }
 
@@ -128,8 +127,8 @@ impl Log {
         self.segments.lock()
     }
 
-    pub fn reader(&self) -> Reader {
-        Reader::new(Arc::clone(&self.disk), self.identity)
+    pub fn reader(&self) -> LogReader {
+        LogReader::new(Arc::clone(&self.disk), self.log_id)
     }
 
     /// Makes every record so far durable. An error is final.
@@ -151,11 +150,11 @@ impl Log {
 
     /// Syncs, and adds an empty record that says so. Without that, damage to the last record could pass for
     /// a torn tail.
-    pub fn sync_and_seal(&self, now: Stamp) -> Result<(), Error> {
+    pub fn sync_and_mark(&self, now: Stamp) -> Result<(), Error> {
         self.sync()?;
         let mut segments = self.segments();
-        if segments.is_unsealed() && segments.synced() == segments.end() {
-            segments.append(&[], now, Purpose::Upkeep)?;
+        if segments.needs_sync_marker() && segments.synced() == segments.end() {
+            segments.append(&[], now, WriteKind::Maintenance)?;
         }
         Ok(())
     }
@@ -174,15 +173,15 @@ impl Log {
             segments.end().segment + 1
         };
         let name = segment_name(next);
-        let header = SegmentHeader::encode(next, self.identity);
+        let header = SegmentHeader::encode(next, self.log_id);
         // A file of this name that an earlier run has left may still hold records.
-        self.disk.remove_if_there(&name)?;
+        self.disk.remove_if_exists(&name)?;
         let created = self.reserve.lend_to(SEGMENT_HEADER_BYTES as u64, 0, || {
             let file = self.disk.open(&name, true)?;
             file.write(0, &header).map(|()| file)
         });
-        let file = created.map_err(self.disk.fail(&name))?;
-        let synced = file.sync().and_then(|()| self.disk.sync_folder(FOLDER));
+        let file = created.map_err(self.disk.io_error(&name))?;
+        let synced = file.sync().and_then(|()| self.disk.sync_folder(LOG_FOLDER));
         synced.map_err(|error| Error::Sync { path: self.disk.path(&name), error })?;
         *self.segments().spare() = Some(file.into());
         Ok(())
@@ -192,7 +191,7 @@ impl Log {
     pub fn remove_spare(&self) -> Result<(), Error> {
         let mut segments = self.segments();
         match segments.spare().take() {
-            Some(_) => self.disk.remove_if_there(&segment_name(segments.end().segment + 1)),
+            Some(_) => self.disk.remove_if_exists(&segment_name(segments.end().segment + 1)),
             None => Ok(()),
         }
     }
@@ -201,26 +200,28 @@ impl Log {
     ///
     /// The log first states its new beginning, so that a start can tell this from a loss. Where no record
     /// fits on the disk, the name of an empty file does that.
-    pub fn drop_before(&self, first: u32, spares_snapshots: bool, now: Stamp) -> Result<(), Error> {
+    pub fn drop_before(&self, first: u32, respects_snapshots: bool, now: Stamp) -> Result<(), Error> {
         self.sync()?;
-        let (first, is_stated) = {
+        let (first, is_logged) = {
             let pins = self.pins.lock();
             let mut segments = self.segments();
-            let first = if spares_snapshots { first.min(first_pinned(&pins)) } else { first };
+            let first = if respects_snapshots { first.min(first_pinned(&pins)) } else { first };
             segments.begin_at(first);
-            let is_stated = match segments.append(&[], now, Purpose::Upkeep) {
+            let is_logged = match segments.append(&[], now, WriteKind::Maintenance) {
                 Err(Error::Full(_)) => false,
                 appended => appended.map(|_| true)?,
             };
-            (segments.start().segment, is_stated)
+            (segments.start().segment, is_logged)
         };
         self.sync()?;
         if let Some(replication) = &mut *self.syncing.lock() {
             replication.begin_at(first)?;
         }
         let mut markers = self.start_markers.lock();
-        if is_stated {
-            markers.drain(..).try_for_each(|number| self.disk.remove_if_there(&start_marker_name(number)))?;
+        if is_logged {
+            markers
+                .drain(..)
+                .try_for_each(|number| self.disk.remove_if_exists(&start_marker_name(number)))?;
         } else {
             markers.push(first);
             self.disk.write_whole(&start_marker_name(first), &[])?;
@@ -228,19 +229,19 @@ impl Log {
         drop(markers);
         let _deleting = self.deleting.lock();
         let dropped = self.segments().take_dropped();
-        dropped.into_iter().try_for_each(|number| self.disk.remove_if_there(&segment_name(number)))
+        dropped.into_iter().try_for_each(|number| self.disk.remove_if_exists(&segment_name(number)))
     }
 
     /// Measures something while no file is being deleted, or gives `None`.
-    pub fn at_rest<T>(&self, measure: impl FnOnce() -> T) -> Option<T> {
+    pub fn unless_deleting<T>(&self, measure: impl FnOnce() -> T) -> Option<T> {
         self.deleting.try_lock().map(|_deleting| measure())
     }
 
     /// Keeps the segments that there are now, up to a durable end.
-    pub fn pin(&self, now: Stamp) -> Result<Pinned, Error> {
+    pub fn pin(&self, now: Stamp) -> Result<PinnedSegments, Error> {
         // A copy of the segments has no start marker, so a record must state the beginning.
         if !self.start_markers.lock().is_empty() {
-            self.segments().append(&[], now, Purpose::Upkeep)?;
+            self.segments().append(&[], now, WriteKind::Maintenance)?;
         }
         let pinned = {
             let mut pins = self.pins.lock();
@@ -249,7 +250,7 @@ impl Log {
             let pin = Arc::new(AtomicU32::new(*numbers.start()));
             pins.retain(|pin| pin.strong_count() > 0);
             pins.push(Arc::downgrade(&pin));
-            Pinned {
+            PinnedSegments {
                 segments: numbers.map(|number| (number, segments.size_of(number))).collect(),
                 first_unread: pin,
             }

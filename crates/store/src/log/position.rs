@@ -23,14 +23,14 @@ impl Position {
 
 /// Where a value is in the log. Its own checksum lets it be read without the rest of its record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct ValuePointer {
     pub at: Position,
     pub length: u32,
     #[serde(with = "postcard::fixint::le")]
     checksum: u32,
 }
 
-impl Place {
+impl ValuePointer {
     #[inline]
     pub fn new(at: Position, value: &[u8]) -> Self {
         Self { at, length: value.len() as u32, checksum: crc32fast::hash(value) }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use super::format::{FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, segment_name};
-use super::position::{Place, Position};
+use super::position::{Position, ValuePointer};
 use crate::disk::{Disk, File};
 use crate::error::{Damage, Error};
 
@@ -16,9 +16,9 @@ const GAP_BYTES: u32 = 4 << 10;
 const RUN_BYTES: u32 = 1 << 20;
 
 /// It has files of its own, so it never waits for a commit.
-pub(crate) struct Reader {
+pub(crate) struct LogReader {
     disk: Arc<dyn Disk>,
-    identity: u64,
+    log_id: u64,
     /// The one that was used last comes first.
     files: VecDeque<(u32, Box<dyn File>)>,
 }
@@ -29,9 +29,9 @@ pub(crate) struct RecordSpan {
     pub next: Position,
 }
 
-impl Reader {
-    pub fn new(disk: Arc<dyn Disk>, identity: u64) -> Self {
-        Self { disk, identity, files: VecDeque::new() }
+impl LogReader {
+    pub fn new(disk: Arc<dyn Disk>, log_id: u64) -> Self {
+        Self { disk, log_id, files: VecDeque::new() }
     }
 
     /// An open file would keep its space after it has been deleted.
@@ -47,8 +47,10 @@ impl Reader {
         let length = RecordHeader::declared_length(&header).unwrap_or_default();
         // A damaged length must not decide how much is allocated.
         if length > RUN_BYTES as usize {
-            let size =
-                self.file(at.segment).and_then(|file| file.size()).map_err(|error| self.fail(at, error))?;
+            let size = self
+                .file(at.segment)
+                .and_then(|file| file.size())
+                .map_err(|error| self.read_error(at, error))?;
             if u64::from(entries_at.offset) + length as u64 > size {
                 return Err(self.damage_at(at));
             }
@@ -57,7 +59,7 @@ impl Reader {
         out.resize(start + length, 0);
         self.read(entries_at, &mut out[start..])?;
         let header =
-            RecordHeader::check(&header, &out[start..], self.identity).ok_or_else(|| self.damage_at(at))?;
+            RecordHeader::check(&header, &out[start..], self.log_id).ok_or_else(|| self.damage_at(at))?;
         let next = if header.is_continued {
             Position { segment: at.segment + 1, offset: FIRST_OFFSET }
         } else {
@@ -67,34 +69,34 @@ impl Reader {
     }
 
     /// Calls `each` with the value at each place, in order. Neighbours are read together.
-    pub fn read_places(
+    pub fn read_values(
         &mut self,
-        mut places: &[Place],
+        mut pointers: &[ValuePointer],
         mut each: impl FnMut(&[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut bytes = Vec::new();
-        while let [first, ..] = places {
+        while let [first, ..] = pointers {
             let (start, mut end) = (first.at, first.at.offset);
-            let follows = |place: &&Place| {
+            let follows = |pointer: &&ValuePointer| {
                 let is_near =
-                    (end..=end + GAP_BYTES).contains(&place.at.offset) && end - start.offset < RUN_BYTES;
-                let follows = is_near && place.at.segment == start.segment;
+                    (end..=end + GAP_BYTES).contains(&pointer.at.offset) && end - start.offset < RUN_BYTES;
+                let follows = is_near && pointer.at.segment == start.segment;
                 if follows {
-                    end = place.at.offset + place.length;
+                    end = pointer.at.offset + pointer.length;
                 }
                 follows
             };
-            let (run, rest) = places.split_at(places.iter().take_while(follows).count());
+            let (run, rest) = pointers.split_at(pointers.iter().take_while(follows).count());
             bytes.resize((end - start.offset) as usize, 0);
             self.read(start, &mut bytes)?;
-            for place in run {
-                let value = &bytes[(place.at.offset - start.offset) as usize..][..place.length as usize];
-                if Place::new(place.at, value) != *place {
-                    return Err(self.damage_at(place.at));
+            for pointer in run {
+                let value = &bytes[(pointer.at.offset - start.offset) as usize..][..pointer.length as usize];
+                if ValuePointer::new(pointer.at, value) != *pointer {
+                    return Err(self.damage_at(pointer.at));
                 }
                 each(value)?;
             }
-            places = rest;
+            pointers = rest;
         }
         Ok(())
     }
@@ -102,7 +104,7 @@ impl Reader {
     fn read(&mut self, at: Position, out: &mut [u8]) -> Result<(), Error> {
         self.file(at.segment)
             .and_then(|file| file.read(at.offset.into(), out))
-            .map_err(|error| self.fail(at, error))
+            .map_err(|error| self.read_error(at, error))
     }
 
     fn file(&mut self, number: u32) -> io::Result<&dyn File> {
@@ -119,7 +121,7 @@ impl Reader {
         Ok(&*self.files[0].1)
     }
 
-    fn fail(&self, at: Position, error: io::Error) -> Error {
+    fn read_error(&self, at: Position, error: io::Error) -> Error {
         let path = self.disk.path(&segment_name(at.segment));
         match error.kind() {
             ErrorKind::NotFound => Error::Damaged(Damage::Missing(path)),

@@ -16,9 +16,9 @@ pub trait Replica: Send {
 
 /// Entries that have been appended locally and not yet sent, by segment. No commit spans two segments.
 #[derive(Default)]
-pub(super) struct Unsent(Vec<(u32, Vec<u8>)>);
+pub(super) struct UnsentEntries(Vec<(u32, Vec<u8>)>);
 
-impl Unsent {
+impl UnsentEntries {
     pub fn add(&mut self, segment: u32, entries: &[u8]) {
         match self.0.last_mut() {
             Some((last, bytes)) if *last == segment => bytes.extend_from_slice(entries),
@@ -34,37 +34,37 @@ pub(super) struct Replication {
     replica: Box<dyn Replica>,
     first_segment: u32,
     /// For each local segment from that one on: the place from which the stream holds its entries.
-    places: VecDeque<u64>,
+    sequences: VecDeque<u64>,
 }
 
 impl Replication {
     /// The local log holds all that the stream does.
-    pub fn new(replica: Box<dyn Replica>, first_segment: u32, places: Vec<u64>) -> Self {
-        Self { replica, first_segment, places: places.into() }
+    pub fn new(replica: Box<dyn Replica>, first_segment: u32, sequences: Vec<u64>) -> Self {
+        Self { replica, first_segment, sequences: sequences.into() }
     }
 
-    pub fn send(&mut self, unsent: Unsent) -> Result<(), Error> {
+    pub fn send(&mut self, unsent: UnsentEntries) -> Result<(), Error> {
         for (segment, entries) in unsent.0 {
-            self.reach(segment);
-            self.replica.commit(&entries, self.places[0])?;
+            self.extend_to(segment);
+            self.replica.commit(&entries, self.sequences[0])?;
         }
         Ok(())
     }
 
     /// Frees what came before a segment. All entries of earlier segments must have been sent.
     pub fn begin_at(&mut self, segment: u32) -> Result<(), Error> {
-        self.reach(segment);
-        self.places.drain(..(segment - self.first_segment) as usize);
+        self.extend_to(segment);
+        self.sequences.drain(..(segment - self.first_segment) as usize);
         self.first_segment = segment;
         // The stream states its new beginning before it is trimmed, so that a reader can tell that from a loss.
-        self.replica.commit(&[], self.places[0])?;
-        self.replica.trim(self.places[0]);
+        self.replica.commit(&[], self.sequences[0])?;
+        self.replica.trim(self.sequences[0]);
         Ok(())
     }
 
     /// Gives each new segment up to this one its place.
-    fn reach(&mut self, segment: u32) {
-        let count = self.places.len().max((segment - self.first_segment) as usize + 1);
-        self.places.resize(count, self.replica.next_place());
+    fn extend_to(&mut self, segment: u32) {
+        let count = self.sequences.len().max((segment - self.first_segment) as usize + 1);
+        self.sequences.resize(count, self.replica.next_place());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::format::{
-    FOLDER, Fields, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader, segment_name,
+    Fields, LOG_FOLDER, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader, segment_name,
     segment_number, start_marker_number,
 };
 use super::position::Position;
@@ -14,25 +14,25 @@ use crate::disk::Disk;
 use crate::error::{Damage, Error};
 
 /// The state of the log's files.
-pub struct Survey {
+pub struct LogScan {
     /// Those that belong to the log, by number.
-    pub segments: BTreeMap<u32, Segment>,
+    pub segments: BTreeMap<u32, ScannedSegment>,
     /// Files that a crash has left over: cleaned and not yet deleted, or begun and never synced.
     pub leftovers: Vec<u32>,
     pub start_markers: Vec<u32>,
     /// The numbers that the log must have.
     pub needed: Range<u32>,
-    pub identity: Option<u64>,
+    pub log_id: Option<u64>,
 }
 
-pub struct Segment {
+pub struct ScannedSegment {
     pub size: u32,
     pub has_header: bool,
     /// Bytes after the header that are in no valid record.
     pub gaps: Vec<Gap>,
     /// The last valid record.
     pub last: Option<RecordHeader>,
-    pub identity: Option<u64>,
+    pub log_id: Option<u64>,
 }
 
 pub struct Gap {
@@ -42,10 +42,10 @@ pub struct Gap {
     pub before: Option<Stamp>,
 }
 
-impl Survey {
-    pub fn take(disk: &dyn Disk) -> Result<Self, Error> {
+impl LogScan {
+    pub fn run(disk: &dyn Disk) -> Result<Self, Error> {
         let (mut segments, mut bytes) = (BTreeMap::new(), Vec::new());
-        let names = disk.list(FOLDER).map_err(disk.fail(FOLDER))?;
+        let names = disk.list(LOG_FOLDER).map_err(disk.io_error(LOG_FOLDER))?;
         for number in names.iter().filter_map(|name| segment_number(name)) {
             let name = segment_name(number);
             disk.read_whole(&name, &mut bytes)?;
@@ -54,13 +54,13 @@ impl Survey {
             {
                 return Err(Error::Newer { path: disk.path(&name), version });
             }
-            segments.insert(number, Segment::scan(number, &bytes));
+            segments.insert(number, ScannedSegment::scan(number, &bytes));
         }
         let mut leftovers = Vec::new();
         // A segment belongs to the log once the one before it is whole. Until a record says that it is, a
         // power cut can have torn that one while keeping records of this.
         while let Some((&newest, segment)) = segments.last_key_value()
-            && segment.has_no_sign_of_a_sync()
+            && segment.shows_no_sync()
             && segments.get(&newest.wrapping_sub(1)).is_some_and(|previous| !previous.is_finished())
         {
             leftovers.extend(segments.pop_last().map(|(number, _)| number));
@@ -74,8 +74,8 @@ impl Survey {
         let end = newest.unwrap_or(first).max(first) + 1;
         let needed = segments.split_off(&first);
         leftovers.extend(segments.into_keys());
-        let identity = needed.values().rev().find_map(|segment| segment.identity);
-        Ok(Self { segments: needed, leftovers, start_markers, needed: first..end, identity })
+        let log_id = needed.values().rev().find_map(|segment| segment.log_id);
+        Ok(Self { segments: needed, leftovers, start_markers, needed: first..end, log_id })
     }
 
     pub fn last_stamp(&self) -> Option<Stamp> {
@@ -85,12 +85,12 @@ impl Survey {
     /// Where the log ends once a torn tail is cut. `indexed` is a position known to have been synced.
     ///
     /// Bytes that cannot be read are a torn tail only if nothing shows that they were ever synced.
-    pub fn verdict(&self, disk: &dyn Disk, indexed: Option<Position>) -> Result<Position, Damage> {
+    pub fn check(&self, disk: &dyn Disk, indexed: Option<Position>) -> Result<Position, Damage> {
         let mut end = Position { segment: self.needed.start, offset: 0 };
         for number in self.needed.clone() {
             let path = disk.path(&segment_name(number));
             let Some(segment) = self.segments.get(&number) else { return Err(Damage::Missing(path)) };
-            if !segment.has_header || segment.identity != self.identity {
+            if !segment.has_header || segment.log_id != self.log_id {
                 return Err(Damage::Corrupt { path, offset: 0 });
             }
             let offset = segment.gaps.first().map_or(segment.size, |gap| gap.bytes.start);
@@ -114,22 +114,22 @@ impl Survey {
     }
 }
 
-impl Segment {
+impl ScannedSegment {
     fn scan(number: u32, bytes: &[u8]) -> Self {
         let header = SegmentHeader::decode(bytes).filter(|header| header.number == number);
         // Without a header, the first record is the other place that holds the log's identity.
-        let identity = header.as_ref().map(|header| header.identity).or_else(|| {
+        let log_id = header.as_ref().map(|header| header.log_id).or_else(|| {
             let records = bytes.get(SEGMENT_HEADER_BYTES..)?;
-            Fields(records).u64().filter(|&identity| RecordHeader::decode(records, identity).is_some())
+            Fields(records).u64().filter(|&log_id| RecordHeader::decode(records, log_id).is_some())
         });
         let mut segment = Self {
             size: bytes.len() as u32,
             has_header: header.is_some(),
             gaps: Vec::new(),
             last: None,
-            identity,
+            log_id,
         };
-        let decode = |at: usize| RecordHeader::decode(&bytes[at..], identity?);
+        let decode = |at: usize| RecordHeader::decode(&bytes[at..], log_id?);
         let mut at = SEGMENT_HEADER_BYTES;
         while at < bytes.len() {
             if let Some((record, entries)) = decode(at) {
@@ -137,7 +137,7 @@ impl Segment {
                 at += RECORD_HEADER_BYTES + entries.len();
                 continue;
             }
-            let wanted = identity.unwrap_or_default().to_le_bytes();
+            let wanted = log_id.unwrap_or_default().to_le_bytes();
             let mut candidates = memchr::memmem::find_iter(&bytes[at..], &wanted).map(|found| at + found);
             let next = candidates.find_map(|start| Some((start, decode(start)?.0.stamp)));
             let end = next.map_or(bytes.len(), |(start, _)| start);
@@ -154,7 +154,7 @@ impl Segment {
     }
 
     /// A segment's header is synced before it gets any record, so one with records and no header is damaged.
-    fn has_no_sign_of_a_sync(&self) -> bool {
+    fn shows_no_sync(&self) -> bool {
         let is_empty = self.size as usize <= SEGMENT_HEADER_BYTES;
         is_empty || (self.has_header && self.last.is_none_or(|last| last.synced == 0))
     }

@@ -5,31 +5,31 @@ use std::sync::Arc;
 
 use super::format::{FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, segment_name};
 use super::position::Position;
-use super::replication::Unsent;
-use super::scan::Survey;
+use super::replication::UnsentEntries;
+use super::scan::LogScan;
 use crate::clock::Stamp;
 use crate::disk::{Disk, File, Layout, Reserve};
 use crate::error::Error;
 
 /// Who is writing, which decides how much of a full disk it may use.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
+pub(crate) enum WriteKind {
     Commit,
     /// Cleaning, and the log's own records.
-    Upkeep,
+    Maintenance,
 }
 
 pub(crate) struct Segments {
     disk: Arc<dyn Disk>,
     reserve: Arc<Reserve>,
     layout: Layout,
-    identity: u64,
+    log_id: u64,
     first: u32,
     /// The sizes of all segments but the newest.
     older: VecDeque<u32>,
     older_bytes: u64,
     /// The oldest segment whose file exists. Those before `first` have been dropped, and still take space.
-    first_file: u32,
+    oldest_file: u32,
     dropped_bytes: u64,
     newest: Arc<dyn File>,
     size: u32,
@@ -40,22 +40,22 @@ pub(crate) struct Segments {
     /// The next segment, which exists durably and has no record.
     spare: Option<Arc<dyn File>>,
     /// Only in a cluster.
-    unsent: Option<Unsent>,
+    unsent: Option<UnsentEntries>,
     /// Commits may not make the log larger than this.
     size_limit: u64,
     stamp: Stamp,
     /// The last record has entries, so none yet states that it was synced.
-    is_unsealed: bool,
+    needs_sync_marker: bool,
     /// A sync has failed, and nothing more may be written.
     failure: Option<String>,
 }
 
 /// What one sync has to cover.
-pub(super) struct Unsynced {
+pub(super) struct PendingSync {
     pub end: Position,
     /// With their numbers, oldest first.
     pub files: Vec<(u32, Arc<dyn File>)>,
-    pub unsent: Unsent,
+    pub unsent: UnsentEntries,
 }
 
 impl Segments {
@@ -64,22 +64,22 @@ impl Segments {
         disk: Arc<dyn Disk>,
         reserve: Arc<Reserve>,
         layout: Layout,
-        survey: &Survey,
+        scan: &LogScan,
         newest: Box<dyn File>,
         end: Position,
         stamp: Stamp,
     ) -> Self {
         let older: VecDeque<_> =
-            survey.segments.range(..end.segment).map(|(_, segment)| segment.size).collect();
+            scan.segments.range(..end.segment).map(|(_, segment)| segment.size).collect();
         Self {
             disk,
             reserve,
             layout,
-            identity: survey.identity.expect("a whole log has a header"),
-            first: survey.needed.start,
+            log_id: scan.log_id.expect("a whole log has a header"),
+            first: scan.needed.start,
             older_bytes: older.iter().copied().map(u64::from).sum(),
             older,
-            first_file: survey.needed.start,
+            oldest_file: scan.needed.start,
             dropped_bytes: 0,
             newest: newest.into(),
             size: end.offset,
@@ -89,7 +89,7 @@ impl Segments {
             unsent: None,
             size_limit: u64::MAX,
             stamp,
-            is_unsealed: false,
+            needs_sync_marker: false,
             failure: None,
         }
     }
@@ -119,8 +119,8 @@ impl Segments {
     }
 
     /// The oldest segment that takes space on the disk.
-    pub fn first_file(&self) -> u32 {
-        self.first_file
+    pub fn oldest_file(&self) -> u32 {
+        self.oldest_file
     }
 
     /// What its files take on the disk.
@@ -136,8 +136,8 @@ impl Segments {
         self.older.iter().copied().fold(self.size, u32::max)
     }
 
-    pub fn is_unsealed(&self) -> bool {
-        self.is_unsealed
+    pub fn needs_sync_marker(&self) -> bool {
+        self.needs_sync_marker
     }
 
     /// Returns the limit that it replaces.
@@ -147,13 +147,13 @@ impl Segments {
 
     /// Whether the newest segment has this many bytes, and [`super::Log::prepare_segment`] must come
     /// before another can begin.
-    pub fn lacks_next_at(&self, bytes: u64) -> bool {
+    pub fn needs_spare_at(&self, bytes: u64) -> bool {
         u64::from(self.size) >= bytes && !self.can_begin_segment()
     }
 
     /// Adds a record, and returns where its entries are. After [`Error::Full`] nothing has been added.
-    pub fn append(&mut self, entries: &[u8], stamp: Stamp, purpose: Purpose) -> Result<Position, Error> {
-        if purpose == Purpose::Commit && self.size() + entries.len() as u64 > self.size_limit {
+    pub fn append(&mut self, entries: &[u8], stamp: Stamp, kind: WriteKind) -> Result<Position, Error> {
+        if kind == WriteKind::Commit && self.size() + entries.len() as u64 > self.size_limit {
             return Err(Error::Full(self.disk.path("")));
         }
         // Threads read the clock before they get the lock.
@@ -163,11 +163,11 @@ impl Segments {
         if self.size >= self.layout.segment_bytes {
             self.begin_segment()?;
         }
-        let at = self.write_record(entries, false, purpose)?;
+        let at = self.write_record(entries, false, kind)?;
         if let Some(unsent) = &mut self.unsent {
             unsent.add(at.segment, entries);
         }
-        self.is_unsealed = !entries.is_empty();
+        self.needs_sync_marker = !entries.is_empty();
         Ok(at)
     }
 
@@ -179,7 +179,7 @@ impl Segments {
         if !self.can_begin_segment() {
             return Ok(());
         }
-        self.write_record(&[], true, Purpose::Upkeep)?;
+        self.write_record(&[], true, WriteKind::Maintenance)?;
         self.older.push_back(self.size);
         self.older_bytes += u64::from(self.size);
         let next = self.spare.take().expect("it is ready");
@@ -202,15 +202,15 @@ impl Segments {
         &mut self,
         entries: &[u8],
         is_continued: bool,
-        purpose: Purpose,
+        kind: WriteKind,
     ) -> Result<Position, Error> {
         let path = || self.disk.path(&segment_name(self.end().segment));
         self.check_no_failure()?;
         let header =
             RecordHeader { first_segment: self.first, synced: self.synced, is_continued, stamp: self.stamp };
-        let header = header.encode(self.identity, entries);
+        let header = header.encode(self.log_id, entries);
         let at = self.end().plus(RECORD_HEADER_BYTES);
-        let floor = if purpose == Purpose::Commit { self.layout.cleaning_floor() } else { 0 };
+        let floor = if kind == WriteKind::Commit { self.layout.cleaning_floor() } else { 0 };
         let written = self.reserve.lend_to(entries.len() as u64, floor, || {
             self.newest.write(self.size.into(), &header)?;
             self.newest.write(at.offset.into(), entries)
@@ -227,7 +227,7 @@ impl Segments {
 /// For [`super::Log`], which does the syncing.
 impl Segments {
     pub(super) fn replicate(&mut self) {
-        self.unsent = Some(Unsent::default());
+        self.unsent = Some(UnsentEntries::default());
     }
 
     pub(super) fn has_unsynced_previous(&self) -> bool {
@@ -238,13 +238,13 @@ impl Segments {
         &mut self.spare
     }
 
-    pub(super) fn begin_sync(&mut self) -> Result<Unsynced, Error> {
+    pub(super) fn begin_sync(&mut self) -> Result<PendingSync, Error> {
         let end = self.end();
         self.check_no_failure()?;
         let previous = self.unsynced_previous.clone().map(|(file, _)| (end.segment - 1, file));
         let newest = (self.synced < self.size).then(|| (end.segment, Arc::clone(&self.newest)));
         let unsent = self.unsent.as_mut().map(std::mem::take).unwrap_or_default();
-        Ok(Unsynced { end, files: previous.into_iter().chain(newest).collect(), unsent })
+        Ok(PendingSync { end, files: previous.into_iter().chain(newest).collect(), unsent })
     }
 
     /// Notes that all before `end` is durable. A segment may have begun meanwhile.
@@ -279,6 +279,6 @@ impl Segments {
     /// The segments whose files the caller is to delete.
     pub(super) fn take_dropped(&mut self) -> std::ops::Range<u32> {
         self.dropped_bytes = 0;
-        std::mem::replace(&mut self.first_file, self.first)..self.first
+        std::mem::replace(&mut self.oldest_file, self.first)..self.first
     }
 }

@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::format::{FOLDER, segment_name, segment_number};
-use super::{Log, Pinned};
+use super::format::{LOG_FOLDER, segment_name, segment_number};
+use super::{Log, PinnedSegments};
 use crate::clock::Stamp;
 use crate::disk::Disk;
 use crate::error::Error;
@@ -14,7 +14,7 @@ use crate::error::Error;
 /// has yet to read, unless the disk runs short of space.
 pub struct Snapshot {
     disk: Arc<dyn Disk>,
-    pinned: Pinned,
+    pinned: PinnedSegments,
 }
 
 impl Snapshot {
@@ -25,13 +25,13 @@ impl Snapshot {
 
     /// Each segment's name in the data directory, and its bytes.
     pub fn into_segments(self) -> impl Iterator<Item = Result<(String, Vec<u8>), Error>> {
-        let Self { disk, pinned: Pinned { segments, first_unread } } = self;
+        let Self { disk, pinned: PinnedSegments { segments, first_unread } } = self;
         segments.into_iter().map(move |(number, size)| {
             let name = segment_name(number);
             let mut bytes = vec![0; size as usize];
             match disk.open(&name, false).and_then(|file| file.read(0, &mut bytes)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Err(Error::SnapshotCleaned),
-                read => read.map_err(disk.fail(&name))?,
+                read => read.map_err(disk.io_error(&name))?,
             }
             first_unread.store(number + 1, Ordering::Relaxed);
             Ok((name, bytes))
@@ -40,7 +40,7 @@ impl Snapshot {
 
     /// Whether this is a name that [`Self::into_segments`] could give.
     pub fn is_segment(name: &str) -> bool {
-        let number = name.strip_prefix(FOLDER).and_then(|rest| segment_number(rest.strip_prefix('/')?));
+        let number = name.strip_prefix(LOG_FOLDER).and_then(|rest| segment_number(rest.strip_prefix('/')?));
         number.is_some_and(|number| segment_name(number) == name)
     }
 }

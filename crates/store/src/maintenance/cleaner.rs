@@ -13,12 +13,12 @@ use super::relocation::Relocation;
 use crate::config::Durability;
 use crate::disk::Room;
 use crate::error::Error;
-use crate::log::{FIRST_OFFSET, Position, Purpose};
-use crate::pipeline::{Indexer, Item, Record};
+use crate::log::{FIRST_OFFSET, Position, WriteKind};
+use crate::pipeline::{AppendedRecord, Indexer, WorkItem};
 
 /// What is read for one record of live entries. To keep up, it is twice what was committed since the last if
 /// that is more.
-const LEAST_RELOCATION_BYTES: u64 = 512 << 10;
+const MIN_RELOCATION_BYTES: u64 = 512 << 10;
 /// The copies that one step looks up.
 const LOOKUP_BUDGET: usize = 32_768;
 /// Dead segments to put up with under load, so that a few long-lived facts are not copied all the time.
@@ -81,15 +81,15 @@ impl Indexer {
     pub(crate) fn clean(&mut self) -> Result<bool, Error> {
         self.pass_dead_segments();
         // A backup keeps its segments, but never at the price of refused publishes.
-        let spares_snapshots = !self.room.is_short();
-        let first_kept = if spares_snapshots { self.shared.log.first_pinned() } else { u32::MAX };
+        let respects_snapshots = !self.room.is_low();
+        let first_kept = if respects_snapshots { self.shared.log.first_pinned() } else { u32::MAX };
         let segment = self.cleaner.next.segment;
-        if self.shared.log.segments().first_file() < segment.min(first_kept) {
-            self.jobs.start(Job::DropBefore { segment, spares_snapshots }, self.now.time);
+        if self.shared.log.segments().oldest_file() < segment.min(first_kept) {
+            self.jobs.start(Job::DropBefore { segment, respects_snapshots }, self.now.time);
         }
         match &mut self.cleaner.relocation {
             Some(relocation) => {
-                if relocation.check_copies(&mut self.state, LOOKUP_BUDGET)? {
+                if relocation.check_copies(&mut self.index, LOOKUP_BUDGET)? {
                     self.append_relocation()?;
                 }
                 Ok(true)
@@ -107,7 +107,7 @@ impl Indexer {
         }
         let first = self.cleaner.next.segment;
         let mut segment = first;
-        while segment < self.applied.segment && self.state.live_bytes_in(segment) == 0 {
+        while segment < self.applied.segment && self.index.live_bytes_in(segment) == 0 {
             segment += 1;
         }
         if segment > first {
@@ -115,7 +115,7 @@ impl Indexer {
             self.cleaner.relocation = None;
             self.cleaner.relocated_until = None;
         }
-        self.state.forget_segments_before(segment);
+        self.index.forget_segments_before(segment);
         self.reader.close_segments_before(segment);
     }
 
@@ -127,9 +127,9 @@ impl Indexer {
         }
         let segments = log.segments();
         let is_newest = segment == segments.end().segment;
-        let lacks_segment = segments.lacks_next_at(log.layout.segment());
+        let lacks_segment = segments.needs_spare_at(log.layout.segment_size());
         let is_synced = segments.synced() >= self.cleaner.written;
-        let needed = self.state.live_bytes_in(segment).min((segments.size_of(segment) - offset).into());
+        let needed = self.index.live_bytes_in(segment).min((segments.size_of(segment) - offset).into());
         drop(segments);
         // Half a segment that has been copied would use up space and free none.
         if needed > self.room.for_cleaning && !is_newest {
@@ -151,14 +151,15 @@ impl Indexer {
         }
         let committed = std::mem::take(&mut self.cleaner.committed_since_relocation);
         // A record can take a segment past its size, and cleaning that segment then needs more room.
-        let most = log.layout.segment() / if self.room.is_short() { 16 } else { 1 };
-        let bytes = (2 * committed).max(LEAST_RELOCATION_BYTES).min(most) as usize;
+        let most = log.layout.segment_size() / if self.room.is_low() { 16 } else { 1 };
+        let bytes = (2 * committed).max(MIN_RELOCATION_BYTES).min(most) as usize;
         let end = Position { segment: segment + 1, offset: 0 };
         let is_whole = offset == FIRST_OFFSET && needed <= bytes as u64;
-        let shortcut = is_whole.then(|| Relocation::of_few_facts(&mut self.reader, &self.state, segment));
+        let shortcut =
+            is_whole.then(|| Relocation::from_state_records(&mut self.reader, &self.index, segment));
         let mut relocation = match shortcut.transpose()?.flatten() {
             Some(relocation) => relocation,
-            None => Relocation::read(&mut self.reader, &self.state, self.cleaner.next, end, bytes)?,
+            None => Relocation::read(&mut self.reader, &self.index, self.cleaner.next, end, bytes)?,
         };
         self.pending.iter().try_for_each(|item| relocation.observe(item.entries()))?;
         self.cleaner.relocation = Some(relocation);
@@ -171,14 +172,14 @@ impl Indexer {
     /// earlier once the dead bytes come to half of the space that is left.
     fn plan_cleaning(&mut self) -> bool {
         let log = &self.shared.log;
-        let segment_bytes = log.layout.segment();
+        let segment_bytes = log.layout.segment_size();
         let (size, newest) = {
             let segments = log.segments();
             (segments.size_from(self.cleaner.next.segment), segments.end().segment)
         };
         // What has yet to be applied is not known to be live, and must not count as dead.
         let unapplied: usize = self.pending.iter().map(|item| item.entries().len()).sum();
-        let live = self.state.live_bytes();
+        let live = self.index.live_bytes();
         let dead = size.saturating_sub(live + unapplied as u64);
         let slack = if self.is_idle() { segment_bytes / 16 } else { segment_bytes * BUSY_SLACK_SEGMENTS };
         let half_margin = (self.room.for_commits / 2).max(segment_bytes / 4);
@@ -206,7 +207,7 @@ impl Indexer {
             entries = relocation.encode()?;
         }
         if !entries.is_empty() {
-            let at = match segments.append(&entries, self.now, Purpose::Upkeep) {
+            let at = match segments.append(&entries, self.now, WriteKind::Maintenance) {
                 Err(Error::Full(_)) => {
                     self.cleaner.retry_at = self.now.time + RETRY_DELAY;
                     return Ok(());
@@ -214,8 +215,8 @@ impl Indexer {
                 appended => appended?,
             };
             self.cleaner.written = segments.end();
-            let record = Record { entries, at: Some(at), requests: Vec::new(), settlement: None };
-            self.pending.push_back(Item::Record(record));
+            let record = AppendedRecord { entries, at: Some(at), requests: Vec::new(), settlement: None };
+            self.pending.push_back(WorkItem::Record(record));
         }
         self.cleaner.appended = segments.end();
         self.cleaner.relocated_until = Some(relocation.next);

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use weirmq_engine::Time;
 
-use crate::index::{Checkpoint, Index};
+use crate::index::{Checkpoint, IndexFile};
 
 /// How long after a job has found no space another of its kind may start.
 pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(200);
 
-pub(crate) struct Jobs {
+pub(crate) struct JobQueue {
     queue: mpsc::Sender<Option<Job>>,
     /// By kind: from when one may start. That is never while one is under way.
     ready_at: [Time; JobKind::COUNT],
 }
 
-impl Jobs {
+impl JobQueue {
     pub fn new(queue: mpsc::Sender<Option<Job>>) -> Self {
         Self { queue, ready_at: [Time(0); JobKind::COUNT] }
     }
@@ -50,10 +50,10 @@ pub(crate) enum Job {
     PrepareSegment,
     /// Ends the newest segment, so that it can be cleaned.
     EndSegment,
-    Checkpoint(Arc<Index>, Arc<Checkpoint>),
+    Checkpoint(Arc<IndexFile>, Arc<Checkpoint>),
     DropBefore {
         segment: u32,
-        spares_snapshots: bool,
+        respects_snapshots: bool,
     },
     FillReserve(u64),
 }

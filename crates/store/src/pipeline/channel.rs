@@ -10,11 +10,11 @@ use crate::log::Position;
 use crate::maintenance::JobOutcome;
 
 /// How long items that nobody waits for are left to gather, which saves waking a thread for each commit.
-const LAZY_DELAY: Duration = Duration::from_millis(2);
+const GATHER_TIME: Duration = Duration::from_millis(2);
 
-pub(crate) enum Item {
+pub(crate) enum WorkItem {
     /// Records are added while the log is locked, so they are here in the log's order.
-    Record(Record),
+    Record(AppendedRecord),
     /// What does not depend on the commit of a batch for which the disk has no space.
     Uncommitted {
         deletions: Vec<u8>,
@@ -24,7 +24,7 @@ pub(crate) enum Item {
     },
 }
 
-impl Item {
+impl WorkItem {
     pub fn entries(&self) -> &[u8] {
         match self {
             Self::Record(record) => &record.entries,
@@ -33,7 +33,7 @@ impl Item {
     }
 }
 
-pub(crate) struct Record {
+pub(crate) struct AppendedRecord {
     pub entries: Vec<u8>,
     /// Where those are, unless there are none.
     pub at: Option<Position>,
@@ -43,26 +43,26 @@ pub(crate) struct Record {
 }
 
 #[derive(Default)]
-pub(crate) struct Inbox {
+pub(crate) struct IndexerChannel {
     content: Mutex<Content>,
     arrived: Condvar,
 }
 
 #[derive(Default)]
 struct Content {
-    items: VecDeque<Item>,
+    items: VecDeque<WorkItem>,
     outcomes: Vec<JobOutcome>,
     is_urgent: bool,
 }
 
-impl Inbox {
-    pub fn add(&self, item: Item, is_urgent: bool) {
+impl IndexerChannel {
+    pub fn add(&self, item: WorkItem, is_urgent: bool) {
         let mut content = self.content.lock();
-        let has_news = content.items.is_empty() || (is_urgent && !content.is_urgent);
+        let should_wake = content.items.is_empty() || (is_urgent && !content.is_urgent);
         content.items.push_back(item);
         content.is_urgent |= is_urgent;
         drop(content);
-        if has_news {
+        if should_wake {
             self.arrived.notify_one();
         }
     }
@@ -78,23 +78,23 @@ impl Inbox {
         self.arrived.notify_one();
     }
 
-    /// Waits up to `patience` for anything.
-    pub fn wait(&self, patience: Duration) {
+    /// Waits up to `timeout` for anything.
+    pub fn wait(&self, timeout: Duration) {
         let mut content = self.content.lock();
         self.arrived.wait_while_for(
             &mut content,
             |content| content.items.is_empty() && !content.is_urgent,
-            patience,
+            timeout,
         );
         self.arrived.wait_while_for(
             &mut content,
             |content| !content.items.is_empty() && !content.is_urgent,
-            LAZY_DELAY,
+            GATHER_TIME,
         );
         content.is_urgent = false;
     }
 
-    pub fn take_items(&self) -> VecDeque<Item> {
+    pub fn take_items(&self) -> VecDeque<WorkItem> {
         std::mem::take(&mut self.content.lock().items)
     }
 

@@ -23,11 +23,15 @@ impl Flusher {
     pub fn run(&self, job: Job, now: Stamp) -> Result<(), Error> {
         let (log, kind) = (&self.shared.log, job.kind());
         let outcome = match job {
-            Job::Sync => log.sync_and_seal(now),
+            Job::Sync => log.sync_and_mark(now),
             Job::PrepareSegment => log.prepare_segment(),
             Job::EndSegment => log.prepare_segment().and_then(|()| log.segments().begin_segment()),
-            Job::Checkpoint(index, checkpoint) => log.sync().and_then(|()| index.commit(&checkpoint)),
-            Job::DropBefore { segment, spares_snapshots } => log.drop_before(segment, spares_snapshots, now),
+            Job::Checkpoint(index_file, checkpoint) => {
+                log.sync().and_then(|()| index_file.commit(&checkpoint))
+            }
+            Job::DropBefore { segment, respects_snapshots } => {
+                log.drop_before(segment, respects_snapshots, now)
+            }
             Job::FillReserve(bytes) => log.reserve.fill(bytes),
         };
         let lacked_space = match outcome {
@@ -35,7 +39,7 @@ impl Flusher {
             Err(Error::Full(_)) => true,
             Err(error) => return Err(error),
         };
-        self.shared.inbox.report(JobOutcome { kind, lacked_space });
+        self.shared.to_indexer.report(JobOutcome { kind, lacked_space });
         Ok(())
     }
 }

@@ -10,14 +10,14 @@ use weirmq_engine::Time;
 use weirmq_engine::journal::Entries;
 
 use super::Shared;
-use super::channel::Item;
-use super::read_queue::Requests;
+use super::channel::WorkItem;
+use super::read_queue::ReadQueue;
 use crate::clock::Stamp;
 use crate::disk::Room;
 use crate::error::Error;
-use crate::index::{Progress, State};
-use crate::log::{Position, Reader};
-use crate::maintenance::{Cleaner, Job, JobKind, Jobs, Upkeep};
+use crate::index::{ApplyProgress, Index};
+use crate::log::{LogReader, Position};
+use crate::maintenance::{Cleaner, Job, JobKind, JobQueue, Upkeep};
 
 /// The entries and copies that one step applies, which takes a few milliseconds.
 const APPLY_BUDGET: usize = 16_384;
@@ -26,13 +26,13 @@ const CHUNKS_PER_STEP: usize = 32;
 
 pub(crate) struct Indexer {
     pub shared: Arc<Shared>,
-    pub state: State,
-    pub reader: Reader,
+    pub index: Index,
+    pub reader: LogReader,
     pub now: Stamp,
     /// Taken from the inbox, and not yet applied in full.
-    pub pending: VecDeque<Item>,
+    pub pending: VecDeque<WorkItem>,
     /// Of the first of those.
-    pub progress: Progress,
+    pub progress: ApplyProgress,
     /// Every record before this has been applied.
     pub applied: Position,
     /// The position in the journal up to which every entry has been applied.
@@ -42,8 +42,8 @@ pub(crate) struct Indexer {
     /// When the engine last logged anything.
     pub last_traffic: Time,
     pub room: Room,
-    pub jobs: Jobs,
-    pub requests: Requests,
+    pub jobs: JobQueue,
+    pub requests: ReadQueue,
     pub cleaner: Cleaner,
     pub upkeep: Upkeep,
 }
@@ -52,7 +52,7 @@ impl Indexer {
     /// The state must hold all that the log does. The index lacks `unsaved_log_bytes` of that.
     pub fn new(
         shared: Arc<Shared>,
-        state: State,
+        index: Index,
         jobs: mpsc::Sender<Option<Job>>,
         unsaved_log_bytes: u64,
         now: Stamp,
@@ -64,17 +64,17 @@ impl Indexer {
         Self {
             reader: shared.log.reader(),
             shared,
-            state,
+            index,
             now,
             pending: VecDeque::new(),
-            progress: Progress::default(),
+            progress: ApplyProgress::default(),
             applied: end,
             indexed: 0,
             deleted_until: 0,
             last_traffic: now.time,
             room: Room::default(),
-            jobs: Jobs::new(jobs),
-            requests: Requests::default(),
+            jobs: JobQueue::new(jobs),
+            requests: ReadQueue::default(),
             cleaner: Cleaner::new(start),
             upkeep: Upkeep::new(unsaved_log_bytes, now),
         }
@@ -83,7 +83,7 @@ impl Indexer {
     /// Returns `true` if more work is due at once.
     pub fn step(&mut self, now: Stamp) -> Result<bool, Error> {
         self.now = now;
-        for outcome in self.shared.inbox.take_outcomes() {
+        for outcome in self.shared.to_indexer.take_outcomes() {
             self.jobs.finish(&outcome, now.time);
             if outcome.kind == JobKind::Checkpoint && !outcome.lacked_space {
                 self.finish_checkpoint()?;
@@ -115,16 +115,16 @@ impl Indexer {
         self.now = now;
         self.shared.log.sync()?;
         self.take_items()?;
-        let identity = self.shared.log.identity;
+        let log_id = self.shared.log.log_id;
         while !self.apply_pending()? {
-            if self.state.needs_checkpoint() {
-                self.state.save(identity, self.applied)?;
+            if self.index.needs_checkpoint() {
+                self.index.save(log_id, self.applied)?;
             }
         }
         self.review_space()?;
         if self.has_room_for_checkpoint() {
             let end = self.shared.log.segments().end();
-            self.state.save(identity, end)?;
+            self.index.save(log_id, end)?;
         }
         Ok(())
     }
@@ -132,7 +132,7 @@ impl Indexer {
     /// Tells the brokers what they have in the log. Those that are to hear of what was recovered must
     /// exist by the first call, which the first step makes at the latest.
     pub fn report_sizes(&mut self) {
-        self.shared.host.report_storage(self.state.take_sizes());
+        self.shared.partition.report_storage(self.index.take_sizes());
     }
 
     pub fn stop_flusher(&self) {
@@ -140,7 +140,7 @@ impl Indexer {
     }
 
     pub fn take_items(&mut self) -> Result<(), Error> {
-        for item in self.shared.inbox.take_items() {
+        for item in self.shared.to_indexer.take_items() {
             self.cleaner.observe(item.entries())?;
             self.pending.push_back(item);
         }
@@ -149,36 +149,36 @@ impl Indexer {
 
     /// Whether the state may take no more memory until the flusher has written the last checkpoint.
     fn awaits_checkpoint(&self) -> bool {
-        self.state.is_at_memory_limit() && self.jobs.is_running(JobKind::Checkpoint)
+        self.index.is_at_memory_limit() && self.jobs.is_running(JobKind::Checkpoint)
     }
 
     /// Returns `true` if nothing is left.
     fn apply_pending(&mut self) -> Result<bool, Error> {
         let mut budget = APPLY_BUDGET;
         while let Some(item) = self.pending.front() {
-            if let Item::Record(record) = item
+            if let WorkItem::Record(record) = item
                 && let Some(at) = record.at
-                && !self.state.apply(&record.entries, at, &mut self.progress, &mut budget)?
+                && !self.index.apply(&record.entries, at, &mut self.progress, &mut budget)?
             {
                 break;
             }
-            self.progress = Progress::default();
+            self.progress = ApplyProgress::default();
             let item = self.pending.pop_front().expect("it has just been applied");
             self.finish_item(item)?;
         }
         self.report_sizes();
         self.upkeep.settle(
-            &self.shared.host,
-            self.state.needs_checkpoint() && self.jobs.is_running(JobKind::Checkpoint),
+            &self.shared.partition,
+            self.index.needs_checkpoint() && self.jobs.is_running(JobKind::Checkpoint),
         );
         Ok(self.pending.is_empty())
     }
 
-    fn finish_item(&mut self, item: Item) -> Result<(), Error> {
+    fn finish_item(&mut self, item: WorkItem) -> Result<(), Error> {
         let record = match item {
-            Item::Record(record) => record,
-            Item::Uncommitted { deletions, requests, end } => {
-                Entries(&deletions).try_for_each(|entry| self.state.apply_deletion(&entry?.0))?;
+            WorkItem::Record(record) => record,
+            WorkItem::Uncommitted { deletions, requests, end } => {
+                Entries(&deletions).try_for_each(|entry| self.index.apply_deletion(&entry?.0))?;
                 self.deleted_until = self.deleted_until.max(end);
                 self.requests.add_uncommitted(requests, end);
                 return Ok(());
@@ -197,7 +197,7 @@ impl Indexer {
             if size > 0 {
                 self.last_traffic = self.now.time;
             }
-            self.shared.host.journal.recycle(record.entries);
+            self.shared.partition.journal.recycle(record.entries);
         }
         Ok(())
     }
@@ -205,7 +205,7 @@ impl Indexer {
     /// Returns `true` if there may be more to do.
     fn tidy_chunks(&mut self) -> Result<bool, Error> {
         for _ in 0..CHUNKS_PER_STEP {
-            if !self.state.reap()? && (self.state.needs_checkpoint() || !self.state.defragment()?) {
+            if !self.index.purge_ended()? && (self.index.needs_checkpoint() || !self.index.defragment()?) {
                 return Ok(false);
             }
         }

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use weirmq_engine::Partition;
 
-use self::channel::Inbox;
-pub(crate) use self::channel::{Item, Record};
+use self::channel::IndexerChannel;
+pub(crate) use self::channel::{AppendedRecord, WorkItem};
 pub(crate) use self::committer::Committer;
 pub(crate) use self::flusher::Flusher;
 pub(crate) use self::indexer::Indexer;
@@ -19,25 +19,25 @@ use crate::log::Log;
 
 /// What the parts have in common.
 pub(crate) struct Shared {
-    pub host: Arc<Partition>,
+    pub partition: Arc<Partition>,
     pub log: Arc<Log>,
-    pub inbox: Inbox,
+    pub to_indexer: IndexerChannel,
     /// `u64::MAX` is no limit.
     pub max_disk: AtomicU64,
     pub commits: AtomicU64,
     /// Those that the indexer knows.
-    pub figures: Mutex<StoreStats>,
+    pub indexer_stats: Mutex<StoreStats>,
 }
 
 impl Shared {
     pub fn stats(&self) -> StoreStats {
         let commits = self.commits.load(Ordering::Relaxed);
-        StoreStats { commits, is_stalled: self.host.journal.is_stalled(), ..*self.figures.lock() }
+        StoreStats { commits, is_stalled: self.partition.journal.is_stalled(), ..*self.indexer_stats.lock() }
     }
 
     pub fn set_max_disk(&self, max_disk: Option<u64>) {
         self.max_disk.store(max_disk.unwrap_or(u64::MAX), Ordering::Relaxed);
-        self.inbox.interrupt();
+        self.to_indexer.interrupt();
     }
 }
 

@@ -11,7 +11,7 @@ use weirmq_engine::{BrokerId, QueueId, Time};
 
 use super::indexer::Indexer;
 use crate::error::Error;
-use crate::index::{Reference, Summary};
+use crate::index::{ChunkSummary, CopyRef};
 
 /// The most copies that one request deletes. The queue asks again for the rest.
 const DELETIONS_PER_REQUEST: usize = 8192;
@@ -24,7 +24,7 @@ const REQUEST_WORK: usize = 64;
 
 /// Requests that wait. Brokers take turns, so one with many does not hold up another.
 #[derive(Default)]
-pub(crate) struct Requests {
+pub(crate) struct ReadQueue {
     by_broker: HashMap<BrokerId, VecDeque<ReadRequest>>,
     turns: VecDeque<BrokerId>,
     /// From batches for which the disk has no space, each with the position in the journal that it needs.
@@ -33,7 +33,7 @@ pub(crate) struct Requests {
     early_deletions: VecDeque<(u64, ReadRequest)>,
 }
 
-impl Requests {
+impl ReadQueue {
     /// Every entry up to the journal's position `indexed` has been applied.
     pub fn add(&mut self, requests: Vec<ReadRequest>, indexed: u64) {
         let waiting = std::mem::take(&mut self.uncommitted);
@@ -80,32 +80,32 @@ impl Indexer {
     /// Returns `true` if any is left.
     pub(crate) fn answer_requests(&mut self) -> Result<bool, Error> {
         if let Some((end, request)) = self.requests.early_deletions.pop_front() {
-            match self.prepare_reply(&request)? {
+            match self.execute_request(&request)? {
                 // All that it is to delete is in the batch that waits.
                 ReadResponse::Tail { discarded: 0, .. } if end > self.indexed => {
                     self.requests.uncommitted.push_back((end, request))
                 }
-                reply => request.respond(reply),
+                response => request.respond(response),
             }
         }
-        let (mut work, reads) = (0, self.state.index_reads());
-        while work + self.state.index_reads() - reads < ANSWER_BUDGET
+        let (mut work, reads) = (0, self.index.index_reads());
+        while work + self.index.index_reads() - reads < ANSWER_BUDGET
             && let Some(request) = self.requests.pop()
         {
-            let reply = self.prepare_reply(&request)?;
-            work += work_for(&reply);
-            request.respond(reply);
+            let response = self.execute_request(&request)?;
+            work += work_for(&response);
+            request.respond(response);
         }
         Ok(!self.requests.turns.is_empty() || !self.requests.early_deletions.is_empty())
     }
 
-    fn prepare_reply(&mut self, request: &ReadRequest) -> Result<ReadResponse, Error> {
+    fn execute_request(&mut self, request: &ReadRequest) -> Result<ReadResponse, Error> {
         let queue = request.queue();
         match request.kind {
             ReadKind::InFlight { ref ids, bytes } => {
                 let mut wanted = Selection::new(ids.len(), bytes);
                 for &id in ids {
-                    if self.state.reference(queue, id)?.is_some_and(|reference| !wanted.add(reference)) {
+                    if self.index.reference(queue, id)?.is_some_and(|reference| !wanted.add(reference)) {
                         break;
                     }
                 }
@@ -121,10 +121,10 @@ impl Indexer {
                 let excess = (discard as usize).saturating_sub(expired.len());
                 let (mut discarded, mut wanted) = (Vec::new(), Selection::new(count, bytes));
                 let (first, last) = ranges.bounds().unwrap_or_default();
-                let each = |reference: &Reference| {
-                    let is_sated =
+                let each = |reference: &CopyRef| {
+                    let is_finished =
                         discarded.len() == DELETIONS_PER_REQUEST || (discarded.len() == excess && count == 0);
-                    if reference.id > last || is_sated {
+                    if reference.id > last || is_finished {
                         return Break(());
                     }
                     if !is_waiting(reference, ranges) || expired.binary_search(&reference.id).is_ok() {
@@ -137,7 +137,7 @@ impl Indexer {
                     }
                     Continue(())
                 };
-                self.state.visit(queue, first, |summary| Continue(summary.in_flight < summary.len), each)?;
+                self.index.visit(queue, first, |summary| Continue(summary.in_flight < summary.len), each)?;
                 let fetched = self.read(wanted, request)?;
                 self.delete_copies(queue, expired.iter().chain(&discarded))?;
                 Ok(ReadResponse::Tail {
@@ -160,12 +160,12 @@ impl Indexer {
     ) -> Result<(), Error> {
         let mut entries = Vec::new();
         for entry in ids.map(|&id| Entry::Done { queue, id }) {
-            self.state.apply_deletion(&entry)?;
+            self.index.apply_deletion(&entry)?;
             encode(&entry, &mut entries);
         }
         if !entries.is_empty() {
             self.cleaner.observe(&entries)?;
-            self.deleted_until = self.shared.host.journal.submit_entries(&entries);
+            self.deleted_until = self.shared.partition.journal.submit_entries(&entries);
             self.report_sizes();
         }
         Ok(())
@@ -180,7 +180,7 @@ impl Indexer {
     ) -> Result<(Vec<MessageId>, Time), Error> {
         let (mut expired, mut of_skipped, mut of_visited) = (Vec::new(), Time::NEVER, Time::NEVER);
         let mut chunks_read = 0;
-        let wanted = |summary: &Summary| {
+        let wanted = |summary: &ChunkSummary| {
             let is_wanted = summary.next_expiry < now;
             chunks_read += usize::from(is_wanted);
             if !is_wanted || chunks_read > SWEPT_CHUNKS_PER_REQUEST {
@@ -188,7 +188,7 @@ impl Indexer {
             }
             if chunks_read > SWEPT_CHUNKS_PER_REQUEST { Break(()) } else { Continue(is_wanted) }
         };
-        let each = |reference: &Reference| {
+        let each = |reference: &CopyRef| {
             match reference.expires.filter(|_| is_waiting(reference, ranges)) {
                 Some(expires) if expires >= now => of_visited = of_visited.min(expires),
                 Some(expires) if expired.len() == DELETIONS_PER_REQUEST => {
@@ -200,15 +200,16 @@ impl Indexer {
             }
             Continue(())
         };
-        self.state.visit(queue, ranges.bounds().unwrap_or_default().0, wanted, each)?;
+        self.index.visit(queue, ranges.bounds().unwrap_or_default().0, wanted, each)?;
         Ok((expired, of_skipped.min(of_visited)))
     }
 
     fn read(&mut self, wanted: Selection, request: &ReadRequest) -> Result<Vec<Fetched>, Error> {
-        let places: Vec<_> = wanted.references.iter().map(|reference| reference.place).collect();
-        let (mut references, mut fetched) = (wanted.references.into_iter(), Vec::with_capacity(places.len()));
-        self.reader.read_places(&places, |body| {
-            let Reference { id, copy, .. } = references.next().expect("each place has its reference");
+        let pointers: Vec<_> = wanted.references.iter().map(|reference| reference.pointer).collect();
+        let (mut references, mut fetched) =
+            (wanted.references.into_iter(), Vec::with_capacity(pointers.len()));
+        self.reader.read_values(&pointers, |body| {
+            let CopyRef { id, copy, .. } = references.next().expect("each place has its reference");
             fetched.push(Fetched { message: request.message(&Body::decode(body)?, id), copy });
             Ok(())
         })?;
@@ -216,8 +217,8 @@ impl Indexer {
     }
 }
 
-fn work_for(reply: &ReadResponse) -> usize {
-    let (fetched, deleted) = match reply {
+fn work_for(response: &ReadResponse) -> usize {
+    let (fetched, deleted) = match response {
         ReadResponse::Tail { fetched, expired, discarded, .. } => (fetched, expired + discarded),
         ReadResponse::InFlight(fetched) => (fetched, 0),
     };
@@ -226,13 +227,13 @@ fn work_for(reply: &ReadResponse) -> usize {
         + fetched.iter().map(|found| 1 + found.message.size() / 1024).sum::<usize>()
 }
 
-fn is_waiting(reference: &Reference, ranges: &IdRanges) -> bool {
+fn is_waiting(reference: &CopyRef, ranges: &IdRanges) -> bool {
     reference.copy.flight.is_none() && ranges.contains(reference.id)
 }
 
 /// References to read, up to a count and a size.
 struct Selection {
-    references: Vec<Reference>,
+    references: Vec<CopyRef>,
     count: usize,
     bytes_left: usize,
 }
@@ -243,9 +244,9 @@ impl Selection {
     }
 
     /// Says whether there is room for another.
-    fn add(&mut self, reference: &Reference) -> bool {
+    fn add(&mut self, reference: &CopyRef) -> bool {
         self.references.push(reference.clone());
-        self.bytes_left = self.bytes_left.saturating_sub(reference.place.length as usize);
+        self.bytes_left = self.bytes_left.saturating_sub(reference.pointer.length as usize);
         self.references.len() < self.count && self.bytes_left > 0
     }
 }

@@ -82,7 +82,7 @@ impl Store {
         }
         self.indexer.close(now)?;
         let log = &self.shared.log;
-        match log.sync_and_seal(now) {
+        match log.sync_and_mark(now) {
             Ok(()) | Err(Error::Full(_)) => log.sync().and_then(|()| log.remove_spare()),
             failure => failure,
         }

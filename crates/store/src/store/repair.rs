@@ -8,19 +8,19 @@ use weirmq_engine::Partition;
 use weirmq_engine::journal::{Entries, Entry};
 
 use super::Store;
-use super::recovery::check_format;
-use crate::clock::{Stamp, date};
+use super::recovery::check_format_file;
+use crate::clock::{Stamp, format_date};
 use crate::config::Options;
 use crate::disk::Disk;
 use crate::error::Error;
-use crate::index::Index;
+use crate::index::IndexFile;
 use crate::log::{
-    Gap, Position, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader, Survey,
+    Gap, LogScan, Position, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader,
     segment_name,
 };
 
 /// Where damaged files are kept as they were found.
-const KEPT_FOLDER: &str = "damaged";
+const DAMAGED_FOLDER: &str = "damaged";
 
 #[derive(Default)]
 pub struct RepairReport {
@@ -50,49 +50,49 @@ impl fmt::Display for Loss {
 /// Drops each record that fails its checksum, fills in for missing segments and rebuilds the index.
 /// It can be run again if it is interrupted.
 pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
-    check_format(&**disk)?;
-    let (survey, mut report) = (Survey::take(&**disk)?, RepairReport::default());
-    let index = Index::new(disk, None);
-    let indexed = index.read_meta().ok().filter(|meta| Some(meta.log_identity) == survey.identity);
+    check_format_file(&**disk)?;
+    let (scan, mut report) = (LogScan::run(&**disk)?, RepairReport::default());
+    let index_file = IndexFile::new(disk, None);
+    let indexed = index_file.read_meta().ok().filter(|meta| Some(meta.log_id) == scan.log_id);
     let indexed = indexed.map(|meta| meta.position);
-    if survey.verdict(&**disk, indexed).is_ok() {
+    if scan.check(&**disk, indexed).is_ok() {
         return Ok(report);
     }
-    let stamp = survey.last_stamp().unwrap_or(Stamp::resume(None, wall));
-    let mut mender = Mender { disk: &**disk, survey: &survey, indexed, stamp, report: &mut report };
-    let mended: Vec<_> = survey.needed.clone().map(|number| mender.mend(number)).collect::<Result<_, _>>()?;
+    let stamp = scan.last_stamp().unwrap_or(Stamp::resume(None, wall));
+    let mut repairer = Repairer { disk: &**disk, scan: &scan, indexed, stamp, report: &mut report };
+    let repaired: Vec<_> =
+        scan.needed.clone().map(|number| repairer.repair_segment(number)).collect::<Result<_, _>>()?;
     // The index goes before the log changes, as it would vouch for what is about to be dropped.
-    index.clear()?;
-    for (name, bytes) in mended.into_iter().flatten() {
+    index_file.clear()?;
+    for (name, bytes) in repaired.into_iter().flatten() {
         disk.write_whole(&name, &bytes)?;
     }
     let (store, recovered) =
         Store::open(Arc::clone(disk), Options::default(), &Partition::new(1, |_, _| {}), wall)?;
-    report.ownerless_messages = recovered.ownerless;
+    report.ownerless_messages = recovered.orphaned_copies;
     (report.queues, report.messages) = store.count_queues_and_copies();
     store.close(Stamp { time: recovered.now, wall })?;
     Ok(report)
 }
 
-struct Mender<'a> {
+struct Repairer<'a> {
     disk: &'a dyn Disk,
-    survey: &'a Survey,
+    scan: &'a LogScan,
     indexed: Option<Position>,
     /// For the records that it makes up.
     stamp: Stamp,
     report: &'a mut RepairReport,
 }
 
-impl Mender<'_> {
+impl Repairer<'_> {
     /// A segment's name and new content, unless it needs no change. It keeps a copy of the old.
-    fn mend(&mut self, number: u32) -> Result<Option<(String, Vec<u8>)>, Error> {
+    fn repair_segment(&mut self, number: u32) -> Result<Option<(String, Vec<u8>)>, Error> {
         let (name, mut old) = (segment_name(number), Vec::new());
-        let (identity, is_newest) =
-            (self.survey.identity.unwrap_or(self.stamp.wall), number + 1 == self.survey.needed.end);
+        let (log_id, is_newest) =
+            (self.scan.log_id.unwrap_or(self.stamp.wall), number + 1 == self.scan.needed.end);
         let mut losses = Vec::new();
-        let mut new = SegmentHeader::encode(number, identity);
-        let segment =
-            self.survey.segments.get(&number).filter(|segment| segment.identity == self.survey.identity);
+        let mut new = SegmentHeader::encode(number, log_id);
+        let segment = self.scan.segments.get(&number).filter(|segment| segment.log_id == self.scan.log_id);
         let exists = self.disk.read_whole(&name, &mut old)?;
         if let Some(segment) = segment {
             if !segment.has_header {
@@ -106,12 +106,12 @@ impl Mender<'_> {
             }
             new.extend(&old[from..]);
             let end = Position { segment: number, offset: segment.size };
-            let is_short = if is_newest {
+            let is_truncated = if is_newest {
                 self.indexed.is_some_and(|indexed| indexed > end)
             } else {
                 !segment.is_continued()
             };
-            if is_short && segment.gaps.last().is_none_or(|gap| gap.bytes.end < segment.size) {
+            if is_truncated && segment.gaps.last().is_none_or(|gap| gap.bytes.end < segment.size) {
                 losses.push(format!("all that followed offset {} is gone", segment.size));
             }
         } else {
@@ -124,31 +124,31 @@ impl Mender<'_> {
             return Ok(None);
         }
         if exists {
-            let copies = self.disk.list(KEPT_FOLDER).map_err(self.disk.fail(KEPT_FOLDER))?.len();
-            let kept = format!("{KEPT_FOLDER}/{number:010}.log.{}", copies + 1);
+            let copies = self.disk.list(DAMAGED_FOLDER).map_err(self.disk.io_error(DAMAGED_FOLDER))?.len();
+            let kept = format!("{DAMAGED_FOLDER}/{number:010}.log.{}", copies + 1);
             self.disk.write_whole(&kept, &old)?;
             self.report.kept.push(self.disk.path(&kept));
         }
         if !is_newest && !segment.is_some_and(|segment| segment.is_continued()) {
             let marker = RecordHeader {
-                first_segment: self.survey.needed.start,
+                first_segment: self.scan.needed.start,
                 synced: 0,
                 is_continued: true,
                 stamp: self.stamp,
             };
-            new.extend(marker.encode(identity, &[]));
+            new.extend(marker.encode(log_id, &[]));
         }
         self.report.losses.extend(losses.into_iter().map(|what| Loss { path: self.disk.path(&name), what }));
-        Ok(Some((name, restate(new, identity))))
+        Ok(Some((name, rewrite_synced_offsets(new, log_id))))
     }
 }
 
 /// Brings each record's claim of what was synced into line with its new place.
-fn restate(mut segment: Vec<u8>, identity: u64) -> Vec<u8> {
+fn rewrite_synced_offsets(mut segment: Vec<u8>, log_id: u64) -> Vec<u8> {
     let mut at = SEGMENT_HEADER_BYTES;
-    while let Some((header, entries)) = RecordHeader::decode(&segment[at..], identity) {
+    while let Some((header, entries)) = RecordHeader::decode(&segment[at..], log_id) {
         let (restated, length) =
-            (RecordHeader { synced: at as u32, ..header }.encode(identity, entries), entries.len());
+            (RecordHeader { synced: at as u32, ..header }.encode(log_id, entries), entries.len());
         segment[at..at + RECORD_HEADER_BYTES].copy_from_slice(&restated);
         at += RECORD_HEADER_BYTES + length;
     }
@@ -168,7 +168,7 @@ fn describe(gap: &Gap, bytes: &[u8]) -> String {
     let bounds = [("after", gap.after), ("before", gap.before)];
     let when: String = bounds
         .into_iter()
-        .filter_map(|(word, stamp)| Some(format!(", {word} {}", date(stamp?.wall))))
+        .filter_map(|(word, stamp)| Some(format!(", {word} {}", format_date(stamp?.wall))))
         .collect();
     format!(
         "{} bytes at offset {} were dropped{when}. They seem to have held {messages} messages, {steps} delivery \

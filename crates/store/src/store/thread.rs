@@ -81,8 +81,8 @@ impl StoreHandle {
 
     fn end(&self) {
         self.is_ending.store(true, Ordering::Relaxed);
-        self.shared.host.journal.interrupt();
-        self.shared.inbox.interrupt();
+        self.shared.partition.journal.interrupt();
+        self.shared.to_indexer.interrupt();
     }
 
     fn is_running(&self) -> bool {
@@ -114,7 +114,7 @@ impl StoreHandle {
     }
 
     fn commit(&self, committer: &mut Committer) -> Result<(), Error> {
-        let journal = &self.shared.host.journal;
+        let journal = &self.shared.partition.journal;
         journal.set_committer(Waker::from(Arc::new(Unparker(thread::current()))));
         while self.is_running() {
             if committer.has_uncommitted() {
@@ -135,7 +135,7 @@ impl StoreHandle {
     fn index(&self, indexer: &mut Indexer) -> Result<(), Error> {
         while self.is_running() {
             if !indexer.step(Stamp::now(self.clock))? {
-                self.shared.inbox.wait(TICK);
+                self.shared.to_indexer.wait(TICK);
             }
         }
         Ok(())

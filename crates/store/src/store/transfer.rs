@@ -11,7 +11,7 @@ use crate::clock::Stamp;
 use crate::config::{Durability, Options};
 use crate::disk::{Disk, Layout, Reserve};
 use crate::error::Error;
-use crate::log::{Log, Purpose, Replica, Survey};
+use crate::log::{Log, LogScan, Replica, WriteKind};
 use crate::maintenance::Relocation;
 use crate::pipeline::Indexer;
 
@@ -25,31 +25,31 @@ pub struct LogBuilder {
     max_disk: Option<u64>,
     stamp: Stamp,
     /// For each segment but the first: the place of its first commit.
-    places: Vec<u64>,
+    sequences: Vec<u64>,
 }
 
 impl LogBuilder {
     pub fn new(disk: Arc<dyn Disk>, max_disk: Option<u64>, stamp: Stamp) -> Result<Self, Error> {
         Log::create(&*disk)?;
-        let (survey, layout) = (Survey::take(&*disk)?, Layout::new(&*disk, max_disk)?);
-        let end = survey.verdict(&*disk, None).map_err(Error::Damaged)?;
+        let (scan, layout) = (LogScan::run(&*disk)?, Layout::new(&*disk, max_disk)?);
+        let end = scan.check(&*disk, None).map_err(Error::Damaged)?;
         let reserve = Reserve::open(Arc::clone(&disk))?;
-        let log = Log::open(disk, reserve, &survey, end, layout, Durability::Fsync, stamp)?;
-        log.segments().append(&[], stamp, Purpose::Commit)?;
-        Ok(Self { log, max_disk, stamp, places: Vec::new() })
+        let log = Log::open(disk, reserve, &scan, end, layout, Durability::Fsync, stamp)?;
+        log.segments().append(&[], stamp, WriteKind::Commit)?;
+        Ok(Self { log, max_disk, stamp, sequences: Vec::new() })
     }
 
-    pub fn add(&mut self, place: u64, entries: &[u8]) -> Result<(), Error> {
-        if self.log.segments().lacks_next_at(self.log.layout.segment()) {
+    pub fn add(&mut self, sequence: u64, entries: &[u8]) -> Result<(), Error> {
+        if self.log.segments().needs_spare_at(self.log.layout.segment_size()) {
             self.log.prepare_segment()?;
-            self.places.push(place);
+            self.sequences.push(sequence);
         }
-        self.log.segments().append(entries, self.stamp, Purpose::Commit).map(drop)
+        self.log.segments().append(entries, self.stamp, WriteKind::Commit).map(drop)
     }
 
     /// Opens it as a single server's store.
-    pub fn open(self, host: &Arc<Partition>, wall: u64) -> Result<(Store, Recovered), Error> {
-        self.open_with(Durability::Fsync, host, wall)
+    pub fn open(self, partition: &Arc<Partition>, wall: u64) -> Result<(Store, Recovered), Error> {
+        self.open_with(Durability::Fsync, partition, wall)
     }
 
     /// Opens it as a store that goes on writing to the stream, which begins at `first`.
@@ -57,22 +57,27 @@ impl LogBuilder {
         self,
         replica: Box<dyn Replica>,
         first: u64,
-        host: &Arc<Partition>,
+        partition: &Arc<Partition>,
         wall: u64,
     ) -> Result<(Store, Recovered), Error> {
-        let places = [&[first], &self.places[..]].concat();
-        let (store, recovered) = self.open_with(Durability::Replicated, host, wall)?;
-        store.shared.log.replicate(replica, places);
+        let sequences = [&[first], &self.sequences[..]].concat();
+        let (store, recovered) = self.open_with(Durability::Replicated, partition, wall)?;
+        store.shared.log.replicate(replica, sequences);
         Ok((store, recovered))
     }
 
     fn open_with(
         self,
         durability: Durability,
-        host: &Arc<Partition>,
+        partition: &Arc<Partition>,
         wall: u64,
     ) -> Result<(Store, Recovered), Error> {
-        Store::open(Arc::clone(&self.log.disk), Options { durability, max_disk: self.max_disk }, host, wall)
+        Store::open(
+            Arc::clone(&self.log.disk),
+            Options { durability, max_disk: self.max_disk },
+            partition,
+            wall,
+        )
     }
 }
 
@@ -86,13 +91,13 @@ impl Store {
             let segments = self.shared.log.segments();
             (segments.start(), segments.end())
         };
-        let Indexer { state, reader, .. } = &mut self.indexer;
+        let Indexer { index, reader, .. } = &mut self.indexer;
         while at < end {
-            let mut relocation = Relocation::read(reader, state, at, end, EXPORT_BYTES)?;
-            while !relocation.check_copies(state, EXPORT_LOOKUPS)? {
-                state.unload_unchanged();
+            let mut relocation = Relocation::read(reader, index, at, end, EXPORT_BYTES)?;
+            while !relocation.check_copies(index, EXPORT_LOOKUPS)? {
+                index.unload_unchanged();
             }
-            state.unload_unchanged();
+            index.unload_unchanged();
             let live = relocation.encode()?;
             let mut rest = Entries(&live);
             while let (before, Some(entry)) = (rest.0, rest.next()) {
