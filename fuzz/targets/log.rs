@@ -17,13 +17,16 @@ const SEGMENT: &str = "log/0000000001.log";
 fn write(disk: &Arc<dyn Disk>, records: &[&[u8]]) -> LogBuilder {
     let mut builder =
         LogBuilder::new(Arc::clone(disk), None, Stamp { time: Time(WALL), wall: WALL }).unwrap();
-    records.iter().for_each(|entries| builder.add(0, entries).unwrap());
+    for entries in records {
+        builder.add(0, entries).unwrap();
+    }
     builder
 }
 
-/// A lasting session `a`, whose queue has the id 1.
+/// A persistent session `a`, whose queue has the id 1.
 fn session() -> Vec<u8> {
-    let (mut entries, value) = (Vec::new(), &[0, 1, b'a', 0, 60, 0]);
+    let mut entries = Vec::new();
+    let value = &[0, 1, b'a', 0, 60, 0];
     encode(
         &Entry::Put { broker: BrokerId::DEFAULT, queue: QueueId(1), key: HEADER_KEY, value },
         &mut entries,
@@ -36,7 +39,8 @@ fn read_entries(entries: &[u8]) {
     if Entries(entries).any(|entry| entry.is_err()) {
         return;
     }
-    let (disk, partition): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Partition::new(1, |_, _| {}));
+    let disk: Arc<dyn Disk> = SimDisk::default().mount();
+    let partition = Partition::new(1, |_, _| {});
     let Ok((mut store, recovered)) = write(&disk, &[&session(), entries]).open(&partition, WALL) else {
         return;
     };
@@ -48,14 +52,18 @@ fn read_entries(entries: &[u8]) {
     drop(partition.journal.take());
 }
 
+/// Cuts or pads a valid segment to `size` and flips bits in it. It must then open, if need be after a repair.
 fn read_damage(size: u8, flips: &[u8]) {
-    let (disk, partition): (Arc<dyn Disk>, _) = (SimDisk::default().mount(), Partition::new(1, |_, _| {}));
+    let disk: Arc<dyn Disk> = SimDisk::default().mount();
+    let partition = Partition::new(1, |_, _| {});
     write(&disk, &[&session(), &session()]);
     let file = disk.open(SEGMENT, false).unwrap();
     let mut bytes = vec![0; file.size().unwrap() as usize];
     file.read(0, &mut bytes).unwrap();
     bytes.resize(size.into(), 0);
-    bytes.iter_mut().zip(flips).for_each(|(byte, flip)| *byte ^= flip);
+    for (byte, flip) in bytes.iter_mut().zip(flips) {
+        *byte ^= flip;
+    }
     disk.write_whole(SEGMENT, &bytes).unwrap();
     let open = || Store::open(Arc::clone(&disk), Options::default(), &partition, WALL).map(drop);
     match open() {

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use weirmq_engine::{Clock, Time};
 
-/// 2020. A wall clock that shows less has not been set since the machine started.
+/// The start of 2020. A wall clock that shows less has not been set since the machine started.
 const EARLIEST_WALL_MS: u64 = 1_577_836_800_000;
 /// A smaller change of the wall clock is not worth a record.
 const JUMP_MS: u64 = 2000;
 
-/// One moment on both clocks.
+/// A reading of both clocks: the engine's time and the wall clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
     pub time: Time,
@@ -27,7 +27,7 @@ impl Stamp {
         Self { time: clock.at(Instant::now()), wall: wall_clock() }
     }
 
-    /// The present, given the log's last stamp and the wall clock.
+    /// The time at a start, given the last stamp in the log and the wall clock now.
     pub(crate) fn resume(last: Option<Self>, wall: u64) -> Self {
         let Some(last) = last else { return Self { time: Time(wall), wall } };
         if wall + JUMP_MS < last.wall || (last.wall < EARLIEST_WALL_MS && wall >= EARLIEST_WALL_MS) {
@@ -42,9 +42,10 @@ impl Stamp {
         Self { time: Time(last.time.0 + wall.saturating_sub(last.wall)), wall }
     }
 
-    /// By how much the wall clock has been set since `earlier`, if it has.
+    /// By how much the wall clock has been set forward or back since `earlier`, if it has.
     pub(crate) fn jump_since(self, earlier: Self) -> Option<Duration> {
-        let jump = self.wall.abs_diff(earlier.wall + self.time.0.saturating_sub(earlier.time.0));
+        let expected_wall = earlier.wall + self.time.0.saturating_sub(earlier.time.0);
+        let jump = self.wall.abs_diff(expected_wall);
         (jump >= JUMP_MS).then(|| Duration::from_secs(jump / 1000))
     }
 }

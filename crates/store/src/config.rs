@@ -1,6 +1,6 @@
 //! The store's settings, and the version of its format.
 
-/// The version of the data directory's format that this program writes. It reads all up to it.
+/// The version of the data format that this program writes. It also reads all earlier ones.
 pub const FORMAT_VERSION: u32 = 1;
 
 /// The lowest `max_disk` that leaves room for the index, the reserve and a few segments.
@@ -10,12 +10,14 @@ pub const MIN_DISK_BYTES: u64 = 8 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Durability {
-    /// The disk. It survives a power cut.
+    /// A sync of the disk. What is acknowledged survives a power cut.
     #[default]
     Fsync,
-    /// The operating system, which is asked to sync once a second. It survives a killed process.
+    /// A write to the operating system, which is asked to sync once a second. What is acknowledged survives a
+    /// killed process.
     Os,
-    /// A cluster's stream. Entries that nobody waits for go there at once too, as the node's own files die with it.
+    /// A commit to a cluster's stream. Entries that nobody waits for are sent at once too, because the node's
+    /// own files are lost with it.
     #[serde(skip)]
     Replicated,
 }

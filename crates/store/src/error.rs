@@ -1,3 +1,5 @@
+//! The store's errors.
+
 use std::io;
 use std::path::PathBuf;
 
@@ -27,7 +29,7 @@ pub enum Error {
          without acknowledging what it covered. Check the disk, then start again"
     )]
     Sync { path: PathBuf, error: io::Error },
-    /// With the message of the failure, which another thread has met.
+    /// Another thread's sync has failed. This holds that error's message.
     #[error("{0}")]
     AfterFailedSync(String),
     #[error("cannot use {path}: {error}. Check the disk, and that this user may read and write there")]
@@ -45,7 +47,7 @@ pub enum Error {
          Take the backup again, over a faster connection or after freeing space"
     )]
     SnapshotCleaned,
-    /// A cluster's stream has not taken a commit.
+    /// A cluster's stream has not accepted a commit.
     #[error("{0}")]
     Unreplicated(String),
 }

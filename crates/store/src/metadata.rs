@@ -1,4 +1,5 @@
-//! The directory: brokers, credentials, bans and usage, as JSON under text keys.
+//! The metadata store: accounts, brokers, credentials, bans and usage, as JSON under text keys.
+//! `docs/formats.md` lists the rows.
 //!
 //! Unlike the index, it cannot be rebuilt from the log.
 
@@ -18,10 +19,16 @@ const CACHE_BYTES: usize = 4 << 20;
 
 pub struct MetadataStore {
     disk: Arc<dyn Disk>,
-    /// With the part of it that a change which deletes nothing must leave.
-    reserve: Option<(Arc<ReserveShare>, u64)>,
-    /// A failed write, as on a full disk, leaves it unusable. It is then opened again when next needed.
+    reserve: Option<ReserveAccess>,
+    /// A failed write, as on a full disk, leaves a database unusable. It is then opened again when next
+    /// needed.
     database: Mutex<Option<Database>>,
+}
+
+struct ReserveAccess {
+    share: Arc<ReserveShare>,
+    /// What a change that deletes nothing must leave of the reserve.
+    addition_floor: u64,
 }
 
 /// A cluster stores these as JSON, so their names are part of a stored format.
@@ -34,22 +41,26 @@ pub enum MetadataChange {
 }
 
 impl MetadataStore {
-    /// Opens it, checking every page, or starts one. [`crate::Store::open`] must have checked the format.
+    /// Opens it, checking every page, or starts a new one. [`Store::open`] must have checked the format.
     pub fn open(disk: Arc<dyn Disk>) -> Result<Self, Error> {
         Self::with_reserve(disk, None)
     }
 
-    /// Like [`Self::open`], for the directory beside a store, whose reserve lets it delete on a full disk.
+    /// Like [`Self::open`], in a store's data directory. The store's reserve lets it delete on a full disk.
     pub fn beside(store: &Store) -> Result<Self, Error> {
-        let log = &store.shared.log;
-        let reserve = (ReserveShare::new(&log.reserve, 0), log.layout.addition_floor());
+        let log = store.log();
+        let reserve = ReserveAccess {
+            share: ReserveShare::new(&log.reserve, 0),
+            addition_floor: log.layout.addition_floor(),
+        };
         Self::with_reserve(Arc::clone(&log.disk), Some(reserve))
     }
 
-    fn with_reserve(disk: Arc<dyn Disk>, reserve: Option<(Arc<ReserveShare>, u64)>) -> Result<Self, Error> {
+    fn with_reserve(disk: Arc<dyn Disk>, reserve: Option<ReserveAccess>) -> Result<Self, Error> {
         let metadata = Self { disk, reserve, database: Mutex::new(None) };
         // Only a new one is written to, so that a server can start on a full disk.
-        if metadata.with_database(|database| Ok(database.begin_read()?.list_tables()?.count()))? == 0 {
+        let tables = metadata.with_database(|database| Ok(database.begin_read()?.list_tables()?.count()))?;
+        if tables == 0 {
             metadata.commit([])?;
             metadata.disk.sync_folder("").map_err(metadata.disk.io_error(""))?;
         }
@@ -60,7 +71,7 @@ impl MetadataStore {
     pub fn commit(&self, changes: impl IntoIterator<Item = MetadataChange>) -> Result<(), Error> {
         let mut changes = changes.into_iter().peekable();
         self.with_database(|database| {
-            if let Some((share, addition_floor)) = &self.reserve {
+            if let Some(ReserveAccess { share, addition_floor }) = &self.reserve {
                 let is_addition = matches!(changes.peek(), Some(MetadataChange::Put(..)));
                 share.set_floor(if is_addition { *addition_floor } else { 0 });
             }
@@ -70,10 +81,14 @@ impl MetadataStore {
             let mut rows = transaction.open_table(ROWS)?;
             for change in changes {
                 match change {
-                    MetadataChange::Put(key, value) => _ = rows.insert(&*key, &*value)?,
-                    MetadataChange::Delete(key) => _ = rows.remove(&*key)?,
+                    MetadataChange::Put(key, value) => {
+                        rows.insert(&*key, &*value)?;
+                    }
+                    MetadataChange::Delete(key) => {
+                        rows.remove(&*key)?;
+                    }
                     MetadataChange::DeleteRange(keys) => {
-                        rows.retain_in(&*keys.start..&*keys.end, |_, _| false)?
+                        rows.retain_in(&*keys.start..&*keys.end, |_, _| false)?;
                     }
                 }
             }
@@ -82,7 +97,7 @@ impl MetadataStore {
         })
     }
 
-    /// Shows the rows with these keys, in order, as they are at one moment.
+    /// Calls `each` with the rows in this range of keys, in order, from one consistent view, until it breaks.
     pub fn scan(
         &self,
         keys: Range<&str>,
@@ -109,8 +124,11 @@ impl MetadataStore {
             Some(database) => database,
             None => {
                 let file = self.disk.open(NAME, true).map_err(self.disk.io_error(NAME))?;
-                let share = self.reserve.as_ref().map(|(share, _)| Arc::clone(share));
-                share.iter().for_each(|share| share.set_floor(0));
+                let share = self.reserve.as_ref().map(|reserve| Arc::clone(&reserve.share));
+                // Opening may write, and must work on a full disk.
+                if let Some(share) = &share {
+                    share.set_floor(0);
+                }
                 let mut builder = Database::builder();
                 builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
                 builder

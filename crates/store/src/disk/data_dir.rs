@@ -33,6 +33,7 @@ impl DataDir {
     }
 }
 
+/// Opens a file for reading and writing. A new one is readable by its owner only.
 fn private_file(path: &Path, create: bool) -> io::Result<fs::File> {
     fs::File::options().read(true).write(true).create(create).truncate(false).mode(0o600).open(path)
 }
@@ -50,8 +51,9 @@ impl Disk for DataDir {
     }
 
     fn open(&self, name: &str, create: bool) -> io::Result<Box<dyn File>> {
-        if let Some((folder, _)) =
-            name.split_once('/').filter(|(folder, _)| create && !self.path(folder).exists())
+        if create
+            && let Some((folder, _)) = name.split_once('/')
+            && !self.path(folder).exists()
         {
             fs::DirBuilder::new().mode(0o700).create(self.path(folder))?;
             self.sync_folder("")?;

@@ -1,4 +1,4 @@
-//! The files under the store. Tests put a simulated disk here.
+//! The file system under the store, and the space left on it. Tests put a simulated [`Disk`] here.
 
 mod data_dir;
 mod redb_backend;
@@ -19,7 +19,7 @@ use crate::error::Error;
 
 /// A data directory. Names are relative to it, with at most one folder.
 pub trait Disk: Send + Sync {
-    /// For messages.
+    /// The full path, for use in errors and log lines.
     fn path(&self, name: &str) -> PathBuf;
     /// The names of the files in a folder, without the folder.
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
@@ -37,25 +37,27 @@ pub trait File: Debug + Send + Sync {
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     fn resize(&self, size: u64) -> io::Result<()>;
-    /// Grows it to this size with space that nothing else can take, if the file system can do that.
+    /// Grows it to this size, and reserves the blocks if the file system can do that.
     fn allocate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 }
 
-/// Of the whole file system, in bytes.
+/// The space of the whole file system, in bytes.
 #[derive(Clone, Copy)]
 pub struct Space {
     pub used: u64,
     pub free: u64,
 }
 
-/// What the store does with whole files, with errors that name them.
+/// Helpers whose errors name the file.
 impl dyn Disk + '_ {
+    /// For `map_err`: turns an I/O error into an [`Error`] with this file's path.
     pub(crate) fn io_error<'a>(&'a self, name: &'a str) -> impl Fn(io::Error) -> Error + 'a {
         move |error| Error::io(self.path(name), error)
     }
 
-    /// Replaces `out` with a file's content, and says whether there is such a file.
+    /// Replaces `out` with a file's content. Returns `false`, and leaves `out` alone, if there is no such
+    /// file.
     pub(crate) fn read_whole(&self, name: &str, out: &mut Vec<u8>) -> Result<bool, Error> {
         let read = self.open(name, false).and_then(|file| {
             out.resize(file.size()? as usize, 0);
@@ -71,10 +73,10 @@ impl dyn Disk + '_ {
     pub fn write_whole(&self, name: &str, bytes: &[u8]) -> Result<Box<dyn File>, Error> {
         let file = self.open(name, true).map_err(self.io_error(name))?;
         file.write(0, bytes).and_then(|()| file.resize(bytes.len() as u64)).map_err(self.io_error(name))?;
-        let synced = file
-            .sync()
-            .and_then(|()| self.sync_folder(name.split_once('/').map_or("", |(folder, _)| folder)));
-        synced.map(|()| file).map_err(|error| Error::Sync { path: self.path(name), error })
+        let folder = name.split_once('/').map_or("", |(folder, _)| folder);
+        let synced = file.sync().and_then(|()| self.sync_folder(folder));
+        synced.map_err(|error| Error::Sync { path: self.path(name), error })?;
+        Ok(file)
     }
 
     pub(crate) fn remove_if_exists(&self, name: &str) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! A [`File`] as `redb` takes it.
+//! Lets `redb` use a [`File`], and draw on the reserve when the disk is full.
 
 use std::io;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub(crate) struct ReserveShare {
 }
 
 impl ReserveShare {
-    /// It leaves `floor` bytes of the reserve.
+    /// The database must leave `floor` bytes of the reserve.
     pub fn new(reserve: &Arc<Reserve>, floor: u64) -> Arc<Self> {
         Arc::new(Self { reserve: Arc::clone(reserve), floor: AtomicU64::new(floor) })
     }
@@ -36,11 +36,12 @@ impl RedbBackend {
         Self { file, share }
     }
 
-    fn grow(&self, bytes: u64, write: impl Fn() -> io::Result<()>) -> Result<(), BackendError> {
-        Ok(match &self.share {
+    fn write_with_reserve(&self, bytes: u64, write: impl Fn() -> io::Result<()>) -> Result<(), BackendError> {
+        let outcome = match &self.share {
             Some(share) => share.reserve.lend_to(bytes, share.floor.load(Ordering::Relaxed), write),
             None => write(),
-        }?)
+        };
+        Ok(outcome?)
     }
 }
 
@@ -60,7 +61,7 @@ impl redb::StorageBackend for RedbBackend {
     }
 
     fn set_len(&self, size: u64) -> Result<(), BackendError> {
-        self.grow(0, || self.file.resize(size))
+        self.write_with_reserve(0, || self.file.resize(size))
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
@@ -68,6 +69,6 @@ impl redb::StorageBackend for RedbBackend {
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), BackendError> {
-        self.grow(bytes.len() as u64, || self.file.write(offset, bytes))
+        self.write_with_reserve(bytes.len() as u64, || self.file.write(offset, bytes))
     }
 }

@@ -1,7 +1,8 @@
-//! A file that holds disk space for the work by which a full disk is emptied.
+//! The reserve: a file that sets disk space aside for the writes that empty a full disk, such as deletions
+//! and cleaning.
 //!
-//! It gives that space up only to a write that has just failed for lack of it, and only as much as that
-//! write needs. So another program that fills the disk cannot take it.
+//! It shrinks only for a write that has just failed for lack of space, and only by what that write needs. So
+//! another program that fills the disk cannot take the space.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use super::{Disk, File};
 use crate::error::{Error, is_out_of_space};
 
 const NAME: &str = "reserve";
-/// Given up beyond what a write needs, for the file system's rounding and its own records.
+/// Released on top of what a write needs, for the file system's rounding and its own metadata.
 const SLACK_BYTES: u64 = 8 << 10;
 /// How much is written at once where space cannot be allocated without writing.
 const FILL_BYTES: u64 = 256 << 10;
@@ -23,7 +24,7 @@ pub struct Reserve {
 }
 
 impl Reserve {
-    /// Takes over the file that the last run has left, if its space is real.
+    /// Takes over the file that the last run has left. A sparse one holds no space, so it is emptied.
     pub(crate) fn open(disk: Arc<dyn Disk>) -> Result<Arc<Self>, Error> {
         let existing = disk.open(NAME, false).and_then(|file| {
             if file.allocated()? < file.size()? {
@@ -43,8 +44,8 @@ impl Reserve {
         self.file.lock().as_ref().and_then(|file| file.size().ok()).unwrap_or(0)
     }
 
-    /// The space that it really holds.
-    pub(crate) fn held(&self) -> u64 {
+    /// The disk space that it really holds.
+    pub(crate) fn allocated(&self) -> u64 {
         let file = self.file.lock();
         file.as_ref().and_then(|file| Some(file.size().ok()?.min(file.allocated().ok()?))).unwrap_or(0)
     }
@@ -83,8 +84,8 @@ impl Reserve {
         self.release(u64::MAX, target).map(drop).map_err(self.disk.io_error(NAME))
     }
 
-    /// Does a write of about this many bytes. For as long as that fails for lack of space, it is tried again
-    /// with space from the reserve, which keeps at least `floor`.
+    /// Runs `write`, which writes about `bytes`. For as long as that fails for lack of space, the reserve is
+    /// shrunk, though not below `floor`, and it is run again.
     pub fn lend_to<T>(
         &self,
         bytes: u64,
@@ -99,7 +100,7 @@ impl Reserve {
         }
     }
 
-    /// Returns `false` if it had nothing to give.
+    /// Shrinks the file by `bytes`, but not below `floor`. Returns `false` if it had nothing to give.
     fn release(&self, bytes: u64, floor: u64) -> io::Result<bool> {
         let Some(file) = &*self.file.lock() else { return Ok(false) };
         let size = file.size()?;

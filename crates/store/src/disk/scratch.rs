@@ -1,4 +1,4 @@
-//! A disk for working copies of what a cluster keeps elsewhere.
+//! A temporary directory, for a node's working copies of what a cluster keeps in its streams.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

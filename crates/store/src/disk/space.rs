@@ -9,13 +9,14 @@ use crate::error::Error;
 const WARN_FROM_PERCENT: u64 = 80;
 /// The warning is given again only after use has dropped below this.
 const CLEAR_WARNING_BELOW_PERCENT: u64 = 75;
-/// New state stops this share of the capacity short of the reserve. On a full disk the whole log is
-/// rewritten each time a sixth of that margin has filled with dead entries, so it grows with the disk.
+/// New state is refused once only this fraction of the capacity is left besides the reserve. That margin
+/// grows with the disk, because on a full disk the whole log is rewritten each time a sixth of it has filled
+/// with dead entries.
 const MARGIN_DIVISOR: u64 = 64;
-/// The part of the reserve that is for the directory and for the log's own records.
+/// The part of the reserve that is for the metadata store and for the log's empty records.
 const SMALL_WRITES_BYTES: u64 = 256 << 10;
 
-/// The sizes that follow from the disk's capacity at the start.
+/// The sizes of segments and of the reserve. They are fixed at the start, from the disk's capacity.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
     /// A segment takes no more records once it has this many bytes.
@@ -38,12 +39,12 @@ impl Layout {
         2 * self.segment_size() + SMALL_WRITES_BYTES
     }
 
-    /// What a change to the directory that deletes nothing must leave of the reserve.
+    /// What a change to the metadata store that deletes nothing must leave of the reserve.
     pub fn addition_floor(self) -> u64 {
         self.reserve_bytes() - SMALL_WRITES_BYTES
     }
 
-    /// What all but cleaning must leave of the reserve.
+    /// What commits and checkpoints must leave of the reserve, so that cleaning can still write.
     pub fn cleaning_floor(self) -> u64 {
         self.segment_size() + self.segment_size() / 2
     }
@@ -64,8 +65,11 @@ pub(crate) struct Usage {
 /// By how many bytes the files may grow, for each purpose.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Room {
+    /// New messages, sessions, subscriptions and wills.
     pub for_new_state: u64,
+    /// What existing sessions must log in order to take their messages.
     pub for_draining: u64,
+    /// Any commit or checkpoint, including acknowledgements and deletions.
     pub for_commits: u64,
     pub for_cleaning: u64,
     /// What the store could hold if it were empty.
@@ -77,15 +81,15 @@ pub(crate) struct Room {
 
 impl Room {
     pub fn new(layout: Layout, usage: &Usage, Space { used, free }: Space, max_disk: Option<u64>) -> Self {
-        let own = usage.log + usage.index;
-        let within_limit = max_disk.unwrap_or(u64::MAX).saturating_sub(own);
+        let files = usage.log + usage.index;
+        let within_limit = max_disk.unwrap_or(u64::MAX).saturating_sub(files);
         let available = within_limit.min(free + usage.reserve);
-        let capacity = own + available;
+        let capacity = files + available;
         let margin = layout.segment_size().max(capacity / MARGIN_DIVISOR);
         let set_aside = layout.reserve_bytes()
             + usage.unsaved_index
             + usage.largest_segment.saturating_sub(layout.segment_size());
-        let of_limit = max_disk.map_or(0, |limit| (own + layout.reserve_bytes()) * 100 / limit);
+        let percent_of_limit = max_disk.map_or(0, |limit| (files + layout.reserve_bytes()) * 100 / limit);
         Self {
             for_new_state: available.saturating_sub(set_aside + margin + usage.index_rewrite),
             for_draining: available.saturating_sub(set_aside + margin / 2),
@@ -96,10 +100,11 @@ impl Room {
                 .reserve_bytes()
                 .min(within_limit.saturating_sub(layout.segment_size() / 2))
                 .min(usage.reserve + free.saturating_sub(SMALL_WRITES_BYTES / 2)),
-            percent_used: (used * 100 / (used + free).max(1)).max(of_limit),
+            percent_used: (used * 100 / (used + free).max(1)).max(percent_of_limit),
         }
     }
 
+    /// Whether under a quarter of the capacity is left for new state.
     pub fn is_low(&self) -> bool {
         self.for_new_state < self.capacity / 4
     }
@@ -113,11 +118,12 @@ pub(crate) struct SpaceWarnings {
 }
 
 impl SpaceWarnings {
-    pub fn review(&mut self, room: &Room, layout: Layout, disk: &dyn Disk) {
+    pub fn update(&mut self, room: &Room, layout: Layout, disk: &dyn Disk) {
         let folder = || disk.path("").display().to_string();
-        let (was_warning, percent) = (self.is_warning, room.percent_used);
-        self.is_warning =
-            percent >= if was_warning { CLEAR_WARNING_BELOW_PERCENT } else { WARN_FROM_PERCENT };
+        let percent = room.percent_used;
+        let was_warning = self.is_warning;
+        let threshold = if was_warning { CLEAR_WARNING_BELOW_PERCENT } else { WARN_FROM_PERCENT };
+        self.is_warning = percent >= threshold;
         if self.is_warning && !was_warning {
             tracing::warn!(
                 "the disk space for {} is over {WARN_FROM_PERCENT}% full ({percent}%). Drain or delete \
@@ -126,8 +132,8 @@ impl SpaceWarnings {
             );
         }
         let was_full = self.is_full;
-        self.is_full =
-            room.for_new_state < if was_full { layout.segment_size() } else { layout.segment_size() / 4 };
+        let needed = if was_full { layout.segment_size() } else { layout.segment_size() / 4 };
+        self.is_full = room.for_new_state < needed;
         match (was_full, self.is_full) {
             (false, true) => tracing::error!(
                 "the disk space for {} is full. New persistent messages, sessions, subscriptions and wills are \

@@ -1,67 +1,73 @@
-//! One queue's references to messages, in the order of their ids.
+//! One queue's copies of messages, in the order of their ids.
 //!
-//! They are held in chunks. A chunk is in memory from when it is touched until the next checkpoint,
-//! so a backlog of any length costs only a summary for each chunk. A new message goes into a chunk that is
-//! in memory or starts a new one, so adding to a queue does not read that queue back.
+//! They are held in chunks. A chunk stays in memory from when it is used until the next checkpoint, so a
+//! backlog of any length costs only one summary for each chunk. A new copy goes into a chunk that is in
+//! memory or starts a new one, so appending to a queue never reads the file.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirmq_engine::Time;
 use weirmq_engine::journal::{MessageId, StoredCopy};
 
-use super::ENTRY_OVERHEAD_BYTES;
-use super::file::{Checkpoint, IndexFile, Table, corrupted};
+use super::file::{Checkpoint, Table};
+use super::live::ENTRY_OVERHEAD_BYTES;
+use super::loader::ChunkLoader;
+use super::namespace::NamespaceId;
 use crate::error::Error;
 use crate::log::ValuePointer;
 
+/// A chunk with this many copies takes no higher ids. One that grows to twice as many is split.
 const CHUNK_COPIES: usize = 256;
-/// A slow queue gets a short chunk from each checkpoint. This many of them are joined into one.
+/// Each checkpoint leaves a slow queue with a short chunk. Once there are this many, they are joined.
 const JOIN_FROM_CHUNKS: usize = 8;
 
+/// What the index knows of one queue's copy of a message.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct CopyRef {
     pub id: MessageId,
-    /// Of the message's body.
+    /// Where the message's body is.
     pub pointer: ValuePointer,
-    /// Its share of the log's live bytes.
+    /// Its share of the message's size, which is divided among all the copies.
     pub live_bytes: u32,
     pub expires: Option<Time>,
     pub copy: StoredCopy,
 }
 
 impl CopyRef {
-    /// What its queue is charged. With only its `live_bytes`, a backlog would look smaller for each other
-    /// subscriber that has long since acknowledged it.
+    /// What its queue is charged: the whole message. Charging only `live_bytes` would make a backlog look
+    /// smaller for each other subscriber, even one that acknowledged the message long ago.
     fn charge(&self) -> u64 {
         u64::from(ENTRY_OVERHEAD_BYTES + self.pointer.length) + self.copy.subscription_ids.memory() as u64
     }
 
-    /// With the spare capacity of its chunk.
+    /// Its size in memory, including its share of the chunk's spare capacity.
     #[inline]
-    fn memory(&self) -> usize {
+    pub(super) fn memory(&self) -> usize {
         size_of::<Self>() * 3 / 2 + self.copy.subscription_ids.memory()
     }
 }
 
+/// What stays in memory of a chunk that is not loaded.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct ChunkSummary {
     pub len: u32,
     pub in_flight: u32,
-    /// The charges of all.
+    /// The total charge of its copies.
     bytes: u64,
     last: MessageId,
-    /// Of those that are not in flight.
+    /// The earliest expiry among the copies that are not in flight.
     pub next_expiry: Time,
 }
 
-/// It holds the ids from its key up to the next chunk's key, and is never empty.
+/// A chunk holds the ids from its key up to the next chunk's key, and is never empty.
 struct Chunk {
     key: MessageId,
     content: Content,
-    is_in_index: bool,
+    /// The index file has rows for its key, which must be removed with it.
+    is_in_file: bool,
+    /// It has changed since the last checkpoint.
     is_dirty: bool,
 }
 
@@ -70,26 +76,33 @@ enum Content {
     Stored(ChunkSummary),
 }
 
-/// Reads chunks from the index, and counts what they take in memory.
-pub(crate) struct ChunkLoader {
-    pub index_file: Arc<IndexFile>,
-    /// The checkpoint that has yet to be written. Its rows are newer than those in the index.
-    pub unwritten: Option<Arc<Checkpoint>>,
-    pub loaded_bytes: usize,
-    /// How many references have been read from the index.
-    pub reads: usize,
-    /// Chunks that are gone, and still in the index, with their owners.
-    pub removed: Vec<(u64, MessageId)>,
+/// Why a chunk is loaded.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Access {
+    Read,
+    /// The next checkpoint writes the chunk.
+    Write,
+}
+
+/// What [`CopyList::visit`] does with a chunk that is not in memory.
+pub(crate) enum ChunkAction {
+    Load,
+    Skip,
+    Stop,
 }
 
 #[derive(Default)]
 pub(crate) struct CopyList {
     chunks: VecDeque<Chunk>,
-    /// The charges of all its references.
-    pub bytes: u64,
+    bytes: u64,
 }
 
 impl CopyList {
+    /// The total charge of its copies.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     pub fn is_empty(&self) -> bool {
         self.chunks.is_empty()
     }
@@ -103,10 +116,10 @@ impl CopyList {
         self.chunks.capacity() * size_of::<Chunk>()
     }
 
-    /// Chunks must come in the order of their keys.
-    pub fn restore(&mut self, key: MessageId, summary: ChunkSummary) {
+    /// Adds a chunk that is in the index file. Chunks must come in the order of their keys.
+    pub(super) fn restore(&mut self, key: MessageId, summary: ChunkSummary) {
         self.bytes += summary.bytes;
-        let chunk = Chunk { key, content: Content::Stored(summary), is_in_index: true, is_dirty: false };
+        let chunk = Chunk { key, content: Content::Stored(summary), is_in_file: true, is_dirty: false };
         self.add_chunk(self.chunks.len(), chunk);
     }
 
@@ -114,107 +127,106 @@ impl CopyList {
         self.chunks.iter().map(Chunk::summary)
     }
 
-    /// Adds a reference, and returns any that it replaces.
+    /// Adds a copy, and returns the one with the same id that it replaces.
     #[inline]
-    pub fn insert(
+    pub(super) fn insert(
         &mut self,
-        namespace: u64,
+        namespace: NamespaceId,
         new: CopyRef,
         loader: &mut ChunkLoader,
     ) -> Result<Option<CopyRef>, Error> {
         let found = self.chunk_of(new.id);
         let Some(at) = found.filter(|&at| self.chunks[at].should_take(new.id)) else {
-            loader.loaded_bytes += new.memory();
+            loader.add_memory(new.memory());
             self.bytes += new.charge();
             self.add_chunk(found.map_or(0, |at| at + 1), Chunk::new([new].into()));
             return Ok(None);
         };
-        let references = self.chunks[at].load(namespace, true, loader)?;
-        loader.loaded_bytes += new.memory();
+        let copies = self.chunks[at].load(namespace, Access::Write, loader)?;
+        loader.add_memory(new.memory());
         self.bytes += new.charge();
-        match find(references, new.id) {
+        match find(copies, new.id) {
             Ok(index) => {
-                loader.loaded_bytes -= references[index].memory();
-                self.bytes -= references[index].charge();
-                return Ok(Some(std::mem::replace(&mut references[index], new)));
+                loader.release_memory(copies[index].memory());
+                self.bytes -= copies[index].charge();
+                return Ok(Some(std::mem::replace(&mut copies[index], new)));
             }
-            Err(index) => references.insert(index, new),
+            Err(index) => copies.insert(index, new),
         }
-        if references.len() >= 2 * CHUNK_COPIES {
-            let upper = references.split_off(CHUNK_COPIES);
+        if copies.len() >= 2 * CHUNK_COPIES {
+            let upper = copies.split_off(CHUNK_COPIES);
             self.add_chunk(at + 1, Chunk::new(upper));
         }
         Ok(None)
     }
 
-    /// With `will_change`, the chunk is written at the next checkpoint.
     #[inline]
-    pub fn get(
+    pub(super) fn get(
         &mut self,
-        namespace: u64,
+        namespace: NamespaceId,
         id: MessageId,
-        will_change: bool,
+        access: Access,
         loader: &mut ChunkLoader,
     ) -> Result<Option<&mut CopyRef>, Error> {
         let Some(at) = self.chunk_of(id).filter(|&at| self.chunks[at].may_hold(id)) else { return Ok(None) };
-        let references = self.chunks[at].load(namespace, will_change, loader)?;
-        Ok(find(references, id).ok().map(|index| &mut references[index]))
+        let copies = self.chunks[at].load(namespace, access, loader)?;
+        Ok(find(copies, id).ok().map(|index| &mut copies[index]))
     }
 
     #[inline]
-    pub fn remove(
+    pub(super) fn remove(
         &mut self,
-        namespace: u64,
+        namespace: NamespaceId,
         id: MessageId,
         loader: &mut ChunkLoader,
     ) -> Result<Option<CopyRef>, Error> {
         let Some(at) = self.chunk_of(id).filter(|&at| self.chunks[at].may_hold(id)) else { return Ok(None) };
-        let references = self.chunks[at].load(namespace, true, loader)?;
-        let Some(removed) = find(references, id).ok().and_then(|index| references.remove(index)) else {
+        let copies = self.chunks[at].load(namespace, Access::Write, loader)?;
+        let Some(removed) = find(copies, id).ok().and_then(|index| copies.remove(index)) else {
             return Ok(None);
         };
-        loader.loaded_bytes -= removed.memory();
+        loader.release_memory(removed.memory());
         self.bytes -= removed.charge();
-        if references.is_empty() {
+        if copies.is_empty() {
             self.remove_chunk(namespace, at, loader)?;
         }
         Ok(Some(removed))
     }
 
-    /// Removes the first chunk, and returns its references.
-    pub fn pop_chunk(
+    /// Removes the first chunk, and returns its copies.
+    pub(super) fn pop_chunk(
         &mut self,
-        namespace: u64,
+        namespace: NamespaceId,
         loader: &mut ChunkLoader,
     ) -> Result<VecDeque<CopyRef>, Error> {
-        let references = self.remove_chunk(namespace, 0, loader)?;
-        loader.loaded_bytes -= references.iter().map(CopyRef::memory).sum::<usize>();
-        self.bytes -= total_charge(&references);
-        Ok(references)
+        let copies = self.remove_chunk(namespace, 0, loader)?;
+        loader.release_memory(copies.iter().map(CopyRef::memory).sum());
+        self.bytes -= total_charge(&copies);
+        Ok(copies)
     }
 
-    /// Visits references from `first` on. A chunk that is not in memory is visited, skipped or made the end
-    /// of the visit, as `wanted` says of its summary.
-    pub fn visit(
+    /// Calls `each` with the copies from the id `first` on, until it breaks. For a chunk that is not in
+    /// memory, `choose` decides from its summary whether to load it.
+    pub(super) fn visit(
         &mut self,
-        namespace: u64,
+        namespace: NamespaceId,
         first: MessageId,
         loader: &mut ChunkLoader,
-        mut wanted: impl FnMut(&ChunkSummary) -> ControlFlow<(), bool>,
+        mut choose: impl FnMut(&ChunkSummary) -> ChunkAction,
         mut each: impl FnMut(&CopyRef) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let start = self.chunk_of(first).unwrap_or(0);
         for chunk in self.chunks.range_mut(start..) {
             if let Content::Stored(summary) = &chunk.content {
-                match wanted(summary) {
-                    ControlFlow::Break(()) => break,
-                    ControlFlow::Continue(false) => continue,
-                    ControlFlow::Continue(true) => {}
+                match choose(summary) {
+                    ChunkAction::Stop => break,
+                    ChunkAction::Skip => continue,
+                    ChunkAction::Load => {}
                 }
             }
-            let references = chunk.load(namespace, false, loader)?;
-            let from = references.partition_point(|reference| reference.id < first);
-            if references.range(from..).try_for_each(&mut each).is_break() {
+            let copies = chunk.load(namespace, Access::Read, loader)?;
+            let from = copies.partition_point(|copy_ref| copy_ref.id < first);
+            if copies.range(from..).try_for_each(&mut each).is_break() {
                 break;
             }
         }
@@ -222,45 +234,65 @@ impl CopyList {
     }
 
     /// Adds what has changed to a checkpoint, and frees all chunks in memory.
-    pub fn save(&mut self, namespace: u64, checkpoint: &mut Checkpoint, loader: &mut ChunkLoader) {
+    pub(super) fn save(
+        &mut self,
+        namespace: NamespaceId,
+        checkpoint: &mut Checkpoint,
+        loader: &mut ChunkLoader,
+    ) {
         for chunk in &mut self.chunks {
-            if let (true, Content::Loaded(references)) = (chunk.is_dirty, &chunk.content) {
+            if chunk.is_dirty
+                && let Content::Loaded(copies) = &chunk.content
+            {
                 let name = chunk.key.0.to_be_bytes();
-                checkpoint.set(Table::Summaries, namespace, &name, &chunk.summary());
-                checkpoint.set(Table::Chunks, namespace, &name, references);
-                chunk.is_in_index = true;
+                checkpoint.set(Table::Summaries, namespace.0, &name, &chunk.summary());
+                checkpoint.set(Table::Chunks, namespace.0, &name, copies);
+                chunk.is_in_file = true;
                 chunk.is_dirty = false;
             }
         }
         self.unload_unchanged(loader);
+        debug_assert_eq!(self.bytes, self.summaries().map(|summary| summary.bytes).sum::<u64>());
     }
 
-    pub fn unload_unchanged(&mut self, loader: &mut ChunkLoader) {
+    pub(super) fn unload_unchanged(&mut self, loader: &mut ChunkLoader) {
         for chunk in &mut self.chunks {
-            if let (false, Content::Loaded(references)) = (chunk.is_dirty, &chunk.content) {
-                loader.loaded_bytes -= references.iter().map(CopyRef::memory).sum::<usize>();
+            if !chunk.is_dirty
+                && let Content::Loaded(copies) = &chunk.content
+            {
+                loader.release_memory(copies.iter().map(CopyRef::memory).sum());
                 chunk.content = Content::Stored(chunk.summary());
             }
         }
     }
 
     /// How many chunks at its end would fit into one, if that is enough to be worth joining them.
-    pub fn short_chunks(&self) -> Option<usize> {
-        let totals = self.chunks.iter().rev().scan(0, |total, chunk| {
-            *total += chunk.len();
-            Some(*total)
-        });
-        Some(totals.take_while(|&total| total <= CHUNK_COPIES).count())
-            .filter(|&count| count >= JOIN_FROM_CHUNKS)
+    pub(super) fn short_chunks(&self) -> Option<usize> {
+        let mut count = 0;
+        let mut total = 0;
+        for chunk in self.chunks.iter().rev() {
+            total += chunk.len();
+            if total > CHUNK_COPIES {
+                break;
+            }
+            count += 1;
+        }
+        (count >= JOIN_FROM_CHUNKS).then_some(count)
     }
 
-    pub fn join_short_chunks(&mut self, namespace: u64, loader: &mut ChunkLoader) -> Result<(), Error> {
+    pub(super) fn join_short_chunks(
+        &mut self,
+        namespace: NamespaceId,
+        loader: &mut ChunkLoader,
+    ) -> Result<(), Error> {
         let Some(count) = self.short_chunks() else { return Ok(()) };
         let first = self.chunks.len() - count;
-        self.chunks.range_mut(first..).try_for_each(|chunk| chunk.load(namespace, true, loader).map(drop))?;
+        for chunk in self.chunks.range_mut(first..) {
+            chunk.load(namespace, Access::Write, loader)?;
+        }
         for _ in 1..count {
             let mut next = self.remove_chunk(namespace, first + 1, loader)?;
-            self.chunks[first].load(namespace, true, loader)?.append(&mut next);
+            self.chunks[first].load(namespace, Access::Write, loader)?.append(&mut next);
         }
         Ok(())
     }
@@ -283,44 +315,39 @@ impl CopyList {
 
     fn remove_chunk(
         &mut self,
-        namespace: u64,
+        namespace: NamespaceId,
         at: usize,
         loader: &mut ChunkLoader,
     ) -> Result<VecDeque<CopyRef>, Error> {
-        let references = std::mem::take(self.chunks[at].load(namespace, true, loader)?);
+        let copies = std::mem::take(self.chunks[at].load(namespace, Access::Write, loader)?);
         let chunk = self.chunks.remove(at).expect("it has just been loaded");
-        if chunk.is_in_index {
-            loader.removed.push((namespace, chunk.key));
+        if chunk.is_in_file {
+            loader.note_removed(namespace, chunk.key);
         }
         if self.chunks.capacity() > 4 * (self.chunks.len() + 1) {
             self.chunks.shrink_to(2 * self.chunks.len());
         }
-        Ok(references)
+        Ok(copies)
     }
 }
 
 impl Chunk {
-    fn new(references: VecDeque<CopyRef>) -> Self {
-        Self {
-            key: references[0].id,
-            content: Content::Loaded(references),
-            is_in_index: false,
-            is_dirty: true,
-        }
+    fn new(copies: VecDeque<CopyRef>) -> Self {
+        Self { key: copies[0].id, content: Content::Loaded(copies), is_in_file: false, is_dirty: true }
     }
 
     fn len(&self) -> usize {
         match &self.content {
-            Content::Loaded(references) => references.len(),
+            Content::Loaded(copies) => copies.len(),
             Content::Stored(summary) => summary.len as usize,
         }
     }
 
-    /// For an id at or above its key.
+    /// Whether an id, which must be at or above the chunk's key, is within the ids that it holds.
     #[inline]
     fn may_hold(&self, id: MessageId) -> bool {
         match &self.content {
-            Content::Loaded(references) => references.back().is_some_and(|last| id <= last.id),
+            Content::Loaded(copies) => copies.back().is_some_and(|last| id <= last.id),
             Content::Stored(summary) => id <= summary.last,
         }
     }
@@ -328,73 +355,54 @@ impl Chunk {
     /// Whether an id at or above its key goes into it, rather than into a new chunk.
     #[inline]
     fn should_take(&self, id: MessageId) -> bool {
-        matches!(&self.content, Content::Loaded(references) if references.len() < CHUNK_COPIES)
-            || self.may_hold(id)
+        matches!(&self.content, Content::Loaded(copies) if copies.len() < CHUNK_COPIES) || self.may_hold(id)
     }
 
     fn summary(&self) -> ChunkSummary {
-        let references = match &self.content {
-            Content::Loaded(references) => references,
+        let copies = match &self.content {
+            Content::Loaded(copies) => copies,
             Content::Stored(summary) => return *summary,
         };
-        let waiting = || references.iter().filter(|reference| reference.copy.flight.is_none());
+        let waiting = || copies.iter().filter(|copy_ref| copy_ref.copy.flight.is_none());
         ChunkSummary {
-            len: references.len() as u32,
-            in_flight: (references.len() - waiting().count()) as u32,
-            bytes: total_charge(references),
-            last: references.back().map_or(MessageId::NONE, |last| last.id),
-            next_expiry: waiting().filter_map(|reference| reference.expires).min().unwrap_or(Time::NEVER),
+            len: copies.len() as u32,
+            in_flight: (copies.len() - waiting().count()) as u32,
+            bytes: total_charge(copies),
+            last: copies.back().map_or(MessageId::NONE, |last| last.id),
+            next_expiry: waiting().filter_map(|copy_ref| copy_ref.expires).min().unwrap_or(Time::NEVER),
         }
     }
 
     #[inline]
     fn load(
         &mut self,
-        namespace: u64,
-        will_change: bool,
+        namespace: NamespaceId,
+        access: Access,
         loader: &mut ChunkLoader,
     ) -> Result<&mut VecDeque<CopyRef>, Error> {
         if let Content::Stored(_) = self.content {
             self.content = Content::Loaded(loader.read(namespace, self.key)?);
         }
-        self.is_dirty |= will_change;
+        self.is_dirty |= access == Access::Write;
         match &mut self.content {
-            Content::Loaded(references) => Ok(references),
+            Content::Loaded(copies) => Ok(copies),
             Content::Stored(_) => unreachable!("it has just been loaded"),
         }
     }
 }
 
-impl ChunkLoader {
-    fn read(&mut self, namespace: u64, key: MessageId) -> Result<VecDeque<CopyRef>, Error> {
-        let name = key.0.to_be_bytes();
-        let unwritten =
-            self.unwritten.as_ref().map(|checkpoint| checkpoint.get(Table::Chunks, namespace, &name));
-        let references: VecDeque<CopyRef> = match unwritten.transpose()?.flatten() {
-            Some(references) => references,
-            None => self
-                .index_file
-                .get(Table::Chunks, namespace, &name)?
-                .ok_or_else(|| corrupted("a chunk is missing"))?,
-        };
-        self.loaded_bytes += references.iter().map(CopyRef::memory).sum::<usize>();
-        // Finding a row costs about as much as decoding this many references.
-        self.reads += 32 + references.len();
-        Ok(references)
-    }
+fn total_charge(copies: &VecDeque<CopyRef>) -> u64 {
+    copies.iter().map(CopyRef::charge).sum()
 }
 
-fn total_charge(references: &VecDeque<CopyRef>) -> u64 {
-    references.iter().map(CopyRef::charge).sum()
-}
-
-/// Nearly every copy is added at the back, marked as sent there, and removed from the front.
+/// A binary search with shortcuts: nearly every copy is added at the back, marked as sent there, and removed
+/// from the front.
 #[inline]
-fn find(references: &VecDeque<CopyRef>, id: MessageId) -> Result<usize, usize> {
-    match (references.front(), references.back()) {
+fn find(copies: &VecDeque<CopyRef>, id: MessageId) -> Result<usize, usize> {
+    match (copies.front(), copies.back()) {
         (Some(first), _) if first.id == id => Ok(0),
-        (_, Some(last)) if last.id < id => Err(references.len()),
-        (_, Some(last)) if last.id == id => Ok(references.len() - 1),
-        _ => references.binary_search_by_key(&id, |reference| reference.id),
+        (_, Some(last)) if last.id < id => Err(copies.len()),
+        (_, Some(last)) if last.id == id => Ok(copies.len() - 1),
+        _ => copies.binary_search_by_key(&id, |copy_ref| copy_ref.id),
     }
 }

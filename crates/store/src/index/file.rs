@@ -1,4 +1,4 @@
-//! The index: a checkpoint of [`crate::index::Index`], in a `redb` file. It can always be rebuilt.
+//! `index.redb`: the last checkpoint of the [`super::Index`]. It can always be rebuilt from the log.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,7 +15,7 @@ use crate::error::{Error, is_out_of_space};
 use crate::log::Position;
 
 const NAME: &str = "index.redb";
-/// An index with another layout is rebuilt, so this can change without a new data format.
+/// A file with another version is rebuilt, so the tables and rows can change without a new data format.
 const SCHEMA_VERSION: u32 = 3;
 const CACHE_BYTES: usize = 4 << 20;
 /// An index this small is not worth compacting.
@@ -23,26 +23,35 @@ const COMPACT_FROM_BYTES: u64 = 2 << 20;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Table {
+    /// The broker and the pointer of each state record, by its key.
     StateRecords,
+    /// The summary of each chunk of copies, by the chunk's key.
     Summaries,
+    /// The copies in each chunk, by the chunk's key.
     Chunks,
+    /// One row, with the [`CheckpointMeta`].
     Meta,
 }
 
 impl Table {
-    /// Rows are keyed by an owner's number and a name within it.
+    /// Rows are keyed by a namespace's id and a name within that namespace.
     fn definition(self) -> TableDefinition<'static, (u64, &'static [u8]), &'static [u8]> {
-        TableDefinition::new(["facts", "summaries", "chunks", "meta"][self as usize])
+        TableDefinition::new(match self {
+            Self::StateRecords => "facts",
+            Self::Summaries => "summaries",
+            Self::Chunks => "chunks",
+            Self::Meta => "meta",
+        })
     }
 }
 
-/// What the rows reflect.
+/// Which log the rows describe, and up to where.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct CheckpointMeta {
     schema_version: u32,
-    pub log_id: u64,
-    /// The log was durable up to here, and the rows hold all entries before it. They may hold some later
-    /// ones too, which can be applied again without harm.
+    log_id: u64,
+    /// Where replay starts. The log was durable up to here, and the rows reflect all entries before it. They
+    /// may reflect some later ones too, which can be applied again without harm.
     pub position: Position,
     pub highest_id: u64,
     /// Live bytes, by segment.
@@ -63,6 +72,7 @@ pub(crate) struct Checkpoint {
     bytes: Vec<u8>,
 }
 
+/// Its ranges are within [`Checkpoint::bytes`].
 struct Row {
     namespace: u64,
     name: Range<usize>,
@@ -72,19 +82,26 @@ struct Row {
 
 impl Checkpoint {
     pub fn set(&mut self, table: Table, namespace: u64, name: &[u8], value: &impl Serialize) {
-        self.remove(table, namespace, name);
+        let name = self.push_name(name);
         encode(value, &mut self.bytes);
-        self.rows[table as usize].last_mut().expect("it has just been added").value.end = self.bytes.len();
+        let value = name.end..self.bytes.len();
+        self.rows[table as usize].push(Row { namespace, name, value });
     }
 
     pub fn remove(&mut self, table: Table, namespace: u64, name: &[u8]) {
-        let start = self.bytes.len();
-        self.bytes.extend_from_slice(name);
-        let end = self.bytes.len();
-        self.rows[table as usize].push(Row { namespace, name: start..end, value: end..end });
+        let name = self.push_name(name);
+        let value = name.end..name.end;
+        self.rows[table as usize].push(Row { namespace, name, value });
     }
 
-    /// Puts the rows in the order of their keys. Of two changes to one row, the later stays the later.
+    fn push_name(&mut self, name: &[u8]) -> Range<usize> {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(name);
+        start..self.bytes.len()
+    }
+
+    /// Adds the meta row, and sorts the rows by key. The sort is stable, so the last change to a row still
+    /// wins.
     pub fn finish(mut self, meta: &CheckpointMeta) -> Self {
         self.set(Table::Meta, 0, &[], meta);
         for rows in &mut self.rows {
@@ -93,7 +110,7 @@ impl Checkpoint {
         self
     }
 
-    /// The row, if this checkpoint sets it.
+    /// The row, if this checkpoint sets it. It must have been finished.
     pub fn get<T: DeserializeOwned>(
         &self,
         table: Table,
@@ -117,7 +134,8 @@ impl Checkpoint {
 pub(crate) struct IndexFile {
     disk: Arc<dyn Disk>,
     share: Option<Arc<ReserveShare>>,
-    /// A failed write, as on a full disk, leaves a database unusable. It is then opened again when next needed.
+    /// A failed write, as on a full disk, leaves a database unusable. It is then opened again when next
+    /// needed.
     database: Mutex<Option<Arc<Database>>>,
     file: Mutex<Option<Arc<dyn File>>>,
     /// The file's size, and what it was thought to need, after it was last compacted.
@@ -125,7 +143,7 @@ pub(crate) struct IndexFile {
 }
 
 impl IndexFile {
-    /// Its file is made with the first checkpoint, unless there is one.
+    /// Opens nothing yet. A missing file is created by the first checkpoint.
     pub fn new(disk: &Arc<dyn Disk>, share: Option<Arc<ReserveShare>>) -> Self {
         Self {
             disk: Arc::clone(disk),
@@ -136,13 +154,19 @@ impl IndexFile {
         }
     }
 
-    /// Opens the file that there is, checking every page, and reads what its checkpoint reflects.
-    pub fn read_meta(&self) -> Result<CheckpointMeta, Error> {
+    /// Opens the existing file, checking every page, and reads its meta row. Fails unless the file has a
+    /// checkpoint of this log, in this program's schema.
+    pub fn read_meta(&self, log_id: Option<u64>) -> Result<CheckpointMeta, Error> {
+        // Without this check, reading would create a missing file.
         self.disk.open(NAME, false).map_err(self.disk.io_error(NAME))?;
         let meta: Option<CheckpointMeta> = self.get(Table::Meta, 0, &[])?;
-        Ok(meta
-            .filter(|meta| meta.schema_version == SCHEMA_VERSION)
-            .ok_or_else(|| corrupted("it has no checkpoint that fits"))?)
+        let Some(meta) = meta.filter(|meta| meta.schema_version == SCHEMA_VERSION) else {
+            return Err(corrupted("it has no checkpoint that fits").into());
+        };
+        if Some(meta.log_id) != log_id {
+            return Err(corrupted("it belongs to another log").into());
+        }
+        Ok(meta)
     }
 
     /// Deletes the file.
@@ -169,6 +193,7 @@ impl IndexFile {
             table.get((namespace, name))?.map(|value| decode(value.value())).transpose()
         };
         match self.with_database(read) {
+            // Another thread's write has failed. The second try opens the database again.
             Err(Error::Index(redb::Error::PreviousIo)) => self.with_database(read),
             outcome => outcome,
         }
@@ -197,9 +222,10 @@ impl IndexFile {
                 let mut table = transaction.open_table(kind.definition())?;
                 for row in &checkpoint.rows[kind as usize] {
                     let key = (row.namespace, &checkpoint.bytes[row.name.clone()]);
-                    match &checkpoint.bytes[row.value.clone()] {
-                        [] => drop(table.remove(key)?),
-                        value => drop(table.insert(key, value)?),
+                    if row.value.is_empty() {
+                        table.remove(key)?;
+                    } else {
+                        table.insert(key, &checkpoint.bytes[row.value.clone()])?;
                     }
                 }
             }
@@ -214,16 +240,19 @@ impl IndexFile {
         size > COMPACT_FROM_BYTES.max(4 * needed) && (size > 2 * size_then || needed < needed_then / 2)
     }
 
-    /// Shrinks the file. It does nothing while another thread uses the index.
+    /// Shrinks the file, whose rows need about `needed` bytes. Does nothing while another thread is using it.
     pub fn compact(&self, needed: u64) -> Result<(), Error> {
         let mut slot = self.database.lock();
-        let outcome =
-            slot.as_mut().and_then(Arc::get_mut).map(|database| database.compact(CompactionMode::Balanced));
+        let outcome = match slot.as_mut().and_then(Arc::get_mut) {
+            Some(database) => database.compact(CompactionMode::Balanced).map(drop),
+            None => Ok(()),
+        };
         *self.compacted.lock() = (self.size(), needed);
-        outcome.transpose().map(drop).map_err(|error| {
+        if let Err(error) = outcome {
             *slot = None;
-            self.convert_error(error.into())
-        })
+            return Err(self.convert_error(error.into()));
+        }
+        Ok(())
     }
 
     fn with_database<T>(&self, work: impl FnOnce(&Database) -> Result<T, redb::Error>) -> Result<T, Error> {
@@ -245,7 +274,7 @@ impl IndexFile {
         let mut builder = Database::builder();
         builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
         let opened = builder.create_with_backend(RedbBackend::new(Arc::clone(&file), self.share.clone()));
-        // Half a new database would not open the next time.
+        // A half-written new database would not open the next time.
         if is_new && opened.is_err() {
             file.resize(0).map_err(self.disk.io_error(NAME))?;
         }

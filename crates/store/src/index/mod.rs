@@ -1,195 +1,176 @@
-//! What is live in the log, and where: the outcome of applying every entry in order.
+//! The index: what is live in the log, and where. It is the result of applying every entry in order.
+//!
+//! State records and copies are grouped by [`Namespace`]: the queue or broker that they belong to. The index
+//! holds pointers into the log, never values. It is saved by checkpoints, and can always be rebuilt from the
+//! log.
+//!
+//! `apply.rs` changes it, `query.rs` serves read requests from it, and `checkpoint.rs` saves it to the
+//! [`IndexFile`] and loads it from there.
 
 mod apply;
 mod checkpoint;
 mod copies;
 mod file;
+mod live;
+mod loader;
 mod namespace;
+mod query;
+mod sizes;
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use weirmq_engine::journal::MessageId;
-use weirmq_engine::{QueueId, StoredSize};
+use weirmq_engine::{BrokerId, QueueId, StoredSize};
 
 pub(crate) use self::apply::ApplyProgress;
-use self::copies::{ChunkLoader, CopyList};
-pub(crate) use self::copies::{ChunkSummary, CopyRef};
-pub(crate) use self::file::{Checkpoint, CheckpointMeta, IndexFile, corrupted};
+pub(crate) use self::checkpoint::SaveOutcome;
+use self::checkpoint::UnsavedChanges;
+use self::copies::{Access, CopyList, CopyRef};
+pub(crate) use self::copies::{ChunkAction, ChunkSummary};
+pub(crate) use self::file::{Checkpoint, CheckpointMeta, IndexFile};
+use self::live::LiveBytes;
+use self::loader::ChunkLoader;
 use self::namespace::state_record_live_bytes;
 pub(crate) use self::namespace::{Namespace, NamespaceId};
+pub(crate) use self::query::{QueryResult, run_query};
+use self::sizes::SizeChanges;
 use crate::error::Error;
 use crate::log::ValuePointer;
 
-/// At least what an entry takes besides its value, when the cleaner writes it again. If live bytes
-/// were underestimated, the cleaner would look for dead ones that are not there.
-pub(crate) const ENTRY_OVERHEAD_BYTES: u32 = 40;
-
-/// The most items that [`Index::state_records_if_few`] looks through, and the most bytes that it gives.
+/// The most state records and copies that [`Index::state_records_if_few`] searches through.
 const MAX_SEARCHED_ITEMS: u64 = 65_536;
+/// The most live bytes that it returns.
 const MAX_FOUND_BYTES: u64 = 512 << 10;
 
 pub(crate) struct LiveStateRecord<'a> {
     pub namespace: NamespaceId,
-    pub broker: weirmq_engine::BrokerId,
+    pub broker: BrokerId,
     pub key: &'a [u8],
     pub pointer: ValuePointer,
 }
 
 pub(crate) struct Index {
-    pub namespaces: HashMap<NamespaceId, Namespace>,
-    pub highest_id: u64,
-    /// Entries may come before the header of their queue, which cleaning has moved forward.
-    pub is_replaying: bool,
+    namespaces: HashMap<NamespaceId, Namespace>,
+    /// The highest queue or message id in the log. The engine carries on above it after a restart.
+    highest_id: u64,
+    /// During replay, a copy may come before its queue's header, because cleaning moves headers forward.
+    is_replaying: bool,
     live: LiveBytes,
     loader: ChunkLoader,
-    /// Queues that have ended and still have copies to let go of.
+    unsaved: UnsavedChanges,
+    sizes: SizeChanges,
+    /// Queues that have ended, and whose copies are yet to be purged.
     ended: Vec<NamespaceId>,
     /// Queues with short chunks to join.
     fragmented: Vec<NamespaceId>,
-    /// Owners with changed facts, or with chunks in memory.
-    touched: Vec<NamespaceId>,
-    /// Facts that are gone, and still in the index.
-    removed_state_records: Vec<(NamespaceId, Box<[u8]>)>,
-    /// About what the changed and removed facts take in a checkpoint.
-    state_record_bytes: usize,
-    /// [`Self::index_reads`] when unchanged chunks were last freed.
-    reads_at_unload: usize,
-    /// Owners whose size the engine has yet to hear of.
-    resized: Vec<NamespaceId>,
-    /// The same, for queues that have ended.
-    ended_sizes: Vec<StoredSize>,
-}
-
-/// The bytes that the log would need for what is live, by the segment that now holds it.
-#[derive(Default)]
-struct LiveBytes {
-    by_segment: BTreeMap<u32, u64>,
-    total: u64,
-    /// Facts and references.
-    items: u64,
-}
-
-impl LiveBytes {
-    #[inline]
-    fn add(&mut self, pointer: ValuePointer, live_bytes: u32) {
-        *self.by_segment.entry(pointer.at.segment).or_default() += u64::from(live_bytes);
-        self.total += u64::from(live_bytes);
-        self.items += 1;
-    }
-
-    #[inline]
-    fn remove(&mut self, pointer: ValuePointer, live_bytes: u32) {
-        self.items -= 1;
-        // The copies of a queue that has ended do not keep a segment from being dropped.
-        if let Some(bytes) = self.by_segment.get_mut(&pointer.at.segment) {
-            *bytes -= u64::from(live_bytes);
-            self.total -= u64::from(live_bytes);
-        }
-    }
 }
 
 impl Index {
-    pub fn new(index_file: Arc<IndexFile>) -> Self {
+    /// An empty index, ready for replay. Call [`Self::finish_replay`] once the whole log has been applied.
+    pub fn new(file: Arc<IndexFile>) -> Self {
         Self {
             namespaces: HashMap::new(),
             highest_id: 0,
             is_replaying: true,
             live: LiveBytes::default(),
-            loader: ChunkLoader {
-                index_file,
-                unwritten: None,
-                loaded_bytes: 0,
-                reads: 0,
-                removed: Vec::new(),
-            },
+            loader: ChunkLoader::new(file),
+            unsaved: UnsavedChanges::default(),
+            sizes: SizeChanges::default(),
             ended: Vec::new(),
             fragmented: Vec::new(),
-            touched: Vec::new(),
-            removed_state_records: Vec::new(),
-            state_record_bytes: 0,
-            reads_at_unload: 0,
-            resized: Vec::new(),
-            ended_sizes: Vec::new(),
         }
+    }
+
+    /// Ends each queue whose header never came, and returns how many copies those queues had.
+    pub fn finish_replay(&mut self) -> u64 {
+        let orphans: Vec<_> = self
+            .namespaces()
+            .filter(|(id, namespace)| id.queue().is_some() && !namespace.is_open())
+            .map(|(id, namespace)| (id, namespace.copies.len()))
+            .collect();
+        let mut orphaned_copies = 0;
+        for (id, copies) in orphans {
+            orphaned_copies += copies;
+            self.end_queue(id);
+        }
+        self.is_replaying = false;
+        orphaned_copies
+    }
+
+    pub fn highest_id(&self) -> u64 {
+        self.highest_id
+    }
+
+    pub fn namespace(&self, id: NamespaceId) -> Option<&Namespace> {
+        self.namespaces.get(&id)
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = (NamespaceId, &Namespace)> {
+        self.namespaces.iter().map(|(&id, namespace)| (id, namespace))
     }
 
     pub fn live_bytes(&self) -> u64 {
-        self.live.total
+        self.live.total()
     }
 
     pub fn live_bytes_in(&self, segment: u32) -> u64 {
-        self.live.by_segment.get(&segment).copied().unwrap_or(0)
+        self.live.by_segment().get(&segment).copied().unwrap_or(0)
     }
 
-    /// The live facts in a segment, if nothing else is live there and they can be found quickly.
+    /// The live state records in a segment, if nothing else is live there and they can be found quickly.
     pub fn state_records_if_few(&self, segment: u32) -> Option<Vec<LiveStateRecord<'_>>> {
         let live_bytes = self.live_bytes_in(segment);
-        if self.live.items > MAX_SEARCHED_ITEMS || live_bytes > MAX_FOUND_BYTES {
+        if self.live.items() > MAX_SEARCHED_ITEMS || live_bytes > MAX_FOUND_BYTES {
             return None;
         }
-        let mut state_records = Vec::new();
-        for (&namespace, own) in &self.namespaces {
-            for (key, pointer) in own.state_records().filter(|(_, pointer)| pointer.at.segment == segment) {
-                state_records.push(LiveStateRecord { namespace, broker: own.broker?, key, pointer });
+        let mut found = Vec::new();
+        let mut found_bytes = 0;
+        for (id, namespace) in self.namespaces() {
+            for (key, pointer) in
+                namespace.state_records().filter(|(_, pointer)| pointer.at.segment == segment)
+            {
+                found.push(LiveStateRecord { namespace: id, broker: namespace.broker()?, key, pointer });
+                found_bytes += u64::from(state_record_live_bytes(key, pointer));
             }
         }
-        let weights = state_records
-            .iter()
-            .map(|state_record| u64::from(state_record_live_bytes(state_record.key, state_record.pointer)));
-        (weights.sum::<u64>() == live_bytes).then_some(state_records)
+        (found_bytes == live_bytes).then_some(found)
     }
 
     pub fn has_live_bytes_before(&self, segment: u32) -> bool {
-        self.live.by_segment.range(..segment).any(|(_, &bytes)| bytes > 0)
+        self.live.by_segment().range(..segment).any(|(_, &bytes)| bytes > 0)
     }
 
     pub fn forget_segments_before(&mut self, first: u32) {
-        self.live.total -=
-            self.live.by_segment.extract_if(..first, |_, _| true).map(|(_, bytes)| bytes).sum::<u64>();
+        self.live.forget_segments_before(first);
     }
 
-    /// Goes up with the work of reading chunks from the index, by about one for each reference.
-    pub fn index_reads(&self) -> usize {
-        self.loader.reads
+    /// A running count of the work spent on reading chunks from the file, about one unit for each copy.
+    /// Callers charge its increase to their work budget.
+    pub fn read_work(&self) -> usize {
+        self.loader.read_work()
     }
 
-    /// The size of each owner that may have changed since the last call.
+    /// The size of each queue and broker that may have changed since the last call.
     pub fn take_sizes(&mut self) -> impl Iterator<Item = StoredSize> {
-        let open = self.resized.drain(..).filter_map(|id| {
-            let namespace = self.namespaces.get_mut(&id)?;
-            namespace.is_resized = false;
-            let (queue, bytes, memory) = (id.queue(), namespace.bytes(), namespace.memory() as u64);
-            let broker = namespace.broker.filter(|_| namespace.is_open || queue.is_none())?;
-            Some(StoredSize {
-                broker,
-                queue: queue.unwrap_or(QueueId::NONE),
-                bytes,
-                queued: namespace.copies.bytes,
-                memory,
-            })
-        });
-        self.ended_sizes.drain(..).chain(open)
+        self.sizes.take(&mut self.namespaces)
     }
 
-    /// Has [`Self::take_sizes`] give every owner, and no queue that has ended.
+    /// Makes the next [`Self::take_sizes`] a full report.
     pub fn mark_all_resized(&mut self) {
-        self.ended_sizes = Vec::new();
-        self.resized = self.namespaces.keys().copied().collect();
-        self.namespaces.values_mut().for_each(|namespace| namespace.is_resized = true);
+        self.sizes.mark_all_resized(&mut self.namespaces);
     }
 
     pub fn state_record(&self, namespace: NamespaceId, key: &[u8]) -> Option<ValuePointer> {
         self.namespaces.get(&namespace)?.state_record(key)
     }
 
-    /// An open queue's reference to a message.
+    /// Looks up an open queue's copy of a message.
     #[inline]
-    pub fn reference(&mut self, queue: QueueId, id: MessageId) -> Result<Option<&CopyRef>, Error> {
+    pub fn find_copy(&mut self, queue: QueueId, id: MessageId) -> Result<Option<&CopyRef>, Error> {
         let Some((namespace, copies, loader)) = self.copies_of(queue) else { return Ok(None) };
-        Ok(copies.get(namespace, id, false, loader)?.map(|reference| &*reference))
+        Ok(copies.get(namespace, id, Access::Read, loader)?.map(|found| &*found))
     }
 
     /// See [`CopyList::visit`].
@@ -197,28 +178,31 @@ impl Index {
         &mut self,
         queue: QueueId,
         first: MessageId,
-        wanted: impl FnMut(&ChunkSummary) -> ControlFlow<(), bool>,
+        choose: impl FnMut(&ChunkSummary) -> ChunkAction,
         each: impl FnMut(&CopyRef) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let Some((namespace, copies, loader)) = self.copies_of(queue) else { return Ok(()) };
-        copies.visit(namespace, first, loader, wanted, each)
+        copies.visit(namespace, first, loader, choose, each)
     }
 
-    /// Lets go of one chunk of a queue that has ended. Returns `false` if there is no such queue.
+    /// Purges one chunk of a queue that has ended. Returns `false` if nothing is left to purge.
     pub fn purge_ended(&mut self) -> Result<bool, Error> {
         let Some(&id) = self.ended.last() else { return Ok(false) };
-        match self.namespaces.get_mut(&id).filter(|namespace| !namespace.is_open) {
+        match self.namespaces.get_mut(&id).filter(|namespace| !namespace.is_open()) {
             Some(namespace) if !namespace.copies.is_empty() => {
-                for reference in namespace.copies.pop_chunk(id.0, &mut self.loader)? {
-                    self.live.remove(reference.pointer, reference.live_bytes);
+                for copy_ref in namespace.copies.pop_chunk(id, &mut self.loader)? {
+                    self.live.remove(copy_ref.pointer, copy_ref.live_bytes);
                 }
             }
             Some(_) => {
                 self.namespaces.remove(&id);
                 self.ended.pop();
             }
-            // A record that was applied in part before a checkpoint has put its header back for a moment.
-            None => drop(self.ended.pop()),
+            // Replay has put the queue's header back for now: the checkpoint was taken partway through a
+            // record, which is being applied again.
+            None => {
+                self.ended.pop();
+            }
         }
         if self.ended.is_empty() && self.namespaces.len() * 8 < self.namespaces.capacity() {
             self.namespaces.shrink_to(self.namespaces.len() * 2);
@@ -235,22 +219,15 @@ impl Index {
         Ok(true)
     }
 
-    /// A publisher can name a queue just after it has ended. Such a queue has no copies to offer.
+    /// A queue's copies, for reading or changing. `None` if the queue is not open, as when a message is
+    /// published to it just after it has ended.
     #[inline]
-    fn copies_of(&mut self, queue: QueueId) -> Option<(u64, &mut CopyList, &mut ChunkLoader)> {
+    fn copies_of(&mut self, queue: QueueId) -> Option<(NamespaceId, &mut CopyList, &mut ChunkLoader)> {
         let id = NamespaceId::of_queue(queue);
         let namespace =
-            self.namespaces.get_mut(&id).filter(|namespace| namespace.is_open || self.is_replaying)?;
-        list(id, &mut namespace.is_touched, &mut self.touched);
-        list(id, &mut namespace.is_resized, &mut self.resized);
-        Some((id.0, &mut namespace.copies, &mut self.loader))
-    }
-}
-
-/// Adds an owner to a list, unless its flag for that list says that it is there.
-#[inline]
-pub(crate) fn list(id: NamespaceId, is_listed: &mut bool, list: &mut Vec<NamespaceId>) {
-    if !std::mem::replace(is_listed, true) {
-        list.push(id);
+            self.namespaces.get_mut(&id).filter(|namespace| namespace.is_open() || self.is_replaying)?;
+        self.unsaved.touch(id, namespace);
+        self.sizes.mark_resized(id, namespace);
+        Some((id, &mut namespace.copies, &mut self.loader))
     }
 }

@@ -1,18 +1,19 @@
-//! A queue or a broker, with the facts and copies that it has in the log.
+//! The state records and copies that belong to one queue or one broker.
 
 use hashbrown::hash_map::{EntryRef, HashMap};
 use weirmq_engine::journal::HEADER_KEY;
 use weirmq_engine::{BrokerId, QueueId, block_bytes, table_bytes};
 
-use super::ENTRY_OVERHEAD_BYTES;
 use super::copies::CopyList;
 use super::file::{Checkpoint, Table};
+use super::live::ENTRY_OVERHEAD_BYTES;
 use crate::log::ValuePointer;
 
-/// An owner's place in the table of all owners, and the broker's record of its size, with spare capacity.
+/// A namespace's slot in the index's table, plus the engine's note of its size, with spare capacity.
 const NAMESPACE_BYTES: usize = (size_of::<(NamespaceId, Namespace)>() + 48) * 3 / 2;
 
-/// A queue or a broker, as one number.
+/// A queue's or a broker's id, shifted left. The lowest bit is set for a broker. It keys the index file's
+/// rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NamespaceId(pub(super) u64);
 
@@ -22,6 +23,7 @@ impl NamespaceId {
         Self(queue.0 << 1)
     }
 
+    /// The queue's namespace, or the broker's own if `queue` is [`QueueId::NONE`].
     pub fn new(broker: BrokerId, queue: QueueId) -> Self {
         if queue == QueueId::NONE { Self(broker.0 << 1 | 1) } else { Self::of_queue(queue) }
     }
@@ -31,42 +33,56 @@ impl NamespaceId {
     }
 }
 
+/// A queue has a header, other state records such as subscriptions, and copies. A broker's own namespace has
+/// only state records: wills and retained messages.
 #[derive(Default)]
 pub(crate) struct Namespace {
-    /// Known from its first fact.
-    pub broker: Option<BrokerId>,
-    /// Of a queue: it has a header, and has not ended.
-    pub is_open: bool,
+    /// `None` until its first state record has been applied.
+    broker: Option<BrokerId>,
+    is_open: bool,
     pub copies: CopyList,
     state_records: HashMap<Box<[u8]>, StateRecordRef>,
+    /// The live bytes of all its state records.
     state_record_bytes: u64,
+    /// The memory that their keys take.
     key_memory: usize,
-    /// It is listed for the next checkpoint.
+    /// It is listed in `UnsavedChanges`.
     pub(super) is_touched: bool,
-    /// It is listed for the next report of sizes.
+    /// It is listed in `SizeChanges`.
     pub(super) is_resized: bool,
 }
 
+/// What the index knows of one state record.
 #[derive(Clone, Copy)]
 pub(super) struct StateRecordRef {
     pub pointer: ValuePointer,
-    pub is_in_index: bool,
+    /// The index file has a row for its key, which must be removed when it is deleted.
+    pub is_in_file: bool,
+    /// It has changed since the last checkpoint.
     pub is_dirty: bool,
 }
 
-/// What a fact counts for among the live bytes.
+/// What a state record adds to the live bytes of its segment.
 pub(super) fn state_record_live_bytes(key: &[u8], pointer: ValuePointer) -> u32 {
     ENTRY_OVERHEAD_BYTES + key.len() as u32 + pointer.length
 }
 
 impl Namespace {
+    pub fn broker(&self) -> Option<BrokerId> {
+        self.broker
+    }
+
+    /// Whether it is a queue that has a header and has not ended.
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
     pub fn is_empty(&self) -> bool {
         self.state_records.is_empty() && self.copies.is_empty()
     }
 
     /// Its live bytes in the log.
     pub fn bytes(&self) -> u64 {
-        self.state_record_bytes + self.copies.bytes
+        self.state_record_bytes + self.copies.bytes()
     }
 
     /// What it takes in memory, without chunks that are loaded.
@@ -88,7 +104,7 @@ impl Namespace {
         self.state_records.iter().map(|(key, state_record)| (&**key, state_record.pointer))
     }
 
-    /// Returns the fact that it replaces.
+    /// Returns the state record that it replaces.
     pub(super) fn set_state_record(
         &mut self,
         broker: BrokerId,
@@ -100,7 +116,7 @@ impl Namespace {
         self.state_record_bytes += u64::from(state_record_live_bytes(key, state_record.pointer));
         match self.state_records.entry_ref(key) {
             EntryRef::Occupied(mut entry) => {
-                state_record.is_in_index |= entry.get().is_in_index;
+                state_record.is_in_file |= entry.get().is_in_file;
                 self.state_record_bytes -= u64::from(state_record_live_bytes(key, entry.get().pointer));
                 Some(entry.insert(state_record))
             }
@@ -122,7 +138,15 @@ impl Namespace {
         Some((key, state_record))
     }
 
-    pub(super) fn take_state_records(&mut self) -> impl Iterator<Item = (Box<[u8]>, StateRecordRef)> + use<> {
+    /// Marks a queue as ended, and takes its state records out.
+    pub(super) fn close(&mut self) -> impl Iterator<Item = (Box<[u8]>, StateRecordRef)> + use<> {
+        debug_assert_eq!(
+            self.state_record_bytes,
+            self.state_records()
+                .map(|(key, pointer)| u64::from(state_record_live_bytes(key, pointer)))
+                .sum::<u64>()
+        );
+        self.is_open = false;
         self.state_record_bytes = 0;
         self.key_memory = 0;
         std::mem::take(&mut self.state_records).into_iter()
@@ -130,11 +154,10 @@ impl Namespace {
 
     pub(super) fn save_state_records(&mut self, id: NamespaceId, checkpoint: &mut Checkpoint) {
         let Some(broker) = self.broker else { return };
-        for (key, state_record) in
-            self.state_records.iter_mut().filter(|(_, state_record)| state_record.is_dirty)
-        {
+        let dirty = self.state_records.iter_mut().filter(|(_, state_record)| state_record.is_dirty);
+        for (key, state_record) in dirty {
             checkpoint.set(Table::StateRecords, id.0, key, &(broker, state_record.pointer));
-            state_record.is_in_index = true;
+            state_record.is_in_file = true;
             state_record.is_dirty = false;
         }
     }

@@ -1,4 +1,6 @@
-//! The bytes of a segment file. **This is a stored format:** see `docs/durability.md`.
+//! The bytes of a segment file. **This is a stored format:** see `docs/formats.md`.
+
+use std::ops::Range;
 
 use weirmq_engine::Time;
 
@@ -11,7 +13,10 @@ pub const RECORD_HEADER_BYTES: usize = 44;
 /// Where the first record of a segment is.
 pub const FIRST_OFFSET: u32 = SEGMENT_HEADER_BYTES as u32;
 const SIGNATURE: [u8; 8] = *b"WEIRMQLG";
+/// The bit of a record's flags for [`RecordHeader::is_continued`].
 const CONTINUED: u32 = 1;
+/// Where a record's checksum is in its header. The length of the entries follows it.
+const CHECKSUM_FIELD: Range<usize> = 8..12;
 
 pub fn segment_name(number: u32) -> String {
     format!("{LOG_FOLDER}/{number:010}.log")
@@ -72,19 +77,22 @@ impl RecordHeader {
     pub fn encode(&self, log_id: u64, entries: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(RECORD_HEADER_BYTES);
         bytes.extend(log_id.to_le_bytes());
+        // The checksum is filled in last.
+        bytes.extend(0u32.to_le_bytes());
         let flags = if self.is_continued { CONTINUED } else { 0 };
-        for number in [0, entries.len() as u32, self.first_segment, self.synced, flags] {
+        for number in [entries.len() as u32, self.first_segment, self.synced, flags] {
             bytes.extend(number.to_le_bytes());
         }
-        bytes.extend([self.stamp.time.0, self.stamp.wall].into_iter().flat_map(u64::to_le_bytes));
+        bytes.extend(self.stamp.time.0.to_le_bytes());
+        bytes.extend(self.stamp.wall.to_le_bytes());
         let checksum = checksum(&bytes, entries);
-        bytes[8..12].copy_from_slice(&checksum.to_le_bytes());
+        bytes[CHECKSUM_FIELD].copy_from_slice(&checksum.to_le_bytes());
         bytes
     }
 
     /// The length of the entries that a header declares.
     pub fn declared_length(header: &[u8]) -> Option<usize> {
-        Some(Fields(header.get(12..)?).u32()? as usize)
+        Some(Fields(header.get(CHECKSUM_FIELD.end..)?).u32()? as usize)
     }
 
     /// The record at the start of `bytes` and its entries, if it is whole and of this log.
@@ -94,13 +102,16 @@ impl RecordHeader {
         Some((Self::check(header, entries, log_id)?, entries))
     }
 
+    /// Decodes a header, if it is of this log and its checksum matches these entries.
     pub fn check(header: &[u8], entries: &[u8], log_id: u64) -> Option<Self> {
         let mut fields = Fields(header);
         if fields.u64()? != log_id || fields.u32()? != checksum(header, entries) {
             return None;
         }
-        let (_length, first_segment, synced, flags) =
-            (fields.u32()?, fields.u32()?, fields.u32()?, fields.u32()?);
+        let _length = fields.u32()?;
+        let first_segment = fields.u32()?;
+        let synced = fields.u32()?;
+        let flags = fields.u32()?;
         let stamp = Stamp { time: Time(fields.u64()?), wall: fields.u64()? };
         Some(Self { first_segment, synced, is_continued: flags & CONTINUED != 0, stamp })
     }
@@ -109,12 +120,12 @@ impl RecordHeader {
 /// Covers all of a record that follows the checksum.
 fn checksum(header: &[u8], entries: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&header[12..]);
+    hasher.update(&header[CHECKSUM_FIELD.end..]);
     hasher.update(entries);
     hasher.finalize()
 }
 
-/// Little-endian fields, one after another.
+/// Reads little-endian fields, one after another.
 pub struct Fields<'a>(pub &'a [u8]);
 
 impl Fields<'_> {

@@ -1,5 +1,8 @@
-//! The log: an append-only sequence of records, divided into segments. A record is a run of whole entries,
-//! kept whole or not at all.
+//! The log: an append-only sequence of records, divided into segment files. A record holds the entries of one
+//! group commit, and survives a crash whole or not at all.
+//!
+//! Records without entries are written for what their headers say: how far the log was synced, which segment
+//! is the oldest, that the next segment exists, or what the clocks show.
 
 mod format;
 mod position;
@@ -23,15 +26,14 @@ pub(crate) use self::reader::LogReader;
 pub use self::replication::Replica;
 use self::replication::Replication;
 pub(crate) use self::scan::{Gap, LogScan};
-use self::segments::Segments;
-pub(crate) use self::segments::WriteKind;
+pub(crate) use self::segments::{Segments, WriteKind};
 pub use self::snapshot::Snapshot;
 use crate::clock::Stamp;
 use crate::config::Durability;
 use crate::disk::{Disk, Layout, Reserve};
 use crate::error::Error;
 
-/// Several threads share it. A record can be appended while another thread syncs.
+/// The open log, shared by the store's threads. A record can be appended while another thread syncs.
 ///
 /// Locks are taken in the order of these fields.
 pub(crate) struct Log {
@@ -39,15 +41,16 @@ pub(crate) struct Log {
     pub reserve: Arc<Reserve>,
     pub layout: Layout,
     pub durability: Durability,
-    /// Tells this log from any other.
-    pub log_id: u64,
+    /// See [`SegmentHeader::log_id`].
+    pub id: u64,
     /// Held while the next segment is being made.
     preparing: Mutex<()>,
-    /// Held while segments are being deleted. See [`Self::unless_deleting`].
+    /// Held while segments are being deleted. See [`Self::try_block_deletion`].
     deleting: Mutex<()>,
-    /// The numbers in the names of the empty files that say where the log begins. See [`Self::drop_before`].
+    /// The segment numbers of the start markers on disk. See [`Self::drop_before`].
     start_markers: Mutex<Vec<u32>>,
-    /// Held during a sync. The system reports a failure to only one of two that run at once.
+    /// Held during a sync, because the operating system reports a failure to only one of two that run at
+    /// once.
     syncing: Mutex<Option<Replication>>,
     /// For each snapshot: the first segment that it has yet to read.
     pins: Mutex<Vec<Weak<AtomicU32>>>,
@@ -58,7 +61,7 @@ pub(crate) struct Log {
 pub(crate) struct PinnedSegments {
     /// The number and size of each.
     pub segments: Vec<(u32, u32)>,
-    /// Those before this one may go.
+    /// The segments before this one have been read, and may be deleted.
     pub first_unread: Arc<AtomicU32>,
 }
 
@@ -69,7 +72,8 @@ impl Log {
         disk.write_whole(&segment_name(1), &SegmentHeader::encode(1, log_id)).map(drop)
     }
 
-    /// Takes up a log that has been found whole up to `end`, and cuts off what follows.
+    /// Opens a log that [`LogScan::check`] has found intact up to `end`. Cuts off the torn tail, makes the
+    /// rest durable, and deletes leftover segments.
     pub fn open(
         disk: Arc<dyn Disk>,
         reserve: Arc<Reserve>,
@@ -89,8 +93,8 @@ impl Log {
             );
             newest.resize(end.offset.into()).map_err(disk.io_error(&name))?;
         }
-        // After a killed process, what has just been read may still be in memory only. That includes
-        // the end of the segment before the newest, and a start marker.
+        // After a killed process, what the scan has read may be only in the page cache. That includes the end
+        // of the segment before the newest, and a start marker.
         for name in scan.segments.keys().rev().take(2).map(|&number| segment_name(number)) {
             let file = disk.open(&name, false).map_err(disk.io_error(&name))?;
             file.sync().map_err(|error| Error::Sync { path: disk.path(&name), error })?;
@@ -98,14 +102,16 @@ impl Log {
         if !scan.start_markers.is_empty() {
             disk.sync_folder(LOG_FOLDER).map_err(disk.io_error(LOG_FOLDER))?;
         }
-        scan.leftovers.iter().try_for_each(|&number| disk.remove_if_exists(&segment_name(number)))?;
+        for &number in &scan.leftovers {
+            disk.remove_if_exists(&segment_name(number))?;
+        }
         let segments = Segments::new(Arc::clone(&disk), Arc::clone(&reserve), layout, scan, newest, end, now);
         Ok(Self {
             disk,
             reserve,
             layout,
             durability,
-            log_id: scan.log_id.expect("a whole log has a header"),
+            id: scan.log_id.expect("an intact log has a header"),
             preparing: Mutex::default(),
             deleting: Mutex::default(),
             start_markers: Mutex::new(scan.start_markers.clone()),
@@ -115,7 +121,8 @@ impl Log {
         })
     }
 
-    /// From now on, a sync also sends the new entries to a stream. `sequences` are those of its segments.
+    /// From now on, a sync also sends the new entries to a cluster's stream. `sequences` has, for each
+    /// segment, the stream sequence at which it begins.
     pub fn replicate(&self, replica: Box<dyn Replica>, sequences: Vec<u64>) {
         let mut replication = self.syncing.lock();
         let mut segments = self.segments();
@@ -128,10 +135,10 @@ impl Log {
     }
 
     pub fn reader(&self) -> LogReader {
-        LogReader::new(Arc::clone(&self.disk), self.log_id)
+        LogReader::new(Arc::clone(&self.disk), self.id)
     }
 
-    /// Makes every record so far durable. An error is final.
+    /// Makes every record so far durable. After an error, nothing more can be written to the log.
     pub fn sync(&self) -> Result<(), Error> {
         let mut replication = self.syncing.lock();
         let unsynced = self.segments().begin_sync()?;
@@ -143,13 +150,13 @@ impl Log {
         }
         match &outcome {
             Ok(()) => self.segments().finish_sync(unsynced.end),
-            Err(error) => self.segments().fail(error, self.durability == Durability::Fsync),
+            Err(error) => self.segments().fail_sync(error, self.durability),
         }
         outcome
     }
 
-    /// Syncs, and adds an empty record that says so. Without that, damage to the last record could pass for
-    /// a torn tail.
+    /// Syncs, and appends a sync marker: an empty record whose header says that the records before it were
+    /// synced. Without one, damage to the last record could pass for a torn tail.
     pub fn sync_and_mark(&self, now: Stamp) -> Result<(), Error> {
         self.sync()?;
         let mut segments = self.segments();
@@ -159,21 +166,21 @@ impl Log {
         Ok(())
     }
 
-    /// Does the syncs that must come before the next segment can begin.
+    /// Creates the spare segment, and does the syncs that must come before it can be begun.
     pub fn prepare_segment(&self) -> Result<(), Error> {
         let _preparing = self.preparing.lock();
         if self.segments().has_unsynced_previous() {
             self.sync()?;
         }
         let next = {
-            let mut segments = self.segments();
-            if segments.spare().is_some() {
+            let segments = self.segments();
+            if segments.has_spare() {
                 return Ok(());
             }
             segments.end().segment + 1
         };
         let name = segment_name(next);
-        let header = SegmentHeader::encode(next, self.log_id);
+        let header = SegmentHeader::encode(next, self.id);
         // A file of this name that an earlier run has left may still hold records.
         self.disk.remove_if_exists(&name)?;
         let created = self.reserve.lend_to(SEGMENT_HEADER_BYTES as u64, 0, || {
@@ -183,24 +190,27 @@ impl Log {
         let file = created.map_err(self.disk.io_error(&name))?;
         let synced = file.sync().and_then(|()| self.disk.sync_folder(LOG_FOLDER));
         synced.map_err(|error| Error::Sync { path: self.disk.path(&name), error })?;
-        *self.segments().spare() = Some(file.into());
+        self.segments().set_spare(file.into());
         Ok(())
     }
 
-    /// Deletes a next segment that was never begun.
+    /// Deletes the spare segment, if there is one.
     pub fn remove_spare(&self) -> Result<(), Error> {
         let mut segments = self.segments();
-        match segments.spare().take() {
-            Some(_) => self.disk.remove_if_exists(&segment_name(segments.end().segment + 1)),
-            None => Ok(()),
+        if segments.take_spare().is_some() {
+            self.disk.remove_if_exists(&segment_name(segments.end().segment + 1))?;
         }
+        Ok(())
     }
 
-    /// Deletes the segments before this one, which hold nothing that is live.
+    /// Deletes the segments before `first`, which must hold nothing live. With `respects_snapshots`, it keeps
+    /// those that a snapshot has yet to read.
     ///
-    /// The log first states its new beginning, so that a start can tell this from a loss. Where no record
-    /// fits on the disk, the name of an empty file does that.
+    /// The log's new start is made durable first, so that recovery can tell this from a loss of segments. It
+    /// goes in a record's header or, if no record fits on the disk, in a start marker: the name of an empty
+    /// file.
     pub fn drop_before(&self, first: u32, respects_snapshots: bool, now: Stamp) -> Result<(), Error> {
+        // What the cleaner has copied out of those segments must be durable before they are given up.
         self.sync()?;
         let (first, is_logged) = {
             let pins = self.pins.lock();
@@ -208,8 +218,9 @@ impl Log {
             let first = if respects_snapshots { first.min(first_pinned(&pins)) } else { first };
             segments.begin_at(first);
             let is_logged = match segments.append(&[], now, WriteKind::Maintenance) {
+                Ok(_) => true,
                 Err(Error::Full(_)) => false,
-                appended => appended.map(|_| true)?,
+                Err(error) => return Err(error),
             };
             (segments.start().segment, is_logged)
         };
@@ -219,9 +230,9 @@ impl Log {
         }
         let mut markers = self.start_markers.lock();
         if is_logged {
-            markers
-                .drain(..)
-                .try_for_each(|number| self.disk.remove_if_exists(&start_marker_name(number)))?;
+            for number in markers.drain(..) {
+                self.disk.remove_if_exists(&start_marker_name(number))?;
+            }
         } else {
             markers.push(first);
             self.disk.write_whole(&start_marker_name(first), &[])?;
@@ -229,17 +240,20 @@ impl Log {
         drop(markers);
         let _deleting = self.deleting.lock();
         let dropped = self.segments().take_dropped();
-        dropped.into_iter().try_for_each(|number| self.disk.remove_if_exists(&segment_name(number)))
+        for number in dropped {
+            self.disk.remove_if_exists(&segment_name(number))?;
+        }
+        Ok(())
     }
 
-    /// Measures something while no file is being deleted, or gives `None`.
-    pub fn unless_deleting<T>(&self, measure: impl FnOnce() -> T) -> Option<T> {
-        self.deleting.try_lock().map(|_deleting| measure())
+    /// No segment is deleted while the guard is held. `None` if a deletion is under way.
+    pub fn try_block_deletion(&self) -> Option<MutexGuard<'_, ()>> {
+        self.deleting.try_lock()
     }
 
-    /// Keeps the segments that there are now, up to a durable end.
+    /// Pins the present segments for a snapshot, and syncs them.
     pub fn pin(&self, now: Stamp) -> Result<PinnedSegments, Error> {
-        // A copy of the segments has no start marker, so a record must state the beginning.
+        // A snapshot has no start markers, so a record must say where the log starts.
         if !self.start_markers.lock().is_empty() {
             self.segments().append(&[], now, WriteKind::Maintenance)?;
         }
@@ -258,7 +272,7 @@ impl Log {
         self.sync().map(|()| pinned)
     }
 
-    /// The first segment that any snapshot has yet to read.
+    /// The first segment that any snapshot has yet to read, or `u32::MAX`.
     pub fn first_pinned(&self) -> u32 {
         first_pinned(&self.pins.lock())
     }

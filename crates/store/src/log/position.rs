@@ -1,4 +1,4 @@
-//! Where things are in the log.
+//! Positions in the log, and pointers to the values there.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ pub(crate) struct Position {
 }
 
 impl Position {
-    /// The position of `part`, given that `whole`, which holds it, is here.
+    /// The position of `part`, which is a slice of `whole`, given that `whole` is at this position.
     #[inline]
     pub fn of(self, part: &[u8], whole: &[u8]) -> Self {
         self.plus(part.as_ptr().addr() - whole.as_ptr().addr())
@@ -21,7 +21,8 @@ impl Position {
     }
 }
 
-/// Where a value is in the log. Its own checksum lets it be read without the rest of its record.
+/// Where a message's body or a state record's value is. Its own checksum lets it be read without the rest of
+/// its record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ValuePointer {
     pub at: Position,

@@ -9,21 +9,22 @@ use super::position::{Position, ValuePointer};
 use crate::disk::{Disk, File};
 use crate::error::{Damage, Error};
 
-/// Segments that are kept open.
+/// How many segment files a reader keeps open.
 const OPEN_SEGMENTS: usize = 4;
-/// A read goes on past unwanted bytes up to this many, which costs less than another call.
+/// Two values with at most this many bytes between them are read in one call, which costs less than two.
 const GAP_BYTES: u32 = 4 << 10;
+/// One call takes no further values once it reads this much.
 const RUN_BYTES: u32 = 1 << 20;
 
-/// It has files of its own, so it never waits for a commit.
+/// It opens the segment files for itself, so it never waits for a commit.
 pub(crate) struct LogReader {
     disk: Arc<dyn Disk>,
     log_id: u64,
-    /// The one that was used last comes first.
+    /// With their segment numbers, most recently used first.
     files: VecDeque<(u32, Box<dyn File>)>,
 }
 
-/// A record that has been read.
+/// Where a record's entries are, and where the next record is.
 pub(crate) struct RecordSpan {
     pub entries_at: Position,
     pub next: Position,
@@ -68,7 +69,8 @@ impl LogReader {
         Ok(RecordSpan { entries_at, next })
     }
 
-    /// Calls `each` with the value at each place, in order. Neighbours are read together.
+    /// Calls `each` with the value at each pointer, in order, after verifying its checksum. Values that are
+    /// close together are read together.
     pub fn read_values(
         &mut self,
         mut pointers: &[ValuePointer],
@@ -76,17 +78,19 @@ impl LogReader {
     ) -> Result<(), Error> {
         let mut bytes = Vec::new();
         while let [first, ..] = pointers {
-            let (start, mut end) = (first.at, first.at.offset);
-            let follows = |pointer: &&ValuePointer| {
-                let is_near =
-                    (end..=end + GAP_BYTES).contains(&pointer.at.offset) && end - start.offset < RUN_BYTES;
-                let follows = is_near && pointer.at.segment == start.segment;
-                if follows {
-                    end = pointer.at.offset + pointer.length;
+            let start = first.at;
+            let mut end = start.offset;
+            let mut count = 0;
+            for pointer in pointers {
+                let is_near = pointer.at.segment == start.segment
+                    && (end..=end + GAP_BYTES).contains(&pointer.at.offset);
+                if !is_near || end - start.offset >= RUN_BYTES {
+                    break;
                 }
-                follows
-            };
-            let (run, rest) = pointers.split_at(pointers.iter().take_while(follows).count());
+                end = pointer.at.offset + pointer.length;
+                count += 1;
+            }
+            let (run, rest) = pointers.split_at(count);
             bytes.resize((end - start.offset) as usize, 0);
             self.read(start, &mut bytes)?;
             for pointer in run {

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 
 use crate::error::Error;
 
-/// A sequence of commits that other nodes can read. Each has a *place*, and places only go up.
+/// A stream of commits that other nodes can read. Each has a sequence number, and those only go up.
 pub trait Replica: Send {
-    /// The place of the next commit.
+    /// The sequence of the next commit.
     fn next_place(&self) -> u64;
-    /// Makes entries durable, all or none. `first` is the oldest place that is needed from then on.
+    /// Makes entries durable, all or none. `first` is the oldest sequence that is needed from then on.
     fn commit(&mut self, entries: &[u8], first: u64) -> Result<(), Error>;
-    /// Frees the commits before a place, if it can.
+    /// Frees the commits before a sequence, if it can.
     fn trim(&mut self, first: u64);
 }
 
@@ -28,17 +28,17 @@ impl UnsentEntries {
     }
 }
 
-/// Each node divides the stream into segments of its own. That is sound because cleaning only ever
-/// removes a prefix of the log, once nothing in it is live.
+/// Maps local segments to the stream. Each node divides the stream into segments of its own, which is sound
+/// because cleaning only ever removes a prefix of the log, once nothing in it is live.
 pub(super) struct Replication {
     replica: Box<dyn Replica>,
     first_segment: u32,
-    /// For each local segment from that one on: the place from which the stream holds its entries.
+    /// For each local segment from `first_segment` on, the sequence from which the stream holds its entries.
     sequences: VecDeque<u64>,
 }
 
 impl Replication {
-    /// The local log holds all that the stream does.
+    /// The local log must hold all that the stream does.
     pub fn new(replica: Box<dyn Replica>, first_segment: u32, sequences: Vec<u64>) -> Self {
         Self { replica, first_segment, sequences: sequences.into() }
     }
@@ -51,18 +51,19 @@ impl Replication {
         Ok(())
     }
 
-    /// Frees what came before a segment. All entries of earlier segments must have been sent.
+    /// Trims the stream up to a segment. All entries of earlier segments must have been sent.
     pub fn begin_at(&mut self, segment: u32) -> Result<(), Error> {
         self.extend_to(segment);
         self.sequences.drain(..(segment - self.first_segment) as usize);
         self.first_segment = segment;
-        // The stream states its new beginning before it is trimmed, so that a reader can tell that from a loss.
+        // The new start is committed before the stream is trimmed, so that a reader can tell that from a
+        // loss.
         self.replica.commit(&[], self.sequences[0])?;
         self.replica.trim(self.sequences[0]);
         Ok(())
     }
 
-    /// Gives each new segment up to this one its place.
+    /// Assigns the next sequence to each segment up to this one that has none yet.
     fn extend_to(&mut self, segment: u32) {
         let count = self.sequences.len().max((segment - self.first_segment) as usize + 1);
         self.sequences.resize(count, self.replica.next_place());

@@ -1,4 +1,5 @@
-//! The end of the log at which records are added. Nothing here syncs, so its lock is never held for long.
+//! Appending records, and keeping track of the segments and how far they are synced. Nothing here syncs, so
+//! the lock around it is never held for long.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,34 +9,39 @@ use super::position::Position;
 use super::replication::UnsentEntries;
 use super::scan::LogScan;
 use crate::clock::Stamp;
+use crate::config::Durability;
 use crate::disk::{Disk, File, Layout, Reserve};
 use crate::error::Error;
 
-/// Who is writing, which decides how much of a full disk it may use.
+/// What a write is for, which decides how much of a full disk it may use.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum WriteKind {
     Commit,
-    /// Cleaning, and the log's own records.
+    /// The cleaner's records, and empty ones. They may use all of the reserve.
     Maintenance,
 }
 
+/// The log's segments, of which only the newest is written to. [`super::Log`] holds this behind a lock.
 pub(crate) struct Segments {
     disk: Arc<dyn Disk>,
     reserve: Arc<Reserve>,
     layout: Layout,
     log_id: u64,
+    /// The oldest segment that the log needs.
     first: u32,
-    /// The sizes of all segments but the newest.
+    /// The sizes of the segments from `first` on, except for the newest.
     older: VecDeque<u32>,
+    /// The sum of those.
     older_bytes: u64,
     /// The oldest segment whose file exists. Those before `first` have been dropped, and still take space.
     oldest_file: u32,
+    /// The size of the files from `oldest_file` up to `first`.
     dropped_bytes: u64,
     newest: Arc<dyn File>,
-    size: u32,
+    newest_size: u32,
     /// How much of the newest is durable. It is 0 while the segment before it is not.
     synced: u32,
-    /// The segment before the newest, until all of it has been synced, and how much of it has.
+    /// The segment before the newest and its synced offset, until all of it has been synced.
     unsynced_previous: Option<(Arc<dyn File>, u32)>,
     /// The next segment, which exists durably and has no record.
     spare: Option<Arc<dyn File>>,
@@ -43,10 +49,11 @@ pub(crate) struct Segments {
     unsent: Option<UnsentEntries>,
     /// Commits may not make the log larger than this.
     size_limit: u64,
+    /// The latest stamp that an append was given, for the next record's header.
     stamp: Stamp,
-    /// The last record has entries, so none yet states that it was synced.
+    /// The last record has entries, so no later header says that it was synced.
     needs_sync_marker: bool,
-    /// A sync has failed, and nothing more may be written.
+    /// The message of a failed sync, after which nothing more may be written.
     failure: Option<String>,
 }
 
@@ -75,14 +82,14 @@ impl Segments {
             disk,
             reserve,
             layout,
-            log_id: scan.log_id.expect("a whole log has a header"),
+            log_id: scan.log_id.expect("an intact log has a header"),
             first: scan.needed.start,
             older_bytes: older.iter().copied().map(u64::from).sum(),
             older,
             oldest_file: scan.needed.start,
             dropped_bytes: 0,
             newest: newest.into(),
-            size: end.offset,
+            newest_size: end.offset,
             synced: end.offset,
             unsynced_previous: None,
             spare: None,
@@ -101,7 +108,7 @@ impl Segments {
 
     /// Where the next record goes.
     pub fn end(&self) -> Position {
-        Position { segment: self.first + self.older.len() as u32, offset: self.size }
+        Position { segment: self.first + self.older.len() as u32, offset: self.newest_size }
     }
 
     /// All before this is durable.
@@ -125,42 +132,43 @@ impl Segments {
 
     /// What its files take on the disk.
     pub fn size(&self) -> u64 {
-        self.dropped_bytes + self.older_bytes + u64::from(self.size)
+        self.dropped_bytes + self.older_bytes + u64::from(self.newest_size)
     }
 
     pub fn size_of(&self, segment: u32) -> u32 {
-        self.older.get((segment - self.first) as usize).copied().unwrap_or(self.size)
+        self.older.get((segment - self.first) as usize).copied().unwrap_or(self.newest_size)
     }
 
     pub fn largest_size(&self) -> u32 {
-        self.older.iter().copied().fold(self.size, u32::max)
+        self.older.iter().copied().fold(self.newest_size, u32::max)
     }
 
     pub fn needs_sync_marker(&self) -> bool {
         self.needs_sync_marker
     }
 
-    /// Returns the limit that it replaces.
-    pub fn set_size_limit(&mut self, bytes: u64) -> u64 {
+    /// Returns the previous limit.
+    pub fn replace_size_limit(&mut self, bytes: u64) -> u64 {
         std::mem::replace(&mut self.size_limit, bytes)
     }
 
-    /// Whether the newest segment has this many bytes, and [`super::Log::prepare_segment`] must come
-    /// before another can begin.
+    /// Whether the newest segment has reached `bytes`, and the next cannot begin until
+    /// [`super::Log::prepare_segment`] has been called.
     pub fn needs_spare_at(&self, bytes: u64) -> bool {
-        u64::from(self.size) >= bytes && !self.can_begin_segment()
+        u64::from(self.newest_size) >= bytes && !self.can_begin_segment()
     }
 
-    /// Adds a record, and returns where its entries are. After [`Error::Full`] nothing has been added.
+    /// Writes a record without syncing it, and returns where its entries are. After [`Error::Full`] the
+    /// entries have not been added.
     pub fn append(&mut self, entries: &[u8], stamp: Stamp, kind: WriteKind) -> Result<Position, Error> {
         if kind == WriteKind::Commit && self.size() + entries.len() as u64 > self.size_limit {
             return Err(Error::Full(self.disk.path("")));
         }
-        // Threads read the clock before they get the lock.
+        // Threads read the clock before they get the lock, so stamps can arrive out of order.
         if stamp.time >= self.stamp.time {
             self.stamp = stamp;
         }
-        if self.size >= self.layout.segment_bytes {
+        if self.newest_size >= self.layout.segment_bytes {
             self.begin_segment()?;
         }
         let at = self.write_record(entries, false, kind)?;
@@ -171,20 +179,30 @@ impl Segments {
         Ok(at)
     }
 
-    /// Ends the newest segment, if the next is ready.
+    /// Appends an empty record, from which the next start learns how the engine's time relates to the wall
+    /// clock. On a full disk it does nothing, as any later record does the same.
+    pub fn record_clock(&mut self, now: Stamp) -> Result<(), Error> {
+        match self.append(&[], now, WriteKind::Maintenance) {
+            Ok(_) | Err(Error::Full(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Ends the newest segment and switches to the spare. Does nothing if that is not ready.
     ///
-    /// The next file exists before this one says so. So a missing newest segment can always be told from
-    /// one that was never made.
+    /// The next file exists before this one's last record says so. So recovery can always tell a lost newest
+    /// segment from one that was never made.
     pub fn begin_segment(&mut self) -> Result<(), Error> {
         if !self.can_begin_segment() {
             return Ok(());
         }
         self.write_record(&[], true, WriteKind::Maintenance)?;
-        self.older.push_back(self.size);
-        self.older_bytes += u64::from(self.size);
-        let next = self.spare.take().expect("it is ready");
-        self.unsynced_previous = Some((std::mem::replace(&mut self.newest, next), self.synced));
-        self.size = FIRST_OFFSET;
+        self.older.push_back(self.newest_size);
+        self.older_bytes += u64::from(self.newest_size);
+        let next = self.spare.take().expect("checked above");
+        let previous = std::mem::replace(&mut self.newest, next);
+        self.unsynced_previous = Some((previous, self.synced));
+        self.newest_size = FIRST_OFFSET;
         self.synced = 0;
         Ok(())
     }
@@ -212,14 +230,15 @@ impl Segments {
         let at = self.end().plus(RECORD_HEADER_BYTES);
         let floor = if kind == WriteKind::Commit { self.layout.cleaning_floor() } else { 0 };
         let written = self.reserve.lend_to(entries.len() as u64, floor, || {
-            self.newest.write(self.size.into(), &header)?;
+            self.newest.write(self.newest_size.into(), &header)?;
             self.newest.write(at.offset.into(), entries)
         });
         if let Err(error) = written {
-            self.newest.resize(self.size.into()).map_err(|error| Error::Io { path: path(), error })?;
+            // Part of the record may have been written.
+            self.newest.resize(self.newest_size.into()).map_err(|error| Error::Io { path: path(), error })?;
             return Err(Error::io(path(), error));
         }
-        self.size = at.plus(entries.len()).offset;
+        self.newest_size = at.plus(entries.len()).offset;
         Ok(at)
     }
 }
@@ -234,15 +253,23 @@ impl Segments {
         self.unsynced_previous.is_some()
     }
 
-    pub(super) fn spare(&mut self) -> &mut Option<Arc<dyn File>> {
-        &mut self.spare
+    pub(super) fn has_spare(&self) -> bool {
+        self.spare.is_some()
+    }
+
+    pub(super) fn set_spare(&mut self, file: Arc<dyn File>) {
+        self.spare = Some(file);
+    }
+
+    pub(super) fn take_spare(&mut self) -> Option<Arc<dyn File>> {
+        self.spare.take()
     }
 
     pub(super) fn begin_sync(&mut self) -> Result<PendingSync, Error> {
         let end = self.end();
         self.check_no_failure()?;
         let previous = self.unsynced_previous.clone().map(|(file, _)| (end.segment - 1, file));
-        let newest = (self.synced < self.size).then(|| (end.segment, Arc::clone(&self.newest)));
+        let newest = (self.synced < self.newest_size).then(|| (end.segment, Arc::clone(&self.newest)));
         let unsent = self.unsent.as_mut().map(std::mem::take).unwrap_or_default();
         Ok(PendingSync { end, files: previous.into_iter().chain(newest).collect(), unsent })
     }
@@ -257,13 +284,18 @@ impl Segments {
         }
     }
 
-    /// After a failed sync, the system may show bytes that it does not have on disk, and a later start would
-    /// build on them. With `cut`, none of them has been acknowledged, and they are removed if that still works.
-    pub(super) fn fail(&mut self, error: &Error, cut: bool) {
+    /// Refuses all further writes.
+    ///
+    /// After a failed sync, the operating system may show bytes that are not on the disk, and the next start
+    /// would build on them. With [`Durability::Fsync`] none of them has been acknowledged, so they are cut if
+    /// possible.
+    pub(super) fn fail_sync(&mut self, error: &Error, durability: Durability) {
         self.failure = Some(error.to_string());
-        if cut {
+        if durability == Durability::Fsync {
             let _ = self.newest.resize(self.synced.max(FIRST_OFFSET).into());
-            let _ = self.unsynced_previous.as_ref().map(|(file, synced)| file.resize((*synced).into()));
+            if let Some((previous, synced)) = &self.unsynced_previous {
+                let _ = previous.resize((*synced).into());
+            }
         }
     }
 
@@ -274,11 +306,14 @@ impl Segments {
         self.older_bytes -= bytes;
         self.dropped_bytes += bytes;
         self.first += count;
+        debug_assert_eq!(self.older_bytes, self.older.iter().copied().map(u64::from).sum::<u64>());
     }
 
     /// The segments whose files the caller is to delete.
     pub(super) fn take_dropped(&mut self) -> std::ops::Range<u32> {
         self.dropped_bytes = 0;
-        std::mem::replace(&mut self.oldest_file, self.first)..self.first
+        let dropped = self.oldest_file..self.first;
+        self.oldest_file = self.first;
+        dropped
     }
 }

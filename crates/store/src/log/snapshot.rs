@@ -18,7 +18,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// It holds all that has been acknowledged.
+    /// The snapshot holds all that has been acknowledged.
     pub(crate) fn take(log: &Log, now: Stamp) -> Result<Self, Error> {
         Ok(Self { disk: Arc::clone(&log.disk), pinned: log.pin(now)? })
     }

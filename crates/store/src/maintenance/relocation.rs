@@ -1,13 +1,14 @@
-//! What is live in a run of old records, on its way to the end of the log.
+//! The live part of some old records, on its way to the end of the log.
 //!
-//! Commits go on while it is put together, and what they change must not be undone by it. So it is shown
-//! every entry that the state did not have when it began, up to the moment at which it is appended.
+//! Commits go on while a relocation is put together, and it must not undo them: rewriting a copy that has
+//! just been acknowledged would bring it back. So it observes every entry that the index did not have when it
+//! began, up to the moment at which it is appended.
 
 use std::ops::{Range, RangeInclusive};
 
 use hashbrown::{HashMap, HashSet};
 use weirmq_engine::journal::{
-    Entries, Entry, Flight, MessageId, StoredCopy, encode, is_retained_key, retained_key,
+    Body, Entries, Entry, Flight, MessageId, StoredCopy, Undecodable, encode, is_retained_key, retained_key,
 };
 use weirmq_engine::{BrokerId, QueueId};
 
@@ -18,42 +19,51 @@ use crate::log::{FIRST_OFFSET, LogReader, Position};
 /// A small record costs as much to read as one of this size.
 const MIN_RECORD_BYTES: usize = 512;
 
+/// To use it: [`Self::read`], then [`Self::check_copies`] until that is done, then [`Self::encode`].
 pub(crate) struct Relocation {
     /// The entries of the old records.
     source: Vec<u8>,
     /// The record after those.
-    pub next: Position,
-    /// The entries in `source` that set a live fact.
+    source_end: Position,
+    /// The `Put` entries in `source` whose state records were live.
     puts: Vec<Range<usize>>,
-    /// The keys of those facts and of live retained messages, less those that have changed since.
+    /// The keys of those state records and of live retained messages, less those that have changed since.
     state_records: HashMap<NamespaceId, HashSet<Box<[u8]>>>,
     messages: Vec<MovedMessage>,
     /// How many of those have had all their copies looked up.
     checked: usize,
+    /// From the lowest to the highest id in `messages`.
     ids: RangeInclusive<MessageId>,
-    /// Copies with such ids that have been sent since, or with `None`, deleted.
-    changed_copies: HashMap<(QueueId, MessageId), Option<Flight>>,
-    /// Goes up whenever an entry has changed anything here.
-    pub version: u64,
+    /// What has happened since to copies with those ids.
+    changed_copies: HashMap<(QueueId, MessageId), CopyChange>,
+    version: u64,
+}
+
+#[derive(Clone, Copy)]
+enum CopyChange {
+    Sent(Flight),
+    Deleted,
 }
 
 struct MovedMessage {
     broker: BrokerId,
     id: MessageId,
     at: Position,
-    /// This and `unchecked` are parts of the source.
+    /// Within the source.
     body: Range<usize>,
     /// Set if it was the retained message of its topic.
     retained_key: Option<Vec<u8>>,
+    /// The encoded copies within the source that have yet to be looked up.
     unchecked: Range<usize>,
+    /// The copies that were found to be live.
     live: Vec<StoredCopy>,
 }
 
 impl Relocation {
-    fn new(next: Position) -> Self {
+    fn new(source_end: Position) -> Self {
         Self {
             source: Vec::new(),
-            next,
+            source_end,
             puts: Vec::new(),
             state_records: HashMap::new(),
             messages: Vec::new(),
@@ -64,15 +74,25 @@ impl Relocation {
         }
     }
 
-    /// All that is live in a segment, without reading the rest of it. That is possible if it is only a few
-    /// facts, as it is while subscribers keep up with their publishers.
+    /// The record after the last one that it covers.
+    pub fn source_end(&self) -> Position {
+        self.source_end
+    }
+
+    /// Goes up whenever an observed entry may have changed what [`Self::encode`] returns.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// Relocates a whole segment without reading its dead parts. That is possible if only a few state records
+    /// are live there, as is usual while subscribers keep up with their publishers.
     pub fn from_state_records(
         reader: &mut LogReader,
         index: &Index,
         segment: u32,
     ) -> Result<Option<Self>, Error> {
         let Some(mut state_records) = index.state_records_if_few(segment) else { return Ok(None) };
-        // A retained message is moved as the entry that has set it.
+        // A retained message must be rewritten as the `Message` entry that set it, not as a `Put`.
         if state_records.iter().any(|state_record| is_retained_key(state_record.key)) {
             return Ok(None);
         }
@@ -82,8 +102,9 @@ impl Relocation {
         let mut state_records = state_records.into_iter();
         reader.read_values(&pointers, |value| {
             let LiveStateRecord { namespace, broker, key, .. } =
-                state_records.next().expect("there is one for each place");
-            let (start, queue) = (relocation.source.len(), namespace.queue().unwrap_or(QueueId::NONE));
+                state_records.next().expect("each pointer has its state record");
+            let queue = namespace.queue().unwrap_or(QueueId::NONE);
+            let start = relocation.source.len();
             encode(&Entry::Put { broker, queue, key, value }, &mut relocation.source);
             relocation.puts.push(start..relocation.source.len());
             relocation.state_records.entry(namespace).or_default().insert(key.into());
@@ -92,7 +113,8 @@ impl Relocation {
         Ok(Some(relocation))
     }
 
-    /// Reads about `bytes` of records from `start` on, and none from `end` on. All must have been applied.
+    /// Reads about `bytes` of records from `start` on, stopping at `end`. They must all have been applied to
+    /// the index.
     pub fn read(
         reader: &mut LogReader,
         index: &Index,
@@ -102,17 +124,18 @@ impl Relocation {
     ) -> Result<Self, Error> {
         let mut relocation = Self::new(start);
         let mut read = 0;
-        while relocation.next < end && read < bytes {
+        while relocation.source_end < end && read < bytes {
             let offset = relocation.source.len();
-            let span = reader.read_record(relocation.next, &mut relocation.source)?;
+            let span = reader.read_record(relocation.source_end, &mut relocation.source)?;
             relocation.add_record(offset, span.entries_at, index)?;
-            relocation.next = span.next;
+            relocation.source_end = span.next;
             read += (relocation.source.len() - offset).max(MIN_RECORD_BYTES);
         }
         Ok(relocation)
     }
 
-    /// For the entries from `offset` to the end of the source, which are at `at` in the log.
+    /// Notes the live state records and all messages of one record. Its entries are from `offset` to the end
+    /// of the source, and at `at` in the log.
     fn add_record(&mut self, offset: usize, at: Position, index: &Index) -> Result<(), Error> {
         let entries = &self.source[offset..];
         let range_of = |part: &[u8]| {
@@ -127,13 +150,12 @@ impl Relocation {
             }
             is_live
         };
-        let mut rest = Entries(entries);
-        while let (before, Some(entry)) = (rest.0, rest.next()) {
+        for (entry, encoded) in entries_with_bytes(entries) {
             match entry? {
                 (Entry::Put { broker, queue, key, value }, _)
                     if keep_if_live(NamespaceId::new(broker, queue), key, value) =>
                 {
-                    self.puts.push(range_of(&before[..before.len() - rest.0.len()]));
+                    self.puts.push(range_of(encoded));
                 }
                 (Entry::Message { broker, id, is_retained, copies }, Some((body, bytes))) => {
                     let key = is_retained.then(|| retained_key(body.topic));
@@ -155,19 +177,22 @@ impl Relocation {
         Ok(())
     }
 
-    /// Looks up about `budget` more copies in the state. Returns `true` once all have been.
+    /// Looks up about `budget` more copies in the index. Returns `true` once all have been looked up.
     pub fn check_copies(&mut self, index: &mut Index, budget: usize) -> Result<bool, Error> {
-        let (mut lookups, reads) = (0, index.index_reads());
+        let mut lookups = 0;
+        let read_work_before = index.read_work();
         while let Some(message) = self.messages.get_mut(self.checked) {
             while !message.unchecked.is_empty() {
-                if lookups + index.index_reads() - reads >= budget {
+                if lookups + index.read_work() - read_work_before >= budget {
                     return Ok(false);
                 }
                 let (copy, rest) = StoredCopy::split_first(&self.source[message.unchecked.clone()])?;
-                let reference = index.reference(copy.queue, message.id)?;
-                message.live.extend(
-                    reference.filter(|live| live.pointer.at == message.at).map(|live| live.copy.clone()),
-                );
+                // A copy that points elsewhere has been relocated before.
+                if let Some(indexed) = index.find_copy(copy.queue, message.id)?
+                    && indexed.pointer.at == message.at
+                {
+                    message.live.push(indexed.copy.clone());
+                }
                 message.unchecked.start = message.unchecked.end - rest.len();
                 lookups += 1;
             }
@@ -176,17 +201,19 @@ impl Relocation {
         Ok(true)
     }
 
-    /// Takes account of entries that come before it in the log.
+    /// Takes account of newer entries, which will come before the relocation in the log.
     pub fn observe(&mut self, entries: &[u8]) -> Result<(), Error> {
         for entry in Entries(entries) {
             let has_changed = match entry? {
                 (Entry::Done { queue, id }, _) if self.ids.contains(&id) => {
-                    self.changed_copies.insert((queue, id), None);
+                    self.changed_copies.insert((queue, id), CopyChange::Deleted);
                     true
                 }
                 (Entry::Sent { queue, id, flight }, _) if self.ids.contains(&id) => {
-                    let change = self.changed_copies.entry((queue, id)).or_insert(Some(flight));
-                    *change = change.and(Some(flight));
+                    let change = self.changed_copies.entry((queue, id)).or_insert(CopyChange::Sent(flight));
+                    if let CopyChange::Sent(latest) = change {
+                        *latest = flight;
+                    }
                     true
                 }
                 (Entry::Put { broker, queue, key, .. } | Entry::Delete { broker, queue, key }, _) => self
@@ -197,13 +224,15 @@ impl Relocation {
                     let keys = self.state_records.get_mut(&NamespaceId::new(broker, QueueId::NONE));
                     keys.is_some_and(|keys| keys.remove(&retained_key(body.topic)[..]))
                 }
-                // Copies for a queue without a header are ignored wherever they are read.
+                // Its copies may stay, as those of a queue without a header are ignored.
                 (Entry::End { queue }, _) => {
                     self.state_records.remove(&NamespaceId::of_queue(queue)).is_some()
                 }
                 _ => false,
             };
-            self.version += u64::from(has_changed);
+            if has_changed {
+                self.version += 1;
+            }
         }
         Ok(())
     }
@@ -212,7 +241,8 @@ impl Relocation {
     pub fn encode(&self) -> Result<Vec<u8>, Error> {
         let is_live =
             |namespace, key: &[u8]| self.state_records.get(&namespace).is_some_and(|keys| keys.contains(key));
-        let (mut entries, mut copies) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut copies = Vec::new();
         for put in self.puts.iter().map(|put| &self.source[put.clone()]) {
             if let Some((Entry::Put { broker, queue, key, .. }, _)) = Entries(put).next().transpose()?
                 && is_live(NamespaceId::new(broker, queue), key)
@@ -225,8 +255,10 @@ impl Relocation {
             for copy in live {
                 match self.changed_copies.get(&(copy.queue, id)) {
                     None => encode(copy, &mut copies),
-                    Some(None) => {}
-                    Some(&flight) => encode(&StoredCopy { flight, ..copy.clone() }, &mut copies),
+                    Some(CopyChange::Deleted) => {}
+                    Some(&CopyChange::Sent(flight)) => {
+                        encode(&StoredCopy { flight: Some(flight), ..copy.clone() }, &mut copies)
+                    }
                 }
             }
             let is_retained = retained_key
@@ -239,4 +271,17 @@ impl Relocation {
         }
         Ok(entries)
     }
+}
+
+/// An entry, and its body if it is a message, as [`Entries`] gives them.
+type DecodedEntry<'a> = Result<(Entry<'a>, Option<(Body<'a>, &'a [u8])>), Undecodable>;
+
+/// Like [`Entries`], but each comes with the bytes that encode it.
+pub(crate) fn entries_with_bytes(entries: &[u8]) -> impl Iterator<Item = (DecodedEntry<'_>, &[u8])> {
+    let mut rest = Entries(entries);
+    std::iter::from_fn(move || {
+        let before = rest.0;
+        let entry = rest.next()?;
+        Some((entry, &before[..before.len() - rest.0.len()]))
+    })
 }

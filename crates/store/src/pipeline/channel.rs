@@ -1,4 +1,4 @@
-//! What the other two parts of the store hand to the indexer.
+//! What the committer and the flusher send to the indexer.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -13,13 +13,13 @@ use crate::maintenance::JobOutcome;
 const GATHER_TIME: Duration = Duration::from_millis(2);
 
 pub(crate) enum WorkItem {
-    /// Records are added while the log is locked, so they are here in the log's order.
+    /// Records are sent while the log is locked, so they arrive in the log's order.
     Record(AppendedRecord),
-    /// What does not depend on the commit of a batch for which the disk has no space.
+    /// The parts of a batch that can take effect although the disk has no space to commit it.
     Uncommitted {
         deletions: Vec<u8>,
         requests: Vec<ReadRequest>,
-        /// The position in the journal that covers the batch.
+        /// The journal position after the batch.
         end: u64,
     },
 }
@@ -33,9 +33,10 @@ impl WorkItem {
     }
 }
 
+/// A record that has been appended to the log. It may not be synced yet.
 pub(crate) struct AppendedRecord {
     pub entries: Vec<u8>,
-    /// Where those are, unless there are none.
+    /// Where the entries are in the log. `None` for a batch without entries, for which nothing is written.
     pub at: Option<Position>,
     pub requests: Vec<ReadRequest>,
     /// `None` for the cleaner's records.
@@ -44,61 +45,59 @@ pub(crate) struct AppendedRecord {
 
 #[derive(Default)]
 pub(crate) struct IndexerChannel {
-    content: Mutex<Content>,
+    state: Mutex<ChannelState>,
     arrived: Condvar,
 }
 
 #[derive(Default)]
-struct Content {
+struct ChannelState {
     items: VecDeque<WorkItem>,
     outcomes: Vec<JobOutcome>,
+    /// The indexer should not wait for more to gather.
     is_urgent: bool,
 }
 
 impl IndexerChannel {
-    pub fn add(&self, item: WorkItem, is_urgent: bool) {
-        let mut content = self.content.lock();
-        let should_wake = content.items.is_empty() || (is_urgent && !content.is_urgent);
-        content.items.push_back(item);
-        content.is_urgent |= is_urgent;
-        drop(content);
+    pub fn send(&self, item: WorkItem, is_urgent: bool) {
+        let mut state = self.state.lock();
+        let should_wake = state.items.is_empty() || (is_urgent && !state.is_urgent);
+        state.items.push_back(item);
+        state.is_urgent |= is_urgent;
+        drop(state);
         if should_wake {
             self.arrived.notify_one();
         }
     }
 
-    pub fn report(&self, outcome: JobOutcome) {
-        self.content.lock().outcomes.push(outcome);
+    pub fn send_outcome(&self, outcome: JobOutcome) {
+        self.state.lock().outcomes.push(outcome);
         self.interrupt();
     }
 
-    /// Ends a wait.
+    /// Ends the present or the next [`Self::wait`].
     pub fn interrupt(&self) {
-        self.content.lock().is_urgent = true;
+        self.state.lock().is_urgent = true;
         self.arrived.notify_one();
     }
 
-    /// Waits up to `timeout` for anything.
+    /// Waits up to `timeout` for an item, and then up to [`GATHER_TIME`] for more. Anything urgent ends the
+    /// wait.
     pub fn wait(&self, timeout: Duration) {
-        let mut content = self.content.lock();
+        let mut state = self.state.lock();
+        self.arrived.wait_while_for(&mut state, |state| state.items.is_empty() && !state.is_urgent, timeout);
         self.arrived.wait_while_for(
-            &mut content,
-            |content| content.items.is_empty() && !content.is_urgent,
-            timeout,
-        );
-        self.arrived.wait_while_for(
-            &mut content,
-            |content| !content.items.is_empty() && !content.is_urgent,
+            &mut state,
+            |state| !state.items.is_empty() && !state.is_urgent,
             GATHER_TIME,
         );
-        content.is_urgent = false;
+        state.is_urgent = false;
     }
 
     pub fn take_items(&self) -> VecDeque<WorkItem> {
-        std::mem::take(&mut self.content.lock().items)
+        std::mem::take(&mut self.state.lock().items)
     }
 
     pub fn take_outcomes(&self) -> Vec<JobOutcome> {
-        std::mem::take(&mut self.content.lock().outcomes)
+        std::mem::take(&mut self.state.lock().outcomes)
     }
 }

@@ -1,9 +1,9 @@
-//! The part of the store that acknowledgements wait for. It appends and syncs, and does nothing else.
+//! The committer appends batches to the log and syncs them. Acknowledgements wait for it, so it does nothing
+//! else.
 
 use std::collections::VecDeque;
 use std::mem::take;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use weirmq_engine::journal::{Batch, Entries, Entry, encode};
 
@@ -18,7 +18,7 @@ pub(crate) struct Committer {
     shared: Arc<Shared>,
     /// Taken from the journal, and not yet committed. There are several only while the disk has no space.
     batches: VecDeque<Batch>,
-    /// How many of those the indexer has the deletions of.
+    /// How many of those have had their deletions forwarded to the indexer.
     forwarded: usize,
     committed_bytes: u64,
 }
@@ -28,9 +28,11 @@ impl Committer {
         Self { shared, batches: VecDeque::new(), forwarded: 0, committed_bytes: 0 }
     }
 
-    /// Takes what the engine has submitted.
+    /// Takes what the engine has submitted to the journal, as one batch.
     pub fn collect(&mut self) {
-        self.batches.extend(self.shared.partition.journal.take());
+        if let Some(batch) = self.shared.partition.journal.take() {
+            self.batches.push_back(batch);
+        }
     }
 
     pub fn committed_bytes(&self) -> u64 {
@@ -62,7 +64,7 @@ impl Committer {
 
     /// Each batch is one group commit: one record, and one sync if an acknowledgement waits.
     fn commit_all(&mut self, now: Stamp) -> Result<(), Error> {
-        let Shared { partition, log, commits, .. } = &*self.shared;
+        let Shared { partition, log, .. } = &*self.shared;
         while let Some(batch) = self.batches.front_mut() {
             let size = batch.entries.len() as u64;
             append(&self.shared, batch, now)?;
@@ -75,7 +77,10 @@ impl Committer {
                 Durability::Replicated => log.sync()?,
                 Durability::Fsync | Durability::Os => {}
             }
-            commits.fetch_add(confirmation.is_awaited().into(), Ordering::Relaxed);
+            if confirmation.is_awaited() {
+                self.shared.count_awaited_commit();
+            }
+            // This wakes the shards whose acknowledgements were waiting.
             partition.journal.confirm(confirmation);
         }
         Ok(())
@@ -83,11 +88,14 @@ impl Committer {
 
     /// Lets the indexer act on deletions that cannot be committed, as those may be what frees the space.
     fn forward_deletions(&mut self) -> Result<(), Error> {
+        debug_assert!(self.forwarded <= self.batches.len());
         for batch in self.batches.range_mut(self.forwarded..) {
-            let (deletions, requests) = (deletions_in(&batch.entries)?, take(&mut batch.requests));
-            self.shared
-                .to_indexer
-                .add(WorkItem::Uncommitted { deletions, requests, end: batch.settlement.end() }, true);
+            let item = WorkItem::Uncommitted {
+                deletions: deletions_in(&batch.entries)?,
+                requests: take(&mut batch.requests),
+                end: batch.settlement.end(),
+            };
+            self.shared.to_indexer.send(item, true);
         }
         self.forwarded = self.batches.len();
         Ok(())
@@ -97,17 +105,22 @@ impl Committer {
 /// Adds a batch's entries to the log, and hands them to the indexer. After an error the batch is unchanged.
 fn append(shared: &Shared, batch: &mut Batch, now: Stamp) -> Result<(), Error> {
     let Shared { partition, log, to_indexer, .. } = shared;
-    // With `os`, the flusher makes the next segment. This thread waits for that only if it falls far behind.
-    let segment = log.layout.segment_size();
-    let largest = if log.durability == Durability::Os { segment + segment / 2 } else { segment };
+    // With `Durability::Os` the flusher prepares the next segment. This thread does that only if the flusher
+    // falls far behind.
+    let segment_size = log.layout.segment_size();
+    let max_size =
+        if log.durability == Durability::Os { segment_size + segment_size / 2 } else { segment_size };
+    // The lock is held until the record has been sent, so that the indexer gets records in the log's order.
     let mut segments = log.segments();
-    if !batch.entries.is_empty() && segments.needs_spare_at(largest) {
-        drop(segments);
-        log.prepare_segment()?;
-        segments = log.segments();
+    let mut at = None;
+    if !batch.entries.is_empty() {
+        if segments.needs_spare_at(max_size) {
+            drop(segments);
+            log.prepare_segment()?;
+            segments = log.segments();
+        }
+        at = Some(segments.append(&batch.entries, now, WriteKind::Commit)?);
     }
-    let has_entries = !batch.entries.is_empty();
-    let at = has_entries.then(|| segments.append(&batch.entries, now, WriteKind::Commit)).transpose()?;
     let is_urgent = !batch.requests.is_empty() || partition.journal.is_watched();
     let record = AppendedRecord {
         entries: take(&mut batch.entries),
@@ -115,20 +128,21 @@ fn append(shared: &Shared, batch: &mut Batch, now: Stamp) -> Result<(), Error> {
         requests: take(&mut batch.requests),
         settlement: Some(take(&mut batch.settlement)),
     };
-    to_indexer.add(WorkItem::Record(record), is_urgent);
+    to_indexer.send(WorkItem::Record(record), is_urgent);
     Ok(())
 }
 
-/// A deletion that a message follows is left out. It may be half of a move, as when a will is published.
+/// The deletions among some entries. One that is directly followed by a message is left out, because the two
+/// may be a move, as when a will is deleted and published.
 fn deletions_in(entries: &[u8]) -> Result<Vec<u8>, Error> {
     let mut deletions = Vec::new();
-    let mut before_last = 0;
+    let mut len_before_previous = 0;
     for entry in Entries(entries) {
         let entry = entry?.0;
         if let Entry::Message { .. } = entry {
-            deletions.truncate(before_last);
+            deletions.truncate(len_before_previous);
         }
-        before_last = deletions.len();
+        len_before_previous = deletions.len();
         if let Entry::Done { .. } | Entry::Delete { .. } | Entry::End { .. } = entry {
             encode(&entry, &mut deletions);
         }

@@ -1,136 +1,156 @@
-//! The part of the store that knows what is where. It applies each record to the state, reads backlogs,
-//! and decides on checkpoints and cleaning. No acknowledgement waits for it.
+//! The indexer applies committed records to the index, answers read requests and schedules maintenance.
+//! No acknowledgement waits for it.
 //!
-//! Each step does a bounded amount of each kind of work, so none of them holds up the others.
+//! Each [`Indexer::step`] does a bounded amount of each kind of work, so that none holds up the others.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use weirmq_engine::Time;
-use weirmq_engine::journal::Entries;
+use weirmq_engine::journal::{DiskRoom, Entries, ReadRequest, ReadResponse, Settlement};
 
 use super::Shared;
-use super::channel::WorkItem;
+use super::channel::{AppendedRecord, WorkItem};
 use super::read_queue::ReadQueue;
 use crate::clock::Stamp;
 use crate::disk::Room;
 use crate::error::Error;
-use crate::index::{ApplyProgress, Index};
+use crate::index::{ApplyProgress, Index, QueryResult, run_query};
 use crate::log::{LogReader, Position};
-use crate::maintenance::{Cleaner, Job, JobKind, JobQueue, Upkeep};
+use crate::maintenance::{
+    Checkpointer, Cleaner, CleanerProgress, FlusherCommand, IndexerStatus, JobKind, JobQueue, SpaceMonitor,
+    SyncTimer, has_room_for_checkpoint,
+};
 
 /// The entries and copies that one step applies, which takes a few milliseconds.
 const APPLY_BUDGET: usize = 16_384;
+/// The work after which a step answers no more requests: a unit for each copy, and for each KiB read.
+const ANSWER_BUDGET: usize = 8192;
+/// What a request costs even if it finds nothing.
+const REQUEST_WORK: usize = 64;
 /// The chunks of ended or fragmented queues that one step deals with.
 const CHUNKS_PER_STEP: usize = 32;
+/// With no new entries for this long, the store counts as idle, and cleans and compacts more thoroughly.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Indexer {
-    pub shared: Arc<Shared>,
-    pub index: Index,
-    pub reader: LogReader,
-    pub now: Stamp,
-    /// Taken from the inbox, and not yet applied in full.
-    pub pending: VecDeque<WorkItem>,
-    /// Of the first of those.
-    pub progress: ApplyProgress,
-    /// Every record before this has been applied.
-    pub applied: Position,
-    /// The position in the journal up to which every entry has been applied.
-    pub indexed: u64,
-    /// The state has deletions that only the journal up to this position has too.
-    pub deleted_until: u64,
+    shared: Arc<Shared>,
+    index: Index,
+    reader: LogReader,
+    now: Stamp,
+    /// Received, and not yet applied in full.
+    pending: VecDeque<WorkItem>,
+    /// How far the first pending item has been applied.
+    progress: ApplyProgress,
+    /// The log position before which every record has been applied.
+    applied: Position,
+    /// The journal position up to which every batch has been applied.
+    indexed: u64,
+    /// Batches that have been applied, and still count as load for their brokers.
+    unsettled: Vec<Settlement>,
     /// When the engine last logged anything.
-    pub last_traffic: Time,
-    pub room: Room,
-    pub jobs: JobQueue,
-    pub requests: ReadQueue,
-    pub cleaner: Cleaner,
-    pub upkeep: Upkeep,
+    last_traffic: Time,
+    requests: ReadQueue,
+    jobs: JobQueue,
+    checkpointer: Checkpointer,
+    cleaner: Cleaner,
+    space: SpaceMonitor,
+    sync_timer: SyncTimer,
 }
 
 impl Indexer {
-    /// The state must hold all that the log does. The index lacks `unsaved_log_bytes` of that.
+    /// `index` must reflect the whole log. Its last checkpoint is `unsaved_log_bytes` behind.
     pub fn new(
         shared: Arc<Shared>,
         index: Index,
-        jobs: mpsc::Sender<Option<Job>>,
+        flusher: mpsc::Sender<FlusherCommand>,
         unsaved_log_bytes: u64,
         now: Stamp,
     ) -> Self {
-        let (start, end) = {
-            let segments = shared.log.segments();
-            (segments.start(), segments.end())
-        };
+        let log = &shared.log;
+        let applied = log.segments().end();
         Self {
-            reader: shared.log.reader(),
-            shared,
             index,
+            reader: log.reader(),
             now,
             pending: VecDeque::new(),
             progress: ApplyProgress::default(),
-            applied: end,
+            applied,
             indexed: 0,
-            deleted_until: 0,
+            unsettled: Vec::new(),
             last_traffic: now.time,
-            room: Room::default(),
-            jobs: JobQueue::new(jobs),
             requests: ReadQueue::default(),
-            cleaner: Cleaner::new(start),
-            upkeep: Upkeep::new(unsaved_log_bytes, now),
+            jobs: JobQueue::new(flusher),
+            checkpointer: Checkpointer::new(log.id, unsaved_log_bytes),
+            cleaner: Cleaner::new(Arc::clone(log)),
+            space: SpaceMonitor::default(),
+            sync_timer: SyncTimer::new(now),
+            shared,
         }
+    }
+
+    pub fn index(&self) -> &Index {
+        &self.index
+    }
+
+    /// For reading what is live before the store runs.
+    pub fn index_and_reader(&mut self) -> (&mut Index, &mut LogReader) {
+        (&mut self.index, &mut self.reader)
     }
 
     /// Returns `true` if more work is due at once.
     pub fn step(&mut self, now: Stamp) -> Result<bool, Error> {
         self.now = now;
-        for outcome in self.shared.to_indexer.take_outcomes() {
-            self.jobs.finish(&outcome, now.time);
-            if outcome.kind == JobKind::Checkpoint && !outcome.lacked_space {
-                self.finish_checkpoint()?;
-            }
-        }
-        // A record is in the inbox before the log is unlocked.
+        self.finish_jobs()?;
+        // A record is sent before the log is unlocked, so all records before `end` are received next.
         let end = self.shared.log.segments().end();
-        self.take_items()?;
-        self.consider_checkpoint();
+        self.receive_items()?;
+        let status = self.status();
+        self.checkpointer.step(&mut self.index, &mut self.jobs, &status, self.indexed);
         let mut has_more = false;
         if !self.awaits_checkpoint() {
-            if self.apply_pending()? {
+            self.apply_pending()?;
+            if self.pending.is_empty() {
                 self.applied = end;
+            } else {
+                has_more = true;
             }
-            has_more |= !self.pending.is_empty();
             has_more |= self.answer_requests()?;
             has_more |= self.tidy_chunks()?;
         }
-        has_more |= self.review_space()?;
+        has_more |= self.update_room()?;
         if !self.awaits_checkpoint() {
             has_more |= self.clean()?;
         }
-        self.keep_log_synced()?;
+        self.sync_timer.step(&self.shared.log, &mut self.jobs, now)?;
         Ok(has_more)
     }
 
-    /// Applies all that has been committed, and leaves a checkpoint so that the next start has nothing to replay.
+    /// Applies all that has been committed, and leaves a checkpoint so that the next start has nothing to
+    /// replay.
     pub fn close(mut self, now: Stamp) -> Result<(), Error> {
         self.now = now;
         self.shared.log.sync()?;
-        self.take_items()?;
-        let log_id = self.shared.log.log_id;
-        while !self.apply_pending()? {
+        self.receive_items()?;
+        let log_id = self.shared.log.id;
+        self.apply_pending()?;
+        while !self.pending.is_empty() {
             if self.index.needs_checkpoint() {
                 self.index.save(log_id, self.applied)?;
             }
+            self.apply_pending()?;
         }
-        self.review_space()?;
-        if self.has_room_for_checkpoint() {
+        self.update_room()?;
+        if has_room_for_checkpoint(&self.index, &self.space.room()) {
             let end = self.shared.log.segments().end();
             self.index.save(log_id, end)?;
         }
         Ok(())
     }
 
-    /// Tells the brokers what they have in the log. Those that are to hear of what was recovered must
-    /// exist by the first call, which the first step makes at the latest.
+    /// Tells the brokers how their sizes in the log have changed. The first call reports all that was
+    /// recovered, so the brokers must exist by then. The first step makes that call at the latest.
     pub fn report_sizes(&mut self) {
         self.shared.partition.report_storage(self.index.take_sizes());
     }
@@ -139,7 +159,27 @@ impl Indexer {
         self.jobs.stop();
     }
 
-    pub fn take_items(&mut self) -> Result<(), Error> {
+    fn status(&self) -> IndexerStatus {
+        IndexerStatus {
+            now: self.now.time,
+            applied: self.applied,
+            room: self.space.room(),
+            is_idle: self.now.time >= self.last_traffic + IDLE_AFTER,
+        }
+    }
+
+    fn finish_jobs(&mut self) -> Result<(), Error> {
+        for outcome in self.shared.to_indexer.take_outcomes() {
+            self.jobs.finish(&outcome, self.now.time);
+            if outcome.kind == JobKind::Checkpoint && !outcome.lacked_space {
+                let status = self.status();
+                self.checkpointer.finish(&mut self.index, &status)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn receive_items(&mut self) -> Result<(), Error> {
         for item in self.shared.to_indexer.take_items() {
             self.cleaner.observe(item.entries())?;
             self.pending.push_back(item);
@@ -147,68 +187,177 @@ impl Indexer {
         Ok(())
     }
 
-    /// Whether the state may take no more memory until the flusher has written the last checkpoint.
+    /// Whether the index may take no more memory until the flusher has written the last checkpoint.
     fn awaits_checkpoint(&self) -> bool {
         self.index.is_at_memory_limit() && self.jobs.is_running(JobKind::Checkpoint)
     }
 
-    /// Returns `true` if nothing is left.
-    fn apply_pending(&mut self) -> Result<bool, Error> {
+    /// Applies pending items in order, as far as [`APPLY_BUDGET`] goes.
+    fn apply_pending(&mut self) -> Result<(), Error> {
         let mut budget = APPLY_BUDGET;
         while let Some(item) = self.pending.front() {
             if let WorkItem::Record(record) = item
                 && let Some(at) = record.at
-                && !self.index.apply(&record.entries, at, &mut self.progress, &mut budget)?
             {
-                break;
+                let is_applied = self.index.apply(&record.entries, at, &mut self.progress, &mut budget)?;
+                if !is_applied {
+                    break;
+                }
             }
             self.progress = ApplyProgress::default();
-            let item = self.pending.pop_front().expect("it has just been applied");
-            self.finish_item(item)?;
+            match self.pending.pop_front().expect("the loop has just seen it") {
+                WorkItem::Record(record) => self.finish_record(record),
+                WorkItem::Uncommitted { deletions, requests, end } => {
+                    for entry in Entries(&deletions) {
+                        self.index.apply_deletion(&entry?.0)?;
+                    }
+                    self.checkpointer.note_unlogged_deletions(end);
+                    self.requests.add_uncommitted(requests, end);
+                }
+            }
         }
         self.report_sizes();
-        self.upkeep.settle(
-            &self.shared.partition,
-            self.index.needs_checkpoint() && self.jobs.is_running(JobKind::Checkpoint),
-        );
-        Ok(self.pending.is_empty())
+        // While checkpoints are behind, applied batches go on counting as load. That pauses the brokers that
+        // cause the work, and no others.
+        let is_behind = self.index.needs_checkpoint() && self.jobs.is_running(JobKind::Checkpoint);
+        if !is_behind {
+            for settlement in self.unsettled.drain(..) {
+                self.shared.partition.journal.settle(settlement);
+            }
+        }
+        Ok(())
     }
 
-    fn finish_item(&mut self, item: WorkItem) -> Result<(), Error> {
-        let record = match item {
-            WorkItem::Record(record) => record,
-            WorkItem::Uncommitted { deletions, requests, end } => {
-                Entries(&deletions).try_for_each(|entry| self.index.apply_deletion(&entry?.0))?;
-                self.deleted_until = self.deleted_until.max(end);
-                self.requests.add_uncommitted(requests, end);
-                return Ok(());
-            }
-        };
+    /// Does the bookkeeping for a record whose entries have all been applied.
+    fn finish_record(&mut self, record: AppendedRecord) {
         let size = record.entries.len() as u64;
         if let Some(at) = record.at {
             self.applied = at.plus(record.entries.len());
-            self.upkeep.unsaved_log_bytes += size;
+            self.checkpointer.note_applied(size);
         }
         if let Some(settlement) = record.settlement {
             self.indexed = settlement.end();
-            self.upkeep.unsettled.push(settlement);
+            self.unsettled.push(settlement);
             self.requests.add(record.requests, self.indexed);
-            self.cleaner.note_commit(size, &self.room);
+            self.cleaner.note_commit(size, &self.space.room());
             if size > 0 {
                 self.last_traffic = self.now.time;
             }
             self.shared.partition.journal.recycle(record.entries);
         }
-        Ok(())
     }
 
-    /// Returns `true` if there may be more to do.
+    /// Returns `true` if more requests are ready.
+    fn answer_requests(&mut self) -> Result<bool, Error> {
+        if let Some(early) = self.requests.pop_early_discard() {
+            match self.execute_request(&early.request)? {
+                // All that it is to discard is in the batch that has not been committed.
+                ReadResponse::Tail { discarded: 0, .. } if early.batch_end > self.indexed => {
+                    self.requests.block(early)
+                }
+                response => early.request.respond(response),
+            }
+        }
+        let mut work = 0;
+        let read_work_before = self.index.read_work();
+        while work + self.index.read_work() - read_work_before < ANSWER_BUDGET
+            && let Some(request) = self.requests.pop()
+        {
+            let response = self.execute_request(&request)?;
+            work += work_for(&response);
+            request.respond(response);
+        }
+        Ok(self.requests.has_ready())
+    }
+
+    fn execute_request(&mut self, request: &ReadRequest) -> Result<ReadResponse, Error> {
+        let QueryResult { response, deletions } = run_query(&mut self.index, &mut self.reader, request)?;
+        if !deletions.is_empty() {
+            self.cleaner.observe(&deletions)?;
+            // They go through the journal, so whoever waits for a sync after the response waits for them too.
+            let end = self.shared.partition.journal.submit_entries(&deletions);
+            self.checkpointer.note_unlogged_deletions(end);
+            self.report_sizes();
+        }
+        Ok(response)
+    }
+
+    /// Purges the chunks of ended queues, then joins short chunks. Returns `true` if there may be more to do.
     fn tidy_chunks(&mut self) -> Result<bool, Error> {
         for _ in 0..CHUNKS_PER_STEP {
-            if !self.index.purge_ended()? && (self.index.needs_checkpoint() || !self.index.defragment()?) {
+            if self.index.purge_ended()? {
+                continue;
+            }
+            // Joining loads chunks, so it waits while the index needs to free memory.
+            if self.index.needs_checkpoint() || !self.index.defragment()? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
+
+    /// Measures the room on the disk, and passes it on to the engine, the log and the reserve. Returns `true`
+    /// if a commit that has failed for lack of space may now succeed.
+    pub fn update_room(&mut self) -> Result<bool, Error> {
+        let Shared { partition, log, .. } = &*self.shared;
+        let Some(log_bytes) = self.space.measure(log, &self.index, self.shared.max_disk())? else {
+            return Ok(false);
+        };
+        let Room { for_new_state, for_draining, for_commits, capacity, .. } = self.space.room();
+        // The log may already hold batches beyond this position. They are then counted twice, which is safe.
+        let at = self.received_position();
+        partition.journal.set_room(DiskRoom { at, for_new_state, for_draining, capacity });
+        let limit = log_bytes + for_commits;
+        let previous_limit = log.segments().replace_size_limit(limit);
+        self.space.adjust_reserve(log, &mut self.jobs, self.now.time)?;
+        self.space.log_warnings(log);
+        self.shared.set_disk_stats(log_bytes, self.index.live_bytes(), for_new_state);
+        Ok(limit > previous_limit && partition.journal.is_stalled())
+    }
+
+    /// The journal position after the last committed batch that the indexer has received.
+    fn received_position(&self) -> u64 {
+        let last = self.pending.iter().rev().find_map(|item| match item {
+            WorkItem::Record(record) => record.settlement.as_ref(),
+            WorkItem::Uncommitted { .. } => None,
+        });
+        last.map_or(self.indexed, Settlement::end)
+    }
+
+    /// Returns `true` if the cleaner has more to do at once.
+    fn clean(&mut self) -> Result<bool, Error> {
+        let status = self.status();
+        let unapplied = self.pending.iter().map(WorkItem::entries);
+        match self.cleaner.step(&mut self.index, &mut self.reader, &mut self.jobs, &status, unapplied)? {
+            CleanerProgress::Waiting => return Ok(false),
+            CleanerProgress::Working => {}
+            CleanerProgress::ReadyToAppend => self.append_relocation()?,
+        }
+        Ok(true)
+    }
+
+    /// The cleaner must have observed every record that comes before its own, or it could undo their changes.
+    /// So the last of them are received under the log's lock. Most of the work is done before taking it.
+    fn append_relocation(&mut self) -> Result<(), Error> {
+        self.receive_items()?;
+        let encoded = self.cleaner.encode_relocation()?;
+        let log = Arc::clone(&self.shared.log);
+        let mut segments = log.segments();
+        self.receive_items()?;
+        if let Some((at, entries)) = self.cleaner.append_relocation(encoded, &mut segments, self.now)? {
+            let record = AppendedRecord { entries, at: Some(at), requests: Vec::new(), settlement: None };
+            self.pending.push_back(WorkItem::Record(record));
+        }
+        Ok(())
+    }
+}
+
+/// What a response counts against [`ANSWER_BUDGET`].
+fn work_for(response: &ReadResponse) -> usize {
+    let (fetched, deleted) = match response {
+        ReadResponse::Tail { fetched, expired, discarded, .. } => (fetched, expired + discarded),
+        ReadResponse::InFlight(fetched) => (fetched, 0),
+    };
+    let read: usize = fetched.iter().map(|found| 1 + found.message.size() / 1024).sum();
+    REQUEST_WORK + deleted as usize + read
 }

@@ -1,3 +1,6 @@
+//! The three parts of a running store. The [`Committer`] writes records and sends them to the [`Indexer`],
+//! which hands slow jobs to the [`Flusher`] and gets their outcomes back.
+
 mod channel;
 mod committer;
 mod flusher;
@@ -11,28 +14,49 @@ use parking_lot::Mutex;
 use weirmq_engine::Partition;
 
 use self::channel::IndexerChannel;
-pub(crate) use self::channel::{AppendedRecord, WorkItem};
 pub(crate) use self::committer::Committer;
 pub(crate) use self::flusher::Flusher;
 pub(crate) use self::indexer::Indexer;
 use crate::log::Log;
 
-/// What the parts have in common.
+/// What the three parts, and the store's handles on other threads, have in common.
 pub(crate) struct Shared {
     pub partition: Arc<Partition>,
     pub log: Arc<Log>,
     pub to_indexer: IndexerChannel,
     /// `u64::MAX` is no limit.
-    pub max_disk: AtomicU64,
-    pub commits: AtomicU64,
-    /// Those that the indexer knows.
-    pub indexer_stats: Mutex<StoreStats>,
+    max_disk: AtomicU64,
+    commits: AtomicU64,
+    /// The fields of the stats that the indexer sets.
+    disk_stats: Mutex<StoreStats>,
 }
 
 impl Shared {
+    pub fn new(partition: Arc<Partition>, log: Arc<Log>, max_disk: Option<u64>) -> Self {
+        Self {
+            partition,
+            log,
+            to_indexer: IndexerChannel::default(),
+            max_disk: AtomicU64::new(max_disk.unwrap_or(u64::MAX)),
+            commits: AtomicU64::new(0),
+            disk_stats: Mutex::default(),
+        }
+    }
+
+    fn count_awaited_commit(&self) {
+        self.commits.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn set_disk_stats(&self, log_bytes: u64, live_bytes: u64, room: u64) {
+        *self.disk_stats.lock() = StoreStats { log_bytes, live_bytes, room, ..StoreStats::default() };
+    }
+
+    fn max_disk(&self) -> Option<u64> {
+        Some(self.max_disk.load(Ordering::Relaxed)).filter(|&limit| limit != u64::MAX)
+    }
     pub fn stats(&self) -> StoreStats {
         let commits = self.commits.load(Ordering::Relaxed);
-        StoreStats { commits, is_stalled: self.partition.journal.is_stalled(), ..*self.indexer_stats.lock() }
+        StoreStats { commits, is_stalled: self.partition.journal.is_stalled(), ..*self.disk_stats.lock() }
     }
 
     pub fn set_max_disk(&self, max_disk: Option<u64>) {
@@ -41,7 +65,7 @@ impl Shared {
     }
 }
 
-/// What the store says of itself, for metrics.
+/// The store's figures, for metrics.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StoreStats {
     pub log_bytes: u64,

@@ -1,8 +1,9 @@
-//! The store as a whole. It has three parts, which a server runs on a thread each: the committer, the
-//! indexer and the flusher.
+//! The store as a whole: opening it, running it and closing it.
 
 mod recovery;
 mod repair;
+mod replay;
+mod restore;
 mod thread;
 mod transfer;
 
@@ -15,7 +16,7 @@ pub use self::transfer::LogBuilder;
 use crate::clock::Stamp;
 use crate::disk::Reserve;
 use crate::error::Error;
-use crate::log::Snapshot;
+use crate::log::{Log, Snapshot};
 use crate::pipeline::{Committer, Flusher, Indexer, Shared, StoreStats};
 
 /// One of the store's threads.
@@ -30,15 +31,21 @@ impl StorePart {
     pub const ALL: [Self; 3] = [Self::Committer, Self::Indexer, Self::Flusher];
 }
 
+/// An open log with its index. Get one from [`Self::open`], call [`Self::restore`] for each broker, and then
+/// hand it to [`StoreThread::spawn`] or call [`Self::step`].
+///
 /// After an error from any method it must not be used again.
 pub struct Store {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) committer: Committer,
-    pub(crate) indexer: Indexer,
-    pub(crate) flusher: Flusher,
+    shared: Arc<Shared>,
+    committer: Committer,
+    indexer: Indexer,
+    flusher: Flusher,
 }
 
 impl Store {
+    pub(crate) fn log(&self) -> &Log {
+        &self.shared.log
+    }
     pub fn stats(&self) -> StoreStats {
         self.shared.stats()
     }
@@ -67,7 +74,8 @@ impl Store {
         }
     }
 
-    /// Commits the rest, and leaves a checkpoint so that the next start has nothing to replay.
+    /// Commits what is left in the journal, and leaves a checkpoint so that the next start has nothing to
+    /// replay.
     pub fn close(mut self, now: Stamp) -> Result<(), Error> {
         self.step(StorePart::Committer, now)?;
         // Cleaning may yet make room for what could not be committed.
@@ -83,8 +91,11 @@ impl Store {
         self.indexer.close(now)?;
         let log = &self.shared.log;
         match log.sync_and_mark(now) {
-            Ok(()) | Err(Error::Full(_)) => log.sync().and_then(|()| log.remove_spare()),
-            failure => failure,
+            Ok(()) | Err(Error::Full(_)) => {}
+            Err(error) => return Err(error),
         }
+        // This makes the sync marker itself durable.
+        log.sync()?;
+        log.remove_spare()
     }
 }

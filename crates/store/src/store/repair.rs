@@ -8,7 +8,7 @@ use weirmq_engine::Partition;
 use weirmq_engine::journal::{Entries, Entry};
 
 use super::Store;
-use super::recovery::check_format_file;
+use super::recovery::read_format_version;
 use crate::clock::{Stamp, format_date};
 use crate::config::Options;
 use crate::disk::Disk;
@@ -24,11 +24,11 @@ const DAMAGED_FOLDER: &str = "damaged";
 
 #[derive(Default)]
 pub struct RepairReport {
-    /// Empty if the log was whole, in which case nothing has been changed.
+    /// Empty if the log was intact, in which case nothing has been changed.
     pub losses: Vec<Loss>,
     /// Untouched copies of the files that were changed.
     pub kept: Vec<PathBuf>,
-    /// Messages that could be read, but whose session or group was among what could not.
+    /// Messages that could be read, but whose session or group was lost.
     pub ownerless_messages: u64,
     /// Sessions and shared groups that remain, and the messages that they hold.
     pub queues: usize,
@@ -50,27 +50,34 @@ impl fmt::Display for Loss {
 /// Drops each record that fails its checksum, fills in for missing segments and rebuilds the index.
 /// It can be run again if it is interrupted.
 pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
-    check_format_file(&**disk)?;
-    let (scan, mut report) = (LogScan::run(&**disk)?, RepairReport::default());
+    read_format_version(&**disk)?;
+    let scan = LogScan::run(&**disk)?;
+    let mut report = RepairReport::default();
     let index_file = IndexFile::new(disk, None);
-    let indexed = index_file.read_meta().ok().filter(|meta| Some(meta.log_id) == scan.log_id);
-    let indexed = indexed.map(|meta| meta.position);
-    if scan.check(&**disk, indexed).is_ok() {
+    let checkpoint = index_file.read_meta(scan.log_id).ok().map(|meta| meta.position);
+    if scan.check(&**disk, checkpoint).is_ok() {
         return Ok(report);
     }
     let stamp = scan.last_stamp().unwrap_or(Stamp::resume(None, wall));
-    let mut repairer = Repairer { disk: &**disk, scan: &scan, indexed, stamp, report: &mut report };
-    let repaired: Vec<_> =
-        scan.needed.clone().map(|number| repairer.repair_segment(number)).collect::<Result<_, _>>()?;
-    // The index goes before the log changes, as it would vouch for what is about to be dropped.
+    let mut repairer = Repairer { disk: &**disk, scan: &scan, checkpoint, stamp, report: &mut report };
+    let mut repaired = Vec::new();
+    for number in scan.needed.clone() {
+        if let Some(bytes) = repairer.repair_segment(number)? {
+            repaired.push((number, bytes));
+        }
+    }
+    // The index is deleted before the log changes, because it points to what is about to be dropped.
     index_file.clear()?;
-    for (name, bytes) in repaired.into_iter().flatten() {
-        disk.write_whole(&name, &bytes)?;
+    for (number, bytes) in repaired {
+        disk.write_whole(&segment_name(number), &bytes)?;
     }
     let (store, recovered) =
         Store::open(Arc::clone(disk), Options::default(), &Partition::new(1, |_, _| {}), wall)?;
     report.ownerless_messages = recovered.orphaned_copies;
-    (report.queues, report.messages) = store.count_queues_and_copies();
+    for (_, queue) in store.indexer.index().namespaces().filter(|(_, namespace)| namespace.is_open()) {
+        report.queues += 1;
+        report.messages += queue.copies.len();
+    }
     store.close(Stamp { time: recovered.now, wall })?;
     Ok(report)
 }
@@ -78,18 +85,21 @@ pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
 struct Repairer<'a> {
     disk: &'a dyn Disk,
     scan: &'a LogScan,
-    indexed: Option<Position>,
-    /// For the records that it makes up.
+    /// The position of the index's last checkpoint, up to which the log once reached.
+    checkpoint: Option<Position>,
+    /// For the records that it adds.
     stamp: Stamp,
     report: &'a mut RepairReport,
 }
 
 impl Repairer<'_> {
-    /// A segment's name and new content, unless it needs no change. It keeps a copy of the old.
-    fn repair_segment(&mut self, number: u32) -> Result<Option<(String, Vec<u8>)>, Error> {
-        let (name, mut old) = (segment_name(number), Vec::new());
-        let (log_id, is_newest) =
-            (self.scan.log_id.unwrap_or(self.stamp.wall), number + 1 == self.scan.needed.end);
+    /// Returns a segment's new content, unless it needs no change. It keeps a copy of the old file.
+    fn repair_segment(&mut self, number: u32) -> Result<Option<Vec<u8>>, Error> {
+        let name = segment_name(number);
+        // If no segment has a readable id, any number will do for a new one.
+        let log_id = self.scan.log_id.unwrap_or(self.stamp.wall);
+        let is_newest = number + 1 == self.scan.needed.end;
+        let mut old = Vec::new();
         let mut losses = Vec::new();
         let mut new = SegmentHeader::encode(number, log_id);
         let segment = self.scan.segments.get(&number).filter(|segment| segment.log_id == self.scan.log_id);
@@ -107,7 +117,7 @@ impl Repairer<'_> {
             new.extend(&old[from..]);
             let end = Position { segment: number, offset: segment.size };
             let is_truncated = if is_newest {
-                self.indexed.is_some_and(|indexed| indexed > end)
+                self.checkpoint.is_some_and(|checkpoint| checkpoint > end)
             } else {
                 !segment.is_continued()
             };
@@ -129,27 +139,28 @@ impl Repairer<'_> {
             self.disk.write_whole(&kept, &old)?;
             self.report.kept.push(self.disk.path(&kept));
         }
+        // Every segment but the newest must end with a record that leads to the next.
         if !is_newest && !segment.is_some_and(|segment| segment.is_continued()) {
-            let marker = RecordHeader {
+            let continuation = RecordHeader {
                 first_segment: self.scan.needed.start,
                 synced: 0,
                 is_continued: true,
                 stamp: self.stamp,
             };
-            new.extend(marker.encode(log_id, &[]));
+            new.extend(continuation.encode(log_id, &[]));
         }
         self.report.losses.extend(losses.into_iter().map(|what| Loss { path: self.disk.path(&name), what }));
-        Ok(Some((name, rewrite_synced_offsets(new, log_id))))
+        Ok(Some(rewrite_synced_offsets(new, log_id)))
     }
 }
 
-/// Brings each record's claim of what was synced into line with its new place.
+/// Sets each record's synced offset to its own new offset, as dropping bytes has moved the records.
 fn rewrite_synced_offsets(mut segment: Vec<u8>, log_id: u64) -> Vec<u8> {
     let mut at = SEGMENT_HEADER_BYTES;
     while let Some((header, entries)) = RecordHeader::decode(&segment[at..], log_id) {
-        let (restated, length) =
-            (RecordHeader { synced: at as u32, ..header }.encode(log_id, entries), entries.len());
-        segment[at..at + RECORD_HEADER_BYTES].copy_from_slice(&restated);
+        let length = entries.len();
+        let rewritten = RecordHeader { synced: at as u32, ..header }.encode(log_id, entries);
+        segment[at..at + RECORD_HEADER_BYTES].copy_from_slice(&rewritten);
         at += RECORD_HEADER_BYTES + length;
     }
     segment
@@ -157,15 +168,17 @@ fn rewrite_synced_offsets(mut segment: Vec<u8>, log_id: u64) -> Vec<u8> {
 
 /// Says what damaged bytes seem to have been. They cannot be trusted, so it is only an estimate.
 fn describe(gap: &Gap, bytes: &[u8]) -> String {
-    let (mut messages, mut steps, mut changes) = (0, 0, 0);
+    let mut messages = 0;
+    let mut steps = 0;
+    let mut changes = 0;
     for (entry, _) in Entries(bytes.get(RECORD_HEADER_BYTES..).unwrap_or_default()).map_while(Result::ok) {
-        *match entry {
-            Entry::Message { .. } => &mut messages,
-            Entry::Sent { .. } | Entry::Done { .. } => &mut steps,
-            Entry::Put { .. } | Entry::Delete { .. } | Entry::End { .. } => &mut changes,
-        } += 1;
+        match entry {
+            Entry::Message { .. } => messages += 1,
+            Entry::Sent { .. } | Entry::Done { .. } => steps += 1,
+            Entry::Put { .. } | Entry::Delete { .. } | Entry::End { .. } => changes += 1,
+        }
     }
-    let bounds = [("after", gap.after), ("before", gap.before)];
+    let bounds = [("after", gap.previous), ("before", gap.next)];
     let when: String = bounds
         .into_iter()
         .filter_map(|(word, stamp)| Some(format!(", {word} {}", format_date(stamp?.wall))))

@@ -18,15 +18,17 @@ use crate::log::Snapshot;
 use crate::pipeline::{Committer, Flusher, Indexer, Shared, StoreStats};
 
 /// How often an idle indexer looks for work that has become due.
-const TICK: Duration = Duration::from_millis(200);
+const INDEXER_TICK: Duration = Duration::from_millis(200);
 /// How often a commit that found no space is tried again.
-const RETRY: Duration = Duration::from_millis(20);
-/// After a commit of this size, the next is left a moment to gather. Under load that saves syncs and wake-ups.
+const COMMIT_RETRY_DELAY: Duration = Duration::from_millis(20);
+/// After a commit of this size, the committer pauses so that the next batch can grow. Under load that saves
+/// syncs and wake-ups.
 const BUSY_COMMIT_BYTES: u64 = 8 << 10;
 const BUSY_PAUSE: Duration = Duration::from_micros(500);
 /// How long entries that nothing waits for are left to gather into a larger batch.
 const GATHER_TIME: Duration = Duration::from_millis(2);
 
+/// A running store. Its thread is the committer's, which starts the other two and outlives them.
 pub struct StoreThread {
     handle: StoreHandle,
     thread: JoinHandle<Result<(), Error>>,
@@ -37,17 +39,17 @@ pub struct StoreThread {
 pub struct StoreHandle {
     shared: Arc<Shared>,
     clock: Clock,
-    is_ending: Arc<AtomicBool>,
+    is_stopping: Arc<AtomicBool>,
 }
 
 impl StoreThread {
     /// `on_end` is called when the store ends, whether it was stopped or has failed.
     pub fn spawn(mut store: Store, clock: Clock, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         store.indexer.report_sizes();
-        let handle = StoreHandle { shared: Arc::clone(&store.shared), clock, is_ending: Arc::default() };
-        let own = handle.clone();
+        let handle = StoreHandle { shared: Arc::clone(&store.shared), clock, is_stopping: Arc::default() };
+        let thread_handle = handle.clone();
         let thread = thread::Builder::new().name("store-commit".into()).spawn(move || {
-            let outcome = own.run(&mut store).and_then(|()| store.close(Stamp::now(clock)));
+            let outcome = thread_handle.run(&mut store).and_then(|()| store.close(Stamp::now(clock)));
             on_end();
             outcome
         })?;
@@ -60,7 +62,7 @@ impl StoreThread {
 
     /// Makes all that has been submitted durable, or returns the error that ended the store earlier.
     pub fn stop(self) -> Result<(), Error> {
-        self.handle.end();
+        self.handle.request_stop();
         self.thread.join().expect("the store does not panic")
     }
 }
@@ -74,51 +76,52 @@ impl StoreHandle {
         self.shared.stats()
     }
 
-    /// Waits for a sync.
+    /// Blocks until the log has been synced.
     pub fn snapshot(&self) -> Result<Snapshot, Error> {
         Snapshot::take(&self.shared.log, Stamp::now(self.clock))
     }
 
-    fn end(&self) {
-        self.is_ending.store(true, Ordering::Relaxed);
+    fn request_stop(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
         self.shared.partition.journal.interrupt();
         self.shared.to_indexer.interrupt();
     }
 
     fn is_running(&self) -> bool {
-        !self.is_ending.load(Ordering::Relaxed)
+        !self.is_stopping.load(Ordering::Relaxed)
     }
 
     /// Runs the parts until the store is stopped or one of them fails, and returns the first failure.
-    fn run(&self, Store { committer, indexer, flusher, .. }: &mut Store) -> Result<(), Error> {
+    fn run(&self, store: &mut Store) -> Result<(), Error> {
+        let Store { committer, indexer, flusher, .. } = store;
         let failure = Mutex::new(None);
         let finish = |outcome: Result<(), Error>| {
             if let Err(error) = outcome {
                 failure.lock().get_or_insert(error);
             }
-            self.end();
+            self.request_stop();
         };
         thread::scope(|scope| {
             let named = |name: &str| thread::Builder::new().name(name.into());
             let index = || {
-                finish(self.index(indexer));
+                finish(self.run_indexer(indexer));
                 indexer.stop_flusher();
             };
             named("store-index").spawn_scoped(scope, index).expect("a thread can be started");
             named("store-flush")
-                .spawn_scoped(scope, || finish(self.flush(flusher)))
+                .spawn_scoped(scope, || finish(self.run_flusher(flusher)))
                 .expect("a thread can be started");
-            finish(self.commit(committer));
+            finish(self.run_committer(committer));
         });
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    fn commit(&self, committer: &mut Committer) -> Result<(), Error> {
+    fn run_committer(&self, committer: &mut Committer) -> Result<(), Error> {
         let journal = &self.shared.partition.journal;
         journal.set_committer(Waker::from(Arc::new(Unparker(thread::current()))));
         while self.is_running() {
             if committer.has_uncommitted() {
-                thread::sleep(RETRY);
+                thread::sleep(COMMIT_RETRY_DELAY);
             } else {
                 wait_for_batch(journal);
             }
@@ -132,17 +135,17 @@ impl StoreHandle {
         Ok(())
     }
 
-    fn index(&self, indexer: &mut Indexer) -> Result<(), Error> {
+    fn run_indexer(&self, indexer: &mut Indexer) -> Result<(), Error> {
         while self.is_running() {
             if !indexer.step(Stamp::now(self.clock))? {
-                self.shared.to_indexer.wait(TICK);
+                self.shared.to_indexer.wait(INDEXER_TICK);
             }
         }
         Ok(())
     }
 
-    fn flush(&self, flusher: &mut Flusher) -> Result<(), Error> {
-        while let Ok(Some(job)) = flusher.jobs.recv() {
+    fn run_flusher(&self, flusher: &mut Flusher) -> Result<(), Error> {
+        while let Some(job) = flusher.wait_for_job() {
             flusher.run(job, Stamp::now(self.clock))?;
         }
         Ok(())
@@ -157,7 +160,8 @@ impl Wake for Unparker {
     }
 }
 
-/// Blocks until the journal's open batch should be taken. An [`Unparker`] of this thread must be its committer.
+/// Blocks until the journal's open batch should be taken. The journal must have an [`Unparker`] for this
+/// thread.
 fn wait_for_batch(journal: &Journal) {
     while journal.urgency() == Urgency::Idle {
         thread::park();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weirmq_engine::journal::{Entries, Entry};
+use weirmq_engine::journal::Entry;
 use weirmq_engine::{BrokerId, Partition};
 
 use super::Store;
@@ -12,26 +12,26 @@ use crate::config::{Durability, Options};
 use crate::disk::{Disk, Layout, Reserve};
 use crate::error::Error;
 use crate::log::{Log, LogScan, Replica, WriteKind};
-use crate::maintenance::Relocation;
-use crate::pipeline::Indexer;
+use crate::maintenance::{Relocation, entries_with_bytes};
 
 /// How much of the log an export reads at once, and how many copies it looks up before it frees memory.
 const EXPORT_BYTES: usize = 1 << 20;
 const EXPORT_LOOKUPS: usize = 32_768;
 
-/// A new log on an empty disk, which is being filled with a stream's commits.
+/// Builds a new log on an empty disk from a stream's commits, and then opens it as a store.
 pub struct LogBuilder {
     log: Log,
     max_disk: Option<u64>,
     stamp: Stamp,
-    /// For each segment but the first: the place of its first commit.
+    /// For each segment but the first, the stream sequence of its first commit.
     sequences: Vec<u64>,
 }
 
 impl LogBuilder {
     pub fn new(disk: Arc<dyn Disk>, max_disk: Option<u64>, stamp: Stamp) -> Result<Self, Error> {
         Log::create(&*disk)?;
-        let (scan, layout) = (LogScan::run(&*disk)?, Layout::new(&*disk, max_disk)?);
+        let scan = LogScan::run(&*disk)?;
+        let layout = Layout::new(&*disk, max_disk)?;
         let end = scan.check(&*disk, None).map_err(Error::Damaged)?;
         let reserve = Reserve::open(Arc::clone(&disk))?;
         let log = Log::open(disk, reserve, &scan, end, layout, Durability::Fsync, stamp)?;
@@ -39,6 +39,7 @@ impl LogBuilder {
         Ok(Self { log, max_disk, stamp, sequences: Vec::new() })
     }
 
+    /// Appends the entries of the commit with this stream sequence.
     pub fn add(&mut self, sequence: u64, entries: &[u8]) -> Result<(), Error> {
         if self.log.segments().needs_spare_at(self.log.layout.segment_size()) {
             self.log.prepare_segment()?;
@@ -52,7 +53,7 @@ impl LogBuilder {
         self.open_with(Durability::Fsync, partition, wall)
     }
 
-    /// Opens it as a store that goes on writing to the stream, which begins at `first`.
+    /// Opens it as a store that goes on writing to the stream, whose oldest sequence is `first`.
     pub fn resume(
         self,
         replica: Box<dyn Replica>,
@@ -72,26 +73,20 @@ impl LogBuilder {
         partition: &Arc<Partition>,
         wall: u64,
     ) -> Result<(Store, Recovered), Error> {
-        Store::open(
-            Arc::clone(&self.log.disk),
-            Options { durability, max_disk: self.max_disk },
-            partition,
-            wall,
-        )
+        let options = Options { durability, max_disk: self.max_disk };
+        Store::open(Arc::clone(&self.log.disk), options, partition, wall)
     }
 }
 
 impl Store {
-    /// Gives entries that would restore all that is live, one at a time, each with its broker.
+    /// Calls `each` with entries that would restore all that is live, one at a time, each with its broker.
     pub fn export(
         &mut self,
         mut each: impl FnMut(BrokerId, &[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (mut at, end) = {
-            let segments = self.shared.log.segments();
-            (segments.start(), segments.end())
-        };
-        let Indexer { index, reader, .. } = &mut self.indexer;
+        let mut at = self.log().segments().start();
+        let end = self.log().segments().end();
+        let (index, reader) = self.indexer.index_and_reader();
         while at < end {
             let mut relocation = Relocation::read(reader, index, at, end, EXPORT_BYTES)?;
             while !relocation.check_copies(index, EXPORT_LOOKUPS)? {
@@ -99,13 +94,12 @@ impl Store {
             }
             index.unload_unchanged();
             let live = relocation.encode()?;
-            let mut rest = Entries(&live);
-            while let (before, Some(entry)) = (rest.0, rest.next()) {
+            for (entry, encoded) in entries_with_bytes(&live) {
                 if let (Entry::Message { broker, .. } | Entry::Put { broker, .. }, _) = entry? {
-                    each(broker, &before[..before.len() - rest.0.len()])?;
+                    each(broker, encoded)?;
                 }
             }
-            at = relocation.next;
+            at = relocation.source_end();
         }
         Ok(())
     }
