@@ -1,0 +1,147 @@
+//! How much room the disk has, and for what.
+//!
+//! As the disk fills, new state is refused first. What is left after that takes acknowledgements and
+//! deletions. The last part is for cleaning alone, so that cleaning can always give space back.
+
+use super::{Disk, Space};
+use crate::error::Error;
+
+const WARN_FROM_PERCENT: u64 = 80;
+/// The warning is given again only after use has dropped below this.
+const CLEAR_WARNING_BELOW_PERCENT: u64 = 75;
+/// New state is refused once only this fraction of the capacity is left besides the reserve. That margin
+/// grows with the disk, because on a full disk the whole log is rewritten each time a sixth of it has filled
+/// with dead entries.
+const MARGIN_DIVISOR: u64 = 64;
+/// The part of the reserve that is for the metadata store and for the log's empty records.
+const SMALL_WRITES_BYTES: u64 = 256 << 10;
+
+/// The sizes of segments and of the reserve. They are fixed at the start, from the disk's capacity.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    /// A segment takes no more records once it has this many bytes.
+    pub segment_bytes: u32,
+}
+
+impl Layout {
+    pub fn new(disk: &dyn Disk, max_disk: Option<u64>) -> Result<Self, Error> {
+        let Space { used, free } = disk.space().map_err(disk.io_error(""))?;
+        let capacity = (used + free).min(max_disk.unwrap_or(u64::MAX));
+        Ok(Self { segment_bytes: (capacity / 32).clamp(64 << 10, 8 << 20) as u32 })
+    }
+
+    pub fn segment_size(self) -> u64 {
+        self.segment_bytes.into()
+    }
+
+    /// Enough to copy one segment forward while another fills with acknowledgements.
+    pub fn reserve_bytes(self) -> u64 {
+        2 * self.segment_size() + SMALL_WRITES_BYTES
+    }
+
+    /// What a change to the metadata store that deletes nothing must leave of the reserve.
+    pub fn addition_floor(self) -> u64 {
+        self.reserve_bytes() - SMALL_WRITES_BYTES
+    }
+
+    /// What commits and checkpoints must leave of the reserve, so that cleaning can still write.
+    pub fn cleaning_floor(self) -> u64 {
+        self.segment_size() + self.segment_size() / 2
+    }
+}
+
+/// What the store's files take, in bytes.
+pub(crate) struct Usage {
+    pub log: u64,
+    pub largest_segment: u64,
+    pub index: u64,
+    /// What the next checkpoint may add to the index.
+    pub unsaved_index: u64,
+    /// What the index may grow by when cleaning has moved all that it refers to.
+    pub index_rewrite: u64,
+    pub reserve: u64,
+}
+
+/// By how many bytes the files may grow, for each purpose.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Room {
+    /// New messages, sessions, subscriptions and wills.
+    pub for_new_state: u64,
+    /// What existing sessions must log in order to take their messages.
+    pub for_draining: u64,
+    /// Any commit or checkpoint, including acknowledgements and deletions.
+    pub for_commits: u64,
+    pub for_cleaning: u64,
+    /// What the store could hold if it were empty.
+    pub capacity: u64,
+    /// The size that the reserve should have now.
+    pub reserve_target: u64,
+    percent_used: u64,
+}
+
+impl Room {
+    pub fn new(layout: Layout, usage: &Usage, Space { used, free }: Space, max_disk: Option<u64>) -> Self {
+        let files = usage.log + usage.index;
+        let within_limit = max_disk.unwrap_or(u64::MAX).saturating_sub(files);
+        let available = within_limit.min(free + usage.reserve);
+        let capacity = files + available;
+        let margin = layout.segment_size().max(capacity / MARGIN_DIVISOR);
+        let set_aside = layout.reserve_bytes()
+            + usage.unsaved_index
+            + usage.largest_segment.saturating_sub(layout.segment_size());
+        let percent_of_limit = max_disk.map_or(0, |limit| (files + layout.reserve_bytes()) * 100 / limit);
+        Self {
+            for_new_state: available.saturating_sub(set_aside + margin + usage.index_rewrite),
+            for_draining: available.saturating_sub(set_aside + margin / 2),
+            for_commits: available.saturating_sub(layout.cleaning_floor()),
+            for_cleaning: available,
+            capacity,
+            reserve_target: layout
+                .reserve_bytes()
+                .min(within_limit.saturating_sub(layout.segment_size() / 2))
+                .min(usage.reserve + free.saturating_sub(SMALL_WRITES_BYTES / 2)),
+            percent_used: (used * 100 / (used + free).max(1)).max(percent_of_limit),
+        }
+    }
+
+    /// Whether under a quarter of the capacity is left for new state.
+    pub fn is_low(&self) -> bool {
+        self.for_new_state < self.capacity / 4
+    }
+}
+
+/// Logs when the disk is nearly full, when it is full, and when that is over.
+#[derive(Default)]
+pub(crate) struct SpaceWarnings {
+    is_warning: bool,
+    is_full: bool,
+}
+
+impl SpaceWarnings {
+    pub fn update(&mut self, room: &Room, layout: Layout, disk: &dyn Disk) {
+        let folder = || disk.path("").display().to_string();
+        let percent = room.percent_used;
+        let was_warning = self.is_warning;
+        let threshold = if was_warning { CLEAR_WARNING_BELOW_PERCENT } else { WARN_FROM_PERCENT };
+        self.is_warning = percent >= threshold;
+        if self.is_warning && !was_warning {
+            tracing::warn!(
+                "the disk space for {} is over {WARN_FROM_PERCENT}% full ({percent}%). Drain or delete \
+                 backlogs, free space, or raise max_disk",
+                folder(),
+            );
+        }
+        let was_full = self.is_full;
+        let needed = if was_full { layout.segment_size() } else { layout.segment_size() / 4 };
+        self.is_full = room.for_new_state < needed;
+        match (was_full, self.is_full) {
+            (false, true) => tracing::error!(
+                "the disk space for {} is full. New persistent messages, sessions, subscriptions and wills are \
+                 refused with 0x97 until backlogs drain or space is freed",
+                folder(),
+            ),
+            (true, false) => tracing::info!("the disk has room again"),
+            _ => {}
+        }
+    }
+}
