@@ -12,15 +12,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirmq_engine::{BrokerId, Partition};
+use weirmq_registry::Registry;
+use weirmq_registry::registry::rows;
+use weirmq_registry::secrets::Digest;
+use weirmq_registry::timestamp::Timestamp;
 use weirmq_store::{
     DataDir, Disk, FORMAT_VERSION, MetadataChange, MetadataStore, Options, Snapshot, Stamp, Store,
 };
 
 use crate::cluster::Stores;
-use weirmq_registry::Registry;
-use weirmq_registry::moment::Timestamp;
-use weirmq_registry::registry::rows;
-use weirmq_registry::secrets::Digest;
 
 /// It is in a data directory for as long as a restore into it is unfinished.
 pub const RESTORING_FILE: &str = "restoring";

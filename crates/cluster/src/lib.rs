@@ -5,29 +5,29 @@
 //! NATS does all replication and consensus. Everything here rests on one operation: appending to a
 //! stream on the condition that it ends where the writer thinks. `docs/cluster.md` gives the promises.
 
-mod charter;
-mod directory;
+mod backup;
+mod commit_stream;
+mod config;
 mod error;
+mod membership;
+mod metadata;
 mod monitor;
 mod nats;
 mod node;
-mod roster;
+mod runner;
 mod supervisor;
 mod sync_check;
-mod tape;
-mod term;
-mod transfer;
 
 use std::sync::LazyLock;
 
 use tokio::runtime::{Builder, Runtime};
 
-pub use charter::{Charter, Cluster, Secrets};
+pub use backup::restore;
+pub use config::{Charter, Cluster, Secrets};
 pub use error::Error;
 pub use monitor::{MonitorSettings, MonitorUrl};
 pub use nats::{Access, NatsUrl};
 pub use node::{Identity, Node, Parts};
-pub use transfer::restore;
 
 /// The version of what this program writes to NATS. It reads all up to it.
 const FORMAT_VERSION: u32 = 1;

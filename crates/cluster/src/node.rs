@@ -12,15 +12,14 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use weirmq_api::backup::BackupError;
 use weirmq_api::cluster::{Stores, View};
-use weirmq_engine::Clock;
-use weirmq_engine::{IdSpace, Partition, Time};
+use weirmq_engine::{Clock, IdSpace, Partition, Time};
 use weirmq_net::{NodeId, WorkerPool};
 use weirmq_registry::{Hosting, Registry, Rows};
 use weirmq_store::{MetadataStore, ScratchDir, Snapshot, StoreHandle, StoreStats};
 
-use crate::directory::SharedDirectory;
 use crate::error::Result;
-use crate::roster::Member;
+use crate::membership::Member;
+use crate::metadata::SharedDirectory;
 use crate::supervisor::Supervisor;
 use crate::{Cluster, RUNTIME};
 
@@ -181,6 +180,6 @@ impl Stores for Shared {
     }
 
     fn snapshot(&self) -> Result<Snapshot, BackupError> {
-        Ok(crate::transfer::join_logs(self).map_err(weirmq_registry::Error::from)?)
+        Ok(crate::backup::join_logs(self).map_err(weirmq_registry::Error::from)?)
     }
 }

@@ -12,9 +12,9 @@ use weirmq_engine::Time;
 use weirmq_net::NodeId;
 
 use crate::error::{Error, Result};
+use crate::membership::{Member, Roster, Seat, Stage};
 use crate::node::Shared;
-use crate::roster::{Member, Roster, Seat, Stage};
-use crate::term::Term;
+use crate::runner::Term;
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 /// From when a renewal was sent.

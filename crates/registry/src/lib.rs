@@ -2,15 +2,15 @@
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 
-pub mod admission;
+pub mod auth;
 pub mod cluster;
 pub mod error;
-pub mod moment;
 pub mod names;
 pub mod registry;
 pub mod secrets;
+pub mod timestamp;
 
-pub use admission::Admission;
+pub use auth::Admission;
 pub use error::Error;
 pub use names::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name, parse_range};
 pub use registry::rows::USAGE as USAGE_KEYS;

@@ -22,10 +22,10 @@ use tokio::time::timeout;
 use tower::util::ServiceFn;
 use weirmq_engine::{Broker, BrokerId, Busy, CredentialId, Refusal, RefusedConnect};
 use weirmq_net::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
-
-use super::{Node, View};
 use weirmq_registry::Registry;
 use weirmq_registry::registry::Logins;
+
+use super::{Node, View};
 
 /// A connection between nodes that starts with this byte carries HTTP. A relay's starts with TLS itself.
 pub const HTTP_MARK: u8 = b'H';

@@ -2,8 +2,7 @@
 
 use std::net::SocketAddr;
 
-use weirmq_engine::BrokerId;
-use weirmq_engine::Busy;
+use weirmq_engine::{BrokerId, Busy};
 use weirmq_net::NodeId;
 use weirmq_registry::cluster::partition_of;
 

@@ -1,12 +1,12 @@
 //! Turning a client's history and live state into sentences with numbers and a cure.
 
+pub(crate) mod events;
 pub(crate) mod explain;
-pub(crate) mod fill;
-mod flow;
+mod flow_control;
+pub(crate) mod format;
+mod history;
 pub(crate) mod near_miss;
-mod past;
-pub(crate) mod story;
-pub(crate) mod words;
+pub(crate) mod queue_fill;
 
 use serde::Serialize;
 use weirmq_engine::{ClientView, Time};
@@ -29,9 +29,9 @@ impl Finding {
 
 /// What is wrong now comes first, and then what has gone wrong, latest first. A healthy client has none.
 pub fn examine(client: &ClientView, published: &mut Published, now: Time) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(flow::examine(client));
-    findings.extend(client.session.as_ref().and_then(|session| fill::examine(&session.fill)));
+    let mut findings = Vec::from_iter(flow_control::examine(client));
+    findings.extend(client.session.as_ref().and_then(|session| queue_fill::examine(&session.fill)));
     findings.extend(near_miss::examine(client, published, now));
-    findings.extend(past::examine(client, now));
+    findings.extend(history::examine(client, now));
     findings
 }

@@ -8,7 +8,7 @@ use weirmq_codec::topic::Filter;
 use weirmq_engine::{ClientView, RecentTopic, Time};
 
 use super::Finding;
-use super::words::ago;
+use super::format::ago;
 
 /// For one client. Its other subscriptions are most likely wrong in the same way.
 const MOST_FINDINGS: usize = 5;

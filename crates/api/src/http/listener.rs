@@ -20,9 +20,9 @@ use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use weirmq_net::OpenSockets;
 
-use super::Api;
-use super::auth::Peer;
 use super::problem::Problem;
+use crate::Api;
+use crate::auth::Peer;
 
 /// For the TLS handshake, and for the head of each request.
 const HEAD_TIME: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ const HEAD_TIME: Duration = Duration::from_secs(10);
 /// that long, unless the disk runs short of space.
 const STALL_TIME: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: usize = 64 << 10;
-pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves on a non-blocking socket until the future is dropped. One address may have a quarter of
 /// `most_connections`, and at least four.
@@ -40,7 +40,7 @@ pub async fn serve(
     tls: Option<Arc<rustls::ServerConfig>>,
     most_connections: usize,
 ) -> io::Result<()> {
-    let routes = super::routes(&api);
+    let routes = crate::routes::routes(&api);
     serve_routes(routes, |address| api.is_trusted_proxy(address), socket, tls, most_connections).await
 }
 
@@ -93,7 +93,7 @@ async fn serve_routes(
     }
 }
 
-pub(super) async fn converse(
+pub(crate) async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: SocketAddr,
     routes: Router,

@@ -4,7 +4,6 @@ use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-
 use weirmq_registry::Error;
 
 pub type Answer<T> = Result<T, Problem>;

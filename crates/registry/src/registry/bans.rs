@@ -9,7 +9,7 @@ use weirmq_store::MetadataChange;
 use super::rows::{self, BanRow, Target};
 use super::{Books, Expiring, hosted_mut};
 use crate::error::{Error, Result};
-use crate::moment::Timestamp;
+use crate::timestamp::Timestamp;
 
 /// For each broker, and for the server. Each change rebuilds their table.
 const MAX_BANS: usize = 50_000;

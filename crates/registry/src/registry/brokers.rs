@@ -11,7 +11,7 @@ use super::usage::Meter;
 use super::{Account, Books, Hosted, hosted_mut};
 use crate::cluster::partition_of;
 use crate::error::{Error, Result};
-use crate::moment::Timestamp;
+use crate::timestamp::Timestamp;
 use crate::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name};
 
 impl Books {

@@ -8,9 +8,9 @@ use weirmq_store::MetadataChange;
 use super::rows::{self, CredentialRow, RuleRow, ServerRow};
 use super::{Books, Expiring, Login, hosted_mut};
 use crate::error::{Error, Result};
-use crate::moment::Timestamp;
 use crate::names::{check_client_id, check_text, check_username, qualify};
 use crate::secrets::{Digest, Hashed, random_text};
+use crate::timestamp::Timestamp;
 use crate::{DEFAULT_BROKER, random_secret};
 
 /// Each is tried for each message, in both directions.

@@ -8,9 +8,9 @@ use weirmq_store::MetadataChange;
 use super::rows::{self, KeyRow, Purpose};
 use super::{Books, Expiring};
 use crate::error::{Error, Result};
-use crate::moment::Timestamp;
 use crate::names::check_text;
 use crate::secrets::{Digest, random_secret, random_text};
+use crate::timestamp::Timestamp;
 
 const LINK_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 const SIGN_IN_TIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);

@@ -33,7 +33,7 @@ use self::usage::Meter;
 pub use self::usage::Saving;
 use crate::cluster::Upstream;
 use crate::error::{Error, Result};
-use crate::moment::Timestamp;
+use crate::timestamp::Timestamp;
 
 /// What the configuration says about brokers.
 #[derive(Clone, Debug, PartialEq)]

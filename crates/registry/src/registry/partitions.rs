@@ -13,7 +13,7 @@ use super::usage::Meter;
 use super::{Books, Login, Registry};
 use crate::cluster::partition_of;
 use crate::error::{Error, Result};
-use crate::moment::Timestamp;
+use crate::timestamp::Timestamp;
 
 impl Registry {
     /// Runs a partition's brokers on `host`, with what its log holds. The directory must have been

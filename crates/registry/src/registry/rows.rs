@@ -10,8 +10,8 @@ use weirmq_engine::{Action, BrokerId, CredentialId, Effect};
 use weirmq_store::{MetadataChange, MetadataStore};
 
 use crate::error::{Error, Result};
-use crate::moment::Timestamp;
 use crate::secrets::{Digest, Hashed};
+use crate::timestamp::Timestamp;
 
 pub const SERVER_KEY: &str = "server";
 pub const ACCOUNTS: &str = "account/";

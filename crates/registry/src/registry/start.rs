@@ -10,7 +10,7 @@ use weirmq_store::{Recovered, Store};
 use super::rows::{self, BanRow, BrokerRow, CredentialRow, ServerRow};
 use super::{Books, Hosting, Registry, Rows};
 use crate::error::{Error, Result};
-use crate::moment::Timestamp;
+use crate::timestamp::Timestamp;
 use crate::{DEFAULT_BROKER, SANDBOX_BROKER};
 
 impl Registry {

@@ -6,7 +6,7 @@ use weirmq_store::{MetadataChange, MetadataStore};
 use super::rows::{self, Period, UsageRow};
 use super::{Books, Hosted, hosted_mut};
 use crate::error::Result;
-use crate::moment::Timestamp;
+use crate::timestamp::Timestamp;
 
 /// Long enough to look into all of last month. Months are kept for as long as their broker is.
 const HOURS_KEPT_DAYS: i64 = 62;

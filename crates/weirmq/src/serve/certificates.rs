@@ -8,7 +8,7 @@ use anyhow::Result;
 use rustls::ServerConfig;
 use weirmq_net::{ClientCas, ServerCertificate};
 
-use super::authority::Authority;
+use super::ca::Authority;
 use crate::config::{IdentityFiles, ListenerSettings, Settings};
 use crate::machine::reachable_at;
 

@@ -17,9 +17,9 @@ use weirmq_cluster::{Cluster, Identity, Node, Parts, Secrets};
 use weirmq_engine::Clock;
 use weirmq_net::{LINK_NAME, LinkKeys, ServerBuilder};
 
-use super::authority;
+use super::ca;
 use super::sockets::{Sockets, explain};
-use super::waiting::Waiting;
+use super::unready::Waiting;
 use crate::config::{ClusterSettings, Settings};
 use crate::files::{self, TOKEN_FILE};
 use crate::machine::host_name;
@@ -136,11 +136,11 @@ async fn keep_trying(
 
 /// What a new cluster would be founded with: the token and authority in a data directory, or else new ones.
 pub fn secrets(data_dir: &Path) -> Result<Secrets> {
-    let [file, key_file] = authority::files(data_dir);
+    let [file, key_file] = ca::files(data_dir);
     let [ca_certificate, ca_key] = match file.exists() {
-        true => authority::Authority::open(data_dir)
+        true => ca::Authority::open(data_dir)
             .and_then(|_| Ok([fs::read_to_string(file)?, fs::read_to_string(key_file)?]))?,
-        false => authority::generate()?,
+        false => ca::generate()?,
     };
     let token = data_dir.join(TOKEN_FILE).exists().then(|| files::read_token(data_dir)).transpose()?;
     let link = rcgen::generate_simple_self_signed([LINK_NAME.to_owned()])?;
@@ -156,7 +156,7 @@ pub fn secrets(data_dir: &Path) -> Result<Secrets> {
 /// Puts the cluster's token and authority where a single server has its own.
 fn install(data_dir: &Path, secrets: &Secrets) -> Result<LinkKeys> {
     files::write_whole(&data_dir.join(TOKEN_FILE), &format!("{}\n", secrets.operator_token), 0o600)?;
-    authority::install(data_dir, &secrets.ca_certificate, &secrets.ca_key)?;
+    ca::install(data_dir, &secrets.ca_certificate, &secrets.ca_key)?;
     let certificate = CertificateDer::from_pem_slice(secrets.link_certificate.as_bytes())?;
     Ok(LinkKeys::new(certificate, PrivateKeyDer::from_pem_slice(secrets.link_key.as_bytes())?)?)
 }

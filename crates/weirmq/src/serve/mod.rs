@@ -1,14 +1,14 @@
 //! `weirmq serve` and `weirmq check`.
 
-mod authority;
-mod backing;
 mod banner;
+mod ca;
 mod certificates;
 mod cluster;
 mod logging;
 mod running;
 mod sockets;
-mod waiting;
+mod storage;
+mod unready;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -20,18 +20,16 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
-
-use weirmq_api::backup;
-use weirmq_api::{self as http, Api, Token};
+use weirmq_api::{self as http, Api, Token, backup};
 use weirmq_net::{AddressLimiter, ClientCas, Listener, Server, ServerBuilder, ServerCertificate};
 use weirmq_registry::Admission;
 use weirmq_store::{DataDir, Reserve};
 
-use self::backing::{Backing, Opened};
 use self::certificates::Certificates;
 pub use self::cluster::secrets;
 use self::running::Running;
 use self::sockets::Sockets;
+use self::storage::{Backing, Opened};
 use crate::config::{Flags, Settings};
 use crate::files::{self, TOKEN_FILE, URL_FILE};
 use crate::terminal::say;

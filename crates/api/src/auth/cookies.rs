@@ -1,0 +1,70 @@
+//! The cookie of a sign-in, and making sure that only the portal's own pages can use it.
+
+use std::sync::Arc;
+
+use axum::http::{HeaderMap, HeaderName, Method, StatusCode, header};
+use cookie::{Cookie, SameSite};
+use time::Duration;
+use weirmq_registry::registry::rows::{KeyRow, Purpose};
+use weirmq_registry::timestamp::Timestamp;
+
+use crate::Api;
+use crate::http::problem::{Answer, Problem};
+
+/// A form cannot send a header, and another site's script would need a permission that is never given.
+const PORTAL_HEADER: &str = "x-weirmq-portal";
+
+pub type SetCookie = [(HeaderName, String); 1];
+
+/// The sign-in whose cookie a request has.
+pub fn sign_in(api: &Api, headers: &HeaderMap) -> Option<Arc<KeyRow>> {
+    let lines =
+        headers.get_all(header::COOKIE).into_iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
+    let cookie = lines.flat_map(Cookie::split_parse).flatten().find(|cookie| cookie.name() == name(api))?;
+    api.find_key(cookie.value()).filter(|key| matches!(key.purpose, Purpose::SignIn { .. }))
+}
+
+pub fn set(api: &Api, (secret, key): (String, Arc<KeyRow>)) -> SetCookie {
+    build(api, secret, key.expires_at.map_or(Duration::ZERO, |at| at.0 - Timestamp::now().0))
+}
+
+pub fn clear(api: &Api) -> SetCookie {
+    build(api, String::new(), Duration::ZERO)
+}
+
+fn build(api: &Api, value: String, age: Duration) -> SetCookie {
+    let cookie = Cookie::build((name(api), value)).path("/").http_only(true).same_site(SameSite::Strict);
+    let is_https = api.site.read().is_https();
+    [(header::SET_COOKIE, cookie.secure(is_https).max_age(age).to_string())]
+}
+
+/// With the prefix, a browser lets no neighbouring host name set it.
+fn name(api: &Api) -> &'static str {
+    if api.site.read().is_https() { "__Host-weirmq" } else { "weirmq" }
+}
+
+/// Refuses what a browser says has come from a page elsewhere. SameSite alone would let through
+/// another port or subdomain of the same site.
+pub fn check_origin(api: &Api, headers: &HeaderMap) -> Answer<()> {
+    let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let is_own = match (text("sec-fetch-site"), text("origin")) {
+        (Some(site), _) => matches!(site, "same-origin" | "none"),
+        (None, Some(origin)) => {
+            origin.split_once("://").is_some_and(|(_, host)| Some(host) == text("host"))
+                || origin == api.site.read().url
+        }
+        (None, None) => true,
+    };
+    let cure = "this request comes from another site's page. Use the portal itself, or a token";
+    if is_own { Ok(()) } else { Err(Problem::new(StatusCode::FORBIDDEN, cure)) }
+}
+
+/// What a request needs for its cookie to count.
+pub fn check_is_from_portal(api: &Api, method: &Method, headers: &HeaderMap) -> Answer<()> {
+    check_origin(api, headers)?;
+    let cure = "a change that is made with a cookie needs the header X-WeirMQ-Portal; or use a token";
+    match method.is_safe() || headers.contains_key(PORTAL_HEADER) {
+        true => Ok(()),
+        false => Err(Problem::new(StatusCode::FORBIDDEN, cure)),
+    }
+}

@@ -1,0 +1,135 @@
+//! Who is calling. Every route but the open ones passes through here.
+
+pub mod caller;
+pub mod cookies;
+pub mod passwords;
+pub mod throttles;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, RawPathParams, Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use weirmq_registry::registry::rows::Purpose;
+use weirmq_registry::secrets::Digest;
+
+use self::caller::Caller;
+use crate::Api;
+use crate::http::problem::{Answer, Problem};
+use crate::routes::link::Forwarded;
+
+/// A shorter token might be guessed, so an address that has failed too often may not try it.
+const SAFE_TOKEN_BYTES: usize = 24;
+
+/// The operator's token.
+pub struct Token {
+    digest: Digest,
+    is_short: bool,
+}
+
+impl Token {
+    pub fn new(text: &str) -> Self {
+        let is_short = text.len() < SAFE_TOKEN_BYTES;
+        if is_short {
+            tracing::warn!(
+                "the operator's token is short enough to be guessed; use at least {SAFE_TOKEN_BYTES} random characters"
+            );
+        }
+        Self { digest: Digest::of(text.as_bytes()), is_short }
+    }
+}
+
+/// The other end of a request's connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Peer(pub std::net::SocketAddr);
+
+/// Where a request comes from. Behind a trusted proxy, that is the client that the proxy names.
+#[derive(Clone, Copy)]
+pub(crate) struct Address(pub IpAddr);
+
+impl FromRequestParts<Arc<Api>> for Address {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Answer<Self> {
+        let Peer(peer) = *parts.extensions.get().expect("the listener names the peer");
+        Ok(Self(client_address(peer.ip(), &parts.headers, |address| api.is_trusted_proxy(address))))
+    }
+}
+
+/// Finds the caller. Where the path names a broker that is not theirs, the request ends here.
+pub(crate) async fn authenticate(
+    State(api): State<Arc<Api>>,
+    Address(address): Address,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    let (mut parts, body) = request.into_parts();
+    let mut caller = match parts.headers.get(header::AUTHORIZATION) {
+        _ if parts.extensions.get::<Forwarded>().is_some_and(|by| by.is_operator) => {
+            Caller::new(&api, address, None)
+        }
+        Some(value) if let Some(token) = bearer(value.to_str().unwrap_or_default()) => {
+            by_token(&api, token, address)?
+        }
+        _ => by_cookie(&api, &parts, address)?,
+    };
+    if !caller.is_operator() {
+        api.throttles.count_request(&caller.account, &parts, api.now())?;
+        let params = RawPathParams::from_request_parts(&mut parts, &()).await;
+        let params = params.map_err(|no| Problem::new(no.status(), no.body_text()))?;
+        caller.broker = params.iter().find(|(name, _)| *name == "broker").map(|(_, value)| value.into());
+        caller.with_books(|_, _| Ok(())).await?;
+    }
+    parts.extensions.insert(caller);
+    Ok(next.run(Request::from_parts(parts, body)).await)
+}
+
+/// For the routes that are about the server as a whole.
+pub(crate) async fn admit_operator(caller: Caller, request: Request, next: Next) -> Answer<Response> {
+    caller.require_operator("use this route")?;
+    Ok(next.run(request).await)
+}
+
+fn bearer(value: &str) -> Option<&str> {
+    value
+        .split_once(' ')
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, token)| token.trim())
+}
+
+fn by_token(api: &Arc<Api>, given: &str, address: IpAddr) -> Answer<Caller> {
+    if let Some(key) = api.find_key(given).filter(|key| matches!(key.purpose, Purpose::Token { .. })) {
+        return Ok(Caller::new(api, address, Some(&key)));
+    }
+    if !(api.token.is_short && api.has_failed_too_often(address)) && api.token.digest.is_of(given.as_bytes())
+    {
+        return Ok(Caller::new(api, address, None));
+    }
+    api.count_failure(address)?;
+    Err(Problem::new(StatusCode::UNAUTHORIZED, "the token is wrong, has expired or has been revoked"))
+}
+
+fn by_cookie(api: &Arc<Api>, parts: &Parts, address: IpAddr) -> Answer<Caller> {
+    let cure = "sign in, or send a token as `Authorization: Bearer TOKEN`";
+    let key =
+        cookies::sign_in(api, &parts.headers).ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, cure))?;
+    cookies::check_is_from_portal(api, &parts.method, &parts.headers)?;
+    Ok(Caller::new(api, address, Some(&key)))
+}
+
+/// Follows `X-Forwarded-For` from the right, for as long as a trusted proxy wrote it.
+fn client_address(peer: IpAddr, headers: &HeaderMap, is_trusted: impl Fn(IpAddr) -> bool) -> IpAddr {
+    let lines = headers.get_all("x-forwarded-for");
+    let hops = lines.iter().rev().flat_map(|line| line.to_str().unwrap_or_default().rsplit(','));
+    let mut hops = hops.map_while(|hop| hop.trim().parse::<IpAddr>().ok());
+    let mut address = peer;
+    while is_trusted(address)
+        && let Some(hop) = hops.next()
+    {
+        address = hop.to_canonical();
+    }
+    address
+}

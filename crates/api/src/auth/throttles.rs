@@ -1,0 +1,109 @@
+//! How often an address may guess or sign up, and how often an account may call.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use parking_lot::Mutex;
+use weirmq_engine::{Time, address_key};
+use weirmq_net::KeyedRates;
+
+use crate::Api;
+use crate::http::problem::{Answer, Problem};
+
+/// At one account's password, or at the invite code, from one address.
+const GUESSES_PER_MINUTE: u64 = 10;
+/// The same from all addresses. Past it, only a first try gets through, so that the owner still can.
+const GUESSES_PER_ACCOUNT: u64 = 60;
+/// A page of the portal makes about 200.
+const REQUESTS_PER_MINUTE: u64 = 6000;
+/// Most take a sync of the directory, which all brokers share.
+const CHANGES_PER_MINUTE: u64 = 1200;
+
+pub struct Throttles {
+    failures: Mutex<KeyedRates<IpAddr>>,
+    /// By account, from one address and from all.
+    guesses: Mutex<KeyedRates<(Option<IpAddr>, String)>>,
+    sign_ups: Mutex<KeyedRates<IpAddr>>,
+    /// By account, and by whether they are changes.
+    requests: Mutex<KeyedRates<(String, bool)>>,
+}
+
+impl Default for Throttles {
+    fn default() -> Self {
+        let (failures, guesses, requests) = Default::default();
+        Self {
+            failures,
+            guesses,
+            requests,
+            sign_ups: Mutex::new(KeyedRates::over(Duration::from_secs(60 * 60))),
+        }
+    }
+}
+
+impl Throttles {
+    pub(crate) fn count_request(&self, account: &str, request: &Parts, now: Time) -> Answer<()> {
+        // The plan has a rate of its own for those.
+        let is_change = !(request.method.is_safe() || request.uri.path().ends_with("/publish"));
+        let (limit, kind) =
+            if is_change { (CHANGES_PER_MINUTE, "changes") } else { (REQUESTS_PER_MINUTE, "requests") };
+        let turn = self.requests.lock().book((account.into(), is_change), limit, now, now);
+        turn.map(drop).ok_or_else(|| too_many(format_args!("this account is over {limit} {kind} a minute")))
+    }
+}
+
+impl Api {
+    pub(crate) fn has_failed_too_often(&self, address: IpAddr) -> bool {
+        let limit = self.guard.limits().failed_logins_per_minute;
+        self.throttles.failures.lock().is_spent(&address_key(address), limit, self.now())
+    }
+
+    pub(crate) fn count_failure(&self, address: IpAddr) -> Answer<()> {
+        let (limit, now) = (self.guard.limits().failed_logins_per_minute, self.now());
+        if self.throttles.failures.lock().book(address_key(address), limit, now, now).is_some() {
+            return Ok(());
+        }
+        self.guard.warn(address, "failed_logins_per_minute", now);
+        Err(too_many(format_args!(
+            "this address is over {limit} failed logins a minute (failed_logins_per_minute)"
+        )))
+    }
+
+    /// Counts a try at a secret before it is checked, so that many at once gain nothing.
+    pub(crate) fn count_guess(&self, address: IpAddr, account: &str) -> Answer<()> {
+        let (own, all, now) =
+            ((Some(address_key(address)), account.into()), (None, account.into()), self.now());
+        let mut guesses = self.throttles.guesses.lock();
+        let is_first = guesses.get(&own).is_clear(now);
+        let is_within = guesses.book(own, GUESSES_PER_MINUTE, now, now).is_some()
+            && (guesses.book(all, GUESSES_PER_ACCOUNT, now, now).is_some() || is_first);
+        drop(guesses);
+        if is_within {
+            self.count_failure(address)
+        } else {
+            Err(too_many("too many wrong tries; wait a minute"))
+        }
+    }
+
+    /// Takes back the count of a try that was right.
+    pub(crate) fn forgive_guess(&self, address: IpAddr, account: &str) {
+        let (key, limit) = (address_key(address), self.guard.limits().failed_logins_per_minute);
+        self.throttles.guesses.lock().refund(&(Some(key), account.into()), GUESSES_PER_MINUTE);
+        self.throttles.failures.lock().refund(&key, limit);
+    }
+
+    pub(crate) fn count_sign_up(&self, address: IpAddr) -> Answer<()> {
+        let (limit, now) = (self.guard.limits().sign_ups_per_hour, self.now());
+        let turn = self.throttles.sign_ups.lock().book(address_key(address), limit, now, now);
+        turn.map(drop).ok_or_else(|| {
+            too_many(format_args!(
+                "this address is over {limit} sign-ups an hour (sign_ups_per_hour); try later"
+            ))
+        })
+    }
+}
+
+fn too_many(detail: impl ToString) -> Problem {
+    Problem::new(StatusCode::TOO_MANY_REQUESTS, detail)
+}

@@ -1,0 +1,101 @@
+//! A history's records in words.
+
+use std::time::Duration;
+
+use weirmq_codec::{MAX_PACKET_BYTES, Version};
+use weirmq_engine::{ClaimedIdentity, ConnectionParams, HistoryEvent, RateKey, RefusedTopic};
+
+use super::format::span;
+
+/// A word for its kind, and a phrase.
+pub fn tell(note: &HistoryEvent) -> (&'static str, String) {
+    let denied = |RefusedTopic { topic, refusal }: &RefusedTopic| {
+        format!("{topic:?}: {}: {}", refusal.code(), refusal)
+    };
+    match note {
+        HistoryEvent::Connected(peer, greeting) => {
+            ("connected", format!("from {peer} with {}", terms(greeting)))
+        }
+        HistoryEvent::Refused(rebuff) => {
+            let who = match &rebuff.identity {
+                ClaimedIdentity::Anonymous => "without a username".into(),
+                ClaimedIdentity::UnknownUser => "with an unknown username".into(),
+                ClaimedIdentity::User(name) => format!("as {name:?}"),
+            };
+            ("refused", format!("from {} {who}: {}: {}", rebuff.peer, rebuff.refusal.code(), rebuff.refusal))
+        }
+        HistoryEvent::Disconnected(cause) => (
+            "disconnected",
+            cause.reason_code().map_or_else(|| cause.to_string(), |code| format!("{code}: {cause}")),
+        ),
+        HistoryEvent::TakenOver(peers) => {
+            ("taken_over", format!("{} took the client id from {}", peers[1], peers[0]))
+        }
+        HistoryEvent::SessionExpired(seconds) => {
+            ("session_ended", format!("it was away for its session expiry of {}", lasting(*seconds)))
+        }
+        HistoryEvent::SessionDiscarded => {
+            ("session_ended", "by a clean start, by the client's choice or by an operator".into())
+        }
+        HistoryEvent::SubscriptionRefused(denial) => ("subscription_refused", denied(denial)),
+        HistoryEvent::NoLocalOnShared(filter) => {
+            ("subscription_refused", format!("{filter:?}: No Local is not allowed on a shared subscription"))
+        }
+        HistoryEvent::RetainHandlingWithoutEffect(filter) => {
+            ("subscribed", format!("{filter:?} with Retain Handling 1, on a new session"))
+        }
+        HistoryEvent::SubscriptionLowered(filter, asked, given) => (
+            "subscribed",
+            format!("{filter:?} with QoS {} in place of {} (max_qos)", *given as u8, *asked as u8),
+        ),
+        HistoryEvent::PublishRefused(denial) => ("publish_refused", denied(denial)),
+        HistoryEvent::Dropped(reason) => ("dropped", reason.name().into()),
+        HistoryEvent::MessageLowered(topic, published, sent) => {
+            ("sent", format!("{topic:?} at QoS {} in place of {}", *sent as u8, *published as u8))
+        }
+        HistoryEvent::Qos0Burst(window) => {
+            ("sent", format!("more QoS 0 messages in a second than its window of {window}"))
+        }
+        HistoryEvent::Echo => ("sent", "a message of its own".into()),
+        HistoryEvent::HeldBack(limit) => {
+            ("slowed", format!("it filled the server's window of {limit} (receive_maximum)"))
+        }
+        HistoryEvent::Overran(limit) => {
+            ("slowed", format!("it went beyond the server's window of {limit} (receive_maximum)"))
+        }
+        HistoryEvent::Slowed(limit, RateKey::Client) => {
+            ("slowed", format!("to {limit} publishes a second (client_messages_per_second)"))
+        }
+        HistoryEvent::Slowed(limit, RateKey::Broker) => {
+            ("slowed", format!("the broker is at {limit} publishes a second (messages_per_second)"))
+        }
+    }
+}
+
+fn terms(greeting: &ConnectionParams) -> String {
+    let ConnectionParams { version, keep_alive, receive_maximum, window, max_packet_size, .. } = *greeting;
+    let session = match greeting {
+        ConnectionParams { session_present: true, .. } => "session resumed",
+        ConnectionParams { clean_start: true, .. } => "clean start",
+        _ => "no session to resume",
+    };
+    let mut text = format!(
+        "MQTT {version}, {session}, session expiry {}, keep alive {keep_alive} s",
+        lasting(greeting.session_expiry)
+    );
+    text.extend((version == Version::V5).then(|| format!(", Receive Maximum {receive_maximum}")));
+    text.extend((window < receive_maximum).then(|| format!(", max_in_flight {window}")));
+    text.extend(
+        (max_packet_size < MAX_PACKET_BYTES as u32)
+            .then(|| format!(", Maximum Packet Size {max_packet_size}")),
+    );
+    text
+}
+
+fn lasting(seconds: u32) -> String {
+    match seconds {
+        0 => "0".into(),
+        u32::MAX => "never".into(),
+        _ => span(Duration::from_secs(seconds.into())),
+    }
+}

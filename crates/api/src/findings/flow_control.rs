@@ -1,0 +1,140 @@
+//! What is holding up a client's messages at this moment.
+
+use std::time::Duration;
+
+use weirmq_codec::Version;
+use weirmq_engine::{ClientView, ConnectionView, INITIAL_WINDOW, SessionView};
+
+use super::Finding;
+use super::format::{messages, span};
+
+/// A wait that is shorter than this is an ordinary burst.
+const PERSISTS: Duration = Duration::from_secs(1);
+/// A message that has been unacknowledged this long is overdue, unless the client always takes that long.
+const OVERDUE_IN_FULL_WINDOW: Duration = Duration::from_secs(2);
+const OVERDUE: Duration = Duration::from_secs(5);
+
+pub(super) fn examine(client: &ClientView) -> Option<Finding> {
+    let session = client.session.as_ref()?;
+    connected(session, session.connection.as_ref()?)
+}
+
+fn connected(session: &SessionView, connection: &ConnectionView) -> Option<Finding> {
+    let oldest = connection.oldest_in_flight.unwrap_or_default();
+    let is_late = |least: Duration| oldest >= least.max(connection.ack_time.unwrap_or_default() * 3);
+    let is_backed_up = session.oldest_queued.is_some_and(|age| age >= PERSISTS);
+    let (in_flight, version) = (session.in_flight, connection.version);
+    if connection.is_window_full && (is_backed_up || is_late(OVERDUE_IN_FULL_WINDOW)) {
+        let pace = connection.ack_time.filter(|_| !is_late(PERSISTS));
+        Some(Finding::new("window_full", describe_window(session, connection, pace)))
+    } else if version != Version::V5 && in_flight > INITIAL_WINDOW.into() && oldest >= PERSISTS {
+        let message = format_args!(
+            "MQTT {version} has no Receive Maximum, and this client's window was widened while it answered promptly. It \
+             has now been sent {in_flight} messages that it has not acknowledged, the oldest {} ago. Set max_in_flight on \
+             its credential or in the plan, or move it to MQTT 5.",
+            span(oldest)
+        );
+        Some(Finding::new("mqtt5_features_unavailable", message))
+    } else if connection.is_congested && (is_backed_up || oldest >= PERSISTS) {
+        let message = format_args!(
+            "This client is not reading its connection as fast as messages come, and {}. Check its network, and that \
+             it does no slow work in its message handler.",
+            messages(session.queued, "is waiting", "are waiting")
+        );
+        Some(Finding::new("slow_consumer", message))
+    } else {
+        is_late(OVERDUE).then(|| {
+            let message = format_args!(
+                "{}, the oldest for {}. Check that the client acknowledges each one, also when handling it fails.",
+                messages(in_flight, "is unacknowledged", "are unacknowledged"),
+                span(oldest)
+            );
+            Finding::new("not_acknowledging", message)
+        })
+    }
+}
+
+/// `pace` is how long acknowledgements take, unless they have stopped.
+fn describe_window(session: &SessionView, connection: &ConnectionView, pace: Option<Duration>) -> String {
+    let (window, queued) = (connection.window, session.queued);
+    let (limit, cure) = if window < connection.max_window {
+        (
+            "Its window",
+            "Before MQTT 5 it widens only while acknowledgements are prompt and below QoS 2. Acknowledge sooner",
+        )
+    } else if window < connection.receive_maximum || connection.version != Version::V5 {
+        ("max_in_flight", "Raise max_in_flight")
+    } else {
+        ("Receive Maximum", "Raise Receive Maximum")
+    };
+    let waiting = if queued == 1 { "1 is waiting".into() } else { format!("{queued} are waiting") };
+    let Some(pace) = pace else {
+        return format!(
+            "{limit} is {window} and the window is full and stalled: its oldest message has been unacknowledged for {}. \
+             {waiting}. Check that the client acknowledges each message, also when handling it fails.",
+            span(connection.oldest_in_flight.unwrap_or_default())
+        );
+    };
+    let rate = f64::from(window) / pace.as_secs_f64().max(0.001);
+    let gets = if rate >= 1.5 {
+        format!("{rate:.0} messages a second")
+    } else {
+        format!("one message every {}", span(Duration::from_secs_f64(1.0 / rate)))
+    };
+    format!(
+        "{limit} is {window} and acknowledgements take {}, so this client gets about {gets}. {waiting}, about {}. \
+         {cure}, or set a message expiry.",
+        span(pace),
+        span(Duration::from_secs_f64(queued as f64 / rate))
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use weirmq_engine::{CredentialId, QueueFill, QueueFull};
+
+    use super::*;
+
+    #[test]
+    fn a_full_window_is_put_in_numbers() {
+        let half_a_second = Some(Duration::from_millis(500));
+        let connection = ConnectionView {
+            version: Version::V5,
+            keep_alive: 60,
+            receive_maximum: 5,
+            max_window: 5,
+            window: 5,
+            is_window_full: true,
+            oldest_in_flight: half_a_second,
+            ack_time: half_a_second,
+            is_congested: false,
+        };
+        let mut session = SessionView {
+            credential: CredentialId::ANONYMOUS,
+            peer: None,
+            connection: Some(connection),
+            session_expiry: 0,
+            expires_in: None,
+            subscriptions: Vec::new(),
+            in_flight: 5,
+            queued: 195,
+            oldest_queued: half_a_second,
+            storage: 0,
+            fill: QueueFill {
+                bytes: 0,
+                max_bytes: 1,
+                messages: 195,
+                max_messages: u64::MAX,
+                when_full: QueueFull::Reject,
+                is_persistent: false,
+            },
+        };
+        assert!(connected(&session, &connection).is_none());
+        session.oldest_queued = Some(PERSISTS);
+        assert_eq!(
+            connected(&session, &connection).unwrap().message,
+            "Receive Maximum is 5 and acknowledgements take 500 ms, so this client gets about 10 messages a second. \
+             195 are waiting, about 20 s. Raise Receive Maximum, or set a message expiry."
+        );
+    }
+}

@@ -1,0 +1,389 @@
+//! What has gone wrong for a client, going by its history.
+
+use std::mem::discriminant;
+use std::time::Duration;
+
+use weirmq_codec::topic::Filter;
+use weirmq_codec::{QoS, ReasonCode};
+use weirmq_engine::{
+    ClaimedIdentity, ClientView, DisconnectReason, DropReason, HistoryEvent, HistoryRecord, Quota, RateKey,
+    Refusal, RefusedConnect, RefusedTopic, Time,
+};
+
+use super::Finding;
+use super::format::{ago, messages, span, when};
+
+/// How long something stays a finding while its client is connected. One that is not keeps what
+/// happened from its last connection on, for as long as it has a history.
+const REMEMBERED: Duration = Duration::from_secs(60 * 60);
+/// Takeovers are a fight if there are this many, and they come at least this often.
+const FIGHT: (u64, Duration) = (3, Duration::from_secs(90));
+/// A publisher that has filled the window fewer times than this has only sent a burst.
+const OFTEN: u64 = 3;
+
+pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
+    let records = &client.history.records;
+    let last_connect = records.iter().rposition(|record| matches!(record.event, HistoryEvent::Connected(..)));
+    let is_connected = client.session.as_ref().is_some_and(|session| session.connection.is_some());
+    let (mut findings, mut told) = (Vec::new(), Vec::new());
+    for (index, record) in records.iter().enumerate().rev() {
+        let has_returned = last_connect.is_some_and(|last| last > index);
+        let is_current = now <= record.last + REMEMBERED || !(is_connected || has_returned);
+        // An earlier spell of the same adds nothing.
+        let kind = (
+            discriminant(&record.event),
+            record.event.code(),
+            if let HistoryEvent::Dropped(why) = record.event { Some(why) } else { None },
+        );
+        if is_current && !told.contains(&kind) {
+            told.push(kind);
+            findings.extend(Case { client, record, has_returned, now }.finding());
+        }
+    }
+    findings
+}
+
+struct Case<'a> {
+    client: &'a ClientView,
+    record: &'a HistoryRecord,
+    /// The client has connected since.
+    has_returned: bool,
+    now: Time,
+}
+
+impl Case<'_> {
+    fn finding(&self) -> Option<Finding> {
+        let (record, when, last) =
+            (self.record, when(self.record, self.now), ago(self.record.last, self.now));
+        let (code, message) = match &record.event {
+            HistoryEvent::Refused(rebuff) if !self.has_returned => refused(rebuff, &when),
+            HistoryEvent::Disconnected(cause) => self.disconnected(*cause, &when)?,
+            HistoryEvent::TakenOver(peers) if self.is_fight() => (
+                "takeover_loop",
+                format!(
+                    "This client id has been taken over {} times in {}, last {last} by {} from {}. Two clients are using it, and each \
+                     disconnects the other. Give each its own client id.",
+                    record.count,
+                    span(record.last.until(record.first)),
+                    peers[1],
+                    peers[0]
+                ),
+            ),
+            HistoryEvent::SessionExpired(seconds) => (
+                "session_expired",
+                format!(
+                    "Its session ended {last}, with its subscriptions, because it was away for longer than its session expiry of {}. \
+                     Ask for a longer one, up to the plan's max_session_expiry.",
+                    span(Duration::from_secs((*seconds).into()))
+                ),
+            ),
+            HistoryEvent::SubscriptionRefused(denial) if self.granted(&denial.topic).is_none() => {
+                subscription_refused(denial, &when)
+            }
+            HistoryEvent::NoLocalOnShared(filter) if self.granted(filter).is_none() => (
+                "no_local_on_shared",
+                format!(
+                    "It subscribed to {filter:?} with No Local ({when}). MQTT forbids that on a shared subscription, so it was \
+                     disconnected with 0x82. Leave out No Local."
+                ),
+            ),
+            HistoryEvent::RetainHandlingWithoutEffect(filter) if !self.has_returned => (
+                "retain_handling_with_clean_session",
+                format!(
+                    "It subscribes to {filter:?} with Retain Handling 1, but its session is new at each connection, so it gets the \
+                     retained messages every time. Connect without Clean Start and with a session expiry, or use Retain Handling 2."
+                ),
+            ),
+            HistoryEvent::SubscriptionLowered(filter, asked, given)
+                if self.granted(filter).is_none_or(|qos| qos < *asked) =>
+            {
+                (
+                    "qos_downgraded",
+                    format!(
+                        "It asked for QoS {} on {filter:?} and was granted {}, the plan's max_qos. Move the broker to a plan that allows more.",
+                        *asked as u8, *given as u8
+                    ),
+                )
+            }
+            HistoryEvent::MessageLowered(topic, published, sent) if !self.now_gets(topic, *published) => (
+                "qos_downgraded",
+                format!(
+                    "{} sent to it at a lower QoS than was published, because its subscription asks for less: last {topic:?}, at QoS {} in \
+                     place of {}. {} Subscribe with QoS {} if that matters.",
+                    messages(record.count, "was", "were"),
+                    *sent as u8,
+                    *published as u8,
+                    if sent.is_acknowledged() {
+                        "Such messages may arrive twice."
+                    } else {
+                        "Such messages are neither repeated nor kept while it is away."
+                    },
+                    *published as u8
+                ),
+            ),
+            HistoryEvent::PublishRefused(denial) => publish_refused(denial, &when),
+            HistoryEvent::Dropped(reason) => self.dropped(*reason, &last)?,
+            HistoryEvent::Qos0Burst(window) => (
+                "qos0_unlimited_by_window",
+                format!(
+                    "Its window is {window}, but it was sent more than that within a second ({when}), at QoS 0. Receive Maximum \
+                     limits only QoS 1 and 2. Both publish and subscribe with QoS 1."
+                ),
+            ),
+            HistoryEvent::Echo if self.is_before_mqtt5() => (
+                "mqtt5_features_unavailable",
+                format!(
+                    "{} back to it, last {last}, because it subscribes to what it publishes. Before MQTT 5 there is no No Local. Use \
+                     separate topics for the two directions, or move it to MQTT 5.",
+                    messages(record.count, "of its own has come", "of its own have come")
+                ),
+            ),
+            HistoryEvent::HeldBack(limit)
+                if record.count >= OFTEN && !self.has(|note| matches!(note, HistoryEvent::Overran(_))) =>
+            {
+                (
+                    "held_back_by_window",
+                    format!(
+                        "It has had all of the server's {limit} publishes unacknowledged ({when}), so it publishes no faster than they are \
+                     answered. Nothing is lost. Raise receive_maximum in the plan, or publish over more connections."
+                    ),
+                )
+            }
+            HistoryEvent::Overran(limit) => (
+                "ignores_receive_maximum",
+                format!(
+                    "It has sent more than the server's Receive Maximum of {limit} publishes without waiting for answers ({when}). It is \
+                     slowed and loses nothing here, but other servers disconnect it with 0x93. Limit its messages in flight to {limit}."
+                ),
+            ),
+            HistoryEvent::Slowed(limit, key) => {
+                let (who, key) = match key {
+                    RateKey::Client => ("it is", "client_messages_per_second"),
+                    RateKey::Broker => ("the broker's clients together are", "messages_per_second"),
+                };
+                let slowed = messages(record.count, "of its own was", "of its own were");
+                let cure = "Nothing is lost. Publish less often, or move the broker to a larger plan.";
+                (
+                    "rate_limited",
+                    format!(
+                        "{slowed} slowed, last {last}, because {who} over {limit} publishes a second ({key}). {cure}"
+                    ),
+                )
+            }
+            _ => return None,
+        };
+        Some(Finding::new(code, message))
+    }
+
+    fn disconnected(&self, cause: DisconnectReason, when: &str) -> Option<(&'static str, String)> {
+        let code = cause.reason_code()?;
+        let (kind, cure) = match cause {
+            DisconnectReason::KeepAliveTimeout(_) => (
+                "keep_alive_timeout",
+                "Check its power and network, and that nothing blocks its MQTT loop for that long; or raise its keep alive.",
+            ),
+            DisconnectReason::FellBehind(_) => (
+                "slow_consumer",
+                "Make it take its messages faster, or give it a persistent session, whose publishers are refused instead.",
+            ),
+            DisconnectReason::ReceiveMaximumExceeded(_) => (
+                "ignores_receive_maximum",
+                "Limit its messages in flight to that, and finish each QoS 2 exchange.",
+            ),
+            DisconnectReason::ShuttingDown
+            | DisconnectReason::HandedOver
+            | DisconnectReason::LeaseLapsed
+            | DisconnectReason::NodeLost
+            | DisconnectReason::PlanChanged => return None,
+            DisconnectReason::Kicked | DisconnectReason::Denied(_) if self.has_returned => return None,
+            DisconnectReason::Protocol(_)
+                if self.has(|note| matches!(note, HistoryEvent::NoLocalOnShared(_))) =>
+            {
+                return None;
+            }
+            DisconnectReason::Kicked | DisconnectReason::Denied(_) => {
+                ("disconnected_by_server", "Ask the operator.")
+            }
+            _ => by_code(code).unwrap_or((
+                "disconnected_by_server",
+                "Correct the client; `weirmq trace` shows what it sends.",
+            )),
+        };
+        Some((kind, format!("It was disconnected with {code} ({when}): {cause}. {cure}")))
+    }
+
+    fn dropped(&self, reason: DropReason, last: &str) -> Option<(&'static str, String)> {
+        let limit = self
+            .client
+            .history
+            .last_connection_params()
+            .map(|greeting| format!(" of {} bytes", greeting.max_packet_size))
+            .unwrap_or_default();
+        let (code, why) = match reason {
+            DropReason::TooLarge => (
+                "packet_too_large",
+                &*format!("over its Maximum Packet Size{limit}. Raise that, or publish smaller messages"),
+            ),
+            DropReason::SlowConsumer => (
+                "slow_consumer",
+                "at QoS 0, and it was not reading its connection fast enough. Use QoS 1, or make it faster",
+            ),
+            DropReason::QueueFull => (
+                "messages_dropped",
+                "the oldest in a queue that was at the plan's max_queued_messages or max_queued_bytes. Have it connect more often, or raise that limit",
+            ),
+            DropReason::Expired => (
+                "messages_dropped",
+                "still waiting when the message expiry passed. Raise the expiry, or have it connect more often",
+            ),
+            DropReason::Offline => (
+                "messages_dropped",
+                "at QoS 0, which is not kept while a client is away. Both publish and subscribe with QoS 1",
+            ),
+            DropReason::NotAuthorized => (
+                "messages_dropped",
+                "on topics that its access rules deny. Allow them, or subscribe more narrowly",
+            ),
+            DropReason::Refused => {
+                ("messages_dropped", "answered by the client with an error code. Look in its own log")
+            }
+            DropReason::SessionEnded => (
+                "messages_dropped",
+                "still waiting when its session ended. Connect without Clean Start and with a session expiry, to keep them",
+            ),
+            DropReason::Purged => ("messages_dropped", "purged by an operator"),
+            DropReason::NoLocal => return None,
+        };
+        let (count, they) = (self.record.count, if self.record.count == 1 { "It was" } else { "They were" });
+        Some((
+            code,
+            format!("{} dropped, last {last}. {they} {why}.", messages(count, "for it was", "for it were")),
+        ))
+    }
+
+    fn is_fight(&self) -> bool {
+        let HistoryRecord { count, first, last, .. } = *self.record;
+        count >= FIGHT.0 && last.until(first).div_f64((count - 1) as f64) <= FIGHT.1
+    }
+
+    fn is_before_mqtt5(&self) -> bool {
+        self.client
+            .history
+            .last_connection_params()
+            .is_none_or(|greeting| greeting.version != weirmq_codec::Version::V5)
+    }
+
+    fn has(&self, is_it: impl Fn(&HistoryEvent) -> bool) -> bool {
+        self.client
+            .history
+            .records
+            .iter()
+            .any(|record| is_it(&record.event) && record.last + REMEMBERED >= self.record.last)
+    }
+
+    fn subscriptions(&self) -> impl Iterator<Item = (&str, QoS)> {
+        self.client
+            .session
+            .iter()
+            .flat_map(|session| &session.subscriptions)
+            .map(|(text, options)| (&**text, options.qos))
+    }
+
+    fn granted(&self, filter: &str) -> Option<QoS> {
+        self.subscriptions().find(|(text, _)| *text == filter).map(|(_, qos)| qos)
+    }
+
+    fn now_gets(&self, topic: &str, wanted: QoS) -> bool {
+        self.subscriptions().any(|(text, qos)| {
+            qos >= wanted && Filter::parse(text).is_ok_and(|filter| filter.matches(topic.as_bytes()))
+        })
+    }
+}
+
+/// For the codes that mean the same wherever they are sent.
+fn by_code(code: ReasonCode) -> Option<(&'static str, &'static str)> {
+    Some(match code {
+        ReasonCode::QUOTA_EXCEEDED => ("quota_exceeded", "Use less of that, or raise the limit."),
+        ReasonCode::PACKET_TOO_LARGE => (
+            "packet_too_large",
+            "Send smaller messages, or move the broker to a plan that takes larger ones.",
+        ),
+        ReasonCode::MESSAGE_RATE_TOO_HIGH | ReasonCode::CONNECTION_RATE_EXCEEDED => {
+            ("rate_limited", "Have it slow down, or raise the limit.")
+        }
+        ReasonCode::QOS_NOT_SUPPORTED | ReasonCode::RETAIN_NOT_SUPPORTED => {
+            ("not_in_plan", "Do without, or move the broker to a plan that has it.")
+        }
+        _ => return None,
+    })
+}
+
+fn refused(
+    RefusedConnect { peer, refusal, identity }: &RefusedConnect,
+    when: &str,
+) -> (&'static str, String) {
+    let code = refusal.code();
+    let is_login =
+        code == ReasonCode::BAD_USER_NAME_OR_PASSWORD || matches!(refusal, Refusal::TooManyFailedLogins(_));
+    let (kind, cure) = match identity {
+        ClaimedIdentity::UnknownUser => (
+            "bad_credentials",
+            "No credential has its username. Check it, with its @broker, against `weirmq credential list`."
+                .into(),
+        ),
+        ClaimedIdentity::User(name) if is_login => (
+            "bad_credentials",
+            format!(
+                "The username {name:?} exists. Check its password and its expiry, or make a new credential."
+            ),
+        ),
+        _ if matches!(refusal, Refusal::OriginNotAllowed(_)) => {
+            ("connection_refused", "If that page is yours, add its origin to the listener's allowed_origins, or give it a credential.".into())
+        }
+        ClaimedIdentity::Anonymous if *refusal == Refusal::AnonymousNotAllowed => {
+            ("bad_credentials", "It sent no username. Give it a credential.".into())
+        }
+        _ => by_code(code)
+            .map_or(("connection_refused", "Change that, or ask the operator to.".into()), |(kind, cure)| {
+                (kind, cure.into())
+            }),
+    };
+    (kind, format!("Its connection from {peer} was refused with {code} ({when}): {refusal}. {cure}"))
+}
+
+fn subscription_refused(
+    RefusedTopic { topic, refusal }: &RefusedTopic,
+    when: &str,
+) -> (&'static str, String) {
+    let cure = match refusal.code() {
+        ReasonCode::NOT_AUTHORIZED => {
+            "Allow it with `weirmq credential update`, and have it subscribe again."
+        }
+        ReasonCode::TOPIC_FILTER_INVALID => "Correct the filter.",
+        _ => "Subscribe to less, or move the broker to a plan that allows it.",
+    };
+    let code = refusal.code();
+    (
+        "subscription_refused",
+        format!("Its subscription to {topic:?} was refused with {code} ({when}): {refusal}. {cure}"),
+    )
+}
+
+fn publish_refused(RefusedTopic { topic, refusal }: &RefusedTopic, when: &str) -> (&'static str, String) {
+    let code = refusal.code();
+    let full_queue = (
+        "quota_exceeded",
+        "Have that subscriber take its messages, purge or delete its queue, or raise the limit.",
+    );
+    let (kind, cure) =
+        matches!(refusal, Refusal::QueueFull { .. } | Refusal::Quota(Quota::Queue(_) | Quota::QueueBytes(_)))
+            .then_some(full_queue)
+            .or(by_code(code))
+            .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`."));
+    (
+        kind,
+        format!(
+            "Its publish on {topic:?} was refused with {code} ({when}), and reached no one: {refusal}. {cure}"
+        ),
+    )
+}

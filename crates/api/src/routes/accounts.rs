@@ -1,0 +1,155 @@
+//! All accounts, as the operator sees them.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+use weirmq_registry::OPERATOR;
+use weirmq_registry::names::account_name;
+use weirmq_registry::registry::AccountTerms;
+use weirmq_registry::timestamp::Timestamp;
+
+use super::Routes;
+use super::account::AccountView;
+use crate::auth::caller::Caller;
+use crate::http::extract::{Body, Path, Query, nullable};
+use crate::http::page::{Page, Paging, Search};
+use crate::http::problem::Answer;
+
+pub fn operator_routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list_accounts, create_account))
+        .routes(routes!(show_account, update_account, delete_account))
+        .routes(routes!(make_login_link))
+}
+
+/// It has no password, so its holder needs a login link.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewAccount {
+    name: String,
+    /// Unless given, this and `plans` follow `[accounts]` in the configuration.
+    max_brokers: Option<u32>,
+    plans: Option<Vec<String>>,
+}
+
+/// What is left out stays, and `null` goes back to `[accounts]` in the configuration.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct AccountChange {
+    /// Suspending ends its brokers' connections, and its sign-ins and tokens. Its data stays.
+    suspended: Option<bool>,
+    #[serde(default, deserialize_with = "nullable")]
+    #[schema(value_type = Option<u32>)]
+    max_brokers: Option<Option<u32>>,
+    #[serde(default, deserialize_with = "nullable")]
+    #[schema(value_type = Option<Vec<String>>)]
+    plans: Option<Option<Vec<String>>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewLoginLink {
+    /// Also end the account's password, sign-ins and tokens now.
+    reset_password: Option<bool>,
+}
+
+/// It works once, and replaces any earlier one.
+#[derive(Serialize, ToSchema)]
+struct LoginLink {
+    url: String,
+    expires_at: Option<Timestamp>,
+}
+
+/// List the accounts
+#[utoipa::path(get, path = "/api/v1/accounts", params(Search, Paging), responses((status = OK, body = Page<AccountView>)))]
+async fn list_accounts(
+    caller: Caller,
+    Query(search): Query<Search>,
+    Query(paging): Query<Paging>,
+) -> Answer<Json<Page<AccountView>>> {
+    let listed = caller.with_books(move |books, _| {
+        paging.of_some(
+            &books.accounts,
+            |name, _| search.finds(name),
+            |_, account| AccountView::new(books, account),
+        )
+    });
+    listed.await.map(Json)
+}
+
+/// Make an account
+#[utoipa::path(post, path = "/api/v1/accounts", request_body = NewAccount, responses((status = CREATED, body = AccountView)))]
+async fn create_account(
+    caller: Caller,
+    Body(new): Body<NewAccount>,
+) -> Answer<(StatusCode, Json<AccountView>)> {
+    let name = account_name(&new.name)?;
+    let terms = AccountTerms { suspended: None, max_brokers: Some(new.max_brokers), plans: Some(new.plans) };
+    let made = caller.with_books(move |books, caller| {
+        books.create_account(&name, terms)?;
+        caller.log(format_args!("created the account {name}"));
+        Ok((StatusCode::CREATED, Json(AccountView::new(books, books.account(&name)?))))
+    });
+    made.await
+}
+
+/// Show an account
+#[utoipa::path(get, path = "/api/v1/accounts/{account}", responses((status = OK, body = AccountView)))]
+async fn show_account(caller: Caller, Path(account): Path<String>) -> Answer<Json<AccountView>> {
+    caller.with_books(move |books, _| Ok(Json(AccountView::new(books, books.account(&account)?)))).await
+}
+
+/// Change what an account may have, suspend it or resume it
+#[utoipa::path(patch, path = "/api/v1/accounts/{account}", request_body = AccountChange, responses((status = OK, body = AccountView)))]
+async fn update_account(
+    caller: Caller,
+    Path(account): Path<String>,
+    Body(AccountChange { suspended, max_brokers, plans }): Body<AccountChange>,
+) -> Answer<Json<AccountView>> {
+    let name = account.clone();
+    let changed = caller.with_books(move |books, caller| {
+        let brokers = books.change_account(&name, AccountTerms { suspended, max_brokers, plans })?;
+        let state = if books.account(&name)?.row.suspended { "suspended" } else { "open" };
+        caller.log(format_args!("changed the account {name}: it is {state}"));
+        Ok(brokers)
+    });
+    caller.reviewed(changed.await?).await;
+    show_account(caller, Path(account)).await
+}
+
+/// Delete an account, with its brokers and all that they hold
+#[utoipa::path(delete, path = "/api/v1/accounts/{account}", responses((status = NO_CONTENT)))]
+async fn delete_account(caller: Caller, Path(account): Path<String>) -> Answer<StatusCode> {
+    let deleted = caller.with_books(move |books, caller| {
+        Ok(books
+            .delete_account(&account)
+            .inspect(|_| caller.log(format_args!("deleted the account {account}")))?)
+    });
+    caller.reviewed(deleted.await?).await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Make a link with which an account's holder signs in and sets a password
+#[utoipa::path(post, path = "/api/v1/accounts/{account}/login-link", request_body = NewLoginLink, responses((status = CREATED, body = LoginLink)))]
+async fn make_login_link(
+    caller: Caller,
+    Path(account): Path<String>,
+    Body(new): Body<NewLoginLink>,
+) -> Answer<(StatusCode, Json<LoginLink>)> {
+    if account == OPERATOR {
+        caller.require_person("make a login link for the operator")?;
+    }
+    let made = caller.with_books(move |books, caller| {
+        let resets = new.reset_password.unwrap_or_default();
+        let (secret, key) = books.issue_link(&account, resets)?;
+        caller.log(format_args!(
+            "made a login link for {account}{}",
+            if resets { ", and reset its password" } else { "" }
+        ));
+        let url = caller.api.site.read().login_link(&secret);
+        Ok((StatusCode::CREATED, Json(LoginLink { url, expires_at: key.expires_at })))
+    });
+    made.await
+}

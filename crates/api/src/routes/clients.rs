@@ -1,0 +1,346 @@
+//! Clients, with their histories and findings.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+use weirmq_codec::SubscriptionOptions;
+use weirmq_engine::{ClientView, CredentialId, HistoryRecord, KickOutcome, QueueName, Time};
+use weirmq_registry::Error;
+use weirmq_registry::timestamp::Timestamp;
+
+use super::Routes;
+use super::queues::{Purged, Selection, by_reason, purge};
+use crate::auth::caller::{Caller, blocking};
+use crate::findings::near_miss::Published;
+use crate::findings::{self, Finding, events};
+use crate::http::extract::{Path, Query};
+use crate::http::page::{Page, Pager, Paging};
+use crate::http::problem::Answer;
+use crate::shards::Shards;
+
+/// How many clients are copied off a worker before they are examined.
+const BATCH: usize = 2048;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list_clients))
+        .routes(routes!(show_client, delete_client))
+        .routes(routes!(kick_client))
+        .routes(routes!(purge_client))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Client {
+    client_id: String,
+    connected: bool,
+    /// Without one, it has only a history.
+    has_session: bool,
+    /// `null` if it is anonymous, has no session, or its credential has been revoked.
+    username: Option<String>,
+    anonymous: bool,
+    /// Where its session last connected from, if that was since the server started.
+    address: Option<String>,
+    /// This and the next three are of its present or last connection.
+    protocol: Option<String>,
+    keep_alive: Option<u16>,
+    /// 65,535 if it has stated none.
+    receive_maximum: Option<u16>,
+    /// Its Receive Maximum, capped by `max_in_flight`.
+    window: Option<u16>,
+    in_flight: u64,
+    queued: u64,
+    /// The seconds for which its oldest message in flight has been unacknowledged.
+    oldest_in_flight: Option<f64>,
+    /// The seconds for which its oldest QoS 1 or 2 message has been queued, since the start at most.
+    oldest_queued: Option<f64>,
+    /// The seconds that its acknowledgements have lately taken.
+    ack_time: Option<f64>,
+    /// In bytes.
+    storage: u64,
+    /// The seconds for which its session outlives a connection; `null` is for ever.
+    session_expiry: Option<u32>,
+    /// The seconds that its session has left, while it is away.
+    expires_in: Option<u64>,
+    subscription_count: usize,
+    /// By reason.
+    dropped: BTreeMap<String, u64>,
+    findings: Vec<Finding>,
+    /// Not in a list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subscriptions: Option<Vec<Subscription>>,
+    /// Oldest first. Not in a list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    history: Option<Vec<HistoryEntry>>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Subscription {
+    filter: String,
+    qos: u8,
+    no_local: bool,
+    retain_as_published: bool,
+    retain_handling: u8,
+}
+
+/// Something that has happened once or more. The details are those of the last time.
+#[derive(Serialize, ToSchema)]
+struct HistoryEntry {
+    event: &'static str,
+    message: String,
+    /// The reason code that the server gave, or would have given on MQTT 5.
+    code: Option<u8>,
+    count: u64,
+    first_at: Timestamp,
+    last_at: Timestamp,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Kicked {
+    was_connected: bool,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Reach {
+    /// Also list the client ids that have only a history: those refused, and those whose session has ended.
+    #[serde(default)]
+    all: bool,
+}
+
+impl Client {
+    fn new(view: &ClientView, username: Option<String>, findings: Vec<Finding>) -> Self {
+        let session = view.session.as_ref();
+        let (connection, greeting) =
+            (session.and_then(|session| session.connection), view.history.last_connection_params());
+        let present = connection.map(|now| (now.version, now.keep_alive, now.receive_maximum, now.window));
+        let terms = present
+            .or(greeting.map(|last| (last.version, last.keep_alive, last.receive_maximum, last.window)));
+        Self {
+            client_id: view.client_id.to_string(),
+            connected: connection.is_some(),
+            has_session: session.is_some(),
+            username,
+            anonymous: session.is_some_and(|session| session.credential == CredentialId::ANONYMOUS),
+            address: session.and_then(|session| session.peer).map(|peer| peer.to_string()),
+            protocol: terms.map(|terms| terms.0.to_string()),
+            keep_alive: terms.map(|terms| terms.1),
+            receive_maximum: terms.map(|terms| terms.2),
+            window: terms.map(|terms| terms.3),
+            in_flight: session.map_or(0, |session| session.in_flight),
+            queued: session.map_or(0, |session| session.queued),
+            oldest_in_flight: connection
+                .and_then(|connection| connection.oldest_in_flight)
+                .map(|age| age.as_secs_f64()),
+            oldest_queued: session.and_then(|session| session.oldest_queued).map(|age| age.as_secs_f64()),
+            ack_time: connection.and_then(|connection| connection.ack_time).map(|time| time.as_secs_f64()),
+            storage: session.map_or(0, |session| session.storage),
+            session_expiry: Some(session.map_or(0, |session| session.session_expiry))
+                .filter(|&seconds| seconds != u32::MAX),
+            expires_in: session.and_then(|session| session.expires_in).map(|left| left.as_secs()),
+            subscription_count: session.map_or(0, |session| session.subscriptions.len()),
+            dropped: by_reason(view.history.dropped()),
+            findings,
+            subscriptions: None,
+            history: None,
+        }
+    }
+}
+
+impl Subscription {
+    fn new((filter, options): (Box<str>, SubscriptionOptions)) -> Self {
+        let SubscriptionOptions { qos, no_local, retain_as_published, retain_handling } = options;
+        Self {
+            filter: filter.into(),
+            qos: qos as u8,
+            no_local,
+            retain_as_published,
+            retain_handling: retain_handling as u8,
+        }
+    }
+}
+
+impl HistoryEntry {
+    fn new(
+        HistoryRecord { event: note, count, first, last }: &HistoryRecord,
+        (now, wall): (Time, Timestamp),
+    ) -> Self {
+        let ((event, message), code) = (events::tell(note), note.code().map(|code| code.0));
+        Self {
+            event,
+            message,
+            code,
+            count: *count,
+            first_at: wall.earlier(now.until(*first)),
+            last_at: wall.earlier(now.until(*last)),
+        }
+    }
+}
+
+/// List the clients
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/clients", params(Selection, Reach, Paging), responses((status = OK, body = Page<Client>)))]
+async fn list_clients(
+    caller: Caller,
+    Path(broker): Path<String>,
+    Query(selection): Query<Selection>,
+    Query(Reach { all }): Query<Reach>,
+    Query(paging): Query<Paging>,
+) -> Answer<Json<Page<Client>>> {
+    let shards = caller.shards(&broker).await?;
+    let (pager, mut published) = (paging.pager()?, published(&shards).await?);
+    let Page { items, next } = if selection.is_by_trouble() {
+        let ranked = rank_by_trouble(&caller, &shards, (selection, all), (pager, published)).await?;
+        published = ranked.1.renewed();
+        ranked.0.finish()
+    } else {
+        let found = shards.scan(pager, move |shard, next, pager, now| {
+            shard.view().scan_clients(next, all, |one| {
+                selection.offer(pager, one.client_id, (one.storage(), one.queued()), || one.view(now))
+            })
+        });
+        found.await?.finish()
+    };
+    let items =
+        examine(&caller, broker, items, published).await?.into_iter().map(|(client, _)| client).collect();
+    Ok(Json(Page { items, next }))
+}
+
+/// Offers every client to the pager: those with findings, then the connected, then the rest.
+async fn rank_by_trouble(
+    caller: &Caller,
+    shards: &Shards,
+    (selection, all): (Selection, bool),
+    mut state: (Pager<ClientView>, Published),
+) -> Answer<(Pager<ClientView>, Published)> {
+    for worker in shards.workers() {
+        let mut from = Some(0);
+        while let Some(mut next) = from {
+            let (selection, mut views) = (selection.clone(), Vec::new());
+            let batch = shards.until(worker, move |shard, now| {
+                let is_done = shard
+                    .view()
+                    .scan_clients(&mut next, all, |one| {
+                        views.extend(selection.finds(one.client_id).then(|| one.view(now)))
+                    })
+                    .is_done();
+                (is_done || views.len() >= BATCH)
+                    .then(|| (std::mem::take(&mut views), (!is_done).then_some(next)))
+            });
+            let ((views, rest), now) = (batch.await?, caller.api.now());
+            let ranked = blocking(move || {
+                for view in views {
+                    let is_away = view.session.as_ref().is_none_or(|session| session.connection.is_none());
+                    let is_well = findings::examine(&view, &mut state.1, now).is_empty();
+                    let rank = if is_well { 1 + u64::from(is_away) } else { 0 };
+                    state.0.offer(rank, &view.client_id.clone(), || view);
+                }
+                Ok(state)
+            });
+            (state, from) = (ranked.await?, rest);
+        }
+    }
+    Ok(state)
+}
+
+async fn published(shards: &Shards) -> Answer<Published> {
+    let mut samples = Vec::new();
+    for worker in shards.workers() {
+        samples.push(shards.ask(worker, |shard, now| shard.view().recent_topics(now)).await?);
+    }
+    blocking(|| Ok(Published::new(samples.into_iter().flatten()))).await
+}
+
+/// Show a client, with its history and findings
+///
+/// It answers for as long as the client id has a history, with or without a session.
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/clients/{client_id}", responses((status = OK, body = Client)))]
+async fn show_client(
+    caller: Caller,
+    Path((broker, client_id)): Path<(String, String)>,
+) -> Answer<Json<Client>> {
+    let shards = caller.shards(&broker).await?;
+    let found = shards.ask(shards.broker.worker_of(&client_id), move |shard, now| {
+        Some(shard.view().client(&client_id)?.view(now))
+    });
+    let views = Vec::from_iter(found.await?);
+    let (client, view) = examine(&caller, broker, views, published(&shards).await?)
+        .await?
+        .pop()
+        .ok_or(Error::NotFound("client"))?;
+    let clocks = (caller.api.now(), Timestamp::now());
+    let history = view.history.records.iter().map(|record| HistoryEntry::new(record, clocks)).collect();
+    let subscriptions =
+        view.session.into_iter().flat_map(|session| session.subscriptions).map(Subscription::new).collect();
+    Ok(Json(Client { subscriptions: Some(subscriptions), history: Some(history), ..client }))
+}
+
+/// Works out the findings away from the workers, and outside the registry's lock.
+async fn examine(
+    caller: &Caller,
+    broker: String,
+    views: Vec<ClientView>,
+    mut published: Published,
+) -> Answer<Vec<(Client, ClientView)>> {
+    let named = caller.with_books(move |books, _| {
+        let usernames = &books.hosted(&broker)?.usernames;
+        let name = |view: ClientView| {
+            (view.session.as_ref().and_then(|session| usernames.get(&session.credential)).cloned(), view)
+        };
+        Ok(Vec::from_iter(views.into_iter().map(name)))
+    });
+    let (named, now) = (named.await?, caller.api.now());
+    blocking(move || {
+        let describe = |(username, view)| {
+            (Client::new(&view, username, findings::examine(&view, &mut published, now)), view)
+        };
+        Ok(named.into_iter().map(describe).collect())
+    })
+    .await
+}
+
+/// End a client's connection with 0x98
+#[utoipa::path(post, path = "/api/v1/brokers/{broker}/clients/{client_id}/kick", responses((status = OK, body = Kicked)))]
+async fn kick_client(
+    caller: Caller,
+    Path((broker, client_id)): Path<(String, String)>,
+) -> Answer<Json<Kicked>> {
+    let shards = caller.shards(&broker).await?;
+    caller.log(format_args!("is kicking the client {client_id:?} from the broker {broker}"));
+    let kicked =
+        shards.ask(shards.broker.worker_of(&client_id), move |shard, now| shard.admin(now).kick(&client_id));
+    match kicked.await? {
+        KickOutcome::NoSession => Err(Error::NotFound("session").into()),
+        outcome => Ok(Json(Kicked { was_connected: outcome == KickOutcome::Disconnected })),
+    }
+}
+
+/// Drop the messages that wait for a client
+#[utoipa::path(post, path = "/api/v1/brokers/{broker}/clients/{client_id}/purge", responses((status = OK, body = Purged)))]
+async fn purge_client(
+    caller: Caller,
+    Path((broker, client_id)): Path<(String, String)>,
+) -> Answer<Json<Purged>> {
+    let shards = caller.shards(&broker).await?;
+    caller.log(format_args!("is purging the client {client_id:?} in the broker {broker}"));
+    Ok(purge(&shards, client_id.into(), |name| QueueName::Client(name))
+        .await?
+        .ok_or(Error::NotFound("session"))?)
+}
+
+/// End a client's connection and its session
+#[utoipa::path(delete, path = "/api/v1/brokers/{broker}/clients/{client_id}", responses((status = NO_CONTENT)))]
+async fn delete_client(
+    caller: Caller,
+    Path((broker, client_id)): Path<(String, String)>,
+) -> Answer<StatusCode> {
+    let shards = caller.shards(&broker).await?;
+    caller.log(format_args!("is deleting the client {client_id:?} from the broker {broker}"));
+    let worker = shards.broker.worker_of(&client_id);
+    if !shards.ask(worker, move |shard, now| shard.admin(now).delete_session(&client_id)).await? {
+        return Err(Error::NotFound("session").into());
+    }
+    shards.synced(worker).await.map(|()| StatusCode::NO_CONTENT)
+}

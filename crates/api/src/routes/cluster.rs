@@ -1,0 +1,129 @@
+//! A cluster's nodes and partitions.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+use weirmq_registry::cluster::partition_of;
+
+use super::Routes;
+use crate::auth::caller::Caller;
+use crate::cluster::{Node, PartitionStatus, View};
+use crate::http::problem::{Answer, Problem};
+
+pub fn operator_routes() -> Routes {
+    Routes::new().routes(routes!(show_cluster))
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Cluster)]
+struct ClusterView {
+    /// The node that answers.
+    node: String,
+    /// Whether it reaches a quorum of the NATS servers. If not, the rest is as it last saw it.
+    in_touch: bool,
+    /// While a NATS server is not known to sync, nothing persistent is acknowledged, and this says how to fix it.
+    sync_fault: Option<String>,
+    /// Oldest first.
+    nodes: Vec<NodeView>,
+    partitions: Vec<PartitionView>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Node)]
+struct NodeView {
+    name: String,
+    /// Of its link to the other nodes.
+    address: String,
+    version: String,
+    /// `up`, `leaving`, or `silent` while its lease is running out.
+    state: &'static str,
+    /// Changes to accounts, brokers and credentials go through it.
+    coordinator: bool,
+    partitions: usize,
+    /// Of the brokers that it runs, whichever node they came in by.
+    connections: u64,
+    lag_bytes: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Partition)]
+struct PartitionView {
+    partition: usize,
+    node: Option<String>,
+    /// `serving`, `moving`, or `failing` while its node cannot run it.
+    state: &'static str,
+    /// Why it is failing.
+    fault: Option<String>,
+    brokers: u64,
+    connections: u64,
+    log_bytes: u64,
+    /// What has been logged and not yet replicated. None of it has been acknowledged.
+    lag_bytes: u64,
+}
+
+impl NodeView {
+    fn new(view: &View, node: &Node) -> Self {
+        let own = || view.partitions.iter().filter(|partition| partition.owner == Some(node.id));
+        Self {
+            name: node.name.clone(),
+            address: node.address.to_string(),
+            version: node.version.clone(),
+            state: match node {
+                Node { is_silent: true, .. } => "silent",
+                Node { is_leaving: true, .. } => "leaving",
+                _ => "up",
+            },
+            coordinator: view.coordinator() == Some(node),
+            partitions: own().count(),
+            connections: own().map(|partition| partition.connections).sum(),
+            lag_bytes: own().map(|partition| partition.lag_bytes).sum(),
+        }
+    }
+}
+
+impl PartitionView {
+    fn new(view: &View, index: usize, brokers: u64) -> Self {
+        let PartitionStatus { owner, is_serving, connections, log_bytes, lag_bytes, fault } =
+            view.partitions[index].clone();
+        Self {
+            partition: index,
+            node: owner.and_then(|id| view.node(id)).map(|node| node.name.clone()),
+            state: match (is_serving, &fault) {
+                (true, _) => "serving",
+                (false, None) => "moving",
+                (false, Some(_)) => "failing",
+            },
+            fault,
+            brokers,
+            connections,
+            log_bytes,
+            lag_bytes,
+        }
+    }
+}
+
+/// Show the cluster's nodes and partitions
+///
+/// A single server answers 404.
+#[utoipa::path(get, path = "/api/v1/cluster", responses((status = OK, body = ClusterView)))]
+async fn show_cluster(caller: Caller) -> Answer<Json<ClusterView>> {
+    let single = || Problem::new(StatusCode::NOT_FOUND, "this is a single server, started without --cluster");
+    let view = caller.api.peers.as_ref().ok_or_else(single)?.view();
+    let mut brokers = vec![0; view.partitions.len()];
+    for &id in caller.api.registry.logins().read().brokers_by_id.keys() {
+        brokers[partition_of(id, view.partitions.len())] += 1;
+    }
+    Ok(Json(ClusterView {
+        node: view.name.clone(),
+        in_touch: view.is_in_touch,
+        sync_fault: view.sync_fault.clone(),
+        nodes: view.nodes.iter().map(|node| NodeView::new(&view, node)).collect(),
+        partitions: brokers
+            .into_iter()
+            .enumerate()
+            .map(|(index, brokers)| PartitionView::new(&view, index, brokers))
+            .collect(),
+    }))
+}

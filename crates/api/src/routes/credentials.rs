@@ -1,0 +1,256 @@
+//! Credentials.
+
+use axum::Json;
+use axum::http::StatusCode;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::server::ParsedCertificate;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+use weirmq_registry::registry::rows::{CredentialRow, RuleRow};
+use weirmq_registry::registry::{Secret, Terms};
+use weirmq_registry::secrets::Digest;
+use weirmq_registry::timestamp::Timestamp;
+
+use super::Routes;
+use crate::auth::caller::Caller;
+use crate::auth::passwords::{self, Requester};
+use crate::http::extract::{Body, Path, Query, nullable};
+use crate::http::page::{Page, Paging};
+use crate::http::problem::{Answer, Problem};
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(list_credentials, create_credential)).routes(routes!(
+        show_credential,
+        update_credential,
+        revoke_credential
+    ))
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Credential)]
+struct CredentialView {
+    username: String,
+    /// A generated one, in the answer that makes the credential and never again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    password: Option<String>,
+    /// A suggestion, unless `pinned`.
+    client_id: String,
+    pinned: bool,
+    /// With `null`, everything in its broker is allowed.
+    acl: Option<Vec<RuleRow>>,
+    max_in_flight: Option<u16>,
+    /// The SHA-256 of its client certificate.
+    certificate_sha256: Option<Digest>,
+    created_at: Timestamp,
+    expires_at: Option<Timestamp>,
+    expired: bool,
+    /// It is removed when it expires.
+    temporary: bool,
+}
+
+impl CredentialView {
+    fn new(row: &CredentialRow) -> Self {
+        let CredentialRow {
+            username,
+            client_id,
+            pinned,
+            acl,
+            max_in_flight,
+            certificate,
+            created_at,
+            expires_at,
+            ..
+        } = row.clone();
+        let expired = expires_at.is_some_and(|at| at <= Timestamp::now());
+        Self {
+            username,
+            password: None,
+            client_id,
+            pinned,
+            acl,
+            max_in_flight,
+            certificate_sha256: certificate,
+            created_at,
+            expires_at,
+            expired,
+            temporary: row.temporary,
+        }
+    }
+}
+
+/// Whatever is left out of `username`, `password` and `client_id` is generated.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewCredential {
+    /// Outside the broker `default`, `@` and the broker's name are added.
+    username: Option<String>,
+    password: Option<String>,
+    /// A client certificate in PEM. With it, no password is generated.
+    certificate: Option<String>,
+    client_id: Option<String>,
+    /// Whether no other client id may be used. Unless stated, it is `true` if `client_id` is given or a rule uses `%c`.
+    pinned: Option<bool>,
+    /// Without it, everything in the broker is allowed. With an empty list, nothing is.
+    acl: Option<Vec<RuleRow>>,
+    /// Lowers the plan's `max_in_flight`.
+    max_in_flight: Option<u16>,
+    expires_at: Option<Timestamp>,
+    /// In seconds from now.
+    expires_in: Option<u64>,
+    /// Remove it when it expires. Otherwise it stays listed, and can be extended.
+    temporary: Option<bool>,
+}
+
+/// What is left out stays, and `null` takes a restriction away.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct CredentialChange {
+    client_id: Option<String>,
+    /// It becomes `true` if `client_id` is given, unless stated.
+    pinned: Option<bool>,
+    #[serde(default, deserialize_with = "nullable")]
+    #[schema(value_type = Option<Vec<RuleRow>>)]
+    acl: Option<Option<Vec<RuleRow>>>,
+    #[serde(default, deserialize_with = "nullable")]
+    #[schema(value_type = Option<u16>)]
+    max_in_flight: Option<Option<u16>>,
+    #[serde(default, deserialize_with = "nullable")]
+    #[schema(value_type = Option<Timestamp>)]
+    expires_at: Option<Option<Timestamp>>,
+    /// In seconds from now.
+    expires_in: Option<u64>,
+}
+
+/// List a broker's credentials
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/credentials", params(Paging), responses((status = OK, body = Page<CredentialView>)))]
+async fn list_credentials(
+    caller: Caller,
+    Path(broker): Path<String>,
+    Query(paging): Query<Paging>,
+) -> Answer<Json<Page<CredentialView>>> {
+    caller
+        .with_books(move |books, _| {
+            paging.of_map(&books.hosted(&broker)?.credentials, |_, login| CredentialView::new(&login.row))
+        })
+        .await
+        .map(Json)
+}
+
+/// Make a credential
+#[utoipa::path(post, path = "/api/v1/brokers/{broker}/credentials", request_body = NewCredential, responses((status = CREATED, body = CredentialView)))]
+async fn create_credential(
+    caller: Caller,
+    Path(broker): Path<String>,
+    Body(new): Body<NewCredential>,
+) -> Answer<(StatusCode, Json<CredentialView>)> {
+    let NewCredential {
+        username,
+        password,
+        certificate,
+        client_id,
+        pinned,
+        acl,
+        max_in_flight,
+        expires_at,
+        expires_in,
+        temporary,
+    } = new;
+    // Without a pin, any device with this credential could take another's client id, and so its topics.
+    let uses_client_id = acl.iter().flatten().any(|rule| rule.filter.split('/').any(|level| level == "%c"));
+    let terms = Terms {
+        pinned: pinned.or(Some(client_id.is_some() || uses_client_id)),
+        client_id,
+        acl: Some(acl),
+        max_in_flight: Some(max_in_flight),
+        expires_at: Some(Timestamp::expiry(expires_at, expires_in)?),
+        temporary,
+    };
+    if certificate.is_some() {
+        // A certificate is public, so an account could name another's device and draw it into its own broker.
+        caller.require_operator("tie a certificate to a credential")?;
+    }
+    let certificate = certificate.as_deref().map(fingerprint).transpose()?;
+    let chosen_password = match password {
+        Some(password) => Some(passwords::hash(Requester::Account(caller.account.clone()), password).await?),
+        None => None,
+    };
+    caller
+        .with_books(move |books, caller| {
+            let issued = books.create_credential(
+                &broker,
+                username.as_deref(),
+                Secret { chosen_password, certificate },
+                terms,
+            )?;
+            caller.log(format_args!("created the credential {:?} in the broker {broker}", issued.username));
+            let view = CredentialView::new(&books.credential(&broker, &issued.username)?.row);
+            Ok((StatusCode::CREATED, Json(CredentialView { password: issued.password, ..view })))
+        })
+        .await
+}
+
+/// Show a credential
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/credentials/{username}", responses((status = OK, body = CredentialView)))]
+async fn show_credential(
+    caller: Caller,
+    Path((broker, username)): Path<(String, String)>,
+) -> Answer<Json<CredentialView>> {
+    caller
+        .with_books(move |books, _| Ok(Json(CredentialView::new(&books.credential(&broker, &username)?.row))))
+        .await
+}
+
+/// Change a credential, also for the clients that are using it
+#[utoipa::path(patch, path = "/api/v1/brokers/{broker}/credentials/{username}", request_body = CredentialChange, responses((status = OK, body = CredentialView)))]
+async fn update_credential(
+    caller: Caller,
+    Path((broker, username)): Path<(String, String)>,
+    Body(change): Body<CredentialChange>,
+) -> Answer<Json<CredentialView>> {
+    let CredentialChange { client_id, pinned, acl, max_in_flight, expires_at, expires_in } = change;
+    let pinned = pinned.or(client_id.is_some().then_some(true));
+    let expires_at = Timestamp::expiry(expires_at.flatten(), expires_in)?.map(Some).or(expires_at);
+    let (shards, terms) = (
+        caller.shards(&broker).await?,
+        Terms { client_id, pinned, acl, max_in_flight, expires_at, temporary: None },
+    );
+    let changed = caller.with_books(move |books, caller| {
+        let view = CredentialView::new(&books.change_credential(&broker, &username, terms)?.row);
+        caller.log(format_args!("changed the credential {:?} in the broker {broker}", view.username));
+        Ok(view)
+    });
+    let view = changed.await?;
+    shards.reviewed().await;
+    Ok(Json(view))
+}
+
+/// Revoke a credential
+///
+/// Its clients are disconnected before the answer. Their sessions stay, for another credential to take.
+#[utoipa::path(delete, path = "/api/v1/brokers/{broker}/credentials/{username}", responses((status = NO_CONTENT)))]
+async fn revoke_credential(
+    caller: Caller,
+    Path((broker, username)): Path<(String, String)>,
+) -> Answer<StatusCode> {
+    let shards = caller.shards(&broker).await?;
+    let revoked = caller.with_books(move |books, caller| {
+        books.revoke_credential(&broker, &username)?;
+        caller.log(format_args!("revoked the credential {username:?} in the broker {broker}"));
+        Ok(())
+    });
+    revoked.await?;
+    shards.reviewed().await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn fingerprint(pem: &str) -> Answer<Digest> {
+    let der = CertificateDer::from_pem_slice(weirmq_net::tidy_pem(pem).as_bytes()).map_err(|_| {
+        Problem::invalid("certificate", "give PEM text with a whole BEGIN CERTIFICATE block in it")
+    })?;
+    ParsedCertificate::try_from(&der).map_err(|error| {
+        Problem::invalid("certificate", format_args!("give an X.509 version 3 certificate ({error})"))
+    })?;
+    Ok(Digest::of(&der))
+}

@@ -1,0 +1,270 @@
+//! Publishing, and retained messages.
+
+use axum::Json;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request};
+use axum::http::StatusCode;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+use weirmq_codec::topic::{self, Filter};
+use weirmq_codec::{Property, PropertyList, QoS, ReasonCode, Value};
+use weirmq_engine::{Cursor, Publication, Refusal, RetainedMessage, Time, TopicSearch};
+
+use super::Routes;
+use crate::auth::caller::{Caller, blocking};
+use crate::http::extract::{Body, Path, Query};
+use crate::http::page::{Page, Paging};
+use crate::http::problem::{Answer, Problem};
+use crate::shards::ready;
+
+/// For the operator. It fits a payload of 16 MiB in base64.
+const MAX_PUBLISH_BODY_BYTES: usize = 32 << 20;
+/// A page of retained messages ends early once its payloads come to this.
+const PAGE_BYTES: usize = 4 << 20;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(publish)).routes(routes!(list_retained, delete_retained))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewMessage {
+    topic: String,
+    /// As text.
+    payload: Option<String>,
+    /// As bytes, in place of `payload`.
+    payload_base64: Option<String>,
+    #[serde(default)]
+    qos: u8,
+    #[serde(default)]
+    retain: bool,
+    /// In seconds.
+    message_expiry: Option<u32>,
+    content_type: Option<String>,
+    response_topic: Option<String>,
+    correlation_data_base64: Option<String>,
+    /// Pairs of name and value, in order.
+    #[serde(default)]
+    #[schema(value_type = Vec<Vec<String>>)]
+    user_properties: Vec<(String, String)>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Published {
+    /// The sessions and shared groups that it was routed to.
+    recipients: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Retained {
+    topic: String,
+    /// `null` unless it is UTF-8.
+    payload: Option<String>,
+    payload_base64: String,
+    /// Of the payload, in bytes.
+    size: usize,
+    qos: u8,
+    /// The client id that set it; empty for a publish through the API.
+    publisher: String,
+    /// In seconds.
+    age: u64,
+    /// The seconds left of its Message Expiry Interval.
+    expires_in: Option<u64>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Deleted {
+    deleted: u64,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Matching {
+    /// A topic filter, in which `+` and `#` must be percent-encoded. Only a list may leave it out.
+    filter: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Excerpt {
+    /// Give only this many bytes of each payload. `size` is still that of the whole.
+    payload_bytes: Option<usize>,
+}
+
+impl NewMessage {
+    fn properties(&self) -> Answer<PropertyList> {
+        let mut list = PropertyList::default();
+        if let Some(text) = &self.content_type {
+            list.push(Property::ContentType, mqtt_text("content_type", text)?);
+        }
+        if let Some(name) = &self.response_topic {
+            topic::check_name(name).map_err(|error| Problem::invalid("response_topic", error))?;
+            list.push(Property::ResponseTopic, name.as_str());
+        }
+        if let Some(text) = &self.correlation_data_base64 {
+            match decode("correlation_data_base64", text)? {
+                bytes if bytes.len() <= u16::MAX.into() => {
+                    _ = list.push(Property::CorrelationData, Value::Binary(&bytes))
+                }
+                _ => return Err(Problem::invalid("correlation_data_base64", "give at most 65,535 bytes")),
+            }
+        }
+        for (name, value) in &self.user_properties {
+            list.push(
+                Property::User,
+                Value::Pair(mqtt_text("user_properties", name)?, mqtt_text("user_properties", value)?),
+            );
+        }
+        Ok(list)
+    }
+}
+
+impl Retained {
+    fn new(found: &RetainedMessage, payload_bytes: usize, now: Time) -> Self {
+        let message = found.message.view();
+        let (expires, payload) = (message.envelope.expires, message.payload);
+        let excerpt = &payload[..payload.len().min(payload_bytes)];
+        Self {
+            topic: String::from_utf8_lossy(message.topic).into(),
+            payload: str::from_utf8(payload)
+                .ok()
+                .map(|text| text[..text.floor_char_boundary(payload_bytes)].into()),
+            payload_base64: BASE64_STANDARD.encode(excerpt),
+            size: message.payload.len(),
+            qos: message.envelope.qos as u8,
+            publisher: found.publisher.to_string(),
+            age: now.until(found.stored_at).as_secs(),
+            expires_in: (expires != Time::NEVER).then(|| expires.until(now).as_secs()),
+        }
+    }
+}
+
+/// Publish a message, within the broker's plan
+///
+/// At QoS 1 or 2, or with `retain`, the answer comes once the message is durable.
+#[utoipa::path(post, path = "/api/v1/brokers/{broker}/publish", request_body = NewMessage, responses((status = OK, body = Published)))]
+async fn publish(
+    caller: Caller,
+    Path(broker): Path<String>,
+    mut request: Request,
+) -> Answer<Json<Published>> {
+    if caller.is_operator() {
+        DefaultBodyLimit::max(MAX_PUBLISH_BODY_BYTES).apply(&mut request);
+    }
+    let Body::<NewMessage>(new) = Body::from_request(request, &()).await?;
+    let shards = caller.shards(&broker).await?;
+    topic::check_name(&new.topic).map_err(|error| Problem::invalid("topic", error))?;
+    let qos = QoS::new(new.qos).ok_or_else(|| Problem::invalid("qos", "give 0, 1 or 2"))?;
+    let properties = new.properties()?;
+    let NewMessage { topic, payload, payload_base64, retain, message_expiry: expiry, .. } = new;
+    let payload = match (payload, payload_base64) {
+        (text, None) => text.unwrap_or_default().into_bytes(),
+        (None, Some(text)) => decode("payload_base64", &text)?,
+        (Some(_), Some(_)) => return Err(Problem::invalid("payload_base64", "give either this or payload")),
+    };
+    caller.log(format_args!("is publishing {} bytes on {topic:?} in the broker {broker}", payload.len()));
+    // Always from one worker, so that an operator's messages keep their order.
+    let worker = shards.broker.worker_of("");
+    let mut search = TopicSearch::default();
+    let outcome = shards.until(worker, move |shard, now| {
+        let properties = properties.properties();
+        let publication = Publication { topic: &topic, payload: &payload, qos, retain, expiry, properties };
+        ready(shard.admin(now).publish(&publication, &mut search))
+    });
+    let recipients = outcome.await?.map_err(explain)?;
+    if qos.is_acknowledged() || retain {
+        shards.synced(worker).await?;
+    }
+    Ok(Json(Published { recipients }))
+}
+
+/// List retained messages, in the order of their topics
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/retained", params(Matching, Excerpt, Paging), responses((status = OK, body = Page<Retained>)))]
+async fn list_retained(
+    caller: Caller,
+    Path(broker): Path<String>,
+    Query(matching): Query<Matching>,
+    Query(Excerpt { payload_bytes }): Query<Excerpt>,
+    Query(paging): Query<Paging>,
+) -> Answer<Json<Page<Retained>>> {
+    let (broker, now) = (caller.shards(&broker).await?.broker, caller.api.now());
+    blocking(move || {
+        let (mut pager, mut bytes) = (paging.pager()?, 0);
+        for found in broker
+            .retained(parse("filter", matching.filter.as_deref().unwrap_or("#"))?, pager.start().as_bytes())
+        {
+            pager.offer(0, &String::from_utf8_lossy(found.message.view().topic), || {
+                bytes += found.message.size();
+                Retained::new(&found, payload_bytes.unwrap_or(usize::MAX), now)
+            });
+            if pager.is_full() {
+                break;
+            } else if bytes >= PAGE_BYTES {
+                pager.cut();
+            }
+        }
+        Ok(Json(pager.finish()))
+    })
+    .await
+}
+
+/// Delete the retained messages that match a filter
+///
+/// Subscribers are sent nothing.
+#[utoipa::path(delete, path = "/api/v1/brokers/{broker}/retained", params(Matching), responses((status = OK, body = Deleted)))]
+async fn delete_retained(
+    caller: Caller,
+    Path(broker): Path<String>,
+    Query(matching): Query<Matching>,
+) -> Answer<Json<Deleted>> {
+    let shards = caller.shards(&broker).await?;
+    let text = matching
+        .filter
+        .ok_or_else(|| Problem::invalid("filter", "it is missing; %23, which is #, matches all"))?;
+    parse("filter", &text)?;
+    caller.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
+    let mut cursor = Cursor::default();
+    let mut count = 0;
+    let deleted = shards.until(0, move |shard, now| {
+        let filter = Filter::parse(&text).expect("it has been parsed");
+        shard.admin(now).delete_retained(filter, &mut cursor, &mut count).is_done().then_some(count)
+    });
+    let deleted = deleted.await?;
+    shards.synced(0).await.map(|()| Json(Deleted { deleted }))
+}
+
+pub(crate) fn parse<'a>(field: &str, text: &'a str) -> Answer<Filter<'a>> {
+    match Filter::parse(text) {
+        Ok(filter) if filter.is_shared() => Err(Problem::invalid(field, "leave out $share/GROUP/")),
+        filter => filter.map_err(|error| Problem::invalid(field, error)),
+    }
+}
+
+fn decode(field: &str, text: &str) -> Answer<Vec<u8>> {
+    BASE64_STANDARD
+        .decode(text)
+        .map_err(|error| Problem::invalid(field, format_args!("it is not base64: {error}")))
+}
+
+fn mqtt_text<'a>(field: &str, text: &'a str) -> Answer<&'a str> {
+    let is_legal = text.len() <= u16::MAX.into() && !text.contains('\0');
+    is_legal
+        .then_some(text)
+        .ok_or_else(|| Problem::invalid(field, "give at most 65,535 bytes, without U+0000"))
+}
+
+fn explain(reason: Refusal) -> Problem {
+    match reason.code() {
+        ReasonCode::NOT_AUTHORIZED => Problem::invalid("topic", reason),
+        ReasonCode::QOS_NOT_SUPPORTED => Problem::invalid("qos", reason),
+        ReasonCode::RETAIN_NOT_SUPPORTED => Problem::invalid("retain", reason),
+        ReasonCode::PACKET_TOO_LARGE => Problem::invalid("payload", reason),
+        ReasonCode::QUOTA_EXCEEDED | ReasonCode::MESSAGE_RATE_TOO_HIGH => {
+            Problem::new(StatusCode::TOO_MANY_REQUESTS, reason)
+        }
+        ReasonCode::SERVER_BUSY => Problem::new(StatusCode::SERVICE_UNAVAILABLE, reason),
+        _ => Problem::new(StatusCode::CONFLICT, reason),
+    }
+}

@@ -1,0 +1,128 @@
+//! The server as a whole: health, addresses and backup.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde::{Deserialize, Serialize};
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::Api;
+use crate::auth::caller::{Caller, blocking};
+use crate::backup::Backup;
+use crate::cluster::Peers;
+use crate::http::problem::{Answer, Problem};
+
+const CHUNK_BYTES: usize = 256 << 10;
+
+pub fn open_routes() -> Routes {
+    Routes::new().routes(routes!(health)).routes(routes!(readiness))
+}
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(show_server))
+}
+
+pub fn operator_routes() -> Routes {
+    Routes::new().routes(routes!(back_up))
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Server)]
+struct ServerView {
+    version: &'static str,
+    workers: usize,
+    /// In a cluster, the name of the node that answers. Workers, listeners and memory are its own.
+    node: Option<String>,
+    listeners: Vec<ListenerView>,
+    /// In PEM: the certificate that clients of a listener with `own_ca` must trust.
+    ca_certificate: Option<String>,
+    /// Where that is on the server. This and the next two are for the operator alone.
+    ca_file: Option<String>,
+    /// The bytes held for clients, which count against `max_memory`.
+    memory: Option<u64>,
+    max_memory: Option<u64>,
+}
+
+/// One address at which clients find a listener.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = Listener)]
+pub struct ListenerView {
+    pub url: String,
+    /// The broker that anonymous clients join.
+    pub anonymous: Option<String>,
+    /// Its certificate is from the server's own authority.
+    pub own_ca: bool,
+    /// Clients need a certificate.
+    pub mutual_tls: bool,
+}
+
+/// Whether the server runs
+#[utoipa::path(get, path = "/healthz", responses((status = OK, body = String)))]
+async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Whether the server takes new clients
+#[utoipa::path(get, path = "/readyz", responses((status = OK, body = String), (status = SERVICE_UNAVAILABLE, body = Problem)))]
+async fn readiness(State(api): State<Arc<Api>>) -> Answer<&'static str> {
+    let not_ready = |detail: &str| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
+    let view = api.peers.as_ref().map(Peers::view);
+    match &api.host {
+        _ if let Some(why) = view.as_ref().and_then(|view| view.busy()) => not_ready(&why.to_string()),
+        _ if view.as_ref().is_some_and(|view| !view.has_settled) => {
+            not_ready("this node is taking on its share of the partitions")
+        }
+        _ if api.stores.stats().is_stalled => not_ready("the disk has no space for commits"),
+        host if host.journal.is_overloaded() => not_ready("the disk is too far behind"),
+        host if host.memory.is_spent() => not_ready("the server is short of memory (max_memory)"),
+        _ => Ok("ok\n"),
+    }
+}
+
+/// The server's version, addresses and memory
+#[utoipa::path(get, path = "/api/v1/server", responses((status = OK, body = ServerView)))]
+async fn show_server(caller: Caller) -> Json<ServerView> {
+    let (api, is_operator) = (&caller.api, caller.is_operator());
+    let site = api.site.read();
+    Json(ServerView {
+        version: env!("CARGO_PKG_VERSION"),
+        workers: api.host.workers(),
+        node: api.peers.as_ref().map(|peers| peers.view().name.clone()),
+        listeners: site.listeners.clone(),
+        ca_certificate: site.ca_certificate.clone(),
+        ca_file: site.ca_file.as_ref().filter(|_| is_operator).map(|path| path.display().to_string()),
+        memory: is_operator.then(|| api.host.memory.used()),
+        max_memory: Some(api.host.memory.budget()).filter(|&bytes| is_operator && bytes != u64::MAX),
+    })
+}
+
+/// A backup of the whole server
+///
+/// An archive that a failure has cut short lacks its manifest, and does not restore.
+#[utoipa::path(get, path = "/api/v1/backup", responses((status = OK, content_type = "application/x-tar")))]
+async fn back_up(caller: Caller) -> Answer<impl IntoResponse> {
+    // It holds the operator's own token.
+    caller.require_person("take a backup")?;
+    caller.log("began a backup");
+    let api = Arc::clone(&caller.api);
+    let backup =
+        blocking(move || Backup::take(&api.registry, &*api.stores).map_err(Problem::internal)).await?;
+    let (reader, writer) = tokio::io::duplex(CHUNK_BYTES);
+    let writer = SyncIoBridge::new(writer);
+    tokio::task::spawn_blocking(move || {
+        if let Err(error) = backup.write(&caller.api.data_dir, writer) {
+            tracing::warn!("a backup was not finished: {error}");
+        }
+    });
+    Ok((
+        [(header::CONTENT_TYPE, "application/x-tar")],
+        Body::from_stream(ReaderStream::with_capacity(reader, CHUNK_BYTES)),
+    ))
+}

@@ -1,0 +1,100 @@
+//! An account's API tokens.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+use weirmq_registry::Error;
+use weirmq_registry::registry::rows::{KeyRow, Purpose};
+use weirmq_registry::timestamp::Timestamp;
+
+use super::Routes;
+use crate::auth::caller::Caller;
+use crate::http::extract::{Body, Path, Query};
+use crate::http::page::{Page, Paging};
+use crate::http::problem::Answer;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(list_tokens, create_token)).routes(routes!(revoke_token))
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Token)]
+struct TokenView {
+    id: String,
+    name: String,
+    /// With `null`, it reaches all the account's brokers.
+    broker: Option<String>,
+    /// In the answer that makes it, and never again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token: Option<String>,
+    created_at: Timestamp,
+    expires_at: Option<Timestamp>,
+}
+
+impl TokenView {
+    fn new(key: &KeyRow) -> Option<Self> {
+        let Purpose::Token { name, broker } = &key.purpose else { return None };
+        let (id, name, broker) = (key.id.clone(), name.clone(), broker.clone());
+        Some(Self { id, name, broker, token: None, created_at: key.created_at, expires_at: key.expires_at })
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewToken {
+    /// A note on what it is for.
+    name: String,
+    /// The one broker that it is to reach.
+    broker: Option<String>,
+    expires_at: Option<Timestamp>,
+    /// In seconds from now.
+    expires_in: Option<u64>,
+}
+
+/// List the caller's tokens, oldest first
+#[utoipa::path(get, path = "/api/v1/account/tokens", params(Paging), responses((status = OK, body = Page<TokenView>)))]
+async fn list_tokens(caller: Caller, Query(paging): Query<Paging>) -> Answer<Json<Page<TokenView>>> {
+    caller.require_person("list tokens")?;
+    let listed = caller.with_books(move |books, caller| {
+        let mut pager = paging.pager()?;
+        for token in books.account(&caller.account)?.keys.values().filter_map(|key| TokenView::new(key)) {
+            pager.offer(token.created_at.seconds(), &token.id.clone(), || token);
+        }
+        Ok(Json(pager.finish()))
+    });
+    listed.await
+}
+
+/// Make a token
+#[utoipa::path(post, path = "/api/v1/account/tokens", request_body = NewToken, responses((status = CREATED, body = TokenView)))]
+async fn create_token(
+    mut caller: Caller,
+    Body(new): Body<NewToken>,
+) -> Answer<(StatusCode, Json<TokenView>)> {
+    caller.require_person("make tokens")?;
+    let expires_at = Timestamp::expiry(new.expires_at, new.expires_in)?;
+    caller.broker.clone_from(&new.broker);
+    let made = caller.with_books(move |books, caller| {
+        let (secret, key) = books.issue_token(&caller.account, new.name, new.broker, expires_at)?;
+        let view = TokenView::new(&key).expect("it is a token");
+        caller.log(format_args!("created the token {:?}", view.name));
+        Ok((StatusCode::CREATED, Json(TokenView { token: Some(secret), ..view })))
+    });
+    made.await
+}
+
+/// Revoke a token
+#[utoipa::path(delete, path = "/api/v1/account/tokens/{id}", responses((status = NO_CONTENT)))]
+async fn revoke_token(caller: Caller, Path(id): Path<String>) -> Answer<StatusCode> {
+    caller.require_person("revoke tokens")?;
+    let revoked = caller.with_books(move |books, caller| {
+        let key = books.account(&caller.account)?.keys.get(&id);
+        let token = key.and_then(|key| TokenView::new(key)).ok_or(Error::NotFound("token"))?;
+        books.revoke_key(&caller.account, &id)?;
+        caller.log(format_args!("revoked the token {:?}", token.name));
+        Ok(StatusCode::NO_CONTENT)
+    });
+    revoked.await
+}

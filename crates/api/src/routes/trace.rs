@@ -1,0 +1,148 @@
+//! A live stream of packets and of what becomes of each message.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+use weirmq_engine::{MAX_WATCHERS, TraceEvent, TraceKind, Watcher};
+use weirmq_registry::timestamp::Timestamp;
+
+use super::{Routes, messages};
+use crate::auth::caller::Caller;
+use crate::http::extract::{Path, Query};
+use crate::http::problem::{Answer, Problem};
+
+/// With the watcher's buffer, this caps a trace at about 10,000 events a second.
+const GATHER: Duration = Duration::from_millis(100);
+/// Proxies close a stream that is silent for long.
+const HEARTBEAT: Duration = Duration::from_secs(15);
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(trace))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Focus {
+    /// Only what is about this client id.
+    client: Option<String>,
+    /// Only what is about a topic that this filter matches.
+    topic: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TraceLine {
+    time: Timestamp,
+    /// `in` or `out` for a packet; `routed`, `refused`, `queued`, `delivered` or `dropped` for a message;
+    /// `closed` for a connection; `started`, `skipped` or `heartbeat` for the trace itself.
+    event: &'static str,
+    /// For a shared group, its filter. For a publish through the API, empty.
+    client_id: Option<Box<str>>,
+    topic: Option<Box<str>>,
+    /// Of a drop.
+    reason: Option<&'static str>,
+    message: String,
+}
+
+/// Closes the watcher when the request ends, however that is.
+struct Running {
+    caller: Caller,
+    watcher: Arc<Watcher>,
+    has_started: bool,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.watcher.close();
+    }
+}
+
+impl Running {
+    /// `None` once the broker has been deleted, the caller's key has ended, or the server stops.
+    async fn next_lines(&mut self) -> Option<Vec<TraceLine>> {
+        if !std::mem::replace(&mut self.has_started, true) {
+            return Some(vec![TraceLine::about_itself("started", String::new())]);
+        }
+        let silent_since = Instant::now();
+        loop {
+            tokio::time::sleep(GATHER).await;
+            self.caller.is_current().then_some(())?;
+            let is_last = Arc::strong_count(&self.watcher) == 1;
+            let ((events, skipped), now, wall) =
+                (self.watcher.take(), self.caller.api.now(), Timestamp::now());
+            let mut lines = Vec::from_iter(
+                events.into_iter().map(|event| TraceLine::new(wall.earlier(now.until(event.at)), event)),
+            );
+            let too_many =
+                || format!("{skipped} events came faster than they could be shown; narrow the trace");
+            lines.extend((skipped > 0).then(|| TraceLine::about_itself("skipped", too_many())));
+            match lines.is_empty() {
+                false => return Some(lines),
+                true if is_last => return None,
+                true if silent_since.elapsed() >= HEARTBEAT => {
+                    return Some(vec![TraceLine::about_itself("heartbeat", String::new())]);
+                }
+                true => {}
+            }
+        }
+    }
+}
+
+impl TraceLine {
+    fn new(time: Timestamp, TraceEvent { kind, client_id, topic, text, .. }: TraceEvent) -> Self {
+        let (event, reason) = match kind {
+            TraceKind::In => ("in", None),
+            TraceKind::Out => ("out", None),
+            TraceKind::Routed => ("routed", None),
+            TraceKind::Refused => ("refused", None),
+            TraceKind::Queued => ("queued", None),
+            TraceKind::Delivered => ("delivered", None),
+            TraceKind::Dropped(reason) => ("dropped", Some(reason.name())),
+            TraceKind::Closed => ("closed", None),
+        };
+        Self { time, event, client_id: Some(client_id), topic, reason, message: text }
+    }
+
+    fn about_itself(event: &'static str, message: String) -> Self {
+        Self { time: Timestamp::now(), event, client_id: None, topic: None, reason: None, message }
+    }
+}
+
+/// Watch packets and messages
+///
+/// The answer is one line of JSON for each event, until the caller hangs up. It holds no payload or password.
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/trace", params(Focus), responses((status = OK, body = TraceLine, content_type = "application/x-ndjson")))]
+async fn trace(
+    caller: Caller,
+    Path(broker): Path<String>,
+    Query(focus): Query<Focus>,
+) -> Answer<impl IntoResponse> {
+    let shards = caller.shards(&broker).await?;
+    let filter = focus.topic.as_deref().map(|text| messages::parse("topic", text)).transpose()?;
+    caller.log(format_args!("began a trace of the broker {broker}"));
+    let running = Running { caller, watcher: Watcher::new(focus.client, filter), has_started: false };
+    for worker in shards.workers() {
+        let watcher = Arc::clone(&running.watcher);
+        if shards.ask(worker, |shard, now| shard.admin(now).watch(watcher)).await?.is_err() {
+            return Err(Problem::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                format_args!("this broker has {MAX_WATCHERS} traces running; end one"),
+            ));
+        }
+    }
+    let chunks = futures_util::stream::unfold(running, async |mut running| {
+        let lines = running.next_lines().await?;
+        let text: String = lines
+            .iter()
+            .map(|line| serde_json::to_string(line).expect("this type always encodes") + "\n")
+            .collect();
+        Some((Ok::<_, Infallible>(text), running))
+    });
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)))
+}

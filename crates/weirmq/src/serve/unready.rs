@@ -1,0 +1,80 @@
+//! Answering clients while a node waits for its cluster: 0x89 over MQTT, and 503 over HTTP.
+
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use anyhow::Result;
+use parking_lot::RwLock;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use weirmq_engine::{Broker, Busy, ClaimedIdentity, Clock, ConnectRequest, Time};
+use weirmq_net::{
+    AuthRequest, AuthResult, AuthService, ConnectionSource, Listener, ListenerOptions, Server, ServerBuilder,
+};
+
+use super::ca;
+use super::certificates::{Certificates, is_issued};
+use super::sockets::Sockets;
+use crate::config::Settings;
+
+pub struct Waiting {
+    server: Server,
+    http: JoinSet<std::io::Result<()>>,
+}
+
+impl Waiting {
+    /// A listener whose certificate would be from an authority that the node has yet to get stays silent.
+    pub fn start(settings: &Settings, sockets: &Sockets, why: watch::Receiver<String>) -> Result<Self> {
+        let has_authority = ca::files(&settings.data_dir)[0].exists();
+        let usable = sockets.mqtt.iter().zip(settings.listeners.iter().cloned());
+        let (mqtt, listeners): (Vec<_>, _) =
+            usable.filter(|(_, listener)| has_authority || !is_issued(listener)).unzip();
+        let settings = Settings { listeners, ..settings.clone() };
+        let (certificates, mut listeners) = (Certificates::load(&settings)?, Vec::new());
+        for (index, (socket, listener)) in mqtt.into_iter().zip(settings.listeners).enumerate() {
+            let options = ListenerOptions {
+                tls: certificates.for_listener(index),
+                trusted_proxies: listener.trusted_proxies,
+            };
+            let (websocket, options) =
+                (listener.url.transport.is_websocket(), Arc::new(RwLock::new(options)));
+            listeners.push(Listener { socket: socket.try_clone()?, websocket, options });
+        }
+        let clock = Clock::new(Instant::now(), Time(weirmq_store::wall_clock()));
+        let server = ServerBuilder::new(1)?.start(
+            listeners,
+            Arc::new(Closed),
+            None,
+            Arc::default(),
+            clock,
+            Vec::new(),
+        )?;
+        let (mut http, socket, most) =
+            (JoinSet::new(), sockets.http.try_clone()?, weirmq_net::http_connection_limit());
+        http.spawn(weirmq_api::serve_unready(why, socket, certificates.for_http(), most));
+        Ok(Self { server, http })
+    }
+
+    pub async fn stop(mut self) {
+        self.http.shutdown().await;
+        let _ = tokio::task::spawn_blocking(|| self.server.stop()).await;
+    }
+}
+
+struct Closed;
+
+impl AuthService for Closed {
+    fn admit(&self, _: &AuthRequest) -> Poll<AuthResult> {
+        Poll::Ready(Err(Busy::NodeJoining.into()))
+    }
+
+    fn attribute_refusal(
+        &self,
+        _: &ConnectRequest,
+        _: ConnectionSource,
+        _: Option<&[u8]>,
+    ) -> Option<(Arc<Broker>, ClaimedIdentity)> {
+        None
+    }
+}
