@@ -1,4 +1,4 @@
-# This file has not been tested: no container engine was at hand. docs/installing.md says how to run it.
+# docs/installing.md says how to run it. No test builds it.
 FROM node:22-bookworm-slim AS node
 
 FROM rust:1.95-bookworm AS build

@@ -7,16 +7,16 @@ use std::time::Instant;
 
 use ipnet::IpNet;
 use parking_lot::RwLock;
-use weirmq_engine::{Clock, Partition, Time};
+use weirmq_engine::{Broker, Clock, Partition, Time};
 use weirmq_net::{AddressLimiter, WorkerPool};
-use weirmq_registry::Registry;
-use weirmq_registry::registry::rows::KeyRow;
-use weirmq_registry::secrets::Digest;
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::rows::KeyRow;
+use weirmq_registry::{Digest, Registry, Timestamp};
 
-use crate::cluster::{Peers, Stores};
+use crate::cluster::{ClusterNode, ClusterStatus};
 use crate::routes::portal;
-use crate::{ListenerView, Throttles, Token};
+use crate::shards::Shards;
+use crate::stores::Stores;
+use crate::{ListenerView, OperatorToken, Throttles};
 
 /// The target under which the operator's actions are logged.
 pub const ACTION_LOG: &str = "actions";
@@ -24,18 +24,19 @@ pub const ACTION_LOG: &str = "actions";
 /// What the handlers work with.
 pub struct Api {
     pub registry: Arc<Registry>,
-    pub host: Arc<Partition>,
-    pub remote: WorkerPool,
+    /// A single server's only partition. A node's partitions share their memory budget and workers with it.
+    pub partition: Arc<Partition>,
+    pub workers: WorkerPool,
     pub stores: Arc<dyn Stores>,
-    /// In a cluster.
-    pub peers: Option<Peers>,
-    pub guard: Arc<AddressLimiter>,
+    /// `None` on a single server.
+    pub cluster: Option<Arc<dyn ClusterNode>>,
+    pub limiter: Arc<AddressLimiter>,
     pub clock: Clock,
-    pub token: Token,
+    pub token: OperatorToken,
     pub data_dir: PathBuf,
     pub site: RwLock<Site>,
     pub throttles: Throttles,
-    pub portal: portal::Files,
+    pub portal: portal::PortalFiles,
 }
 
 /// What a reload can change.
@@ -44,9 +45,9 @@ pub struct Site {
     /// Where people reach the portal, without a slash at its end.
     pub url: String,
     pub listeners: Vec<ListenerView>,
-    /// The place of `/mqtt` in [`weirmq_registry::Hosting::anonymous`].
-    pub own_listener: usize,
-    /// The certificate of the server's own authority, if any listener uses that.
+    /// The index of `/mqtt` in [`weirmq_registry::Hosting::anonymous`].
+    pub websocket_listener: usize,
+    /// The certificate of the server's own CA, if any listener uses that.
     pub ca_file: Option<PathBuf>,
     pub ca_certificate: Option<String>,
     pub trusted_proxies: Vec<IpNet>,
@@ -64,12 +65,24 @@ impl Site {
 }
 
 impl Api {
+    /// `None` on a single server.
+    pub fn cluster_status(&self) -> Option<Arc<ClusterStatus>> {
+        self.cluster.as_ref().map(|cluster| cluster.status())
+    }
+
+    /// Waits until the present policy of these brokers has reached every session on this node.
+    pub async fn wait_for_policy(&self, brokers: impl IntoIterator<Item = Arc<Broker>>) {
+        for broker in brokers {
+            Shards::new(&self.workers, broker).wait_for_policy().await;
+        }
+    }
+
     pub(crate) fn now(&self) -> Time {
         self.clock.at(Instant::now())
     }
 
     pub(crate) fn find_key(&self, secret: &str) -> Option<Arc<KeyRow>> {
-        let key = self.registry.logins().read().keys.get(&Digest::of(secret.as_bytes())).cloned();
+        let key = self.registry.auth_index().key(&Digest::of(secret.as_bytes())).cloned();
         key.filter(|key| key.expires_at.is_none_or(|at| at > Timestamp::now()))
     }
 

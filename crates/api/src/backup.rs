@@ -1,4 +1,4 @@
-//! Backups: a tar archive of the log, the directory, the certificate authority and the operator's token.
+//! Backups: a tar archive of the log, the metadata store, the CA and the operator's token.
 //!
 //! **This is a stored format:** see `docs/hosting.md`.
 
@@ -12,23 +12,20 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirmq_engine::{BrokerId, Partition};
-use weirmq_registry::Registry;
-use weirmq_registry::registry::rows;
-use weirmq_registry::secrets::Digest;
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::{Digest, Registry, SaveUsage, Timestamp, rows};
 use weirmq_store::{
     DataDir, Disk, FORMAT_VERSION, MetadataChange, MetadataStore, Options, Snapshot, Stamp, Store,
 };
 
-use crate::cluster::Stores;
+use crate::stores::Stores;
 
 /// It is in a data directory for as long as a restore into it is unfinished.
 pub const RESTORING_FILE: &str = "restoring";
 const CA_FILE: &str = "tls/ca.pem";
-/// Those that the data directory has are copied as they are.
+/// These are copied as they are, if the data directory has them.
 const PLAIN_FILES: [&str; 3] = ["admin-token", "tls/ca-key.pem", CA_FILE];
 const MANIFEST: &str = "manifest.json";
-const ROWS_FOLDER: &str = "directory/";
+const METADATA_FOLDER: &str = "directory/";
 const ROWS_PER_PART: usize = 20_000;
 /// Well over a segment that ends with the largest group commit.
 const MAX_PART_BYTES: u64 = 2 << 30;
@@ -68,36 +65,38 @@ type Rows = Vec<(String, String)>;
 pub(crate) struct Backup {
     log: Snapshot,
     rows: Rows,
-    /// Usage can be large and need not be of the same moment, so it is read as it is written.
-    usage: (Arc<MetadataStore>, Range<String>),
+    metadata: Arc<MetadataStore>,
+    /// Usage can be large and need not be of the same moment, so it is read only as the archive is written.
+    usage_keys: Range<String>,
     brokers: usize,
 }
 
 impl Backup {
     pub fn take(registry: &Registry, stores: &dyn Stores) -> Result<Self> {
-        if let Err(error) = registry.meter(weirmq_registry::Saving::All) {
+        if let Err(error) = registry.record_usage(SaveUsage::Yes) {
             tracing::warn!("the backup lacks the latest usage: {error}");
         }
         // A cluster's log takes long to read. Rows from after it still know every broker in it.
-        let is_shared = registry.lock().directory.upstream.is_some();
-        let early = is_shared.then(|| stores.snapshot()).transpose()?;
+        let cluster_log = registry.metadata().is_replicated().then(|| stores.snapshot()).transpose()?;
         registry.refresh()?;
-        // Otherwise no broker or credential comes or goes between the two halves.
-        let books = registry.lock();
-        let log = early.map_or_else(|| stores.snapshot(), Ok)?;
-        let rows = read_rows(&books.directory, ""..rows::USAGE, usize::MAX)?;
-        let usage = rows::USAGE.into()..rows::prefix(rows::USAGE, BrokerId(books.server.last_broker_id + 1));
+        // While this is held, no broker or credential comes or goes between the log's snapshot and the rows.
+        let writer = registry.write();
+        let log = cluster_log.map_or_else(|| stores.snapshot(), Ok)?;
+        let metadata = Arc::clone(registry.metadata().local());
+        let rows = read_rows(&metadata, ""..rows::USAGE, usize::MAX)?;
+        let usage_end = rows::prefix(rows::USAGE, BrokerId(writer.server().last_broker_id + 1));
         Ok(Self {
             log,
             rows,
-            usage: (Arc::clone(&books.directory.local), usage),
-            brokers: books.brokers.len(),
+            metadata,
+            usage_keys: rows::USAGE.into()..usage_end,
+            brokers: writer.brokers().all().len(),
         })
     }
 
     pub fn write(self, data_dir: &Path, out: impl Write) -> Result<()> {
-        let (mut archive, now) =
-            (Archive { tar: tar::Builder::new(out), sha256: BTreeMap::new() }, Timestamp::now());
+        let mut archive = Archive { tar: tar::Builder::new(out), sha256: BTreeMap::new() };
+        let now = Timestamp::now();
         for segment in self.log.into_segments() {
             let (name, bytes) = segment?;
             archive.add(name, &bytes)?;
@@ -109,8 +108,9 @@ impl Backup {
             }
         }
         self.rows.chunks(ROWS_PER_PART).try_for_each(|rows| archive.add_rows(rows))?;
-        let (directory, mut keys) = self.usage;
-        while let rows @ [.., (last, _)] = &read_rows(&directory, &keys.start..&keys.end, ROWS_PER_PART)?[..]
+        let mut keys = self.usage_keys;
+        while let rows @ [.., (last, _)] =
+            &read_rows(&self.metadata, &keys.start..&keys.end, ROWS_PER_PART)?[..]
         {
             keys.start = format!("{last}\0");
             archive.add_rows(rows)?;
@@ -145,15 +145,15 @@ impl<W: Write> Archive<W> {
     }
 
     fn add_rows(&mut self, rows: &[(String, String)]) -> io::Result<()> {
-        self.add(format!("{ROWS_FOLDER}{:06}.json", self.sha256.len()), &serde_json::to_vec(rows)?)
+        self.add(format!("{METADATA_FOLDER}{:06}.json", self.sha256.len()), &serde_json::to_vec(rows)?)
     }
 }
 
-fn read_rows(directory: &MetadataStore, keys: Range<&str>, most: usize) -> Result<Rows> {
+fn read_rows(metadata: &MetadataStore, keys: Range<&str>, limit: usize) -> Result<Rows> {
     let mut rows = Vec::new();
-    directory.scan(keys, |key, value| {
+    metadata.scan(keys, |key, value| {
         rows.push((key.into(), value.into()));
-        if rows.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        if rows.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
     Ok(rows)
 }
@@ -165,7 +165,7 @@ pub fn verify(file: &Path) -> Result<Manifest> {
 
 /// Fills an empty data directory from a backup. Nothing is written unless all of that is sound.
 pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
-    // A file system of its own is not quite empty.
+    // The root of a new file system has `lost+found` in it.
     if fs::read_dir(data_dir)
         .is_ok_and(|entries| entries.flatten().any(|entry| entry.file_name() != "lost+found"))
     {
@@ -174,13 +174,15 @@ pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
     verify(file)?;
     let disk: Arc<dyn Disk> = DataDir::lock(data_dir)?;
     disk.write_whole(RESTORING_FILE, b"")?;
-    let directory = MetadataStore::open(Arc::clone(&disk))?;
-    let manifest = read(file, |name, bytes| match name.starts_with(ROWS_FOLDER) {
-        true => {
+    let metadata = MetadataStore::open(Arc::clone(&disk))?;
+    let manifest = read(file, |name, bytes| {
+        if name.starts_with(METADATA_FOLDER) {
             let rows: Rows = serde_json::from_slice(bytes).map_err(damaged)?;
-            Ok(directory.commit(rows.into_iter().map(|(key, value)| MetadataChange::Put(key, value)))?)
+            Ok(metadata.commit(rows.into_iter().map(|(key, value)| MetadataChange::Put(key, value)))?)
+        } else {
+            disk.write_whole(name, bytes)?;
+            Ok(())
         }
-        false => Ok(disk.write_whole(name, bytes).map(drop)?),
     })?;
     if manifest.sha256.contains_key(CA_FILE) {
         // Clients need to read it.
@@ -198,30 +200,36 @@ pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
 /// Only names that a backup can hold reach `each`, so none can lead out of a data directory.
 fn read(file: &Path, mut each: impl FnMut(&str, &[u8]) -> Result<()>) -> Result<Manifest> {
     let mut archive = tar::Archive::new(io::BufReader::new(fs::File::open(file)?));
-    let (mut found, mut bytes, mut stranger) = (BTreeMap::new(), Vec::new(), None);
+    let mut found = BTreeMap::new();
+    let mut bytes = Vec::new();
+    let mut unexpected = None;
     for entry in archive.entries().map_err(damaged)? {
         let entry = entry.map_err(|_| damaged("it is not a whole, uncompressed tar archive"))?;
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         bytes.clear();
         entry.take(MAX_PART_BYTES).read_to_end(&mut bytes).map_err(damaged)?;
         if name == MANIFEST {
-            return check(serde_json::from_slice(&bytes).map_err(damaged)?, &found, stranger);
+            return check(serde_json::from_slice(&bytes).map_err(damaged)?, &found, unexpected);
         }
         found.insert(name.clone(), Digest::of(&bytes));
-        if Snapshot::is_segment(&name) || PLAIN_FILES.contains(&&*name) || name.starts_with(ROWS_FOLDER) {
+        if Snapshot::is_segment(&name) || PLAIN_FILES.contains(&&*name) || name.starts_with(METADATA_FOLDER) {
             each(&name, &bytes)?;
         } else {
-            stranger = Some(name);
+            unexpected = Some(name);
         }
     }
     Err(damaged("it has no manifest"))
 }
 
-fn check(manifest: Manifest, found: &BTreeMap<String, Digest>, stranger: Option<String>) -> Result<Manifest> {
+fn check(
+    manifest: Manifest,
+    found: &BTreeMap<String, Digest>,
+    unexpected: Option<String>,
+) -> Result<Manifest> {
     let differs = |name: &&String| found.get(*name) != manifest.sha256.get(*name);
     if manifest.format > FORMAT_VERSION {
         Err(BackupError::Newer(manifest.format))
-    } else if let Some(name) = stranger {
+    } else if let Some(name) = unexpected {
         Err(damaged(format_args!("{name:?} does not belong in one")))
     } else if let Some(name) = found.keys().chain(manifest.sha256.keys()).find(differs) {
         Err(damaged(format_args!("{name:?} does not match the manifest")))

@@ -7,11 +7,12 @@ use tokio::sync::oneshot;
 use weirmq_engine::{Broker, Progress, Shard, Time};
 use weirmq_net::WorkerPool;
 
-use crate::http::problem::{Answer, Problem};
+use crate::http::problem::{ApiResult, Problem};
 
+/// One broker's shards on this node: one on each worker.
 pub struct Shards {
-    pub remote: WorkerPool,
-    pub broker: Arc<Broker>,
+    pool: WorkerPool,
+    broker: Arc<Broker>,
 }
 
 /// For a step of [`Shards::until`].
@@ -23,8 +24,17 @@ pub fn ready<T>(poll: Poll<T>) -> Option<T> {
 }
 
 impl Shards {
+    pub fn new(pool: &WorkerPool, broker: Arc<Broker>) -> Self {
+        Self { pool: pool.clone(), broker }
+    }
+
+    pub fn broker(&self) -> &Arc<Broker> {
+        &self.broker
+    }
+
+    /// Their indexes.
     pub fn workers(&self) -> std::ops::Range<usize> {
-        0..self.remote.workers()
+        0..self.pool.workers()
     }
 
     /// Calls `step` on one shard until it gives something.
@@ -32,33 +42,42 @@ impl Shards {
         &self,
         worker: usize,
         mut step: impl FnMut(&mut Shard, Time) -> Option<T> + Send + 'static,
-    ) -> Answer<T> {
+    ) -> ApiResult<T> {
         let (sender, outcome) = oneshot::channel();
         let mut sender = Some(sender);
-        let order = move |shard: &mut Shard, now| {
-            step(shard, now).map(|value| sender.take().map(|to| to.send(value))).is_some()
+        let task = move |shard: &mut Shard, now| {
+            let Some(value) = step(shard, now) else { return false };
+            if let Some(sender) = sender.take() {
+                // The handler may have gone.
+                let _ = sender.send(value);
+            }
+            true
         };
-        self.remote.submit(worker, &self.broker, Box::new(order));
+        self.pool.submit(worker, &self.broker, Box::new(task));
         outcome.await.map_err(|_| Problem::stopping())
     }
 
+    /// Calls `question` once, on one shard.
     pub async fn ask<T: Send + 'static>(
         &self,
         worker: usize,
         question: impl FnOnce(&mut Shard, Time) -> T + Send + 'static,
-    ) -> Answer<T> {
+    ) -> ApiResult<T> {
         let mut question = Some(question);
         self.until(worker, move |shard, now| question.take().map(|question| question(shard, now))).await
     }
 
-    /// Takes `state` through each shard in turn. `step` gets a slot to count with, and says when it is done.
+    /// Takes `state` through each shard in turn. `step` is called until it is done with a shard, and
+    /// gets a cursor that starts at 0 for each.
     pub async fn scan<S: Send + 'static>(
         &self,
         mut state: S,
         step: impl Fn(&mut Shard, &mut u32, &mut S, Time) -> Progress + Clone + Send + 'static,
-    ) -> Answer<S> {
+    ) -> ApiResult<S> {
         for worker in self.workers() {
-            let (step, mut next, mut carried) = (step.clone(), 0, Some(state));
+            let step = step.clone();
+            let mut next = 0;
+            let mut carried = Some(state);
             state = self
                 .until(worker, move |shard, now| {
                     carried.take_if(|state| step(shard, &mut next, state, now).is_done())
@@ -69,14 +88,18 @@ impl Shards {
     }
 
     /// Waits until all that this shard has logged is durable.
-    pub async fn synced(&self, worker: usize) -> Answer<()> {
+    pub async fn wait_for_sync(&self, worker: usize) -> ApiResult<()> {
         let (sender, synced) = oneshot::channel();
-        self.ask(worker, |shard, now| shard.admin(now).after_sync(|| _ = sender.send(()))).await?;
+        let notify = || {
+            // The handler may have gone.
+            let _ = sender.send(());
+        };
+        self.ask(worker, |shard, now| shard.admin(now).after_sync(notify)).await?;
         synced.await.map_err(|_| Problem::stopping())
     }
 
     /// Waits until the broker's present policy has reached every session on this node.
-    pub async fn reviewed(&self) {
+    pub async fn wait_for_policy(&self) {
         // Shards that have stopped here have no sessions.
         let _ = self.scan((), |shard, _, (), _| Progress::done_if(shard.is_reviewed())).await;
     }

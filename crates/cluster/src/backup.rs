@@ -4,69 +4,76 @@ use std::path::Path;
 use std::sync::Arc;
 
 use weirmq_engine::Partition;
-use weirmq_registry::cluster::partition_of;
+use weirmq_registry::partition_of;
 use weirmq_store::{DataDir, Disk, LogBuilder, MetadataStore, Options, ScratchDir, Snapshot, Store};
 
-use crate::commit_stream::Tape;
+use crate::commit_stream::CommitStream;
 use crate::error::{Error, Result};
 use crate::metadata::Record;
-use crate::node::Shared;
-use crate::{Access, Charter, Cluster, RUNTIME, Secrets};
+use crate::node::NodeShared;
+use crate::{Access, Cluster, ClusterConfig, RUNTIME, Secrets};
 
 /// About the size of the commits that a restore writes.
 const COMMIT_BYTES: usize = 400 << 10;
-/// Reads of a stream that its owner trims faster than it can be read.
+/// How often a stream is read again because its owner has trimmed it during the read.
 const TRIES: usize = 10;
 
 /// Reads every partition's stream, each as it stands at one moment, into one log.
-pub(crate) fn join_logs(shared: &Shared) -> Result<Snapshot> {
-    let draft = |stem| {
+pub(crate) fn merge_logs(shared: &NodeShared) -> Result<Snapshot> {
+    let new_log = |stem| {
         Ok::<_, Error>(LogBuilder::new(
             ScratchDir::create(&shared.folder, stem)?,
             None,
             weirmq_store::Stamp::now(shared.clock),
         )?)
     };
-    let (mut whole, host) = (draft("backup")?, Partition::new(1, |_, _| {}));
-    for tape in &shared.cluster.logs {
+    let mut whole = new_log("backup")?;
+    let partition = Partition::new(1, |_, _| {});
+    for stream in &shared.cluster.logs {
         let read = || {
-            let (mut part, end) = (draft("backup-part")?, *RUNTIME.block_on(tape.bounds(&|| true))?.end());
+            let mut part = new_log("backup-part")?;
+            let end = *RUNTIME.block_on(stream.bounds(&|| true))?.end();
             RUNTIME
-                .block_on(tape.replay(end, &|| true, |commit| Ok(part.add(commit.place, &commit.bytes)?)))
+                .block_on(stream.replay(end, &|| true, |commit| Ok(part.add(commit.place, &commit.bytes)?)))
                 .map(|_| part)
         };
         let part = (1..TRIES)
             .map(|_| read())
-            .find(|outcome| !matches!(outcome, Err(Error::Overtaken(_))))
+            .find(|outcome| !matches!(outcome, Err(Error::WriteConflict(_))))
             .unwrap_or_else(read)?;
         let mut entries = Vec::new();
-        part.open(&host, weirmq_store::wall_clock())?.0.export(|_, entry| {
+        part.open(&partition, weirmq_store::wall_clock())?.0.export(|_, entry| {
             entries.extend_from_slice(entry);
             if entries.len() < COMMIT_BYTES { Ok(()) } else { whole.add(0, &std::mem::take(&mut entries)) }
         })?;
         whole.add(0, &entries)?;
     }
-    Ok(whole.open(&host, weirmq_store::wall_clock())?.0.snapshot(weirmq_store::Stamp::now(shared.clock))?)
+    Ok(whole
+        .open(&partition, weirmq_store::wall_clock())?
+        .0
+        .snapshot(weirmq_store::Stamp::now(shared.clock))?)
 }
 
-/// Founds a cluster with all that a single server's data directory holds.
+/// Creates a cluster with all that a single server's data directory holds.
 pub fn restore(data_dir: &Path, access: &Access, secrets: Secrets) -> Result<()> {
-    let (disk, host, wall): (Arc<dyn Disk>, _, _) =
-        (DataDir::lock(data_dir)?, Partition::new(1, |_, _| {}), weirmq_store::wall_clock());
-    let (mut store, recovered) = Store::open(Arc::clone(&disk), Options::default(), &host, wall)?;
-    let mut charter = Charter::new(secrets);
-    (charter.is_restoring, charter.highest_id) = (true, host.last_recovered_id().0);
-    charter.clock_offset_ms = recovered.now.0 as i64 - wall as i64;
+    let disk: Arc<dyn Disk> = DataDir::lock(data_dir)?;
+    let partition = Partition::new(1, |_, _| {});
+    let wall = weirmq_store::wall_clock();
+    let (mut store, recovered) = Store::open(Arc::clone(&disk), Options::default(), &partition, wall)?;
+    let mut config = ClusterConfig::new(secrets);
+    config.is_restoring = true;
+    config.highest_id = partition.last_recovered_id().0;
+    config.clock_offset_ms = recovered.now.0 as i64 - wall as i64;
 
     let nats = RUNTIME.block_on(access.connect())?;
-    let (mut cluster, (charters, signed)) =
-        RUNTIME.block_on(Cluster::find_or_found(nats, access.replicas, charter.clone()))?;
-    if !cluster.charter.is_restoring {
-        let cure = "this NATS account has a cluster already. Restore before any node has started, into another account \
+    let (mut cluster, (config_stream, config_end)) =
+        RUNTIME.block_on(Cluster::open_or_create(nats, access.replicas, config.clone()))?;
+    if !cluster.config.is_restoring {
+        let fix = "this NATS account has a cluster already. Restore before any node has started, into another account \
                     or after deleting the streams WEIRMQ_*";
-        return Err(Error::Unfit(cure.into()));
+        return Err(Error::Unusable(fix.into()));
     }
-    let mut logs = cluster.logs.iter().map(Filling::begin).collect::<Result<Vec<_>>>()?;
+    let mut logs = cluster.logs.iter().map(RestoredStream::begin).collect::<Result<Vec<_>>>()?;
     let count = logs.len();
     store.export(|broker, entry| {
         let log = &mut logs[partition_of(broker, count)];
@@ -74,30 +81,30 @@ pub fn restore(data_dir: &Path, access: &Access, secrets: Secrets) -> Result<()>
         let sent = if log.bytes.len() < COMMIT_BYTES { Ok(()) } else { log.send() };
         sent.map_err(|error| weirmq_store::Error::Unreplicated(error.to_string()))
     })?;
-    let mut directory = Filling::begin(&cluster.directory)?;
-    directory.bytes = Record::all(&MetadataStore::open(disk)?)?.encode();
-    logs.into_iter().chain([directory]).try_for_each(Filling::finish)?;
-    charter.is_restoring = false;
-    cluster.charter = charter;
-    RUNTIME.block_on(cluster.sign(&charters, signed))
+    let mut metadata = RestoredStream::begin(&cluster.metadata)?;
+    metadata.bytes = Record::all(&MetadataStore::open(disk)?)?.encode();
+    logs.into_iter().chain([metadata]).try_for_each(RestoredStream::finish)?;
+    config.is_restoring = false;
+    cluster.config = config;
+    RUNTIME.block_on(cluster.write_config(&config_stream, config_end))
 }
 
 /// A stream that is being restored. What a restore that was cut short has left in it is trimmed off.
-struct Filling {
-    tape: Tape,
+struct RestoredStream {
+    stream: CommitStream,
     first: u64,
     end: u64,
     bytes: Vec<u8>,
 }
 
-impl Filling {
-    fn begin(tape: &Tape) -> Result<Self> {
-        let end = RUNTIME.block_on(tape.fence(&|| true))?;
-        Ok(Self { tape: tape.clone(), first: end + 1, end, bytes: Vec::new() })
+impl RestoredStream {
+    fn begin(stream: &CommitStream) -> Result<Self> {
+        let end = RUNTIME.block_on(stream.fence(&|| true))?;
+        Ok(Self { stream: stream.clone(), first: end + 1, end, bytes: Vec::new() })
     }
 
     fn send(&mut self) -> Result<()> {
-        self.end = RUNTIME.block_on(self.tape.append(
+        self.end = RUNTIME.block_on(self.stream.append(
             self.end,
             &std::mem::take(&mut self.bytes),
             self.first,
@@ -108,6 +115,6 @@ impl Filling {
 
     fn finish(mut self) -> Result<()> {
         self.send()?;
-        RUNTIME.block_on(self.tape.trim(self.first))
+        RUNTIME.block_on(self.stream.trim(self.first))
     }
 }

@@ -16,8 +16,9 @@ use tokio::time::{sleep, timeout};
 use crate::error::{Error, Result};
 use crate::nats::Nats;
 
-const OPENS: u8 = 1;
-const CLOSES: u8 = 2;
+// A message's flags.
+const FIRST_PART: u8 = 1;
+const LAST_PART: u8 = 2;
 /// Flags, a random number by which a writer knows its own message, and the first place needed.
 const HEADER_BYTES: usize = 17;
 /// A reply with one of these in base64 still fits NATS's default limit.
@@ -29,21 +30,21 @@ const READ_AHEAD: usize = 32;
 const BULK_FROM: u64 = 64;
 const BULK_MESSAGES: u64 = 20_000;
 const BULK_BYTES: usize = 16 << 20;
-const BULK_TIME: Duration = Duration::from_secs(2);
+const BULK_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// For each message. It outlasts the election of a new leader.
-const PATIENCE: Duration = Duration::from_secs(15);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
-pub(crate) struct Tape {
+pub(crate) struct CommitStream {
     nats: Nats,
     stream: Stream<()>,
     name: String,
     subject: String,
 }
 
-/// Says whether trying again is still worth it.
-pub(crate) type Resolve<'a> = &'a (dyn Fn() -> bool + Sync);
+/// Asked after each request that NATS has not answered.
+pub(crate) type ShouldRetry<'a> = &'a (dyn Fn() -> bool + Sync);
 
 pub(crate) struct Commit {
     pub place: u64,
@@ -54,7 +55,7 @@ pub(crate) struct Commit {
     pub bytes: Vec<u8>,
 }
 
-impl Tape {
+impl CommitStream {
     pub async fn new(nats: &Nats, title: &str) -> Self {
         let name = format!("WEIRMQ_{}", title.to_uppercase());
         let stream = nats.jetstream.get_stream_no_info(&name).await.expect("the name is valid");
@@ -79,8 +80,8 @@ impl Tape {
     }
 
     /// The sequences that it holds.
-    pub async fn bounds(&self, resolve: Resolve<'_>) -> Result<RangeInclusive<u64>> {
-        self.insist(resolve, async || {
+    pub async fn bounds(&self, should_retry: ShouldRetry<'_>) -> Result<RangeInclusive<u64>> {
+        self.retry(should_retry, async || {
             let info = self.stream.get_info().await.map_err(|error| self.failed("described", error))?;
             // Without a leader any replica answers, and it may be behind.
             if info.cluster.is_some_and(|cluster| cluster.leader.is_none()) {
@@ -101,36 +102,45 @@ impl Tape {
     }
 
     /// Tries once to add a small commit after the sequence `end`. After an error it may still have landed.
-    pub async fn offer(&self, end: u64, bytes: &[u8]) -> Result<()> {
-        self.publish(Some(end), pack(OPENS | CLOSES, 0, bytes)).await.map(drop)
+    pub async fn try_append(&self, end: u64, bytes: &[u8]) -> Result<()> {
+        self.publish(Some(end), pack(FIRST_PART | LAST_PART, 0, bytes)).await.map(drop)
     }
 
     /// Adds an empty commit wherever the stream ends, so that no earlier writer's next one fits. Gives its place.
-    pub async fn fence(&self, resolve: Resolve<'_>) -> Result<u64> {
-        self.insist(resolve, async || self.publish(None, pack(OPENS | CLOSES, 0, &[])).await).await
+    pub async fn fence(&self, should_retry: ShouldRetry<'_>) -> Result<u64> {
+        self.retry(should_retry, async || self.publish(None, pack(FIRST_PART | LAST_PART, 0, &[])).await)
+            .await
     }
 
     /// Adds a commit after the sequence `end`, and gives the new end.
-    pub async fn append(&self, mut end: u64, bytes: &[u8], first: u64, resolve: Resolve<'_>) -> Result<u64> {
+    pub async fn append(
+        &self,
+        mut end: u64,
+        bytes: &[u8],
+        first: u64,
+        should_retry: ShouldRetry<'_>,
+    ) -> Result<u64> {
         let size = PART_BYTES.min(self.nats.client.max_payload().saturating_sub(SPARE_BYTES)).max(1);
         let count = bytes.len().div_ceil(size).max(1);
         for index in 0..count {
-            let flags = if index == 0 { OPENS } else { 0 } | if index + 1 == count { CLOSES } else { 0 };
+            let first_flag = if index == 0 { FIRST_PART } else { 0 };
+            let last_flag = if index + 1 == count { LAST_PART } else { 0 };
+            let flags = first_flag | last_flag;
             let message = pack(flags, first, &bytes[index * size..bytes.len().min((index + 1) * size)]);
-            self.insist(resolve, async || self.place(end, &message).await).await?;
+            self.retry(should_retry, async || self.append_message(end, &message).await).await?;
             end += 1;
         }
         Ok(end)
     }
 
-    /// Whatever the error, this try or an earlier one may have landed. What is in that place tells.
-    async fn place(&self, end: u64, message: &Bytes) -> Result<()> {
+    /// Whatever the error, this try or an earlier one may have been stored, so it reads what follows `end`.
+    async fn append_message(&self, end: u64, message: &Bytes) -> Result<()> {
         let Err(error) = self.publish(Some(end), message.clone()).await else { return Ok(()) };
         match self.get(end + 1).await {
             Ok(Some(found)) if found == message => Ok(()),
-            Ok(Some(_)) => Err(Error::Overtaken(self.name.clone())),
+            Ok(Some(_)) => Err(Error::WriteConflict(self.name.clone())),
             Ok(None) if *self.bounds(&|| false).await?.start() > end + 1 => {
-                Err(Error::Overtaken(self.name.clone()))
+                Err(Error::WriteConflict(self.name.clone()))
             }
             _ => Err(error),
         }
@@ -140,30 +150,37 @@ impl Tape {
     pub async fn read(
         &self,
         sequences: RangeInclusive<u64>,
-        resolve: Resolve<'_>,
+        should_retry: ShouldRetry<'_>,
         mut each: impl FnMut(Commit) -> Result<()>,
     ) -> Result<()> {
-        let ((mut next, end), mut open) = (sequences.into_inner(), None);
+        let (mut next, end) = sequences.into_inner();
+        let mut open = None;
         while next <= end {
             let mut messages =
                 if end - next < BULK_FROM { Vec::new() } else { self.get_many(next, end).await };
             if messages.is_empty() {
                 let get = async |at| {
-                    self.insist(resolve, async || self.get(at).await).await?.ok_or_else(|| self.missing(at))
+                    self.retry(should_retry, async || self.get(at).await)
+                        .await?
+                        .ok_or_else(|| self.missing(at))
                 };
                 let gets = futures_util::stream::iter(next..=end.min(next + BULK_FROM)).map(get);
                 messages = gets.buffered(READ_AHEAD).try_collect().await?;
             }
             for message in messages {
                 let (flags, first, bytes) = self.unpack(next, message)?;
-                if flags & OPENS != 0 {
+                if flags & FIRST_PART != 0 {
                     open = Some(Commit { place: next, end: next, first, bytes: Vec::new() });
                 }
                 if let Some(commit) = &mut open {
                     commit.bytes.extend_from_slice(&bytes);
                     commit.end = next;
                 }
-                open.take_if(|_| flags & CLOSES != 0).map(&mut each).transpose()?;
+                if flags & LAST_PART != 0
+                    && let Some(commit) = open.take()
+                {
+                    each(commit)?;
+                }
                 next += 1;
             }
         }
@@ -176,24 +193,26 @@ impl Tape {
         let config = pull::Config {
             deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: first },
             ack_policy: AckPolicy::None,
-            inactive_threshold: 2 * BULK_TIME,
+            inactive_threshold: 2 * BULK_TIMEOUT,
             num_replicas: 1,
             memory_storage: true,
             ..Default::default()
         };
         let mut found = Vec::new();
         let fetch = async {
-            let (consumer, count) =
-                (self.stream.create_consumer(config).await.ok()?, BULK_MESSAGES.min(end + 1 - first));
+            let consumer = self.stream.create_consumer(config).await.ok()?;
+            let count = BULK_MESSAGES.min(end + 1 - first);
             let mut batch =
                 consumer.fetch().max_messages(count as usize).max_bytes(BULK_BYTES).messages().await.ok()?;
             while let Ok(message) = batch.next().await? {
-                (message.info().ok()?.stream_sequence == first + found.len() as u64).then_some(())?;
+                if message.info().ok()?.stream_sequence != first + found.len() as u64 {
+                    break;
+                }
                 found.push(message.message.payload);
             }
             Some(())
         };
-        let _ = timeout(BULK_TIME, fetch).await;
+        let _ = timeout(BULK_TIMEOUT, fetch).await;
         found
     }
 
@@ -202,22 +221,25 @@ impl Tape {
     pub async fn replay(
         &self,
         end: u64,
-        resolve: Resolve<'_>,
+        should_retry: ShouldRetry<'_>,
         mut each: impl FnMut(Commit) -> Result<()>,
     ) -> Result<u64> {
-        let (start, mut needed) = (*self.bounds(resolve).await?.start(), 1);
-        let outcome = self.read(start..=end, resolve, |commit| {
+        let start = *self.bounds(should_retry).await?.start();
+        let mut needed = 1;
+        let outcome = self.read(start..=end, should_retry, |commit| {
             needed = commit.first.max(needed);
             each(commit)
         });
         match outcome.await {
             Ok(()) if start <= needed => Ok(start),
             // Its writer has trimmed it meanwhile.
-            Ok(()) if *self.bounds(resolve).await?.end() > end => Err(Error::Overtaken(self.name.clone())),
-            Err(Error::Missing { sequence, .. })
-                if *self.bounds(resolve).await?.start() > sequence.max(start) =>
+            Ok(()) if *self.bounds(should_retry).await?.end() > end => {
+                Err(Error::WriteConflict(self.name.clone()))
+            }
+            Err(Error::MissingMessage { sequence, .. })
+                if *self.bounds(should_retry).await?.start() > sequence.max(start) =>
             {
-                Err(Error::Overtaken(self.name.clone()))
+                Err(Error::WriteConflict(self.name.clone()))
             }
             Ok(()) => Err(self.missing(needed)),
             Err(error) => Err(error),
@@ -238,19 +260,24 @@ impl Tape {
     }
 
     async fn publish(&self, end: Option<u64>, message: Bytes) -> Result<u64> {
-        let publish = end
-            .into_iter()
-            .fold(PublishMessage::build().payload(message), PublishMessage::expected_last_sequence);
+        let mut publish = PublishMessage::build().payload(message);
+        if let Some(end) = end {
+            publish = publish.expected_last_sequence(end);
+        }
         let acknowledged =
             async { self.nats.jetstream.send_publish(self.subject.clone(), publish).await?.await };
         acknowledged.await.map(|ack| ack.sequence).map_err(|error| self.failed("written to", error))
     }
 
-    async fn insist<T>(&self, resolve: Resolve<'_>, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+    async fn retry<T>(
+        &self,
+        should_retry: ShouldRetry<'_>,
+        attempt: impl AsyncFn() -> Result<T>,
+    ) -> Result<T> {
         let began = Instant::now();
         loop {
             match attempt().await {
-                Err(Error::Unanswered { .. }) if began.elapsed() < PATIENCE && resolve() => {
+                Err(Error::Unanswered { .. }) if began.elapsed() < RETRY_TIMEOUT && should_retry() => {
                     sleep(RETRY_PAUSE).await
                 }
                 outcome => return outcome,
@@ -259,23 +286,25 @@ impl Tape {
     }
 
     fn unpack(&self, sequence: u64, mut message: Bytes) -> Result<(u8, u64, Bytes)> {
-        if message.len() < HEADER_BYTES || message[0] > OPENS | CLOSES {
+        if message.len() < HEADER_BYTES || message[0] > FIRST_PART | LAST_PART {
             return Err(self.foreign(sequence));
         }
-        let (flags, _own, first) = (message.get_u8(), message.get_u64_le(), message.get_u64_le());
+        let flags = message.get_u8();
+        let _nonce = message.get_u64_le();
+        let first = message.get_u64_le();
         Ok((flags, first, message))
     }
 
     pub fn foreign(&self, sequence: u64) -> Error {
-        Error::Foreign { stream: self.name.clone(), sequence }
+        Error::ForeignMessage { stream: self.name.clone(), sequence }
     }
 
     pub fn missing(&self, sequence: u64) -> Error {
-        Error::Missing { stream: self.name.clone(), sequence }
+        Error::MissingMessage { stream: self.name.clone(), sequence }
     }
 
-    fn failed(&self, deed: &str, why: impl ToString) -> Error {
-        Error::unanswered(format_args!("{deed} the stream {}", self.name), why)
+    fn failed(&self, action: &str, why: impl ToString) -> Error {
+        Error::unanswered(format_args!("{action} the stream {}", self.name), why)
     }
 }
 

@@ -1,9 +1,12 @@
-//! What is settled once, when a cluster is founded. **This is a stored format:** see `docs/cluster.md`.
+//! What is fixed when a cluster is created. **This is a stored format:** see `docs/cluster.md`.
 
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::{Deserialize, Serialize};
 use weirmq_engine::Time;
+use weirmq_net::LinkKeys;
 
-use crate::commit_stream::Tape;
+use crate::commit_stream::CommitStream;
 use crate::error::{Error, Result};
 use crate::monitor::MonitorSettings;
 use crate::nats::{Access, Nats};
@@ -13,14 +16,14 @@ use crate::{FORMAT_VERSION, RUNTIME};
 const PARTITIONS: usize = 16;
 const REPLICAS: usize = 3;
 /// Only the newest is read. The others are for whoever looks into a fault.
-const ROSTERS_KEPT: i64 = 60;
+const MEMBERSHIPS_KEPT: i64 = 60;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Charter {
+pub struct ClusterConfig {
     format: u32,
     pub partitions: usize,
     pub secrets: Secrets,
-    /// No node may join until it has ended.
+    /// No node may join while a restore is filling the streams.
     pub(crate) is_restoring: bool,
     /// From a restored server: its highest id, and how far its time was ahead of the wall clock.
     pub(crate) highest_id: u64,
@@ -37,7 +40,18 @@ pub struct Secrets {
     pub link_key: String,
 }
 
-impl Charter {
+impl Secrets {
+    pub(crate) fn link_keys(&self) -> Result<LinkKeys> {
+        let unusable = |error: &dyn std::fmt::Display| Error::Unusable(error.to_string());
+        let certificate = CertificateDer::from_pem_slice(self.link_certificate.as_bytes())
+            .map_err(|error| unusable(&error))?;
+        let key =
+            PrivateKeyDer::from_pem_slice(self.link_key.as_bytes()).map_err(|error| unusable(&error))?;
+        LinkKeys::new(certificate, key).map_err(|error| unusable(&error))
+    }
+}
+
+impl ClusterConfig {
     pub(crate) fn new(secrets: Secrets) -> Self {
         Self {
             format: FORMAT_VERSION,
@@ -50,90 +64,93 @@ impl Charter {
     }
 
     /// The engine's time at this reading of the wall clock. It is the same on all nodes whose clocks agree.
-    pub fn time_at(&self, wall: u64) -> Time {
+    pub(crate) fn time_at(&self, wall: u64) -> Time {
         Time(wall.saturating_add_signed(self.clock_offset_ms))
     }
 }
 
 /// A cluster that this program is connected to.
 pub struct Cluster {
-    pub charter: Charter,
-    pub(crate) roster: Tape,
-    pub(crate) directory: Tape,
+    pub(crate) config: ClusterConfig,
+    pub(crate) membership: CommitStream,
+    pub(crate) metadata: CommitStream,
     /// By partition.
-    pub(crate) logs: Vec<Tape>,
+    pub(crate) logs: Vec<CommitStream>,
     pub(crate) sync_check: SyncCheck,
 }
 
 impl Cluster {
-    /// Finds the cluster, or founds it with these secrets. After an error that may pass, call it again.
+    /// Finds the cluster, or creates it with these secrets. After a transient error, call it again.
     /// Without `monitors`, NATS's sync setting is accepted whatever it is.
-    pub async fn enter(access: Access, monitors: Option<MonitorSettings>, secrets: Secrets) -> Result<Self> {
-        let entering = RUNTIME.spawn(async move {
+    pub async fn connect(
+        access: Access,
+        monitors: Option<MonitorSettings>,
+        secrets: Secrets,
+    ) -> Result<Self> {
+        let connecting = RUNTIME.spawn(async move {
             let nats = access.connect().await?;
             let sync_check = SyncCheck::start(&nats.client, monitors).await?;
-            let (cluster, _) = Self::find_or_found(nats, access.replicas, Charter::new(secrets)).await?;
-            match cluster.charter.is_restoring {
-                true => Err(Error::unanswered(
-                    "a whole cluster",
-                    "`weirmq restore` is under way. If it was cut short, run it again",
-                )),
-                false => Ok(Self { sync_check, ..cluster }),
+            let (cluster, _) =
+                Self::open_or_create(nats, access.replicas, ClusterConfig::new(secrets)).await?;
+            if cluster.config.is_restoring {
+                let why = "`weirmq restore` is under way. If it was cut short, run it again";
+                return Err(Error::unanswered("a whole cluster", why));
             }
+            Ok(Self { sync_check, ..cluster })
         });
-        entering.await.expect("nothing here panics")
+        connecting.await.expect("nothing here panics")
     }
 
-    /// With it come the charter's stream, and where that ends.
-    pub(crate) async fn find_or_found(
+    /// With it come the stream of its config, and where that ends.
+    pub(crate) async fn open_or_create(
         nats: Nats,
         replicas: Option<usize>,
-        draft: Charter,
-    ) -> Result<(Self, (Tape, u64))> {
-        let (tape, is_single) =
-            (Tape::new(&nats, "charter").await, nats.client.server_info().cluster.is_none());
+        proposed: ClusterConfig,
+    ) -> Result<(Self, (CommitStream, u64))> {
+        let stream = CommitStream::new(&nats, "charter").await;
+        let is_single = nats.client.server_info().cluster.is_none();
         let replicas = replicas.unwrap_or(if is_single { 1 } else { REPLICAS });
-        tape.create(replicas, Some(1)).await?;
-        if let (end, Some(bytes)) = tape.newest().await? {
+        stream.create(replicas, Some(1)).await?;
+        if let (end, Some(bytes)) = stream.newest().await? {
             #[derive(Deserialize)]
             struct Version {
                 format: u32,
             }
-            let Version { format } = serde_json::from_slice(&bytes).map_err(|_| tape.foreign(end))?;
+            let Version { format } = serde_json::from_slice(&bytes).map_err(|_| stream.foreign(end))?;
             if format > FORMAT_VERSION {
-                return Err(Error::Newer(format));
+                return Err(Error::NewerFormat(format));
             }
-            let charter = serde_json::from_slice(&bytes).map_err(|_| tape.foreign(end))?;
-            return Ok((Self::new(&nats, charter).await, (tape, end)));
+            let config = serde_json::from_slice(&bytes).map_err(|_| stream.foreign(end))?;
+            return Ok((Self::new(&nats, config).await, (stream, end)));
         }
         // Streams are made only here, so one that is lost later is never replaced by an empty one.
-        let cluster = Self::new(&nats, draft).await;
-        cluster.roster.create(replicas, Some(ROSTERS_KEPT)).await?;
-        for stream in cluster.logs.iter().chain([&cluster.directory]) {
-            stream.create(replicas, None).await?;
+        let cluster = Self::new(&nats, proposed).await;
+        cluster.membership.create(replicas, Some(MEMBERSHIPS_KEPT)).await?;
+        for data in cluster.logs.iter().chain([&cluster.metadata]) {
+            data.create(replicas, None).await?;
         }
-        cluster.sign(&tape, 0).await?;
+        cluster.write_config(&stream, 0).await?;
         if replicas < REPLICAS {
             tracing::warn!(
                 "the new cluster's streams have {replicas} of {REPLICAS} replicas, so it stops when a NATS server does"
             );
         }
-        Ok((cluster, (tape, 1)))
+        Ok((cluster, (stream, 1)))
     }
 
-    pub(crate) async fn sign(&self, tape: &Tape, end: u64) -> Result<()> {
-        tape.offer(end, &serde_json::to_vec(&self.charter).expect("this type always encodes")).await
+    pub(crate) async fn write_config(&self, stream: &CommitStream, end: u64) -> Result<()> {
+        stream.try_append(end, &serde_json::to_vec(&self.config).expect("this type always encodes")).await
     }
 
-    async fn new(nats: &Nats, charter: Charter) -> Self {
+    async fn new(nats: &Nats, config: ClusterConfig) -> Self {
         let mut logs = Vec::new();
-        for partition in 0..charter.partitions {
-            logs.push(Tape::new(nats, &format!("log_{partition:02}")).await);
+        for partition in 0..config.partitions {
+            logs.push(CommitStream::new(nats, &format!("log_{partition:02}")).await);
         }
         Self {
-            charter,
-            roster: Tape::new(nats, "roster").await,
-            directory: Tape::new(nats, "directory").await,
+            config,
+            membership: CommitStream::new(nats, "roster").await,
+            metadata: CommitStream::new(nats, "directory").await,
             logs,
             sync_check: SyncCheck::default(),
         }

@@ -1,14 +1,27 @@
-//! A cluster on NATS JetStream: replicated logs, leases and the shared directory.
+//! A cluster on NATS JetStream: replicated logs, leases and the shared metadata store.
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 //!
 //! NATS does all replication and consensus. Everything here rests on one operation: appending to a
 //! stream on the condition that it ends where the writer thinks. `docs/cluster.md` gives the promises.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `node` | [`Node`]: how a node starts and leaves |
+//! | `link` | What nodes send each other: forwarded API requests, and relayed clients |
+//! | `supervisor`, `membership` | Leases, and which node runs which partition |
+//! | `runner` | Running one partition on this node |
+//! | `metadata` | The registry's rows, shared by all nodes |
+//! | `backup` | Backups of a cluster, and restoring into one |
+//! | `config` | Creating or finding the cluster's streams |
+//! | `commit_stream` | The one operation above, for commits of any size |
+//! | `nats`, `monitor`, `sync_check` | Connecting to NATS, and making sure that it syncs |
 
 mod backup;
 mod commit_stream;
 mod config;
 mod error;
+mod link;
 mod membership;
 mod metadata;
 mod monitor;
@@ -23,13 +36,14 @@ use std::sync::LazyLock;
 use tokio::runtime::{Builder, Runtime};
 
 pub use backup::restore;
-pub use config::{Charter, Cluster, Secrets};
+pub use config::{Cluster, ClusterConfig, Secrets};
 pub use error::Error;
+pub use link::{Peers, serve_link};
 pub use monitor::{MonitorSettings, MonitorUrl};
 pub use nats::{Access, NatsUrl};
-pub use node::{Identity, Node, Parts};
+pub use node::{Node, NodeIdentity, NodeParts};
 
-/// The version of what this program writes to NATS. It reads all up to it.
+/// The version of the format that this program writes to NATS. It also reads all earlier ones.
 const FORMAT_VERSION: u32 = 1;
 
 /// NATS has a thread of its own, so that no load on HTTP can cost a node its lease.

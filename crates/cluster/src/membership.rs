@@ -9,11 +9,12 @@ use serde::{Deserialize, Serialize};
 use weirmq_net::NodeId;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Roster {
+pub(crate) struct Membership {
     /// Oldest first.
     pub members: Vec<Member>,
     /// By partition.
-    pub seats: Vec<Seat>,
+    #[serde(rename = "seats")]
+    pub assignments: Vec<PartitionAssignment>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,14 +23,16 @@ pub(crate) struct Member {
     pub name: String,
     pub address: SocketAddr,
     pub version: String,
-    /// No two processes that run at once have the same.
+    /// Names the lock on its data directory. No two processes that run at once have the same, so a node that
+    /// finds its own in another member knows that member to be dead.
     pub lock: String,
     pub is_leaving: bool,
+    /// How often it has renewed its lease. The others watch it change.
     pub renewals: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct PartitionAssignment {
     pub owner: Option<NodeId>,
     pub is_serving: bool,
     pub fault: Option<String>,
@@ -38,7 +41,7 @@ pub(crate) struct Seat {
     pub lag_bytes: u64,
 }
 
-/// What a partition is doing on this node.
+/// What a partition is doing on this node, in the order of how much a move would disturb it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Stage {
     Stopping,
@@ -47,9 +50,9 @@ pub(crate) enum Stage {
     Serving,
 }
 
-impl Roster {
+impl Membership {
     pub fn new(partitions: usize) -> Self {
-        Self { members: Vec::new(), seats: vec![Seat::default(); partitions] }
+        Self { members: Vec::new(), assignments: vec![PartitionAssignment::default(); partitions] }
     }
 
     pub fn member(&self, id: NodeId) -> Option<&Member> {
@@ -58,39 +61,40 @@ impl Roster {
 
     /// Whether every node runs its share of the partitions.
     pub fn is_settled(&self) -> bool {
-        self.seats.iter().all(|seat| seat.is_serving)
+        self.assignments.iter().all(|assignment| assignment.is_serving)
             && self.members.iter().all(|member| self.owned_by(member.id).len() == self.share_of(member.id))
     }
 
     /// Makes the changes that are up to this node, and gives the partitions that it is to run.
     ///
     /// A node takes only partitions that nobody has, and lets go only of those that it has stopped.
-    pub fn revise(&mut self, me: &Member, lapsed: &[NodeId], stages: &[Stage]) -> Vec<usize> {
+    pub fn rebalance(&mut self, me: &Member, lapsed: &[NodeId], stages: &[Stage]) -> Vec<usize> {
         self.members
             .retain(|other| other.id == me.id || !(lapsed.contains(&other.id) || other.lock == me.lock));
-        for index in 0..self.seats.len() {
-            if self.seats[index].owner.is_some_and(|owner| self.member(owner).is_none()) {
-                self.seats[index] = Seat::default();
+        for index in 0..self.assignments.len() {
+            if self.assignments[index].owner.is_some_and(|owner| self.member(owner).is_none()) {
+                self.assignments[index] = PartitionAssignment::default();
             }
         }
         match self.members.iter_mut().find(|member| member.id == me.id) {
             Some(own) => own.is_leaving = me.is_leaving,
             None => self.members.push(me.clone()),
         }
-        let (share, mut own) = (self.share_of(me.id), self.owned_by(me.id));
+        let share = self.share_of(me.id);
+        let mut own = self.owned_by(me.id);
         // It keeps those whose move would disturb the most.
-        own.sort_by_key(|&index| std::cmp::Reverse((stages[index], self.seats[index].connections)));
+        own.sort_by_key(|&index| std::cmp::Reverse((stages[index], self.assignments[index].connections)));
         for index in own.split_off(share.min(own.len())) {
             match stages[index] {
-                Stage::Idle => self.seats[index] = Seat::default(),
-                _ => self.seats[index].is_serving = false,
+                Stage::Idle => self.assignments[index] = PartitionAssignment::default(),
+                _ => self.assignments[index].is_serving = false,
             }
         }
-        let free = (0..self.seats.len()).filter(|&index| self.seats[index].owner.is_none());
+        let free = (0..self.assignments.len()).filter(|&index| self.assignments[index].owner.is_none());
         own.extend(Vec::from_iter(free.take(share - own.len())));
         for &index in &own {
-            (self.seats[index].owner, self.seats[index].is_serving) =
-                (Some(me.id), stages[index] == Stage::Serving);
+            self.assignments[index].owner = Some(me.id);
+            self.assignments[index].is_serving = stages[index] == Stage::Serving;
         }
         if me.is_leaving && self.owned_by(me.id).is_empty() {
             self.members.retain(|member| member.id != me.id);
@@ -99,14 +103,16 @@ impl Roster {
     }
 
     fn owned_by(&self, id: NodeId) -> Vec<usize> {
-        (0..self.seats.len()).filter(|&index| self.seats[index].owner == Some(id)).collect()
+        (0..self.assignments.len()).filter(|&index| self.assignments[index].owner == Some(id)).collect()
     }
 
-    /// What does not divide evenly goes to the oldest.
+    /// How many partitions a node should have. What does not divide evenly goes to the oldest nodes.
     fn share_of(&self, id: NodeId) -> usize {
         let staying = Vec::from_iter(self.members.iter().filter(|member| !member.is_leaving));
         let rank = staying.iter().position(|member| member.id == id);
-        rank.map_or(0, |rank| (self.seats.len() - rank.min(self.seats.len())).div_ceil(staying.len()))
+        rank.map_or(0, |rank| {
+            (self.assignments.len() - rank.min(self.assignments.len())).div_ceil(staying.len())
+        })
     }
 }
 
@@ -123,7 +129,8 @@ mod tests {
 
     impl Node {
         fn new(id: u64) -> Self {
-            let (name, address) = (id.to_string(), ([127, 0, 0, 1], 1).into());
+            let name = id.to_string();
+            let address = ([127, 0, 0, 1], 1).into();
             let me = Member {
                 id: NodeId(id),
                 lock: name.clone(),
@@ -137,8 +144,8 @@ mod tests {
         }
 
         /// Partitions take a few turns to start and stop.
-        fn act(&mut self, roster: &mut Roster, dead: &[NodeId], random: &mut fastrand::Rng) {
-            let wanted = roster.revise(&self.me, dead, &self.stages);
+        fn act(&mut self, membership: &mut Membership, dead: &[NodeId], random: &mut fastrand::Rng) {
+            let wanted = membership.rebalance(&self.me, dead, &self.stages);
             for (index, stage) in self.stages.iter_mut().enumerate() {
                 *stage = match (*stage, wanted.contains(&index), random.bool()) {
                     (Stage::Idle, true, _) => Stage::Opening,
@@ -154,23 +161,26 @@ mod tests {
     #[test]
     fn no_partition_runs_twice_and_all_end_up_spread_evenly() {
         for seed in 0..50 {
-            let (mut random, mut roster) = (fastrand::Rng::with_seed(seed), Roster::new(PARTITIONS));
-            let (mut nodes, mut dead) = (vec![Node::new(0)], Vec::new());
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut membership = Membership::new(PARTITIONS);
+            let mut nodes = vec![Node::new(0)];
+            let mut dead = Vec::new();
             for turn in 1..1500 {
                 let index = random.usize(..nodes.len());
                 match random.u8(..if turn < 300 { 40 } else { 1 }) {
                     1 | 2 => nodes.push(Node::new(turn)),
                     3 if index > 0 => dead.push(nodes.remove(index).me.id),
                     4 if index > 0 => nodes[index].me.is_leaving = true,
-                    _ => nodes[index].act(&mut roster, &dead, &mut random),
+                    _ => nodes[index].act(&mut membership, &dead, &mut random),
                 }
-                for (partition, seat) in roster.seats.iter().enumerate() {
+                for (partition, assignment) in membership.assignments.iter().enumerate() {
                     let mut running = nodes.iter().filter(|node| node.stages[partition] != Stage::Idle);
-                    assert!(running.all(|node| seat.owner == Some(node.me.id)), "seed {seed}");
+                    assert!(running.all(|node| assignment.owner == Some(node.me.id)), "seed {seed}");
                 }
             }
-            let counts = Vec::from_iter(roster.members.iter().map(|member| roster.owned_by(member.id).len()));
-            assert!(roster.is_settled(), "seed {seed}");
+            let counts =
+                Vec::from_iter(membership.members.iter().map(|member| membership.owned_by(member.id).len()));
+            assert!(membership.is_settled(), "seed {seed}");
             assert_eq!(counts.len(), nodes.iter().filter(|node| !node.me.is_leaving).count());
             assert!(counts.iter().max().unwrap() - counts.iter().min().unwrap() <= 1, "seed {seed}");
         }
@@ -178,10 +188,12 @@ mod tests {
 
     #[test]
     fn a_restart_replaces_its_dead_predecessor_at_once() {
-        let (mut roster, old, mut new) = (Roster::new(PARTITIONS), Node::new(1), Node::new(2));
-        roster.revise(&old.me, &[], &old.stages);
-        assert!(roster.clone().revise(&new.me, &[], &new.stages).is_empty());
+        let mut membership = Membership::new(PARTITIONS);
+        let old = Node::new(1);
+        let mut new = Node::new(2);
+        membership.rebalance(&old.me, &[], &old.stages);
+        assert!(membership.clone().rebalance(&new.me, &[], &new.stages).is_empty());
         new.me.lock = old.me.lock;
-        assert_eq!(roster.revise(&new.me, &[], &new.stages).len(), PARTITIONS);
+        assert_eq!(membership.rebalance(&new.me, &[], &new.stages).len(), PARTITIONS);
     }
 }

@@ -1,4 +1,4 @@
-//! The shared directory: a stream of changes, which each node applies to a copy of its own.
+//! The metadata store of a cluster: a stream of changes, which each node applies to a copy of its own.
 //!
 //! It is a stream, and not a key-value bucket, because one change may span many rows. From time to time
 //! a commit holds all rows, and the stream is trimmed up to it.
@@ -11,20 +11,21 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use weirmq_registry::USAGE_KEYS;
-use weirmq_registry::cluster::{Difference, Upstream};
+use weirmq_registry::rows::USAGE;
+use weirmq_registry::{ReplicatedMetadata, RowChange};
 use weirmq_store::{MetadataChange, MetadataStore};
 
 use crate::RUNTIME;
-use crate::commit_stream::{Commit, Tape};
+use crate::commit_stream::{Commit, CommitStream};
 use crate::error::{Error, Result};
 use crate::sync_check::SyncCheck;
 
-/// Changes are left to pile up to twice the size of all rows, and at least to this. Each also counts
-/// as a KiB, for the time that it takes to read.
-const SLACK_BYTES: u64 = 1 << 20;
+/// The stream is compacted once its changes weigh twice as much as all rows, and at least this.
+const MIN_COMPACTION_BYTES: u64 = 1 << 20;
+/// A smaller commit counts as this many bytes, for the time that it takes to read.
+const MIN_COMMIT_WEIGHT: u64 = 1024;
 /// How long another node's unfinished commit may stand still before it is written over.
-const COURTESY: Duration = Duration::from_secs(1);
+const UNFINISHED_COMMIT_WAIT: Duration = Duration::from_secs(1);
 
 /// **This is a stored format,** in JSON.
 #[derive(Serialize, Deserialize)]
@@ -35,8 +36,8 @@ pub(crate) enum Record {
 }
 
 impl Record {
-    pub fn all(directory: &MetadataStore) -> Result<Self> {
-        Ok(Self::All(rows(directory, every_key())?))
+    pub fn all(metadata: &MetadataStore) -> Result<Self> {
+        Ok(Self::All(rows(metadata, every_key())?))
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -44,18 +45,18 @@ impl Record {
     }
 }
 
-pub(crate) struct SharedDirectory {
-    tape: Tape,
+pub(crate) struct SharedMetadata {
+    stream: CommitStream,
     sync_check: SyncCheck,
-    copy: Arc<MetadataStore>,
-    reader: Mutex<Reader>,
-    news: Mutex<Vec<Vec<Difference>>>,
-    /// While the node is out of touch, nothing waits for NATS.
-    pub is_cut_off: AtomicBool,
+    local: Arc<MetadataStore>,
+    position: Mutex<Position>,
+    /// What has been applied to `local`, and not yet taken by the registry.
+    remote_commits: Mutex<Vec<Vec<RowChange>>>,
+    is_cut_off: AtomicBool,
 }
 
 #[derive(Default)]
-struct Reader {
+struct Position {
     /// The end of the last commit in the copy.
     applied: u64,
     /// The end of the stream. It is later if a commit is unfinished.
@@ -65,150 +66,180 @@ struct Reader {
     since_bytes: u64,
 }
 
-impl SharedDirectory {
-    pub fn new(tape: Tape, sync_check: SyncCheck, copy: Arc<MetadataStore>) -> Self {
-        let (reader, news, is_cut_off) = Default::default();
-        Self { tape, sync_check, copy, reader, news, is_cut_off }
+impl SharedMetadata {
+    pub fn new(stream: CommitStream, sync_check: SyncCheck, local: Arc<MetadataStore>) -> Self {
+        Self {
+            stream,
+            sync_check,
+            local,
+            position: Mutex::default(),
+            remote_commits: Mutex::default(),
+            is_cut_off: AtomicBool::new(false),
+        }
+    }
+
+    /// While the node is cut off from NATS, everything here fails at once instead of waiting.
+    pub fn set_cut_off(&self, is_cut_off: bool) {
+        self.is_cut_off.store(is_cut_off, Ordering::Relaxed);
     }
 
     /// Trims the stream if that is due. Losing a race to another node does no harm.
     pub fn compact(&self) -> Result<()> {
-        let reader = &mut *self.reader.lock();
-        if reader.since_bytes < SLACK_BYTES.max(2 * reader.all_bytes) {
+        let position = &mut *self.position.lock();
+        if position.since_bytes < MIN_COMPACTION_BYTES.max(2 * position.all_bytes) {
             return Ok(());
         }
         self.run(async || {
-            self.catch_up(reader).await?;
-            let (bytes, place) = (Record::all(&self.copy)?.encode(), reader.end + 1);
-            let end = self.tape.append(reader.end, &bytes, place, &|| self.is_in_touch()).await?;
-            *reader = Reader { applied: end, end, all_bytes: bytes.len() as u64, since_bytes: 0 };
-            self.tape.trim(place).await
+            self.catch_up(position).await?;
+            let bytes = Record::all(&self.local)?.encode();
+            let place = position.end + 1;
+            let end = self.stream.append(position.end, &bytes, place, &|| self.is_connected()).await?;
+            *position = Position { applied: end, end, all_bytes: bytes.len() as u64, since_bytes: 0 };
+            self.stream.trim(place).await
         })
     }
 
-    fn is_in_touch(&self) -> bool {
+    fn is_connected(&self) -> bool {
         !self.is_cut_off.load(Ordering::Relaxed)
     }
 
     /// It takes a thread, because the caller's may belong to another runtime.
     fn run(&self, work: impl AsyncFnOnce() -> Result<()> + Send) -> Result<()> {
-        if !self.is_in_touch() {
-            return Err(Error::Lapsed);
+        if !self.is_connected() {
+            return Err(Error::LeaseLapsed);
         }
         std::thread::scope(|scope| scope.spawn(|| RUNTIME.block_on(work())).join())
             .expect("nothing here panics")
     }
 
-    async fn catch_up(&self, reader: &mut Reader) -> Result<()> {
-        let resolve = || self.is_in_touch();
+    async fn catch_up(&self, position: &mut Position) -> Result<()> {
+        let should_retry = || self.is_connected();
         loop {
-            let (start, end) = self.tape.bounds(&resolve).await?.into_inner();
-            if end <= reader.end {
+            let (start, end) = self.stream.bounds(&should_retry).await?.into_inner();
+            if end <= position.end {
                 return Ok(());
             }
-            let sequences = start.max(reader.applied + 1)..=end;
-            match self.tape.read(sequences, &resolve, |commit| self.take(reader, start, commit)).await {
-                Err(Error::Missing { sequence, .. })
-                    if *self.tape.bounds(&resolve).await?.start() > sequence.max(start) => {}
-                Ok(()) if start > reader.applied + 1 => return Err(self.tape.missing(reader.applied + 1)),
-                outcome => return outcome.map(|()| reader.end = end),
+            let sequences = start.max(position.applied + 1)..=end;
+            match self
+                .stream
+                .read(sequences, &should_retry, |commit| self.apply(position, start, commit))
+                .await
+            {
+                // The stream has been trimmed during the read, so start again.
+                Err(Error::MissingMessage { sequence, .. })
+                    if *self.stream.bounds(&should_retry).await?.start() > sequence.max(start) => {}
+                Ok(()) if start > position.applied + 1 => {
+                    return Err(self.stream.missing(position.applied + 1));
+                }
+                Ok(()) => {
+                    position.end = end;
+                    return Ok(());
+                }
+                Err(error) => return Err(error),
             }
         }
     }
 
-    /// `start` is where the stream began when this read did.
-    fn take(&self, reader: &mut Reader, start: u64, commit: Commit) -> Result<()> {
+    /// Applies another node's commit to the local copy. `start` is where the stream began when this read did.
+    fn apply(&self, position: &mut Position, start: u64, commit: Commit) -> Result<()> {
         let size = commit.bytes.len() as u64;
         let changes =
-            match serde_json::from_slice(&commit.bytes).map_err(|_| self.tape.foreign(commit.place))? {
-                Record::Changes(_) if start > reader.applied + 1 => {
-                    return Err(self.tape.missing(reader.applied + 1));
+            match serde_json::from_slice(&commit.bytes).map_err(|_| self.stream.foreign(commit.place))? {
+                Record::Changes(_) if start > position.applied + 1 => {
+                    return Err(self.stream.missing(position.applied + 1));
                 }
                 Record::Changes(changes) => {
-                    reader.since_bytes += size.max(1024);
+                    position.since_bytes += size.max(MIN_COMMIT_WEIGHT);
                     changes
                 }
                 Record::All(all) => {
-                    (reader.all_bytes, reader.since_bytes) = (size, 0);
+                    position.all_bytes = size;
+                    position.since_bytes = 0;
                     let puts = all.into_iter().map(|(key, value)| MetadataChange::Put(key, value));
                     [MetadataChange::DeleteRange(every_key())].into_iter().chain(puts).collect()
                 }
             };
-        let news = self.compare(&changes)?;
-        self.copy.commit(changes)?;
-        reader.applied = commit.end;
-        self.news.lock().extend((!news.is_empty()).then_some(news));
+        let changed = self.compare(&changes)?;
+        self.local.commit(changes)?;
+        position.applied = commit.end;
+        if !changed.is_empty() {
+            self.remote_commits.lock().push(changed);
+        }
         Ok(())
     }
 
     /// What changes would do to the copy, apart from usage.
-    fn compare(&self, changes: &[MetadataChange]) -> Result<Vec<Difference>> {
-        let (mut before, mut after) = (BTreeMap::new(), BTreeMap::new());
+    fn compare(&self, changes: &[MetadataChange]) -> Result<Vec<RowChange>> {
+        let mut before = BTreeMap::new();
+        let mut after = BTreeMap::new();
         for change in changes {
             let (keys, value) = match change {
                 MetadataChange::Put(key, value) => (key.clone()..format!("{key}\0"), Some(value)),
                 MetadataChange::Delete(key) => (key.clone()..format!("{key}\0"), None),
                 MetadataChange::DeleteRange(keys) => (keys.clone(), None),
             };
-            if *keys.start < *USAGE_KEYS {
-                before.extend(rows(&self.copy, keys.start.clone()..keys.end.clone().min(USAGE_KEYS.into()))?);
+            if *keys.start < *USAGE {
+                before.extend(rows(&self.local, keys.start.clone()..keys.end.clone().min(USAGE.into()))?);
                 after.extract_if(keys.clone(), |_, _| true).for_each(drop);
-                after.extend(value.map(|value| (keys.start, value.clone())));
+                if let Some(value) = value {
+                    after.insert(keys.start, value.clone());
+                }
             }
         }
-        let mut news = Vec::from_iter(after.into_iter().map(|(key, new)| Difference {
+        let mut changed = Vec::from_iter(after.into_iter().map(|(key, new)| RowChange {
             old: before.remove(&key),
             new: Some(new),
             key,
         }));
-        news.extend(before.into_iter().map(|(key, old)| Difference { key, old: Some(old), new: None }));
-        news.retain(|row| row.old != row.new);
-        Ok(news)
+        changed.extend(before.into_iter().map(|(key, old)| RowChange { key, old: Some(old), new: None }));
+        changed.retain(|row| row.old != row.new);
+        Ok(changed)
     }
 
-    async fn append(&self, reader: &mut Reader, changes: Vec<MetadataChange>) -> Result<()> {
+    async fn append(&self, position: &mut Position, changes: Vec<MetadataChange>) -> Result<()> {
         let bytes = Record::Changes(changes.clone()).encode();
-        self.sync_check.wait(|| self.is_in_touch() && self.sync_check.fault().is_none()).await?;
-        let mut last_move = (reader.end, Instant::now());
+        self.sync_check.wait(|| self.is_connected() && self.sync_check.fault().is_none()).await?;
+        let mut last_move = (position.end, Instant::now());
         loop {
-            if !self.news.lock().is_empty() {
+            if !self.remote_commits.lock().is_empty() {
                 return Err(weirmq_registry::Error::Outdated.into());
             }
-            if reader.end != last_move.0 {
-                last_move = (reader.end, Instant::now());
+            if position.end != last_move.0 {
+                last_move = (position.end, Instant::now());
             }
-            if reader.end > reader.applied && last_move.1.elapsed() < COURTESY {
-                tokio::time::sleep(COURTESY / 20).await;
+            if position.end > position.applied && last_move.1.elapsed() < UNFINISHED_COMMIT_WAIT {
+                tokio::time::sleep(UNFINISHED_COMMIT_WAIT / 20).await;
             } else {
-                match self.tape.append(reader.end, &bytes, 0, &|| self.is_in_touch()).await {
-                    Err(Error::Overtaken(_)) => {}
+                match self.stream.append(position.end, &bytes, 0, &|| self.is_connected()).await {
+                    Err(Error::WriteConflict(_)) => {}
                     outcome => {
                         let end = outcome?;
-                        self.copy.commit(changes)?;
-                        (reader.applied, reader.end) = (end, end);
-                        reader.since_bytes += (bytes.len() as u64).max(1024);
+                        self.local.commit(changes)?;
+                        position.applied = end;
+                        position.end = end;
+                        position.since_bytes += (bytes.len() as u64).max(MIN_COMMIT_WEIGHT);
                         return Ok(());
                     }
                 }
             }
-            self.catch_up(reader).await?;
+            self.catch_up(position).await?;
         }
     }
 }
 
-impl Upstream for SharedDirectory {
+impl ReplicatedMetadata for SharedMetadata {
     fn commit(&self, changes: Vec<MetadataChange>) -> Result<(), weirmq_registry::Error> {
-        let reader = &mut *self.reader.lock();
-        Ok(self.run(async || self.append(reader, changes).await)?)
+        let position = &mut *self.position.lock();
+        Ok(self.run(async || self.append(position, changes).await)?)
     }
 
     fn fetch(&self) -> Result<(), weirmq_registry::Error> {
-        let reader = &mut *self.reader.lock();
-        Ok(self.run(async || self.catch_up(reader).await)?)
+        let position = &mut *self.position.lock();
+        Ok(self.run(async || self.catch_up(position).await)?)
     }
 
-    fn take_news(&self) -> Vec<Vec<Difference>> {
-        std::mem::take(&mut self.news.lock())
+    fn take_remote_commits(&self) -> Vec<Vec<RowChange>> {
+        std::mem::take(&mut self.remote_commits.lock())
     }
 }
 
@@ -217,10 +248,11 @@ fn every_key() -> Range<String> {
     String::new().."\u{7f}".into()
 }
 
-fn rows(directory: &MetadataStore, keys: Range<String>) -> Result<BTreeMap<String, String>> {
+fn rows(metadata: &MetadataStore, keys: Range<String>) -> Result<BTreeMap<String, String>> {
     let mut rows = BTreeMap::new();
-    directory.scan(&keys.start..&keys.end, |key, value| {
-        ControlFlow::Continue(_ = rows.insert(key.into(), value.into()))
+    metadata.scan(&keys.start..&keys.end, |key, value| {
+        rows.insert(key.into(), value.into());
+        ControlFlow::Continue(())
     })?;
     Ok(rows)
 }

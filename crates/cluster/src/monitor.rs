@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use crate::error::Result;
 use crate::nats::{Access, NatsUrl};
 
-const ANSWER_TIME: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// All servers answer a request to the system account. After the first, the others get this long.
 const STRAGGLER_TIME: Duration = Duration::from_millis(200);
 const MAX_ANSWER_BYTES: usize = 1 << 20;
@@ -95,7 +95,7 @@ impl Monitors {
             let access = Access { urls: system_urls, credentials: None, tls: tls.clone(), replicas: None };
             Some(access.connect().await?.client)
         };
-        let tls = tls.map_or_else(trusting_nobody, Arc::unwrap_or_clone);
+        let tls = tls.map_or_else(tls_without_roots, Arc::unwrap_or_clone);
         let connector =
             HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
         Ok(Self { http: Client::builder(TokioExecutor::new()).build(connector), http_urls, system })
@@ -105,7 +105,7 @@ impl Monitors {
     pub async fn ask<T: DeserializeOwned>(&self, endpoint: &str) -> Answers<T> {
         let mut answers = Answers { found: Vec::new(), failures: Vec::new() };
         let urls = Vec::from_iter(self.http_urls.iter().map(|url| format!("{url}/{endpoint}")));
-        let outcomes = join_all(urls.iter().map(|url| timeout(ANSWER_TIME, self.get(url)))).await;
+        let outcomes = join_all(urls.iter().map(|url| timeout(ANSWER_TIMEOUT, self.get(url)))).await;
         for (url, outcome) in urls.iter().zip(outcomes) {
             match outcome {
                 Ok(Ok(answer)) => answers.found.push(answer),
@@ -145,16 +145,16 @@ async fn ask_system_account<T: DeserializeOwned>(
     let subject = format!("$SYS.REQ.SERVER.PING.{}", endpoint.to_uppercase());
     client.publish_with_reply(subject, inbox, Bytes::new()).await?;
     let mut found = Vec::new();
-    let mut patience = ANSWER_TIME;
-    while let Ok(Some(reply)) = timeout(patience, replies.next()).await {
+    let mut time_left = ANSWER_TIMEOUT;
+    while let Ok(Some(reply)) = timeout(time_left, replies.next()).await {
         found.push(serde_json::from_slice::<Reply<T>>(&reply.payload)?.data);
-        patience = STRAGGLER_TIME;
+        time_left = STRAGGLER_TIME;
     }
     Ok(found)
 }
 
 /// The connector needs a configuration even if no URL has TLS.
-fn trusting_nobody() -> ClientConfig {
+fn tls_without_roots() -> ClientConfig {
     let builder =
         ClientConfig::builder_with_provider(weirmq_net::crypto()).with_safe_default_protocol_versions();
     builder

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 /// Earlier versions do not sync their Raft log, whatever `sync_interval` says.
 pub(crate) const OLDEST_VERSION: Version = Version::new(2, 10, 23);
 /// For one request. A longer wait would only delay the retry that finds a new leader.
-const ANSWER_TIME: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// A server that has frozen is left for another after three of these.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -71,7 +71,7 @@ pub struct Access {
     pub urls: Vec<NatsUrl>,
     /// The text of a `.creds` file, or an NKey seed.
     pub credentials: Option<String>,
-    /// With it, TLS is required. Without it, the system's authorities serve if a server asks for TLS.
+    /// With it, TLS is required. Without it, the system's CAs are trusted if a server asks for TLS.
     pub tls: Option<Arc<rustls::ClientConfig>>,
     /// For a new cluster's streams.
     pub replicas: Option<usize>,
@@ -102,7 +102,7 @@ impl Access {
         let options = match self.credentials.as_deref().map(str::trim) {
             Some(seed) if seed.starts_with("SU") && !seed.contains('\n') => options.nkey(seed.into()),
             Some(text) => options.credentials(&format!("{text}\n")).map_err(|error| {
-                Error::Unfit(format!(
+                Error::Unusable(format!(
                     "cluster.credentials is neither a NATS .creds file nor a user's NKey seed ({error})"
                 ))
             })?,
@@ -119,7 +119,7 @@ impl Access {
         let options = self
             .options()?
             .name("weirmq")
-            .connection_timeout(ANSWER_TIME)
+            .connection_timeout(ANSWER_TIMEOUT)
             .ping_interval(PING_INTERVAL)
             .reconnect_delay_callback(|attempts| RECONNECT_PAUSE * attempts.saturating_sub(1).min(5) as u32)
             .event_callback(async |event| match event {
@@ -129,24 +129,24 @@ impl Access {
             });
         let servers = Vec::from_iter(self.urls.iter().map(|url| url.0.clone()));
         let client = options.connect(servers).await.map_err(|error| match error.kind() {
-            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::Unfit(format!(
+            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::Unusable(format!(
                 "NATS has refused this node ({error}). Check the user and password in the URL, or cluster.credentials"
             )),
             _ => Error::unanswered(format_args!("taken a connection at {:?}", self.urls), error),
         })?;
         let info = client.server_info();
         if !is_new_enough(&info.version) {
-            return Err(Error::Unfit(format!(
+            return Err(Error::Unusable(format!(
                 "NATS {} cannot sync before it acknowledges. Use {OLDEST_VERSION} or later, with `sync_interval: always`",
                 info.version
             )));
         }
         if !info.jetstream && info.cluster.is_none() {
-            return Err(Error::Unfit(
+            return Err(Error::Unusable(
                 "this NATS server has no JetStream. Add `jetstream {}` to its configuration".into(),
             ));
         }
-        Ok(Nats { jetstream: ContextBuilder::new().timeout(ANSWER_TIME).build(client.clone()), client })
+        Ok(Nats { jetstream: ContextBuilder::new().timeout(ANSWER_TIMEOUT).build(client.clone()), client })
     }
 }
 

@@ -1,56 +1,70 @@
 //! A node: what it is made of, and how it starts and leaves.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
-use weirmq_api::backup::BackupError;
-use weirmq_api::cluster::{Stores, View};
+use weirmq_api::Stores;
+use weirmq_api::cluster::ClusterStatus;
 use weirmq_engine::{Clock, IdSpace, Partition, Time};
 use weirmq_net::{NodeId, WorkerPool};
-use weirmq_registry::{Hosting, Registry, Rows};
-use weirmq_store::{MetadataStore, ScratchDir, Snapshot, StoreHandle, StoreStats};
+use weirmq_registry::{Hosting, Metadata, Registry};
+use weirmq_store::{MetadataStore, ScratchDir, Snapshot, Stamp, StoreHandle, StoreStats};
 
 use crate::error::Result;
 use crate::membership::Member;
-use crate::metadata::SharedDirectory;
+use crate::metadata::SharedMetadata;
 use crate::supervisor::Supervisor;
-use crate::{Cluster, RUNTIME};
+use crate::{Cluster, Peers, RUNTIME, Secrets};
 
-/// How often the directory is read. Changes through the API do not wait for it.
+/// How often the shared metadata is fetched. Changes through the API do not wait for it.
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);
 
 /// How the others know a node.
-pub struct Identity {
-    pub name: String,
-    pub address: SocketAddr,
-    /// No two processes that run at once may have the same. A node replaces one with its own at once.
-    pub lock: String,
+pub struct NodeIdentity {
+    name: String,
+    address: SocketAddr,
+    /// See [`Member::lock`].
+    lock: String,
+}
+
+impl NodeIdentity {
+    /// `address` is that of its link. This process must hold the lock on `data_dir`.
+    pub fn new(name: String, address: SocketAddr, data_dir: &Path) -> io::Result<Self> {
+        // One process at a time holds this file's lock. A copy of the data directory has another inode.
+        let file = fs::metadata(data_dir.join("lock"))?;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| weirmq_registry::random_secret());
+        let lock = format!("{}/{}/{}/{}", address.ip(), boot.trim(), file.dev(), file.ino());
+        Ok(Self { name, address, lock })
+    }
 }
 
 /// What a node has in common with a single server.
-pub struct Parts {
-    pub host: Arc<Partition>,
-    pub remote: WorkerPool,
-    pub clock: Clock,
+pub struct NodeParts {
+    /// The one that the workers were made with. The node's partitions are its siblings.
+    pub partition: Arc<Partition>,
+    pub workers: WorkerPool,
     pub hosting: Hosting,
     /// For working copies.
     pub folder: PathBuf,
 }
 
-pub(crate) struct Shared {
+/// What the supervisor, the partitions' threads and the API share.
+pub(crate) struct NodeShared {
     pub cluster: Cluster,
     pub registry: Arc<Registry>,
-    pub directory: Arc<SharedDirectory>,
-    /// The host of the brokers that run elsewhere.
+    pub metadata: Arc<SharedMetadata>,
+    /// A partition without a lease, for the brokers that run on other nodes.
     pub idle: Arc<Partition>,
-    pub remote: WorkerPool,
+    pub workers: WorkerPool,
     pub clock: Clock,
     pub folder: PathBuf,
     pub max_disk: Mutex<Option<u64>>,
@@ -61,52 +75,59 @@ pub(crate) struct Shared {
     pub changed: Notify,
 }
 
-impl Shared {
+impl NodeShared {
     pub fn now(&self) -> Time {
         self.clock.at(Instant::now())
     }
 }
 
 pub struct Node {
-    shared: Arc<Shared>,
-    view: watch::Receiver<Arc<View>>,
+    shared: Arc<NodeShared>,
+    status: watch::Receiver<Arc<ClusterStatus>>,
     supervisor: Option<Supervisor>,
     running: Option<JoinHandle<Result<()>>>,
 }
 
 impl Node {
-    /// Reads the directory, which may take a while. The node is not in the roster until it starts.
-    pub fn new(cluster: Cluster, Identity { name, address, lock }: Identity, parts: Parts) -> Result<Self> {
-        let Parts { host, remote, clock, hosting, folder } = parts;
+    /// Reads the shared metadata, which may take a while. The node is not a member until it starts.
+    pub fn new(cluster: Cluster, identity: NodeIdentity, parts: NodeParts) -> Result<Self> {
+        let NodeParts { partition, workers, hosting, folder } = parts;
+        let clock = Clock::new(Instant::now(), cluster.config.time_at(weirmq_store::wall_clock()));
+        partition.resume_after(0, Stamp::now(clock).time);
         let local = Arc::new(MetadataStore::open(ScratchDir::create(&folder, "directory")?)?);
-        let directory = Arc::new(SharedDirectory::new(
-            cluster.directory.clone(),
+        let metadata = Arc::new(SharedMetadata::new(
+            cluster.metadata.clone(),
             cluster.sync_check.clone(),
             Arc::clone(&local),
         ));
-        let (rows, idle) = (
-            Rows { local, upstream: Some(Arc::clone(&directory) as _) },
-            host.sibling(IdSpace::part(0, 1, 0), Time(0)),
-        );
-        let registry = Arc::new(Registry::join(&rows, &idle, cluster.charter.partitions, &hosting)?);
-        let (max_disk, stores, is_leaving, changed) = Default::default();
-        let shared = Arc::new(Shared {
+        let replicated = Metadata::replicated(local, Arc::clone(&metadata) as _);
+        let idle = partition.sibling(IdSpace::part(0, 1, 0), Time(0));
+        let registry = Arc::new(Registry::join(&replicated, &idle, cluster.config.partitions, &hosting)?);
+        let shared = Arc::new(NodeShared {
             cluster,
             registry,
-            directory,
+            metadata,
             idle,
-            remote,
+            workers,
             clock,
             folder,
-            max_disk,
-            stores,
-            is_leaving,
-            changed,
+            max_disk: Mutex::default(),
+            stores: Mutex::default(),
+            is_leaving: AtomicBool::new(false),
+            changed: Notify::new(),
         });
-        let (id, version) = (NodeId(crate::random()), env!("CARGO_PKG_VERSION").into());
-        let me = Member { id, name, address, version, lock, is_leaving: false, renewals: 0 };
-        let (supervisor, view) = Supervisor::new(Arc::clone(&shared), me);
-        Ok(Self { shared, view, supervisor: Some(supervisor), running: None })
+        let NodeIdentity { name, address, lock } = identity;
+        let me = Member {
+            id: NodeId(crate::random()),
+            name,
+            address,
+            version: env!("CARGO_PKG_VERSION").into(),
+            lock,
+            is_leaving: false,
+            renewals: 0,
+        };
+        let (supervisor, status) = Supervisor::new(Arc::clone(&shared), me);
+        Ok(Self { shared, status, supervisor: Some(supervisor), running: None })
     }
 
     pub fn registry(&self) -> Arc<Registry> {
@@ -117,17 +138,27 @@ impl Node {
         Arc::clone(&self.shared) as _
     }
 
-    pub fn view(&self) -> watch::Receiver<Arc<View>> {
-        self.view.clone()
+    pub fn clock(&self) -> Clock {
+        self.shared.clock
     }
 
-    /// Joins the roster. The workers must be running.
+    pub fn secrets(&self) -> &Secrets {
+        &self.shared.cluster.config.secrets
+    }
+
+    /// It must be called on the runtime that serves HTTP.
+    pub fn peers(&self) -> Result<Peers> {
+        Ok(Peers::new(self.status.clone(), self.secrets().link_keys()?, self.registry()))
+    }
+
+    /// Becomes a member of the cluster. The workers must be running.
     pub fn start(&mut self) {
         self.running = self.supervisor.take().map(|supervisor| RUNTIME.spawn(supervisor.run()));
-        let (shared, view) = (Arc::downgrade(&self.shared), self.view());
+        let shared = Arc::downgrade(&self.shared);
+        let status = self.status.clone();
         thread::Builder::new()
             .name("directory".into())
-            .spawn(move || follow(&shared, &view))
+            .spawn(move || follow_metadata(&shared, &status))
             .expect("a thread can be started");
     }
 
@@ -146,13 +177,14 @@ impl Node {
     }
 }
 
-fn follow(shared: &Weak<Shared>, view: &watch::Receiver<Arc<View>>) {
+/// Keeps the registry up to date until the node is dropped. The coordinator also compacts the stream.
+fn follow_metadata(shared: &Weak<NodeShared>, status: &watch::Receiver<Arc<ClusterStatus>>) {
     while let Some(shared) = shared.upgrade() {
-        let is_coordinator = view.borrow().is_coordinator();
+        let is_coordinator = status.borrow().is_coordinator();
         let outcome = shared.registry.refresh().map_err(crate::Error::from);
-        match outcome.and_then(|()| if is_coordinator { shared.directory.compact() } else { Ok(()) }) {
-            Err(error) if !(error.may_pass() || matches!(error, crate::Error::Lapsed)) => {
-                tracing::error!("this node's copy of the directory is out of date: {error}")
+        match outcome.and_then(|()| if is_coordinator { shared.metadata.compact() } else { Ok(()) }) {
+            Err(error) if !(error.is_transient() || matches!(error, crate::Error::LeaseLapsed)) => {
+                tracing::error!("this node's copy of the metadata store is out of date: {error}")
             }
             _ => {}
         }
@@ -161,7 +193,7 @@ fn follow(shared: &Weak<Shared>, view: &watch::Receiver<Arc<View>>) {
     }
 }
 
-impl Stores for Shared {
+impl Stores for NodeShared {
     /// The room is that of the partition with the least.
     fn stats(&self) -> StoreStats {
         let add = |sum: StoreStats, one: StoreStats| StoreStats {
@@ -176,10 +208,12 @@ impl Stores for Shared {
 
     fn set_max_disk(&self, max_disk: Option<u64>) {
         *self.max_disk.lock() = max_disk;
-        self.stores.lock().iter().for_each(|store| store.set_max_disk(max_disk));
+        for store in self.stores.lock().iter() {
+            store.set_max_disk(max_disk);
+        }
     }
 
-    fn snapshot(&self) -> Result<Snapshot, BackupError> {
-        Ok(crate::backup::join_logs(self).map_err(weirmq_registry::Error::from)?)
+    fn snapshot(&self) -> Result<Snapshot, weirmq_registry::Error> {
+        Ok(crate::backup::merge_logs(self)?)
     }
 }

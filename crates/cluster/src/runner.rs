@@ -5,37 +5,40 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use weirmq_engine::{Clock, IdSpace, Partition, Time};
-use weirmq_registry::Saving;
+use weirmq_registry::SaveUsage;
 use weirmq_store::{LogBuilder, Replica, ScratchDir, StoreHandle, StoreThread};
 
 use crate::RUNTIME;
-use crate::commit_stream::Tape;
+use crate::commit_stream::CommitStream;
 use crate::error::{Error, Result};
 use crate::membership::Stage;
-use crate::node::Shared;
+use crate::node::NodeShared;
 use crate::sync_check::SyncCheck;
 
 /// How long a hand-over waits for the last acknowledgements.
-const HANDOVER_TIME: Duration = Duration::from_secs(4);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub(crate) struct Term {
-    pub host: Arc<Partition>,
-    /// There once it serves.
+pub(crate) struct PartitionRunner {
+    partition: Arc<Partition>,
+    /// Set once it serves.
     store: Arc<OnceLock<StoreHandle>>,
     stop: mpsc::Sender<()>,
     outcome: mpsc::Receiver<Result<()>>,
 }
 
-impl Term {
-    pub fn begin(shared: &Arc<Shared>, partition: usize, until: Time) -> Self {
-        let charter = &shared.cluster.charter;
-        let host =
-            shared.idle.sibling(IdSpace::part(partition, charter.partitions, charter.highest_id), until);
-        let ((stop, stopped), (finish, outcome), store) = (mpsc::channel(), mpsc::channel(), Arc::default());
-        let run = Run {
+impl PartitionRunner {
+    /// `until` is when this node's lease ends, unless it is renewed.
+    pub fn start(shared: &Arc<NodeShared>, index: usize, until: Time) -> Self {
+        let config = &shared.cluster.config;
+        let partition =
+            shared.idle.sibling(IdSpace::part(index, config.partitions, config.highest_id), until);
+        let (stop, stopped) = mpsc::channel();
+        let (finish, outcome) = mpsc::channel();
+        let store = Arc::default();
+        let run = RunnerThread {
             shared: Arc::clone(shared),
-            partition,
-            host: Arc::clone(&host),
+            index,
+            partition: Arc::clone(&partition),
             store: Arc::clone(&store),
             stop: stop.clone(),
         };
@@ -44,14 +47,18 @@ impl Term {
             run.shared.changed.notify_one();
         };
         thread::Builder::new()
-            .name(format!("partition-{partition}"))
+            .name(format!("partition-{index}"))
             .spawn(work)
             .expect("a thread can be started");
-        Self { host, store, stop, outcome }
+        Self { partition, store, stop, outcome }
+    }
+
+    pub fn partition(&self) -> &Partition {
+        &self.partition
     }
 
     pub fn stage(&self, now: Time) -> Stage {
-        match (self.host.lease.is_open(now), self.store.get()) {
+        match (self.partition.lease.is_open(now), self.store.get()) {
             (false, _) => Stage::Stopping,
             (true, None) => Stage::Opening,
             (true, Some(_)) => Stage::Serving,
@@ -63,7 +70,7 @@ impl Term {
     }
 
     pub fn stop(&self) {
-        self.host.lease.close();
+        self.partition.lease.close();
         let _ = self.stop.send(());
     }
 
@@ -73,64 +80,83 @@ impl Term {
     }
 }
 
-struct Run {
-    shared: Arc<Shared>,
-    partition: usize,
-    host: Arc<Partition>,
+struct RunnerThread {
+    shared: Arc<NodeShared>,
+    index: usize,
+    partition: Arc<Partition>,
     store: Arc<OnceLock<StoreHandle>>,
     stop: mpsc::Sender<()>,
 }
 
-impl Run {
+impl RunnerThread {
     fn serve(&self, stopped: &mpsc::Receiver<()>) -> Result<()> {
-        let Self { shared, partition, host, .. } = self;
+        let Self { shared, index, partition, .. } = self;
         let store = self.open();
         if let Ok(store) = &store {
             self.store.get_or_init(|| store.handle().clone());
             shared.changed.notify_one();
             let _ = stopped.recv();
         }
-        shared.remote.release(host, HANDOVER_TIME);
+        shared.workers.release(partition, HANDOVER_TIMEOUT);
         let outcome = store.and_then(|store| Ok(store.stop()?));
-        if self.store.get().is_some() && host.lease.holds(shared.now()) {
-            shared
-                .registry
-                .meter(Saving::All)
-                .unwrap_or_else(|error| tracing::warn!("the latest usage is lost: {error}"));
+        if self.store.get().is_some()
+            && partition.lease.holds(shared.now())
+            && let Err(error) = shared.registry.record_usage(SaveUsage::Yes)
+        {
+            tracing::warn!("the latest usage is lost: {error}");
         }
-        host.lease.end();
-        // Requests in it hold their brokers, which hold the host.
-        drop(host.journal.take());
-        shared.registry.give_up(*partition, &shared.idle)?;
+        partition.lease.end();
+        // Requests in the journal hold their brokers, which hold the partition, so it would never be freed.
+        drop(partition.journal.take());
+        shared.registry.write().give_up(*index, &shared.idle)?;
         outcome
     }
 
     fn open(&self) -> Result<StoreThread> {
-        let (Self { shared, partition, host, .. }, began) = (self, Instant::now());
-        let (tape, is_wanted) = (&shared.cluster.logs[*partition], || host.lease.is_open(shared.now()));
-        let end = RUNTIME.block_on(tape.fence(&is_wanted))?;
-        let disk = ScratchDir::create(&shared.folder, &format!("partition-{partition:02}"))?;
-        let mut draft =
+        let Self { shared, index, partition, .. } = self;
+        let began = Instant::now();
+        let stream = &shared.cluster.logs[*index];
+        let is_wanted = || partition.lease.is_open(shared.now());
+        let end = RUNTIME.block_on(stream.fence(&is_wanted))?;
+        let disk = ScratchDir::create(&shared.folder, &format!("partition-{index:02}"))?;
+        let mut builder =
             LogBuilder::new(disk, *shared.max_disk.lock(), weirmq_store::Stamp::now(shared.clock))?;
-        let first =
-            RUNTIME.block_on(tape.replay(end, &is_wanted, |commit| match commit.bytes.is_empty() {
-                _ if !is_wanted() => Err(Error::Lapsed),
-                true => Ok(()),
-                false => Ok(draft.add(commit.place, &commit.bytes)?),
-            }))?;
+        let first = RUNTIME.block_on(stream.replay(end, &is_wanted, |commit| {
+            if !is_wanted() {
+                return Err(Error::LeaseLapsed);
+            }
+            // An empty commit is a fence.
+            if !commit.bytes.is_empty() {
+                builder.add(commit.place, &commit.bytes)?;
+            }
+            Ok(())
+        }))?;
         let sync_check = shared.cluster.sync_check.clone();
-        let writer =
-            Writer { tape: tape.clone(), sync_check, end, host: Arc::clone(host), clock: shared.clock };
+        let writer = StreamWriter {
+            stream: stream.clone(),
+            sync_check,
+            end,
+            partition: Arc::clone(partition),
+            clock: shared.clock,
+        };
         let (mut store, recovered) =
-            draft.resume(Box::new(writer), first, host, weirmq_store::wall_clock())?;
+            builder.resume(Box::new(writer), first, partition, weirmq_store::wall_clock())?;
         shared.registry.refresh()?;
-        shared.registry.take_over(*partition, host, &mut store, &recovered, &shared.remote, shared.now())?;
-        tracing::debug!(messages = end - first, "took over partition {partition} in {:.2?}", began.elapsed());
-        let (host, stop) = (Arc::clone(host), self.stop.clone());
+        shared.registry.write().take_over(
+            *index,
+            partition,
+            &mut store,
+            &recovered,
+            &shared.workers,
+            shared.now(),
+        )?;
+        tracing::debug!(messages = end - first, "took over partition {index} in {:.2?}", began.elapsed());
+        let partition = Arc::clone(partition);
+        let stop = self.stop.clone();
         // Once the store has ended, nothing that waits for it will ever be answered.
         let on_end = move || {
-            if host.lease.is_open(Time(0)) {
-                host.lease.end();
+            if partition.lease.is_open(Time(0)) {
+                partition.lease.end();
             }
             let _ = stop.send(());
         };
@@ -139,32 +165,32 @@ impl Run {
 }
 
 /// The one writer of a partition's stream, until another node fences it.
-struct Writer {
-    tape: Tape,
+struct StreamWriter {
+    stream: CommitStream,
     sync_check: SyncCheck,
     end: u64,
-    host: Arc<Partition>,
+    partition: Arc<Partition>,
     clock: Clock,
 }
 
-impl Writer {
+impl StreamWriter {
     /// Gives the new end of the stream.
     async fn append(&self, entries: &[u8], first: u64) -> Result<u64> {
         let now = || self.clock.at(Instant::now());
-        let holds = || self.host.lease.holds(now());
-        let is_open = || self.host.lease.is_open(now());
+        let holds = || self.partition.lease.holds(now());
+        let is_open = || self.partition.lease.is_open(now());
         self.sync_check.wait(is_open).await?;
         if !holds() {
-            return Err(Error::Lapsed);
+            return Err(Error::LeaseLapsed);
         }
-        let end = self.tape.append(self.end, entries, first, &holds).await?;
+        let end = self.stream.append(self.end, entries, first, &holds).await?;
         // A server may have restarted with another setting while the write was being retried.
         self.sync_check.wait(|| is_open() && self.sync_check.fault().is_none()).await?;
         Ok(end)
     }
 }
 
-impl Replica for Writer {
+impl Replica for StreamWriter {
     fn next_place(&self) -> u64 {
         self.end + 1
     }
@@ -176,7 +202,9 @@ impl Replica for Writer {
     }
 
     fn trim(&mut self, first: u64) {
-        // The next time makes up for it.
-        RUNTIME.block_on(self.tape.trim(first)).unwrap_or_else(|error| tracing::warn!("{error}"));
+        // After a failure, the next trim deletes these messages too.
+        if let Err(error) = RUNTIME.block_on(self.stream.trim(first)) {
+            tracing::warn!("{error}");
+        }
     }
 }

@@ -17,8 +17,8 @@ use crate::monitor::{MonitorSettings, Monitors};
 use crate::nats::{OLDEST_VERSION, is_new_enough};
 
 /// How long a server that has returned can go unnoticed.
-const SURVEY_INTERVAL: Duration = Duration::from_millis(250);
-/// The last survey stands for this long while no monitor answers.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// The last check stands for this long while no monitor answers.
 const SILENCE_TIME: Duration = Duration::from_secs(5);
 const WAIT_STEP: Duration = Duration::from_millis(20);
 
@@ -77,57 +77,57 @@ impl Varz {
     }
 }
 
-struct Survey {
+struct CheckResult {
     /// The ids of the running servers that are known to sync.
     verified: HashSet<String>,
     fault: Option<String>,
     answered_at: Option<Instant>,
 }
 
-struct Surveyor {
+struct Checker {
     client: async_nats::Client,
     monitors: Monitors,
-    survey: Mutex<Survey>,
+    result: Mutex<CheckResult>,
 }
 
-/// It keeps surveying for as long as a clone of it exists.
+/// It keeps checking for as long as a clone of it exists.
 #[derive(Clone, Default)]
-pub(crate) struct SyncCheck(Option<Arc<Surveyor>>);
+pub(crate) struct SyncCheck(Option<Arc<Checker>>);
 
 impl SyncCheck {
     /// Fails unless every server syncs now. Without `monitors`, any setting is accepted.
     pub async fn start(client: &async_nats::Client, monitors: Option<MonitorSettings>) -> Result<Self> {
         let Some(monitors) = monitors else { return Ok(Self::default()) };
-        let surveyor = Arc::new(Surveyor {
+        let checker = Arc::new(Checker {
             client: client.clone(),
             monitors: Monitors::connect(monitors).await?,
-            survey: Mutex::new(Survey { verified: HashSet::new(), fault: None, answered_at: None }),
+            result: Mutex::new(CheckResult { verified: HashSet::new(), fault: None, answered_at: None }),
         });
-        surveyor.survey().await;
-        let weak = Arc::downgrade(&surveyor);
-        let check = Self(Some(surveyor));
+        checker.check().await;
+        let weak = Arc::downgrade(&checker);
+        let check = Self(Some(checker));
         check.verify()?;
         tokio::spawn(async move {
-            while let Some(surveyor) = weak.upgrade() {
-                sleep(SURVEY_INTERVAL).await;
-                surveyor.survey().await;
+            while let Some(checker) = weak.upgrade() {
+                sleep(CHECK_INTERVAL).await;
+                checker.check().await;
             }
         });
         Ok(check)
     }
 
-    /// What the last survey has found wrong, and how to fix it.
+    /// What the last check has found wrong, and how to fix it.
     pub fn fault(&self) -> Option<String> {
-        self.0.as_ref()?.survey.lock().fault.clone()
+        self.0.as_ref()?.result.lock().fault.clone()
     }
 
     fn verify(&self) -> Result<()> {
-        let Some(surveyor) = &self.0 else { return Ok(()) };
-        let connected = surveyor.client.server_info().server_id;
-        let survey = surveyor.survey.lock();
-        match &survey.fault {
+        let Some(checker) = &self.0 else { return Ok(()) };
+        let connected = checker.client.server_info().server_id;
+        let result = checker.result.lock();
+        match &result.fault {
             Some(fault) => Err(Error::SyncUnverified(fault.clone())),
-            None if survey.verified.contains(&connected) => Ok(()),
+            None if result.verified.contains(&connected) => Ok(()),
             None => {
                 Err(Error::SyncUnverified("the NATS server's sync_interval has yet to be verified".into()))
             }
@@ -145,34 +145,36 @@ impl SyncCheck {
     }
 }
 
-impl Surveyor {
-    async fn survey(&self) {
+impl Checker {
+    async fn check(&self) {
         let routes = self.monitors.ask::<Routez>("routez").await;
         if self.client.connection_state() != State::Connected {
             return;
         }
         let connected = self.client.server_info();
         let Some(mut running) = running_servers(routes.found, &connected.server_id) else {
-            let mut survey = self.survey.lock();
-            if survey.answered_at.is_none_or(|at| at.elapsed() > SILENCE_TIME) {
-                survey.fault = Some(unknown(&connected.server_name, &routes.failures));
+            let mut result = self.result.lock();
+            if result.answered_at.is_none_or(|at| at.elapsed() > SILENCE_TIME) {
+                result.fault = Some(unknown(&connected.server_name, &routes.failures));
             }
             return;
         };
-        let mut verified = self.survey.lock().verified.clone();
+        let mut verified = self.result.lock().verified.clone();
         verified.retain(|id| running.remove(id).is_some());
         let mut fault = None;
         if !running.is_empty() {
             let answers = self.monitors.ask::<Varz>("varz").await;
             for (id, name) in running {
                 match answers.found.iter().find(|varz| varz.server_id == id).map(Varz::fault) {
-                    Some(None) => _ = verified.insert(id),
+                    Some(None) => {
+                        verified.insert(id);
+                    }
                     Some(wrong) => fault = wrong,
-                    None => _ = fault.get_or_insert_with(|| unknown(&name, &answers.failures)),
+                    None => fault = fault.or_else(|| Some(unknown(&name, &answers.failures))),
                 }
             }
         }
-        *self.survey.lock() = Survey { verified, fault, answered_at: Some(Instant::now()) };
+        *self.result.lock() = CheckResult { verified, fault, answered_at: Some(Instant::now()) };
     }
 }
 

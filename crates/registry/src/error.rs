@@ -3,7 +3,7 @@
 pub enum Error {
     #[error("there is no such {0}")]
     NotFound(&'static str),
-    /// The request is sound, and does not go with what is there.
+    /// The request is valid in itself, but conflicts with the present state.
     #[error("{message}")]
     Conflict { field: Option<&'static str>, message: String },
     /// An account has asked for more than it is allowed.
@@ -11,7 +11,7 @@ pub enum Error {
     Forbidden(String),
     #[error("{field}: {message}")]
     Invalid { field: String, message: String },
-    #[error("another node has just changed the directory; try again")]
+    #[error("another node has just changed the metadata store; try again")]
     Outdated,
     /// The cluster cannot do it just now.
     #[error("{0}")]
@@ -19,7 +19,7 @@ pub enum Error {
     #[error(transparent)]
     Store(#[from] weirmq_store::Error),
     #[error(
-        "the row {key:?} of the directory cannot be read ({why}). Restore the data directory from a backup"
+        "the row {key:?} of the metadata store cannot be read ({why}). Restore the data directory from a backup"
     )]
     Unreadable { key: String, why: String },
 }
@@ -34,4 +34,4 @@ impl Error {
     }
 }
 
-pub type Result<T, E = Error> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

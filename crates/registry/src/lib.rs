@@ -1,18 +1,46 @@
-//! Which brokers there are, who may connect to them, what is wrong with a client, and the HTTP interface.
+//! Which accounts and brokers there are, and who may connect to them.
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
+//!
+//! Start at [`Registry`]. The modules import downward in this list:
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `auth` | [`Authenticator`], which checks each CONNECT |
+//! | `registry` | [`Registry`], and its locks |
+//! | `writer` | [`RegistryWriter`]: each change is checked, made durable, and then applied |
+//! | `state` | [`RegistryState`]: what is in force, in memory, with a part for each kind of thing |
+//! | `meter` | Each broker's usage by hour and by month |
+//! | `metadata`, [`rows`] | The metadata store, and the format of what it holds |
 
-pub mod auth;
-pub mod cluster;
-pub mod error;
-pub mod names;
-pub mod registry;
-pub mod secrets;
-pub mod timestamp;
+mod auth;
+mod error;
+mod hosting;
+mod metadata;
+mod meter;
+mod names;
+mod registry;
+pub mod rows;
+mod secrets;
+mod state;
+#[cfg(test)]
+mod tests;
+mod timestamp;
+mod writer;
 
-pub use auth::Admission;
+pub use auth::{Authenticator, MAX_PASSWORD_BYTES};
 pub use error::Error;
-pub use names::{DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, check_name, parse_range};
-pub use registry::rows::USAGE as USAGE_KEYS;
-pub use registry::{AccountRules, Hosting, Issued, Registry, Rows, Saving};
-pub use secrets::random_secret;
+pub use hosting::{AccountRules, Hosting};
+pub use metadata::{Metadata, ReplicatedMetadata, RowChange, partition_of};
+pub use names::{
+    DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, account_name, check_client_id, check_name, check_text,
+    parse_range,
+};
+pub use registry::Registry;
+pub use secrets::{Digest, HashedPassword, random_secret};
+pub use state::{AuthIndex, BrokerEntry, Credential, RegistryState, RetiredCounts};
+pub use timestamp::Timestamp;
+pub use writer::{
+    AccountUpdate, CredentialSecret, CredentialUpdate, ExpiredRows, IssuedCredential, IssuedKey,
+    RegistryWriter, SaveUsage,
+};

@@ -7,9 +7,9 @@ use weirmq_engine::MAX_CLIENT_ID_BYTES;
 
 use crate::error::{Error, Result};
 
-/// It always exists.
+/// The broker that always exists.
 pub const DEFAULT_BROKER: &str = "default";
-/// It is made when a listener first sends anonymous clients to it.
+/// The broker that is made when a listener first sends anonymous clients to it.
 pub const SANDBOX_BROKER: &str = "sandbox";
 const MAX_USERNAME_BYTES: usize = 256;
 /// The account that sees everything. It always exists.
@@ -24,10 +24,10 @@ pub fn account_name(typed: &str) -> Result<String> {
     if is_plain && name.len() <= MAX_ACCOUNT_BYTES && name.starts_with(char::is_alphanumeric) {
         return Ok(name);
     }
-    let cure = format_args!(
+    let fix = format_args!(
         "use up to {MAX_ACCOUNT_BYTES} of a-z, 0-9 and . - _ @ +, beginning with a letter or digit"
     );
-    Err(Error::invalid("name", cure))
+    Err(Error::invalid("name", fix))
 }
 
 /// Checks the name of a broker or a plan.
@@ -40,7 +40,7 @@ pub fn check_name(name: &str) -> Result<(), &'static str> {
     }
 }
 
-/// The whole username that a name in this broker stands for. It may be whole already.
+/// Adds `@broker` to a username, unless it has that already or the broker is `default`.
 pub fn qualify(name: &str, broker: &str) -> String {
     let is_whole = broker == DEFAULT_BROKER || name.rsplit_once('@').is_some_and(|(_, end)| end == broker);
     if is_whole { name.into() } else { format!("{name}@{broker}") }
@@ -55,11 +55,8 @@ pub fn check_username(username: &str, broker: &str) -> Result<()> {
             "in the broker default, it may not end in @ and a broker name",
         ));
     }
-    check_text("username", name, MAX_USERNAME_BYTES).and(check_text(
-        "username",
-        username,
-        MAX_USERNAME_BYTES,
-    ))?;
+    check_text("username", name, MAX_USERNAME_BYTES)?;
+    check_text("username", username, MAX_USERNAME_BYTES)?;
     if name.trim() == name {
         Ok(())
     } else {
@@ -71,14 +68,11 @@ pub fn check_client_id(client_id: &str) -> Result<()> {
     check_text("client_id", client_id, MAX_CLIENT_ID_BYTES)
 }
 
-pub fn check_text(field: &str, text: &str, most_bytes: usize) -> Result<()> {
-    match (1..=most_bytes).contains(&text.len()) && !text.contains(char::is_control) {
-        true => Ok(()),
-        false => Err(Error::invalid(
-            field,
-            format_args!("give 1 to {most_bytes} bytes without control characters"),
-        )),
+pub fn check_text(field: &str, text: &str, max_bytes: usize) -> Result<()> {
+    if (1..=max_bytes).contains(&text.len()) && !text.contains(char::is_control) {
+        return Ok(());
     }
+    Err(Error::invalid(field, format_args!("give 1 to {max_bytes} bytes without control characters")))
 }
 
 /// Reads an address or a range of them. IPv4 within IPv6 becomes IPv4, as clients' addresses do.

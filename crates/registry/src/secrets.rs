@@ -41,21 +41,21 @@ impl Digest {
 /// How a password is stored.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Hashed {
-    /// A generated one cannot be guessed, so a fast hash serves and a reconnect storm stays cheap.
+pub enum HashedPassword {
+    /// A generated password cannot be guessed, so a fast hash serves and a reconnect storm stays cheap.
     Sha256(Digest),
-    /// A chosen one, as a PHC string.
+    /// A password that a person has chosen, as a PHC string.
     Argon2(String),
 }
 
-impl Hashed {
+impl HashedPassword {
     /// Takes tens of milliseconds and 19 MiB.
     pub fn chosen(password: &str) -> Self {
         let hash = Argon2::default().hash_password(password.as_bytes());
         Self::Argon2(hash.expect("the default parameters are valid").to_string())
     }
 
-    /// As slow as making it was.
+    /// Whether it is the hash of this password. This takes as long as making it did.
     pub fn is_of(&self, password: &[u8]) -> bool {
         match self {
             Self::Sha256(digest) => digest.is_of(password),

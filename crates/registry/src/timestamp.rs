@@ -1,4 +1,4 @@
-//! Times on the wall clock, as the API and the directory write them.
+//! Times on the wall clock, as the API and the metadata store write them.
 
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime, Time};
@@ -6,7 +6,7 @@ use time::{Duration, OffsetDateTime, Time};
 use crate::error::{Error, Result};
 
 /// A hundred years.
-const MOST_SECONDS: u64 = 100 * 366 * 24 * 60 * 60;
+const MAX_EXPIRY_SECONDS: u64 = 100 * 366 * 24 * 60 * 60;
 
 /// A time in RFC 3339 form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
@@ -26,13 +26,13 @@ impl Timestamp {
         match (at, seconds) {
             (None, None) => Ok(None),
             (Some(_), Some(_)) => Err(Error::invalid("expires_in", "give either this or expires_at")),
-            (None, Some(seconds @ 1..=MOST_SECONDS)) => {
+            (None, Some(seconds @ 1..=MAX_EXPIRY_SECONDS)) => {
                 Ok(Some(Self(now + Duration::seconds(seconds as i64))))
             }
             (None, Some(_)) => {
                 Err(Error::invalid("expires_in", "give from 1 second to 100 years, in seconds"))
             }
-            (Some(at), None) if at.0 > now && (at.0 - now).whole_seconds() as u64 <= MOST_SECONDS => {
+            (Some(at), None) if at.0 > now && (at.0 - now).whole_seconds() as u64 <= MAX_EXPIRY_SECONDS => {
                 Ok(Some(Self(at.0.to_utc().into())))
             }
             (Some(_), None) => Err(Error::invalid("expires_at", "give a time within the next 100 years")),

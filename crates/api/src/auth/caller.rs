@@ -7,30 +7,28 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use weirmq_engine::Broker;
-use weirmq_registry::registry::Books;
-use weirmq_registry::registry::rows::{BrokerRow, KeyRow, Purpose};
-use weirmq_registry::{Error, OPERATOR};
+use weirmq_registry::rows::{BrokerRow, KeyPurpose, KeyRow};
+use weirmq_registry::{Error, OPERATOR, RegistryState, RegistryWriter};
 
 use crate::Api;
-use crate::http::problem::{Answer, Problem};
+use crate::http::blocking;
+use crate::http::problem::{ApiResult, Problem};
 use crate::shards::Shards;
 
 #[derive(Clone)]
 pub(crate) struct Caller {
-    pub api: Arc<Api>,
-    pub address: IpAddr,
-    pub account: String,
-    /// `None` for the operator's own token.
-    pub key: Option<Arc<KeyRow>>,
-    /// The one that the path names, unless the caller may see all.
-    pub broker: Option<String>,
+    api: Arc<Api>,
+    address: IpAddr,
+    account: String,
+    key: Option<Arc<KeyRow>>,
+    /// A broker that the request is about, and that the caller must be allowed to see.
+    broker: Option<String>,
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Caller {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         parts
             .extensions
             .get()
@@ -45,11 +43,33 @@ impl Caller {
         Self { api: Arc::clone(api), address, account, key: key.cloned(), broker: None }
     }
 
+    pub fn api(&self) -> &Arc<Api> {
+        &self.api
+    }
+
+    pub fn address(&self) -> IpAddr {
+        self.address
+    }
+
+    pub fn account(&self) -> &str {
+        &self.account
+    }
+
+    /// `None` for the operator's own token.
+    pub fn key(&self) -> Option<&KeyRow> {
+        self.key.as_deref()
+    }
+
+    /// From now on, [`Self::read`] and [`Self::write`] fail unless the caller may see this broker.
+    pub fn set_broker(&mut self, broker: Option<String>) {
+        self.broker = broker;
+    }
+
     /// The one broker that its token is for.
     pub fn scope(&self) -> Option<&str> {
         match &self.key.as_ref()?.purpose {
-            Purpose::Token { broker, .. } => broker.as_deref(),
-            Purpose::Link | Purpose::SignIn { .. } => None,
+            KeyPurpose::Token { broker, .. } => broker.as_deref(),
+            KeyPurpose::Link | KeyPurpose::SignIn { .. } => None,
         }
     }
 
@@ -64,59 +84,70 @@ impl Caller {
 
     /// Whether its key has not been ended since the request began.
     pub fn is_current(&self) -> bool {
-        self.key.as_ref().is_none_or(|key| self.api.registry.logins().read().keys.contains_key(&key.digest))
+        self.key.as_ref().is_none_or(|key| self.api.registry.auth_index().key(&key.digest).is_some())
     }
 
-    pub fn require_operator(&self, deed: &str) -> Answer<()> {
-        forbid_unless(self.is_operator(), format_args!("only the operator may {deed}"))
+    pub fn require_operator(&self, action: &str) -> ApiResult<()> {
+        forbid_unless(self.is_operator(), format_args!("only the operator may {action}"))
     }
 
-    pub fn require_whole_account(&self, deed: &str) -> Answer<()> {
-        forbid_unless(self.scope().is_none(), format_args!("a token for one broker cannot {deed}"))
+    pub fn require_whole_account(&self, action: &str) -> ApiResult<()> {
+        forbid_unless(self.scope().is_none(), format_args!("a token for one broker cannot {action}"))
     }
 
-    /// A leaked token must not be able to entrench itself.
-    pub fn require_person(&self, deed: &str) -> Answer<()> {
-        let is_token = self.key.as_ref().is_some_and(|key| matches!(key.purpose, Purpose::Token { .. }));
-        forbid_unless(!is_token, format_args!("a token cannot {deed}; sign in to the portal"))
+    /// For actions by which a leaked API token could gain access that outlasts it.
+    pub fn forbid_api_token(&self, action: &str) -> ApiResult<()> {
+        let is_token = self.key.as_ref().is_some_and(|key| matches!(key.purpose, KeyPurpose::Token { .. }));
+        forbid_unless(!is_token, format_args!("a token cannot {action}; sign in to the portal"))
     }
 
-    /// Works on the registry, on a thread that may wait for the disk. The work is finished, and so
-    /// logged, even if the caller hangs up.
-    ///
-    /// Their rights are checked again under the same lock, as a slow request can outlast their key, or
-    /// their broker, whose name someone else may then take.
-    pub async fn with_books<T: Send + 'static>(
+    /// Reads the registry. It never waits for the disk, but may take long, so it has a thread of its own.
+    pub async fn read<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Books, &Self) -> Answer<T> + Send + 'static,
-    ) -> Answer<T> {
+        work: impl FnOnce(&RegistryState, &Self) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
         let caller = self.clone();
         blocking(move || {
-            let mut books = caller.api.registry.lock();
-            if !caller.is_current() {
-                return Err(Problem::new(StatusCode::UNAUTHORIZED, "this sign-in or token has ended"));
-            }
-            if let Some(name) = &caller.broker
-                && !caller.may_see(&books.hosted(name)?.row)
-            {
-                return Err(Error::NotFound("broker").into());
-            }
-            work(&mut books, &caller)
+            let registry = caller.api.registry.read();
+            caller.check_access(&registry)?;
+            work(&registry, &caller)
         })
         .await
     }
 
-    pub async fn shards(&self, broker: &str) -> Answer<Shards> {
-        let name = broker.to_owned();
-        let broker = self.with_books(move |books, _| Ok(Arc::clone(&books.hosted(&name)?.broker))).await?;
-        Ok(Shards { remote: self.api.remote.clone(), broker })
+    /// Changes the registry. The work is finished, and so logged, even if the caller hangs up.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut RegistryWriter, &Self) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let caller = self.clone();
+        blocking(move || {
+            let mut registry = caller.api.registry.write();
+            caller.check_access(&registry)?;
+            work(&mut registry, &caller)
+        })
+        .await
     }
 
-    /// Waits until what has been changed of these brokers has reached every session.
-    pub async fn reviewed(&self, brokers: impl IntoIterator<Item = Arc<Broker>>) {
-        for broker in brokers {
-            Shards { broker, remote: self.api.remote.clone() }.reviewed().await;
+    /// It is checked at each use of the registry, under the same lock. A slow request can outlast the caller's
+    /// key, or their broker, whose name someone else may then take.
+    fn check_access(&self, registry: &RegistryState) -> ApiResult<()> {
+        if !self.is_current() {
+            return Err(Problem::new(StatusCode::UNAUTHORIZED, "this sign-in or token has ended"));
         }
+        if let Some(name) = &self.broker
+            && !self.may_see(registry.brokers().get(name)?.row())
+        {
+            return Err(Error::NotFound("broker").into());
+        }
+        Ok(())
+    }
+
+    pub async fn shards(&self, broker: &str) -> ApiResult<Shards> {
+        let name = broker.to_owned();
+        let broker =
+            self.read(move |registry, _| Ok(Arc::clone(registry.brokers().get(&name)?.broker()))).await?;
+        Ok(Shards::new(&self.api.workers, broker))
     }
 
     /// Records what the caller has done. Text of theirs in it must be written with `{:?}`.
@@ -130,12 +161,6 @@ impl Caller {
     }
 }
 
-fn forbid_unless(is_allowed: bool, detail: impl Display) -> Answer<()> {
+fn forbid_unless(is_allowed: bool, detail: impl Display) -> ApiResult<()> {
     if is_allowed { Ok(()) } else { Err(Problem::new(StatusCode::FORBIDDEN, detail)) }
-}
-
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Answer<T> + Send + 'static,
-) -> Answer<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Problem::internal)?
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use axum::http::{HeaderMap, HeaderName, Method, StatusCode, header};
 use cookie::{Cookie, SameSite};
 use time::Duration;
-use weirmq_registry::registry::rows::{KeyRow, Purpose};
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::rows::{KeyPurpose, KeyRow};
+use weirmq_registry::{IssuedKey, Timestamp};
 
 use crate::Api;
-use crate::http::problem::{Answer, Problem};
+use crate::http::problem::{ApiResult, Problem};
 
 /// A form cannot send a header, and another site's script would need a permission that is never given.
 const PORTAL_HEADER: &str = "x-weirmq-portal";
@@ -21,10 +21,10 @@ pub fn sign_in(api: &Api, headers: &HeaderMap) -> Option<Arc<KeyRow>> {
     let lines =
         headers.get_all(header::COOKIE).into_iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
     let cookie = lines.flat_map(Cookie::split_parse).flatten().find(|cookie| cookie.name() == name(api))?;
-    api.find_key(cookie.value()).filter(|key| matches!(key.purpose, Purpose::SignIn { .. }))
+    api.find_key(cookie.value()).filter(|key| matches!(key.purpose, KeyPurpose::SignIn { .. }))
 }
 
-pub fn set(api: &Api, (secret, key): (String, Arc<KeyRow>)) -> SetCookie {
+pub fn set(api: &Api, IssuedKey { secret, key }: IssuedKey) -> SetCookie {
     build(api, secret, key.expires_at.map_or(Duration::ZERO, |at| at.0 - Timestamp::now().0))
 }
 
@@ -38,14 +38,14 @@ fn build(api: &Api, value: String, age: Duration) -> SetCookie {
     [(header::SET_COOKIE, cookie.secure(is_https).max_age(age).to_string())]
 }
 
-/// With the prefix, a browser lets no neighbouring host name set it.
+/// With the prefix `__Host-`, a browser lets no other host of the same domain set the cookie.
 fn name(api: &Api) -> &'static str {
     if api.site.read().is_https() { "__Host-weirmq" } else { "weirmq" }
 }
 
 /// Refuses what a browser says has come from a page elsewhere. SameSite alone would let through
 /// another port or subdomain of the same site.
-pub fn check_origin(api: &Api, headers: &HeaderMap) -> Answer<()> {
+pub fn check_origin(api: &Api, headers: &HeaderMap) -> ApiResult<()> {
     let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let is_own = match (text("sec-fetch-site"), text("origin")) {
         (Some(site), _) => matches!(site, "same-origin" | "none"),
@@ -55,16 +55,17 @@ pub fn check_origin(api: &Api, headers: &HeaderMap) -> Answer<()> {
         }
         (None, None) => true,
     };
-    let cure = "this request comes from another site's page. Use the portal itself, or a token";
-    if is_own { Ok(()) } else { Err(Problem::new(StatusCode::FORBIDDEN, cure)) }
+    let fix = "this request comes from another site's page. Use the portal itself, or a token";
+    if is_own { Ok(()) } else { Err(Problem::new(StatusCode::FORBIDDEN, fix)) }
 }
 
 /// What a request needs for its cookie to count.
-pub fn check_is_from_portal(api: &Api, method: &Method, headers: &HeaderMap) -> Answer<()> {
+pub fn check_is_from_portal(api: &Api, method: &Method, headers: &HeaderMap) -> ApiResult<()> {
     check_origin(api, headers)?;
-    let cure = "a change that is made with a cookie needs the header X-WeirMQ-Portal; or use a token";
-    match method.is_safe() || headers.contains_key(PORTAL_HEADER) {
-        true => Ok(()),
-        false => Err(Problem::new(StatusCode::FORBIDDEN, cure)),
+    let fix = "a change that is made with a cookie needs the header X-WeirMQ-Portal; or use a token";
+    if method.is_safe() || headers.contains_key(PORTAL_HEADER) {
+        Ok(())
+    } else {
+        Err(Problem::new(StatusCode::FORBIDDEN, fix))
     }
 }

@@ -13,24 +13,24 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use weirmq_registry::registry::rows::Purpose;
-use weirmq_registry::secrets::Digest;
+use weirmq_registry::Digest;
+use weirmq_registry::rows::KeyPurpose;
 
 use self::caller::Caller;
 use crate::Api;
-use crate::http::problem::{Answer, Problem};
-use crate::routes::link::Forwarded;
+use crate::cluster::Forwarded;
+use crate::http::problem::{ApiResult, Problem};
 
 /// A shorter token might be guessed, so an address that has failed too often may not try it.
 const SAFE_TOKEN_BYTES: usize = 24;
 
 /// The operator's token.
-pub struct Token {
+pub struct OperatorToken {
     digest: Digest,
     is_short: bool,
 }
 
-impl Token {
+impl OperatorToken {
     pub fn new(text: &str) -> Self {
         let is_short = text.len() < SAFE_TOKEN_BYTES;
         if is_short {
@@ -42,19 +42,19 @@ impl Token {
     }
 }
 
-/// The other end of a request's connection.
+/// An extension of each request: the other end of its connection.
 #[derive(Clone, Copy)]
-pub(crate) struct Peer(pub std::net::SocketAddr);
+pub struct PeerAddress(pub std::net::SocketAddr);
 
 /// Where a request comes from. Behind a trusted proxy, that is the client that the proxy names.
 #[derive(Clone, Copy)]
-pub(crate) struct Address(pub IpAddr);
+pub(crate) struct ClientAddress(pub IpAddr);
 
-impl FromRequestParts<Arc<Api>> for Address {
+impl FromRequestParts<Arc<Api>> for ClientAddress {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Answer<Self> {
-        let Peer(peer) = *parts.extensions.get().expect("the listener names the peer");
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> ApiResult<Self> {
+        let PeerAddress(peer) = *parts.extensions.get().expect("the listener names the peer");
         Ok(Self(client_address(peer.ip(), &parts.headers, |address| api.is_trusted_proxy(address))))
     }
 }
@@ -62,13 +62,13 @@ impl FromRequestParts<Arc<Api>> for Address {
 /// Finds the caller. Where the path names a broker that is not theirs, the request ends here.
 pub(crate) async fn authenticate(
     State(api): State<Arc<Api>>,
-    Address(address): Address,
+    ClientAddress(address): ClientAddress,
     request: Request,
     next: Next,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let (mut parts, body) = request.into_parts();
     let mut caller = match parts.headers.get(header::AUTHORIZATION) {
-        _ if parts.extensions.get::<Forwarded>().is_some_and(|by| by.is_operator) => {
+        _ if parts.extensions.get::<Forwarded>().is_some_and(|by| by.has_operator_token) => {
             Caller::new(&api, address, None)
         }
         Some(value) if let Some(token) = bearer(value.to_str().unwrap_or_default()) => {
@@ -77,18 +77,19 @@ pub(crate) async fn authenticate(
         _ => by_cookie(&api, &parts, address)?,
     };
     if !caller.is_operator() {
-        api.throttles.count_request(&caller.account, &parts, api.now())?;
+        api.throttles.count_request(caller.account(), &parts, api.now())?;
         let params = RawPathParams::from_request_parts(&mut parts, &()).await;
         let params = params.map_err(|no| Problem::new(no.status(), no.body_text()))?;
-        caller.broker = params.iter().find(|(name, _)| *name == "broker").map(|(_, value)| value.into());
-        caller.with_books(|_, _| Ok(())).await?;
+        caller.set_broker(params.iter().find(|(name, _)| *name == "broker").map(|(_, value)| value.into()));
+        // Any read checks that the caller may see that broker.
+        caller.read(|_, _| Ok(())).await?;
     }
     parts.extensions.insert(caller);
     Ok(next.run(Request::from_parts(parts, body)).await)
 }
 
 /// For the routes that are about the server as a whole.
-pub(crate) async fn admit_operator(caller: Caller, request: Request, next: Next) -> Answer<Response> {
+pub(crate) async fn require_operator(caller: Caller, request: Request, next: Next) -> ApiResult<Response> {
     caller.require_operator("use this route")?;
     Ok(next.run(request).await)
 }
@@ -100,22 +101,22 @@ fn bearer(value: &str) -> Option<&str> {
         .map(|(_, token)| token.trim())
 }
 
-fn by_token(api: &Arc<Api>, given: &str, address: IpAddr) -> Answer<Caller> {
-    if let Some(key) = api.find_key(given).filter(|key| matches!(key.purpose, Purpose::Token { .. })) {
+fn by_token(api: &Arc<Api>, given: &str, address: IpAddr) -> ApiResult<Caller> {
+    if let Some(key) = api.find_key(given).filter(|key| matches!(key.purpose, KeyPurpose::Token { .. })) {
         return Ok(Caller::new(api, address, Some(&key)));
     }
-    if !(api.token.is_short && api.has_failed_too_often(address)) && api.token.digest.is_of(given.as_bytes())
-    {
+    let may_try = !(api.token.is_short && api.has_failed_too_often(address));
+    if may_try && api.token.digest.is_of(given.as_bytes()) {
         return Ok(Caller::new(api, address, None));
     }
     api.count_failure(address)?;
     Err(Problem::new(StatusCode::UNAUTHORIZED, "the token is wrong, has expired or has been revoked"))
 }
 
-fn by_cookie(api: &Arc<Api>, parts: &Parts, address: IpAddr) -> Answer<Caller> {
-    let cure = "sign in, or send a token as `Authorization: Bearer TOKEN`";
+fn by_cookie(api: &Arc<Api>, parts: &Parts, address: IpAddr) -> ApiResult<Caller> {
+    let fix = "sign in, or send a token as `Authorization: Bearer TOKEN`";
     let key =
-        cookies::sign_in(api, &parts.headers).ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, cure))?;
+        cookies::sign_in(api, &parts.headers).ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, fix))?;
     cookies::check_is_from_portal(api, &parts.method, &parts.headers)?;
     Ok(Caller::new(api, address, Some(&key)))
 }

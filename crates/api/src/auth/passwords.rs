@@ -8,15 +8,13 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use weirmq_engine::address_key;
-use weirmq_registry::auth::MAX_PASSWORD_BYTES;
-use weirmq_registry::names::check_text;
-use weirmq_registry::secrets::Hashed;
+use weirmq_registry::{HashedPassword, MAX_PASSWORD_BYTES, check_text};
 
-use super::caller::blocking;
 use crate::Api;
-use crate::http::problem::{Answer, Problem};
+use crate::http::blocking;
+use crate::http::problem::{ApiResult, Problem};
 
-const LEAST_ACCOUNT_PASSWORD_CHARS: usize = 8;
+const MIN_ACCOUNT_PASSWORD_CHARS: usize = 8;
 
 /// The most requesters that may wait, and the most passwords of one of them. Either is several seconds of work.
 const MAX_WAITING: usize = 256;
@@ -51,19 +49,19 @@ impl Requester {
     }
 }
 
-pub fn check_is_fit_for_account(password: &str) -> Answer<()> {
-    if password.chars().count() < LEAST_ACCOUNT_PASSWORD_CHARS {
+pub fn check_account_password(password: &str) -> ApiResult<()> {
+    if password.chars().count() < MIN_ACCOUNT_PASSWORD_CHARS {
         return Err(Problem::invalid(
             "password",
-            format_args!("use at least {LEAST_ACCOUNT_PASSWORD_CHARS} characters"),
+            format_args!("use at least {MIN_ACCOUNT_PASSWORD_CHARS} characters"),
         ));
     }
     Ok(check_text("password", password, MAX_PASSWORD_BYTES)?)
 }
 
-pub async fn hash(requester: Requester, password: String) -> Answer<Hashed> {
+pub async fn hash(requester: Requester, password: String) -> ApiResult<HashedPassword> {
     check_text("password", &password, MAX_PASSWORD_BYTES)?;
-    in_turn(requester, move || Hashed::chosen(&password)).await
+    in_turn(requester, move || HashedPassword::chosen(&password)).await
 }
 
 /// The account's hash, if this is its password. It takes as long where there is no such account.
@@ -72,23 +70,28 @@ pub async fn verify(
     address: IpAddr,
     account: &str,
     password: String,
-) -> Answer<Option<Hashed>> {
+) -> ApiResult<Option<HashedPassword>> {
     api.count_guess(address, account)?;
-    let (registry, name) = (Arc::clone(&api.registry), account.to_owned());
+    let registry = Arc::clone(&api.registry);
+    let name = account.to_owned();
     let checked = in_turn(Requester::at(address), move || {
-        let stored = registry.lock().account(&name).ok().and_then(|account| account.row.password.clone());
+        let stored = registry.read().accounts().get(&name).ok().and_then(|account| account.password.clone());
         if stored.is_none() {
-            std::hint::black_box(Hashed::chosen(&password));
+            std::hint::black_box(HashedPassword::chosen(&password));
         }
         stored.filter(|hashed| hashed.is_of(password.as_bytes()))
     });
-    Ok(checked.await?.inspect(|_| api.forgive_guess(address, account)))
+    let hashed = checked.await?;
+    if hashed.is_some() {
+        api.refund_guess(address, account);
+    }
+    Ok(hashed)
 }
 
 async fn in_turn<T: Send + 'static>(
     requester: Requester,
     work: impl FnOnce() -> T + Send + 'static,
-) -> Answer<T> {
+) -> ApiResult<T> {
     let busy = || Problem::unavailable("too many passwords are waiting to be checked; try again shortly");
     let queue = requester.queue().ok_or_else(busy)?;
     let own_turn = queue.acquire_owned().await.expect("the semaphore is never closed");

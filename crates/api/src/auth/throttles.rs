@@ -10,15 +10,15 @@ use weirmq_engine::{Time, address_key};
 use weirmq_net::KeyedRates;
 
 use crate::Api;
-use crate::http::problem::{Answer, Problem};
+use crate::http::problem::{ApiResult, Problem};
 
-/// At one account's password, or at the invite code, from one address.
+/// Guesses at one account's password, or at the invite code, from one address.
 const GUESSES_PER_MINUTE: u64 = 10;
 /// The same from all addresses. Past it, only a first try gets through, so that the owner still can.
 const GUESSES_PER_ACCOUNT: u64 = 60;
 /// A page of the portal makes about 200.
 const REQUESTS_PER_MINUTE: u64 = 6000;
-/// Most take a sync of the directory, which all brokers share.
+/// Most take a sync of the metadata store, which all brokers share.
 const CHANGES_PER_MINUTE: u64 = 1200;
 
 pub struct Throttles {
@@ -32,19 +32,18 @@ pub struct Throttles {
 
 impl Default for Throttles {
     fn default() -> Self {
-        let (failures, guesses, requests) = Default::default();
         Self {
-            failures,
-            guesses,
-            requests,
+            failures: Mutex::default(),
+            guesses: Mutex::default(),
+            requests: Mutex::default(),
             sign_ups: Mutex::new(KeyedRates::over(Duration::from_secs(60 * 60))),
         }
     }
 }
 
 impl Throttles {
-    pub(crate) fn count_request(&self, account: &str, request: &Parts, now: Time) -> Answer<()> {
-        // The plan has a rate of its own for those.
+    pub(crate) fn count_request(&self, account: &str, request: &Parts, now: Time) -> ApiResult<()> {
+        // A publish does not count as a change, because the plan has a rate for those.
         let is_change = !(request.method.is_safe() || request.uri.path().ends_with("/publish"));
         let (limit, kind) =
             if is_change { (CHANGES_PER_MINUTE, "changes") } else { (REQUESTS_PER_MINUTE, "requests") };
@@ -55,25 +54,27 @@ impl Throttles {
 
 impl Api {
     pub(crate) fn has_failed_too_often(&self, address: IpAddr) -> bool {
-        let limit = self.guard.limits().failed_logins_per_minute;
+        let limit = self.limiter.limits().failed_logins_per_minute;
         self.throttles.failures.lock().is_spent(&address_key(address), limit, self.now())
     }
 
-    pub(crate) fn count_failure(&self, address: IpAddr) -> Answer<()> {
-        let (limit, now) = (self.guard.limits().failed_logins_per_minute, self.now());
+    pub(crate) fn count_failure(&self, address: IpAddr) -> ApiResult<()> {
+        let limit = self.limiter.limits().failed_logins_per_minute;
+        let now = self.now();
         if self.throttles.failures.lock().book(address_key(address), limit, now, now).is_some() {
             return Ok(());
         }
-        self.guard.warn(address, "failed_logins_per_minute", now);
+        self.limiter.warn(address, "failed_logins_per_minute", now);
         Err(too_many(format_args!(
             "this address is over {limit} failed logins a minute (failed_logins_per_minute)"
         )))
     }
 
     /// Counts a try at a secret before it is checked, so that many at once gain nothing.
-    pub(crate) fn count_guess(&self, address: IpAddr, account: &str) -> Answer<()> {
-        let (own, all, now) =
-            ((Some(address_key(address)), account.into()), (None, account.into()), self.now());
+    pub(crate) fn count_guess(&self, address: IpAddr, account: &str) -> ApiResult<()> {
+        let own = (Some(address_key(address)), account.into());
+        let all = (None, account.into());
+        let now = self.now();
         let mut guesses = self.throttles.guesses.lock();
         let is_first = guesses.get(&own).is_clear(now);
         let is_within = guesses.book(own, GUESSES_PER_MINUTE, now, now).is_some()
@@ -87,14 +88,16 @@ impl Api {
     }
 
     /// Takes back the count of a try that was right.
-    pub(crate) fn forgive_guess(&self, address: IpAddr, account: &str) {
-        let (key, limit) = (address_key(address), self.guard.limits().failed_logins_per_minute);
+    pub(crate) fn refund_guess(&self, address: IpAddr, account: &str) {
+        let key = address_key(address);
+        let limit = self.limiter.limits().failed_logins_per_minute;
         self.throttles.guesses.lock().refund(&(Some(key), account.into()), GUESSES_PER_MINUTE);
         self.throttles.failures.lock().refund(&key, limit);
     }
 
-    pub(crate) fn count_sign_up(&self, address: IpAddr) -> Answer<()> {
-        let (limit, now) = (self.guard.limits().sign_ups_per_hour, self.now());
+    pub(crate) fn count_sign_up(&self, address: IpAddr) -> ApiResult<()> {
+        let limit = self.limiter.limits().sign_ups_per_hour;
+        let now = self.now();
         let turn = self.throttles.sign_ups.lock().book(address_key(address), limit, now, now);
         turn.map(drop).ok_or_else(|| {
             too_many(format_args!(

@@ -1,33 +1,56 @@
-//! What admission, the registry and the HTTP interface need of a cluster. The crate `cluster` provides it.
+//! What the API needs of a cluster. The crate `weirmq-cluster` provides it.
 
-mod peers;
-mod view;
+mod status;
 
-use weirmq_store::{Snapshot, StoreHandle, StoreStats};
+use std::net::SocketAddr;
+use std::sync::Arc;
 
-pub(crate) use self::peers::Rebuffed;
-pub use self::peers::{HTTP_MARK, Peers};
-pub use self::view::{Node, PartitionStatus, View};
-use crate::backup::BackupError;
+use axum::extract::Request;
+use axum::middleware::Next;
+use axum::response::Response;
+use futures_util::future::BoxFuture;
+use weirmq_engine::BrokerId;
 
-/// A single server's store, or those of a node's partitions.
-pub trait Stores: Send + Sync {
-    fn stats(&self) -> StoreStats;
-    fn set_max_disk(&self, max_disk: Option<u64>);
-    /// One log with the messages of every broker, on any node.
-    fn snapshot(&self) -> Result<Snapshot, BackupError>;
+pub use self::status::{ClusterStatus, NodeStatus, PartitionStatus};
+use crate::http::problem::ApiResult;
+use crate::routes::brokers::BrokerView;
+
+/// This server as a node of a cluster.
+pub trait ClusterNode: Send + Sync {
+    fn status(&self) -> Arc<ClusterStatus>;
+
+    /// Has a request answered on the node that `routing` names. If that is this one, `next` answers it.
+    fn dispatch(&self, routing: Routing, request: Request, next: Next) -> BoxFuture<'_, ApiResult<Response>>;
+
+    /// What [`crate::describe_brokers`] gives on another node. It is empty if that does not answer.
+    fn fetch_brokers<'a>(
+        &'a self,
+        node: &'a NodeStatus,
+        names: &'a [String],
+    ) -> BoxFuture<'a, Vec<Option<BrokerView>>>;
 }
 
-impl Stores for StoreHandle {
-    fn stats(&self) -> StoreStats {
-        Self::stats(self)
-    }
+/// Where a request must be answered, and what that node needs to know of its client.
+pub struct Routing {
+    pub destination: Destination,
+    /// The broker that the path names, if it exists.
+    pub broker: Option<BrokerId>,
+    pub client: SocketAddr,
+    /// The client has given this node's operator token. Each node may have a `WEIRMQ_ADMIN_TOKEN` of its own.
+    pub has_operator_token: bool,
+}
 
-    fn set_max_disk(&self, max_disk: Option<u64>) {
-        Self::set_max_disk(self, max_disk);
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Destination {
+    /// The node that runs the broker, for what is about its clients or messages.
+    BrokerNode,
+    /// For a change to the registry.
+    Coordinator,
+}
 
-    fn snapshot(&self) -> Result<Snapshot, BackupError> {
-        Ok(Self::snapshot(self)?)
-    }
+/// An extension that marks a request as sent on by another node. No client can set it.
+#[derive(Clone, Copy)]
+pub struct Forwarded {
+    /// See [`Routing::has_operator_token`].
+    pub has_operator_token: bool,
 }

@@ -1,4 +1,4 @@
-//! A history's records in words.
+//! The events of a client's history, in words.
 
 use std::time::Duration;
 
@@ -7,37 +7,40 @@ use weirmq_engine::{ClaimedIdentity, ConnectionParams, HistoryEvent, RateKey, Re
 
 use super::format::span;
 
-/// A word for its kind, and a phrase.
-pub fn tell(note: &HistoryEvent) -> (&'static str, String) {
+/// The name of an event's kind in the API, and a phrase with its details.
+pub fn describe(event: &HistoryEvent) -> (&'static str, String) {
     let denied = |RefusedTopic { topic, refusal }: &RefusedTopic| {
         format!("{topic:?}: {}: {}", refusal.code(), refusal)
     };
-    match note {
-        HistoryEvent::Connected(peer, greeting) => {
-            ("connected", format!("from {peer} with {}", terms(greeting)))
+    match event {
+        HistoryEvent::Connected(peer, params) => {
+            ("connected", format!("from {peer} with {}", describe_params(params)))
         }
-        HistoryEvent::Refused(rebuff) => {
-            let who = match &rebuff.identity {
+        HistoryEvent::Refused(refused) => {
+            let who = match &refused.identity {
                 ClaimedIdentity::Anonymous => "without a username".into(),
                 ClaimedIdentity::UnknownUser => "with an unknown username".into(),
                 ClaimedIdentity::User(name) => format!("as {name:?}"),
             };
-            ("refused", format!("from {} {who}: {}: {}", rebuff.peer, rebuff.refusal.code(), rebuff.refusal))
+            (
+                "refused",
+                format!("from {} {who}: {}: {}", refused.peer, refused.refusal.code(), refused.refusal),
+            )
         }
-        HistoryEvent::Disconnected(cause) => (
+        HistoryEvent::Disconnected(reason) => (
             "disconnected",
-            cause.reason_code().map_or_else(|| cause.to_string(), |code| format!("{code}: {cause}")),
+            reason.reason_code().map_or_else(|| reason.to_string(), |code| format!("{code}: {reason}")),
         ),
         HistoryEvent::TakenOver(peers) => {
             ("taken_over", format!("{} took the client id from {}", peers[1], peers[0]))
         }
         HistoryEvent::SessionExpired(seconds) => {
-            ("session_ended", format!("it was away for its session expiry of {}", lasting(*seconds)))
+            ("session_ended", format!("it was away for its session expiry of {}", describe_expiry(*seconds)))
         }
         HistoryEvent::SessionDiscarded => {
             ("session_ended", "by a clean start, by the client's choice or by an operator".into())
         }
-        HistoryEvent::SubscriptionRefused(denial) => ("subscription_refused", denied(denial)),
+        HistoryEvent::SubscriptionRefused(refused) => ("subscription_refused", denied(refused)),
         HistoryEvent::NoLocalOnShared(filter) => {
             ("subscription_refused", format!("{filter:?}: No Local is not allowed on a shared subscription"))
         }
@@ -48,7 +51,7 @@ pub fn tell(note: &HistoryEvent) -> (&'static str, String) {
             "subscribed",
             format!("{filter:?} with QoS {} in place of {} (max_qos)", *given as u8, *asked as u8),
         ),
-        HistoryEvent::PublishRefused(denial) => ("publish_refused", denied(denial)),
+        HistoryEvent::PublishRefused(refused) => ("publish_refused", denied(refused)),
         HistoryEvent::Dropped(reason) => ("dropped", reason.name().into()),
         HistoryEvent::MessageLowered(topic, published, sent) => {
             ("sent", format!("{topic:?} at QoS {} in place of {}", *sent as u8, *published as u8))
@@ -72,27 +75,30 @@ pub fn tell(note: &HistoryEvent) -> (&'static str, String) {
     }
 }
 
-fn terms(greeting: &ConnectionParams) -> String {
-    let ConnectionParams { version, keep_alive, receive_maximum, window, max_packet_size, .. } = *greeting;
-    let session = match greeting {
+fn describe_params(params: &ConnectionParams) -> String {
+    let ConnectionParams { version, keep_alive, receive_maximum, window, max_packet_size, .. } = *params;
+    let session = match params {
         ConnectionParams { session_present: true, .. } => "session resumed",
         ConnectionParams { clean_start: true, .. } => "clean start",
         _ => "no session to resume",
     };
     let mut text = format!(
         "MQTT {version}, {session}, session expiry {}, keep alive {keep_alive} s",
-        lasting(greeting.session_expiry)
+        describe_expiry(params.session_expiry)
     );
-    text.extend((version == Version::V5).then(|| format!(", Receive Maximum {receive_maximum}")));
-    text.extend((window < receive_maximum).then(|| format!(", max_in_flight {window}")));
-    text.extend(
-        (max_packet_size < MAX_PACKET_BYTES as u32)
-            .then(|| format!(", Maximum Packet Size {max_packet_size}")),
-    );
+    if version == Version::V5 {
+        text += &format!(", Receive Maximum {receive_maximum}");
+    }
+    if window < receive_maximum {
+        text += &format!(", max_in_flight {window}");
+    }
+    if max_packet_size < MAX_PACKET_BYTES as u32 {
+        text += &format!(", Maximum Packet Size {max_packet_size}");
+    }
     text
 }
 
-fn lasting(seconds: u32) -> String {
+fn describe_expiry(seconds: u32) -> String {
     match seconds {
         0 => "0".into(),
         u32::MAX => "never".into(),

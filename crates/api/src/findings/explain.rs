@@ -11,7 +11,7 @@ use super::near_miss::difference;
 
 /// A message that is not going to be published.
 #[derive(Clone)]
-pub struct Supposal {
+pub struct ExplainQuery {
     pub topic: String,
     pub qos: QoS,
     /// The client id that would publish it, for No Local.
@@ -20,7 +20,8 @@ pub struct Supposal {
 
 /// What would become of the message for one client or shared group.
 #[derive(Serialize, utoipa::ToSchema)]
-pub struct Prospect {
+#[schema(as = Prospect)]
+pub struct ExplainOutcome {
     /// A client id, or a group's whole filter.
     pub name: String,
     pub is_group: bool,
@@ -47,19 +48,23 @@ struct Members {
     connected: usize,
 }
 
-impl Supposal {
+impl ExplainQuery {
     /// `None` for a client that has nothing to do with the topic. Its memberships are added to `groups`.
-    pub fn for_client(&self, client: ClientRef, groups: &mut Groups, now: Time) -> Option<Prospect> {
+    pub fn for_client(&self, client: ClientRef, groups: &mut Groups, now: Time) -> Option<ExplainOutcome> {
         let is_own = self.publisher.as_deref() == Some(client.client_id);
-        let (mut best, mut hidden, mut near) = (None::<(&str, QoS)>, None, None);
+        // Of its own subscriptions: the match with the highest QoS, a match that No Local rules out, a near miss.
+        let mut best: Option<(&str, QoS)> = None;
+        let mut hidden = None;
+        let mut near = None;
         for (text, options) in client.subscriptions() {
             let filter = Filter::parse(text).ok()?;
-            let (matches, difference) =
-                (filter.matches(self.topic.as_bytes()), difference(filter, &self.topic));
+            let matches = filter.matches(self.topic.as_bytes());
+            let difference = difference(filter, &self.topic);
             if filter.is_shared() && (matches || difference.is_some()) {
                 let members = groups.0.entry(text.into()).or_default();
                 let is_allowed = matches && client.may_receive(&self.topic);
-                (members.difference, members.all) = (difference, members.all + 1);
+                members.difference = difference;
+                members.all += 1;
                 members.best_qos = members.best_qos.max(is_allowed.then_some(options.qos));
                 members.connected += usize::from(is_allowed && client.is_connected());
             } else if matches && options.no_local && is_own {
@@ -70,28 +75,30 @@ impl Supposal {
                 near = Some((text, difference));
             }
         }
-        let none = |filter: &str, outcome, message: String| {
-            Some(Prospect::none(client.client_id, false, filter, outcome, message))
+        let not_received = |filter: &str, outcome, message: String| {
+            Some(ExplainOutcome::new(client.client_id, false, filter, outcome, message))
         };
         match (best, hidden, near) {
             (Some((filter, _)), ..) if !client.may_receive(&self.topic) => {
-                none(filter, "not_authorized", "Its access rules deny this topic.".into())
+                not_received(filter, "not_authorized", "Its access rules deny this topic.".into())
             }
             (Some((filter, granted)), ..) => Some(self.for_subscriber(client, filter, granted, now)),
             (_, Some(filter), _) => {
-                none(filter, "no_local", "It is the publisher, and has asked for No Local.".into())
+                not_received(filter, "no_local", "It is the publisher, and has asked for No Local.".into())
             }
-            (.., Some((filter, difference))) => none(filter, "near_miss", nearly(difference)),
+            (.., Some((filter, difference))) => {
+                not_received(filter, "near_miss", describe_near_miss(difference))
+            }
             _ => client.records().iter().rev().find_map(|record| match &record.event {
-                HistoryEvent::SubscriptionRefused(denial)
-                    if Filter::parse(&denial.topic)
+                HistoryEvent::SubscriptionRefused(refused)
+                    if Filter::parse(&refused.topic)
                         .is_ok_and(|filter| filter.matches(self.topic.as_bytes()))
-                        && client.subscriptions().all(|(text, _)| *text != *denial.topic) =>
+                        && client.subscriptions().all(|(text, _)| *text != *refused.topic) =>
                 {
-                    none(
-                        &denial.topic,
+                    not_received(
+                        &refused.topic,
                         "subscription_refused",
-                        format!("Its subscription was refused: {}.", denial.refusal),
+                        format!("Its subscription was refused: {}.", refused.refusal),
                     )
                 }
                 _ => None,
@@ -99,11 +106,12 @@ impl Supposal {
         }
     }
 
-    fn for_subscriber(&self, client: ClientRef, filter: &str, granted: QoS, now: Time) -> Prospect {
-        let (qos, queued) = (granted.min(self.qos), client.queued());
+    fn for_subscriber(&self, client: ClientRef, filter: &str, granted: QoS, now: Time) -> ExplainOutcome {
+        let qos = granted.min(self.qos);
+        let queued = client.queued();
         let (outcome, message) = match client.connection(now) {
             None if !qos.is_acknowledged() => {
-                return Prospect::none(client.client_id, false, filter, "offline", AWAY_AT_QOS_0.into());
+                return ExplainOutcome::new(client.client_id, false, filter, "offline", AWAY_AT_QOS_0.into());
             }
             None => ("queued", format!("It is away, so the message waits behind {queued}.")),
             Some(connection) if connection.is_congested => {
@@ -115,43 +123,47 @@ impl Supposal {
             ),
             Some(_) => ("sent", "It is connected, and has room.".into()),
         };
-        self.gets(Prospect::none(client.client_id, false, filter, outcome, message), qos)
+        self.received(ExplainOutcome::new(client.client_id, false, filter, outcome, message), qos)
     }
 
-    pub fn for_groups(&self, groups: Groups) -> impl Iterator<Item = Prospect> {
+    pub fn for_groups(&self, groups: Groups) -> impl Iterator<Item = ExplainOutcome> {
         groups.0.into_iter().map(|(filter, Members { difference, all, best_qos, connected })| {
-            let with = |outcome, message| Prospect::none(&filter, true, &filter, outcome, message);
+            let with = |outcome, message| ExplainOutcome::new(&filter, true, &filter, outcome, message);
             match (difference, best_qos.map(|qos| qos.min(self.qos))) {
-                (Some(difference), _) => with("near_miss", nearly(difference)),
+                (Some(difference), _) => with("near_miss", describe_near_miss(difference)),
                 (_, None) => {
                     with("not_authorized", "The access rules of every member deny this topic.".into())
                 }
-                (_, Some(qos)) if connected > 0 => self.gets(
+                (_, Some(qos)) if connected > 0 => self.received(
                     with("sent", format!("One member gets it. Connected and allowed: {connected} of {all}.")),
                     qos,
                 ),
                 (_, Some(qos)) if self.qos.is_acknowledged() => {
-                    self.gets(with("queued", "It waits until a member connects.".into()), qos)
+                    self.received(with("queued", "It waits until a member connects.".into()), qos)
                 }
                 _ => with("offline", AWAY_AT_QOS_0.into()),
             }
         })
     }
 
-    fn gets(&self, mut prospect: Prospect, qos: QoS) -> Prospect {
-        prospect.message.extend((qos < self.qos).then_some(" Its subscription lowers the QoS."));
-        Prospect { gets: true, qos: Some(qos as u8), ..prospect }
+    /// Marks an outcome as one in which the message is received, at this QoS.
+    fn received(&self, mut outcome: ExplainOutcome, qos: QoS) -> ExplainOutcome {
+        if qos < self.qos {
+            outcome.message += " Its subscription lowers the QoS.";
+        }
+        ExplainOutcome { gets: true, qos: Some(qos as u8), ..outcome }
     }
 }
 
-impl Prospect {
-    fn none(name: &str, is_group: bool, filter: &str, outcome: &'static str, message: String) -> Self {
+impl ExplainOutcome {
+    /// An outcome in which the message is not received.
+    fn new(name: &str, is_group: bool, filter: &str, outcome: &'static str, message: String) -> Self {
         Self { name: name.into(), is_group, gets: false, qos: None, outcome, filter: filter.into(), message }
     }
 }
 
 const AWAY_AT_QOS_0: &str = "It is away, and QoS 0 is not kept. Both publish and subscribe with QoS 1.";
 
-fn nearly(difference: &str) -> String {
+fn describe_near_miss(difference: &str) -> String {
     format!("Its filter differs from the topic in {difference}.")
 }

@@ -9,25 +9,26 @@ use super::Finding;
 use super::format::{messages, span};
 
 /// A wait that is shorter than this is an ordinary burst.
-const PERSISTS: Duration = Duration::from_secs(1);
+const MIN_BACKLOG_AGE: Duration = Duration::from_secs(1);
 /// A message that has been unacknowledged this long is overdue, unless the client always takes that long.
 const OVERDUE_IN_FULL_WINDOW: Duration = Duration::from_secs(2);
 const OVERDUE: Duration = Duration::from_secs(5);
 
 pub(super) fn examine(client: &ClientView) -> Option<Finding> {
     let session = client.session.as_ref()?;
-    connected(session, session.connection.as_ref()?)
+    examine_connection(session, session.connection.as_ref()?)
 }
 
-fn connected(session: &SessionView, connection: &ConnectionView) -> Option<Finding> {
+fn examine_connection(session: &SessionView, connection: &ConnectionView) -> Option<Finding> {
     let oldest = connection.oldest_in_flight.unwrap_or_default();
     let is_late = |least: Duration| oldest >= least.max(connection.ack_time.unwrap_or_default() * 3);
-    let is_backed_up = session.oldest_queued.is_some_and(|age| age >= PERSISTS);
-    let (in_flight, version) = (session.in_flight, connection.version);
+    let is_backed_up = session.oldest_queued.is_some_and(|age| age >= MIN_BACKLOG_AGE);
+    let in_flight = session.in_flight;
+    let version = connection.version;
     if connection.is_window_full && (is_backed_up || is_late(OVERDUE_IN_FULL_WINDOW)) {
-        let pace = connection.ack_time.filter(|_| !is_late(PERSISTS));
-        Some(Finding::new("window_full", describe_window(session, connection, pace)))
-    } else if version != Version::V5 && in_flight > INITIAL_WINDOW.into() && oldest >= PERSISTS {
+        let ack_time = connection.ack_time.filter(|_| !is_late(MIN_BACKLOG_AGE));
+        Some(Finding::new("window_full", describe_window(session, connection, ack_time)))
+    } else if version != Version::V5 && in_flight > INITIAL_WINDOW.into() && oldest >= MIN_BACKLOG_AGE {
         let message = format_args!(
             "MQTT {version} has no Receive Maximum, and this client's window was widened while it answered promptly. It \
              has now been sent {in_flight} messages that it has not acknowledged, the oldest {} ago. Set max_in_flight on \
@@ -35,7 +36,7 @@ fn connected(session: &SessionView, connection: &ConnectionView) -> Option<Findi
             span(oldest)
         );
         Some(Finding::new("mqtt5_features_unavailable", message))
-    } else if connection.is_congested && (is_backed_up || oldest >= PERSISTS) {
+    } else if connection.is_congested && (is_backed_up || oldest >= MIN_BACKLOG_AGE) {
         let message = format_args!(
             "This client is not reading its connection as fast as messages come, and {}. Check its network, and that \
              it does no slow work in its message handler.",
@@ -54,10 +55,11 @@ fn connected(session: &SessionView, connection: &ConnectionView) -> Option<Findi
     }
 }
 
-/// `pace` is how long acknowledgements take, unless they have stopped.
-fn describe_window(session: &SessionView, connection: &ConnectionView, pace: Option<Duration>) -> String {
-    let (window, queued) = (connection.window, session.queued);
-    let (limit, cure) = if window < connection.max_window {
+/// `ack_time` is how long acknowledgements take, unless they have stopped.
+fn describe_window(session: &SessionView, connection: &ConnectionView, ack_time: Option<Duration>) -> String {
+    let window = connection.window;
+    let queued = session.queued;
+    let (limit, fix) = if window < connection.max_window {
         (
             "Its window",
             "Before MQTT 5 it widens only while acknowledgements are prompt and below QoS 2. Acknowledge sooner",
@@ -68,14 +70,14 @@ fn describe_window(session: &SessionView, connection: &ConnectionView, pace: Opt
         ("Receive Maximum", "Raise Receive Maximum")
     };
     let waiting = if queued == 1 { "1 is waiting".into() } else { format!("{queued} are waiting") };
-    let Some(pace) = pace else {
+    let Some(ack_time) = ack_time else {
         return format!(
             "{limit} is {window} and the window is full and stalled: its oldest message has been unacknowledged for {}. \
              {waiting}. Check that the client acknowledges each message, also when handling it fails.",
             span(connection.oldest_in_flight.unwrap_or_default())
         );
     };
-    let rate = f64::from(window) / pace.as_secs_f64().max(0.001);
+    let rate = f64::from(window) / ack_time.as_secs_f64().max(0.001);
     let gets = if rate >= 1.5 {
         format!("{rate:.0} messages a second")
     } else {
@@ -83,8 +85,8 @@ fn describe_window(session: &SessionView, connection: &ConnectionView, pace: Opt
     };
     format!(
         "{limit} is {window} and acknowledgements take {}, so this client gets about {gets}. {waiting}, about {}. \
-         {cure}, or set a message expiry.",
-        span(pace),
+         {fix}, or set a message expiry.",
+        span(ack_time),
         span(Duration::from_secs_f64(queued as f64 / rate))
     )
 }
@@ -129,10 +131,10 @@ mod tests {
                 is_persistent: false,
             },
         };
-        assert!(connected(&session, &connection).is_none());
-        session.oldest_queued = Some(PERSISTS);
+        assert!(examine_connection(&session, &connection).is_none());
+        session.oldest_queued = Some(MIN_BACKLOG_AGE);
         assert_eq!(
-            connected(&session, &connection).unwrap().message,
+            examine_connection(&session, &connection).unwrap().message,
             "Receive Maximum is 5 and acknowledgements take 500 ms, so this client gets about 10 messages a second. \
              195 are waiting, about 20 s. Raise Receive Maximum, or set a message expiry."
         );

@@ -6,44 +6,46 @@ use std::time::Duration;
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{QoS, ReasonCode};
 use weirmq_engine::{
-    ClaimedIdentity, ClientView, DisconnectReason, DropReason, HistoryEvent, HistoryRecord, Quota, RateKey,
-    Refusal, RefusedConnect, RefusedTopic, Time,
+    ClaimedIdentity, ClientView, DenyReason, DisconnectReason, DropReason, HistoryEvent, HistoryRecord,
+    Quota, RateKey, Refusal, RefusedConnect, RefusedTopic, Time,
 };
 
 use super::Finding;
 use super::format::{ago, messages, span, when};
 
-/// How long something stays a finding while its client is connected. One that is not keeps what
-/// happened from its last connection on, for as long as it has a history.
-const REMEMBERED: Duration = Duration::from_secs(60 * 60);
-/// Takeovers are a fight if there are this many, and they come at least this often.
-const FIGHT: (u64, Duration) = (3, Duration::from_secs(90));
+/// How long an event stays a finding while its client is connected. For a client that is not, the events
+/// since its last connection stay findings for as long as it has a history.
+const FINDING_LIFETIME: Duration = Duration::from_secs(60 * 60);
+/// Takeovers are a loop if there are this many, and they come at least this often on average.
+const LOOP_TAKEOVERS: u64 = 3;
+const LOOP_INTERVAL: Duration = Duration::from_secs(90);
 /// A publisher that has filled the window fewer times than this has only sent a burst.
-const OFTEN: u64 = 3;
+const MIN_FULL_WINDOWS: u64 = 3;
 
 pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
     let records = &client.history.records;
     let last_connect = records.iter().rposition(|record| matches!(record.event, HistoryEvent::Connected(..)));
     let is_connected = client.session.as_ref().is_some_and(|session| session.connection.is_some());
-    let (mut findings, mut told) = (Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut reported = Vec::new();
     for (index, record) in records.iter().enumerate().rev() {
         let has_returned = last_connect.is_some_and(|last| last > index);
-        let is_current = now <= record.last + REMEMBERED || !(is_connected || has_returned);
-        // An earlier spell of the same adds nothing.
+        let is_current = now <= record.last + FINDING_LIFETIME || !(is_connected || has_returned);
+        // Only the latest record of each kind is reported.
         let kind = (
             discriminant(&record.event),
             record.event.code(),
             if let HistoryEvent::Dropped(why) = record.event { Some(why) } else { None },
         );
-        if is_current && !told.contains(&kind) {
-            told.push(kind);
-            findings.extend(Case { client, record, has_returned, now }.finding());
+        if is_current && !reported.contains(&kind) {
+            reported.push(kind);
+            findings.extend(RecordContext { client, record, has_returned, now }.finding());
         }
     }
     findings
 }
 
-struct Case<'a> {
+struct RecordContext<'a> {
     client: &'a ClientView,
     record: &'a HistoryRecord,
     /// The client has connected since.
@@ -51,14 +53,15 @@ struct Case<'a> {
     now: Time,
 }
 
-impl Case<'_> {
+impl RecordContext<'_> {
     fn finding(&self) -> Option<Finding> {
-        let (record, when, last) =
-            (self.record, when(self.record, self.now), ago(self.record.last, self.now));
+        let record = self.record;
+        let when = when(record, self.now);
+        let last = ago(record.last, self.now);
         let (code, message) = match &record.event {
-            HistoryEvent::Refused(rebuff) if !self.has_returned => refused(rebuff, &when),
-            HistoryEvent::Disconnected(cause) => self.disconnected(*cause, &when)?,
-            HistoryEvent::TakenOver(peers) if self.is_fight() => (
+            HistoryEvent::Refused(refused) if !self.has_returned => connect_refused(refused, &when),
+            HistoryEvent::Disconnected(reason) => self.disconnected(*reason, &when)?,
+            HistoryEvent::TakenOver(peers) if self.is_takeover_loop() => (
                 "takeover_loop",
                 format!(
                     "This client id has been taken over {} times in {}, last {last} by {} from {}. Two clients are using it, and each \
@@ -77,8 +80,8 @@ impl Case<'_> {
                     span(Duration::from_secs((*seconds).into()))
                 ),
             ),
-            HistoryEvent::SubscriptionRefused(denial) if self.granted(&denial.topic).is_none() => {
-                subscription_refused(denial, &when)
+            HistoryEvent::SubscriptionRefused(refused) if self.granted(&refused.topic).is_none() => {
+                subscription_refused(refused, &when)
             }
             HistoryEvent::NoLocalOnShared(filter) if self.granted(filter).is_none() => (
                 "no_local_on_shared",
@@ -121,7 +124,7 @@ impl Case<'_> {
                     *published as u8
                 ),
             ),
-            HistoryEvent::PublishRefused(denial) => publish_refused(denial, &when),
+            HistoryEvent::PublishRefused(refused) => publish_refused(refused, &when),
             HistoryEvent::Dropped(reason) => self.dropped(*reason, &last)?,
             HistoryEvent::Qos0Burst(window) => (
                 "qos0_unlimited_by_window",
@@ -139,7 +142,8 @@ impl Case<'_> {
                 ),
             ),
             HistoryEvent::HeldBack(limit)
-                if record.count >= OFTEN && !self.has(|note| matches!(note, HistoryEvent::Overran(_))) =>
+                if record.count >= MIN_FULL_WINDOWS
+                    && !self.has(|event| matches!(event, HistoryEvent::Overran(_))) =>
             {
                 (
                     "held_back_by_window",
@@ -162,11 +166,11 @@ impl Case<'_> {
                     RateKey::Broker => ("the broker's clients together are", "messages_per_second"),
                 };
                 let slowed = messages(record.count, "of its own was", "of its own were");
-                let cure = "Nothing is lost. Publish less often, or move the broker to a larger plan.";
+                let fix = "Nothing is lost. Publish less often, or move the broker to a larger plan.";
                 (
                     "rate_limited",
                     format!(
-                        "{slowed} slowed, last {last}, because {who} over {limit} publishes a second ({key}). {cure}"
+                        "{slowed} slowed, last {last}, because {who} over {limit} publishes a second ({key}). {fix}"
                     ),
                 )
             }
@@ -175,9 +179,9 @@ impl Case<'_> {
         Some(Finding::new(code, message))
     }
 
-    fn disconnected(&self, cause: DisconnectReason, when: &str) -> Option<(&'static str, String)> {
-        let code = cause.reason_code()?;
-        let (kind, cure) = match cause {
+    fn disconnected(&self, reason: DisconnectReason, when: &str) -> Option<(&'static str, String)> {
+        let code = reason.reason_code()?;
+        let (kind, fix) = match reason {
             DisconnectReason::KeepAliveTimeout(_) => (
                 "keep_alive_timeout",
                 "Check its power and network, and that nothing blocks its MQTT loop for that long; or raise its keep alive.",
@@ -197,19 +201,19 @@ impl Case<'_> {
             | DisconnectReason::PlanChanged => return None,
             DisconnectReason::Kicked | DisconnectReason::Denied(_) if self.has_returned => return None,
             DisconnectReason::Protocol(_)
-                if self.has(|note| matches!(note, HistoryEvent::NoLocalOnShared(_))) =>
+                if self.has(|event| matches!(event, HistoryEvent::NoLocalOnShared(_))) =>
             {
                 return None;
             }
             DisconnectReason::Kicked | DisconnectReason::Denied(_) => {
                 ("disconnected_by_server", "Ask the operator.")
             }
-            _ => by_code(code).unwrap_or((
+            _ => fix_for_code(code).unwrap_or((
                 "disconnected_by_server",
                 "Correct the client; `weirmq trace` shows what it sends.",
             )),
         };
-        Some((kind, format!("It was disconnected with {code} ({when}): {cause}. {cure}")))
+        Some((kind, format!("It was disconnected with {code} ({when}): {reason}. {fix}")))
     }
 
     fn dropped(&self, reason: DropReason, last: &str) -> Option<(&'static str, String)> {
@@ -217,7 +221,7 @@ impl Case<'_> {
             .client
             .history
             .last_connection_params()
-            .map(|greeting| format!(" of {} bytes", greeting.max_packet_size))
+            .map(|params| format!(" of {} bytes", params.max_packet_size))
             .unwrap_or_default();
         let (code, why) = match reason {
             DropReason::TooLarge => (
@@ -254,31 +258,33 @@ impl Case<'_> {
             DropReason::Purged => ("messages_dropped", "purged by an operator"),
             DropReason::NoLocal => return None,
         };
-        let (count, they) = (self.record.count, if self.record.count == 1 { "It was" } else { "They were" });
+        let count = self.record.count;
+        let they = if count == 1 { "It was" } else { "They were" };
         Some((
             code,
             format!("{} dropped, last {last}. {they} {why}.", messages(count, "for it was", "for it were")),
         ))
     }
 
-    fn is_fight(&self) -> bool {
+    fn is_takeover_loop(&self) -> bool {
         let HistoryRecord { count, first, last, .. } = *self.record;
-        count >= FIGHT.0 && last.until(first).div_f64((count - 1) as f64) <= FIGHT.1
+        count >= LOOP_TAKEOVERS && last.until(first).div_f64((count - 1) as f64) <= LOOP_INTERVAL
     }
 
     fn is_before_mqtt5(&self) -> bool {
         self.client
             .history
             .last_connection_params()
-            .is_none_or(|greeting| greeting.version != weirmq_codec::Version::V5)
+            .is_none_or(|params| params.version != weirmq_codec::Version::V5)
     }
 
+    /// Whether the history has such an event, from about the time of this record or later.
     fn has(&self, is_it: impl Fn(&HistoryEvent) -> bool) -> bool {
         self.client
             .history
             .records
             .iter()
-            .any(|record| is_it(&record.event) && record.last + REMEMBERED >= self.record.last)
+            .any(|record| is_it(&record.event) && record.last + FINDING_LIFETIME >= self.record.last)
     }
 
     fn subscriptions(&self) -> impl Iterator<Item = (&str, QoS)> {
@@ -300,8 +306,8 @@ impl Case<'_> {
     }
 }
 
-/// For the codes that mean the same wherever they are sent.
-fn by_code(code: ReasonCode) -> Option<(&'static str, &'static str)> {
+/// A finding's code and fix, for the reason codes that mean the same in any packet.
+fn fix_for_code(code: ReasonCode) -> Option<(&'static str, &'static str)> {
     Some(match code {
         ReasonCode::QUOTA_EXCEEDED => ("quota_exceeded", "Use less of that, or raise the limit."),
         ReasonCode::PACKET_TOO_LARGE => (
@@ -318,14 +324,20 @@ fn by_code(code: ReasonCode) -> Option<(&'static str, &'static str)> {
     })
 }
 
-fn refused(
+fn connect_refused(
     RefusedConnect { peer, refusal, identity }: &RefusedConnect,
     when: &str,
 ) -> (&'static str, String) {
     let code = refusal.code();
-    let is_login =
-        code == ReasonCode::BAD_USER_NAME_OR_PASSWORD || matches!(refusal, Refusal::TooManyFailedLogins(_));
-    let (kind, cure) = match identity {
+    let is_login = matches!(
+        refusal,
+        Refusal::BadCredentials
+            | Refusal::CertificateOfOtherUser
+            | Refusal::ControlCharacterInUsername
+            | Refusal::TooManyFailedLogins(_)
+            | Refusal::Denied(DenyReason::Revoked | DenyReason::Expired)
+    );
+    let (kind, fix) = match identity {
         ClaimedIdentity::UnknownUser => (
             "bad_credentials",
             "No credential has its username. Check it, with its @broker, against `weirmq credential list`."
@@ -343,19 +355,19 @@ fn refused(
         ClaimedIdentity::Anonymous if *refusal == Refusal::AnonymousNotAllowed => {
             ("bad_credentials", "It sent no username. Give it a credential.".into())
         }
-        _ => by_code(code)
-            .map_or(("connection_refused", "Change that, or ask the operator to.".into()), |(kind, cure)| {
-                (kind, cure.into())
+        _ => fix_for_code(code)
+            .map_or(("connection_refused", "Change that, or ask the operator to.".into()), |(kind, fix)| {
+                (kind, fix.into())
             }),
     };
-    (kind, format!("Its connection from {peer} was refused with {code} ({when}): {refusal}. {cure}"))
+    (kind, format!("Its connection from {peer} was refused with {code} ({when}): {refusal}. {fix}"))
 }
 
 fn subscription_refused(
     RefusedTopic { topic, refusal }: &RefusedTopic,
     when: &str,
 ) -> (&'static str, String) {
-    let cure = match refusal.code() {
+    let fix = match refusal.code() {
         ReasonCode::NOT_AUTHORIZED => {
             "Allow it with `weirmq credential update`, and have it subscribe again."
         }
@@ -365,25 +377,24 @@ fn subscription_refused(
     let code = refusal.code();
     (
         "subscription_refused",
-        format!("Its subscription to {topic:?} was refused with {code} ({when}): {refusal}. {cure}"),
+        format!("Its subscription to {topic:?} was refused with {code} ({when}): {refusal}. {fix}"),
     )
 }
 
 fn publish_refused(RefusedTopic { topic, refusal }: &RefusedTopic, when: &str) -> (&'static str, String) {
     let code = refusal.code();
-    let full_queue = (
-        "quota_exceeded",
-        "Have that subscriber take its messages, purge or delete its queue, or raise the limit.",
-    );
-    let (kind, cure) =
-        matches!(refusal, Refusal::QueueFull { .. } | Refusal::Quota(Quota::Queue(_) | Quota::QueueBytes(_)))
-            .then_some(full_queue)
-            .or(by_code(code))
-            .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`."));
+    let (kind, fix) = match refusal {
+        Refusal::QueueFull { .. } | Refusal::Quota(Quota::Queue(_) | Quota::QueueBytes(_)) => (
+            "quota_exceeded",
+            "Have that subscriber take its messages, purge or delete its queue, or raise the limit.",
+        ),
+        _ => fix_for_code(code)
+            .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`.")),
+    };
     (
         kind,
         format!(
-            "Its publish on {topic:?} was refused with {code} ({when}), and reached no one: {refusal}. {cure}"
+            "Its publish on {topic:?} was refused with {code} ({when}), and reached no one: {refusal}. {fix}"
         ),
     )
 }

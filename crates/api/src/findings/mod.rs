@@ -1,4 +1,4 @@
-//! Turning a client's history and live state into sentences with numbers and a cure.
+//! Turning a client's history and live state into sentences with numbers and a fix.
 
 pub(crate) mod events;
 pub(crate) mod explain;
@@ -11,7 +11,7 @@ pub(crate) mod queue_fill;
 use serde::Serialize;
 use weirmq_engine::{ClientView, Time};
 
-use self::near_miss::Published;
+use self::near_miss::RecentTopics;
 
 /// Something that is keeping messages from a client, or the client from the broker.
 #[derive(Debug, Serialize, utoipa::ToSchema)]
@@ -28,10 +28,10 @@ impl Finding {
 }
 
 /// What is wrong now comes first, and then what has gone wrong, latest first. A healthy client has none.
-pub fn examine(client: &ClientView, published: &mut Published, now: Time) -> Vec<Finding> {
+pub fn examine(client: &ClientView, recent: &mut RecentTopics, now: Time) -> Vec<Finding> {
     let mut findings = Vec::from_iter(flow_control::examine(client));
     findings.extend(client.session.as_ref().and_then(|session| queue_fill::examine(&session.fill)));
-    findings.extend(near_miss::examine(client, published, now));
+    findings.extend(near_miss::examine(client, recent, now));
     findings.extend(history::examine(client, now));
     findings
 }

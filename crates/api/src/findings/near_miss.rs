@@ -11,39 +11,39 @@ use super::Finding;
 use super::format::ago;
 
 /// For one client. Its other subscriptions are most likely wrong in the same way.
-const MOST_FINDINGS: usize = 5;
+const MAX_FINDINGS: usize = 5;
 /// The topics that are tried against one client's wildcards, and against those of a whole list.
-const MOST_COMPARISONS: usize = 50_000;
-const MOST_COMPARISONS_IN_ALL: usize = 5_000_000;
+const MAX_COMPARISONS: usize = 50_000;
+const MAX_COMPARISONS_PER_LIST: usize = 5_000_000;
 
 /// A topic, and when it was last published.
-type Miss = (Arc<[u8]>, Time);
+type NearMiss = (Arc<[u8]>, Time);
 
 /// The topics that a broker has lately had.
 #[derive(Default)]
-pub struct Published {
-    /// By their loose form.
+pub struct RecentTopics {
+    /// By their normalized form.
     topics: BTreeMap<String, Vec<RecentTopic>>,
     /// By filter, as a fleet shares its wildcards. Only answers that were costly are kept.
-    answers: HashMap<Box<str>, Option<Miss>>,
+    answers: HashMap<Box<str>, Option<NearMiss>>,
     comparisons: usize,
 }
 
-impl Published {
+impl RecentTopics {
     pub fn new(recent: impl Iterator<Item = RecentTopic>) -> Self {
         let mut topics = BTreeMap::<_, Vec<_>>::new();
-        recent.for_each(|topic| {
-            topics.entry(loosen(&String::from_utf8_lossy(&topic.name))).or_default().push(topic)
-        });
+        for topic in recent {
+            topics.entry(normalize(&String::from_utf8_lossy(&topic.name))).or_default().push(topic);
+        }
         Self { topics, ..Self::default() }
     }
 
-    /// The same, ready for another list.
+    /// The same topics, with a new allowance of comparisons.
     pub fn renewed(self) -> Self {
         Self { comparisons: 0, ..self }
     }
 
-    fn look_up(&mut self, text: &str, filter: Filter) -> Option<Miss> {
+    fn look_up(&mut self, text: &str, filter: Filter) -> Option<NearMiss> {
         if let Some(answer) = self.answers.get(text) {
             return answer.clone();
         }
@@ -59,9 +59,9 @@ impl Published {
 
     /// The latest that this filter nearly matches, unless it is getting messages.
     fn near_miss(&self, filter: Filter, comparisons: &mut usize) -> Option<&RecentTopic> {
-        let loose = loosen(filter.pattern());
-        let stem = loose.split(['+', '#']).next().unwrap_or_default().trim_end_matches('/').to_owned();
-        let is_exact = stem == loose;
+        let normalized = normalize(filter.pattern());
+        let stem = normalized.split(['+', '#']).next().unwrap_or_default().trim_end_matches('/').to_owned();
+        let is_exact = stem == normalized;
         let alike = self
             .topics
             .range(stem.clone()..)
@@ -70,15 +70,14 @@ impl Published {
         for (name, topics) in alike {
             *comparisons += 1;
             for topic in topics {
-                match filter.matches(&topic.name) {
-                    true if topic.had_recipients => return None,
-                    false
-                        if latest.is_none_or(|latest| latest.at < topic.at)
-                            && Filter::plain(&loose).matches(name.as_bytes()) =>
-                    {
-                        latest = Some(topic);
+                if filter.matches(&topic.name) {
+                    if topic.had_recipients {
+                        return None;
                     }
-                    _ => {}
+                } else if latest.is_none_or(|latest| latest.at < topic.at)
+                    && Filter::plain(&normalized).matches(name.as_bytes())
+                {
+                    latest = Some(topic);
                 }
             }
         }
@@ -86,15 +85,15 @@ impl Published {
     }
 }
 
-pub(super) fn examine(client: &ClientView, published: &mut Published, now: Time) -> Vec<Finding> {
-    let (mut findings, most) =
-        (Vec::new(), MOST_COMPARISONS_IN_ALL.min(published.comparisons + MOST_COMPARISONS));
+pub(super) fn examine(client: &ClientView, recent: &mut RecentTopics, now: Time) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let limit = MAX_COMPARISONS_PER_LIST.min(recent.comparisons + MAX_COMPARISONS);
     for (text, _) in client.session.iter().flat_map(|session| &session.subscriptions) {
-        if findings.len() == MOST_FINDINGS || published.comparisons > most {
+        if findings.len() == MAX_FINDINGS || recent.comparisons > limit {
             break;
         }
         let Ok(filter) = Filter::parse(text) else { continue };
-        if let Some((name, at)) = published.look_up(text, filter) {
+        if let Some((name, at)) = recent.look_up(text, filter) {
             let name = String::from_utf8_lossy(&name);
             let message = format_args!(
                 "Nothing has lately matched its subscription to {text:?}, but {name:?} was published {}. They differ only in \
@@ -110,7 +109,7 @@ pub(super) fn examine(client: &ClientView, published: &mut Published, now: Time)
 
 /// The fewest kinds of difference that keep a filter from matching a name, if it does nearly match.
 pub fn difference(filter: Filter, name: &str) -> Option<&'static str> {
-    const KINDS: [(Slack, &str); 7] = [
+    const KINDS: [(Ignored, &str); 7] = [
         ([true, false, false], "case"),
         ([false, true, false], "spaces"),
         ([false, false, true], "a slash at the start or end"),
@@ -119,20 +118,25 @@ pub fn difference(filter: Filter, name: &str) -> Option<&'static str> {
         ([false, true, true], "spaces and a slash at the start or end"),
         ([true, true, true], "case, spaces and a slash at the start or end"),
     ];
-    let matches =
-        |slack| Filter::plain(&loosen_by(filter.pattern(), slack)).matches(loosen_by(name, slack).as_bytes());
+    let matches = |ignored| {
+        Filter::plain(&normalize_by(filter.pattern(), ignored))
+            .matches(normalize_by(name, ignored).as_bytes())
+    };
     let is_near = !filter.matches(name.as_bytes()) && matches([true; 3]);
-    is_near.then(|| KINDS.into_iter().find(|(slack, _)| matches(*slack)))?.map(|(_, words)| words)
+    if !is_near {
+        return None;
+    }
+    KINDS.into_iter().find(|(ignored, _)| matches(*ignored)).map(|(_, words)| words)
 }
 
 /// Whether to overlook case, spaces, and slashes at the ends.
-type Slack = [bool; 3];
+type Ignored = [bool; 3];
 
-fn loosen(text: &str) -> String {
-    loosen_by(text, [true; 3])
+fn normalize(text: &str) -> String {
+    normalize_by(text, [true; 3])
 }
 
-fn loosen_by(text: &str, [case, spaces, slashes]: Slack) -> String {
+fn normalize_by(text: &str, [case, spaces, slashes]: Ignored) -> String {
     let mut text = if case { text.to_lowercase() } else { text.into() };
     text.retain(|character| !(spaces && character.is_whitespace()));
     if slashes { text.trim_matches('/').into() } else { text }

@@ -10,9 +10,9 @@ use axum::http::request::Parts;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
-use super::problem::{Answer, Problem};
+use super::problem::{ApiResult, Problem};
 
-const BODY_TIME: Duration = Duration::from_secs(120);
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A JSON object. An empty body counts as `{}`.
 pub struct Body<T>(pub T);
@@ -22,10 +22,11 @@ pub struct Path<T>(pub T);
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, state: &S) -> Answer<Self> {
-        let late =
-            |_| Problem::new(StatusCode::REQUEST_TIMEOUT, format_args!("the body took over {BODY_TIME:?}"));
-        let bytes = tokio::time::timeout(BODY_TIME, Bytes::from_request(request, state))
+    async fn from_request(request: Request, state: &S) -> ApiResult<Self> {
+        let late = |_| {
+            Problem::new(StatusCode::REQUEST_TIMEOUT, format_args!("the body took over {BODY_TIMEOUT:?}"))
+        };
+        let bytes = tokio::time::timeout(BODY_TIMEOUT, Bytes::from_request(request, state))
             .await
             .map_err(late)?
             .map_err(|no| Problem::new(no.status(), no.body_text()))?;
@@ -41,7 +42,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
 impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         let pairs = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
         parse(serde_urlencoded::Deserializer::new(pairs)).map(Self)
     }
@@ -50,16 +51,17 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
 impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         let path = axum::extract::Path::from_request_parts(parts, state).await;
         path.map(|path| Self(path.0)).map_err(|no| Problem::new(no.status(), no.body_text()))
     }
 }
 
-fn parse<'de, T: Deserialize<'de>>(input: impl Deserializer<'de, Error: Display>) -> Answer<T> {
+fn parse<'de, T: Deserialize<'de>>(input: impl Deserializer<'de, Error: Display>) -> ApiResult<T> {
     serde_path_to_error::deserialize(input).map_err(|error| {
-        let (path, message) = (error.path().to_string(), error.inner().to_string());
-        // The path of a missing field ends at the object that lacks it.
+        let path = error.path().to_string();
+        let message = error.inner().to_string();
+        // The path of a missing field ends at the object that lacks it, and serde gives its name only as text.
         match message.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`')) {
             Some(name) => Problem::invalid(format!("{path}.{name}").trim_start_matches('.'), "it is missing"),
             // The message would repeat the value.

@@ -4,3 +4,12 @@ pub mod extract;
 pub mod listener;
 pub mod page;
 pub mod problem;
+
+use self::problem::{ApiResult, Problem};
+
+/// Runs work on a thread that may block. It is finished even if the client hangs up.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> ApiResult<T> + Send + 'static,
+) -> ApiResult<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Problem::internal)?
+}

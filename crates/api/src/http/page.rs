@@ -8,7 +8,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::problem::{Answer, Problem};
+use super::problem::{ApiResult, Problem};
 
 const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;
@@ -51,7 +51,7 @@ pub struct Pager<T> {
 }
 
 impl Paging {
-    pub fn pager<T>(&self) -> Answer<Pager<T>> {
+    pub fn pager<T>(&self) -> ApiResult<Pager<T>> {
         let limit = Some(self.limit.unwrap_or(DEFAULT_LIMIT)).filter(|limit| (1..=MAX_LIMIT).contains(limit));
         let limit = limit
             .ok_or_else(|| Problem::invalid("limit", format_args!("give a number from 1 to {MAX_LIMIT}")))?;
@@ -70,7 +70,7 @@ impl Paging {
         &self,
         map: &BTreeMap<String, V>,
         show: impl FnMut(&str, &V) -> T,
-    ) -> Answer<Page<T>> {
+    ) -> ApiResult<Page<T>> {
         self.of_some(map, |_, _| true, show)
     }
 
@@ -80,7 +80,7 @@ impl Paging {
         map: &BTreeMap<String, V>,
         is_shown: impl Fn(&str, &V) -> bool,
         mut show: impl FnMut(&str, &V) -> T,
-    ) -> Answer<Page<T>> {
+    ) -> ApiResult<Page<T>> {
         let mut pager = self.pager()?;
         let from = pager.after.as_ref().map_or(Bound::Unbounded, |(_, name)| Bound::Excluded(name.clone()));
         let shown = map.range((from, Bound::Unbounded)).filter(|(name, value)| is_shown(name, value));
@@ -106,11 +106,13 @@ impl<T> Pager<T> {
         self.limit = self.limit.min(self.first.len().max(1));
     }
 
+    /// Keeps an item if it belongs on this page, going by what has been offered so far.
     pub fn offer(&mut self, rank: u64, name: &str, item: impl FnOnce() -> T) {
-        let is_before = |(other_rank, other): &(u64, String)| (*other_rank, other.as_str()) >= (rank, name);
+        let is_at_or_before =
+            |(other_rank, other): &(u64, String)| (*other_rank, other.as_str()) >= (rank, name);
         let is_too_late =
-            self.is_full() && !self.first.last_key_value().is_some_and(|(last, _)| is_before(last));
-        if !self.after.as_ref().is_some_and(is_before) && !is_too_late {
+            self.is_full() && !self.first.last_key_value().is_some_and(|(last, _)| is_at_or_before(last));
+        if !self.after.as_ref().is_some_and(is_at_or_before) && !is_too_late {
             self.first.insert((rank, name.into()), item());
             if self.first.len() > self.limit + 1 {
                 self.first.pop_last();
@@ -119,7 +121,10 @@ impl<T> Pager<T> {
     }
 
     pub fn finish(mut self) -> Page<T> {
-        let has_more = self.is_full() && self.first.pop_last().is_some();
+        let has_more = self.is_full();
+        if has_more {
+            self.first.pop_last();
+        }
         let last = self
             .first
             .last_key_value()

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use weirmq_registry::Error;
 
-pub type Answer<T> = Result<T, Problem>;
+pub type ApiResult<T> = Result<T, Problem>;
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Problem {

@@ -5,17 +5,14 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_registry::OPERATOR;
-use weirmq_registry::names::account_name;
-use weirmq_registry::registry::AccountTerms;
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::{AccountUpdate, IssuedKey, OPERATOR, Timestamp, account_name};
 
 use super::Routes;
 use super::account::AccountView;
 use crate::auth::caller::Caller;
 use crate::http::extract::{Body, Path, Query, nullable};
 use crate::http::page::{Page, Paging, Search};
-use crate::http::problem::Answer;
+use crate::http::problem::ApiResult;
 
 pub fn operator_routes() -> Routes {
     Routes::new()
@@ -68,12 +65,12 @@ async fn list_accounts(
     caller: Caller,
     Query(search): Query<Search>,
     Query(paging): Query<Paging>,
-) -> Answer<Json<Page<AccountView>>> {
-    let listed = caller.with_books(move |books, _| {
+) -> ApiResult<Json<Page<AccountView>>> {
+    let listed = caller.read(move |registry, _| {
         paging.of_some(
-            &books.accounts,
+            registry.accounts().all(),
             |name, _| search.finds(name),
-            |_, account| AccountView::new(books, account),
+            |_, account| AccountView::new(registry, account),
         )
     });
     listed.await.map(Json)
@@ -84,21 +81,24 @@ async fn list_accounts(
 async fn create_account(
     caller: Caller,
     Body(new): Body<NewAccount>,
-) -> Answer<(StatusCode, Json<AccountView>)> {
+) -> ApiResult<(StatusCode, Json<AccountView>)> {
     let name = account_name(&new.name)?;
-    let terms = AccountTerms { suspended: None, max_brokers: Some(new.max_brokers), plans: Some(new.plans) };
-    let made = caller.with_books(move |books, caller| {
-        books.create_account(&name, terms)?;
+    let update =
+        AccountUpdate { suspended: None, max_brokers: Some(new.max_brokers), plans: Some(new.plans) };
+    let made = caller.write(move |registry, caller| {
+        registry.create_account(&name, update)?;
         caller.log(format_args!("created the account {name}"));
-        Ok((StatusCode::CREATED, Json(AccountView::new(books, books.account(&name)?))))
+        Ok((StatusCode::CREATED, Json(AccountView::new(registry, registry.accounts().get(&name)?))))
     });
     made.await
 }
 
 /// Show an account
 #[utoipa::path(get, path = "/api/v1/accounts/{account}", responses((status = OK, body = AccountView)))]
-async fn show_account(caller: Caller, Path(account): Path<String>) -> Answer<Json<AccountView>> {
-    caller.with_books(move |books, _| Ok(Json(AccountView::new(books, books.account(&account)?)))).await
+async fn show_account(caller: Caller, Path(account): Path<String>) -> ApiResult<Json<AccountView>> {
+    caller
+        .read(move |registry, _| Ok(Json(AccountView::new(registry, registry.accounts().get(&account)?))))
+        .await
 }
 
 /// Change what an account may have, suspend it or resume it
@@ -107,27 +107,27 @@ async fn update_account(
     caller: Caller,
     Path(account): Path<String>,
     Body(AccountChange { suspended, max_brokers, plans }): Body<AccountChange>,
-) -> Answer<Json<AccountView>> {
+) -> ApiResult<Json<AccountView>> {
     let name = account.clone();
-    let changed = caller.with_books(move |books, caller| {
-        let brokers = books.change_account(&name, AccountTerms { suspended, max_brokers, plans })?;
-        let state = if books.account(&name)?.row.suspended { "suspended" } else { "open" };
+    let changed = caller.write(move |registry, caller| {
+        let brokers = registry.update_account(&name, AccountUpdate { suspended, max_brokers, plans })?;
+        let state = if registry.accounts().get(&name)?.suspended { "suspended" } else { "open" };
         caller.log(format_args!("changed the account {name}: it is {state}"));
         Ok(brokers)
     });
-    caller.reviewed(changed.await?).await;
+    caller.api().wait_for_policy(changed.await?).await;
     show_account(caller, Path(account)).await
 }
 
 /// Delete an account, with its brokers and all that they hold
 #[utoipa::path(delete, path = "/api/v1/accounts/{account}", responses((status = NO_CONTENT)))]
-async fn delete_account(caller: Caller, Path(account): Path<String>) -> Answer<StatusCode> {
-    let deleted = caller.with_books(move |books, caller| {
-        Ok(books
-            .delete_account(&account)
-            .inspect(|_| caller.log(format_args!("deleted the account {account}")))?)
+async fn delete_account(caller: Caller, Path(account): Path<String>) -> ApiResult<StatusCode> {
+    let deleted = caller.write(move |registry, caller| {
+        let brokers = registry.delete_account(&account)?;
+        caller.log(format_args!("deleted the account {account}"));
+        Ok(brokers)
     });
-    caller.reviewed(deleted.await?).await;
+    caller.api().wait_for_policy(deleted.await?).await;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -137,18 +137,18 @@ async fn make_login_link(
     caller: Caller,
     Path(account): Path<String>,
     Body(new): Body<NewLoginLink>,
-) -> Answer<(StatusCode, Json<LoginLink>)> {
+) -> ApiResult<(StatusCode, Json<LoginLink>)> {
     if account == OPERATOR {
-        caller.require_person("make a login link for the operator")?;
+        caller.forbid_api_token("make a login link for the operator")?;
     }
-    let made = caller.with_books(move |books, caller| {
+    let made = caller.write(move |registry, caller| {
         let resets = new.reset_password.unwrap_or_default();
-        let (secret, key) = books.issue_link(&account, resets)?;
+        let IssuedKey { secret, key } = registry.issue_link(&account, resets)?;
         caller.log(format_args!(
             "made a login link for {account}{}",
             if resets { ", and reset its password" } else { "" }
         ));
-        let url = caller.api.site.read().login_link(&secret);
+        let url = caller.api().site.read().login_link(&secret);
         Ok((StatusCode::CREATED, Json(LoginLink { url, expires_at: key.expires_at })))
     });
     made.await

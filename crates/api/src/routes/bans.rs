@@ -5,15 +5,14 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_registry::names::{check_client_id, check_text, parse_range};
-use weirmq_registry::registry::rows::{BanRow, Target};
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::rows::{BanRow, BanTarget};
+use weirmq_registry::{Timestamp, check_client_id, check_text, parse_range};
 
 use super::Routes;
 use crate::auth::caller::Caller;
 use crate::http::extract::{Body, Path, Query};
 use crate::http::page::{Page, Paging};
-use crate::http::problem::{Answer, Problem};
+use crate::http::problem::{ApiResult, Problem};
 
 const MAX_REASON_BYTES: usize = 1024;
 
@@ -40,8 +39,8 @@ struct BanView {
 impl BanView {
     fn new(row: &BanRow) -> Self {
         let (address, client_id) = match &row.target {
-            Target::Address(range) => (Some(range.to_string()), None),
-            Target::ClientId(client_id) => (None, Some(client_id.clone())),
+            BanTarget::Address(range) => (Some(range.to_string()), None),
+            BanTarget::ClientId(client_id) => (None, Some(client_id.clone())),
         };
         Self {
             id: row.id(),
@@ -68,7 +67,7 @@ struct NewBan {
     expires_in: Option<u64>,
 }
 
-type Created = Answer<(StatusCode, Json<BanView>)>;
+type Created = ApiResult<(StatusCode, Json<BanView>)>;
 
 /// List a broker's bans
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/bans", params(Paging), responses((status = OK, body = Page<BanView>)))]
@@ -76,7 +75,7 @@ async fn list_bans(
     caller: Caller,
     Path(broker): Path<String>,
     Query(paging): Query<Paging>,
-) -> Answer<Json<Page<BanView>>> {
+) -> ApiResult<Json<Page<BanView>>> {
     list(&caller, Some(broker), paging).await
 }
 
@@ -85,19 +84,19 @@ async fn list_bans(
 async fn add_ban(caller: Caller, Path(broker): Path<String>, Body(new): Body<NewBan>) -> Created {
     let shards = caller.shards(&broker).await?;
     let created = add(&caller, Some(broker), new).await?;
-    shards.reviewed().await;
+    shards.wait_for_policy().await;
     Ok(created)
 }
 
 /// Lift a broker's ban
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}/bans/{id}", responses((status = NO_CONTENT)))]
-async fn remove_ban(caller: Caller, Path((broker, id)): Path<(String, String)>) -> Answer<StatusCode> {
+async fn remove_ban(caller: Caller, Path((broker, id)): Path<(String, String)>) -> ApiResult<StatusCode> {
     remove(&caller, Some(broker), id).await
 }
 
 /// List the bans from all brokers
 #[utoipa::path(get, path = "/api/v1/server/bans", params(Paging), responses((status = OK, body = Page<BanView>)))]
-async fn list_server_bans(caller: Caller, Query(paging): Query<Paging>) -> Answer<Json<Page<BanView>>> {
+async fn list_server_bans(caller: Caller, Query(paging): Query<Paging>) -> ApiResult<Json<Page<BanView>>> {
     list(&caller, None, paging).await
 }
 
@@ -109,13 +108,16 @@ async fn add_server_ban(caller: Caller, Body(new): Body<NewBan>) -> Created {
 
 /// Lift a ban from all brokers
 #[utoipa::path(delete, path = "/api/v1/server/bans/{id}", responses((status = NO_CONTENT)))]
-async fn remove_server_ban(caller: Caller, Path(id): Path<String>) -> Answer<StatusCode> {
+async fn remove_server_ban(caller: Caller, Path(id): Path<String>) -> ApiResult<StatusCode> {
     remove(&caller, None, id).await
 }
 
-async fn list(caller: &Caller, broker: Option<String>, paging: Paging) -> Answer<Json<Page<BanView>>> {
+async fn list(caller: &Caller, broker: Option<String>, paging: Paging) -> ApiResult<Json<Page<BanView>>> {
     caller
-        .with_books(move |books, _| paging.of_map(books.bans(broker.as_deref())?, |_, row| BanView::new(row)))
+        .read(move |registry, _| {
+            let scope = registry.ban_scope(broker.as_deref())?;
+            paging.of_map(registry.bans().of(scope), |_, row| BanView::new(row))
+        })
         .await
         .map(Json)
 }
@@ -123,34 +125,36 @@ async fn list(caller: &Caller, broker: Option<String>, paging: Paging) -> Answer
 async fn add(caller: &Caller, broker: Option<String>, new: NewBan) -> Created {
     let target = match (new.address, new.client_id) {
         (Some(address), None) => {
-            Target::Address(parse_range(&address).map_err(|cure| Problem::invalid("address", cure))?)
+            BanTarget::Address(parse_range(&address).map_err(|fix| Problem::invalid("address", fix))?)
         }
-        (None, Some(client_id)) => check_client_id(&client_id).map(|()| Target::ClientId(client_id))?,
+        (None, Some(client_id)) => check_client_id(&client_id).map(|()| BanTarget::ClientId(client_id))?,
         _ => return Err(Problem::invalid("address", "give either this or client_id")),
     };
-    new.reason.as_ref().map(|reason| check_text("reason", reason, MAX_REASON_BYTES)).transpose()?;
+    if let Some(reason) = &new.reason {
+        check_text("reason", reason, MAX_REASON_BYTES)?;
+    }
     let expires_at = Timestamp::expiry(new.expires_at, new.expires_in)?;
     caller
-        .with_books(move |books, caller| {
-            let view = BanView::new(&books.add_ban(broker.as_deref(), target, new.reason, expires_at)?);
-            caller.log(format_args!("banned {:?} from {}", view.id, scope(broker)));
+        .write(move |registry, caller| {
+            let view = BanView::new(&registry.add_ban(broker.as_deref(), target, new.reason, expires_at)?);
+            caller.log(format_args!("banned {:?} from {}", view.id, describe_scope(broker)));
             Ok((StatusCode::CREATED, Json(view)))
         })
         .await
 }
 
-async fn remove(caller: &Caller, broker: Option<String>, id: String) -> Answer<StatusCode> {
+async fn remove(caller: &Caller, broker: Option<String>, id: String) -> ApiResult<StatusCode> {
     let range = id.strip_prefix("address:").and_then(|text| parse_range(text).ok());
     let id = range.map_or(id, |range| format!("address:{range}"));
     caller
-        .with_books(move |books, caller| {
-            books.remove_ban(broker.as_deref(), &id)?;
-            caller.log(format_args!("lifted the ban on {id:?} from {}", scope(broker)));
+        .write(move |registry, caller| {
+            registry.remove_ban(broker.as_deref(), &id)?;
+            caller.log(format_args!("lifted the ban on {id:?} from {}", describe_scope(broker)));
             Ok(StatusCode::NO_CONTENT)
         })
         .await
 }
 
-fn scope(broker: Option<String>) -> String {
+fn describe_scope(broker: Option<String>) -> String {
     broker.map_or_else(|| "all brokers".into(), |name| format!("the broker {name}"))
 }

@@ -1,28 +1,24 @@
 //! Brokers, and their figures.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_engine::{Ledger, ResourceUsage, Totals};
-use weirmq_registry::OPERATOR;
-use weirmq_registry::registry::Hosted;
-use weirmq_registry::registry::rows::{Period, UsageRow};
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::rows::{Period, UsageRow};
+use weirmq_registry::{BrokerEntry, OPERATOR, RegistryState, Timestamp};
 
 use super::Routes;
 use crate::Api;
-use crate::auth::caller::{Caller, blocking};
-use crate::cluster::Node;
+use crate::auth::caller::Caller;
+use crate::cluster::{ClusterNode, NodeStatus};
 use crate::http::extract::{Body, Path, Query};
 use crate::http::page::{Page, Paging, Search};
-use crate::http::problem::Answer;
+use crate::http::problem::ApiResult;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -34,7 +30,7 @@ pub fn routes() -> Routes {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Broker)]
-pub(crate) struct BrokerView {
+pub struct BrokerView {
     name: String,
     plan: String,
     /// The account that it belongs to. With `null`, it is the operator's alone.
@@ -62,7 +58,9 @@ pub(crate) struct BrokerView {
 }
 
 impl BrokerView {
-    fn new(Hosted { row, plan, is_suspended, broker, .. }: &Hosted) -> Self {
+    fn new(entry: &BrokerEntry) -> Self {
+        let row = entry.row();
+        let broker = entry.broker();
         let ResourceUsage {
             connections,
             sessions,
@@ -74,9 +72,9 @@ impl BrokerView {
         let Totals { traffic, ledger, .. } = broker.totals();
         Self {
             name: row.name.clone(),
-            plan: plan.clone(),
+            plan: entry.plan().into(),
             owner: row.owner.clone(),
-            suspended: *is_suspended,
+            suspended: entry.is_suspended(),
             created_at: row.created_at,
             node: None,
             connections,
@@ -96,49 +94,42 @@ impl BrokerView {
 
 /// In a cluster, gets each broker's figures from the node that runs it.
 async fn add_figures(api: &Api, brokers: &mut [BrokerView]) {
-    let Some(peers) = &api.peers else { return };
-    let (view, mut by_node) = (peers.view(), BTreeMap::<_, (_, Vec<_>)>::new());
+    let Some(cluster) = api.cluster.as_deref() else { return };
+    let status = cluster.status();
+    let mut by_node = BTreeMap::<_, (_, Vec<_>)>::new();
     for broker in brokers {
-        let id = api.registry.logins().read().brokers.get(&broker.name).map(|broker| broker.id());
-        if let Some(node) = id.and_then(|id| view.runner_of(id)) {
-            by_node.entry(node.address).or_insert((node, Vec::new())).1.push(broker);
+        let id = api.registry.auth_index().broker(&broker.name).map(|broker| broker.id());
+        match id.and_then(|id| status.node_running(id)) {
+            Some(node) if node.id == status.me => broker.node = Some(node.name.clone()),
+            Some(node) => by_node.entry(node.address).or_insert((node, Vec::new())).1.push(broker),
+            None => {}
         }
     }
-    let fill = async |(node, brokers): (&Node, Vec<&mut BrokerView>)| {
-        if node.id == view.me {
-            return brokers.into_iter().for_each(|broker| broker.node = Some(node.name.clone()));
-        }
-        let names = Vec::from_iter(brokers.iter().map(|broker| broker.name.clone()));
-        let theirs: Vec<Option<BrokerView>> =
-            peers.ask(node, "/link/brokers", &names).await.unwrap_or_default();
-        for (own, theirs) in brokers.into_iter().zip(theirs).filter_map(|(own, theirs)| Some((own, theirs?)))
-        {
-            // A change that is being made here may not have reached that node.
-            *own = BrokerView {
-                node: Some(node.name.clone()),
-                plan: own.plan.clone(),
-                suspended: own.suspended,
-                ..theirs
-            };
-        }
-    };
-    let mut filling = Vec::new();
-    for group in by_node.into_values() {
-        filling.push(fill(group));
+    let mut fetches = Vec::new();
+    for (node, brokers) in by_node.into_values() {
+        fetches.push(fetch_figures(cluster, node, brokers));
     }
-    join_all(filling).await;
+    join_all(fetches).await;
 }
 
-/// The other end of [`add_figures`].
-pub(crate) async fn show_to_node(
-    State(api): State<Arc<Api>>,
-    Json(names): Json<Vec<String>>,
-) -> Answer<Json<Vec<Option<BrokerView>>>> {
-    blocking(move || {
-        let books = api.registry.lock();
-        Ok(Json(names.iter().map(|name| books.brokers.get(name).map(BrokerView::new)).collect()))
-    })
-    .await
+async fn fetch_figures(cluster: &dyn ClusterNode, node: &NodeStatus, brokers: Vec<&mut BrokerView>) {
+    let names = Vec::from_iter(brokers.iter().map(|broker| broker.name.clone()));
+    let fetched = cluster.fetch_brokers(node, &names).await;
+    for (local, remote) in brokers.into_iter().zip(fetched) {
+        let Some(remote) = remote else { continue };
+        // A change that is being made here may not have reached that node.
+        *local = BrokerView {
+            node: Some(node.name.clone()),
+            plan: local.plan.clone(),
+            suspended: local.suspended,
+            ..remote
+        };
+    }
+}
+
+/// These brokers with this node's figures, for another node. `None` for a name that is not known here.
+pub fn describe_brokers(registry: &RegistryState, names: &[String]) -> Vec<Option<BrokerView>> {
+    names.iter().map(|name| registry.brokers().get(name).ok().map(BrokerView::new)).collect()
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -186,40 +177,45 @@ async fn list_brokers(
     caller: Caller,
     Query(search): Query<Search>,
     Query(paging): Query<Paging>,
-) -> Answer<Json<Page<BrokerView>>> {
-    let listed = caller.with_books(move |books, caller| {
-        let is_shown = |name: &str, Hosted { row, .. }: &Hosted| {
+) -> ApiResult<Json<Page<BrokerView>>> {
+    let listed = caller.read(move |registry, caller| {
+        let is_shown = |name: &str, entry: &BrokerEntry| {
+            let row = entry.row();
             caller.may_see(row)
                 && (search.finds(name) || row.owner.as_ref().is_some_and(|owner| search.finds(owner)))
         };
-        paging.of_some(&books.brokers, is_shown, |_, hosted| BrokerView::new(hosted))
+        paging.of_some(registry.brokers().all(), is_shown, |_, entry| BrokerView::new(entry))
     });
     let mut page = listed.await?;
-    add_figures(&caller.api, &mut page.items).await;
+    add_figures(caller.api(), &mut page.items).await;
     Ok(Json(page))
 }
 
 /// Make a broker
 #[utoipa::path(post, path = "/api/v1/brokers", request_body = NewBroker, responses((status = CREATED, body = BrokerView)))]
-async fn create_broker(caller: Caller, Body(new): Body<NewBroker>) -> Answer<(StatusCode, Json<BrokerView>)> {
+async fn create_broker(
+    caller: Caller,
+    Body(new): Body<NewBroker>,
+) -> ApiResult<(StatusCode, Json<BrokerView>)> {
     caller.require_whole_account("make brokers")?;
-    if new.owner.as_ref().is_some_and(|owner| *owner != caller.account) {
+    if new.owner.as_ref().is_some_and(|owner| owner != caller.account()) {
         caller.require_operator("make a broker for someone else")?;
     }
-    let made = caller.with_books(move |books, caller| {
-        let (name, plan) = (&new.name, new.plan.as_deref());
-        let view = BrokerView::new(match caller.is_operator() {
-            true => {
-                books.create_broker(name, plan, new.owner.as_deref().filter(|owner| *owner != OPERATOR))?
-            }
-            false => books.claim_broker(&caller.account, name, plan)?,
-        });
+    let made = caller.write(move |registry, caller| {
+        let plan = new.plan.as_deref();
+        let entry = if caller.is_operator() {
+            registry.create_broker(
+                &new.name,
+                plan,
+                new.owner.as_deref().filter(|owner| *owner != OPERATOR),
+            )?
+        } else {
+            registry.create_own_broker(caller.account(), &new.name, plan)?
+        };
+        let view = BrokerView::new(entry);
         caller.log(format_args!("created the broker {} on the plan {}", view.name, view.plan));
-        let node = caller
-            .api
-            .peers
-            .as_ref()
-            .and_then(|peers| Some(peers.view().runner_of(books.brokers[name].row.id)?.name.clone()));
+        let status = caller.api().cluster_status();
+        let node = status.and_then(|status| Some(status.node_running(entry.id())?.name.clone()));
         Ok((StatusCode::CREATED, Json(BrokerView { node, ..view })))
     });
     made.await
@@ -227,9 +223,10 @@ async fn create_broker(caller: Caller, Body(new): Body<NewBroker>) -> Answer<(St
 
 /// Show a broker
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}", responses((status = OK, body = BrokerView)))]
-async fn show_broker(caller: Caller, Path(broker): Path<String>) -> Answer<Json<BrokerView>> {
-    let mut view = caller.with_books(move |books, _| Ok(BrokerView::new(books.hosted(&broker)?))).await?;
-    add_figures(&caller.api, std::slice::from_mut(&mut view)).await;
+async fn show_broker(caller: Caller, Path(broker): Path<String>) -> ApiResult<Json<BrokerView>> {
+    let mut view =
+        caller.read(move |registry, _| Ok(BrokerView::new(registry.brokers().get(&broker)?))).await?;
+    add_figures(caller.api(), std::slice::from_mut(&mut view)).await;
     Ok(Json(view))
 }
 
@@ -239,35 +236,36 @@ async fn update_broker(
     caller: Caller,
     Path(broker): Path<String>,
     Body(change): Body<BrokerChange>,
-) -> Answer<Json<BrokerView>> {
+) -> ApiResult<Json<BrokerView>> {
     caller.require_operator("change a broker's plan, suspend it or resume it")?;
-    let (shards, name) = (caller.shards(&broker).await?, broker.clone());
-    let changed = caller.with_books(move |books, caller| {
-        let Hosted { row, plan, .. } =
-            books.change_broker(&name, change.plan.as_deref(), change.suspended)?;
-        let state = if row.suspended { "suspended" } else { "open" };
+    let shards = caller.shards(&broker).await?;
+    let name = broker.clone();
+    let changed = caller.write(move |registry, caller| {
+        let entry = registry.update_broker(&name, change.plan.as_deref(), change.suspended)?;
+        let plan = entry.plan();
+        let state = if entry.row().suspended { "suspended" } else { "open" };
         caller.log(format_args!("changed the broker {name}: it is {state}, on the plan {plan}"));
         Ok(())
     });
     changed.await?;
-    shards.reviewed().await;
+    shards.wait_for_policy().await;
     show_broker(caller, Path(broker)).await
 }
 
 /// Delete a broker with all that it holds
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}", responses((status = NO_CONTENT)))]
-async fn delete_broker(caller: Caller, Path(broker): Path<String>) -> Answer<StatusCode> {
+async fn delete_broker(caller: Caller, Path(broker): Path<String>) -> ApiResult<StatusCode> {
     caller.require_whole_account("delete it")?;
-    let deleted = caller.with_books(move |books, caller| {
+    let deleted = caller.write(move |registry, caller| {
         // Or else its owner could make it again, and so lift the suspension.
-        if books.hosted(&broker)?.is_suspended {
+        if registry.brokers().get(&broker)?.is_suspended() {
             caller.require_operator("delete a suspended broker")?;
         }
-        Ok(books
-            .delete_broker(&broker)
-            .inspect(|_| caller.log(format_args!("deleted the broker {broker}")))?)
+        let deleted = registry.delete_broker(&broker)?;
+        caller.log(format_args!("deleted the broker {broker}"));
+        Ok(deleted)
     });
-    caller.reviewed([deleted.await?]).await;
+    caller.api().wait_for_policy([deleted.await?]).await;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -278,17 +276,23 @@ async fn list_usage(
     Path(broker): Path<String>,
     Query(query): Query<UsageQuery>,
     Query(paging): Query<Paging>,
-) -> Answer<Json<Page<UsageRow>>> {
-    let (mut pager, period) = (paging.pager()?, query.period.unwrap_or_default());
-    let rows = caller.with_books(move |books, _| Ok(books.usage(&broker, period, Timestamp::now())?)).await?;
-    rows.into_iter().for_each(|row| pager.offer(!row.start.seconds(), "", || row));
+) -> ApiResult<Json<Page<UsageRow>>> {
+    let mut pager = paging.pager()?;
+    let period = query.period.unwrap_or_default();
+    let rows =
+        caller.write(move |registry, _| Ok(registry.usage(&broker, period, Timestamp::now())?)).await?;
+    for row in rows {
+        // Inverted, so that the newest has the lowest rank.
+        pager.offer(!row.start.seconds(), "", || row);
+    }
     Ok(Json(pager.finish()))
 }
 
 /// Show a broker's ledger
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/ledger", responses((status = OK, body = LedgerView)))]
-async fn show_ledger(caller: Caller, Path(broker): Path<String>) -> Answer<Json<LedgerView>> {
-    let (shards, mut parts) = (caller.shards(&broker).await?, Vec::new());
+async fn show_ledger(caller: Caller, Path(broker): Path<String>) -> ApiResult<Json<LedgerView>> {
+    let shards = caller.shards(&broker).await?;
+    let mut parts = Vec::new();
     for worker in shards.workers() {
         parts.push(shards.ask(worker, |shard, _| shard.ledger()).await?);
     }

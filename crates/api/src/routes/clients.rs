@@ -9,21 +9,22 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::SubscriptionOptions;
 use weirmq_engine::{ClientView, CredentialId, HistoryRecord, KickOutcome, QueueName, Time};
-use weirmq_registry::Error;
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::{Error, Timestamp};
 
 use super::Routes;
-use super::queues::{Purged, Selection, by_reason, purge};
-use crate::auth::caller::{Caller, blocking};
-use crate::findings::near_miss::Published;
+use super::queues::{Purged, QueueQuery, by_reason, purge};
+use crate::Api;
+use crate::auth::caller::Caller;
+use crate::findings::near_miss::RecentTopics;
 use crate::findings::{self, Finding, events};
+use crate::http::blocking;
 use crate::http::extract::{Path, Query};
 use crate::http::page::{Page, Pager, Paging};
-use crate::http::problem::Answer;
+use crate::http::problem::ApiResult;
 use crate::shards::Shards;
 
 /// How many clients are copied off a worker before they are examined.
-const BATCH: usize = 2048;
+const CLIENTS_PER_BATCH: usize = 2048;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -105,7 +106,7 @@ struct Kicked {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Reach {
+struct ClientScope {
     /// Also list the client ids that have only a history: those refused, and those whose session has ended.
     #[serde(default)]
     all: bool,
@@ -114,11 +115,17 @@ struct Reach {
 impl Client {
     fn new(view: &ClientView, username: Option<String>, findings: Vec<Finding>) -> Self {
         let session = view.session.as_ref();
-        let (connection, greeting) =
-            (session.and_then(|session| session.connection), view.history.last_connection_params());
-        let present = connection.map(|now| (now.version, now.keep_alive, now.receive_maximum, now.window));
-        let terms = present
-            .or(greeting.map(|last| (last.version, last.keep_alive, last.receive_maximum, last.window)));
+        let connection = session.and_then(|session| session.connection);
+        let (version, keep_alive, receive_maximum, window) =
+            match (connection, view.history.last_connection_params()) {
+                (Some(now), _) => {
+                    (Some(now.version), Some(now.keep_alive), Some(now.receive_maximum), Some(now.window))
+                }
+                (None, Some(last)) => {
+                    (Some(last.version), Some(last.keep_alive), Some(last.receive_maximum), Some(last.window))
+                }
+                (None, None) => (None, None, None, None),
+            };
         Self {
             client_id: view.client_id.to_string(),
             connected: connection.is_some(),
@@ -126,10 +133,10 @@ impl Client {
             username,
             anonymous: session.is_some_and(|session| session.credential == CredentialId::ANONYMOUS),
             address: session.and_then(|session| session.peer).map(|peer| peer.to_string()),
-            protocol: terms.map(|terms| terms.0.to_string()),
-            keep_alive: terms.map(|terms| terms.1),
-            receive_maximum: terms.map(|terms| terms.2),
-            window: terms.map(|terms| terms.3),
+            protocol: version.map(|version| version.to_string()),
+            keep_alive,
+            receive_maximum,
+            window,
             in_flight: session.map_or(0, |session| session.in_flight),
             queued: session.map_or(0, |session| session.queued),
             oldest_in_flight: connection
@@ -164,15 +171,13 @@ impl Subscription {
 }
 
 impl HistoryEntry {
-    fn new(
-        HistoryRecord { event: note, count, first, last }: &HistoryRecord,
-        (now, wall): (Time, Timestamp),
-    ) -> Self {
-        let ((event, message), code) = (events::tell(note), note.code().map(|code| code.0));
+    /// `now` and `wall` are the same instant, on the engine's clock and on the wall clock.
+    fn new(HistoryRecord { event, count, first, last }: &HistoryRecord, now: Time, wall: Timestamp) -> Self {
+        let (kind, message) = events::describe(event);
         Self {
-            event,
+            event: kind,
             message,
-            code,
+            code: event.code().map(|code| code.0),
             count: *count,
             first_at: wall.earlier(now.until(*first)),
             last_at: wall.earlier(now.until(*last)),
@@ -181,20 +186,24 @@ impl HistoryEntry {
 }
 
 /// List the clients
-#[utoipa::path(get, path = "/api/v1/brokers/{broker}/clients", params(Selection, Reach, Paging), responses((status = OK, body = Page<Client>)))]
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/clients", params(QueueQuery, ClientScope, Paging), responses((status = OK, body = Page<Client>)))]
 async fn list_clients(
     caller: Caller,
     Path(broker): Path<String>,
-    Query(selection): Query<Selection>,
-    Query(Reach { all }): Query<Reach>,
+    Query(selection): Query<QueueQuery>,
+    Query(ClientScope { all }): Query<ClientScope>,
     Query(paging): Query<Paging>,
-) -> Answer<Json<Page<Client>>> {
+) -> ApiResult<Json<Page<Client>>> {
     let shards = caller.shards(&broker).await?;
-    let (pager, mut published) = (paging.pager()?, published(&shards).await?);
+    let pager = paging.pager()?;
+    let mut recent = recent_topics(&shards).await?;
     let Page { items, next } = if selection.is_by_trouble() {
-        let ranked = rank_by_trouble(&caller, &shards, (selection, all), (pager, published)).await?;
-        published = ranked.1.renewed();
-        ranked.0.finish()
+        let mut ranking = TroubleRanking { pager, recent };
+        for worker in shards.workers() {
+            ranking = ranking.offer_shard(caller.api(), &shards, worker, &selection, all).await?;
+        }
+        recent = ranking.recent.renewed();
+        ranking.pager.finish()
     } else {
         let found = shards.scan(pager, move |shard, next, pager, now| {
             shard.view().scan_clients(next, all, |one| {
@@ -204,53 +213,71 @@ async fn list_clients(
         found.await?.finish()
     };
     let items =
-        examine(&caller, broker, items, published).await?.into_iter().map(|(client, _)| client).collect();
+        examine(&caller, broker, items, recent).await?.into_iter().map(|(client, _)| client).collect();
     Ok(Json(Page { items, next }))
 }
 
-/// Offers every client to the pager: those with findings, then the connected, then the rest.
-async fn rank_by_trouble(
-    caller: &Caller,
-    shards: &Shards,
-    (selection, all): (Selection, bool),
-    mut state: (Pager<ClientView>, Published),
-) -> Answer<(Pager<ClientView>, Published)> {
-    for worker in shards.workers() {
-        let mut from = Some(0);
-        while let Some(mut next) = from {
-            let (selection, mut views) = (selection.clone(), Vec::new());
-            let batch = shards.until(worker, move |shard, now| {
-                let is_done = shard
-                    .view()
-                    .scan_clients(&mut next, all, |one| {
-                        views.extend(selection.finds(one.client_id).then(|| one.view(now)))
-                    })
-                    .is_done();
-                (is_done || views.len() >= BATCH)
-                    .then(|| (std::mem::take(&mut views), (!is_done).then_some(next)))
-            });
-            let ((views, rest), now) = (batch.await?, caller.api.now());
-            let ranked = blocking(move || {
-                for view in views {
-                    let is_away = view.session.as_ref().is_none_or(|session| session.connection.is_none());
-                    let is_well = findings::examine(&view, &mut state.1, now).is_empty();
-                    let rank = if is_well { 1 + u64::from(is_away) } else { 0 };
-                    state.0.offer(rank, &view.client_id.clone(), || view);
-                }
-                Ok(state)
-            });
-            (state, from) = (ranked.await?, rest);
-        }
-    }
-    Ok(state)
+/// Puts clients with findings first, then the connected, then the rest.
+struct TroubleRanking {
+    pager: Pager<ClientView>,
+    recent: RecentTopics,
 }
 
-async fn published(shards: &Shards) -> Answer<Published> {
+impl TroubleRanking {
+    /// Copies a shard's clients off its worker in batches, and examines them on another thread.
+    async fn offer_shard(
+        mut self,
+        api: &Api,
+        shards: &Shards,
+        worker: usize,
+        selection: &QueueQuery,
+        all: bool,
+    ) -> ApiResult<Self> {
+        let mut cursor = Some(0);
+        while let Some(mut next) = cursor {
+            let selection = selection.clone();
+            let mut views = Vec::new();
+            let batch = shards.until(worker, move |shard, now| {
+                let progress = shard.view().scan_clients(&mut next, all, |client| {
+                    if selection.finds(client.client_id) {
+                        views.push(client.view(now));
+                    }
+                });
+                let rest = if progress.is_done() { None } else { Some(next) };
+                (rest.is_none() || views.len() >= CLIENTS_PER_BATCH)
+                    .then(|| (std::mem::take(&mut views), rest))
+            });
+            let (views, rest) = batch.await?;
+            cursor = rest;
+            let now = api.now();
+            self = blocking(move || Ok(self.offer_batch(views, now))).await?;
+        }
+        Ok(self)
+    }
+
+    fn offer_batch(mut self, views: Vec<ClientView>, now: Time) -> Self {
+        for view in views {
+            let is_connected = view.session.as_ref().is_some_and(|session| session.connection.is_some());
+            let has_findings = !findings::examine(&view, &mut self.recent, now).is_empty();
+            let rank = if has_findings {
+                0
+            } else if is_connected {
+                1
+            } else {
+                2
+            };
+            self.pager.offer(rank, &view.client_id.clone(), || view);
+        }
+        self
+    }
+}
+
+async fn recent_topics(shards: &Shards) -> ApiResult<RecentTopics> {
     let mut samples = Vec::new();
     for worker in shards.workers() {
         samples.push(shards.ask(worker, |shard, now| shard.view().recent_topics(now)).await?);
     }
-    blocking(|| Ok(Published::new(samples.into_iter().flatten()))).await
+    blocking(|| Ok(RecentTopics::new(samples.into_iter().flatten()))).await
 }
 
 /// Show a client, with its history and findings
@@ -260,18 +287,19 @@ async fn published(shards: &Shards) -> Answer<Published> {
 async fn show_client(
     caller: Caller,
     Path((broker, client_id)): Path<(String, String)>,
-) -> Answer<Json<Client>> {
+) -> ApiResult<Json<Client>> {
     let shards = caller.shards(&broker).await?;
-    let found = shards.ask(shards.broker.worker_of(&client_id), move |shard, now| {
+    let found = shards.ask(shards.broker().worker_of(&client_id), move |shard, now| {
         Some(shard.view().client(&client_id)?.view(now))
     });
     let views = Vec::from_iter(found.await?);
-    let (client, view) = examine(&caller, broker, views, published(&shards).await?)
+    let (client, view) = examine(&caller, broker, views, recent_topics(&shards).await?)
         .await?
         .pop()
         .ok_or(Error::NotFound("client"))?;
-    let clocks = (caller.api.now(), Timestamp::now());
-    let history = view.history.records.iter().map(|record| HistoryEntry::new(record, clocks)).collect();
+    let now = caller.api().now();
+    let wall = Timestamp::now();
+    let history = view.history.records.iter().map(|record| HistoryEntry::new(record, now, wall)).collect();
     let subscriptions =
         view.session.into_iter().flat_map(|session| session.subscriptions).map(Subscription::new).collect();
     Ok(Json(Client { subscriptions: Some(subscriptions), history: Some(history), ..client }))
@@ -282,19 +310,24 @@ async fn examine(
     caller: &Caller,
     broker: String,
     views: Vec<ClientView>,
-    mut published: Published,
-) -> Answer<Vec<(Client, ClientView)>> {
-    let named = caller.with_books(move |books, _| {
-        let usernames = &books.hosted(&broker)?.usernames;
+    mut recent: RecentTopics,
+) -> ApiResult<Vec<(Client, ClientView)>> {
+    let named = caller.read(move |registry, _| {
+        let id = registry.brokers().get(&broker)?.id();
         let name = |view: ClientView| {
-            (view.session.as_ref().and_then(|session| usernames.get(&session.credential)).cloned(), view)
+            let username = view
+                .session
+                .as_ref()
+                .and_then(|session| registry.credentials().username(id, session.credential));
+            (username.cloned(), view)
         };
         Ok(Vec::from_iter(views.into_iter().map(name)))
     });
-    let (named, now) = (named.await?, caller.api.now());
+    let named = named.await?;
+    let now = caller.api().now();
     blocking(move || {
         let describe = |(username, view)| {
-            (Client::new(&view, username, findings::examine(&view, &mut published, now)), view)
+            (Client::new(&view, username, findings::examine(&view, &mut recent, now)), view)
         };
         Ok(named.into_iter().map(describe).collect())
     })
@@ -306,11 +339,11 @@ async fn examine(
 async fn kick_client(
     caller: Caller,
     Path((broker, client_id)): Path<(String, String)>,
-) -> Answer<Json<Kicked>> {
+) -> ApiResult<Json<Kicked>> {
     let shards = caller.shards(&broker).await?;
     caller.log(format_args!("is kicking the client {client_id:?} from the broker {broker}"));
-    let kicked =
-        shards.ask(shards.broker.worker_of(&client_id), move |shard, now| shard.admin(now).kick(&client_id));
+    let kicked = shards
+        .ask(shards.broker().worker_of(&client_id), move |shard, now| shard.admin(now).kick(&client_id));
     match kicked.await? {
         KickOutcome::NoSession => Err(Error::NotFound("session").into()),
         outcome => Ok(Json(Kicked { was_connected: outcome == KickOutcome::Disconnected })),
@@ -322,7 +355,7 @@ async fn kick_client(
 async fn purge_client(
     caller: Caller,
     Path((broker, client_id)): Path<(String, String)>,
-) -> Answer<Json<Purged>> {
+) -> ApiResult<Json<Purged>> {
     let shards = caller.shards(&broker).await?;
     caller.log(format_args!("is purging the client {client_id:?} in the broker {broker}"));
     Ok(purge(&shards, client_id.into(), |name| QueueName::Client(name))
@@ -335,12 +368,12 @@ async fn purge_client(
 async fn delete_client(
     caller: Caller,
     Path((broker, client_id)): Path<(String, String)>,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     let shards = caller.shards(&broker).await?;
     caller.log(format_args!("is deleting the client {client_id:?} from the broker {broker}"));
-    let worker = shards.broker.worker_of(&client_id);
+    let worker = shards.broker().worker_of(&client_id);
     if !shards.ask(worker, move |shard, now| shard.admin(now).delete_session(&client_id)).await? {
         return Err(Error::NotFound("session").into());
     }
-    shards.synced(worker).await.map(|()| StatusCode::NO_CONTENT)
+    shards.wait_for_sync(worker).await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -5,12 +5,12 @@ use axum::http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_registry::cluster::partition_of;
+use weirmq_registry::partition_of;
 
 use super::Routes;
 use crate::auth::caller::Caller;
-use crate::cluster::{Node, PartitionStatus, View};
-use crate::http::problem::{Answer, Problem};
+use crate::cluster::{ClusterStatus, NodeStatus, PartitionStatus};
+use crate::http::problem::{ApiResult, Problem};
 
 pub fn operator_routes() -> Routes {
     Routes::new().routes(routes!(show_cluster))
@@ -64,18 +64,18 @@ struct PartitionView {
 }
 
 impl NodeView {
-    fn new(view: &View, node: &Node) -> Self {
-        let own = || view.partitions.iter().filter(|partition| partition.owner == Some(node.id));
+    fn new(status: &ClusterStatus, node: &NodeStatus) -> Self {
+        let own = || status.partitions.iter().filter(|partition| partition.owner == Some(node.id));
         Self {
             name: node.name.clone(),
             address: node.address.to_string(),
             version: node.version.clone(),
             state: match node {
-                Node { is_silent: true, .. } => "silent",
-                Node { is_leaving: true, .. } => "leaving",
+                NodeStatus { is_silent: true, .. } => "silent",
+                NodeStatus { is_leaving: true, .. } => "leaving",
                 _ => "up",
             },
-            coordinator: view.coordinator() == Some(node),
+            coordinator: status.coordinator() == Some(node),
             partitions: own().count(),
             connections: own().map(|partition| partition.connections).sum(),
             lag_bytes: own().map(|partition| partition.lag_bytes).sum(),
@@ -84,12 +84,12 @@ impl NodeView {
 }
 
 impl PartitionView {
-    fn new(view: &View, index: usize, brokers: u64) -> Self {
+    fn new(status: &ClusterStatus, index: usize, brokers: u64) -> Self {
         let PartitionStatus { owner, is_serving, connections, log_bytes, lag_bytes, fault } =
-            view.partitions[index].clone();
+            status.partitions[index].clone();
         Self {
             partition: index,
-            node: owner.and_then(|id| view.node(id)).map(|node| node.name.clone()),
+            node: owner.and_then(|id| status.node(id)).map(|node| node.name.clone()),
             state: match (is_serving, &fault) {
                 (true, _) => "serving",
                 (false, None) => "moving",
@@ -108,22 +108,22 @@ impl PartitionView {
 ///
 /// A single server answers 404.
 #[utoipa::path(get, path = "/api/v1/cluster", responses((status = OK, body = ClusterView)))]
-async fn show_cluster(caller: Caller) -> Answer<Json<ClusterView>> {
+async fn show_cluster(caller: Caller) -> ApiResult<Json<ClusterView>> {
     let single = || Problem::new(StatusCode::NOT_FOUND, "this is a single server, started without --cluster");
-    let view = caller.api.peers.as_ref().ok_or_else(single)?.view();
-    let mut brokers = vec![0; view.partitions.len()];
-    for &id in caller.api.registry.logins().read().brokers_by_id.keys() {
-        brokers[partition_of(id, view.partitions.len())] += 1;
+    let status = caller.api().cluster_status().ok_or_else(single)?;
+    let mut brokers = vec![0; status.partitions.len()];
+    for broker in caller.api().registry.auth_index().brokers() {
+        brokers[partition_of(broker.id(), status.partitions.len())] += 1;
     }
     Ok(Json(ClusterView {
-        node: view.name.clone(),
-        in_touch: view.is_in_touch,
-        sync_fault: view.sync_fault.clone(),
-        nodes: view.nodes.iter().map(|node| NodeView::new(&view, node)).collect(),
+        node: status.name.clone(),
+        in_touch: status.has_lease,
+        sync_fault: status.sync_fault.clone(),
+        nodes: status.nodes.iter().map(|node| NodeView::new(&status, node)).collect(),
         partitions: brokers
             .into_iter()
             .enumerate()
-            .map(|(index, brokers)| PartitionView::new(&view, index, brokers))
+            .map(|(index, brokers)| PartitionView::new(&status, index, brokers))
             .collect(),
     }))
 }

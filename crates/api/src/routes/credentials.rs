@@ -8,17 +8,15 @@ use rustls::server::ParsedCertificate;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_registry::registry::rows::{CredentialRow, RuleRow};
-use weirmq_registry::registry::{Secret, Terms};
-use weirmq_registry::secrets::Digest;
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::rows::{CredentialRow, RuleRow};
+use weirmq_registry::{CredentialSecret, CredentialUpdate, Digest, Timestamp};
 
 use super::Routes;
 use crate::auth::caller::Caller;
 use crate::auth::passwords::{self, Requester};
 use crate::http::extract::{Body, Path, Query, nullable};
 use crate::http::page::{Page, Paging};
-use crate::http::problem::{Answer, Problem};
+use crate::http::problem::{ApiResult, Problem};
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_credentials, create_credential)).routes(routes!(
@@ -129,10 +127,11 @@ async fn list_credentials(
     caller: Caller,
     Path(broker): Path<String>,
     Query(paging): Query<Paging>,
-) -> Answer<Json<Page<CredentialView>>> {
+) -> ApiResult<Json<Page<CredentialView>>> {
     caller
-        .with_books(move |books, _| {
-            paging.of_map(&books.hosted(&broker)?.credentials, |_, login| CredentialView::new(&login.row))
+        .read(move |registry, _| {
+            let credentials = registry.credentials().of(registry.brokers().get(&broker)?.id());
+            paging.of_map(credentials, |_, credential| CredentialView::new(credential.row()))
         })
         .await
         .map(Json)
@@ -144,7 +143,7 @@ async fn create_credential(
     caller: Caller,
     Path(broker): Path<String>,
     Body(new): Body<NewCredential>,
-) -> Answer<(StatusCode, Json<CredentialView>)> {
+) -> ApiResult<(StatusCode, Json<CredentialView>)> {
     let NewCredential {
         username,
         password,
@@ -159,7 +158,7 @@ async fn create_credential(
     } = new;
     // Without a pin, any device with this credential could take another's client id, and so its topics.
     let uses_client_id = acl.iter().flatten().any(|rule| rule.filter.split('/').any(|level| level == "%c"));
-    let terms = Terms {
+    let update = CredentialUpdate {
         pinned: pinned.or(Some(client_id.is_some() || uses_client_id)),
         client_id,
         acl: Some(acl),
@@ -173,19 +172,19 @@ async fn create_credential(
     }
     let certificate = certificate.as_deref().map(fingerprint).transpose()?;
     let chosen_password = match password {
-        Some(password) => Some(passwords::hash(Requester::Account(caller.account.clone()), password).await?),
+        Some(password) => Some(passwords::hash(Requester::Account(caller.account().into()), password).await?),
         None => None,
     };
     caller
-        .with_books(move |books, caller| {
-            let issued = books.create_credential(
+        .write(move |registry, caller| {
+            let issued = registry.create_credential(
                 &broker,
                 username.as_deref(),
-                Secret { chosen_password, certificate },
-                terms,
+                CredentialSecret { chosen_password, certificate },
+                update,
             )?;
             caller.log(format_args!("created the credential {:?} in the broker {broker}", issued.username));
-            let view = CredentialView::new(&books.credential(&broker, &issued.username)?.row);
+            let view = CredentialView::new(registry.credential(&broker, &issued.username)?.row());
             Ok((StatusCode::CREATED, Json(CredentialView { password: issued.password, ..view })))
         })
         .await
@@ -196,9 +195,11 @@ async fn create_credential(
 async fn show_credential(
     caller: Caller,
     Path((broker, username)): Path<(String, String)>,
-) -> Answer<Json<CredentialView>> {
+) -> ApiResult<Json<CredentialView>> {
     caller
-        .with_books(move |books, _| Ok(Json(CredentialView::new(&books.credential(&broker, &username)?.row))))
+        .read(move |registry, _| {
+            Ok(Json(CredentialView::new(registry.credential(&broker, &username)?.row())))
+        })
         .await
 }
 
@@ -208,21 +209,19 @@ async fn update_credential(
     caller: Caller,
     Path((broker, username)): Path<(String, String)>,
     Body(change): Body<CredentialChange>,
-) -> Answer<Json<CredentialView>> {
+) -> ApiResult<Json<CredentialView>> {
     let CredentialChange { client_id, pinned, acl, max_in_flight, expires_at, expires_in } = change;
     let pinned = pinned.or(client_id.is_some().then_some(true));
     let expires_at = Timestamp::expiry(expires_at.flatten(), expires_in)?.map(Some).or(expires_at);
-    let (shards, terms) = (
-        caller.shards(&broker).await?,
-        Terms { client_id, pinned, acl, max_in_flight, expires_at, temporary: None },
-    );
-    let changed = caller.with_books(move |books, caller| {
-        let view = CredentialView::new(&books.change_credential(&broker, &username, terms)?.row);
+    let shards = caller.shards(&broker).await?;
+    let update = CredentialUpdate { client_id, pinned, acl, max_in_flight, expires_at, temporary: None };
+    let changed = caller.write(move |registry, caller| {
+        let view = CredentialView::new(registry.update_credential(&broker, &username, update)?);
         caller.log(format_args!("changed the credential {:?} in the broker {broker}", view.username));
         Ok(view)
     });
     let view = changed.await?;
-    shards.reviewed().await;
+    shards.wait_for_policy().await;
     Ok(Json(view))
 }
 
@@ -233,19 +232,19 @@ async fn update_credential(
 async fn revoke_credential(
     caller: Caller,
     Path((broker, username)): Path<(String, String)>,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     let shards = caller.shards(&broker).await?;
-    let revoked = caller.with_books(move |books, caller| {
-        books.revoke_credential(&broker, &username)?;
+    let revoked = caller.write(move |registry, caller| {
+        registry.revoke_credential(&broker, &username)?;
         caller.log(format_args!("revoked the credential {username:?} in the broker {broker}"));
         Ok(())
     });
     revoked.await?;
-    shards.reviewed().await;
+    shards.wait_for_policy().await;
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn fingerprint(pem: &str) -> Answer<Digest> {
+fn fingerprint(pem: &str) -> ApiResult<Digest> {
     let der = CertificateDer::from_pem_slice(weirmq_net::tidy_pem(pem).as_bytes()).map_err(|_| {
         Problem::invalid("certificate", "give PEM text with a whole BEGIN CERTIFICATE block in it")
     })?;

@@ -12,12 +12,12 @@ use weirmq_engine::{GroupView, Progress, QueueName};
 use weirmq_registry::Error;
 
 use super::Routes;
-use super::queues::{Purged, Selection, by_reason, purge};
+use super::queues::{Purged, QueueQuery, by_reason, purge};
 use crate::auth::caller::Caller;
 use crate::findings::{self, Finding};
 use crate::http::extract::{Path, Query};
 use crate::http::page::{Page, Paging};
-use crate::http::problem::Answer;
+use crate::http::problem::ApiResult;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -32,13 +32,13 @@ struct Group {
     group: String,
     members: u32,
     connected_members: usize,
-    /// Jobs that no member holds.
+    /// Messages that no member holds.
     queued: u64,
     /// The seconds for which the oldest of those has waited, since the start at most.
     oldest_queued: Option<f64>,
     /// In bytes.
     storage: u64,
-    /// By reason. A job that is dropped after a member has got it counts for that client.
+    /// By reason. A message that is dropped after a member has got it counts for that client.
     dropped: BTreeMap<String, u64>,
     /// The connected members, and the last 64 that have left.
     shares: Vec<Share>,
@@ -50,9 +50,9 @@ struct Group {
 struct Share {
     client_id: String,
     connected: bool,
-    /// The jobs that it has been handed since the server started.
+    /// The messages that it has been handed since the server started.
     jobs: u64,
-    /// Its part of the jobs of all who are listed, from 0 to 1.
+    /// Its part of the messages of all who are listed, from 0 to 1.
     share: f64,
 }
 
@@ -76,13 +76,12 @@ impl Group {
             jobs: member.messages,
             share: member.messages as f64 / total,
         });
-        let (group, oldest_queued) = (filter.to_string(), oldest_queued.map(|age| age.as_secs_f64()));
         Self {
-            group,
+            group: filter.to_string(),
             members,
             connected_members,
             queued,
-            oldest_queued,
+            oldest_queued: oldest_queued.map(|age| age.as_secs_f64()),
             storage,
             dropped: by_reason(drops),
             shares: shares.collect(),
@@ -92,13 +91,13 @@ impl Group {
 }
 
 /// List the shared groups
-#[utoipa::path(get, path = "/api/v1/brokers/{broker}/groups", params(Selection, Paging), responses((status = OK, body = Page<Group>)))]
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/groups", params(QueueQuery, Paging), responses((status = OK, body = Page<Group>)))]
 async fn list_groups(
     caller: Caller,
     Path(broker): Path<String>,
-    Query(selection): Query<Selection>,
+    Query(selection): Query<QueueQuery>,
     Query(paging): Query<Paging>,
-) -> Answer<Json<Page<Group>>> {
+) -> ApiResult<Json<Page<Group>>> {
     let shards = caller.shards(&broker).await?;
     let found = shards.scan(paging.pager()?, move |shard, next, pager, now| {
         shard.view().scan_groups(next, now, |view| {
@@ -110,45 +109,52 @@ async fn list_groups(
 
 /// Show a shared group
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/groups/{group}", responses((status = OK, body = Group)))]
-async fn show_group(caller: Caller, Path((broker, group)): Path<(String, String)>) -> Answer<Json<Group>> {
+async fn show_group(caller: Caller, Path((broker, group)): Path<(String, String)>) -> ApiResult<Json<Group>> {
     let shards = caller.shards(&broker).await?;
     let found = shards.scan(None, move |shard, next, found, now| {
         if found.is_some() {
             return Progress::Done;
         }
-        shard
-            .view()
-            .scan_groups(next, now, |view| *found = found.take().or((*view.filter == group).then_some(view)))
+        shard.view().scan_groups(next, now, |view| {
+            if *view.filter == group {
+                *found = Some(view);
+            }
+        })
     });
     Ok(Json(Group::new(found.await?.ok_or(Error::NotFound("group"))?)))
 }
 
-/// Drop the jobs that wait in a shared group
+/// Drop the messages that wait in a shared group
 #[utoipa::path(post, path = "/api/v1/brokers/{broker}/groups/{group}/purge", responses((status = OK, body = Purged)))]
-async fn purge_group(caller: Caller, Path((broker, group)): Path<(String, String)>) -> Answer<Json<Purged>> {
+async fn purge_group(
+    caller: Caller,
+    Path((broker, group)): Path<(String, String)>,
+) -> ApiResult<Json<Purged>> {
     let shards = caller.shards(&broker).await?;
     caller.log(format_args!("is purging the group {group:?} in the broker {broker}"));
     Ok(purge(&shards, group.into(), |name| QueueName::Group(name)).await?.ok_or(Error::NotFound("group"))?)
 }
 
-/// Delete a shared group with its jobs
+/// Delete a shared group with its messages
 ///
 /// Its members are unsubscribed, and those that are connected are disconnected with 0x98.
 #[utoipa::path(delete, path = "/api/v1/brokers/{broker}/groups/{group}", responses((status = NO_CONTENT)))]
-async fn delete_group(caller: Caller, Path((broker, group)): Path<(String, String)>) -> Answer<StatusCode> {
+async fn delete_group(
+    caller: Caller,
+    Path((broker, group)): Path<(String, String)>,
+) -> ApiResult<StatusCode> {
     let shards = caller.shards(&broker).await?;
     caller.log(format_args!("is deleting the group {group:?} from the broker {broker}"));
-    let is_shared = group.starts_with("$share/");
-    if !is_shared
-        || shards
-            .scan(0, move |shard, next, members, now| shard.admin(now).remove_members(&group, next, members))
-            .await?
-            == 0
-    {
+    if !group.starts_with("$share/") {
+        return Err(Error::NotFound("group").into());
+    }
+    let removed = shards
+        .scan(0, move |shard, next, members, now| shard.admin(now).remove_members(&group, next, members));
+    if removed.await? == 0 {
         return Err(Error::NotFound("group").into());
     }
     for worker in shards.workers() {
-        shards.synced(worker).await?;
+        shards.wait_for_sync(worker).await?;
     }
     Ok(StatusCode::NO_CONTENT)
 }

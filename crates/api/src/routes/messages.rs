@@ -1,5 +1,7 @@
 //! Publishing, and retained messages.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::{DefaultBodyLimit, FromRequest, Request};
 use axum::http::StatusCode;
@@ -13,10 +15,11 @@ use weirmq_codec::{Property, PropertyList, QoS, ReasonCode, Value};
 use weirmq_engine::{Cursor, Publication, Refusal, RetainedMessage, Time, TopicSearch};
 
 use super::Routes;
-use crate::auth::caller::{Caller, blocking};
+use crate::auth::caller::Caller;
+use crate::http::blocking;
 use crate::http::extract::{Body, Path, Query};
 use crate::http::page::{Page, Paging};
-use crate::http::problem::{Answer, Problem};
+use crate::http::problem::{ApiResult, Problem};
 use crate::shards::ready;
 
 /// For the operator. It fits a payload of 16 MiB in base64.
@@ -81,20 +84,20 @@ struct Deleted {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Matching {
+struct RetainedFilter {
     /// A topic filter, in which `+` and `#` must be percent-encoded. Only a list may leave it out.
     filter: Option<String>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Excerpt {
+struct PayloadLimit {
     /// Give only this many bytes of each payload. `size` is still that of the whole.
     payload_bytes: Option<usize>,
 }
 
 impl NewMessage {
-    fn properties(&self) -> Answer<PropertyList> {
+    fn properties(&self) -> ApiResult<PropertyList> {
         let mut list = PropertyList::default();
         if let Some(text) = &self.content_type {
             list.push(Property::ContentType, mqtt_text("content_type", text)?);
@@ -104,12 +107,11 @@ impl NewMessage {
             list.push(Property::ResponseTopic, name.as_str());
         }
         if let Some(text) = &self.correlation_data_base64 {
-            match decode("correlation_data_base64", text)? {
-                bytes if bytes.len() <= u16::MAX.into() => {
-                    _ = list.push(Property::CorrelationData, Value::Binary(&bytes))
-                }
-                _ => return Err(Problem::invalid("correlation_data_base64", "give at most 65,535 bytes")),
+            let bytes = decode("correlation_data_base64", text)?;
+            if bytes.len() > u16::MAX.into() {
+                return Err(Problem::invalid("correlation_data_base64", "give at most 65,535 bytes"));
             }
+            list.push(Property::CorrelationData, Value::Binary(&bytes));
         }
         for (name, value) in &self.user_properties {
             list.push(
@@ -124,7 +126,8 @@ impl NewMessage {
 impl Retained {
     fn new(found: &RetainedMessage, payload_bytes: usize, now: Time) -> Self {
         let message = found.message.view();
-        let (expires, payload) = (message.envelope.expires, message.payload);
+        let expires = message.envelope.expires;
+        let payload = message.payload;
         let excerpt = &payload[..payload.len().min(payload_bytes)];
         Self {
             topic: String::from_utf8_lossy(message.topic).into(),
@@ -149,7 +152,7 @@ async fn publish(
     caller: Caller,
     Path(broker): Path<String>,
     mut request: Request,
-) -> Answer<Json<Published>> {
+) -> ApiResult<Json<Published>> {
     if caller.is_operator() {
         DefaultBodyLimit::max(MAX_PUBLISH_BODY_BYTES).apply(&mut request);
     }
@@ -166,35 +169,38 @@ async fn publish(
     };
     caller.log(format_args!("is publishing {} bytes on {topic:?} in the broker {broker}", payload.len()));
     // Always from one worker, so that an operator's messages keep their order.
-    let worker = shards.broker.worker_of("");
+    let worker = shards.broker().worker_of("");
     let mut search = TopicSearch::default();
     let outcome = shards.until(worker, move |shard, now| {
         let properties = properties.properties();
         let publication = Publication { topic: &topic, payload: &payload, qos, retain, expiry, properties };
         ready(shard.admin(now).publish(&publication, &mut search))
     });
-    let recipients = outcome.await?.map_err(explain)?;
+    let recipients = outcome.await?.map_err(publish_problem)?;
     if qos.is_acknowledged() || retain {
-        shards.synced(worker).await?;
+        shards.wait_for_sync(worker).await?;
     }
     Ok(Json(Published { recipients }))
 }
 
 /// List retained messages, in the order of their topics
-#[utoipa::path(get, path = "/api/v1/brokers/{broker}/retained", params(Matching, Excerpt, Paging), responses((status = OK, body = Page<Retained>)))]
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/retained", params(RetainedFilter, PayloadLimit, Paging), responses((status = OK, body = Page<Retained>)))]
 async fn list_retained(
     caller: Caller,
     Path(broker): Path<String>,
-    Query(matching): Query<Matching>,
-    Query(Excerpt { payload_bytes }): Query<Excerpt>,
+    Query(matching): Query<RetainedFilter>,
+    Query(PayloadLimit { payload_bytes }): Query<PayloadLimit>,
     Query(paging): Query<Paging>,
-) -> Answer<Json<Page<Retained>>> {
-    let (broker, now) = (caller.shards(&broker).await?.broker, caller.api.now());
+) -> ApiResult<Json<Page<Retained>>> {
+    let broker = Arc::clone(caller.shards(&broker).await?.broker());
+    let now = caller.api().now();
     blocking(move || {
-        let (mut pager, mut bytes) = (paging.pager()?, 0);
-        for found in broker
-            .retained(parse("filter", matching.filter.as_deref().unwrap_or("#"))?, pager.start().as_bytes())
-        {
+        let mut pager = paging.pager()?;
+        let mut bytes = 0;
+        for found in broker.retained(
+            parse_filter("filter", matching.filter.as_deref().unwrap_or("#"))?,
+            pager.start().as_bytes(),
+        ) {
             pager.offer(0, &String::from_utf8_lossy(found.message.view().topic), || {
                 bytes += found.message.size();
                 Retained::new(&found, payload_bytes.unwrap_or(usize::MAX), now)
@@ -213,17 +219,17 @@ async fn list_retained(
 /// Delete the retained messages that match a filter
 ///
 /// Subscribers are sent nothing.
-#[utoipa::path(delete, path = "/api/v1/brokers/{broker}/retained", params(Matching), responses((status = OK, body = Deleted)))]
+#[utoipa::path(delete, path = "/api/v1/brokers/{broker}/retained", params(RetainedFilter), responses((status = OK, body = Deleted)))]
 async fn delete_retained(
     caller: Caller,
     Path(broker): Path<String>,
-    Query(matching): Query<Matching>,
-) -> Answer<Json<Deleted>> {
+    Query(matching): Query<RetainedFilter>,
+) -> ApiResult<Json<Deleted>> {
     let shards = caller.shards(&broker).await?;
     let text = matching
         .filter
         .ok_or_else(|| Problem::invalid("filter", "it is missing; %23, which is #, matches all"))?;
-    parse("filter", &text)?;
+    parse_filter("filter", &text)?;
     caller.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
     let mut cursor = Cursor::default();
     let mut count = 0;
@@ -232,39 +238,39 @@ async fn delete_retained(
         shard.admin(now).delete_retained(filter, &mut cursor, &mut count).is_done().then_some(count)
     });
     let deleted = deleted.await?;
-    shards.synced(0).await.map(|()| Json(Deleted { deleted }))
+    shards.wait_for_sync(0).await.map(|()| Json(Deleted { deleted }))
 }
 
-pub(crate) fn parse<'a>(field: &str, text: &'a str) -> Answer<Filter<'a>> {
+pub(crate) fn parse_filter<'a>(field: &str, text: &'a str) -> ApiResult<Filter<'a>> {
     match Filter::parse(text) {
         Ok(filter) if filter.is_shared() => Err(Problem::invalid(field, "leave out $share/GROUP/")),
         filter => filter.map_err(|error| Problem::invalid(field, error)),
     }
 }
 
-fn decode(field: &str, text: &str) -> Answer<Vec<u8>> {
+fn decode(field: &str, text: &str) -> ApiResult<Vec<u8>> {
     BASE64_STANDARD
         .decode(text)
         .map_err(|error| Problem::invalid(field, format_args!("it is not base64: {error}")))
 }
 
-fn mqtt_text<'a>(field: &str, text: &'a str) -> Answer<&'a str> {
+fn mqtt_text<'a>(field: &str, text: &'a str) -> ApiResult<&'a str> {
     let is_legal = text.len() <= u16::MAX.into() && !text.contains('\0');
     is_legal
         .then_some(text)
         .ok_or_else(|| Problem::invalid(field, "give at most 65,535 bytes, without U+0000"))
 }
 
-fn explain(reason: Refusal) -> Problem {
-    match reason.code() {
-        ReasonCode::NOT_AUTHORIZED => Problem::invalid("topic", reason),
-        ReasonCode::QOS_NOT_SUPPORTED => Problem::invalid("qos", reason),
-        ReasonCode::RETAIN_NOT_SUPPORTED => Problem::invalid("retain", reason),
-        ReasonCode::PACKET_TOO_LARGE => Problem::invalid("payload", reason),
+fn publish_problem(refusal: Refusal) -> Problem {
+    match refusal.code() {
+        ReasonCode::NOT_AUTHORIZED => Problem::invalid("topic", refusal),
+        ReasonCode::QOS_NOT_SUPPORTED => Problem::invalid("qos", refusal),
+        ReasonCode::RETAIN_NOT_SUPPORTED => Problem::invalid("retain", refusal),
+        ReasonCode::PACKET_TOO_LARGE => Problem::invalid("payload", refusal),
         ReasonCode::QUOTA_EXCEEDED | ReasonCode::MESSAGE_RATE_TOO_HIGH => {
-            Problem::new(StatusCode::TOO_MANY_REQUESTS, reason)
+            Problem::new(StatusCode::TOO_MANY_REQUESTS, refusal)
         }
-        ReasonCode::SERVER_BUSY => Problem::new(StatusCode::SERVICE_UNAVAILABLE, reason),
-        _ => Problem::new(StatusCode::CONFLICT, reason),
+        ReasonCode::SERVER_BUSY => Problem::unavailable(refusal),
+        _ => Problem::new(StatusCode::CONFLICT, refusal),
     }
 }

@@ -1,16 +1,16 @@
-//! The HTTP interface. `docs/api.md` describes it, and the OpenAPI document is made from these files.
+//! The routes. `docs/api.md` describes them, and the OpenAPI document is made from these files.
 
 mod account;
 mod accounts;
 mod bans;
-mod brokers;
+pub(crate) mod brokers;
 mod clients;
 mod cluster;
 mod credentials;
+mod dispatch;
 mod explain;
-mod forward;
 mod groups;
-pub(crate) mod link;
+
 mod messages;
 mod metrics;
 pub(crate) mod openapi;
@@ -21,7 +21,7 @@ pub(crate) mod server;
 mod sign_in;
 mod tokens;
 mod trace;
-mod tunnel;
+mod websocket;
 
 use std::sync::Arc;
 
@@ -38,17 +38,17 @@ use crate::{Api, auth};
 const MAX_BODY_BYTES: usize = 1 << 20;
 
 /// Routes by who may call them.
-struct Tiers {
+struct RouteGroups {
     open: Routes,
     /// Any account. One with `{broker}` in its path is for those who may see that broker.
-    guarded: Routes,
+    authenticated: Routes,
     operator: Routes,
 }
 
-impl Tiers {
+impl RouteGroups {
     fn new() -> Self {
         let join = |parts: Vec<Routes>| parts.into_iter().fold(Routes::new(), Routes::merge);
-        let guarded = vec![
+        let authenticated = vec![
             server::routes(),
             account::routes(),
             tokens::routes(),
@@ -72,34 +72,36 @@ impl Tiers {
         ];
         Self {
             open: server::open_routes().merge(sign_in::open_routes()),
-            guarded: join(guarded),
+            authenticated: join(authenticated),
             operator: join(operator),
         }
     }
 }
 
-pub(crate) fn routes(api: &Arc<Api>) -> Router {
-    let (Tiers { open, guarded, operator }, document) = (Tiers::new(), Json(Arc::new(openapi::document())));
-    let direct = middleware::from_fn_with_state(Arc::clone(api), forward::direct);
+/// All routes. Each request must have a [`crate::PeerAddress`].
+pub fn router(api: &Arc<Api>) -> Router {
+    let RouteGroups { open, authenticated, operator } = RouteGroups::new();
+    let document = Json(Arc::new(openapi::document()));
+    let dispatch = middleware::from_fn_with_state(Arc::clone(api), dispatch::dispatch);
     Router::from(operator)
-        .route_layer(middleware::from_fn(auth::admit_operator))
-        .merge(guarded)
-        .route_layer(direct.clone())
+        .route_layer(middleware::from_fn(auth::require_operator))
+        .merge(authenticated)
+        .route_layer(dispatch.clone())
         .route_layer(middleware::from_fn_with_state(Arc::clone(api), auth::authenticate))
-        .merge(Router::from(open).route_layer(direct))
+        .merge(Router::from(open).route_layer(dispatch))
         .route("/api/v1/openapi.json", get(async || document))
-        .route("/mqtt", get(tunnel::open))
+        .route("/mqtt", get(websocket::open))
         .fallback(portal::serve)
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route has no such method")
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(middleware::map_response(keep_private))
+        .layer(middleware::map_response(add_security_headers))
         .with_state(Arc::clone(api))
 }
 
 /// Answers hold secrets and other people's text, so they are neither to be cached nor guessed at.
-async fn keep_private(mut response: Response) -> Response {
+async fn add_security_headers(mut response: Response) -> Response {
     response.headers_mut().entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response

@@ -6,7 +6,7 @@ use utoipa::openapi::path::Operation;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder};
 
-use super::Tiers;
+use super::RouteGroups;
 use crate::http::problem::Problem;
 
 #[derive(OpenApi)]
@@ -17,15 +17,17 @@ use crate::http::problem::Problem;
     ),
     components(schemas(Problem))
 )]
-struct Outline;
+struct BaseDocument;
 
 pub fn document() -> utoipa::openapi::OpenApi {
-    let (Tiers { open, guarded, operator }, mut document) = (Tiers::new(), Outline::openapi());
-    document.merge(guarded.merge(operator).into_openapi());
+    let RouteGroups { open, authenticated, operator } = RouteGroups::new();
+    let mut document = BaseDocument::openapi();
+    document.merge(authenticated.merge(operator).into_openapi());
     let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", scheme);
-    operations(&mut document)
-        .for_each(|one| one.security = Some(vec![SecurityRequirement::new("token", [""; 0])]));
+    for operation in operations(&mut document) {
+        operation.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
+    }
     document.merge(open.into_openapi());
     describe_statuses(&mut document);
     let content = Content::new(Some(Ref::from_schema_name("Problem")));
@@ -33,8 +35,9 @@ pub fn document() -> utoipa::openapi::OpenApi {
         .description("What went wrong")
         .content("application/problem+json", content)
         .build();
-    operations(&mut document)
-        .for_each(|one| _ = one.responses.responses.insert("default".into(), problem.clone().into()));
+    for operation in operations(&mut document) {
+        operation.responses.responses.insert("default".into(), problem.clone().into());
+    }
     document
 }
 

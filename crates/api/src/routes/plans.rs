@@ -5,14 +5,13 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 use weirmq_engine::{Plan, QueueFull, ReceiveMaximumAction};
-use weirmq_registry::Error;
-use weirmq_registry::registry::Books;
+use weirmq_registry::{Error, RegistryState};
 
 use super::Routes;
 use crate::auth::caller::Caller;
 use crate::http::extract::{Path, Query};
 use crate::http::page::{Page, Paging};
-use crate::http::problem::Answer;
+use crate::http::problem::ApiResult;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_plans)).routes(routes!(show_plan))
@@ -88,28 +87,32 @@ impl PlanView {
 
 /// List the plans
 #[utoipa::path(get, path = "/api/v1/plans", params(Paging), responses((status = OK, body = Page<PlanView>)))]
-async fn list_plans(caller: Caller, Query(paging): Query<Paging>) -> Answer<Json<Page<PlanView>>> {
-    let listed = caller.with_books(move |books, caller| {
-        paging.of_some(&books.hosting.plans, |name, _| concerns(books, caller, name), PlanView::new)
+async fn list_plans(caller: Caller, Query(paging): Query<Paging>) -> ApiResult<Json<Page<PlanView>>> {
+    let listed = caller.read(move |registry, caller| {
+        paging.of_some(
+            &registry.hosting().plans,
+            |name, _| may_see_plan(registry, caller, name),
+            PlanView::new,
+        )
     });
     listed.await.map(Json)
 }
 
 /// Show a plan
 #[utoipa::path(get, path = "/api/v1/plans/{plan}", responses((status = OK, body = PlanView)))]
-async fn show_plan(caller: Caller, Path(plan): Path<String>) -> Answer<Json<PlanView>> {
+async fn show_plan(caller: Caller, Path(plan): Path<String>) -> ApiResult<Json<PlanView>> {
     caller
-        .with_books(move |books, caller| {
-            let found = books.hosting.plans.get(&plan).filter(|_| concerns(books, caller, &plan));
+        .read(move |registry, caller| {
+            let found = registry.hosting().plans.get(&plan).filter(|_| may_see_plan(registry, caller, &plan));
             Ok(Json(PlanView::new(&plan, found.ok_or(Error::NotFound("plan"))?)))
         })
         .await
 }
 
 /// A plan may be named after a customer, so an account sees only those that it has or may choose.
-fn concerns(books: &Books, caller: &Caller, plan: &str) -> bool {
-    books.account(&caller.account).is_ok_and(|account| {
-        books.plans_of(&account.row).iter().any(|name| name == plan)
-            || account.brokers.iter().any(|name| books.brokers[name].plan == plan)
+fn may_see_plan(registry: &RegistryState, caller: &Caller, plan: &str) -> bool {
+    registry.accounts().get(caller.account()).is_ok_and(|account| {
+        registry.hosting().plans_of(account).iter().any(|name| name == plan)
+            || registry.brokers().owned_by(&account.name).any(|entry| entry.plan() == plan)
     })
 }

@@ -10,7 +10,7 @@ use utoipa::{IntoParams, ToSchema};
 use weirmq_engine::{Drops, QueueName};
 
 use crate::http::page::Pager;
-use crate::http::problem::Answer;
+use crate::http::problem::ApiResult;
 use crate::shards::Shards;
 
 /// How often to look whether the store has finished a purge.
@@ -24,7 +24,7 @@ pub struct Purged {
 
 #[derive(Clone, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Selection {
+pub struct QueueQuery {
     /// By `name` unless given. By `storage` or `queued`, the largest come first. By `trouble`, clients with
     /// findings come first, and groups are as by `queued`.
     #[param(inline)]
@@ -42,7 +42,7 @@ enum Sort {
     Trouble,
 }
 
-impl Selection {
+impl QueueQuery {
     pub fn is_by_trouble(&self) -> bool {
         matches!(self.sort, Some(Sort::Trouble))
     }
@@ -58,6 +58,7 @@ impl Selection {
         (storage, queued): (u64, u64),
         item: impl FnOnce() -> T,
     ) {
+        // Inverted, so that the largest has the lowest rank.
         let rank = match self.sort.unwrap_or(Sort::Name) {
             Sort::Name => 0,
             Sort::Storage => !storage,
@@ -79,7 +80,7 @@ pub async fn purge(
     shards: &Shards,
     name: Arc<str>,
     queue: fn(&str) -> QueueName,
-) -> Answer<Option<Json<Purged>>> {
+) -> ApiResult<Option<Json<Purged>>> {
     for worker in shards.workers() {
         let own = Arc::clone(&name);
         let Some(purged) = shards.ask(worker, move |shard, now| shard.admin(now).purge(queue(&own))).await?
@@ -91,7 +92,7 @@ pub async fn purge(
         {
             tokio::time::sleep(PURGE_POLL).await;
         }
-        return shards.synced(worker).await.map(|()| Some(Json(Purged { purged })));
+        return shards.wait_for_sync(worker).await.map(|()| Some(Json(Purged { purged })));
     }
     Ok(None)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::IntoResponse;
 use serde::{Deserialize, Serialize};
 use tokio_util::io::{ReaderStream, SyncIoBridge};
@@ -14,10 +14,10 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::Api;
-use crate::auth::caller::{Caller, blocking};
+use crate::auth::caller::Caller;
 use crate::backup::Backup;
-use crate::cluster::Peers;
-use crate::http::problem::{Answer, Problem};
+use crate::http::blocking;
+use crate::http::problem::{ApiResult, Problem};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -57,7 +57,7 @@ pub struct ListenerView {
     pub url: String,
     /// The broker that anonymous clients join.
     pub anonymous: Option<String>,
-    /// Its certificate is from the server's own authority.
+    /// Its certificate is from the server's own CA.
     pub own_ca: bool,
     /// Clients need a certificate.
     pub mutual_tls: bool,
@@ -71,35 +71,47 @@ async fn health() -> &'static str {
 
 /// Whether the server takes new clients
 #[utoipa::path(get, path = "/readyz", responses((status = OK, body = String), (status = SERVICE_UNAVAILABLE, body = Problem)))]
-async fn readiness(State(api): State<Arc<Api>>) -> Answer<&'static str> {
-    let not_ready = |detail: &str| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
-    let view = api.peers.as_ref().map(Peers::view);
-    match &api.host {
-        _ if let Some(why) = view.as_ref().and_then(|view| view.busy()) => not_ready(&why.to_string()),
-        _ if view.as_ref().is_some_and(|view| !view.has_settled) => {
-            not_ready("this node is taking on its share of the partitions")
-        }
-        _ if api.stores.stats().is_stalled => not_ready("the disk has no space for commits"),
-        host if host.journal.is_overloaded() => not_ready("the disk is too far behind"),
-        host if host.memory.is_spent() => not_ready("the server is short of memory (max_memory)"),
-        _ => Ok("ok\n"),
+async fn readiness(State(api): State<Arc<Api>>) -> ApiResult<&'static str> {
+    match why_not_ready(&api) {
+        Some(why) => Err(Problem::unavailable(why)),
+        None => Ok("ok\n"),
     }
+}
+
+fn why_not_ready(api: &Api) -> Option<String> {
+    let cluster = api.cluster_status();
+    if let Some(busy) = cluster.as_ref().and_then(|status| status.busy()) {
+        return Some(busy.to_string());
+    }
+    let why = if cluster.is_some_and(|status| !status.has_settled) {
+        "this node is taking on its share of the partitions"
+    } else if api.stores.stats().is_stalled {
+        "the disk has no space for commits"
+    } else if api.partition.journal.is_overloaded() {
+        "the disk is too far behind"
+    } else if api.partition.memory.is_spent() {
+        "the server is short of memory (max_memory)"
+    } else {
+        return None;
+    };
+    Some(why.into())
 }
 
 /// The server's version, addresses and memory
 #[utoipa::path(get, path = "/api/v1/server", responses((status = OK, body = ServerView)))]
 async fn show_server(caller: Caller) -> Json<ServerView> {
-    let (api, is_operator) = (&caller.api, caller.is_operator());
+    let api = caller.api();
+    let is_operator = caller.is_operator();
     let site = api.site.read();
     Json(ServerView {
         version: env!("CARGO_PKG_VERSION"),
-        workers: api.host.workers(),
-        node: api.peers.as_ref().map(|peers| peers.view().name.clone()),
+        workers: api.partition.workers(),
+        node: api.cluster_status().map(|status| status.name.clone()),
         listeners: site.listeners.clone(),
         ca_certificate: site.ca_certificate.clone(),
         ca_file: site.ca_file.as_ref().filter(|_| is_operator).map(|path| path.display().to_string()),
-        memory: is_operator.then(|| api.host.memory.used()),
-        max_memory: Some(api.host.memory.budget()).filter(|&bytes| is_operator && bytes != u64::MAX),
+        memory: is_operator.then(|| api.partition.memory.used()),
+        max_memory: Some(api.partition.memory.budget()).filter(|&bytes| is_operator && bytes != u64::MAX),
     })
 }
 
@@ -107,17 +119,17 @@ async fn show_server(caller: Caller) -> Json<ServerView> {
 ///
 /// An archive that a failure has cut short lacks its manifest, and does not restore.
 #[utoipa::path(get, path = "/api/v1/backup", responses((status = OK, content_type = "application/x-tar")))]
-async fn back_up(caller: Caller) -> Answer<impl IntoResponse> {
-    // It holds the operator's own token.
-    caller.require_person("take a backup")?;
+async fn back_up(caller: Caller) -> ApiResult<impl IntoResponse> {
+    // A backup holds the operator's own token.
+    caller.forbid_api_token("take a backup")?;
     caller.log("began a backup");
-    let api = Arc::clone(&caller.api);
+    let api = Arc::clone(caller.api());
     let backup =
         blocking(move || Backup::take(&api.registry, &*api.stores).map_err(Problem::internal)).await?;
     let (reader, writer) = tokio::io::duplex(CHUNK_BYTES);
     let writer = SyncIoBridge::new(writer);
     tokio::task::spawn_blocking(move || {
-        if let Err(error) = backup.write(&caller.api.data_dir, writer) {
+        if let Err(error) = backup.write(&caller.api().data_dir, writer) {
             tracing::warn!("a backup was not finished: {error}");
         }
     });

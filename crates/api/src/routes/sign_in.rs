@@ -1,5 +1,6 @@
-//! The ways into the portal. These routes are open.
+//! Signing in to the portal, signing out and signing up. These routes are open.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::Json;
@@ -8,19 +9,18 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_registry::names::account_name;
-use weirmq_registry::registry::Books;
-use weirmq_registry::registry::rows::Purpose;
-use weirmq_registry::secrets::Digest;
+use weirmq_registry::rows::KeyPurpose;
+use weirmq_registry::{Digest, RegistryState, RegistryWriter, account_name};
 
 use super::Routes;
 use super::account::AccountView;
-use crate::auth::Address;
-use crate::auth::caller::{Caller, blocking};
+use crate::auth::ClientAddress;
+use crate::auth::caller::Caller;
 use crate::auth::cookies::{self, SetCookie};
 use crate::auth::passwords::{self, Requester};
+use crate::http::blocking;
 use crate::http::extract::Body;
-use crate::http::problem::{Answer, Problem};
+use crate::http::problem::{ApiResult, Problem};
 use crate::{Api, ListenerView};
 
 /// What guesses at the invite code are counted under. No account can have this name.
@@ -32,7 +32,8 @@ pub fn open_routes() -> Routes {
 
 /// What a visitor can do here.
 #[derive(Serialize, ToSchema)]
-struct Entrance {
+#[schema(as = Entrance)]
+struct SignInOptions {
     /// Who is signed in with this request's cookie.
     account: Option<AccountView>,
     sign_up: bool,
@@ -69,18 +70,24 @@ struct SignedUp {
 }
 
 /// Show who is signed in, and whether there is sign-up or a sandbox
-#[utoipa::path(get, path = "/api/v1/sign-in", responses((status = OK, body = Entrance)))]
-async fn show_entrance(State(api): State<Arc<Api>>, headers: HeaderMap) -> Answer<Json<Entrance>> {
+#[utoipa::path(get, path = "/api/v1/sign-in", responses((status = OK, body = SignInOptions)))]
+async fn show_entrance(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiResult<Json<SignInOptions>> {
     let key = cookies::sign_in(&api, &headers);
     blocking(move || {
-        let (books, site) = (api.registry.lock(), api.site.read());
-        let sandbox =
-            books.hosting.anonymous.last().cloned().flatten().filter(|name| books.hosted(name).is_ok());
+        let registry = api.registry.read();
+        let site = api.site.read();
+        let sandbox = registry
+            .hosting()
+            .anonymous
+            .last()
+            .cloned()
+            .flatten()
+            .filter(|name| registry.brokers().contains(name));
         let listeners =
             site.listeners.iter().filter(|listener| sandbox.is_some() && listener.anonymous == sandbox);
-        let rules = &books.hosting.accounts;
-        Ok(Json(Entrance {
-            account: key.and_then(|key| AccountView::of_holder(&books, &key).ok()),
+        let rules = &registry.hosting().accounts;
+        Ok(Json(SignInOptions {
+            account: key.and_then(|key| AccountView::of_holder(&registry, &key).ok()),
             sign_up: rules.sign_up,
             needs_invite_code: rules.sign_up && rules.invite_code.is_some(),
             sandbox_listeners: listeners.cloned().collect(),
@@ -94,20 +101,21 @@ async fn show_entrance(State(api): State<Arc<Api>>, headers: HeaderMap) -> Answe
 #[utoipa::path(post, path = "/api/v1/sign-in", request_body = SignIn, responses((status = OK, body = AccountView)))]
 async fn sign_in(
     State(api): State<Arc<Api>>,
-    Address(address): Address,
+    ClientAddress(address): ClientAddress,
     headers: HeaderMap,
     Body(given): Body<SignIn>,
-) -> Answer<(SetCookie, Json<AccountView>)> {
+) -> ApiResult<(SetCookie, Json<AccountView>)> {
     cookies::check_origin(&api, &headers)?;
     let (cookie, view) = match given {
         SignIn { name: None, password: None, link: Some(link) } => {
             blocking(move || {
-                let mut books = api.registry.lock();
-                let Some(key) = api.find_key(link.trim()).filter(|key| matches!(key.purpose, Purpose::Link)) else {
-                    let cure = "this link has been used, replaced or has expired. `weirmq account login-link` makes a new one";
-                    return api.count_failure(address).and(Err(Problem::new(StatusCode::UNAUTHORIZED, cure)));
+                let mut registry = api.registry.write();
+                let Some(key) = api.find_key(link.trim()).filter(|key| matches!(key.purpose, KeyPurpose::Link)) else {
+                    let fix = "this link has been used, replaced or has expired. `weirmq account login-link` makes a new one";
+                    api.count_failure(address)?;
+                    return Err(Problem::new(StatusCode::UNAUTHORIZED, fix));
                 };
-                let_in(&api, &mut books, Address(address), &key.account, true)
+                start_sign_in(&api, &mut registry, address, &key.account, true)
             })
             .await?
         }
@@ -116,12 +124,12 @@ async fn sign_in(
             let name = account_name(&name).map_err(|_| wrong())?;
             let checked = passwords::verify(&api, address, &name, password).await?.ok_or_else(wrong)?;
             blocking(move || {
-                let mut books = api.registry.lock();
+                let mut registry = api.registry.write();
                 // It may have been changed while it was being checked.
-                if !books.account(&name).is_ok_and(|account| account.row.password == Some(checked)) {
+                if !registry.accounts().get(&name).is_ok_and(|account| account.password == Some(checked)) {
                     return Err(wrong());
                 }
-                let_in(&api, &mut books, Address(address), &name, false)
+                start_sign_in(&api, &mut registry, address, &name, false)
             })
             .await?
         }
@@ -132,11 +140,11 @@ async fn sign_in(
 
 /// End the sign-in of this request's cookie
 #[utoipa::path(delete, path = "/api/v1/sign-in", responses((status = NO_CONTENT)))]
-async fn sign_out(State(api): State<Arc<Api>>, headers: HeaderMap) -> Answer<(StatusCode, SetCookie)> {
+async fn sign_out(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiResult<(StatusCode, SetCookie)> {
     let cleared = cookies::clear(&api);
     cookies::check_is_from_portal(&api, &Method::DELETE, &headers)?;
     if let Some(key) = cookies::sign_in(&api, &headers) {
-        blocking(move || Ok(api.registry.lock().revoke_key(&key.account, &key.id)?)).await?;
+        blocking(move || Ok(api.registry.write().revoke_key(&key.account, &key.id)?)).await?;
     }
     Ok((StatusCode::NO_CONTENT, cleared))
 }
@@ -145,34 +153,35 @@ async fn sign_out(State(api): State<Arc<Api>>, headers: HeaderMap) -> Answer<(St
 #[utoipa::path(post, path = "/api/v1/sign-up", request_body = SignUp, responses((status = CREATED, body = SignedUp)))]
 async fn sign_up(
     State(api): State<Arc<Api>>,
-    Address(address): Address,
+    ClientAddress(address): ClientAddress,
     headers: HeaderMap,
     Body(SignUp { name, password, invite_code }): Body<SignUp>,
-) -> Answer<(StatusCode, SetCookie, Json<SignedUp>)> {
+) -> ApiResult<(StatusCode, SetCookie, Json<SignedUp>)> {
     cookies::check_origin(&api, &headers)?;
     let own = Arc::clone(&api);
     let name = blocking(move || {
-        let books = own.registry.lock();
-        check_invitation(&own, &books, Address(address), invite_code.as_deref().unwrap_or_default())?;
+        let registry = own.registry.read();
+        check_invitation(&own, &registry, address, invite_code.as_deref().unwrap_or_default())?;
         let name = account_name(&name)?;
-        Ok(books.check_account_is_new(&name).map(|()| name)?)
+        registry.accounts().check_name_is_free(&name)?;
+        Ok(name)
     });
     let name = name.await?;
-    passwords::check_is_fit_for_account(&password)?;
+    passwords::check_account_password(&password)?;
     api.count_sign_up(address)?;
     let password = passwords::hash(Requester::at(address), password).await?;
     blocking(move || {
-        let mut books = api.registry.lock();
-        let broker = books.sign_up(&name, password)?;
+        let mut registry = api.registry.write();
+        let broker = registry.sign_up(&name, password)?;
         tracing::info!("{address} signed up as {name}");
-        let (cookie, account) = let_in(&api, &mut books, Address(address), &name, false)?;
+        let (cookie, account) = start_sign_in(&api, &mut registry, address, &name, false)?;
         Ok((StatusCode::CREATED, cookie, Json(SignedUp { account, broker })))
     })
     .await
 }
 
-fn check_invitation(api: &Api, books: &Books, Address(address): Address, given: &str) -> Answer<()> {
-    let rules = &books.hosting.accounts;
+fn check_invitation(api: &Api, registry: &RegistryState, address: IpAddr, given: &str) -> ApiResult<()> {
+    let rules = &registry.hosting().accounts;
     if !rules.sign_up {
         return Err(Problem::new(
             StatusCode::FORBIDDEN,
@@ -184,23 +193,23 @@ fn check_invitation(api: &Api, books: &Books, Address(address): Address, given: 
     if !Digest::of(code.as_bytes()).is_of(given.trim().as_bytes()) {
         return Err(Problem::new(StatusCode::FORBIDDEN, "the invite code is wrong").about("invite_code"));
     }
-    api.forgive_guess(address, INVITE_CODE);
+    api.refund_guess(address, INVITE_CODE);
     Ok(())
 }
 
-fn let_in(
+fn start_sign_in(
     api: &Arc<Api>,
-    books: &mut Books,
-    Address(address): Address,
+    registry: &mut RegistryWriter,
+    address: IpAddr,
     account: &str,
     by_link: bool,
-) -> Answer<(SetCookie, AccountView)> {
-    let issued = books.sign_in(account, by_link)?;
-    Caller::new(api, address, Some(&issued.1)).log(if by_link {
+) -> ApiResult<(SetCookie, AccountView)> {
+    let issued = registry.sign_in(account, by_link)?;
+    Caller::new(api, address, Some(&issued.key)).log(if by_link {
         "signed in with a link"
     } else {
         "signed in"
     });
-    let view = AccountView::of_holder(books, &issued.1)?;
+    let view = AccountView::of_holder(registry, &issued.key)?;
     Ok((cookies::set(api, issued), view))
 }

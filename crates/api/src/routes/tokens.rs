@@ -5,15 +5,14 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_registry::Error;
-use weirmq_registry::registry::rows::{KeyRow, Purpose};
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::rows::{KeyPurpose, KeyRow};
+use weirmq_registry::{Error, IssuedKey, Timestamp};
 
 use super::Routes;
 use crate::auth::caller::Caller;
 use crate::http::extract::{Body, Path, Query};
 use crate::http::page::{Page, Paging};
-use crate::http::problem::Answer;
+use crate::http::problem::ApiResult;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_tokens, create_token)).routes(routes!(revoke_token))
@@ -35,9 +34,15 @@ struct TokenView {
 
 impl TokenView {
     fn new(key: &KeyRow) -> Option<Self> {
-        let Purpose::Token { name, broker } = &key.purpose else { return None };
-        let (id, name, broker) = (key.id.clone(), name.clone(), broker.clone());
-        Some(Self { id, name, broker, token: None, created_at: key.created_at, expires_at: key.expires_at })
+        let KeyPurpose::Token { name, broker } = &key.purpose else { return None };
+        Some(Self {
+            id: key.id.clone(),
+            name: name.clone(),
+            broker: broker.clone(),
+            token: None,
+            created_at: key.created_at,
+            expires_at: key.expires_at,
+        })
     }
 }
 
@@ -55,11 +60,11 @@ struct NewToken {
 
 /// List the caller's tokens, oldest first
 #[utoipa::path(get, path = "/api/v1/account/tokens", params(Paging), responses((status = OK, body = Page<TokenView>)))]
-async fn list_tokens(caller: Caller, Query(paging): Query<Paging>) -> Answer<Json<Page<TokenView>>> {
-    caller.require_person("list tokens")?;
-    let listed = caller.with_books(move |books, caller| {
+async fn list_tokens(caller: Caller, Query(paging): Query<Paging>) -> ApiResult<Json<Page<TokenView>>> {
+    caller.forbid_api_token("list tokens")?;
+    let listed = caller.read(move |registry, caller| {
         let mut pager = paging.pager()?;
-        for token in books.account(&caller.account)?.keys.values().filter_map(|key| TokenView::new(key)) {
+        for token in registry.keys().of(caller.account()).filter_map(TokenView::new) {
             pager.offer(token.created_at.seconds(), &token.id.clone(), || token);
         }
         Ok(Json(pager.finish()))
@@ -72,12 +77,13 @@ async fn list_tokens(caller: Caller, Query(paging): Query<Paging>) -> Answer<Jso
 async fn create_token(
     mut caller: Caller,
     Body(new): Body<NewToken>,
-) -> Answer<(StatusCode, Json<TokenView>)> {
-    caller.require_person("make tokens")?;
+) -> ApiResult<(StatusCode, Json<TokenView>)> {
+    caller.forbid_api_token("make tokens")?;
     let expires_at = Timestamp::expiry(new.expires_at, new.expires_in)?;
-    caller.broker.clone_from(&new.broker);
-    let made = caller.with_books(move |books, caller| {
-        let (secret, key) = books.issue_token(&caller.account, new.name, new.broker, expires_at)?;
+    caller.set_broker(new.broker.clone());
+    let made = caller.write(move |registry, caller| {
+        let IssuedKey { secret, key } =
+            registry.issue_token(caller.account(), new.name, new.broker, expires_at)?;
         let view = TokenView::new(&key).expect("it is a token");
         caller.log(format_args!("created the token {:?}", view.name));
         Ok((StatusCode::CREATED, Json(TokenView { token: Some(secret), ..view })))
@@ -87,12 +93,12 @@ async fn create_token(
 
 /// Revoke a token
 #[utoipa::path(delete, path = "/api/v1/account/tokens/{id}", responses((status = NO_CONTENT)))]
-async fn revoke_token(caller: Caller, Path(id): Path<String>) -> Answer<StatusCode> {
-    caller.require_person("revoke tokens")?;
-    let revoked = caller.with_books(move |books, caller| {
-        let key = books.account(&caller.account)?.keys.get(&id);
-        let token = key.and_then(|key| TokenView::new(key)).ok_or(Error::NotFound("token"))?;
-        books.revoke_key(&caller.account, &id)?;
+async fn revoke_token(caller: Caller, Path(id): Path<String>) -> ApiResult<StatusCode> {
+    caller.forbid_api_token("revoke tokens")?;
+    let revoked = caller.write(move |registry, caller| {
+        let key = registry.keys().of(caller.account()).find(|key| key.id == id);
+        let token = key.and_then(TokenView::new).ok_or(Error::NotFound("token"))?;
+        registry.revoke_key(caller.account(), &id)?;
         caller.log(format_args!("revoked the token {:?}", token.name));
         Ok(StatusCode::NO_CONTENT)
     });

@@ -11,17 +11,17 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_engine::{MAX_WATCHERS, TraceEvent, TraceKind, Watcher};
-use weirmq_registry::timestamp::Timestamp;
+use weirmq_registry::Timestamp;
 
 use super::{Routes, messages};
 use crate::auth::caller::Caller;
 use crate::http::extract::{Path, Query};
-use crate::http::problem::{Answer, Problem};
+use crate::http::problem::{ApiResult, Problem};
 
 /// With the watcher's buffer, this caps a trace at about 10,000 events a second.
-const GATHER: Duration = Duration::from_millis(100);
+const BATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// Proxies close a stream that is silent for long.
-const HEARTBEAT: Duration = Duration::from_secs(15);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(trace))
@@ -29,7 +29,7 @@ pub fn routes() -> Routes {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Focus {
+struct TraceFilter {
     /// Only what is about this client id.
     client: Option<String>,
     /// Only what is about a topic that this filter matches.
@@ -51,44 +51,52 @@ struct TraceLine {
 }
 
 /// Closes the watcher when the request ends, however that is.
-struct Running {
+struct TraceStream {
     caller: Caller,
     watcher: Arc<Watcher>,
     has_started: bool,
 }
 
-impl Drop for Running {
+impl Drop for TraceStream {
     fn drop(&mut self) {
         self.watcher.close();
     }
 }
 
-impl Running {
+impl TraceStream {
     /// `None` once the broker has been deleted, the caller's key has ended, or the server stops.
     async fn next_lines(&mut self) -> Option<Vec<TraceLine>> {
-        if !std::mem::replace(&mut self.has_started, true) {
+        if !self.has_started {
+            self.has_started = true;
             return Some(vec![TraceLine::about_itself("started", String::new())]);
         }
         let silent_since = Instant::now();
         loop {
-            tokio::time::sleep(GATHER).await;
-            self.caller.is_current().then_some(())?;
-            let is_last = Arc::strong_count(&self.watcher) == 1;
-            let ((events, skipped), now, wall) =
-                (self.watcher.take(), self.caller.api.now(), Timestamp::now());
+            tokio::time::sleep(BATCH_INTERVAL).await;
+            if !self.caller.is_current() {
+                return None;
+            }
+            // The shards drop the watcher when they end. This is read first, so that no event can follow unseen.
+            let has_ended = Arc::strong_count(&self.watcher) == 1;
+            let (events, skipped) = self.watcher.take();
+            let now = self.caller.api().now();
+            let wall = Timestamp::now();
             let mut lines = Vec::from_iter(
                 events.into_iter().map(|event| TraceLine::new(wall.earlier(now.until(event.at)), event)),
             );
-            let too_many =
-                || format!("{skipped} events came faster than they could be shown; narrow the trace");
-            lines.extend((skipped > 0).then(|| TraceLine::about_itself("skipped", too_many())));
-            match lines.is_empty() {
-                false => return Some(lines),
-                true if is_last => return None,
-                true if silent_since.elapsed() >= HEARTBEAT => {
-                    return Some(vec![TraceLine::about_itself("heartbeat", String::new())]);
-                }
-                true => {}
+            if skipped > 0 {
+                let message =
+                    format!("{skipped} events came faster than they could be shown; narrow the trace");
+                lines.push(TraceLine::about_itself("skipped", message));
+            }
+            if !lines.is_empty() {
+                return Some(lines);
+            }
+            if has_ended {
+                return None;
+            }
+            if silent_since.elapsed() >= HEARTBEAT_INTERVAL {
+                return Some(vec![TraceLine::about_itself("heartbeat", String::new())]);
             }
         }
     }
@@ -117,18 +125,18 @@ impl TraceLine {
 /// Watch packets and messages
 ///
 /// The answer is one line of JSON for each event, until the caller hangs up. It holds no payload or password.
-#[utoipa::path(get, path = "/api/v1/brokers/{broker}/trace", params(Focus), responses((status = OK, body = TraceLine, content_type = "application/x-ndjson")))]
+#[utoipa::path(get, path = "/api/v1/brokers/{broker}/trace", params(TraceFilter), responses((status = OK, body = TraceLine, content_type = "application/x-ndjson")))]
 async fn trace(
     caller: Caller,
     Path(broker): Path<String>,
-    Query(focus): Query<Focus>,
-) -> Answer<impl IntoResponse> {
+    Query(params): Query<TraceFilter>,
+) -> ApiResult<impl IntoResponse> {
     let shards = caller.shards(&broker).await?;
-    let filter = focus.topic.as_deref().map(|text| messages::parse("topic", text)).transpose()?;
+    let filter = params.topic.as_deref().map(|text| messages::parse_filter("topic", text)).transpose()?;
     caller.log(format_args!("began a trace of the broker {broker}"));
-    let running = Running { caller, watcher: Watcher::new(focus.client, filter), has_started: false };
+    let stream = TraceStream { caller, watcher: Watcher::new(params.client, filter), has_started: false };
     for worker in shards.workers() {
-        let watcher = Arc::clone(&running.watcher);
+        let watcher = Arc::clone(&stream.watcher);
         if shards.ask(worker, |shard, now| shard.admin(now).watch(watcher)).await?.is_err() {
             return Err(Problem::new(
                 StatusCode::TOO_MANY_REQUESTS,
@@ -136,13 +144,13 @@ async fn trace(
             ));
         }
     }
-    let chunks = futures_util::stream::unfold(running, async |mut running| {
-        let lines = running.next_lines().await?;
+    let chunks = futures_util::stream::unfold(stream, async |mut stream| {
+        let lines = stream.next_lines().await?;
         let text: String = lines
             .iter()
             .map(|line| serde_json::to_string(line).expect("this type always encodes") + "\n")
             .collect();
-        Some((Ok::<_, Infallible>(text), running))
+        Some((Ok::<_, Infallible>(text), stream))
     });
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)))
 }

@@ -19,15 +19,16 @@ pub(super) struct Attempt {
     username_hash: u64,
 }
 
-pub(super) struct Failures {
-    guard: Arc<AddressLimiter>,
+pub(super) struct FailedLogins {
+    limiter: Arc<AddressLimiter>,
     hasher: RandomState,
+    /// By address and hash of a username, or by address alone.
     rates: Mutex<KeyedRates<(IpAddr, Option<u64>)>>,
 }
 
-impl Failures {
-    pub fn new(guard: Arc<AddressLimiter>) -> Self {
-        Self { guard, hasher: RandomState::new(), rates: Mutex::default() }
+impl FailedLogins {
+    pub fn new(limiter: Arc<AddressLimiter>) -> Self {
+        Self { limiter, hasher: RandomState::new(), rates: Mutex::default() }
     }
 
     pub fn attempt(&self, address: IpAddr, username: &str) -> Attempt {
@@ -36,7 +37,8 @@ impl Failures {
 
     /// Refuses an address that has failed too often, and has done so with this username.
     pub fn check_lock(&self, attempt: Attempt, now: Time) -> Result<(), Refusal> {
-        let (limit, key) = (self.limit(), address_key(attempt.address));
+        let limit = self.limit();
+        let key = address_key(attempt.address);
         let pair = (key, Some(attempt.username_hash));
         let rates = self.rates.lock();
         let is_locked = rates.is_spent(&pair, limit, now)
@@ -68,11 +70,11 @@ impl Failures {
     }
 
     fn limit(&self) -> u64 {
-        self.guard.limits().failed_logins_per_minute
+        self.limiter.limits().failed_logins_per_minute
     }
 
     fn too_many(&self, address: IpAddr, now: Time) -> Refusal {
-        self.guard.warn(address, "failed_logins_per_minute", now);
+        self.limiter.warn(address, "failed_logins_per_minute", now);
         Refusal::TooManyFailedLogins(self.limit())
     }
 }

@@ -6,18 +6,18 @@ use std::hash::Hash;
 use hashbrown::HashMap;
 
 /// A queue for each key. They are served in turn, one item each.
-pub(super) struct Turns<K, Q> {
+pub(super) struct RoundRobin<K, Q> {
     queues: HashMap<K, Q>,
     order: VecDeque<K>,
 }
 
-impl<K, Q> Default for Turns<K, Q> {
+impl<K, Q> Default for RoundRobin<K, Q> {
     fn default() -> Self {
         Self { queues: HashMap::new(), order: VecDeque::new() }
     }
 }
 
-impl<K: Copy + Eq + Hash, Q: Default> Turns<K, Q> {
+impl<K: Copy + Eq + Hash, Q: Default> RoundRobin<K, Q> {
     /// The caller must leave an item in it.
     pub fn queue(&mut self, key: K) -> &mut Q {
         self.queues.entry(key).or_insert_with(|| {

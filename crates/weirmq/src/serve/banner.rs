@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 
 use anyhow::Result;
-use weirmq_registry::{DEFAULT_BROKER, Issued, OPERATOR};
+use weirmq_registry::{DEFAULT_BROKER, IssuedCredential, OPERATOR};
 
 use super::running::Running;
 use super::sockets::web_urls;
@@ -15,16 +15,19 @@ use crate::welcome::Welcome;
 /// Each link replaces the last, so of a cluster's nodes only the coordinator makes one.
 pub fn announce(running: &Running) -> Result<()> {
     let Running { settings, api, .. } = running;
-    let is_first = api.peers.as_ref().is_none_or(|peers| peers.view().is_coordinator());
-    let first = if settings.lan && is_first { api.registry.first_credential()? } else { None };
-    say(banner(running, first, if is_first { api.registry.first_link()? } else { None }));
+    let may_issue = api.cluster_status().is_none_or(|status| status.is_coordinator());
+    let credential = if settings.lan && may_issue { api.registry.issue_first_credential()? } else { None };
+    let link = if may_issue { api.registry.issue_first_link()? } else { None };
+    say(banner(running, credential, link));
     Ok(())
 }
 
 /// `link` is the secret with which an operator who has no password signs in.
-fn banner(running: &Running, first: Option<Issued>, link: Option<String>) -> String {
+fn banner(running: &Running, first: Option<IssuedCredential>, link: Option<String>) -> String {
     let Running { settings, certificates, api, http, .. } = running;
-    let (version, workers, site) = (env!("CARGO_PKG_VERSION"), settings.workers, api.site.read());
+    let version = env!("CARGO_PKG_VERSION");
+    let workers = settings.workers;
+    let site = api.site.read();
     let plural = if workers == 1 { "" } else { "s" };
     let mut lines = vec![format!(
         "WeirMQ {version} with {workers} worker{plural}, data in {}",
@@ -33,7 +36,9 @@ fn banner(running: &Running, first: Option<Issued>, link: Option<String>) -> Str
     for listener in &site.listeners {
         let access = match listener.anonymous.as_deref() {
             Some(DEFAULT_BROKER) => "admits anonymous clients".into(),
-            Some(name) if api.registry.has_broker(name) => format!("admits anonymous clients to {name}"),
+            Some(name) if api.registry.auth_index().broker(name).is_some() => {
+                format!("admits anonymous clients to {name}")
+            }
             Some(name) => format!("refuses anonymous clients until there is a broker {name}"),
             None if settings.lan => "needs a credential (see weirmq credential create)".into(),
             None => "needs a credential (see weirmq credential create, or --allow-anonymous)".into(),
@@ -47,12 +52,12 @@ fn banner(running: &Running, first: Option<Issued>, link: Option<String>) -> Str
             .iter()
             .map(|url| format!("  {url:<28} is the portal, and the HTTP API, whose token is in {token}")),
     );
-    lines.extend(
-        certificates.authority_file().map(|path| format!("TLS clients should trust {}", path.display())),
-    );
-    lines.extend(api.peers.as_ref().map(|peers| {
-        format!("This is the node {} of a cluster; see `weirmq cluster status`", peers.view().name)
-    }));
+    if let Some(path) = certificates.ca_file() {
+        lines.push(format!("TLS clients should trust {}", path.display()));
+    }
+    if let Some(status) = api.cluster_status() {
+        lines.push(format!("This is the node {} of a cluster; see `weirmq cluster status`", status.name));
+    }
     lines.push(match link {
         Some(secret) => format!(
             "\nSign in to the portal with this link, which works once:\n  {}\n",
@@ -62,16 +67,15 @@ fn banner(running: &Running, first: Option<Issued>, link: Option<String>) -> Str
             format!("Sign in to the portal as {OPERATOR}, or get a link with `weirmq account login-link`")
         }
     });
-    if let Some(Issued { username, password, client_id }) = first {
-        let (listeners, ca_file) = (site.listeners.clone(), site.ca_file.clone());
+    if let Some(IssuedCredential { username, password, client_id }) = first {
         let welcome = Welcome {
             username,
             password,
             client_id,
             has_certificate: false,
             topic: "hello".into(),
-            listeners,
-            ca_file,
+            listeners: site.listeners.clone(),
+            ca_file: site.ca_file.clone(),
         };
         lines.push(format!("\nHere is a credential for your first device.\n{welcome}\n"));
     }

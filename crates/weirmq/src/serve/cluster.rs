@@ -2,24 +2,20 @@
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use weirmq_cluster::{Cluster, Identity, Node, Parts, Secrets};
-use weirmq_engine::Clock;
-use weirmq_net::{LINK_NAME, LinkKeys, ServerBuilder};
+use weirmq_cluster::{Cluster, Node, NodeIdentity, NodeParts, Secrets};
+use weirmq_net::{LINK_NAME, ServerBuilder};
 
 use super::ca;
-use super::sockets::{Sockets, explain};
-use super::unready::Waiting;
+use super::sockets::{Sockets, bind_error};
+use super::unready::UnreadyServer;
 use crate::config::{ClusterSettings, Settings};
 use crate::files::{self, TOKEN_FILE};
 use crate::machine::host_name;
@@ -31,16 +27,16 @@ const QUIET_TIME: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// A node that knows its cluster, and is yet to start.
-pub struct Joined {
+pub struct JoinedNode {
     pub node: Node,
-    pub clock: Clock,
+    /// The port on which the other nodes reach it.
     pub link: TcpListener,
-    pub keys: LinkKeys,
 }
 
 /// Refuses a data directory of the other kind, whose data would seem to have gone.
 pub fn check_data_dir(settings: &Settings) -> Result<()> {
-    let (has, folder) = (|name| settings.data_dir.join(name).exists(), settings.data_dir.display());
+    let has = |name| settings.data_dir.join(name).exists();
+    let folder = settings.data_dir.display();
     match settings.cluster {
         Some(_) => ensure!(
             !has("log"),
@@ -61,15 +57,15 @@ pub async fn join(
     own: &ClusterSettings,
     sockets: &Sockets,
     workers: &ServerBuilder,
-) -> Result<Joined> {
+) -> Result<JoinedNode> {
     let (why, unready) = watch::channel("this node is joining its cluster".to_owned());
     let mut joining = pin!(keep_trying(settings, own, sockets, workers, why));
     if let Ok(outcome) = timeout(QUIET_TIME, &mut joining).await {
         return outcome;
     }
-    let waiting = Waiting::start(settings, sockets, unready)?;
+    let unready_server = UnreadyServer::start(settings, sockets, unready)?;
     let outcome = joining.await;
-    waiting.stop().await;
+    unready_server.stop().await;
     outcome
 }
 
@@ -79,9 +75,10 @@ async fn keep_trying(
     sockets: &Sockets,
     workers: &ServerBuilder,
     why: watch::Sender<String>,
-) -> Result<Joined> {
-    let (access, proposal, folder) =
-        (own.access()?, secrets(&settings.data_dir)?, settings.data_dir.join(FOLDER));
+) -> Result<JoinedNode> {
+    let access = own.access()?;
+    let proposal = secrets(&settings.data_dir)?;
+    let folder = settings.data_dir.join(FOLDER);
     let monitors = own.monitors(settings.store.durability)?;
     if folder.exists() {
         fs::remove_dir_all(&folder).with_context(|| format!("cannot empty {}", folder.display()))?;
@@ -91,7 +88,7 @@ async fn keep_trying(
             weirmq_cluster::Error::SyncUnverified(_) => error.to_string(),
             _ => format!("this node is waiting for a quorum of the NATS servers. {error}"),
         };
-        ensure!(error.may_pass(), error);
+        ensure!(error.is_transient(), error);
         if why.send_replace(text.clone()) != text {
             tracing::warn!("{text}");
         }
@@ -99,7 +96,7 @@ async fn keep_trying(
         Ok(())
     };
     loop {
-        let cluster = match Cluster::enter(access.clone(), monitors.clone(), proposal.clone()).await {
+        let cluster = match Cluster::connect(access.clone(), monitors.clone(), proposal.clone()).await {
             Ok(cluster) => cluster,
             Err(error) => {
                 pause(error).await?;
@@ -109,38 +106,32 @@ async fn keep_trying(
         let (link, address) = open_link(own)?;
         let name =
             own.node_name.clone().unwrap_or(format!("{}:{}", host_name(), sockets.http.local_addr()?.port()));
-        let identity = Identity { name, address, lock: lock_name(&settings.data_dir, address)? };
-        let (charter, host) = (cluster.charter.clone(), Arc::clone(workers.host()));
-        let clock = Clock::new(Instant::now(), charter.time_at(weirmq_store::wall_clock()));
-        host.resume_after(0, weirmq_store::Stamp::now(clock).time);
-        let parts = Parts {
-            host,
-            remote: workers.remote(),
-            clock,
+        let identity = NodeIdentity::new(name, address, &settings.data_dir)?;
+        let parts = NodeParts {
+            partition: Arc::clone(workers.host()),
+            workers: workers.remote(),
             hosting: settings.hosting.clone(),
             folder: folder.clone(),
         };
         match tokio::task::spawn_blocking(|| Node::new(cluster, identity, parts)).await? {
             Ok(node) => {
-                return Ok(Joined {
-                    node,
-                    clock,
-                    link,
-                    keys: install(&settings.data_dir, &charter.secrets)?,
-                });
+                install(&settings.data_dir, node.secrets())?;
+                return Ok(JoinedNode { node, link });
             }
             Err(error) => pause(error).await?,
         }
     }
 }
 
-/// What a new cluster would be founded with: the token and authority in a data directory, or else new ones.
+/// What a new cluster would be created with: the token and CA in a data directory, or else new ones.
 pub fn secrets(data_dir: &Path) -> Result<Secrets> {
     let [file, key_file] = ca::files(data_dir);
-    let [ca_certificate, ca_key] = match file.exists() {
-        true => ca::Authority::open(data_dir)
-            .and_then(|_| Ok([fs::read_to_string(file)?, fs::read_to_string(key_file)?]))?,
-        false => ca::generate()?,
+    let [ca_certificate, ca_key] = if file.exists() {
+        // Opening it checks that it is sound.
+        ca::LocalCa::open(data_dir)?;
+        [fs::read_to_string(file)?, fs::read_to_string(key_file)?]
+    } else {
+        ca::generate()?
     };
     let token = data_dir.join(TOKEN_FILE).exists().then(|| files::read_token(data_dir)).transpose()?;
     let link = rcgen::generate_simple_self_signed([LINK_NAME.to_owned()])?;
@@ -153,12 +144,10 @@ pub fn secrets(data_dir: &Path) -> Result<Secrets> {
     })
 }
 
-/// Puts the cluster's token and authority where a single server has its own.
-fn install(data_dir: &Path, secrets: &Secrets) -> Result<LinkKeys> {
+/// Puts the cluster's token and CA where a single server has its own.
+fn install(data_dir: &Path, secrets: &Secrets) -> Result<()> {
     files::write_whole(&data_dir.join(TOKEN_FILE), &format!("{}\n", secrets.operator_token), 0o600)?;
-    ca::install(data_dir, &secrets.ca_certificate, &secrets.ca_key)?;
-    let certificate = CertificateDer::from_pem_slice(secrets.link_certificate.as_bytes())?;
-    Ok(LinkKeys::new(certificate, PrivateKeyDer::from_pem_slice(secrets.link_key.as_bytes())?)?)
+    ca::install(data_dir, &secrets.ca_certificate, &secrets.ca_key)
 }
 
 /// The port for other nodes, and the address at which they find it.
@@ -169,7 +158,7 @@ fn open_link(own: &ClusterSettings) -> Result<(TcpListener, SocketAddr)> {
     };
     let wanted = own.listen.map_or_else(|| toward_nats().map(|ip| SocketAddr::new(ip, 0)), Ok)?;
     let socket = weirmq_net::bind(wanted, true)
-        .map_err(|error| explain(&error, &wanted.to_string(), "--cluster-listen"))?;
+        .map_err(|error| bind_error(&error, &wanted.to_string(), "--cluster-listen"))?;
     let bound = socket.local_addr()?;
     let address = match own.advertise {
         Some(address) if address.port() == 0 => SocketAddr::new(address.ip(), bound.port()),
@@ -178,12 +167,4 @@ fn open_link(own: &ClusterSettings) -> Result<(TcpListener, SocketAddr)> {
         None => bound,
     };
     Ok((socket, address))
-}
-
-/// Names the lock on a data directory, which one process holds at a time. A copy of the directory has another.
-fn lock_name(data_dir: &Path, address: SocketAddr) -> Result<String> {
-    let lock = fs::metadata(data_dir.join("lock"))?;
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .unwrap_or_else(|_| weirmq_registry::random_secret());
-    Ok(format!("{}/{}/{}/{}", address.ip(), boot.trim(), lock.dev(), lock.ino()))
 }

@@ -35,12 +35,12 @@ pub fn init(level: LogLevel, format: LogFormat) {
     };
     tracing_subscriber::registry()
         .with(lines)
-        .with(Limiter { origin: Instant::now(), rates: Mutex::default() })
+        .with(LogLimiter { origin: Instant::now(), rates: Mutex::default() })
         .with(levels)
         .init();
 }
 
-/// Runs until it is dropped.
+/// Logs how many lines have been left out, until it is dropped.
 pub async fn report_omissions() {
     loop {
         tokio::time::sleep(REPORT_INTERVAL).await;
@@ -53,17 +53,20 @@ pub async fn report_omissions() {
 }
 
 /// One kind of line cannot drown out another, and the operator's actions are never left out.
-struct Limiter {
+struct LogLimiter {
     origin: Instant,
     rates: Mutex<KeyedRates<Identifier>>,
 }
 
-impl<S: Subscriber> Layer<S> for Limiter {
+impl<S: Subscriber> Layer<S> for LogLimiter {
     fn event_enabled(&self, event: &Event, _: Context<S>) -> bool {
-        let (kind, now) = (event.metadata(), Time(0) + self.origin.elapsed());
+        let kind = event.metadata();
+        let now = Time(0) + self.origin.elapsed();
         let is_within = kind.target() == ACTION_LOG
             || self.rates.lock().book(kind.callsite(), LINES_PER_MINUTE, now, now).is_some();
-        LEFT_OUT.fetch_add((!is_within).into(), Ordering::Relaxed);
+        if !is_within {
+            LEFT_OUT.fetch_add(1, Ordering::Relaxed);
+        }
         is_within
     }
 }

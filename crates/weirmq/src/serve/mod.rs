@@ -20,16 +20,17 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
-use weirmq_api::{self as http, Api, Token, backup};
+use weirmq_api::{Api, OperatorToken, backup};
+use weirmq_cluster::Peers;
 use weirmq_net::{AddressLimiter, ClientCas, Listener, Server, ServerBuilder, ServerCertificate};
-use weirmq_registry::Admission;
+use weirmq_registry::Authenticator;
 use weirmq_store::{DataDir, Reserve};
 
 use self::certificates::Certificates;
 pub use self::cluster::secrets;
 use self::running::Running;
 use self::sockets::Sockets;
-use self::storage::{Backing, Opened};
+use self::storage::{OpenedStorage, Storage};
 use crate::config::{Flags, Settings};
 use crate::files::{self, TOKEN_FILE, URL_FILE};
 use crate::terminal::say;
@@ -81,22 +82,20 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
 
     let folder = DataDir::lock(&settings.data_dir)?;
-    let Started { mut running, server, mut backing, mut http } = tokio::select! {
+    let Started { mut running, server, mut storage, peers, mut http } = tokio::select! {
         biased;
         started = start(settings, &folder) => started?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
-    let books = tokio::spawn(running::keep_books(Arc::clone(&running.api)));
-    let settling = running.api.peers.as_ref().map(|peers| peers.until(|view| view.has_settled));
-    let (mut settling, mut is_announced) = (
-        pin!(async {
-            if let Some(settling) = settling {
-                settling.await
-            }
-        }),
-        false,
-    );
+    let maintenance = tokio::spawn(running::run_maintenance(Arc::clone(&running.api)));
+    // A node says that it is ready once the cluster has settled, and a single server at once.
+    let mut settling = pin!(async {
+        if let Some(peers) = &peers {
+            peers.until(|status| status.has_settled).await;
+        }
+    });
+    let mut is_announced = false;
     tokio::spawn(logging::report_omissions());
     let mut watch = tokio::time::interval(WATCH_INTERVAL);
     watch.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -109,7 +108,7 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
             },
             _ = terminate.recv() => break Ok(()),
             _ = interrupt.recv() => break Ok(()),
-            outcome = backing.failure() => break outcome,
+            outcome = storage.failure() => break outcome,
             Some(ended) = http.join_next() => break ended?.context("the HTTP interface has stopped"),
             _ = watch.tick() => running.certificates.renew(),
             _ = hangup.recv() => match running.reload(flags) {
@@ -122,18 +121,20 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
     // Commands must not take the token to whatever gets this port next.
     let _ = std::fs::remove_file(running.settings.data_dir.join(URL_FILE));
     // A node goes on answering, as others send it requests until it has left.
-    if running.api.peers.is_none() {
+    if peers.is_none() {
         http.abort_all();
     }
-    books.abort();
-    backing.stop(server, &running.api.registry).await?;
+    maintenance.abort();
+    storage.stop(server, &running.api.registry).await?;
     outcome
 }
 
 struct Started {
     running: Running,
     server: Server,
-    backing: Backing,
+    storage: Storage,
+    /// `None` on a single server.
+    peers: Option<Peers>,
     http: JoinSet<io::Result<()>>,
 }
 
@@ -146,37 +147,41 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     );
     let sockets = Sockets::open(&settings)?;
     let workers = ServerBuilder::new(settings.workers).context("cannot set up the workers")?;
-    let host = Arc::clone(workers.host());
+    let partition = Arc::clone(workers.host());
     let joined = match &settings.cluster {
         Some(own) => Some(cluster::join(&settings, own, &sockets, &workers).await?),
         None => None,
     };
     let certificates = Certificates::load(&settings)?;
-    let Opened { mut backing, registry, stores, clock, shards, link, reserve } = joined
-        .map_or_else(|| Opened::store(folder, &settings, &host), |joined| Ok(Opened::cluster(joined)))?;
-    let token = Token::new(&admin_token(&settings.data_dir)?);
+    let OpenedStorage { mut storage, registry, stores, clock, shards, link, reserve } = match joined {
+        Some(joined) => OpenedStorage::cluster(joined)?,
+        None => OpenedStorage::store(folder, &settings, &partition)?,
+    };
+    let token = OperatorToken::new(&admin_token(&settings.data_dir)?);
     if let Err(error) = write_local_url(&settings.data_dir, &sockets.local_url()?, reserve.as_deref()) {
         tracing::warn!("commands will need --server: {error:#}");
     }
 
-    let (guard, data_dir) = (Arc::<AddressLimiter>::default(), settings.data_dir.clone());
-    let admission = Arc::new(Admission::new(&registry, Arc::clone(&guard)).context("cannot start a thread")?);
-    let (remote, site) = (workers.remote(), Default::default());
+    let limiter = Arc::<AddressLimiter>::default();
+    let authenticator =
+        Authenticator::new(Arc::clone(&registry), Arc::clone(&limiter)).context("cannot start a thread")?;
+    let peers = link.as_ref().map(|(peers, _)| peers.clone());
     let api = Arc::new(Api {
         registry,
-        host,
-        remote,
+        partition,
+        workers: workers.remote(),
         stores,
-        peers: link.as_ref().map(|(peers, _)| peers.clone()),
-        guard,
+        cluster: peers.clone().map(|peers| Arc::new(peers) as _),
+        limiter,
         clock,
         token,
-        data_dir,
-        site,
+        data_dir: settings.data_dir.clone(),
+        site: Default::default(),
         throttles: Default::default(),
         portal: weirmq_portal::file,
     });
-    let (mut listeners, mut ports) = (Vec::new(), Vec::new());
+    let mut listeners = Vec::new();
+    let mut ports = Vec::new();
     for (socket, listener) in sockets.mqtt.into_iter().zip(&settings.listeners) {
         let options = Arc::default();
         ports.push((socket.local_addr()?, Arc::clone(&options)));
@@ -185,19 +190,24 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     let running =
         Running { settings, certificates, api: Arc::clone(&api), http: sockets.http.local_addr()?, ports };
     running.apply();
-    let switchboard = api.peers.clone().map(|peers| Arc::new(peers) as _);
+    let router = peers.clone().map(|peers| Arc::new(peers) as _);
     let server = workers
-        .start(listeners, admission, switchboard, Arc::clone(&api.guard), clock, shards)
+        .start(listeners, Arc::new(authenticator), router, Arc::clone(&api.limiter), clock, shards)
         .context("cannot start the workers")?;
 
-    if let Backing::Cluster(node) = &mut backing {
+    if let Storage::Cluster(node) = &mut storage {
         node.start();
     }
-    let (mut http, tls) = (JoinSet::new(), running.certificates.for_http());
-    http.spawn(http::serve(Arc::clone(&api), sockets.http, tls, weirmq_net::http_connection_limit()));
-    link.map(|(peers, socket)| http.spawn(http::serve_link(Arc::clone(&api), peers, socket)));
-    sockets.local.map(|socket| http.spawn(http::serve(api, socket, None, LOCAL_CONNECTIONS)));
-    Ok(Started { running, server, backing, http })
+    let mut http = JoinSet::new();
+    let tls = running.certificates.for_http();
+    http.spawn(weirmq_api::serve(Arc::clone(&api), sockets.http, tls, weirmq_net::http_connection_limit()));
+    if let Some((peers, socket)) = link {
+        http.spawn(weirmq_cluster::serve_link(Arc::clone(&api), peers, socket));
+    }
+    if let Some(socket) = sockets.local {
+        http.spawn(weirmq_api::serve(api, socket, None, LOCAL_CONNECTIONS));
+    }
+    Ok(Started { running, server, storage, peers, http })
 }
 
 /// It may use the reserve, because the commands that empty a full disk find the server through this file.

@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use parking_lot::RwLock;
-use weirmq_api::cluster::{Peers, View};
+use weirmq_api::cluster::ClusterStatus;
 use weirmq_api::{Api, ListenerView, Site};
 use weirmq_engine::Memory;
 use weirmq_net::ListenerOptions;
-use weirmq_registry::Saving;
+use weirmq_registry::{ExpiredRows, SaveUsage};
 
 use super::certificates::Certificates;
 use super::sockets::{public_urls, web_urls};
@@ -54,8 +54,8 @@ impl Running {
     pub fn apply(&self) {
         let Self { settings, certificates, api, http, ports } = self;
         api.stores.set_max_disk(settings.store.max_disk);
-        api.host.memory.set_budget(settings.max_memory);
-        api.guard.set_limits(settings.address_limits);
+        api.partition.memory.set_budget(settings.max_memory);
+        api.limiter.set_limits(settings.address_limits);
         let mut listeners = Vec::new();
         for (index, (listener, (bound, options))) in settings.listeners.iter().zip(ports).enumerate() {
             let tls = certificates.for_listener(index);
@@ -68,11 +68,11 @@ impl Running {
                 mutual_tls: listener.client_ca.is_some(),
             }));
         }
-        let ca_file = certificates.authority_file().and_then(|path| absolute(path).ok());
+        let ca_file = certificates.ca_file().and_then(|path| absolute(path).ok());
         let site = Site {
             url: web_urls(settings, *http).swap_remove(0),
             listeners,
-            own_listener: ports.len(),
+            websocket_listener: ports.len(),
             ca_certificate: ca_file.as_ref().and_then(|path| std::fs::read_to_string(path).ok()),
             ca_file,
             trusted_proxies: settings.http_trusted_proxies.clone(),
@@ -81,17 +81,22 @@ impl Running {
     }
 }
 
-/// Runs until it is dropped.
-pub async fn keep_books(api: Arc<Api>) {
+/// Ends what has expired, meters usage and reports a shortage of memory, until it is dropped.
+pub async fn run_maintenance(api: Arc<Api>) {
     let mut is_short_of_memory = false;
     for tick in 1.. {
         tokio::time::sleep(TICK).await;
-        is_short_of_memory = report_memory(&api.host.memory, is_short_of_memory);
+        is_short_of_memory = report_memory(&api.partition.memory, is_short_of_memory);
         let registry = Arc::clone(&api.registry);
-        let view = api.peers.as_ref().map(Peers::view);
+        let cluster = api.cluster_status();
         let work = move || {
-            registry.expire(view.as_ref().is_none_or(|view| view.is_coordinator()))?;
-            if tick % TICKS_PER_READING == 0 { registry.meter(saving(tick, view.as_deref())) } else { Ok(()) }
+            let deletes_rows = cluster.as_ref().is_none_or(|status| status.is_coordinator());
+            registry.expire(if deletes_rows { ExpiredRows::Delete } else { ExpiredRows::Keep })?;
+            if tick % TICKS_PER_READING == 0 {
+                registry.record_usage(save_usage_at(tick, cluster.as_deref()))
+            } else {
+                Ok(())
+            }
         };
         if let Ok(Err(error)) = tokio::task::spawn_blocking(work).await {
             tracing::error!("{error}");
@@ -99,7 +104,7 @@ pub async fn keep_books(api: Arc<Api>) {
     }
 }
 
-/// Logs when the memory budget is used up, and when a tenth of it is free again. Returns which holds now.
+/// Logs when the memory budget is used up, and when a tenth of it is free again. Gives whether memory is short now.
 fn report_memory(memory: &Memory, was_short: bool) -> bool {
     let is_short = if was_short { memory.used() > memory.budget() / 10 * 9 } else { memory.is_spent() };
     if is_short && !was_short {
@@ -114,13 +119,13 @@ fn report_memory(memory: &Memory, was_short: bool) -> bool {
     is_short
 }
 
-fn saving(tick: u64, cluster: Option<&View>) -> Saving {
+fn save_usage_at(tick: u64, cluster: Option<&ClusterStatus>) -> SaveUsage {
     match cluster {
-        _ if !tick.is_multiple_of(TICKS_PER_SAVE) => Saving::None,
-        Some(view) if !view.is_in_touch || view.sync_fault.is_some() => Saving::None,
+        _ if !tick.is_multiple_of(TICKS_PER_SAVE) => SaveUsage::No,
+        Some(status) if !status.has_lease || status.sync_fault.is_some() => SaveUsage::No,
         // The other nodes show a broker's usage as it was last saved.
-        Some(_) => Saving::All,
-        None if tick.is_multiple_of(TICKS_PER_FULL_SAVE) => Saving::All,
-        None => Saving::IfNotable,
+        Some(_) => SaveUsage::Yes,
+        None if tick.is_multiple_of(TICKS_PER_FULL_SAVE) => SaveUsage::Yes,
+        None => SaveUsage::IfNotable,
     }
 }

@@ -30,12 +30,13 @@ impl Sockets {
             )
         };
         let mqtt = settings.listeners.iter().zip(&addresses).map(|(listener, &address)| {
-            bind(address)
-                .map_err(|error| explain(&error, &listener.url.to_string(), "--listen or the listener's url"))
+            bind(address).map_err(|error| {
+                bind_error(&error, &listener.url.to_string(), "--listen or the listener's url")
+            })
         });
         let mqtt = mqtt.collect::<Result<_>>()?;
         let http = bind(settings.http).map_err(|error| {
-            explain(&error, &format!("http://{}", settings.http), "--http or http.listen")
+            bind_error(&error, &format!("http://{}", settings.http), "--http or http.listen")
         })?;
         let is_public = settings.http_files.is_some() || !settings.http.ip().is_loopback();
         let local = is_public.then(|| bind((Ipv4Addr::LOCALHOST, 0).into())).transpose()?;
@@ -47,15 +48,15 @@ impl Sockets {
     }
 }
 
-pub fn explain(error: &io::Error, url: &str, setting: &str) -> anyhow::Error {
-    let cure = match error.kind() {
+pub fn bind_error(error: &io::Error, url: &str, setting: &str) -> anyhow::Error {
+    let fix = match error.kind() {
         ErrorKind::AddrInUse => "Stop the program that has this port, or choose another port",
         ErrorKind::PermissionDenied => {
             "A port below 1024 needs CAP_NET_BIND_SERVICE; grant that, or choose a higher port"
         }
         _ => "Choose an address that this machine has",
     };
-    anyhow!("cannot listen on {url}: {error}. {cure} with {setting}")
+    anyhow!("cannot listen on {url}: {error}. {fix} with {setting}")
 }
 
 /// What clients should be told to connect to.

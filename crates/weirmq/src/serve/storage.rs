@@ -6,24 +6,24 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use tokio::sync::oneshot;
-use weirmq_api::cluster::{Peers, Stores};
-use weirmq_cluster::Node;
+use weirmq_api::Stores;
+use weirmq_cluster::{Node, Peers};
 use weirmq_engine::{Clock, Partition, Shard};
 use weirmq_net::Server;
-use weirmq_registry::{Registry, Saving};
+use weirmq_registry::{Metadata, Registry, SaveUsage};
 use weirmq_store::{DataDir, MetadataStore, Reserve, Store, StoreThread};
 
-use super::cluster::Joined;
+use super::cluster::JoinedNode;
 use crate::config::Settings;
 
-pub enum Backing {
+pub enum Storage {
     Store { thread: StoreThread, has_ended: oneshot::Receiver<()> },
     Cluster(Box<Node>),
 }
 
-/// A backing, and what the rest of the server is made from.
-pub struct Opened {
-    pub backing: Backing,
+/// The storage, and what the rest of the server is made from.
+pub struct OpenedStorage {
+    pub storage: Storage,
     pub registry: Arc<Registry>,
     pub stores: Arc<dyn Stores>,
     pub clock: Clock,
@@ -31,27 +31,31 @@ pub struct Opened {
     pub shards: Vec<Vec<Shard>>,
     /// The other nodes, and the port on which they reach this one.
     pub link: Option<(Peers, TcpListener)>,
-    /// A single server has one.
+    /// The disk space that a single server keeps for emergencies.
     pub reserve: Option<Arc<Reserve>>,
 }
 
-impl Opened {
-    pub fn store(folder: &Arc<DataDir>, settings: &Settings, host: &Arc<Partition>) -> Result<Self> {
+impl OpenedStorage {
+    pub fn store(folder: &Arc<DataDir>, settings: &Settings, partition: &Arc<Partition>) -> Result<Self> {
         let origin = Instant::now();
         let (mut store, recovered) =
-            Store::open(Arc::clone(folder) as _, settings.store, host, weirmq_store::wall_clock())?;
-        let (clock, directory) = (Clock::new(origin, recovered.now), MetadataStore::beside(&store)?);
-        let (hosting, now) = (settings.hosting.clone(), clock.at(Instant::now()));
-        let (registry, shards) =
-            Registry::open(directory.into(), host, hosting, &mut store, &recovered, now)?;
+            Store::open(Arc::clone(folder) as _, settings.store, partition, weirmq_store::wall_clock())?;
+        let clock = Clock::new(origin, recovered.now);
+        let metadata = Metadata::single(MetadataStore::beside(&store)?);
+        let hosting = settings.hosting.clone();
+        let now = clock.at(Instant::now());
+        let (registry, shards) = Registry::open(metadata, partition, hosting, &mut store, &recovered, now)?;
         report_recovery(&shards);
         let reserve = Some(Arc::clone(store.reserve()));
         let (ended, has_ended) = oneshot::channel();
-        let thread =
-            StoreThread::spawn(store, clock, || _ = ended.send(())).context("cannot start the store")?;
-        let (registry, stores) = (Arc::new(registry), Arc::new(thread.handle().clone()));
+        let on_end = || {
+            let _ = ended.send(());
+        };
+        let thread = StoreThread::spawn(store, clock, on_end).context("cannot start the store")?;
+        let registry = Arc::new(registry);
+        let stores = Arc::new(thread.handle().clone());
         Ok(Self {
-            backing: Backing::Store { thread, has_ended },
+            storage: Storage::Store { thread, has_ended },
             registry,
             stores,
             clock,
@@ -61,26 +65,27 @@ impl Opened {
         })
     }
 
-    pub fn cluster(Joined { node, clock, link, keys }: Joined) -> Self {
-        let (registry, stores) = (node.registry(), node.stores());
-        let link = Some((Peers::new(node.view(), keys, &registry), link));
-        Self {
-            backing: Backing::Cluster(Box::new(node)),
-            registry,
-            stores,
-            clock,
+    pub fn cluster(JoinedNode { node, link }: JoinedNode) -> Result<Self> {
+        Ok(Self {
+            registry: node.registry(),
+            stores: node.stores(),
+            clock: node.clock(),
             shards: Vec::new(),
-            link,
+            link: Some((node.peers()?, link)),
             reserve: None,
-        }
+            storage: Storage::Cluster(Box::new(node)),
+        })
     }
 }
 
-impl Backing {
+impl Storage {
     /// Ends if the data can no longer be kept. A store gives its reason when it is stopped.
     pub async fn failure(&mut self) -> Result<()> {
         match self {
-            Self::Store { has_ended, .. } => Ok(_ = has_ended.await),
+            Self::Store { has_ended, .. } => {
+                let _ = has_ended.await;
+                Ok(())
+            }
             Self::Cluster(node) => Ok(node.ended().await?),
         }
     }
@@ -92,7 +97,7 @@ impl Backing {
             Self::Store { thread, .. } => {
                 stop_workers().await?;
                 thread.stop()?;
-                if let Err(error) = registry.meter(Saving::All) {
+                if let Err(error) = registry.record_usage(SaveUsage::Yes) {
                     tracing::warn!("the latest usage is lost: {error}");
                 }
                 Ok(())
@@ -109,8 +114,8 @@ impl Backing {
 
 fn report_recovery(shards: &[Vec<Shard>]) {
     let all = || shards.iter().flatten();
-    let (sessions, pending): (usize, u64) =
-        (all().map(Shard::session_count).sum(), all().map(|shard| shard.ledger().pending).sum());
+    let sessions: usize = all().map(Shard::session_count).sum();
+    let pending: u64 = all().map(|shard| shard.ledger().pending).sum();
     let retained: usize = shards.iter().map(|own| own[0].broker().retained_count()).sum();
     if sessions + retained > 0 {
         tracing::info!(sessions, pending, retained, "recovered");

@@ -14,45 +14,51 @@ use weirmq_net::{
 };
 
 use super::ca;
-use super::certificates::{Certificates, is_issued};
+use super::certificates::{Certificates, uses_local_ca};
 use super::sockets::Sockets;
 use crate::config::Settings;
 
-pub struct Waiting {
+pub struct UnreadyServer {
     server: Server,
     http: JoinSet<std::io::Result<()>>,
 }
 
-impl Waiting {
-    /// A listener whose certificate would be from an authority that the node has yet to get stays silent.
+impl UnreadyServer {
+    /// A listener whose certificate would be from a CA that the node has yet to get stays silent.
     pub fn start(settings: &Settings, sockets: &Sockets, why: watch::Receiver<String>) -> Result<Self> {
-        let has_authority = ca::files(&settings.data_dir)[0].exists();
+        let has_ca = ca::files(&settings.data_dir)[0].exists();
         let usable = sockets.mqtt.iter().zip(settings.listeners.iter().cloned());
         let (mqtt, listeners): (Vec<_>, _) =
-            usable.filter(|(_, listener)| has_authority || !is_issued(listener)).unzip();
+            usable.filter(|(_, listener)| has_ca || !uses_local_ca(listener)).unzip();
         let settings = Settings { listeners, ..settings.clone() };
-        let (certificates, mut listeners) = (Certificates::load(&settings)?, Vec::new());
+        let certificates = Certificates::load(&settings)?;
+        let mut listeners = Vec::new();
         for (index, (socket, listener)) in mqtt.into_iter().zip(settings.listeners).enumerate() {
             let options = ListenerOptions {
                 tls: certificates.for_listener(index),
                 trusted_proxies: listener.trusted_proxies,
             };
-            let (websocket, options) =
-                (listener.url.transport.is_websocket(), Arc::new(RwLock::new(options)));
+            let websocket = listener.url.transport.is_websocket();
+            let options = Arc::new(RwLock::new(options));
             listeners.push(Listener { socket: socket.try_clone()?, websocket, options });
         }
         let clock = Clock::new(Instant::now(), Time(weirmq_store::wall_clock()));
         let server = ServerBuilder::new(1)?.start(
             listeners,
-            Arc::new(Closed),
+            Arc::new(RefuseAll),
             None,
             Arc::default(),
             clock,
             Vec::new(),
         )?;
-        let (mut http, socket, most) =
-            (JoinSet::new(), sockets.http.try_clone()?, weirmq_net::http_connection_limit());
-        http.spawn(weirmq_api::serve_unready(why, socket, certificates.for_http(), most));
+        let mut http = JoinSet::new();
+        let socket = sockets.http.try_clone()?;
+        http.spawn(weirmq_api::serve_unready(
+            why,
+            socket,
+            certificates.for_http(),
+            weirmq_net::http_connection_limit(),
+        ));
         Ok(Self { server, http })
     }
 
@@ -62,9 +68,9 @@ impl Waiting {
     }
 }
 
-struct Closed;
+struct RefuseAll;
 
-impl AuthService for Closed {
+impl AuthService for RefuseAll {
     fn admit(&self, _: &AuthRequest) -> Poll<AuthResult> {
         Poll::Ready(Err(Busy::NodeJoining.into()))
     }

@@ -16,50 +16,53 @@ use tokio::time::timeout;
 use weirmq_net::{ConnectionSource, Tunnel, WebRequest};
 
 use crate::Api;
-use crate::auth::{Address, Peer};
-use crate::http::problem::{Answer, Problem};
+use crate::auth::{ClientAddress, PeerAddress};
+use crate::http::problem::{ApiResult, Problem};
 
-/// How long the client has to close its end once the worker has. See the same in the workers' lobby.
-const LINGER_TIME: Duration = Duration::from_secs(2);
+/// How long the client has to close its end once the worker has.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 /// About what carrying one connection takes: a buffer in each direction, those of HTTP, and any of TLS.
-const CARRIER_BYTES: usize = 40 << 10;
+const TUNNEL_BYTES: usize = 40 << 10;
 
 /// A cookie counts for nothing here: the client logs in with its CONNECT, as on any listener.
 pub(crate) async fn open(
     State(api): State<Arc<Api>>,
-    Address(address): Address,
+    ClientAddress(address): ClientAddress,
     mut request: Request,
-) -> Answer<Response> {
-    let Peer(peer) = *request.extensions().get().expect("the listener names the peer");
+) -> ApiResult<Response> {
+    let PeerAddress(peer) = *request.extensions().get().expect("the listener names the peer");
     let upgrade = hyper::upgrade::on(&mut request);
     let web_request = WebRequest::from_headers(request.headers());
     let response = weirmq_net::answer_upgrade(&request.map(drop)).map_err(|why| {
         Problem::new(StatusCode::BAD_REQUEST, format_args!("this path serves MQTT over WebSocket: {why}"))
     })?;
-    let arrival = ConnectionSource {
-        listener: api.site.read().own_listener,
+    let source = ConnectionSource {
+        listener: api.site.read().websocket_listener,
         peer: SocketAddr::new(address, peer.port()),
     };
     let tunnel = api
-        .remote
-        .tunnel(arrival, web_request)
+        .workers
+        .tunnel(source, web_request)
         .map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
     tokio::spawn(async move {
-        if let Err(error) = carry(upgrade, tunnel).await {
-            tracing::debug!(peer = %arrival.peer, "a WebSocket on the HTTP port ended: {error}");
+        if let Err(error) = copy_both_ways(upgrade, tunnel).await {
+            tracing::debug!(peer = %source.peer, "a WebSocket on the HTTP port ended: {error}");
         }
     });
     Ok(response.map(|()| Body::empty()))
 }
 
-async fn carry(upgrade: OnUpgrade, Tunnel { socket, seats: _seats, mut charge }: Tunnel) -> io::Result<()> {
-    charge.set(CARRIER_BYTES);
+async fn copy_both_ways(
+    upgrade: OnUpgrade,
+    Tunnel { socket, seats: _seats, mut charge }: Tunnel,
+) -> io::Result<()> {
+    charge.set(TUNNEL_BYTES);
     let (mut from_client, mut to_client) = io::split(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
     let (mut from_worker, mut to_worker) = UnixStream::from_std(socket)?.into_split();
     // Dropping `to_worker` tells the worker that the input has ended, however that came.
     let mut inward = tokio::spawn(async move { io::copy(&mut from_client, &mut to_worker).await });
     let outcome = io::copy(&mut from_worker, &mut to_client).await;
-    let _ = timeout(LINGER_TIME, async { (to_client.shutdown().await, (&mut inward).await) }).await;
+    let _ = timeout(LINGER_TIMEOUT, async { (to_client.shutdown().await, (&mut inward).await) }).await;
     inward.abort();
     outcome.map(drop)
 }

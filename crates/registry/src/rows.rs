@@ -1,4 +1,4 @@
-//! The rows of the directory. **This is a stored format:** see `docs/durability.md`.
+//! The rows of the metadata store. **This is a stored format:** see `docs/durability.md`.
 
 use std::ops::{ControlFlow, Range};
 
@@ -10,7 +10,7 @@ use weirmq_engine::{Action, BrokerId, CredentialId, Effect};
 use weirmq_store::{MetadataChange, MetadataStore};
 
 use crate::error::{Error, Result};
-use crate::secrets::{Digest, Hashed};
+use crate::secrets::{Digest, HashedPassword};
 use crate::timestamp::Timestamp;
 
 pub const SERVER_KEY: &str = "server";
@@ -46,13 +46,13 @@ pub struct BrokerRow {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AccountRow {
     pub name: String,
-    pub password: Option<Hashed>,
+    pub password: Option<HashedPassword>,
     pub suspended: bool,
     /// This and `plans` overrule `[accounts]` in the configuration.
     pub max_brokers: Option<u32>,
     pub plans: Option<Vec<String>>,
     pub created_at: Timestamp,
-    /// The months so far of brokers that it has deleted. Each new broker carries on from the largest.
+    /// What its deleted brokers had used in their last month. A new broker starts from the largest of this month.
     pub carried: Vec<UsageRow>,
 }
 
@@ -62,14 +62,14 @@ pub struct KeyRow {
     pub account: String,
     pub id: String,
     pub digest: Digest,
-    pub purpose: Purpose,
+    pub purpose: KeyPurpose,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Purpose {
+pub enum KeyPurpose {
     /// It is exchanged, once, for a sign-in.
     Link,
     /// A browser's cookie.
@@ -83,7 +83,7 @@ pub struct CredentialRow {
     pub broker: BrokerId,
     pub id: CredentialId,
     pub username: String,
-    pub password: Option<Hashed>,
+    pub password: Option<HashedPassword>,
     pub certificate: Option<Digest>,
     pub client_id: String,
     pub pinned: bool,
@@ -112,7 +112,7 @@ pub struct RuleRow {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct BanRow {
     pub broker: BrokerId,
-    pub target: Target,
+    pub target: BanTarget,
     pub reason: Option<String>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
@@ -120,7 +120,7 @@ pub struct BanRow {
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Target {
+pub enum BanTarget {
     Address(IpNet),
     ClientId(String),
 }
@@ -150,22 +150,27 @@ pub enum Period {
     Month,
 }
 
+impl ServerRow {
+    pub(crate) fn put(&self) -> MetadataChange {
+        put(SERVER_KEY.into(), self)
+    }
+}
+
 impl BrokerRow {
-    pub fn put(&self) -> MetadataChange {
+    pub(crate) fn put(&self) -> MetadataChange {
         put(prefix(BROKERS, self.id), self)
     }
 }
 
 impl AccountRow {
-    pub fn new(name: &str, password: Option<Hashed>) -> Self {
-        let (name, created_at) = (name.into(), Timestamp::now());
+    pub fn new(name: &str, password: Option<HashedPassword>) -> Self {
         Self {
-            name,
+            name: name.into(),
             password,
             suspended: false,
             max_brokers: None,
             plans: None,
-            created_at,
+            created_at: Timestamp::now(),
             carried: Vec::new(),
         }
     }
@@ -191,8 +196,8 @@ impl BanRow {
     /// Unique within its broker.
     pub fn id(&self) -> String {
         match &self.target {
-            Target::Address(range) => format!("address:{range}"),
-            Target::ClientId(client_id) => format!("client:{client_id}"),
+            BanTarget::Address(range) => format!("address:{range}"),
+            BanTarget::ClientId(client_id) => format!("client:{client_id}"),
         }
     }
 
@@ -220,19 +225,20 @@ pub fn prefix(kind: &str, broker: BrokerId) -> String {
     format!("{kind}{:016x}/", broker.0)
 }
 
-/// The keys that begin with this. What follows it is always ASCII.
-pub fn under(prefix: &str) -> Range<String> {
+/// The range of the keys that begin with `prefix`. The byte after it is always ASCII.
+pub(crate) fn range_under(prefix: &str) -> Range<String> {
     prefix.into()..format!("{prefix}\u{7f}")
 }
 
-pub fn put(key: String, row: &impl Serialize) -> MetadataChange {
+pub(crate) fn put(key: String, row: &impl Serialize) -> MetadataChange {
     MetadataChange::Put(key, serde_json::to_string(row).expect("these types always encode"))
 }
 
 /// All the rows whose keys begin with this.
-pub fn read<T: DeserializeOwned>(directory: &MetadataStore, prefix: &str) -> Result<Vec<T>> {
-    let (keys, mut rows) = (under(prefix), Vec::new());
-    directory.scan(&keys.start..&keys.end, |key, value| {
+pub(crate) fn read<T: DeserializeOwned>(store: &MetadataStore, prefix: &str) -> Result<Vec<T>> {
+    let keys = range_under(prefix);
+    let mut rows = Vec::new();
+    store.scan(&keys.start..&keys.end, |key, value| {
         rows.push(
             serde_json::from_str(value)
                 .map_err(|error| Error::Unreadable { key: key.into(), why: error.to_string() }),

@@ -4,26 +4,27 @@ use std::net::SocketAddr;
 
 use weirmq_engine::{BrokerId, Busy};
 use weirmq_net::NodeId;
-use weirmq_registry::cluster::partition_of;
+use weirmq_registry::partition_of;
 
 #[derive(Clone, PartialEq)]
-pub struct View {
+pub struct ClusterStatus {
+    /// This and `name` are of this node.
     pub me: NodeId,
     pub name: String,
-    /// This node's lease holds. Without it, the rest is out of date.
-    pub is_in_touch: bool,
+    /// This node has lately reached a quorum of the NATS servers. If not, the rest is out of date.
+    pub has_lease: bool,
     /// Why NATS cannot be trusted with what is to be acknowledged, and how to fix that.
     pub sync_fault: Option<String>,
     pub is_leaving: bool,
     /// Since it joined, there has been a moment when every node had its share of partitions, and ran them.
     pub has_settled: bool,
     /// Oldest first.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<NodeStatus>,
     pub partitions: Vec<PartitionStatus>,
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Node {
+pub struct NodeStatus {
     pub id: NodeId,
     pub name: String,
     pub address: SocketAddr,
@@ -46,8 +47,8 @@ pub struct PartitionStatus {
     pub fault: Option<String>,
 }
 
-impl View {
-    pub fn node(&self, id: NodeId) -> Option<&Node> {
+impl ClusterStatus {
+    pub fn node(&self, id: NodeId) -> Option<&NodeStatus> {
         self.nodes.iter().find(|node| node.id == id)
     }
 
@@ -56,27 +57,30 @@ impl View {
     }
 
     /// The node that runs a broker just now.
-    pub fn runner_of(&self, broker: BrokerId) -> Option<&Node> {
+    pub fn node_running(&self, broker: BrokerId) -> Option<&NodeStatus> {
         let partition = self.partition(broker);
         self.node(partition.owner.filter(|_| partition.is_serving)?)
     }
 
-    /// The node that takes requests to change the directory, so that they are made one after another.
-    pub fn coordinator(&self) -> Option<&Node> {
+    /// The node that takes requests to change the registry, so that they are made one after another.
+    pub fn coordinator(&self) -> Option<&NodeStatus> {
         self.nodes.iter().find(|node| !node.is_leaving)
     }
 
     pub fn is_coordinator(&self) -> bool {
-        self.is_in_touch && self.coordinator().is_some_and(|node| node.id == self.me)
+        self.has_lease && self.coordinator().is_some_and(|node| node.id == self.me)
     }
 
     /// Why this node takes no new clients, if it does not.
     pub fn busy(&self) -> Option<Busy> {
-        match self {
-            Self { is_leaving: true, .. } => Some(Busy::NodeLeaving),
-            Self { is_in_touch: false, .. } => Some(Busy::NoQuorum),
-            Self { sync_fault: Some(_), .. } => Some(Busy::SyncUnverified),
-            _ => None,
+        if self.is_leaving {
+            Some(Busy::NodeLeaving)
+        } else if !self.has_lease {
+            Some(Busy::NoQuorum)
+        } else if self.sync_fault.is_some() {
+            Some(Busy::SyncUnverified)
+        } else {
+            None
         }
     }
 }

@@ -1,0 +1,250 @@
+//! What is in force, in memory. Nothing here touches the disk.
+//!
+//! Each part keeps one kind of thing, with its indexes. What spans several parts is in this file.
+
+mod accounts;
+mod auth_index;
+mod bans;
+mod brokers;
+mod credentials;
+mod expiries;
+mod keys;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use weirmq_engine::{Broker, BrokerId, BrokerState, Partition, Plan, Policy};
+use weirmq_store::MetadataChange;
+
+use self::accounts::Accounts;
+pub(crate) use self::auth_index::QuickCheck;
+pub use self::auth_index::{AuthIndex, Credential};
+use self::bans::Bans;
+use self::brokers::Brokers;
+pub use self::brokers::{BrokerEntry, RetiredCounts};
+use self::credentials::Credentials;
+pub(crate) use self::credentials::permissions;
+use self::keys::Keys;
+use crate::error::Result;
+use crate::hosting::Hosting;
+use crate::names::qualify;
+use crate::rows::{AccountRow, BanRow, BrokerRow, CredentialRow, KeyRow, ServerRow, WHOLE_SERVER};
+use crate::timestamp::Timestamp;
+
+pub struct RegistryState {
+    hosting: Hosting,
+    server: ServerRow,
+    accounts: Accounts,
+    keys: Keys,
+    brokers: Brokers,
+    credentials: Credentials,
+    bans: Bans,
+    auth_index: Arc<RwLock<AuthIndex>>,
+}
+
+impl RegistryState {
+    pub(crate) fn new(hosting: Hosting, auth_index: &Arc<RwLock<AuthIndex>>) -> Self {
+        Self {
+            hosting,
+            server: ServerRow::default(),
+            accounts: Accounts::new(),
+            keys: Keys::new(auth_index),
+            brokers: Brokers::new(auth_index),
+            credentials: Credentials::new(auth_index),
+            bans: Bans::default(),
+            auth_index: Arc::clone(auth_index),
+        }
+    }
+
+    pub fn hosting(&self) -> &Hosting {
+        &self.hosting
+    }
+
+    pub fn server(&self) -> &ServerRow {
+        &self.server
+    }
+
+    pub fn accounts(&self) -> &Accounts {
+        &self.accounts
+    }
+
+    pub fn keys(&self) -> &Keys {
+        &self.keys
+    }
+
+    pub fn brokers(&self) -> &Brokers {
+        &self.brokers
+    }
+
+    pub fn credentials(&self) -> &Credentials {
+        &self.credentials
+    }
+
+    pub fn bans(&self) -> &Bans {
+        &self.bans
+    }
+
+    /// The username may be given with or without its `@broker`.
+    pub fn credential(&self, broker: &str, username: &str) -> Result<&Arc<Credential>> {
+        self.credentials.get(self.brokers.get(broker)?.id(), &qualify(username, broker))
+    }
+
+    /// The id under which a broker's bans are kept or, for `None`, those of the whole server.
+    pub fn ban_scope(&self, broker: Option<&str>) -> Result<BrokerId> {
+        broker.map_or(Ok(WHOLE_SERVER), |name| Ok(self.brokers.get(name)?.id()))
+    }
+
+    /// An entry for a new broker, which is not in force until [`Self::add_broker`].
+    pub(crate) fn prepare_broker(&self, row: BrokerRow, partition: &Arc<Partition>) -> BrokerEntry {
+        let (plan, state) = self.plan_and_state(&row);
+        let mut policy = Policy::new(plan);
+        policy.state = state;
+        policy.admits_anonymous = self.hosting.admits_anonymous(&row.name);
+        policy.server_bans = Arc::clone(self.auth_index.read().server_bans());
+        let broker = Broker::new(partition, row.id, policy);
+        let plan_name = self.hosting.plan_name(&row).to_owned();
+        BrokerEntry::new(row, plan_name, state, broker)
+    }
+
+    /// Another node may have put a broker on a plan that this node's configuration lacks.
+    fn plan_and_state(&self, row: &BrokerRow) -> (Plan, BrokerState) {
+        let name = self.hosting.plan_name(row);
+        let Some(plan) = self.hosting.plans.get(name) else {
+            tracing::error!(
+                "the broker {} is suspended whenever this node runs it. Add [plans.{name}] here, and reload",
+                row.name
+            );
+            return (Plan::UNLIMITED, BrokerState::Suspended);
+        };
+        let owner = row.owner.as_ref().and_then(|name| self.accounts.get(name).ok());
+        let is_suspended = row.suspended || owner.is_some_and(|owner| owner.suspended);
+        (plan.clone(), if is_suspended { BrokerState::Suspended } else { BrokerState::Open })
+    }
+}
+
+/// Putting into effect what the metadata store has. Each `set_` takes a row that is new or changed.
+impl RegistryState {
+    pub(crate) fn set_server(&mut self, row: ServerRow) {
+        self.server = row;
+    }
+
+    /// It must have the plan of every broker.
+    pub(crate) fn set_hosting(&mut self, hosting: Hosting) {
+        let old = std::mem::replace(&mut self.hosting, hosting);
+        self.brokers.apply_hosting(&old, &self.hosting);
+        // These were suspended for want of a plan, which the configuration now has.
+        let entries = self.brokers.all().values();
+        let had_no_plan =
+            entries.filter(|entry| entry.is_suspended() && !old.plans.contains_key(entry.plan()));
+        for row in Vec::from_iter(had_no_plan.map(|entry| entry.row().clone())) {
+            self.update_broker(row);
+        }
+        self.route_anonymous();
+    }
+
+    pub(crate) fn set_account(&mut self, row: AccountRow) {
+        self.accounts.insert(row);
+    }
+
+    /// Suspends or resumes an account's brokers, according to its row.
+    pub(crate) fn update_brokers_of(&mut self, account: &str) {
+        for row in Vec::from_iter(self.brokers.owned_by(account).map(|entry| entry.row().clone())) {
+            self.update_broker(row);
+        }
+    }
+
+    /// Its brokers must have been removed.
+    pub(crate) fn remove_account(&mut self, name: &str) {
+        self.keys.remove(name, |_| true);
+        self.accounts.remove(name);
+    }
+
+    pub(crate) fn add_key(&mut self, key: Arc<KeyRow>) {
+        if self.accounts.get(&key.account).is_ok() {
+            self.keys.insert(key);
+        }
+    }
+
+    pub(crate) fn remove_keys(&mut self, account: &str, picks: impl Fn(&KeyRow) -> bool) {
+        self.keys.remove(account, picks);
+    }
+
+    pub(crate) fn add_broker(&mut self, entry: BrokerEntry) {
+        self.brokers.insert(entry);
+        self.route_anonymous();
+    }
+
+    /// Brings an existing broker's policy into line with its row and its owner's.
+    pub(crate) fn update_broker(&mut self, row: BrokerRow) {
+        let (plan, state) = self.plan_and_state(&row);
+        let plan_name = self.hosting.plan_name(&row).to_owned();
+        self.brokers.update(row, plan_name, plan, state);
+    }
+
+    /// Puts `broker` in the place of the one with the same id, which was on another partition.
+    pub(crate) fn replace_broker(&mut self, broker: &Arc<Broker>) {
+        self.brokers.replace(broker);
+        self.credentials.move_to(broker);
+        self.route_anonymous();
+    }
+
+    pub(crate) fn remove_broker(&mut self, id: BrokerId) {
+        self.brokers.remove(id);
+        self.credentials.remove_broker(id);
+        self.bans.remove_broker(id);
+        self.route_anonymous();
+    }
+
+    pub(crate) fn set_credential(&mut self, row: CredentialRow) -> Result<()> {
+        self.credentials.insert(self.brokers.by_id(row.broker)?.broker(), row)
+    }
+
+    pub(crate) fn remove_credential(&mut self, row: &CredentialRow) {
+        self.credentials.remove(row);
+    }
+
+    /// All the rows are of this scope.
+    pub(crate) fn set_bans(&mut self, scope: BrokerId, rows: impl IntoIterator<Item = BanRow>) {
+        for row in rows {
+            self.bans.insert(row);
+        }
+        self.enforce_bans(scope);
+    }
+
+    pub(crate) fn remove_ban(&mut self, scope: BrokerId, id: &str) {
+        self.bans.remove(scope, id);
+        self.enforce_bans(scope);
+    }
+
+    /// Ends what has expired, and gives the changes that delete its rows.
+    pub(crate) fn expire(&mut self, now: Timestamp) -> Vec<MetadataChange> {
+        let mut keys = self.credentials.expire(now);
+        keys.extend(self.keys.expire(now));
+        let bans = self.bans.expire(now);
+        keys.extend(bans.iter().map(BanRow::key));
+        for scope in BTreeSet::from_iter(bans.iter().map(|row| row.broker)) {
+            self.enforce_bans(scope);
+        }
+        keys.into_iter().map(MetadataChange::Delete).collect()
+    }
+
+    fn enforce_bans(&self, scope: BrokerId) {
+        let table = self.bans.table(scope);
+        if scope == WHOLE_SERVER {
+            let table = Arc::new(table);
+            for entry in self.brokers.all().values() {
+                entry.broker().change_policy(|policy| policy.server_bans = Arc::clone(&table));
+            }
+            self.auth_index.write().set_server_bans(table);
+        } else if let Ok(entry) = self.brokers.by_id(scope) {
+            entry.broker().change_policy(|policy| policy.bans = table);
+        }
+    }
+
+    fn route_anonymous(&self) {
+        let find = |name: &Option<String>| Some(Arc::clone(self.brokers.get(name.as_ref()?).ok()?.broker()));
+        let brokers = self.hosting.anonymous.iter().map(find).collect();
+        self.auth_index.write().set_listeners(brokers, &self.hosting.origins);
+    }
+}
