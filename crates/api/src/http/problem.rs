@@ -4,10 +4,9 @@ use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-
 use weirmq_registry::Error;
 
-pub type Answer<T> = Result<T, Problem>;
+pub type ApiResult<T> = Result<T, Problem>;
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Problem {
