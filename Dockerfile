@@ -1,4 +1,4 @@
-# docs/installing.md says how to run it. No test builds it.
+# docs/installing.md says how to run it.
 FROM node:22-bookworm-slim AS node
 
 FROM rust:1.95-bookworm AS build

@@ -11,7 +11,7 @@ use crate::commit_stream::CommitStream;
 use crate::error::{Error, Result};
 use crate::metadata::Record;
 use crate::node::NodeShared;
-use crate::{Access, Cluster, ClusterConfig, RUNTIME, Secrets};
+use crate::{Cluster, ClusterConfig, NatsAccess, RUNTIME, Secrets};
 
 /// About the size of the commits that a restore writes.
 const COMMIT_BYTES: usize = 400 << 10;
@@ -55,7 +55,7 @@ pub(crate) fn merge_logs(shared: &NodeShared) -> Result<Snapshot> {
 }
 
 /// Creates a cluster with all that a single server's data directory holds.
-pub fn restore(data_dir: &Path, access: &Access, secrets: Secrets) -> Result<()> {
+pub fn restore(data_dir: &Path, access: &NatsAccess, secrets: Secrets) -> Result<()> {
     let disk: Arc<dyn Disk> = DataDir::lock(data_dir)?;
     let partition = Partition::new(1, |_, _| {});
     let wall = weirmq_store::wall_clock();

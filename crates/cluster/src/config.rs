@@ -9,7 +9,7 @@ use weirmq_net::LinkKeys;
 use crate::commit_stream::CommitStream;
 use crate::error::{Error, Result};
 use crate::monitor::MonitorSettings;
-use crate::nats::{Access, Nats};
+use crate::nats::{Nats, NatsAccess};
 use crate::sync_check::SyncCheck;
 use crate::{FORMAT_VERSION, RUNTIME};
 
@@ -83,7 +83,7 @@ impl Cluster {
     /// Finds the cluster, or creates it with these secrets. After a transient error, call it again.
     /// Without `monitors`, NATS's sync setting is accepted whatever it is.
     pub async fn connect(
-        access: Access,
+        access: NatsAccess,
         monitors: Option<MonitorSettings>,
         secrets: Secrets,
     ) -> Result<Self> {

@@ -40,7 +40,7 @@ pub use config::{Cluster, ClusterConfig, Secrets};
 pub use error::Error;
 pub use link::{Peers, serve_link};
 pub use monitor::{MonitorSettings, MonitorUrl};
-pub use nats::{Access, NatsUrl};
+pub use nats::{NatsAccess, NatsUrl};
 pub use node::{Node, NodeIdentity, NodeParts};
 
 /// The version of the format that this program writes to NATS. It also reads all earlier ones.

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use crate::error::Result;
-use crate::nats::{Access, NatsUrl};
+use crate::nats::{NatsAccess, NatsUrl};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// All servers answer a request to the system account. After the first, the others get this long.
@@ -92,7 +92,8 @@ impl Monitors {
         let system = if system_urls.is_empty() {
             None
         } else {
-            let access = Access { urls: system_urls, credentials: None, tls: tls.clone(), replicas: None };
+            let access =
+                NatsAccess { urls: system_urls, credentials: None, tls: tls.clone(), replicas: None };
             Some(access.connect().await?.client)
         };
         let tls = tls.map_or_else(tls_without_roots, Arc::unwrap_or_clone);

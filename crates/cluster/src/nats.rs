@@ -67,7 +67,7 @@ impl NatsUrl {
 
 /// How to reach NATS, and as whom.
 #[derive(Clone)]
-pub struct Access {
+pub struct NatsAccess {
     pub urls: Vec<NatsUrl>,
     /// The text of a `.creds` file, or an NKey seed.
     pub credentials: Option<String>,
@@ -83,7 +83,7 @@ pub(crate) struct Nats {
     pub jetstream: Context,
 }
 
-impl Access {
+impl NatsAccess {
     /// Reads the credentials without connecting.
     pub fn check(&self) -> Result<()> {
         self.options().map(drop)

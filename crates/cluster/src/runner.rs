@@ -191,7 +191,7 @@ impl StreamWriter {
 }
 
 impl Replica for StreamWriter {
-    fn next_place(&self) -> u64 {
+    fn next_sequence(&self) -> u64 {
         self.end + 1
     }
 

@@ -305,7 +305,7 @@ impl Supervisor {
             self.status.send_replace(Arc::new(new));
         }
         if before != after {
-            self.shared.workers.keep_relays(&after);
+            self.shared.workers.retain_relays(&after);
         }
     }
 

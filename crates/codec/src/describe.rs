@@ -7,7 +7,7 @@ use crate::{Packet, PacketType, Properties, ReasonCode, RetainHandling, Value};
 pub enum Detail {
     All,
     /// Without binary values and the values of user properties, where applications put secrets.
-    Discreet,
+    Redacted,
 }
 
 /// One line that describes all of a packet except its payload and password.
@@ -76,8 +76,8 @@ pub fn describe(packet: &Packet, detail: Detail) -> String {
     let properties = properties.iter().map(|(property, value)| match value {
         Value::Number(number) => format!("; {property}: {number}"),
         Value::Text(text) => format!("; {property}: {text:?}"),
-        Value::Binary(bytes) if detail == Detail::Discreet => format!("; {property}: {} bytes", bytes.len()),
-        Value::Pair(name, _) if detail == Detail::Discreet => format!("; {property}: {name:?}"),
+        Value::Binary(bytes) if detail == Detail::Redacted => format!("; {property}: {} bytes", bytes.len()),
+        Value::Pair(name, _) if detail == Detail::Redacted => format!("; {property}: {name:?}"),
         Value::Binary(bytes) => format!("; {property}: \"{}\"", bytes.escape_ascii()),
         Value::Pair(name, text) => format!("; {property}: {name:?} = {text:?}"),
     });

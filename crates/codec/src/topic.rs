@@ -97,7 +97,7 @@ impl<'a> Filter<'a> {
     }
 
     /// A filter that is not shared, from text that came from [`Self::pattern`]. It is not checked again.
-    pub fn plain(pattern: &'a str) -> Self {
+    pub fn from_pattern(pattern: &'a str) -> Self {
         Self { pattern, group: None }
     }
 

@@ -7,7 +7,7 @@
 //! into a shard, and bytes and events come out; its documentation gives the calling order.
 //! What must survive a restart goes to the store through the [`journal`].
 //!
-//! Each module imports only those above it in this table. `tests/layers.rs` checks that.
+//! Each module imports only those above it in this table. A test checks that.
 //!
 //! | Module | Contents |
 //! |---|---|

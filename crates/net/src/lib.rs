@@ -6,7 +6,7 @@
 //! each broker that it serves. Other threads reach them through a [`WorkerPool`]. An [`AuthService`] decides
 //! which broker a client joins, and in a cluster a [`ClusterRouter`] says which node runs it.
 //!
-//! Each module imports only those above it in this table. `tests/layers.rs` checks that.
+//! Each module imports only those above it in this table. A test checks that.
 //!
 //! | Module | Contents |
 //! |---|---|

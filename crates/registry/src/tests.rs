@@ -27,7 +27,7 @@ fn open(plan: Plan, metadata: impl FnOnce(MetadataStore) -> Metadata) -> (Regist
     let partition = Partition::new(1, |_, _| {});
     let disk = DataDir::lock(folder.path()).unwrap();
     let (mut store, recovered) = Store::open(disk, Default::default(), &partition, 0).unwrap();
-    let metadata = metadata(MetadataStore::beside(&store).unwrap());
+    let metadata = metadata(MetadataStore::open_with_store(&store).unwrap());
     let (registry, _) =
         Registry::open(metadata, &partition, hosting, &mut store, &recovered, Time(0)).unwrap();
     (registry, store, folder)

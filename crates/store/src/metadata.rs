@@ -47,7 +47,7 @@ impl MetadataStore {
     }
 
     /// Like [`Self::open`], in a store's data directory. The store's reserve lets it delete on a full disk.
-    pub fn beside(store: &Store) -> Result<Self, Error> {
+    pub fn open_with_store(store: &Store) -> Result<Self, Error> {
         let log = store.log();
         let reserve = ReserveAccess {
             share: ReserveShare::new(&log.reserve, 0),

@@ -16,13 +16,13 @@ pub const URL_FILE: &str = "local-url";
 pub fn read_token(data_dir: &Path) -> Result<String> {
     let path = data_dir.join(TOKEN_FILE);
     let text = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    tidy_token(&text)
+    parse_token(&text)
         .with_context(|| format!("{} holds no usable token; delete it to get a new one", path.display()))
 }
 
 /// Strips the white space and byte order mark that an editor may add, and checks that the token can be
 /// sent in an HTTP header.
-pub fn tidy_token(text: &str) -> Result<String> {
+pub fn parse_token(text: &str) -> Result<String> {
     let token = text.trim_start_matches('\u{feff}').trim();
     ensure!(
         !token.is_empty() && token.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()),
@@ -32,11 +32,11 @@ pub fn tidy_token(text: &str) -> Result<String> {
 }
 
 /// Writes a file that is either all there or absent, even after a power cut.
-pub fn write_whole(path: &Path, text: &str, mode: u32) -> Result<()> {
+pub fn write_atomically(path: &Path, text: &str, mode: u32) -> Result<()> {
     write_with(path, mode, |file| Ok(file.write_all(text.as_bytes())?))
 }
 
-/// Like [`write_whole`], with what `fill` writes. A failure leaves nothing behind, but a killed program
+/// Like [`write_atomically`], with what `fill` writes. A failure leaves nothing behind, but a killed program
 /// leaves `PATH.partial`.
 pub fn write_with<T>(
     path: &Path,

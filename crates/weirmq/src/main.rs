@@ -5,13 +5,13 @@ mod allocator;
 mod bench;
 mod client;
 mod config;
+mod credential_summary;
 mod endpoint;
 mod files;
 mod machine;
 mod repair;
 mod serve;
 mod terminal;
-mod welcome;
 
 use std::process::ExitCode;
 
@@ -78,19 +78,19 @@ fn main() -> ExitCode {
         Command::Man { folder } => manual(&folder),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    terminal::note(format_args!("weirmq: {error:#}"));
+    terminal::print_err(format_args!("weirmq: {error:#}"));
     ExitCode::from(if error.is::<CommandLineError>() { 2 } else { 1 })
 }
 
 fn openapi() -> anyhow::Result<()> {
-    terminal::say(weirmq_api::document().to_pretty_json()?);
+    terminal::print_out(weirmq_api::document().to_pretty_json()?);
     Ok(())
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "weirmq", &mut script);
-    terminal::say(String::from_utf8(script)?);
+    terminal::print_out(String::from_utf8(script)?);
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use clap::Args;
 use weirmq_store::{DataDir, Disk, MetadataStore};
 
 use crate::config::{Flags, Settings};
-use crate::terminal::say;
+use crate::terminal::print_out;
 
 #[derive(Args)]
 pub struct RepairArgs {
@@ -27,20 +27,20 @@ pub fn run(args: RepairArgs) -> Result<()> {
     let disk: Arc<dyn Disk> = DataDir::lock(&folder)?;
     let report = weirmq_store::repair(&disk, weirmq_store::wall_clock())?;
     if report.losses.is_empty() {
-        say(format_args!("The log in {} is whole. Nothing was changed.", folder.display()));
+        print_out(format_args!("The log in {} is whole. Nothing was changed.", folder.display()));
         return check_metadata_store(disk);
     }
-    say("Could not be saved:");
+    print_out("Could not be saved:");
     for loss in &report.losses {
-        say(format_args!("  {loss}"));
+        print_out(format_args!("  {loss}"));
     }
-    if report.ownerless_messages > 0 {
-        say(format_args!("  {} messages whose session or group was lost", report.ownerless_messages));
+    if report.orphaned_messages > 0 {
+        print_out(format_args!("  {} messages whose session or group was lost", report.orphaned_messages));
     }
     for path in &report.kept {
-        say(format_args!("The damaged file is kept as {}", path.display()));
+        print_out(format_args!("The damaged file is kept as {}", path.display()));
     }
-    say(format_args!(
+    print_out(format_args!(
         "{} sessions and groups remain, with {} messages. Where the record of a delivery or deletion was \
          lost, that message or session comes back.",
         report.queues, report.messages

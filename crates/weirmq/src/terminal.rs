@@ -18,11 +18,11 @@ pub fn is_control(character: char) -> bool {
 }
 
 /// Prints lines to standard output. Unlike `println!`, it does not panic if the pipe is closed.
-pub fn say(lines: impl Display) {
+pub fn print_out(lines: impl Display) {
     let _ = writeln!(std::io::stdout(), "{lines}");
 }
 
 /// Prints one line to standard error, with control characters escaped.
-pub fn note(line: impl Display) {
+pub fn print_err(line: impl Display) {
     let _ = writeln!(std::io::stderr(), "{}", escaped(&line.to_string()));
 }

@@ -36,7 +36,7 @@ impl Default for Throttles {
             failures: Mutex::default(),
             guesses: Mutex::default(),
             requests: Mutex::default(),
-            sign_ups: Mutex::new(KeyedRates::over(Duration::from_secs(60 * 60))),
+            sign_ups: Mutex::new(KeyedRates::with_period(Duration::from_secs(60 * 60))),
         }
     }
 }
@@ -55,7 +55,7 @@ impl Throttles {
 impl Api {
     pub(crate) fn has_failed_too_often(&self, address: IpAddr) -> bool {
         let limit = self.limiter.limits().failed_logins_per_minute;
-        self.throttles.failures.lock().is_spent(&address_key(address), limit, self.now())
+        self.throttles.failures.lock().is_exhausted(&address_key(address), limit, self.now())
     }
 
     pub(crate) fn count_failure(&self, address: IpAddr) -> ApiResult<()> {

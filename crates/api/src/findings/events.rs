@@ -34,9 +34,10 @@ pub fn describe(event: &HistoryEvent) -> (&'static str, String) {
         HistoryEvent::TakenOver(peers) => {
             ("taken_over", format!("{} took the client id from {}", peers[1], peers[0]))
         }
-        HistoryEvent::SessionExpired(seconds) => {
-            ("session_ended", format!("it was away for its session expiry of {}", describe_expiry(*seconds)))
-        }
+        HistoryEvent::SessionExpired(seconds) => (
+            "session_ended",
+            format!("it was offline for its session expiry of {}", describe_expiry(*seconds)),
+        ),
         HistoryEvent::SessionDiscarded => {
             ("session_ended", "by a clean start, by the client's choice or by an operator".into())
         }

@@ -111,9 +111,15 @@ impl ExplainQuery {
         let queued = client.queued();
         let (outcome, message) = match client.connection(now) {
             None if !qos.is_acknowledged() => {
-                return ExplainOutcome::new(client.client_id, false, filter, "offline", AWAY_AT_QOS_0.into());
+                return ExplainOutcome::new(
+                    client.client_id,
+                    false,
+                    filter,
+                    "offline",
+                    OFFLINE_AT_QOS_0.into(),
+                );
             }
-            None => ("queued", format!("It is away, so the message waits behind {queued}.")),
+            None => ("queued", format!("It is offline, so the message waits behind {queued}.")),
             Some(connection) if connection.is_congested => {
                 ("queued", format!("It is not reading fast enough, so the message waits behind {queued}."))
             }
@@ -141,7 +147,7 @@ impl ExplainQuery {
                 (_, Some(qos)) if self.qos.is_acknowledged() => {
                     self.received(with("queued", "It waits until a member connects.".into()), qos)
                 }
-                _ => with("offline", AWAY_AT_QOS_0.into()),
+                _ => with("offline", OFFLINE_AT_QOS_0.into()),
             }
         })
     }
@@ -162,7 +168,7 @@ impl ExplainOutcome {
     }
 }
 
-const AWAY_AT_QOS_0: &str = "It is away, and QoS 0 is not kept. Both publish and subscribe with QoS 1.";
+const OFFLINE_AT_QOS_0: &str = "It is offline, and QoS 0 is not kept. Both publish and subscribe with QoS 1.";
 
 fn describe_near_miss(difference: &str) -> String {
     format!("Its filter differs from the topic in {difference}.")

@@ -75,7 +75,7 @@ impl RecordContext<'_> {
             HistoryEvent::SessionExpired(seconds) => (
                 "session_expired",
                 format!(
-                    "Its session ended {last}, with its subscriptions, because it was away for longer than its session expiry of {}. \
+                    "Its session ended {last}, with its subscriptions, because it was offline for longer than its session expiry of {}. \
                      Ask for a longer one, up to the plan's max_session_expiry.",
                     span(Duration::from_secs((*seconds).into()))
                 ),
@@ -119,7 +119,7 @@ impl RecordContext<'_> {
                     if sent.is_acknowledged() {
                         "Such messages may arrive twice."
                     } else {
-                        "Such messages are neither repeated nor kept while it is away."
+                        "Such messages are neither repeated nor kept while it is offline."
                     },
                     *published as u8
                 ),
@@ -242,7 +242,7 @@ impl RecordContext<'_> {
             ),
             DropReason::Offline => (
                 "messages_dropped",
-                "at QoS 0, which is not kept while a client is away. Both publish and subscribe with QoS 1",
+                "at QoS 0, which is not kept while a client is offline. Both publish and subscribe with QoS 1",
             ),
             DropReason::NotAuthorized => (
                 "messages_dropped",

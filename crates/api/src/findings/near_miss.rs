@@ -75,7 +75,7 @@ impl RecentTopics {
                         return None;
                     }
                 } else if latest.is_none_or(|latest| latest.at < topic.at)
-                    && Filter::plain(&normalized).matches(name.as_bytes())
+                    && Filter::from_pattern(&normalized).matches(name.as_bytes())
                 {
                     latest = Some(topic);
                 }
@@ -119,7 +119,7 @@ pub fn difference(filter: Filter, name: &str) -> Option<&'static str> {
         ([true, true, true], "case, spaces and a slash at the start or end"),
     ];
     let matches = |ignored| {
-        Filter::plain(&normalize_by(filter.pattern(), ignored))
+        Filter::from_pattern(&normalize_by(filter.pattern(), ignored))
             .matches(normalize_by(name, ignored).as_bytes())
     };
     let is_near = !filter.matches(name.as_bytes()) && matches([true; 3]);

@@ -64,7 +64,7 @@ struct Client {
     storage: u64,
     /// The seconds for which its session outlives a connection; `null` is for ever.
     session_expiry: Option<u32>,
-    /// The seconds that its session has left, while it is away.
+    /// The seconds that its session has left, while it is offline.
     expires_in: Option<u64>,
     subscription_count: usize,
     /// By reason.

@@ -54,7 +54,7 @@ pub(crate) async fn open(
 
 async fn copy_both_ways(
     upgrade: OnUpgrade,
-    Tunnel { socket, seats: _seats, mut charge }: Tunnel,
+    Tunnel { socket, permits: _seats, mut charge }: Tunnel,
 ) -> io::Result<()> {
     charge.set(TUNNEL_BYTES);
     let (mut from_client, mut to_client) = io::split(TokioIo::new(upgrade.await.map_err(io::Error::other)?));

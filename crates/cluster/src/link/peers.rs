@@ -172,13 +172,13 @@ impl ClusterRouter for Peers {
         node.map(|node| (node.id, node.address)).ok_or(Busy::BrokerMoving.into())
     }
 
-    fn receive(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal> {
+    fn broker_for_relayed(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal> {
         // Whichever node is behind, 0x86 would make a device give up on a password that may be right.
         let known = self.broker(broker).filter(|broker| broker.has_credential(credential));
         known.ok_or(Busy::CredentialNotReplicated.into())
     }
 
-    fn report(&self, broker: BrokerId, client_id: &str, refused: RefusedConnect) {
+    fn report_refusal(&self, broker: BrokerId, client_id: &str, refused: RefusedConnect) {
         let Some(node) = self.status().node_running(broker).cloned() else { return };
         let Ok(permit) = Arc::clone(&self.reports).try_acquire_owned() else { return };
         let peers = self.clone();

@@ -71,7 +71,7 @@ impl Link {
         let mut first = [0];
         socket.peek(&mut first).await?;
         if first != [HTTP_MARK] {
-            self.api.workers.take_link(socket.into_std()?, keys)?;
+            self.api.workers.accept_link(socket.into_std()?, keys)?;
             return Ok(None);
         }
         socket.read_u8().await?;

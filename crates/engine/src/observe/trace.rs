@@ -80,7 +80,8 @@ impl Watcher {
     }
 
     fn wants(&self, client_id: &str, topic: Option<&[u8]>) -> bool {
-        let matches = |pattern: &String| topic.is_some_and(|topic| Filter::plain(pattern).matches(topic));
+        let matches =
+            |pattern: &String| topic.is_some_and(|topic| Filter::from_pattern(pattern).matches(topic));
         let is_wanted = self.client_id.as_ref().is_none_or(|wanted| wanted == client_id)
             && self.filter.as_ref().is_none_or(matches);
         let has_room = self.waiting.load(Relaxed) < BUFFERED_EVENTS;
@@ -159,7 +160,7 @@ impl Tracer {
     /// `direction` is [`TraceKind::In`] or [`TraceKind::Out`].
     #[cold]
     pub fn packet(&mut self, direction: TraceKind, client_id: &Arc<str>, packet: &Packet) {
-        let text = || describe(packet, Detail::Discreet);
+        let text = || describe(packet, Detail::Redacted);
         match packet {
             Packet::Publish(publish) => {
                 let is_taken = self.event(direction, client_id, Some(publish.topic), &text);

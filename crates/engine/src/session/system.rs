@@ -53,7 +53,7 @@ impl ConnectedSession<'_> {
             let topic = format!("$SYS/broker/{name}");
             let topic = topic.as_bytes();
             cx.budget.consume(256 + filters.len() * 256);
-            let matching = filters.iter().filter(|filter| Filter::plain(filter).matches(topic));
+            let matching = filters.iter().filter(|filter| Filter::from_pattern(filter).matches(topic));
             let grants: Vec<_> =
                 matching.filter_map(|filter| Some(self.subscriptions.get(filter)?.grant)).collect();
             if grants.is_empty() || !self.may_receive(topic, &mut cx.budget) {

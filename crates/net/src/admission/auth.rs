@@ -11,7 +11,7 @@ use crate::transport::WebRequest;
 /// Decides which broker a client joins. Every listener and transport goes through it.
 pub trait AuthService: Send + Sync {
     /// It runs on a worker, so it must not block. For a slow check, such as hashing a password, it returns
-    /// [`Poll::Pending`] and gives the result through [`AuthRequest::later`].
+    /// [`Poll::Pending`] and gives the result through [`AuthRequest::defer`].
     fn admit(&self, request: &AuthRequest) -> Poll<AuthResult>;
 
     /// The broker in whose history a refused client belongs, and who it has claimed to be.
@@ -43,8 +43,8 @@ pub struct ConnectionSource {
 
 /// A client that has sent its CONNECT.
 pub struct AuthRequest<'a> {
-    pub hello: &'a ConnectRequest,
-    pub arrival: ConnectionSource,
+    pub connect: &'a ConnectRequest,
+    pub source: ConnectionSource,
     /// Its certificate in DER, verified against the listener's `client_ca`.
     pub certificate: Option<&'a [u8]>,
     /// Its WebSocket upgrade, if that had an `Origin`.
@@ -67,7 +67,7 @@ pub(crate) type AuthCallback = Arc<dyn Fn(AuthTicket, AuthResult) + Send + Sync>
 
 impl AuthRequest<'_> {
     /// Returns the function to call with the result, from any thread, after answering [`Poll::Pending`].
-    pub fn later(&self) -> impl FnOnce(AuthResult) + Send + use<> {
+    pub fn defer(&self) -> impl FnOnce(AuthResult) + Send + use<> {
         let callback = Arc::clone(self.callback);
         let ticket = self.ticket;
         move |result| callback(ticket, result)

@@ -17,12 +17,12 @@ pub struct KeyedRates<K> {
 
 impl<K> Default for KeyedRates<K> {
     fn default() -> Self {
-        Self::over(Duration::from_secs(60))
+        Self::with_period(Duration::from_secs(60))
     }
 }
 
 impl<K> KeyedRates<K> {
-    pub fn over(period: Duration) -> Self {
+    pub fn with_period(period: Duration) -> Self {
         Self { schedules: HashMap::default(), sweep_at: 0, period }
     }
 }
@@ -47,7 +47,7 @@ impl<K: Hash + Eq> KeyedRates<K> {
     }
 
     /// Whether this key has used up its allowance for now.
-    pub fn is_spent(&self, key: &K, count: u64, now: Time) -> bool {
+    pub fn is_exhausted(&self, key: &K, count: u64, now: Time) -> bool {
         self.get(key).next_turn(Rate::new(count, self.period), now) > now
     }
 

@@ -20,7 +20,7 @@ pub trait ClusterRouter: Send + Sync {
     /// Where to relay a client whose broker does not run here.
     fn route(&self, broker: BrokerId) -> Result<(NodeId, SocketAddr), Refusal>;
     /// The broker for a client that another node has authenticated and relays here.
-    fn receive(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal>;
+    fn broker_for_relayed(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal>;
     /// Reports a client that was refused here to the node that runs its broker.
-    fn report(&self, broker: BrokerId, client_id: &str, refused: RefusedConnect);
+    fn report_refusal(&self, broker: BrokerId, client_id: &str, refused: RefusedConnect);
 }

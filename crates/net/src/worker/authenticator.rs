@@ -36,8 +36,8 @@ impl Authenticator {
         let web_request = cx.connections[token].stream.take_web_request();
         let connection = &cx.connections[token];
         let request = AuthRequest {
-            hello: &client.request,
-            arrival: connection.source,
+            connect: &client.request,
+            source: connection.source,
             certificate: connection.stream.peer_certificate(),
             web_request: web_request.as_deref(),
             now: cx.now(),
@@ -98,7 +98,7 @@ impl Authenticator {
     ) {
         let RelayHeader { broker, credential, client_id, peer } = header;
         cx.connections[token].source.peer = peer;
-        match relays.router().receive(broker, credential) {
+        match relays.router().broker_for_relayed(broker, credential) {
             Ok(broker) => {
                 move_to_session_worker(token, client, Authenticated { broker, credential, client_id }, cx)
             }
@@ -121,7 +121,7 @@ impl Authenticator {
         {
             let refused = RefusedConnect { peer: source.peer, refusal: refusal.clone(), identity };
             if relays.is_remote(&broker, cx.now()) {
-                relays.router().report(broker.id(), &request.client_id, refused);
+                relays.router().report_refusal(broker.id(), &request.client_id, refused);
             } else {
                 cx.pool().record_refused_connect(broker, request.client_id.clone(), refused);
             }

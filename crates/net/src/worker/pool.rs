@@ -29,7 +29,7 @@ pub struct Tunnel {
     /// Non-blocking.
     pub socket: UnixStream,
     /// For `socket` and for the client's own socket. Hold them for as long as those are open.
-    pub seats: [FdPermit; 2],
+    pub permits: [FdPermit; 2],
     /// For the buffers that the copying needs.
     pub charge: Charge,
 }
@@ -60,11 +60,11 @@ impl WorkerPool {
         let worker_end = mio::net::TcpStream::from_std(OwnedFd::from(worker_end).into());
         let stream = Stream::upgraded(worker_end, request, self.fd_budget.acquire()?);
         self.start_handshake(0, Connection::new(stream, source, Stage::Connect, &self.gauge));
-        Ok(Tunnel { socket: http_end, seats: permits, charge: Charge::new(&self.gauge) })
+        Ok(Tunnel { socket: http_end, permits, charge: Charge::new(&self.gauge) })
     }
 
     /// Takes a non-blocking connection on which another node relays a client.
-    pub fn take_link(&self, socket: std::net::TcpStream, keys: &LinkKeys) -> io::Result<()> {
+    pub fn accept_link(&self, socket: std::net::TcpStream, keys: &LinkKeys) -> io::Result<()> {
         let source = ConnectionSource { listener: 0, peer: socket.peer_addr()? };
         let stream = accept_link(mio::net::TcpStream::from_std(socket), keys, self.fd_budget.acquire()?)?;
         // Linux gives outgoing connections even ports, so the lowest bit would not spread them.
@@ -113,7 +113,7 @@ impl WorkerPool {
     }
 
     /// Ends every relay except those to these nodes.
-    pub fn keep_relays(&self, nodes: &Arc<[NodeId]>) {
+    pub fn retain_relays(&self, nodes: &Arc<[NodeId]>) {
         self.broadcast(|| Command::KeepRelays(Arc::clone(nodes)));
     }
 

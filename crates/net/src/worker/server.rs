@@ -45,11 +45,11 @@ impl ServerBuilder {
         Ok(Self { event_sources, pool, partition })
     }
 
-    pub fn host(&self) -> &Arc<Partition> {
+    pub fn partition(&self) -> &Arc<Partition> {
         &self.partition
     }
 
-    pub fn remote(&self) -> WorkerPool {
+    pub fn pool(&self) -> WorkerPool {
         self.pool.clone()
     }
 

@@ -41,16 +41,16 @@ impl FailedLogins {
         let key = address_key(attempt.address);
         let pair = (key, Some(attempt.username_hash));
         let rates = self.rates.lock();
-        let is_locked = rates.is_spent(&pair, limit, now)
-            || (rates.is_spent(&(key, None), limit, now) && !rates.get(&pair).is_clear(now));
+        let is_locked = rates.is_exhausted(&pair, limit, now)
+            || (rates.is_exhausted(&(key, None), limit, now) && !rates.get(&pair).is_clear(now));
         drop(rates);
         if is_locked { Err(self.too_many(attempt.address, now)) } else { Ok(()) }
     }
 
     /// Refuses an address that has failed too often.
     pub fn check_address(&self, address: IpAddr, now: Time) -> Result<(), Refusal> {
-        let is_spent = self.rates.lock().is_spent(&(address_key(address), None), self.limit(), now);
-        if is_spent { Err(self.too_many(address, now)) } else { Ok(()) }
+        let is_exhausted = self.rates.lock().is_exhausted(&(address_key(address), None), self.limit(), now);
+        if is_exhausted { Err(self.too_many(address, now)) } else { Ok(()) }
     }
 
     /// Counts a failure that has taken a slow check, and gives its refusal.

@@ -35,9 +35,9 @@ impl Authenticator {
     }
 
     fn identify(&self, request: &AuthRequest) -> Result<Poll<Authenticated>, Refusal> {
-        let connect = request.hello;
+        let connect = request.connect;
         let index = self.registry.auth_index();
-        if index.server_bans().cover(&connect.client_id, Some(request.arrival.peer.ip())) {
+        if index.server_bans().cover(&connect.client_id, Some(request.source.peer.ip())) {
             return Err(DenyReason::Banned.into());
         }
         if let Some(credential) =
@@ -70,10 +70,10 @@ impl Authenticator {
         slow_broker: Option<BrokerId>,
     ) -> Result<Poll<Authenticated>, Refusal> {
         let failures = self.hashers.failures();
-        let address = request.arrival.peer.ip();
+        let address = request.source.peer.ip();
         let now = request.now;
         let password =
-            request.hello.password.as_deref().filter(|password| password.len() <= MAX_PASSWORD_BYTES);
+            request.connect.password.as_deref().filter(|password| password.len() <= MAX_PASSWORD_BYTES);
         let Some(password) = password else { return Err(failures.add_for_address(address, now)) };
         let quick = match &credential {
             Some(credential) => credential.check_quickly(password),
@@ -99,14 +99,14 @@ impl Authenticator {
             credential,
             attempt,
             queued_at: (now, Instant::now()),
-            answer: Box::new(request.later()),
+            answer: Box::new(request.defer()),
         };
         self.hashers.add(broker, check).map(|()| Poll::Pending)
     }
 }
 
 fn admit_anonymous(index: &AuthIndex, request: &AuthRequest) -> AuthResult {
-    let Some(broker) = index.anonymous_broker(request.arrival.listener) else {
+    let Some(broker) = index.anonymous_broker(request.source.listener) else {
         return Err(match request.certificate {
             Some(_) => Refusal::UnknownCertificate,
             None => Refusal::AnonymousNotAllowed,
@@ -120,7 +120,7 @@ fn admit_anonymous(index: &AuthIndex, request: &AuthRequest) -> AuthResult {
 /// For a client that is about to be let in without a password.
 fn check_origin(index: &AuthIndex, request: &AuthRequest, is_for_sandbox: bool) -> Result<(), Refusal> {
     let Some(web_request) = request.web_request else { return Ok(()) };
-    let policy = index.origin_policy(request.arrival.listener);
+    let policy = index.origin_policy(request.source.listener);
     if policy.allows(web_request) || (is_for_sandbox && policy.allowed == AllowedOrigins::Own) {
         return Ok(());
     }

@@ -110,7 +110,7 @@ fn a_missing_or_shortened_segment_is_noticed_wherever_it_was() {
         assert!(start_error(&sim).starts_with(&format!("data/{name} ")));
         let report = run_repair(&sim);
         assert!(report.losses[0].to_string().contains(name));
-        let saved = report.messages + report.ownerless_messages;
+        let saved = report.messages + report.orphaned_messages;
         assert!((COUNT as u64 - 65..COUNT as u64).contains(&saved), "{saved}");
         sim.server().start(1).unwrap();
         assert_eq!(sim.ledger().pending, report.messages);

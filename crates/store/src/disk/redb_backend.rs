@@ -38,7 +38,7 @@ impl RedbBackend {
 
     fn write_with_reserve(&self, bytes: u64, write: impl Fn() -> io::Result<()>) -> Result<(), BackendError> {
         let outcome = match &self.share {
-            Some(share) => share.reserve.lend_to(bytes, share.floor.load(Ordering::Relaxed), write),
+            Some(share) => share.reserve.retry_with_space(bytes, share.floor.load(Ordering::Relaxed), write),
             None => write(),
         };
         Ok(outcome?)

@@ -86,7 +86,7 @@ impl Reserve {
 
     /// Runs `write`, which writes about `bytes`. For as long as that fails for lack of space, the reserve is
     /// shrunk, though not below `floor`, and it is run again.
-    pub fn lend_to<T>(
+    pub fn retry_with_space<T>(
         &self,
         bytes: u64,
         floor: u64,

@@ -183,7 +183,7 @@ impl Log {
         let header = SegmentHeader::encode(next, self.id);
         // A file of this name that an earlier run has left may still hold records.
         self.disk.remove_if_exists(&name)?;
-        let created = self.reserve.lend_to(SEGMENT_HEADER_BYTES as u64, 0, || {
+        let created = self.reserve.retry_with_space(SEGMENT_HEADER_BYTES as u64, 0, || {
             let file = self.disk.open(&name, true)?;
             file.write(0, &header).map(|()| file)
         });

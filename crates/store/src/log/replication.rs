@@ -7,7 +7,7 @@ use crate::error::Error;
 /// A stream of commits that other nodes can read. Each has a sequence number, and those only go up.
 pub trait Replica: Send {
     /// The sequence of the next commit.
-    fn next_place(&self) -> u64;
+    fn next_sequence(&self) -> u64;
     /// Makes entries durable, all or none. `first` is the oldest sequence that is needed from then on.
     fn commit(&mut self, entries: &[u8], first: u64) -> Result<(), Error>;
     /// Frees the commits before a sequence, if it can.
@@ -66,6 +66,6 @@ impl Replication {
     /// Assigns the next sequence to each segment up to this one that has none yet.
     fn extend_to(&mut self, segment: u32) {
         let count = self.sequences.len().max((segment - self.first_segment) as usize + 1);
-        self.sequences.resize(count, self.replica.next_place());
+        self.sequences.resize(count, self.replica.next_sequence());
     }
 }

@@ -229,7 +229,7 @@ impl Segments {
         let header = header.encode(self.log_id, entries);
         let at = self.end().plus(RECORD_HEADER_BYTES);
         let floor = if kind == WriteKind::Commit { self.layout.cleaning_floor() } else { 0 };
-        let written = self.reserve.lend_to(entries.len() as u64, floor, || {
+        let written = self.reserve.retry_with_space(entries.len() as u64, floor, || {
             self.newest.write(self.newest_size.into(), &header)?;
             self.newest.write(at.offset.into(), entries)
         });

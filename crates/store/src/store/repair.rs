@@ -29,7 +29,7 @@ pub struct RepairReport {
     /// Untouched copies of the files that were changed.
     pub kept: Vec<PathBuf>,
     /// Messages that could be read, but whose session or group was lost.
-    pub ownerless_messages: u64,
+    pub orphaned_messages: u64,
     /// Sessions and shared groups that remain, and the messages that they hold.
     pub queues: usize,
     pub messages: u64,
@@ -73,7 +73,7 @@ pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
     }
     let (store, recovered) =
         Store::open(Arc::clone(disk), Options::default(), &Partition::new(1, |_, _| {}), wall)?;
-    report.ownerless_messages = recovered.orphaned_copies;
+    report.orphaned_messages = recovered.orphaned_copies;
     for (_, queue) in store.indexer.index().namespaces().filter(|(_, namespace)| namespace.is_open()) {
         report.queues += 1;
         report.messages += queue.copies.len();

@@ -75,7 +75,7 @@ impl Api {
         let data_dir = args.data_dir.clone().or(is_service.then(|| SERVICE_DATA_DIR.into()));
         let local_settings = || Settings::load(&Flags::locating(config.clone(), data_dir.clone()));
         let token =
-            args.token.as_deref().filter(|token| !token.is_empty()).map(files::tidy_token).transpose()?;
+            args.token.as_deref().filter(|token| !token.is_empty()).map(files::parse_token).transpose()?;
         let url = match args.server.clone() {
             Some(WebUrl(url)) => url,
             None => {

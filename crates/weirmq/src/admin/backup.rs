@@ -13,7 +13,7 @@ use weirmq_cluster::NatsUrl;
 use super::Api;
 use crate::config::{Flags, Settings};
 use crate::files;
-use crate::terminal::{escaped, note, say};
+use crate::terminal::{escaped, print_err, print_out};
 
 #[derive(Args)]
 pub struct BackupArgs {
@@ -92,7 +92,7 @@ impl RestoreArgs {
         let access = settings.cluster.expect("there are URLs").access()?;
         let folder = tempfile::tempdir()?;
         let manifest = backup::restore(&self.file, folder.path())?;
-        weirmq_cluster::restore(folder.path(), &access, crate::serve::secrets(folder.path())?)?;
+        weirmq_cluster::restore(folder.path(), &access, crate::serve::cluster_secrets(folder.path())?)?;
         Ok(Restored {
             manifest,
             destination: "a new cluster".into(),
@@ -104,13 +104,13 @@ impl RestoreArgs {
 pub fn restore(args: &RestoreArgs) -> Result<()> {
     let Restored { manifest, destination, to_start } =
         args.run().with_context(|| format!("cannot restore {}", args.file.display()))?;
-    say(format_args!(
+    print_out(format_args!(
         "Verified the backup of {}, and restored it into {destination}. Brokers in it: {}\n\
          Start {to_start}, and with the configuration that has its plans.",
         escaped(&manifest.created_at),
         manifest.brokers
     ));
-    note(
+    print_err(
         "Warning: all is as it was then. Messages that have been delivered since will be delivered again, QoS 2 \
          too. Credentials that have been revoked since work again: revoke them, and repeat later bans and \
          deletions, before clients can reach the server.",

@@ -132,7 +132,7 @@ fn create(
     for member in ["username", "password", "client_id"] {
         broker[member] = credential[member].clone();
     }
-    api.report(&broker, format_args!("{line}\n{}", credentials::welcome(api, &credential)));
+    api.report(&broker, format_args!("{line}\n{}", credentials::credential_summary(api, &credential)));
     Ok(())
 }
 

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::api::{ListArgs, path, without_nulls};
 use super::{Api, output, parse_seconds};
 use crate::CommandLineError;
+use crate::credential_summary::CredentialSummary;
 use crate::terminal::escaped;
-use crate::welcome::Welcome;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -156,7 +156,7 @@ impl CreateArgs {
             format_args!(
                 "Created a credential in the broker {}.\n{}",
                 api.broker(),
-                welcome(api, &credential)
+                credential_summary(api, &credential)
             ),
         );
         Ok(())
@@ -165,10 +165,10 @@ impl CreateArgs {
 
 /// How a new credential is shown. This cannot fail, because no later response has the password: if the
 /// server's addresses cannot be fetched, they are left out.
-pub fn welcome(api: &Api, credential: &Value) -> Welcome {
+pub fn credential_summary(api: &Api, credential: &Value) -> CredentialSummary {
     let mut server = api.get("/server").unwrap_or_else(|_| json!({}));
     let text = |member: &str| credential[member].as_str().map(escaped);
-    Welcome {
+    CredentialSummary {
         username: text("username").unwrap_or_default(),
         password: text("password"),
         client_id: text("client_id").unwrap_or_default(),

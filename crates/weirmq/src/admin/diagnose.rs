@@ -9,7 +9,7 @@ use ureq::http::Method;
 
 use super::api::{ListArgs, with_query};
 use super::{Api, output};
-use crate::terminal::{escaped, note};
+use crate::terminal::{escaped, print_err};
 
 const WRAP_COLUMNS: usize = 100;
 
@@ -34,7 +34,7 @@ impl WhyArgs {
         let state = if client["connected"] == true {
             format!("is connected from {} with MQTT {}", text(&client["address"]), text(&client["protocol"]))
         } else if has_session {
-            "is away, and has a session".into()
+            "is offline, and has a session".into()
         } else {
             "is not connected, and has no session".into()
         };
@@ -142,7 +142,7 @@ impl TraceArgs {
             let shown = match event["event"].as_str().unwrap_or_default() {
                 "heartbeat" => continue,
                 "started" => {
-                    note(format_args!(
+                    print_err(format_args!(
                         "Tracing the broker {}. Times are in UTC. Ctrl-C ends it.",
                         api.broker()
                     ));

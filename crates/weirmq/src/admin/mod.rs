@@ -19,7 +19,7 @@ use clap::{Args, Subcommand};
 
 use self::api::{Api, ServerArgs};
 pub use self::backup::{RestoreArgs, restore};
-use crate::terminal::note;
+use crate::terminal::print_err;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -99,7 +99,9 @@ fn confirm_and_delete(api: &Api, kind: &str, name: &str, yes: bool) -> Result<()
     let path = api::path(&[&format!("{kind}s"), name]);
     if !yes && stdin().is_terminal() {
         api.get(&path)?;
-        note(format_args!("This deletes the {kind} {name} and all that it holds. Type its name to go on:"));
+        print_err(format_args!(
+            "This deletes the {kind} {name} and all that it holds. Type its name to go on:"
+        ));
         ensure!(
             stdin().lines().next().transpose()?.is_some_and(|line| line.trim() == name),
             "nothing was deleted"

@@ -8,7 +8,7 @@ use comfy_table::{Table, presets};
 use serde_json::Value;
 
 use super::Api;
-use crate::terminal::{escaped, is_control, say};
+use crate::terminal::{escaped, is_control, print_out};
 
 /// A payload is cut short in a table after this many characters.
 const PAYLOAD_CHARS: usize = 60;
@@ -36,9 +36,9 @@ impl Api {
     /// Prints the answer as JSON if that was asked for, and otherwise the text.
     pub fn report(&self, answer: &Value, text: impl Display) {
         if self.json {
-            say(safe_json(&format!("{answer:#}")));
+            print_out(safe_json(&format!("{answer:#}")));
         } else {
-            say(text);
+            print_out(text);
         }
     }
 

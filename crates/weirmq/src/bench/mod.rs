@@ -23,7 +23,7 @@ use self::report::{Report, Samples};
 use self::sample::Sample;
 use self::scenario::{Scenario, Workload};
 use crate::client::{Target, TargetArgs, parse_qos, parse_seconds};
-use crate::terminal::say;
+use crate::terminal::print_out;
 
 /// A broker that is silent for this long is taken to have nothing more to deliver.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -78,7 +78,7 @@ pub fn run(args: &BenchArgs) -> Result<()> {
     let outcome = measure(args, &target, &workload, &bar);
     bar.finish_and_clear();
     let report = outcome?;
-    say(if args.json { serde_json::to_string(&report)? } else { report.table() });
+    print_out(if args.json { serde_json::to_string(&report)? } else { report.table() });
     if report.is_correct() { Ok(()) } else { bail!("not every message arrived once and in order") }
 }
 

@@ -15,7 +15,7 @@ use weirmq_net::{Buffers, InputEnd};
 use super::properties::{PropertyLists, PropertyTarget};
 use super::{PacketStream, Target, parse_field, parse_qos, parse_topic_name, refusal};
 use crate::CommandLineError;
-use crate::terminal::note;
+use crate::terminal::print_err;
 
 /// How long the broker may take over CONNACK, and over closing after DISCONNECT.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -162,7 +162,7 @@ impl Connection {
             );
         }
         if self.verbose {
-            note(format_args!("> {}", weirmq_codec::describe(packet, Detail::All)));
+            print_err(format_args!("> {}", weirmq_codec::describe(packet, Detail::All)));
         }
         self.packets.output.extend(bytes);
         self.last_sent = Instant::now();
@@ -206,7 +206,7 @@ impl Connection {
         let Some(bytes) = self.arrived.pop_front() else { return Ok(None) };
         let packet = self.decode(&bytes)?;
         if self.verbose {
-            note(format_args!("< {}", weirmq_codec::describe(&packet, Detail::All)));
+            print_err(format_args!("< {}", weirmq_codec::describe(&packet, Detail::All)));
         }
         self.awaits_ping = false;
         if let Packet::Disconnect(status) = packet {

@@ -16,7 +16,7 @@ use super::connection::{Connection, SessionArgs};
 use super::properties::PropertyTarget;
 use super::{Target, TargetArgs, parse_field, parse_qos, parse_seconds, refusal};
 use crate::CommandLineError;
-use crate::terminal::{escaped, note};
+use crate::terminal::{escaped, print_err};
 
 #[derive(Args)]
 pub struct SubArgs {
@@ -127,7 +127,7 @@ impl SubArgs {
 /// Names each filter that was refused, and fails if they all were.
 fn check_grants(request: &Subscribe, ack: &SubAck) -> Result<()> {
     for ((filter, _), &code) in request.filters.iter().zip(&ack.codes).filter(|(_, code)| code.is_failure()) {
-        note(format_args!("weirmq: the broker refused {filter:?}: {}", refusal(code, ack.properties)));
+        print_err(format_args!("weirmq: the broker refused {filter:?}: {}", refusal(code, ack.properties)));
     }
     if ack.codes.iter().all(|code| code.is_failure()) { bail!("no subscription was granted") } else { Ok(()) }
 }

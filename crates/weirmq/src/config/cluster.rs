@@ -10,7 +10,7 @@ use clap::Args;
 use rustls::ClientConfig;
 use serde::Deserialize;
 use toml::Spanned;
-use weirmq_cluster::{Access, MonitorSettings, MonitorUrl, NatsUrl};
+use weirmq_cluster::{MonitorSettings, MonitorUrl, NatsAccess, NatsUrl};
 use weirmq_store::Durability;
 
 use super::HttpAddress;
@@ -128,13 +128,13 @@ impl ClusterSettings {
     }
 
     /// Reads the files that it names.
-    pub fn access(&self) -> Result<Access> {
+    pub fn access(&self) -> Result<NatsAccess> {
         let read = |path: &PathBuf| {
             let text = std::fs::read_to_string(path)
                 .with_context(|| format!("cannot read cluster.credentials, {}", path.display()));
             text.map(|text| weirmq_net::tidy_pem(&text))
         };
-        let access = Access {
+        let access = NatsAccess {
             urls: self.urls.clone(),
             credentials: self.credentials.as_ref().map(read).transpose()?,
             tls: self.tls(self.urls.iter().any(NatsUrl::is_secure))?,

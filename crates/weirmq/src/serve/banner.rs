@@ -8,9 +8,9 @@ use weirmq_registry::{DEFAULT_BROKER, IssuedCredential, OPERATOR};
 use super::running::Running;
 use super::sockets::web_urls;
 use super::{TOKEN_VARIABLE, token_from_environment};
+use crate::credential_summary::CredentialSummary;
 use crate::files::TOKEN_FILE;
-use crate::terminal::say;
-use crate::welcome::Welcome;
+use crate::terminal::print_out;
 
 /// Each link replaces the last, so of a cluster's nodes only the coordinator makes one.
 pub fn announce(running: &Running) -> Result<()> {
@@ -18,7 +18,7 @@ pub fn announce(running: &Running) -> Result<()> {
     let may_issue = api.cluster_status().is_none_or(|status| status.is_coordinator());
     let credential = if settings.lan && may_issue { api.registry.issue_first_credential()? } else { None };
     let link = if may_issue { api.registry.issue_first_link()? } else { None };
-    say(banner(running, credential, link));
+    print_out(banner(running, credential, link));
     Ok(())
 }
 
@@ -68,7 +68,7 @@ fn banner(running: &Running, first: Option<IssuedCredential>, link: Option<Strin
         }
     });
     if let Some(IssuedCredential { username, password, client_id }) = first {
-        let welcome = Welcome {
+        let credential_summary = CredentialSummary {
             username,
             password,
             client_id,
@@ -77,7 +77,7 @@ fn banner(running: &Running, first: Option<IssuedCredential>, link: Option<Strin
             listeners: site.listeners.clone(),
             ca_file: site.ca_file.clone(),
         };
-        lines.push(format!("\nHere is a credential for your first device.\n{welcome}\n"));
+        lines.push(format!("\nHere is a credential for your first device.\n{credential_summary}\n"));
     }
     lines.push(if std::io::stdout().is_terminal() { "Ready. Ctrl-C stops it." } else { "Ready." }.into());
     lines.join("\n")

@@ -13,7 +13,7 @@ use rustls::pki_types::PrivateKeyDer;
 use time::{Duration, OffsetDateTime};
 use weirmq_net::ServerCertificate;
 
-use crate::files::write_whole;
+use crate::files::write_atomically;
 
 /// Devices keep the CA for as long as they are in the field.
 const CA_LIFETIME: Duration = Duration::days(30 * 365);
@@ -73,7 +73,7 @@ pub fn install(data_dir: &Path, certificate: &str, key: &str) -> Result<()> {
     let write = || {
         fs::DirBuilder::new().recursive(true).mode(0o755).create(&folder)?;
         // The certificate is written last, so a start that was cut short has left nothing to trust.
-        write_whole(&key_file, key, 0o600).and_then(|()| write_whole(&file, certificate, 0o644))
+        write_atomically(&key_file, key, 0o600).and_then(|()| write_atomically(&file, certificate, 0o644))
     };
     write().with_context(|| {
         format!("cannot make a CA in {}; give --data-dir a folder that this user may write", folder.display())

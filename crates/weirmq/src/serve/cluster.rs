@@ -77,7 +77,7 @@ async fn keep_trying(
     why: watch::Sender<String>,
 ) -> Result<JoinedNode> {
     let access = own.access()?;
-    let proposal = secrets(&settings.data_dir)?;
+    let proposal = cluster_secrets(&settings.data_dir)?;
     let folder = settings.data_dir.join(FOLDER);
     let monitors = own.monitors(settings.store.durability)?;
     if folder.exists() {
@@ -108,8 +108,8 @@ async fn keep_trying(
             own.node_name.clone().unwrap_or(format!("{}:{}", host_name(), sockets.http.local_addr()?.port()));
         let identity = NodeIdentity::new(name, address, &settings.data_dir)?;
         let parts = NodeParts {
-            partition: Arc::clone(workers.host()),
-            workers: workers.remote(),
+            partition: Arc::clone(workers.partition()),
+            workers: workers.pool(),
             hosting: settings.hosting.clone(),
             folder: folder.clone(),
         };
@@ -124,7 +124,7 @@ async fn keep_trying(
 }
 
 /// What a new cluster would be created with: the token and CA in a data directory, or else new ones.
-pub fn secrets(data_dir: &Path) -> Result<Secrets> {
+pub fn cluster_secrets(data_dir: &Path) -> Result<Secrets> {
     let [file, key_file] = ca::files(data_dir);
     let [ca_certificate, ca_key] = if file.exists() {
         // Opening it checks that it is sound.
@@ -146,7 +146,7 @@ pub fn secrets(data_dir: &Path) -> Result<Secrets> {
 
 /// Puts the cluster's token and CA where a single server has its own.
 fn install(data_dir: &Path, secrets: &Secrets) -> Result<()> {
-    files::write_whole(&data_dir.join(TOKEN_FILE), &format!("{}\n", secrets.operator_token), 0o600)?;
+    files::write_atomically(&data_dir.join(TOKEN_FILE), &format!("{}\n", secrets.operator_token), 0o600)?;
     ca::install(data_dir, &secrets.ca_certificate, &secrets.ca_key)
 }
 

@@ -27,13 +27,13 @@ use weirmq_registry::Authenticator;
 use weirmq_store::{DataDir, Reserve};
 
 use self::certificates::Certificates;
-pub use self::cluster::secrets;
+pub use self::cluster::cluster_secrets;
 use self::running::Running;
 use self::sockets::Sockets;
 use self::storage::{OpenedStorage, Storage};
 use crate::config::{Flags, Settings};
 use crate::files::{self, TOKEN_FILE, URL_FILE};
-use crate::terminal::say;
+use crate::terminal::print_out;
 
 const TOKEN_VARIABLE: &str = "WEIRMQ_ADMIN_TOKEN";
 /// Connections to the port that is for this machine's commands alone.
@@ -64,7 +64,7 @@ pub fn check(args: &CheckArgs) -> Result<()> {
         cluster.access()?;
         cluster.monitors(settings.store.durability)?;
     }
-    say(format_args!("{} is valid.", args.config.display()));
+    print_out(format_args!("{} is valid.", args.config.display()));
     Ok(())
 }
 
@@ -147,7 +147,7 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     );
     let sockets = Sockets::open(&settings)?;
     let workers = ServerBuilder::new(settings.workers).context("cannot set up the workers")?;
-    let partition = Arc::clone(workers.host());
+    let partition = Arc::clone(workers.partition());
     let joined = match &settings.cluster {
         Some(own) => Some(cluster::join(&settings, own, &sockets, &workers).await?),
         None => None,
@@ -169,7 +169,7 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     let api = Arc::new(Api {
         registry,
         partition,
-        workers: workers.remote(),
+        workers: workers.pool(),
         stores,
         cluster: peers.clone().map(|peers| Arc::new(peers) as _),
         limiter,
@@ -213,11 +213,11 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
 /// It may use the reserve, because the commands that empty a full disk find the server through this file.
 fn write_local_url(data_dir: &Path, url: &str, reserve: Option<&Reserve>) -> io::Result<()> {
     let write = || {
-        files::write_whole(&data_dir.join(URL_FILE), url, 0o644)
+        files::write_atomically(&data_dir.join(URL_FILE), url, 0o644)
             .map_err(|error| error.downcast().unwrap_or_else(io::Error::other))
     };
     match reserve {
-        Some(reserve) => reserve.lend_to(url.len() as u64, 0, write),
+        Some(reserve) => reserve.retry_with_space(url.len() as u64, 0, write),
         None => write(),
     }
 }
@@ -228,10 +228,14 @@ fn token_from_environment() -> Option<String> {
 
 fn admin_token(data_dir: &Path) -> Result<String> {
     if let Some(text) = token_from_environment() {
-        return files::tidy_token(&text).context(TOKEN_VARIABLE);
+        return files::parse_token(&text).context(TOKEN_VARIABLE);
     }
     if !data_dir.join(TOKEN_FILE).exists() {
-        files::write_whole(&data_dir.join(TOKEN_FILE), &(weirmq_registry::random_secret() + "\n"), 0o600)?;
+        files::write_atomically(
+            &data_dir.join(TOKEN_FILE),
+            &(weirmq_registry::random_secret() + "\n"),
+            0o600,
+        )?;
     }
     files::read_token(data_dir)
 }

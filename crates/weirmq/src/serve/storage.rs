@@ -41,7 +41,7 @@ impl OpenedStorage {
         let (mut store, recovered) =
             Store::open(Arc::clone(folder) as _, settings.store, partition, weirmq_store::wall_clock())?;
         let clock = Clock::new(origin, recovered.now);
-        let metadata = Metadata::single(MetadataStore::beside(&store)?);
+        let metadata = Metadata::single(MetadataStore::open_with_store(&store)?);
         let hosting = settings.hosting.clone();
         let now = clock.at(Instant::now());
         let (registry, shards) = Registry::open(metadata, partition, hosting, &mut store, &recovered, now)?;

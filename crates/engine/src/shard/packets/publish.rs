@@ -146,7 +146,7 @@ impl PacketHandler<'_> {
             if qos == QoS::ExactlyOnce {
                 session.add_received(packet_id);
             }
-            // This is what "acknowledged means kept" rests on.
+            // A message that must survive a crash is acknowledged only once it is durable.
             answer.awaits_sync |= retain || recipients.need_durable(&message.envelope);
             if !recipients.has_matches() {
                 answer.outcome = Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS);

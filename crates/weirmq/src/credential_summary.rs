@@ -7,7 +7,7 @@ use weirmq_api::ListenerView;
 
 use crate::endpoint::Endpoint;
 
-pub struct Welcome {
+pub struct CredentialSummary {
     pub username: String,
     /// `None` unless it was generated.
     pub password: Option<String>,
@@ -18,7 +18,7 @@ pub struct Welcome {
     pub ca_file: Option<PathBuf>,
 }
 
-impl Welcome {
+impl CredentialSummary {
     /// The best listener for the example commands. It should ask for a client certificate if and only if the
     /// credential has one, and not be a WebSocket, which `mosquitto_pub` cannot use. After that the order is
     /// TLS with a public CA, plain TCP, and TLS with the server's own CA.
@@ -52,7 +52,7 @@ impl Welcome {
     }
 }
 
-impl fmt::Display for Welcome {
+impl fmt::Display for CredentialSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "\n  Username   {}", self.username)?;
         if let Some(password) = &self.password {
