@@ -1,26 +1,33 @@
 //! Worker threads, listeners, TLS and WebSocket: sockets in, engine calls out.
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
+//!
+//! A [`ServerBuilder`] starts the workers. Each has its own event loop, its own connections, and one shard of
+//! each broker that it serves. Other threads reach them through a [`WorkerPool`]. An [`AuthService`] decides
+//! which broker a client joins, and in a cluster a [`ClusterRouter`] says which node runs it.
+//!
+//! Each module imports only those above it in this table. A test checks that.
+//!
+//! | Module | Contents |
+//! |---|---|
+//! | `transport` | Listeners, certificates, the budget of file descriptors, and streams over TCP, TLS and WebSocket |
+//! | `admission` | Who may connect: limits for each address, allowed origins, and the interface to authentication |
+//! | `relay` | The cluster's networking: TLS links between nodes, and forwarding a client's bytes over one |
+//! | `worker` | The threads: accepting, handshakes, scheduling, I/O for the shards, and hand-over |
 
-mod gate;
-mod guard;
-mod identity;
-mod link;
-mod listener;
-mod origin;
-mod server;
-mod stream;
+mod admission;
+mod relay;
+mod transport;
 mod worker;
 
-pub use gate::{AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource};
-pub use guard::{AddressLimiter, AddressLimits, KeyedRates, OpenSockets, SocketTicket};
-pub use identity::{
-    CertificateError, ClientCas, ServerCertificate, crypto, read_certificates, read_key, tidy_pem,
+pub use admission::{
+    AddressLimiter, AddressLimits, AllowedOrigins, AuthRequest, AuthResult, AuthService, Authenticated,
+    ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, SocketTicket, is_loopback,
 };
-pub use link::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
-pub use listener::{
-    Listener, ListenerOptions, Transport, bind, http_connection_limit, raise_open_file_limit,
+pub use relay::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
+pub use transport::{
+    Buffers, CertificateError, ClientCas, FdPermit, InputEnd, Listener, ListenerOptions, ListenerTls,
+    Received, ServerCertificate, Stream, Transport, WebRequest, answer_upgrade, bind, crypto,
+    http_connection_limit, raise_open_file_limit, read_certificates, read_key, tidy_pem,
 };
-pub use origin::{AllowedOrigins, Origin, OriginPolicy, WebRequest, is_loopback};
-pub use server::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};
-pub use stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
+pub use worker::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};

@@ -14,8 +14,6 @@ pub struct Policy {
     pub state: BrokerState,
     /// A credential that is not here has been revoked.
     credentials: HashMap<CredentialId, Permissions>,
-    /// Whether any listener sends anonymous clients here. If none does, a credential may take over their sessions.
-    pub admits_anonymous: bool,
     pub bans: Bans,
     pub server_bans: Arc<Bans>,
 }
@@ -53,7 +51,6 @@ impl Policy {
             plan,
             state: BrokerState::Open,
             credentials: HashMap::new(),
-            admits_anonymous: true,
             bans: Bans::default(),
             server_bans: Arc::default(),
         }

@@ -5,32 +5,34 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use super::format::{FIRST_OFFSET, RECORD_HEADER_BYTES, RecordHeader, segment_name};
-use super::{Place, Position};
-use crate::{Damage, Disk, Error, File};
+use super::position::{Position, ValuePointer};
+use crate::disk::{Disk, File};
+use crate::error::{Damage, Error};
 
-/// Segments that are kept open.
+/// How many segment files a reader keeps open.
 const OPEN_SEGMENTS: usize = 4;
-/// A read goes on past unwanted bytes up to this many, which costs less than another call.
+/// Two values with at most this many bytes between them are read in one call, which costs less than two.
 const GAP_BYTES: u32 = 4 << 10;
+/// One call takes no further values once it reads this much.
 const RUN_BYTES: u32 = 1 << 20;
 
-/// It has files of its own, so it never waits for a commit.
-pub(crate) struct Reader {
+/// It opens the segment files for itself, so it never waits for a commit.
+pub(crate) struct LogReader {
     disk: Arc<dyn Disk>,
-    identity: u64,
-    /// The one that was used last comes first.
+    log_id: u64,
+    /// With their segment numbers, most recently used first.
     files: VecDeque<(u32, Box<dyn File>)>,
 }
 
-/// A record that has been read.
+/// Where a record's entries are, and where the next record is.
 pub(crate) struct RecordSpan {
     pub entries_at: Position,
     pub next: Position,
 }
 
-impl Reader {
-    pub fn new(disk: Arc<dyn Disk>, identity: u64) -> Self {
-        Self { disk, identity, files: VecDeque::new() }
+impl LogReader {
+    pub fn new(disk: Arc<dyn Disk>, log_id: u64) -> Self {
+        Self { disk, log_id, files: VecDeque::new() }
     }
 
     /// An open file would keep its space after it has been deleted.
@@ -46,8 +48,10 @@ impl Reader {
         let length = RecordHeader::declared_length(&header).unwrap_or_default();
         // A damaged length must not decide how much is allocated.
         if length > RUN_BYTES as usize {
-            let size =
-                self.file(at.segment).and_then(|file| file.size()).map_err(|error| self.fail(at, error))?;
+            let size = self
+                .file(at.segment)
+                .and_then(|file| file.size())
+                .map_err(|error| self.read_error(at, error))?;
             if u64::from(entries_at.offset) + length as u64 > size {
                 return Err(self.damage_at(at));
             }
@@ -56,7 +60,7 @@ impl Reader {
         out.resize(start + length, 0);
         self.read(entries_at, &mut out[start..])?;
         let header =
-            RecordHeader::check(&header, &out[start..], self.identity).ok_or_else(|| self.damage_at(at))?;
+            RecordHeader::check(&header, &out[start..], self.log_id).ok_or_else(|| self.damage_at(at))?;
         let next = if header.is_continued {
             Position { segment: at.segment + 1, offset: FIRST_OFFSET }
         } else {
@@ -65,35 +69,38 @@ impl Reader {
         Ok(RecordSpan { entries_at, next })
     }
 
-    /// Calls `each` with the value at each place, in order. Neighbours are read together.
-    pub fn read_places(
+    /// Calls `each` with the value at each pointer, in order, after verifying its checksum. Values that are
+    /// close together are read together.
+    pub fn read_values(
         &mut self,
-        mut places: &[Place],
+        mut pointers: &[ValuePointer],
         mut each: impl FnMut(&[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut bytes = Vec::new();
-        while let [first, ..] = places {
-            let (start, mut end) = (first.at, first.at.offset);
-            let follows = |place: &&Place| {
-                let is_near =
-                    (end..=end + GAP_BYTES).contains(&place.at.offset) && end - start.offset < RUN_BYTES;
-                let follows = is_near && place.at.segment == start.segment;
-                if follows {
-                    end = place.at.offset + place.length;
+        while let [first, ..] = pointers {
+            let start = first.at;
+            let mut end = start.offset;
+            let mut count = 0;
+            for pointer in pointers {
+                let is_near = pointer.at.segment == start.segment
+                    && (end..=end + GAP_BYTES).contains(&pointer.at.offset);
+                if !is_near || end - start.offset >= RUN_BYTES {
+                    break;
                 }
-                follows
-            };
-            let (run, rest) = places.split_at(places.iter().take_while(follows).count());
+                end = pointer.at.offset + pointer.length;
+                count += 1;
+            }
+            let (run, rest) = pointers.split_at(count);
             bytes.resize((end - start.offset) as usize, 0);
             self.read(start, &mut bytes)?;
-            for place in run {
-                let value = &bytes[(place.at.offset - start.offset) as usize..][..place.length as usize];
-                if Place::new(place.at, value) != *place {
-                    return Err(self.damage_at(place.at));
+            for pointer in run {
+                let value = &bytes[(pointer.at.offset - start.offset) as usize..][..pointer.length as usize];
+                if ValuePointer::new(pointer.at, value) != *pointer {
+                    return Err(self.damage_at(pointer.at));
                 }
                 each(value)?;
             }
-            places = rest;
+            pointers = rest;
         }
         Ok(())
     }
@@ -101,7 +108,7 @@ impl Reader {
     fn read(&mut self, at: Position, out: &mut [u8]) -> Result<(), Error> {
         self.file(at.segment)
             .and_then(|file| file.read(at.offset.into(), out))
-            .map_err(|error| self.fail(at, error))
+            .map_err(|error| self.read_error(at, error))
     }
 
     fn file(&mut self, number: u32) -> io::Result<&dyn File> {
@@ -118,7 +125,7 @@ impl Reader {
         Ok(&*self.files[0].1)
     }
 
-    fn fail(&self, at: Position, error: io::Error) -> Error {
+    fn read_error(&self, at: Position, error: io::Error) -> Error {
         let path = self.disk.path(&segment_name(at.segment));
         match error.kind() {
             ErrorKind::NotFound => Error::Damaged(Damage::Missing(path)),

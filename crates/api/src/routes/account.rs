@@ -1,0 +1,153 @@
+//! The caller's own account.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+use weirmq_registry::rows::{AccountRow, KeyPurpose, KeyRow};
+use weirmq_registry::{Error, OPERATOR, RegistryState, Timestamp};
+
+use super::Routes;
+use crate::auth::caller::Caller;
+use crate::auth::cookies::{self, SetCookie};
+use crate::auth::passwords::{self, Requester};
+use crate::http::extract::Body;
+use crate::http::problem::{ApiResult, Problem};
+
+/// For this long after a sign-in by link, a forgotten password can be replaced.
+const RESET_TIME: Duration = Duration::from_secs(60 * 60);
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(show_own_account, delete_own_account)).routes(routes!(change_password))
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Account)]
+pub struct AccountView {
+    name: String,
+    operator: bool,
+    suspended: bool,
+    has_password: bool,
+    /// Whether this caller can set a password without giving the present one.
+    may_reset_password: bool,
+    /// How many it owns.
+    brokers: usize,
+    /// `null` is no limit.
+    max_brokers: Option<u32>,
+    /// Those that it may make brokers on.
+    plans: Vec<String>,
+    created_at: Timestamp,
+}
+
+impl AccountView {
+    pub fn new(registry: &RegistryState, row: &AccountRow) -> Self {
+        Self {
+            name: row.name.clone(),
+            operator: row.name == OPERATOR,
+            suspended: row.suspended,
+            has_password: row.password.is_some(),
+            may_reset_password: false,
+            brokers: registry.brokers().owned_by(&row.name).count(),
+            max_brokers: Some(registry.hosting().max_brokers_of(row)).filter(|&limit| limit != u32::MAX),
+            plans: registry.hosting().plans_of(row),
+            created_at: row.created_at,
+        }
+    }
+
+    pub fn of_holder(registry: &RegistryState, key: &KeyRow) -> Result<Self, Error> {
+        let view = Self::new(registry, registry.accounts().get(&key.account)?);
+        let may_reset_password = match key.purpose {
+            KeyPurpose::SignIn { by_link } => {
+                !view.has_password || (by_link && Timestamp::now() < key.created_at.later(RESET_TIME))
+            }
+            KeyPurpose::Link | KeyPurpose::Token { .. } => false,
+        };
+        Ok(Self { may_reset_password, ..view })
+    }
+
+    async fn of_caller(caller: &Caller) -> ApiResult<Self> {
+        let view = caller.read(|registry, caller| match caller.key() {
+            Some(key) => Ok(Self::of_holder(registry, key)?),
+            None => Ok(Self {
+                may_reset_password: true,
+                ..Self::new(registry, registry.accounts().get(OPERATOR)?)
+            }),
+        });
+        view.await
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct PasswordChange {
+    /// Needed unless the account has `may_reset_password`.
+    current_password: Option<String>,
+    /// At least 8 characters.
+    password: String,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = Farewell)]
+struct AccountDeletion {
+    /// Needed unless the account has `may_reset_password`.
+    current_password: Option<String>,
+}
+
+/// Show the caller's account
+#[utoipa::path(get, path = "/api/v1/account", responses((status = OK, body = AccountView)))]
+async fn show_own_account(caller: Caller) -> ApiResult<Json<AccountView>> {
+    AccountView::of_caller(&caller).await.map(Json)
+}
+
+/// Set the caller's password
+///
+/// All sign-ins end, and the answer has the cookie of a new one. Tokens stay.
+#[utoipa::path(post, path = "/api/v1/account/password", request_body = PasswordChange, responses((status = NO_CONTENT)))]
+async fn change_password(
+    caller: Caller,
+    Body(change): Body<PasswordChange>,
+) -> ApiResult<(StatusCode, SetCookie)> {
+    caller.forbid_api_token("change the password")?;
+    passwords::check_account_password(&change.password)?;
+    confirm_password(&caller, change.current_password).await?;
+    let password = passwords::hash(Requester::Account(caller.account().into()), change.password).await?;
+    let changed = caller.write(move |registry, caller| {
+        registry.set_password(caller.account(), Some(password))?;
+        caller.log("set a new password");
+        Ok((StatusCode::NO_CONTENT, cookies::set(caller.api(), registry.sign_in(caller.account(), false)?)))
+    });
+    changed.await
+}
+
+/// Delete the caller's account, with its brokers and all that they hold
+#[utoipa::path(delete, path = "/api/v1/account", request_body = AccountDeletion, responses((status = NO_CONTENT)))]
+async fn delete_own_account(
+    caller: Caller,
+    Body(deletion): Body<AccountDeletion>,
+) -> ApiResult<(StatusCode, SetCookie)> {
+    caller.forbid_api_token("delete the account")?;
+    confirm_password(&caller, deletion.current_password).await?;
+    let deleted = caller.write(|registry, caller| {
+        let brokers = registry.delete_account(caller.account())?;
+        caller.log("deleted itself");
+        Ok(brokers)
+    });
+    caller.api().wait_for_policy(deleted.await?).await;
+    Ok((StatusCode::NO_CONTENT, cookies::clear(caller.api())))
+}
+
+/// Makes sure that it is the account's holder who sits at this browser.
+async fn confirm_password(caller: &Caller, password: Option<String>) -> ApiResult<()> {
+    if AccountView::of_caller(caller).await?.may_reset_password {
+        return Ok(());
+    }
+    let password = password.ok_or_else(|| Problem::invalid("current_password", "it is missing"))?;
+    let checked = passwords::verify(caller.api(), caller.address(), caller.account(), password).await?;
+    let wrong =
+        || Problem::new(StatusCode::FORBIDDEN, "the current password is wrong").about("current_password");
+    checked.map(drop).ok_or_else(wrong)
+}

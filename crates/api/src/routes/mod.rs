@@ -1,0 +1,110 @@
+//! The routes. `docs/api.md` describes them, and the OpenAPI document is made from these files.
+
+mod account;
+mod accounts;
+mod bans;
+pub(crate) mod brokers;
+mod clients;
+mod cluster;
+mod credentials;
+mod dispatch;
+mod explain;
+mod groups;
+
+mod messages;
+mod metrics;
+pub(crate) mod openapi;
+mod plans;
+pub(crate) mod portal;
+mod queues;
+pub(crate) mod server;
+mod sign_in;
+mod tokens;
+mod trace;
+mod websocket;
+
+use std::sync::Arc;
+
+use axum::extract::DefaultBodyLimit;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::Response;
+use axum::routing::get;
+use axum::{Json, Router, middleware};
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::http::problem::Problem;
+use crate::{Api, auth};
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+
+/// Routes by who may call them.
+struct RouteGroups {
+    open: Routes,
+    /// Any account. One with `{broker}` in its path is for those who may see that broker.
+    authenticated: Routes,
+    operator: Routes,
+}
+
+impl RouteGroups {
+    fn new() -> Self {
+        let join = |parts: Vec<Routes>| parts.into_iter().fold(Routes::new(), Routes::merge);
+        let authenticated = vec![
+            server::routes(),
+            account::routes(),
+            tokens::routes(),
+            plans::routes(),
+            brokers::routes(),
+            credentials::routes(),
+            bans::routes(),
+            clients::routes(),
+            groups::routes(),
+            explain::routes(),
+            trace::routes(),
+            metrics::routes(),
+            messages::routes(),
+        ];
+        let operator = vec![
+            server::operator_routes(),
+            accounts::operator_routes(),
+            bans::operator_routes(),
+            cluster::operator_routes(),
+            metrics::operator_routes(),
+        ];
+        Self {
+            open: server::open_routes().merge(sign_in::open_routes()),
+            authenticated: join(authenticated),
+            operator: join(operator),
+        }
+    }
+}
+
+/// All routes. Each request must have a [`crate::PeerAddress`].
+pub fn router(api: &Arc<Api>) -> Router {
+    let RouteGroups { open, authenticated, operator } = RouteGroups::new();
+    let document = Json(Arc::new(openapi::document()));
+    let dispatch = middleware::from_fn_with_state(Arc::clone(api), dispatch::dispatch);
+    Router::from(operator)
+        .route_layer(middleware::from_fn(auth::require_operator))
+        .merge(authenticated)
+        .route_layer(dispatch.clone())
+        .route_layer(middleware::from_fn_with_state(Arc::clone(api), auth::authenticate))
+        .merge(Router::from(open).route_layer(dispatch))
+        .route("/api/v1/openapi.json", get(async || document))
+        .route("/mqtt", get(websocket::open))
+        .fallback(portal::serve)
+        .method_not_allowed_fallback(async || {
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route has no such method")
+        })
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(middleware::map_response(add_security_headers))
+        .with_state(Arc::clone(api))
+}
+
+/// Answers hold secrets and other people's text, so they are neither to be cached nor guessed at.
+async fn add_security_headers(mut response: Response) -> Response {
+    response.headers_mut().entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
+    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+type Routes = OpenApiRouter<Arc<Api>>;

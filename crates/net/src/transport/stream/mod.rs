@@ -1,0 +1,380 @@
+//! A non-blocking connection that carries MQTT bytes: TCP, with TLS and WebSocket where wanted.
+//!
+//! The layers work on memory alone, so each `read` here is one system call however many records or
+//! frames it brings.
+
+mod frames;
+mod proxy;
+mod tls;
+mod websocket;
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::net::Shutdown;
+
+use mio::event::Event;
+use mio::net::TcpStream;
+
+pub(crate) use self::proxy::ProxyOutcome;
+use self::tls::Tls;
+use self::websocket::WebSocket;
+pub use self::websocket::answer_upgrade;
+use super::{FdPermit, ListenerTls, WebRequest};
+
+/// The most taken from a socket in one read.
+const READ_BYTES: usize = 256 << 10;
+/// The most handed to TLS or WebSocket at once, which bounds what a stalled connection holds there.
+const MAX_LAYER_WRITE_BYTES: usize = 64 << 10;
+/// The most buffers in one vectored write.
+const MAX_SLICES: usize = 64;
+
+/// A socket with its layers. Events are edge-triggered, so it remembers whether it can be read and written.
+pub struct Stream {
+    socket: TcpStream,
+    layers: Option<Box<Layers>>,
+    is_readable: bool,
+    /// The peer has closed, so even after a short read, another is needed to find the end.
+    has_peer_closed: bool,
+    is_writable: bool,
+    /// A write has failed, and nothing more can be sent.
+    is_broken: bool,
+    /// If the socket ends without TLS's `close_notify`, the input ends with [`InputEnd::Truncated`].
+    requires_close_notify: bool,
+    /// `None` on the client's end.
+    _permit: Option<FdPermit>,
+}
+
+struct Layers {
+    tls: Option<Tls>,
+    websocket: Option<WebSocket>,
+}
+
+/// Scratch space for reading, shared by all the streams of one thread.
+pub struct Buffers {
+    raw: Box<[u8]>,
+    decrypted: Vec<u8>,
+    unframed: Vec<u8>,
+}
+
+impl Default for Buffers {
+    fn default() -> Self {
+        Self::with_size(READ_BYTES)
+    }
+}
+
+impl Buffers {
+    pub(crate) fn with_size(bytes: usize) -> Self {
+        Self { raw: vec![0; bytes].into(), decrypted: Vec::new(), unframed: Vec::new() }
+    }
+}
+
+/// What one read brought.
+pub struct Received<'a> {
+    pub bytes: &'a [u8],
+    /// Set if nothing can follow `bytes`.
+    pub ending: Option<InputEnd>,
+}
+
+/// How a stream's input ended.
+#[derive(Debug, thiserror::Error)]
+pub enum InputEnd {
+    #[error("the connection was closed")]
+    Closed,
+    #[error(transparent)]
+    Socket(io::Error),
+    #[error("TLS: {0}")]
+    Tls(rustls::Error),
+    #[error("WebSocket: {0}")]
+    WebSocket(String),
+    /// A link between nodes has ended without `close_notify`.
+    #[error("the node at the other end has gone")]
+    Truncated,
+}
+
+impl Stream {
+    /// The server's end.
+    pub(crate) fn accept(
+        socket: TcpStream,
+        tls: Option<&ListenerTls>,
+        websocket: bool,
+        permit: FdPermit,
+    ) -> io::Result<Self> {
+        let tls = tls.map(Tls::accept).transpose()?;
+        let websocket = websocket.then(WebSocket::accept);
+        Ok(Self { _permit: Some(permit), ..Self::new(socket, tls, websocket) })
+    }
+
+    /// The server's end of a WebSocket whose upgrade has been answered elsewhere.
+    pub(crate) fn upgraded(socket: TcpStream, request: Option<Box<WebRequest>>, permit: FdPermit) -> Self {
+        Self { _permit: Some(permit), ..Self::new(socket, None, Some(WebSocket::upgraded(request))) }
+    }
+
+    /// Either end of a TLS connection on which an orderly close must be told from a failure.
+    pub(crate) fn requiring_close_notify(
+        socket: TcpStream,
+        tls: rustls::Connection,
+        permit: FdPermit,
+    ) -> Self {
+        let stream = Self::new(socket, Some(Tls::new(tls)), None);
+        Self { requires_close_notify: true, _permit: Some(permit), ..stream }
+    }
+
+    /// The client's end, on a socket that is connected. With a `websocket` URL, nothing can be
+    /// written until the server's answer has been read.
+    pub fn connect(
+        socket: TcpStream,
+        tls: Option<rustls::ClientConnection>,
+        websocket: Option<&str>,
+    ) -> Result<Self, InputEnd> {
+        Ok(Self::new(socket, tls.map(Tls::new), websocket.map(WebSocket::connect).transpose()?))
+    }
+
+    fn new(socket: TcpStream, tls: Option<Tls>, websocket: Option<WebSocket>) -> Self {
+        // Writes are already batched by round, so Nagle's algorithm could only add delay.
+        // It fails only on a connection that is already dead, which the first read reports.
+        let _ = socket.set_nodelay(true);
+        let layers = (tls.is_some() || websocket.is_some()).then(|| Box::new(Layers { tls, websocket }));
+        Self {
+            socket,
+            layers,
+            is_readable: false,
+            has_peer_closed: false,
+            is_writable: true,
+            is_broken: false,
+            requires_close_notify: false,
+            _permit: None,
+        }
+    }
+
+    pub fn register(&mut self, registry: &mio::Registry, token: usize) -> io::Result<()> {
+        registry.register(
+            &mut self.socket,
+            mio::Token(token),
+            mio::Interest::READABLE | mio::Interest::WRITABLE,
+        )
+    }
+
+    pub fn deregister(&mut self, registry: &mio::Registry) -> io::Result<()> {
+        registry.deregister(&mut self.socket)
+    }
+
+    /// The certificate that the peer has proved to be its own, in DER.
+    pub fn peer_certificate(&self) -> Option<&[u8]> {
+        self.layers.as_ref()?.tls.as_ref()?.peer_certificate()
+    }
+
+    /// Its WebSocket upgrade, if that had an `Origin` header. Later calls return `None`.
+    pub fn take_web_request(&mut self) -> Option<Box<WebRequest>> {
+        self.layers.as_mut()?.websocket.as_mut()?.take_request()
+    }
+
+    /// The bytes of memory that its layers hold.
+    #[inline]
+    pub fn memory(&self) -> usize {
+        let Some(layers) = &self.layers else { return 0 };
+        size_of::<Layers>() + layers.tls.as_ref().map_or(0, Tls::fixed_bytes) + self.buffered_bytes()
+    }
+
+    /// The part of [`Self::memory`] that is data on its way in or out.
+    pub fn buffered_bytes(&self) -> usize {
+        let Some(layers) = &self.layers else { return 0 };
+        layers.tls.as_ref().map_or(0, Tls::buffered_bytes)
+            + layers.websocket.as_ref().map_or(0, WebSocket::buffered_bytes)
+    }
+
+    /// Records an event. Returns `true` if the socket was full and now has room.
+    #[inline]
+    pub fn handle_event(&mut self, event: &Event) -> bool {
+        self.has_peer_closed |= event.is_read_closed() || event.is_error();
+        self.is_readable |= event.is_readable() || self.has_peer_closed;
+        let is_unblocked = event.is_writable() && !self.is_writable && !self.is_broken;
+        self.is_writable |= is_unblocked;
+        is_unblocked
+    }
+
+    /// Whether a read may find something.
+    #[inline]
+    pub fn is_readable(&self) -> bool {
+        self.is_readable
+    }
+
+    /// Makes the stream count as readable without an event, until a read finds nothing.
+    pub fn expect_input(&mut self) {
+        self.is_readable = true;
+    }
+
+    /// Whether a write has failed. What the peer sent before that can still be read.
+    pub fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
+    /// Whether the peer has closed. There may still be input to read.
+    pub(crate) fn has_peer_closed(&self) -> bool {
+        self.has_peer_closed
+    }
+
+    pub(crate) fn is_tls_handshaking(&self) -> bool {
+        self.layers.as_ref().and_then(|layers| layers.tls.as_ref()).is_some_and(Tls::is_handshaking)
+    }
+
+    /// Reads once. A layer may have an answer to send afterwards, for [`Self::flush`].
+    #[inline]
+    pub fn read<'b>(&mut self, buffers: &'b mut Buffers) -> Received<'b> {
+        let Received { mut bytes, mut ending } = self.read_socket(&mut buffers.raw);
+        let Some(layers) = &mut self.layers else { return Received { bytes, ending } };
+        if let Some(tls) = &mut layers.tls {
+            buffers.decrypted.clear();
+            if ending.is_some() && self.requires_close_notify {
+                // If these bytes hold a `close_notify`, `decrypt` overrides this.
+                ending = Some(InputEnd::Truncated);
+            }
+            ending = tls.decrypt(bytes, &mut buffers.decrypted).err().or(ending);
+            bytes = &buffers.decrypted;
+        }
+        if let Some(websocket) = &mut layers.websocket {
+            buffers.unframed.clear();
+            ending = websocket.unframe(bytes, &mut buffers.unframed).err().or(ending);
+            bytes = &buffers.unframed;
+        }
+        Received { bytes, ending }
+    }
+
+    /// Reads once and throws the bytes away. Returns how the input has ended, if it has.
+    pub(crate) fn discard_input(&mut self, buffers: &mut Buffers) -> Option<InputEnd> {
+        self.read_socket(&mut buffers.raw).ending
+    }
+
+    #[inline]
+    fn read_socket<'b>(&mut self, buffer: &'b mut [u8]) -> Received<'b> {
+        let (count, ending) = match self.socket.read(buffer) {
+            Ok(0) => (0, Some(InputEnd::Closed)),
+            Ok(count) => (count, None),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => (0, None),
+            Err(error) => (0, Some(InputEnd::Socket(error))),
+        };
+        // A short read has emptied the socket, so no further read is needed to find that out.
+        self.is_readable = count == buffer.len() || (count > 0 && self.has_peer_closed);
+        Received { bytes: &buffer[..count], ending }
+    }
+
+    /// Writes bytes from the front of `slices`, and returns their number, which is 0 while the socket is full.
+    #[inline]
+    pub fn write<'s>(&mut self, mut slices: impl Iterator<Item = &'s [u8]>) -> usize {
+        if !self.flush() {
+            return 0;
+        }
+        if let Some(layers) = &mut self.layers {
+            let count = layers.encode(slices);
+            self.flush();
+            return count;
+        }
+        let Some(first) = slices.next() else { return 0 };
+        let Some(second) = slices.next() else {
+            let result = self.socket.write(first);
+            return self.record_write(result, first.len());
+        };
+        let mut vector = [IoSlice::new(&[]); MAX_SLICES];
+        let mut used = 0;
+        let mut offered = 0;
+        for (place, slice) in vector.iter_mut().zip([first, second].into_iter().chain(slices)) {
+            *place = IoSlice::new(slice);
+            used += 1;
+            offered += slice.len();
+        }
+        let result = self.socket.write_vectored(&vector[..used]);
+        self.record_write(result, offered)
+    }
+
+    /// Sends what the layers hold. Returns `true` if all of it has gone, and more can be written.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        while self.is_writable
+            && let Some(result) = self.layers.as_mut().and_then(|layers| layers.send(&mut self.socket))
+        {
+            self.record_write(result, 1);
+        }
+        self.is_writable
+    }
+
+    /// Returns the number of bytes written. Fewer than `expected` means that the socket is full.
+    #[inline]
+    fn record_write(&mut self, result: io::Result<usize>, expected: usize) -> usize {
+        self.is_broken = result.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock);
+        if self.is_broken {
+            self.is_readable = true;
+            self.has_peer_closed = true;
+        }
+        let count = result.unwrap_or(0);
+        self.is_writable = count >= expected;
+        count
+    }
+
+    /// Sends WebSocket's Close frame and TLS's `close_notify`, and closes the sending half. Returns `false` if the
+    /// socket is full, and it must be called again.
+    pub fn finish(&mut self) -> bool {
+        if let Some(websocket) = self.layers.as_mut().and_then(|layers| layers.websocket.as_mut()) {
+            websocket.close();
+        }
+        if self.flush()
+            && let Some(tls) = self.layers.as_mut().and_then(|layers| layers.tls.as_mut())
+        {
+            tls.close();
+        }
+        let is_done = self.flush();
+        if is_done {
+            self.shut_down_writing();
+        }
+        is_done
+    }
+
+    /// Closes the sending half at once, without closing the layers.
+    pub(crate) fn shut_down_writing(&mut self) {
+        // It fails only if the peer has gone already.
+        let _ = self.socket.shutdown(Shutdown::Write);
+    }
+}
+
+impl Layers {
+    /// Passes bytes from the front of `slices` to the top layer, and returns their number.
+    fn encode<'s>(&mut self, slices: impl Iterator<Item = &'s [u8]>) -> usize {
+        let mut room = MAX_LAYER_WRITE_BYTES;
+        let parts = slices.take(MAX_SLICES).map_while(|slice| {
+            let part = &slice[..slice.len().min(room)];
+            room -= part.len();
+            (!part.is_empty()).then(|| IoSlice::new(part))
+        });
+        let parts: Vec<_> = parts.collect();
+        match (&mut self.websocket, &mut self.tls) {
+            (Some(websocket), _) => websocket.frame(&parts),
+            (None, Some(tls)) => tls.encrypt(&parts),
+            (None, None) => unreachable!("a stream without layers writes to its socket"),
+        }
+    }
+
+    /// Writes once, if there is anything to write.
+    fn send(&mut self, socket: &mut TcpStream) -> Option<io::Result<usize>> {
+        let framed = self.websocket.as_mut().map(WebSocket::outgoing).filter(|framed| !framed.is_empty());
+        let Some(tls) = &mut self.tls else {
+            let framed = framed?;
+            let result = socket.write(framed);
+            if let Ok(count) = result {
+                remove_sent(framed, count);
+            }
+            return Some(result);
+        };
+        if let Some(framed) = framed
+            && !tls.has_unsent()
+        {
+            let count = tls.encrypt(&[IoSlice::new(framed)]);
+            remove_sent(framed, count);
+        }
+        tls.has_unsent().then(|| tls.send(socket))
+    }
+}
+
+/// Frees the buffer once it is empty, so that an idle connection holds none.
+fn remove_sent(buffer: &mut Vec<u8>, count: usize) {
+    buffer.drain(..count);
+    if buffer.is_empty() {
+        *buffer = Vec::new();
+    }
+}

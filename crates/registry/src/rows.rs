@@ -1,0 +1,249 @@
+//! The rows of the metadata store. **This is a stored format:** see `docs/durability.md`.
+
+use std::ops::{ControlFlow, Range};
+
+use ipnet::IpNet;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use weirmq_engine::{Action, BrokerId, CredentialId, Effect};
+use weirmq_store::{MetadataChange, MetadataStore};
+
+use crate::error::{Error, Result};
+use crate::secrets::{Digest, HashedPassword};
+use crate::timestamp::Timestamp;
+
+pub const SERVER_KEY: &str = "server";
+pub const ACCOUNTS: &str = "account/";
+pub const KEYS: &str = "key/";
+pub const BROKERS: &str = "broker/";
+pub const CREDENTIALS: &str = "credential/";
+pub const BANS: &str = "ban/";
+/// These sort after all other keys.
+pub const USAGE: &str = "usage/";
+/// Server-wide bans are filed under this id, which no broker has.
+pub const WHOLE_SERVER: BrokerId = BrokerId(0);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ServerRow {
+    /// A broker id up to this one that has no row has been deleted.
+    pub last_broker_id: u64,
+    pub has_made_lan_credential: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BrokerRow {
+    pub id: BrokerId,
+    pub name: String,
+    pub plan: String,
+    pub suspended: bool,
+    pub created_at: Timestamp,
+    /// An account's name. Without one, it is the operator's alone.
+    #[serde(default)]
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AccountRow {
+    pub name: String,
+    pub password: Option<HashedPassword>,
+    pub suspended: bool,
+    /// This and `plans` overrule `[accounts]` in the configuration.
+    pub max_brokers: Option<u32>,
+    pub plans: Option<Vec<String>>,
+    pub created_at: Timestamp,
+    /// What its deleted brokers had used in their last month. A new broker starts from the largest of this month.
+    pub carried: Vec<UsageRow>,
+}
+
+/// A secret that stands for an account.
+#[derive(Serialize, Deserialize)]
+pub struct KeyRow {
+    pub account: String,
+    pub id: String,
+    pub digest: Digest,
+    pub purpose: KeyPurpose,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyPurpose {
+    /// It is exchanged, once, for a sign-in.
+    Link,
+    /// A browser's cookie.
+    SignIn { by_link: bool },
+    /// For programs. With a broker, it reaches no other.
+    Token { name: String, broker: Option<String> },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CredentialRow {
+    pub broker: BrokerId,
+    pub id: CredentialId,
+    pub username: String,
+    pub password: Option<HashedPassword>,
+    pub certificate: Option<Digest>,
+    pub client_id: String,
+    pub pinned: bool,
+    pub acl: Option<Vec<RuleRow>>,
+    pub max_in_flight: Option<u16>,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+    /// It is removed when it expires.
+    #[serde(default)]
+    pub temporary: bool,
+}
+
+/// An access rule. The first that matches decides, and no match denies.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = Rule)]
+pub struct RuleRow {
+    #[schema(value_type = String, pattern = "^(allow|deny)$")]
+    pub effect: Effect,
+    #[schema(value_type = String, pattern = "^(publish|subscribe|all)$")]
+    pub action: Action,
+    /// A topic filter. A level `%c` stands for the client id, and `%u` for the username.
+    pub filter: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BanRow {
+    pub broker: BrokerId,
+    pub target: BanTarget,
+    pub reason: Option<String>,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BanTarget {
+    Address(IpNet),
+    ClientId(String),
+}
+
+/// What a broker used in one hour or month of UTC.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Usage)]
+pub struct UsageRow {
+    pub start: Timestamp,
+    /// Connections accepted.
+    pub connections: u64,
+    pub peak_connections: u64,
+    pub messages_published: u64,
+    pub messages_delivered: u64,
+    /// MQTT bytes received. With `bytes_out`, they count against `monthly_traffic`.
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+    /// In bytes, sampled once a second.
+    pub peak_storage: u64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Period {
+    Hour,
+    #[default]
+    Month,
+}
+
+impl ServerRow {
+    pub(crate) fn put(&self) -> MetadataChange {
+        put(SERVER_KEY.into(), self)
+    }
+}
+
+impl BrokerRow {
+    pub(crate) fn put(&self) -> MetadataChange {
+        put(prefix(BROKERS, self.id), self)
+    }
+}
+
+impl AccountRow {
+    pub fn new(name: &str, password: Option<HashedPassword>) -> Self {
+        Self {
+            name: name.into(),
+            password,
+            suspended: false,
+            max_brokers: None,
+            plans: None,
+            created_at: Timestamp::now(),
+            carried: Vec::new(),
+        }
+    }
+
+    pub fn key(&self) -> String {
+        format!("{ACCOUNTS}{}", self.name)
+    }
+}
+
+impl KeyRow {
+    pub fn key(&self) -> String {
+        format!("{KEYS}{}/{}", self.account, self.id)
+    }
+}
+
+impl CredentialRow {
+    pub fn key(&self) -> String {
+        format!("{}{:016x}", prefix(CREDENTIALS, self.broker), self.id.0)
+    }
+}
+
+impl BanRow {
+    /// Unique within its broker.
+    pub fn id(&self) -> String {
+        match &self.target {
+            BanTarget::Address(range) => format!("address:{range}"),
+            BanTarget::ClientId(client_id) => format!("client:{client_id}"),
+        }
+    }
+
+    pub fn key(&self) -> String {
+        prefix(BANS, self.broker) + &self.id()
+    }
+}
+
+impl Period {
+    pub fn start_of(self, now: Timestamp) -> Timestamp {
+        if self == Self::Hour { now.start_of_hour() } else { now.start_of_month() }
+    }
+
+    pub fn prefix(self, broker: BrokerId) -> String {
+        prefix(USAGE, broker) + if self == Self::Hour { "hour/" } else { "month/" }
+    }
+
+    pub fn key(self, broker: BrokerId, start: Timestamp) -> String {
+        format!("{}{:012}", self.prefix(broker), start.seconds())
+    }
+}
+
+/// What the keys of one kind begin with, for one broker.
+pub fn prefix(kind: &str, broker: BrokerId) -> String {
+    format!("{kind}{:016x}/", broker.0)
+}
+
+/// The range of the keys that begin with `prefix`. The byte after it is always ASCII.
+pub(crate) fn range_under(prefix: &str) -> Range<String> {
+    prefix.into()..format!("{prefix}\u{7f}")
+}
+
+pub(crate) fn put(key: String, row: &impl Serialize) -> MetadataChange {
+    MetadataChange::Put(key, serde_json::to_string(row).expect("these types always encode"))
+}
+
+/// All the rows whose keys begin with this.
+pub(crate) fn read<T: DeserializeOwned>(store: &MetadataStore, prefix: &str) -> Result<Vec<T>> {
+    let keys = range_under(prefix);
+    let mut rows = Vec::new();
+    store.scan(&keys.start..&keys.end, |key, value| {
+        rows.push(
+            serde_json::from_str(value)
+                .map_err(|error| Error::Unreadable { key: key.into(), why: error.to_string() }),
+        );
+        ControlFlow::Continue(())
+    })?;
+    rows.into_iter().collect()
+}
