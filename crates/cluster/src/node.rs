@@ -157,7 +157,7 @@ impl Node {
         let shared = Arc::downgrade(&self.shared);
         let status = self.status.clone();
         thread::Builder::new()
-            .name("directory".into())
+            .name("metadata".into())
             .spawn(move || follow_metadata(&shared, &status))
             .expect("a thread can be started");
     }

@@ -108,7 +108,7 @@ impl RunnerThread {
         partition.lease.end();
         // Requests in the journal hold their brokers, which hold the partition, so it would never be freed.
         drop(partition.journal.take());
-        shared.registry.write().give_up(*index, &shared.idle)?;
+        shared.registry.write().stop_partition(*index, &shared.idle)?;
         outcome
     }
 
@@ -142,7 +142,7 @@ impl RunnerThread {
         let (mut store, recovered) =
             builder.resume(Box::new(writer), first, partition, weirmq_store::wall_clock())?;
         shared.registry.refresh()?;
-        shared.registry.write().take_over(
+        shared.registry.write().start_partition(
             *index,
             partition,
             &mut store,

@@ -71,7 +71,7 @@ impl QoS {
 
     /// Whether a message at this level has a packet id and counts against Receive Maximum.
     #[inline]
-    pub fn is_acknowledged(self) -> bool {
+    pub fn needs_ack(self) -> bool {
         self != Self::AtMostOnce
     }
 }

@@ -41,13 +41,13 @@ impl<'a> Publish<'a> {
         frame.check_header(version)?;
         let qos = QoS::new(frame.first_byte >> 1 & 3).ok_or(Malformed("QoS is 3"))?;
         let dup = frame.first_byte & 8 != 0;
-        if dup && !qos.is_acknowledged() && version != Version::V3_1 {
+        if dup && !qos.needs_ack() && version != Version::V3_1 {
             return Err(Malformed("DUP is set at QoS 0"));
         }
         let mut reader = Reader(frame.body);
         let topic = reader.binary()?;
         topic::check_field(topic, check_topic)?;
-        let packet_id = if qos.is_acknowledged() { reader.packet_id()? } else { 0 };
+        let packet_id = if qos.needs_ack() { reader.packet_id()? } else { 0 };
         let properties = Properties::decode(&mut reader, version, Location::Packet(PacketType::Publish))?;
         if topic.is_empty() && properties.get(crate::Property::TopicAlias).is_none() {
             return Err(DecodeError::Protocol("the topic name is empty and there is no topic alias"));
@@ -121,7 +121,7 @@ impl PublishHead<'_> {
             wire::put_varint(out, body);
             wire::put_binary(out, self.topic);
         }
-        if self.qos.is_acknowledged() {
+        if self.qos.needs_ack() {
             out.extend_from_slice(&self.packet_id.to_be_bytes());
         }
         if self.version == Version::V5 {
@@ -139,7 +139,7 @@ impl PublishHead<'_> {
 
     #[inline]
     fn body_len(&self) -> usize {
-        let id = if self.qos.is_acknowledged() { 2 } else { 0 };
+        let id = if self.qos.needs_ack() { 2 } else { 0 };
         let properties = match self.version {
             Version::V5 => wire::varint_len(self.properties_len()) + self.properties_len(),
             _ => 0,

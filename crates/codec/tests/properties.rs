@@ -92,11 +92,11 @@ impl Parts {
                 properties,
             }),
             PacketType::Publish => Packet::Publish(Publish {
-                dup: qos.is_acknowledged() && self.bit(29),
+                dup: qos.needs_ack() && self.bit(29),
                 qos,
                 retain,
                 topic: topic.as_bytes(),
-                packet_id: if qos.is_acknowledged() { packet_id } else { 0 },
+                packet_id: if qos.needs_ack() { packet_id } else { 0 },
                 properties,
                 payload,
             }),

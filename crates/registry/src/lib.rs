@@ -2,16 +2,18 @@
 //!
 //! Internal to WeirMQ: the supported surface is the `weirmq` binary.
 //!
-//! Start at [`Registry`]. The modules import downward in this list:
+//! Start at [`Registry`]. Each module imports only those above it in this table:
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | `auth` | [`Authenticator`], which checks each CONNECT |
-//! | `registry` | [`Registry`], and its locks |
-//! | `writer` | [`RegistryWriter`]: each change is checked, made durable, and then applied |
-//! | `state` | [`RegistryState`]: what is in force, in memory, with a part for each kind of thing |
+//! | `error`, `timestamp`, `names`, `secrets` | Errors, times, the rules for names, and generated and hashed secrets |
+//! | [`rows`], `metadata` | The format of what is stored, and the metadata store |
+//! | `hosting` | What the configuration says of plans and accounts |
 //! | `meter` | Each broker's usage by hour and by month |
-//! | `metadata`, [`rows`] | The metadata store, and the format of what it holds |
+//! | `state` | [`RegistryState`]: what is in force, in memory, with a part for each kind of thing |
+//! | `writer` | [`RegistryWriter`]: each change is checked, made durable, and then applied |
+//! | `registry` | [`Registry`], and its locks |
+//! | `auth` | [`Authenticator`], which checks each CONNECT |
 
 mod auth;
 mod error;

@@ -110,7 +110,7 @@ fn a_new_month_starts_from_nothing_and_old_hours_are_forgotten() {
             properties: Properties::NONE,
         };
         let outcome = shard.admin(Time(0)).publish(&message, &mut Default::default());
-        shard.end_round();
+        shard.end_turn();
         matches!(outcome, std::task::Poll::Ready(Ok(_)))
     };
     let at = |text: &str| serde_json::from_value::<Timestamp>(text.into()).unwrap();

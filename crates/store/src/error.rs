@@ -43,10 +43,10 @@ pub enum Error {
     #[error("{0}, although its checksum holds. Please report this as a bug, and keep the data directory")]
     Undecodable(#[from] Undecodable),
     #[error(
-        "the disk ran short of space, so part of the log was cleaned before the backup had read it. \
+        "the disk ran short of space, so part of the log was compacted before the backup had read it. \
          Take the backup again, over a faster connection or after freeing space"
     )]
-    SnapshotCleaned,
+    SnapshotCompacted,
     /// A cluster's stream has not accepted a commit.
     #[error("{0}")]
     Unreplicated(String),

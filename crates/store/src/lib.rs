@@ -17,7 +17,7 @@
 //! | `disk` | The file system behind a trait, the room left on it, and the reserve for a full disk |
 //! | `log` | Segment files: appending, syncing, reading, checking, replicating and snapshots |
 //! | `index` | What is live in the log and where, its checkpoints, and the reading of backlogs |
-//! | `maintenance` | Cleaning, and the scheduling of checkpoints, periodic syncs and space checks |
+//! | `maintenance` | Compaction, and the scheduling of checkpoints, periodic syncs and space checks |
 //! | `pipeline` | The committer, the indexer and the flusher |
 //! | `store` | The entry points: recovery, the threads, repair, and transfer to and from a cluster |
 //! | `metadata` | The key-value store for accounts, brokers and credentials, separate from the log |

@@ -61,7 +61,7 @@ pub fn describe(event: &HistoryEvent) -> (&'static str, String) {
             ("sent", format!("more QoS 0 messages in a second than its window of {window}"))
         }
         HistoryEvent::Echo => ("sent", "a message of its own".into()),
-        HistoryEvent::HeldBack(limit) => {
+        HistoryEvent::ReceiveMaximumReached(limit) => {
             ("slowed", format!("it filled the server's window of {limit} (receive_maximum)"))
         }
         HistoryEvent::Overran(limit) => {

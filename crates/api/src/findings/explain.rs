@@ -110,7 +110,7 @@ impl ExplainQuery {
         let qos = granted.min(self.qos);
         let queued = client.queued();
         let (outcome, message) = match client.connection(now) {
-            None if !qos.is_acknowledged() => {
+            None if !qos.needs_ack() => {
                 return ExplainOutcome::new(
                     client.client_id,
                     false,
@@ -123,7 +123,7 @@ impl ExplainQuery {
             Some(connection) if connection.is_congested => {
                 ("queued", format!("It is not reading fast enough, so the message waits behind {queued}."))
             }
-            Some(connection) if connection.is_window_full && qos.is_acknowledged() => (
+            Some(connection) if connection.is_window_full && qos.needs_ack() => (
                 "queued",
                 format!("Its window of {} is full, so the message waits behind {queued}.", connection.window),
             ),
@@ -144,7 +144,7 @@ impl ExplainQuery {
                     with("sent", format!("One member gets it. Connected and allowed: {connected} of {all}.")),
                     qos,
                 ),
-                (_, Some(qos)) if self.qos.is_acknowledged() => {
+                (_, Some(qos)) if self.qos.needs_ack() => {
                     self.received(with("queued", "It waits until a member connects.".into()), qos)
                 }
                 _ => with("offline", OFFLINE_AT_QOS_0.into()),

@@ -116,7 +116,7 @@ impl RecordContext<'_> {
                     messages(record.count, "was", "were"),
                     *sent as u8,
                     *published as u8,
-                    if sent.is_acknowledged() {
+                    if sent.needs_ack() {
                         "Such messages may arrive twice."
                     } else {
                         "Such messages are neither repeated nor kept while it is offline."
@@ -141,7 +141,7 @@ impl RecordContext<'_> {
                     messages(record.count, "of its own has come", "of its own have come")
                 ),
             ),
-            HistoryEvent::HeldBack(limit)
+            HistoryEvent::ReceiveMaximumReached(limit)
                 if record.count >= MIN_FULL_WINDOWS
                     && !self.has(|event| matches!(event, HistoryEvent::Overran(_))) =>
             {

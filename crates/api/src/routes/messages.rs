@@ -177,7 +177,7 @@ async fn publish(
         ready(shard.admin(now).publish(&publication, &mut search))
     });
     let recipients = outcome.await?.map_err(publish_problem)?;
-    if qos.is_acknowledged() || retain {
+    if qos.needs_ack() || retain {
         shards.wait_for_sync(worker).await?;
     }
     Ok(Json(Published { recipients }))

@@ -22,7 +22,7 @@ use crate::journal::{Growth, ReadResponse, Requester, Storage};
 use crate::mail::{Mailboxes, ShardMessage};
 use crate::observe::{Accounting, DisconnectCounts, ShardReport, Totals};
 use crate::policy::{Permissions, Policy, Rate, Schedule};
-use crate::routing::{Cursor, CursorStep, Retained, RetainedMessage, RouteTurns, Routes};
+use crate::routing::{Cursor, CursorStep, Retained, RetainedMessage, Routes, SearchPermits};
 use crate::types::{BrokerId, CredentialId, DisconnectReason, Gauge, QueueHandle, Refusal, Time};
 
 /// How far ahead of `messages_per_second` a publish that cannot wait may go. Others then wait that much longer.
@@ -39,7 +39,7 @@ pub struct Broker {
     /// Goes up with each change that sessions must be reviewed for.
     policy_version: AtomicU64,
     pub(crate) routes: RwLock<Routes>,
-    pub(crate) route_turns: RouteTurns,
+    pub(crate) search_permits: SearchPermits,
     /// On a plan that limits retained messages, it is held from counting them until one has been added.
     pub(crate) retained_quota: Mutex<()>,
     pub(crate) retained: RwLock<Retained>,
@@ -82,7 +82,7 @@ impl Broker {
             policy: RwLock::new(policy),
             policy_version: AtomicU64::new(1),
             routes: RwLock::new(Routes::new(&gauge)),
-            route_turns: RouteTurns::default(),
+            search_permits: SearchPermits::default(),
             retained_quota: Mutex::default(),
             connection_counts: Mutex::default(),
             subscription_counts: SubscriptionCounts::default(),
@@ -181,16 +181,16 @@ impl Broker {
         self.policy_version.load(Ordering::Acquire)
     }
 
-    /// Counts a publish against a `messages_per_second` of `limit`, and returns its turn.
+    /// Counts a publish against a `messages_per_second` of `limit`, and returns when it may go.
     pub(crate) fn book_publish(&self, limit: u64, now: Time) -> Time {
         if limit == u64::MAX { now } else { self.publish_schedule.lock().book(Rate::per_second(limit), now) }
     }
 
-    /// Counts a publish that cannot wait for its turn, unless that turn is too far off.
+    /// Counts a publish that cannot wait, unless it would have had to wait too long.
     pub(crate) fn book_immediate_publish(&self, limit: u64, now: Time) -> Result<(), DisconnectReason> {
         let rate = Rate::per_second(limit);
         let mut schedule = self.publish_schedule.lock();
-        if schedule.next_turn(rate, now) > now + MAX_RATE_DEBT {
+        if schedule.next_allowed(rate, now) > now + MAX_RATE_DEBT {
             return Err(DisconnectReason::RateExceeded(limit, "messages_per_second"));
         }
         schedule.book(rate, now);

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::journal::{CommitSeq, JournalWriter, SyncWaiter};
+use crate::journal::{JournalWriter, SubmissionSeq, SyncWaiter};
 use crate::types::{ConnectionId, Output};
 
 /// There are two ways to wait. Acknowledgements of publishes wait here, in order, while other output overtakes
@@ -16,18 +16,18 @@ pub(super) struct AwaitingSync {
     ack_runs: VecDeque<AckRun>,
     ack_count: u32,
     /// The latest submission for which the journal writer has this connection as a waiter.
-    awaited: CommitSeq,
+    awaited: SubmissionSeq,
 }
 
 struct Barrier {
-    seq: CommitSeq,
+    seq: SubmissionSeq,
     /// The bytes of output in front of it.
     offset: usize,
 }
 
 /// Consecutive acknowledgements that wait for the same submission.
 struct AckRun {
-    seq: CommitSeq,
+    seq: SubmissionSeq,
     bytes: usize,
     count: u32,
 }
@@ -59,7 +59,7 @@ impl AwaitingSync {
 
     /// Has the shard come back to this connection once its next submission is durable, and returns that.
     #[inline]
-    pub fn await_next(&mut self, connection: ConnectionId, journal: &mut JournalWriter) -> CommitSeq {
+    pub fn await_next(&mut self, connection: ConnectionId, journal: &mut JournalWriter) -> SubmissionSeq {
         if self.awaited != journal.next_seq() {
             self.awaited = journal.next_seq();
             journal.wait_for_sync(SyncWaiter::Connection(connection));
@@ -67,7 +67,7 @@ impl AwaitingSync {
         self.awaited
     }
 
-    pub fn add_barrier(&mut self, seq: CommitSeq, offset: usize) {
+    pub fn add_barrier(&mut self, seq: SubmissionSeq, offset: usize) {
         if self.barriers.back().is_none_or(|last| last.seq < seq) {
             self.barriers.push_back(Barrier { seq, offset });
         }
@@ -76,7 +76,7 @@ impl AwaitingSync {
     /// Adds the acknowledgement that `encode` appends, and returns its bytes. Without a `seq` of its own, it waits
     /// only for those before it.
     #[inline]
-    pub fn add_ack(&mut self, seq: Option<CommitSeq>, encode: impl FnOnce(&mut Vec<u8>)) -> &[u8] {
+    pub fn add_ack(&mut self, seq: Option<SubmissionSeq>, encode: impl FnOnce(&mut Vec<u8>)) -> &[u8] {
         let start = self.acks.len();
         encode(&mut self.acks);
         let bytes = self.acks.len() - start;

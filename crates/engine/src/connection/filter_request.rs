@@ -7,7 +7,7 @@ use weirmq_codec::{
 };
 
 use super::ClientCapabilities;
-use crate::routing::{Grant, RouteTurn, RouteTurns};
+use crate::routing::{Grant, Permit, SearchPermits};
 use crate::types::{DisconnectReason, Refusal};
 
 /// In one packet. They are all parsed at once, and wait in memory.
@@ -25,7 +25,7 @@ pub(crate) struct FilterRequest {
     /// The length of each filter that is left. Only a SUBSCRIBE has options.
     left: VecDeque<(u16, Option<SubscriptionOptions>)>,
     /// Held while it waits for a suspended search.
-    turn: Option<RouteTurn>,
+    permit: Option<Permit>,
     codes: Vec<ReasonCode>,
     /// Explains the first filter that was refused.
     reason: String,
@@ -65,7 +65,7 @@ impl FilterRequest {
             text,
             offset: 0,
             left,
-            turn: None,
+            permit: None,
             codes: Vec::new(),
             reason: String::new(),
             system_filters: BTreeSet::new(),
@@ -78,10 +78,10 @@ impl FilterRequest {
         size_of::<Self>() + self.text.capacity() + lists + self.system_filters.len() * 96
     }
 
-    /// Returns `true` if it must wait before it changes the routes. It then holds its turn until it asks again.
-    pub fn wait_for_searches(&mut self, turns: &RouteTurns) -> bool {
-        self.turn = turns.wait_to_change();
-        self.turn.is_some()
+    /// Returns `true` if it must wait before it changes the routes. It then holds a permit until it asks again.
+    pub fn wait_for_searches(&mut self, permits: &SearchPermits) -> bool {
+        self.permit = permits.wait_to_change();
+        self.permit.is_some()
     }
 
     /// The filter to deal with next, and what it asks for if this is a SUBSCRIBE.

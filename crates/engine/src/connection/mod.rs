@@ -23,7 +23,7 @@ pub(crate) use self::filter_request::FilterRequest;
 pub(crate) use self::input::{Input, InputState, READ_AHEAD_BYTES};
 pub use self::send_window::INITIAL_WINDOW;
 pub(crate) use self::send_window::SendWindow;
-pub(crate) use self::writer::{Answer, PacketWriter, SendOptions};
+pub(crate) use self::writer::{PacketWriter, PublishAck, SendOptions};
 use crate::context::Context;
 use crate::mail::{Outbox, ShardMessage};
 use crate::observe::{Accounting, TraceKind};
@@ -78,7 +78,7 @@ impl Connection {
         cx: &Context,
     ) -> Self {
         if let Some(throttle) = &mut throttle {
-            throttle.take_turn();
+            throttle.take_not_before();
         }
         let alias_limit = request.topic_alias_maximum.min(cx.plan.topic_alias_maximum);
         Self {
@@ -141,9 +141,9 @@ impl Connection {
         self.throttle.take()
     }
 
-    /// When a publish that waits for its turn under a rate may go.
+    /// When a publish that waits for a rate limit may go.
     pub fn publish_turn(&self) -> Time {
-        self.throttle.as_ref().and_then(|throttle| throttle.turn()).unwrap_or(Time::NEVER)
+        self.throttle.as_ref().and_then(|throttle| throttle.not_before()).unwrap_or(Time::NEVER)
     }
 
     pub fn system_topics_at(&self) -> Time {

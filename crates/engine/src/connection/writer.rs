@@ -42,7 +42,7 @@ pub(crate) struct PacketWriter {
 /// A PUBACK, PUBREC or PUBCOMP: the server's step in an exchange that the client began. A PUBREL that refuses an
 /// unknown packet id is one too.
 #[derive(Clone, Copy)]
-pub(crate) struct Answer<'a> {
+pub(crate) struct PublishAck<'a> {
     pub kind: PacketType,
     pub packet_id: u16,
     pub outcome: Result<ReasonCode, &'a Refusal>,
@@ -257,8 +257,8 @@ impl PacketWriter {
     /// Appends a PUBACK, PUBREC or PUBCOMP, behind any that are held back. Before MQTT 5.0 a refusal
     /// looks like success.
     #[inline]
-    pub fn acknowledge(&mut self, answer: Answer, cx: &mut Context) -> Result<(), DisconnectReason> {
-        let Answer { kind, packet_id, outcome, awaits_sync } = answer;
+    pub fn acknowledge(&mut self, answer: PublishAck, cx: &mut Context) -> Result<(), DisconnectReason> {
+        let PublishAck { kind, packet_id, outcome, awaits_sync } = answer;
         self.unseen_pubacks += u32::from(kind == PacketType::PubAck);
         let encode = |capabilities: ClientCapabilities, out: &mut Vec<u8>| match outcome {
             // It is smaller than the CONNACK that the client has already taken.

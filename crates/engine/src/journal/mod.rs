@@ -29,5 +29,5 @@ pub(crate) use self::state::{Header, StateKey, StoredSubscription, StoredWill};
 pub use self::storage::StoredSize;
 use self::storage::Unindexed;
 pub(crate) use self::storage::{STORED_OVERHEAD_BYTES, Storage};
-pub(crate) use self::writer::{CommitSeq, JournalWriter, SyncWaiter};
+pub(crate) use self::writer::{JournalWriter, SubmissionSeq, SyncWaiter};
 pub use crate::types::{Flight, MessageId};

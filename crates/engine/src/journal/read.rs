@@ -11,7 +11,7 @@ pub struct ReadRequest {
     pub kind: ReadKind,
     pub(super) requester: Arc<dyn Requester>,
     pub(super) queue: QueueHandle,
-    /// Nothing is read while the broker holds this much memory.
+    /// No tail is read while the broker holds this much memory. Resends ignore it.
     pub(super) max_memory: u64,
 }
 

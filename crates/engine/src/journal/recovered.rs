@@ -14,7 +14,7 @@ pub struct RecoveredQueue {
     pub in_flight: Vec<(MessageId, Flight)>,
     /// Copies that have not been sent. They stay in the store.
     pub waiting: u64,
-    /// The bytes of all its copies.
+    /// The bytes of the copies that wait.
     pub bytes: u64,
     /// No copy that waits expires before this.
     pub next_expiry: Time,

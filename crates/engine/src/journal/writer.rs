@@ -19,7 +19,7 @@ const LOAD_PER_COPY_BYTE: u64 = 8;
 
 /// The sequence number of one of a shard's submissions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct CommitSeq(u64);
+pub(crate) struct SubmissionSeq(u64);
 
 /// Something that must wait until a submission is durable.
 pub(crate) enum SyncWaiter {
@@ -45,11 +45,11 @@ pub(crate) struct JournalWriter {
     requests: Vec<ReadRequest>,
     /// What `entries` add to the broker's figures, besides the load of their own bytes.
     unindexed: Unindexed,
-    next_seq: CommitSeq,
-    durable_seq: CommitSeq,
+    next_seq: SubmissionSeq,
+    durable_seq: SubmissionSeq,
     /// Submissions that something waits for, with their positions in the journal.
-    unconfirmed: VecDeque<(CommitSeq, u64)>,
-    waiters: VecDeque<(CommitSeq, SyncWaiter)>,
+    unconfirmed: VecDeque<(SubmissionSeq, u64)>,
+    waiters: VecDeque<(SubmissionSeq, SyncWaiter)>,
 }
 
 impl JournalWriter {
@@ -68,8 +68,8 @@ impl JournalWriter {
             entries: Vec::new(),
             requests: Vec::new(),
             unindexed: Unindexed::default(),
-            next_seq: CommitSeq(1),
-            durable_seq: CommitSeq(0),
+            next_seq: SubmissionSeq(1),
+            durable_seq: SubmissionSeq(0),
             unconfirmed: VecDeque::new(),
             waiters: VecDeque::new(),
         }
@@ -131,7 +131,7 @@ impl JournalWriter {
     }
 
     /// Counts bytes that are about to be logged against `max_storage`, until the store has counted them itself.
-    pub fn charge(&mut self, bytes: u64) {
+    pub fn add_unreported_storage(&mut self, bytes: u64) {
         self.storage.add_unreported(bytes);
         self.unindexed.bytes += bytes;
     }
@@ -185,13 +185,13 @@ impl JournalWriter {
 
     /// The number of the next submission. Once that is durable, so is all that any shard has submitted until now.
     #[inline]
-    pub fn next_seq(&self) -> CommitSeq {
+    pub fn next_seq(&self) -> SubmissionSeq {
         self.next_seq
     }
 
     /// As of the last [`Self::update_durable`].
     #[inline]
-    pub fn is_durable(&self, seq: CommitSeq) -> bool {
+    pub fn is_durable(&self, seq: SubmissionSeq) -> bool {
         seq <= self.durable_seq
     }
 

@@ -21,7 +21,7 @@ impl Credit {
     pub fn limit(window: u16) -> ByQoS<Self> {
         ByQoS::from_fn(|qos| {
             let messages =
-                if qos.is_acknowledged() { window.min(MAX_SHARED_MESSAGES) } else { MAX_SHARED_MESSAGES };
+                if qos.needs_ack() { window.min(MAX_SHARED_MESSAGES) } else { MAX_SHARED_MESSAGES };
             Self { messages: messages.into(), bytes: MAX_SHARED_BYTES }
         })
     }

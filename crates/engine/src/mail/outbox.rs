@@ -1,4 +1,5 @@
 //! The messages that one shard has for each worker, itself included, with flow control between workers.
+//! Those for itself are its *incoming* messages, and so are those that it has taken from its mailbox.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -141,13 +142,13 @@ impl Outbox {
 
     /// Whether [`Self::receive`] has anything to give.
     #[inline]
-    pub fn has_received(&self) -> bool {
+    pub fn has_incoming(&self) -> bool {
         !self.channels[usize::from(self.worker)].messages.is_empty()
     }
 
     /// The next message for this shard.
     #[inline]
-    pub fn receive(&mut self) -> Option<ShardMessage> {
+    pub fn take_incoming(&mut self) -> Option<ShardMessage> {
         let message = self.inbox().pop_front();
         debug_assert!(message.is_some() || self.own_batches == 0, "its own batches are in the inbox");
         message

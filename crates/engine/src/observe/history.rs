@@ -61,7 +61,7 @@ pub enum HistoryEvent {
     /// A client from before MQTT 5 got its own message back.
     Echo,
     /// Its publishes have filled the server's Receive Maximum.
-    HeldBack(u16),
+    ReceiveMaximumReached(u16),
     /// It has published beyond the server's Receive Maximum.
     Overran(u16),
     /// A limit of this many publishes a second has slowed it.

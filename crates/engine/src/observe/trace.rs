@@ -164,7 +164,7 @@ impl Tracer {
         match packet {
             Packet::Publish(publish) => {
                 let is_taken = self.event(direction, client_id, Some(publish.topic), &text);
-                if publish.qos.is_acknowledged() {
+                if publish.qos.needs_ack() {
                     let topic = Some(publish.topic).filter(|topic| is_taken && topic.len() <= MAX_TEXT_BYTES);
                     self.remember_topic((Arc::clone(client_id), direction, publish.packet_id), topic);
                 }

@@ -13,7 +13,7 @@ pub struct Rate {
     period_nanos: u64,
 }
 
-/// Books a turn for each event, so that senders that have to wait are served in the order in which they came.
+/// Books a time for each event, so that senders that have to wait are served in the order in which they came.
 /// This is the generic cell rate algorithm.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Schedule {
@@ -34,17 +34,17 @@ impl Rate {
 
 impl Schedule {
     /// When the next event may happen. It is no later than `now` if it need not wait.
-    pub fn next_turn(mut self, rate: Rate, now: Time) -> Time {
+    pub fn next_allowed(mut self, rate: Rate, now: Time) -> Time {
         self.book(rate, now)
     }
 
-    /// Takes the next turn, and returns its time.
+    /// Books an event, and returns the time at which it may happen.
     pub fn book(&mut self, rate: Rate, now: Time) -> Time {
         self.earned_at = self.earned_at.max(now.0 * NANOS_PER_MS) + rate.period_nanos / rate.count;
         Time(self.earned_at.saturating_sub(rate.period_nanos).div_ceil(NANOS_PER_MS))
     }
 
-    /// Gives back a turn.
+    /// Cancels one booking.
     pub fn refund(&mut self, rate: Rate) {
         self.earned_at = self.earned_at.saturating_sub(rate.period_nanos / rate.count);
     }
@@ -61,24 +61,24 @@ pub(crate) struct Throttle {
     /// For `client_messages_per_second`.
     schedule: Schedule,
     /// Set while a publish that has been counted waits. It may not go before this time.
-    turn: Option<Time>,
+    not_before: Option<Time>,
 }
 
 impl Throttle {
-    /// Counts a publish against the client's own rate, and returns its turn.
+    /// Counts a publish against the client's own rate, and returns when it may go.
     pub fn book(&mut self, per_second: u64, now: Time) -> Time {
         self.schedule.book(Rate::per_second(per_second), now)
     }
 
-    pub fn turn(&self) -> Option<Time> {
-        self.turn
+    pub fn not_before(&self) -> Option<Time> {
+        self.not_before
     }
 
-    pub fn set_turn(&mut self, turn: Time) {
-        self.turn = Some(turn);
+    pub fn set_not_before(&mut self, not_before: Time) {
+        self.not_before = Some(not_before);
     }
 
-    pub fn take_turn(&mut self) -> Option<Time> {
-        self.turn.take()
+    pub fn take_not_before(&mut self) -> Option<Time> {
+        self.not_before.take()
     }
 }

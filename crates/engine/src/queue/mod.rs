@@ -36,8 +36,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Keeps the order of arrival, except that QoS 0 may overtake messages that wait for room in a window.
 ///
-/// A message's *position* is the number of QoS 1 and 2 messages that came before it. "Acknowledged" in the
-/// names here means QoS 1 or 2.
+/// A message's *position* is the number of QoS 1 and 2 messages that came before it.
 pub(crate) struct Queue {
     owner: QueueHandle,
     name: Arc<str>,
@@ -67,16 +66,16 @@ pub(crate) enum PushOutcome {
 /// Reading.
 impl Queue {
     pub fn len(&self) -> u64 {
-        self.acknowledged_len() + self.qos0.len() as u64
+        self.qos12_len() + self.qos0.len() as u64
     }
 
-    pub fn acknowledged_len(&self) -> u64 {
+    pub fn qos12_len(&self) -> u64 {
         self.head.len() as u64 + self.tail_len()
     }
 
     /// The size of its QoS 1 and 2 messages, in memory and in the log.
     #[inline]
-    pub fn acknowledged_bytes(&self) -> u64 {
+    pub fn qos12_bytes(&self) -> u64 {
         self.head.bytes() as u64 + self.tail.as_ref().map_or(0, |tail| tail.bytes())
     }
 
@@ -88,7 +87,7 @@ impl Queue {
 
     /// When its oldest QoS 1 or 2 message arrived, or when the server started if that was later.
     pub fn waits_since(&self) -> Option<Time> {
-        if self.acknowledged_len() > 0 { self.ages.arrival(self.front()) } else { None }
+        if self.qos12_len() > 0 { self.ages.arrival(self.front()) } else { None }
     }
 
     /// Its size, given the bytes that the log holds for it.
@@ -114,10 +113,10 @@ impl Queue {
     /// leave room for what is persistent.
     #[inline]
     pub fn overflow(&self, cx: &Context) -> Option<DisconnectReason> {
-        let bytes = self.acknowledged_bytes();
+        let bytes = self.qos12_bytes();
         let is_over = (cx.plan.queue_full == QueueFull::Reject && bytes > cx.queue_share())
             || self.tail.as_ref().is_some_and(|tail| tail.bytes() > cx.storage_left());
-        (is_over && self.acknowledged_len() > 1).then_some(DisconnectReason::FellBehind(bytes))
+        (is_over && self.qos12_len() > 1).then_some(DisconnectReason::FellBehind(bytes))
     }
 
     /// The QoS of the next QoS 1 or 2 message, unless that has yet to be read back from the log.
@@ -162,12 +161,12 @@ impl Queue {
         if cx.plan.queue_full == QueueFull::Reject {
             return u64::MAX;
         }
-        let bytes = self.acknowledged_bytes();
+        let bytes = self.qos12_bytes();
         let share = cx.queue_share();
         if bytes <= share {
             return cx.plan.max_queued_messages;
         }
-        let mean_size = bytes.div_ceil(self.acknowledged_len().max(1));
+        let mean_size = bytes.div_ceil(self.qos12_len().max(1));
         cx.plan.max_queued_messages.min((share / mean_size).max(1))
     }
 }
@@ -209,7 +208,7 @@ impl Queue {
     ) -> PushOutcome {
         let envelope = message.view.envelope;
         self.schedule_sweep(envelope.expires, cx.now);
-        if !options.qos.is_acknowledged() {
+        if !options.qos.needs_ack() {
             return self.push_qos0(message, options, cx);
         }
         self.ages.mark(self.end, self.front(), cx.now);
@@ -228,7 +227,7 @@ impl Queue {
             self.head.push(self.tail_position(), delivery, &mut cx.queue_memory);
         }
         self.end += 1;
-        let fits = self.acknowledged_len() <= self.drop_limit(cx);
+        let fits = self.qos12_len() <= self.drop_limit(cx);
         self.enforce_limits(cx);
         if fits { PushOutcome::Queued } else { PushOutcome::DroppedOne }
     }
@@ -359,9 +358,9 @@ impl Queue {
     /// [`Self::enforce_limits`], which with `sweep` also has the store delete what has expired in the tail.
     fn maintain(&mut self, sweep: Option<Time>, cx: &mut Context) {
         let max_len = self.drop_limit(cx);
-        let len_for_publishers = if cx.plan.reject_limit().is_some() { self.acknowledged_len() } else { 0 };
+        let len_for_publishers = if cx.plan.reject_limit().is_some() { self.qos12_len() } else { 0 };
         self.publish_len(len_for_publishers, &cx.broker);
-        while self.acknowledged_len() > max_len
+        while self.qos12_len() > max_len
             && let Some(oldest) = self.head.pop(&mut cx.queue_memory)
         {
             cx.drop_copy(self.label(), &oldest, DropReason::QueueFull);

@@ -15,6 +15,6 @@ pub use self::retained::{Cursor, RetainedMessage};
 pub(crate) use self::retained::{CursorStep, Retained};
 pub(crate) use self::routes::{Grant, GroupEntry, MemberCounts, Persistence, Route, Routes};
 pub use self::suspended::TopicSearch;
-pub(crate) use self::suspended::{RouteTurn, RouteTurns, SuspendedSearch};
+pub(crate) use self::suspended::{Permit, SearchPermits, SuspendedSearch};
 pub(crate) use self::trie::TrieHandle;
 use self::trie::{SearchState, Trie};

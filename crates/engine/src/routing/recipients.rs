@@ -40,7 +40,7 @@ pub(crate) struct Recipient {
 impl Recipient {
     #[inline]
     pub(super) fn new(route: &Route) -> Self {
-        let is_logged = route.grant.options.qos.is_acknowledged() && route.persistence != Persistence::Memory;
+        let is_logged = route.grant.options.qos.needs_ack() && route.persistence != Persistence::Memory;
         let options = DeliveryOptions { is_logged, ..route.grant.delivery_options() };
         Self { to: route.to, options, is_persistent: route.persistence == Persistence::Persistent }
     }
@@ -68,7 +68,7 @@ impl CopySet {
     /// The copies that must be logged for a message with this envelope, encoded for its entry. There may be none.
     #[inline]
     pub fn logged_copies(&self, envelope: &Envelope) -> &[u8] {
-        if envelope.qos.is_acknowledged() { &self.encoded } else { &[] }
+        if envelope.qos.needs_ack() { &self.encoded } else { &[] }
     }
 
     /// Differs between any two sets of one shard.
@@ -109,7 +109,7 @@ impl Recipients {
     /// How many copies a message with this envelope has in the log.
     #[inline]
     pub fn logged_count(&self, envelope: &Envelope) -> u64 {
-        if envelope.qos.is_acknowledged() { self.logged_count } else { 0 }
+        if envelope.qos.needs_ack() { self.logged_count } else { 0 }
     }
 
     /// About the bytes of the entries that log the copies of this message.
@@ -121,7 +121,7 @@ impl Recipients {
     /// Whether a message with this envelope must be durable before it is acknowledged, because a recipient is persistent.
     #[inline]
     pub fn need_durable(&self, envelope: &Envelope) -> bool {
-        envelope.qos.is_acknowledged() && !self.persistent.is_empty()
+        envelope.qos.needs_ack() && !self.persistent.is_empty()
     }
 
     /// The persistent recipients, once for each of their copies at QoS 1 or 2.
@@ -221,7 +221,7 @@ impl Recipients {
         let mut count = 0;
         for set in std::iter::once(&mut self.first).chain(&mut self.further) {
             let excluded =
-                set.list.extract_if(.., |copy| copy.options.qos.is_acknowledged() && is_excluded(copy.to.id));
+                set.list.extract_if(.., |copy| copy.options.qos.needs_ack() && is_excluded(copy.to.id));
             count += excluded.count() as u64;
         }
         if count > 0 {

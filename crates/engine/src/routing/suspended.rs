@@ -11,7 +11,7 @@ pub struct TopicSearch(Option<Box<SuspendedSearch>>);
 
 pub(crate) struct SuspendedSearch {
     pub matcher: Matcher,
-    pub turn: RouteTurn,
+    pub permit: Permit,
     pub _charge: Charge,
 }
 
@@ -31,25 +31,25 @@ impl TopicSearch {
     }
 }
 
-/// A change of routes makes a suspended search start again. So that both get done, the two take turns:
+/// A change of routes makes a suspended search start again. So that both get done, the two alternate:
 /// changes wait while any search is suspended, and no further search is suspended while a change waits.
 #[derive(Default)]
-pub(crate) struct RouteTurns {
+pub(crate) struct SearchPermits {
     searches: Arc<()>,
     changes: Arc<()>,
 }
 
 /// Counts as one suspended search or one waiting change, until it is dropped.
-pub(crate) struct RouteTurn(#[expect(dead_code, reason = "only the count of clones matters")] Arc<()>);
+pub(crate) struct Permit(#[expect(dead_code, reason = "only the count of clones matters")] Arc<()>);
 
-impl RouteTurns {
+impl SearchPermits {
     /// Permission to suspend a search. `None` while a change waits.
-    pub fn suspend_search(&self) -> Option<RouteTurn> {
-        (Arc::strong_count(&self.changes) == 1).then(|| RouteTurn(Arc::clone(&self.searches)))
+    pub fn suspend_search(&self) -> Option<Permit> {
+        (Arc::strong_count(&self.changes) == 1).then(|| Permit(Arc::clone(&self.searches)))
     }
 
     /// `None` if a change may go ahead. Otherwise the caller holds the result until it tries again.
-    pub fn wait_to_change(&self) -> Option<RouteTurn> {
-        (Arc::strong_count(&self.searches) > 1).then(|| RouteTurn(Arc::clone(&self.changes)))
+    pub fn wait_to_change(&self) -> Option<Permit> {
+        (Arc::strong_count(&self.searches) > 1).then(|| Permit(Arc::clone(&self.changes)))
     }
 }

@@ -76,22 +76,22 @@ impl Backlog {
     /// Takes what is to be sent next. Without room in the window, that can only be at QoS 0.
     pub fn next(
         &mut self,
-        has_room: bool,
+        window_has_room: bool,
         session: QueueLabel,
         is_persistent: bool,
         cx: &mut Context,
     ) -> Option<Next> {
-        if has_room && self.resends.first().is_some() {
+        if window_has_room && self.resends.first().is_some() {
             return Some(Next::Resend);
         }
-        if let Some((tag, delivery)) = self.shared.pop(has_room) {
+        if let Some((tag, delivery)) = self.shared.pop(window_has_room) {
             return Some(Next::Shared(tag, delivery));
         }
-        let queue_front = has_room.then(|| self.queue.front());
+        let queue_front = window_has_room.then(|| self.queue.front());
         if let Some(next) = self.replays.next(queue_front, session, is_persistent, cx) {
             return Some(next);
         }
-        self.queue.pop(ByQoS::new(true, has_room), cx).map(Next::Queued)
+        self.queue.pop(ByQoS::new(true, window_has_room), cx).map(Next::Queued)
     }
 
     pub fn handle_offline(&mut self, cx: &mut Context) {

@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use weirmq_codec::{PacketType, QoS, ReasonCode, Version};
 
 use super::{ConnectedSession, SMALL_TABLE_LEN, Session, hash_packet_id};
-use crate::connection::Answer;
+use crate::connection::PublishAck;
 use crate::context::Context;
 use crate::journal::{Growth, StateKey};
 use crate::observe::{HistoryEvent, RateKey};
@@ -20,7 +20,7 @@ const MAX_RATE_DEBT: Duration = Duration::from_secs(10);
 
 /// Whether a publish may be handled.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Turn {
+pub(crate) enum Readiness {
     Now,
     Wait,
 }
@@ -107,7 +107,7 @@ impl ConnectedSession<'_> {
         let outcome = if was_open { Ok(ReasonCode::SUCCESS) } else { Err(&Refusal::UnknownPacketId) };
         self.connection()
             .writer
-            .acknowledge(Answer { kind: PacketType::PubComp, packet_id, outcome, awaits_sync }, cx)
+            .acknowledge(PublishAck { kind: PacketType::PubComp, packet_id, outcome, awaits_sync }, cx)
     }
 
     /// Applies the server's Receive Maximum to a QoS 1 or 2 publish. It must wait while a whole window of
@@ -120,12 +120,12 @@ impl ConnectedSession<'_> {
         qos: QoS,
         packet_id: u16,
         cx: &Context,
-    ) -> Result<Turn, DisconnectReason> {
+    ) -> Result<Readiness, DisconnectReason> {
         let received = self.received.len() as u32;
         let writer = &self.connection().writer;
         let open = (received + writer.unseen_pubacks()).max(writer.held_acks());
         if open + 1 < cx.plan.receive_maximum.into() {
-            return Ok(Turn::Now);
+            return Ok(Readiness::Now);
         }
         self.check_full_window(qos, packet_id, open, cx)
     }
@@ -138,21 +138,22 @@ impl ConnectedSession<'_> {
         packet_id: u16,
         open: u32,
         cx: &Context,
-    ) -> Result<Turn, DisconnectReason> {
+    ) -> Result<Readiness, DisconnectReason> {
         let limit = cx.plan.receive_maximum;
-        let turn = if self.connection().writer.held_acks() >= limit.into() { Turn::Wait } else { Turn::Now };
+        let is_held_back = self.connection().writer.held_acks() >= limit.into();
+        let readiness = if is_held_back { Readiness::Wait } else { Readiness::Now };
         // Only an MQTT 5.0 client has been told the limit.
         if self.connection().version() != Version::V5 {
-            if turn == Turn::Wait {
-                self.record(HistoryEvent::HeldBack(limit), cx.now);
+            if is_held_back {
+                self.record(HistoryEvent::ReceiveMaximumReached(limit), cx.now);
             }
-            return Ok(turn);
+            return Ok(readiness);
         }
         if qos == QoS::ExactlyOnce && self.received.contains(packet_id) {
-            return Ok(turn);
+            return Ok(readiness);
         }
         match open.cmp(&limit.into()) {
-            Ordering::Less if limit > 1 => self.record(HistoryEvent::HeldBack(limit), cx.now),
+            Ordering::Less if limit > 1 => self.record(HistoryEvent::ReceiveMaximumReached(limit), cx.now),
             Ordering::Less => {}
             _ if cx.plan.receive_maximum_exceeded == ReceiveMaximumAction::Disconnect => {
                 return Err(DisconnectReason::ReceiveMaximumExceeded(limit));
@@ -160,26 +161,27 @@ impl ConnectedSession<'_> {
             Ordering::Equal => self.record(HistoryEvent::Overran(limit), cx.now),
             Ordering::Greater => {}
         }
-        Ok(turn)
+        Ok(readiness)
     }
 }
 
-/// Rates. A publish is counted once, when it is first seen, and keeps its turn however often it has to wait.
+/// Rates. A publish is counted once, when it is first seen, and keeps its time however often it has to wait.
 impl ConnectedSession<'_> {
     #[inline(never)]
-    pub fn take_turn(&mut self, cx: &mut Context) -> Turn {
-        let turn = self.connection().throttle().take_turn().unwrap_or_else(|| self.book_turn(cx));
-        if turn <= cx.now {
-            return Turn::Now;
+    pub fn check_rates(&mut self, cx: &mut Context) -> Readiness {
+        let booked = self.connection().throttle().take_not_before();
+        let not_before = booked.unwrap_or_else(|| self.book_rates(cx));
+        if not_before <= cx.now {
+            return Readiness::Now;
         }
-        self.keep_turn(turn, cx);
-        Turn::Wait
+        self.wait_until(not_before, cx);
+        Readiness::Wait
     }
 
     /// For the last publishes of a connection that is being closed, which cannot wait.
-    pub fn take_turn_at_once(&mut self, cx: &Context) -> Result<(), DisconnectReason> {
+    pub fn count_without_waiting(&mut self, cx: &Context) -> Result<(), DisconnectReason> {
         let throttle = self.connection().throttle();
-        if throttle.take_turn().is_some() {
+        if throttle.take_not_before().is_some() {
             return Ok(());
         }
         let limit = cx.plan.client_messages_per_second;
@@ -189,26 +191,26 @@ impl ConnectedSession<'_> {
         cx.broker.book_immediate_publish(cx.plan.messages_per_second, cx.now)
     }
 
-    /// For a publish that has been counted and must wait. If `turn` is still to come, it is tried again then.
-    pub fn keep_turn(&mut self, turn: Time, cx: &mut Context) {
+    /// For a publish that has been counted and must wait. If `not_before` is still to come, it is tried again then.
+    pub fn wait_until(&mut self, not_before: Time, cx: &mut Context) {
         if self.connection().has_throttle() {
-            self.connection().throttle().set_turn(turn);
+            self.connection().throttle().set_not_before(not_before);
             self.schedule_timer(cx);
         }
     }
 
-    fn book_turn(&mut self, cx: &Context) -> Time {
-        let client_turn = self.connection().throttle().book(cx.plan.client_messages_per_second, cx.now);
-        let broker_turn = cx.broker.book_publish(cx.plan.messages_per_second, cx.now);
-        let turn = client_turn.max(broker_turn);
-        if turn > cx.now {
-            let (limit, key) = if client_turn >= broker_turn {
+    fn book_rates(&mut self, cx: &Context) -> Time {
+        let client_time = self.connection().throttle().book(cx.plan.client_messages_per_second, cx.now);
+        let broker_time = cx.broker.book_publish(cx.plan.messages_per_second, cx.now);
+        let not_before = client_time.max(broker_time);
+        if not_before > cx.now {
+            let (limit, key) = if client_time >= broker_time {
                 (cx.plan.client_messages_per_second, RateKey::Client)
             } else {
                 (cx.plan.messages_per_second, RateKey::Broker)
             };
             self.record(HistoryEvent::Slowed(u32::try_from(limit).unwrap_or(u32::MAX), key), cx.now);
         }
-        turn
+        not_before
     }
 }

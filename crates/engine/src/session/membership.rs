@@ -67,10 +67,10 @@ impl WaitingShared {
     }
 
     /// The first message, unless that needs room in the window and there is none.
-    pub fn pop(&mut self, has_room: bool) -> Option<(SharedTag, Delivery)> {
+    pub fn pop(&mut self, window_has_room: bool) -> Option<(SharedTag, Delivery)> {
         let first = self
             .messages
-            .pop_front_if(|(_, delivery)| has_room || !delivery.options.qos.is_acknowledged())?;
+            .pop_front_if(|(_, delivery)| window_has_room || !delivery.options.qos.needs_ack())?;
         self.return_at = None;
         Some(first)
     }

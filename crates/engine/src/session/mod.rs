@@ -24,8 +24,8 @@ use self::backlog::{Backlog, Next};
 pub(crate) use self::connected::ConnectedSession;
 use self::history::SessionHistory;
 use self::in_flight::{InFlightWindow, KeptMessage, SMALL_TABLE_LEN, hash_packet_id};
+pub(crate) use self::inbound::Readiness;
 use self::inbound::ReceivedIds;
-pub(crate) use self::inbound::Turn;
 use self::membership::{Memberships, WaitingShared};
 pub(crate) use self::permissions::RulesChange;
 use self::persistence::LogState;
@@ -330,7 +330,7 @@ impl Session {
                 .min(connection.keep_alive_deadline())
                 .min(connection.system_topics_at())
                 .min(cx.now + SHRINK_INTERVAL);
-            // A publish whose turn has come may still wait for something else, which then resumes it.
+            // A publish that its rates now allow may still wait for something else, which then resumes it.
             if connection.publish_turn() > cx.now {
                 deadline = deadline.min(connection.publish_turn());
             }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use weirmq_codec::{Ack, PacketType, QoS};
 
 use super::{ConnectedSession, KeptMessage, Next, Session};
-use crate::connection::{Answer, INITIAL_WINDOW, SendOptions, SendWindow};
+use crate::connection::{INITIAL_WINDOW, PublishAck, SendOptions, SendWindow};
 use crate::context::Context;
 use crate::journal::{Body, StoredCopy, encode};
 use crate::mail::{ShardMessage, SharedTag};
@@ -28,12 +28,12 @@ impl Session {
     pub(super) fn can_send(&self, qos: QoS) -> bool {
         let Some(connection) = &self.connection else { return false };
         !connection.writer.is_congested()
-            && (!qos.is_acknowledged() || self.has_room(&connection.window, qos))
+            && (!qos.needs_ack() || self.window_has_room(&connection.window, qos))
     }
 
     /// Whether its connection's window has a place for a message at QoS 1 or 2.
     #[inline]
-    pub fn has_room(&self, window: &SendWindow, qos: QoS) -> bool {
+    pub fn window_has_room(&self, window: &SendWindow, qos: QoS) -> bool {
         // A client from before MQTT 5 may hold each QoS 2 message until its exchange ends, and discard those that
         // do not fit. Its prompt acknowledgements say nothing about that.
         let is_narrowed = window.is_adaptive() && (qos == QoS::ExactlyOnce || self.in_flight.has_qos2());
@@ -43,7 +43,7 @@ impl Session {
     }
 
     /// Whether the window has a place for the next QoS 1 or 2 message of the backlog.
-    fn has_room_for_next(&self) -> bool {
+    fn window_has_room_for_next(&self) -> bool {
         let is_adaptive = self.connection.as_ref().is_some_and(|connection| connection.window.is_adaptive());
         let depends_on_qos = is_adaptive && self.in_flight.occupied() >= INITIAL_WINDOW;
         let may_be_qos2 = depends_on_qos
@@ -72,7 +72,7 @@ impl Session {
     }
 
     fn enqueue(&mut self, message: &MessageCow, options: &DeliveryOptions, cx: &mut Context) {
-        if self.connection.is_none() && !options.qos.is_acknowledged() {
+        if self.connection.is_none() && !options.qos.needs_ack() {
             return self.drop_unsent(&message.view, options, DropReason::Offline, cx);
         }
         if !self.may_receive(message.view.topic, &mut cx.budget) {
@@ -210,7 +210,7 @@ impl Session {
         let mut copy = Vec::new();
         encode(&StoredCopy::new(queue, options, Some(flight)), &mut copy);
         if cx.plan.max_storage != u64::MAX {
-            cx.journal.charge(message.size() as u64);
+            cx.journal.add_unreported_storage(message.size() as u64);
         }
         cx.journal.log_message(id, &Body::new(message, None), false, &copy);
         id
@@ -222,13 +222,13 @@ impl ConnectedSession<'_> {
     /// Takes one step through the backlog. It breaks if nothing more can be sent now.
     #[inline]
     fn send_next(&mut self, cx: &mut Context) -> ControlFlow<()> {
-        let has_room = self.has_room_for_next() && !self.must_replay_one_by_one(cx);
+        let window_has_room = self.window_has_room_for_next() && !self.must_replay_one_by_one(cx);
         let is_persistent = self.is_persistent();
         let Session { backlog: Some(backlog), handle, client_id, .. } = &mut **self else {
             return ControlFlow::Break(());
         };
         let label = QueueLabel { handle: *handle, name: client_id };
-        match backlog.next(has_room, label, is_persistent, cx) {
+        match backlog.next(window_has_room, label, is_persistent, cx) {
             None => return ControlFlow::Break(()),
             Some(Next::Resend) => return self.resend_first(cx),
             Some(Next::Shared(tag, delivery)) => {
@@ -305,7 +305,7 @@ impl ConnectedSession<'_> {
             return None;
         }
         let survives_restart = self.is_persistent() || shared.is_some_and(SharedTag::is_logged);
-        if options.qos.is_acknowledged() {
+        if options.qos.needs_ack() {
             send.packet_id = self.in_flight.next_id();
             // After a crash it must be sent again under the same packet id, and to nobody else.
             if options.qos == QoS::ExactlyOnce && survives_restart {
@@ -370,7 +370,7 @@ impl ConnectedSession<'_> {
     fn handle_pubrec(&mut self, packet_id: u16, cx: &mut Context) -> Result<(), DisconnectReason> {
         let Some(logged) = self.in_flight.handle_pubrec(packet_id, cx.now) else {
             // The client keeps the id, and perhaps the message, until it gets a PUBREL.
-            let answer = Answer {
+            let answer = PublishAck {
                 kind: PacketType::PubRel,
                 packet_id,
                 outcome: Err(&Refusal::UnknownPacketId),

@@ -208,8 +208,7 @@ impl Replay {
             CursorStep::Miss => return ReplayStep::Miss,
             CursorStep::End => return ReplayStep::End,
         };
-        let needs_copy =
-            is_persistent && self.grant.options.qos.min(found.message.envelope.qos).is_acknowledged();
+        let needs_copy = is_persistent && self.grant.options.qos.min(found.message.envelope.qos).needs_ack();
         if needs_copy && !cx.journal.has_room_for(found.message.size(), Growth::Draining) {
             return ReplayStep::NoRoom;
         }

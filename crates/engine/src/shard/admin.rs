@@ -160,7 +160,7 @@ impl<'a> Admin<'a> {
             return Poll::Pending;
         }
         broker.book_immediate_publish(cx.plan.messages_per_second, cx.now)?;
-        router.capacity(&message, WaitPolicy::Never, cx).check_new_message()?;
+        router.quota_check(&message, WaitPolicy::Never, cx).check_new_message()?;
         let sender = Sender {
             client_id: Arc::default(),
             trace_prefix: "from an operator, ",
@@ -191,11 +191,11 @@ impl<'a> Admin<'a> {
         if !router.preview_recipients(&message, &routes, search, cx).is_done() {
             return Poll::Pending;
         }
-        let capacity = router.capacity(&message, WaitPolicy::Never, cx);
-        capacity.check_new_message()?;
-        capacity.check_queue_bytes().map_err(refusal_for)?;
-        capacity.check_storage().map_err(refusal_for)?;
-        Poll::Ready(capacity.check_queue_lengths().map_err(refusal_for))
+        let quota_check = router.quota_check(&message, WaitPolicy::Never, cx);
+        quota_check.check_new_message()?;
+        quota_check.check_queue_bytes().map_err(refusal_for)?;
+        quota_check.check_storage().map_err(refusal_for)?;
+        Poll::Ready(quota_check.check_queue_lengths().map_err(refusal_for))
     }
 }
 

@@ -8,7 +8,7 @@ use weirmq_codec::QoS;
 
 use super::{Queues, remove_route};
 use crate::context::Context;
-use crate::routing::{Persistence, RouteTurn};
+use crate::routing::{Permit, Persistence};
 use crate::session::Subscriptions;
 use crate::types::{Charge, QueueHandle, QueueId};
 
@@ -19,7 +19,7 @@ const REMOVED_AT_ONCE: usize = 4;
 pub(super) struct DeferredSubscriptions {
     ended: VecDeque<EndedSubscriptions>,
     /// Held while their removal waits for a suspended search.
-    turn: Option<RouteTurn>,
+    permit: Option<Permit>,
     /// Sessions whose first so many subscriptions have yet to be checked against a new policy.
     unreviewed: IndexMap<QueueId, (QueueHandle, usize), RandomState>,
 }
@@ -70,8 +70,8 @@ impl DeferredSubscriptions {
         if self.ended.is_empty() {
             return;
         }
-        self.turn = cx.broker.route_turns.wait_to_change();
-        while self.turn.is_none()
+        self.permit = cx.broker.search_permits.wait_to_change();
+        while self.permit.is_none()
             && !cx.budget.is_exhausted()
             && let Some(ended) = self.ended.front_mut()
         {

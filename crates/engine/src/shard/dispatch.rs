@@ -2,7 +2,7 @@
 //!
 //! Each kind stops at its own share of the work budget, so that a flood of one leaves some for those after it.
 
-use super::{Pace, Shard, resume_input};
+use super::{InputMode, Shard, resume_input};
 use crate::connection::Connection;
 use crate::journal::SyncWaiter;
 use crate::mail::ShardMessage;
@@ -79,7 +79,7 @@ impl Shard {
     #[inline]
     pub(super) fn handle_messages(&mut self) {
         while !self.cx.budget.is_exhausted()
-            && let Some(message) = self.cx.outbox.receive()
+            && let Some(message) = self.cx.outbox.take_incoming()
         {
             self.cx.budget.consume_step();
             self.handle_message(message);
@@ -130,7 +130,7 @@ impl Shard {
                 }
             }
             ShardMessage::ResumeInput(id) => {
-                if let Some(mut handler) = self.packet_handler(id, Pace::Normal)
+                if let Some(mut handler) = self.packet_handler(id, InputMode::Normal)
                     && let Err(reason) = handler.resume()
                 {
                     self.close(id, reason);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use weirmq_codec::{ConnAck, Packet, ReasonCode};
 
-use super::{Admission, Pace, Shard, connack_properties, describe_connect, resume_input};
+use super::{Admission, InputMode, Shard, connack_properties, describe_connect, resume_input};
 use crate::connection::{ConnectRequest, Connection, InputState};
 use crate::observe::{
     Archive, ClaimedIdentity, History, HistoryEvent, RefusedConnect, RefusedTopic, TraceKind,
@@ -186,7 +186,7 @@ impl Shard {
     }
 
     fn handle_last_input(&mut self, id: ConnectionId) -> Result<(), DisconnectReason> {
-        if let Some(mut handler) = self.packet_handler(id, Pace::Final) {
+        if let Some(mut handler) = self.packet_handler(id, InputMode::Closing) {
             handler.handle_stored()?;
         }
         Ok(())

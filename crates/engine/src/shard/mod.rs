@@ -1,17 +1,17 @@
-//! One broker on one worker. All calls into the engine come through here.
+//! One broker on one worker. All work on sessions and groups comes through here.
 //!
 //! [`Shard`] owns the parts and coordinates them. The path of a PUBLISH is `packets/publish.rs`, then
 //! `router.rs`, then each recipient's `Session::deliver`.
 
 mod admin;
 mod admission;
-mod capacity;
 mod deferred;
 mod dispatch;
 mod lifecycle;
 mod packets;
 mod paused;
 mod queues;
+mod quota_check;
 mod recovery;
 mod review;
 mod router;
@@ -25,11 +25,11 @@ use std::sync::Arc;
 
 pub use self::admin::{Admin, KickOutcome, Publication, QueueName};
 use self::admission::{Admission, connack_properties, describe_connect};
-use self::capacity::{Capacity, PublishBlocked, WaitPolicy};
 use self::deferred::DeferredSubscriptions;
-use self::packets::{Pace, PacketHandler};
+use self::packets::{InputMode, PacketHandler};
 use self::paused::{PausedConnections, resume_input};
 use self::queues::{Client, GroupTable, Queues, SessionTable, change_group};
+use self::quota_check::{PublishBlocked, QuotaCheck, WaitPolicy};
 pub use self::recovery::Recovery;
 use self::review::PolicyReview;
 use self::router::{Router, Sender};
@@ -60,7 +60,7 @@ use crate::types::{
 /// 3. For each connection from [`Self::poll_dirty`], write [`Self::output`]. Report what was written with
 ///    [`Self::handle_written`], and a socket that took only part of it with [`Self::handle_blocked`].
 ///
-/// After every call, act on all of [`Self::poll_event`]. Call [`Self::end_round`] before leaving the
+/// After every call, act on all of [`Self::poll_event`]. Call [`Self::end_turn`] before leaving the
 /// shard for a while. Each call does a bounded amount of work and leaves the rest to `run`.
 pub struct Shard {
     queues: Queues,
@@ -125,7 +125,7 @@ impl Shard {
     }
 
     pub fn has_work(&self) -> bool {
-        self.cx.outbox.has_received()
+        self.cx.outbox.has_incoming()
             || self.cx.journal.has_ready_waiter()
             || self.paused.must_poll_store()
             || self.review.is_under_way()
@@ -151,7 +151,7 @@ impl Shard {
     }
 
     /// Hands over all that this shard has for the store and for other workers, and publishes its figures.
-    pub fn end_round(&mut self) {
+    pub fn end_turn(&mut self) {
         self.submit();
         self.queues.record_drops(&mut self.cx);
         self.cx.report_totals();
@@ -203,7 +203,7 @@ impl Shard {
         self.begin(now);
         // What other workers sent before these bytes were read may be what made the client send them.
         self.handle_messages();
-        let Some(mut handler) = self.packet_handler(id, Pace::Normal) else { return Flow::Hold };
+        let Some(mut handler) = self.packet_handler(id, InputMode::Normal) else { return Flow::Hold };
         handler.receive(bytes).unwrap_or_else(|reason| {
             self.close(id, reason);
             Flow::Hold
@@ -221,9 +221,9 @@ impl Shard {
     }
 
     #[inline]
-    fn packet_handler(&mut self, id: ConnectionId, pace: Pace) -> Option<PacketHandler<'_>> {
+    fn packet_handler(&mut self, id: ConnectionId, mode: InputMode) -> Option<PacketHandler<'_>> {
         let client = self.queues.client(id)?;
-        Some(PacketHandler::new(client, &mut self.router, &mut self.paused, &mut self.cx, pace))
+        Some(PacketHandler::new(client, &mut self.router, &mut self.paused, &mut self.cx, mode))
     }
 }
 

@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::mail::{Outbox, ShardMessage};
 use crate::types::ConnectionId;
 
-/// A connection that waits for a sync, or for its turn under a rate, is not listed here. The journal writer
+/// A connection that waits for a sync, or for a rate limit, is not listed here. The journal writer
 /// or its session's timer resumes it.
 #[derive(Default)]
 pub(super) struct PausedConnections {

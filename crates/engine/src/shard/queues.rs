@@ -65,7 +65,7 @@ impl Queues {
             cx.budget.consume_step();
             cx.accounting.count_dropped_elsewhere(DropReason::SessionEnded, 1);
         }
-        if message.view.envelope.is_reserved && recipient.options.qos.is_acknowledged() {
+        if message.view.envelope.is_reserved && recipient.options.qos.needs_ack() {
             cx.broker.queue_lengths.lock().release(recipient.to.id);
         }
     }

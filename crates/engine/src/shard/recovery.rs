@@ -130,7 +130,7 @@ impl Recovery {
         }
         for shard in &mut self.shards {
             shard.begin(self.now);
-            shard.end_round();
+            shard.end_turn();
         }
         self.shards
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use weirmq_codec::PropertyList;
 
-use super::{Capacity, PublishBlocked, Queues, WaitPolicy};
+use super::{PublishBlocked, Queues, QuotaCheck, WaitPolicy};
 use crate::broker::QueueRoom;
 use crate::context::Context;
 use crate::journal::{Body, Origin, StateKey};
@@ -113,10 +113,10 @@ impl Router {
         search: &mut TopicSearch,
         cx: &mut Context,
     ) -> Progress {
-        let mut held_turn = None;
+        let mut held_permit = None;
         if let Some(suspended) = search.take() {
             self.matcher.resume(suspended.matcher);
-            held_turn = Some(suspended.turn);
+            held_permit = Some(suspended.permit);
             // This starts it again if the routes have changed. Either way it is unfinished.
             let _ = self.matcher.begin(routes, message, publisher, cx.now);
         }
@@ -127,10 +127,10 @@ impl Router {
         cx.budget.consume(4 * message.topic.len());
         if !progress.is_done() {
             let matcher = self.matcher.suspend();
-            // Without a turn the search is given up, and starts again after the change that waits.
-            if let Some(turn) = held_turn.or_else(|| cx.broker.route_turns.suspend_search()) {
+            // Without a permit the search is given up, and starts again after the change that waits.
+            if let Some(permit) = held_permit.or_else(|| cx.broker.search_permits.suspend_search()) {
                 let _charge = Charge::of(matcher.memory(), cx.broker.gauge());
-                search.set(SuspendedSearch { matcher, turn, _charge });
+                search.set(SuspendedSearch { matcher, permit, _charge });
             }
         }
         progress
@@ -139,7 +139,7 @@ impl Router {
     /// For a will, which may take a queue a quarter past its limits. Takes any fuller queue out of the recipients,
     /// so that the will still goes to the others. Returns how many it has taken out.
     pub fn skip_overfull_queues(&mut self, envelope: &Envelope, cx: &Context) -> u64 {
-        if cx.plan.queue_full != QueueFull::Reject || !envelope.qos.is_acknowledged() {
+        if cx.plan.queue_full != QueueFull::Reject || !envelope.qos.needs_ack() {
             return 0;
         }
         let widen = |limit: u64| limit.saturating_add(limit.div_ceil(4));
@@ -159,13 +159,13 @@ impl Router {
 /// Distributing.
 impl Router {
     #[inline]
-    pub fn capacity<'a>(
+    pub fn quota_check<'a>(
         &'a self,
         message: &'a MessageRef,
         wait: WaitPolicy,
         cx: &'a Context,
-    ) -> Capacity<'a> {
-        Capacity { message, recipients: self.recipients(), wait, cx }
+    ) -> QuotaCheck<'a> {
+        QuotaCheck { message, recipients: self.recipients(), wait, cx }
     }
 
     /// Logs, retains and routes a message, to all of its recipients or to none.
@@ -183,11 +183,11 @@ impl Router {
         let counts_retained = retain && cx.plan.max_retained_messages != u64::MAX;
         let broker = counts_retained.then(|| Arc::clone(&cx.broker));
         let _retained_quota = broker.as_ref().map(|broker| broker.retained_quota.lock());
-        let capacity = self.capacity(&message, sender.wait, cx);
-        capacity.check_queue_bytes()?;
-        let growth = capacity.check_storage()?;
-        let is_reserved = capacity.reserve_places()?;
-        capacity.anticipate_sizes();
+        let quota_check = self.quota_check(&message, sender.wait, cx);
+        quota_check.check_queue_bytes()?;
+        let growth = quota_check.check_storage()?;
+        let is_reserved = quota_check.reserve_places()?;
+        quota_check.anticipate_sizes();
         message.envelope.is_reserved = is_reserved;
 
         let recipients = self.matcher.recipients();
@@ -199,7 +199,7 @@ impl Router {
             }
         });
         if growth > 0 {
-            cx.journal.charge(growth);
+            cx.journal.add_unreported_storage(growth);
         }
         if let Some((session, packet_id)) = sender.exchange {
             cx.journal.put(session, StateKey::Received(packet_id), &());

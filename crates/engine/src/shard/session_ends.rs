@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use crate::journal::{CommitSeq, JournalWriter, SyncWaiter};
+use crate::journal::{JournalWriter, SubmissionSeq, SyncWaiter};
 
 /// A CONNACK to such a client waits for the sync. Otherwise it could say that there is no session, and a
 /// crash could then bring that session back.
 #[derive(Default)]
 pub(super) struct UnsyncedSessionEnds {
-    latest_by_client_id: HashMap<Arc<str>, CommitSeq>,
-    in_order: VecDeque<(CommitSeq, Arc<str>)>,
+    latest_by_client_id: HashMap<Arc<str>, SubmissionSeq>,
+    in_order: VecDeque<(SubmissionSeq, Arc<str>)>,
 }
 
 impl UnsyncedSessionEnds {

@@ -298,9 +298,9 @@ fn group_view(group: &Group, now: Time, cx: &Context) -> GroupView {
 
 fn queue_fill(id: QueueId, queue: Option<&Queue>, is_persistent: bool, cx: &Context) -> QueueFill {
     QueueFill {
-        bytes: cx.broker.storage.queued_in(id).max(queue.map_or(0, Queue::acknowledged_bytes)),
+        bytes: cx.broker.storage.queued_in(id).max(queue.map_or(0, Queue::qos12_bytes)),
         max_bytes: if is_persistent { cx.persistent_queue_limit() } else { cx.queue_share() },
-        messages: queue.map_or(0, Queue::acknowledged_len),
+        messages: queue.map_or(0, Queue::qos12_len),
         max_messages: cx.plan.max_queued_messages,
         when_full: cx.plan.queue_full,
         is_persistent,

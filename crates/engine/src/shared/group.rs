@@ -152,7 +152,7 @@ impl Group {
 
     /// Takes a published message.
     pub fn deliver(&mut self, message: &MessageCow, options: &DeliveryOptions, cx: &mut Context) {
-        if !options.qos.is_acknowledged() && self.members.is_empty() {
+        if !options.qos.needs_ack() && self.members.is_empty() {
             cx.accounting.count_dropped(self.label(), Some(message.view.topic), DropReason::Offline, 1);
             return;
         }
@@ -201,11 +201,11 @@ impl Group {
                 self.members.remove(member);
                 if self.members.is_empty() {
                     self.queue.set_prefetch(0, cx);
-                    self.drop_returned(DropReason::Offline, cx, |envelope| !envelope.qos.is_acknowledged());
+                    self.drop_returned(DropReason::Offline, cx, |envelope| !envelope.qos.needs_ack());
                 }
             }
             GroupMessage::Return(shared) => {
-                if self.members.is_empty() && !shared.message.envelope.qos.is_acknowledged() {
+                if self.members.is_empty() && !shared.message.envelope.qos.needs_ack() {
                     drop_shared(&shared, self.label(), DropReason::Offline, cx);
                 } else {
                     self.keep_returned(shared, &mut cx.timers);

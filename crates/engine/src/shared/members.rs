@@ -127,9 +127,7 @@ impl Members {
         match denials.first_allowed(after.chain(before), connected, shared, budget) {
             Search::Found(id) => Assignment::To(self.take_credit(id, &shared.message)),
             Search::OutOfBudget => Assignment::Later,
-            Search::NotFound if qos.is_acknowledged() && connected.len() < subscribed as usize => {
-                Assignment::Later
-            }
+            Search::NotFound if qos.needs_ack() && connected.len() < subscribed as usize => Assignment::Later,
             Search::NotFound => match denials.first_allowed(connected.keys(), connected, shared, budget) {
                 Search::NotFound => Assignment::NobodyAllowed,
                 Search::Found(_) | Search::OutOfBudget => Assignment::Later,

@@ -34,13 +34,13 @@ impl<T> Index<QoS> for ByQoS<T> {
 
     #[inline]
     fn index(&self, qos: QoS) -> &T {
-        &self.0[usize::from(qos.is_acknowledged())]
+        &self.0[usize::from(qos.needs_ack())]
     }
 }
 
 impl<T> IndexMut<QoS> for ByQoS<T> {
     #[inline]
     fn index_mut(&mut self, qos: QoS) -> &mut T {
-        &mut self.0[usize::from(qos.is_acknowledged())]
+        &mut self.0[usize::from(qos.needs_ack())]
     }
 }

@@ -182,7 +182,7 @@ impl DeliveryOptions {
     #[inline]
     pub(crate) fn for_message(&self, envelope: &Envelope) -> Self {
         let qos = self.qos.min(envelope.qos);
-        let is_logged = self.is_logged && qos.is_acknowledged();
+        let is_logged = self.is_logged && qos.needs_ack();
         Self { qos, retain: self.retain && envelope.retain, is_logged, ids: self.ids.clone() }
     }
 

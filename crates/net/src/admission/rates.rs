@@ -35,7 +35,7 @@ impl<K: Hash + Eq> KeyedRates<K> {
     /// Reserves this key's next event and returns its time, unless that would be after `latest`.
     pub fn book(&mut self, key: K, count: u64, now: Time, latest: Time) -> Option<Time> {
         let rate = Rate::new(count, self.period);
-        if self.get(&key).next_turn(rate, now) > latest {
+        if self.get(&key).next_allowed(rate, now) > latest {
             return None;
         }
         if self.schedules.len() >= self.sweep_at {
@@ -48,7 +48,7 @@ impl<K: Hash + Eq> KeyedRates<K> {
 
     /// Whether this key has used up its allowance for now.
     pub fn is_exhausted(&self, key: &K, count: u64, now: Time) -> bool {
-        self.get(key).next_turn(Rate::new(count, self.period), now) > now
+        self.get(key).next_allowed(Rate::new(count, self.period), now) > now
     }
 
     /// Gives back one event that this key has reserved.

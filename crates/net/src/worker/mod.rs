@@ -84,7 +84,7 @@ impl Worker {
             preempted = self.run_turns(slice_end);
         }
         for task in self.cx.scheduler.tasks_mut() {
-            task.shard_mut().end_round();
+            task.shard_mut().end_turn();
         }
     }
 

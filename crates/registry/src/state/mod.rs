@@ -204,7 +204,7 @@ impl RegistryState {
     }
 
     /// All the rows are of this scope.
-    pub(crate) fn set_bans(&mut self, scope: BrokerId, rows: impl IntoIterator<Item = BanRow>) {
+    pub(crate) fn add_bans(&mut self, scope: BrokerId, rows: impl IntoIterator<Item = BanRow>) {
         for row in rows {
             self.bans.insert(row);
         }

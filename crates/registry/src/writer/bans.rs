@@ -31,7 +31,7 @@ impl RegistryWriter<'_> {
             return Err(Error::conflict(None, message));
         }
         self.metadata.commit([rows::put(row.key(), &row)])?;
-        self.apply(|state| state.set_bans(scope, [row.clone()]));
+        self.apply(|state| state.add_bans(scope, [row.clone()]));
         Ok(row)
     }
 

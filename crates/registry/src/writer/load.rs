@@ -41,7 +41,7 @@ impl RegistryWriter<'_> {
             bans.entry(row.broker).or_default().push(row);
         }
         for (scope, rows) in bans {
-            self.apply(|state| state.set_bans(scope, rows));
+            self.apply(|state| state.add_bans(scope, rows));
         }
         self.configure(self.hosting().clone())
     }

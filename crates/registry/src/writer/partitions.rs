@@ -19,7 +19,7 @@ use crate::timestamp::Timestamp;
 impl RegistryWriter<'_> {
     /// Runs the brokers of the partition `index` here, with what its log holds. The registry must have been
     /// refreshed since that was read.
-    pub fn take_over(
+    pub fn start_partition(
         &mut self,
         index: usize,
         partition: &Arc<Partition>,
@@ -43,7 +43,7 @@ impl RegistryWriter<'_> {
     }
 
     /// Leaves the brokers of the partition `index` empty on `idle`. No worker may have them any more.
-    pub fn give_up(&mut self, index: usize, idle: &Arc<Partition>) -> Result<()> {
+    pub fn stop_partition(&mut self, index: usize, idle: &Arc<Partition>) -> Result<()> {
         let successors = self.make_successors(index, idle)?;
         self.switch_to(index, idle, successors);
         Ok(())

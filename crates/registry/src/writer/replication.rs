@@ -64,7 +64,7 @@ impl RegistryWriter<'_> {
             rows::BANS => {
                 let row: BanRow = parse(key, json)?;
                 if row.broker == rows::WHOLE_SERVER || self.is_stored(row.broker)? {
-                    self.apply(|state| state.set_bans(row.broker, [row]));
+                    self.apply(|state| state.add_bans(row.broker, [row]));
                 }
             }
             rows::KEYS => {

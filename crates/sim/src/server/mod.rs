@@ -269,7 +269,7 @@ impl Server {
             }
             was_busy = true;
         }
-        self.tenants[tenant].shards[worker].end_round();
+        self.tenants[tenant].shards[worker].end_turn();
         self.max_output_per_call = self.max_output_per_call.max(written);
         was_busy
     }

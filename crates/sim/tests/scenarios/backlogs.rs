@@ -57,7 +57,7 @@ fn a_payload_is_stored_once_however_many_wait_for_it() {
         for number in 0..50 {
             sim.resume(request(&format!("a{number}"))).receives(&payloads);
             sim.advance(1.0);
-            assert!(log_bytes(sim) < 2_200_000, "cleaning does not multiply it either");
+            assert!(log_bytes(sim) < 2_200_000, "compaction does not multiply it either");
         }
         expect_space_freed(sim);
     });

@@ -119,6 +119,18 @@ fn drop_oldest_keeps_a_queue_to_its_share() {
 }
 
 #[test]
+fn drop_oldest_drops_nothing_after_a_restart_that_fitted_before_it() {
+    run(&[V5], &Plan { queue_full: QueueFull::DropOldest, ..SMALL }, |sim| {
+        let slow = sim.connect(request("slow").persistent().window(30)).subscribed("t", 1);
+        sim.send_all((0..70).map(|_| large("t")));
+        assert_eq!(slow.unacked().len(), 30);
+        sim.restart(Stop::Kill, 1);
+        sim.send_all([large("t")]);
+        assert_eq!(sim.resume(request("slow")).drain().len(), 71);
+    });
+}
+
+#[test]
 fn several_abandoned_sessions_leave_room_for_a_healthy_one() {
     run(&[V5], &SMALL, |sim| {
         for id in ["a", "b", "c"] {

@@ -1,5 +1,5 @@
 //! The reserve: a file that sets disk space aside for the writes that empty a full disk, such as deletions
-//! and cleaning.
+//! and compaction.
 //!
 //! It shrinks only for a write that has just failed for lack of space, and only by what that write needs. So
 //! another program that fills the disk cannot take the space.

@@ -1,7 +1,7 @@
 //! How much room the disk has, and for what.
 //!
 //! As the disk fills, new state is refused first. What is left after that takes acknowledgements and
-//! deletions. The last part is for cleaning alone, so that cleaning can always give space back.
+//! deletions. The last part is for compaction alone, so that compaction can always give space back.
 
 use super::{Disk, Space};
 use crate::error::Error;
@@ -44,8 +44,8 @@ impl Layout {
         self.reserve_bytes() - SMALL_WRITES_BYTES
     }
 
-    /// What commits and checkpoints must leave of the reserve, so that cleaning can still write.
-    pub fn cleaning_floor(self) -> u64 {
+    /// What commits and checkpoints must leave of the reserve, so that compaction can still write.
+    pub fn compaction_floor(self) -> u64 {
         self.segment_size() + self.segment_size() / 2
     }
 }
@@ -57,7 +57,7 @@ pub(crate) struct Usage {
     pub index: u64,
     /// What the next checkpoint may add to the index.
     pub unsaved_index: u64,
-    /// What the index may grow by when cleaning has moved all that it refers to.
+    /// What the index may grow by when compaction has moved all that it refers to.
     pub index_rewrite: u64,
     pub reserve: u64,
 }
@@ -71,7 +71,7 @@ pub(crate) struct Room {
     pub for_draining: u64,
     /// Any commit or checkpoint, including acknowledgements and deletions.
     pub for_commits: u64,
-    pub for_cleaning: u64,
+    pub for_compaction: u64,
     /// What the store could hold if it were empty.
     pub capacity: u64,
     /// The size that the reserve should have now.
@@ -93,8 +93,8 @@ impl Room {
         Self {
             for_new_state: available.saturating_sub(set_aside + margin + usage.index_rewrite),
             for_draining: available.saturating_sub(set_aside + margin / 2),
-            for_commits: available.saturating_sub(layout.cleaning_floor()),
-            for_cleaning: available,
+            for_commits: available.saturating_sub(layout.compaction_floor()),
+            for_compaction: available,
             capacity,
             reserve_target: layout
                 .reserve_bytes()

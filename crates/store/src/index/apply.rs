@@ -133,7 +133,7 @@ impl Index {
             }
             if let Some((namespace, list, loader)) = self.copies_of(copy.queue) {
                 let new = CopyRef { id, pointer, live_bytes, expires, copy };
-                // A copy that exists already has been moved by the cleaner, or is being replayed.
+                // A copy that exists already has been moved by the compactor, or is being replayed.
                 if let Some(old) = list.insert(namespace, new, loader)? {
                     self.live.remove(old.pointer, old.live_bytes);
                 }

@@ -117,7 +117,7 @@ impl Index {
         self.unsaved_memory() >= CHECKPOINT_MEMORY_BYTES * 3 / 2
     }
 
-    /// How much the file may grow while cleaning moves all that it points to. A checkpoint writes its new
+    /// How much the file may grow while compaction moves all that it points to. A checkpoint writes its new
     /// rows before it frees the old ones, and by then the next checkpoint has built up.
     pub fn index_rewrite_bytes(&self) -> u64 {
         2 * self.needed_index_bytes().min(CHECKPOINT_MEMORY_BYTES as u64)

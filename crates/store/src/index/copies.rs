@@ -38,7 +38,7 @@ pub(crate) struct CopyRef {
 impl CopyRef {
     /// What its queue is charged: the whole message. Charging only `live_bytes` would make a backlog look
     /// smaller for each other subscriber, even one that acknowledged the message long ago.
-    fn charge(&self) -> u64 {
+    pub fn charge(&self) -> u64 {
         u64::from(ENTRY_OVERHEAD_BYTES + self.pointer.length) + self.copy.subscription_ids.memory() as u64
     }
 

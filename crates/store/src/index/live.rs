@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::log::ValuePointer;
 
-/// An upper bound on what an entry takes besides its value when the cleaner rewrites it. If live bytes were
-/// underestimated, the cleaner would look for dead bytes that are not there.
+/// An upper bound on what an entry takes besides its value when the compactor rewrites it. If live bytes were
+/// underestimated, the compactor would look for dead bytes that are not there.
 pub(super) const ENTRY_OVERHEAD_BYTES: u32 = 40;
 
 /// The bytes that rewriting the live data would take, by the segment that now holds it.

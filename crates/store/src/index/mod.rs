@@ -55,7 +55,7 @@ pub(crate) struct Index {
     namespaces: HashMap<NamespaceId, Namespace>,
     /// The highest queue or message id in the log. The engine carries on above it after a restart.
     highest_id: u64,
-    /// During replay, a copy may come before its queue's header, because cleaning moves headers forward.
+    /// During replay, a copy may come before its queue's header, because compaction moves headers forward.
     is_replaying: bool,
     live: LiveBytes,
     loader: ChunkLoader,

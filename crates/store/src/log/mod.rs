@@ -210,7 +210,7 @@ impl Log {
     /// goes in a record's header or, if no record fits on the disk, in a start marker: the name of an empty
     /// file.
     pub fn drop_before(&self, first: u32, respects_snapshots: bool, now: Stamp) -> Result<(), Error> {
-        // What the cleaner has copied out of those segments must be durable before they are given up.
+        // What the compactor has copied out of those segments must be durable before they are given up.
         self.sync()?;
         let (first, is_logged) = {
             let pins = self.pins.lock();

@@ -29,7 +29,7 @@ impl UnsentEntries {
 }
 
 /// Maps local segments to the stream. Each node divides the stream into segments of its own, which is sound
-/// because cleaning only ever removes a prefix of the log, once nothing in it is live.
+/// because compaction only ever removes a prefix of the log, once nothing in it is live.
 pub(super) struct Replication {
     replica: Box<dyn Replica>,
     first_segment: u32,

@@ -18,7 +18,7 @@ use crate::error::{Damage, Error};
 pub struct LogScan {
     /// The segments that belong to the log, by number.
     pub segments: BTreeMap<u32, ScannedSegment>,
-    /// Segments that a crash has left over: cleaned and not yet deleted, or begun and never synced.
+    /// Segments that a crash has left over: compacted and not yet deleted, or begun and never synced.
     pub leftovers: Vec<u32>,
     pub start_markers: Vec<u32>,
     /// The segments that the log must have, whether or not they were found.

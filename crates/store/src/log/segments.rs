@@ -17,7 +17,7 @@ use crate::error::Error;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum WriteKind {
     Commit,
-    /// The cleaner's records, and empty ones. They may use all of the reserve.
+    /// The compactor's records, and empty ones. They may use all of the reserve.
     Maintenance,
 }
 
@@ -228,7 +228,7 @@ impl Segments {
             RecordHeader { first_segment: self.first, synced: self.synced, is_continued, stamp: self.stamp };
         let header = header.encode(self.log_id, entries);
         let at = self.end().plus(RECORD_HEADER_BYTES);
-        let floor = if kind == WriteKind::Commit { self.layout.cleaning_floor() } else { 0 };
+        let floor = if kind == WriteKind::Commit { self.layout.compaction_floor() } else { 0 };
         let written = self.reserve.retry_with_space(entries.len() as u64, floor, || {
             self.newest.write(self.newest_size.into(), &header)?;
             self.newest.write(at.offset.into(), entries)

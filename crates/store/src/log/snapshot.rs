@@ -30,7 +30,7 @@ impl Snapshot {
             let name = segment_name(number);
             let mut bytes = vec![0; size as usize];
             match disk.open(&name, false).and_then(|file| file.read(0, &mut bytes)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Err(Error::SnapshotCleaned),
+                Err(error) if error.kind() == ErrorKind::NotFound => return Err(Error::SnapshotCompacted),
                 read => read.map_err(disk.io_error(&name))?,
             }
             first_unread.store(number + 1, Ordering::Relaxed);

@@ -15,7 +15,7 @@ pub(crate) enum Job {
     Sync,
     /// Creates the file of the next segment.
     PrepareSegment,
-    /// Ends the newest segment, so that it can be cleaned.
+    /// Ends the newest segment, so that it can be compacted.
     EndSegment,
     /// Syncs the log, then writes a checkpoint to the index file.
     Checkpoint(Arc<IndexFile>, Arc<Checkpoint>),

@@ -1,11 +1,11 @@
-//! Background work that no acknowledgement waits for: checkpoints, cleaning, periodic syncs and keeping track
+//! Background work that no acknowledgement waits for: checkpoints, compaction, periodic syncs and keeping track
 //! of disk space.
 //!
 //! The indexer owns these parts and steps them on its thread. They hand their slow writes and syncs to the
 //! flusher as a [`Job`].
 
 mod checkpointer;
-mod cleaner;
+mod compactor;
 mod jobs;
 mod relocation;
 mod space_monitor;
@@ -14,7 +14,7 @@ mod sync_timer;
 use weirmq_engine::Time;
 
 pub(crate) use self::checkpointer::{Checkpointer, has_room_for_checkpoint};
-pub(crate) use self::cleaner::{Cleaner, CleanerProgress};
+pub(crate) use self::compactor::{CompactionProgress, Compactor};
 pub(crate) use self::jobs::{FlusherCommand, Job, JobKind, JobOutcome, JobQueue};
 pub(crate) use self::relocation::{Relocation, entries_with_bytes};
 pub(crate) use self::space_monitor::SpaceMonitor;

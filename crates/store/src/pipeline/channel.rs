@@ -39,7 +39,7 @@ pub(crate) struct AppendedRecord {
     /// Where the entries are in the log. `None` for a batch without entries, for which nothing is written.
     pub at: Option<Position>,
     pub requests: Vec<ReadRequest>,
-    /// `None` for the cleaner's records.
+    /// `None` for the compactor's records.
     pub settlement: Option<Settlement>,
 }
 

@@ -1,5 +1,5 @@
-//! The committer appends batches to the log and syncs them. Acknowledgements wait for it, so it does nothing
-//! else.
+//! The committer appends batches to the log and syncs them. Acknowledgements wait for it, so other slow work is
+//! left to the flusher.
 
 use std::collections::VecDeque;
 use std::mem::take;

@@ -1,5 +1,5 @@
-//! The indexer applies committed records to the index, answers read requests and schedules maintenance.
-//! No acknowledgement waits for it.
+//! The indexer applies records to the index once they are appended, which may be before they are synced. It
+//! also answers read requests and schedules maintenance. No acknowledgement waits for it.
 //!
 //! Each [`Indexer::step`] does a bounded amount of each kind of work, so that none holds up the others.
 
@@ -19,8 +19,8 @@ use crate::error::Error;
 use crate::index::{ApplyProgress, Index, QueryResult, run_query};
 use crate::log::{LogReader, Position};
 use crate::maintenance::{
-    Checkpointer, Cleaner, CleanerProgress, FlusherCommand, IndexerStatus, JobKind, JobQueue, SpaceMonitor,
-    SyncTimer, has_room_for_checkpoint,
+    Checkpointer, CompactionProgress, Compactor, FlusherCommand, IndexerStatus, JobKind, JobQueue,
+    SpaceMonitor, SyncTimer, has_room_for_checkpoint,
 };
 
 /// The entries and copies that one step applies, which takes a few milliseconds.
@@ -31,7 +31,7 @@ const ANSWER_BUDGET: usize = 8192;
 const REQUEST_WORK: usize = 64;
 /// The chunks of ended or fragmented queues that one step deals with.
 const CHUNKS_PER_STEP: usize = 32;
-/// With no new entries for this long, the store counts as idle, and cleans and compacts more thoroughly.
+/// With no new entries for this long, the store counts as idle, and compacts its log and index more thoroughly.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Indexer {
@@ -54,7 +54,7 @@ pub(crate) struct Indexer {
     requests: ReadQueue,
     jobs: JobQueue,
     checkpointer: Checkpointer,
-    cleaner: Cleaner,
+    compactor: Compactor,
     space: SpaceMonitor,
     sync_timer: SyncTimer,
 }
@@ -83,7 +83,7 @@ impl Indexer {
             requests: ReadQueue::default(),
             jobs: JobQueue::new(flusher),
             checkpointer: Checkpointer::new(log.id, unsaved_log_bytes),
-            cleaner: Cleaner::new(Arc::clone(log)),
+            compactor: Compactor::new(Arc::clone(log)),
             space: SpaceMonitor::default(),
             sync_timer: SyncTimer::new(now),
             shared,
@@ -121,7 +121,7 @@ impl Indexer {
         }
         has_more |= self.update_room()?;
         if !self.awaits_checkpoint() {
-            has_more |= self.clean()?;
+            has_more |= self.compact_log()?;
         }
         self.sync_timer.step(&self.shared.log, &mut self.jobs, now)?;
         Ok(has_more)
@@ -181,7 +181,7 @@ impl Indexer {
 
     fn receive_items(&mut self) -> Result<(), Error> {
         for item in self.shared.to_indexer.take_items() {
-            self.cleaner.observe(item.entries())?;
+            self.compactor.observe(item.entries())?;
             self.pending.push_back(item);
         }
         Ok(())
@@ -239,7 +239,7 @@ impl Indexer {
             self.indexed = settlement.end();
             self.unsettled.push(settlement);
             self.requests.add(record.requests, self.indexed);
-            self.cleaner.note_commit(size, &self.space.room());
+            self.compactor.note_commit(size, &self.space.room());
             if size > 0 {
                 self.last_traffic = self.now.time;
             }
@@ -273,7 +273,7 @@ impl Indexer {
     fn execute_request(&mut self, request: &ReadRequest) -> Result<ReadResponse, Error> {
         let QueryResult { response, deletions } = run_query(&mut self.index, &mut self.reader, request)?;
         if !deletions.is_empty() {
-            self.cleaner.observe(&deletions)?;
+            self.compactor.observe(&deletions)?;
             // They go through the journal, so whoever waits for a sync after the response waits for them too.
             let end = self.shared.partition.journal.submit_entries(&deletions);
             self.checkpointer.note_unlogged_deletions(end);
@@ -324,27 +324,27 @@ impl Indexer {
         last.map_or(self.indexed, Settlement::end)
     }
 
-    /// Returns `true` if the cleaner has more to do at once.
-    fn clean(&mut self) -> Result<bool, Error> {
+    /// Returns `true` if the compactor has more to do at once.
+    fn compact_log(&mut self) -> Result<bool, Error> {
         let status = self.status();
         let unapplied = self.pending.iter().map(WorkItem::entries);
-        match self.cleaner.step(&mut self.index, &mut self.reader, &mut self.jobs, &status, unapplied)? {
-            CleanerProgress::Waiting => return Ok(false),
-            CleanerProgress::Working => {}
-            CleanerProgress::ReadyToAppend => self.append_relocation()?,
+        match self.compactor.step(&mut self.index, &mut self.reader, &mut self.jobs, &status, unapplied)? {
+            CompactionProgress::Waiting => return Ok(false),
+            CompactionProgress::Working => {}
+            CompactionProgress::ReadyToAppend => self.append_relocation()?,
         }
         Ok(true)
     }
 
-    /// The cleaner must have observed every record that comes before its own, or it could undo their changes.
+    /// The compactor must have observed every record that comes before its own, or it could undo their changes.
     /// So the last of them are received under the log's lock. Most of the work is done before taking it.
     fn append_relocation(&mut self) -> Result<(), Error> {
         self.receive_items()?;
-        let encoded = self.cleaner.encode_relocation()?;
+        let encoded = self.compactor.encode_relocation()?;
         let log = Arc::clone(&self.shared.log);
         let mut segments = log.segments();
         self.receive_items()?;
-        if let Some((at, entries)) = self.cleaner.append_relocation(encoded, &mut segments, self.now)? {
+        if let Some((at, entries)) = self.compactor.append_relocation(encoded, &mut segments, self.now)? {
             let record = AppendedRecord { entries, at: Some(at), requests: Vec::new(), settlement: None };
             self.pending.push_back(WorkItem::Record(record));
         }

@@ -78,7 +78,7 @@ impl Store {
     /// replay.
     pub fn close(mut self, now: Stamp) -> Result<(), Error> {
         self.step(StorePart::Committer, now)?;
-        // Cleaning may yet make room for what could not be committed.
+        // Compaction may yet make room for what could not be committed.
         while self.committer.has_uncommitted() {
             let mut has_worked = false;
             for part in [StorePart::Indexer, StorePart::Flusher, StorePart::Committer] {

@@ -50,7 +50,7 @@ impl Store {
         let layout = Layout::new(&*disk, options.max_disk)?;
         let reserve = Reserve::open(Arc::clone(&disk))?;
         let index_file =
-            Arc::new(IndexFile::new(&disk, Some(ReserveShare::new(&reserve, layout.cleaning_floor()))));
+            Arc::new(IndexFile::new(&disk, Some(ReserveShare::new(&reserve, layout.compaction_floor()))));
 
         // The checkpoint shows how far the log was synced, which helps to tell a torn tail from damage.
         let checkpoint = index_file.read_meta(scan.log_id);

@@ -23,7 +23,7 @@ pub(super) struct Replay {
 
 impl Replay {
     /// Loads the checkpoint, and applies the records after it. `None` if the checkpoint refers to segments
-    /// that cleaning has dropped since, which is not a fault.
+    /// that compaction has dropped since, which is not a fault.
     pub fn from_checkpoint(
         log: &Log,
         index_file: &Arc<IndexFile>,

@@ -58,6 +58,7 @@ fn read_queue(index: &mut Index, reader: &mut LogReader, id: QueueId) -> Result<
     index.visit(id, MessageId::NONE, choose, |copy_ref| {
         if let Some(flight) = copy_ref.copy.flight {
             queue.in_flight.push((copy_ref.id, flight));
+            queue.bytes -= copy_ref.charge();
         }
         Continue(())
     })?;

@@ -33,7 +33,7 @@ impl Publisher {
     }
 
     pub fn unanswered(&self, workload: &Workload) -> u32 {
-        if workload.qos.is_acknowledged() { self.sent.saturating_sub(self.answered) } else { 0 }
+        if workload.qos.needs_ack() { self.sent.saturating_sub(self.answered) } else { 0 }
     }
 
     /// Deliveries that the broker has accepted and not made.
@@ -44,7 +44,7 @@ impl Publisher {
     /// The messages to send now. It waits for half its window to be free, and so sends in batches
     /// even to a broker that answers one packet at a time.
     pub fn room(&self, workload: &Workload) -> u32 {
-        let window = if workload.qos.is_acknowledged() {
+        let window = if workload.qos.needs_ack() {
             workload.window.min(self.receive_maximum)
         } else {
             workload.window

@@ -129,7 +129,7 @@ pub fn publish(args: &PubArgs) -> Result<()> {
                             "a message of {size} bytes is over the broker's Maximum Packet Size of {limit}"
                         );
                     }
-                    let packet_id = if args.qos.is_acknowledged() { in_flight.begin() } else { 0 };
+                    let packet_id = if args.qos.needs_ack() { in_flight.begin() } else { 0 };
                     connection.send(&Packet::Publish(Publish {
                         packet_id,
                         payload: &payload,

@@ -16,7 +16,7 @@ use crate::mail::ShardMessage;
 use crate::types::{DisconnectReason, Event, WORK_PER_CALL};
 
 /// How far past its work budget a call goes for the last input of a connection. That is about 6 ms.
-const FINAL_OVERDRAFT: isize = 128 * WORK_PER_CALL;
+const MAX_CLOSING_WORK: isize = 128 * WORK_PER_CALL;
 
 /// Acts on one connection's input. It never closes the connection, but returns the reason for the shard to do that.
 pub(super) struct PacketHandler<'a> {
@@ -24,14 +24,14 @@ pub(super) struct PacketHandler<'a> {
     router: &'a mut Router,
     paused: &'a mut PausedConnections,
     cx: &'a mut Context,
-    pace: Pace,
+    mode: InputMode,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pace {
+pub(super) enum InputMode {
     Normal,
     /// The connection is about to be closed, so no packet may be left for later.
-    Final,
+    Closing,
 }
 
 /// Why not all of some input was acted on.
@@ -40,7 +40,7 @@ enum Stop {
     /// What is left is less than a packet.
     Incomplete,
     OutOfBudget,
-    /// The next packet must wait for another worker, the store, or its turn under a rate.
+    /// The next packet must wait for another worker, the store, or a rate limit.
     Paused,
 }
 
@@ -51,15 +51,15 @@ impl<'a> PacketHandler<'a> {
         router: &'a mut Router,
         paused: &'a mut PausedConnections,
         cx: &'a mut Context,
-        pace: Pace,
+        mode: InputMode,
     ) -> Self {
-        Self { client, router, paused, cx, pace }
+        Self { client, router, paused, cx, mode }
     }
 
     /// Takes bytes that have just been read. As far as possible, they are parsed where they are.
     #[inline]
     pub fn receive(&mut self, bytes: &[u8]) -> Result<Flow, DisconnectReason> {
-        let shard_is_behind = self.cx.outbox.has_received();
+        let shard_is_behind = self.cx.outbox.has_incoming();
         self.cx.accounting.count_bytes_in(bytes.len());
         let input = &mut self.client.connection().input;
         input.restart_keep_alive(self.cx.now);
@@ -135,7 +135,7 @@ impl<'a> PacketHandler<'a> {
 
     /// Acts on the packets at the start of `bytes`, and returns how many bytes they came to.
     fn handle_packets(&mut self, bytes: &[u8]) -> Result<(usize, Stop), DisconnectReason> {
-        let may_wait = self.pace == Pace::Normal;
+        let may_wait = self.mode == InputMode::Normal;
         let connection = self.client.connection();
         // A connection that is being closed gets no answer, so a request that it has left unfinished stays so.
         if let Some(request) = connection.input.take_filter_request()
@@ -161,7 +161,7 @@ impl<'a> PacketHandler<'a> {
             match frame.packet_type() {
                 PacketType::Publish => {
                     let routes = routes.get_or_insert_with(|| broker.routes.read());
-                    self.check_overdraft()?;
+                    self.check_closing_work()?;
                     match self.handle_publish(&Publish::decode_from_client(frame, version)?, routes)? {
                         PublishOutcome::Handled => {}
                         PublishOutcome::Paused => return Ok((used, Stop::Paused)),
@@ -202,8 +202,8 @@ impl<'a> PacketHandler<'a> {
     }
 
     #[inline]
-    fn check_overdraft(&self) -> Result<(), DisconnectReason> {
-        if self.cx.budget.left() < -FINAL_OVERDRAFT { Err(DisconnectReason::InputTooCostly) } else { Ok(()) }
+    fn check_closing_work(&self) -> Result<(), DisconnectReason> {
+        if self.cx.budget.left() < -MAX_CLOSING_WORK { Err(DisconnectReason::InputTooCostly) } else { Ok(()) }
     }
 
     /// Counts and acts on any packet but a PUBLISH or PUBREL.
@@ -233,7 +233,7 @@ impl<'a> PacketHandler<'a> {
         let mut buffer = connection.input.take_buffer();
         let mut kept_end = searched;
         let mut next = searched;
-        // A packet that cannot be decoded is reported in its turn, after those before it.
+        // A packet that cannot be decoded is reported only after those before it.
         while let Ok(Some(frame)) = Frame::split(&buffer[next..], self.cx.plan.max_packet_size as usize) {
             let length = frame.bytes().len();
             match frame.packet_type() {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use weirmq_codec::{PacketType, Property, Publish, QoS, ReasonCode, Version, topic};
 
-use super::{Pace, PacketHandler};
-use crate::connection::Answer;
+use super::{InputMode, PacketHandler};
+use crate::connection::PublishAck;
 use crate::routing::Routes;
-use crate::session::Turn;
+use crate::session::Readiness;
 use crate::shard::{PublishBlocked, Sender, WaitPolicy};
 use crate::types::{DisconnectReason, Envelope, MessageCow, MessageRef, Quota, Refusal};
 
@@ -92,7 +92,7 @@ impl PacketHandler<'_> {
         let Envelope { qos, retain, .. } = message.envelope;
         // A publish that has to wait for anything else gives up its search, as that holds up changes of routes.
         let mut search = self.client.connection().input.take_search();
-        if self.check_flow(&message.envelope, packet_id)? == Turn::Wait {
+        if self.check_flow(&message.envelope, packet_id)? == Readiness::Wait {
             return Ok(PublishOutcome::Paused);
         }
 
@@ -100,11 +100,11 @@ impl PacketHandler<'_> {
         let kind = if qos == QoS::ExactlyOnce { PacketType::PubRec } else { PacketType::PubAck };
         // The logged packet id is what keeps a persistent session's repeat after a crash from being delivered again.
         let logs_packet_id = qos == QoS::ExactlyOnce && session.is_persistent();
-        let mut answer =
-            Answer { kind, packet_id, outcome: Ok(ReasonCode::SUCCESS), awaits_sync: logs_packet_id };
+        let mut ack =
+            PublishAck { kind, packet_id, outcome: Ok(ReasonCode::SUCCESS), awaits_sync: logs_packet_id };
         if qos == QoS::ExactlyOnce {
             if session.has_received(packet_id) {
-                session.connection().writer.acknowledge(answer, self.cx)?;
+                session.connection().writer.acknowledge(ack, self.cx)?;
                 return Ok(PublishOutcome::Handled);
             }
             let limit = self.cx.plan.receive_maximum;
@@ -114,20 +114,20 @@ impl PacketHandler<'_> {
         }
 
         if topic::is_reserved(message.topic) {
-            return self.handle_reserved_topic(&message, answer);
+            return self.handle_reserved_topic(&message, ack);
         }
         if !session.may_publish(message.topic, &mut self.cx.budget) {
-            return self.refuse(&message, answer, &Refusal::PublishNotAuthorized);
+            return self.refuse(&message, ack, &Refusal::PublishNotAuthorized);
         }
 
         let publisher = session.handle().id;
         while !self.router.find_recipients(&message, publisher, routes, &mut search, self.cx).is_done() {
-            if self.pace == Pace::Normal {
+            if self.mode == InputMode::Normal {
                 self.client.connection().input.suspend_search(search);
-                self.client.session().keep_turn(self.cx.now, self.cx);
+                self.client.session().wait_until(self.cx.now, self.cx);
                 return Ok(PublishOutcome::Searching);
             }
-            self.check_overdraft()?;
+            self.check_closing_work()?;
         }
 
         let needs_log =
@@ -136,51 +136,51 @@ impl PacketHandler<'_> {
             self.router.route(&MessageCow::borrowed(message), self.client.queues(), self.cx);
         } else if let Err(blocked) = self.distribute(message, logs_packet_id.then_some(packet_id), needs_log)
         {
-            return self.handle_blocked(blocked, &message, answer);
+            return self.handle_blocked(blocked, &message, ack);
         }
 
         let recipients = self.router.recipients();
         if recipients.includes_publisher() | recipients.is_hidden_by_no_local() {
             self.client.session().record_own_message(message.topic, recipients, self.cx);
         }
-        if qos.is_acknowledged() {
+        if qos.needs_ack() {
             let mut session = self.client.session();
             if qos == QoS::ExactlyOnce {
                 session.add_received(packet_id);
             }
             // A message that must survive a crash is acknowledged only once it is durable.
-            answer.awaits_sync |= retain || recipients.need_durable(&message.envelope);
+            ack.awaits_sync |= retain || recipients.need_durable(&message.envelope);
             if !recipients.has_matches() {
-                answer.outcome = Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS);
+                ack.outcome = Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS);
             }
-            session.connection().writer.acknowledge(answer, self.cx)?;
+            session.connection().writer.acknowledge(ack, self.cx)?;
         }
         Ok(PublishOutcome::Handled)
     }
 
     /// Applies the plan's features and rates, the server's Receive Maximum, and back pressure from other workers.
     #[inline]
-    fn check_flow(&mut self, envelope: &Envelope, packet_id: u16) -> Result<Turn, DisconnectReason> {
+    fn check_flow(&mut self, envelope: &Envelope, packet_id: u16) -> Result<Readiness, DisconnectReason> {
         let cx = &mut *self.cx;
         if cx.plan.is_strict() {
             cx.plan.check_features(envelope)?;
-            if self.pace == Pace::Final {
-                self.client.session().take_turn_at_once(cx)?;
-            } else if self.client.session().take_turn(cx) == Turn::Wait {
-                return Ok(Turn::Wait);
+            if self.mode == InputMode::Closing {
+                self.client.session().count_without_waiting(cx)?;
+            } else if self.client.session().check_rates(cx) == Readiness::Wait {
+                return Ok(Readiness::Wait);
             }
         }
-        let is_window_full = envelope.qos.is_acknowledged()
-            && self.client.session().check_receive_maximum(envelope.qos, packet_id, cx)? == Turn::Wait;
-        if self.pace == Pace::Final || !(is_window_full || cx.outbox.is_congested()) {
-            return Ok(Turn::Now);
+        let is_window_full = envelope.qos.needs_ack()
+            && self.client.session().check_receive_maximum(envelope.qos, packet_id, cx)? == Readiness::Wait;
+        if self.mode == InputMode::Closing || !(is_window_full || cx.outbox.is_congested()) {
+            return Ok(Readiness::Now);
         }
         // A full window resumes by itself, with the sync that releases its acknowledgements.
         if !is_window_full {
             self.paused.wait_for_workers(self.client.id());
         }
-        self.client.session().keep_turn(cx.now, cx);
-        Ok(Turn::Wait)
+        self.client.session().wait_until(cx.now, cx);
+        Ok(Readiness::Wait)
     }
 
     /// The longer path, for a message that needs the log, counts against a quota or is being traced.
@@ -191,7 +191,7 @@ impl PacketHandler<'_> {
         logged_packet_id: Option<u16>,
         needs_log: bool,
     ) -> Result<(), PublishBlocked> {
-        let may_wait = self.pace == Pace::Normal;
+        let may_wait = self.mode == InputMode::Normal;
         if may_wait && needs_log && self.cx.journal.is_behind() {
             return Err(PublishBlocked::StoreBehind);
         }
@@ -204,7 +204,7 @@ impl PacketHandler<'_> {
         } else {
             WaitPolicy::Any
         };
-        self.router.capacity(&message, wait, self.cx).check_new_message()?;
+        self.router.quota_check(&message, wait, self.cx).check_new_message()?;
         if logged_packet_id.is_some() {
             session.check_room_for_received(self.cx)?;
         }
@@ -218,18 +218,18 @@ impl PacketHandler<'_> {
     fn handle_reserved_topic(
         &mut self,
         message: &MessageRef,
-        answer: Answer,
+        ack: PublishAck,
     ) -> Result<PublishOutcome, DisconnectReason> {
         if !topic::is_bridge_state(message.topic) {
-            return self.refuse(message, answer, &Refusal::ReservedTopic);
+            return self.refuse(message, ack, &Refusal::ReservedTopic);
         }
         let mut session = self.client.session();
         if message.envelope.qos == QoS::ExactlyOnce {
-            session.add_received(answer.packet_id);
+            session.add_received(ack.packet_id);
         }
-        if message.envelope.qos.is_acknowledged() {
-            let answer = Answer { outcome: Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS), ..answer };
-            session.connection().writer.acknowledge(answer, self.cx)?;
+        if message.envelope.qos.needs_ack() {
+            let ack = PublishAck { outcome: Ok(ReasonCode::NO_MATCHING_SUBSCRIBERS), ..ack };
+            session.connection().writer.acknowledge(ack, self.cx)?;
         }
         Ok(PublishOutcome::Handled)
     }
@@ -240,7 +240,7 @@ impl PacketHandler<'_> {
         &mut self,
         blocked: PublishBlocked,
         message: &MessageRef,
-        answer: Answer,
+        ack: PublishAck,
     ) -> Result<PublishOutcome, DisconnectReason> {
         let mut retry_at = self.cx.now;
         match blocked {
@@ -248,23 +248,23 @@ impl PacketHandler<'_> {
             PublishBlocked::SizesUnknown => self.paused.wait_for_sizes(self.client.id()),
             PublishBlocked::LengthUnknown => retry_at = retry_at.next_millisecond(),
             PublishBlocked::Refused(quota, refusal) => {
-                return self.refuse_over_quota(message, answer, quota, &refusal);
+                return self.refuse_over_quota(message, ack, quota, &refusal);
             }
         }
-        self.client.session().keep_turn(retry_at, self.cx);
+        self.client.session().wait_until(retry_at, self.cx);
         Ok(PublishOutcome::Paused)
     }
 
     fn refuse_over_quota(
         &mut self,
         message: &MessageRef,
-        answer: Answer,
+        ack: PublishAck,
         quota: Quota,
         refusal: &Refusal,
     ) -> Result<PublishOutcome, DisconnectReason> {
         let mut session = self.client.session();
-        if !message.envelope.qos.is_acknowledged() || session.connection().version() == Version::V5 {
-            return self.refuse(message, answer, refusal);
+        if !message.envelope.qos.needs_ack() || session.connection().version() == Version::V5 {
+            return self.refuse(message, ack, refusal);
         }
         // Before MQTT 5.0 an acknowledgement would look like success, so the connection ends instead. The reason
         // for that does not name the queue.
@@ -278,14 +278,14 @@ impl PacketHandler<'_> {
     fn refuse(
         &mut self,
         message: &MessageRef,
-        answer: Answer,
+        ack: PublishAck,
         refusal: &Refusal,
     ) -> Result<PublishOutcome, DisconnectReason> {
         let mut session = self.client.session();
         session.record_refused_publish(message.topic, refusal, self.cx);
-        if message.envelope.qos.is_acknowledged() {
-            let answer = Answer { outcome: Err(refusal), awaits_sync: false, ..answer };
-            session.connection().writer.acknowledge(answer, self.cx)?;
+        if message.envelope.qos.needs_ack() {
+            let ack = PublishAck { outcome: Err(refusal), awaits_sync: false, ..ack };
+            session.connection().writer.acknowledge(ack, self.cx)?;
         }
         Ok(PublishOutcome::Handled)
     }

@@ -40,7 +40,7 @@ impl PacketHandler<'_> {
         &mut self,
         mut request: FilterRequest,
     ) -> Result<(), DisconnectReason> {
-        if request.wait_for_searches(&self.cx.broker.route_turns) {
+        if request.wait_for_searches(&self.cx.broker.search_permits) {
             self.cx.budget.consume(WAIT_BYTES);
         } else {
             self.cx.budget.consume_step();

@@ -233,13 +233,13 @@ impl Scheduler {
         self.contention.record_turn(id, now);
     }
 
-    /// Ends the shard's round, and sets a timer for its next deadline.
+    /// Submits what the shard has gathered, and sets a timer for its next deadline.
     #[inline]
     pub fn end_turn(&mut self, id: TaskId, end: TurnEnd, timers: &mut Timers) {
         let entry = self.entry(id);
         entry.is_scheduled = end == TurnEnd::Preempted;
         let shard = entry.task.shard_mut();
-        shard.end_round();
+        shard.end_turn();
         let deadline = shard.next_deadline();
         // A timer that fires too early only costs a turn, so it is never postponed.
         if deadline < entry.shard_deadline {

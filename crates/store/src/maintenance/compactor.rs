@@ -1,4 +1,4 @@
-//! Log compaction: the cleaner copies what is live in the oldest segment to the end of the log, then drops
+//! Log compaction: the compactor copies what is live in the oldest segment to the end of the log, then drops
 //! that segment.
 //!
 //! Only the oldest segment can go. Any other may hold the deletion of something in an earlier segment, which
@@ -27,20 +27,20 @@ const LOOKUP_BUDGET: usize = 32_768;
 /// are not copied all the time.
 const BUSY_SLACK_SEGMENTS: u64 = 4;
 
-pub(crate) struct Cleaner {
+pub(crate) struct Compactor {
     log: Arc<Log>,
     /// The next record to clean. The segments before its segment can be dropped.
     next: Position,
-    /// The segments before this one are to be cleaned, even if the reason for starting has passed.
+    /// The segments before this one are to be compacted, even if the reason for starting has passed.
     target_segment: u32,
     /// The relocation that is being put together.
     relocation: Option<Relocation>,
     /// The relocation that has been appended. Until it has been applied, the index points to the old records.
     appended: Option<AppendedRelocation>,
-    /// The end of the last record that the cleaner wrote.
+    /// The end of the last record that the compactor wrote.
     last_write: Position,
     committed_since_relocation: u64,
-    /// The bytes committed while new state was being refused, since the whole log was last cleaned.
+    /// The bytes committed while new state was being refused, since the whole log was last compacted.
     committed_while_full: u64,
     retry_at: Time,
 }
@@ -53,11 +53,11 @@ struct AppendedRelocation {
     source_end: Position,
 }
 
-pub(crate) enum CleanerProgress {
+pub(crate) enum CompactionProgress {
     /// There is nothing to clean, or it waits for space, for the flusher or for the index.
     Waiting,
     Working,
-    /// The caller must now use [`Cleaner::encode_relocation`] and [`Cleaner::append_relocation`].
+    /// The caller must now use [`Compactor::encode_relocation`] and [`Compactor::append_relocation`].
     ReadyToAppend,
 }
 
@@ -67,7 +67,7 @@ pub(crate) struct EncodedRelocation {
     version: u64,
 }
 
-impl Cleaner {
+impl Compactor {
     pub fn new(log: Arc<Log>) -> Self {
         let start = log.segments().start();
         Self {
@@ -97,7 +97,7 @@ impl Cleaner {
         }
     }
 
-    /// Does a bounded amount of cleaning. `unapplied` are the entries that the indexer has received and not
+    /// Does a bounded amount of compaction. `unapplied` are the entries that the indexer has received and not
     /// yet applied.
     pub fn step<'a>(
         &mut self,
@@ -106,7 +106,7 @@ impl Cleaner {
         jobs: &mut JobQueue,
         status: &IndexerStatus,
         unapplied: impl Iterator<Item = &'a [u8]> + Clone,
-    ) -> Result<CleanerProgress, Error> {
+    ) -> Result<CompactionProgress, Error> {
         self.skip_dead_segments(index, status.applied);
         let segment = self.next.segment;
         index.forget_segments_before(segment);
@@ -120,25 +120,29 @@ impl Cleaner {
 
         if let Some(relocation) = &mut self.relocation {
             let is_checked = relocation.check_copies(index, LOOKUP_BUDGET)?;
-            return Ok(if is_checked { CleanerProgress::ReadyToAppend } else { CleanerProgress::Working });
+            return Ok(if is_checked {
+                CompactionProgress::ReadyToAppend
+            } else {
+                CompactionProgress::Working
+            });
         }
         if self.appended.is_some() || segment >= first_pinned || status.now < self.retry_at {
-            return Ok(CleanerProgress::Waiting);
+            return Ok(CompactionProgress::Waiting);
         }
         if segment >= self.target_segment {
             self.update_target(index, status, unapplied.clone().map(|entries| entries.len() as u64).sum());
         }
         if segment >= self.target_segment {
-            return Ok(CleanerProgress::Waiting);
+            return Ok(CompactionProgress::Waiting);
         }
         let Some(mut relocation) = self.begin_relocation(index, reader, jobs, status)? else {
-            return Ok(CleanerProgress::Waiting);
+            return Ok(CompactionProgress::Waiting);
         };
         for entries in unapplied {
             relocation.observe(entries)?;
         }
         self.relocation = Some(relocation);
-        Ok(CleanerProgress::Working)
+        Ok(CompactionProgress::Working)
     }
 
     /// Encodes the relocation that is ready, so that the log need not be locked for that.
@@ -196,7 +200,7 @@ impl Cleaner {
 
     /// Decides whether to clean the next segment, the whole log, or nothing.
     ///
-    /// Cleaning waits until over half the log is dead, so that less is copied than was written. It starts
+    /// Compaction waits until over half the log is dead, so that less is copied than was written. It starts
     /// earlier once the dead bytes come to half of the space that is left.
     fn update_target(&mut self, index: &Index, status: &IndexerStatus, unapplied_bytes: u64) {
         let segment_bytes = self.log.layout.segment_size();
@@ -210,7 +214,7 @@ impl Cleaner {
         let slack = if status.is_idle { segment_bytes / 16 } else { segment_bytes * BUSY_SLACK_SEGMENTS };
         let half_room = (status.room.for_commits / 2).max(segment_bytes / 4);
         // Live bytes are an overestimate, which can hide dead ones. But on a full disk, all that is committed
-        // either is dead or makes something dead. So the whole log is cleaned before the room for draining is
+        // either is dead or makes something dead. So the whole log is compacted before the room for draining is
         // gone.
         if self.committed_while_full > (status.room.for_draining / 2).max(segment_bytes / 8) {
             self.committed_while_full = 0;
@@ -237,7 +241,7 @@ impl Cleaner {
         let needed = index.live_bytes_in(segment).min((segments.size_of(segment) - offset).into());
         drop(segments);
         // Copying only part of a segment would use up space and free none.
-        if needed > status.room.for_cleaning && !is_newest {
+        if needed > status.room.for_compaction && !is_newest {
             return Ok(None);
         }
         let prerequisite = if is_newest {
@@ -245,7 +249,7 @@ impl Cleaner {
         } else if needs_spare {
             Some(Job::PrepareSegment)
         } else if !is_synced && self.log.durability != Durability::Os {
-            // A commit's sync has to write all that is unsynced, so the cleaner leaves little of its own.
+            // A commit's sync has to write all that is unsynced, so the compactor leaves little of its own.
             Some(Job::Sync)
         } else {
             None
@@ -260,7 +264,7 @@ impl Cleaner {
         }
 
         let committed = std::mem::take(&mut self.committed_since_relocation);
-        // A large record can take a segment past its size, and cleaning that segment then needs more room.
+        // A large record can take a segment past its size, and compacting that segment then needs more room.
         let max_bytes = if status.room.is_low() { segment_bytes / 16 } else { segment_bytes };
         let bytes = (2 * committed).max(MIN_RELOCATION_BYTES).min(max_bytes);
         let covers_segment = offset == FIRST_OFFSET && needed <= bytes;

@@ -9,7 +9,7 @@ use crate::routing::Recipients;
 use crate::types::{MessageRef, QueueHandle, Quota, Refusal};
 
 /// One message, with the recipients that have just been found for it.
-pub(super) struct Capacity<'a> {
+pub(super) struct QuotaCheck<'a> {
     pub message: &'a MessageRef<'a>,
     pub recipients: &'a Recipients,
     pub wait: WaitPolicy,
@@ -57,7 +57,7 @@ impl PublishBlocked {
     }
 }
 
-impl Capacity<'_> {
+impl QuotaCheck<'_> {
     /// The checks that a will is spared, as it was taken with its connection.
     pub fn check_new_message(&self) -> Result<(), Quota> {
         let Self { message, cx, .. } = self;
@@ -195,14 +195,14 @@ impl Capacity<'_> {
     }
 
     fn length_limit(&self) -> Option<u64> {
-        self.cx.plan.reject_limit().filter(|_| self.message.envelope.qos.is_acknowledged())
+        self.cx.plan.reject_limit().filter(|_| self.message.envelope.qos.needs_ack())
     }
 
     /// The recipients that subscribe at QoS 1 or 2.
     fn acknowledging_queues(&self) -> impl Iterator<Item = QueueHandle> {
         self.recipients
             .copies()
-            .filter(|recipient| recipient.options.qos.is_acknowledged())
+            .filter(|recipient| recipient.options.qos.needs_ack())
             .map(|recipient| recipient.to)
     }
 
