@@ -6,9 +6,9 @@ import re
 
 from harness import raw
 from harness.api import quote_segment, rules
+from harness.observe import metrics
 from harness.raw import Raw
 from harness.server import BINARY, ROOT, eventually
-from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 PUBLISH = "/brokers/default/publish"
 
@@ -36,11 +36,6 @@ def read_until(lines, is_last):
     while not is_last(seen[-1]):
         seen.append(next(lines))
     return seen
-
-
-def metrics(server, path="/metrics"):
-    families = text_string_to_metric_families(server.api.request("GET", path)[2].decode())
-    return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 
 
 def test_a_history_outlasts_its_session_and_merges_repeats(server):
@@ -200,7 +195,7 @@ def test_metrics_count_by_broker_and_for_the_server_with_fixed_labels(server):
     for path in ["/metrics", "/api/v1/brokers/other/metrics"]:
         eventually(lambda path=path: metrics(server, path).items() >= live.items())
     assert not any(metrics(server, "/api/v1/brokers/default/metrics").get(key) for key in live)
-    assert set(metrics(server)) - before == {("weirmq_connections_refused_total", "0x86")}
+    assert set(metrics(server)) == before
     server.api.delete("/brokers/other")
     eventually(lambda: metrics(server).items() >= {**expected, ("weirmq_connections",): 0}.items())
 

@@ -44,10 +44,10 @@ class Forwarder:
                 threading.Thread(target=self._forward, args=(client,), daemon=True).start()
 
     def _forward(self, client):
-        with client, contextlib.suppress(OSError):
-            with socket.create_connection(("127.0.0.1", self._target_port)) as target:
-                while True:
-                    for source in select.select([client, target], [], [])[0]:
-                        if not (data := source.recv(1 << 16)):
-                            return
-                        (target if source is client else client).sendall(data)
+        address = ("127.0.0.1", self._target_port)
+        with client, contextlib.suppress(OSError), socket.create_connection(address) as target:
+            while True:
+                for source in select.select([client, target], [], [])[0]:
+                    if not (data := source.recv(1 << 16)):
+                        return
+                    (target if source is client else client).sendall(data)

@@ -38,6 +38,53 @@ pub struct Will<'a> {
     pub payload: &'a [u8],
 }
 
+/// Who a CONNECT says that its client is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ConnectNames<'a> {
+    pub client_id: &'a str,
+    pub username: Option<&'a str>,
+    pub password: Option<&'a [u8]>,
+}
+
+impl<'a> ConnectNames<'a> {
+    /// As much as can be read from the start of a CONNECT that is incomplete or malformed.
+    pub fn peek(stream: &'a [u8]) -> Self {
+        let mut names = Self::default();
+        // What has been read before an error is kept.
+        let _ = names.read(Reader(stream));
+        names
+    }
+
+    fn read(&mut self, mut reader: Reader<'a>) -> Result<(), DecodeError> {
+        reader.u8()?;
+        reader.varint()?;
+        if !matches!(reader.binary()?, b"MQTT" | b"MQIsdp") {
+            return Err(DecodeError::ProtocolName);
+        }
+        let has_properties = reader.u8()? & !BRIDGE >= Version::V5 as u8;
+        let skip_properties = |reader: &mut Reader| {
+            let length = if has_properties { reader.varint()? } else { 0 };
+            reader.take(length as usize).map(drop)
+        };
+        let flags = reader.u8()?;
+        let _keep_alive = reader.u16()?;
+        skip_properties(&mut reader)?;
+        self.client_id = str::from_utf8(reader.binary()?).unwrap_or_default();
+        if flags & WILL != 0 {
+            skip_properties(&mut reader)?;
+            let _topic = reader.binary()?;
+            let _payload = reader.binary()?;
+        }
+        if flags & USERNAME != 0 {
+            self.username = str::from_utf8(reader.binary()?).ok().filter(|name| !name.is_empty());
+        }
+        if flags & PASSWORD != 0 {
+            self.password = Some(reader.binary()?);
+        }
+        Ok(())
+    }
+}
+
 impl<'a> Connect<'a> {
     /// A clean, anonymous connection without keep alive.
     pub fn new(version: Version, client_id: &'a str) -> Self {

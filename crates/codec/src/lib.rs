@@ -17,7 +17,7 @@ mod subscribe;
 pub mod topic;
 mod wire;
 
-pub use connect::{ConnAck, Connect, Will};
+pub use connect::{ConnAck, Connect, ConnectNames, Will};
 pub use describe::{Detail, describe};
 pub use error::DecodeError;
 pub use frame::{Frame, PacketType};

@@ -110,6 +110,11 @@ impl ReasonCode {
         RETURN_CODES.get(usize::from(number)).copied().ok_or(UNDEFINED)
     }
 
+    /// Every code for a failure that this kind of packet may carry.
+    pub fn failures_in(packet: PacketType) -> impl Iterator<Item = Self> {
+        (0x80..=u8::MAX).map(Self).filter(move |code| code.is_allowed_in(packet))
+    }
+
     pub(crate) fn decode(byte: u8, packet: PacketType) -> Result<Self, DecodeError> {
         Some(Self(byte)).filter(|code| code.is_allowed_in(packet)).ok_or(UNDEFINED)
     }

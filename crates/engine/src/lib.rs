@@ -43,9 +43,9 @@ pub use broker::{Broker, IdSpace, Lease, Partition, ResourceUsage, address_key};
 pub use connection::{ClientCapabilities, ConnectRequest, INITIAL_WINDOW, MAX_CONNECT_BYTES};
 pub use journal::StoredSize;
 pub use observe::{
-    ClaimedIdentity, ConnectionParams, DisconnectCounts, DropReason, Drops, History, HistoryEvent,
-    HistoryRecord, Ledger, MAX_WATCHERS, RateKey, RecentTopic, RefusedConnect, RefusedTopic, TooManyWatchers,
-    Totals, TraceEvent, TraceKind, Traffic, Watcher,
+    ClaimedIdentity, ConnectionParams, DropReason, Drops, History, HistoryEvent, HistoryRecord, Ledger,
+    MAX_WATCHERS, RateKey, ReasonCounts, RecentTopic, RefusedConnect, RefusedTopic, TooManyWatchers, Totals,
+    TraceEvent, TraceKind, Traffic, Watcher,
 };
 pub use policy::{
     Action, Bans, BrokerState, Effect, Permissions, Plan, Policy, QueueFull, Rate, ReceiveMaximumAction,
@@ -58,6 +58,6 @@ pub use shard::{
 };
 pub use types::{
     BrokerId, Busy, Charge, Clock, ConnectionId, CredentialId, DenyReason, DisconnectReason, Event, Gauge,
-    MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message, Output, Progress, QueueId, Quota, Refusal, Sendable,
-    Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
+    HandshakeFailure, MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message, Output, Progress, QueueId, Quota,
+    Refusal, Sendable, Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
 };

@@ -11,7 +11,7 @@
 //! | Module | Contents |
 //! |---|---|
 //! | `transport` | Listeners, certificates, the budget of file descriptors, and streams over TCP, TLS and WebSocket |
-//! | `admission` | Who may connect: limits for each address, allowed origins, and the interface to authentication |
+//! | `admission` | Who may connect: limits for each address, allowed origins, the interface to authentication, and explaining refusals |
 //! | `relay` | The cluster's networking: TLS links between nodes, and forwarding a client's bytes over one |
 //! | `worker` | The threads: accepting, handshakes, scheduling, I/O for the shards, and hand-over |
 
@@ -22,12 +22,14 @@ mod worker;
 
 pub use admission::{
     AddressLimiter, AddressLimits, AllowedOrigins, AuthRequest, AuthResult, AuthService, Authenticated,
-    ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, SocketTicket, is_loopback,
+    ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, SocketTicket, fix_for_refusal,
+    is_loopback,
 };
 pub use relay::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
 pub use transport::{
     Buffers, CertificateError, ClientCas, FdPermit, InputEnd, Listener, ListenerOptions, ListenerTls,
     Received, ServerCertificate, Stream, Transport, WebRequest, answer_upgrade, bind, crypto,
-    http_connection_limit, raise_open_file_limit, read_certificates, read_key, tidy_pem,
+    enable_tcp_keepalive, forwarded_client, http_connection_limit, raise_open_file_limit, read_certificates,
+    read_key, tidy_pem,
 };
 pub use worker::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};

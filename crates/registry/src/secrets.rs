@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 /// It survives any shell, URL and source file unquoted, and has no letter that looks like a digit.
 const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
 
+/// 160 bits.
+const SECRET_LENGTH: usize = 32;
+
 /// Five bits for each character.
 pub fn random_text(length: usize) -> String {
     let mut bytes = vec![0; length];
@@ -17,9 +20,13 @@ pub fn random_text(length: usize) -> String {
     bytes.into_iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
 }
 
-/// 160 bits.
 pub fn random_secret() -> String {
-    random_text(32)
+    random_text(SECRET_LENGTH)
+}
+
+/// Whether a text holds something that [`random_secret`] could have made, as passwords and tokens do.
+pub fn may_hold_secret(text: &str) -> bool {
+    text.as_bytes().split(|byte| !ALPHABET.contains(byte)).any(|run| run.len() >= SECRET_LENGTH)
 }
 
 /// A SHA-256 hash.

@@ -5,12 +5,12 @@ pub mod cookies;
 pub mod passwords;
 pub mod throttles;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, RawPathParams, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{Extensions, HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use weirmq_registry::Digest;
@@ -44,7 +44,7 @@ impl OperatorToken {
 
 /// An extension of each request: the other end of its connection.
 #[derive(Clone, Copy)]
-pub struct PeerAddress(pub std::net::SocketAddr);
+pub struct PeerAddress(pub SocketAddr);
 
 /// Where a request comes from. Behind a trusted proxy, that is the client that the proxy names.
 #[derive(Clone, Copy)]
@@ -54,9 +54,14 @@ impl FromRequestParts<Arc<Api>> for ClientAddress {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> ApiResult<Self> {
-        let PeerAddress(peer) = *parts.extensions.get().expect("the listener names the peer");
-        Ok(Self(client_address(peer.ip(), &parts.headers, |address| api.is_trusted_proxy(address))))
+        Ok(Self(client_address(api, &parts.extensions, &parts.headers).ip()))
     }
+}
+
+/// The [`ClientAddress`] of a request, with a port.
+pub(crate) fn client_address(api: &Api, extensions: &Extensions, headers: &HeaderMap) -> SocketAddr {
+    let PeerAddress(peer) = *extensions.get().expect("the listener names the peer");
+    weirmq_net::forwarded_client(peer, headers, |address| api.is_trusted_proxy(address))
 }
 
 /// Finds the caller. Where the path names a broker that is not theirs, the request ends here.
@@ -119,18 +124,4 @@ fn by_cookie(api: &Arc<Api>, parts: &Parts, address: IpAddr) -> ApiResult<Caller
         cookies::sign_in(api, &parts.headers).ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, fix))?;
     cookies::check_is_from_portal(api, &parts.method, &parts.headers)?;
     Ok(Caller::new(api, address, Some(&key)))
-}
-
-/// Follows `X-Forwarded-For` from the right, for as long as a trusted proxy wrote it.
-fn client_address(peer: IpAddr, headers: &HeaderMap, is_trusted: impl Fn(IpAddr) -> bool) -> IpAddr {
-    let lines = headers.get_all("x-forwarded-for");
-    let hops = lines.iter().rev().flat_map(|line| line.to_str().unwrap_or_default().rsplit(','));
-    let mut hops = hops.map_while(|hop| hop.trim().parse::<IpAddr>().ok());
-    let mut address = peer;
-    while is_trusted(address)
-        && let Some(hop) = hops.next()
-    {
-        address = hop.to_canonical();
-    }
-    address
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use weirmq_codec::{MAX_PACKET_BYTES, Version};
-use weirmq_engine::{ClaimedIdentity, ConnectionParams, HistoryEvent, RateKey, RefusedTopic};
+use weirmq_engine::{ConnectionParams, HistoryEvent, RateKey, RefusedTopic};
 
 use super::format::span;
 
@@ -16,17 +16,7 @@ pub fn describe(event: &HistoryEvent) -> (&'static str, String) {
         HistoryEvent::Connected(peer, params) => {
             ("connected", format!("from {peer} with {}", describe_params(params)))
         }
-        HistoryEvent::Refused(refused) => {
-            let who = match &refused.identity {
-                ClaimedIdentity::Anonymous => "without a username".into(),
-                ClaimedIdentity::UnknownUser => "with an unknown username".into(),
-                ClaimedIdentity::User(name) => format!("as {name:?}"),
-            };
-            (
-                "refused",
-                format!("from {} {who}: {}: {}", refused.peer, refused.refusal.code(), refused.refusal),
-            )
-        }
+        HistoryEvent::Refused(refused) => ("refused", refused.to_string()),
         HistoryEvent::Disconnected(reason) => (
             "disconnected",
             reason.reason_code().map_or_else(|| reason.to_string(), |code| format!("{code}: {reason}")),

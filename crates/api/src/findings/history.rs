@@ -6,9 +6,10 @@ use std::time::Duration;
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{QoS, ReasonCode};
 use weirmq_engine::{
-    ClaimedIdentity, ClientView, DenyReason, DisconnectReason, DropReason, HistoryEvent, HistoryRecord,
-    Quota, RateKey, Refusal, RefusedConnect, RefusedTopic, Time,
+    ClientView, DenyReason, DisconnectReason, DropReason, HistoryEvent, HistoryRecord, Quota, RateKey,
+    Refusal, RefusedConnect, RefusedTopic, Time,
 };
+use weirmq_net::fix_for_refusal;
 
 use super::Finding;
 use super::format::{ago, messages, span, when};
@@ -22,7 +23,7 @@ const LOOP_INTERVAL: Duration = Duration::from_secs(90);
 /// A publisher that has filled the window fewer times than this has only sent a burst.
 const MIN_FULL_WINDOWS: u64 = 3;
 
-pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
+pub(super) fn examine(broker: &str, client: &ClientView, now: Time) -> Vec<Finding> {
     let records = &client.history.records;
     let last_connect = records.iter().rposition(|record| matches!(record.event, HistoryEvent::Connected(..)));
     let is_connected = client.session.as_ref().is_some_and(|session| session.connection.is_some());
@@ -32,20 +33,29 @@ pub(super) fn examine(client: &ClientView, now: Time) -> Vec<Finding> {
         let has_returned = last_connect.is_some_and(|last| last > index);
         let is_current = now <= record.last + FINDING_LIFETIME || !(is_connected || has_returned);
         // Only the latest record of each kind is reported.
-        let kind = (
-            discriminant(&record.event),
-            record.event.code(),
-            if let HistoryEvent::Dropped(why) = record.event { Some(why) } else { None },
-        );
+        let kind = kind_of(&record.event);
         if is_current && !reported.contains(&kind) {
             reported.push(kind);
-            findings.extend(RecordContext { client, record, has_returned, now }.finding());
+            findings.extend(RecordContext { broker, client, record, has_returned, now }.finding());
         }
     }
     findings
 }
 
+/// Two events are of one kind if this is equal.
+fn kind_of(event: &HistoryEvent) -> impl PartialEq + use<> {
+    let drop_reason = if let HistoryEvent::Dropped(reason) = event { Some(*reason) } else { None };
+    let failure = match event {
+        HistoryEvent::Refused(refused) if let Refusal::Handshake(failure) = &refused.refusal => {
+            Some(discriminant(failure))
+        }
+        _ => None,
+    };
+    (discriminant(event), event.code(), drop_reason, failure)
+}
+
 struct RecordContext<'a> {
+    broker: &'a str,
     client: &'a ClientView,
     record: &'a HistoryRecord,
     /// The client has connected since.
@@ -59,7 +69,11 @@ impl RecordContext<'_> {
         let when = when(record, self.now);
         let last = ago(record.last, self.now);
         let (code, message) = match &record.event {
-            HistoryEvent::Refused(refused) if !self.has_returned => connect_refused(refused, &when),
+            HistoryEvent::Refused(refused) if !self.has_returned => connect_refused(
+                refused,
+                &fix_for_refusal(refused, self.broker, &self.client.client_id),
+                &when,
+            ),
             HistoryEvent::Disconnected(reason) => self.disconnected(*reason, &when)?,
             HistoryEvent::TakenOver(peers) if self.is_takeover_loop() => (
                 "takeover_loop",
@@ -324,43 +338,21 @@ fn fix_for_code(code: ReasonCode) -> Option<(&'static str, &'static str)> {
     })
 }
 
-fn connect_refused(
-    RefusedConnect { peer, refusal, identity }: &RefusedConnect,
-    when: &str,
-) -> (&'static str, String) {
-    let code = refusal.code();
-    let is_login = matches!(
-        refusal,
+fn connect_refused(refused: &RefusedConnect, fix: &str, when: &str) -> (&'static str, String) {
+    let RefusedConnect { peer, refusal, identity } = refused;
+    let kind = match refusal {
+        Refusal::Handshake(_) => "handshake_failed",
         Refusal::BadCredentials
-            | Refusal::CertificateOfOtherUser
-            | Refusal::ControlCharacterInUsername
-            | Refusal::TooManyFailedLogins(_)
-            | Refusal::Denied(DenyReason::Revoked | DenyReason::Expired)
-    );
-    let (kind, fix) = match identity {
-        ClaimedIdentity::UnknownUser => (
-            "bad_credentials",
-            "No credential has its username. Check it, with its @broker, against `weirmq credential list`."
-                .into(),
-        ),
-        ClaimedIdentity::User(name) if is_login => (
-            "bad_credentials",
-            format!(
-                "The username {name:?} exists. Check its password and its expiry, or make a new credential."
-            ),
-        ),
-        _ if matches!(refusal, Refusal::OriginNotAllowed(_)) => {
-            ("connection_refused", "If that page is yours, add its origin to the listener's allowed_origins, or give it a credential.".into())
-        }
-        ClaimedIdentity::Anonymous if *refusal == Refusal::AnonymousNotAllowed => {
-            ("bad_credentials", "It sent no username. Give it a credential.".into())
-        }
-        _ => fix_for_code(code)
-            .map_or(("connection_refused", "Change that, or ask the operator to.".into()), |(kind, fix)| {
-                (kind, fix.into())
-            }),
+        | Refusal::AnonymousNotAllowed
+        | Refusal::CertificateOfOtherUser
+        | Refusal::ControlCharacterInUsername
+        | Refusal::TooManyFailedLogins(_)
+        | Refusal::Denied(DenyReason::Revoked | DenyReason::Expired) => "bad_credentials",
+        _ => fix_for_code(refusal.code()).map_or("connection_refused", |(kind, _)| kind),
     };
-    (kind, format!("Its connection from {peer} was refused with {code} ({when}): {refusal}. {fix}"))
+    let who = identity.username().map(|name| format!(" as {name:?}")).unwrap_or_default();
+    let outcome = refused.code().map_or("failed".into(), |code| format!("was refused with {code}"));
+    (kind, format!("Its connection from {peer}{who} {outcome} ({when}): {refusal}. {fix}"))
 }
 
 fn subscription_refused(

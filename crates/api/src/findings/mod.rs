@@ -28,10 +28,10 @@ impl Finding {
 }
 
 /// What is wrong now comes first, and then what has gone wrong, latest first. A healthy client has none.
-pub fn examine(client: &ClientView, recent: &mut RecentTopics, now: Time) -> Vec<Finding> {
+pub fn examine(broker: &str, client: &ClientView, recent: &mut RecentTopics, now: Time) -> Vec<Finding> {
     let mut findings = Vec::from_iter(flow_control::examine(client));
     findings.extend(client.session.as_ref().and_then(|session| queue_fill::examine(&session.fill)));
     findings.extend(near_miss::examine(client, recent, now));
-    findings.extend(history::examine(client, now));
+    findings.extend(history::examine(broker, client, now));
     findings
 }

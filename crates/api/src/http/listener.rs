@@ -80,6 +80,7 @@ async fn serve_routes(
         // These fail only on a connection that is already dead.
         let _ = stream
             .set_nodelay(true)
+            .and(weirmq_net::enable_tcp_keepalive(&stream))
             .and(socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_TIMEOUT)));
         let routes = routes.clone();
         let tls = tls.clone().map(TlsAcceptor::from);

@@ -250,15 +250,16 @@ impl TroubleRanking {
             let (views, rest) = batch.await?;
             cursor = rest;
             let now = api.now();
-            self = blocking(move || Ok(self.offer_batch(views, now))).await?;
+            let broker = shards.broker().name().to_owned();
+            self = blocking(move || Ok(self.offer_batch(&broker, views, now))).await?;
         }
         Ok(self)
     }
 
-    fn offer_batch(mut self, views: Vec<ClientView>, now: Time) -> Self {
+    fn offer_batch(mut self, broker: &str, views: Vec<ClientView>, now: Time) -> Self {
         for view in views {
             let is_connected = view.session.as_ref().is_some_and(|session| session.connection.is_some());
-            let has_findings = !findings::examine(&view, &mut self.recent, now).is_empty();
+            let has_findings = !findings::examine(broker, &view, &mut self.recent, now).is_empty();
             let rank = if has_findings {
                 0
             } else if is_connected {
@@ -312,8 +313,9 @@ async fn examine(
     views: Vec<ClientView>,
     mut recent: RecentTopics,
 ) -> ApiResult<Vec<(Client, ClientView)>> {
+    let broker_name = broker.clone();
     let named = caller.read(move |registry, _| {
-        let id = registry.brokers().get(&broker)?.id();
+        let id = registry.brokers().get(&broker_name)?.id();
         let name = |view: ClientView| {
             let username = view
                 .session
@@ -327,7 +329,7 @@ async fn examine(
     let now = caller.api().now();
     blocking(move || {
         let describe = |(username, view)| {
-            (Client::new(&view, username, findings::examine(&view, &mut recent, now)), view)
+            (Client::new(&view, username, findings::examine(&broker, &view, &mut recent, now)), view)
         };
         Ok(named.into_iter().map(describe).collect())
     })

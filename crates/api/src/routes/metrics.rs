@@ -1,5 +1,7 @@
 //! Metrics for Prometheus. No label holds anything of a user's making, so their number is fixed.
 
+use std::collections::BTreeMap;
+
 use axum::http::header;
 use axum::response::IntoResponse;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -7,7 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use utoipa_axum::routes;
-use weirmq_engine::{Broker, ResourceUsage, Totals};
+use weirmq_engine::{Broker, ReasonCounts, ResourceUsage, Totals};
 use weirmq_registry::RetiredCounts;
 
 use super::Routes;
@@ -60,18 +62,23 @@ async fn broker_metrics(caller: Caller, Path(broker): Path<String>) -> ApiResult
     Metrics::of([&**shards.broker()].into_iter(), RetiredCounts::default()).finish()
 }
 
+fn by_code(counts: BTreeMap<u8, u64>) -> impl Iterator<Item = (String, u64)> {
+    counts.into_iter().map(|(code, count)| (format!("0x{code:02X}"), count))
+}
+
 struct Metrics(Registry);
 
 impl Metrics {
     /// The sums over these brokers, and over what deleted ones had counted.
     fn of<'a>(brokers: impl Iterator<Item = &'a Broker>, retired: RetiredCounts) -> Self {
-        let mut disconnect_counts = retired.disconnects;
+        let mut reason_counts = ReasonCounts::zeroed();
+        reason_counts.add(&retired.reasons);
         let mut fullest_queue: f64 = 0.0;
         let mut resource_usage = Vec::new();
         let mut live = Totals::default();
         for broker in brokers {
             fullest_queue = fullest_queue.max(broker.fullest_queue());
-            disconnect_counts.add(&broker.disconnect_counts());
+            reason_counts.add(&broker.reason_counts());
             resource_usage.push(broker.resource_usage());
             live = [live, broker.totals()].into_iter().sum();
         }
@@ -108,14 +115,23 @@ impl Metrics {
             "reason",
             ledger.drops.by_name(),
         );
-        let refused =
-            disconnect_counts.refused.into_iter().map(|(code, count)| (format!("0x{code:02X}"), count));
-        metrics.family("connections_refused", "CONNECT packets that were refused", "code", refused);
+        metrics.family(
+            "connections_refused",
+            "Connections that were refused, or failed before their CONNECT",
+            "code",
+            by_code(reason_counts.refused_connections),
+        );
+        metrics.family(
+            "publishes_refused",
+            "Publishes that were refused, whether or not the client could be told",
+            "code",
+            by_code(reason_counts.refused_publishes),
+        );
         metrics.family(
             "connections_closed",
             "Accepted connections that have ended",
             "cause",
-            disconnect_counts.closed.into_iter(),
+            reason_counts.closed_connections.into_iter(),
         );
         metrics
     }

@@ -1,6 +1,5 @@
 //! MQTT over WebSocket on the HTTP port, so that one open port is enough for the portal.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +15,7 @@ use tokio::time::timeout;
 use weirmq_net::{ConnectionSource, Tunnel, WebRequest};
 
 use crate::Api;
-use crate::auth::{ClientAddress, PeerAddress};
+use crate::auth::client_address;
 use crate::http::problem::{ApiResult, Problem};
 
 /// How long the client has to close its end once the worker has.
@@ -25,21 +24,17 @@ const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 const TUNNEL_BYTES: usize = 40 << 10;
 
 /// A cookie counts for nothing here: the client logs in with its CONNECT, as on any listener.
-pub(crate) async fn open(
-    State(api): State<Arc<Api>>,
-    ClientAddress(address): ClientAddress,
-    mut request: Request,
-) -> ApiResult<Response> {
-    let PeerAddress(peer) = *request.extensions().get().expect("the listener names the peer");
+pub(crate) async fn open(State(api): State<Arc<Api>>, mut request: Request) -> ApiResult<Response> {
+    let source = ConnectionSource {
+        listener: api.site.read().websocket_listener,
+        peer: client_address(&api, request.extensions(), request.headers()),
+    };
     let upgrade = hyper::upgrade::on(&mut request);
     let web_request = WebRequest::from_headers(request.headers());
     let response = weirmq_net::answer_upgrade(&request.map(drop)).map_err(|why| {
+        api.workers.record_failed_upgrade(source, why.clone());
         Problem::new(StatusCode::BAD_REQUEST, format_args!("this path serves MQTT over WebSocket: {why}"))
     })?;
-    let source = ConnectionSource {
-        listener: api.site.read().websocket_listener,
-        peer: SocketAddr::new(address, peer.port()),
-    };
     let tunnel = api
         .workers
         .tunnel(source, web_request)
@@ -54,7 +49,7 @@ pub(crate) async fn open(
 
 async fn copy_both_ways(
     upgrade: OnUpgrade,
-    Tunnel { socket, permits: _seats, mut charge }: Tunnel,
+    Tunnel { socket, permits: _permits, mut charge }: Tunnel,
 ) -> io::Result<()> {
     charge.set(TUNNEL_BYTES);
     let (mut from_client, mut to_client) = io::split(TokioIo::new(upgrade.await.map_err(io::Error::other)?));

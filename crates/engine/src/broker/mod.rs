@@ -20,7 +20,7 @@ pub use self::partition::{IdSpace, Partition};
 pub(crate) use self::queue_lengths::{QueueLengths, QueueRoom};
 use crate::journal::{Growth, ReadResponse, Requester, Storage};
 use crate::mail::{Mailboxes, ShardMessage};
-use crate::observe::{Accounting, DisconnectCounts, ShardReport, Totals};
+use crate::observe::{Accounting, ReasonCounts, ShardReport, Totals};
 use crate::policy::{Permissions, Policy, Rate, Schedule};
 use crate::routing::{Cursor, CursorStep, Retained, RetainedMessage, Routes, SearchPermits};
 use crate::types::{BrokerId, CredentialId, DisconnectReason, Gauge, QueueHandle, Refusal, Time};
@@ -34,6 +34,7 @@ const MAX_RATE_DEBT: Duration = Duration::from_secs(2);
 /// else is locked while any other lock is held.
 pub struct Broker {
     id: BrokerId,
+    name: Box<str>,
     partition: Arc<Partition>,
     pub(crate) policy: RwLock<Policy>,
     /// Goes up with each change that sessions must be reviewed for.
@@ -53,7 +54,7 @@ pub struct Broker {
     gauge: Arc<Gauge>,
     /// One for each worker, filled once that has a shard.
     reports: Box<[Mutex<Option<Box<ShardReport>>>]>,
-    disconnect_counts: Mutex<DisconnectCounts>,
+    reason_counts: Mutex<ReasonCounts>,
     /// What counts against `monthly_traffic`.
     month_bytes: AtomicU64,
 }
@@ -71,12 +72,13 @@ pub struct ResourceUsage {
 }
 
 impl Broker {
-    pub fn new(partition: &Arc<Partition>, id: BrokerId, policy: Policy) -> Arc<Self> {
+    pub fn new(partition: &Arc<Partition>, id: BrokerId, name: &str, policy: Policy) -> Arc<Self> {
         let gauge = Gauge::new(&partition.memory);
         let storage = Arc::new(Storage::new(&gauge));
         partition.add_broker(id, Arc::clone(&storage));
         Arc::new(Self {
             id,
+            name: name.into(),
             partition: Arc::clone(partition),
             retained: RwLock::new(Retained::new(policy.plan.max_retained_age, &gauge)),
             policy: RwLock::new(policy),
@@ -92,9 +94,13 @@ impl Broker {
             publish_schedule: Mutex::default(),
             gauge,
             reports: (0..partition.workers()).map(|_| Mutex::default()).collect(),
-            disconnect_counts: Mutex::default(),
+            reason_counts: Mutex::default(),
             month_bytes: AtomicU64::new(0),
         })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub fn id(&self) -> BrokerId {
@@ -115,7 +121,7 @@ impl Broker {
     /// An empty broker with the same id and policy, in another partition.
     pub fn successor(&self, partition: &Arc<Partition>) -> Arc<Self> {
         let policy = self.policy.read().clone();
-        Self::new(partition, self.id, policy)
+        Self::new(partition, self.id, &self.name, policy)
     }
 
     /// The worker that holds this client's session, and so must hold its connection.
@@ -220,16 +226,21 @@ impl Broker {
         report.get_or_insert_default().update(accounting.traffic(), accounting.ledger(), now);
     }
 
-    pub fn disconnect_counts(&self) -> DisconnectCounts {
-        self.disconnect_counts.lock().clone()
+    pub fn reason_counts(&self) -> ReasonCounts {
+        self.reason_counts.lock().clone()
     }
 
     pub(crate) fn count_disconnect(&self, reason: DisconnectReason) {
-        *self.disconnect_counts.lock().closed.entry(reason.name()).or_default() += 1;
+        debug_assert!(DisconnectReason::NAMES.contains(&reason.name()));
+        *self.reason_counts.lock().closed_connections.entry(reason.name()).or_default() += 1;
     }
 
     pub(crate) fn count_refused_connect(&self, refusal: &Refusal) {
-        *self.disconnect_counts.lock().refused.entry(refusal.code().0).or_default() += 1;
+        *self.reason_counts.lock().refused_connections.entry(refusal.code().0).or_default() += 1;
+    }
+
+    pub(crate) fn count_refused_publish(&self, refusal: &Refusal) {
+        *self.reason_counts.lock().refused_publishes.entry(refusal.code().0).or_default() += 1;
     }
 
     pub fn connections(&self) -> u64 {

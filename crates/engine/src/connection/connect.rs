@@ -1,7 +1,7 @@
 //! A client's CONNECT, checked and waiting for a broker to admit it.
 
 use weirmq_codec::{
-    Connect, DecodeError, Frame, PacketType, Properties, Property, PropertyList, Version, topic,
+    Connect, ConnectNames, DecodeError, Frame, PacketType, Properties, Property, PropertyList, Version, topic,
 };
 
 use super::ClientCapabilities;
@@ -23,6 +23,7 @@ pub struct ConnectRequest {
     /// The bytes of its CONNECT.
     pub(crate) size: usize,
     pub(crate) id_was_assigned: bool,
+    id_is_random: bool,
     pub(crate) is_bridge: bool,
     pub(crate) clean_start: bool,
     pub(crate) keep_alive: u16,
@@ -72,12 +73,26 @@ impl ConnectRequest {
     /// session, so `random` must be hard to guess.
     pub fn assign_client_id(&mut self, random: u128) {
         self.assign(format!("auto{:019x}", random >> 52));
+        self.id_is_random = true;
     }
 
     /// Gives a client that sent no id this one.
     pub fn assign(&mut self, client_id: String) {
         self.client_id = client_id;
         self.id_was_assigned = true;
+    }
+
+    /// Its client id is empty if the server has made one up, as that would identify it to no one.
+    pub fn names(&self) -> ConnectNames<'_> {
+        ConnectNames {
+            client_id: if self.id_is_random { "" } else { &self.client_id },
+            username: self.username.as_deref(),
+            password: self.password.as_deref(),
+        }
+    }
+
+    pub fn has_keep_alive(&self) -> bool {
+        self.keep_alive > 0
     }
 
     fn new(connect: &Connect, capabilities: ClientCapabilities, size: usize) -> Self {
@@ -93,6 +108,7 @@ impl ConnectRequest {
             credential: CredentialId::ANONYMOUS,
             size,
             id_was_assigned: false,
+            id_is_random: false,
             is_bridge: connect.bridge,
             clean_start: connect.clean_start,
             keep_alive: connect.keep_alive,
@@ -138,8 +154,14 @@ fn refusal_for(error: DecodeError) -> Refusal {
     match error {
         DecodeError::TooLarge { bytes, limit } => Refusal::ConnectTooLarge { bytes, limit },
         DecodeError::ProtocolName => Refusal::NotMqtt,
-        _ => Refusal::Violation(error.into()),
+        // The only topic in a CONNECT is its will's.
+        DecodeError::Topic(_) => invalid_will(error),
+        _ => Refusal::InvalidConnect { code: error.reason_code().0, text: error.to_string().into() },
     }
+}
+
+fn invalid_will(error: DecodeError) -> Refusal {
+    Refusal::InvalidWill { code: error.reason_code().0, text: error.to_string().into() }
 }
 
 fn check(connect: &Connect) -> Result<(), Refusal> {
@@ -164,8 +186,8 @@ fn check(connect: &Connect) -> Result<(), Refusal> {
         return Err(Refusal::EnhancedAuthentication);
     }
     if let Some(will) = connect.will {
-        topic::check_characters(will.topic).map_err(|error| refusal_for(DecodeError::Topic(error)))?;
-        will.properties.check_characters().map_err(refusal_for)?;
+        topic::check_characters(will.topic).map_err(|error| invalid_will(DecodeError::Topic(error)))?;
+        will.properties.check_characters().map_err(invalid_will)?;
     }
     Ok(())
 }

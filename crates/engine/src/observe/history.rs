@@ -7,7 +7,7 @@ use std::time::Duration;
 use weirmq_codec::{QoS, ReasonCode, Version};
 
 use super::{DropReason, Drops};
-use crate::types::{DisconnectReason, Refusal, Time, block_bytes};
+use crate::types::{DisconnectReason, MAX_CLIENT_ID_BYTES, Refusal, Time, block_bytes};
 
 const MAX_RECORDS: usize = 24;
 /// A repeat that comes later than this starts a record of its own, so that a count covers one episode.
@@ -91,7 +91,7 @@ pub struct ConnectionParams {
     pub max_packet_size: u32,
 }
 
-/// A CONNECT that was refused.
+/// A connection that was refused, or that failed before its CONNECT.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct RefusedConnect {
     pub peer: SocketAddr,
@@ -102,10 +102,59 @@ pub struct RefusedConnect {
 /// Who a refused client said that it was.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum ClaimedIdentity {
+    /// It did not get as far as saying.
+    Unstated,
     Anonymous,
-    /// The name is not kept, as it may be a password in the wrong field.
-    UnknownUser,
-    User(String),
+    /// No credential has this username.
+    UnknownUser(Box<str>),
+    /// Its username is not kept, as it looks like a password in the wrong field.
+    MisplacedPassword,
+    User(Box<str>),
+}
+
+impl ClaimedIdentity {
+    /// The name is cut short if it is long.
+    pub fn unknown_user(username: &str) -> Self {
+        Self::UnknownUser(clip(username.as_bytes()))
+    }
+
+    pub fn username(&self) -> Option<&str> {
+        match self {
+            Self::UnknownUser(name) | Self::User(name) => Some(name),
+            Self::Unstated | Self::Anonymous | Self::MisplacedPassword => None,
+        }
+    }
+}
+
+impl RefusedConnect {
+    /// The name under which it is recorded: its client id, or else its address.
+    pub fn history_key(&self, client_id: &str) -> String {
+        let is_valid =
+            (1..=MAX_CLIENT_ID_BYTES).contains(&client_id.len()) && !client_id.contains(char::is_control);
+        if is_valid { client_id.into() } else { self.peer.ip().to_string() }
+    }
+
+    /// The code of its CONNACK on MQTT 5.0. `None` if it failed before its CONNECT.
+    pub fn code(&self) -> Option<ReasonCode> {
+        (!matches!(self.refusal, Refusal::Handshake(_))).then(|| self.refusal.code())
+    }
+}
+
+impl std::fmt::Display for RefusedConnect {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "from {}", self.peer)?;
+        match &self.identity {
+            ClaimedIdentity::Unstated => {}
+            ClaimedIdentity::Anonymous => write!(f, " without a username")?,
+            ClaimedIdentity::UnknownUser(name) => write!(f, " with the unknown username {name:?}")?,
+            ClaimedIdentity::MisplacedPassword => write!(f, " with an unknown username")?,
+            ClaimedIdentity::User(name) => write!(f, " as {name:?}")?,
+        }
+        if let Some(code) = self.code() {
+            write!(f, ": {code}")?;
+        }
+        write!(f, ": {}", self.refusal)
+    }
 }
 
 /// A filter or a topic that was refused.
@@ -126,7 +175,7 @@ impl HistoryEvent {
     /// The reason code that the server sent for it, if any.
     pub fn code(&self) -> Option<ReasonCode> {
         match self {
-            Self::Refused(refused) => Some(refused.refusal.code()),
+            Self::Refused(refused) => refused.code(),
             Self::SubscriptionRefused(refused) | Self::PublishRefused(refused) => {
                 Some(refused.refusal.code())
             }
@@ -139,8 +188,7 @@ impl HistoryEvent {
     fn memory(&self) -> u32 {
         let bytes = match self {
             Self::Refused(refused) => {
-                let username =
-                    if let ClaimedIdentity::User(name) = &refused.identity { name.len() } else { 0 };
+                let username = refused.identity.username().map_or(0, str::len);
                 size_of::<RefusedConnect>() + refused.refusal.memory() + username
             }
             Self::SubscriptionRefused(refused) | Self::PublishRefused(refused) => {
@@ -159,7 +207,7 @@ impl HistoryEvent {
     fn is_repeat_of(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Connected(a, these), Self::Connected(b, those)) => a.ip() == b.ip() && these == those,
-            (Self::Refused(a), Self::Refused(b)) => a.refusal == b.refusal,
+            (Self::Refused(a), Self::Refused(b)) => a.refusal == b.refusal && a.identity == b.identity,
             (
                 Self::Disconnected(DisconnectReason::Decode(_)),
                 Self::Disconnected(DisconnectReason::Decode(_)),

@@ -19,7 +19,7 @@ pub use self::history::{
 pub use self::ledger::{DropReason, Drops, Ledger};
 pub use self::recent::RecentTopic;
 pub(crate) use self::recent::RecentTopics;
-pub use self::totals::{DisconnectCounts, Totals, Traffic};
 pub(crate) use self::totals::{LOAD_MINUTES, ShardReport};
+pub use self::totals::{ReasonCounts, Totals, Traffic};
 pub(crate) use self::trace::Tracer;
 pub use self::trace::{MAX_WATCHERS, TooManyWatchers, TraceEvent, TraceKind, Watcher};

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use weirmq_codec::{PacketType, ReasonCode};
+
 use super::Ledger;
-use crate::types::Time;
+use crate::types::{DisconnectReason, Time};
 
 /// The periods of the load averages, in minutes.
 pub const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
@@ -109,23 +111,38 @@ impl ShardReport {
     }
 }
 
-/// How connections have failed or ended. Both maps have a small, fixed set of keys.
+/// Why connections and publishes were refused, and connections ended. Each map has a small, fixed set of keys.
 #[derive(Clone, Debug, Default)]
-pub struct DisconnectCounts {
-    /// By the code of the CONNACK.
-    pub refused: BTreeMap<u8, u64>,
-    /// By [`crate::DisconnectReason::name`].
-    pub closed: BTreeMap<&'static str, u64>,
+pub struct ReasonCounts {
+    /// By MQTT 5.0 reason code.
+    pub refused_connections: BTreeMap<u8, u64>,
+    /// By MQTT 5.0 reason code.
+    pub refused_publishes: BTreeMap<u8, u64>,
+    /// By [`DisconnectReason::name`].
+    pub closed_connections: BTreeMap<&'static str, u64>,
 }
 
-impl DisconnectCounts {
+impl ReasonCounts {
+    /// With a count of 0 for every key.
+    pub fn zeroed() -> Self {
+        let codes = |packet| ReasonCode::failures_in(packet).map(|code| (code.0, 0)).collect();
+        Self {
+            refused_connections: codes(PacketType::ConnAck),
+            refused_publishes: codes(PacketType::PubAck),
+            closed_connections: DisconnectReason::NAMES.into_iter().map(|name| (name, 0)).collect(),
+        }
+    }
+
     pub fn add(&mut self, more: &Self) {
-        for (&code, count) in &more.refused {
-            *self.refused.entry(code).or_default() += count;
-        }
-        for (&name, count) in &more.closed {
-            *self.closed.entry(name).or_default() += count;
-        }
+        add_counts(&mut self.refused_connections, &more.refused_connections);
+        add_counts(&mut self.refused_publishes, &more.refused_publishes);
+        add_counts(&mut self.closed_connections, &more.closed_connections);
+    }
+}
+
+fn add_counts<K: Copy + Ord>(sums: &mut BTreeMap<K, u64>, more: &BTreeMap<K, u64>) {
+    for (&key, count) in more {
+        *sums.entry(key).or_default() += count;
     }
 }
 

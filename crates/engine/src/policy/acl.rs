@@ -59,7 +59,7 @@ impl Rule {
 /// All the rules of one credential.
 #[derive(Debug)]
 pub struct Rules {
-    pub username: Box<str>,
+    pub username: Arc<str>,
     pub list: Box<[Rule]>,
 }
 

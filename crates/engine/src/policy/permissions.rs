@@ -29,6 +29,7 @@ pub enum BrokerState {
 /// What a credential lets its clients do.
 #[derive(Clone, Debug, Default)]
 pub struct Permissions {
+    pub username: Arc<str>,
     /// With `None`, everything is allowed.
     pub rules: Option<Arc<Rules>>,
     pub max_in_flight: Option<u16>,
@@ -97,12 +98,12 @@ impl Policy {
         if is_banned { Err(DenyReason::Banned) } else { Ok(permissions) }
     }
 
-    /// Whether this credential could still connect with this client id, and so keeps its session from others.
-    /// An anonymous session is kept from nobody, so a device still has its session after it is given a password.
-    pub(crate) fn can_return(&self, credential: CredentialId, client_id: &str) -> bool {
-        self.credentials
-            .get(&credential)
-            .is_some_and(|permissions| !permissions.is_expired && permissions.allows_client_id(client_id))
+    /// The username of a credential that could still connect with this client id, and so keeps its session from
+    /// others. An anonymous session is kept from nobody, so a device still has its session after it is given a password.
+    pub(crate) fn owner_that_can_return(&self, credential: CredentialId, client_id: &str) -> Option<&str> {
+        let permissions = self.credentials.get(&credential)?;
+        let can_return = !permissions.is_expired && permissions.allows_client_id(client_id);
+        can_return.then_some(&permissions.username)
     }
 }
 

@@ -56,12 +56,9 @@ impl Admission<'_> {
             address: Some(self.address),
         })?;
         let owners = [self.session.map(Session::credential), self.wills.orphan_credential(client_id)];
-        if owners
-            .into_iter()
-            .flatten()
-            .any(|owner| owner != *credential && policy.can_return(owner, client_id))
-        {
-            return Err(Refusal::ClientIdOfOtherCredential);
+        let mut others = owners.into_iter().flatten().filter(|owner| owner != credential);
+        if let Some(owner) = others.find_map(|owner| policy.owner_that_can_return(owner, client_id)) {
+            return Err(Refusal::ClientIdOfOtherCredential { owner: owner.into() });
         }
         Ok(permissions)
     }

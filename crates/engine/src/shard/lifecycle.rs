@@ -11,9 +11,7 @@ use weirmq_codec::{ConnAck, Packet, ReasonCode};
 
 use super::{Admission, InputMode, Shard, connack_properties, describe_connect, resume_input};
 use crate::connection::{ConnectRequest, Connection, InputState};
-use crate::observe::{
-    Archive, ClaimedIdentity, History, HistoryEvent, RefusedConnect, RefusedTopic, TraceKind,
-};
+use crate::observe::{Archive, History, HistoryEvent, RefusedConnect, RefusedTopic, TraceKind};
 use crate::policy::{Permissions, Throttle};
 use crate::routing::Persistence;
 use crate::session::RulesChange;
@@ -22,16 +20,17 @@ use crate::types::{ConnectionId, DisconnectReason, QueueId, Refusal, Time, Token
 /// Beginning.
 impl Shard {
     /// Gives an authenticated client its session and its CONNACK. This must be the shard on
-    /// [`Broker::worker_of`] its client id. A refusal leaves any existing session untouched.
+    /// [`Broker::worker_of`] its client id. A refusal leaves any existing session untouched, and is for the
+    /// caller to record.
     pub fn attach(
         &mut self,
-        request: ConnectRequest,
+        request: &ConnectRequest,
         peer: SocketAddr,
         token: Token,
         now: Time,
     ) -> Result<ConnectionId, Refusal> {
         self.begin(now);
-        let properties = connack_properties(&request, &self.cx.plan);
+        let properties = connack_properties(request, &self.cx.plan);
         let connack = |session_present| {
             Packet::ConnAck(ConnAck {
                 session_present,
@@ -40,23 +39,20 @@ impl Shard {
             })
         };
         if !request.capabilities.append(&mut Vec::new(), &connack(false)) {
-            return Err(self.refuse(&request, peer, DisconnectReason::AnswerTooLarge.into()));
+            return Err(DisconnectReason::AnswerTooLarge.into());
         }
-        self.cx
-            .accounting
-            .trace(TraceKind::In, &request.client_id, None, || describe_connect(&request, peer));
-        let permissions =
-            self.admit(&request, peer).map_err(|refusal| self.refuse(&request, peer, refusal))?;
+        self.cx.accounting.trace(TraceKind::In, &request.client_id, None, || describe_connect(request, peer));
+        let permissions = self.admit(request, peer)?;
         self.cx.accounting.count_connect(request.size);
         self.wills.cancel_orphan(&request.client_id, &mut self.cx);
 
         let throttle = self.take_over(&request.client_id, peer);
-        let resumed = self.session_to_resume(&request);
+        let resumed = self.session_to_resume(request);
         let session_present = resumed.is_some();
         let slot = resumed.unwrap_or_else(|| {
             self.begin_session(self.cx.broker.partition().new_queue_id(), &request.client_id)
         });
-        let rules = self.queues.sessions[slot].apply_connect(&request, peer, &permissions, &mut self.cx);
+        let rules = self.queues.sessions[slot].apply_connect(request, peer, &permissions, &mut self.cx);
         if rules == RulesChange::New || self.review.is_under_way() {
             self.deferred.review_all(slot, &mut self.queues, &mut self.cx);
         }
@@ -66,7 +62,7 @@ impl Shard {
         let mut connection = Connection::new(
             id,
             Arc::clone(session.client_id()),
-            &request,
+            request,
             session_present,
             throttle,
             &self.cx,
@@ -93,11 +89,20 @@ impl Shard {
         self.queues.sessions.find_connection(client_id).map(|id| id.token)
     }
 
-    /// Records a CONNECT that was refused before it reached the shard. This must be the shard on
-    /// [`Broker::worker_of`] its client id.
-    pub fn record_refused_connect(&mut self, client_id: &str, refused: RefusedConnect, now: Time) {
+    /// Records a refused connection under its [`RefusedConnect::history_key`]. This must be the shard on
+    /// [`Broker::worker_of`] that key.
+    pub fn record_refused_connect(&mut self, key: &str, refused: RefusedConnect, now: Time) {
         self.begin(now);
-        self.record_refusal(client_id, refused);
+        self.cx.broker.count_refused_connect(&refused.refusal);
+        self.cx.accounting.trace(TraceKind::Refused, key, None, || format!("CONNECT {refused}"));
+        let event = HistoryEvent::Refused(Box::new(refused));
+        if let Some(slot) = self.queues.sessions.find(key) {
+            self.queues.sessions[slot].record(event, now);
+        } else {
+            let mut history = self.archive.take(key).unwrap_or_default();
+            history.add(event, 1, now);
+            self.archive_history(key.into(), history);
+        }
     }
 
     fn admit(&mut self, request: &ConnectRequest, peer: SocketAddr) -> Result<Permissions, Refusal> {
@@ -143,29 +148,6 @@ impl Shard {
 
     pub(super) fn begin_session(&mut self, id: QueueId, client_id: &str) -> u32 {
         self.queues.sessions.insert(id, client_id, self.archive.take(client_id), &self.cx)
-    }
-
-    fn refuse(&mut self, request: &ConnectRequest, peer: SocketAddr, refusal: Refusal) -> Refusal {
-        let identity = request.username.clone().map_or(ClaimedIdentity::Anonymous, ClaimedIdentity::User);
-        let client_id = if request.id_was_assigned { "" } else { &request.client_id };
-        self.record_refusal(client_id, RefusedConnect { peer, refusal: refusal.clone(), identity });
-        refusal
-    }
-
-    fn record_refusal(&mut self, client_id: &str, refused: RefusedConnect) {
-        let RefusedConnect { peer, refusal, .. } = &refused;
-        self.cx.broker.count_refused_connect(refusal);
-        self.cx.accounting.trace(TraceKind::Refused, client_id, None, || {
-            format!("CONNECT from {peer}: {}: {refusal}", refusal.code())
-        });
-        let event = HistoryEvent::Refused(Box::new(refused));
-        if let Some(slot) = self.queues.sessions.find(client_id) {
-            self.queues.sessions[slot].record(event, self.cx.now);
-        } else if !client_id.is_empty() {
-            let mut history = self.archive.take(client_id).unwrap_or_default();
-            history.add(event, 1, self.cx.now);
-            self.archive_history(client_id.into(), history);
-        }
     }
 }
 

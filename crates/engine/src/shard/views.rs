@@ -242,7 +242,7 @@ impl<'a> ClientRef<'a> {
             receive_maximum: connection.window.receive_maximum(),
             max_window: connection.window.max_size(),
             window: connection.window.size(),
-            is_window_full: !session.has_room(&connection.window, QoS::AtLeastOnce),
+            is_window_full: !session.window_has_room(&connection.window, QoS::AtLeastOnce),
             oldest_in_flight: session.in_flight().oldest(now),
             ack_time: session.in_flight().ack_time(),
             is_congested: connection.writer.is_congested(),

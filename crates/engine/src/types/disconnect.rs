@@ -103,6 +103,19 @@ impl DenyReason {
 }
 
 impl DisconnectReason {
+    /// All that [`Self::name`] can return.
+    pub const NAMES: [&str; 9] = [
+        "client",
+        "lost",
+        "keep_alive_timeout",
+        "taken_over",
+        "shutdown",
+        "operator",
+        "quota",
+        "packet_too_large",
+        "protocol_error",
+    ];
+
     /// Its label in metrics.
     pub fn name(self) -> &'static str {
         match self {

@@ -5,6 +5,7 @@ mod by_qos;
 mod disconnect;
 mod event;
 mod exchange;
+mod handshake;
 mod ids;
 mod memory;
 mod message;
@@ -23,6 +24,7 @@ pub use self::disconnect::{DenyReason, DisconnectReason};
 pub use self::event::Event;
 pub(crate) use self::event::ShardWaker;
 pub use self::exchange::{Flight, Stage};
+pub use self::handshake::HandshakeFailure;
 pub(crate) use self::ids::QueueHandle;
 pub use self::ids::{
     BrokerId, ConnectionId, CredentialId, MAX_CLIENT_ID_BYTES, MAX_WORKERS, MessageId, QueueId, Token,

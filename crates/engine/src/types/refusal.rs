@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use weirmq_codec::topic::TopicError;
 use weirmq_codec::{DecodeError, ReasonCode};
 
-use super::{DenyReason, DisconnectReason, MAX_CLIENT_ID_BYTES, Quota};
+use super::{DenyReason, DisconnectReason, HandshakeFailure, MAX_CLIENT_ID_BYTES, Quota};
 
 /// Its text is the reason string that the client gets, and what the operator reads in a finding.
 ///
@@ -12,7 +12,15 @@ use super::{DenyReason, DisconnectReason, MAX_CLIENT_ID_BYTES, Quota};
 /// are skipped never arise there.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Refusal {
+    #[error(transparent)]
+    Handshake(#[from] HandshakeFailure),
+
     // What is wrong with a CONNECT packet.
+    /// The code and text of a [`DecodeError`].
+    #[error("{text}")]
+    InvalidConnect { code: u8, text: Box<str> },
+    #[error("its will cannot be published: {text}")]
+    InvalidWill { code: u8, text: Box<str> },
     #[error("the first packet is not CONNECT")]
     NotConnect,
     /// Its code has no equivalent before MQTT 5, so the other protocol gets no CONNACK.
@@ -52,8 +60,9 @@ pub enum Refusal {
     // Authorization.
     #[error(transparent)]
     Denied(#[from] DenyReason),
+    /// The owner's username is for the operator, and is not told to the client.
     #[error("this client id belongs to another credential")]
-    ClientIdOfOtherCredential,
+    ClientIdOfOtherCredential { owner: Box<str> },
     #[error("the credential's access rules do not allow publishing to the will's topic")]
     WillNotAuthorized,
     #[error("the credential's access rules do not allow publishing to this topic")]
@@ -123,6 +132,8 @@ impl Refusal {
     /// The MQTT 5.0 reason code.
     pub fn code(&self) -> ReasonCode {
         match self {
+            Self::Handshake(_) => ReasonCode::UNSPECIFIED_ERROR,
+            Self::InvalidConnect { code, .. } | Self::InvalidWill { code, .. } => ReasonCode(*code),
             Self::NotConnect | Self::NotMqtt => ReasonCode::PROTOCOL_ERROR,
             Self::ConnectTooLarge { .. } => ReasonCode::PACKET_TOO_LARGE,
             Self::EmptyClientId | Self::ClientIdTooLong | Self::ControlCharacterInClientId => {
@@ -135,7 +146,7 @@ impl Refusal {
             Self::UnknownCertificate
             | Self::AnonymousNotAllowed
             | Self::OriginNotAllowed(_)
-            | Self::ClientIdOfOtherCredential
+            | Self::ClientIdOfOtherCredential { .. }
             | Self::WillNotAuthorized
             | Self::PublishNotAuthorized
             | Self::SubscribeNotAuthorized
@@ -154,10 +165,27 @@ impl Refusal {
         }
     }
 
+    /// Whether it can arise before the client's username has been read.
+    pub fn precedes_username(&self) -> bool {
+        matches!(
+            self,
+            Self::Handshake(_)
+                | Self::NotConnect
+                | Self::NotMqtt
+                | Self::ConnectTooLarge { .. }
+                | Self::InvalidConnect { .. }
+        )
+    }
+
     /// The heap memory that it holds.
     pub(crate) fn memory(&self) -> usize {
         match self {
-            Self::OriginNotAllowed(text) | Self::QueueFull { name: text, .. } => text.len(),
+            Self::Handshake(failure) => failure.memory(),
+            Self::InvalidConnect { text, .. }
+            | Self::InvalidWill { text, .. }
+            | Self::OriginNotAllowed(text)
+            | Self::ClientIdOfOtherCredential { owner: text }
+            | Self::QueueFull { name: text, .. } => text.len(),
             _ => 0,
         }
     }

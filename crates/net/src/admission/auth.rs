@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
 
+use weirmq_codec::ConnectNames;
 use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, CredentialId, Refusal, Time, Token};
 
 use crate::transport::WebRequest;
@@ -17,9 +18,10 @@ pub trait AuthService: Send + Sync {
     /// The broker in whose history a refused client belongs, and who it has claimed to be.
     fn attribute_refusal(
         &self,
-        connect: &ConnectRequest,
+        names: ConnectNames,
         source: ConnectionSource,
         certificate: Option<&[u8]>,
+        refusal: &Refusal,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)>;
 }
 

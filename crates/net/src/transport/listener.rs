@@ -2,15 +2,23 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::ListenerTls;
 use ipnet::IpNet;
 use parking_lot::RwLock;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 /// Connections that the kernel may hold for us while a fleet reconnects. It applies its own cap.
 const BACKLOG: i32 = 8192;
+
+/// A peer that has vanished is noticed after four minutes of silence.
+const TCP_KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(120))
+    .with_interval(Duration::from_secs(30))
+    .with_retries(4);
 
 /// A way to carry MQTT. It displays as its URL scheme.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +67,13 @@ pub struct Listener {
 pub struct ListenerOptions {
     pub tls: Option<ListenerTls>,
     /// A connection from one of these must begin with a PROXY protocol header, and the address in that is trusted.
+    /// On a WebSocket listener it may have `X-Forwarded-For` instead.
     pub trusted_proxies: Vec<IpNet>,
+}
+
+/// Has the kernel probe an idle connection, and end it if the peer is gone.
+pub fn enable_tcp_keepalive(socket: &impl AsFd) -> io::Result<()> {
+    SockRef::from(socket).set_tcp_keepalive(&TCP_KEEPALIVE)
 }
 
 /// Opens a non-blocking listening socket. With `dual_stack`, one on `[::]` takes IPv4 clients too.

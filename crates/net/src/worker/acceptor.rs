@@ -13,10 +13,11 @@ use super::connection::{Connection, Stage};
 use super::context::Context;
 use super::handshakes::Handshakes;
 use super::pool::WorkerPool;
+use super::relays::Relays;
 use super::timers::Timer;
 use super::tokens::LISTENERS;
 use crate::admission::ConnectionSource;
-use crate::transport::{Listener, ListenerOptions, Stream};
+use crate::transport::{HttpProxy, Listener, ListenerOptions, Stream};
 
 /// How long to leave clients in the kernel's backlog after running out of descriptors or memory.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -71,14 +72,14 @@ impl Acceptor {
     }
 
     /// Accepts one connection from each listener that has any.
-    pub fn accept(&mut self, handshakes: &Handshakes, cx: &mut Context) {
+    pub fn accept(&mut self, handshakes: &Handshakes, relays: &Relays, cx: &mut Context) {
         for index in 0..self.listeners.len() {
             let listener = &mut self.listeners[index];
             if !listener.is_ready {
                 continue;
             }
             match listener.accept(index, cx.pool()) {
-                Ok(connection) => self.distribute(connection, handshakes, cx),
+                Ok(connection) => self.distribute(connection, handshakes, relays, cx),
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock => listener.is_ready = false,
                     ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset => {}
@@ -89,11 +90,17 @@ impl Acceptor {
     }
 
     /// Goes round robin, which spreads the cost of TLS handshakes.
-    fn distribute(&mut self, connection: Connection, handshakes: &Handshakes, cx: &mut Context) {
+    fn distribute(
+        &mut self,
+        connection: Connection,
+        handshakes: &Handshakes,
+        relays: &Relays,
+        cx: &mut Context,
+    ) {
         let worker = self.next_worker;
         self.next_worker = (worker + 1) % cx.pool().workers();
         if worker == cx.index() {
-            handshakes.start(connection, cx);
+            handshakes.start(connection, relays, cx);
         } else {
             cx.pool().start_handshake(worker, connection);
         }
@@ -126,8 +133,14 @@ impl PolledListener {
         let (socket, mut peer) = self.socket.accept()?;
         peer.set_ip(peer.ip().to_canonical());
         let options = self.options.read();
-        let stream = Stream::accept(socket, options.tls.as_ref(), self.websocket, permit)?;
+        let mut stream = Stream::accept(socket, options.tls.as_ref(), self.websocket, permit)?;
         let is_proxy = options.trusted_proxies.iter().any(|range| range.contains(&peer.ip()));
+        if is_proxy && self.websocket {
+            stream.set_http_proxy(Some(Box::new(HttpProxy {
+                client: peer,
+                trusted: options.trusted_proxies.clone(),
+            })));
+        }
         let stage = if is_proxy { Stage::ProxyHeader } else { Stage::Connect };
         Ok(Connection::new(stream, ConnectionSource { listener: index, peer }, stage, pool.gauge()))
     }

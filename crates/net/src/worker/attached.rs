@@ -141,7 +141,7 @@ fn flush(token: Token, cx: &mut Context) {
 /// Has an admitted client attached in its broker's next turn on this worker.
 pub(super) fn queue_for_attach(token: Token, admitted: Box<Admitted>, cx: &mut Context) {
     if !admitted.broker.partition().lease.is_open(cx.now()) {
-        return cx.refuse(token, admitted.client.request.capabilities, &Busy::BrokerMoving.into());
+        return cx.refuse(token, Some(admitted.broker), &admitted.client.request, Busy::BrokerMoving.into());
     }
     let task = cx.scheduler.task_for(&admitted.broker);
     cx.set_state(token, State::Admitted(task, admitted), Time::NEVER);
@@ -154,13 +154,12 @@ fn attach(token: Token, task: TaskId, cx: &mut Context) {
     let State::Admitted(_, admitted) = cx.take_state(token) else {
         unreachable!("the caller has matched the state");
     };
-    let PendingClient { request, later_input, ending, .. } = admitted.client;
-    let capabilities = request.capabilities;
+    let Admitted { broker, client: PendingClient { request, later_input, ending, .. } } = *admitted;
     if cx.is_stopping() {
-        return cx.refuse(token, capabilities, &Refusal::ShuttingDown);
+        return cx.refuse(token, Some(broker), &request, Refusal::ShuttingDown);
     }
     if !cx.scheduler[task].broker().partition().lease.is_open(now) {
-        return cx.refuse(token, capabilities, &Busy::BrokerMoving.into());
+        return cx.refuse(token, Some(broker), &request, Busy::BrokerMoving.into());
     }
     if let Some(taken_over) = cx.scheduler[task].shard().connection_of(&request.client_id) {
         read_before_disconnect(taken_over, cx);
@@ -168,10 +167,10 @@ fn attach(token: Token, task: TaskId, cx: &mut Context) {
     let connection = &mut cx.connections[token];
     let broker_task = &mut cx.scheduler[task];
     let peer = connection.source.peer;
-    tracing::debug!(%peer, client_id = ?request.client_id, "connecting with MQTT {}", capabilities.version);
-    let mut attached = match broker_task.shard_mut().attach(request, peer, token, now) {
+    tracing::debug!(%peer, client_id = ?request.client_id, "connecting with MQTT {}", request.capabilities.version);
+    let mut attached = match broker_task.shard_mut().attach(&request, peer, token, now) {
         Ok(id) => Attached::new(task, id),
-        Err(refusal) => return cx.refuse(token, capabilities, &refusal),
+        Err(refusal) => return cx.refuse(token, Some(broker), &request, refusal),
     };
     broker_task.record_attached();
     connection.charge_to(broker_task.broker().gauge());

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::task::Poll;
 
-use weirmq_engine::{ConnectRequest, Refusal, RefusedConnect, Token};
+use weirmq_codec::ConnectNames;
+use weirmq_engine::{ClaimedIdentity, ConnectRequest, Refusal, RefusedConnect, Token};
 
 use super::attached::queue_for_attach;
 use super::connection::{Admitted, Connection, HANDSHAKE_TIMEOUT, PendingClient, State};
@@ -11,7 +12,9 @@ use super::context::Context;
 use super::handle::Command;
 use super::pool::WorkerPool;
 use super::relays::Relays;
-use crate::admission::{AuthCallback, AuthRequest, AuthResult, AuthService, AuthTicket, Authenticated};
+use crate::admission::{
+    AuthCallback, AuthRequest, AuthResult, AuthService, AuthTicket, Authenticated, ConnectionSource,
+};
 use crate::relay::RelayHeader;
 
 pub(super) struct Authenticator {
@@ -29,7 +32,7 @@ impl Authenticator {
 
     pub fn authenticate(&mut self, token: Token, client: PendingClient, relays: &Relays, cx: &mut Context) {
         if let Err(refusal) = relays.check_node_is_open() {
-            return cx.refuse(token, client.request.capabilities, &refusal);
+            return self.refuse(token, &client.request, refusal, relays, cx);
         }
         self.last_serial += 1;
         let ticket = AuthTicket { token, serial: self.last_serial };
@@ -79,7 +82,7 @@ impl Authenticator {
         cx: &mut Context,
     ) {
         match result {
-            Err(refusal) => self.refuse_and_record(token, &client.request, refusal, relays, cx),
+            Err(refusal) => self.refuse(token, &client.request, refusal, relays, cx),
             Ok(authenticated) if relays.is_remote(&authenticated.broker, cx.now()) => {
                 relays.start(token, client, authenticated, cx);
             }
@@ -102,12 +105,12 @@ impl Authenticator {
             Ok(broker) => {
                 move_to_session_worker(token, client, Authenticated { broker, credential, client_id }, cx)
             }
-            Err(refusal) => cx.refuse(token, client.request.capabilities, &refusal),
+            Err(refusal) => cx.refuse(token, None, &client.request, refusal),
         }
     }
 
-    /// Refuses a client that has reached no broker, and records that in the broker that it was meant for.
-    pub fn refuse_and_record(
+    /// Refuses a client that has not been authenticated.
+    pub fn refuse(
         &self,
         token: Token,
         request: &ConnectRequest,
@@ -115,18 +118,32 @@ impl Authenticator {
         relays: &Relays,
         cx: &mut Context,
     ) {
+        let connack = request.capabilities.encode_refusal(&refusal);
         let Connection { source, stream, .. } = &cx.connections[token];
-        if let Some((broker, identity)) =
-            self.service.attribute_refusal(request, *source, stream.peer_certificate())
-        {
-            let refused = RefusedConnect { peer: source.peer, refusal: refusal.clone(), identity };
-            if relays.is_remote(&broker, cx.now()) {
-                relays.router().report_refusal(broker.id(), &request.client_id, refused);
-            } else {
-                cx.pool().record_refused_connect(broker, request.client_id.clone(), refused);
-            }
+        self.record_refusal(request.names(), *source, stream.peer_certificate(), refusal, relays, cx);
+        cx.close(token, connack.into());
+    }
+
+    /// Logs the refusal of a client that has reached no broker, and records it in the one that it was meant for.
+    pub fn record_refusal(
+        &self,
+        names: ConnectNames,
+        source: ConnectionSource,
+        certificate: Option<&[u8]>,
+        refusal: Refusal,
+        relays: &Relays,
+        cx: &Context,
+    ) {
+        let (broker, identity) = self.service.attribute_refusal(names, source, certificate, &refusal).unzip();
+        let identity = identity.unwrap_or(ClaimedIdentity::Unstated);
+        let refused = RefusedConnect { peer: source.peer, refusal, identity };
+        let key = cx.log_refusal(broker.as_deref(), names.client_id, &refused);
+        let Some(broker) = broker else { return };
+        if relays.is_remote(&broker, cx.now()) {
+            relays.router().report_refusal(broker.id(), &key, refused);
+        } else {
+            cx.pool().record_refused_connect(broker, key, refused);
         }
-        cx.refuse(token, request.capabilities, &refusal);
     }
 }
 

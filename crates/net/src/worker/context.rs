@@ -1,10 +1,13 @@
 //! What a worker lends to each of its parts, and the changes of a connection's state that they all make.
 
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Registry};
-use weirmq_engine::{ClientCapabilities, Clock, Output, Refusal, Time, Token};
+use weirmq_engine::{
+    Broker, ClaimedIdentity, Clock, ConnectRequest, Output, Refusal, RefusedConnect, Time, Token,
+};
 
 use super::connection::{Attached, Closing, Connection, ConnectionTable, Handshake, LINGER_TIME, State};
 use super::pool::WorkerPool;
@@ -138,11 +141,34 @@ impl Context {
         self.connections.set_deadline(token, deadline, &mut self.timers);
     }
 
-    /// Answers a CONNECT with a refusal, and closes the connection.
-    pub fn refuse(&mut self, token: Token, capabilities: ClientCapabilities, refusal: &Refusal) {
-        let peer = self.connections[token].source.peer;
-        tracing::debug!(%peer, "refused with {}: {}", refusal.code(), refusal);
-        self.close(token, capabilities.encode_refusal(refusal).into());
+    /// Refuses a client that has been authenticated, and closes the connection. The refusal is logged, and
+    /// recorded in the client's broker if that runs on this node.
+    pub fn refuse(
+        &mut self,
+        token: Token,
+        broker: Option<Arc<Broker>>,
+        request: &ConnectRequest,
+        refusal: Refusal,
+    ) {
+        let connack = request.capabilities.encode_refusal(&refusal);
+        let names = request.names();
+        let identity = match names.username {
+            Some(username) => ClaimedIdentity::User(username.into()),
+            None => ClaimedIdentity::Anonymous,
+        };
+        let refused = RefusedConnect { peer: self.connections[token].source.peer, refusal, identity };
+        let key = self.log_refusal(broker.as_deref(), names.client_id, &refused);
+        if let Some(broker) = broker {
+            self.pool.record_refused_connect(broker, key, refused);
+        }
+        self.close(token, connack.into());
+    }
+
+    /// Returns the [`RefusedConnect::history_key`].
+    pub fn log_refusal(&self, broker: Option<&Broker>, client_id: &str, refused: &RefusedConnect) -> String {
+        let key = refused.history_key(client_id);
+        self.pool.refusal_log().write(broker.map(Broker::name), &key, refused, self.now);
+        key
     }
 
     /// Closes a connection gracefully, after sending `output`.

@@ -9,7 +9,7 @@ use weirmq_engine::{Broker, BrokerId, Partition, Shard};
 use super::connection::{Admitted, Connection};
 use super::scheduler::ShardTask;
 use super::tokens::WAKER;
-use crate::admission::{AuthResult, AuthTicket};
+use crate::admission::{AuthResult, AuthTicket, ConnectionSource};
 use crate::relay::NodeId;
 
 /// How to reach one worker from another thread.
@@ -21,6 +21,8 @@ pub(super) struct WorkerHandle {
 pub(super) enum Command {
     /// A new connection, to take through its handshake.
     StartHandshake(Box<Connection>),
+    /// The HTTP server has rejected a WebSocket upgrade, for this reason.
+    RecordFailedUpgrade(ConnectionSource, String),
     /// An admitted client whose session belongs to this worker.
     Adopt(Box<Connection>, Box<Admitted>),
     /// A result that the authentication service had deferred.

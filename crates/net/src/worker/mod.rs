@@ -121,7 +121,10 @@ impl Worker {
         let cx = &mut self.cx;
         let now = cx.now();
         match command {
-            Command::StartHandshake(connection) => self.handshakes.start(*connection, cx),
+            Command::RecordFailedUpgrade(source, why) => {
+                self.handshakes.record_failed_upgrade(source, why, &self.relays, cx)
+            }
+            Command::StartHandshake(connection) => self.handshakes.start(*connection, &self.relays, cx),
             Command::Adopt(connection, admitted) => {
                 if let Some(token) = cx.insert(*connection) {
                     attached::queue_for_attach(token, admitted, cx);
@@ -156,7 +159,9 @@ impl Worker {
     fn handle_connection_timeout(&mut self, token: Token) {
         let cx = &mut self.cx;
         match cx.connections[token].state {
-            State::Handshake(_) => self.handshakes.handle_timeout(token, cx),
+            State::Handshake(_) | State::Authenticating(..) => {
+                self.handshakes.handle_timeout(token, &self.relays, cx)
+            }
             State::Relayed(_) => self.relays.end(token, RelayEnd::NodeLost, cx),
             _ => drop(cx.remove(token)),
         }
@@ -246,7 +251,7 @@ impl Worker {
     /// Alternates between accepting and serving, so that neither can starve the other.
     fn run_unattached_turn(&mut self, slice_end: Instant) -> TurnEnd {
         loop {
-            self.acceptor.accept(&self.handshakes, &mut self.cx);
+            self.acceptor.accept(&self.handshakes, &self.relays, &mut self.cx);
             if let Some(token) = self.cx.scheduler.next_unattached() {
                 self.serve_unattached(token);
             } else if !self.acceptor.is_ready() {

@@ -11,7 +11,7 @@ use weirmq_engine::{Broker, Charge, Gauge, Partition, RefusedConnect, Shard};
 use super::connection::{Connection, Stage};
 use super::handle::{Command, WorkerHandle};
 use super::scheduler::ShardTask;
-use crate::admission::ConnectionSource;
+use crate::admission::{ConnectionSource, RefusalLog};
 use crate::relay::{LinkKeys, NodeId, accept_link};
 use crate::transport::{FdBudget, FdPermit, Stream, WebRequest};
 
@@ -20,6 +20,7 @@ use crate::transport::{FdBudget, FdPermit, Stream, WebRequest};
 pub struct WorkerPool {
     handles: Arc<[WorkerHandle]>,
     fd_budget: Arc<FdBudget>,
+    refusal_log: Arc<RefusalLog>,
     /// For the memory of connections that are attached to no broker.
     gauge: Arc<Gauge>,
 }
@@ -36,7 +37,7 @@ pub struct Tunnel {
 
 impl WorkerPool {
     pub(super) fn new(handles: Arc<[WorkerHandle]>, gauge: Arc<Gauge>) -> Self {
-        Self { handles, fd_budget: Arc::default(), gauge }
+        Self { handles, fd_budget: Arc::default(), refusal_log: Arc::default(), gauge }
     }
 
     /// The number of workers.
@@ -63,6 +64,11 @@ impl WorkerPool {
         Ok(Tunnel { socket: http_end, permits, charge: Charge::new(&self.gauge) })
     }
 
+    /// Logs and records that the HTTP server has rejected a client's WebSocket upgrade.
+    pub fn record_failed_upgrade(&self, source: ConnectionSource, why: String) {
+        self.send(0, Command::RecordFailedUpgrade(source, why));
+    }
+
     /// Takes a non-blocking connection on which another node relays a client.
     pub fn accept_link(&self, socket: std::net::TcpStream, keys: &LinkKeys) -> io::Result<()> {
         let source = ConnectionSource { listener: 0, peer: socket.peer_addr()? };
@@ -73,13 +79,13 @@ impl WorkerPool {
         Ok(())
     }
 
-    /// Adds a refusal to the history of a client id.
-    pub fn record_refused_connect(&self, broker: Arc<Broker>, client_id: String, refused: RefusedConnect) {
-        let worker = broker.worker_of(&client_id);
+    /// Adds a refusal to the history under its [`RefusedConnect::history_key`].
+    pub fn record_refused_connect(&self, broker: Arc<Broker>, key: String, refused: RefusedConnect) {
+        let worker = broker.worker_of(&key);
         let mut refused = Some(refused);
         let task = move |shard: &mut Shard, now| {
             if let Some(refused) = refused.take() {
-                shard.record_refused_connect(&client_id, refused, now);
+                shard.record_refused_connect(&key, refused, now);
             }
             true
         };
@@ -119,6 +125,10 @@ impl WorkerPool {
 
     pub(super) fn fd_budget(&self) -> &FdBudget {
         &self.fd_budget
+    }
+
+    pub(super) fn refusal_log(&self) -> &RefusalLog {
+        &self.refusal_log
     }
 
     pub(super) fn gauge(&self) -> &Arc<Gauge> {

@@ -50,13 +50,13 @@ impl Relays {
         let Authenticated { broker, credential, client_id } = authenticated;
         let (node, address) = match self.router().route(broker.id()) {
             Ok(route) => route,
-            Err(refusal) => return cx.refuse(token, request.capabilities, &refusal),
+            Err(refusal) => return cx.refuse(token, Some(broker), &request, refusal),
         };
         let link = match self.connect(token, address, cx) {
             Ok(link) => link,
             Err(error) => {
                 tracing::warn!("cannot open a link to the node at {address}: {error}");
-                return cx.refuse(token, request.capabilities, &Busy::NodeUnreachable.into());
+                return cx.refuse(token, Some(broker), &request, Busy::NodeUnreachable.into());
             }
         };
         let connection = &mut cx.connections[token];

@@ -9,14 +9,15 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use weirmq_engine::{Broker, BrokerId, ClaimedIdentity, ConnectRequest, CredentialId, DenyReason, Refusal};
+use weirmq_codec::ConnectNames;
+use weirmq_engine::{Broker, BrokerId, ClaimedIdentity, CredentialId, DenyReason, Refusal};
 use weirmq_net::{
     AddressLimiter, AllowedOrigins, AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource,
 };
 
 use self::failures::FailedLogins;
 use self::hashers::{Hashers, SlowCheck};
-use crate::secrets::Digest;
+use crate::secrets::{Digest, may_hold_secret};
 use crate::state::{AuthIndex, Credential, QuickCheck};
 use crate::timestamp::Timestamp;
 use crate::{DEFAULT_BROKER, Registry, SANDBOX_BROKER};
@@ -137,20 +138,26 @@ impl AuthService for Authenticator {
 
     fn attribute_refusal(
         &self,
-        connect: &ConnectRequest,
+        names: ConnectNames,
         source: ConnectionSource,
         certificate: Option<&[u8]>,
+        refusal: &Refusal,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)> {
         let index = self.registry.auth_index();
         let by_certificate = certificate.and_then(|der| index.credential_of_certificate(&Digest::of(der)));
-        if let Some(credential) = by_certificate.or_else(|| index.credential(connect.username.as_ref()?)) {
-            return Some((
-                Arc::clone(credential.broker()),
-                ClaimedIdentity::User(credential.row().username.clone()),
-            ));
+        if let Some(credential) = by_certificate.or_else(|| index.credential(names.username?)) {
+            let identity = ClaimedIdentity::User(credential.row().username.as_str().into());
+            return Some((Arc::clone(credential.broker()), identity));
         }
-        let (broker, identity) = match &connect.username {
-            Some(username) => (index.broker_named_in(username), ClaimedIdentity::UnknownUser),
+        let by_password = names.password.and_then(|text| index.credential(str::from_utf8(text).ok()?));
+        let (broker, identity) = match names.username {
+            Some(username) if by_password.is_some() || may_hold_secret(username) => {
+                let broker = by_password.map(|credential| credential.broker());
+                (broker.or_else(|| index.broker_named_in(username)), ClaimedIdentity::MisplacedPassword)
+            }
+            Some(username) => (index.broker_named_in(username), ClaimedIdentity::unknown_user(username)),
+            // It may be any tenant's device, so only the operator is to see it.
+            None if refusal.precedes_username() => (None, ClaimedIdentity::Unstated),
             None => (index.anonymous_broker(source.listener), ClaimedIdentity::Anonymous),
         };
         Some((Arc::clone(broker.or_else(|| index.broker(DEFAULT_BROKER))?), identity))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use parking_lot::RwLock;
-use weirmq_engine::{Broker, BrokerId, BrokerState, DisconnectCounts, Plan, Totals};
+use weirmq_engine::{Broker, BrokerId, BrokerState, Plan, ReasonCounts, Totals};
 
 use super::AuthIndex;
 use crate::error::{Error, Result};
@@ -32,7 +32,7 @@ pub struct BrokerEntry {
 #[derive(Clone, Default)]
 pub struct RetiredCounts {
     pub totals: Totals,
-    pub disconnects: DisconnectCounts,
+    pub reasons: ReasonCounts,
 }
 
 impl Brokers {
@@ -163,6 +163,6 @@ impl BrokerEntry {
 impl RetiredCounts {
     fn add(&mut self, broker: &Broker) {
         self.totals = [self.totals, broker.totals()].into_iter().sum();
-        self.disconnects.add(&broker.disconnect_counts());
+        self.reasons.add(&broker.reason_counts());
     }
 }

@@ -145,8 +145,10 @@ pub(crate) fn permissions(row: &CredentialRow, now: Timestamp) -> Result<Permiss
     };
     let list =
         row.acl.as_ref().map(|acl| acl.iter().enumerate().map(parse).collect::<Result<_>>()).transpose()?;
+    let username: Arc<str> = row.username.as_str().into();
     Ok(Permissions {
-        rules: list.map(|list| Arc::new(Rules { username: row.username.as_str().into(), list })),
+        rules: list.map(|list| Arc::new(Rules { username: Arc::clone(&username), list })),
+        username,
         max_in_flight: row.max_in_flight,
         pinned_client_id: row.pinned.then(|| row.client_id.as_str().into()),
         is_expired: row.expires_at.is_some_and(|at| at <= now),

@@ -101,7 +101,7 @@ impl RegistryState {
         let mut policy = Policy::new(plan);
         policy.state = state;
         policy.server_bans = Arc::clone(self.auth_index.read().server_bans());
-        let broker = Broker::new(partition, row.id, policy);
+        let broker = Broker::new(partition, row.id, &row.name, policy);
         let plan_name = self.hosting.plan_name(&row).to_owned();
         BrokerEntry::new(row, plan_name, state, broker)
     }

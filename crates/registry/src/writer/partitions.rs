@@ -98,7 +98,7 @@ fn restore(
             None => {
                 let mut policy = Policy::new(Plan::UNLIMITED);
                 policy.state = BrokerState::Deleted;
-                Broker::new(partition, id, policy)
+                Broker::new(partition, id, "deleted", policy)
             }
         };
         shards.push(store.restore(&broker, queues, now)?);

@@ -37,7 +37,8 @@ impl Server {
         store.set_max_disk(self.options.max_disk);
         self.now = recovered.now;
         for tenant in &mut self.tenants {
-            tenant.broker = Broker::new(&partition, tenant.broker.id(), tenant.policy.clone());
+            tenant.broker =
+                Broker::new(&partition, tenant.broker.id(), tenant.broker.name(), tenant.policy.clone());
             let queues = recovered.brokers.remove(&tenant.broker.id()).unwrap_or_default();
             tenant.shards = store.restore(&tenant.broker, &queues, self.now)?;
         }

@@ -75,7 +75,8 @@ impl Server {
     /// Returns its number as a tenant.
     pub fn add_broker(&mut self, plan: Plan) -> usize {
         let policy = Policy::new(plan);
-        let broker = Broker::new(&self.partition, BrokerId(self.tenants.len() as u64 + 1), policy.clone());
+        let id = BrokerId(self.tenants.len() as u64 + 1);
+        let broker = Broker::new(&self.partition, id, &id.0.to_string(), policy.clone());
         let shards = (0..self.workers()).map(|worker| Shard::new(Arc::clone(&broker), worker)).collect();
         self.tenants.push(Tenant { broker, policy, shards, work: Work::default() });
         self.tenants.len() - 1
@@ -239,7 +240,7 @@ impl Server {
                     CredentialId(request.username.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0));
                 let peer = (IpAddr::from([10, 0, 0, socket.address]), 1000).into();
                 shards[worker]
-                    .attach(request, peer, Token(index as u32), self.now)
+                    .attach(&request, peer, Token(index as u32), self.now)
                     .map_err(|refusal| capabilities.encode_refusal(&refusal))
             }
         };

@@ -8,7 +8,8 @@ use anyhow::Result;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use weirmq_engine::{Broker, Busy, ClaimedIdentity, Clock, ConnectRequest, Time};
+use weirmq_codec::ConnectNames;
+use weirmq_engine::{Broker, Busy, ClaimedIdentity, Clock, Refusal, Time};
 use weirmq_net::{
     AuthRequest, AuthResult, AuthService, ConnectionSource, Listener, ListenerOptions, Server, ServerBuilder,
 };
@@ -35,7 +36,7 @@ impl UnreadyServer {
         let mut listeners = Vec::new();
         for (index, (socket, listener)) in mqtt.into_iter().zip(settings.listeners).enumerate() {
             let options = ListenerOptions {
-                tls: certificates.for_listener(index),
+                tls: certificates.for_listener(index).map(weirmq_net::ListenerTls),
                 trusted_proxies: listener.trusted_proxies,
             };
             let websocket = listener.url.transport.is_websocket();
@@ -77,9 +78,10 @@ impl AuthService for RefuseAll {
 
     fn attribute_refusal(
         &self,
-        _: &ConnectRequest,
+        _: ConnectNames,
         _: ConnectionSource,
         _: Option<&[u8]>,
+        _: &Refusal,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)> {
         None
     }

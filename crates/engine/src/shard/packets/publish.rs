@@ -271,6 +271,7 @@ impl PacketHandler<'_> {
         if let Refusal::QueueFull { .. } = refusal {
             session.record_refused_publish(message.topic, refusal, self.cx);
         }
+        self.cx.broker.count_refused_publish(refusal);
         Err(quota.into())
     }
 
@@ -281,6 +282,7 @@ impl PacketHandler<'_> {
         ack: PublishAck,
         refusal: &Refusal,
     ) -> Result<PublishOutcome, DisconnectReason> {
+        self.cx.broker.count_refused_publish(refusal);
         let mut session = self.client.session();
         session.record_refused_publish(message.topic, refusal, self.cx);
         if message.envelope.qos.needs_ack() {

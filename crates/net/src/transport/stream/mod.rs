@@ -9,16 +9,17 @@ mod tls;
 mod websocket;
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
-use std::net::Shutdown;
+use std::net::{Shutdown, SocketAddr};
 
 use mio::event::Event;
 use mio::net::TcpStream;
 
 pub(crate) use self::proxy::ProxyOutcome;
 use self::tls::Tls;
+pub(crate) use self::websocket::HttpProxy;
 use self::websocket::WebSocket;
 pub use self::websocket::answer_upgrade;
-use super::{FdPermit, ListenerTls, WebRequest};
+use super::{FdPermit, ListenerTls, WebRequest, enable_tcp_keepalive};
 
 /// The most taken from a socket in one read.
 const READ_BYTES: usize = 256 << 10;
@@ -164,7 +165,37 @@ impl Stream {
 
     /// Its WebSocket upgrade, if that had an `Origin` header. Later calls return `None`.
     pub fn take_web_request(&mut self) -> Option<Box<WebRequest>> {
-        self.layers.as_mut()?.websocket.as_mut()?.take_request()
+        self.websocket()?.take_request()
+    }
+
+    /// With `Some`, its WebSocket upgrade may name the client in `X-Forwarded-For`. Other streams ignore it.
+    pub(crate) fn set_http_proxy(&mut self, proxy: Option<Box<HttpProxy>>) {
+        if let Some(websocket) = self.websocket() {
+            websocket.set_proxy(proxy);
+        }
+    }
+
+    /// The client's address as far as its HTTP proxy has told. Later calls return `None`.
+    pub(crate) fn take_forwarded_client(&mut self) -> Option<SocketAddr> {
+        self.websocket()?.take_forwarded_client()
+    }
+
+    /// Whether it is a WebSocket whose HTTP upgrade is not complete.
+    pub(crate) fn is_upgrading(&self) -> bool {
+        self.layers.as_ref().and_then(|layers| layers.websocket.as_ref()).is_some_and(WebSocket::is_upgrading)
+    }
+
+    pub(crate) fn has_tls(&self) -> bool {
+        self.layers.as_ref().is_some_and(|layers| layers.tls.is_some())
+    }
+
+    pub(crate) fn enable_tcp_keepalive(&self) {
+        // It fails on a connection that is dead, and on a tunnel from the HTTP server, which has set it itself.
+        let _ = enable_tcp_keepalive(&self.socket);
+    }
+
+    fn websocket(&mut self) -> Option<&mut WebSocket> {
+        self.layers.as_mut()?.websocket.as_mut()
     }
 
     /// The bytes of memory that its layers hold.
@@ -219,8 +250,15 @@ impl Stream {
     /// Reads once. A layer may have an answer to send afterwards, for [`Self::flush`].
     #[inline]
     pub fn read<'b>(&mut self, buffers: &'b mut Buffers) -> Received<'b> {
-        let Received { mut bytes, mut ending } = self.read_socket(&mut buffers.raw);
-        let Some(layers) = &mut self.layers else { return Received { bytes, ending } };
+        self.read_with_raw(buffers).0
+    }
+
+    /// Also returns the bytes as they came from the socket.
+    #[inline]
+    pub(crate) fn read_with_raw<'b>(&mut self, buffers: &'b mut Buffers) -> (Received<'b>, &'b [u8]) {
+        let Received { bytes: raw, mut ending } = self.read_socket(&mut buffers.raw);
+        let mut bytes = raw;
+        let Some(layers) = &mut self.layers else { return (Received { bytes, ending }, raw) };
         if let Some(tls) = &mut layers.tls {
             buffers.decrypted.clear();
             if ending.is_some() && self.requires_close_notify {
@@ -235,7 +273,7 @@ impl Stream {
             ending = websocket.unframe(bytes, &mut buffers.unframed).err().or(ending);
             bytes = &buffers.unframed;
         }
-        Received { bytes, ending }
+        (Received { bytes, ending }, raw)
     }
 
     /// Reads once and throws the bytes away. Returns how the input has ended, if it has.
@@ -311,7 +349,7 @@ impl Stream {
     /// Sends WebSocket's Close frame and TLS's `close_notify`, and closes the sending half. Returns `false` if the
     /// socket is full, and it must be called again.
     pub fn finish(&mut self) -> bool {
-        if let Some(websocket) = self.layers.as_mut().and_then(|layers| layers.websocket.as_mut()) {
+        if let Some(websocket) = self.websocket() {
             websocket.close();
         }
         if self.flush()

@@ -15,7 +15,10 @@ pub(crate) enum ProxyOutcome {
     Incomplete,
     /// The client's address, or `None` for the balancer's own connection, such as a health check.
     From(Option<SocketAddr>),
+    /// It has sent something else, which is left unread.
     Invalid,
+    /// It has closed without sending anything, as a health check does.
+    Closed,
 }
 
 impl Stream {
@@ -23,15 +26,16 @@ impl Stream {
     pub(crate) fn read_proxy_header(&mut self, buffers: &mut Buffers) -> ProxyOutcome {
         let buffer = &mut buffers.raw[..MAX_HEADER_BYTES];
         let (outcome, length) = match self.socket.peek(buffer) {
+            Ok(0) => (ProxyOutcome::Closed, 0),
             Ok(count) => parse(&buffer[..count]),
             Err(error) if error.kind() == ErrorKind::WouldBlock => (ProxyOutcome::Incomplete, 0),
-            Err(_) => (ProxyOutcome::Invalid, 0),
+            Err(_) => (ProxyOutcome::Closed, 0),
         };
         self.is_readable = outcome != ProxyOutcome::Incomplete;
         match outcome {
             ProxyOutcome::Incomplete if self.has_peer_closed => ProxyOutcome::Invalid,
             ProxyOutcome::From(_) if self.socket.read_exact(&mut buffer[..length]).is_err() => {
-                ProxyOutcome::Invalid
+                ProxyOutcome::Closed
             }
             outcome => outcome,
         }

@@ -1,7 +1,9 @@
 //! The WebSocket layer: the HTTP upgrade, and MQTT bytes in binary messages.
 
 use std::io::IoSlice;
+use std::net::SocketAddr;
 
+use ipnet::IpNet;
 use tungstenite::client::IntoClientRequest;
 use tungstenite::handshake::machine::TryParse;
 use tungstenite::handshake::{client, derive_accept_key, server};
@@ -11,7 +13,8 @@ use weirmq_codec::Frame;
 
 use super::InputEnd;
 use super::frames::Frames;
-use crate::transport::WebRequest;
+use crate::transport::forwarded::X_FORWARDED_FOR;
+use crate::transport::{WebRequest, forwarded_client};
 
 /// In order of preference. The second is what MQTT 3.1 clients offer.
 const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
@@ -22,10 +25,19 @@ pub(super) struct WebSocket {
     frames: Frames,
     /// On the server, until it is taken for authentication.
     request: Option<Box<WebRequest>>,
+    /// On the server, until it is taken.
+    proxy: Option<Box<HttpProxy>>,
     /// Present until the HTTP upgrade is complete.
     upgrade: Option<Upgrade>,
     /// What is left of the packet in which the last outgoing message ended.
     packet_left: usize,
+}
+
+/// For a connection from a trusted proxy.
+pub(crate) struct HttpProxy {
+    /// The proxy's address at first, and that of its client once the upgrade has named one.
+    pub client: SocketAddr,
+    pub trusted: Vec<IpNet>,
 }
 
 struct Upgrade {
@@ -56,11 +68,23 @@ impl WebSocket {
 
     fn new(role: Role, expected_accept: Option<String>) -> Self {
         let upgrade = Some(Upgrade { head: Vec::new(), expected_accept });
-        Self { frames: Frames::new(role), request: None, upgrade, packet_left: 0 }
+        Self { frames: Frames::new(role), request: None, proxy: None, upgrade, packet_left: 0 }
     }
 
     pub fn take_request(&mut self) -> Option<Box<WebRequest>> {
         self.request.take()
+    }
+
+    pub fn set_proxy(&mut self, proxy: Option<Box<HttpProxy>>) {
+        self.proxy = proxy;
+    }
+
+    pub fn take_forwarded_client(&mut self) -> Option<SocketAddr> {
+        self.proxy.take().map(|proxy| proxy.client)
+    }
+
+    pub fn is_upgrading(&self) -> bool {
+        self.upgrade.is_some()
     }
 
     pub fn buffered_bytes(&self) -> usize {
@@ -124,7 +148,7 @@ impl WebSocket {
         let used = match &upgrade.expected_accept {
             Some(expected) => check_response(head, expected),
             None => {
-                let used = answer_request(head, outgoing, &mut self.request);
+                let used = answer_request(head, outgoing, &mut self.request, self.proxy.as_deref_mut());
                 if let Err(reason) = &used {
                     reject_request(reason, outgoing);
                 }
@@ -146,10 +170,21 @@ fn answer_request(
     head: &[u8],
     out: &mut Vec<u8>,
     web_request: &mut Option<Box<WebRequest>>,
+    proxy: Option<&mut HttpProxy>,
 ) -> Result<Option<usize>, String> {
     let Some((used, request)) = server::Request::try_parse(head).map_err(|error| error.to_string())? else {
         return Ok(None);
     };
+    if let Some(HttpProxy { client, trusted }) = proxy {
+        // A proxy that does not set the header would pass on one that a client has forged.
+        if !request.headers().contains_key(X_FORWARDED_FOR) {
+            return Err(
+                "one of the trusted_proxies has sent neither X-Forwarded-For nor a PROXY header".into()
+            );
+        }
+        let is_trusted = |address| trusted.iter().any(|range| range.contains(&address));
+        *client = forwarded_client(*client, request.headers(), is_trusted);
+    }
     server::write_response(out, &answer_upgrade(&request)?).map_err(|error| error.to_string())?;
     *web_request = WebRequest::from_headers(request.headers());
     Ok(Some(used))

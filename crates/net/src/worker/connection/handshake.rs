@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirmq_engine::{Broker, ClientCapabilities, ConnectRequest, Refusal};
+use weirmq_codec::ConnectNames;
+use weirmq_engine::{Broker, ConnectRequest, HandshakeFailure, Refusal};
 
+use super::failure::{Protocol, diagnose};
 use crate::relay::RelayHeader;
-use crate::transport::{InputEnd, Received};
+use crate::transport::{Buffers, InputEnd, Received, Stream};
 
 /// The time allowed for the TLS and WebSocket handshakes and the CONNECT together. A PROXY header before
 /// them, and authentication after them, each get as much again.
@@ -17,6 +19,8 @@ pub(in crate::worker) struct Handshake {
     stage: Stage,
     /// What has arrived of its CONNECT, after the relay header if it has one.
     input: Vec<u8>,
+    /// That of the first bytes on its socket, once there are any.
+    protocol: Option<Protocol>,
     /// The `connections_per_minute` that its address has exceeded. Its CONNECT is read only to be refused.
     exceeded_rate: Option<u64>,
 }
@@ -26,6 +30,8 @@ pub(in crate::worker) struct Handshake {
 pub(in crate::worker) enum Stage {
     /// It comes from a trusted proxy, which must first name the client.
     ProxyHeader,
+    /// It comes from a trusted proxy that has sent no PROXY header, so its WebSocket upgrade may name the client.
+    ProxiedUpgrade,
     /// It comes from another node, which has authenticated the client. The CONNECT follows the header.
     RelayHeader,
     /// Its address is connecting too fast, so it is not read until its deadline.
@@ -34,15 +40,17 @@ pub(in crate::worker) enum Stage {
     Connect,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is only returned, and never stored")]
 pub(in crate::worker) enum HandshakeProgress {
     Incomplete,
     Complete(PendingClient, Option<RelayHeader>),
-    /// The CONNECT is valid, but the address has exceeded this `connections_per_minute`.
-    RateExceeded(ConnectRequest, u64),
-    InvalidConnect(ClientCapabilities, Refusal),
+    /// In the stage `ProxiedUpgrade`, the upgrade is complete.
+    Upgraded,
+    /// With the CONNACK for the client, which may be empty.
+    Refused(Refusal, Vec<u8>),
     InvalidRelayHeader(serde_json::Error),
-    /// The input has ended before the CONNECT was complete.
-    Ended(InputEnd),
+    /// It has closed without sending anything, as a health check does.
+    ClosedUnused,
 }
 
 /// A client that has sent its CONNECT, and has had no answer yet.
@@ -63,43 +71,86 @@ pub(in crate::worker) struct Admitted {
 }
 
 impl Handshake {
-    pub fn new(stage: Stage, exceeded_rate: Option<u64>) -> Self {
-        Self { stage, input: Vec::new(), exceeded_rate }
+    pub fn new(stage: Stage) -> Self {
+        Self { stage, ..Self::default() }
     }
 
     pub fn stage(&self) -> Stage {
         self.stage
     }
 
-    pub fn exceeded_rate(&self) -> Option<u64> {
-        self.exceeded_rate
+    pub fn set_stage(&mut self, stage: Stage) {
+        self.stage = stage;
+    }
+
+    pub fn set_exceeded_rate(&mut self, limit: Option<u64>) {
+        self.exceeded_rate = limit;
     }
 
     pub fn memory(&self) -> usize {
         self.input.capacity()
     }
 
-    /// Takes the result of a read, in the stage `Connect` or `RelayHeader`.
-    pub fn handle_input(&mut self, Received { bytes, ending }: Received) -> HandshakeProgress {
-        let incomplete =
-            |ending: Option<_>| ending.map_or(HandshakeProgress::Incomplete, HandshakeProgress::Ended);
+    /// Who the client has said that it is, so far.
+    pub fn names(&self) -> ConnectNames<'_> {
+        ConnectNames::peek(&self.input)
+    }
+
+    /// Reads once, in the stage `ProxiedUpgrade`, `Connect` or `RelayHeader`.
+    pub fn read(&mut self, stream: &mut Stream, buffers: &mut Buffers) -> HandshakeProgress {
+        let (Received { bytes, ending }, raw) = stream.read_with_raw(buffers);
+        stream.flush();
+        self.protocol = self.protocol.or_else(|| Protocol::of(raw));
         self.input.extend_from_slice(bytes);
-        let (relay_header, start) = if self.stage == Stage::RelayHeader {
-            match RelayHeader::parse(&self.input) {
-                Ok(Some((header, length))) => (Some(header), length),
-                Ok(None) => return incomplete(ending),
-                Err(error) => return HandshakeProgress::InvalidRelayHeader(error),
-            }
-        } else {
-            (None, 0)
-        };
+        let has_layer_failed = matches!(ending, Some(InputEnd::Tls(_) | InputEnd::WebSocket(_)));
+        if has_layer_failed && self.input.is_empty() {
+            let progress = self.wait_or_end(ending, stream);
+            // A CONNECT that was sent without the listener's layers still names its client.
+            self.input.extend_from_slice(raw);
+            return progress;
+        }
+        match self.stage {
+            Stage::ProxiedUpgrade if stream.is_upgrading() => self.wait_or_end(ending, stream),
+            Stage::ProxiedUpgrade => HandshakeProgress::Upgraded,
+            Stage::RelayHeader => match RelayHeader::parse(&self.input) {
+                Ok(Some((header, length))) => self.parse_connect(length, Some(header), ending, stream),
+                Ok(None) => self.wait_or_end(ending, stream),
+                Err(error) => HandshakeProgress::InvalidRelayHeader(error),
+            },
+            _ => self.parse_connect(0, None, ending, stream),
+        }
+    }
+
+    /// Why its deadline has passed.
+    pub fn timeout(&self, stream: &Stream) -> HandshakeFailure {
+        let seconds = HANDSHAKE_TIMEOUT.as_secs();
+        match self.stage {
+            Stage::ProxyHeader => HandshakeFailure::NoProxyHeader,
+            _ if stream.is_tls_handshaking() => HandshakeFailure::TlsTimeout(seconds),
+            _ => HandshakeFailure::Timeout(seconds),
+        }
+    }
+
+    fn parse_connect(
+        &mut self,
+        start: usize,
+        relay_header: Option<RelayHeader>,
+        ending: Option<InputEnd>,
+        stream: &Stream,
+    ) -> HandshakeProgress {
         let (request, length) = match ConnectRequest::parse(&self.input[start..]) {
             Ok(Some(parsed)) => parsed,
-            Ok(None) => return incomplete(ending),
-            Err((capabilities, refusal)) => return HandshakeProgress::InvalidConnect(capabilities, refusal),
+            Ok(None) => return self.wait_or_end(ending, stream),
+            Err((capabilities, refusal)) => {
+                let connack = capabilities.encode_refusal(&refusal);
+                let failure = Protocol::of(&self.input).and_then(Protocol::in_place_of_connect);
+                return HandshakeProgress::Refused(failure.map_or(refusal, Refusal::from), connack);
+            }
         };
         if let Some(limit) = self.exceeded_rate {
-            return HandshakeProgress::RateExceeded(request, limit);
+            let refusal = Refusal::TooManyConnects(limit);
+            let connack = request.capabilities.encode_refusal(&refusal);
+            return HandshakeProgress::Refused(refusal, connack);
         }
         let later_input = self.input.split_off(start + length);
         let connect_bytes = std::mem::take(&mut self.input);
@@ -107,6 +158,14 @@ impl Handshake {
             PendingClient { request, connect_bytes, later_input, ending },
             relay_header,
         )
+    }
+
+    /// For input that does not yet hold a whole CONNECT.
+    fn wait_or_end(&self, ending: Option<InputEnd>, stream: &Stream) -> HandshakeProgress {
+        let Some(ending) = ending else { return HandshakeProgress::Incomplete };
+        let Some(protocol) = self.protocol else { return HandshakeProgress::ClosedUnused };
+        let failure = diagnose(ending, protocol, !self.input.is_empty(), stream);
+        HandshakeProgress::Refused(failure.into(), Vec::new())
     }
 }
 

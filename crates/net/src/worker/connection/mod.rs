@@ -1,6 +1,7 @@
 //! One client's connection, and the states that it goes through.
 
 mod closing;
+mod failure;
 mod handshake;
 mod table;
 
@@ -70,7 +71,7 @@ impl Connection {
         Self {
             stream,
             source,
-            state: State::Handshake(Handshake::new(stage, None)),
+            state: State::Handshake(Handshake::new(stage)),
             socket_ticket: None,
             is_queued: false,
             deadline: Time::NEVER,
