@@ -28,7 +28,7 @@ def start_bridge(server, network, spawn, tmp_path):
             f"topic up/# out 2\ntopic down/# in 2\ntopic both/# both 1\n{extra}\n"
         )
         spawn(peer_program("mosquitto"), "-c", "mosquitto.conf", env=PEER_ENV)
-        eventually(lambda: is_listening(port) and len((bridge(server) or {}).get("subscriptions", [])) == 2)
+        eventually(lambda: is_listening(port) and (bridge(server) or {}).get("subscription_count") == 2)
         return SimpleNamespace(ports={"mqtt": port})
 
     return start

@@ -161,7 +161,7 @@ def test_a_trace_follows_a_message_and_holds_no_secret(server):
 
 def test_the_trace_command_escapes_what_clients_send(server, spawn):
     trace = spawn(BINARY, "trace").wait_for("Tracing")
-    Raw(server).connect("a\u202eb").publish_qos1("red\x1b[31m\nforged")
+    Raw(server).connect("a\u202eb").try_subscribe("red\x1b[31m\nforged", 0)
     trace.wait_for("forged")
     assert not re.search("[\x1b\u202e]|^forged", trace.out, re.MULTILINE)
     server.stop()
