@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::{ControlFlow, Range};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use weirmq_engine::{BrokerId, Partition};
 use weirmq_registry::{Digest, Registry, SaveUsage, Timestamp, rows};
 use weirmq_store::{
-    DataDir, Disk, FORMAT_VERSION, MetadataChange, MetadataStore, Options, Snapshot, Stamp, Store,
+    DataDir, Disk, FORMAT_VERSION, MetadataChange, MetadataStore, Options, Snapshot, Stamp, Store, UserFolder,
 };
 
 use crate::stores::Stores;
@@ -164,6 +163,9 @@ pub fn verify(file: &Path) -> Result<Manifest> {
 }
 
 /// Fills an empty data directory from a backup. Nothing is written unless all of that is sound.
+///
+/// When root restores, the files get the directory's owner. A directory that root has to make gets the owner
+/// of the one that it is in.
 pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
     // The root of a new file system has `lost+found` in it.
     if fs::read_dir(data_dir)
@@ -172,7 +174,14 @@ pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
         return Err(BackupError::NotEmpty(data_dir.into()));
     }
     verify(file)?;
-    let disk: Arc<dyn Disk> = DataDir::lock(data_dir)?;
+    let is_new = !data_dir.exists();
+    let cannot_make = |error| weirmq_store::Error::Io { path: data_dir.into(), error };
+    UserFolder::create_all(data_dir).map_err(cannot_make)?;
+    if is_new {
+        fs::File::open(data_dir.join("..")).and_then(|parent| parent.sync_all()).map_err(cannot_make)?;
+    }
+    let folder = DataDir::lock(data_dir)?;
+    let disk: Arc<dyn Disk> = folder.clone();
     disk.write_whole(RESTORING_FILE, b"")?;
     let metadata = MetadataStore::open(Arc::clone(&disk))?;
     let manifest = read(file, |name, bytes| {
@@ -186,8 +195,7 @@ pub fn restore(file: &Path, data_dir: &Path) -> Result<Manifest> {
     })?;
     if manifest.sha256.contains_key(CA_FILE) {
         // Clients need to read it.
-        fs::set_permissions(data_dir.join("tls"), fs::Permissions::from_mode(0o755))?;
-        fs::set_permissions(data_dir.join(CA_FILE), fs::Permissions::from_mode(0o644))?;
+        folder.make_public("tls", "ca.pem")?;
     }
     let wall = weirmq_store::wall_clock();
     let (store, recovered) =

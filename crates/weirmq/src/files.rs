@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
+use weirmq_store::UserFolder;
 
 /// The operator's token, unless `WEIRMQ_ADMIN_TOKEN` gives it.
 pub const TOKEN_FILE: &str = "admin-token";
@@ -31,13 +32,35 @@ pub fn parse_token(text: &str) -> Result<String> {
     Ok(token.into())
 }
 
-/// Writes a file that is either all there or absent, even after a power cut.
+/// Writes a file of a data directory that is either all there or absent, even after a power cut. When root
+/// writes it, it gets the directory's owner.
 pub fn write_atomically(path: &Path, text: &str, mode: u32) -> Result<()> {
-    write_with(path, mode, |file| Ok(file.write_all(text.as_bytes())?))
+    let cannot = || format!("cannot write {}", path.display());
+    let folder = path.with_file_name(".");
+    give_away_new_folder(&folder).with_context(cannot)?;
+    let user_folder = UserFolder::open(&folder).with_context(cannot)?;
+    write_with(path, mode, |file| {
+        if let (Some(folder), Some(name)) = (&user_folder, file.path().file_name()) {
+            folder.give_new_entry(name, file.as_file()).with_context(cannot)?;
+        }
+        Ok(file.write_all(text.as_bytes())?)
+    })
 }
 
-/// Like [`write_atomically`], with what `fill` writes. A failure leaves nothing behind, but a killed program
-/// leaves `PATH.partial`.
+/// An empty folder, such as `tls`, has been made for the file that is about to be written. It cannot be the
+/// data directory itself, which has its lock file.
+fn give_away_new_folder(folder: &Path) -> std::io::Result<()> {
+    if let Some(name) = folder.file_name()
+        && folder.read_dir()?.next().is_none()
+        && let Some(parent) = UserFolder::open(&folder.with_file_name("."))?
+    {
+        parent.give_new_entry(name, &File::open(folder)?)?;
+    }
+    Ok(())
+}
+
+/// Writes any file atomically, with what `fill` writes. It belongs to this process's user. A failure leaves
+/// nothing behind, but a killed program leaves `PATH.partial`.
 pub fn write_with<T>(
     path: &Path,
     mode: u32,

@@ -1,17 +1,23 @@
 //! The [`Disk`] of a real directory.
 
-use std::fs::{self, TryLockError};
+use std::fs::{self, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Disk, File, Space};
+use super::{Disk, File, Space, UserFolder};
 use crate::error::Error;
 
+const LOCK_FILE: &str = "lock";
+
 /// A real data directory, locked against other processes for as long as this lives.
+///
+/// What root makes in another user's data directory belongs to that user.
 pub struct DataDir {
     root: PathBuf,
+    /// Set if this process is root's and the directory is another user's.
+    user_folder: Option<UserFolder>,
     _lock: fs::File,
 }
 
@@ -24,12 +30,33 @@ impl DataDir {
         if is_new {
             fs::File::open(root.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
         }
-        let lock = private_file(&root.join("lock"), true).map_err(failed)?;
+        let user_folder = UserFolder::open(root).map_err(failed)?;
+        let lock = match &user_folder {
+            Some(folder) => folder.open_file(LOCK_FILE.as_ref(), true),
+            None => private_file(&root.join(LOCK_FILE), true),
+        };
+        let lock = lock.map_err(failed)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => Error::Locked(root.into()),
             TryLockError::Error(error) => failed(error),
         })?;
-        Ok(Arc::new(Self { root: root.into(), _lock: lock }))
+        Ok(Arc::new(Self { root: root.into(), user_folder, _lock: lock }))
+    }
+
+    /// Lets every user read a file in one of its folders.
+    pub fn make_public(&self, folder: &str, file: &str) -> io::Result<()> {
+        let file = match &self.user_folder {
+            Some(root) => {
+                let folder = root.subfolder(folder.as_ref())?;
+                folder.set_mode(0o755)?;
+                folder.open_file(file.as_ref(), false)?
+            }
+            None => {
+                fs::set_permissions(self.path(folder), Permissions::from_mode(0o755))?;
+                private_file(&self.path(folder).join(file), false)?
+            }
+        };
+        file.set_permissions(Permissions::from_mode(0o644))
     }
 }
 
@@ -55,14 +82,27 @@ impl Disk for DataDir {
             && let Some((folder, _)) = name.split_once('/')
             && !self.path(folder).exists()
         {
-            fs::DirBuilder::new().mode(0o700).create(self.path(folder))?;
+            match &self.user_folder {
+                Some(root) => root.create_subfolder(folder.as_ref(), 0o700)?,
+                None => fs::DirBuilder::new().mode(0o700).create(self.path(folder))?,
+            }
             self.sync_folder("")?;
         }
-        Ok(Box::new(private_file(&self.path(name), create)?))
+        Ok(Box::new(match (&self.user_folder, name.split_once('/')) {
+            (Some(root), Some((folder, file))) => {
+                root.subfolder(folder.as_ref())?.open_file(file.as_ref(), create)?
+            }
+            (Some(root), None) => root.open_file(name.as_ref(), create)?,
+            (None, _) => private_file(&self.path(name), create)?,
+        }))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        fs::remove_file(self.path(name))
+        match (&self.user_folder, name.split_once('/')) {
+            (Some(root), Some((folder, file))) => root.subfolder(folder.as_ref())?.remove_file(file.as_ref()),
+            (Some(root), None) => root.remove_file(name.as_ref()),
+            (None, _) => fs::remove_file(self.path(name)),
+        }
     }
 
     fn sync_folder(&self, folder: &str) -> io::Result<()> {

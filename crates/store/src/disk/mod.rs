@@ -1,6 +1,7 @@
 //! The file system under the store, and the space left on it. Tests put a simulated [`Disk`] here.
 
 mod data_dir;
+mod owner;
 mod redb_backend;
 mod reserve;
 mod scratch;
@@ -11,6 +12,7 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
 pub use self::data_dir::DataDir;
+pub use self::owner::UserFolder;
 pub(crate) use self::redb_backend::{RedbBackend, ReserveShare};
 pub use self::reserve::Reserve;
 pub use self::scratch::ScratchDir;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use super::data_dir::DataDir;
-use super::{Disk, File, Space};
+use super::{Disk, File, Space, UserFolder};
 use crate::error::Error;
 
 /// Its files are worth nothing after a crash, so none is ever synced. It is deleted when it is dropped.
@@ -18,7 +18,10 @@ impl ScratchDir {
     /// Makes a new folder within `parent`, with a name that starts with `stem`.
     pub fn create(parent: &Path, stem: &str) -> Result<Arc<dyn Disk>, Error> {
         let suffix = getrandom::u64().expect("the system has a source of randomness");
-        Ok(Arc::new(Self(DataDir::lock(&parent.join(format!("{stem}-{suffix:016x}")))?)))
+        let path = parent.join(format!("{stem}-{suffix:016x}"));
+        // The data directory's owner must be able to delete what a killed node of root's has left.
+        UserFolder::create_all(&path).map_err(|error| Error::io(path.clone(), error))?;
+        Ok(Arc::new(Self(DataDir::lock(&path)?)))
     }
 }
 

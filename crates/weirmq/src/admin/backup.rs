@@ -1,6 +1,7 @@
 //! `weirmq backup` and `weirmq restore`.
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
@@ -57,7 +58,8 @@ impl BackupArgs {
 pub struct RestoreArgs {
     /// A file from `weirmq backup`
     file: PathBuf,
-    /// The new server's data directory, which must be empty or absent
+    /// The new server's data directory, which must be empty or absent. When root restores, the files get its
+    /// owner, or that of the directory in which it is made
     #[arg(long, env = "WEIRMQ_DATA_DIR", value_name = "DIR", required_unless_present = "cluster")]
     data_dir: Option<PathBuf>,
     /// Found a cluster on these NATS servers instead. The backup is unpacked in $TMPDIR meanwhile
@@ -75,6 +77,8 @@ struct Restored {
     destination: String,
     /// What the operator has to start next.
     to_start: &'static str,
+    /// What to do if the server's user may be unable to read the files.
+    owner_warning: Option<String>,
 }
 
 impl RestoreArgs {
@@ -85,6 +89,7 @@ impl RestoreArgs {
                 manifest,
                 destination: data_dir.display().to_string(),
                 to_start: "the server with that --data-dir",
+                owner_warning: owner_warning(data_dir),
             });
         }
         let settings =
@@ -97,12 +102,24 @@ impl RestoreArgs {
             manifest,
             destination: "a new cluster".into(),
             to_start: "its nodes with that --cluster",
+            owner_warning: None,
         })
     }
 }
 
+/// If the data directory is root's, nothing has shown which user the server is to run as.
+fn owner_warning(data_dir: &Path) -> Option<String> {
+    data_dir.metadata().is_ok_and(|metadata| metadata.uid() == 0).then(|| {
+        format!(
+            "The files belong to root. systemd gives /var/lib/weirmq to the packaged service when it starts it. \
+             For any other server that does not run as root, first run `chown -R USER: {}`.",
+            data_dir.display()
+        )
+    })
+}
+
 pub fn restore(args: &RestoreArgs) -> Result<()> {
-    let Restored { manifest, destination, to_start } =
+    let Restored { manifest, destination, to_start, owner_warning } =
         args.run().with_context(|| format!("cannot restore {}", args.file.display()))?;
     print_out(format_args!(
         "Verified the backup of {}, and restored it into {destination}. Brokers in it: {}\n\
@@ -110,6 +127,9 @@ pub fn restore(args: &RestoreArgs) -> Result<()> {
         escaped(&manifest.created_at),
         manifest.brokers
     ));
+    if let Some(warning) = owner_warning {
+        print_err(warning);
+    }
     print_err(
         "Warning: all is as it was then. Messages that have been delivered since will be delivered again, QoS 2 \
          too. Credentials that have been revoked since work again: revoke them, and repeat later bans and \
