@@ -124,7 +124,7 @@ def test_damage_prevents_startup_and_repair_says_what_is_lost(serve, tmp_path):
     refused = weirmq("serve", *ANONYMOUS_FLAGS, "--http", "127.0.0.1:0", cwd=tmp_path)
     assert refused.returncode == 1 and f"{segment.name} is damaged at offset" in refused.stderr
     report = weirmq("repair", "--data-dir", server.data).stdout
-    assert "held 1 messages" in report and "with 49 messages" in report
+    assert "Messages lost: unknown" in report and "with 49 messages" in report
     assert [path.read_bytes() for path in (server.data / "damaged").iterdir()] == [damaged]
     reader = Raw(serve(*ANONYMOUS_FLAGS)).connect("a", persistent=True)
     assert [int(reader.message()[1].split()[0]) for _ in range(49)] == [n for n in range(50) if n != 25]

@@ -1,11 +1,11 @@
 //! `weirmq repair`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use weirmq_store::{DataDir, Disk, MetadataStore};
+use weirmq_store::{DataDir, Disk, MetadataStore, RepairReport};
 
 use crate::config::{Flags, Settings};
 use crate::terminal::print_out;
@@ -27,25 +27,53 @@ pub fn run(args: RepairArgs) -> Result<()> {
     let disk: Arc<dyn Disk> = DataDir::lock(&folder)?;
     let report = weirmq_store::repair(&disk, weirmq_store::wall_clock())?;
     if report.losses.is_empty() {
-        print_out(format_args!("The log in {} is whole. Nothing was changed.", folder.display()));
-        return check_metadata_store(disk);
+        print_no_damage(&folder, &report);
+    } else {
+        print_losses(&report);
     }
-    print_out("Could not be saved:");
+    check_metadata_store(disk)
+}
+
+fn print_no_damage(folder: &Path, report: &RepairReport) {
+    match &report.torn_tail {
+        Some(tail) => print_out(format_args!(
+            "The log ends in an unfinished write, which the next start cuts off:\n  {tail}\n\
+             A crash leaves that. If something else has shortened or damaged the file, the number of messages \
+             lost is unknown. Nothing was changed."
+        )),
+        None => print_out(format_args!(
+            "No damage was found in the log in {}. Nothing was changed.",
+            folder.display()
+        )),
+    }
+}
+
+fn print_losses(report: &RepairReport) {
+    print_out("Damage found:");
     for loss in &report.losses {
         print_out(format_args!("  {loss}"));
-    }
-    if report.orphaned_messages > 0 {
-        print_out(format_args!("  {} messages whose session or group was lost", report.orphaned_messages));
     }
     for path in &report.kept {
         print_out(format_args!("The damaged file is kept as {}", path.display()));
     }
+    if report.has_kept_every_record() {
+        print_out("Messages lost: none.");
+    } else {
+        print_out(
+            "Messages lost: unknown. Sessions, subscriptions and wills may be lost too. Where the record of a \
+             delivery or deletion was lost, that message or session comes back.",
+        );
+        if report.orphaned_messages > 0 {
+            print_out(format_args!(
+                "{} readable messages were dropped, because their session or group is gone.",
+                report.orphaned_messages
+            ));
+        }
+    }
     print_out(format_args!(
-        "{} sessions and groups remain, with {} messages. Where the record of a delivery or deletion was \
-         lost, that message or session comes back.",
-        report.queues, report.messages
+        "{} sessions and groups remain, with {} messages, and {} retained messages.",
+        report.queues, report.messages, report.retained_messages
     ));
-    check_metadata_store(disk)
 }
 
 /// Damage to the metadata store cannot be repaired. It is reported here, because it would stop the next

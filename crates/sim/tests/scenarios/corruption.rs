@@ -58,7 +58,8 @@ fn a_torn_tail_is_cut_wherever_the_tear_is() {
             bytes.truncate(bytes.len() - cut);
             bytes.resize(bytes.len() + padding, 0);
         });
-        assert!(run_repair(&sim).losses.is_empty());
+        let report = run_repair(&sim);
+        assert!(report.losses.is_empty() && report.torn_tail.is_some());
         assert_eq!(start_and_drain(&sim), payloads()[..COUNT - 1 - cut / 1100]);
     }
 }
@@ -84,6 +85,7 @@ fn a_flipped_bit_stops_the_start_and_a_repair_loses_only_its_record() {
         let mut all = payloads();
         all.retain(|text| received.contains(text));
         assert!(received == all && received.len() >= COUNT - 1 && report.messages == received.len() as u64);
+        assert!(!report.has_kept_every_record() || received.len() == COUNT);
     }
 }
 
@@ -109,7 +111,7 @@ fn a_missing_or_shortened_segment_is_noticed_wherever_it_was() {
         disk.overwrite(name, is_shortened.then(|| disk.content(name)[..5000].into()));
         assert!(start_error(&sim).starts_with(&format!("data/{name} ")));
         let report = run_repair(&sim);
-        assert!(report.losses[0].to_string().contains(name));
+        assert!(report.losses[0].to_string().contains(name) && !report.has_kept_every_record());
         let saved = report.messages + report.orphaned_messages;
         assert!((COUNT as u64 - 65..COUNT as u64).contains(&saved), "{saved}");
         sim.server().start(1).unwrap();

@@ -25,7 +25,7 @@ pub(crate) use self::position::{Position, ValuePointer};
 pub(crate) use self::reader::LogReader;
 pub use self::replication::Replica;
 use self::replication::Replication;
-pub(crate) use self::scan::{Gap, LogScan};
+pub(crate) use self::scan::{Gap, LogScan, ScannedSegment};
 pub(crate) use self::segments::{Segments, WriteKind};
 pub use self::snapshot::Snapshot;
 use crate::clock::Stamp;

@@ -36,6 +36,7 @@ pub struct ScannedSegment {
     pub log_id: Option<u64>,
 }
 
+#[derive(Clone)]
 pub struct Gap {
     pub bytes: Range<u32>,
     /// When the valid record before it in the segment was written.

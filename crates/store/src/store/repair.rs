@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use weirmq_engine::Partition;
-use weirmq_engine::journal::{Entries, Entry};
+use weirmq_engine::journal::is_retained_key;
 
 use super::Store;
 use super::recovery::read_format_version;
@@ -15,17 +15,21 @@ use crate::disk::Disk;
 use crate::error::Error;
 use crate::index::IndexFile;
 use crate::log::{
-    Gap, LogScan, Position, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, SegmentHeader,
-    segment_name,
+    Gap, LogScan, Position, RECORD_HEADER_BYTES, RecordHeader, SEGMENT_HEADER_BYTES, ScannedSegment,
+    SegmentHeader, segment_name,
 };
 
 /// Where damaged files are kept as they were found.
 const DAMAGED_FOLDER: &str = "damaged";
 
+/// It has no count of lost messages, as none can be known: bytes that fail their checksum may decode as
+/// anything, and nothing tells which of their messages had been delivered already.
 #[derive(Default)]
 pub struct RepairReport {
-    /// Empty if the log was intact, in which case nothing has been changed.
+    /// Empty if no damage was found, in which case nothing has been changed.
     pub losses: Vec<Loss>,
+    /// If no damage was found: the unreadable bytes at the log's end, which the next start cuts off.
+    pub torn_tail: Option<Loss>,
     /// Untouched copies of the files that were changed.
     pub kept: Vec<PathBuf>,
     /// Messages that could be read, but whose session or group was lost.
@@ -33,17 +37,57 @@ pub struct RepairReport {
     /// Sessions and shared groups that remain, and the messages that they hold.
     pub queues: usize,
     pub messages: u64,
+    /// Retained messages that remain.
+    pub retained_messages: usize,
+}
+
+impl RepairReport {
+    /// Whether all the damage was to segment headers, which hold nothing else.
+    pub fn has_kept_every_record(&self) -> bool {
+        self.losses.iter().all(|loss| matches!(loss.kind, LossKind::Header))
+    }
 }
 
 /// One part of the log that could not be saved. It displays as a sentence.
 pub struct Loss {
     path: PathBuf,
-    what: String,
+    kind: LossKind,
+}
+
+enum LossKind {
+    Header,
+    /// Bytes that are in no valid record.
+    Unreadable(Gap),
+    /// The file was once longer than this, or its last record is unreadable.
+    Shortened {
+        readable_bytes: u32,
+    },
+    /// The file has no header or record of this log.
+    UnreadableFile,
+    MissingFile,
 }
 
 impl fmt::Display for Loss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.path.display(), self.what)
+        write!(f, "{}: ", self.path.display())?;
+        match &self.kind {
+            LossKind::Header => return f.write_str("its header is damaged, which loses nothing"),
+            LossKind::Unreadable(Gap { bytes, previous, next }) => {
+                write!(f, "{} bytes at offset {} are unreadable", bytes.len(), bytes.start)?;
+                if let Some(stamp) = previous {
+                    write!(f, ", written after {}", format_date(stamp.wall))?;
+                }
+                if let Some(stamp) = next {
+                    write!(f, ", written before {}", format_date(stamp.wall))?;
+                }
+            }
+            LossKind::Shortened { readable_bytes } => {
+                write!(f, "it is cut short, with nothing readable from offset {readable_bytes} on")?;
+            }
+            LossKind::UnreadableFile => f.write_str("the whole file is unreadable")?,
+            LossKind::MissingFile => f.write_str("the file is missing")?,
+        }
+        f.write_str(". What was there is unknown")
     }
 }
 
@@ -55,7 +99,16 @@ pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
     let mut report = RepairReport::default();
     let index_file = IndexFile::new(disk, None);
     let checkpoint = index_file.read_meta(scan.log_id).ok().map(|meta| meta.position);
-    if scan.check(&**disk, checkpoint).is_ok() {
+    if let Ok(end) = scan.check(&**disk, checkpoint) {
+        let segment = &scan.segments[&end.segment];
+        report.torn_tail = segment.gaps.first().map(|gap| Loss {
+            path: disk.path(&segment_name(end.segment)),
+            kind: LossKind::Unreadable(Gap {
+                bytes: end.offset..segment.size,
+                previous: gap.previous,
+                next: None,
+            }),
+        });
         return Ok(report);
     }
     let stamp = scan.last_stamp().unwrap_or(Stamp::resume(None, wall));
@@ -66,6 +119,12 @@ pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
             repaired.push((number, bytes));
         }
     }
+    // The log shows only that a segment follows its last one. The checkpoint may show that there were more.
+    for number in scan.needed.end..=checkpoint.map_or(0, |checkpoint| checkpoint.segment) {
+        let kind =
+            if scan.leftovers.contains(&number) { LossKind::UnreadableFile } else { LossKind::MissingFile };
+        report.losses.push(Loss { path: disk.path(&segment_name(number)), kind });
+    }
     // The index is deleted before the log changes, because it points to what is about to be dropped.
     index_file.clear()?;
     for (number, bytes) in repaired {
@@ -74,9 +133,14 @@ pub fn repair(disk: &Arc<dyn Disk>, wall: u64) -> Result<RepairReport, Error> {
     let (store, recovered) =
         Store::open(Arc::clone(disk), Options::default(), &Partition::new(1, |_, _| {}), wall)?;
     report.orphaned_messages = recovered.orphaned_copies;
-    for (_, queue) in store.indexer.index().namespaces().filter(|(_, namespace)| namespace.is_open()) {
-        report.queues += 1;
-        report.messages += queue.copies.len();
+    for (id, namespace) in store.indexer.index().namespaces() {
+        if id.queue().is_none() {
+            report.retained_messages +=
+                namespace.state_records().filter(|(key, _)| is_retained_key(key)).count();
+        } else if namespace.is_open() {
+            report.queues += 1;
+            report.messages += namespace.copies.len();
+        }
     }
     store.close(Stamp { time: recovered.now, wall })?;
     Ok(report)
@@ -102,33 +166,27 @@ impl Repairer<'_> {
         let mut old = Vec::new();
         let mut losses = Vec::new();
         let mut new = SegmentHeader::encode(number, log_id);
-        let segment = self.scan.segments.get(&number).filter(|segment| segment.log_id == self.scan.log_id);
+        let is_of_this_log = |segment: &&ScannedSegment| segment.log_id == Some(log_id);
+        let segment = self.scan.segments.get(&number).filter(is_of_this_log);
         let exists = self.disk.read_whole(&name, &mut old)?;
         if let Some(segment) = segment {
             if !segment.has_header {
-                losses.push("its header was damaged, which loses nothing".into());
+                losses.push(LossKind::Header);
             }
             let mut from = SEGMENT_HEADER_BYTES.min(old.len());
             for gap in &segment.gaps {
                 new.extend(&old[from..gap.bytes.start as usize]);
                 from = gap.bytes.end as usize;
-                losses.push(describe(gap, &old[gap.bytes.start as usize..from]));
+                losses.push(LossKind::Unreadable(gap.clone()));
             }
             new.extend(&old[from..]);
-            let end = Position { segment: number, offset: segment.size };
-            let is_truncated = if is_newest {
-                self.checkpoint.is_some_and(|checkpoint| checkpoint > end)
-            } else {
-                !segment.is_continued()
-            };
-            if is_truncated && segment.gaps.last().is_none_or(|gap| gap.bytes.end < segment.size) {
-                losses.push(format!("all that followed offset {} is gone", segment.size));
+            if self.is_shortened(number, segment) {
+                let last_gap = segment.gaps.last().filter(|gap| gap.bytes.end == segment.size);
+                let readable_bytes = last_gap.map_or(segment.size, |gap| gap.bytes.start);
+                losses.push(LossKind::Shortened { readable_bytes });
             }
         } else {
-            losses.push(format!(
-                "the file is {}, with all that it held",
-                if exists { "unreadable" } else { "missing" }
-            ));
+            losses.push(if exists { LossKind::UnreadableFile } else { LossKind::MissingFile });
         }
         if losses.is_empty() {
             return Ok(None);
@@ -149,8 +207,17 @@ impl Repairer<'_> {
             };
             new.extend(continuation.encode(log_id, &[]));
         }
-        self.report.losses.extend(losses.into_iter().map(|what| Loss { path: self.disk.path(&name), what }));
+        self.report.losses.extend(losses.into_iter().map(|kind| Loss { path: self.disk.path(&name), kind }));
         Ok(Some(rewrite_synced_offsets(new, log_id)))
+    }
+
+    fn is_shortened(&self, number: u32, segment: &ScannedSegment) -> bool {
+        if number + 1 < self.scan.needed.end {
+            return !segment.is_continued();
+        }
+        let end = Position { segment: number, offset: segment.size };
+        self.checkpoint.is_some_and(|checkpoint| checkpoint > end)
+            || segment.last.is_some_and(|last| last.synced > segment.size)
     }
 }
 
@@ -164,29 +231,4 @@ fn rewrite_synced_offsets(mut segment: Vec<u8>, log_id: u64) -> Vec<u8> {
         at += RECORD_HEADER_BYTES + length;
     }
     segment
-}
-
-/// Says what damaged bytes seem to have been. They cannot be trusted, so it is only an estimate.
-fn describe(gap: &Gap, bytes: &[u8]) -> String {
-    let mut messages = 0;
-    let mut steps = 0;
-    let mut changes = 0;
-    for (entry, _) in Entries(bytes.get(RECORD_HEADER_BYTES..).unwrap_or_default()).map_while(Result::ok) {
-        match entry {
-            Entry::Message { .. } => messages += 1,
-            Entry::Sent { .. } | Entry::Done { .. } => steps += 1,
-            Entry::Put { .. } | Entry::Delete { .. } | Entry::End { .. } => changes += 1,
-        }
-    }
-    let bounds = [("after", gap.previous), ("before", gap.next)];
-    let when: String = bounds
-        .into_iter()
-        .filter_map(|(word, stamp)| Some(format!(", {word} {}", format_date(stamp?.wall))))
-        .collect();
-    format!(
-        "{} bytes at offset {} were dropped{when}. They seem to have held {messages} messages, {steps} delivery \
-         steps and {changes} changes to sessions, subscriptions or wills",
-        bytes.len(),
-        gap.bytes.start,
-    )
 }
