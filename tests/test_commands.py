@@ -62,22 +62,54 @@ def test_a_will_and_a_persistent_session(server, sub):
     )
 
 
-def test_verbose_mode_shows_limits_and_reason_codes(server):
-    shown = pub(server, "-v -t nobody -m x -q 1").stderr
+@pytest.mark.parametrize("flags", ["-d", "-v", "--verbose", "-d -v"])
+def test_pub_describes_packets_with_limits_and_reason_codes(server, flags):
+    shown = pub(server, f"{flags} -t nobody -m x -q 1").stderr
     assert "Receive Maximum: 1024" in shown and "Maximum Packet Size: 16777216" in shown
     assert "PUBACK #1 0x10 No matching subscribers" in shown
 
 
-def test_control_characters_in_a_topic_are_escaped(server, sub):
-    subscriber = sub("-t '#' -v -C 1")
-    Raw(server).connect().send(raw.publish("a\x1b[2J\nb", b"x")).ping()
-    assert subscriber.finish() == [r"a\u{1b}[2J\nb x"] and "\x1b" not in subscriber.err
+def test_sub_v_prints_what_mosquitto_sub_does_and_no_packet(server, spawn):
+    flags = ["-h", "127.0.0.1", "-p", server.port, "-t", "a/#", "-v", "-C", 2]
+    pub(server, "-t a/kept -m 'two words' -r -q 1")
+    ours, theirs = (spawn(*words, *flags) for words in [(BINARY, "sub"), ("stdbuf", "-oL", "mosquitto_sub")])
+    for subscriber in ours, theirs:
+        subscriber.wait_for("two words")
+    pub(server, "-t a/empty -n")
+    assert ours.finish() == theirs.finish() == ["a/kept two words", "a/empty (null)"] and ours.err == ""
+
+
+def test_control_characters_in_another_brokers_topic_are_escaped(spawn):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        subscriber = spawn(BINARY, "sub", "-h", "127.0.0.1", "-p", port, "-t", "#", "-v", "-d", "-C", 1)
+        with listener.accept()[0] as broker:
+            broker.sendall(raw.packet(raw.CONNACK << 4, b"\0\0\0") + raw.publish("a\x1b[2J\nb", b"x"))
+            while broker.recv(1 << 16):
+                pass
+    assert subscriber.finish() == [r"a\u{1b}[2J\nb x"]
+    assert "< PUBLISH" in subscriber.err and "\x1b" not in subscriber.err
+
+
+@pytest.mark.parametrize("qos", [0, 1])
+def test_an_oversized_message_is_given_with_its_packets_size(serve_config, qos):
+    plan = '[default_broker]\nplan = "p"\n[plans.p]\nmax_packet_size = "1 KiB"'
+    server = serve_config(f"allow_anonymous = true\n{plan}")
+    content_type = b"\x03" + raw.field("a/b")
+    fitting = 2024 - len(raw.publish("t", b"x" * 1000, qos, properties=content_type))
+    words = f"-t t -s -q {qos} --content-type a/b"
+    assert pub(server, words, input="x" * fitting).returncode == 0
+    for size in fitting + 1, 20_000:
+        expected = len(raw.publish("t", b"x" * size, qos, properties=content_type))
+        refused = pub(server, words, input="x" * size)
+        assert refused.returncode == 1 and f"of {expected} bytes" in refused.stderr
+        assert "Maximum Packet Size of 1024" in refused.stderr
 
 
 def test_failures_say_why(server):
     for result, why in [
         (pub(server, "-t t -m x -u nobody -P wrong"), "0x86 Bad User Name or Password: unknown username"),
-        (pub(server, "-t $SYS/x -m x -q 1"), "0x87 Not authorized: topics that start with $"),
+        (pub(server, "-t $SYS/x -m x -q 1"), "0x87 Not authorized: topics under $SYS"),
         (pub(server, "-t t -s", input="x" * (17 << 20)), "Maximum Packet Size"),
         (weirmq("pub", "-L", server.url("mqtts") + "/t", "-n"), "--cafile"),
         (weirmq("sub", *server.flags(), "-t", "#/a"), "0x8F Topic Filter invalid: filter 1: # must"),

@@ -8,7 +8,8 @@ use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use mio::{Events, Poll, Waker};
 use weirmq_codec::{
-    Connect, Detail, Frame, MAX_PACKET_BYTES, Packet, Property, QoS, ReasonCode, Status, Version, Will,
+    Connect, Detail, Frame, MAX_PACKET_BYTES, Packet, Properties, Property, Publish, PublishHead, QoS,
+    ReasonCode, Status, Version, Will,
 };
 use weirmq_net::{Buffers, InputEnd};
 
@@ -81,7 +82,7 @@ pub struct Connection {
     buffers: Buffers,
     arrived: VecDeque<Vec<u8>>,
     ending: Option<InputEnd>,
-    verbose: bool,
+    describes_packets: bool,
     keep_alive: Duration,
     last_sent: Instant,
     awaits_ping: bool,
@@ -89,7 +90,7 @@ pub struct Connection {
 
 impl Connection {
     /// Connects, and waits for the broker to accept.
-    pub fn open(target: &Target, args: &SessionArgs, lists: &PropertyLists, verbose: bool) -> Result<Self> {
+    pub fn open(target: &Target, args: &SessionArgs, lists: &PropertyLists) -> Result<Self> {
         let poll = Poll::new()?;
         let mut connection = Self {
             version: target.version,
@@ -100,7 +101,7 @@ impl Connection {
             buffers: Buffers::default(),
             arrived: VecDeque::new(),
             ending: None,
-            verbose: verbose || args.debug,
+            describes_packets: args.debug,
             keep_alive: Duration::ZERO,
             last_sent: Instant::now(),
             awaits_ping: false,
@@ -142,29 +143,26 @@ impl Connection {
         self.receive_maximum
     }
 
-    pub fn max_packet_size(&self) -> usize {
-        self.max_packet_size
-    }
-
     /// Lets another thread end a wait in [`Self::receive`].
     pub fn waker(&self) -> Result<Waker> {
         Ok(Waker::new(self.poll.registry(), mio::Token(WAKER_TOKEN))?)
     }
 
     pub fn send(&mut self, packet: &Packet) -> Result<()> {
-        let bytes = packet.to_bytes(self.version);
-        let limit = self.max_packet_size;
-        if bytes.len() > limit {
-            bail!(
-                "a {} of {} bytes is over the broker's Maximum Packet Size of {limit}",
-                packet.packet_type(),
-                bytes.len()
-            );
+        let size = match packet {
+            // It may be too large for MQTT to encode at all.
+            Packet::Publish(publish) => publish_size(publish, self.version),
+            _ => packet.to_bytes(self.version).len(),
+        };
+        let (kind, limit) = (packet.packet_type(), self.max_packet_size);
+        if size > limit {
+            let whose = if limit == MAX_PACKET_BYTES { "MQTT's" } else { "the broker's" };
+            bail!("a {kind} of {size} bytes with its header is over {whose} Maximum Packet Size of {limit}");
         }
-        if self.verbose {
+        if self.describes_packets {
             print_err(format_args!("> {}", weirmq_codec::describe(packet, Detail::All)));
         }
-        self.packets.output.extend(bytes);
+        self.packets.output.extend(packet.to_bytes(self.version));
         self.last_sent = Instant::now();
         Ok(())
     }
@@ -205,7 +203,7 @@ impl Connection {
         }
         let Some(bytes) = self.arrived.pop_front() else { return Ok(None) };
         let packet = self.decode(&bytes)?;
-        if self.verbose {
+        if self.describes_packets {
             print_err(format_args!("< {}", weirmq_codec::describe(&packet, Detail::All)));
         }
         self.awaits_ping = false;
@@ -279,4 +277,21 @@ impl Connection {
             bail!("the connection ended before everything was sent")
         }
     }
+}
+
+/// The size of the whole packet, as Maximum Packet Size counts it.
+fn publish_size(publish: &Publish, version: Version) -> usize {
+    let Publish { dup, qos, retain, topic, packet_id, properties, payload } = *publish;
+    let head = PublishHead {
+        version,
+        dup,
+        qos,
+        retain,
+        topic,
+        packet_id,
+        own_properties: Properties::NONE,
+        shared_properties_len: properties.as_bytes().len(),
+        payload_len: payload.len(),
+    };
+    head.packet_len()
 }

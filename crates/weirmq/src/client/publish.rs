@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clap::{ArgGroup, Args};
-use weirmq_codec::{Ack, MAX_PACKET_BYTES, Packet, PacketType, Property, Publish, QoS};
+use weirmq_codec::{Ack, Packet, PacketType, Property, Publish, QoS};
 
 use super::connection::{Connection, SessionArgs};
 use super::properties::{PropertyLists, PropertyTarget};
@@ -19,6 +19,8 @@ use crate::CommandLineError;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("payload").required(true))]
+// `pub` prints no topics, so -v has nothing else to mean here.
+#[command(mut_arg("debug", |flag| flag.visible_short_alias('v').visible_alias("verbose").overrides_with("debug")))]
 pub struct PubArgs {
     /// The topic to publish on
     #[arg(short, long, value_parser = parse_topic_name)]
@@ -49,9 +51,6 @@ pub struct PubArgs {
     /// Wait this long between them
     #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = parse_seconds)]
     repeat_delay: Duration,
-    /// The same as --debug
-    #[arg(short, long)]
-    verbose: bool,
     #[command(flatten)]
     properties: MessageProperties,
     #[command(flatten)]
@@ -105,7 +104,7 @@ pub fn publish(args: &PubArgs) -> Result<()> {
     let mut lists = args.session.properties(target.version)?;
     args.properties.add_to(&mut lists)?;
     let payloads = payloads(args)?;
-    let mut connection = Connection::open(&target, &args.session, &lists, args.verbose)?;
+    let mut connection = Connection::open(&target, &args.session, &lists)?;
     let source = spawn_reader(payloads, connection.waker()?);
     let template = Publish {
         qos: args.qos,
@@ -120,15 +119,6 @@ pub fn publish(args: &PubArgs) -> Result<()> {
             match source.payloads.try_recv() {
                 Ok(payload) => {
                     let payload = payload.context("cannot read standard input")?;
-                    let size = topic.len() + template.properties.as_bytes().len() + payload.len();
-                    let limit = connection.max_packet_size();
-                    // `send` checks the exact size, but has to encode first, and that must stay within
-                    // what MQTT allows.
-                    if size > limit.min(MAX_PACKET_BYTES - 16) {
-                        bail!(
-                            "a message of {size} bytes is over the broker's Maximum Packet Size of {limit}"
-                        );
-                    }
                     let packet_id = if args.qos.is_acknowledged() { in_flight.begin() } else { 0 };
                     connection.send(&Packet::Publish(Publish {
                         packet_id,

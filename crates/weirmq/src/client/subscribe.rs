@@ -46,7 +46,7 @@ pub struct SubArgs {
     /// Exit once subscribed, which with -c leaves a session that collects messages
     #[arg(short = 'E', long)]
     exit_after_subscribe: bool,
-    /// Print each message's topic before it, and do what --debug does
+    /// Print each message's topic before its payload
     #[arg(short, long)]
     verbose: bool,
     /// Print each message as a line of JSON, with its properties
@@ -78,7 +78,7 @@ pub fn subscribe(args: &SubArgs) -> Result<()> {
     }
     let mut lists = args.session.properties(target.version)?;
     lists.add_flag(PropertyTarget::Subscribe, Property::SubscriptionId, args.subscription_id)?;
-    let mut connection = Connection::open(&target, &args.session, &lists, args.verbose)?;
+    let mut connection = Connection::open(&target, &args.session, &lists)?;
     let request = Subscribe { packet_id: 1, properties: lists.of(PropertyTarget::Subscribe), filters };
     connection.send(&Packet::Subscribe(request.clone()))?;
 
@@ -195,7 +195,10 @@ fn print(topic: &str, publish: &Publish, args: &SubArgs) -> io::Result<()> {
     if args.verbose {
         write!(out, "{} ", escaped(topic))?;
     }
-    if out.is_terminal() {
+    if args.verbose && publish.payload.is_empty() {
+        // As mosquitto_sub prints it.
+        write!(out, "(null)")?;
+    } else if out.is_terminal() {
         let lines: Vec<_> = String::from_utf8_lossy(publish.payload).lines().map(escaped).collect();
         write!(out, "{}", lines.join("\n"))?;
     } else {
