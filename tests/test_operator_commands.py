@@ -48,7 +48,9 @@ def test_lan_prints_a_working_credential_once(serve):
 
 def test_each_command_does_what_it_says(server, tmp_path):
     def run(words, *more, **options):
-        return server.command(*words.split(), *more, "--broker", "acme", **options)
+        is_server_wide = words.startswith(("plan", "broker list")) or "--all-brokers" in more
+        broker = [] if is_server_wide else ["--broker", "acme"]
+        return server.command(*words.split(), *more, *broker, **options)
 
     def data(words, *more):
         return json.loads(run(words, *more, "--json"))
@@ -125,6 +127,40 @@ def test_failures_name_their_fix(server, tmp_path):
     server.stop()
     assert "weirmq serve" in server.command("broker", "list", status=1)
     assert "cannot reach" in server.command(*remote, status=1)
+
+
+def test_updating_rules_says_that_it_replaces_them(server):
+    server.command("credential", "create", "-u", "dev", "--rule", "allow publish old/#")
+    shown = server.command("credential", "update", "dev", "--rule", "allow subscribe new/#")
+    before, now = shown.split("Now:")
+    assert before.startswith("Replaced all the rules") and "old/#" in before
+    assert "new/#" in now and "old/#" not in now
+    assert "Replaced" not in server.command("credential", "update", "dev", "--max-in-flight", 5)
+    changed = json.loads(server.command("credential", "update", "dev", "--rule", "deny all #", "--json"))
+    assert changed["acl"] == [{"effect": "deny", "action": "all", "filter": "#"}]
+    helps = [" ".join(weirmq("credential", verb, "--help").stdout.split()) for verb in ("update", "create")]
+    assert ["replaces all the credential's rules" in text for text in helps] == [True, False]
+
+
+def test_the_wrong_word_in_a_rule_is_named(server):
+    for rule, expected in [
+        ("allow write a/#", '"write" is not a verb: after allow comes publish, subscribe or all'),
+        ("deny a/#", '"a/#" is not a verb'),
+        ("permit publish a/#", '"permit" is not an effect: a rule begins with allow or deny'),
+        ("publish a/#", '"publish" is not an effect'),
+        ("allow", "the verb is missing"),
+        ("allow publish ", "the topic filter is missing"),
+        ("", "the rule is empty"),
+    ]:
+        for command in ["create"], ["update", "dev"]:
+            assert expected in server.command("credential", *command, "--rule", rule, status=2)
+
+
+def test_why_tells_a_missing_client_from_a_missing_broker(server):
+    missing = server.command("why", "pump", status=1)
+    assert "the device's address" in missing and "client list --all" in missing
+    assert server.command("why", "pump", "--broker", "nope", status=1) == "weirmq: there is no such broker\n"
+    assert "IP address" in " ".join(weirmq("why", "--help").stdout.split())
 
 
 def test_bash_completes_subcommands():

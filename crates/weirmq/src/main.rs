@@ -4,6 +4,7 @@ mod admin;
 mod allocator;
 mod bench;
 mod client;
+mod command_line;
 mod config;
 mod credential_summary;
 mod endpoint;
@@ -16,7 +17,7 @@ mod terminal;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 #[derive(Parser)]
 #[command(name = "weirmq", version, about)]
@@ -64,7 +65,18 @@ impl std::fmt::Display for CommandLineError {
 impl std::error::Error for CommandLineError {}
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    terminal::print_err(format_args!("weirmq: {error:#}"));
+    ExitCode::from(if error.is::<CommandLineError>() { 2 } else { 1 })
+}
+
+/// Every command and flag.
+fn program() -> clap::Command {
+    command_line::with_global_flags(Cli::command())
+}
+
+fn run() -> anyhow::Result<()> {
+    match Cli::from_arg_matches(&command_line::parse(program())?)?.command {
         Command::Serve(flags) => serve::run(&flags),
         Command::Check(args) => serve::check(&args),
         Command::Repair(args) => repair::run(args),
@@ -76,10 +88,7 @@ fn main() -> ExitCode {
         Command::Openapi => openapi(),
         Command::Completions { shell } => completions(shell),
         Command::Man { folder } => manual(&folder),
-    };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    terminal::print_err(format_args!("weirmq: {error:#}"));
-    ExitCode::from(if error.is::<CommandLineError>() { 2 } else { 1 })
+    }
 }
 
 fn openapi() -> anyhow::Result<()> {
@@ -89,18 +98,18 @@ fn openapi() -> anyhow::Result<()> {
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "weirmq", &mut script);
+    clap_complete::generate(shell, &mut program(), "weirmq", &mut script);
     terminal::print_out(String::from_utf8(script)?);
     Ok(())
 }
 
 fn manual(folder: &std::path::Path) -> anyhow::Result<()> {
     std::fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
+        .and_then(|()| clap_mangen::generate_to(program(), folder))
         .with_context(|| format!("cannot write to {}", folder.display()))
 }
 
 #[test]
 fn no_flags_collide() {
-    Cli::command().debug_assert();
+    program().debug_assert();
 }

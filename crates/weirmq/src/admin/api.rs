@@ -1,18 +1,20 @@
 //! Finding the server, and calling it.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
-use ureq::http::{Method, Request, Uri};
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
 use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, Body};
 use weirmq_registry::DEFAULT_BROKER;
 
+use crate::CommandLineError;
 use crate::config::{DATA_DIR, Flags, Settings, WebUrl};
 use crate::files::{self, URL_FILE};
 
@@ -49,13 +51,62 @@ pub struct ServerArgs {
     config: Option<PathBuf>,
 }
 
+impl ServerArgs {
+    pub fn is_json(&self) -> bool {
+        self.json
+    }
+}
+
 pub struct Api {
     pub json: bool,
     /// As given by `--broker`.
     pub named_broker: Option<String>,
     url: String,
-    token: String,
+    /// The token, or why there is none.
+    token: Result<String, String>,
     agent: Agent,
+}
+
+/// An error with which the API has answered.
+#[derive(Debug)]
+pub struct Problem {
+    pub status: StatusCode,
+    detail: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.detail)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+/// The error for a data directory that has no server's URL in it.
+#[derive(Debug)]
+pub struct NotRunning {
+    data_dir: PathBuf,
+    error: std::io::Error,
+}
+
+impl fmt::Display for NotRunning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "cannot find a running server with the data directory {} ({}). Start `weirmq serve` or wait until it \
+             has started, or give its --data-dir, or --server and --token",
+            self.data_dir.display(),
+            self.error
+        )
+    }
+}
+
+impl std::error::Error for NotRunning {}
+
+pub enum Readiness {
+    Ready,
+    /// With the server's reason.
+    NotReady(String),
 }
 
 /// Which items of a list to fetch.
@@ -68,6 +119,17 @@ pub struct ListArgs {
 
 impl Api {
     pub fn new(args: ServerArgs) -> Result<Self> {
+        let api = Self::locate(args, None)?;
+        api.token()?;
+        Ok(api)
+    }
+
+    /// Without a token, only [`Self::readiness`] works. Each request must end within `timeout`.
+    pub fn with_optional_token(args: ServerArgs, timeout: Duration) -> Result<Self> {
+        Self::locate(args, Some(timeout))
+    }
+
+    fn locate(args: ServerArgs, timeout: Option<Duration>) -> Result<Self> {
         // The file is only needed to find the data directory. With --data-dir, an error in it must not matter.
         let config = args.config.clone().filter(|_| args.data_dir.is_none());
         let is_service =
@@ -87,15 +149,19 @@ impl Api {
         let is_loopback =
             host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
         let token = match token {
-            Some(token) => token,
-            None if is_loopback => files::read_token(&local_settings()?.data_dir).context(
-                "give the operator's token with --token or WEIRMQ_ADMIN_TOKEN, or the server's --data-dir",
-            )?,
+            Some(token) => Ok(token),
+            None if is_loopback => files::read_token(&local_settings()?.data_dir).map_err(|error| {
+                format!(
+                    "give the operator's token with --token or WEIRMQ_ADMIN_TOKEN, or the server's --data-dir: \
+                     {error:#}"
+                )
+            }),
             // Never send this machine's token to another server.
-            None => bail!("give that server's token with --token or WEIRMQ_ADMIN_TOKEN"),
+            None => Err("give that server's token with --token or WEIRMQ_ADMIN_TOKEN".into()),
         };
         let mut config = Agent::config_builder().http_status_as_error(false).max_redirects(0);
         config = config.timeout_connect(Some(CONNECT_TIMEOUT)).timeout_recv_response(Some(RESPONSE_TIMEOUT));
+        config = config.timeout_global(timeout);
         if is_loopback {
             config = config.proxy(None);
         }
@@ -106,8 +172,16 @@ impl Api {
                 .root_certs(roots.into())
                 .unversioned_rustls_crypto_provider(weirmq_net::crypto());
             config = config.tls_config(tls.build());
+        } else if args.cafile.is_some() {
+            bail!(CommandLineError(format!(
+                "--cafile does not apply to {url}. Give a --server that starts with https://, or leave it out"
+            )));
         }
         Ok(Self { json: args.json, named_broker: args.broker, url, token, agent: config.build().into() })
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
     }
 
     pub fn broker(&self) -> &str {
@@ -154,17 +228,51 @@ impl Api {
         }
     }
 
-    /// Sends a request. Returns the body of a successful response, or else the server's error.
+    /// Asks `/readyz`, which needs no token. It is an error if no WeirMQ answers.
+    pub fn readiness(&self) -> Result<Readiness> {
+        let answer = self.agent.get(format!("{}/readyz", self.url)).call();
+        match self.successful_body(answer) {
+            Ok(mut body) => {
+                let is_weirmq = body.read_to_string().is_ok_and(|text| text == "ok\n");
+                ensure!(is_weirmq, "{} did not answer as WeirMQ's HTTP API does", self.url);
+                Ok(Readiness::Ready)
+            }
+            Err(error) => match error.downcast::<Problem>()? {
+                Problem { status: StatusCode::SERVICE_UNAVAILABLE, detail } => {
+                    Ok(Readiness::NotReady(detail))
+                }
+                other => bail!("{}/readyz answered {}: {other}", self.url, other.status),
+            },
+        }
+    }
+
+    /// The whole server's metrics, as text.
+    pub fn metrics(&self) -> Result<Body> {
+        self.send(Method::GET, "/metrics", None)
+    }
+
+    /// Sends a request. Returns the body of a successful response, or else the server's [`Problem`].
     pub fn open(&self, method: Method, path: &str, body: Option<Value>) -> Result<Body> {
-        let request = Request::builder().method(method).uri(format!("{}/api/v1{path}", self.url));
-        let request = request.header("authorization", format!("Bearer {}", self.token));
-        let sent = match body {
+        self.send(method, &format!("/api/v1{path}"), body)
+    }
+
+    fn token(&self) -> Result<&str> {
+        self.token.as_deref().map_err(|why| anyhow!("{why}"))
+    }
+
+    fn send(&self, method: Method, full_path: &str, body: Option<Value>) -> Result<Body> {
+        let request = Request::builder().method(method).uri(format!("{}{full_path}", self.url));
+        let request = request.header("authorization", format!("Bearer {}", self.token()?));
+        self.successful_body(match body {
             Some(body) => {
                 self.agent.run(request.header("content-type", "application/json").body(body.to_string())?)
             }
             None => self.agent.run(request.body(())?),
-        };
-        let response = sent.map_err(|error| {
+        })
+    }
+
+    fn successful_body(&self, answer: Result<Response<Body>, ureq::Error>) -> Result<Body> {
+        let response = answer.map_err(|error| {
             anyhow!("cannot reach {}: {error}. Check that the server runs, and --server", self.url)
         })?;
         let status = response.status();
@@ -174,7 +282,7 @@ impl Api {
         }
         let problem: Value = serde_json::from_reader(body.as_reader()).unwrap_or_default();
         match problem["detail"].as_str() {
-            Some(detail) => bail!("{detail}"),
+            Some(detail) => bail!(Problem { status, detail: detail.into() }),
             None => {
                 bail!("{} answered {status}. Check that it is the address of WeirMQ's HTTP API", self.url)
             }
@@ -196,11 +304,7 @@ fn local_url(settings: &Settings, may_guess: bool) -> Result<String> {
     match std::fs::read_to_string(settings.data_dir.join(URL_FILE)) {
         Ok(url) => Ok(url),
         Err(_) if may_guess => Ok(format!("http://{}", settings.http)),
-        Err(error) => bail!(
-            "cannot find a running server with the data directory {} ({error}). Start `weirmq serve`, or give its \
-             --data-dir, or --server and --token",
-            settings.data_dir.display()
-        ),
+        Err(error) => bail!(NotRunning { data_dir: settings.data_dir.clone(), error }),
     }
 }
 

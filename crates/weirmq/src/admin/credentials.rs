@@ -10,7 +10,7 @@ use super::api::{ListArgs, path, without_nulls};
 use super::{Api, output, parse_seconds};
 use crate::CommandLineError;
 use crate::credential_summary::CredentialSummary;
-use crate::terminal::escaped;
+use crate::terminal::{escaped, print_out};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -21,6 +21,10 @@ pub enum Command {
     /// Show a credential, with its access rules
     Show { username: String },
     /// Change a credential, also for the clients that are using it
+    #[command(mut_arg("rule", |flag| flag.help(
+        "An access rule, such as \"allow publish devices/%c/#\". What you give replaces all the credential's \
+         rules, so repeat the flag for each one that is to stay. The first match decides, and no match denies"
+    )))]
     Update {
         username: String,
         #[command(flatten)]
@@ -120,7 +124,13 @@ impl Command {
                     );
                     change[members[0]] = value;
                 }
-                let changed = api.patch(&credential_path(api, &username), change)?;
+                let path = credential_path(api, &username);
+                let is_replacing_rules = !restrictions.rule.is_empty();
+                let before = (is_replacing_rules && !api.json).then(|| api.get(&path)).transpose()?;
+                let changed = api.patch(&path, change)?;
+                if let Some(before) = before {
+                    print_replaced_rules(&before);
+                }
                 print_credential(api, &changed);
                 Ok(())
             }
@@ -194,16 +204,21 @@ fn first_topic(credential: &Value) -> String {
 }
 
 fn print_credential(api: &Api, credential: &Value) {
-    let rules = output::table(&credential["acl"], &["effect", "action", "filter"]);
+    api.report(credential, format_args!("{}\n\n{}", output::fields(credential, "-"), rules(credential)));
+}
+
+/// Shows the earlier rules, so that one that was left out by mistake can be given again.
+fn print_replaced_rules(before: &Value) {
+    print_out(format_args!("Replaced all the rules. Before:\n\n{}\n\nNow:\n", rules(before)));
+}
+
+fn rules(credential: &Value) -> String {
     let otherwise = if credential["acl"].is_null() {
         "Everything in its broker is allowed."
     } else {
         "Nothing is allowed."
     };
-    api.report(
-        credential,
-        format_args!("{}\n\n{}", output::fields(credential, "-"), rules.as_deref().unwrap_or(otherwise)),
-    );
+    output::table(&credential["acl"], &["effect", "action", "filter"]).unwrap_or(otherwise.into())
 }
 
 /// The API path of a credential. Without `--broker`, a username such as `name@acme` says which broker
@@ -219,15 +234,27 @@ fn credential_path(api: &Api, username: &str) -> String {
     ])
 }
 
-fn parse_rule(text: &str) -> Result<Value, &'static str> {
-    let words = text
-        .trim()
-        .split_once(' ')
-        .and_then(|(effect, rest)| Some((effect, rest.trim_start().split_once(' ')?)));
-    match words {
-        Some((effect @ ("allow" | "deny"), (action @ ("publish" | "subscribe" | "all"), filter))) => {
-            Ok(json!({ "effect": effect, "action": action, "filter": filter.trim_start() }))
-        }
-        _ => Err("write it in quotes, like 'allow publish devices/%c/#' or 'deny all admin/#'"),
-    }
+fn parse_rule(text: &str) -> Result<Value, String> {
+    let (effect, rest) = first_word(text.trim());
+    let (verb, filter) = first_word(rest);
+    let mistake = if effect.is_empty() {
+        "the rule is empty".into()
+    } else if !matches!(effect, "allow" | "deny") {
+        format!("{effect:?} is not an effect: a rule begins with allow or deny")
+    } else if verb.is_empty() {
+        format!("the verb is missing: after {effect} comes publish, subscribe or all")
+    } else if !matches!(verb, "publish" | "subscribe" | "all") {
+        format!("{verb:?} is not a verb: after {effect} comes publish, subscribe or all")
+    } else if filter.is_empty() {
+        "the topic filter is missing".into()
+    } else {
+        return Ok(json!({ "effect": effect, "action": verb, "filter": filter }));
+    };
+    Err(format!("{mistake}. Write a rule in quotes, like 'allow publish devices/%c/#' or 'deny all admin/#'"))
+}
+
+/// The first word, and the text from the second word on.
+fn first_word(text: &str) -> (&str, &str) {
+    let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+    (word, rest.trim_start())
 }

@@ -5,9 +5,9 @@ use std::io::{BufRead, BufReader, Write};
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use serde_json::Value;
-use ureq::http::Method;
+use ureq::http::{Method, StatusCode};
 
-use super::api::{ListArgs, with_query};
+use super::api::{ListArgs, Problem, with_query};
 use super::{Api, output};
 use crate::terminal::{escaped, print_err};
 
@@ -15,6 +15,8 @@ const WRAP_COLUMNS: usize = 100;
 
 #[derive(Args)]
 pub struct WhyArgs {
+    /// A client id. For a connection that failed before it had one, as in TLS, give its IP address, such as
+    /// 192.0.2.7
     client_id: String,
 }
 
@@ -23,11 +25,15 @@ impl WhyArgs {
         let id = &self.client_id;
         let broker = api.broker();
         let client = match api.get(&api.in_broker(&["clients", id])) {
-            Err(error) if error.to_string() == "there is no such client" => bail!(
-                "the broker {broker} has no session or history for {id:?}. Check the id and --broker with \
-                 `weirmq client list --all`. A client that fails before its CONNECT, as in TLS, shows only \
-                 in the server's log at --log-level debug"
-            ),
+            Err(error) if is_not_found(&error) => {
+                // A broker that does not exist gives the same status.
+                api.get(&api.in_broker(&[]))?;
+                bail!(
+                    "the broker {broker} has no session or history for {id:?}. A connection that fails before \
+                     it has a client id, as in TLS, is listed under its IP address: try `weirmq why ADDRESS` \
+                     with the device's address. Check the id and --broker with `weirmq client list --all`"
+                )
+            }
             outcome => outcome?,
         };
         let has_session = client["has_session"] == true;
@@ -54,6 +60,10 @@ impl WhyArgs {
         );
         Ok(())
     }
+}
+
+fn is_not_found(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Problem>().is_some_and(|problem| problem.status == StatusCode::NOT_FOUND)
 }
 
 /// Each finding's code, with its sentences below.

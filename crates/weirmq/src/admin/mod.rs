@@ -11,18 +11,22 @@ mod diagnose;
 mod messages;
 mod output;
 mod queues;
+mod status;
 
 use std::io::{IsTerminal, stdin};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 
-use self::api::{Api, ServerArgs};
+use self::api::Api;
+pub use self::api::ServerArgs;
 pub use self::backup::{RestoreArgs, restore};
 use crate::terminal::print_err;
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Show whether the server is ready, and how much it holds. Exits with 1 if it is down or not ready
+    Status(ServerArgs),
     /// Make, change and delete brokers
     Broker(WithSubcommands<brokers::BrokerCommand>),
     /// Make, limit and suspend the portal's accounts, and sign in to them
@@ -75,6 +79,7 @@ pub struct WithArgs<A: Args> {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
+        Command::Status(server) => status::run(server),
         Command::Broker(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Account(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Plan(WithSubcommands { command, server }) => command.run(&Api::new(server)?),

@@ -77,7 +77,8 @@ pub fn fields(object: &Value, absent: &str) -> String {
     }))
 }
 
-fn layout(rows: impl Iterator<Item = Vec<String>>) -> String {
+/// Rows of cells, in aligned columns.
+pub fn layout(rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).add_rows(rows);
     for column in table.column_iter_mut() {
