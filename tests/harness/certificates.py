@@ -1,5 +1,8 @@
 """Keys and certificates made by OpenSSL, in the common file formats."""
 
+import base64
+import os
+import ssl
 import subprocess
 
 KEYS = {
@@ -36,3 +39,29 @@ def make_signed_pair(folder, name, ca):
     words = f"req -x509 -subj /CN={name} {extensions} -key"
     cert.write_bytes(openssl(words, key, "-CA", ca[0], "-CAkey", ca[1]))
     return cert, key
+
+
+def issue(folder, name, issuer=None, extensions=None, *, days=90, subject=None, key=KEYS["SEC1"][0]):
+    """A certificate with exactly these extensions, or else of X.509 version 1, and its key. Without an
+    `issuer` it is self-signed. `key` is the command that makes the key."""
+    cert, key_file = folder / f"{name}.crt", folder / f"{name}.key"
+    key_file.write_bytes(openssl(key))
+    request = openssl(f"req -new -subj /CN={subject or name} -key", key_file)
+    signer = ["-CA", issuer[0], "-CAkey", issuer[1]] if issuer else ["-key", key_file]
+    command = "x509 -req"
+    if extensions:
+        (folder / "extensions").write_text(extensions.replace(" ", "\n"))
+        signer += ["-extfile", folder / "extensions"]
+    elif ssl.OPENSSL_VERSION_INFO >= (3, 2):
+        command = f"req -x509v1 -config {os.devnull} -in /dev/stdin"
+    cert.write_bytes(openssl(f"{command} -days {days}", *signer, input=request))
+    assert (b"Version: 1" in openssl("x509 -noout -text -in", cert)) == (not extensions)
+    return cert, key_file
+
+
+def der(cert):
+    return openssl("x509 -outform DER -in", cert)
+
+
+def pem(label, content):
+    return f"-----BEGIN {label}-----\n{base64.encodebytes(content).decode()}-----END {label}-----\n"

@@ -8,7 +8,7 @@ use std::time::Instant;
 use ipnet::IpNet;
 use parking_lot::RwLock;
 use weirmq_engine::{Broker, Clock, Partition, Time};
-use weirmq_net::{AddressLimiter, WorkerPool};
+use weirmq_net::{AddressLimiter, CertificateInUse, WorkerPool};
 use weirmq_registry::rows::KeyRow;
 use weirmq_registry::{Digest, Registry, Timestamp};
 
@@ -50,6 +50,7 @@ pub struct Site {
     /// The certificate of the server's own CA, if any listener uses that.
     pub ca_file: Option<PathBuf>,
     pub ca_certificate: Option<String>,
+    pub certificates: Vec<CertificateInUse>,
     pub trusted_proxies: Vec<IpNet>,
 }
 

@@ -26,8 +26,9 @@ pub use admission::{
 };
 pub use relay::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
 pub use transport::{
-    Buffers, CertificateError, ClientCas, FdPermit, InputEnd, Listener, ListenerOptions, ListenerTls,
-    Received, ServerCertificate, Stream, Transport, WebRequest, answer_upgrade, bind, crypto,
-    http_connection_limit, raise_open_file_limit, read_certificates, read_key, tidy_pem,
+    Buffers, CertificateError, CertificateInUse, CertificateRole, ClientCas, FdPermit, InputEnd, Listener,
+    ListenerOptions, ListenerTls, PemError, Received, ServerCertificate, Stream, Transport, Validity,
+    WebRequest, answer_upgrade, bind, crypto, http_connection_limit, parse_certificates,
+    raise_open_file_limit, read_certificates, read_identity, read_key,
 };
 pub use worker::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};

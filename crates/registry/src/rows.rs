@@ -85,6 +85,9 @@ pub struct CredentialRow {
     pub username: String,
     pub password: Option<HashedPassword>,
     pub certificate: Option<Digest>,
+    /// Rows that an earlier release wrote lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificate_expires_at: Option<Timestamp>,
     pub client_id: String,
     pub pinned: bool,
     pub acl: Option<Vec<RuleRow>>,

@@ -10,6 +10,7 @@ import { BrokerLayout } from "./broker/BrokerLayout";
 import { Brokers } from "./broker/Brokers";
 import { Cluster } from "./cluster/Cluster";
 import { Sandbox } from "./console/Sandbox";
+import { CertificateWarnings } from "./common/CertificateWarnings";
 import { Header } from "./common/Header";
 import { Loaded, NotFound } from "./common/Page";
 import { forgetAll } from "./tabState";
@@ -29,6 +30,7 @@ export function App() {
       </a>
       <Header signInState={read.data} />
       <main id="main">
+        {read.data?.account?.operator && <CertificateWarnings />}
         <Loaded read={read}>
           {(signInState) => (
             <Switch>

@@ -2,12 +2,10 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::server::ParsedCertificate;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
+use weirmq_net::Validity;
 use weirmq_registry::rows::{CredentialRow, RuleRow};
 use weirmq_registry::{CredentialSecret, CredentialUpdate, Digest, Timestamp};
 
@@ -41,6 +39,8 @@ struct CredentialView {
     max_in_flight: Option<u16>,
     /// The SHA-256 of its client certificate.
     certificate_sha256: Option<Digest>,
+    /// When that certificate expires. It is `null` for one that an earlier release registered.
+    certificate_expires_at: Option<Timestamp>,
     created_at: Timestamp,
     expires_at: Option<Timestamp>,
     expired: bool,
@@ -70,6 +70,7 @@ impl CredentialView {
             acl,
             max_in_flight,
             certificate_sha256: certificate,
+            certificate_expires_at: row.certificate_expires_at,
             created_at,
             expires_at,
             expired,
@@ -85,7 +86,7 @@ struct NewCredential {
     /// Outside the broker `default`, `@` and the broker's name are added.
     username: Option<String>,
     password: Option<String>,
-    /// A client certificate in PEM. With it, no password is generated.
+    /// A client certificate in PEM that has not expired. With it, no password is generated.
     certificate: Option<String>,
     client_id: Option<String>,
     /// Whether no other client id may be used. Unless stated, it is `true` if `client_id` is given or a rule uses `%c`.
@@ -170,7 +171,8 @@ async fn create_credential(
         // A certificate is public, so an account could name another's device and draw it into its own broker.
         caller.require_operator("tie a certificate to a credential")?;
     }
-    let certificate = certificate.as_deref().map(fingerprint).transpose()?;
+    let (certificate, certificate_expires_at) =
+        certificate.as_deref().map(read_certificate).transpose()?.unzip();
     let chosen_password = match password {
         Some(password) => Some(passwords::hash(Requester::Account(caller.account().into()), password).await?),
         None => None,
@@ -180,7 +182,7 @@ async fn create_credential(
             let issued = registry.create_credential(
                 &broker,
                 username.as_deref(),
-                CredentialSecret { chosen_password, certificate },
+                CredentialSecret { chosen_password, certificate, certificate_expires_at },
                 update,
             )?;
             caller.log(format_args!("created the credential {:?} in the broker {broker}", issued.username));
@@ -244,12 +246,15 @@ async fn revoke_credential(
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn fingerprint(pem: &str) -> ApiResult<Digest> {
-    let der = CertificateDer::from_pem_slice(weirmq_net::tidy_pem(pem).as_bytes()).map_err(|_| {
-        Problem::invalid("certificate", "give PEM text with a whole BEGIN CERTIFICATE block in it")
-    })?;
-    ParsedCertificate::try_from(&der).map_err(|error| {
-        Problem::invalid("certificate", format_args!("give an X.509 version 3 certificate ({error})"))
-    })?;
-    Ok(Digest::of(&der))
+/// The SHA-256 and the expiry of the first certificate in PEM text.
+fn read_certificate(pem: &str) -> ApiResult<(Digest, Timestamp)> {
+    let chain = weirmq_net::parse_certificates(pem.as_bytes())
+        .map_err(|error| Problem::invalid("certificate", format_args!("the text {error}")))?;
+    let validity =
+        Validity::of(&chain[0]).ok_or_else(|| Problem::invalid("certificate", "its dates are invalid"))?;
+    let now = Timestamp::now().0;
+    if let Some(problem) = validity.problem(now).filter(|_| validity.is_expired(now)) {
+        return Err(Problem::invalid("certificate", format_args!("it {problem}; give the device a new one")));
+    }
+    Ok((Digest::of(&chain[0]), Timestamp(validity.not_after)))
 }

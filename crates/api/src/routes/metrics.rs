@@ -1,13 +1,14 @@
-//! Metrics for Prometheus. No label holds anything of a user's making, so their number is fixed.
+//! Metrics for Prometheus. No label holds anything of a client's or an account's making, so their number is bounded.
 
 use axum::http::header;
 use axum::response::IntoResponse;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use utoipa_axum::routes;
 use weirmq_engine::{Broker, ResourceUsage, Totals};
+use weirmq_net::CertificateInUse;
 use weirmq_registry::RetiredCounts;
 
 use super::Routes;
@@ -47,6 +48,7 @@ async fn server_metrics(caller: Caller) -> ApiResult<impl IntoResponse> {
     metrics.gauge("log_live_bytes", "The part of the log that is still needed", store.live_bytes);
     metrics.gauge("disk_room_bytes", "What can still be stored before publishes are refused", store.room);
     metrics.counter("commits", "Group commits that an acknowledgement has waited for", store.commits);
+    metrics.add_certificates(&api.site.read().certificates);
     if let Some(status) = api.cluster_status() {
         metrics.add_cluster(&status);
     }
@@ -118,6 +120,23 @@ impl Metrics {
             disconnect_counts.closed.into_iter(),
         );
         metrics
+    }
+
+    fn add_certificates(&mut self, certificates: &[CertificateInUse]) {
+        let family = Family::<[(&str, String); 2], Gauge>::new_with_constructor(|| {
+            let gauge = Gauge::default();
+            gauge.set(i64::MAX);
+            gauge
+        });
+        for CertificateInUse { role, file, validity } in certificates {
+            // The encoder does not escape label values.
+            let file =
+                file.display().to_string().replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+            let earliest = family.get_or_create(&[("role", role.name().into()), ("file", file)]);
+            earliest.set(earliest.get().min(validity.not_after.unix_timestamp()));
+        }
+        let help = "When the first of the certificates in a file expires";
+        self.0.register("certificate_expiry_timestamp_seconds", help, family);
     }
 
     fn add_cluster(&mut self, status: &ClusterStatus) {

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
+use weirmq_net::CertificateInUse;
+use weirmq_registry::Timestamp;
 
 use super::Routes;
 use crate::Api;
@@ -43,11 +45,40 @@ struct ServerView {
     listeners: Vec<ListenerView>,
     /// In PEM: the certificate that clients of a listener with `own_ca` must trust.
     ca_certificate: Option<String>,
-    /// Where that is on the server. This and the next two are for the operator alone.
+    /// Where that is on the server. This and the next three are for the operator alone.
     ca_file: Option<String>,
     /// The bytes held for clients, which count against `max_memory`.
     memory: Option<u64>,
     max_memory: Option<u64>,
+    /// The certificates that the server has loaded from files.
+    certificates: Option<Vec<CertificateView>>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Certificate)]
+struct CertificateView {
+    #[schema(pattern = "^(server|client_ca|own_ca)$")]
+    role: &'static str,
+    file: String,
+    subject: String,
+    expires_at: Timestamp,
+    expired: bool,
+    /// What to do, if it has expired, soon will, or is not valid yet.
+    warning: Option<String>,
+}
+
+impl CertificateView {
+    fn new(certificate: &CertificateInUse) -> Self {
+        let now = Timestamp::now().0;
+        Self {
+            role: certificate.role.name(),
+            file: certificate.file.display().to_string(),
+            subject: certificate.validity.subject.clone(),
+            expires_at: Timestamp(certificate.validity.not_after),
+            expired: certificate.validity.is_expired(now),
+            warning: certificate.warning(now),
+        }
+    }
 }
 
 /// One address at which clients find a listener.
@@ -112,6 +143,7 @@ async fn show_server(caller: Caller) -> Json<ServerView> {
         ca_file: site.ca_file.as_ref().filter(|_| is_operator).map(|path| path.display().to_string()),
         memory: is_operator.then(|| api.partition.memory.used()),
         max_memory: Some(api.partition.memory.budget()).filter(|&bytes| is_operator && bytes != u64::MAX),
+        certificates: is_operator.then(|| site.certificates.iter().map(CertificateView::new).collect()),
     })
 }
 

@@ -1,18 +1,18 @@
 //! Sockets, and the layers that carry MQTT over them.
 
-mod certificates;
 mod fd_budget;
 mod listener;
 mod stream;
+mod tls;
 mod web_request;
 
-pub use self::certificates::{
-    CertificateError, ClientCas, ListenerTls, ServerCertificate, crypto, read_certificates, read_key,
-    tidy_pem,
-};
 pub(crate) use self::fd_budget::FdBudget;
 pub use self::fd_budget::{FdPermit, http_connection_limit, raise_open_file_limit};
 pub use self::listener::{Listener, ListenerOptions, Transport, bind};
 pub(crate) use self::stream::ProxyOutcome;
 pub use self::stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
+pub use self::tls::{
+    CertificateError, CertificateInUse, CertificateRole, ClientCas, ListenerTls, PemError, ServerCertificate,
+    Validity, crypto, parse_certificates, read_certificates, read_identity, read_key,
+};
 pub use self::web_request::WebRequest;

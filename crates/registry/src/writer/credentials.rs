@@ -31,6 +31,7 @@ pub struct IssuedCredential {
 pub struct CredentialSecret {
     pub chosen_password: Option<HashedPassword>,
     pub certificate: Option<Digest>,
+    pub certificate_expires_at: Option<Timestamp>,
 }
 
 /// What can be changed of a credential. `None` leaves a field as it is.
@@ -56,7 +57,7 @@ impl RegistryWriter<'_> {
         let username = username.map_or_else(|| format!("user-{}", random_text(10)), String::from);
         let username = qualify(&username, broker);
         check_username(&username, broker)?;
-        let CredentialSecret { chosen_password, certificate } = secret;
+        let CredentialSecret { chosen_password, certificate, certificate_expires_at } = secret;
         let password = (chosen_password.is_none() && certificate.is_none()).then(random_secret);
         let generated = password.as_ref().map(|text| HashedPassword::Sha256(Digest::of(text.as_bytes())));
         let row = update.apply(CredentialRow {
@@ -66,6 +67,7 @@ impl RegistryWriter<'_> {
             username: username.clone(),
             password: chosen_password.or(generated),
             certificate,
+            certificate_expires_at,
             client_id: format!("client{}", random_text(12)),
             pinned: false,
             acl: None,

@@ -132,7 +132,11 @@ impl ClusterSettings {
         let read = |path: &PathBuf| {
             let text = std::fs::read_to_string(path)
                 .with_context(|| format!("cannot read cluster.credentials, {}", path.display()));
-            text.map(|text| weirmq_net::tidy_pem(&text))
+            // The reader of NATS takes no byte order mark, and no white space around a line.
+            let trimmed = |text: String| -> String {
+                text.trim_start_matches('\u{feff}').lines().flat_map(|line| [line.trim(), "\n"]).collect()
+            };
+            text.map(trimmed)
         };
         let access = NatsAccess {
             urls: self.urls.clone(),

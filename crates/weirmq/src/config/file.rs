@@ -20,6 +20,9 @@ use super::{
 };
 use crate::endpoint::Endpoint;
 
+const UNPAIRED_FILES: &str =
+    "`cert` and `key` must list as many files, with each key in its certificate's place";
+
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct File {
@@ -52,8 +55,8 @@ pub struct File {
 pub struct Http {
     pub listen: Option<HttpAddress>,
     pub public_url: Option<WebUrl>,
-    cert: Option<Spanned<PathBuf>>,
-    key: Option<Spanned<PathBuf>>,
+    cert: Option<Spanned<Paths>>,
+    key: Option<Spanned<Paths>>,
     #[serde(default)]
     pub trusted_proxies: Vec<AddressRange>,
     anonymous: Option<BrokerName>,
@@ -90,8 +93,8 @@ struct DefaultBroker {
 struct Listener {
     url: Spanned<Endpoint>,
     public_url: Option<Endpoint>,
-    cert: Option<PathBuf>,
-    key: Option<PathBuf>,
+    cert: Option<Paths>,
+    key: Option<Paths>,
     client_ca: Option<PathBuf>,
     anonymous: Option<BrokerName>,
     #[serde(default)]
@@ -125,14 +128,13 @@ impl File {
             let source = text.lines().nth(line - 1).unwrap_or_default().trim_start_matches('\u{feff}').trim();
             anyhow!("{}:{line}: {message} (line {line} is `{source}`)", path.display())
         })?;
-        let listeners = file
-            .listeners
-            .iter_mut()
-            .flat_map(|listener| [&mut listener.cert, &mut listener.key, &mut listener.client_ca]);
-        let http = [&mut file.http.cert, &mut file.http.key].into_iter().flatten().map(Spanned::get_mut);
-        for relative in
-            listeners.chain([&mut file.data_dir]).flatten().chain(http).chain(file.cluster.paths())
-        {
+        let listeners = file.listeners.iter_mut().flat_map(|listener| {
+            let identity = [&mut listener.cert, &mut listener.key].into_iter().flatten();
+            identity.flat_map(|paths| &mut paths.0).chain(&mut listener.client_ca)
+        });
+        let http = [&mut file.http.cert, &mut file.http.key].into_iter().flatten();
+        let http = http.flat_map(|paths| &mut paths.get_mut().0);
+        for relative in listeners.chain(&mut file.data_dir).chain(http).chain(file.cluster.paths()) {
             *relative = path.with_file_name("").join(&*relative);
         }
         Ok(file)
@@ -153,6 +155,11 @@ impl File {
         }
         if let (Some(one), None) | (None, Some(one)) = (&file.http.cert, &file.http.key) {
             return Err(FileError::new(one.span(), "[http] needs both `cert` and `key`, or neither"));
+        }
+        if let (Some(cert), Some(key)) = (&file.http.cert, &file.http.key)
+            && cert.get_ref().0.len() != key.get_ref().0.len()
+        {
+            return Err(FileError::new(key.span(), UNPAIRED_FILES));
         }
         file.cluster.check()?;
         let plans = plans::read(&file.plans)?;
@@ -200,8 +207,8 @@ impl File {
 
     pub fn http_files(&self) -> Option<IdentityFiles> {
         Some(IdentityFiles {
-            cert: self.http.cert.clone()?.into_inner(),
-            key: self.http.key.clone()?.into_inner(),
+            certs: self.http.cert.clone()?.into_inner().0,
+            keys: self.http.key.clone()?.into_inner().0,
         })
     }
 
@@ -225,7 +232,7 @@ impl File {
                 .cert
                 .clone()
                 .zip(listener.key.clone())
-                .map(|(cert, key)| IdentityFiles { cert, key }),
+                .map(|(cert, key)| IdentityFiles { certs: cert.0, keys: key.0 }),
             client_ca: listener.client_ca.clone(),
             anonymous: listener.anonymous.as_ref().map(|name| name.0.clone()),
             allowed_origins: listener.allowed_origins.0.clone(),
@@ -246,6 +253,9 @@ impl Listener {
         if self.cert.is_some() != self.key.is_some() {
             return wrong("this listener needs both `cert` and `key`, or neither");
         }
+        if self.cert.as_ref().zip(self.key.as_ref()).is_some_and(|(cert, key)| cert.0.len() != key.0.len()) {
+            return wrong(UNPAIRED_FILES);
+        }
         if self.cert.is_some() && !url.transport.is_secure() {
             return wrong(
                 "this listener has a certificate but no TLS; use mqtts:// or wss://, or remove `cert` and `key`",
@@ -263,6 +273,22 @@ impl Listener {
             return wrong("an earlier listener has the same address; give each its own port");
         }
         Ok(())
+    }
+}
+
+/// One path, or a list of at least one.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct Paths(Vec<PathBuf>);
+
+impl TryFrom<toml::Value> for Paths {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+        let paths: Option<Vec<_>> = items.iter().map(|item| item.as_str().map(PathBuf::from)).collect();
+        let paths = paths.filter(|paths| !paths.is_empty());
+        paths.map(Self).ok_or("give a path in quotes, or a list such as [\"ecdsa.pem\", \"rsa.pem\"]")
     }
 }
 

@@ -132,11 +132,18 @@ impl ListenerSettings {
     }
 }
 
-/// A certificate and its private key.
+/// One or more certificates, each with its private key.
 #[derive(Clone, Debug, PartialEq)]
 pub struct IdentityFiles {
-    pub cert: PathBuf,
-    pub key: PathBuf,
+    certs: Vec<PathBuf>,
+    keys: Vec<PathBuf>,
+}
+
+impl IdentityFiles {
+    /// Each certificate's file, and its key's.
+    pub fn pairs(&self) -> impl Iterator<Item = (&PathBuf, &PathBuf)> {
+        self.certs.iter().zip(&self.keys)
+    }
 }
 
 impl Settings {

@@ -1,30 +1,41 @@
 //! Each TLS listener's certificate, kept current while the server runs.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use rustls::ServerConfig;
-use weirmq_net::{ClientCas, ServerCertificate};
+use rustls::pki_types::CertificateDer;
+use time::OffsetDateTime;
+use weirmq_net::{CertificateInUse, CertificateRole, ClientCas, ListenerTls, ServerCertificate, Validity};
 
-use super::ca::LocalCa;
+use super::ca::{self, LocalCa, ServerKeys};
 use crate::config::{IdentityFiles, ListenerSettings, Settings};
 use crate::machine::reachable_at;
 
-/// How often the server's own certificates are issued anew. It goes by the wall clock, as they do.
-const REISSUE_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
+/// How often the server's own certificates are issued anew, and a warning about an expiry is logged again. It goes
+/// by the wall clock, as certificates do.
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub struct Certificates {
-    ca: Option<LocalCa>,
+    ca: Option<(LocalCa, ServerKeys)>,
     /// By listener, and then for HTTP.
     served: Vec<Option<ServedCertificate>>,
+    /// The warnings that were last logged, and when.
+    logged: Option<(Vec<String>, SystemTime)>,
 }
 
 struct ServedCertificate {
     certificate: Arc<ServerCertificate>,
     source: Source,
-    clients: Option<ClientCas>,
+    clients: Option<Clients>,
+}
+
+struct Clients {
+    cas: Arc<ClientCas>,
+    in_use: Vec<CertificateInUse>,
 }
 
 enum Source {
@@ -33,6 +44,7 @@ enum Source {
         files: IdentityFiles,
         tried: Option<Contents>,
         seen: Option<Contents>,
+        in_use: Vec<CertificateInUse>,
     },
     Issued {
         listener: ListenerSettings,
@@ -40,52 +52,99 @@ enum Source {
     },
 }
 
-/// The certificate and the key, as they stand on disk.
-type Contents = [Vec<u8>; 2];
+/// The certificates and keys, as they stand on disk.
+type Contents = Vec<Vec<u8>>;
 
 impl Certificates {
     pub fn load(settings: &Settings) -> Result<Self> {
-        let ca = settings
-            .listeners
-            .iter()
-            .any(uses_local_ca)
-            .then(|| LocalCa::open(&settings.data_dir))
-            .transpose()?;
+        let open_ca =
+            || anyhow::Ok((LocalCa::open(&settings.data_dir)?, ServerKeys::open(&settings.data_dir)?));
+        let ca = settings.listeners.iter().any(uses_local_ca).then(open_ca).transpose()?;
         let served = settings.listeners.iter().map(|listener| {
             let served = match (&listener.files, &ca) {
                 (Some(files), _) => ServedCertificate::from_files(files)?,
-                (None, Some(ca)) if uses_local_ca(listener) => ServedCertificate {
-                    certificate: Arc::new(ca.issue(&names(listener)?)?),
+                (None, Some((ca, keys))) if uses_local_ca(listener) => ServedCertificate {
+                    certificate: Arc::new(ca.issue(&names(listener)?, keys)?),
                     source: Source::Issued { listener: listener.clone(), at: SystemTime::now() },
                     clients: None,
                 },
                 _ => return Ok(None),
             };
             Ok(Some(ServedCertificate {
-                clients: listener.client_ca.as_deref().map(ClientCas::load).transpose()?,
+                clients: listener.client_ca.as_deref().map(Clients::load).transpose()?,
                 ..served
             }))
         });
         let http = settings.http_files.as_ref().map(ServedCertificate::from_files).transpose();
-        Ok(Self { served: served.chain([http]).collect::<Result<_>>()?, ca })
+        Ok(Self { served: served.chain([http]).collect::<Result<_>>()?, ca, logged: None })
     }
 
-    pub fn for_listener(&self, listener: usize) -> Option<Arc<ServerConfig>> {
-        self.served[listener].as_ref().map(|served| served.certificate.server_config(served.clients.clone()))
+    /// Reads the files that [`Self::load`] would, and writes none. Gives the warnings about their dates.
+    pub fn check(settings: &Settings) -> Result<Vec<String>> {
+        let mut in_use = Vec::new();
+        let listeners = &settings.listeners;
+        for files in listeners.iter().map(|listener| &listener.files).chain([&settings.http_files]).flatten()
+        {
+            in_use.extend(load_files(files)?.1);
+        }
+        for file in listeners.iter().flat_map(|listener| &listener.client_ca) {
+            in_use.extend(Clients::load(file)?.in_use);
+        }
+        let [ca_file, _] = ca::files(&settings.data_dir);
+        // It may not have been made yet, or be in a folder that only the server's user can read.
+        if listeners.iter().any(uses_local_ca)
+            && let Ok(own) = weirmq_net::read_certificates(&ca_file)
+        {
+            in_use.extend(describe(CertificateRole::OwnCa, &ca_file, &own));
+        }
+        Ok(warnings(&distinct(in_use.iter())))
+    }
+
+    pub fn for_listener(&self, listener: usize) -> Option<ListenerTls> {
+        let served = self.served[listener].as_ref()?;
+        let cas = served.clients.as_ref().map(|clients| Arc::clone(&clients.cas));
+        Some(ListenerTls::new(Arc::clone(&served.certificate), cas))
     }
 
     pub fn for_http(&self) -> Option<Arc<ServerConfig>> {
-        self.for_listener(self.served.len() - 1)
+        Some(ListenerTls::https_config(Arc::clone(&self.served.last()?.as_ref()?.certificate)))
     }
 
     /// The file that clients must trust, if any listener uses the server's own CA.
     pub fn ca_file(&self) -> Option<&Path> {
-        self.ca.as_ref().map(|ca| ca.file.as_path())
+        self.ca.as_ref().map(|(ca, _)| ca.file.as_path())
+    }
+
+    /// Every certificate that was loaded from a file. Those that the server issues itself never come near their end.
+    pub fn in_use(&self) -> Vec<CertificateInUse> {
+        let own = self.ca.as_ref().map(|(ca, _)| CertificateInUse {
+            role: CertificateRole::OwnCa,
+            file: ca.file.clone(),
+            validity: ca.validity.clone(),
+        });
+        let served = self.served.iter().flatten().flat_map(|served| {
+            let chains = match &served.source {
+                Source::Files { in_use, .. } => &in_use[..],
+                Source::Issued { .. } => &[],
+            };
+            chains.iter().chain(served.clients.iter().flat_map(|clients| &clients.in_use))
+        });
+        distinct(served.chain(&own))
+    }
+
+    /// Logs what has expired or soon will: after each load, when that changes, and daily.
+    pub fn log_expiries(&mut self, in_use: &[CertificateInUse]) {
+        let warnings = warnings(in_use);
+        if !self.logged.as_ref().is_some_and(|(logged, at)| *logged == warnings && is_within_a_day(*at)) {
+            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+            self.logged = Some((warnings, SystemTime::now()));
+        }
     }
 
     /// Serves what was loaded for the same listeners from new settings.
     pub fn replace(&mut self, new: Self) {
         self.ca = new.ca;
+        self.logged = None;
         for (served, new) in self.served.iter_mut().flatten().zip(new.served.into_iter().flatten()) {
             served.certificate.replace(Arc::into_inner(new.certificate).expect("it has not been handed out"));
             served.source = new.source;
@@ -93,34 +152,47 @@ impl Certificates {
         }
     }
 
-    /// Takes up certificates that have changed or are due. A failure leaves the old one serving.
-    pub fn renew(&mut self) {
+    /// Takes up certificates that have changed or are due, and says whether there were any. A failure leaves the
+    /// old one serving.
+    pub fn renew(&mut self) -> bool {
+        let mut has_changed = false;
         for served in self.served.iter_mut().flatten() {
             match served.source.renewal(self.ca.as_ref()) {
-                Ok(Some(certificate)) => served.certificate.replace(certificate),
+                Ok(Some(certificate)) => {
+                    served.certificate.replace(certificate);
+                    has_changed = true;
+                }
                 Ok(None) => {}
                 Err(error) => tracing::warn!("still serving the old certificate: {error:#}"),
             }
         }
+        has_changed
     }
 }
 
 impl ServedCertificate {
     fn from_files(files: &IdentityFiles) -> Result<Self> {
         let tried = read(files);
-        let certificate = Arc::new(ServerCertificate::load(&files.cert, &files.key)?);
+        let (certificate, in_use) = load_files(files)?;
         Ok(Self {
-            certificate,
-            source: Source::Files { files: files.clone(), seen: tried.clone(), tried },
+            certificate: Arc::new(certificate),
+            source: Source::Files { files: files.clone(), seen: tried.clone(), tried, in_use },
             clients: None,
         })
     }
 }
 
+impl Clients {
+    fn load(file: &Path) -> Result<Self> {
+        let cas = Arc::new(ClientCas::load(file)?);
+        Ok(Self { in_use: describe(CertificateRole::ClientCa, file, cas.certificates()), cas })
+    }
+}
+
 impl Source {
-    fn renewal(&mut self, ca: Option<&LocalCa>) -> Result<Option<ServerCertificate>> {
+    fn renewal(&mut self, ca: Option<&(LocalCa, ServerKeys)>) -> Result<Option<ServerCertificate>> {
         match self {
-            Self::Files { files, tried, seen } => {
+            Self::Files { files, tried, seen, in_use } => {
                 // A chain cut short between two certificates would load, so wait for it to hold still.
                 let contents = read(files);
                 let is_still = contents == *seen;
@@ -129,17 +201,52 @@ impl Source {
                     return Ok(None);
                 }
                 tried.clone_from(seen);
-                let certificate = ServerCertificate::load(&files.cert, &files.key)?;
-                tracing::info!("serving the renewed certificate in {}", files.cert.display());
+                let (certificate, loaded) = load_files(files)?;
+                *in_use = loaded;
+                for (cert, _) in files.pairs() {
+                    tracing::info!("serving the renewed certificate in {}", cert.display());
+                }
                 Ok(Some(certificate))
             }
-            Self::Issued { at, .. } if at.elapsed().is_ok_and(|age| age < REISSUE_INTERVAL) => Ok(None),
+            Self::Issued { at, .. } if is_within_a_day(*at) => Ok(None),
             Self::Issued { listener, at } => {
                 *at = SystemTime::now();
-                ca.map(|ca| ca.issue(&names(listener)?)).transpose()
+                ca.map(|(ca, keys)| ca.issue(&names(listener)?, keys)).transpose()
             }
         }
     }
+}
+
+fn load_files(files: &IdentityFiles) -> Result<(ServerCertificate, Vec<CertificateInUse>)> {
+    let mut identities = Vec::new();
+    let mut in_use = Vec::new();
+    for (cert, key) in files.pairs() {
+        let identity = weirmq_net::read_identity(cert, key)?;
+        in_use.extend(describe(CertificateRole::Server, cert, &identity.cert));
+        identities.push(identity);
+    }
+    Ok((ServerCertificate::new(identities), in_use))
+}
+
+fn describe(role: CertificateRole, file: &Path, certificates: &[CertificateDer]) -> Vec<CertificateInUse> {
+    let validities = certificates.iter().filter_map(|der| Validity::of(der));
+    validities.map(|validity| CertificateInUse { role, file: file.into(), validity }).collect()
+}
+
+/// Several listeners may name the same file.
+fn distinct<'a>(in_use: impl Iterator<Item = &'a CertificateInUse>) -> Vec<CertificateInUse> {
+    let mut seen = HashSet::new();
+    in_use.filter(|certificate| seen.insert(*certificate)).cloned().collect()
+}
+
+fn warnings(in_use: &[CertificateInUse]) -> Vec<String> {
+    let now = OffsetDateTime::now_utc();
+    in_use.iter().filter_map(|certificate| certificate.warning(now)).collect()
+}
+
+/// It is `false` too if the clock has been set back.
+fn is_within_a_day(since: SystemTime) -> bool {
+    since.elapsed().is_ok_and(|age| age < DAY)
 }
 
 /// Whether its certificate is from the server's own CA.
@@ -148,7 +255,7 @@ pub fn uses_local_ca(listener: &ListenerSettings) -> bool {
 }
 
 fn read(files: &IdentityFiles) -> Option<Contents> {
-    Some([std::fs::read(&files.cert).ok()?, std::fs::read(&files.key).ok()?])
+    files.pairs().flat_map(|(cert, key)| [cert, key]).map(|file| std::fs::read(file).ok()).collect()
 }
 
 /// All the names by which clients may reach a listener, the public one first.

@@ -22,7 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use weirmq_api::{Api, OperatorToken, backup};
 use weirmq_cluster::Peers;
-use weirmq_net::{AddressLimiter, ClientCas, Listener, Server, ServerBuilder, ServerCertificate};
+use weirmq_net::{AddressLimiter, Listener, Server, ServerBuilder};
 use weirmq_registry::Authenticator;
 use weirmq_store::{DataDir, Reserve};
 
@@ -53,12 +53,9 @@ pub fn check(args: &CheckArgs) -> Result<()> {
     let settings = Settings::load(&Flags::locating(Some(args.config.clone()), None))?;
     for listener in &settings.listeners {
         listener.url.resolve()?;
-        listener.client_ca.as_deref().map(ClientCas::load).transpose()?;
     }
-    for files in
-        settings.listeners.iter().map(|listener| &listener.files).chain([&settings.http_files]).flatten()
-    {
-        ServerCertificate::load(&files.cert, &files.key)?;
+    for warning in Certificates::check(&settings)? {
+        print_out(format_args!("Warning: {warning}."));
     }
     if let Some(cluster) = &settings.cluster {
         cluster.access()?;
@@ -110,7 +107,7 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
             _ = interrupt.recv() => break Ok(()),
             outcome = storage.failure() => break outcome,
             Some(ended) = http.join_next() => break ended?.context("the HTTP interface has stopped"),
-            _ = watch.tick() => running.certificates.renew(),
+            _ = watch.tick() => running.watch_certificates(),
             _ = hangup.recv() => match running.reload(flags) {
                 Ok(()) => tracing::info!("reloaded the configuration"),
                 Err(error) => tracing::error!("nothing was reloaded: {error:#}"),
@@ -187,9 +184,10 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
         ports.push((socket.local_addr()?, Arc::clone(&options)));
         listeners.push(Listener { socket, websocket: listener.url.transport.is_websocket(), options });
     }
-    let running =
+    let mut running =
         Running { settings, certificates, api: Arc::clone(&api), http: sockets.http.local_addr()?, ports };
     running.apply();
+    running.watch_certificates();
     let router = peers.clone().map(|peers| Arc::new(peers) as _);
     let server = workers
         .start(listeners, Arc::new(authenticator), router, Arc::clone(&api.limiter), clock, shards)

@@ -47,7 +47,16 @@ impl Running {
         self.certificates.replace(certificates);
         self.settings = settings;
         self.apply();
+        self.watch_certificates();
         Ok(())
+    }
+
+    /// Takes up renewed certificates, and warns of those that have expired or soon will.
+    pub fn watch_certificates(&mut self) {
+        if self.certificates.renew() {
+            self.api.site.write().certificates = self.certificates.in_use();
+        }
+        self.certificates.log_expiries(&self.api.site.read().certificates);
     }
 
     /// Hands the settings to the parts that go by them.
@@ -58,7 +67,7 @@ impl Running {
         api.limiter.set_limits(settings.address_limits);
         let mut listeners = Vec::new();
         for (index, (listener, (bound, options))) in settings.listeners.iter().zip(ports).enumerate() {
-            let tls = certificates.for_listener(index).map(weirmq_net::ListenerTls);
+            let tls = certificates.for_listener(index);
             let own_ca = tls.is_some() && listener.files.is_none();
             *options.write() = ListenerOptions { tls, trusted_proxies: listener.trusted_proxies.clone() };
             listeners.extend(public_urls(listener, *bound).into_iter().map(|url| ListenerView {
@@ -75,6 +84,7 @@ impl Running {
             websocket_listener: ports.len(),
             ca_certificate: ca_file.as_ref().and_then(|path| std::fs::read_to_string(path).ok()),
             ca_file,
+            certificates: certificates.in_use(),
             trusted_proxies: settings.http_trusted_proxies.clone(),
         };
         *api.site.write() = site;

@@ -18,9 +18,13 @@ interface Props {
   onRevoked: (username: string) => void;
 }
 
-function expiry({ expired, expires_at }: Credential) {
+/** The end of the credential or of its certificate, whichever comes first. */
+function expiry({ expired, expires_at, certificate_expires_at }: Credential) {
   if (expired) return <Badge tone="bad">Expired</Badge>;
-  return expires_at ? date(expires_at) : "Never";
+  const certificateEnd = certificate_expires_at ? Date.parse(certificate_expires_at) : Infinity;
+  if (certificateEnd < Date.now()) return <Badge tone="bad">Certificate expired</Badge>;
+  if (expires_at && Date.parse(expires_at) <= certificateEnd) return date(expires_at);
+  return certificate_expires_at ? `${date(certificate_expires_at)} (certificate)` : "Never";
 }
 
 export function Credentials({ broker, onCreated, onRevoked }: Props) {

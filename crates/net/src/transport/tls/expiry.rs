@@ -1,0 +1,92 @@
+//! When certificates expire, and what the operator is told about it.
+
+use std::path::PathBuf;
+
+use time::{Duration, OffsetDateTime};
+
+use super::x509;
+
+/// A certificate is expiring for this long before its end, or for the last third of a shorter life.
+const WARNING_PERIOD: Duration = Duration::days(30);
+
+/// Whom a certificate is for, and from when until when.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Validity {
+    pub subject: String,
+    pub not_before: OffsetDateTime,
+    pub not_after: OffsetDateTime,
+}
+
+impl Validity {
+    /// `None` if this is not an X.509 certificate in DER.
+    pub fn of(der: &[u8]) -> Option<Self> {
+        let certificate = x509::parse(der).ok()?;
+        let validity = certificate.validity();
+        Some(Self {
+            subject: certificate.subject().to_string(),
+            not_before: OffsetDateTime::from_unix_timestamp(validity.not_before.timestamp()).ok()?,
+            not_after: OffsetDateTime::from_unix_timestamp(validity.not_after.timestamp()).ok()?,
+        })
+    }
+
+    pub fn is_expired(&self, now: OffsetDateTime) -> bool {
+        now > self.not_after
+    }
+
+    /// It says "expired on ...", or the like. `None` if the certificate is valid, and not near its end.
+    pub fn problem(&self, now: OffsetDateTime) -> Option<String> {
+        let (what, at) = if self.is_expired(now) {
+            ("expired on", self.not_after)
+        } else if now < self.not_before {
+            ("is not valid until", self.not_before)
+        } else if self.not_after - now < WARNING_PERIOD.min((self.not_after - self.not_before) / 3) {
+            ("expires on", self.not_after)
+        } else {
+            return None;
+        };
+        Some(format!("{what} {} at {:02}:{:02} UTC", at.date(), at.hour(), at.minute()))
+    }
+}
+
+/// A certificate that the server has loaded from a file.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CertificateInUse {
+    pub role: CertificateRole,
+    pub file: PathBuf,
+    pub validity: Validity,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CertificateRole {
+    /// Part of a chain that a listener presents.
+    Server,
+    ClientCa,
+    OwnCa,
+}
+
+impl CertificateRole {
+    /// As the API and the metrics write it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Server => "server",
+            Self::ClientCa => "client_ca",
+            Self::OwnCa => "own_ca",
+        }
+    }
+}
+
+impl CertificateInUse {
+    /// What is wrong with its dates, and the fix.
+    pub fn warning(&self, now: OffsetDateTime) -> Option<String> {
+        let problem = self.validity.problem(now)?;
+        let (what, fix) = match self.role {
+            CertificateRole::Server => {
+                ("server certificate", "Renew it: clients refuse one that is out of date")
+            }
+            CertificateRole::ClientCa => ("client CA", "Renew it, and reload the server"),
+            CertificateRole::OwnCa => ("server's own CA", "Renew it, or delete its folder to get a new one"),
+        };
+        let fix = if now < self.validity.not_before { "Check this machine's clock" } else { fix };
+        Some(format!("the {what} {:?} in {} {problem}. {fix}", self.validity.subject, self.file.display()))
+    }
+}
