@@ -52,9 +52,7 @@ def assert_all_numbers_arrive(client):
 
 
 @pytest.mark.parametrize("extra", ["", "bridge_protocol_version mqttv50", "bridge_protocol_version mqttv31"])
-def test_a_bridge_carries_both_directions_and_its_state_reaches_no_subscriber(
-    server, start_bridge, paho, extra
-):
+def test_a_bridge_carries_both_directions_and_its_state_reaches_no_subscriber(server, start_bridge, paho, extra):
     central = paho(server).subscribe("up/#", 2).subscribe("both/#").subscribe(STATE_FILTER)
     edge = paho(start_bridge(extra)).subscribe("down/#", 2).subscribe("both/#")
     edge.publish("up/door", "open", qos=2)

@@ -141,7 +141,7 @@ def test_a_version_1_certificate_logs_in_only_with_its_key(serve_config, tmp_pat
     assert Visit(port, context(version, pair=(cert, key))).code == 5
     server.command("credential", "create", "--certificate", cert)
     assert refusal(port, version, (cert, key)) is None
-    # OpenSSL compares only the public half of a key file with the certificate. The private half is at 7 to 39.
+    # OpenSSL compares only the public half of a key with the certificate. Bytes 7 to 38 are the private half.
     content = openssl("ec -outform DER -in", key)
     key.write_text(pem("EC PRIVATE KEY", content[:7] + b"\1" * 32 + content[39:]))
     assert refusal(port, version, (cert, key)) == "DECRYPT_ERROR"

@@ -1,5 +1,6 @@
-"""TLS clients with chosen settings, the C programs in `tests/devices`, and a wall clock that tests can set."""
+"""TLS clients with chosen settings, the C programs in `tests/devices`, and a clock that tests can set."""
 
+import contextlib
 import socket
 import ssl
 import subprocess
@@ -59,10 +60,9 @@ class Visit:
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with settings.wrap_socket(plain, session=session) as link:
                 self.certificate = link.getpeercert(binary_form=True)
-                try:
+                # After a refusal, the alert that says why can still be read.
+                with contextlib.suppress(OSError):
                     link.sendall(raw.connect("device", version=4))
-                except OSError:
-                    pass  # The alert that says why can still be read.
                 self.code = link.recv(4)[3]
                 self.session = link.session
                 self.is_resumed = link.session_reused

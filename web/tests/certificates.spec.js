@@ -22,9 +22,13 @@ test("the operator alone sees an expired certificate, and a credential shows whe
   await server.api("POST", "/brokers/default/credentials", { username: "pump", certificate });
 
   await signInAsOperator(page, server);
-  await expect(page.getByRole("alert")).toContainText('The server certificate "CN=old" in old.pem expired on');
+  await expect(page.getByRole("alert")).toContainText(
+    'The server certificate "CN=old" in old.pem expired on',
+  );
   await page.goto(`${server.url}/brokers/default/connect`);
-  await expect(region(page, "All credentials").getByRole("row", { name: /pump/ })).toContainText("(certificate)");
+  await expect(region(page, "All credentials").getByRole("row", { name: /pump/ })).toContainText(
+    "(certificate)",
+  );
 
   await page.context().clearCookies();
   await signUp(page, server, "ada");
