@@ -278,3 +278,37 @@ def test_a_credential_shows_its_certificates_expiry_and_takes_no_expired_one(ser
     server.stop()
     (shown,) = serve().api.get("/brokers/default/credentials")["items"]
     assert datetime.fromisoformat(shown["certificate_expires_at"]).timestamp() == end_of(cert)
+
+
+@pytest.mark.parametrize(
+    ("extensions", "options", "error"),
+    [
+        (None, {}, None),
+        (LEAF, {}, None),
+        (f"{CA} subjectAltName=DNS:localhost", {"subject": "other"}, None),
+        (None, {"subject": "other"}, "NotValidForName"),
+        (f"{CA} subjectAltName=DNS:other", {}, "not valid for name"),
+        (None, {"days": -1}, "expired"),
+        ("extendedKeyUsage=clientAuth", {}, "InvalidPurpose"),
+    ],
+)
+def test_pub_accepts_a_home_made_server_certificate_for_its_name(
+    serve_config, tmp_path, extensions, options, error
+):
+    ca = issue(tmp_path, "ca", None, CA)
+    issue(tmp_path, "server", ca, extensions, **{"subject": "localhost", **options})
+    device = issue(tmp_path, "device", ca)
+    server = serve_config(listener=f'{ANONYMOUS}{FILES}client_ca = "ca.crt"', schemes=["mqtts"])
+    url = f"mqtts://localhost:{server.ports['mqtts']}"
+    command = ["pub", "-L", url, "-t", "t", "-m", "x", "-q", "1", "--cert", device[0], "--key", device[1]]
+    result = weirmq(*command, "--cafile", ca[0])
+    assert (result.returncode == 0) == (error is None), result.stderr
+    assert (error or "") in result.stderr
+    for stranger in [issue(tmp_path, "namesake", None, CA, subject="ca"), issue(tmp_path, "other", None, CA)]:
+        assert "certificate" in weirmq(*command, "--cafile", stranger[0]).stderr
+
+
+def test_status_warns_of_an_expired_certificate(serve_config, tmp_path):
+    issue(tmp_path, "server", None, LEAF, days=-1)
+    server = serve_config(listener=FILES, schemes=["mqtts"])
+    assert re.search("Certificate .*server.crt.*expired", server.command("status"))

@@ -203,9 +203,10 @@ def test_metrics_count_by_broker_and_for_the_server_with_fixed_labels(server):
 def test_the_manual_and_the_dashboard_name_the_metrics_that_exist(server, make_cluster):
     named = set(re.findall(r"`(weirmq_\w+)", (ROOT / "docs/monitoring.md").read_text()))
     single = {name for name in named if not name.startswith("weirmq_cluster_")}
-    for one, expected in (server, single), (make_cluster().start("a").nodes["a"], named):
-        Raw(one).try_connect("x", username="x")
-        Raw(one).connect().close()
+    for one, expected in (
+        (server, single),
+        (make_cluster().start("a", schemes=["mqtt", "mqtts"]).nodes["a"], named),
+    ):
         eventually(lambda one=one, expected=expected: {key[0] for key in metrics(one)} == expected)
     panels = json.loads((ROOT / "grafana/weirmq.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]

@@ -14,7 +14,7 @@ pub use self::listener::{Listener, ListenerOptions, Transport, bind, enable_tcp_
 pub use self::stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
 pub(crate) use self::stream::{HttpProxy, ProxyOutcome};
 pub use self::tls::{
-    CertificateError, CertificateInUse, CertificateRole, ClientCas, ListenerTls, PemError, ServerCertificate,
-    Validity, crypto, parse_certificates, read_certificates, read_identity, read_key,
+    CertificateError, CertificateInUse, CertificateRole, ClientCas, ListenerTls, PemError, ServerCas,
+    ServerCertificate, Validity, crypto, parse_certificates, read_certificates, read_identity, read_key,
 };
 pub use self::web_request::WebRequest;

@@ -36,6 +36,8 @@ struct Status {
     max_memory: Option<u64>,
     log_bytes: Option<u64>,
     disk_room_bytes: Option<u64>,
+    /// One for each certificate that has expired, soon will, or is not valid yet.
+    certificate_warnings: Option<Vec<String>>,
     /// Also `null` for a single server.
     cluster: Option<ClusterSummary>,
     /// Why a server that answers has not given all of the above.
@@ -112,6 +114,9 @@ impl Status {
         self.listeners = serde_json::from_value(server["listeners"].take()).ok();
         self.memory = server["memory"].as_u64();
         self.max_memory = server["max_memory"].as_u64();
+        self.certificate_warnings = server["certificates"].as_array().map(|certificates| {
+            certificates.iter().filter_map(|one| one["warning"].as_str()).map(String::from).collect()
+        });
 
         let mut metrics = String::new();
         let body = api.metrics()?.into_reader();
@@ -144,6 +149,9 @@ impl Status {
             ("Uptime", uptime.map(|uptime| uptime.to_string())),
         ];
         rows.extend(self.listeners.iter().flatten().map(|listener| ("Listener", Some(describe(listener)))));
+        rows.extend(
+            self.certificate_warnings.iter().flatten().map(|text| ("Certificate", Some(text.clone()))),
+        );
         rows.extend([
             ("Brokers", count(self.brokers)),
             ("Connections", count(self.connections)),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args};
 use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use weirmq_codec::{Connect, Version};
 use weirmq_net::{Stream, Transport};
@@ -88,11 +89,7 @@ impl Target {
         Ok(Self {
             version: args.protocol_version,
             addresses: endpoint.resolve()?,
-            tls: endpoint
-                .transport
-                .is_secure()
-                .then(|| tls_config(args.cafile.as_deref(), args.cert.as_deref().zip(args.key.as_deref())))
-                .transpose()?,
+            tls: endpoint.transport.is_secure().then(|| mqtt_tls_config(args)).transpose()?,
             username: args.username.clone(),
             password: args.password.clone(),
             endpoint,
@@ -143,16 +140,24 @@ pub fn trusted_cas(cafile: Option<&Path>) -> Result<Vec<CertificateDer<'static>>
 }
 
 /// `identity` is a certificate and its key.
-pub fn tls_config(cafile: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<Arc<ClientConfig>> {
+pub fn tls_config(cafile: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted_cas(cafile)?);
     let builder =
         ClientConfig::builder_with_provider(weirmq_net::crypto()).with_safe_default_protocol_versions()?;
     let builder = builder.with_root_certificates(roots);
-    Ok(Arc::new(match identity {
-        Some((cert, key)) => {
-            builder.with_client_auth_cert(weirmq_net::read_certificates(cert)?, weirmq_net::read_key(key)?)?
-        }
+    Ok(match identity {
+        Some((cert, key)) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
+            weirmq_net::read_identity(cert, key)?,
+        ))),
         None => builder.with_no_client_auth(),
-    }))
+    })
+}
+
+fn mqtt_tls_config(args: &TargetArgs) -> Result<Arc<ClientConfig>> {
+    let mut config = tls_config(args.cafile.as_deref(), args.cert.as_deref().zip(args.key.as_deref()))?;
+    if let Some(cafile) = &args.cafile {
+        config.dangerous().set_certificate_verifier(Arc::new(weirmq_net::ServerCas::load(cafile)?));
+    }
+    Ok(Arc::new(config))
 }

@@ -36,7 +36,7 @@ impl UnreadyServer {
         let mut listeners = Vec::new();
         for (index, (socket, listener)) in mqtt.into_iter().zip(settings.listeners).enumerate() {
             let options = ListenerOptions {
-                tls: certificates.for_listener(index).map(weirmq_net::ListenerTls),
+                tls: certificates.for_listener(index),
                 trusted_proxies: listener.trusted_proxies,
             };
             let websocket = listener.url.transport.is_websocket();

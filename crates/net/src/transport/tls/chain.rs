@@ -1,4 +1,4 @@
-//! Path validation (RFC 5280, section 6) for the client certificates that OpenSSL accepts and `webpki` does not:
+//! Path validation (RFC 5280, section 6) for the certificates that OpenSSL accepts and `webpki` does not:
 //! those of X.509 version 1, those marked as a CA, and those that are themselves trusted.
 //!
 //! Name constraints and policies are not implemented, so a chain that depends on them is refused.
@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use rustls::CertificateError;
-use rustls::pki_types::UnixTime;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::ParsedExtension;
 use x509_parser::oid_registry::OID_X509_EXT_NAME_CONSTRAINTS;
@@ -20,18 +20,37 @@ const MAX_SIGNATURE_CHECKS: u32 = 100;
 
 type Result<T = ()> = std::result::Result<T, CertificateError>;
 
+/// The end of a connection that a certificate is presented by.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Client,
+    Server,
+}
+
+/// Whether a certificate is of a kind that `webpki` never accepts as a leaf.
+pub fn is_unknown_to_webpki(leaf: &X509Certificate, trusted: &[CertificateDer]) -> bool {
+    leaf.version() == X509Version::V1 || leaf.is_ca() || is_among(leaf, trusted)
+}
+
 pub fn verify(
     leaf: &X509Certificate,
-    intermediates: &[X509Certificate],
-    trusted: &[X509Certificate],
+    intermediates: &[CertificateDer],
+    trusted: &[CertificateDer],
+    purpose: Purpose,
     now: UnixTime,
 ) -> Result {
     check_dates(leaf, now)?;
-    check_extensions(leaf, Place::Leaf)?;
-    if trusted.iter().any(|one| one.as_raw() == leaf.as_raw()) {
+    check_extensions(leaf, Place::Leaf, purpose)?;
+    if is_among(leaf, trusted) {
         return Ok(());
     }
-    Search { intermediates, trusted, now, checks_left: MAX_SIGNATURE_CHECKS }.find_path(leaf, 0)
+    let intermediates: &Vec<_> = &intermediates.iter().flat_map(|der| x509::parse(der)).collect();
+    let trusted: &Vec<_> = &trusted.iter().flat_map(|der| x509::parse(der)).collect();
+    Search { intermediates, trusted, purpose, now, checks_left: MAX_SIGNATURE_CHECKS }.find_path(leaf, 0)
+}
+
+fn is_among(certificate: &X509Certificate, others: &[CertificateDer]) -> bool {
+    others.iter().any(|other| **other == *certificate.as_raw())
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,6 +63,7 @@ enum Place {
 struct Search<'a> {
     intermediates: &'a [X509Certificate<'a>],
     trusted: &'a [X509Certificate<'a>],
+    purpose: Purpose,
     now: UnixTime,
     checks_left: u32,
 }
@@ -80,7 +100,7 @@ impl Search<'_> {
         check_signature(certificate, issuer)?;
         check_is_ca(issuer, place, depth)?;
         check_dates(issuer, self.now)?;
-        check_extensions(issuer, place)?;
+        check_extensions(issuer, place, self.purpose)?;
         if place == Place::Trusted { Ok(()) } else { self.find_path(issuer, depth + 1) }
     }
 }
@@ -142,7 +162,7 @@ fn check_dates(certificate: &X509Certificate, time: UnixTime) -> Result {
     }
 }
 
-fn check_extensions(certificate: &X509Certificate, place: Place) -> Result {
+fn check_extensions(certificate: &X509Certificate, place: Place, purpose: Purpose) -> Result {
     // This fails if an extension appears twice.
     certificate.extensions_map().map_err(|_| CertificateError::BadEncoding)?;
     for extension in certificate.extensions() {
@@ -152,8 +172,14 @@ fn check_extensions(certificate: &X509Certificate, place: Place) -> Result {
             }
             ParsedExtension::KeyUsage(usage) if place == Place::Leaf => usage.digital_signature(),
             ParsedExtension::KeyUsage(usage) => usage.key_cert_sign(),
-            ParsedExtension::ExtendedKeyUsage(usage) => usage.client_auth,
-            ParsedExtension::NSCertType(kind) if place == Place::Leaf => kind.ssl_client(),
+            ParsedExtension::ExtendedKeyUsage(usage) => match purpose {
+                Purpose::Client => usage.client_auth,
+                Purpose::Server => usage.server_auth,
+            },
+            ParsedExtension::NSCertType(kind) if place == Place::Leaf => match purpose {
+                Purpose::Client => kind.ssl_client(),
+                Purpose::Server => kind.ssl_server(),
+            },
             ParsedExtension::BasicConstraints(_) | ParsedExtension::SubjectAlternativeName(_) => true,
             ParsedExtension::ParseError { .. } => return Err(CertificateError::BadEncoding),
             _ if extension.critical => return Err(CertificateError::UnhandledCriticalExtension),

@@ -4,16 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{verify_tls12_signature, verify_tls13_signature, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use rustls::{
-    DigitallySignedStruct, DistinguishedName, Error, PeerMisbehaved, RootCertStore, SignatureScheme,
-};
-use x509_parser::x509::X509Version;
+use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
 
-use super::{CertificateError, chain, crypto, read_certificates, x509};
+use super::chain::{self, Purpose};
+use super::{CertificateError, crypto, read_certificates, signatures, x509};
 
 /// The CAs whose signatures a listener accepts on client certificates, and the devices that it trusts directly.
 #[derive(Debug)]
@@ -69,12 +66,10 @@ impl ClientCertVerifier for ClientCas {
             };
         let parsed = x509::parse(leaf)?;
         // For any other certificate, the refusal is final.
-        if parsed.version() != X509Version::V1 && !parsed.is_ca() && !self.trusted.contains(leaf) {
+        if !chain::is_unknown_to_webpki(&parsed, &self.trusted) {
             return Err(refusal);
         }
-        let intermediates: Vec<_> = intermediates.iter().flat_map(|der| x509::parse(der)).collect();
-        let trusted: Vec<_> = self.trusted.iter().flat_map(|der| x509::parse(der)).collect();
-        chain::verify(&parsed, &intermediates, &trusted, now)?;
+        chain::verify(&parsed, intermediates, &self.trusted, Purpose::Client, now)?;
         Ok(ClientCertVerified::assertion())
     }
 
@@ -84,22 +79,7 @@ impl ClientCertVerifier for ClientCas {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let supported = crypto().signature_verification_algorithms;
-        if ParsedCertificate::try_from(leaf).is_ok() {
-            return verify_tls12_signature(message, leaf, signed, &supported);
-        }
-        // `rustls` checks a signature against a bare key only for TLS 1.3.
-        let scheme = supported.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
-        let (_, algorithms) = scheme.ok_or(PeerMisbehaved::SignedHandshakeWithUnadvertisedSigScheme)?;
-        match x509::is_signed_by(
-            x509::parse(leaf)?.public_key(),
-            algorithms.iter(),
-            message,
-            signed.signature(),
-        ) {
-            Some(true) => Ok(HandshakeSignatureValid::assertion()),
-            _ => Err(rustls::CertificateError::BadSignature.into()),
-        }
+        signatures::verify_tls12(message, leaf, signed)
     }
 
     fn verify_tls13_signature(
@@ -108,16 +88,7 @@ impl ClientCertVerifier for ClientCas {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let supported = crypto().signature_verification_algorithms;
-        if ParsedCertificate::try_from(leaf).is_ok() {
-            return verify_tls13_signature(message, leaf, signed, &supported);
-        }
-        verify_tls13_signature_with_raw_key(
-            message,
-            &x509::parse(leaf)?.public_key().raw.into(),
-            signed,
-            &supported,
-        )
+        signatures::verify_tls13(message, leaf, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

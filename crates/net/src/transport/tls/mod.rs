@@ -9,6 +9,8 @@ mod identity;
 mod listener;
 mod pem_files;
 mod resumption;
+mod server_cas;
+mod signatures;
 mod x509;
 
 use std::sync::{Arc, LazyLock};
@@ -22,6 +24,7 @@ pub(super) use self::fragments::{Hello, align_handshake_records, read_hello};
 pub use self::identity::{ServerCertificate, read_identity};
 pub use self::listener::ListenerTls;
 pub use self::pem_files::{parse_certificates, read_certificates, read_key};
+pub use self::server_cas::ServerCas;
 
 /// The one provider of cryptography for all TLS in the program.
 pub fn crypto() -> Arc<CryptoProvider> {
