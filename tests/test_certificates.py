@@ -7,6 +7,7 @@ from datetime import datetime
 
 import pytest
 from harness.certificates import KEYS, der, issue, make_pair, openssl, pem
+from harness.observe import wait_for_finding
 from harness.server import eventually, weirmq
 from harness.tls import DAY, TLS_1_2, TLS_1_3, Clock, Visit, context
 
@@ -96,6 +97,8 @@ def test_device_certificates_are_judged_as_openssl_judges_them(serve_config, tmp
         (make("ended-v3", [root], LEAF, days=-1), "CERTIFICATE_EXPIRED"),
         (ended_self_signed, "CERTIFICATE_EXPIRED"),
         (make("under-ended-root", [ended_root]), "CERTIFICATE_EXPIRED"),
+        (make("v3-under-ended-root", [ended_root], LEAF), "CERTIFICATE_EXPIRED"),
+        (make("v3", [root], LEAF), None),
         (under("under-ended", CA, days=-1), "CERTIFICATE_EXPIRED"),
         (make("under-v1", [v1, root]), "UNKNOWN_CA"),
         (make("v3-under-v1", [v1, root], LEAF), "CERTIFICATE_UNKNOWN"),
@@ -286,10 +289,10 @@ def test_a_credential_shows_its_certificates_expiry_and_takes_no_expired_one(ser
         (None, {}, None),
         (LEAF, {}, None),
         (f"{CA} subjectAltName=DNS:localhost", {"subject": "other"}, None),
-        (None, {"subject": "other"}, "NotValidForName"),
-        (f"{CA} subjectAltName=DNS:other", {}, "not valid for name"),
+        (None, {"subject": "other"}, "another host name"),
+        (f"{CA} subjectAltName=DNS:other", {}, "another host name"),
         (None, {"days": -1}, "expired"),
-        ("extendedKeyUsage=clientAuth", {}, "InvalidPurpose"),
+        ("extendedKeyUsage=clientAuth", {}, "does not allow this use"),
     ],
 )
 def test_pub_accepts_a_home_made_server_certificate_for_its_name(
@@ -312,3 +315,44 @@ def test_status_warns_of_an_expired_certificate(serve_config, tmp_path):
     issue(tmp_path, "server", None, LEAF, days=-1)
     server = serve_config(listener=FILES, schemes=["mqtts"])
     assert re.search("Certificate .*server.crt.*expired", server.command("status"))
+
+
+@pytest.mark.parametrize("extensions", [None, LEAF])
+@pytest.mark.parametrize(
+    ("ca_key", "options", "words"),
+    [
+        (RSA, {"signing": "-sha1"}, '"CN=device" is signed with SHA-1'),
+        (
+            RSA,
+            {"signing": "-sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:max"},
+            "rsa_pss_saltlen:digest",
+        ),
+        (RSA, {"key": "genrsa 1024"}, '"CN=device" has an RSA key of 1024 bits'),
+        ("genrsa 1024", {}, '"CN=ca" has an RSA key of 1024 bits'),
+    ],
+)
+def test_an_algorithm_that_is_refused_is_named(serve_config, tmp_path, extensions, ca_key, options, words):
+    cert, key = issue(tmp_path, "device", issue(tmp_path, "ca", None, CA, key=ca_key), extensions, **options)
+    server = serve_config(listener=ANONYMOUS + 'client_ca = "ca.crt"', schemes=["mqtts"])
+    command = (
+        f"openssl s_client -tls1_2 -cipher DEFAULT@SECLEVEL=0 -connect 127.0.0.1:{server.ports['mqtts']}"
+    )
+    subprocess.run([*command.split(), "-cert", cert, "-key", key], input=b"", capture_output=True)
+    wait_for_finding(server, "127.0.0.1", "handshake_failed", words)
+    if options:
+        refusal = server.command("credential", "create", "--certificate", cert, status=1)
+        assert words.removeprefix('"CN=device"') in refusal
+    else:
+        assert "1024 bits" in server.err
+
+
+def test_check_warns_of_a_server_certificate_that_is_signed_with_sha_1(tmp_path):
+    issue(tmp_path, "server", issue(tmp_path, "ca", None, CA), signing="-sha1")
+    result = check(tmp_path)
+    assert "SHA-1" in result.stdout + result.stderr
+
+
+def test_a_credential_refuses_a_chain_that_starts_with_its_ca(server, tmp_path):
+    ca = issue(tmp_path, "ca", None, CA)
+    (tmp_path / "chain.pem").write_text(ca[0].read_text() + issue(tmp_path, "device", ca)[0].read_text())
+    assert "wrong order" in server.command("credential", "create", "--certificate", "chain.pem", status=1)

@@ -66,6 +66,8 @@ def assert_reported(server, key, code, words):
         ("mqtts", raw.connect("pump"), "pump", "it does not speak TLS"),
         ("wss", UPGRADE, ADDRESS, "it does not speak TLS"),
         ("ws", raw.connect("pump"), "pump", "MQTT without WebSocket"),
+        ("http", raw.connect("pump"), "pump", "MQTT without WebSocket"),
+        ("http", client_hello(), ADDRESS, "it speaks TLS, and this listener does not"),
         ("ws", b"GET / HTTP/1.0\r\n\r\n", ADDRESS, "HTTP/1.1"),
         ("mqtts", client_hello(), ADDRESS, "during the TLS handshake"),
         ("mqtt", raw.connect("pump", username="u", password="p")[:-1], "pump", "a whole CONNECT"),
@@ -95,6 +97,32 @@ def test_a_client_that_does_not_trust_the_server(server, version):
     assert "UnknownCA" in message
 
 
+def test_mqtt_over_tls_on_a_wss_listener(server):
+    send_and_close(raw.open_socket(server, "wss"), raw.connect("pump"))
+    assert_reported(server, "pump", "handshake_failed", "MQTT without WebSocket")
+
+
+@pytest.mark.parametrize("path", ["/", "/ws"])
+def test_the_http_port_serves_a_websocket_on_any_free_path(server, path):
+    server.ports["ws"] = server.ports["http"]
+    assert Raw(server, "ws", path=path).try_connect(**server.api.credential()) == 0
+
+
+def test_the_list_has_the_username_and_address_that_were_refused_and_why_takes_that_address(server):
+    assert Raw(server, source=ADDRESS).try_connect(username="sam", password="x") == 0x86
+    wait_for_finding(server, ADDRESS, "bad_credentials")
+    client = server.api.client(ADDRESS)
+    assert all(text in server.command("client", "list", "--all") for text in ["sam", client["address"]])
+    assert "bad_credentials" in server.command("why", client["address"])
+    assert "client list --all" in server.command("why", "192.0.2.1", status=1)
+
+
+def test_a_server_name_with_a_port(server):
+    command = f"openssl s_client -servername localhost:8883 -connect 127.0.0.1:{server.ports['mqtts']}"
+    subprocess.run(command.split(), input=b"", capture_output=True)
+    assert_reported(server, "127.0.0.1", "handshake_failed", "host name alone")
+
+
 def test_a_client_with_no_cipher_in_common(server):
     command = f"openssl s_client -tls1_2 -cipher AES128-SHA -connect 127.0.0.1:{server.ports['mqtts']}"
     assert subprocess.run(command.split(), input=b"", capture_output=True).returncode != 0
@@ -106,7 +134,7 @@ def test_a_client_certificate_of_another_ca(serve_config, tmp_path):
     stranger = make_signed_pair(tmp_path, "device", make_pair(tmp_path, "other"))
     server = serve_config(listener=f'client_ca = "{ca[0]}"', schemes=["mqtts"])
     send_and_close(raw.open_socket(server, "mqtts", source=ADDRESS, pair=stranger), raw.connect("pump"))
-    assert_reported(server, ADDRESS, "handshake_failed", "its issuer is not in client_ca")
+    assert_reported(server, ADDRESS, "handshake_failed", "its issuer is not among the trusted CAs")
 
 
 def test_a_trusted_proxy_without_its_header(serve_config):
@@ -155,6 +183,7 @@ def test_a_password_in_the_place_of_the_username_is_not_kept(server):
     chosen = server.api.credential(password="planted by hand")
     attempts = {
         "swapped": {"username": chosen["password"], "password": chosen["username"]},
+        "joined": {"username": f"{chosen['username']}:{chosen['password']}"},
         "alone": {"username": generated["password"]},
     }
     for client_id, login in attempts.items():

@@ -41,9 +41,12 @@ def make_signed_pair(folder, name, ca):
     return cert, key
 
 
-def issue(folder, name, issuer=None, extensions=None, *, days=90, subject=None, key=KEYS["SEC1"][0]):
+def issue(
+    folder, name, issuer=None, extensions=None, *, days=90, subject=None, key=KEYS["SEC1"][0], signing=""
+):
     """A certificate with exactly these extensions, or else of X.509 version 1, and its key. Without an
-    `issuer` it is self-signed. `key` is the command that makes the key."""
+    `issuer` it is self-signed. `key` is the command that makes the key, and `signing` has further
+    options for OpenSSL."""
     cert, key_file = folder / f"{name}.crt", folder / f"{name}.key"
     key_file.write_bytes(openssl(key))
     request = openssl(f"req -new -subj /CN={subject or name} -key", key_file)
@@ -54,7 +57,7 @@ def issue(folder, name, issuer=None, extensions=None, *, days=90, subject=None, 
         signer += ["-extfile", folder / "extensions"]
     elif ssl.OPENSSL_VERSION_INFO >= (3, 2):
         command = f"req -x509v1 -config {os.devnull} -in /dev/stdin"
-    cert.write_bytes(openssl(f"{command} -days {days}", *signer, input=request))
+    cert.write_bytes(openssl(f"{command} -days {days} {signing}", *signer, input=request))
     assert (b"Version: 1" in openssl("x509 -noout -text -in", cert)) == (not extensions)
     return cert, key_file
 

@@ -24,7 +24,9 @@ pub enum DecodeError {
     Topic(TopicError),
     #[error("the protocol name is not MQTT")]
     ProtocolName,
-    #[error("protocol level {0} is not supported; use MQTT 3.1, 3.1.1 or 5.0")]
+    #[error(
+        "protocol level {0} is not supported; use 3 with the protocol name MQIsdp, or 4 (3.1.1) or 5 with MQTT"
+    )]
     ProtocolLevel(u8),
     #[error("a packet of {bytes} bytes is over the limit of {limit} (max_packet_size)")]
     TooLarge { bytes: u32, limit: u32 },

@@ -111,7 +111,7 @@ impl PacketType {
     }
 
     #[inline]
-    pub(crate) fn first_byte(self) -> u8 {
+    pub fn first_byte(self) -> u8 {
         let flags = if matches!(self, Self::PubRel | Self::Subscribe | Self::Unsubscribe) { 2 } else { 0 };
         (self as u8) << 4 | flags
     }

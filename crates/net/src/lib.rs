@@ -29,8 +29,8 @@ pub use relay::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
 pub use transport::{
     Buffers, CertificateError, CertificateInUse, CertificateRole, ClientCas, FdPermit, InputEnd, Listener,
     ListenerOptions, ListenerTls, PemError, Received, ServerCas, ServerCertificate, Stream, Transport,
-    Validity, WebRequest, answer_upgrade, bind, crypto, enable_tcp_keepalive, forwarded_client,
-    http_connection_limit, parse_certificates, raise_open_file_limit, read_certificates, read_identity,
-    read_key,
+    Validity, WebRequest, answer_upgrade, bind, crypto, describe_certificate_error, enable_tcp_keepalive,
+    forwarded_client, http_connection_limit, parse_certificates, raise_open_file_limit, read_certificates,
+    read_identity, read_key,
 };
 pub use worker::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};

@@ -361,7 +361,7 @@ fn subscription_refused(
 ) -> (&'static str, String) {
     let fix = match refusal.code() {
         ReasonCode::NOT_AUTHORIZED => {
-            "Allow it with `weirmq credential update`, and have it subscribe again."
+            "Allow it with `weirmq credential update`, giving all the rules that are to stay, and have it subscribe again."
         }
         ReasonCode::TOPIC_FILTER_INVALID => "Correct the filter.",
         _ => "Subscribe to less, or move the broker to a plan that allows it.",
@@ -381,7 +381,7 @@ fn publish_refused(RefusedTopic { topic, refusal }: &RefusedTopic, when: &str) -
             "Have that subscriber take its messages, purge or delete its queue, or raise the limit.",
         ),
         _ => fix_for_code(code)
-            .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`.")),
+            .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`, giving all the rules that are to stay.")),
     };
     (
         kind,

@@ -1,7 +1,7 @@
 //! Taking HTTP connections, with or without TLS, within limits.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,18 +18,20 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
-use weirmq_net::OpenSockets;
+use weirmq_net::{ConnectionSource, OpenSockets};
 
 use super::problem::Problem;
 use crate::Api;
 use crate::auth::PeerAddress;
 
-/// For the TLS handshake, and for the head of each request.
+/// For the first byte, for the TLS handshake, and for the head of each request.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client may leave an answer unread. A backup keeps the segments that it has yet to read for
 /// that long, unless the disk runs short of space.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: usize = 64 << 10;
+/// Enough of a misdirected CONNECT to name its client.
+const PEEK_BYTES: usize = 512;
 /// After a failure to accept, as when the process has no file descriptor left.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -41,8 +43,7 @@ pub async fn serve(
     tls: Option<Arc<rustls::ServerConfig>>,
     max_connections: usize,
 ) -> io::Result<()> {
-    let routes = crate::routes::router(&api);
-    serve_routes(routes, |address| api.is_trusted_proxy(address), socket, tls, max_connections).await
+    serve_routes(crate::routes::router(&api), Some(api), socket, tls, max_connections).await
 }
 
 /// The same for a node that is yet to join its cluster. It is healthy, and gives `why` for all else.
@@ -55,12 +56,13 @@ pub async fn serve_unready(
     let routes = Router::new()
         .route("/healthz", get("ok\n"))
         .fallback(async move || Problem::unavailable(&*why.borrow()));
-    serve_routes(routes, |_| true, socket, tls, max_connections).await
+    serve_routes(routes, None, socket, tls, max_connections).await
 }
 
+/// `api` is `None` on a node that is yet to join its cluster.
 async fn serve_routes(
     routes: Router,
-    is_trusted_proxy: impl Fn(IpAddr) -> bool,
+    api: Option<Arc<Api>>,
     socket: std::net::TcpListener,
     tls: Option<Arc<rustls::ServerConfig>>,
     max_connections: usize,
@@ -75,7 +77,8 @@ async fn serve_routes(
             continue;
         };
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let limit = if is_trusted_proxy(peer.ip()) { usize::MAX } else { (max_connections / 4).max(4) };
+        let is_trusted_proxy = api.as_ref().is_none_or(|api| api.is_trusted_proxy(peer.ip()));
+        let limit = if is_trusted_proxy { usize::MAX } else { (max_connections / 4).max(4) };
         let Some(ticket) = sockets.take(peer.ip(), limit as u64) else { continue };
         // These fail only on a connection that is already dead.
         let _ = stream
@@ -84,8 +87,15 @@ async fn serve_routes(
             .and(socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_TIMEOUT)));
         let routes = routes.clone();
         let tls = tls.clone().map(TlsAcceptor::from);
+        let api = api.clone();
         tokio::spawn(async move {
             let _held = (permit, ticket);
+            let mut first_bytes = [0; PEEK_BYTES];
+            let Ok(Ok(count)) = timeout(HEAD_TIMEOUT, stream.peek(&mut first_bytes)).await else { return };
+            if let Some(api) = api {
+                let source = ConnectionSource { listener: api.site.read().websocket_listener, peer };
+                api.workers.record_if_not_http(source, tls.is_some(), &first_bytes[..count]);
+            }
             match tls {
                 None => serve_connection(stream, peer, routes).await,
                 Some(tls) => match timeout(HEAD_TIMEOUT, tls.accept(stream)).await {

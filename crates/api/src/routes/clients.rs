@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::SubscriptionOptions;
-use weirmq_engine::{ClientView, CredentialId, HistoryRecord, KickOutcome, QueueName, Time};
+use weirmq_engine::{ClientView, CredentialId, HistoryEvent, HistoryRecord, KickOutcome, QueueName, Time};
 use weirmq_registry::{Error, Timestamp};
 
 use super::Routes;
@@ -40,10 +40,12 @@ struct Client {
     connected: bool,
     /// Without one, it has only a history.
     has_session: bool,
-    /// `null` if it is anonymous, has no session, or its credential has been revoked.
+    /// `null` if it is anonymous, or its credential has been revoked. Without a session it is `null` too, unless
+    /// its last connection was refused: then it is the username that it tried.
     username: Option<String>,
     anonymous: bool,
-    /// Where its session last connected from, if that was since the server started.
+    /// Where its session last connected from, if that was since the server started. Without a session, where it
+    /// was last refused from.
     address: Option<String>,
     /// This and the next three are of its present or last connection.
     protocol: Option<String>,
@@ -126,13 +128,18 @@ impl Client {
                 }
                 (None, None) => (None, None, None, None),
             };
+        let refused = match view.history.records.last().map(|record| &record.event) {
+            Some(HistoryEvent::Refused(refused)) if session.is_none() => Some(refused),
+            _ => None,
+        };
+        let peer = session.and_then(|session| session.peer).or(refused.map(|refused| refused.peer));
         Self {
             client_id: view.client_id.to_string(),
             connected: connection.is_some(),
             has_session: session.is_some(),
-            username,
+            username: username.or_else(|| Some(refused?.identity.username()?.into())),
             anonymous: session.is_some_and(|session| session.credential == CredentialId::ANONYMOUS),
-            address: session.and_then(|session| session.peer).map(|peer| peer.to_string()),
+            address: peer.map(|peer| peer.to_string()),
             protocol: version.map(|version| version.to_string()),
             keep_alive,
             receive_maximum,

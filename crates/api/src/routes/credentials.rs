@@ -256,5 +256,15 @@ fn read_certificate(pem: &str) -> ApiResult<(Digest, Timestamp)> {
     if let Some(problem) = validity.problem(now).filter(|_| validity.is_expired(now)) {
         return Err(Problem::invalid("certificate", format_args!("it {problem}; give the device a new one")));
     }
+    if let Some(problem) = &validity.unsupported {
+        return Err(Problem::invalid("certificate", format_args!("it {problem}")));
+    }
+    let mut others = chain[1..].iter().filter_map(|der| Validity::of(der));
+    if others.any(|other| other.issuer == validity.subject && other.subject != validity.subject) {
+        return Err(Problem::invalid(
+            "certificate",
+            "the chain is in the wrong order; put the device's own certificate first",
+        ));
+    }
     Ok((Digest::of(&chain[0]), Timestamp(validity.not_after)))
 }

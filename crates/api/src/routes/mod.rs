@@ -25,7 +25,8 @@ mod websocket;
 
 use std::sync::Arc;
 
-use axum::extract::DefaultBodyLimit;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::handler::Handler;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::Response;
 use axum::routing::get;
@@ -91,13 +92,22 @@ pub fn router(api: &Arc<Api>) -> Router {
         .merge(Router::from(open).route_layer(dispatch))
         .route("/api/v1/openapi.json", get(async || document))
         .route("/mqtt", get(websocket::open))
-        .fallback(portal::serve)
+        .fallback(fallback)
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route has no such method")
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::map_response(add_security_headers))
         .with_state(Arc::clone(api))
+}
+
+/// MQTT libraries differ in the path that they ask for, so a WebSocket is served on any that has no route.
+async fn fallback(State(api): State<Arc<Api>>, request: Request) -> Response {
+    if request.headers().contains_key(header::SEC_WEBSOCKET_KEY) {
+        websocket::open.call(request, api).await
+    } else {
+        portal::serve.call(request, api).await
+    }
 }
 
 /// Answers hold secrets and other people's text, so they are neither to be cached nor guessed at.

@@ -22,12 +22,16 @@ pub enum HandshakeFailure {
     // TLS. Each text is the TLS library's.
     #[error("it rejected the server's certificate with the TLS alert {0}")]
     ServerCertificateRejected(Box<str>),
-    #[error("it sent no client certificate, which this listener needs")]
+    #[error(
+        "it sent no client certificate, which this listener needs, or has none with a key that the listener supports"
+    )]
     NoClientCertificate,
     #[error("its client certificate was not accepted: {0}")]
     ClientCertificateRejected(Box<str>),
     #[error("it offers no TLS version, cipher suite or protocol that the server has: {0}")]
     TlsIncompatible(Box<str>),
+    #[error("the server name (SNI) that it sent in TLS is not a host name")]
+    InvalidServerName,
     #[error("its TLS handshake failed: {0}")]
     Tls(Box<str>),
     #[error("it closed the connection during the TLS handshake")]

@@ -33,7 +33,7 @@ fn fix_for_login(identity: &ClaimedIdentity) -> Cow<'static, str> {
         )
         .into(),
         _ => "No credential has its username, which is not shown because it looks like a password. Check that the \
-              two are not swapped."
+              two are not swapped or joined."
             .into(),
     }
 }
@@ -106,13 +106,16 @@ fn fix_for_handshake(failure: &HandshakeFailure) -> &'static str {
         | HandshakeFailure::ClosedAfterTls
         | HandshakeFailure::Tls(_) => {
             "Check that it has the CA that signed the server's certificate, that it connects by a name in that \
-             certificate, and that its clock is right."
+             certificate, and that its clock is right. `weirmq check` examines that certificate."
+        }
+        HandshakeFailure::InvalidServerName => {
+            "Give it the host name alone, without a scheme, a port or spaces."
         }
         HandshakeFailure::NoClientCertificate => {
             "Give it a certificate from the listener's client_ca, with its key."
         }
         HandshakeFailure::ClientCertificateRejected(_) => {
-            "Give it a certificate that is valid today, and is signed by the listener's client_ca."
+            "Correct that in its certificate or in the listener's client_ca. `weirmq check` examines the latter."
         }
         HandshakeFailure::TlsIncompatible(_) => {
             "It needs TLS 1.2 or 1.3, with ECDHE and AES-GCM or ChaCha20, for a key type that the listener has a \

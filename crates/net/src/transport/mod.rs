@@ -15,6 +15,7 @@ pub use self::stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
 pub(crate) use self::stream::{HttpProxy, ProxyOutcome};
 pub use self::tls::{
     CertificateError, CertificateInUse, CertificateRole, ClientCas, ListenerTls, PemError, ServerCas,
-    ServerCertificate, Validity, crypto, parse_certificates, read_certificates, read_identity, read_key,
+    ServerCertificate, Validity, crypto, describe_certificate_error, parse_certificates, read_certificates,
+    read_identity, read_key,
 };
 pub use self::web_request::WebRequest;

@@ -100,7 +100,7 @@ fn disconnect_reason(ending: &InputEnd) -> Option<DisconnectReason> {
         InputEnd::Closed | InputEnd::Socket(_) => None,
         InputEnd::Truncated => Some(DisconnectReason::NodeLost),
         InputEnd::Tls(_) => Some(DisconnectReason::Transport("the client broke the TLS protocol")),
-        InputEnd::WebSocket(_) => {
+        InputEnd::WebSocket(_) | InputEnd::MqttBeforeUpgrade(_) => {
             Some(DisconnectReason::Transport("the client broke the rules of MQTT over WebSocket"))
         }
     }

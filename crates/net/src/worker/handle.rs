@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, mpsc};
 
 use mio::{Registry, Waker};
-use weirmq_engine::{Broker, BrokerId, Partition, Shard};
+use weirmq_engine::{Broker, BrokerId, HandshakeFailure, Partition, Shard};
 
 use super::connection::{Admitted, Connection};
 use super::scheduler::ShardTask;
@@ -21,8 +21,8 @@ pub(super) struct WorkerHandle {
 pub(super) enum Command {
     /// A new connection, to take through its handshake.
     StartHandshake(Box<Connection>),
-    /// The HTTP server has rejected a WebSocket upgrade, for this reason.
-    RecordFailedUpgrade(ConnectionSource, String),
+    /// A client of the HTTP port has failed. The bytes are the start of its CONNECT, if it has sent that.
+    RecordHttpFailure(ConnectionSource, HandshakeFailure, Vec<u8>),
     /// An admitted client whose session belongs to this worker.
     Adopt(Box<Connection>, Box<Admitted>),
     /// A result that the authentication service had deferred.

@@ -71,15 +71,22 @@ impl Handshakes {
     }
 
     /// For a client of the HTTP port, which has no connection here.
-    pub fn record_failed_upgrade(
+    pub fn record_http_failure(
         &self,
         source: ConnectionSource,
-        why: String,
+        failure: HandshakeFailure,
+        connect: &[u8],
         relays: &Relays,
         cx: &Context,
     ) {
-        let refusal = HandshakeFailure::WebSocket(why.into()).into();
-        self.authenticator.record_refusal(ConnectNames::default(), source, None, refusal, relays, cx);
+        self.authenticator.record_refusal(
+            ConnectNames::peek(connect),
+            source,
+            None,
+            failure.into(),
+            relays,
+            cx,
+        );
     }
 
     pub fn handle_auth_result(

@@ -121,8 +121,8 @@ impl Worker {
         let cx = &mut self.cx;
         let now = cx.now();
         match command {
-            Command::RecordFailedUpgrade(source, why) => {
-                self.handshakes.record_failed_upgrade(source, why, &self.relays, cx)
+            Command::RecordHttpFailure(source, failure, connect) => {
+                self.handshakes.record_http_failure(source, failure, &connect, &self.relays, cx)
             }
             Command::StartHandshake(connection) => self.handshakes.start(*connection, &self.relays, cx),
             Command::Adopt(connection, admitted) => {

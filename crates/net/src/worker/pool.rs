@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use weirmq_engine::{Broker, Charge, Gauge, Partition, RefusedConnect, Shard};
+use weirmq_engine::{Broker, Charge, Gauge, HandshakeFailure, Partition, RefusedConnect, Shard};
 
-use super::connection::{Connection, Stage};
+use super::connection::{Connection, Protocol, Stage};
 use super::handle::{Command, WorkerHandle};
 use super::scheduler::ShardTask;
 use crate::admission::{ConnectionSource, RefusalLog};
@@ -66,7 +66,17 @@ impl WorkerPool {
 
     /// Logs and records that the HTTP server has rejected a client's WebSocket upgrade.
     pub fn record_failed_upgrade(&self, source: ConnectionSource, why: String) {
-        self.send(0, Command::RecordFailedUpgrade(source, why));
+        self.send(0, Command::RecordHttpFailure(source, HandshakeFailure::WebSocket(why.into()), Vec::new()));
+    }
+
+    /// Logs and records a client of the HTTP port whose first bytes show that it is meant for another port.
+    pub fn record_if_not_http(&self, source: ConnectionSource, has_tls: bool, first_bytes: &[u8]) {
+        let failure = match Protocol::of(first_bytes) {
+            Some(Protocol::Mqtt) => HandshakeFailure::NoWebSocket,
+            Some(Protocol::Tls) if !has_tls => HandshakeFailure::UnexpectedTls,
+            _ => return,
+        };
+        self.send(0, Command::RecordHttpFailure(source, failure, first_bytes.into()));
     }
 
     /// Takes a non-blocking connection on which another node relays a client.

@@ -150,9 +150,12 @@ impl AuthService for Authenticator {
             return Some((Arc::clone(credential.broker()), identity));
         }
         let by_password = names.password.and_then(|text| index.credential(str::from_utf8(text).ok()?));
+        // As in `name:password`.
+        let by_prefix = names.username.and_then(|text| index.credential(text.split_once(':')?.0));
+        let meant = by_password.or(by_prefix);
         let (broker, identity) = match names.username {
-            Some(username) if by_password.is_some() || may_hold_secret(username) => {
-                let broker = by_password.map(|credential| credential.broker());
+            Some(username) if meant.is_some() || may_hold_secret(username) => {
+                let broker = meant.map(|credential| credential.broker());
                 (broker.or_else(|| index.broker_named_in(username)), ClaimedIdentity::MisplacedPassword)
             }
             Some(username) => (index.broker_named_in(username), ClaimedIdentity::unknown_user(username)),

@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use weirmq_engine::{
-    Broker, BrokerId, ConnectRequest, CredentialId, Event, Flow, Ledger, Partition, Plan, Policy, Shard,
-    Time, Token,
+    Broker, BrokerId, ClaimedIdentity, ConnectRequest, CredentialId, Event, Flow, Ledger, Partition, Plan,
+    Policy, RefusedConnect, Shard, Time, Token,
 };
 use weirmq_store::{Error, Options, Store};
 
@@ -239,9 +239,13 @@ impl Server {
                 request.credential =
                     CredentialId(request.username.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0));
                 let peer = (IpAddr::from([10, 0, 0, socket.address]), 1000).into();
-                shards[worker]
-                    .attach(&request, peer, Token(index as u32), self.now)
-                    .map_err(|refusal| capabilities.encode_refusal(&refusal))
+                let shard = &mut shards[worker];
+                shard.attach(&request, peer, Token(index as u32), self.now).map_err(|refusal| {
+                    let connack = capabilities.encode_refusal(&refusal);
+                    let refused = RefusedConnect { peer, refusal, identity: ClaimedIdentity::Unstated };
+                    shard.record_refused_connect(&request.client_id, refused, self.now);
+                    connack
+                })
             }
         };
         match outcome {

@@ -1,6 +1,7 @@
 //! `weirmq why`, `explain`, `trace` and `ledger`.
 
 use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
@@ -22,12 +23,25 @@ pub struct WhyArgs {
 
 impl WhyArgs {
     pub fn run(self, api: &Api) -> Result<()> {
+        let get = |id: &str| api.get(&api.in_broker(&["clients", id]));
         let id = &self.client_id;
+        // The log shows an address with its port.
+        let address = id.parse().map(|address: SocketAddr| address.ip()).or_else(|_| id.parse()).ok();
+        let found = match (get(id), address) {
+            (Err(error), Some(address)) if is_not_found(&error) => get(&address.to_string()),
+            (outcome, _) => outcome,
+        };
         let broker = api.broker();
-        let client = match api.get(&api.in_broker(&["clients", id])) {
+        let client = match found {
             Err(error) if is_not_found(&error) => {
                 // A broker that does not exist gives the same status.
                 api.get(&api.in_broker(&[]))?;
+                if let Some(address) = address {
+                    bail!(
+                        "the broker {broker} has no refusal under {address}. A client that has sent its id is listed \
+                         under that: `weirmq client list --all` shows each with its address"
+                    );
+                }
                 bail!(
                     "the broker {broker} has no session or history for {id:?}. A connection that fails before \
                      it has a client id, as in TLS, is listed under its IP address: try `weirmq why ADDRESS` \

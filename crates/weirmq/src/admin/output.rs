@@ -100,7 +100,9 @@ fn cell(name: &str, value: &Value) -> String {
             format!("{:.0}%", share.as_f64().unwrap_or_default() * 100.0)
         }
         (Value::Array(findings), _) if name == "findings" => {
-            list(findings.iter().map(|finding| cell("code", &finding["code"])))
+            let mut codes: Vec<_> = findings.iter().map(|finding| cell("code", &finding["code"])).collect();
+            codes.dedup();
+            list(codes.into_iter())
         }
         (Value::Array(plans), _) if name == "plans" => list(plans.iter().map(|plan| cell("plan", plan))),
         (Value::Object(counts), _) => {
@@ -108,6 +110,7 @@ fn cell(name: &str, value: &Value) -> String {
         }
         (Value::Null, _) => "-".into(),
         (Value::Bool(is_true), _) => if *is_true { "yes" } else { "no" }.into(),
+        (Value::Array(rules), _) if rules.len() == 1 => "1 rule".into(),
         (Value::Array(rules), _) => format!("{} rules", rules.len()),
         (Value::String(text), _)
             if name == "payload"

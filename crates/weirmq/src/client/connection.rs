@@ -192,9 +192,10 @@ impl Connection {
         if self.arrived.is_empty() {
             match self.ending.take() {
                 Some(InputEnd::Closed) => bail!("the broker closed the connection"),
-                Some(InputEnd::Tls(error @ rustls::Error::InvalidCertificate(_))) => {
+                Some(InputEnd::Tls(rustls::Error::InvalidCertificate(error))) => {
+                    let why = weirmq_net::describe_certificate_error(&error);
                     bail!(
-                        "cannot trust the broker: {error}. Check the host name, and name its CA with --cafile"
+                        "cannot trust the broker's certificate: {why}. Check the host name, and name its CA with --cafile"
                     );
                 }
                 Some(ending) => bail!("the connection failed: {ending}"),

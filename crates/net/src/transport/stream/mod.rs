@@ -86,6 +86,9 @@ pub enum InputEnd {
     Tls(rustls::Error),
     #[error("WebSocket: {0}")]
     WebSocket(String),
+    /// With what has come in place of the upgrade.
+    #[error("WebSocket: the client has sent MQTT without an upgrade")]
+    MqttBeforeUpgrade(Box<[u8]>),
     /// A link between nodes has ended without `close_notify`.
     #[error("the node at the other end has gone")]
     Truncated,

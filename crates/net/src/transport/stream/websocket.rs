@@ -9,7 +9,7 @@ use tungstenite::handshake::machine::TryParse;
 use tungstenite::handshake::{client, derive_accept_key, server};
 use tungstenite::http::header::{HeaderValue, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_PROTOCOL};
 use tungstenite::protocol::Role;
-use weirmq_codec::Frame;
+use weirmq_codec::{Frame, PacketType};
 
 use super::InputEnd;
 use super::frames::Frames;
@@ -140,6 +140,9 @@ impl WebSocket {
     /// Passes `input` through the upgrade. Once that is done, returns what follows the HTTP head.
     fn upgrade(&mut self, input: &[u8]) -> Result<Option<Vec<u8>>, InputEnd> {
         let Some(upgrade) = &mut self.upgrade else { return Ok(Some(input.into())) };
+        if upgrade.head.is_empty() && input.first() == Some(&PacketType::Connect.first_byte()) {
+            return Err(InputEnd::MqttBeforeUpgrade(input.into()));
+        }
         upgrade.head.extend_from_slice(input);
         // Only a line break can complete the head. The first bytes are parsed too, to reject other protocols early.
         let is_worth_parsing = input.contains(&b'\n') || upgrade.head.len() == input.len();

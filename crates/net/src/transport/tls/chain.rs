@@ -3,8 +3,6 @@
 //!
 //! Name constraints and policies are not implemented, so a chain that depends on them is refused.
 
-use std::time::Duration;
-
 use rustls::CertificateError;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use x509_parser::certificate::X509Certificate;
@@ -150,9 +148,8 @@ fn check_is_ca(issuer: &X509Certificate, place: Place, depth: u32) -> Result {
 }
 
 fn check_dates(certificate: &X509Certificate, time: UnixTime) -> Result {
-    let unix_time = |seconds: i64| UnixTime::since_unix_epoch(Duration::from_secs(seconds.max(0) as u64));
-    let not_before = unix_time(certificate.validity().not_before.timestamp());
-    let not_after = unix_time(certificate.validity().not_after.timestamp());
+    let not_before = x509::unix_time(certificate.validity().not_before);
+    let not_after = x509::unix_time(certificate.validity().not_after);
     if time > not_after {
         Err(CertificateError::ExpiredContext { time, not_after })
     } else if time < not_before {

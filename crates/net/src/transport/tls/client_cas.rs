@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
 
 use super::chain::{self, Purpose};
+use super::diagnosis::blame_algorithm;
 use super::{CertificateError, crypto, read_certificates, signatures, x509};
 
 /// The CAs whose signatures a listener accepts on client certificates, and the devices that it trusts directly.
@@ -17,7 +18,9 @@ use super::{CertificateError, crypto, read_certificates, signatures, x509};
 pub struct ClientCas {
     trusted: Vec<CertificateDer<'static>>,
     subjects: Vec<DistinguishedName>,
-    /// `None` if none of the trusted certificates may sign others.
+    /// Those of the trusted certificates that may sign others, each with its expiry.
+    roots: Vec<(TrustAnchor<'static>, UnixTime)>,
+    /// For all of `roots`. `None` if there are none.
     webpki: Option<Arc<dyn ClientCertVerifier>>,
 }
 
@@ -26,25 +29,64 @@ impl ClientCas {
         let invalid = |error: Error| CertificateError::InvalidCa(path.into(), error);
         let trusted = read_certificates(path)?;
         let mut subjects = Vec::new();
-        let mut roots = RootCertStore::empty();
+        let mut store = RootCertStore::empty();
+        let mut expiries = Vec::new();
         for der in &trusted {
             let certificate = x509::parse(der).map_err(|error| invalid(error.into()))?;
             subjects.push(certificate.subject().as_raw().to_vec().into());
             // `webpki` would let any of them sign, even a device's certificate.
             if chain::may_be_trusted_ca(&certificate) {
-                roots.add(der.clone()).map_err(invalid)?;
+                store.add(der.clone()).map_err(invalid)?;
+                expiries.push(x509::unix_time(certificate.validity().not_after));
             }
         }
-        let webpki = (!roots.is_empty()).then(|| {
-            let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto()).build();
-            verifier.expect("there is a root, and no revocation list")
-        });
-        Ok(Self { trusted, subjects, webpki })
+        let roots = store.roots.iter().cloned().zip(expiries).collect();
+        Ok(Self { trusted, subjects, roots, webpki: webpki_verifier(store) })
     }
 
     pub fn certificates(&self) -> &[CertificateDer<'static>] {
         &self.trusted
     }
+
+    fn verify(
+        &self,
+        leaf: &CertificateDer,
+        intermediates: &[CertificateDer],
+        now: UnixTime,
+    ) -> Result<(), Error> {
+        let Err(refusal) = self.verify_with_webpki(leaf, intermediates, now) else { return Ok(()) };
+        let parsed = x509::parse(leaf)?;
+        if !chain::is_unknown_to_webpki(&parsed, &self.trusted) {
+            return Err(refusal);
+        }
+        Ok(chain::verify(&parsed, intermediates, &self.trusted, Purpose::Client, now)?)
+    }
+
+    fn verify_with_webpki(
+        &self,
+        leaf: &CertificateDer,
+        intermediates: &[CertificateDer],
+        now: UnixTime,
+    ) -> Result<(), Error> {
+        let webpki = self.webpki.as_ref().ok_or(rustls::CertificateError::UnknownIssuer)?;
+        webpki.verify_client_cert(leaf, intermediates, now)?;
+        // `webpki` ignores a root's dates, so if any root has expired, the chain must also hold without it.
+        let current = self.roots.iter().filter(|(_, not_after)| now <= *not_after);
+        if current.clone().count() < self.roots.len() {
+            let without_expired = webpki_verifier(current.map(|(root, _)| root.clone()).collect());
+            if without_expired
+                .is_none_or(|webpki| webpki.verify_client_cert(leaf, intermediates, now).is_err())
+            {
+                return Err(rustls::CertificateError::Expired.into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `None` if there are no roots.
+fn webpki_verifier(roots: RootCertStore) -> Option<Arc<dyn ClientCertVerifier>> {
+    WebPkiClientVerifier::builder_with_provider(roots.into(), crypto()).build().ok()
 }
 
 impl ClientCertVerifier for ClientCas {
@@ -58,18 +100,8 @@ impl ClientCertVerifier for ClientCas {
         intermediates: &[CertificateDer],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        let refusal =
-            match self.webpki.as_ref().map(|webpki| webpki.verify_client_cert(leaf, intermediates, now)) {
-                Some(Ok(verified)) => return Ok(verified),
-                Some(Err(error)) => error,
-                None => rustls::CertificateError::UnknownIssuer.into(),
-            };
-        let parsed = x509::parse(leaf)?;
-        // For any other certificate, the refusal is final.
-        if !chain::is_unknown_to_webpki(&parsed, &self.trusted) {
-            return Err(refusal);
-        }
-        chain::verify(&parsed, intermediates, &self.trusted, Purpose::Client, now)?;
+        self.verify(leaf, intermediates, now)
+            .map_err(|error| blame_algorithm(error, leaf, intermediates, &self.trusted))?;
         Ok(ClientCertVerified::assertion())
     }
 
@@ -80,6 +112,7 @@ impl ClientCertVerifier for ClientCas {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         signatures::verify_tls12(message, leaf, signed)
+            .map_err(|error| blame_algorithm(error, leaf, &[], &[]))
     }
 
     fn verify_tls13_signature(
@@ -89,6 +122,7 @@ impl ClientCertVerifier for ClientCas {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         signatures::verify_tls13(message, leaf, signed)
+            .map_err(|error| blame_algorithm(error, leaf, &[], &[]))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

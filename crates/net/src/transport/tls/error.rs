@@ -3,14 +3,14 @@
 use std::io;
 use std::path::PathBuf;
 
-const SUPPORTED_KEYS: &str = "RSA (2048 to 8192 bits), P-256, P-384, P-521 or Ed25519";
+pub const SUPPORTED_KEYS: &str = "RSA (2048 to 8192 bits), P-256, P-384, P-521 or Ed25519";
 
 /// Each message names the file and what to do about it.
 #[derive(Debug, thiserror::Error)]
 pub enum CertificateError {
     #[error("cannot read {0}: {1}. Check the path, and that this user may read the file")]
     Unreadable(PathBuf, io::Error),
-    #[error("{0} {1}")]
+    #[error("{} {}", .0.display(), .1.to_string().replace("FILE", &.0.to_string_lossy()))]
     Content(PathBuf, PemError),
     #[error("{0} holds a certificate that cannot be used as a CA ({1}). Give the CA's X.509 certificate")]
     InvalidCa(PathBuf, rustls::Error),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use time::{Duration, OffsetDateTime};
 
+use super::diagnosis::unsupported_algorithm;
 use super::x509;
 
 /// A certificate is expiring for this long before its end, or for the last third of a shorter life.
@@ -13,6 +14,9 @@ const WARNING_PERIOD: Duration = Duration::days(30);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Validity {
     pub subject: String,
+    pub issuer: String,
+    /// An algorithm with which it is never accepted, and the fix. It follows the subject in a sentence.
+    pub unsupported: Option<String>,
     pub not_before: OffsetDateTime,
     pub not_after: OffsetDateTime,
 }
@@ -24,6 +28,8 @@ impl Validity {
         let validity = certificate.validity();
         Some(Self {
             subject: certificate.subject().to_string(),
+            issuer: certificate.issuer().to_string(),
+            unsupported: unsupported_algorithm(&certificate),
             not_before: OffsetDateTime::from_unix_timestamp(validity.not_before.timestamp()).ok()?,
             not_after: OffsetDateTime::from_unix_timestamp(validity.not_after.timestamp()).ok()?,
         })
@@ -76,9 +82,8 @@ impl CertificateRole {
 }
 
 impl CertificateInUse {
-    /// What is wrong with its dates, and the fix.
+    /// What is wrong with its dates or algorithms, and the fix.
     pub fn warning(&self, now: OffsetDateTime) -> Option<String> {
-        let problem = self.validity.problem(now)?;
         let (what, fix) = match self.role {
             CertificateRole::Server => {
                 ("server certificate", "Renew it: clients refuse one that is out of date")
@@ -86,7 +91,11 @@ impl CertificateInUse {
             CertificateRole::ClientCa => ("client CA", "Renew it, and reload the server"),
             CertificateRole::OwnCa => ("server's own CA", "Renew it, or delete its folder to get a new one"),
         };
+        let name = format!("the {what} {:?} in {}", self.validity.subject, self.file.display());
+        let Some(problem) = self.validity.problem(now) else {
+            return self.validity.unsupported.as_ref().map(|problem| format!("{name} {problem}"));
+        };
         let fix = if now < self.validity.not_before { "Check this machine's clock" } else { fix };
-        Some(format!("the {what} {:?} in {} {problem}. {fix}", self.validity.subject, self.file.display()))
+        Some(format!("{name} {problem}. {fix}"))
     }
 }

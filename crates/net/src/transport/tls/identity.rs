@@ -8,8 +8,8 @@ use rustls::pki_types::CertificateDer;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{NamedGroup, SignatureScheme};
-use x509_parser::public_key::PublicKey;
 
+use super::diagnosis::unsupported_key;
 use super::{CertificateError, crypto, read_certificates, read_key, x509};
 
 /// One or more certificate chains with their keys, such as one for ECDSA and one for RSA. Replacing them affects
@@ -58,8 +58,9 @@ pub fn read_identity(cert: &Path, key: &Path) -> Result<CertifiedKey, Certificat
     let chain = read_certificates(cert)?;
     let private_key = crypto().key_provider.load_private_key(read_key(key)?);
     let (cert, key) = (cert.into(), key.into());
+    let unsupported = x509::parse(&chain[0]).ok().and_then(|leaf| unsupported_key(&leaf));
     let Ok(private_key) = private_key else {
-        return Err(match unsupported_key(&chain[0]) {
+        return Err(match unsupported {
             Some(kind) => CertificateError::UnsupportedKey { cert, kind },
             None => CertificateError::UnusableKey { cert, key },
         });
@@ -71,37 +72,9 @@ pub fn read_identity(cert: &Path, key: &Path) -> Result<CertifiedKey, Certificat
     match chain.iter().position(is_its_certificate) {
         Some(0) => Ok(CertifiedKey::new(chain, Arc::clone(&private_key))),
         Some(index) => Err(CertificateError::WrongOrder { cert, key, number: index + 1 }),
-        None => Err(match unsupported_key(&chain[0]) {
+        None => Err(match unsupported {
             Some(kind) => CertificateError::UnsupportedKey { cert, kind },
             None => CertificateError::Mismatch { cert, key },
         }),
     }
-}
-
-/// Describes a certificate's key, if it is of a kind that cannot be used.
-fn unsupported_key(der: &[u8]) -> Option<String> {
-    let certificate = x509::parse(der).ok()?;
-    let key = certificate.public_key();
-    let curve = key.algorithm.parameters.as_ref().and_then(|parameters| parameters.as_oid().ok());
-    let curve = curve.map(|oid| oid.to_id_string());
-    Some(match (key.algorithm.algorithm.to_id_string().as_str(), key.parsed()) {
-        (_, Ok(PublicKey::RSA(rsa))) if (2048..=8192).contains(&rsa.key_size()) => return None,
-        (_, Ok(PublicKey::RSA(rsa))) => format!("an RSA key of {} bits", rsa.key_size()),
-        (_, Ok(PublicKey::EC(_))) => match curve.as_deref() {
-            // P-256, P-384 and P-521.
-            Some("1.2.840.10045.3.1.7" | "1.3.132.0.34" | "1.3.132.0.35") => return None,
-            Some("1.2.840.10045.3.1.1") => "a key on the curve P-192".into(),
-            Some("1.3.132.0.33") => "a key on the curve P-224".into(),
-            Some("1.3.132.0.10") => "a key on the curve secp256k1".into(),
-            Some(oid) if oid.starts_with("1.3.36.3.3.2.8.") => "a key on a Brainpool curve".into(),
-            Some(oid) => format!("a key on the curve {oid}"),
-            None => "a key with explicit curve parameters".into(),
-        },
-        (_, Ok(PublicKey::DSA(_))) => "a DSA key".into(),
-        // Ed25519.
-        ("1.3.101.112", _) => return None,
-        ("1.3.101.113", _) => "an Ed448 key".into(),
-        ("1.2.840.113549.1.1.10", _) => "a key that is restricted to RSA-PSS".into(),
-        (oid, _) => format!("a key of the algorithm {oid}"),
-    })
 }

@@ -2,6 +2,7 @@
 
 mod chain;
 mod client_cas;
+mod diagnosis;
 mod error;
 mod expiry;
 mod fragments;
@@ -18,6 +19,7 @@ use std::sync::{Arc, LazyLock};
 use rustls::crypto::CryptoProvider;
 
 pub use self::client_cas::ClientCas;
+pub use self::diagnosis::describe_certificate_error;
 pub use self::error::{CertificateError, PemError};
 pub use self::expiry::{CertificateInUse, CertificateRole, Validity};
 pub(super) use self::fragments::{Hello, align_handshake_records, read_hello};

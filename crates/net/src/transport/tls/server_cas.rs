@@ -10,6 +10,7 @@ use rustls::server::ParsedCertificate;
 use rustls::{DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
 use super::chain::{self, Purpose};
+use super::diagnosis::blame_algorithm;
 use super::{CertificateError, crypto, read_certificates, signatures, x509};
 
 /// The CAs in a file. It accepts what [`chain`] does, and a certificate that names its host only in the common name.
@@ -40,12 +41,17 @@ impl ServerCertVerifier for ServerCas {
         ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        let explain = |error| blame_algorithm(error, leaf, intermediates, &self.trusted);
         let parsed = x509::parse(leaf)?;
         let has_only_common_name = matches!(parsed.subject_alternative_name(), Ok(None));
         if !has_only_common_name && !chain::is_unknown_to_webpki(&parsed, &self.trusted) {
-            return self.webpki.verify_server_cert(leaf, intermediates, name, ocsp_response, now);
+            return self
+                .webpki
+                .verify_server_cert(leaf, intermediates, name, ocsp_response, now)
+                .map_err(explain);
         }
-        chain::verify(&parsed, intermediates, &self.trusted, Purpose::Server, now)?;
+        chain::verify(&parsed, intermediates, &self.trusted, Purpose::Server, now)
+            .map_err(|error| explain(error.into()))?;
         if has_only_common_name {
             let mut common_names = parsed.subject().iter_common_name().flat_map(|one| one.as_str());
             if !common_names.any(|one| one.eq_ignore_ascii_case(&name.to_str())) {

@@ -1,9 +1,12 @@
 //! Reading X.509 certificates of any version. `rustls` reads only version 3.
 
+use std::time::Duration;
+
 use rustls::CertificateError;
-use rustls::pki_types::SignatureVerificationAlgorithm;
+use rustls::pki_types::{SignatureVerificationAlgorithm, UnixTime};
 use x509_parser::asn1_rs::{Any, FromDer};
 use x509_parser::certificate::X509Certificate;
+use x509_parser::time::ASN1Time;
 use x509_parser::x509::SubjectPublicKeyInfo;
 
 pub fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError> {
@@ -11,6 +14,10 @@ pub fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError> {
         Ok(([], certificate)) => Ok(certificate),
         _ => Err(CertificateError::BadEncoding),
     }
+}
+
+pub fn unix_time(time: ASN1Time) -> UnixTime {
+    UnixTime::since_unix_epoch(Duration::from_secs(time.timestamp().max(0) as u64))
 }
 
 /// The fields of a DER sequence, up to the first that is malformed.

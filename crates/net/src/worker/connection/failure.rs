@@ -1,13 +1,13 @@
 //! Working out why a connection has ended before its CONNECT.
 
-use rustls::{AlertDescription, CertificateError};
+use rustls::{AlertDescription, PeerIncompatible, PeerMisbehaved};
 use weirmq_engine::HandshakeFailure;
 
-use crate::transport::{InputEnd, Stream};
+use crate::transport::{InputEnd, Stream, describe_certificate_error};
 
 /// What a client speaks, going by its first bytes.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Protocol {
+pub(in crate::worker) enum Protocol {
     Mqtt,
     Tls,
     Http,
@@ -51,7 +51,7 @@ pub(super) fn diagnose(
         (Protocol::ProxyHeader, _) => HandshakeFailure::UnexpectedProxyHeader,
         (Protocol::Tls, _) if !stream.has_tls() => HandshakeFailure::UnexpectedTls,
         (Protocol::Mqtt | Protocol::Http, _) if stream.has_tls() => HandshakeFailure::NoTls,
-        (Protocol::Mqtt, InputEnd::WebSocket(_)) => HandshakeFailure::NoWebSocket,
+        (_, InputEnd::MqttBeforeUpgrade(_)) => HandshakeFailure::NoWebSocket,
         (_, InputEnd::WebSocket(text)) => HandshakeFailure::WebSocket(text.into()),
         (_, InputEnd::Tls(error)) => diagnose_tls(error),
         _ if stream.is_tls_handshaking() => HandshakeFailure::ClosedDuringTls,
@@ -73,31 +73,21 @@ fn diagnose_tls(error: rustls::Error) -> HandshakeFailure {
         ) => HandshakeFailure::ServerCertificateRejected(format!("{alert:?}").into()),
         Error::NoCertificatesPresented => HandshakeFailure::NoClientCertificate,
         Error::InvalidCertificate(error) => {
-            HandshakeFailure::ClientCertificateRejected(describe(&error).into())
+            HandshakeFailure::ClientCertificateRejected(describe_certificate_error(&error).into())
         }
+        Error::PeerMisbehaved(PeerMisbehaved::ServerNameMustContainOneHostName) => {
+            HandshakeFailure::InvalidServerName
+        }
+        // That extension came with TLS 1.2, and `rustls` looks for it before it looks at the version.
+        Error::PeerIncompatible(
+            PeerIncompatible::SignatureAlgorithmsExtensionRequired | PeerIncompatible::Tls12NotOffered,
+        ) => HandshakeFailure::TlsIncompatible(
+            "it speaks TLS 1.1 or older, or names no signature algorithms".into(),
+        ),
         Error::PeerIncompatible(reason) => HandshakeFailure::TlsIncompatible(format!("{reason:?}").into()),
         Error::NoApplicationProtocol => {
             HandshakeFailure::TlsIncompatible("its ALPN names do not include mqtt".into())
         }
         error => HandshakeFailure::Tls(error.to_string().into()),
-    }
-}
-
-/// The library's own text has the present time in it, so that no two refusals would count as repeats.
-fn describe(error: &CertificateError) -> String {
-    match error {
-        CertificateError::Expired | CertificateError::ExpiredContext { .. } => "it has expired".into(),
-        CertificateError::NotValidYet | CertificateError::NotValidYetContext { .. } => {
-            "it is not valid yet".into()
-        }
-        CertificateError::UnknownIssuer => "its issuer is not in client_ca".into(),
-        CertificateError::BadSignature => {
-            "its signature is wrong, or is of another CA with the same name".into()
-        }
-        CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. } => {
-            "its extended key usage lacks clientAuth".into()
-        }
-        // The other contexts hold bytes of the certificate, of any length.
-        error => error.to_string().chars().take(200).collect(),
     }
 }

@@ -102,12 +102,15 @@ impl Handshake {
         stream.flush();
         self.protocol = self.protocol.or_else(|| Protocol::of(raw));
         self.input.extend_from_slice(bytes);
-        let has_layer_failed = matches!(ending, Some(InputEnd::Tls(_) | InputEnd::WebSocket(_)));
-        if has_layer_failed && self.input.is_empty() {
-            let progress = self.wait_or_end(ending, stream);
-            // A CONNECT that was sent without the listener's layers still names its client.
-            self.input.extend_from_slice(raw);
-            return progress;
+        // A CONNECT that was sent without the listener's layers still names its client.
+        let bare_connect = match &ending {
+            Some(InputEnd::Tls(_)) if self.input.is_empty() => Some(raw),
+            Some(InputEnd::MqttBeforeUpgrade(bytes)) => Some(&**bytes),
+            _ => None,
+        };
+        if let Some(bytes) = bare_connect {
+            self.input = bytes.into();
+            return self.wait_or_end(ending, stream);
         }
         match self.stage {
             Stage::ProxiedUpgrade if stream.is_upgrading() => self.wait_or_end(ending, stream),

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use weirmq_engine::{Charge, ConnectionId, Gauge, Time};
 
 pub(super) use self::closing::{Closing, ClosingProgress, LINGER_TIME};
+pub(super) use self::failure::Protocol;
 pub(super) use self::handshake::{
     Admitted, HANDSHAKE_TIMEOUT, Handshake, HandshakeProgress, PendingClient, Stage,
 };
