@@ -156,9 +156,10 @@ impl CreateArgs {
             new["password"] = line.context("cannot read the password")?.trim_start_matches('\u{feff}').into();
         }
         if let Some(path) = &self.certificate {
-            // Only the certificate is sent, even if the file holds its key too.
-            new["certificate"] =
-                pem::encode(&pem::Pem::new("CERTIFICATE", &*weirmq_net::read_certificates(path)?[0])).into();
+            // Only certificates are sent, even if the file holds a key too.
+            let chain = weirmq_net::read_certificates(path)?;
+            let blocks: Vec<_> = chain.iter().map(|der| pem::Pem::new("CERTIFICATE", &**der)).collect();
+            new["certificate"] = pem::encode_many(&blocks).into();
         }
         let credential = api.post(&api.in_broker(&["credentials"]), without_nulls(new))?;
         api.report(
