@@ -45,8 +45,11 @@ fn read_entries(entries: &[u8]) {
         return;
     };
     for (id, queues) in &recovered.brokers {
-        let _ =
-            store.restore(&Broker::new(&partition, *id, Policy::new(Plan::UNLIMITED)), queues, recovered.now);
+        let _ = store.restore(
+            &Broker::new(&partition, *id, "fuzzed", Policy::new(Plan::UNLIMITED)),
+            queues,
+            recovered.now,
+        );
     }
     store.export(|_, _| Ok(())).unwrap();
     drop(partition.journal.take());

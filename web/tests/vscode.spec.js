@@ -145,7 +145,7 @@ test("it connects over every transport, and says what is wrong with a host or a 
   await expect(connection).toContainText("Nothing listens there");
   for (const [settings, text] of [
     [{ Address: server.urls.ws, Version: "MQTT 3.1.1" }, /3\.1\.1 at ws:.*CONNACK 0x00 Connection Accepted/],
-    [{ Address: server.urls.http.replace("http", "ws"), Version: "MQTT 5" }, "often /mqtt"],
+    [{ Address: `${server.urls.http.replace("http", "ws")}/healthz`, Version: "MQTT 5" }, "often /mqtt"],
     [{ Address: server.urls.mqtt.replace("mqtt", "mqtts") }, "does not answer with TLS"],
     [{ Address: mqtts }, "The certificate is not trusted"],
     [{ "CA file": file("c.toml") }, "is not a certificate"],
