@@ -15,7 +15,7 @@
 //! | `policy` | Plans, access rules, permissions, bans and rates |
 //! | `journal` | Entries and read requests on their way to the store, and what recovery gets back |
 //! | `routing` | The subscription trie, the search for a topic's recipients, and retained messages |
-//! | `observe` | The ledger, traffic totals, client histories and traces |
+//! | `observe` | The ledger, traffic totals, client histories, traces and forecasts |
 //! | `mail` | Messages between the shards of one broker |
 //! | `broker` | What the shards of a broker share, and the partition that it runs in |
 //! | `context` | The services that a shard lends to its sessions and groups |
@@ -43,18 +43,18 @@ pub use broker::{Broker, IdSpace, Lease, Partition, ResourceUsage, address_key};
 pub use connection::{ClientCapabilities, ConnectRequest, INITIAL_WINDOW, MAX_CONNECT_BYTES};
 pub use journal::StoredSize;
 pub use observe::{
-    ClaimedIdentity, ConnectionParams, DropReason, Drops, History, HistoryEvent, HistoryRecord, Ledger,
-    MAX_WATCHERS, RateKey, ReasonCounts, RecentTopic, RefusedConnect, RefusedTopic, TooManyWatchers, Totals,
-    TraceEvent, TraceKind, Traffic, Watcher,
+    ClaimedIdentity, ConnectionParams, DropReason, Drops, Forecast, History, HistoryEvent, HistoryRecord,
+    Ledger, MAX_WATCHERS, RateKey, ReasonCounts, RecentTopic, RefusedConnect, RefusedTopic, TooManyWatchers,
+    Totals, TraceEvent, TraceKind, Traffic, TrialMessage, WaitReason, Watcher,
 };
 pub use policy::{
-    Action, Bans, BrokerState, Effect, Permissions, Plan, Policy, QueueFull, Rate, ReceiveMaximumAction,
-    Rule, RuleError, Rules, Schedule,
+    Action, Bans, BrokerState, Effect, ExampleTopics, Permissions, Plan, Policy, QueueFull, Rate,
+    ReceiveMaximumAction, Rule, RuleError, Rules, Schedule,
 };
 pub use routing::{Cursor, RetainedMessage, TopicSearch};
 pub use shard::{
-    Admin, ClientRef, ClientView, ConnectionView, Flow, GroupView, KickOutcome, MemberView, Publication,
-    QueueFill, QueueName, Recovery, SessionView, Shard, ShardView,
+    Admin, ClientRef, ClientView, ConnectionView, Flow, GroupRef, GroupView, KickOutcome, MemberView,
+    Publication, QueueFill, QueueName, Recovery, SessionView, Shard, ShardView,
 };
 pub use types::{
     BrokerId, Busy, Charge, Clock, ConnectionId, CredentialId, DenyReason, DisconnectReason, Event, Gauge,

@@ -97,6 +97,9 @@ pub struct CredentialRow {
     /// It is removed when it expires.
     #[serde(default)]
     pub temporary: bool,
+    /// Any other credential may take over its sessions.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub yields_sessions: bool,
 }
 
 /// An access rule. The first that matches decides, and no match denies.

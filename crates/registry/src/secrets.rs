@@ -39,6 +39,10 @@ impl Digest {
         Self(digest(&SHA256, bytes).as_ref().try_into().expect("SHA-256 gives 32 bytes"))
     }
 
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
     /// Compares in constant time.
     pub fn is_of(&self, bytes: &[u8]) -> bool {
         verify_slices_are_equal(&self.0, &Self::of(bytes).0).is_ok()

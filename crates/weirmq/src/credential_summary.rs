@@ -13,7 +13,8 @@ pub struct CredentialSummary {
     pub password: Option<String>,
     pub client_id: String,
     pub has_certificate: bool,
-    pub topic: String,
+    /// One that it may publish on.
+    pub topic: Option<String>,
     pub listeners: Vec<ListenerView>,
     pub ca_file: Option<PathBuf>,
 }
@@ -68,11 +69,20 @@ impl fmt::Display for CredentialSummary {
         }
         let quoted = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
         let once = if self.password.is_some() { "The password is shown only now. " } else { "" };
-        let flags = format!("{} -t {} -m world -q 1", self.flags(listener).join(" "), quoted(&self.topic));
-        write!(f, "\n  Address    {url}\n\n{once}To publish a first message:\n")?;
+        write!(f, "\n  Address    {url}\n\n{once}")?;
+        let Some(topic) = &self.topic else {
+            return write!(f, "Its access rules allow no example topic to publish on.");
+        };
+        let flags = format!("{} -t {} -m world -q 1", self.flags(listener).join(" "), quoted(topic));
+        writeln!(f, "To publish a first message:")?;
         write!(f, "\n  weirmq pub -L {} {flags}", quoted(&url.to_string()))?;
         if !url.transport.is_websocket() {
-            let tls = if url.transport.is_secure() && !listener.own_ca { " --tls-use-os-certs" } else { "" };
+            let tls = match (url.transport.is_secure() && !listener.own_ca, listener.mutual_tls) {
+                (false, _) => "",
+                (true, false) => " --tls-use-os-certs",
+                // mosquitto_pub sends its certificate only with --cafile or --capath.
+                (true, true) => " --capath /etc/ssl/certs",
+            };
             write!(f, "\n  mosquitto_pub -h {} -p {}{tls} {flags}", quoted(&url.host), url.port)?;
         }
         Ok(())

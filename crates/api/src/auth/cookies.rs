@@ -13,6 +13,8 @@ use crate::http::problem::{ApiResult, Problem};
 
 /// A form cannot send a header, and another site's script would need a permission that is never given.
 const PORTAL_HEADER: &str = "x-weirmq-portal";
+/// The account that the page shows. All the windows of a browser share one cookie.
+const ACCOUNT_HEADER: &str = "x-weirmq-account";
 
 pub type SetCookie = [(HeaderName, String); 1];
 
@@ -57,6 +59,15 @@ pub fn check_origin(api: &Api, headers: &HeaderMap) -> ApiResult<()> {
     };
     let fix = "this request comes from another site's page. Use the portal itself, or a token";
     if is_own { Ok(()) } else { Err(Problem::new(StatusCode::FORBIDDEN, fix)) }
+}
+
+/// Refuses a request from a page that shows one account, after another window has signed in to another.
+pub fn check_account(key: &KeyRow, headers: &HeaderMap) -> ApiResult<()> {
+    if headers.get(ACCOUNT_HEADER).is_none_or(|shown| *shown == key.account) {
+        return Ok(());
+    }
+    let detail = format_args!("another window has signed in as {}, so nothing was done", key.account);
+    Err(Problem::new(StatusCode::UNAUTHORIZED, detail))
 }
 
 /// What a request needs for its cookie to count.

@@ -123,5 +123,6 @@ fn by_cookie(api: &Arc<Api>, parts: &Parts, address: IpAddr) -> ApiResult<Caller
     let key =
         cookies::sign_in(api, &parts.headers).ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, fix))?;
     cookies::check_is_from_portal(api, &parts.method, &parts.headers)?;
+    cookies::check_account(&key, &parts.headers)?;
     Ok(Caller::new(api, address, Some(&key)))
 }

@@ -1,11 +1,9 @@
 //! The events of a client's history, in words.
 
-use std::time::Duration;
-
 use weirmq_codec::{MAX_PACKET_BYTES, Version};
 use weirmq_engine::{ConnectionParams, HistoryEvent, RateKey, RefusedTopic};
 
-use super::format::span;
+use super::format::exact_span;
 
 /// The name of an event's kind in the API, and a phrase with its details.
 pub fn describe(event: &HistoryEvent) -> (&'static str, String) {
@@ -29,8 +27,9 @@ pub fn describe(event: &HistoryEvent) -> (&'static str, String) {
             format!("it was offline for its session expiry of {}", describe_expiry(*seconds)),
         ),
         HistoryEvent::SessionDiscarded => {
-            ("session_ended", "by a clean start, by the client's choice or by an operator".into())
+            ("session_ended", "by a clean start, or by a DISCONNECT with a session expiry of 0".into())
         }
+        HistoryEvent::SessionDeleted => ("session_ended", "by an operator".into()),
         HistoryEvent::SubscriptionRefused(refused) => ("subscription_refused", denied(refused)),
         HistoryEvent::NoLocalOnShared(filter) => {
             ("subscription_refused", format!("{filter:?}: No Local is not allowed on a shared subscription"))
@@ -43,7 +42,7 @@ pub fn describe(event: &HistoryEvent) -> (&'static str, String) {
             format!("{filter:?} with QoS {} in place of {} (max_qos)", *given as u8, *asked as u8),
         ),
         HistoryEvent::PublishRefused(refused) => ("publish_refused", denied(refused)),
-        HistoryEvent::Dropped(reason) => ("dropped", reason.name().into()),
+        HistoryEvent::Dropped(reason) => ("dropped", reason.description().into()),
         HistoryEvent::MessageLowered(topic, published, sent) => {
             ("sent", format!("{topic:?} at QoS {} in place of {}", *sent as u8, *published as u8))
         }
@@ -93,6 +92,6 @@ fn describe_expiry(seconds: u32) -> String {
     match seconds {
         0 => "0".into(),
         u32::MAX => "never".into(),
-        _ => span(Duration::from_secs(seconds.into())),
+        _ => exact_span(seconds),
     }
 }

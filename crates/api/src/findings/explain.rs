@@ -1,11 +1,11 @@
-//! Who would get a message on a topic, and who would not and why.
+//! Who would get a message on a topic, and who would not and why. The engine makes the forecast for each recipient.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 use weirmq_codec::QoS;
 use weirmq_codec::topic::Filter;
-use weirmq_engine::{ClientRef, HistoryEvent, Time};
+use weirmq_engine::{ClientRef, DropReason, Forecast, GroupRef, HistoryEvent, TrialMessage, WaitReason};
 
 use super::near_miss::difference;
 
@@ -14,6 +14,7 @@ use super::near_miss::difference;
 pub struct ExplainQuery {
     pub topic: String,
     pub qos: QoS,
+    pub payload_bytes: Option<usize>,
     /// The client id that would publish it, for No Local.
     pub publisher: Option<String>,
 }
@@ -28,29 +29,41 @@ pub struct ExplainOutcome {
     pub gets: bool,
     /// The QoS at which it would get it. For a group, that of its best member.
     qos: Option<u8>,
-    /// `sent` or `queued`; or else `offline`, `no_local`, `not_authorized`, `near_miss` or `subscription_refused`.
+    /// `sent`, `queued` or `replaces_oldest`; or else `publish_refused`, `queue_full`, `offline`, `slow_consumer`,
+    /// `too_large`, `no_local`, `not_authorized`, `near_miss` or `subscription_refused`.
     outcome: &'static str,
     /// The subscription that decides.
     filter: String,
     message: String,
 }
 
-/// The members of the groups that match, or nearly, by filter.
+/// What a scan of the clients, and then of the groups, has found besides each outcome.
 #[derive(Default)]
-pub struct Groups(BTreeMap<String, Members>);
+pub struct Survey {
+    /// The members of the groups that match, or nearly, by filter.
+    groups: BTreeMap<String, Members>,
+    /// The largest mean size of the messages that wait for a recipient, with their topics.
+    pub waiting_message_size: usize,
+}
 
 #[derive(Default)]
 struct Members {
     difference: Option<&'static str>,
     all: usize,
-    /// Of those whose rules allow the topic.
+    /// This and the counts below are of the members that would not drop the message.
     best_qos: Option<QoS>,
     connected: usize,
+    with_room: usize,
+    /// The members whose Maximum Packet Size it is over. A group gives them their turn all the same.
+    too_small: usize,
 }
 
+/// An outcome's name and its sentence.
+type Verdict = (&'static str, String);
+
 impl ExplainQuery {
-    /// `None` for a client that has nothing to do with the topic. Its memberships are added to `groups`.
-    pub fn for_client(&self, client: ClientRef, groups: &mut Groups, now: Time) -> Option<ExplainOutcome> {
+    /// `None` for a client that has nothing to do with the topic. Its memberships are added to `survey`.
+    pub fn for_client(&self, client: ClientRef, survey: &mut Survey) -> Option<ExplainOutcome> {
         let is_own = self.publisher.as_deref() == Some(client.client_id);
         // Of its own subscriptions: the match with the highest QoS, a match that No Local rules out, a near miss.
         let mut best: Option<(&str, QoS)> = None;
@@ -61,12 +74,9 @@ impl ExplainQuery {
             let matches = filter.matches(self.topic.as_bytes());
             let difference = difference(filter, &self.topic);
             if filter.is_shared() && (matches || difference.is_some()) {
-                let members = groups.0.entry(text.into()).or_default();
-                let is_allowed = matches && client.may_receive(&self.topic);
+                let members = survey.groups.entry(text.into()).or_default();
                 members.difference = difference;
-                members.all += 1;
-                members.best_qos = members.best_qos.max(is_allowed.then_some(options.qos));
-                members.connected += usize::from(is_allowed && client.is_connected());
+                members.add(client, self.at(options.qos));
             } else if matches && options.no_local && is_own {
                 hidden = Some(text);
             } else if matches && best.is_none_or(|(_, qos)| qos < options.qos) {
@@ -75,85 +85,83 @@ impl ExplainQuery {
                 near = Some((text, difference));
             }
         }
-        let not_received = |filter: &str, outcome, message: String| {
-            Some(ExplainOutcome::new(client.client_id, false, filter, outcome, message))
-        };
-        match (best, hidden, near) {
-            (Some((filter, _)), ..) if !client.may_receive(&self.topic) => {
-                not_received(filter, "not_authorized", "Its access rules deny this topic.".into())
+        let outcome = |filter: &str, verdict| ExplainOutcome::new(client.client_id, false, filter, verdict);
+        if let Some((filter, granted)) = best {
+            let message = self.at(granted);
+            let forecast = client.forecast(message);
+            if message.qos.needs_ack() {
+                survey.waiting_message_size = survey.waiting_message_size.max(client.mean_message_size());
             }
-            (Some((filter, granted)), ..) => Some(self.for_subscriber(client, filter, granted, now)),
-            (_, Some(filter), _) => {
-                not_received(filter, "no_local", "It is the publisher, and has asked for No Local.".into())
-            }
-            (.., Some((filter, difference))) => {
-                not_received(filter, "near_miss", describe_near_miss(difference))
-            }
-            _ => client.records().iter().rev().find_map(|record| match &record.event {
-                HistoryEvent::SubscriptionRefused(refused)
-                    if Filter::parse(&refused.topic)
-                        .is_ok_and(|filter| filter.matches(self.topic.as_bytes()))
-                        && client.subscriptions().all(|(text, _)| *text != *refused.topic) =>
-                {
-                    not_received(
-                        &refused.topic,
-                        "subscription_refused",
-                        format!("Its subscription was refused: {}.", refused.refusal),
-                    )
-                }
-                _ => None,
-            }),
+            let wait = |reason| describe_client_wait(reason, client.queued());
+            let verdict = judge(forecast, "It is connected, and has room.", wait);
+            return Some(self.with_qos(outcome(filter, verdict), forecast, message.qos));
         }
-    }
-
-    fn for_subscriber(&self, client: ClientRef, filter: &str, granted: QoS, now: Time) -> ExplainOutcome {
-        let qos = granted.min(self.qos);
-        let queued = client.queued();
-        let (outcome, message) = match client.connection(now) {
-            None if !qos.needs_ack() => {
-                return ExplainOutcome::new(
-                    client.client_id,
-                    false,
-                    filter,
-                    "offline",
-                    OFFLINE_AT_QOS_0.into(),
-                );
+        if let Some(filter) = hidden {
+            return Some(outcome(filter, describe_drop(DropReason::NoLocal)));
+        }
+        if let Some((filter, difference)) = near {
+            return Some(outcome(filter, describe_near_miss(difference)));
+        }
+        client.records().iter().rev().find_map(|record| match &record.event {
+            HistoryEvent::SubscriptionRefused(refused)
+                if Filter::parse(&refused.topic)
+                    .is_ok_and(|filter| filter.matches(self.topic.as_bytes()))
+                    && client.subscriptions().all(|(text, _)| *text != *refused.topic) =>
+            {
+                let message = format!("Its subscription was refused: {}.", refused.refusal);
+                Some(outcome(&refused.topic, ("subscription_refused", message)))
             }
-            None => ("queued", format!("It is offline, so the message waits behind {queued}.")),
-            Some(connection) if connection.is_congested => {
-                ("queued", format!("It is not reading fast enough, so the message waits behind {queued}."))
-            }
-            Some(connection) if connection.is_window_full && qos.needs_ack() => (
-                "queued",
-                format!("Its window of {} is full, so the message waits behind {queued}.", connection.window),
-            ),
-            Some(_) => ("sent", "It is connected, and has room.".into()),
-        };
-        self.received(ExplainOutcome::new(client.client_id, false, filter, outcome, message), qos)
-    }
-
-    pub fn for_groups(&self, groups: Groups) -> impl Iterator<Item = ExplainOutcome> {
-        groups.0.into_iter().map(|(filter, Members { difference, all, best_qos, connected })| {
-            let with = |outcome, message| ExplainOutcome::new(&filter, true, &filter, outcome, message);
-            match (difference, best_qos.map(|qos| qos.min(self.qos))) {
-                (Some(difference), _) => with("near_miss", describe_near_miss(difference)),
-                (_, None) => {
-                    with("not_authorized", "The access rules of every member deny this topic.".into())
-                }
-                (_, Some(qos)) if connected > 0 => self.received(
-                    with("sent", format!("One member gets it. Connected and allowed: {connected} of {all}.")),
-                    qos,
-                ),
-                (_, Some(qos)) if self.qos.needs_ack() => {
-                    self.received(with("queued", "It waits until a member connects.".into()), qos)
-                }
-                _ => with("offline", OFFLINE_AT_QOS_0.into()),
-            }
+            _ => None,
         })
     }
 
-    /// Marks an outcome as one in which the message is received, at this QoS.
-    fn received(&self, mut outcome: ExplainOutcome, qos: QoS) -> ExplainOutcome {
+    /// `None` for a group that has nothing to do with the topic. All clients must have been scanned.
+    pub fn for_group(&self, group: GroupRef, survey: &mut Survey) -> Option<ExplainOutcome> {
+        let members = survey.groups.remove(&**group.filter())?;
+        let outcome = |verdict| ExplainOutcome::new(group.filter(), true, group.filter(), verdict);
+        if let Some(difference) = members.difference {
+            return Some(outcome(describe_near_miss(difference)));
+        }
+        let Some(best_qos) = members.best_qos else {
+            return Some(outcome(match members.too_small {
+                0 => ("not_authorized", "The access rules of every member deny this topic.".into()),
+                _ => describe_drop(DropReason::TooLarge),
+            }));
+        };
+        survey.waiting_message_size = survey.waiting_message_size.max(group.mean_message_size());
+        let forecast = match group.forecast(self.at(self.qos)) {
+            Forecast::Sent | Forecast::Queued(_) if members.connected == 0 && !self.qos.needs_ack() => {
+                Forecast::Dropped(DropReason::Offline)
+            }
+            Forecast::Sent | Forecast::Queued(_) if members.connected == 0 => {
+                Forecast::Queued(WaitReason::Offline)
+            }
+            // A member's own subscriptions can fill its window while the group still has credit for it.
+            Forecast::Sent if members.with_room == 0 => Forecast::Queued(WaitReason::WindowFull),
+            forecast => forecast,
+        };
+        let sent =
+            format!("One member gets it. Members with room: {} of {}.", members.with_room, members.all);
+        let mut verdict = judge(forecast, &sent, |reason| describe_group_wait(reason, group.queued()));
+        if members.too_small > 0 {
+            let count = members.too_small;
+            verdict.1 += &format!(
+                " It is dropped if it falls to one of the {count} whose Maximum Packet Size it is over."
+            );
+        }
+        Some(self.with_qos(outcome(verdict), forecast, best_qos))
+    }
+
+    /// The message as a subscription with this QoS gets it.
+    fn at(&self, granted: QoS) -> TrialMessage<'_> {
+        TrialMessage { topic: &self.topic, qos: self.qos.min(granted), payload_bytes: self.payload_bytes }
+    }
+
+    /// If the forecast is that the message is received, marks the outcome as such, at this QoS.
+    fn with_qos(&self, mut outcome: ExplainOutcome, forecast: Forecast, qos: QoS) -> ExplainOutcome {
+        if matches!(forecast, Forecast::Dropped(_) | Forecast::Overflows) {
+            return outcome;
+        }
         if qos < self.qos {
             outcome.message += " Its subscription lowers the QoS.";
         }
@@ -161,15 +169,84 @@ impl ExplainQuery {
     }
 }
 
-impl ExplainOutcome {
-    /// An outcome in which the message is not received.
-    fn new(name: &str, is_group: bool, filter: &str, outcome: &'static str, message: String) -> Self {
-        Self { name: name.into(), is_group, gets: false, qos: None, outcome, filter: filter.into(), message }
+impl Members {
+    fn add(&mut self, client: ClientRef, message: TrialMessage) {
+        self.all += 1;
+        if let Some(reason) = client.would_drop(message) {
+            self.too_small += usize::from(reason == DropReason::TooLarge);
+            return;
+        }
+        self.best_qos = self.best_qos.max(Some(message.qos));
+        self.connected += usize::from(client.is_connected());
+        self.with_room += usize::from(client.shared_wait_reason(message).is_none());
     }
 }
 
-const OFFLINE_AT_QOS_0: &str = "It is offline, and QoS 0 is not kept. Both publish and subscribe with QoS 1.";
+impl ExplainOutcome {
+    /// An outcome in which the message is not received.
+    fn new(name: &str, is_group: bool, filter: &str, (outcome, message): Verdict) -> Self {
+        Self { name: name.into(), is_group, gets: false, qos: None, outcome, filter: filter.into(), message }
+    }
 
-fn describe_near_miss(difference: &str) -> String {
-    format!("Its filter differs from the topic in {difference}.")
+    /// For a publish that would be refused, and so reach nobody.
+    pub fn refuse(&mut self) {
+        if self.gets {
+            let verdict = ("publish_refused", "It is subscribed, but the publish would be refused.".into());
+            *self = Self::new(&self.name, self.is_group, &self.filter, verdict);
+        }
+    }
+}
+
+fn judge(forecast: Forecast, if_sent: &str, describe_wait: impl Fn(WaitReason) -> String) -> Verdict {
+    match forecast {
+        Forecast::Sent => ("sent", if_sent.into()),
+        Forecast::Queued(reason) => ("queued", describe_wait(reason)),
+        Forecast::ReplacesOldest => (
+            "replaces_oldest",
+            "Its queue is full, so the message is queued and the oldest one is dropped.".into(),
+        ),
+        Forecast::Overflows => (
+            "queue_full",
+            "Its queue is full and is not persistent, so it is disconnected with 0x97 and loses the queue."
+                .into(),
+        ),
+        Forecast::Dropped(reason) => describe_drop(reason),
+    }
+}
+
+fn describe_client_wait(reason: WaitReason, queued: u64) -> String {
+    let cause = match reason {
+        WaitReason::Offline => "It is offline",
+        WaitReason::Congested => "It is not reading fast enough",
+        WaitReason::WindowFull => "Its window is full",
+        WaitReason::Backlog => "It is working through its queue",
+    };
+    format!("{cause}, so the message waits behind {queued}.")
+}
+
+fn describe_group_wait(reason: WaitReason, queued: u64) -> String {
+    let cause = match reason {
+        WaitReason::Offline => "No member that may read it is connected",
+        WaitReason::Congested | WaitReason::WindowFull => "No member that may read it has room in its window",
+        WaitReason::Backlog => "The group is working through its backlog",
+    };
+    format!("{cause}, so the message waits behind {queued}.")
+}
+
+fn describe_drop(reason: DropReason) -> Verdict {
+    let message = match reason {
+        DropReason::Offline => "It is offline, and QoS 0 is not kept. Both publish and subscribe with QoS 1.",
+        DropReason::SlowConsumer => {
+            "It is not reading fast enough, and has all the QoS 0 messages that may wait."
+        }
+        DropReason::TooLarge => "The message is over its Maximum Packet Size.",
+        DropReason::NotAuthorized => "Its access rules deny this topic.",
+        DropReason::NoLocal => "It is the publisher, and has asked for No Local.",
+        _ => return (reason.name(), format!("The message is dropped: {}.", reason.description())),
+    };
+    (reason.name(), message.into())
+}
+
+fn describe_near_miss(difference: &str) -> Verdict {
+    ("near_miss", format!("Its filter differs from the topic in {difference}."))
 }

@@ -5,29 +5,33 @@ use std::time::Duration;
 use weirmq_codec::Version;
 use weirmq_engine::{ClientView, ConnectionView, INITIAL_WINDOW, SessionView};
 
-use super::Finding;
 use super::format::{messages, span};
+use super::{Finding, GroupBacklog, MIN_BACKLOG_AGE};
 
-/// A wait that is shorter than this is an ordinary burst.
-const MIN_BACKLOG_AGE: Duration = Duration::from_secs(1);
 /// A message that has been unacknowledged this long is overdue, unless the client always takes that long.
 const OVERDUE_IN_FULL_WINDOW: Duration = Duration::from_secs(2);
 const OVERDUE: Duration = Duration::from_secs(5);
 
-pub(super) fn examine(client: &ClientView) -> Option<Finding> {
+pub(super) fn examine(client: &ClientView, groups: &[&GroupBacklog]) -> Option<Finding> {
     let session = client.session.as_ref()?;
-    examine_connection(session, session.connection.as_ref()?)
+    examine_connection(session, session.connection.as_ref()?, groups)
 }
 
-fn examine_connection(session: &SessionView, connection: &ConnectionView) -> Option<Finding> {
+fn examine_connection(
+    session: &SessionView,
+    connection: &ConnectionView,
+    groups: &[&GroupBacklog],
+) -> Option<Finding> {
     let oldest = connection.oldest_in_flight.unwrap_or_default();
     let is_late = |least: Duration| oldest >= least.max(connection.ack_time.unwrap_or_default() * 3);
-    let is_backed_up = session.oldest_queued.is_some_and(|age| age >= MIN_BACKLOG_AGE);
+    let oldest_queued = groups.iter().map(|group| group.oldest_queued).fold(session.oldest_queued, Ord::max);
+    let is_backed_up = oldest_queued.is_some_and(|age| age >= MIN_BACKLOG_AGE);
+    let in_groups: u64 = groups.iter().map(|group| group.queued).sum();
     let in_flight = session.in_flight;
     let version = connection.version;
     if connection.is_window_full && (is_backed_up || is_late(OVERDUE_IN_FULL_WINDOW)) {
         let ack_time = connection.ack_time.filter(|_| !is_late(MIN_BACKLOG_AGE));
-        Some(Finding::new("window_full", describe_window(session, connection, ack_time)))
+        Some(Finding::new("window_full", describe_window(session.queued, in_groups, connection, ack_time)))
     } else if version != Version::V5 && in_flight > INITIAL_WINDOW.into() && oldest >= MIN_BACKLOG_AGE {
         let message = format_args!(
             "MQTT {version} has no Receive Maximum, and this client's window was widened while it answered promptly. It \
@@ -40,7 +44,7 @@ fn examine_connection(session: &SessionView, connection: &ConnectionView) -> Opt
         let message = format_args!(
             "This client is not reading its connection as fast as messages come, and {}. Check its network, and that \
              it does no slow work in its message handler.",
-            messages(session.queued, "is waiting", "are waiting")
+            messages(session.queued + in_groups, "is waiting", "are waiting")
         );
         Some(Finding::new("slow_consumer", message))
     } else {
@@ -56,9 +60,14 @@ fn examine_connection(session: &SessionView, connection: &ConnectionView) -> Opt
 }
 
 /// `ack_time` is how long acknowledgements take, unless they have stopped.
-fn describe_window(session: &SessionView, connection: &ConnectionView, ack_time: Option<Duration>) -> String {
+fn describe_window(
+    own: u64,
+    in_groups: u64,
+    connection: &ConnectionView,
+    ack_time: Option<Duration>,
+) -> String {
     let window = connection.window;
-    let queued = session.queued;
+    let queued = own + in_groups;
     let (limit, fix) = if window < connection.max_window {
         (
             "Its window",
@@ -69,7 +78,10 @@ fn describe_window(session: &SessionView, connection: &ConnectionView, ack_time:
     } else {
         ("Receive Maximum", "Raise Receive Maximum")
     };
-    let waiting = if queued == 1 { "1 is waiting".into() } else { format!("{queued} are waiting") };
+    let mut waiting = if queued == 1 { "1 is waiting".into() } else { format!("{queued} are waiting") };
+    if in_groups > 0 {
+        waiting += &format!(" ({in_groups} in its shared groups)");
+    }
     let Some(ack_time) = ack_time else {
         return format!(
             "{limit} is {window} and the window is full and stalled: its oldest message has been unacknowledged for {}. \
@@ -83,11 +95,14 @@ fn describe_window(session: &SessionView, connection: &ConnectionView, ack_time:
     } else {
         format!("one message every {}", span(Duration::from_secs_f64(1.0 / rate)))
     };
+    // Other members take a part of a group's messages, so how long those wait is not known here.
+    if in_groups == 0 {
+        waiting += &format!(", about {}", span(Duration::from_secs_f64(queued as f64 / rate)));
+    }
     format!(
-        "{limit} is {window} and acknowledgements take {}, so this client gets about {gets}. {waiting}, about {}. \
+        "{limit} is {window} and acknowledgements take {}, so this client gets about {gets}. {waiting}. \
          {fix}, or set a message expiry.",
-        span(ack_time),
-        span(Duration::from_secs_f64(queued as f64 / rate))
+        span(ack_time)
     )
 }
 
@@ -131,10 +146,10 @@ mod tests {
                 is_persistent: false,
             },
         };
-        assert!(examine_connection(&session, &connection).is_none());
+        assert!(examine_connection(&session, &connection, &[]).is_none());
         session.oldest_queued = Some(MIN_BACKLOG_AGE);
         assert_eq!(
-            examine_connection(&session, &connection).unwrap().message,
+            examine_connection(&session, &connection, &[]).unwrap().message,
             "Receive Maximum is 5 and acknowledgements take 500 ms, so this client gets about 10 messages a second. \
              195 are waiting, about 20 s. Raise Receive Maximum, or set a message expiry."
         );

@@ -15,6 +15,19 @@ pub fn span(time: Duration) -> String {
     }
 }
 
+/// For a setting, which must not be rounded. Such as `2 min 30 s`.
+pub fn exact_span(seconds: u32) -> String {
+    let units = [
+        (seconds / 86_400, "d"),
+        (seconds / 3600 % 24, "h"),
+        (seconds / 60 % 60, "min"),
+        (seconds % 60, "s"),
+    ];
+    let parts =
+        units.into_iter().filter(|&(count, _)| count > 0).map(|(count, unit)| format!("{count} {unit}"));
+    parts.reduce(|all, part| format!("{all} {part}")).unwrap_or("0 s".into())
+}
+
 pub fn ago(then: Time, now: Time) -> String {
     match now.until(then) {
         time if time.as_secs() == 0 => "just now".into(),

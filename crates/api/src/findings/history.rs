@@ -12,7 +12,7 @@ use weirmq_engine::{
 use weirmq_net::fix_for_refusal;
 
 use super::Finding;
-use super::format::{ago, messages, span, when};
+use super::format::{ago, exact_span, messages, span, when};
 
 /// How long an event stays a finding while its client is connected. For a client that is not, the events
 /// since its last connection stay findings for as long as it has a history.
@@ -91,7 +91,7 @@ impl RecordContext<'_> {
                 format!(
                     "Its session ended {last}, with its subscriptions, because it was offline for longer than its session expiry of {}. \
                      Ask for a longer one, up to the plan's max_session_expiry.",
-                    span(Duration::from_secs((*seconds).into()))
+                    exact_span(*seconds)
                 ),
             ),
             HistoryEvent::SubscriptionRefused(refused) if self.granted(&refused.topic).is_none() => {
@@ -219,9 +219,8 @@ impl RecordContext<'_> {
             {
                 return None;
             }
-            DisconnectReason::Kicked | DisconnectReason::Denied(_) => {
-                ("disconnected_by_server", "Ask the operator.")
-            }
+            DisconnectReason::Kicked => ("disconnected_by_server", "It may connect again."),
+            DisconnectReason::Denied(_) => ("disconnected_by_server", "Ask the operator."),
             _ => fix_for_code(code).unwrap_or((
                 "disconnected_by_server",
                 "Correct the client; `weirmq trace` shows what it sends.",
@@ -265,10 +264,7 @@ impl RecordContext<'_> {
             DropReason::Refused => {
                 ("messages_dropped", "answered by the client with an error code. Look in its own log")
             }
-            DropReason::SessionEnded => (
-                "messages_dropped",
-                "still waiting when its session ended. Connect without Clean Start and with a session expiry, to keep them",
-            ),
+            DropReason::SessionEnded => ("messages_dropped", self.describe_session_end()),
             DropReason::Purged => ("messages_dropped", "purged by an operator"),
             DropReason::NoLocal => return None,
         };
@@ -278,6 +274,21 @@ impl RecordContext<'_> {
             code,
             format!("{} dropped, last {last}. {they} {why}.", messages(count, "for it was", "for it were")),
         ))
+    }
+
+    /// For a record of messages that were dropped with their session. The cause is recorded at the same instant.
+    fn describe_session_end(&self) -> &'static str {
+        let records = self.client.history.records.iter().filter(|record| record.last == self.record.last);
+        let cause = records.rev().find_map(|record| match record.event {
+            HistoryEvent::SessionDeleted => Some("still waiting when an operator ended its session"),
+            HistoryEvent::SessionExpired(_) => {
+                Some("still waiting when its session expired. Ask for a longer session expiry, to keep them")
+            }
+            _ => None,
+        });
+        cause.unwrap_or(
+            "still waiting when its session ended. Connect without Clean Start and with a session expiry, to keep them",
+        )
     }
 
     fn is_takeover_loop(&self) -> bool {

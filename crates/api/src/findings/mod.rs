@@ -4,14 +4,28 @@ pub(crate) mod events;
 pub(crate) mod explain;
 mod flow_control;
 pub(crate) mod format;
+mod groups;
 mod history;
 pub(crate) mod near_miss;
-pub(crate) mod queue_fill;
+mod queue_fill;
+
+use std::time::Duration;
 
 use serde::Serialize;
 use weirmq_engine::{ClientView, Time};
 
+pub use self::groups::{GroupBacklog, GroupBacklogs, examine_group};
 use self::near_miss::RecentTopics;
+
+/// A wait that is shorter than this is an ordinary burst.
+const MIN_BACKLOG_AGE: Duration = Duration::from_secs(1);
+
+/// What findings need to know of a broker besides the client itself.
+pub struct Surroundings {
+    pub broker: String,
+    pub recent: RecentTopics,
+    pub groups: GroupBacklogs,
+}
 
 /// Something that is keeping messages from a client, or the client from the broker.
 #[derive(Debug, Serialize, utoipa::ToSchema)]
@@ -28,9 +42,15 @@ impl Finding {
 }
 
 /// What is wrong now comes first, and then what has gone wrong, latest first. A healthy client has none.
-pub fn examine(broker: &str, client: &ClientView, recent: &mut RecentTopics, now: Time) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(flow_control::examine(client));
-    findings.extend(client.session.as_ref().and_then(|session| queue_fill::examine(&session.fill)));
+pub fn examine(client: &ClientView, surroundings: &mut Surroundings, now: Time) -> Vec<Finding> {
+    let Surroundings { broker, recent, groups } = surroundings;
+    let groups = groups.of_member(client);
+    let mut findings = Vec::from_iter(flow_control::examine(client, &groups));
+    if let Some(session) = &client.session {
+        findings.extend(queue_fill::examine("Its queue", &session.fill));
+        let connected = usize::from(session.connection.is_some());
+        findings.extend(groups.iter().flat_map(|group| examine_group(group, connected)));
+    }
     findings.extend(near_miss::examine(client, recent, now));
     findings.extend(history::examine(broker, client, now));
     findings

@@ -7,7 +7,8 @@ use super::Finding;
 /// The share of a limit from which there is a finding.
 const WARN_FROM: f64 = 0.5;
 
-pub fn examine(fill: &QueueFill) -> Option<Finding> {
+/// `subject` begins the sentence, as in `Its queue`.
+pub fn examine(subject: &str, fill: &QueueFill) -> Option<Finding> {
     let by_bytes = fill.bytes as f64 / fill.max_bytes.max(1) as f64;
     let by_count = fill.messages as f64 / fill.max_messages as f64;
     let (share, held) = if by_count > by_bytes {
@@ -32,7 +33,7 @@ pub fn examine(fill: &QueueFill) -> Option<Finding> {
         QueueFull::Reject => "its subscribers are disconnected with 0x97, and its messages are dropped",
     };
     let message = format_args!(
-        "Its queue is {:.0}% full: it has {held}. When it is full, {outcome}. Have it take its messages, purge or \
+        "{subject} is {:.0}% full: it has {held}. When it is full, {outcome}. Have it take its messages, purge or \
          delete it, or raise that limit.",
         (share * 100.0).min(100.0)
     );

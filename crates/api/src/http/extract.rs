@@ -68,9 +68,24 @@ fn parse<'de, T: Deserialize<'de>>(input: impl Deserializer<'de, Error: Display>
             None if path.ends_with("password") => {
                 Problem::invalid(path, "give a string, where a password is taken at all")
             }
-            None => Problem::invalid(path, message),
+            None => Problem::invalid(path, describe_number(&message).unwrap_or(message)),
         }
     })
+}
+
+/// Rewords a message about a number, in which serde or `std` would name a Rust type or a parser's state.
+fn describe_number(message: &str) -> Option<String> {
+    let most = match message.rsplit_once("expected ").map(|(_, kind)| kind) {
+        Some("u8") => u8::MAX.into(),
+        Some("u16") => u16::MAX.into(),
+        Some("u32") => u32::MAX,
+        Some("u64" | "usize") => return Some("give a whole number, 0 or more".into()),
+        _ if message.starts_with("invalid digit") || message.starts_with("cannot parse integer") => {
+            return Some("give a whole number, 0 or more".into());
+        }
+        _ => return message.starts_with("number too large").then(|| "that number is too large".into()),
+    };
+    Some(format!("give a whole number from 0 to {most}"))
 }
 
 /// With `#[serde(default)]`, tells a member that is `null` from one that is left out.

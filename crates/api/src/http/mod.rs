@@ -3,6 +3,7 @@
 pub mod extract;
 pub mod listener;
 pub mod page;
+pub mod precondition;
 pub mod problem;
 
 use self::problem::{ApiResult, Problem};

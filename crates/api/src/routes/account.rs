@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -15,6 +14,7 @@ use crate::auth::caller::Caller;
 use crate::auth::cookies::{self, SetCookie};
 use crate::auth::passwords::{self, Requester};
 use crate::http::extract::Body;
+use crate::http::precondition::{ETag, IfMatch, Tagged};
 use crate::http::problem::{ApiResult, Problem};
 
 /// For this long after a sign-in by link, a forgotten password can be replaced.
@@ -40,6 +40,8 @@ pub struct AccountView {
     /// Those that it may make brokers on.
     plans: Vec<String>,
     created_at: Timestamp,
+    /// It also changes when the account gains or loses a broker.
+    etag: ETag,
 }
 
 impl AccountView {
@@ -54,7 +56,12 @@ impl AccountView {
             max_brokers: Some(registry.hosting().max_brokers_of(row)).filter(|&limit| limit != u32::MAX),
             plans: registry.hosting().plans_of(row),
             created_at: row.created_at,
+            etag: account_etag(registry, row),
         }
+    }
+
+    pub fn tagged(self) -> Tagged<Self> {
+        Tagged(self.etag.clone(), self)
     }
 
     pub fn of_holder(registry: &RegistryState, key: &KeyRow) -> Result<Self, Error> {
@@ -80,6 +87,15 @@ impl AccountView {
     }
 }
 
+fn account_etag(registry: &RegistryState, row: &AccountRow) -> ETag {
+    let brokers = Vec::from_iter(registry.brokers().owned_by(&row.name).map(|entry| entry.id()));
+    ETag::of(&(&row.name, row.created_at, row.suspended, row.max_brokers, &row.plans, brokers))
+}
+
+pub(super) fn check_unchanged(registry: &RegistryState, account: &str, if_match: &IfMatch) -> ApiResult<()> {
+    if_match.check(&account_etag(registry, registry.accounts().get(account)?), "this account")
+}
+
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct PasswordChange {
@@ -99,8 +115,8 @@ struct AccountDeletion {
 
 /// Show the caller's account
 #[utoipa::path(get, path = "/api/v1/account", responses((status = OK, body = AccountView)))]
-async fn show_own_account(caller: Caller) -> ApiResult<Json<AccountView>> {
-    AccountView::of_caller(&caller).await.map(Json)
+async fn show_own_account(caller: Caller) -> ApiResult<Tagged<AccountView>> {
+    AccountView::of_caller(&caller).await.map(AccountView::tagged)
 }
 
 /// Set the caller's password
@@ -124,14 +140,22 @@ async fn change_password(
 }
 
 /// Delete the caller's account, with its brokers and all that they hold
-#[utoipa::path(delete, path = "/api/v1/account", request_body = AccountDeletion, responses((status = NO_CONTENT)))]
+#[utoipa::path(delete, path = "/api/v1/account", params(IfMatch), request_body = AccountDeletion, responses((status = NO_CONTENT)))]
 async fn delete_own_account(
     caller: Caller,
+    if_match: IfMatch,
     Body(deletion): Body<AccountDeletion>,
 ) -> ApiResult<(StatusCode, SetCookie)> {
     caller.forbid_api_token("delete the account")?;
     confirm_password(&caller, deletion.current_password).await?;
-    let deleted = caller.write(|registry, caller| {
+    let deleted = caller.write(move |registry, caller| {
+        check_unchanged(registry, caller.account(), &if_match)?;
+        // Or else its owner could sign up again, and so lift the suspension.
+        if let Some(entry) = registry.brokers().owned_by(caller.account()).find(|entry| entry.is_suspended())
+        {
+            let name = &entry.row().name;
+            caller.require_operator(&format!("delete an account whose broker {name} is suspended"))?;
+        }
         let brokers = registry.delete_account(caller.account())?;
         caller.log("deleted itself");
         Ok(brokers)
@@ -140,9 +164,12 @@ async fn delete_own_account(
     Ok((StatusCode::NO_CONTENT, cookies::clear(caller.api())))
 }
 
-/// Makes sure that it is the account's holder who sits at this browser.
+/// Makes sure that it is the account's holder who sits at this browser. A password that is given is checked even
+/// where none is needed, because a wrong one suggests that another account was meant.
 async fn confirm_password(caller: &Caller, password: Option<String>) -> ApiResult<()> {
-    if AccountView::of_caller(caller).await?.may_reset_password {
+    let account = AccountView::of_caller(caller).await?;
+    let is_given = password.as_ref().is_some_and(|password| !password.is_empty());
+    if account.may_reset_password && !(is_given && account.has_password) {
         return Ok(());
     }
     let password = password.ok_or_else(|| Problem::invalid("current_password", "it is missing"))?;

@@ -8,10 +8,11 @@ use utoipa_axum::routes;
 use weirmq_registry::{AccountUpdate, IssuedKey, OPERATOR, Timestamp, account_name};
 
 use super::Routes;
-use super::account::AccountView;
+use super::account::{AccountView, check_unchanged};
 use crate::auth::caller::Caller;
 use crate::http::extract::{Body, Path, Query, nullable};
 use crate::http::page::{Page, Paging, Search};
+use crate::http::precondition::{IfMatch, Tagged};
 use crate::http::problem::ApiResult;
 
 pub fn operator_routes() -> Routes {
@@ -95,21 +96,23 @@ async fn create_account(
 
 /// Show an account
 #[utoipa::path(get, path = "/api/v1/accounts/{account}", responses((status = OK, body = AccountView)))]
-async fn show_account(caller: Caller, Path(account): Path<String>) -> ApiResult<Json<AccountView>> {
+async fn show_account(caller: Caller, Path(account): Path<String>) -> ApiResult<Tagged<AccountView>> {
     caller
-        .read(move |registry, _| Ok(Json(AccountView::new(registry, registry.accounts().get(&account)?))))
+        .read(move |registry, _| Ok(AccountView::new(registry, registry.accounts().get(&account)?).tagged()))
         .await
 }
 
 /// Change what an account may have, suspend it or resume it
-#[utoipa::path(patch, path = "/api/v1/accounts/{account}", request_body = AccountChange, responses((status = OK, body = AccountView)))]
+#[utoipa::path(patch, path = "/api/v1/accounts/{account}", params(IfMatch), request_body = AccountChange, responses((status = OK, body = AccountView)))]
 async fn update_account(
     caller: Caller,
     Path(account): Path<String>,
+    if_match: IfMatch,
     Body(AccountChange { suspended, max_brokers, plans }): Body<AccountChange>,
-) -> ApiResult<Json<AccountView>> {
+) -> ApiResult<Tagged<AccountView>> {
     let name = account.clone();
     let changed = caller.write(move |registry, caller| {
+        check_unchanged(registry, &name, &if_match)?;
         let brokers = registry.update_account(&name, AccountUpdate { suspended, max_brokers, plans })?;
         let state = if registry.accounts().get(&name)?.suspended { "suspended" } else { "open" };
         caller.log(format_args!("changed the account {name}: it is {state}"));
@@ -120,9 +123,14 @@ async fn update_account(
 }
 
 /// Delete an account, with its brokers and all that they hold
-#[utoipa::path(delete, path = "/api/v1/accounts/{account}", responses((status = NO_CONTENT)))]
-async fn delete_account(caller: Caller, Path(account): Path<String>) -> ApiResult<StatusCode> {
+#[utoipa::path(delete, path = "/api/v1/accounts/{account}", params(IfMatch), responses((status = NO_CONTENT)))]
+async fn delete_account(
+    caller: Caller,
+    Path(account): Path<String>,
+    if_match: IfMatch,
+) -> ApiResult<StatusCode> {
     let deleted = caller.write(move |registry, caller| {
+        check_unchanged(registry, &account, &if_match)?;
         let brokers = registry.delete_account(&account)?;
         caller.log(format_args!("deleted the account {account}"));
         Ok(brokers)
@@ -132,16 +140,18 @@ async fn delete_account(caller: Caller, Path(account): Path<String>) -> ApiResul
 }
 
 /// Make a link with which an account's holder signs in and sets a password
-#[utoipa::path(post, path = "/api/v1/accounts/{account}/login-link", request_body = NewLoginLink, responses((status = CREATED, body = LoginLink)))]
+#[utoipa::path(post, path = "/api/v1/accounts/{account}/login-link", params(IfMatch), request_body = NewLoginLink, responses((status = CREATED, body = LoginLink)))]
 async fn make_login_link(
     caller: Caller,
     Path(account): Path<String>,
+    if_match: IfMatch,
     Body(new): Body<NewLoginLink>,
 ) -> ApiResult<(StatusCode, Json<LoginLink>)> {
     if account == OPERATOR {
         caller.forbid_api_token("make a login link for the operator")?;
     }
     let made = caller.write(move |registry, caller| {
+        check_unchanged(registry, &account, &if_match)?;
         let resets = new.reset_password.unwrap_or_default();
         let IssuedKey { secret, key } = registry.issue_link(&account, resets)?;
         caller.log(format_args!(

@@ -18,6 +18,7 @@ use crate::auth::caller::Caller;
 use crate::cluster::{ClusterNode, NodeStatus};
 use crate::http::extract::{Body, Path, Query};
 use crate::http::page::{Page, Paging, Search};
+use crate::http::precondition::{ETag, IfMatch, Tagged};
 use crate::http::problem::ApiResult;
 
 pub fn routes() -> Routes {
@@ -35,9 +36,20 @@ pub struct BrokerView {
     plan: String,
     /// The account that it belongs to. With `null`, it is the operator's alone.
     owner: Option<String>,
-    /// By itself, or with its owner.
+    /// For either of the next two reasons.
     suspended: bool,
+    /// The operator has suspended this broker. This is what `PATCH` sets.
+    #[serde(default)]
+    #[schema(required)]
+    self_suspended: bool,
+    /// The operator has suspended its owner's account.
+    #[serde(default)]
+    #[schema(required)]
+    owner_suspended: bool,
     created_at: Timestamp,
+    #[serde(default)]
+    #[schema(required)]
+    etag: ETag,
     /// In a cluster, the node that runs it. With `null` there, none does or it has not answered, and the figures are 0.
     node: Option<String>,
     connections: u64,
@@ -58,8 +70,9 @@ pub struct BrokerView {
 }
 
 impl BrokerView {
-    fn new(entry: &BrokerEntry) -> Self {
+    fn new(registry: &RegistryState, entry: &BrokerEntry) -> Self {
         let row = entry.row();
+        let owner = row.owner.as_ref().and_then(|name| registry.accounts().get(name).ok());
         let broker = entry.broker();
         let ResourceUsage {
             connections,
@@ -75,7 +88,10 @@ impl BrokerView {
             plan: entry.plan().into(),
             owner: row.owner.clone(),
             suspended: entry.is_suspended(),
+            self_suspended: row.suspended,
+            owner_suspended: owner.is_some_and(|owner| owner.suspended),
             created_at: row.created_at,
+            etag: broker_etag(entry),
             node: None,
             connections,
             sessions,
@@ -90,6 +106,10 @@ impl BrokerView {
             bytes_out: traffic.bytes_out,
         }
     }
+}
+
+fn broker_etag(entry: &BrokerEntry) -> ETag {
+    ETag::of(&(entry.row(), entry.plan()))
 }
 
 /// In a cluster, gets each broker's figures from the node that runs it.
@@ -122,6 +142,9 @@ async fn fetch_figures(cluster: &dyn ClusterNode, node: &NodeStatus, brokers: Ve
             node: Some(node.name.clone()),
             plan: local.plan.clone(),
             suspended: local.suspended,
+            self_suspended: local.self_suspended,
+            owner_suspended: local.owner_suspended,
+            etag: local.etag.clone(),
             ..remote
         };
     }
@@ -129,7 +152,10 @@ async fn fetch_figures(cluster: &dyn ClusterNode, node: &NodeStatus, brokers: Ve
 
 /// These brokers with this node's figures, for another node. `None` for a name that is not known here.
 pub fn describe_brokers(registry: &RegistryState, names: &[String]) -> Vec<Option<BrokerView>> {
-    names.iter().map(|name| registry.brokers().get(name).ok().map(BrokerView::new)).collect()
+    names
+        .iter()
+        .map(|name| registry.brokers().get(name).ok().map(|entry| BrokerView::new(registry, entry)))
+        .collect()
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -184,7 +210,7 @@ async fn list_brokers(
             caller.may_see(row)
                 && (search.finds(name) || row.owner.as_ref().is_some_and(|owner| search.finds(owner)))
         };
-        paging.of_some(registry.brokers().all(), is_shown, |_, entry| BrokerView::new(entry))
+        paging.of_some(registry.brokers().all(), is_shown, |_, entry| BrokerView::new(registry, entry))
     });
     let mut page = listed.await?;
     add_figures(caller.api(), &mut page.items).await;
@@ -203,16 +229,17 @@ async fn create_broker(
     }
     let made = caller.write(move |registry, caller| {
         let plan = new.plan.as_deref();
-        let entry = if caller.is_operator() {
+        if caller.is_operator() {
             registry.create_broker(
                 &new.name,
                 plan,
                 new.owner.as_deref().filter(|owner| *owner != OPERATOR),
-            )?
+            )?;
         } else {
-            registry.create_own_broker(caller.account(), &new.name, plan)?
-        };
-        let view = BrokerView::new(entry);
+            registry.create_own_broker(caller.account(), &new.name, plan)?;
+        }
+        let entry = registry.brokers().get(&new.name)?;
+        let view = BrokerView::new(registry, entry);
         caller.log(format_args!("created the broker {} on the plan {}", view.name, view.plan));
         let status = caller.api().cluster_status();
         let node = status.and_then(|status| Some(status.node_running(entry.id())?.name.clone()));
@@ -223,24 +250,27 @@ async fn create_broker(
 
 /// Show a broker
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}", responses((status = OK, body = BrokerView)))]
-async fn show_broker(caller: Caller, Path(broker): Path<String>) -> ApiResult<Json<BrokerView>> {
-    let mut view =
-        caller.read(move |registry, _| Ok(BrokerView::new(registry.brokers().get(&broker)?))).await?;
+async fn show_broker(caller: Caller, Path(broker): Path<String>) -> ApiResult<Tagged<BrokerView>> {
+    let mut view = caller
+        .read(move |registry, _| Ok(BrokerView::new(registry, registry.brokers().get(&broker)?)))
+        .await?;
     add_figures(caller.api(), std::slice::from_mut(&mut view)).await;
-    Ok(Json(view))
+    Ok(Tagged(view.etag.clone(), view))
 }
 
 /// Change a broker's plan, suspend it or resume it
-#[utoipa::path(patch, path = "/api/v1/brokers/{broker}", request_body = BrokerChange, responses((status = OK, body = BrokerView)))]
+#[utoipa::path(patch, path = "/api/v1/brokers/{broker}", params(IfMatch), request_body = BrokerChange, responses((status = OK, body = BrokerView)))]
 async fn update_broker(
     caller: Caller,
     Path(broker): Path<String>,
+    if_match: IfMatch,
     Body(change): Body<BrokerChange>,
-) -> ApiResult<Json<BrokerView>> {
+) -> ApiResult<Tagged<BrokerView>> {
     caller.require_operator("change a broker's plan, suspend it or resume it")?;
     let shards = caller.shards(&broker).await?;
     let name = broker.clone();
     let changed = caller.write(move |registry, caller| {
+        if_match.check(&broker_etag(registry.brokers().get(&name)?), "this broker")?;
         let entry = registry.update_broker(&name, change.plan.as_deref(), change.suspended)?;
         let plan = entry.plan();
         let state = if entry.row().suspended { "suspended" } else { "open" };
@@ -253,12 +283,18 @@ async fn update_broker(
 }
 
 /// Delete a broker with all that it holds
-#[utoipa::path(delete, path = "/api/v1/brokers/{broker}", responses((status = NO_CONTENT)))]
-async fn delete_broker(caller: Caller, Path(broker): Path<String>) -> ApiResult<StatusCode> {
+#[utoipa::path(delete, path = "/api/v1/brokers/{broker}", params(IfMatch), responses((status = NO_CONTENT)))]
+async fn delete_broker(
+    caller: Caller,
+    Path(broker): Path<String>,
+    if_match: IfMatch,
+) -> ApiResult<StatusCode> {
     caller.require_whole_account("delete it")?;
     let deleted = caller.write(move |registry, caller| {
+        let entry = registry.brokers().get(&broker)?;
+        if_match.check(&broker_etag(entry), "this broker")?;
         // Or else its owner could make it again, and so lift the suspension.
-        if registry.brokers().get(&broker)?.is_suspended() {
+        if entry.is_suspended() {
             caller.require_operator("delete a suspended broker")?;
         }
         let deleted = registry.delete_broker(&broker)?;

@@ -16,7 +16,7 @@ use super::queues::{Purged, QueueQuery, by_reason, purge};
 use crate::Api;
 use crate::auth::caller::Caller;
 use crate::findings::near_miss::RecentTopics;
-use crate::findings::{self, Finding, events};
+use crate::findings::{self, Finding, GroupBacklogs, Surroundings, events};
 use crate::http::blocking;
 use crate::http::extract::{Path, Query};
 use crate::http::page::{Page, Pager, Paging};
@@ -56,6 +56,8 @@ struct Client {
     window: Option<u16>,
     in_flight: u64,
     queued: u64,
+    /// The messages that wait in its shared groups, for whichever member has room first.
+    queued_in_groups: u64,
     /// The seconds for which its oldest message in flight has been unacknowledged.
     oldest_in_flight: Option<f64>,
     /// The seconds for which its oldest QoS 1 or 2 message has been queued, since the start at most.
@@ -115,13 +117,13 @@ struct ClientScope {
 }
 
 impl Client {
-    fn new(view: &ClientView, username: Option<String>, findings: Vec<Finding>) -> Self {
+    fn new(view: &ClientView, username: Option<String>, surroundings: &mut Surroundings, now: Time) -> Self {
         let session = view.session.as_ref();
         let connection = session.and_then(|session| session.connection);
         let (version, keep_alive, receive_maximum, window) =
             match (connection, view.history.last_connection_params()) {
-                (Some(now), _) => {
-                    (Some(now.version), Some(now.keep_alive), Some(now.receive_maximum), Some(now.window))
+                (Some(live), _) => {
+                    (Some(live.version), Some(live.keep_alive), Some(live.receive_maximum), Some(live.window))
                 }
                 (None, Some(last)) => {
                     (Some(last.version), Some(last.keep_alive), Some(last.receive_maximum), Some(last.window))
@@ -146,6 +148,7 @@ impl Client {
             window,
             in_flight: session.map_or(0, |session| session.in_flight),
             queued: session.map_or(0, |session| session.queued),
+            queued_in_groups: surroundings.groups.of_member(view).iter().map(|group| group.queued).sum(),
             oldest_in_flight: connection
                 .and_then(|connection| connection.oldest_in_flight)
                 .map(|age| age.as_secs_f64()),
@@ -157,7 +160,7 @@ impl Client {
             expires_in: session.and_then(|session| session.expires_in).map(|left| left.as_secs()),
             subscription_count: session.map_or(0, |session| session.subscriptions.len()),
             dropped: by_reason(view.history.dropped()),
-            findings,
+            findings: findings::examine(view, surroundings, now),
             subscriptions: None,
             history: None,
         }
@@ -203,13 +206,13 @@ async fn list_clients(
 ) -> ApiResult<Json<Page<Client>>> {
     let shards = caller.shards(&broker).await?;
     let pager = paging.pager()?;
-    let mut recent = recent_topics(&shards).await?;
+    let mut surroundings = read_surroundings(&shards).await?;
     let Page { items, next } = if selection.is_by_trouble() {
-        let mut ranking = TroubleRanking { pager, recent };
+        let mut ranking = TroubleRanking { pager, surroundings };
         for worker in shards.workers() {
             ranking = ranking.offer_shard(caller.api(), &shards, worker, &selection, all).await?;
         }
-        recent = ranking.recent.renewed();
+        surroundings = Surroundings { recent: ranking.surroundings.recent.renewed(), ..ranking.surroundings };
         ranking.pager.finish()
     } else {
         let found = shards.scan(pager, move |shard, next, pager, now| {
@@ -219,15 +222,14 @@ async fn list_clients(
         });
         found.await?.finish()
     };
-    let items =
-        examine(&caller, broker, items, recent).await?.into_iter().map(|(client, _)| client).collect();
+    let items = examine(&caller, items, surroundings).await?.into_iter().map(|(client, _)| client).collect();
     Ok(Json(Page { items, next }))
 }
 
 /// Puts clients with findings first, then the connected, then the rest.
 struct TroubleRanking {
     pager: Pager<ClientView>,
-    recent: RecentTopics,
+    surroundings: Surroundings,
 }
 
 impl TroubleRanking {
@@ -257,16 +259,15 @@ impl TroubleRanking {
             let (views, rest) = batch.await?;
             cursor = rest;
             let now = api.now();
-            let broker = shards.broker().name().to_owned();
-            self = blocking(move || Ok(self.offer_batch(&broker, views, now))).await?;
+            self = blocking(move || Ok(self.offer_batch(views, now))).await?;
         }
         Ok(self)
     }
 
-    fn offer_batch(mut self, broker: &str, views: Vec<ClientView>, now: Time) -> Self {
+    fn offer_batch(mut self, views: Vec<ClientView>, now: Time) -> Self {
         for view in views {
             let is_connected = view.session.as_ref().is_some_and(|session| session.connection.is_some());
-            let has_findings = !findings::examine(broker, &view, &mut self.recent, now).is_empty();
+            let has_findings = !findings::examine(&view, &mut self.surroundings, now).is_empty();
             let rank = if has_findings {
                 0
             } else if is_connected {
@@ -280,12 +281,18 @@ impl TroubleRanking {
     }
 }
 
-async fn recent_topics(shards: &Shards) -> ApiResult<RecentTopics> {
+async fn read_surroundings(shards: &Shards) -> ApiResult<Surroundings> {
     let mut samples = Vec::new();
     for worker in shards.workers() {
         samples.push(shards.ask(worker, |shard, now| shard.view().recent_topics(now)).await?);
     }
-    blocking(|| Ok(RecentTopics::new(samples.into_iter().flatten()))).await
+    let groups = shards.scan(GroupBacklogs::default(), |shard, next, groups, now| {
+        shard.view().scan_groups(next, |group| groups.add(group, now))
+    });
+    let groups = groups.await?;
+    let broker = shards.broker().name().into();
+    blocking(|| Ok(Surroundings { broker, recent: RecentTopics::new(samples.into_iter().flatten()), groups }))
+        .await
 }
 
 /// Show a client, with its history and findings
@@ -301,7 +308,7 @@ async fn show_client(
         Some(shard.view().client(&client_id)?.view(now))
     });
     let views = Vec::from_iter(found.await?);
-    let (client, view) = examine(&caller, broker, views, recent_topics(&shards).await?)
+    let (client, view) = examine(&caller, views, read_surroundings(&shards).await?)
         .await?
         .pop()
         .ok_or(Error::NotFound("client"))?;
@@ -316,11 +323,10 @@ async fn show_client(
 /// Works out the findings away from the workers, and outside the registry's lock.
 async fn examine(
     caller: &Caller,
-    broker: String,
     views: Vec<ClientView>,
-    mut recent: RecentTopics,
+    mut surroundings: Surroundings,
 ) -> ApiResult<Vec<(Client, ClientView)>> {
-    let broker_name = broker.clone();
+    let broker_name = surroundings.broker.clone();
     let named = caller.read(move |registry, _| {
         let id = registry.brokers().get(&broker_name)?.id();
         let name = |view: ClientView| {
@@ -335,9 +341,7 @@ async fn examine(
     let named = named.await?;
     let now = caller.api().now();
     blocking(move || {
-        let describe = |(username, view)| {
-            (Client::new(&view, username, findings::examine(&broker, &view, &mut recent, now)), view)
-        };
+        let describe = |(username, view)| (Client::new(&view, username, &mut surroundings, now), view);
         Ok(named.into_iter().map(describe).collect())
     })
     .await

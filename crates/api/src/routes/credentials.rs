@@ -5,6 +5,7 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
+use weirmq_engine::ExampleTopics;
 use weirmq_net::Validity;
 use weirmq_registry::rows::{CredentialRow, RuleRow};
 use weirmq_registry::{CredentialSecret, CredentialUpdate, Digest, Timestamp};
@@ -14,6 +15,7 @@ use crate::auth::caller::Caller;
 use crate::auth::passwords::{self, Requester};
 use crate::http::extract::{Body, Path, Query, nullable};
 use crate::http::page::{Page, Paging};
+use crate::http::precondition::{ETag, IfMatch, Tagged};
 use crate::http::problem::{ApiResult, Problem};
 
 pub fn routes() -> Routes {
@@ -46,6 +48,21 @@ struct CredentialView {
     expired: bool,
     /// It is removed when it expires.
     temporary: bool,
+    /// Any other credential may take over its sessions.
+    yields_sessions: bool,
+    etag: ETag,
+    /// Not in a list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    example_topics: Option<ExampleTopicsView>,
+}
+
+/// Topics that its rules allow a client with its `client_id`. They are the same topic if one was found that allows
+/// both, and `null` if none was found.
+#[derive(Serialize, ToSchema)]
+#[schema(as = ExampleTopics)]
+struct ExampleTopicsView {
+    publish: Option<String>,
+    subscribe: Option<String>,
 }
 
 impl CredentialView {
@@ -75,8 +92,24 @@ impl CredentialView {
             expires_at,
             expired,
             temporary: row.temporary,
+            yields_sessions: row.yields_sessions,
+            etag: credential_etag(row),
+            example_topics: None,
         }
     }
+
+    fn with_examples(row: &CredentialRow) -> ApiResult<Self> {
+        let ExampleTopics { publish, subscribe } = row.example_topics()?;
+        Ok(Self { example_topics: Some(ExampleTopicsView { publish, subscribe }), ..Self::new(row) })
+    }
+
+    fn tagged(self) -> Tagged<Self> {
+        Tagged(self.etag.clone(), self)
+    }
+}
+
+fn credential_etag(row: &CredentialRow) -> ETag {
+    ETag::of(&CredentialRow { password: None, ..row.clone() })
 }
 
 /// Whatever is left out of `username`, `password` and `client_id` is generated.
@@ -100,6 +133,8 @@ struct NewCredential {
     expires_in: Option<u64>,
     /// Remove it when it expires. Otherwise it stays listed, and can be extended.
     temporary: Option<bool>,
+    /// Let any other credential take over its sessions. That is for a tool that stands in for devices.
+    yields_sessions: Option<bool>,
 }
 
 /// What is left out stays, and `null` takes a restriction away.
@@ -156,6 +191,7 @@ async fn create_credential(
         expires_at,
         expires_in,
         temporary,
+        yields_sessions,
     } = new;
     // Without a pin, any device with this credential could take another's client id, and so its topics.
     let uses_client_id = acl.iter().flatten().any(|rule| rule.filter.split('/').any(|level| level == "%c"));
@@ -166,6 +202,7 @@ async fn create_credential(
         max_in_flight: Some(max_in_flight),
         expires_at: Some(Timestamp::expiry(expires_at, expires_in)?),
         temporary,
+        yields_sessions,
     };
     if certificate.is_some() {
         // A certificate is public, so an account could name another's device and draw it into its own broker.
@@ -186,7 +223,7 @@ async fn create_credential(
                 update,
             )?;
             caller.log(format_args!("created the credential {:?} in the broker {broker}", issued.username));
-            let view = CredentialView::new(registry.credential(&broker, &issued.username)?.row());
+            let view = CredentialView::with_examples(registry.credential(&broker, &issued.username)?.row())?;
             Ok((StatusCode::CREATED, Json(CredentialView { password: issued.password, ..view })))
         })
         .await
@@ -197,46 +234,52 @@ async fn create_credential(
 async fn show_credential(
     caller: Caller,
     Path((broker, username)): Path<(String, String)>,
-) -> ApiResult<Json<CredentialView>> {
+) -> ApiResult<Tagged<CredentialView>> {
     caller
         .read(move |registry, _| {
-            Ok(Json(CredentialView::new(registry.credential(&broker, &username)?.row())))
+            Ok(CredentialView::with_examples(registry.credential(&broker, &username)?.row())?.tagged())
         })
         .await
 }
 
 /// Change a credential, also for the clients that are using it
-#[utoipa::path(patch, path = "/api/v1/brokers/{broker}/credentials/{username}", request_body = CredentialChange, responses((status = OK, body = CredentialView)))]
+#[utoipa::path(patch, path = "/api/v1/brokers/{broker}/credentials/{username}", params(IfMatch), request_body = CredentialChange, responses((status = OK, body = CredentialView)))]
 async fn update_credential(
     caller: Caller,
     Path((broker, username)): Path<(String, String)>,
+    if_match: IfMatch,
     Body(change): Body<CredentialChange>,
-) -> ApiResult<Json<CredentialView>> {
+) -> ApiResult<Tagged<CredentialView>> {
     let CredentialChange { client_id, pinned, acl, max_in_flight, expires_at, expires_in } = change;
     let pinned = pinned.or(client_id.is_some().then_some(true));
     let expires_at = Timestamp::expiry(expires_at.flatten(), expires_in)?.map(Some).or(expires_at);
     let shards = caller.shards(&broker).await?;
-    let update = CredentialUpdate { client_id, pinned, acl, max_in_flight, expires_at, temporary: None };
+    let update = CredentialUpdate { client_id, pinned, acl, max_in_flight, expires_at, ..Default::default() };
     let changed = caller.write(move |registry, caller| {
-        let view = CredentialView::new(registry.update_credential(&broker, &username, update)?);
+        if_match
+            .check(&credential_etag(registry.credential(&broker, &username)?.row()), "this credential")?;
+        let view = CredentialView::with_examples(registry.update_credential(&broker, &username, update)?)?;
         caller.log(format_args!("changed the credential {:?} in the broker {broker}", view.username));
         Ok(view)
     });
     let view = changed.await?;
     shards.wait_for_policy().await;
-    Ok(Json(view))
+    Ok(view.tagged())
 }
 
 /// Revoke a credential
 ///
 /// Its clients are disconnected before the answer. Their sessions stay, for another credential to take.
-#[utoipa::path(delete, path = "/api/v1/brokers/{broker}/credentials/{username}", responses((status = NO_CONTENT)))]
+#[utoipa::path(delete, path = "/api/v1/brokers/{broker}/credentials/{username}", params(IfMatch), responses((status = NO_CONTENT)))]
 async fn revoke_credential(
     caller: Caller,
     Path((broker, username)): Path<(String, String)>,
+    if_match: IfMatch,
 ) -> ApiResult<StatusCode> {
     let shards = caller.shards(&broker).await?;
     let revoked = caller.write(move |registry, caller| {
+        if_match
+            .check(&credential_etag(registry.credential(&broker, &username)?.row()), "this credential")?;
         registry.revoke_credential(&broker, &username)?;
         caller.log(format_args!("revoked the credential {username:?} in the broker {broker}"));
         Ok(())

@@ -1,6 +1,6 @@
 //! Shared groups.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use axum::Json;
@@ -18,6 +18,10 @@ use crate::findings::{self, Finding};
 use crate::http::extract::{Path, Query};
 use crate::http::page::{Page, Paging};
 use crate::http::problem::ApiResult;
+use crate::shards::Shards;
+
+/// How many offline members of one group are listed, besides those that it has given messages to.
+const MAX_OFFLINE_MEMBERS: usize = 100;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -40,7 +44,7 @@ struct Group {
     storage: u64,
     /// By reason. A message that is dropped after a member has got it counts for that client.
     dropped: BTreeMap<String, u64>,
-    /// The connected members, and the last 64 that have left.
+    /// The connected members, up to 100 that are offline, and the last 64 that have disconnected or unsubscribed.
     shares: Vec<Share>,
     /// Empty while nothing is wrong.
     findings: Vec<Finding>,
@@ -49,7 +53,10 @@ struct Group {
 #[derive(Serialize, ToSchema)]
 struct Share {
     client_id: String,
+    /// Whether it is connected and a member.
     connected: bool,
+    /// With `false`, it has unsubscribed or its session has ended.
+    subscribed: bool,
     /// The messages that it has been handed since the server started.
     jobs: u64,
     /// Its part of the messages of all who are listed, from 0 to 1.
@@ -69,10 +76,12 @@ impl Group {
             drops,
             member_stats: shares,
         } = view;
+        let backlog = findings::GroupBacklog { filter: Arc::clone(&filter), queued, oldest_queued, fill };
         let total = shares.iter().map(|member| member.messages).sum::<u64>().max(1) as f64;
         let shares = shares.into_iter().map(|member| Share {
             client_id: member.client_id.to_string(),
             connected: member.is_connected,
+            subscribed: member.is_connected,
             jobs: member.messages,
             share: member.messages as f64 / total,
         });
@@ -85,9 +94,40 @@ impl Group {
             storage,
             dropped: by_reason(drops),
             shares: shares.collect(),
-            findings: findings::queue_fill::examine(&fill).into_iter().collect(),
+            findings: findings::examine_group(&backlog, connected_members),
         }
     }
+
+    fn add_offline_member(&mut self, client_id: &str) {
+        // The connected members come first.
+        let absent = &mut self.shares[self.connected_members..];
+        if let Some(known) = absent.iter_mut().find(|share| share.client_id == client_id) {
+            known.subscribed = true;
+        } else if absent.iter().filter(|share| share.subscribed).count() < MAX_OFFLINE_MEMBERS {
+            let client_id = client_id.into();
+            self.shares.push(Share { client_id, connected: false, subscribed: true, jobs: 0, share: 0.0 });
+        }
+    }
+}
+
+/// A group knows only how many offline members it has. Their names are in their sessions.
+async fn add_offline_members(shards: &Shards, groups: Vec<Group>) -> ApiResult<Vec<Group>> {
+    let lacking =
+        groups.iter().enumerate().filter(|(_, group)| group.members as usize > group.connected_members);
+    let indexes: HashMap<_, _> = lacking.map(|(index, group)| (group.group.clone(), index)).collect();
+    if indexes.is_empty() {
+        return Ok(groups);
+    }
+    let found = shards.scan(groups, move |shard, next, groups, _| {
+        shard.view().scan_clients(next, false, |client| {
+            if !client.is_connected() {
+                for &index in client.subscriptions().filter_map(|(filter, _)| indexes.get(filter)) {
+                    groups[index].add_offline_member(client.client_id);
+                }
+            }
+        })
+    });
+    found.await
 }
 
 /// List the shared groups
@@ -100,11 +140,12 @@ async fn list_groups(
 ) -> ApiResult<Json<Page<Group>>> {
     let shards = caller.shards(&broker).await?;
     let found = shards.scan(paging.pager()?, move |shard, next, pager, now| {
-        shard.view().scan_groups(next, now, |view| {
-            selection.offer(pager, &Arc::clone(&view.filter), (view.storage, view.queued), || view)
+        shard.view().scan_groups(next, |group| {
+            selection.offer(pager, group.filter(), (group.storage(), group.queued()), || group.view(now))
         })
     });
-    Ok(Json(found.await?.finish().map(Group::new)))
+    let Page { items, next } = found.await?.finish().map(Group::new);
+    Ok(Json(Page { items: add_offline_members(&shards, items).await?, next }))
 }
 
 /// Show a shared group
@@ -115,13 +156,14 @@ async fn show_group(caller: Caller, Path((broker, group)): Path<(String, String)
         if found.is_some() {
             return Progress::Done;
         }
-        shard.view().scan_groups(next, now, |view| {
-            if *view.filter == group {
-                *found = Some(view);
+        shard.view().scan_groups(next, |other| {
+            if **other.filter() == group {
+                *found = Some(other.view(now));
             }
         })
     });
-    Ok(Json(Group::new(found.await?.ok_or(Error::NotFound("group"))?)))
+    let group = Group::new(found.await?.ok_or(Error::NotFound("group"))?);
+    Ok(Json(add_offline_members(&shards, vec![group]).await?.remove(0)))
 }
 
 /// Drop the messages that wait in a shared group

@@ -1,6 +1,4 @@
-//! Publishing, and retained messages.
-
-use std::sync::Arc;
+//! Publishing.
 
 use axum::Json;
 use axum::extract::{DefaultBodyLimit, FromRequest, Request};
@@ -8,27 +6,23 @@ use axum::http::StatusCode;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 use utoipa_axum::routes;
 use weirmq_codec::topic::{self, Filter};
 use weirmq_codec::{Property, PropertyList, QoS, ReasonCode, Value};
-use weirmq_engine::{Cursor, Publication, Refusal, RetainedMessage, Time, TopicSearch};
+use weirmq_engine::{Publication, Refusal, TopicSearch};
 
 use super::Routes;
 use crate::auth::caller::Caller;
-use crate::http::blocking;
-use crate::http::extract::{Body, Path, Query};
-use crate::http::page::{Page, Paging};
+use crate::http::extract::{Body, Path};
 use crate::http::problem::{ApiResult, Problem};
 use crate::shards::ready;
 
 /// For the operator. It fits a payload of 16 MiB in base64.
 const MAX_PUBLISH_BODY_BYTES: usize = 32 << 20;
-/// A page of retained messages ends early once its payloads come to this.
-const PAGE_BYTES: usize = 4 << 20;
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(publish)).routes(routes!(list_retained, delete_retained))
+    Routes::new().routes(routes!(publish))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -60,42 +54,6 @@ struct Published {
     recipients: usize,
 }
 
-#[derive(Serialize, ToSchema)]
-struct Retained {
-    topic: String,
-    /// `null` unless it is UTF-8.
-    payload: Option<String>,
-    payload_base64: String,
-    /// Of the payload, in bytes.
-    size: usize,
-    qos: u8,
-    /// The client id that set it; empty for a publish through the API.
-    publisher: String,
-    /// In seconds.
-    age: u64,
-    /// The seconds left of its Message Expiry Interval.
-    expires_in: Option<u64>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Deleted {
-    deleted: u64,
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-struct RetainedFilter {
-    /// A topic filter, in which `+` and `#` must be percent-encoded. Only a list may leave it out.
-    filter: Option<String>,
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-struct PayloadLimit {
-    /// Give only this many bytes of each payload. `size` is still that of the whole.
-    payload_bytes: Option<usize>,
-}
-
 impl NewMessage {
     fn properties(&self) -> ApiResult<PropertyList> {
         let mut list = PropertyList::default();
@@ -120,27 +78,6 @@ impl NewMessage {
             );
         }
         Ok(list)
-    }
-}
-
-impl Retained {
-    fn new(found: &RetainedMessage, payload_bytes: usize, now: Time) -> Self {
-        let message = found.message.view();
-        let expires = message.envelope.expires;
-        let payload = message.payload;
-        let excerpt = &payload[..payload.len().min(payload_bytes)];
-        Self {
-            topic: String::from_utf8_lossy(message.topic).into(),
-            payload: str::from_utf8(payload)
-                .ok()
-                .map(|text| text[..text.floor_char_boundary(payload_bytes)].into()),
-            payload_base64: BASE64_STANDARD.encode(excerpt),
-            size: message.payload.len(),
-            qos: message.envelope.qos as u8,
-            publisher: found.publisher.to_string(),
-            age: now.until(found.stored_at).as_secs(),
-            expires_in: (expires != Time::NEVER).then(|| expires.until(now).as_secs()),
-        }
     }
 }
 
@@ -181,64 +118,6 @@ async fn publish(
         shards.wait_for_sync(worker).await?;
     }
     Ok(Json(Published { recipients }))
-}
-
-/// List retained messages, in the order of their topics
-#[utoipa::path(get, path = "/api/v1/brokers/{broker}/retained", params(RetainedFilter, PayloadLimit, Paging), responses((status = OK, body = Page<Retained>)))]
-async fn list_retained(
-    caller: Caller,
-    Path(broker): Path<String>,
-    Query(matching): Query<RetainedFilter>,
-    Query(PayloadLimit { payload_bytes }): Query<PayloadLimit>,
-    Query(paging): Query<Paging>,
-) -> ApiResult<Json<Page<Retained>>> {
-    let broker = Arc::clone(caller.shards(&broker).await?.broker());
-    let now = caller.api().now();
-    blocking(move || {
-        let mut pager = paging.pager()?;
-        let mut bytes = 0;
-        for found in broker.retained(
-            parse_filter("filter", matching.filter.as_deref().unwrap_or("#"))?,
-            pager.start().as_bytes(),
-        ) {
-            pager.offer(0, &String::from_utf8_lossy(found.message.view().topic), || {
-                bytes += found.message.size();
-                Retained::new(&found, payload_bytes.unwrap_or(usize::MAX), now)
-            });
-            if pager.is_full() {
-                break;
-            } else if bytes >= PAGE_BYTES {
-                pager.cut();
-            }
-        }
-        Ok(Json(pager.finish()))
-    })
-    .await
-}
-
-/// Delete the retained messages that match a filter
-///
-/// Subscribers are sent nothing.
-#[utoipa::path(delete, path = "/api/v1/brokers/{broker}/retained", params(RetainedFilter), responses((status = OK, body = Deleted)))]
-async fn delete_retained(
-    caller: Caller,
-    Path(broker): Path<String>,
-    Query(matching): Query<RetainedFilter>,
-) -> ApiResult<Json<Deleted>> {
-    let shards = caller.shards(&broker).await?;
-    let text = matching
-        .filter
-        .ok_or_else(|| Problem::invalid("filter", "it is missing; %23, which is #, matches all"))?;
-    parse_filter("filter", &text)?;
-    caller.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
-    let mut cursor = Cursor::default();
-    let mut count = 0;
-    let deleted = shards.until(0, move |shard, now| {
-        let filter = Filter::parse(&text).expect("it has been parsed");
-        shard.admin(now).delete_retained(filter, &mut cursor, &mut count).is_done().then_some(count)
-    });
-    let deleted = deleted.await?;
-    shards.wait_for_sync(0).await.map(|()| Json(Deleted { deleted }))
 }
 
 pub(crate) fn parse_filter<'a>(field: &str, text: &'a str) -> ApiResult<Filter<'a>> {

@@ -10,13 +10,13 @@ mod credentials;
 mod dispatch;
 mod explain;
 mod groups;
-
 mod messages;
 mod metrics;
 pub(crate) mod openapi;
 mod plans;
 pub(crate) mod portal;
 mod queues;
+mod retained;
 pub(crate) mod server;
 mod sign_in;
 mod tokens;
@@ -63,6 +63,7 @@ impl RouteGroups {
             trace::routes(),
             metrics::routes(),
             messages::routes(),
+            retained::routes(),
         ];
         let operator = vec![
             server::operator_routes(),

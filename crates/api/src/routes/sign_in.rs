@@ -42,6 +42,8 @@ struct SignInOptions {
     sandbox: Option<String>,
     /// The other ways into that broker.
     sandbox_listeners: Vec<ListenerView>,
+    /// The publishes a second that its plan allows one client. `null` is no limit.
+    sandbox_rate: Option<u64>,
 }
 
 /// Give `name` and `password`, or `link`.
@@ -86,11 +88,15 @@ async fn show_entrance(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiRe
         let listeners =
             site.listeners.iter().filter(|listener| sandbox.is_some() && listener.anonymous == sandbox);
         let rules = &registry.hosting().accounts;
+        let entry = sandbox.as_ref().and_then(|name| registry.brokers().get(name).ok());
+        let plan = entry.and_then(|entry| registry.hosting().plans.get(entry.plan()));
+        let rate = plan.map(|plan| plan.client_messages_per_second.min(plan.messages_per_second));
         Ok(Json(SignInOptions {
             account: key.and_then(|key| AccountView::of_holder(&registry, &key).ok()),
             sign_up: rules.sign_up,
             needs_invite_code: rules.sign_up && rules.invite_code.is_some(),
             sandbox_listeners: listeners.cloned().collect(),
+            sandbox_rate: rate.filter(|&rate| rate != u64::MAX),
             sandbox,
         }))
     })
@@ -144,6 +150,7 @@ async fn sign_out(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiResult<
     let cleared = cookies::clear(&api);
     cookies::check_is_from_portal(&api, &Method::DELETE, &headers)?;
     if let Some(key) = cookies::sign_in(&api, &headers) {
+        cookies::check_account(&key, &headers)?;
         blocking(move || Ok(api.registry.write().revoke_key(&key.account, &key.id)?)).await?;
     }
     Ok((StatusCode::NO_CONTENT, cleared))

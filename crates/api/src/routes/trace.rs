@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
-use weirmq_engine::{MAX_WATCHERS, TraceEvent, TraceKind, Watcher};
+use weirmq_engine::{ClientRef, MAX_WATCHERS, TraceEvent, TraceKind, Watcher};
 use weirmq_registry::Timestamp;
 
 use super::{Routes, messages};
 use crate::auth::caller::Caller;
 use crate::http::extract::{Path, Query};
 use crate::http::problem::{ApiResult, Problem};
+use crate::shards::Shards;
 
 /// With the watcher's buffer, this caps a trace at about 10,000 events a second.
 const BATCH_INTERVAL: Duration = Duration::from_millis(100);
@@ -30,7 +31,7 @@ pub fn routes() -> Routes {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct TraceFilter {
-    /// Only what is about this client id.
+    /// Only what is about this client id, or about a shared group that it is a member of.
     client: Option<String>,
     /// Only what is about a topic that this filter matches.
     topic: Option<String>,
@@ -53,6 +54,7 @@ struct TraceLine {
 /// Closes the watcher when the request ends, however that is.
 struct TraceStream {
     caller: Caller,
+    shards: Shards,
     watcher: Arc<Watcher>,
     has_started: bool,
 }
@@ -64,6 +66,21 @@ impl Drop for TraceStream {
 }
 
 impl TraceStream {
+    /// Tells the watcher which shared groups its client is a member of now.
+    async fn follow_groups(&self) -> ApiResult<()> {
+        let Some(client_id) = self.watcher.client_id().map(String::from) else { return Ok(()) };
+        let groups = self.shards.ask(self.shards.broker().worker_of(&client_id), move |shard, _| {
+            let subscriptions =
+                shard.view().client(&client_id).into_iter().flat_map(ClientRef::subscriptions);
+            subscriptions
+                .filter(|(filter, _)| filter.starts_with("$share/"))
+                .map(|(filter, _)| filter.into())
+                .collect()
+        });
+        self.watcher.set_groups(groups.await?);
+        Ok(())
+    }
+
     /// `None` once the broker has been deleted, the caller's key has ended, or the server stops.
     async fn next_lines(&mut self) -> Option<Vec<TraceLine>> {
         if !self.has_started {
@@ -78,6 +95,10 @@ impl TraceStream {
             }
             // The shards drop the watcher when they end. This is read first, so that no event can follow unseen.
             let has_ended = Arc::strong_count(&self.watcher) == 1;
+            if !has_ended {
+                // A failure means that the shard has stopped, which the next round sees.
+                let _ = self.follow_groups().await;
+            }
             let (events, skipped) = self.watcher.take();
             let now = self.caller.api().now();
             let wall = Timestamp::now();
@@ -134,10 +155,12 @@ async fn trace(
     let shards = caller.shards(&broker).await?;
     let filter = params.topic.as_deref().map(|text| messages::parse_filter("topic", text)).transpose()?;
     caller.log(format_args!("began a trace of the broker {broker}"));
-    let stream = TraceStream { caller, watcher: Watcher::new(params.client, filter), has_started: false };
-    for worker in shards.workers() {
+    let stream =
+        TraceStream { caller, shards, watcher: Watcher::new(params.client, filter), has_started: false };
+    stream.follow_groups().await?;
+    for worker in stream.shards.workers() {
         let watcher = Arc::clone(&stream.watcher);
-        if shards.ask(worker, |shard, now| shard.admin(now).watch(watcher)).await?.is_err() {
+        if stream.shards.ask(worker, |shard, now| shard.admin(now).watch(watcher)).await?.is_err() {
             return Err(Problem::new(
                 StatusCode::TOO_MANY_REQUESTS,
                 format_args!("this broker has {MAX_WATCHERS} traces running; end one"),
@@ -152,5 +175,7 @@ async fn trace(
             .collect();
         Some((Ok::<_, Infallible>(text), stream))
     });
-    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)))
+    // Without the second header, nginx would hold lines back until its buffer is full.
+    let headers = [("content-type", "application/x-ndjson"), ("x-accel-buffering", "no")];
+    Ok((headers, Body::from_stream(chunks)))
 }

@@ -64,8 +64,8 @@ impl Accounting {
             _ => self.new_drops.push((queue.handle, reason, copies)),
         }
         self.trace(TraceKind::Dropped(reason), queue.name, topic, || match copies {
-            1 => reason.name().into(),
-            _ => format!("{}, {copies} messages", reason.name()),
+            1 => reason.description().into(),
+            _ => format!("{copies} messages: {}", reason.description()),
         });
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use weirmq_codec::{QoS, ReasonCode, Version};
 
 use super::{DropReason, Drops};
-use crate::types::{DisconnectReason, MAX_CLIENT_ID_BYTES, Refusal, Time, block_bytes};
+use crate::types::{CredentialId, DisconnectReason, MAX_CLIENT_ID_BYTES, Refusal, Time, block_bytes};
 
 const MAX_RECORDS: usize = 24;
 /// A repeat that comes later than this starts a record of its own, so that a count covers one episode.
@@ -20,6 +20,8 @@ const MAX_TEXT_BYTES: usize = 256;
 pub struct History {
     /// In the order of their last occurrence.
     pub records: Vec<HistoryRecord>,
+    /// That of its last session, once that has ended.
+    pub(crate) credential: Option<CredentialId>,
     dropped: Option<Box<Drops>>,
     /// The heap memory of the events.
     text_bytes: u32,
@@ -43,8 +45,10 @@ pub enum HistoryEvent {
     TakenOver(Box<[SocketAddr; 2]>),
     /// A persistent session's Session Expiry Interval, in seconds, has passed.
     SessionExpired(u32),
-    /// A Clean Start or an operator has ended a persistent session.
+    /// A Clean Start, or a DISCONNECT with a session expiry of 0, has ended a persistent session.
     SessionDiscarded,
+    /// An operator has ended its session.
+    SessionDeleted,
     /// This includes a subscription that new rules or a new plan have ended.
     SubscriptionRefused(Box<RefusedTopic>),
     NoLocalOnShared(Box<str>),

@@ -107,4 +107,20 @@ impl DropReason {
             Self::SessionEnded => "session_ended",
         }
     }
+
+    /// The same in words, for a history or a trace.
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Expired => "the message expired while it waited",
+            Self::QueueFull => "the queue was full",
+            Self::SlowConsumer => "QoS 0, and the subscriber was not reading",
+            Self::Offline => "QoS 0, and the subscriber was offline",
+            Self::TooLarge => "over the subscriber's Maximum Packet Size",
+            Self::NoLocal => "the subscriber's own, with No Local",
+            Self::NotAuthorized => "the subscriber's access rules deny the topic",
+            Self::Refused => "the subscriber answered with an error code",
+            Self::Purged => "purged by an operator",
+            Self::SessionEnded => "the session ended while it waited",
+        }
+    }
 }

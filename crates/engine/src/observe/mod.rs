@@ -2,6 +2,7 @@
 
 mod accounting;
 mod archive;
+mod forecast;
 mod history;
 mod ledger;
 mod recent;
@@ -10,6 +11,7 @@ mod trace;
 
 pub(crate) use self::accounting::{Accounting, QueueLabel};
 pub(crate) use self::archive::Archive;
+pub use self::forecast::{Forecast, TrialMessage, WaitReason};
 use self::history::HISTORY_TIME;
 pub(crate) use self::history::clip;
 pub use self::history::{

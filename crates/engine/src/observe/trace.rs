@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use hashbrown::HashMap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{Detail, Frame, MAX_PACKET_BYTES, Packet, PacketType, Version, describe};
 
@@ -22,6 +22,8 @@ const MAX_EXCHANGES: usize = 16_384;
 /// One running trace. Shards add to it, and its owner takes from it.
 pub struct Watcher {
     client_id: Option<String>,
+    /// The filters of the shared groups that this client is a member of.
+    groups: RwLock<Vec<Box<str>>>,
     /// A valid filter.
     filter: Option<String>,
     events: Mutex<Vec<TraceEvent>>,
@@ -58,12 +60,22 @@ impl Watcher {
     pub fn new(client_id: Option<String>, filter: Option<Filter>) -> Arc<Self> {
         Arc::new(Self {
             client_id,
+            groups: RwLock::default(),
             filter: filter.map(|filter| filter.pattern().into()),
             events: Mutex::default(),
             waiting: AtomicUsize::new(0),
             skipped: AtomicU64::new(0),
             is_closed: AtomicBool::new(false),
         })
+    }
+
+    pub fn client_id(&self) -> Option<&str> {
+        self.client_id.as_deref()
+    }
+
+    /// Has a trace of one client also show what happens in these shared groups, where its messages wait.
+    pub fn set_groups(&self, filters: Vec<Box<str>>) {
+        *self.groups.write() = filters;
     }
 
     /// Returns the buffered events, and how many later ones were skipped because the buffer was full.
@@ -82,7 +94,10 @@ impl Watcher {
     fn wants(&self, client_id: &str, topic: Option<&[u8]>) -> bool {
         let matches =
             |pattern: &String| topic.is_some_and(|topic| Filter::from_pattern(pattern).matches(topic));
-        let is_wanted = self.client_id.as_ref().is_none_or(|wanted| wanted == client_id)
+        let is_its_group = || {
+            client_id.starts_with("$share/") && self.groups.read().iter().any(|group| **group == *client_id)
+        };
+        let is_wanted = self.client_id.as_ref().is_none_or(|wanted| wanted == client_id || is_its_group())
             && self.filter.as_ref().is_none_or(matches);
         let has_room = self.waiting.load(Relaxed) < BUFFERED_EVENTS;
         if is_wanted && !has_room {

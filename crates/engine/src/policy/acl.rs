@@ -9,6 +9,10 @@ use weirmq_codec::topic::{self, Filter, TopicError};
 const MOST_COMPARISONS: usize = 16_384;
 /// A longer topic is split into its levels once, and not again for each rule.
 const SHORT_TOPIC_BYTES: usize = 128;
+/// What stands for a wildcard in an example topic.
+const EXAMPLE_LEVEL: &str = "hello";
+/// Examples are made from pairs of this many rules for publishing and for subscribing.
+const MAX_EXAMPLE_RULES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -61,6 +65,51 @@ impl Rule {
 pub struct Rules {
     pub username: Arc<str>,
     pub list: Box<[Rule]>,
+}
+
+/// Topics to try a credential on. They are the same topic if one was found that allows both.
+#[derive(Debug, PartialEq)]
+pub struct ExampleTopics {
+    pub publish: Option<String>,
+    pub subscribe: Option<String>,
+}
+
+impl ExampleTopics {
+    /// With `None`, everything is allowed.
+    pub fn new(rules: Option<Arc<Rules>>, client_id: &str) -> Self {
+        let Some(rules) = rules else {
+            return Self { publish: Some(EXAMPLE_LEVEL.into()), subscribe: Some(EXAMPLE_LEVEL.into()) };
+        };
+        let access = Access::new(rules, client_id.into());
+        let allowed = |action| {
+            let rules = access.rules_for(action).filter(|rule| rule.effect == Effect::Allow);
+            Vec::from_iter(rules.take(MAX_EXAMPLE_RULES).map(|rule| Vec::from_iter(access.levels(rule))))
+        };
+        let (to_publish, to_subscribe) = (allowed(Action::Publish), allowed(Action::Subscribe));
+        let overlaps = to_publish.iter().flat_map(|a| to_subscribe.iter().filter_map(move |b| overlap(a, b)));
+        let both = overlaps
+            .filter_map(|levels| example_topic(&levels))
+            .find(|name| access.may_publish(name.as_bytes()) && access.may_receive(name.as_bytes()));
+        let first = |filters: &[Vec<Level>], action| {
+            let mut names = filters.iter().filter_map(|levels| example_topic(levels));
+            both.clone().or_else(|| names.find(|name| access.decide(action, name.as_bytes())))
+        };
+        Self {
+            publish: first(&to_publish, Action::Publish),
+            subscribe: first(&to_subscribe, Action::Subscribe),
+        }
+    }
+}
+
+/// A topic that a filter matches, and that clients may publish on.
+fn example_topic(filter: &[Level]) -> Option<String> {
+    let text = |level: &Level| match *level {
+        Level::Literal(bytes) => Some(String::from_utf8_lossy(bytes).into_owned()),
+        Level::One | Level::Rest => Some(EXAMPLE_LEVEL.into()),
+        Level::Never => None,
+    };
+    let name = filter.iter().map(text).collect::<Option<Vec<_>>>()?.join("/");
+    (!topic::is_reserved(name.as_bytes())).then_some(name)
 }
 
 /// A credential's rules, as they apply to one client.

@@ -7,7 +7,7 @@ mod plan;
 mod rate;
 
 pub(crate) use self::acl::Access;
-pub use self::acl::{Action, Effect, Rule, RuleError, Rules};
+pub use self::acl::{Action, Effect, ExampleTopics, Rule, RuleError, Rules};
 pub use self::bans::Bans;
 pub(crate) use self::permissions::ClientIdentity;
 pub use self::permissions::{BrokerState, Permissions, Policy};

@@ -35,6 +35,8 @@ pub struct Permissions {
     pub max_in_flight: Option<u16>,
     pub pinned_client_id: Option<Arc<str>>,
     pub is_expired: bool,
+    /// Any other credential may take over its sessions.
+    pub yields_sessions: bool,
 }
 
 /// What a policy needs to know of a client.
@@ -103,7 +105,7 @@ impl Policy {
     pub(crate) fn owner_that_can_return(&self, credential: CredentialId, client_id: &str) -> Option<&str> {
         let permissions = self.credentials.get(&credential)?;
         let can_return = !permissions.is_expired && permissions.allows_client_id(client_id);
-        can_return.then_some(&permissions.username)
+        (can_return && !permissions.yields_sessions).then_some(&permissions.username)
     }
 }
 

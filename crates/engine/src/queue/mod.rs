@@ -16,8 +16,8 @@ pub(crate) use self::spill::Spill;
 use self::tail::{Tail, TailNeeds};
 use crate::broker::Broker;
 use crate::context::Context;
-use crate::journal::{ReadResponse, RecoveredQueue};
-use crate::observe::{Accounting, DropReason, QueueLabel, TraceKind};
+use crate::journal::{ReadResponse, RecoveredQueue, STORED_OVERHEAD_BYTES};
+use crate::observe::{Accounting, DropReason, Forecast, QueueLabel, TraceKind, TrialMessage};
 use crate::policy::QueueFull;
 use crate::types::{ByQoS, Delivery, DeliveryOptions, DisconnectReason, MessageCow, QueueHandle, Time};
 
@@ -113,10 +113,34 @@ impl Queue {
     /// leave room for what is persistent.
     #[inline]
     pub fn overflow(&self, cx: &Context) -> Option<DisconnectReason> {
-        let bytes = self.qos12_bytes();
-        let is_over = (cx.plan.queue_full == QueueFull::Reject && bytes > cx.queue_share())
-            || self.tail.as_ref().is_some_and(|tail| tail.bytes() > cx.storage_left());
-        (is_over && self.qos12_len() > 1).then_some(DisconnectReason::FellBehind(bytes))
+        (self.qos12_len() > 1 && self.is_over_share_with(0, cx))
+            .then(|| DisconnectReason::FellBehind(self.qos12_bytes()))
+    }
+
+    /// What its limits would do if this message were pushed. `None` if it would simply be queued.
+    pub fn forecast(&self, message: TrialMessage, is_persistent: bool, cx: &Context) -> Option<Forecast> {
+        if !message.qos.needs_ack() {
+            return (self.qos0.bytes() >= qos0_budget(cx))
+                .then_some(Forecast::Dropped(DropReason::SlowConsumer));
+        }
+        let len = self.qos12_len();
+        let added = match message.payload_bytes {
+            Some(bytes) => (message.topic.len() + bytes) as u64 + STORED_OVERHEAD_BYTES,
+            None => self.qos12_bytes() / len.max(1),
+        };
+        if !is_persistent && len > 0 && self.is_over_share_with(added, cx) {
+            Some(Forecast::Overflows)
+        } else {
+            (len + 1 > drop_limit(len + 1, self.qos12_bytes() + added, cx))
+                .then_some(Forecast::ReplacesOldest)
+        }
+    }
+
+    /// Of its QoS 1 and 2 messages, each with its topic and properties. It is 0 if there are none.
+    pub fn mean_message_size(&self) -> usize {
+        let overhead =
+            (self.head.len() * size_of::<Delivery>()) as u64 + self.tail_len() * STORED_OVERHEAD_BYTES;
+        (self.qos12_bytes().saturating_sub(overhead) / self.qos12_len().max(1)) as usize
     }
 
     /// The QoS of the next QoS 1 or 2 message, unless that has yet to be read back from the log.
@@ -155,19 +179,15 @@ impl Queue {
         QueueLabel { handle: self.owner, name: &self.name }
     }
 
-    /// The length past which it drops its oldest message.
+    #[inline]
+    fn is_over_share_with(&self, added_bytes: u64, cx: &Context) -> bool {
+        (cx.plan.queue_full == QueueFull::Reject && self.qos12_bytes() + added_bytes > cx.queue_share())
+            || self.tail.as_ref().is_some_and(|tail| tail.bytes() + added_bytes > cx.storage_left())
+    }
+
     #[inline]
     fn drop_limit(&self, cx: &Context) -> u64 {
-        if cx.plan.queue_full == QueueFull::Reject {
-            return u64::MAX;
-        }
-        let bytes = self.qos12_bytes();
-        let share = cx.queue_share();
-        if bytes <= share {
-            return cx.plan.max_queued_messages;
-        }
-        let mean_size = bytes.div_ceil(self.qos12_len().max(1));
-        cx.plan.max_queued_messages.min((share / mean_size).max(1))
+        drop_limit(self.qos12_len(), self.qos12_bytes(), cx)
     }
 }
 
@@ -408,6 +428,20 @@ impl Queue {
             self.sweep_at = self.sweep_at.min(expires.next_millisecond().max(now + SWEEP_INTERVAL));
         }
     }
+}
+
+/// The length past which a queue with this many messages and bytes drops its oldest message.
+#[inline]
+fn drop_limit(len: u64, bytes: u64, cx: &Context) -> u64 {
+    if cx.plan.queue_full == QueueFull::Reject {
+        return u64::MAX;
+    }
+    let share = cx.queue_share();
+    if bytes <= share {
+        return cx.plan.max_queued_messages;
+    }
+    let mean_size = bytes.div_ceil(len.max(1));
+    cx.plan.max_queued_messages.min((share / mean_size).max(1))
 }
 
 /// The bytes of QoS 1 and 2 messages that one queue may hold in memory just now.

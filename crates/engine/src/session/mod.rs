@@ -2,6 +2,7 @@
 
 mod backlog;
 mod connected;
+mod forecast;
 mod history;
 mod in_flight;
 mod inbound;
@@ -59,6 +60,8 @@ pub(crate) struct Session {
     peer: Option<SocketAddr>,
     /// It is among the broker's counted sessions. A session that replaces it inherits that place.
     is_counted: bool,
+    /// An operator is ending it.
+    is_deleted: bool,
     /// The Session Expiry Interval, in seconds; `u32::MAX` is for ever.
     expiry: u32,
     connection: Option<Connection>,
@@ -167,6 +170,7 @@ impl Session {
             access: None,
             peer: None,
             is_counted: true,
+            is_deleted: false,
             expiry: 0,
             connection: None,
             left_at: cx.now,
@@ -246,11 +250,18 @@ impl Session {
         self.shrink();
     }
 
+    /// Has its history say that an operator ended it, once it ends.
+    pub fn mark_deleted(&mut self) {
+        self.is_deleted = true;
+    }
+
     /// The first step in ending an offline session: it stops being persistent and leaves the log. The shard then
     /// removes its subscriptions, publishes its will, and calls [`Self::finish_ending`].
     pub fn begin_ending(&mut self, cx: &mut Context) {
         debug_assert!(self.connection.is_none());
-        if self.route_persistence() == Persistence::Persistent {
+        if self.is_deleted {
+            self.record(HistoryEvent::SessionDeleted, cx.now);
+        } else if self.route_persistence() == Persistence::Persistent {
             let event = if self.is_persistent() && self.ends_at() <= cx.now {
                 HistoryEvent::SessionExpired(self.expiry)
             } else {

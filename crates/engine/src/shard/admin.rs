@@ -50,6 +50,15 @@ pub struct Publication<'a> {
     pub properties: Properties<'a>,
 }
 
+impl Publication<'_> {
+    fn message(&self, now: Time) -> MessageRef<'_> {
+        let Self { topic, payload, qos, retain, expiry, properties } = *self;
+        let expires = expiry.map_or(Time::NEVER, |seconds| now.plus_seconds(seconds));
+        let envelope = Envelope { expires, ..Envelope::new(qos, retain) };
+        MessageRef { envelope, topic: topic.as_bytes(), properties, payload }
+    }
+}
+
 impl<'a> Admin<'a> {
     pub(super) fn new(shard: &'a mut Shard) -> Self {
         Self { shard }
@@ -80,6 +89,9 @@ impl<'a> Admin<'a> {
 
     /// Ends a client's connection and its session. Returns `false` if it had no session.
     pub fn delete_session(mut self, client_id: &str) -> bool {
+        if let Some(slot) = self.shard.queues.sessions.find(client_id) {
+            self.shard.queues.sessions[slot].mark_deleted();
+        }
         let outcome = self.kick(client_id);
         if let Some(slot) = self.shard.queues.sessions.find(client_id) {
             self.shard.end_session(slot);
@@ -149,10 +161,7 @@ impl<'a> Admin<'a> {
         search: &mut TopicSearch,
     ) -> Poll<Result<usize, Refusal>> {
         let Shard { router, queues, cx, .. } = self.shard;
-        let Publication { topic, payload, qos, retain, expiry, properties } = *publication;
-        let expires = expiry.map_or(Time::NEVER, |seconds| cx.now.plus_seconds(seconds));
-        let envelope = Envelope { expires, ..Envelope::new(qos, retain) };
-        let message = MessageRef { envelope, topic: topic.as_bytes(), properties, payload };
+        let message = publication.message(cx.now);
         check_publication(&message, cx)?;
         let broker = Arc::clone(&cx.broker);
         let routes = broker.routes.read();
@@ -172,19 +181,15 @@ impl<'a> Admin<'a> {
         Poll::Ready(Ok(router.recipients().count()))
     }
 
-    /// Why the broker would refuse a small message like this, whoever it came from. Nothing is changed.
+    /// Why the broker would refuse this message, whoever it came from. Nothing is changed.
     /// It is called like [`Self::publish`].
     pub fn check_publish(
         self,
-        topic: &str,
-        qos: QoS,
-        retain: bool,
+        publication: &Publication,
         search: &mut TopicSearch,
     ) -> Poll<Result<(), Refusal>> {
         let Shard { router, cx, .. } = self.shard;
-        let envelope = Envelope::new(qos, retain);
-        let message =
-            MessageRef { envelope, topic: topic.as_bytes(), properties: Properties::NONE, payload: b"x" };
+        let message = publication.message(cx.now);
         check_publication(&message, cx)?;
         let broker = Arc::clone(&cx.broker);
         let routes = broker.routes.read();

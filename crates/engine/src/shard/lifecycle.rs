@@ -230,7 +230,9 @@ impl Shard {
         self.queues.sessions[slot].finish_ending(&mut self.cx);
         self.queues.record_drops(&mut self.cx);
         let session = self.queues.sessions.remove(slot);
-        self.archive_history(Arc::clone(session.client_id()), Box::new(session.read_history()));
+        let mut history = Box::new(session.read_history());
+        history.credential = Some(session.credential());
+        self.archive_history(Arc::clone(session.client_id()), history);
     }
 
     fn publish_will(&mut self, slot: u32) {

@@ -37,7 +37,7 @@ use self::session_ends::UnsyncedSessionEnds;
 use self::slots::Slots;
 use self::subscriber::{Subscriber, remove_route};
 pub use self::views::{
-    ClientRef, ClientView, ConnectionView, GroupView, MemberView, QueueFill, SessionView, ShardView,
+    ClientRef, ClientView, ConnectionView, GroupRef, GroupView, MemberView, QueueFill, SessionView, ShardView,
 };
 use self::wills::Wills;
 use crate::broker::Broker;

@@ -8,12 +8,14 @@ use weirmq_codec::{QoS, SubscriptionOptions, Version};
 
 use super::{QueueName, Queues, Router};
 use crate::context::Context;
-use crate::observe::{Archive, Drops, History, HistoryRecord, RecentTopic};
-use crate::policy::QueueFull;
+use crate::observe::{
+    Archive, DropReason, Drops, Forecast, History, HistoryRecord, RecentTopic, TrialMessage, WaitReason,
+};
+use crate::policy::{ClientIdentity, QueueFull};
 use crate::queue::Queue;
 use crate::session::Session;
 use crate::shared::Group;
-use crate::types::{CredentialId, Progress, QueueId, Time};
+use crate::types::{CredentialId, Progress, QueueId, Refusal, Time};
 
 /// The slots that one call looks at. A session with many subscriptions or messages in flight counts as several.
 const SLOTS_PER_CALL: u32 = 256;
@@ -33,6 +35,13 @@ pub struct ClientRef<'a> {
     pub client_id: &'a Arc<str>,
     session: Option<&'a Session>,
     history: Option<&'a History>,
+    cx: &'a Context,
+}
+
+/// A shared group. Looking at it costs little until [`Self::view`].
+#[derive(Clone, Copy)]
+pub struct GroupRef<'a> {
+    group: &'a Group,
     cx: &'a Context,
 }
 
@@ -158,16 +167,33 @@ impl<'a> ShardView<'a> {
     }
 
     /// Like [`Self::scan_clients`].
-    pub fn scan_groups(self, next_slot: &mut u32, now: Time, mut each: impl FnMut(GroupView)) -> Progress {
+    pub fn scan_groups(self, next_slot: &mut u32, mut each: impl FnMut(GroupRef)) -> Progress {
         let slots = *next_slot..*next_slot + SLOTS_PER_CALL;
         *next_slot = slots.end;
         for group in slots.filter_map(|slot| self.queues.groups.at(slot)) {
             // One without members is about to be dissolved.
             if group.member_counts().count() > 0 {
-                each(group_view(group, now, self.cx));
+                each(GroupRef { group, cx: self.cx });
             }
         }
         Progress::done_if(*next_slot >= self.queues.groups.end_of_slots())
+    }
+
+    /// Why a client could not publish on a topic if it connected with this credential now.
+    pub fn check_publisher(
+        self,
+        client_id: &str,
+        credential: CredentialId,
+        topic: &str,
+    ) -> Result<(), Refusal> {
+        let address = self.client(client_id).and_then(|client| client.session?.peer()).map(|peer| peer.ip());
+        let permissions =
+            self.cx.broker.policy.read().authorize(ClientIdentity { credential, client_id, address })?;
+        if permissions.may_publish(client_id, topic.as_bytes()) {
+            Ok(())
+        } else {
+            Err(Refusal::PublishNotAuthorized)
+        }
     }
 
     pub fn recent_topics(self, now: Time) -> Vec<RecentTopic> {
@@ -225,12 +251,30 @@ impl<'a> ClientRef<'a> {
         session.queue().map_or(logged, |queue| queue.bytes(logged))
     }
 
-    pub fn may_receive(self, topic: &str) -> bool {
-        self.session.and_then(Session::access).is_none_or(|access| access.may_receive(topic.as_bytes()))
+    /// That of its present or last session. `None` if it has only been refused.
+    pub fn credential(self) -> Option<CredentialId> {
+        self.session.map(Session::credential).or(self.history.and_then(|history| history.credential))
     }
 
-    pub fn may_publish(self, topic: &str) -> bool {
-        self.session.and_then(Session::access).is_none_or(|access| access.may_publish(topic.as_bytes()))
+    /// For a message that matches one of its own subscriptions.
+    pub fn forecast(self, message: TrialMessage) -> Forecast {
+        self.session
+            .map_or(Forecast::Dropped(DropReason::SessionEnded), |session| session.forecast(message, self.cx))
+    }
+
+    /// Why it would drop a message that a shared group gave it.
+    pub fn would_drop(self, message: TrialMessage) -> Option<DropReason> {
+        self.session?.would_drop(message)
+    }
+
+    /// Why it could not send a message that a shared group gave it now. Those go before its own queue.
+    pub fn shared_wait_reason(self, message: TrialMessage) -> Option<WaitReason> {
+        self.session?.wait_reason(message).filter(|&reason| reason != WaitReason::Backlog)
+    }
+
+    /// Of the messages in its queue, or 0.
+    pub fn mean_message_size(self) -> usize {
+        self.session.and_then(Session::queue).map_or(0, Queue::mean_message_size)
     }
 
     pub fn connection(self, now: Time) -> Option<ConnectionView> {
@@ -276,23 +320,57 @@ impl<'a> ClientRef<'a> {
     }
 }
 
-fn group_view(group: &Group, now: Time, cx: &Context) -> GroupView {
-    let id = group.handle().id;
-    let member = |(client_id, is_connected, messages)| MemberView {
-        client_id: Arc::clone(client_id),
-        is_connected,
-        messages,
-    };
-    GroupView {
-        filter: Arc::clone(group.filter()),
-        members: group.member_counts().count(),
-        connected_members: group.connected_members(),
-        queued: group.pending(),
-        oldest_queued: group.waits_since().map(|since| now.until(since)),
-        storage: group.queue().bytes(cx.broker.storage.bytes_of(id)),
-        fill: queue_fill(id, Some(group.queue()), group.member_counts().has_persistent(), cx),
-        drops: group.drops(),
-        member_stats: group.member_statistics().map(member).collect(),
+impl<'a> GroupRef<'a> {
+    /// With its `$share/GROUP/`.
+    pub fn filter(self) -> &'a Arc<str> {
+        self.group.filter()
+    }
+
+    /// The messages that no member holds.
+    pub fn queued(self) -> u64 {
+        self.group.pending()
+    }
+
+    pub fn oldest_queued(self, now: Time) -> Option<Duration> {
+        self.group.waits_since().map(|since| now.until(since))
+    }
+
+    pub fn storage(self) -> u64 {
+        self.group.queue().bytes(self.cx.broker.storage.bytes_of(self.group.handle().id))
+    }
+
+    pub fn fill(self) -> QueueFill {
+        let group = self.group;
+        queue_fill(group.handle().id, Some(group.queue()), group.member_counts().has_persistent(), self.cx)
+    }
+
+    pub fn forecast(self, message: TrialMessage) -> Forecast {
+        self.group.forecast(message, self.cx)
+    }
+
+    /// Of the messages in its queue, or 0.
+    pub fn mean_message_size(self) -> usize {
+        self.group.queue().mean_message_size()
+    }
+
+    pub fn view(self, now: Time) -> GroupView {
+        let group = self.group;
+        let member = |(client_id, is_connected, messages)| MemberView {
+            client_id: Arc::clone(client_id),
+            is_connected,
+            messages,
+        };
+        GroupView {
+            filter: Arc::clone(group.filter()),
+            members: group.member_counts().count(),
+            connected_members: group.connected_members(),
+            queued: self.queued(),
+            oldest_queued: self.oldest_queued(now),
+            storage: self.storage(),
+            fill: self.fill(),
+            drops: group.drops(),
+            member_stats: group.member_statistics().map(member).collect(),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use crate::broker::Broker;
 use crate::context::Context;
 use crate::journal::{ReadResponse, RecoveredQueue};
 use crate::mail::{GroupMessage, ShardMessage, SharedMessage, SharedTag};
-use crate::observe::{DropReason, Drops, QueueLabel};
+use crate::observe::{DropReason, Drops, Forecast, QueueLabel, TrialMessage, WaitReason};
 use crate::queue::{Queue, Spill};
 use crate::routing::MemberCounts;
 use crate::types::{
@@ -82,6 +82,26 @@ impl Group {
     /// When the oldest of those arrived.
     pub fn waits_since(&self) -> Option<Time> {
         self.returned.values().next().map(|shared| shared.tag.queued_at).or(self.queue.waits_since())
+    }
+
+    /// What [`Self::deliver`] would do with a message.
+    pub fn forecast(&self, message: TrialMessage, cx: &Context) -> Forecast {
+        let needs_ack = message.qos.needs_ack();
+        let wait = if self.members.is_empty() {
+            if !needs_ack {
+                return Forecast::Dropped(DropReason::Offline);
+            }
+            WaitReason::Offline
+        } else if !self.members.can_take(message.topic.as_bytes(), message.qos) {
+            WaitReason::WindowFull
+        } else if needs_ack && self.queue.qos12_len() > 0 {
+            WaitReason::Backlog
+        } else {
+            return Forecast::Sent;
+        };
+        self.queue
+            .forecast(message, self.member_counts.has_persistent(), cx)
+            .unwrap_or(Forecast::Queued(wait))
     }
 
     /// Whether it has spilled, and has since caught up.

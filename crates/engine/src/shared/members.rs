@@ -83,6 +83,13 @@ impl Members {
         connected.chain(self.former.iter().map(|(client_id, assigned)| (client_id, false, assigned)))
     }
 
+    /// Whether a member that may read this topic has credit for a message that was published at this QoS.
+    pub fn can_take(&self, topic: &[u8], qos: QoS) -> bool {
+        let may_read =
+            |id| self.connected[id].offer.access.as_ref().is_none_or(|access| access.may_receive(topic));
+        self.ready[qos].iter().any(may_read)
+    }
+
     pub fn handle_offer(&mut self, offer: MemberOffer) {
         let id = offer.session.id;
         // Its access rules may be new.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use parking_lot::RwLock;
-use weirmq_engine::{Broker, BrokerId, CredentialId, Permissions, Rule, Rules};
+use weirmq_engine::{Broker, BrokerId, CredentialId, ExampleTopics, Permissions, Rule, Rules};
 
 use super::expiries::Expiries;
 use super::{AuthIndex, Credential};
@@ -152,7 +152,15 @@ pub(crate) fn permissions(row: &CredentialRow, now: Timestamp) -> Result<Permiss
         max_in_flight: row.max_in_flight,
         pinned_client_id: row.pinned.then(|| row.client_id.as_str().into()),
         is_expired: row.expires_at.is_some_and(|at| at <= now),
+        yields_sessions: row.yields_sessions,
     })
+}
+
+impl CredentialRow {
+    /// For a client with its `client_id`.
+    pub fn example_topics(&self) -> Result<ExampleTopics> {
+        Ok(ExampleTopics::new(permissions(self, self.created_at)?.rules, &self.client_id))
+    }
 }
 
 fn expiry_key(row: &CredentialRow) -> (BrokerId, String) {

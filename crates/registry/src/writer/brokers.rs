@@ -38,7 +38,11 @@ impl RegistryWriter<'_> {
             return Err(name_taken());
         }
         let plans = self.hosting().plans_of(row);
-        let limit = if plans.is_empty() { 0 } else { self.hosting().max_brokers_of(row) };
+        if plans.is_empty() {
+            let fix = "this account has no plan to make a broker on; ask the operator for one";
+            return Err(Error::Forbidden(fix.into()));
+        }
+        let limit = self.hosting().max_brokers_of(row);
         if self.brokers().owned_by(account).count() >= limit as usize {
             let fix = "delete one, or ask the operator for more";
             return Err(Error::Forbidden(format!(

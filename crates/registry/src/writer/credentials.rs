@@ -43,6 +43,7 @@ pub struct CredentialUpdate {
     pub max_in_flight: Option<Option<u16>>,
     pub expires_at: Option<Option<Timestamp>>,
     pub temporary: Option<bool>,
+    pub yields_sessions: Option<bool>,
 }
 
 impl RegistryWriter<'_> {
@@ -75,6 +76,7 @@ impl RegistryWriter<'_> {
             created_at: Timestamp::now(),
             expires_at: None,
             temporary: false,
+            yields_sessions: false,
         })?;
         self.credentials().check_is_unique(&row)?;
         let client_id = row.client_id.clone();
@@ -156,6 +158,7 @@ impl CredentialUpdate {
             max_in_flight: self.max_in_flight.unwrap_or(old.max_in_flight),
             expires_at: self.expires_at.unwrap_or(old.expires_at),
             temporary: self.temporary.unwrap_or(old.temporary),
+            yields_sessions: self.yields_sessions.unwrap_or(old.yields_sessions),
             ..old
         };
         check_client_id(&row.client_id)?;

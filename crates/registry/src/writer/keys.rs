@@ -54,6 +54,7 @@ impl RegistryWriter<'_> {
         broker: Option<String>,
         expires_at: Option<Timestamp>,
     ) -> Result<IssuedKey> {
+        let name = name.trim().to_owned();
         check_text("name", &name, MAX_TOKEN_NAME_BYTES)?;
         self.accounts().get(account)?;
         let tokens =

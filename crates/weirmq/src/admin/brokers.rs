@@ -73,7 +73,13 @@ impl BrokerCommand {
         let change = |selected: BrokerName, body: Value, outcome: &str| {
             let (name, path) = selected.path(api)?;
             let broker = api.patch(&path, body)?;
-            api.confirm(&broker, format_args!("The broker {name} is {outcome}."));
+            if broker["owner_suspended"] == true && broker["self_suspended"] == false {
+                let owner = broker["owner"].as_str().unwrap_or_default();
+                let rest = format!("stays suspended with its owner until `weirmq account resume {owner}`");
+                api.confirm(&broker, format_args!("The broker {name} has been changed, and {rest}."));
+            } else {
+                api.confirm(&broker, format_args!("The broker {name} is {outcome}."));
+            }
             Ok(())
         };
         match self {

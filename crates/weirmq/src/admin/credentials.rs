@@ -184,24 +184,10 @@ pub fn credential_summary(api: &Api, credential: &Value) -> CredentialSummary {
         password: text("password"),
         client_id: text("client_id").unwrap_or_default(),
         has_certificate: credential["certificate_sha256"].is_string(),
-        topic: escaped(&first_topic(credential)),
+        topic: credential["example_topics"]["publish"].as_str().map(escaped),
         listeners: serde_json::from_value(server["listeners"].take()).unwrap_or_default(),
         ca_file: server["ca_file"].as_str().map(|path| escaped(path).into()),
     }
-}
-
-/// A topic to try a credential on: one that its first rule for publishing allows.
-fn first_topic(credential: &Value) -> String {
-    let mut rules = credential["acl"].as_array().into_iter().flatten();
-    let rule = rules.find(|rule| rule["effect"] == "allow" && rule["action"] != "subscribe");
-    let levels =
-        rule.and_then(|rule| rule["filter"].as_str()).unwrap_or("#").split('/').map(|level| match level {
-            "+" | "#" => "hello",
-            "%c" => credential["client_id"].as_str().unwrap_or_default(),
-            "%u" => credential["username"].as_str().unwrap_or_default(),
-            level => level,
-        });
-    levels.collect::<Vec<_>>().join("/")
 }
 
 fn print_credential(api: &Api, credential: &Value) {

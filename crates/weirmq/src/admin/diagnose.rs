@@ -58,9 +58,11 @@ impl WhyArgs {
         } else {
             "is not connected, and has no session".into()
         };
+        let in_groups = client["queued_in_groups"].as_u64().filter(|&count| count > 0);
+        let in_groups = in_groups.map(|count| format!(" Queued in its groups: {count}.")).unwrap_or_default();
         let counts = has_session.then(|| {
             format!(
-                " Subscriptions: {}. In flight: {}. Queued: {}.",
+                " Subscriptions: {}. In flight: {}. Queued: {}.{in_groups}",
                 client["subscription_count"], client["in_flight"], client["queued"]
             )
         });
@@ -103,6 +105,9 @@ pub struct ExplainArgs {
     /// As if this client published it, under its access rules
     #[arg(long, value_name = "CLIENT_ID")]
     from: Option<String>,
+    /// Of the payload [default: like the messages that wait for its recipients]
+    #[arg(long, value_name = "BYTES")]
+    size: Option<usize>,
     #[command(flatten)]
     listing: ListArgs,
 }
@@ -110,11 +115,13 @@ pub struct ExplainArgs {
 impl ExplainArgs {
     pub fn run(self, api: &Api) -> Result<()> {
         let qos = self.qos.map(|qos| qos.to_string());
+        let size = self.size.map(|size| size.to_string());
         let query = [
             ("topic", Some(&*self.topic)),
             ("qos", qos.as_deref()),
             ("retain", self.retain.then_some("true")),
             ("publisher", self.from.as_deref()),
+            ("size", size.as_deref()),
         ];
         let answer = api.list(&api.in_broker(&["explain"]), &query, &self.listing)?;
         let reach = match answer["recipients"].as_u64().unwrap_or_default() {
@@ -124,16 +131,18 @@ impl ExplainArgs {
         };
         let outcome = match answer["refusal"].as_str() {
             Some(reason) => {
-                format!("would be refused: {}. Otherwise it would reach {reach}", escaped(reason))
+                format!("would be refused, and reach no one: {}", escaped(reason))
             }
             None => format!("would reach {reach}"),
         };
+        let assumptions = answer["assumptions"].as_array().into_iter().flatten();
+        let assumptions: String = assumptions.map(|sentence| format!("\n{}", text(sentence))).collect();
         let table = output::table(&answer["items"], &["name", "gets", "qos", "filter", "message"])
             .map(|table| format!("\n\n{table}"));
         api.report(
             &answer,
             format_args!(
-                "A message on {:?} at QoS {} {outcome}.{}",
+                "A message on {:?} at QoS {} {outcome}.{assumptions}{}",
                 self.topic,
                 answer["qos"],
                 table.unwrap_or_default()
@@ -145,7 +154,7 @@ impl ExplainArgs {
 
 #[derive(Args)]
 pub struct TraceArgs {
-    /// Only what is about this client
+    /// Only what is about this client, or about its shared groups
     #[arg(long, value_name = "ID")]
     client: Option<String>,
     /// Only what is about a topic that this filter matches

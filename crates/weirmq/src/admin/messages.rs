@@ -22,6 +22,11 @@ pub enum RetainedCommand {
         #[command(flatten)]
         listing: ListArgs,
     },
+    /// Count the retained messages that match a filter
+    Count {
+        #[arg(default_value = "#")]
+        filter: String,
+    },
     /// Delete the retained messages that match a filter. Subscribers are sent nothing
     Delete { filter: String },
 }
@@ -37,6 +42,12 @@ impl RetainedCommand {
                     &["topic", "qos", "age", "size", "payload"],
                     "No retained message matches.",
                 );
+                Ok(())
+            }
+            Self::Count { filter } => {
+                let path = api.in_broker(&["retained", "count"]);
+                let answer = api.get(&with_query(&path, &[("filter", Some(&filter))]))?;
+                api.report(&answer, &answer["count"]);
                 Ok(())
             }
             Self::Delete { filter } => {

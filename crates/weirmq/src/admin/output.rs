@@ -32,6 +32,9 @@ const DURATION_FIELDS: [&str; 6] =
 /// Fields that are shown as seconds with a fraction.
 const FRACTIONAL_FIELDS: [&str; 3] = ["oldest_in_flight", "oldest_queued", "ack_time"];
 
+/// Fields that only `--json` shows.
+const PROGRAM_FIELDS: [&str; 2] = ["etag", "example_topics"];
+
 impl Api {
     /// Prints the answer as JSON if that was asked for, and otherwise the text.
     pub fn report(&self, answer: &Value, text: impl Display) {
@@ -69,9 +72,13 @@ pub fn table(items: &Value, columns: &[&str]) -> Option<String> {
     Some(layout([heading].into_iter().chain(rows)))
 }
 
-/// One line for each of an object's members that is not a list. `null` is shown as `absent`.
+/// One line for each of an object's members that is not a list or only for programs. `null` is shown as `absent`.
 pub fn fields(object: &Value, absent: &str) -> String {
-    let members = object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_array());
+    let members = object
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, value)| !value.is_array() && !PROGRAM_FIELDS.contains(&name.as_str()));
     layout(members.map(|(name, value)| {
         vec![escaped(name), if value.is_null() { absent.into() } else { cell(name, value) }]
     }))

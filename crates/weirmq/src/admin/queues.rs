@@ -139,8 +139,11 @@ impl GroupCommand {
             }
             Self::Show(selected) => {
                 let group = api.get(&api.in_broker(&["groups", &selected.group]))?;
-                let shares = output::table(&group["shares"], &["client_id", "connected", "jobs", "share"])
-                    .map(|table| format!("\n\n{table}"));
+                let shares = output::table(
+                    &group["shares"],
+                    &["client_id", "connected", "subscribed", "jobs", "share"],
+                )
+                .map(|table| format!("\n\n{table}"));
                 let fields = output::fields(&group, "-");
                 let findings = diagnose::findings(&group);
                 api.report(&group, format_args!("{fields}{}\n\n{findings}", shares.unwrap_or_default()));

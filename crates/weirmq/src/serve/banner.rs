@@ -73,7 +73,7 @@ fn banner(running: &Running, first: Option<IssuedCredential>, link: Option<Strin
             password,
             client_id,
             has_certificate: false,
-            topic: "hello".into(),
+            topic: Some("hello".into()),
             listeners: site.listeners.clone(),
             ca_file: site.ca_file.clone(),
         };
