@@ -5,13 +5,14 @@ import type { IPublishPacket, Packet } from "mqtt-packet";
 export class Acknowledger {
   readonly #write: (packet: Packet) => void;
   readonly #pending = new Map<number, { cmd: "puback" | "pubrec"; since: number }>();
-  /** The ids of QoS 2 messages that were received and still await their PUBREL. */
-  readonly #awaitingPubrel = new Set<number>();
+  readonly #awaitingPubrel: Set<number>;
   #delay: number | null = 0;
   #timer?: ReturnType<typeof setTimeout>;
 
-  constructor(write: (packet: Packet) => void) {
+  /** `awaitingPubrel` belongs to the session, and so outlasts this connection. */
+  constructor(write: (packet: Packet) => void, awaitingPubrel: Set<number>) {
     this.#write = write;
+    this.#awaitingPubrel = awaitingPubrel;
   }
 
   get pendingCount(): number {

@@ -19,8 +19,18 @@ export class ApiError extends Error {
   }
 }
 
-export function createApi(options: ClientOptions): Api {
-  const api = createClient<paths>(options);
+/** The status of a change that was refused because what it was about has changed meanwhile. */
+export const CHANGED_ELSEWHERE = 412;
+/** How long a response may take to begin. A stream may then go on. */
+const TIMEOUT_SECONDS = { read: 10, change: 30 };
+
+/** The parameters that make a change apply only to the version that the user has seen. */
+export function ifMatch({ etag }: { etag: string }) {
+  return { header: { "If-Match": etag } };
+}
+
+export function createApi({ fetch: send = (request) => fetch(request), ...options }: ClientOptions): Api {
+  const api = createClient<paths>({ ...options, fetch: (request) => sendWithTimeout(send, request) });
   api.use({
     onRequest({ params }) {
       // URLs treat these as relative path segments, even when they are percent-encoded.
@@ -37,11 +47,34 @@ export function createApi(options: ClientOptions): Api {
   return api;
 }
 
+async function sendWithTimeout(
+  send: (request: Request) => Promise<Response>,
+  request: Request,
+): Promise<Response> {
+  const isRead = request.method === "GET";
+  const seconds = isRead ? TIMEOUT_SECONDS.read : TIMEOUT_SECONDS.change;
+  const late = new AbortController();
+  const timer = setTimeout(() => late.abort(), seconds * 1000);
+  try {
+    return await send(new Request(request, { signal: AbortSignal.any([request.signal, late.signal]) }));
+  } catch (error) {
+    if (!late.signal.aborted) throw error;
+    const doubt = isRead ? "" : ". The change may still have been made, so check before you try again";
+    throw new ApiError(0, `the server has not answered in ${seconds} s${doubt}`);
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
 /** The body of a successful response. Any other response throws an {@link ApiError}. */
 export async function responseBody<T>(
   call: Promise<{ data?: T; error?: unknown; response: Response }>,
 ): Promise<T> {
-  const { data, error, response } = await call;
+  const { data, error, response } = await call.catch((cause: unknown) => {
+    throw cause instanceof ApiError
+      ? cause
+      : new ApiError(0, "the server's answer was cut short, or is not WeirMQ's");
+  });
   if (response.ok) return data as T;
   const { detail, field } = (error ?? {}) as Partial<Schema["Problem"]>;
   const message = detail?.startsWith(`${field}: `) ? detail.slice(`${field}: `.length) : detail;

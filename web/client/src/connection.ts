@@ -5,54 +5,72 @@ import { Burst } from "./burst";
 import { Inbox } from "./inbox";
 import type {
   Action,
-  MessageDraft,
-  SubscriptionRequest,
-  Message,
-  Outcome,
   ConnectionSettings,
   ConnectionStatus,
-  Subscription,
   ConnectionUpdate,
+  Login,
+  MessageDraft,
+  Outcome,
+  SubscriptionRequest,
 } from "./model";
 import { randomHex } from "./model";
-import { limitsOf, publishPacket, subscribePacket, toMessage } from "./packets";
-import { toBytes, toHex } from "./payload";
-import { failure, notSent } from "./reasons";
+import { limitsOf, publishPacket, toMessage } from "./packets";
+import { notSent } from "./reasons";
+import { Request } from "./request";
 import { Session } from "./session";
+import { SessionState, brokerOf } from "./sessionState";
+import { SubscriptionList } from "./subscriptions";
 import type { Dialer } from "./transport";
+import type { WithPairs } from "./wire";
 
-const RESPONSE_TIMEOUT_MS = 10_000;
-const NOT_CONNECTED = "Connect first.";
 /** An abrupt disconnect sends no DISCONNECT, so it has no code. */
 const DISCONNECT_CODES = { normally: 0x00, "with will": 0x04, abruptly: undefined };
 
 export class Connection {
   readonly #dial: Dialer;
   readonly #status: ConnectionStatus;
+  readonly #subscriptions = new SubscriptionList();
+  readonly #sessionState = new SessionState();
   #inbox = new Inbox();
   #isReset = false;
   #session?: Session;
+  /** The server keeps the last accepted session after its connection. */
+  #isPersistent = false;
+  /** The response topic of a request that names none. */
+  #responseTopic = "";
   #burst?: Burst;
-  #request?: { correlation: string; sent: number; timer: ReturnType<typeof setTimeout> };
+  #request?: Request;
 
   constructor(settings: ConnectionSettings, dial: Dialer) {
     this.#dial = dial;
-    const counts = { received: 0, sent: 0, ackDelay: 0, unacknowledged: 0, hasMoreTopics: false };
-    this.#status = { settings, phase: "closed", clientId: "", limits: [], subscriptions: [], ...counts };
+    const counts = { received: 0, sent: 0, ackDelay: 0, unacknowledged: 0 };
+    const flags = { hasMoreTopics: false, hasUnknownSession: false };
+    const { clientId } = settings;
+    this.#status = {
+      settings,
+      phase: "closed",
+      clientId,
+      limits: [],
+      subscriptions: [],
+      ...counts,
+      ...flags,
+    };
   }
 
   dispatch(action: Action): void {
     switch (action.type) {
       case "connect":
-        return this.#connect(action.settings, action.subscriptions);
+        return this.#connect(action.settings, action.login, action.subscriptions);
+      case "restore":
+        return this.#subscriptions.replace(action.subscriptions);
       case "disconnect":
         return this.#session?.disconnect(DISCONNECT_CODES[action.how]);
       case "remove":
         return this.#session?.disconnect(0x00);
       case "subscribe":
-        return this.#subscribe(action.filter);
+        return this.#subscriptions.add(action.filter);
       case "unsubscribe":
-        return this.#unsubscribe(action.filter);
+        return this.#subscriptions.remove(action.filter);
       case "publish":
         return this.#publish(action.draft);
       case "request":
@@ -65,8 +83,7 @@ export class Connection {
         this.#status.ackDelay = action.milliseconds;
         return this.#session?.acks.setDelay(action.milliseconds);
       case "clear":
-        this.#inbox = new Inbox();
-        this.#isReset = true;
+        return this.#clearMessages();
     }
   }
 
@@ -74,7 +91,10 @@ export class Connection {
   takeUpdate(): Omit<ConnectionUpdate, "id"> {
     const status = structuredClone({
       ...this.#status,
+      subscriptions: this.#subscriptions.list(),
+      unsubscribed: this.#subscriptions.lastRemoval,
       burst: this.#burst?.progress,
+      request: this.#request?.status,
       sent: this.#status.sent + (this.#burst?.progress.sent ?? 0),
       unacknowledged: this.#session?.acks.pendingCount ?? 0,
       hasMoreTopics: this.#inbox.hasMoreTopics,
@@ -84,21 +104,26 @@ export class Connection {
     return { status, isReset, ...this.#inbox.take() };
   }
 
-  #connect(settings: ConnectionSettings, subscriptions?: SubscriptionRequest[]): void {
+  #connect(settings: ConnectionSettings, login?: Login, subscriptions?: SubscriptionRequest[]): void {
     const status = this.#status;
     this.#session?.disconnect(0x00);
-    // Drop refused subscriptions: one of them may be why the last connection ended.
-    status.subscriptions =
-      subscriptions ?? status.subscriptions.filter(({ outcome }) => outcome?.ok !== false);
+    this.#forgetBurst();
+    this.#request = undefined;
+    if (brokerOf(settings) !== brokerOf(status.settings)) {
+      this.#clearMessages();
+      Object.assign(status, { received: 0, sent: 0 });
+    }
+    if (subscriptions) this.#subscriptions.replace(subscriptions);
     Object.assign(status, { settings, phase: "connecting", clientId: settings.clientId, limits: [] });
-    status.connack = undefined;
-    status.closeReason = undefined;
+    Object.assign(status, { connack: undefined, closeReason: undefined, published: undefined });
     try {
-      this.#session = new Session(settings, this.#dial, {
+      this.#session = new Session({ ...settings, ...login }, this.#sessionState, this.#dial, {
         connack: (outcome, connack) => this.#handleConnack(outcome, connack),
         message: (packet) => {
           status.received++;
-          this.#handleMessage(toMessage(packet, status.received));
+          const message = toMessage(packet, status.received);
+          this.#inbox.add(message);
+          this.#request?.handleMessage(message);
         },
         closed: (outcome) => this.#handleClose(outcome),
       });
@@ -108,122 +133,74 @@ export class Connection {
     }
   }
 
-  #handleConnack(outcome: Outcome, connack: IConnackPacket): void {
+  #handleConnack(outcome: Outcome, connack: WithPairs<IConnackPacket>): void {
     const status = this.#status;
+    const { settings } = status;
     status.connack = outcome;
-    if (!outcome.ok) return;
+    if (!outcome.ok || !this.#session) return;
+    const { assignedClientIdentifier, sessionExpiryInterval, responseInformation } = connack.properties ?? {};
     status.phase = "connected";
-    status.limits = limitsOf(connack, status.settings);
-    status.clientId = connack.properties?.assignedClientIdentifier ?? status.clientId;
-    const missing = status.subscriptions.filter(({ outcome }) => !(connack.sessionPresent && outcome));
-    missing.forEach((filter) => this.#subscribe(filter));
+    status.limits = limitsOf(connack, settings);
+    status.clientId = assignedClientIdentifier ?? status.clientId;
+    const expiry = sessionExpiryInterval ?? settings.sessionExpiry ?? 0;
+    this.#isPersistent = settings.version === "5.0" ? expiry > 0 : !settings.cleanStart;
+    this.#responseTopic = `${responseInformation?.replace(/\/$/, "") ?? "responses"}/${randomHex(4)}`;
+    const isSameSession = this.#sessionState.handleConnack(settings, status.clientId, connack.sessionPresent);
+    status.hasUnknownSession = !this.#sessionState.isKnown;
+    this.#session.releaseInterrupted();
+    this.#subscriptions.handleConnected(this.#session, isSameSession);
   }
 
   #handleClose(outcome?: Outcome): void {
-    Object.assign(this.#status, { phase: "closed", closeReason: outcome });
+    Object.assign(this.#status, { phase: "closed", closeReason: outcome, hasUnknownSession: false });
     this.#session = undefined;
     this.#burst?.stop();
-    this.#endRequest({ failure: failure("The connection ended before a response") });
+    this.#request?.cancel();
+    this.#subscriptions.handleClosed(this.#isPersistent);
   }
 
-  #handleMessage(message: Message): void {
-    this.#inbox.add(message);
-    const request = this.#request;
-    if (!request || message.topic !== this.#status.request?.responseTopic) return;
-    if (toHex(message.correlationData ?? new Uint8Array()) === request.correlation) {
-      this.#endRequest({ response: message, milliseconds: performance.now() - request.sent });
-    }
+  #clearMessages(): void {
+    this.#inbox = new Inbox();
+    this.#isReset = true;
   }
 
-  #requireSession(): Session {
-    if (!this.#session || this.#status.phase !== "connected") throw new Error(NOT_CONNECTED);
-    return this.#session;
-  }
-
-  #subscribe(filter: SubscriptionRequest): void {
-    const entry: Subscription = { ...filter, outcome: undefined };
-    const all = this.#status.subscriptions;
-    const index = all.findIndex((other) => other.filter === filter.filter);
-    if (index < 0) all.push(entry);
-    else all[index] = entry;
-    try {
-      this.#requireSession().send(subscribePacket(filter), (outcome) => (entry.outcome = outcome));
-    } catch (error) {
-      entry.outcome = notSent(error);
-    }
-  }
-
-  #unsubscribe(filter: string): void {
-    const status = this.#status;
-    const forget = () => {
-      status.subscriptions = status.subscriptions.filter((other) => other.filter !== filter);
-    };
-    const wasRefused = status.subscriptions.some(
-      (other) => other.filter === filter && other.outcome?.ok === false,
-    );
-    if (wasRefused || status.phase !== "connected") return forget();
-    this.#requireSession().send({ cmd: "unsubscribe", unsubscriptions: [filter] }, (outcome) => {
-      status.unsubscribed = { filter, outcome };
-      if (outcome.ok) forget();
-    });
-  }
-
-  #publish(draft: MessageDraft, onRefused?: (outcome: Outcome) => void): void {
-    const entry: ConnectionStatus["published"] = { topic: draft.topic, time: Date.now() };
-    const done = (outcome: Outcome) => {
-      entry.outcome = outcome;
-      if (!outcome.ok) onRefused?.(outcome);
-    };
-    this.#status.published = entry;
-    try {
-      this.#requireSession().send(publishPacket(draft), done);
-      this.#status.sent++;
-    } catch (error) {
-      done(notSent(error));
-    }
-  }
-
-  #startBurst(draft: MessageDraft, count: number, rate?: number): void {
-    this.#burst?.stop();
-    this.#status.sent += this.#burst?.progress.sent ?? 0;
-    this.#burst = undefined;
+  /** Shows why as the last publish's outcome, if `send` throws or there is no connection. */
+  #trySending(draft: MessageDraft, send: (session: Session) => void): void {
     this.#status.published = undefined;
     try {
-      this.#burst = new Burst(this.#requireSession(), draft, count, rate);
+      if (!this.#session || this.#status.phase !== "connected") throw new Error("Connect first.");
+      send(this.#session);
     } catch (error) {
       this.#status.published = { topic: draft.topic, time: Date.now(), outcome: notSent(error) };
     }
   }
 
-  /** Subscribes to a response topic if need be, publishes, and waits for the same correlation data. */
-  #sendRequest(draft: MessageDraft): void {
-    const status = this.#status;
-    const responseTopic = draft.responseTopic || status.request?.responseTopic || `responses/${randomHex(4)}`;
-    const request = { ...draft, responseTopic, correlationData: draft.correlationData || randomHex(4) };
-    this.#endRequest({});
-    status.request = { responseTopic };
-    try {
-      const correlation = toHex(toBytes(request.correlationData, request.correlationEncoding ?? "text"));
-      const timeout = failure(
-        "No response in 10 s",
-        "A responder must publish on the response topic, with the same correlation data.",
-      );
-      const timer = setTimeout(() => this.#endRequest({ failure: timeout }), RESPONSE_TIMEOUT_MS);
-      this.#request = { correlation, sent: performance.now(), timer };
-    } catch (error) {
-      status.request.failure = notSent(error);
-      return;
-    }
-    if (!status.subscriptions.some(({ filter, outcome }) => filter === responseTopic && outcome?.ok)) {
-      this.#subscribe({ filter: responseTopic, qos: draft.qos });
-    }
-    this.#publish(request, () => this.#endRequest({ failure: failure("The request was not published") }));
+  #publish(draft: MessageDraft): void {
+    this.#trySending(draft, (session) => {
+      const entry: ConnectionStatus["published"] = { topic: draft.topic, time: Date.now() };
+      session.send(publishPacket(draft), (outcome) => (entry.outcome = outcome));
+      this.#status.published = entry;
+      this.#status.sent++;
+    });
   }
 
-  #endRequest(result: Partial<NonNullable<ConnectionStatus["request"]>>): void {
-    if (!this.#request) return;
-    clearTimeout(this.#request.timer);
+  #startBurst(draft: MessageDraft, count: number, rate?: number): void {
+    this.#forgetBurst();
+    this.#trySending(draft, (session) => (this.#burst = new Burst(session, draft, count, rate)));
+  }
+
+  #forgetBurst(): void {
+    this.#burst?.stop();
+    this.#status.sent += this.#burst?.progress.sent ?? 0;
+    this.#burst = undefined;
+  }
+
+  #sendRequest(draft: MessageDraft): void {
+    this.#request?.cancel();
     this.#request = undefined;
-    Object.assign(this.#status.request ?? {}, result);
+    const request = { ...draft, responseTopic: draft.responseTopic || this.#responseTopic };
+    this.#trySending(draft, (session) => {
+      this.#request = new Request(session, this.#subscriptions, request, () => this.#status.sent++);
+    });
   }
 }

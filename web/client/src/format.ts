@@ -33,11 +33,25 @@ export function bytes(value: number): string {
   return `${(power ? rounded : whole).format(value / 1024 ** power)} ${units[power]}`;
 }
 
+/** For a time that was measured. From two minutes on it has two units. */
 export function duration(seconds: number): string {
   if (seconds > 0 && seconds < 1) return `${count(seconds * 1000)} ms`;
   if (seconds < 120) return `${seconds < 10 ? Number(seconds.toFixed(1)) : count(seconds)} s`;
-  if (seconds < 7200) return `${count(seconds / 60)} min`;
-  return seconds < 172_800 ? `${count(seconds / 3600)} h` : `${count(seconds / 86_400)} days`;
+  const smallestUnit = seconds < 86_400 ? 60 : 3600;
+  const step = seconds < 3600 ? 1 : smallestUnit;
+  return exactDuration(Math.round(seconds / step) * step);
+}
+
+/** For a setting, which must not be rounded. */
+export function exactDuration(seconds: number): string {
+  if (seconds < 120) return `${seconds} s`;
+  const parts = [
+    [Math.floor(seconds / 86_400), "d"],
+    [Math.floor(seconds / 3600) % 24, "h"],
+    [Math.floor(seconds / 60) % 60, "min"],
+    [seconds % 60, "s"],
+  ] as const;
+  return parts.flatMap(([value, unit]) => (value > 0 ? `${count(value)} ${unit}` : [])).join(" ");
 }
 
 export function date(time: string | number): string {
@@ -48,7 +62,17 @@ export function clockTime(time: string | number): string {
   return timeOfDay.format(new Date(time));
 }
 
+const TERMS = new Map([
+  ["qos", "QoS"],
+  ["qos0", "QoS 0"],
+  ["mqtt5", "MQTT 5"],
+]);
+
 /** A code such as `queue_full`, as words. */
 export function humanize(code: string): string {
-  return code.charAt(0).toUpperCase() + code.slice(1).replaceAll("_", " ").replace("qos", "QoS");
+  const text = code
+    .split(/[_-]/)
+    .map((word) => TERMS.get(word) ?? word)
+    .join(" ");
+  return text.charAt(0).toUpperCase() + text.slice(1);
 }

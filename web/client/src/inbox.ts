@@ -5,7 +5,7 @@ import type { Message, Topic } from "./model";
 export const MAX_MESSAGES = 2000;
 const MAX_MESSAGE_BYTES = 32 << 20;
 export const MAX_TOPICS = 10_000;
-/** How much payload is kept of each topic's last message. */
+/** How much payload is kept of each topic's last two messages. */
 const TOPIC_PAYLOAD_BYTES = 4096;
 
 /** The newest messages that fit the count and size limits, oldest first. */
@@ -21,33 +21,29 @@ export function newest(messages: Message[]): Message[] {
 /** Gathers what arrives between two updates. */
 export class Inbox {
   hasMoreTopics = false;
-  readonly #counts = new Map<string, number>();
+  readonly #topics = new Map<string, Topic>();
   #messages: Message[] = [];
-  #latest = new Map<string, Message>();
+  #changed = new Map<string, Topic>();
 
   add(message: Message): void {
     this.#messages.push(message);
     if (this.#messages.length >= 2 * MAX_MESSAGES) this.#messages = newest(this.#messages);
-    const count = this.#counts.get(message.topic) ?? 0;
-    if (count === 0 && this.#counts.size >= MAX_TOPICS) {
+    const old = this.#topics.get(message.topic);
+    if (!old && this.#topics.size >= MAX_TOPICS) {
       this.hasMoreTopics = true;
       return;
     }
-    this.#counts.set(message.topic, count + 1);
-    this.#latest.set(message.topic, message);
+    const isLarge = message.size > TOPIC_PAYLOAD_BYTES;
+    const last = isLarge ? { ...message, payload: message.payload.slice(0, TOPIC_PAYLOAD_BYTES) } : message;
+    const topic = { count: (old?.count ?? 0) + 1, last, previous: old?.last };
+    this.#topics.set(message.topic, topic);
+    this.#changed.set(message.topic, topic);
   }
 
   take(): { messages: Message[]; topics: Topic[] } {
-    const topics = Array.from(this.#latest.values(), (last) => ({
-      count: this.#counts.get(last.topic) ?? 0,
-      last:
-        last.size > TOPIC_PAYLOAD_BYTES
-          ? { ...last, payload: last.payload.slice(0, TOPIC_PAYLOAD_BYTES) }
-          : last,
-    }));
-    const messages = newest(this.#messages);
+    const taken = { messages: newest(this.#messages), topics: [...this.#changed.values()] };
     this.#messages = [];
-    this.#latest = new Map();
-    return { messages, topics };
+    this.#changed = new Map();
+    return taken;
   }
 }

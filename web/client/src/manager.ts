@@ -18,7 +18,7 @@ export class ConnectionManager {
   }
 
   dispatch(id: string, action: Action): void {
-    if (action.type === "connect" && !this.#entries.has(id)) {
+    if ((action.type === "connect" || action.type === "restore") && !this.#entries.has(id)) {
       this.#entries.set(id, { connection: new Connection(action.settings, this.#dialer(id)), reported: "" });
     }
     this.#entries.get(id)?.connection.dispatch(action);

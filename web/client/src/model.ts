@@ -16,6 +16,8 @@ export interface ConnectionSettings {
   clientId: string;
   username: string;
   password: string;
+  /** The user has chosen to give no login, where one would otherwise be supplied. */
+  isAnonymous?: boolean;
   cleanStart: boolean;
   keepAlive: number;
   sessionExpiry?: number;
@@ -27,6 +29,8 @@ export interface ConnectionSettings {
   userProperties: Pair[];
   will?: MessageDraft & { delay?: number };
 }
+
+export type Login = Pick<ConnectionSettings, "username" | "password">;
 
 /** A message to publish. */
 export interface MessageDraft {
@@ -55,6 +59,8 @@ export interface SubscriptionRequest {
   retainHandling?: 0 | 1 | 2;
   identifier?: number;
   userProperties?: Pair[];
+  /** A request has made it, and not the user. */
+  isForResponse?: boolean;
 }
 
 /** A message that has arrived. */
@@ -79,11 +85,14 @@ export interface Message {
 export interface Topic {
   count: number;
   last: Message;
+  previous?: Message;
 }
 
 /** The result of an action: usually the server's reason code. */
 export interface Outcome {
   ok: boolean;
+  /** The server has not answered this packet, so it may or may not have taken effect. */
+  isUnanswered?: boolean;
   packet?: string;
   code?: number;
   name: string;
@@ -94,18 +103,29 @@ export interface Outcome {
 }
 
 export interface Subscription extends SubscriptionRequest {
+  /** The user wants it; a request needs it; or the user has removed it and the server has yet to confirm that. */
+  purpose: "wanted" | "response" | "removed";
+  /** The SUBACK. A grant is from the present connection. */
   outcome?: Outcome;
 }
 
 export interface BurstProgress {
   count: number;
+  qos: QoS;
   sent: number;
-  /** Acknowledged, refused, or written at QoS 0. */
-  finished: number;
+  /** Acknowledged, or at QoS 0 known to have been read by the server. */
+  taken: number;
+  /** Of those taken, the ones for which the server knew no subscriber. */
+  unheard: number;
   refused: number;
-  lastRefusal?: Outcome;
+  /** The connection ended before their answer. */
+  unanswered: number;
+  lastFailure?: Outcome;
+  /** Until the latest answer. */
   seconds: number;
-  isRunning: boolean;
+  isSending: boolean;
+  /** The server has been slow to take messages. */
+  isHeldBack: boolean;
 }
 
 export interface RequestStatus {
@@ -116,6 +136,7 @@ export interface RequestStatus {
 }
 
 export interface ConnectionStatus {
+  /** Those of its present or last connection, without a login that was supplied for it. */
   settings: ConnectionSettings;
   phase: "connecting" | "connected" | "closed";
   /** The Assigned Client Identifier if the server sent one, or else the id in the settings. */
@@ -125,6 +146,8 @@ export interface ConnectionStatus {
   /** Why the connection closed. Unset if the CONNACK refused it. */
   closeReason?: Outcome;
   subscriptions: Subscription[];
+  /** It has resumed a session that was begun elsewhere, and so may have subscriptions that are not listed. */
+  hasUnknownSession: boolean;
   unsubscribed?: { filter: string; outcome: Outcome };
   published?: { topic: string; time: number; outcome?: Outcome };
   burst?: BurstProgress;
@@ -139,7 +162,10 @@ export interface ConnectionStatus {
 }
 
 export type Action =
-  | { type: "connect"; settings: ConnectionSettings; subscriptions?: SubscriptionRequest[] }
+  /** `login` replaces that of the settings. `subscriptions` replace those that are wanted. */
+  | { type: "connect"; settings: ConnectionSettings; login?: Login; subscriptions?: SubscriptionRequest[] }
+  /** Lists a connection without connecting it. */
+  | { type: "restore"; settings: ConnectionSettings; subscriptions: SubscriptionRequest[] }
   | { type: "disconnect"; how: "normally" | "with will" | "abruptly" }
   | { type: "remove" }
   | { type: "subscribe"; filter: SubscriptionRequest }

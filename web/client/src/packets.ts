@@ -1,22 +1,17 @@
 /** Converts between the model and `mqtt-packet`. Invalid input throws an error that is meant for the user. */
 
 import { Buffer } from "buffer";
-import type {
-  IConnackPacket,
-  IConnectPacket,
-  IPublishPacket,
-  ISubscribePacket,
-  UserProperties,
-} from "mqtt-packet";
-import { bytes, duration } from "./format";
+import type { IConnackPacket, IConnectPacket, IPublishPacket, ISubscribePacket } from "mqtt-packet";
+import { bytes, exactDuration } from "./format";
 import type { MessageDraft, SubscriptionRequest, Message, Pair, ConnectionSettings } from "./model";
 import { isText, toBytes, toHex, toText } from "./payload";
+import type { WithPairs } from "./wire";
 
 /** Payloads are truncated to this size for display. */
 export const KEPT_PAYLOAD_BYTES = 1 << 20;
 const MAX_FIELD_BYTES = 65_535;
 
-export function connectPacket(settings: ConnectionSettings): IConnectPacket {
+export function connectPacket(settings: ConnectionSettings): WithPairs<IConnectPacket> {
   const { will } = settings;
   return {
     cmd: "connect",
@@ -41,12 +36,13 @@ export function connectPacket(settings: ConnectionSettings): IConnectPacket {
       topicAliasMaximum: settings.topicAliasMaximum,
       requestResponseInformation: settings.requestResponseInformation || undefined,
       requestProblemInformation: settings.requestProblemInformation ? undefined : false,
-      userProperties: fromPairs(settings.userProperties),
     },
+    userProperties: filledPairs(settings.userProperties),
+    willUserProperties: filledPairs(will?.userProperties),
   };
 }
 
-export function publishPacket(draft: MessageDraft): IPublishPacket {
+export function publishPacket(draft: MessageDraft): WithPairs<IPublishPacket> {
   return {
     cmd: "publish",
     topic: draft.topicAlias && !draft.topic ? "" : topicName(draft.topic),
@@ -55,22 +51,22 @@ export function publishPacket(draft: MessageDraft): IPublishPacket {
     retain: draft.retain,
     dup: false,
     properties: { ...messageProperties(draft), topicAlias: draft.topicAlias },
+    userProperties: filledPairs(draft.userProperties),
   };
 }
 
-export function subscribePacket(filter: SubscriptionRequest): ISubscribePacket {
+/** MQTT 3.1.1 has none of the options but QoS, so encoding leaves them out. */
+export function subscribePacket(filter: SubscriptionRequest): WithPairs<ISubscribePacket> {
   const { qos, noLocal: nl, retainAsPublished: rap, retainHandling: rh } = filter;
   return {
     cmd: "subscribe",
     subscriptions: [{ topic: checkLength("The filter", filter.filter), qos, nl, rap, rh }],
-    properties: {
-      subscriptionIdentifier: filter.identifier,
-      userProperties: fromPairs(filter.userProperties),
-    },
+    properties: { subscriptionIdentifier: filter.identifier },
+    userProperties: filledPairs(filter.userProperties),
   };
 }
 
-export function toMessage(packet: IPublishPacket, number: number): Message {
+export function toMessage(packet: WithPairs<IPublishPacket>, number: number): Message {
   const { payloadFormatIndicator, messageExpiryInterval, correlationData, ...rest } = packet.properties ?? {};
   const payload = packet.payload as Buffer;
   return {
@@ -85,11 +81,11 @@ export function toMessage(packet: IPublishPacket, number: number): Message {
     retain: packet.retain,
     duplicate: packet.dup,
     responseTopic: rest.responseTopic,
-    userProperties: toPairs(rest.userProperties),
+    userProperties: packet.userProperties ?? [],
     properties: definedPairs([
       ["Payload format", payloadFormatIndicator ? "UTF-8" : undefined],
       ["Content type", rest.contentType],
-      ["Expires in", messageExpiryInterval === undefined ? undefined : duration(messageExpiryInterval)],
+      ["Expires in", messageExpiryInterval === undefined ? undefined : exactDuration(messageExpiryInterval)],
       ["Response topic", rest.responseTopic],
       ["Correlation data", correlationData && toTextOrHex(correlationData)],
       ["Subscription identifiers", rest.subscriptionIdentifier?.toString()],
@@ -100,7 +96,7 @@ export function toMessage(packet: IPublishPacket, number: number): Message {
 
 /** The limits in a CONNACK, with the specification's default for each property that is absent. */
 export function limitsOf(
-  { sessionPresent, properties = {} }: IConnackPacket,
+  { sessionPresent, properties = {}, userProperties = [] }: WithPairs<IConnackPacket>,
   settings: ConnectionSettings,
 ): Pair[] {
   const session: Pair = ["Session", sessionPresent ? "resumed" : "new"];
@@ -114,15 +110,15 @@ export function limitsOf(
     ["Maximum Packet Size", properties.maximumPacketSize ? bytes(properties.maximumPacketSize) : "no limit"],
     ["Maximum QoS", String(properties.maximumQoS ?? 2)],
     ["Topic Alias Maximum", String(properties.topicAliasMaximum ?? 0)],
-    ["Session expiry", expiry === 0xffff_ffff ? "never" : duration(expiry)],
-    ["Keep Alive", keepAlive ? duration(keepAlive) : "off"],
+    ["Session expiry", expiry === 0xffff_ffff ? "never" : exactDuration(expiry)],
+    ["Keep Alive", keepAlive ? exactDuration(keepAlive) : "off"],
     ["Retain", has(properties.retainAvailable)],
     ["Wildcards", has(properties.wildcardSubscriptionAvailable)],
     ["Shared subscriptions", has(properties.sharedSubscriptionAvailable)],
     ["Subscription identifiers", has(properties.subscriptionIdentifiersAvailable)],
     ["Assigned client id", properties.assignedClientIdentifier],
     ["Response information", properties.responseInformation],
-    ...toPairs(properties.userProperties),
+    ...userProperties,
   ]);
 }
 
@@ -132,11 +128,10 @@ function messageProperties(draft: MessageDraft): IPublishPacket["properties"] {
     payloadFormatIndicator: draft.isUtf8 || undefined,
     messageExpiryInterval: draft.messageExpiry,
     contentType: draft.contentType ? checkLength("The content type", draft.contentType) : undefined,
-    responseTopic: draft.responseTopic ? topicName(draft.responseTopic) : undefined,
+    responseTopic: draft.responseTopic ? topicName(draft.responseTopic, "A response topic") : undefined,
     correlationData: correlation.length
       ? checkLength("Correlation data", Buffer.from(correlation))
       : undefined,
-    userProperties: fromPairs(draft.userProperties),
   };
 }
 
@@ -144,10 +139,9 @@ function toTextOrHex(data: Uint8Array): string {
   return isText(data) ? toText(data) : toHex(data);
 }
 
-function topicName(topic: string): string {
+function topicName(topic: string, name = "A topic to publish on"): string {
   if (!topic) throw new Error("Give a topic.");
-  if (/[+#]/.test(topic))
-    throw new Error("A topic to publish on cannot hold + or #. Those are for subscribing.");
+  if (/[+#]/.test(topic)) throw new Error(`${name} cannot hold + or #. Those are for subscribing.`);
   return checkLength("The topic", topic);
 }
 
@@ -156,21 +150,13 @@ function checkLength<T extends string | Buffer>(name: string, value: T): T {
   return value;
 }
 
-function fromPairs(pairs: Pair[] = []): UserProperties | undefined {
-  const filled = pairs.filter(([name, value]) => name || value);
-  const grouped = Object.create(null) as Record<string, string[]>;
-  for (const [name, value] of filled) {
-    checkLength("A property's name", name);
-    grouped[name] ??= [];
-    grouped[name].push(checkLength("A property's value", value));
-  }
-  return filled.length ? grouped : undefined;
-}
-
-function toPairs(properties: UserProperties = {}): Pair[] {
-  return Object.entries(properties).flatMap(([name, values]) =>
-    [values].flat().map((value): Pair => [name, value]),
-  );
+function filledPairs(pairs: Pair[] = []): Pair[] {
+  return pairs
+    .filter(([name, value]) => name || value)
+    .map(([name, value]) => [
+      checkLength("A property's name", name),
+      checkLength("A property's value", value),
+    ]);
 }
 
 function definedPairs(pairs: [string, string | undefined][]): Pair[] {

@@ -5,6 +5,8 @@ import type { Outcome, Version } from "./model";
 export type ReasonPacket = "CONNACK" | "SUBACK" | "UNSUBACK" | "PUBACK" | "PUBREC" | "PUBCOMP" | "DISCONNECT";
 type Reason = [name: string, advice?: string];
 
+export const NO_SUBSCRIBERS = 0x10;
+
 const BACK_OFF = "Back off and retry, waiting longer each time.";
 const CHECK_LOGIN = "Stop, and check the username and password. Retrying will not help.";
 
@@ -37,7 +39,7 @@ const REASONS: Record<number, Reason> = {
   ],
   0x8e: ["Session taken over", "Another connection has this client id. Give each its own."],
   0x8f: ["Topic Filter invalid", "+ must fill a level, and # the last level."],
-  0x90: ["Topic Name invalid", "Leave out + and #, and topics that begin with $."],
+  0x90: ["Topic Name invalid", "Leave out +, # and control characters."],
   0x91: ["Packet Identifier in use", "Connect again with Clean Start."],
   0x92: [
     "Packet Identifier not found",

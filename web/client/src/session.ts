@@ -6,7 +6,6 @@
  */
 
 import { Buffer } from "buffer";
-import { generate, parser } from "mqtt-packet";
 import type {
   IConnackPacket,
   IPublishPacket,
@@ -15,10 +14,13 @@ import type {
   Packet,
 } from "mqtt-packet";
 import { Acknowledger } from "./acknowledger";
+import { bytes as size, count } from "./format";
 import type { Outcome, ConnectionSettings } from "./model";
 import { connectPacket } from "./packets";
 import { type ReasonPacket, failure, outcomeOf } from "./reasons";
+import type { SessionState } from "./sessionState";
 import type { Dialer, Transport } from "./transport";
+import { type WithPairs, decoder, encode } from "./wire";
 
 const CONNECT_TIMEOUT_MS = 10_000;
 /** The limit on publishes in flight, if the server's Receive Maximum is higher or absent. */
@@ -26,26 +28,27 @@ const MAX_IN_FLIGHT = { "5.0": 1024, "3.1.1": 64 };
 const MAX_BACKLOG_BYTES = 1 << 20;
 
 export interface SessionEvents {
-  connack(outcome: Outcome, connack: IConnackPacket): void;
-  message(packet: IPublishPacket): void;
+  connack(outcome: Outcome, connack: WithPairs<IConnackPacket>): void;
+  message(packet: WithPairs<IPublishPacket>): void;
   /** The last event. `outcome` is unset if a CONNACK refused the connection. */
   closed(outcome?: Outcome): void;
 }
 
-type Request = IPublishPacket | ISubscribePacket | IUnsubscribePacket;
+type Request = WithPairs<IPublishPacket | ISubscribePacket | IUnsubscribePacket>;
 export type Done = (outcome: Outcome) => void;
 
 export class Session {
-  readonly acks = new Acknowledger((packet) => this.#write(packet));
+  readonly acks: Acknowledger;
+  readonly #state: SessionState;
   readonly #settings: ConnectionSettings;
   readonly #events: SessionEvents;
   readonly #transport: Transport;
-  readonly #options: { protocolVersion: number };
   readonly #pending = new Map<number, { done: Done; isPublish: boolean; received?: Outcome }>();
   /** Publishes that wait for room in the server's window. */
   readonly #waiting: [IPublishPacket, Done][] = [];
   readonly #aliases = new Map<number, string>();
   #window = 0;
+  #maxPacketBytes = Infinity;
   #inFlight = 0;
   /** Starts at random, to avoid packet ids that an earlier connection left in use in the session. */
   #lastId = Math.floor(Math.random() * 65_535);
@@ -55,31 +58,31 @@ export class Session {
   #unansweredPings = 0;
   #isClosed = false;
 
-  constructor(settings: ConnectionSettings, dial: Dialer, events: SessionEvents) {
+  constructor(settings: ConnectionSettings, state: SessionState, dial: Dialer, events: SessionEvents) {
+    this.acks = new Acknowledger((packet) => this.#write(packet), state.awaitingPubrel);
+    this.#state = state;
     this.#settings = settings;
     this.#events = events;
-    this.#options = { protocolVersion: settings.version === "5.0" ? 5 : 4 };
-    const connectBytes = generate(connectPacket(settings), this.#options);
-    const reader = parser(this.#options);
-    const onParseError = (error: unknown) =>
-      this.#close(
-        failure("The answer is not MQTT", `Check the port, TLS and the MQTT version (${String(error)}).`),
-      );
-    reader.on("packet", (packet) => this.#handle(packet)).on("error", onParseError);
+    const connectBytes = encode(connectPacket(settings), settings.version);
+    const decode = decoder(
+      settings.version,
+      (packet) => this.#handle(packet),
+      () => this.#close(failure("The answer is not MQTT", "Check the port, TLS and the MQTT version.")),
+    );
     this.#transport = dial(settings, {
       opened: () => this.#transport.write(connectBytes),
       received: (bytes) => {
         this.#unansweredPings = 0;
-        try {
-          reader.parse(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength));
-        } catch (error) {
-          onParseError(error);
-        }
+        decode(bytes);
       },
       closed: (outcome) => this.#close(outcome ?? this.#closedWithoutReason()),
     });
     const timeout = failure("No answer in 10 s", "Check the address, the port and any firewall.");
     this.#timer = setTimeout(() => this.#close(timeout), CONNECT_TIMEOUT_MS);
+  }
+
+  get isOpen(): boolean {
+    return !this.#isClosed;
   }
 
   /** Whether a publish would be sent immediately. */
@@ -88,20 +91,33 @@ export class Session {
     return !this.#isClosed && this.#inFlight < this.#window && backlog < MAX_BACKLOG_BYTES;
   }
 
-  /** `done` is called once, at the latest when the connection ends. */
+  /** Throws an error for the user if the server would close the connection over this packet's size. */
+  checkSize(packet: Request): void {
+    this.#encodeWithinLimit({ ...packet, messageId: 1 });
+  }
+
+  /** `done` is called once, at the latest when the connection ends. It throws like {@link checkSize}. */
   send(packet: Request, done: Done): void {
     if (packet.cmd === "publish" && packet.qos === 0) {
-      this.#write(packet);
-      done({ ok: true, name: "Sent", advice: "At QoS 0 the server does not answer." });
+      this.#buffer(this.#encodeWithinLimit(packet));
+      const advice = "At QoS 0 the server does not say whether it has accepted a message.";
+      done({ ok: true, isUnanswered: true, name: "Written to the connection", advice });
     } else if (packet.cmd === "publish" && this.#inFlight >= this.#window) {
+      this.checkSize(packet);
       this.#waiting.push([packet, done]);
     } else {
       do this.#lastId = (this.#lastId % 65_535) + 1;
-      while (this.#pending.has(this.#lastId));
-      this.#write({ ...packet, messageId: this.#lastId });
+      while (this.#pending.has(this.#lastId) || this.#state.unreleased.has(this.#lastId));
+      this.#buffer(this.#encodeWithinLimit({ ...packet, messageId: this.#lastId }));
       this.#pending.set(this.#lastId, { done, isPublish: packet.cmd === "publish" });
       if (packet.cmd === "publish") this.#inFlight++;
+      if (packet.cmd === "publish" && packet.qos === 2) this.#state.unreleased.add(this.#lastId);
     }
+  }
+
+  /** Finishes the QoS 2 publishes that the last connection left open, or each would keep a place in the window. */
+  releaseInterrupted(): void {
+    for (const messageId of this.#state.unreleased) this.#write({ cmd: "pubrel", messageId });
   }
 
   /** Without a reason code it closes without a DISCONNECT, like a device that loses power. */
@@ -110,7 +126,7 @@ export class Session {
     this.#close({ ok: true, name: "Disconnected" });
   }
 
-  #handle(packet: Packet): void {
+  #handle(packet: WithPairs<Packet>): void {
     if (this.#isClosed) return;
     const outcome = (answer: ReasonPacket, code?: number) => {
       const properties: { reasonString?: string; serverReference?: string; userProperties?: unknown } =
@@ -146,6 +162,7 @@ export class Session {
     if (outcome.ok) {
       const max = MAX_IN_FLIGHT[this.#settings.version];
       this.#window = Math.min(connack.properties?.receiveMaximum || max, max);
+      this.#maxPacketBytes = connack.properties?.maximumPacketSize ?? Infinity;
       const keepAlive = connack.properties?.serverKeepAlive ?? this.#settings.keepAlive;
       // Twice as often as needed, because a browser runs the timers of a hidden page late.
       if (keepAlive > 0) this.#timer = setInterval(() => this.#ping(), keepAlive * 500);
@@ -171,6 +188,7 @@ export class Session {
   }
 
   #finish(messageId: number, outcome: Outcome): void {
+    this.#state.unreleased.delete(messageId);
     const exchange = this.#pending.get(messageId);
     if (!exchange) return;
     this.#pending.delete(messageId);
@@ -189,10 +207,21 @@ export class Session {
     this.#close(failure("The server has stopped answering", "Check the network, and connect again."));
   }
 
-  /** Buffers the packet, so that all the packets caused by one event go out in one write. */
+  #encodeWithinLimit(packet: Request): Buffer {
+    const bytes = encode(packet, this.#settings.version);
+    if (bytes.length <= this.#maxPacketBytes) return bytes;
+    throw new Error(
+      `The packet has ${count(bytes.length)} bytes, and the server's Maximum Packet Size is ${size(this.#maxPacketBytes)}.`,
+    );
+  }
+
   #write(packet: Packet): void {
+    this.#buffer(encode(packet, this.#settings.version));
+  }
+
+  /** All the packets caused by one event go out in one write. */
+  #buffer(bytes: Buffer): void {
     if (this.#isClosed) return;
-    const bytes = generate(packet, this.#options);
     this.#outputBytes += bytes.length;
     this.#output.push(bytes);
     if (this.#output.length === 1) queueMicrotask(() => this.#flush());
@@ -224,10 +253,8 @@ export class Session {
     const unanswered = [...this.#pending.values()]
       .map(({ done }) => done)
       .concat(this.#waiting.map(([, done]) => done));
-    const interrupted = outcome?.packet
-      ? { ...outcome, ok: false }
-      : failure("The connection ended before an answer");
-    unanswered.forEach((done) => done(interrupted));
+    const interrupted = outcome?.packet ? outcome : failure("The connection ended before an answer");
+    unanswered.forEach((done) => done({ ...interrupted, ok: false, isUnanswered: true }));
     this.#events.closed(outcome);
   }
 }

@@ -23,9 +23,11 @@ export type Dialer = (settings: ConnectionSettings, events: TransportEvents) => 
 
 /** A browser's WebSocket. */
 export const dialWebSocket: Dialer = ({ url }, events) => {
-  if (!/^wss?:\/\//i.test(url.trim()))
-    throw new Error("A browser can only use an address with ws:// or wss://.");
-  const socket = new WebSocket(url.trim(), "mqtt");
+  if (!/^wss?:\/\//i.test(url)) throw new Error("A browser can only use an address with ws:// or wss://.");
+  if (!URL.canParse(url) || url.includes("#")) throw new Error("Write the address as ws://host:port/path.");
+  if (location.protocol === "https:" && !/^wss:|^ws:\/\/(localhost|127\.0\.0\.1|\[::1])[:/]/i.test(url))
+    throw new Error("A page with HTTPS can only use an address with wss://.");
+  const socket = new WebSocket(url, "mqtt");
   let hasOpened = false;
   socket.binaryType = "arraybuffer";
   socket.onopen = () => {

@@ -33,6 +33,10 @@ export class Branch<T> {
     return this.#sorted;
   }
 
+  existingChild(level: string): Branch<T> | undefined {
+    return this.#children.get(level);
+  }
+
   child(level: string): Branch<T> {
     const child =
       this.#children.get(level) ??
@@ -50,6 +54,13 @@ export class Tree<T> {
     return this.#leaves.get(topic)?.value;
   }
 
+  /** The branch with this path, whether or not it is a topic itself. */
+  find(path: string): Branch<T> | undefined {
+    let branch: Branch<T> | undefined = this.root;
+    for (const level of levelsOf(path)) branch = branch?.existingChild(level);
+    return branch;
+  }
+
   values(): T[] {
     return Array.from(this.#leaves.values(), (leaf) => leaf.value as T);
   }
@@ -57,11 +68,9 @@ export class Tree<T> {
   set(topic: string, value: T): void {
     let branch = this.#leaves.get(topic);
     if (!branch) {
-      const levels = topic.split("/");
-      if (levels.length > MAX_DEPTH) levels.push(levels.splice(MAX_DEPTH - 1).join("/"));
       branch = this.root;
       branch.size++;
-      for (const level of levels) {
+      for (const level of levelsOf(topic)) {
         branch = branch.child(level);
         branch.size++;
       }
@@ -78,4 +87,10 @@ export class Tree<T> {
       );
     return below(this.root);
   }
+}
+
+function levelsOf(topic: string): string[] {
+  const levels = topic.split("/");
+  if (levels.length > MAX_DEPTH) levels.push(levels.splice(MAX_DEPTH - 1).join("/"));
+  return levels;
 }

@@ -1,6 +1,7 @@
 import { Plus, X } from "lucide-react";
-import { type ComponentProps, type ReactNode, useId } from "react";
+import { type ComponentProps, type ReactNode, useId, useState } from "react";
 import type { Pair } from "../model";
+import { Sentence } from "./Text";
 
 interface Labelled {
   label: string;
@@ -39,7 +40,7 @@ function Field({ label, hint, error, control }: Labelled & { control: (props: ob
       })}
       {note && (
         <small id={`${id}-note`} role={error ? "alert" : undefined}>
-          {note}
+          {error ? <Sentence>{error}</Sentence> : hint}
         </small>
       )}
     </div>
@@ -64,6 +65,32 @@ export function TextField({
     />
   );
   return <Field {...{ label, hint, error, control }} />;
+}
+
+/** For a name, client id or filter. Spaces that are typed around it are left out of the value. */
+export function NameField({ value = "", onChange, ...rest }: ComponentProps<typeof TextField>) {
+  const [typed, setTyped] = useState<string>();
+  const change = (text: string) => {
+    setTyped(text);
+    onChange(text.trim());
+  };
+  return (
+    <TextField
+      {...rest}
+      pattern={rest.required ? ".*\\S.*" : undefined}
+      title={rest.required ? "More than spaces" : undefined}
+      value={typed?.trim() === value ? typed : value}
+      onChange={change}
+      onBlur={() => setTyped(undefined)}
+    />
+  );
+}
+
+/** A topic is taken as it is typed, because one with a stray space may be the very one to try. */
+export function TopicField(props: ComponentProps<typeof TextField>) {
+  const hasSpace = props.value !== props.value?.trim();
+  const hint = hasSpace ? "It begins or ends with a space, which makes it another topic." : props.hint;
+  return <TextField className="mono" {...props} hint={hint} />;
 }
 
 export function AreaField({

@@ -5,6 +5,14 @@ export function Name({ children }: { children: string }) {
   return <bdi className="name">{visible(children).replace(/\r?\n|\r/g, "\u21B5")}</bdi>;
 }
 
+/** A message from the server, with the commands in backticks as code. What it quotes is left as it is. */
+export function Sentence({ children }: { children: string }) {
+  const parts = visible(children).split(/("(?:[^"\\]|\\.)*"|`[^`]+`)/);
+  return parts.map((part, index) =>
+    index % 2 === 1 && part.startsWith("`") ? <code key={index}>{part.slice(1, -1)}</code> : part,
+  );
+}
+
 /** Names and values. */
 export function DefinitionList({
   pairs,
@@ -34,7 +42,13 @@ export function Badge({ tone = "plain", children }: { tone?: Tone; children: Rea
 export function Notice({ tone = "info", children }: { tone?: Tone; children: React.ReactNode }) {
   return (
     <div className={`notice ${tone}`} role={tone === "bad" ? "alert" : "status"}>
-      {children}
+      {typeof children === "string" ? (
+        <p>
+          <Sentence>{children}</Sentence>
+        </p>
+      ) : (
+        children
+      )}
     </div>
   );
 }

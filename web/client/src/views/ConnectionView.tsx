@@ -1,8 +1,8 @@
 import { Plug, Settings2, Unplug } from "lucide-react";
-import type { ReactNode } from "react";
+import { type ReactNode, useEffect, useRef } from "react";
 import { count } from "../format";
 import { type Action, EMPTY_DRAFT, type Message, type ConnectionStatus } from "../model";
-import { toHex } from "../payload";
+import { toHex, visible } from "../payload";
 import type { ConnectionState } from "../store";
 import { Badge, DefinitionList, Name } from "../ui/Text";
 import { Messages } from "./Messages";
@@ -24,6 +24,10 @@ interface Props {
   onEdit: () => void;
   publishForm: PublishForm;
   onPublishFormChange: (publishForm: PublishForm) => void;
+  /** What the user must know about where this connection leads. */
+  notice?: ReactNode;
+  /** The publishes a second that the broker is known to allow. */
+  rateLimit?: number;
   /** A topic to show in the tree. */
   topic?: string;
   /** More ways to fill in the payload. */
@@ -40,11 +44,14 @@ export function ConnectionView({
   onEdit,
   publishForm,
   onPublishFormChange,
+  notice,
+  rateLimit,
   topic,
   payloadSources,
   children,
 }: Props) {
   const { status } = connection;
+  const outcome = status.closeReason ?? status.connack;
   const reply = ({ responseTopic = "", correlationData, qos }: Message) => {
     const correlation = {
       correlationData: correlationData && toHex(correlationData),
@@ -64,7 +71,7 @@ export function ConnectionView({
           <span className="grow">
             <Name>{status.clientId}</Name>{" "}
             <small>
-              MQTT {status.settings.version} at {status.settings.url}
+              MQTT {status.settings.version} at {visible(status.settings.url)}
             </small>
           </span>
           <small>
@@ -73,20 +80,23 @@ export function ConnectionView({
           <Buttons {...{ status, dispatch, onConnect, onEdit }} />
           {children}
         </div>
-        {status.closeReason ? (
-          <OutcomeLine outcome={status.closeReason} />
-        ) : (
-          <OutcomeLine outcome={status.connack} />
-        )}
+        {notice}
+        {(outcome || status.phase !== "closed") && <OutcomeLine outcome={outcome} />}
         {status.phase === "connected" && <DefinitionList label="Announced limits" pairs={status.limits} />}
       </section>
+      <Publisher
+        status={status}
+        dispatch={dispatch}
+        form={publishForm}
+        onChange={onPublishFormChange}
+        rateLimit={rateLimit}
+      >
+        {payloadSources}
+      </Publisher>
       <div className="stack">
         <Subscriptions status={status} dispatch={dispatch} />
-        <Publisher status={status} dispatch={dispatch} form={publishForm} onChange={onPublishFormChange}>
-          {payloadSources}
-        </Publisher>
+        <Messages key={topic} connection={connection} dispatch={dispatch} onReply={reply} topic={topic} />
       </div>
-      <Messages key={topic} connection={connection} dispatch={dispatch} onReply={reply} topic={topic} />
     </div>
   );
 }
@@ -99,9 +109,15 @@ function Buttons({
 }: { status: ConnectionStatus } & Pick<Props, "dispatch" | "onConnect" | "onEdit">) {
   const isClosed = status.phase === "closed";
   const how = status.settings.version === "5.0" ? "with will" : "abruptly";
+  const toggle = useRef<HTMLButtonElement>(null);
+  useEffect(() => {
+    // This view has replaced the button that had the focus.
+    if (document.hasFocus() && document.activeElement === document.body) toggle.current?.focus();
+  }, []);
   return (
     <div className="row">
       <button
+        ref={toggle}
         className={isClosed ? "primary" : undefined}
         onClick={isClosed ? onConnect : () => dispatch({ type: "disconnect", how: "normally" })}
       >

@@ -1,5 +1,14 @@
 import type { MessageDraft } from "../model";
-import { AreaField, Check, NumberField, PairsField, Select, TextField, fieldBinder } from "../ui/Fields";
+import {
+  AreaField,
+  Check,
+  NumberField,
+  PairsField,
+  Select,
+  TextField,
+  TopicField,
+  fieldBinder,
+} from "../ui/Fields";
 
 export const QOS_LEVELS = [
   [0, "0"],
@@ -22,9 +31,8 @@ export function DraftFields<T extends MessageDraft>({ draft, onChange }: Props<T
   const bind = fieldBinder<MessageDraft>(draft, (changed) => onChange({ ...draft, ...changed }));
   return (
     <>
-      <TextField
+      <TopicField
         label="Topic"
-        className="mono"
         required={!draft.topicAlias}
         placeholder="devices/pump/commands"
         {...bind("topic")}
@@ -39,22 +47,31 @@ export function DraftFields<T extends MessageDraft>({ draft, onChange }: Props<T
   );
 }
 
-/** The MQTT 5 properties that a publish and a will share. */
+/** The MQTT 5 properties that a publish and a will share. A request makes its own correlation data. */
 export function PropertyFields<T extends MessageDraft>({
   draft,
   onChange,
+  isRequest,
   children,
-}: Props<T> & { children: React.ReactNode }) {
+}: Props<T> & { isRequest?: boolean; children: React.ReactNode }) {
   const bind = fieldBinder<MessageDraft>(draft, (changed) => onChange({ ...draft, ...changed }));
   return (
     <>
       <div className="columns">
         <NumberField label="Message expiry (s)" max={MAX_U32} {...bind("messageExpiry")} />
         <TextField label="Content type" {...bind("contentType")} />
-        <TextField label="Response topic" className="mono" {...bind("responseTopic")} />
+        <TopicField
+          label="Response topic"
+          placeholder={isRequest ? "generated" : undefined}
+          {...bind("responseTopic")}
+        />
         {children}
-        <TextField label="Correlation data" className="mono" {...bind("correlationData")} />
-        <Select label="Correlation written as" options={ENCODINGS} {...bind("correlationEncoding")} />
+        {!isRequest && (
+          <>
+            <TextField label="Correlation data" className="mono" {...bind("correlationData")} />
+            <Select label="Correlation written as" options={ENCODINGS} {...bind("correlationEncoding")} />
+          </>
+        )}
       </div>
       <Check label="Mark the payload as UTF-8" {...bind("isUtf8")} />
       <PairsField label="User properties" {...bind("userProperties")} />

@@ -1,16 +1,15 @@
 import { CircleCheck, TriangleAlert } from "lucide-react";
 import type { Schema } from "../api";
 import { count, date, humanize } from "../format";
-import { visible } from "../payload";
 import { hexCode } from "../reasons";
-import { Badge, Notice } from "../ui/Text";
+import { Badge, Notice, Sentence } from "../ui/Text";
 
 /** What a WeirMQ server has found wrong with a client. */
 export function Findings({ findings }: { findings: Schema["Finding"][] }) {
   if (findings.length === 0) {
     return (
       <Notice tone="good">
-        <CircleCheck /> Nothing is wrong with this client.
+        <CircleCheck /> The server sees nothing wrong with this client.
       </Notice>
     );
   }
@@ -20,8 +19,10 @@ export function Findings({ findings }: { findings: Schema["Finding"][] }) {
         <li key={index} className="notice warn">
           <TriangleAlert />
           <div>
-            <code>{code}</code>
-            <p>{visible(message)}</p>
+            <strong title={code}>{humanize(code)}</strong>
+            <p>
+              <Sentence>{message}</Sentence>
+            </p>
           </div>
         </li>
       ))}
@@ -44,7 +45,9 @@ export function History({ history }: { history: Schema["HistoryEntry"][] }) {
               {times > 1 && <Badge>{count(times)} times</Badge>}
               <small>{date(last_at)}</small>
             </div>
-            <p className="muted">{visible(message)}</p>
+            <p className="muted">
+              <Sentence>{message}</Sentence>
+            </p>
           </div>
         </li>
       ))}

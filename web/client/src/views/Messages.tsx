@@ -1,4 +1,4 @@
-import { Inbox, Pause, Play, Reply, Trash2, X } from "lucide-react";
+import { Inbox, Pause, Play, Trash2 } from "lucide-react";
 import { useState } from "react";
 import { clockTime, count } from "../format";
 import { MAX_MESSAGES, MAX_TOPICS } from "../inbox";
@@ -7,8 +7,8 @@ import { preview, visible } from "../payload";
 import type { ConnectionState } from "../store";
 import { Choice, IconButton } from "../ui/Fields";
 import { VirtualList } from "../ui/VirtualList";
-import { Badge, Empty, DefinitionList, Name } from "../ui/Text";
-import { PayloadView } from "./PayloadView";
+import { Badge, Empty, Name } from "../ui/Text";
+import { MessageView } from "./MessageView";
 import { TopicTree } from "./TopicTree";
 
 const VIEWS = [
@@ -24,12 +24,8 @@ interface Props {
   topic?: string;
 }
 
-export function Messages({
-  connection: { status, messages, topics },
-  dispatch,
-  onReply,
-  topic: firstTopic,
-}: Props) {
+export function Messages({ connection, dispatch, onReply, topic: firstTopic }: Props) {
+  const { status, messages, topics } = connection;
   const [view, setView] = useState<"list" | "tree">(firstTopic === undefined ? "list" : "tree");
   const [search, setSearch] = useState("");
   const [message, setMessage] = useState<Message>();
@@ -42,12 +38,14 @@ export function Messages({
   const lastOnTopic = topic === undefined ? undefined : topics.get(topic)?.last;
   const opened = view === "list" ? message : lastOnTopic;
   const close = () => (view === "list" ? setMessage(undefined) : setTopic(undefined));
-  const clear = () => {
-    dispatch({ type: "clear" });
+  // A new tree means that the messages were cleared, by the user or for another broker.
+  const [shownTree, setShownTree] = useState(topics);
+  if (shownTree !== topics) {
+    setShownTree(topics);
     setPaused(undefined);
     setMessage(undefined);
     setTopic(undefined);
-  };
+  }
   return (
     <section className="card flush messages" aria-label="Messages">
       <div className="toolbar">
@@ -75,7 +73,7 @@ export function Messages({
             {status.hasMoreTopics && `Only the first ${count(MAX_TOPICS)} topics are kept.`}
           </small>
         )}
-        <IconButton label="Clear messages" onClick={clear}>
+        <IconButton label="Clear messages" onClick={() => dispatch({ type: "clear" })}>
           <Trash2 />
         </IconButton>
       </div>
@@ -123,50 +121,7 @@ export function Messages({
           )}
         </VirtualList>
       )}
-      {opened && <MessageView message={opened} onClose={close} onReply={onReply} />}
+      {opened && <MessageView message={opened} connection={connection} onClose={close} onReply={onReply} />}
     </section>
-  );
-}
-
-function MessageView({
-  message,
-  onClose,
-  onReply,
-}: {
-  message: Message;
-  onClose: () => void;
-  onReply: Props["onReply"];
-}) {
-  const flags = [`QoS ${message.qos}`, message.retain && "retained", message.duplicate && "sent again"];
-  return (
-    <div className="detail stack" role="group" aria-label="Message">
-      <div className="row nowrap">
-        <h3 className="grow">
-          <Name>{message.topic}</Name>
-        </h3>
-        {message.responseTopic && (
-          <button type="button" onClick={() => onReply(message)}>
-            <Reply /> Reply
-          </button>
-        )}
-        <IconButton label="Close the message" onClick={onClose}>
-          <X />
-        </IconButton>
-      </div>
-      <DefinitionList
-        pairs={[
-          ["Arrived", clockTime(message.time)],
-          ["Delivery", flags.filter(Boolean).join(", ")],
-          ...message.properties,
-        ]}
-      />
-      {message.userProperties.length > 0 && (
-        <>
-          <h4>User properties</h4>
-          <DefinitionList pairs={message.userProperties} />
-        </>
-      )}
-      <PayloadView payload={message.payload} size={message.size} />
-    </div>
   );
 }

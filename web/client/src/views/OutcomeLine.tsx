@@ -1,7 +1,7 @@
-import { CircleAlert, CircleCheck, LoaderCircle } from "lucide-react";
+import { CircleAlert, CircleCheck, Info, LoaderCircle } from "lucide-react";
 import type { Outcome } from "../model";
-import { visible } from "../payload";
-import { formatOutcome } from "../reasons";
+import { NO_SUBSCRIBERS, formatOutcome } from "../reasons";
+import { Sentence } from "../ui/Text";
 
 /** A reason code by number and name, with the server's reason string and what to do next. */
 export function OutcomeLine({
@@ -19,14 +19,25 @@ export function OutcomeLine({
     );
   }
   const { ok, reason, advice } = outcome;
+  const tone = toneOf(outcome);
   return (
-    <p className={ok ? "outcome good" : "outcome bad"} role={ok ? "status" : "alert"}>
-      {ok ? <CircleCheck /> : <CircleAlert />}
+    <p className={`outcome ${tone}`} role={ok ? "status" : "alert"}>
+      {{ good: <CircleCheck />, plain: <Info />, warn: <CircleAlert />, bad: <CircleAlert /> }[tone]}
       <span>
         <strong>{formatOutcome(outcome)}</strong>
-        {reason && <q>{visible(reason)}</q>}
+        {reason && (
+          <q>
+            <Sentence>{reason}</Sentence>
+          </q>
+        )}
         {advice && <span className="muted">{advice}</span>}
       </span>
     </p>
   );
+}
+
+function toneOf({ ok, code, isUnanswered }: Outcome) {
+  if (!ok) return "bad";
+  if (code === NO_SUBSCRIBERS) return "warn";
+  return isUnanswered ? "plain" : "good";
 }

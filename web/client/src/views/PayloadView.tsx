@@ -13,7 +13,15 @@ const VIEWS = [
 ] as const;
 
 /** `size` is that of the whole payload, which may be more than was kept. */
-export function PayloadView({ payload, size }: { payload: Uint8Array; size: number }) {
+export function PayloadView({
+  payload,
+  size,
+  label = "Payload",
+}: {
+  payload: Uint8Array;
+  size: number;
+  label?: string;
+}) {
   const [picked, pick] = useState<"text" | "json" | "hex">();
   const { text, json, defaultView } = useMemo(() => {
     const text = toText(payload);
@@ -43,7 +51,7 @@ export function PayloadView({ payload, size }: { payload: Uint8Array; size: numb
         <span className="muted grow">{notes.filter(Boolean).join(", ")}</span>
         <CopyButton what="the payload" text={view === "hex" ? toHex(shown) : text} />
       </div>
-      <pre className={view === "hex" ? "code" : "code wrap"} aria-label="Payload" tabIndex={0}>
+      <pre className={view === "hex" ? "code" : "code wrap"} aria-label={label} tabIndex={0}>
         {size === 0 ? <i className="muted">empty</i> : content}
       </pre>
     </div>

@@ -1,10 +1,11 @@
 import { Send } from "lucide-react";
-import { type ReactNode, useState } from "react";
+import { type ReactNode, useRef, useState } from "react";
 import { COUNTER, MAX_BURST } from "../burst";
 import { clockTime, count, duration } from "../format";
-import type { Action, BurstProgress, MessageDraft, RequestStatus, ConnectionStatus } from "../model";
+import type { Action, MessageDraft, RequestStatus, ConnectionStatus } from "../model";
 import { Choice, Form, NumberField, fieldBinder } from "../ui/Fields";
 import { Name } from "../ui/Text";
+import { BurstView } from "./BurstView";
 import { DraftFields, PropertyFields } from "./DraftFields";
 import { OutcomeLine } from "./OutcomeLine";
 import { PayloadView } from "./PayloadView";
@@ -27,25 +28,30 @@ interface Props {
   dispatch: (action: Action) => void;
   form: PublishForm;
   onChange: (form: PublishForm) => void;
+  /** The publishes a second that the broker is known to allow. */
+  rateLimit?: number;
   /** More ways to fill in the payload. */
   children?: ReactNode;
 }
 
-export function Publisher({ status, dispatch, form, onChange, children }: Props) {
+export function Publisher({ status, dispatch, form, onChange, rateLimit, children }: Props) {
+  const results = useRef<HTMLDivElement>(null);
   const [burst, setBurst] = useState<{ count?: number; rate?: number }>({ count: 200 });
   const isV5 = status.settings.version === "5.0";
   const { draft } = form;
   const mode = form.mode === "request" && !isV5 ? "publish" : form.mode;
   const bind = fieldBinder(form, onChange);
   const setDraft = bind("draft").onChange;
-  const send = () =>
+  const send = () => {
     dispatch(
       mode === "burst"
         ? { type: mode, draft, count: burst.count ?? 1, rate: burst.rate }
         : { type: mode, draft },
     );
+    results.current?.scrollIntoView({ block: "nearest" });
+  };
   return (
-    <section className="card" aria-label="Publish">
+    <section className="card publisher" aria-label="Publish">
       <Form onSubmit={send}>
         <div className="row spread">
           <h2>Publish</h2>
@@ -72,6 +78,7 @@ export function Publisher({ status, dispatch, form, onChange, children }: Props)
               label="Per second"
               min={1}
               placeholder="no limit"
+              hint={rateLimit !== undefined && `The rate limit is ${count(rateLimit)}.`}
               {...fieldBinder(burst, setBurst)("rate")}
             />
           </div>
@@ -80,7 +87,7 @@ export function Publisher({ status, dispatch, form, onChange, children }: Props)
           <details>
             <summary>Properties</summary>
             <div className="stack">
-              <PropertyFields draft={draft} onChange={setDraft}>
+              <PropertyFields draft={draft} onChange={setDraft} isRequest={mode === "request"}>
                 <NumberField
                   label="Topic alias"
                   min={1}
@@ -95,38 +102,28 @@ export function Publisher({ status, dispatch, form, onChange, children }: Props)
           <button className="primary" disabled={status.phase !== "connected"}>
             <Send /> {VERBS[mode]}
           </button>
-          {status.burst?.isRunning && (
+          {status.burst?.isSending && (
             <button type="button" onClick={() => dispatch({ type: "stop burst" })}>
               Stop burst
             </button>
           )}
         </div>
-        {status.published && (
-          <div>
-            <small>
-              <Name>{status.published.topic}</Name> at {clockTime(status.published.time)}
-            </small>
-            <OutcomeLine outcome={status.published.outcome} />
-          </div>
-        )}
-        {mode === "burst" && status.burst && <BurstView burst={status.burst} />}
-        {mode === "request" && status.request && <RequestView request={status.request} />}
+        <div ref={results} className="stack tight results">
+          {status.published && (
+            <div>
+              <small>
+                <Name>{status.published.topic}</Name> at {clockTime(status.published.time)}
+              </small>
+              <OutcomeLine outcome={status.published.outcome} />
+            </div>
+          )}
+          {status.burst && (mode === "burst" || status.burst.isSending) && (
+            <BurstView burst={status.burst} version={status.settings.version} />
+          )}
+          {mode === "request" && status.request && <RequestView request={status.request} />}
+        </div>
       </Form>
     </section>
-  );
-}
-
-function BurstView({ burst }: { burst: BurstProgress }) {
-  const refused = burst.refused > 0 ? `, ${count(burst.refused)} refused` : "";
-  return (
-    <div className="stack tight">
-      <progress aria-label="Burst" max={burst.count} value={burst.finished} />
-      <small>
-        {count(burst.finished - burst.refused)} of {count(burst.count)} published in {duration(burst.seconds)}
-        {refused}
-      </small>
-      {burst.lastRefusal && <OutcomeLine outcome={burst.lastRefusal} />}
-    </div>
   );
 }
 
@@ -139,7 +136,7 @@ function RequestView({
   return (
     <div className="stack tight">
       <OutcomeLine outcome={outcome} waiting={`Waiting on ${responseTopic}`} />
-      {response && <PayloadView payload={response.payload} size={response.size} />}
+      {response && <PayloadView label="Response" payload={response.payload} size={response.size} />}
     </div>
   );
 }

@@ -1,6 +1,6 @@
 import type { ReactNode } from "react";
 import { EMPTY_DRAFT, type ConnectionSettings } from "../model";
-import { Check, NumberField, PairsField, Select, TextField, fieldBinder } from "../ui/Fields";
+import { Check, NameField, NumberField, PairsField, Select, TextField, fieldBinder } from "../ui/Fields";
 import { DraftFields, MAX_U32, PropertyFields } from "./DraftFields";
 
 const VERSIONS = [
@@ -12,27 +12,28 @@ interface Props {
   settings: ConnectionSettings;
   onChange: (settings: ConnectionSettings) => void;
   urlHint: string;
+  usernameHint?: string;
   /** Fields about the transport. */
   children?: ReactNode;
 }
 
 /** The form for every field of a CONNECT. */
-export function SettingsFields({ settings, onChange, urlHint, children }: Props) {
+export function SettingsFields({ settings, onChange, urlHint, usernameHint, children }: Props) {
   const bind = fieldBinder(settings, onChange);
   const { will } = settings;
   const isV5 = settings.version === "5.0";
   return (
     <>
       <div className="columns">
-        <TextField label="Name" required {...bind("name")} />
+        <NameField label="Name" required {...bind("name")} />
         <Select label="Version" options={VERSIONS} {...bind("version")} />
       </div>
-      <TextField label="Address" className="mono" required hint={urlHint} {...bind("url")} />
+      <NameField label="Address" className="mono" required hint={urlHint} {...bind("url")} />
       {children}
       <div className="columns">
-        <TextField label="Username" {...bind("username")} />
+        <NameField label="Username" hint={usernameHint} {...bind("username")} />
         <TextField label="Password" type="password" autoComplete="new-password" {...bind("password")} />
-        <TextField
+        <NameField
           label="Client id"
           className="mono"
           placeholder="assigned by the server"

@@ -1,6 +1,6 @@
 import { X } from "lucide-react";
 import { useState } from "react";
-import type { Action, SubscriptionRequest, ConnectionStatus } from "../model";
+import type { Action, Subscription, SubscriptionRequest, ConnectionStatus } from "../model";
 import {
   Check,
   Form,
@@ -8,7 +8,7 @@ import {
   NumberField,
   PairsField,
   Select,
-  TextField,
+  NameField,
   fieldBinder,
 } from "../ui/Fields";
 import { Name } from "../ui/Text";
@@ -42,14 +42,23 @@ export function Subscriptions({
   const subscribe = () =>
     dispatch({ type: "subscribe", filter: isV5 ? filter : { filter: filter.filter, qos: filter.qos } });
   return (
-    <section className="card stack" aria-label="Subscribe">
+    <section className="card stack tight subscriptions" aria-label="Subscribe">
       <h2>Subscribe</h2>
-      <Form onSubmit={subscribe}>
-        <div className="row end nowrap lead">
-          <TextField label="Filter" className="mono" required placeholder="sensors/#" {...bind("filter")} />
+      <Form className="stack tight" onSubmit={subscribe}>
+        <div className="row end lead">
+          <NameField label="Filter" className="mono" required placeholder="sensors/#" {...bind("filter")} />
           <Select label="QoS" options={QOS_LEVELS} {...bind("qos")} />
           <button disabled={status.phase !== "connected"}>Subscribe</button>
+          <Select<number | null>
+            label="Acknowledge"
+            options={ACK_DELAYS}
+            value={status.ackDelay}
+            onChange={(milliseconds) => dispatch({ type: "delay acks", milliseconds })}
+          />
         </div>
+        {status.ackDelay !== 0 && (
+          <small>Acknowledging like a slow device: {status.unacknowledged} unacknowledged now.</small>
+        )}
         {isV5 && (
           <details>
             <summary>Options</summary>
@@ -72,11 +81,12 @@ export function Subscriptions({
           {status.subscriptions.map((one) => (
             <li key={one.filter}>
               <div className="grow">
-                <Name>{one.filter}</Name> <small>{describeOptions(one)}</small>
-                {(one.outcome || status.phase !== "closed") && <OutcomeLine outcome={one.outcome} />}
+                <Name>{one.filter}</Name> <small>{isV5 && describeOptions(one)}</small>
+                <SubscriptionState subscription={one} isConnected={status.phase === "connected"} />
               </div>
               <IconButton
                 label={`Unsubscribe from ${one.filter}`}
+                disabled={one.purpose !== "wanted"}
                 onClick={() => dispatch({ type: "unsubscribe", filter: one.filter })}
               >
                 <X />
@@ -93,19 +103,30 @@ export function Subscriptions({
           <OutcomeLine outcome={status.unsubscribed.outcome} />
         </div>
       )}
-      <Select<number | null>
-        label="Acknowledge"
-        options={ACK_DELAYS}
-        hint={
-          status.ackDelay === 0
-            ? "Slow it down to imitate a device."
-            : `${status.unacknowledged} unacknowledged now.`
-        }
-        value={status.ackDelay}
-        onChange={(milliseconds) => dispatch({ type: "delay acks", milliseconds })}
-      />
+      {status.hasUnknownSession && (
+        <small>
+          This session was resumed, and may also have subscriptions from earlier. MQTT cannot list them.
+        </small>
+      )}
     </section>
   );
+}
+
+function SubscriptionState({
+  subscription,
+  isConnected,
+}: {
+  subscription: Subscription;
+  isConnected: boolean;
+}) {
+  const { purpose, outcome } = subscription;
+  if (purpose === "response") return <p className="muted">For the response to a request.</p>;
+  if (purpose === "removed") {
+    const rest = isConnected ? "has not confirmed that" : "keeps it in the session until the next Connect";
+    return <p className="muted">Removed here. The server {rest}.</p>;
+  }
+  if (outcome || isConnected) return <OutcomeLine outcome={outcome} />;
+  return <p className="muted">It is sent with the next Connect.</p>;
 }
 
 export function describeOptions({
