@@ -1,5 +1,6 @@
 import type { Schema } from "@weirmq/client/api";
-import { useEffect } from "react";
+import { Notice } from "@weirmq/client/ui/Text";
+import { useEffect, useState } from "react";
 import { Redirect, Route, Switch } from "wouter";
 import { Account } from "./account/Account";
 import { Accounts } from "./account/Accounts";
@@ -13,7 +14,8 @@ import { Sandbox } from "./console/Sandbox";
 import { CertificateWarnings } from "./common/CertificateWarnings";
 import { Header } from "./common/Header";
 import { Loaded, NotFound } from "./common/Page";
-import { forgetAll } from "./tabState";
+import { keepConnections } from "./console/savedConnections";
+import { forgetAll, hasSignedInHere } from "./tabState";
 import { useSignInState } from "./queries";
 
 export function App() {
@@ -23,6 +25,8 @@ export function App() {
     // The cleanup runs when this account signs out, or another signs in.
     if (name !== undefined) return forgetAll;
   }, [name]);
+  const isKnown = read.data !== undefined;
+  useEffect(() => (isKnown ? keepConnections(name ?? "") : undefined), [isKnown, name]);
   return (
     <>
       <a className="skip" href="#main">
@@ -30,6 +34,7 @@ export function App() {
       </a>
       <Header signInState={read.data} />
       <main id="main">
+        {name !== undefined && <AccountChange name={name} />}
         {read.data?.account?.operator && <CertificateWarnings />}
         <Loaded read={read}>
           {(signInState) => (
@@ -55,6 +60,17 @@ export function App() {
         </Loaded>
       </main>
     </>
+  );
+}
+
+/** Says so when another window has replaced the account that this one showed. */
+function AccountChange({ name }: { name: string }) {
+  const [first] = useState(name);
+  if (name === first || hasSignedInHere(name)) return null;
+  return (
+    <Notice tone="warn">
+      {`Another window has signed in as ${name}, so this one shows that account now. Nothing that was left unfinished as ${first} has been done.`}
+    </Notice>
   );
 }
 

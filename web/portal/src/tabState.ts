@@ -1,4 +1,4 @@
-/** This tab's in-memory state for the signed-in account. None of it is persisted. */
+/** This tab's state for the signed-in account. Its passwords are only ever in memory. */
 
 import { type Schema, responseBody } from "@weirmq/client/api";
 import { ConnectionManager } from "@weirmq/client/manager";
@@ -23,9 +23,23 @@ export async function makeFirstCredential(broker: string): Promise<void> {
   await made.then((credential) => freshCredentials.set(broker, credential), console.error);
 }
 
+let lastSignedIn: string | undefined;
+
+/** For an account that has signed in from this window. */
+export function showAccount(signInState: Schema["Entrance"], account: Schema["Account"]): void {
+  lastSignedIn = account.name;
+  queries.setQueryData(SIGN_IN_STATE_KEY, { ...signInState, account });
+}
+
+export function hasSignedInHere(name: string): boolean {
+  return lastSignedIn === name;
+}
+
 export function forgetBroker(broker: string): void {
   freshCredentials.delete(broker);
   temporaryCredentials.delete(broker);
+  const own = store.all().filter(({ id }) => id.startsWith(`brokers/${broker}/`));
+  own.forEach(({ id }) => connectionManager.dispatch(id, { type: "remove" }));
 }
 
 export function forgetAll(): void {

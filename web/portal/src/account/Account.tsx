@@ -1,4 +1,4 @@
-import type { Schema } from "@weirmq/client/api";
+import { type Schema, ifMatch } from "@weirmq/client/api";
 import { plural } from "@weirmq/client/format";
 import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Form } from "@weirmq/client/ui/Fields";
@@ -23,7 +23,7 @@ export function Account({ account }: { account: Schema["Account"] }) {
       <Card title="Password">
         <PasswordForm account={account} className="stack narrow" />
       </Card>
-      <Tokens />
+      <Tokens account={account} />
       {!account.operator && (
         <Card
           title="Delete this account"
@@ -36,11 +36,18 @@ export function Account({ account }: { account: Schema["Account"] }) {
   );
 }
 
-function Deletion({ account, onClose }: { account: Schema["Account"]; onClose: () => void }) {
+function Deletion(props: { account: Schema["Account"]; onClose: () => void }) {
+  const { onClose } = props;
+  // The request is about the account as the dialog first described it.
+  const [account] = useState(props.account);
   const [, navigate] = useLocation();
   const [password, setPassword] = useState("");
   const change = useApiMutation(
-    () => api.DELETE("/api/v1/account", { body: { current_password: password } }),
+    () =>
+      api.DELETE("/api/v1/account", {
+        params: ifMatch(account),
+        body: { current_password: password || undefined },
+      }),
     () => navigate("/"),
   );
   return (

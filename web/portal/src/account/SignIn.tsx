@@ -1,10 +1,11 @@
 import type { Schema } from "@weirmq/client/api";
 import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
-import { type ReactNode, useEffect, useState } from "react";
+import { type ReactNode, useEffect, useEffectEvent, useState } from "react";
 import { Link, Redirect, useLocation } from "wouter";
 import { Submit } from "../common/Forms";
 import { useTitle } from "../common/Page";
-import { SIGN_IN_STATE_KEY, api, queries, useApiMutation } from "../queries";
+import { api, useApiMutation } from "../queries";
+import { showAccount } from "../tabState";
 
 export function SignInLayout({
   title,
@@ -34,24 +35,25 @@ export function SignIn({ signInState }: { signInState: Schema["Entrance"] }) {
   const signIn = useApiMutation(
     (body: Schema["SignIn"]) => api.POST("/api/v1/sign-in", { body }),
     (account) => {
-      queries.setQueryData(SIGN_IN_STATE_KEY, { ...signInState, account });
+      showAccount(signInState, account);
       if (location === "/login")
         navigate(account.has_password && account.may_reset_password ? "/account" : "/", { replace: true });
     },
   );
   const { mutate } = signIn;
   const [hasLink] = useState(() => linkSecret() !== "");
+  const followLink = useEffectEvent(() => {
+    const link = linkSecret();
+    if (!link) return;
+    history.replaceState(null, "", "/login");
+    mutate({ link });
+  });
   useEffect(() => {
-    const follow = () => {
-      const link = linkSecret();
-      if (!link) return;
-      history.replaceState(null, "", "/login");
-      mutate({ link });
-    };
+    const follow = () => followLink();
     follow();
     addEventListener("hashchange", follow);
     return () => removeEventListener("hashchange", follow);
-  }, [mutate]);
+  }, []);
   if (signInState.account && !hasLink && signIn.isIdle) return <Redirect to="/" replace />;
   return (
     <SignInLayout title="Sign in" about="to your MQTT brokers">

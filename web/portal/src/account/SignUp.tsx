@@ -3,8 +3,8 @@ import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { useState } from "react";
 import { Link, Redirect, useLocation } from "wouter";
 import { Submit } from "../common/Forms";
-import { makeFirstCredential } from "../tabState";
-import { SIGN_IN_STATE_KEY, api, queries, useApiMutation } from "../queries";
+import { makeFirstCredential, showAccount } from "../tabState";
+import { api, useApiMutation } from "../queries";
 import { NewPasswordField } from "./Password";
 import { SignInLayout } from "./SignIn";
 
@@ -16,7 +16,7 @@ export function SignUp({ signInState }: { signInState: Schema["Entrance"] }) {
     () => api.POST("/api/v1/sign-up", { body: values }),
     async ({ account, broker }) => {
       if (broker) await makeFirstCredential(broker);
-      queries.setQueryData(SIGN_IN_STATE_KEY, { ...signInState, account });
+      showAccount(signInState, account);
       navigate(broker ? `/brokers/${broker}/connect` : "/", { replace: true });
     },
   );

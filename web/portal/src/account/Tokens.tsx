@@ -1,7 +1,8 @@
+import type { Schema } from "@weirmq/client/api";
 import { date } from "@weirmq/client/format";
 import { Copyable } from "@weirmq/client/ui/Copy";
 import { Dialog } from "@weirmq/client/ui/Dialog";
-import { Form, Select, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
+import { Form, NameField, Select, fieldBinder } from "@weirmq/client/ui/Fields";
 import { Empty, Name, Notice } from "@weirmq/client/ui/Text";
 import { KeyRound, Plus } from "lucide-react";
 import { useState } from "react";
@@ -10,7 +11,11 @@ import { Card, Loaded } from "../common/Page";
 import { Table } from "../common/Table";
 import { api, useApiMutation, usePagedQuery, useApiQuery } from "../queries";
 
-export function Tokens() {
+function fullScope({ operator }: Schema["Account"]): string {
+  return operator ? "The whole server: every broker and account" : "All your brokers";
+}
+
+export function Tokens({ account }: { account: Schema["Account"] }) {
   const [isCreating, setCreating] = useState(false);
   const { read, paging } = usePagedQuery(["tokens"], (query) =>
     api.GET("/api/v1/account/tokens", { params: { query } }),
@@ -36,7 +41,7 @@ export function Tokens() {
             empty={<Empty icon={<KeyRound />} title="No tokens yet" />}
             columns={[
               { name: "Name", cell: (token) => <Name>{token.name}</Name> },
-              { name: "Scope", cell: (token) => token.broker ?? "All your brokers" },
+              { name: "Scope", cell: (token) => token.broker ?? fullScope(account) },
               { name: "Created", cell: (token) => date(token.created_at) },
               { name: "Expires", cell: (token) => (token.expires_at ? date(token.expires_at) : "Never") },
               {
@@ -57,18 +62,22 @@ export function Tokens() {
           />
         )}
       </Loaded>
-      {isCreating && <NewToken onClose={() => setCreating(false)} />}
+      {isCreating && <NewToken account={account} onClose={() => setCreating(false)} />}
     </Card>
   );
 }
 
-function NewToken({ onClose }: { onClose: () => void }) {
+function NewToken({ account, onClose }: { account: Schema["Account"]; onClose: () => void }) {
   const [values, setValues] = useState<{ name: string; broker?: string; expires_in?: number }>({ name: "" });
   const bind = fieldBinder(values, setValues);
   const brokers = useApiQuery(["broker names"], () =>
     api.GET("/api/v1/brokers", { params: { query: { limit: 1000 } } }),
   );
   const names = brokers.data?.items.map(({ name }) => [name, name] as const) ?? [];
+  const power = account.operator
+    ? "It can read and delete every broker, and suspend, delete and sign in to every other account."
+    : "It can read, change and delete them, and make new ones.";
+  const command = `weirmq --server ${location.origin} --token TOKEN broker list`;
   const change = useApiMutation(() => api.POST("/api/v1/account/tokens", { body: values }));
   return (
     <Dialog title="New API token" onClose={onClose}>
@@ -77,12 +86,12 @@ function NewToken({ onClose }: { onClose: () => void }) {
           <Notice tone="good">Copy it now. It is not shown again.</Notice>
           <Copyable what="the token" text={change.data.token} />
           <small>
-            Send it as <code>Authorization: Bearer TOKEN</code>, or give it to <code>weirmq --token</code>.
+            Send it as <code>Authorization: Bearer TOKEN</code>, or try <code>{command}</code>.
           </small>
         </div>
       ) : (
         <Form onSubmit={change.mutate}>
-          <TextField
+          <NameField
             label="Name"
             required
             maxLength={100}
@@ -90,7 +99,12 @@ function NewToken({ onClose }: { onClose: () => void }) {
             error={change.errorAt("name")}
             {...bind("name")}
           />
-          <Select label="Scope" options={[[undefined, "All your brokers"], ...names]} {...bind("broker")} />
+          <Select
+            label="Scope"
+            options={[[undefined, fullScope(account)], ...names]}
+            hint={!values.broker && power}
+            {...bind("broker")}
+          />
           <Select<number | undefined> label="Expires" options={LIFETIMES} {...bind("expires_in")} />
           <Submit change={change} fields={["name"]} onCancel={onClose}>
             Create token

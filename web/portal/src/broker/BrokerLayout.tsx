@@ -36,7 +36,9 @@ export function BrokerLayout({ name, account }: { name: string; account: Schema[
   );
   return (
     <Loaded read={read} missing={<NotFound title="You have no broker of this name" />}>
-      {(broker) => <Pages broker={broker} readAt={read.dataUpdatedAt} account={account} />}
+      {(broker) => (
+        <Pages key={broker.created_at} broker={broker} readAt={read.dataUpdatedAt} account={account} />
+      )}
     </Loaded>
   );
 }
@@ -72,7 +74,7 @@ function Pages({
       </nav>
       {broker.suspended && (
         <Notice tone="bad">
-          The operator has suspended this broker. Its data is kept, and no client can connect.
+          {`The operator has suspended ${broker.self_suspended ? "this broker" : "this broker's owner"}. Its data is kept, and no client can connect.`}
         </Notice>
       )}
       <Switch>
@@ -83,7 +85,7 @@ function Pages({
           <Connect broker={broker} />
         </Route>
         <Route path="/console">
-          <BrokerConsole broker={name} />
+          <BrokerConsole broker={broker} />
         </Route>
         <Route path="/clients">
           <Clients broker={broker} />

@@ -1,7 +1,7 @@
 import type { Schema } from "@weirmq/client/api";
 import { bytes, count } from "@weirmq/client/format";
 import { Dialog } from "@weirmq/client/ui/Dialog";
-import { Form, Select, TextField } from "@weirmq/client/ui/Fields";
+import { Form, NameField, Select } from "@weirmq/client/ui/Fields";
 import { Badge, Empty } from "@weirmq/client/ui/Text";
 import { Plus, Server } from "lucide-react";
 import { useState } from "react";
@@ -11,20 +11,18 @@ import { Loaded, PageHead } from "../common/Page";
 import { Search, Table } from "../common/Table";
 import { makeFirstCredential } from "../tabState";
 import { api, useApiMutation, usePagedQuery, usePlans } from "../queries";
+import { useUrlText } from "../urlState";
 import { summarise } from "./Limits";
 
 export function Brokers({ account }: { account: Schema["Account"] }) {
-  const [search, setSearch] = useState("");
+  const [search, setSearch] = useUrlText("search");
   const [isCreating, setCreating] = useState(false);
   const { read, paging } = usePagedQuery(
     ["brokers", search],
     (page) => api.GET("/api/v1/brokers", { params: { query: { search, ...page } } }),
     3000,
   );
-  const { operator, brokers, max_brokers } = account;
-  const about = operator
-    ? "Every broker (tenant) on this server."
-    : max_brokers != null && `You have ${brokers} of the ${max_brokers} that your account may have.`;
+  const { operator, brokers } = account;
   const none = (
     <Empty icon={<Server />} title={search ? "No broker matches" : "No brokers yet"}>
       {!search && (
@@ -37,15 +35,15 @@ export function Brokers({ account }: { account: Schema["Account"] }) {
   );
   return (
     <>
-      <PageHead title="Brokers" about={about}>
-        <button className="primary" onClick={() => setCreating(true)}>
+      <PageHead title="Brokers" about={describeAllowance(account)}>
+        <button className="primary" disabled={account.plans.length === 0} onClick={() => setCreating(true)}>
           <Plus /> New broker
         </button>
       </PageHead>
       <div className="card flush">
-        {(operator || brokers > 10) && (
+        {(operator || brokers > 10 || search) && (
           <div className="toolbar">
-            <Search label="Find a broker or an owner" onSearch={setSearch} />
+            <Search label="Find a broker or an owner" value={search} onSearch={setSearch} />
           </div>
         )}
         <Loaded read={read}>
@@ -87,13 +85,20 @@ export function Brokers({ account }: { account: Schema["Account"] }) {
   );
 }
 
+function describeAllowance({ operator, brokers, max_brokers, plans }: Schema["Account"]): string | false {
+  if (operator) return "Every broker (tenant) on this server.";
+  if (plans.length === 0)
+    return "Your account has no plan to make a new broker on. Ask the operator for one.";
+  return max_brokers != null && `You have ${brokers} of the ${max_brokers} that your account may have.`;
+}
+
 function NewBroker({ account, onClose }: { account: Schema["Account"]; onClose: () => void }) {
   const [, navigate] = useLocation();
   const [name, setName] = useState("");
   const [plan, setPlan] = useState(account.operator ? "unlimited" : account.plans[0]);
   const chosen = usePlans().find((one) => one.name === plan);
   const change = useApiMutation(
-    () => api.POST("/api/v1/brokers", { body: { name: name.trim(), plan } }),
+    () => api.POST("/api/v1/brokers", { body: { name, plan } }),
     async (broker) => {
       await makeFirstCredential(broker.name);
       navigate(`/brokers/${broker.name}/connect`);
@@ -102,7 +107,7 @@ function NewBroker({ account, onClose }: { account: Schema["Account"]; onClose: 
   return (
     <Dialog title="New broker" onClose={onClose}>
       <Form onSubmit={change.mutate}>
-        <TextField
+        <NameField
           label="Name"
           required
           maxLength={63}

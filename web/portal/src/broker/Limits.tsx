@@ -1,5 +1,5 @@
 import type { Schema } from "@weirmq/client/api";
-import { bytes, count, duration } from "@weirmq/client/format";
+import { bytes, count, exactDuration, humanize } from "@weirmq/client/format";
 import { DefinitionList } from "@weirmq/client/ui/Text";
 import { Meter } from "../common/Chart";
 import { Card, Loaded } from "../common/Page";
@@ -92,14 +92,14 @@ function clientLimits(plan: Plan): [string, string][] {
     ["Packet size", bytes(plan.max_packet_size)],
     ["Publishes a second", upTo(plan.client_messages_per_second)],
     ["Subscriptions", upTo(plan.max_subscriptions)],
-    ["Session expiry", upTo(plan.max_session_expiry, duration)],
+    ["Session expiry", upTo(plan.max_session_expiry, exactDuration)],
     ["Receive Maximum", `${count(plan.receive_maximum)}, then ${plan.receive_maximum_exceeded}`],
     ["In flight to a client", upTo(plan.max_in_flight)],
-    ["A full queue", plan.queue_full],
+    ["A full queue", humanize(plan.queue_full)],
     ["Topic aliases", count(plan.topic_alias_maximum)],
     ["Highest QoS", String(plan.max_qos)],
     ["Clients per address", upTo(plan.max_connections_per_address)],
-    ["Retained age", plan.retain ? upTo(plan.max_retained_age, duration) : "no retain"],
+    ["Retained age", plan.retain ? upTo(plan.max_retained_age, exactDuration) : "no retain"],
     ["Wildcards", has(plan.wildcards)],
     ["Shared subscriptions", has(plan.shared_subscriptions)],
   ];

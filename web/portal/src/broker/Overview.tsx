@@ -2,11 +2,11 @@ import type { Schema } from "@weirmq/client/api";
 import { compactCount, bytes, count, duration } from "@weirmq/client/format";
 import { Choice } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
-import { useState } from "react";
 import { Link } from "wouter";
 import { Chart, Figure } from "../common/Chart";
 import { Card } from "../common/Page";
 import { api, useApiQuery } from "../queries";
+import { useUrlChoice } from "../urlState";
 import { Ledger } from "./Ledger";
 import { Limits } from "./Limits";
 
@@ -23,7 +23,7 @@ type Reading = { at: number; reading: Broker };
 type Counter = "messages_published" | "messages_delivered" | "bytes_in" | "bytes_out";
 
 export function Overview({ broker, readings }: { broker: Broker; readings: Reading[] }) {
-  const [hours, setHours] = useState<number>(0);
+  const [hours, setHours] = useUrlChoice<number>("hours", RANGES);
   const query = { period: "hour", limit: hours + 1 } as const;
   const params = { path: { broker: broker.name }, query };
   const usage = useApiQuery(
@@ -59,6 +59,9 @@ export function Overview({ broker, readings }: { broker: Broker; readings: Readi
         title="Traffic"
         actions={<Choice<number> label="Time range" options={RANGES} value={hours} onChange={setHours} />}
       >
+        {hours > 0 && usage.error && (
+          <Notice tone="warn">{`${usage.error.message} These charts may be out of date.`}</Notice>
+        )}
         <div className="halves">
           <div className="stack tight">
             <h3 className="muted">Messages {per}</h3>

@@ -1,4 +1,4 @@
-import type { ApiError } from "@weirmq/client/api";
+import { type ApiError, CHANGED_ELSEWHERE } from "@weirmq/client/api";
 import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Form, TextField } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
@@ -17,6 +17,8 @@ interface SubmitProps {
   change: { error: ApiError | null; isPending: boolean };
   /** The fields that show their own errors. */
   fields?: string[];
+  /** What to do if the change was refused because of one made elsewhere. */
+  ifOutdated?: string;
   onCancel?: () => void;
   look?: "primary" | "danger";
   disabled?: boolean;
@@ -27,6 +29,7 @@ interface SubmitProps {
 export function Submit({
   change: { error, isPending },
   fields = [],
+  ifOutdated = "Close this, look at it as it is now, and decide again.",
   onCancel,
   look = "primary",
   disabled,
@@ -34,7 +37,11 @@ export function Submit({
 }: SubmitProps) {
   return (
     <>
-      {error && !fields.includes(error.field ?? "") && <Notice tone="bad">{error.message}</Notice>}
+      {error && !fields.includes(error.field ?? "") && (
+        <Notice tone="bad">
+          {error.status === CHANGED_ELSEWHERE ? `${error.message} ${ifOutdated}` : error.message}
+        </Notice>
+      )}
       <div className={onCancel ? "row last" : "row submit"}>
         {onCancel && (
           <button type="button" onClick={onCancel}>
@@ -59,15 +66,18 @@ interface ConfirmProps<T> {
   children: ReactNode;
 }
 
-/** A button for an irreversible action, which asks for confirmation. */
+/**
+ * A button for an irreversible action, which asks for confirmation. The dialog keeps the text and the call that it
+ * was opened with, so the request is about what the user has read.
+ */
 export function Confirm<T>(props: ConfirmProps<T> & { quiet?: boolean }) {
-  const [isOpen, setOpen] = useState(false);
+  const [opened, setOpened] = useState<ConfirmProps<T>>();
   return (
     <>
-      <button type="button" className={props.quiet ? "quiet" : "danger"} onClick={() => setOpen(true)}>
+      <button type="button" className={props.quiet ? "quiet" : "danger"} onClick={() => setOpened(props)}>
         {props.verb}
       </button>
-      {isOpen && <ConfirmDialog {...props} onClose={() => setOpen(false)} />}
+      {opened && <ConfirmDialog {...opened} onClose={() => setOpened(undefined)} />}
     </>
   );
 }
@@ -86,6 +96,7 @@ function ConfirmDialog<T>({
     onClose();
     done?.(answer);
   });
+  const isOutdated = change.error?.status === CHANGED_ELSEWHERE;
   return (
     <Dialog title={title} onClose={onClose}>
       <Form onSubmit={change.mutate}>
@@ -95,7 +106,7 @@ function ConfirmDialog<T>({
           change={change}
           onCancel={onClose}
           look="danger"
-          disabled={!!mustType && typed.trim() !== mustType}
+          disabled={isOutdated || (!!mustType && typed.trim() !== mustType)}
         >
           {verb}
         </Submit>

@@ -1,5 +1,6 @@
 import type { ApiError } from "@weirmq/client/api";
-import { Empty, Notice } from "@weirmq/client/ui/Text";
+import { date } from "@weirmq/client/format";
+import { Empty, Notice, Sentence } from "@weirmq/client/ui/Text";
 import { CloudOff, Compass, LoaderCircle } from "lucide-react";
 import { type ReactNode, useEffect } from "react";
 import { Link } from "wouter";
@@ -59,6 +60,7 @@ export function Card({
 interface Read<T> {
   data?: T;
   error: ApiError | null;
+  dataUpdatedAt: number;
   refetch: () => unknown;
 }
 
@@ -77,7 +79,9 @@ export function Loaded<T>({
   if (data !== undefined && error?.status !== 400) {
     return (
       <>
-        {error && <Notice tone="warn">{error.message} What you see may be out of date.</Notice>}
+        {error && (
+          <Notice tone="warn">{`${error.message} What you see may be out of date. It is from ${date(read.dataUpdatedAt)}.`}</Notice>
+        )}
         {children(data)}
       </>
     );
@@ -92,7 +96,9 @@ export function Loaded<T>({
   if (error.status === 400) return <Notice tone="bad">{error.message}</Notice>;
   return (
     <Empty icon={<CloudOff />} title="This cannot be shown">
-      <p role="alert">{error.message}</p>
+      <p role="alert">
+        <Sentence>{error.message}</Sentence>
+      </p>
       <button onClick={() => read.refetch()}>Try again</button>
     </Empty>
   );

@@ -1,6 +1,6 @@
 import { IconButton } from "@weirmq/client/ui/Fields";
 import { ChevronLeft, ChevronRight } from "lucide-react";
-import { type ReactNode, useEffect, useState } from "react";
+import { type ReactNode, useEffect, useEffectEvent, useState } from "react";
 import type { Paging } from "../queries";
 
 const TYPING_MS = 200;
@@ -63,23 +63,38 @@ export function Pages({ paging: { number, previous, next } }: { paging: Paging }
   return (
     <nav className="row last pages" aria-label="Pages">
       <small>Page {number}</small>
-      <IconButton label="Previous page" disabled={!previous} onClick={previous}>
+      <IconButton label="Previous page" data-repeats disabled={!previous} onClick={previous}>
         <ChevronLeft />
       </IconButton>
-      <IconButton label="Next page" disabled={!next} onClick={next}>
+      <IconButton label="Next page" data-repeats disabled={!next} onClick={next}>
         <ChevronRight />
       </IconButton>
     </nav>
   );
 }
 
-/** `onSearch` is called once typing pauses, and must not change between renders. */
-export function Search({ label, onSearch }: { label: string; onSearch: (text: string) => void }) {
-  const [text, setText] = useState("");
+/** `onSearch` is called once typing pauses, without the spaces around the text. */
+export function Search({
+  label,
+  value,
+  onSearch,
+}: {
+  label: string;
+  value: string;
+  onSearch: (text: string) => void;
+}) {
+  const [typed, setTyped] = useState<string>();
+  const [shown, setShown] = useState(value);
+  if (shown !== value) {
+    setShown(value);
+    // Back or a link has changed it.
+    if (typed?.trim() !== value) setTyped(undefined);
+  }
+  const search = useEffectEvent(onSearch);
   useEffect(() => {
-    const timer = setTimeout(() => onSearch(text), TYPING_MS);
+    const timer = typed === undefined ? undefined : setTimeout(() => search(typed.trim()), TYPING_MS);
     return () => clearTimeout(timer);
-  }, [text, onSearch]);
+  }, [typed]);
   return (
     <input
       type="search"
@@ -87,8 +102,8 @@ export function Search({ label, onSearch }: { label: string; onSearch: (text: st
       placeholder={label}
       autoCapitalize="off"
       spellCheck={false}
-      value={text}
-      onChange={(event) => setText(event.target.value)}
+      value={typed ?? value}
+      onChange={(event) => setTyped(event.target.value)}
     />
   );
 }

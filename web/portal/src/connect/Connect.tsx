@@ -1,49 +1,86 @@
-import type { Schema } from "@weirmq/client/api";
+import { skipToken, useQuery } from "@tanstack/react-query";
+import { type Schema, responseBody } from "@weirmq/client/api";
 import { plural } from "@weirmq/client/format";
 import { CopyButton, Copyable } from "@weirmq/client/ui/Copy";
 import { Badge, Notice } from "@weirmq/client/ui/Text";
 import { KeyRound } from "lucide-react";
-import { useState } from "react";
 import { Link } from "wouter";
-import { ownAddress } from "../console/Console";
+import { ownAddress } from "../console/address";
 import { Card, Loaded } from "../common/Page";
 import { freshCredentials } from "../tabState";
 import { api, useApiMutation, useApiQuery } from "../queries";
+import { setUrlParameters, useUrlParameters } from "../urlState";
 import { Credentials } from "./Credentials";
 import { CertificateLink, SnippetView } from "./SnippetView";
-import { easiestFirst } from "./snippets";
+import { type Target, easiestFirst } from "./target";
 
 type Credential = Schema["Credential"];
 
-const PLACEHOLDER_LOGIN = {
-  username: "USERNAME",
-  password: "PASSWORD",
-  clientId: "CLIENT_ID",
-  isPinned: false,
+const WITHOUT_CREDENTIAL: Omit<Target, "listener"> = {
+  login: { username: "USERNAME", password: "PASSWORD", clientId: "CLIENT_ID", needsClientId: false },
+  topics: { publish: "hello", subscribe: "hello" },
 };
 const KINDS: Record<string, string> = { mqtt: "TCP", mqtts: "TLS", ws: "WebSocket", wss: "Secure WebSocket" };
 
+/** The credential that the URL names, or else the one that this tab made last, as the server has it now. */
+function useShownCredential(broker: string): Credential | undefined {
+  const fresh = freshCredentials.get(broker);
+  const username = useUrlParameters().get("credential") ?? fresh?.username;
+  const read = (path: { broker: string; username: string }) =>
+    responseBody(api.GET("/api/v1/brokers/{broker}/credentials/{username}", { params: { path } }));
+  const { data, error } = useQuery({
+    queryKey: ["credential", broker, username],
+    queryFn: username === undefined ? skipToken : () => read({ broker, username }),
+  });
+  const current = data ?? (fresh?.username === username ? fresh : undefined);
+  if (!current || error?.status === 404) return undefined;
+  // Another credential may have taken the name since.
+  const isFresh = current.username === fresh?.username && current.created_at === fresh.created_at;
+  return { ...current, password: isFresh ? fresh.password : undefined };
+}
+
+function toTarget(credential: Credential): Omit<Target, "listener"> {
+  const {
+    username,
+    password,
+    client_id: clientId,
+    pinned,
+    acl,
+    certificate_sha256,
+    example_topics,
+  } = credential;
+  const usesClientId = acl?.some(({ filter }) => filter.split("/").includes("%c")) ?? false;
+  const hasCertificate = !!certificate_sha256;
+  return {
+    login: {
+      username,
+      password: password ?? "PASSWORD",
+      clientId,
+      needsClientId: pinned || usesClientId,
+      hasCertificate,
+    },
+    topics: {
+      publish: example_topics?.publish ?? undefined,
+      subscribe: example_topics?.subscribe ?? undefined,
+    },
+  };
+}
+
 export function Connect({ broker: { name, messages_published } }: { broker: Schema["Broker"] }) {
   const read = useApiQuery(["server"], () => api.GET("/api/v1/server"));
-  const [fresh, setFresh] = useState(freshCredentials.get(name));
-  const show = (credential?: Credential) => {
-    if (credential) freshCredentials.set(name, credential);
-    else freshCredentials.delete(name);
-    setFresh(credential);
-    if (credential) scrollTo({ top: 0 });
+  const shown = useShownCredential(name);
+  const choose = (username: string) => {
+    setUrlParameters({ credential: username }, { replace: true });
+    scrollTo({ top: 0 });
+  };
+  const show = (credential: Credential) => {
+    freshCredentials.set(name, credential);
+    choose(credential.username);
   };
   const generate = useApiMutation(
     () => api.POST("/api/v1/brokers/{broker}/credentials", { params: { path: { broker: name } }, body: {} }),
     show,
   );
-  const login = fresh
-    ? {
-        username: fresh.username,
-        password: fresh.password ?? "PASSWORD",
-        clientId: fresh.client_id,
-        isPinned: fresh.pinned,
-      }
-    : PLACEHOLDER_LOGIN;
   const progress =
     messages_published > 0 ? (
       <Badge tone="good">{plural(messages_published, "message")} published</Badge>
@@ -58,28 +95,13 @@ export function Connect({ broker: { name, messages_published } }: { broker: Sche
             <Card
               title="Credential"
               about={
-                fresh?.password
+                shown?.password
                   ? "Copy the password now. It is gone once you leave or reload the portal."
                   : "A client's credential selects this broker when it logs in."
               }
             >
-              {fresh ? (
-                <ul className="entries values">
-                  {Object.entries({
-                    Username: fresh.username,
-                    Password: fresh.password,
-                    "Client id": fresh.client_id,
-                  }).map(([label, text]) => (
-                    <li key={label}>
-                      <small>{label}</small>
-                      {text ? (
-                        <Copyable what={`the ${label.toLowerCase()}`} text={text} />
-                      ) : (
-                        "The one that you chose"
-                      )}
-                    </li>
-                  ))}
-                </ul>
+              {shown ? (
+                <CredentialValues credential={shown} />
               ) : (
                 <>
                   <p>
@@ -108,17 +130,43 @@ export function Connect({ broker: { name, messages_published } }: { broker: Sche
             }
             actions={progress}
           >
-            <SnippetView listeners={listeners} certificate={ca_certificate} login={login} topic="hello" />
+            <SnippetView
+              listeners={[...listeners, ownListener()]}
+              certificate={ca_certificate}
+              {...(shown ? toTarget(shown) : WITHOUT_CREDENTIAL)}
+            />
           </Card>
-          <Credentials
-            broker={name}
-            onCreated={show}
-            onRevoked={(username) => username === fresh?.username && show()}
-          />
+          <Credentials broker={name} onCreated={show} onChoose={choose} />
         </>
       )}
     </Loaded>
   );
+}
+
+function CredentialValues({ credential }: { credential: Credential }) {
+  const { username, password, client_id, certificate_sha256, expired } = credential;
+  const noPassword = certificate_sha256
+    ? "None is needed with its client certificate."
+    : "It was shown only once. Put it in place of PASSWORD.";
+  return (
+    <>
+      <ul className="entries values">
+        {Object.entries({ Username: username, Password: password, "Client id": client_id }).map(
+          ([label, text]) => (
+            <li key={label}>
+              <small>{label}</small>
+              {text ? <Copyable what={`the ${label.toLowerCase()}`} text={text} /> : noPassword}
+            </li>
+          ),
+        )}
+      </ul>
+      {expired && <Notice tone="bad">This credential has expired. Edit it below to extend it.</Notice>}
+    </>
+  );
+}
+
+function ownListener(): Schema["Listener"] {
+  return { url: ownAddress(), own_ca: false, mutual_tls: false };
 }
 
 function Addresses({
@@ -128,7 +176,7 @@ function Addresses({
   listeners: Schema["Listener"][];
   certificate?: string | null;
 }) {
-  const own = { url: ownAddress(), own_ca: false, mutual_tls: false };
+  const own = ownListener();
   return (
     <Card title="Addresses">
       <ul className="entries values">

@@ -1,18 +1,20 @@
-import type { Schema } from "@weirmq/client/api";
+import { type Schema, ifMatch } from "@weirmq/client/api";
+import { changedFields } from "@weirmq/client/changes";
 import { date } from "@weirmq/client/format";
 import { Dialog } from "@weirmq/client/ui/Dialog";
 import {
   Check,
   Form,
   IconButton,
+  NameField,
   NumberField,
   Select,
   TextField,
   fieldBinder,
 } from "@weirmq/client/ui/Fields";
 import { ArrowUp, Plus, X } from "lucide-react";
-import { useState } from "react";
 import { LIFETIMES, Submit } from "../common/Forms";
+import { REBASED, rebasingOnConflict, useEdits } from "../common/useEdits";
 import { api, useApiMutation } from "../queries";
 
 type Credential = Schema["Credential"];
@@ -39,54 +41,78 @@ interface Props {
   onClose: () => void;
 }
 
-export function CredentialDialog({ broker, credential, onCreated, onClose }: Props) {
-  const [values, setValues] = useState({
+type Values = ReturnType<typeof toValues>;
+
+function toValues(credential?: Credential) {
+  return {
     username: "",
     password: "",
     clientId: credential?.pinned ? credential.client_id : "",
     isShared: credential !== undefined && !credential.pinned,
     maxInFlight: credential?.max_in_flight ?? undefined,
     lifetime: (credential?.expires_at ? KEEP_EXPIRY : undefined) as number | undefined,
-    rules: credential?.acl ?? undefined,
-  });
-  const bind = fieldBinder(values, setValues);
-  const usesClientId = values.rules?.some((rule) => rule.filter.split("/").includes("%c")) ?? false;
-  const isPinnedByRules = usesClientId && !values.isShared;
-  const fields = {
+    hasRules: !!credential?.acl,
+    /** They stay here while `hasRules` is off. */
+    rules: credential?.acl ?? [FIRST_RULE],
+  };
+}
+
+function usesClientId({ hasRules, rules }: Values): boolean {
+  return hasRules && rules.some((rule) => rule.filter.split("/").includes("%c"));
+}
+
+function toFields(values: Values) {
+  return {
     client_id: values.clientId || undefined,
-    pinned: values.clientId !== "" || isPinnedByRules,
+    pinned: values.clientId !== "" || (usesClientId(values) && !values.isShared),
     max_in_flight: values.maxInFlight ?? null,
-    acl: values.rules ?? null,
+    acl: values.hasRules ? values.rules : null,
     expires_in: values.lifetime || undefined,
     expires_at: values.lifetime === undefined ? null : undefined,
   };
-  const save = () =>
-    credential
-      ? api.PATCH("/api/v1/brokers/{broker}/credentials/{username}", {
-          params: { path: { broker, username: credential.username } },
-          body: fields,
-        })
-      : api.POST("/api/v1/brokers/{broker}/credentials", {
-          params: { path: { broker } },
-          body: {
-            username: values.username.trim() || undefined,
-            password: values.password || undefined,
-            ...fields,
-          },
-        });
-  const change = useApiMutation(save, (saved) => {
-    onClose();
-    if (!credential) onCreated(saved);
-  });
+}
+
+export function CredentialDialog({ broker, onCreated, onClose, ...props }: Props) {
+  const { base: credential, values, setValues, rebase } = useEdits(props.credential, toValues);
+  const bind = fieldBinder(values, setValues);
+  const isPinnedByRules = usesClientId(values) && !values.isShared;
+  const create = () =>
+    api.POST("/api/v1/brokers/{broker}/credentials", {
+      params: { path: { broker } },
+      body: {
+        username: values.username || undefined,
+        password: values.password || undefined,
+        ...toFields(values),
+      },
+    });
+  const update = (shown: Credential) => {
+    const path = { broker, username: shown.username };
+    const body = changedFields(toFields(toValues(shown)), toFields(values));
+    return rebasingOnConflict(
+      api.PATCH("/api/v1/brokers/{broker}/credentials/{username}", {
+        params: { path, ...ifMatch(shown) },
+        body,
+      }),
+      () => api.GET("/api/v1/brokers/{broker}/credentials/{username}", { params: { path } }),
+      rebase,
+    );
+  };
+  const change = useApiMutation(
+    () => (credential ? update(credential) : create()),
+    (saved) => {
+      onClose();
+      if (!credential) onCreated({ ...saved, password: saved.password ?? values.password });
+    },
+  );
   const present = credential?.expires_at ? [[KEEP_EXPIRY, date(credential.expires_at)] as const] : [];
-  const ruleFields = values.rules?.map((_, index) => `acl[${index}].filter`) ?? [];
+  const ruleFields = values.rules.map((_, index) => `acl[${index}].filter`);
   return (
     <Dialog wide title={credential ? "Edit credential" : "New credential"} onClose={onClose}>
       <Form onSubmit={change.mutate}>
         <div className="columns">
           {!credential && (
             <>
-              <TextField
+              <NameField
                 label="Username"
                 placeholder="generated"
                 hint={broker !== "default" && `@${broker} is added.`}
@@ -103,7 +129,7 @@ export function CredentialDialog({ broker, credential, onCreated, onClose }: Pro
               />
             </>
           )}
-          <TextField
+          <NameField
             label="Only this client id"
             className="mono"
             placeholder={isPinnedByRules ? (credential?.client_id ?? "generated") : "any"}
@@ -124,19 +150,15 @@ export function CredentialDialog({ broker, credential, onCreated, onClose }: Pro
             {...bind("maxInFlight")}
           />
         </div>
-        <Check
-          label="Limit it with access rules"
-          value={!!values.rules}
-          onChange={(isOn) => bind("rules").onChange(isOn ? [FIRST_RULE] : undefined)}
-        />
-        {values.rules && (
+        <Check label="Limit it with access rules" {...bind("hasRules")} />
+        {values.hasRules && (
           <Rules
             rules={values.rules}
             onChange={bind("rules").onChange}
             errors={ruleFields.map(change.errorAt)}
           />
         )}
-        {usesClientId && values.clientId === "" && (
+        {usesClientId(values) && values.clientId === "" && (
           <Check
             label="Share it between devices. Each can then take another's client id, and so its topics"
             {...bind("isShared")}
@@ -145,6 +167,7 @@ export function CredentialDialog({ broker, credential, onCreated, onClose }: Pro
         <Submit
           change={change}
           fields={["username", "password", "client_id", ...ruleFields]}
+          ifOutdated={REBASED}
           onCancel={onClose}
         >
           {credential ? "Save" : "Create credential"}
@@ -176,7 +199,7 @@ function Rules({
           <fieldset key={index} className="rule" aria-label={`Rule ${index + 1}`}>
             <Select<string> label="Effect" options={EFFECTS} {...bind("effect")} />
             <Select<string> label="Action" options={ACTIONS} {...bind("action")} />
-            <TextField label="Filter" className="mono" required error={errors[index]} {...bind("filter")} />
+            <NameField label="Filter" className="mono" required error={errors[index]} {...bind("filter")} />
             <IconButton
               label="Move up"
               disabled={index === 0}

@@ -1,4 +1,4 @@
-import type { Schema } from "@weirmq/client/api";
+import { type Schema, ifMatch } from "@weirmq/client/api";
 import { plural, date } from "@weirmq/client/format";
 import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
 import { KeyRound, Plus } from "lucide-react";
@@ -6,7 +6,6 @@ import { useState } from "react";
 import { Confirm } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
 import { Table } from "../common/Table";
-import { temporaryCredentials } from "../tabState";
 import { api, usePagedQuery } from "../queries";
 import { CredentialDialog } from "./CredentialDialog";
 
@@ -15,7 +14,8 @@ type Credential = Schema["Credential"];
 interface Props {
   broker: string;
   onCreated: (credential: Credential) => void;
-  onRevoked: (username: string) => void;
+  /** For showing the snippets of this credential. */
+  onChoose: (username: string) => void;
 }
 
 /** The end of the credential or of its certificate, whichever comes first. */
@@ -27,15 +27,11 @@ function expiry({ expired, expires_at, certificate_expires_at }: Credential) {
   return certificate_expires_at ? `${date(certificate_expires_at)} (certificate)` : "Never";
 }
 
-export function Credentials({ broker, onCreated, onRevoked }: Props) {
+export function Credentials({ broker, onCreated, onChoose }: Props) {
   const [open, setOpen] = useState<{ credential?: Credential }>();
   const { read, paging } = usePagedQuery(["credentials", broker], (query) =>
     api.GET("/api/v1/brokers/{broker}/credentials", { params: { path: { broker }, query } }),
   );
-  const revoked = (username: string) => {
-    if (temporaryCredentials.get(broker)?.username === username) temporaryCredentials.delete(broker);
-    onRevoked(username);
-  };
   const button = (
     <button onClick={() => setOpen({})}>
       <Plus /> New credential
@@ -45,20 +41,17 @@ export function Credentials({ broker, onCreated, onRevoked }: Props) {
     const { username } = credential;
     const revoke = () =>
       api.DELETE("/api/v1/brokers/{broker}/credentials/{username}", {
-        params: { path: { broker, username } },
+        params: { path: { broker, username }, ...ifMatch(credential) },
       });
     return (
       <>
+        <button className="quiet" onClick={() => onChoose(username)}>
+          Snippets
+        </button>
         <button className="quiet" onClick={() => setOpen({ credential })}>
           Edit
         </button>
-        <Confirm
-          quiet
-          verb="Revoke"
-          title="Revoke this credential?"
-          call={revoke}
-          done={() => revoked(username)}
-        >
+        <Confirm quiet verb="Revoke" title="Revoke this credential?" call={revoke}>
           Clients that use <Name>{username}</Name> are disconnected. Their sessions stay, for another
           credential to take.
         </Confirm>
@@ -80,7 +73,14 @@ export function Credentials({ broker, onCreated, onRevoked }: Props) {
             paging={paging}
             empty={<Empty icon={<KeyRound />} title="No credentials yet" />}
             columns={[
-              { name: "Username", cell: ({ username }) => <Name>{username}</Name> },
+              {
+                name: "Username",
+                cell: (one) => (
+                  <>
+                    <Name>{one.username}</Name> {one.temporary && <Badge>temporary</Badge>}
+                  </>
+                ),
+              },
               { name: "Client id", cell: (one) => (one.pinned ? <Name>{one.client_id}</Name> : "Any") },
               { name: "Access", cell: ({ acl }) => (acl ? plural(acl.length, "rule") : "Everything") },
               {

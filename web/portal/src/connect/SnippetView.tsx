@@ -1,10 +1,11 @@
 import type { Schema } from "@weirmq/client/api";
 import { CopyButton } from "@weirmq/client/ui/Copy";
 import { Choice, Select } from "@weirmq/client/ui/Fields";
-import { Notice } from "@weirmq/client/ui/Text";
+import { Notice, Sentence } from "@weirmq/client/ui/Text";
 import { Download } from "lucide-react";
 import { useState } from "react";
-import { CA_FILE, ESP32, MOSQUITTO, TOOLS, type Target, easiestFirst, isTls } from "./snippets";
+import { CA_FILE, ESP32, MOSQUITTO, TOOLS } from "./snippets";
+import { type Target, easiestFirst, isTls } from "./target";
 
 interface Props extends Omit<Target, "listener"> {
   listeners: Schema["Listener"][];
@@ -14,11 +15,24 @@ interface Props extends Omit<Target, "listener"> {
 export function SnippetView({ listeners, certificate, ...target }: Props) {
   const [tool, setTool] = useState(MOSQUITTO);
   const [url, setUrl] = useState<string>();
-  const supported = easiestFirst(listeners.filter(tool.supports));
+  const usable = listeners.filter((one) => one.mutual_tls || !target.login?.hasCertificate);
+  const supported = easiestFirst(usable.filter(tool.supports));
   // Firmware is hard to change later, so it starts with TLS.
   const defaultListener =
     (tool === ESP32 && supported.find((one) => isTls(one) && !one.mutual_tls)) || supported[0];
   const listener = supported.find((one) => one.url === url) ?? defaultListener;
+  if (usable.length === 0)
+    return (
+      <Notice tone="warn">
+        This credential has a certificate, and no listener asks for one. Give a listener `client_ca`.
+      </Notice>
+    );
+  if (target.topics.publish === undefined && target.topics.subscribe === undefined)
+    return (
+      <Notice tone="warn">
+        No topic was found that the access rules of this credential allow. Edit them below.
+      </Notice>
+    );
   return (
     <>
       <div className="row end spread">
@@ -42,13 +56,18 @@ export function SnippetView({ listeners, certificate, ...target }: Props) {
       ) : (
         <>
           <p className="muted">
-            {tool.setup} {listener.own_ca && `It needs the server's CA certificate beside it, as ${CA_FILE}.`}
+            <Sentence>{tool.setup}</Sentence>{" "}
+            {listener.own_ca && `It needs the server's CA certificate beside it, as ${CA_FILE}. `}
+            {listener.mutual_tls &&
+              "Put the device's certificate and key beside it, as client.pem and client.key. "}
+            {target.topics.publish === undefined &&
+              "This credential may not publish, so it waits for a message from another."}
           </p>
           {listener.own_ca && certificate && <CertificateLink certificate={certificate} />}
-          {tool.snippets({ listener, ...target }).map(({ title, code }) => (
+          {tool.snippets({ listener, ...target }).map(({ title, note, code }) => (
             <div key={title} className="snippet">
               <div className="row spread">
-                <small>{title}</small>
+                <small>{note ? `${title}. ${note}` : title}</small>
                 <CopyButton what={title} text={code} />
               </div>
               <pre className="code" tabIndex={0} aria-label={title}>

@@ -1,16 +1,11 @@
 /** Programs that connect, subscribe and publish, ready to be run as they are. */
 
 import type { Schema } from "@weirmq/client/api";
-
-export interface Target {
-  listener: Schema["Listener"];
-  /** Without it, the client is anonymous. */
-  login?: { username: string; password: string; clientId: string; isPinned: boolean };
-  topic: string;
-}
+import { type Target, isTls, parseUrl } from "./target";
 
 export interface Snippet {
   title: string;
+  note?: string;
   code: string;
 }
 
@@ -24,26 +19,8 @@ export interface Tool {
 
 export const CA_FILE = "ca.pem";
 
-function parseUrl({ url }: Schema["Listener"]) {
-  const [, scheme = "", host = "", port = "", path = ""] =
-    /^(\w+):\/\/\[?(.*?)\]?:(\d+)(\/.*)?$/.exec(url) ?? [];
-  return {
-    host,
-    port,
-    path,
-    isTls: scheme === "mqtts" || scheme === "wss",
-    isWebSocket: scheme.startsWith("ws"),
-  };
-}
-
-export const isTls = (listener: Schema["Listener"]) => parseUrl(listener).isTls;
-
-/** Prefers, in this order: no client certificate, no WebSocket, no CA file, and TLS. */
-export function easiestFirst(listeners: Schema["Listener"][]): Schema["Listener"][] {
-  const effort = (one: Schema["Listener"]) =>
-    [one.mutual_tls, parseUrl(one).isWebSocket, one.own_ca, !isTls(one)].map(Number).join();
-  return listeners.toSorted((a, b) => effort(a).localeCompare(effort(b)));
-}
+/** esp-mqtt announces its buffer's size as its Maximum Packet Size. The default is 1,024. */
+const ESP32_BUFFER_BYTES = 16_384;
 
 const shell = (word: string) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'\\''`)}'`);
 /** A valid string literal in Python, JavaScript and C, because no name or password holds a control character. */
@@ -51,31 +28,60 @@ const quoted = (text: string) => JSON.stringify(text);
 const lines = (...all: (string | false | undefined)[]) =>
   all.filter((line) => typeof line === "string").join("\n");
 
-function mosquitto({ listener, login, topic }: Target): Snippet[] {
+function passwordOf({ login }: Target) {
+  return login && !login.hasCertificate ? login : undefined;
+}
+
+function mosquitto(target: Target): Snippet[] {
+  const { listener, login, topics } = target;
   const { host, port, isTls } = parseUrl(listener);
-  const systemTrust = isTls ? ["--tls-use-os-certs"] : [];
-  const trust = listener.own_ca ? ["--cafile", CA_FILE] : systemTrust;
+  // These programs send a client certificate only with --cafile or --capath.
+  const publicTrust = listener.mutual_tls ? ["--capath", "/etc/ssl/certs"] : ["--tls-use-os-certs"];
+  const trust = listener.own_ca ? ["--cafile", CA_FILE] : publicTrust;
   const pair = listener.mutual_tls ? ["--cert", "client.pem", "--key", "client.key"] : [];
-  const command = (program: string, suffix: string, rest: string[]) => {
-    const who = login
-      ? ["-u", login.username, "-P", login.password, "-i", login.clientId + (login.isPinned ? "" : suffix)]
-      : [];
-    const groups = [[program, "-V", "5", "-h", host, "-p", port, ...trust, ...pair], who, rest];
-    return groups
+  const user = passwordOf(target);
+  const command = (program: string, clientId: string | undefined, rest: string[]) => {
+    const where = [program, "-V", "5", "-h", host, "-p", port, ...(isTls ? trust : []), ...pair];
+    const who = [
+      ...(user ? ["-u", user.username, "-P", user.password] : []),
+      ...(clientId ? ["-i", clientId] : []),
+    ];
+    return [where, who, [...rest, "-q", "1"]]
       .filter((words) => words.length > 0)
       .map((words) => words.map(shell).join(" "))
       .join(" \\\n  ");
   };
-  return [
-    { title: "Subscribe", code: command("mosquitto_sub", "-sub", ["-t", topic, "-q", "1", "-v"]) },
-    {
-      title: "Publish",
-      code: command("mosquitto_pub", "", ["-t", topic, "-q", "1", "-m", "Hello from mosquitto_pub"]),
-    },
-  ];
+  const { publish, subscribe } = topics;
+  const clientId = login?.clientId;
+  // Two programs with one client id would disconnect each other.
+  const hasOneId = !!login?.needsClientId && publish !== undefined && subscribe !== undefined;
+  if (hasOneId && publish === subscribe) {
+    const rest = ["-t", publish, "-e", publish, "-v", "-m", "Hello from mosquitto_rr"];
+    return [{ title: "Publish and receive", code: command("mosquitto_rr", clientId, rest) }];
+  }
+  const snippets = [];
+  if (subscribe !== undefined) {
+    const ownId = login && !login.needsClientId ? `${clientId}-sub` : clientId;
+    snippets.push({ title: "Subscribe", code: command("mosquitto_sub", ownId, ["-t", subscribe, "-v"]) });
+  }
+  if (publish !== undefined) {
+    const note = hasOneId ? "Stop the other command first. Both need the same client id." : undefined;
+    const rest = ["-t", publish, "-m", "Hello from mosquitto_pub"];
+    snippets.push({ title: "Publish", note, code: command("mosquitto_pub", clientId, rest) });
+  }
+  return snippets;
 }
 
-function python({ listener, login, topic }: Target): Snippet[] {
+/** A program ends at the first message if it can get one, and otherwise once its own is acknowledged. */
+function endsAtMessage({ topics: { publish, subscribe } }: Target): boolean {
+  return publish === undefined || publish === subscribe;
+}
+
+function python(target: Target): Snippet[] {
+  const { listener, login, topics } = target;
+  const { publish, subscribe } = topics;
+  const user = passwordOf(target);
+  const stop = "    client.disconnect()  # Remove this line to go on listening.";
   const { host, port, path, isTls, isWebSocket } = parseUrl(listener);
   const tls = [
     listener.own_ca && `ca_certs="${CA_FILE}"`,
@@ -88,13 +94,26 @@ function python({ listener, login, topic }: Target): Snippet[] {
     "def on_connect(client, userdata, flags, reason, properties):",
     "    if reason.is_failure:",
     '        raise SystemExit(f"Refused: {reason}")',
-    `    client.subscribe(${quoted(topic)}, qos=1)`,
-    `    client.publish(${quoted(topic)}, "Hello from Python", qos=1)`,
+    subscribe !== undefined && `    client.subscribe(${quoted(subscribe)}, qos=1)`,
+    publish !== undefined && `    client.publish(${quoted(publish)}, "Hello from Python", qos=1)`,
+    "",
+    "",
+    "def on_subscribe(client, userdata, mid, reasons, properties):",
+    "    if reasons[0].is_failure:",
+    '        raise SystemExit(f"Subscription refused: {reasons[0]}")',
+    '    print("Subscribed.", flush=True)',
+    "",
+    "",
+    "def on_publish(client, userdata, mid, reason, properties):",
+    "    if reason.is_failure:",
+    '        raise SystemExit(f"Publish refused: {reason}")',
+    '    print("Published.")',
+    !endsAtMessage(target) && stop,
     "",
     "",
     "def on_message(client, userdata, message):",
     "    print(message.topic, message.payload)",
-    "    client.disconnect()  # Remove this line to go on listening.",
+    endsAtMessage(target) && stop,
     "",
     "",
     "client = mqtt.Client(",
@@ -104,9 +123,11 @@ function python({ listener, login, topic }: Target): Snippet[] {
     isWebSocket && '    transport="websockets",',
     ")",
     isWebSocket && path !== "" && `client.ws_set_options(path=${quoted(path)})`,
-    login && `client.username_pw_set(${quoted(login.username)}, ${quoted(login.password)})`,
+    user && `client.username_pw_set(${quoted(user.username)}, ${quoted(user.password)})`,
     isTls && `client.tls_set(${tls.filter(Boolean).join(", ")})`,
     "client.on_connect = on_connect",
+    "client.on_subscribe = on_subscribe",
+    "client.on_publish = on_publish",
     "client.on_message = on_message",
     `client.connect(${quoted(host)}, ${port})`,
     "client.loop_forever()",
@@ -114,7 +135,11 @@ function python({ listener, login, topic }: Target): Snippet[] {
   return [{ title: "hello.py", code }];
 }
 
-function javascript({ listener, login, topic }: Target): Snippet[] {
+function javascript(target: Target): Snippet[] {
+  const { listener, login, topics } = target;
+  const { publish, subscribe } = topics;
+  const user = passwordOf(target);
+  const stop = "client.end(); // Remove this line to go on listening.";
   const code = lines(
     (listener.own_ca || listener.mutual_tls) && 'import { readFileSync } from "node:fs";',
     'import mqtt from "mqtt";',
@@ -122,22 +147,29 @@ function javascript({ listener, login, topic }: Target): Snippet[] {
     `const client = await mqtt.connectAsync(${quoted(listener.url)}, {`,
     "  protocolVersion: 5,",
     login && `  clientId: ${quoted(login.clientId)},`,
-    login && `  username: ${quoted(login.username)},`,
-    login && `  password: ${quoted(login.password)},`,
+    user && `  username: ${quoted(user.username)},`,
+    user && `  password: ${quoted(user.password)},`,
     listener.own_ca && `  ca: readFileSync("${CA_FILE}"),`,
     listener.mutual_tls && '  cert: readFileSync("client.pem"),\n  key: readFileSync("client.key"),',
     "});",
     'client.on("message", (topic, payload) => {',
     "  console.log(topic, payload.toString());",
-    "  client.end(); // Remove this line to go on listening.",
+    endsAtMessage(target) && `  ${stop}`,
     "});",
-    `await client.subscribeAsync(${quoted(topic)}, { qos: 1 });`,
-    `await client.publishAsync(${quoted(topic)}, "Hello from MQTT.js", { qos: 1 });`,
+    subscribe !== undefined && `await client.subscribeAsync(${quoted(subscribe)}, { qos: 1 });`,
+    subscribe !== undefined && 'console.log("Subscribed.");',
+    publish !== undefined &&
+      `await client.publishAsync(${quoted(publish)}, "Hello from MQTT.js", { qos: 1 });`,
+    publish !== undefined && 'console.log("Published.");',
+    !endsAtMessage(target) && stop,
   );
   return [{ title: "hello.mjs", code }];
 }
 
-function esp32({ listener, login, topic }: Target): Snippet[] {
+function esp32(target: Target): Snippet[] {
+  const { listener, login, topics } = target;
+  const { publish, subscribe } = topics;
+  const user = passwordOf(target);
   const hasBundle = isTls(listener) && !listener.own_ca;
   const embedded = (name: string, file: string) => [
     `// In main/CMakeLists.txt, add ${file} to EMBED_TXTFILES of idf_component_register.`,
@@ -157,8 +189,9 @@ function esp32({ listener, login, topic }: Target): Snippet[] {
     "{",
     "    esp_mqtt_event_handle_t event = data;",
     "    if (id == MQTT_EVENT_CONNECTED) {",
-    `        esp_mqtt_client_subscribe(event->client, ${quoted(topic)}, 1);`,
-    `        esp_mqtt_client_publish(event->client, ${quoted(topic)}, "Hello from an ESP32", 0, 1, 0);`,
+    subscribe !== undefined && `        esp_mqtt_client_subscribe(event->client, ${quoted(subscribe)}, 1);`,
+    publish !== undefined &&
+      `        esp_mqtt_client_publish(event->client, ${quoted(publish)}, "Hello from an ESP32", 0, 1, 0);`,
     "    } else if (id == MQTT_EVENT_DATA) {",
     '        printf("%.*s %.*s\\n", event->topic_len, event->topic, event->data_len, event->data);',
     "    }",
@@ -172,11 +205,12 @@ function esp32({ listener, login, topic }: Target): Snippet[] {
     hasBundle && "        .broker.verification.crt_bundle_attach = esp_crt_bundle_attach,",
     listener.own_ca && "        .broker.verification.certificate = ca_pem,",
     login && `        .credentials.client_id = ${quoted(login.clientId)},`,
-    login && `        .credentials.username = ${quoted(login.username)},`,
-    login && `        .credentials.authentication.password = ${quoted(login.password)},`,
+    user && `        .credentials.username = ${quoted(user.username)},`,
+    user && `        .credentials.authentication.password = ${quoted(user.password)},`,
     listener.mutual_tls && "        .credentials.authentication.certificate = client_pem,",
     listener.mutual_tls && "        .credentials.authentication.key = client_key,",
     "        .session.protocol_ver = MQTT_PROTOCOL_V_5,",
+    `        .buffer.size = ${ESP32_BUFFER_BYTES}, // Also its Maximum Packet Size. The broker drops larger messages.`,
     "    };",
     "    const esp_mqtt5_connection_property_config_t properties = {",
     "        .receive_maximum = 5, // The broker holds back the rest until these are acknowledged.",
@@ -196,13 +230,14 @@ const any = () => true;
 export const MOSQUITTO: Tool = {
   name: "Mosquitto",
   supports: (listener) => !parseUrl(listener).isWebSocket,
-  setup: "Install mosquitto-clients, and run each in a terminal of its own.",
+  setup: "Install mosquitto-clients, and run each command in a terminal of its own.",
   snippets: mosquitto,
 };
 export const ESP32: Tool = {
   name: "ESP32",
   supports: any,
-  setup: "For esp-mqtt with ESP-IDF 5 or later. Set CONFIG_MQTT_PROTOCOL_5=y in sdkconfig.",
+  setup:
+    "For esp-mqtt with ESP-IDF 5 or later. On ESP-IDF 6, first run `idf.py add-dependency espressif/mqtt`. Set `CONFIG_MQTT_PROTOCOL_5=y` in sdkconfig.",
   snippets: esp32,
 };
 export const TOOLS: Tool[] = [
@@ -210,13 +245,13 @@ export const TOOLS: Tool[] = [
   {
     name: "Python",
     supports: any,
-    setup: "Run pip install paho-mqtt, and then python hello.py.",
+    setup: "Run `pip install paho-mqtt`, and then `python hello.py`.",
     snippets: python,
   },
   {
     name: "MQTT.js",
     supports: any,
-    setup: "Run npm install mqtt, and then node hello.mjs.",
+    setup: "Run `npm install mqtt`, and then `node hello.mjs`.",
     snippets: javascript,
   },
   ESP32,

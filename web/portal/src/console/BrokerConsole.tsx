@@ -1,43 +1,52 @@
-import { responseBody } from "@weirmq/client/api";
-import { type ConnectionSettings, randomHex } from "@weirmq/client/model";
+import { type Schema, responseBody } from "@weirmq/client/api";
+import { type Login, randomHex } from "@weirmq/client/model";
+import { api, usePlans } from "../queries";
 import { temporaryCredentials } from "../tabState";
-import { api } from "../queries";
-import { Console, ownAddress } from "./Console";
+import { Console } from "./Console";
 
-const PREFIX = "portal-";
 const LIFETIME_SECONDS = 60 * 60;
 /** A credential with less than this left is not used for a new connection. */
 const MIN_REMAINING_MS = 5 * 60 * 1000;
 
-export function BrokerConsole({ broker }: { broker: string }) {
+export function BrokerConsole({ broker: { name, plan: planName } }: { broker: Schema["Broker"] }) {
+  const plan = usePlans().find((one) => one.name === planName);
+  const rates = [plan?.messages_per_second, plan?.client_messages_per_second].filter((rate) => rate != null);
   return (
     <Console
-      scope={`brokers/${broker}`}
-      title="An MQTT client in your browser"
+      scope={`brokers/${name}`}
+      broker={name}
       about="One click connects to this broker with a credential that lasts an hour, and subscribes to everything."
       filter={{ filter: "#", qos: 2 }}
-      usernameHint="For this one, leave the username empty to get a credential that lasts an hour."
-      prepare={(settings) => addTemporaryCredential(broker, settings)}
+      rateLimit={rates.length > 0 ? Math.min(...rates) : undefined}
+      supplyLogin={() => temporaryLogin(name)}
     />
   );
 }
 
-async function addTemporaryCredential(
-  broker: string,
-  settings: ConnectionSettings,
-): Promise<ConnectionSettings> {
-  const isTemporary = new RegExp(`^${PREFIX}[0-9a-f]{8}(@|$)`).test(settings.username);
-  // Never send this broker's credential to another server.
-  if (settings.url.trim() !== ownAddress())
-    return isTemporary ? { ...settings, username: "", password: "" } : settings;
-  if (settings.username && !isTemporary) return settings;
+/** Its sessions are kept from nobody, so the device itself and this page after a reload can both take them. */
+async function temporaryLogin(broker: string): Promise<Login> {
   let credential = temporaryCredentials.get(broker);
-  if (!credential || Date.parse(credential.expires_at ?? "") - Date.now() < MIN_REMAINING_MS) {
-    const fields = { username: PREFIX + randomHex(4), expires_in: LIFETIME_SECONDS, temporary: true };
+  if (!credential || !(await isUsable(broker, credential))) {
+    const body = {
+      username: `portal-${randomHex(4)}`,
+      expires_in: LIFETIME_SECONDS,
+      temporary: true,
+      yields_sessions: true,
+    };
     credential = await responseBody(
-      api.POST("/api/v1/brokers/{broker}/credentials", { params: { path: { broker } }, body: fields }),
+      api.POST("/api/v1/brokers/{broker}/credentials", { params: { path: { broker } }, body }),
     );
     temporaryCredentials.set(broker, credential);
   }
-  return { ...settings, username: credential.username, password: credential.password ?? "" };
+  return { username: credential.username, password: credential.password ?? "" };
+}
+
+/** It may have been revoked or changed in any window. */
+async function isUsable(
+  broker: string,
+  { username, etag, expires_at }: Schema["Credential"],
+): Promise<boolean> {
+  if (Date.parse(expires_at ?? "") - Date.now() < MIN_REMAINING_MS) return false;
+  const params = { path: { broker, username } };
+  return (await api.GET("/api/v1/brokers/{broker}/credentials/{username}", { params })).data?.etag === etag;
 }

@@ -27,14 +27,17 @@ export function Sandbox({ signInState }: { signInState: Schema["Entrance"] }) {
           </Notice>
           <Console
             scope="sandbox"
-            title="An MQTT client in your browser"
+            broker={signInState.sandbox}
             about="One click connects to the sandbox and subscribes to hello/#."
             filter={{ filter: "hello/#", qos: 2 }}
-            prepare={(settings) => Promise.resolve(settings)}
+            rateLimit={signInState.sandbox_rate ?? undefined}
           />
           {listeners.length > 0 && (
             <Card title="From your own code">
-              <SnippetView listeners={listeners} topic="hello/world" />
+              <SnippetView
+                listeners={listeners}
+                topics={{ publish: "hello/world", subscribe: "hello/world" }}
+              />
             </Card>
           )}
         </>

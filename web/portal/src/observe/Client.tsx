@@ -1,23 +1,23 @@
 import type { Schema } from "@weirmq/client/api";
-import { bytes, count, duration } from "@weirmq/client/format";
+import { bytes, count, duration, exactDuration } from "@weirmq/client/format";
 import type { SubscriptionRequest } from "@weirmq/client/model";
 import { Badge, Empty, DefinitionList, Name } from "@weirmq/client/ui/Text";
 import { Findings, History } from "@weirmq/client/views/Findings";
 import { describeOptions } from "@weirmq/client/views/Subscriptions";
 import { SearchX } from "lucide-react";
 import { Link } from "wouter";
-import { useSearch } from "wouter/use-browser-location";
 import { Drops } from "../broker/Ledger";
 import { Confirm } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
 import { api, useApiQuery } from "../queries";
+import { useUrlParameters } from "../urlState";
 import { Presence } from "./Clients";
 import { REFRESH_MS, FlowControl } from "./FlowControl";
 
 type Client = Schema["Client"];
 
 export function Client({ broker }: { broker: string }) {
-  const id = new URLSearchParams(useSearch()).get("id") ?? "";
+  const id = useUrlParameters().get("id") ?? "";
   const params = { path: { broker, client_id: id } };
   const read = useApiQuery(
     ["client", broker, id],
@@ -70,7 +70,7 @@ function sessionDetails(client: Client): [string, string][] {
     ["Username", client.anonymous ? "anonymous" : client.username],
     ["Address", client.address],
     ["MQTT", client.protocol],
-    ["Keep Alive", keepAlive != null && (keepAlive ? duration(keepAlive) : "off")],
+    ["Keep Alive", keepAlive != null && (keepAlive ? exactDuration(keepAlive) : "off")],
     ["Receive Maximum", client.protocol?.startsWith("5") && count(client.receive_maximum ?? 0)],
     ["Session expiry", client.has_session && describeExpiry(expiry)],
     ["Expires in", left != null && duration(left)],
@@ -81,7 +81,7 @@ function sessionDetails(client: Client): [string, string][] {
 
 function describeExpiry(seconds?: number | null): string {
   if (seconds == null) return "never";
-  return seconds ? duration(seconds) : "with its connection";
+  return seconds ? exactDuration(seconds) : "with its connection";
 }
 
 function Actions({ broker, client }: { broker: string; client: Client }) {

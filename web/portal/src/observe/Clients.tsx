@@ -3,11 +3,11 @@ import { count, humanize } from "@weirmq/client/format";
 import { Choice } from "@weirmq/client/ui/Fields";
 import { Badge, Empty, Name } from "@weirmq/client/ui/Text";
 import { Cpu } from "lucide-react";
-import { useState } from "react";
 import { Link } from "wouter";
 import { Loaded } from "../common/Page";
 import { Search, Table } from "../common/Table";
 import { api, usePagedQuery } from "../queries";
+import { useUrlChoice, useUrlText } from "../urlState";
 
 const SORTS = [
   ["trouble", "Findings first"],
@@ -33,8 +33,8 @@ export function Presence({ client }: { client: Pick<Schema["Client"], "connected
 }
 
 export function Clients({ broker: { name: broker, connections, sessions } }: { broker: Schema["Broker"] }) {
-  const [search, setSearch] = useState("");
-  const [sort, setSort] = useState<(typeof SORTS)[number][0]>("trouble");
+  const [search, setSearch] = useUrlText("search");
+  const [sort, setSort] = useUrlChoice<(typeof SORTS)[number][0]>("sort", SORTS);
   const { read, paging } = usePagedQuery(
     ["clients", broker, search, sort],
     (page) =>
@@ -61,7 +61,7 @@ export function Clients({ broker: { name: broker, connections, sessions } }: { b
   return (
     <div className="card flush">
       <div className="toolbar">
-        <Search label="Find a client id" onSearch={setSearch} />
+        <Search label="Find a client id" value={search} onSearch={setSearch} />
         <small>
           {count(connections)} connected, {count(Math.max(0, sessions - connections))} offline
         </small>
@@ -90,7 +90,12 @@ export function Clients({ broker: { name: broker, connections, sessions } }: { b
               },
               { name: "MQTT", cell: (client) => client.protocol },
               { name: "In flight", kind: "number", cell: (client) => count(client.in_flight) },
-              { name: "Queued", kind: "number", cell: (client) => count(client.queued) },
+              {
+                name: "Queued",
+                kind: "number",
+                cell: ({ queued, queued_in_groups: shared }) =>
+                  count(queued) + (shared ? ` (+${count(shared)} shared)` : ""),
+              },
             ]}
           />
         )}

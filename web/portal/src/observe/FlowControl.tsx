@@ -19,6 +19,7 @@ export function FlowControl({ client, readAt }: { client: Schema["Client"]; read
   const readings = useReadings(client, readAt, READINGS).map(({ reading }) => reading);
   const {
     queued,
+    queued_in_groups: inGroups,
     in_flight: inFlight,
     oldest_queued: oldestQueued,
     oldest_in_flight: oldestInFlight,
@@ -39,7 +40,8 @@ export function FlowControl({ client, readAt }: { client: Schema["Client"]; read
       <div className="flow">
         <div role="group" aria-label="Queue">
           <small>Queue</small>
-          <strong>{count(queued)} waiting</strong>
+          <strong>{count(queued + inGroups)} waiting</strong>
+          {inGroups > 0 && <small>{count(inGroups)} of them in its shared groups</small>}
           <small>
             {oldestQueued != null && queued > 0 ? `the oldest for ${duration(oldestQueued)}` : "\u00A0"}
           </small>
@@ -72,7 +74,13 @@ export function FlowControl({ client, readAt }: { client: Schema["Client"]; read
       <div className="halves">
         <Chart
           label="Queue"
-          series={[{ name: "Waiting", tone: "second", values: readings.map((one) => one.queued) }]}
+          series={[
+            {
+              name: "Waiting",
+              tone: "second",
+              values: readings.map((one) => one.queued + one.queued_in_groups),
+            },
+          ]}
           {...axis}
         />
         <Chart

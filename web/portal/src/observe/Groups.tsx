@@ -46,6 +46,7 @@ export function Groups({ broker }: { broker: string }) {
 function Group({ broker, group }: { broker: string; group: Schema["Group"] }) {
   const params = { path: { broker, group: group.group } };
   const members = group.shares.toSorted((a, b) => b.jobs - a.jobs).slice(0, MAX_MEMBERS);
+  const unlisted = group.members - members.filter(({ subscribed }) => subscribed).length;
   return (
     <section className="card stack" aria-label={group.group}>
       <div className="row spread">
@@ -77,10 +78,11 @@ function Group({ broker, group }: { broker: string; group: Schema["Group"] }) {
         <Figure label="Storage">{bytes(group.storage)}</Figure>
       </div>
       <ul className="entries shares" aria-label="Members">
-        {members.map(({ client_id, connected, jobs, share }) => (
+        {members.map(({ client_id, connected, subscribed, jobs, share }) => (
           <li key={client_id}>
             <span>
-              <ClientLink id={client_id} /> {!connected && <Badge>Offline</Badge>}
+              <ClientLink id={client_id} />{" "}
+              {!connected && <Badge>{subscribed ? "Offline" : "No longer a member"}</Badge>}
             </span>
             <Bar share={share} />
             <small>
@@ -89,7 +91,7 @@ function Group({ broker, group }: { broker: string; group: Schema["Group"] }) {
           </li>
         ))}
       </ul>
-      {group.shares.length > MAX_MEMBERS && <small>These are the {MAX_MEMBERS} busiest members.</small>}
+      {unlisted > 0 && <small>{plural(unlisted, "more member")} not listed.</small>}
       {Object.keys(group.dropped).length > 0 && <Drops dropped={group.dropped} />}
     </section>
   );

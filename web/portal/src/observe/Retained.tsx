@@ -1,18 +1,18 @@
 import { keepPreviousData, useQuery } from "@tanstack/react-query";
-import { type Schema, responseBody } from "@weirmq/client/api";
+import { type Schema, ifMatch, responseBody } from "@weirmq/client/api";
 import { count, plural, duration } from "@weirmq/client/format";
 import { preview, visible } from "@weirmq/client/payload";
 import { Tree } from "@weirmq/client/tree";
-import { IconButton } from "@weirmq/client/ui/Fields";
 import { Empty, DefinitionList, Name } from "@weirmq/client/ui/Text";
 import { PayloadView } from "@weirmq/client/views/PayloadView";
 import { TopicTree } from "@weirmq/client/views/TopicTree";
-import { Pin, RefreshCw } from "lucide-react";
-import { useMemo, useState } from "react";
+import { Pin } from "lucide-react";
+import { useMemo } from "react";
 import { Confirm } from "../common/Forms";
 import { Loaded } from "../common/Page";
 import { Search } from "../common/Table";
 import { api, useApiQuery } from "../queries";
+import { useUrlText } from "../urlState";
 import { ClientLink } from "./Clients";
 
 type Retained = Schema["Retained"];
@@ -21,24 +21,36 @@ const MAX_TOPICS = 10_000;
 const PREVIEW_BYTES = 100;
 const SHOWN_BYTES = 1 << 20;
 
+/** A large tree takes several requests, so it is read less often. */
+const refetchMs = (topics = 0) => 2000 + topics / 2;
+
 export function Retained({ broker: { name: broker, retained_messages } }: { broker: Schema["Broker"] }) {
-  const [filter, setFilter] = useState("");
-  const [topic, setTopic] = useState<string>();
+  const [filter, setFilter] = useUrlText("filter");
+  // A prefix keeps the branch with an empty name apart from no selection.
+  const [selection, setSelection] = useUrlText("at");
+  const topic = selection.slice(1);
   const read = useQuery({
     queryKey: ["retained", broker, filter],
     queryFn: () => readTree(broker, filter || "#"),
     placeholderData: keepPreviousData,
+    refetchInterval: ({ state }) => refetchMs(state.data?.tree.root.size),
   });
-  const isTopic = topic !== undefined && read.data?.tree.get(topic) !== undefined;
+  const current = read.isPlaceholderData || read.error?.status === 400 ? undefined : read.data;
+  const selected = selection ? read.data?.tree.find(topic) : undefined;
   return (
     <div className="halves">
       <div className="card flush browser">
         <div className="toolbar">
-          <Search label="A filter, such as home/+/state" onSearch={setFilter} />
-          <small>{plural(retained_messages, "message")}</small>
-          <IconButton label="Refresh" onClick={() => void read.refetch()}>
-            <RefreshCw />
-          </IconButton>
+          <Search label="A filter, such as home/+/state" value={filter} onSearch={setFilter} />
+          {current && <small>{describeCount(current.matches.count, retained_messages, filter)}</small>}
+          {current && current.matches.count > 0 && (
+            <DeleteMatches
+              verb={filter ? "Delete matches" : "Delete all"}
+              broker={broker}
+              filter={filter || "#"}
+              matches={current.matches}
+            />
+          )}
         </div>
         <Loaded read={read}>
           {({ tree, hasMore }) =>
@@ -52,7 +64,11 @@ export function Retained({ broker: { name: broker, retained_messages } }: { brok
               </Empty>
             ) : (
               <>
-                <TopicTree tree={tree} selected={topic} onSelect={setTopic}>
+                <TopicTree
+                  tree={tree}
+                  selected={selected?.path}
+                  onSelect={(path) => setSelection(`/${path}`)}
+                >
                   {(one) => <span className="preview">{visible(one.payload ?? preview(decode(one)))}</span>}
                 </TopicTree>
                 {hasMore && (
@@ -66,13 +82,71 @@ export function Retained({ broker: { name: broker, retained_messages } }: { brok
         </Loaded>
       </div>
       <div className="card stack">
-        {isTopic ? (
-          <RetainedMessage key={topic} broker={broker} topic={topic} />
-        ) : (
-          <Empty title="Choose a topic">Its message is shown here.</Empty>
-        )}
+        {selected?.hasChildren && <RetainedBranch key={`branch ${topic}`} broker={broker} branch={topic} />}
+        {selected?.value && <RetainedMessage key={topic} broker={broker} topic={topic} />}
+        {!selected && <Empty title="Choose a topic or a branch">Its message is shown here.</Empty>}
       </div>
     </div>
+  );
+}
+
+/** Without a filter the two differ by the topics that begin with $, which # does not match. */
+function describeCount(matching: number, all: number, filter: string): string {
+  return filter || matching < all
+    ? `${count(matching)} of ${plural(Math.max(all, matching), "message")}`
+    : plural(matching, "message");
+}
+
+function countMatches(broker: string, filter: string) {
+  return api.GET("/api/v1/brokers/{broker}/retained/count", {
+    params: { path: { broker }, query: { filter } },
+  });
+}
+
+/** The server refuses it if the matching topics are no longer those that were counted. */
+function DeleteMatches(props: {
+  verb: string;
+  broker: string;
+  filter: string;
+  matches: Schema["RetainedCount"];
+}) {
+  const { verb, broker, filter, matches } = props;
+  const params = { path: { broker }, query: { filter }, ...ifMatch(matches) };
+  return (
+    <Confirm
+      verb={verb}
+      title={`Delete ${plural(matches.count, "retained message")}?`}
+      call={() => api.DELETE("/api/v1/brokers/{broker}/retained", { params })}
+    >
+      That is every one that matches <Name>{filter}</Name>. Existing subscribers are not notified. It cannot
+      be undone.
+    </Confirm>
+  );
+}
+
+function RetainedBranch({ broker, branch }: { broker: string; branch: string }) {
+  const filter = `${branch}/#`;
+  const read = useApiQuery(
+    ["retained count", broker, filter],
+    () => countMatches(broker, filter),
+    refetchMs(),
+  );
+  return (
+    <Loaded read={read}>
+      {(matches) => (
+        <div className="row spread nowrap" role="group" aria-label="Branch">
+          <div>
+            <h2>
+              <Name>{filter}</Name>
+            </h2>
+            <small>{plural(matches.count, "message")}</small>
+          </div>
+          {matches.count > 0 && (
+            <DeleteMatches verb="Delete branch" broker={broker} filter={filter} matches={matches} />
+          )}
+        </div>
+      )}
+    </Loaded>
   );
 }
 
@@ -87,7 +161,7 @@ async function readTree(broker: string, filter: string) {
     page.items.forEach((one) => tree.set(one.topic, one));
     cursor = page.next ?? undefined;
   } while (cursor && tree.root.size < MAX_TOPICS);
-  return { tree, hasMore: cursor !== undefined };
+  return { tree, hasMore: cursor !== undefined, matches: await responseBody(countMatches(broker, filter)) };
 }
 
 function decode({ payload_base64 }: Retained): Uint8Array {
@@ -99,7 +173,7 @@ function RetainedMessage({ broker, topic }: { broker: string; topic: string }) {
   const read = useApiQuery(
     ["retained message", broker, topic],
     () => api.GET("/api/v1/brokers/{broker}/retained", { params }),
-    5000,
+    refetchMs(),
   );
   const found = read.data?.items[0];
   const payload = useMemo(() => found && decode(found), [found]);

@@ -1,12 +1,13 @@
-import { type Schema, responseBody } from "@weirmq/client/api";
-import { clockTime, count } from "@weirmq/client/format";
+import { ApiError, type Schema, responseBody } from "@weirmq/client/api";
+import { clockTime, count, humanize } from "@weirmq/client/format";
 import { visible } from "@weirmq/client/payload";
-import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
+import { Form, NameField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { VirtualList } from "@weirmq/client/ui/VirtualList";
 import { Badge, Empty, DefinitionList, Name, Notice, type Tone } from "@weirmq/client/ui/Text";
 import { Activity, Play, Square } from "lucide-react";
 import { useEffect, useState } from "react";
 import { api } from "../queries";
+import { setUrlParameters, useUrlParameters } from "../urlState";
 
 type Line = Schema["TraceLine"];
 interface TraceFilter {
@@ -26,11 +27,15 @@ const TONES: Record<string, Tone> = {
 };
 
 export function Trace({ broker }: { broker: string }) {
-  const [filter, setFilter] = useState({
-    client: new URLSearchParams(location.search).get("client") ?? "",
-    topic: "",
-  });
-  const [running, setRunning] = useState<TraceFilter | undefined>(filter);
+  const parameters = useUrlParameters();
+  const filter = { client: parameters.get("client") ?? "", topic: parameters.get("topic") ?? "" };
+  return <FilteredTrace key={JSON.stringify(filter)} broker={broker} first={filter} />;
+}
+
+function FilteredTrace({ broker, first }: { broker: string; first: TraceFilter }) {
+  const [filter, setFilter] = useState(first);
+  const [running, setRunning] = useState<TraceFilter | undefined>(first);
+  const [isLive, setLive] = useState(false);
   /** Newest first. */
   const [lines, setLines] = useState<Line[]>([]);
   const [paused, setPaused] = useState<Line[]>();
@@ -39,15 +44,24 @@ export function Trace({ broker }: { broker: string }) {
   useEffect(() => {
     if (!running) return;
     const stop = new AbortController();
-    const add = (more: Line[]) => setLines((old) => [...more.toReversed(), ...old].slice(0, MAX_LINES));
+    const add = (more: Line[]) => {
+      setLive(true);
+      setLines((old) => [...more.toReversed(), ...old].slice(0, MAX_LINES));
+    };
     readTrace(broker, running, stop.signal, add).catch((cause: Error) => {
       if (stop.signal.aborted) return;
-      setError(cause.message);
+      setError(
+        cause instanceof ApiError
+          ? cause.message
+          : "The connection to the server was lost, so the trace has ended.",
+      );
       setRunning(undefined);
     });
     return () => stop.abort();
   }, [broker, running]);
   const start = () => {
+    setUrlParameters({ ...filter });
+    setLive(false);
     setLines([]);
     setError(undefined);
     setPaused(undefined);
@@ -56,11 +70,15 @@ export function Trace({ broker }: { broker: string }) {
   };
   const bind = fieldBinder(filter, setFilter);
   const shown = paused ?? lines;
+  let state = <Badge tone="good">Live</Badge>;
+  if (!running) state = <Badge>Stopped</Badge>;
+  else if (!isLive) state = <Badge tone="info">Starting</Badge>;
+  else if (paused) state = <Badge tone="warn">Paused</Badge>;
   return (
     <>
-      <Form className="card row end ask" onSubmit={start}>
-        <TextField label="Client id" className="mono" placeholder="any" {...bind("client")} />
-        <TextField label="Topic filter" className="mono" placeholder="any" {...bind("topic")} />
+      <Form className="card row ask" onSubmit={start}>
+        <NameField label="Client id" className="mono" placeholder="any" {...bind("client")} />
+        <NameField label="Topic filter" className="mono" placeholder="any" {...bind("topic")} />
         <button className="primary">
           <Play /> {running ? "Restart" : "Start"}
         </button>
@@ -70,11 +88,15 @@ export function Trace({ broker }: { broker: string }) {
       </Form>
       {error && <Notice tone="bad">{error}</Notice>}
       <div className="card flush browser trace">
+        <div className="toolbar" role="status">
+          {state}
+          {running && paused && <small>New events appear when you scroll back to the top.</small>}
+        </div>
         {shown.length === 0 ? (
-          <Empty icon={<Activity />} title={running ? "Listening" : "Stopped"}>
+          <Empty icon={<Activity />} title="No events yet">
             <p>
-              Each packet is shown here, with what becomes of each message. The last {count(MAX_LINES)} events
-              are kept.
+              Each packet is shown here, with what becomes of each message, also in a client's shared groups.
+              The last {count(MAX_LINES)} events are kept.
             </p>
           </Empty>
         ) : (
@@ -107,7 +129,7 @@ export function Trace({ broker }: { broker: string }) {
             <DefinitionList
               pairs={Object.entries({
                 Time: clockTime(chosen.time),
-                Event: chosen.reason ?? chosen.event,
+                Event: humanize(chosen.event),
                 Client: chosen.client_id ?? "",
                 Topic: chosen.topic ?? "",
               })}
@@ -142,5 +164,5 @@ async function readTrace(
         .filter(({ event }) => event !== "started" && event !== "heartbeat"),
     );
   }
-  throw new Error("The server has ended the trace.");
+  throw new ApiError(0, "the server has ended the trace");
 }
