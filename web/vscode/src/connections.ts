@@ -1,5 +1,6 @@
 /** The saved profiles, and their connections. */
 
+import { withoutLoginInAddress } from "@weirmq/client/address";
 import { ConnectionManager } from "@weirmq/client/manager";
 import {
   type Action,
@@ -13,7 +14,7 @@ import type { Dialer } from "@weirmq/client/transport";
 import type { PublishForm } from "@weirmq/client/views/Publisher";
 import { Disposable, type ExtensionContext } from "vscode";
 import { type Profile, DEFAULT_TLS } from "./model";
-import { prepareDialer, splitLogin } from "./network/dial";
+import { normalizeAddress, prepareDialer } from "./network/dial";
 import { SavedList } from "./storage";
 
 export class Connections {
@@ -23,6 +24,8 @@ export class Connections {
   /** By profile id: the contents of its publish form. */
   readonly publishForms = new Map<string, PublishForm>();
   readonly #dialers = new Map<string, Dialer>();
+  /** By profile id: the revision that its present or last connection was made with. */
+  readonly #connectedRevisions = new Map<string, string | undefined>();
   readonly #manager = new ConnectionManager(
     (id) => (settings, events) => (this.#dialers.get(id) as Dialer)(settings, events),
     (update) => this.#report(update),
@@ -30,6 +33,12 @@ export class Connections {
 
   constructor(context: ExtensionContext) {
     this.profiles = new SavedList(context, "profiles");
+    // Another window may delete a profile that is connected here.
+    const dropDeleted = () => {
+      const deleted = this.store.all().filter(({ id }) => !this.profiles.get(id));
+      deleted.forEach(({ id }) => this.#manager.dispatch(id, { type: "remove" }));
+    };
+    context.subscriptions.push(this.profiles.onChange(dropDeleted));
   }
 
   onChange(listener: () => void): Disposable {
@@ -43,12 +52,25 @@ export class Connections {
     return { ...profile, settings: { ...profile.settings, password }, tls: { ...profile.tls, passphrase } };
   }
 
+  /** Whether its settings have been saved since its present or last connection was made. */
+  isOutdated(id: string): boolean {
+    return (
+      this.#connectedRevisions.has(id) && this.#connectedRevisions.get(id) !== this.profiles.get(id)?.revision
+    );
+  }
+
   async save(profile: Profile): Promise<void> {
-    const { password, ...settings } = { ...profile.settings, ...splitLogin(profile.settings.url) };
+    const { password, url, ...settings } = withoutLoginInAddress(profile.settings);
     const { passphrase, ...tls } = profile.tls;
     const { subscriptions } = this.profiles.get(profile.id) ?? profile;
     await this.profiles.put(
-      { ...profile, subscriptions, settings: { ...settings, password: "" }, tls: { ...tls, passphrase: "" } },
+      {
+        ...profile,
+        revision: randomHex(8),
+        subscriptions,
+        settings: { ...settings, url: normalizeAddress(url), password: "" },
+        tls: { ...tls, passphrase: "" },
+      },
       { password, passphrase },
     );
   }
@@ -56,40 +78,39 @@ export class Connections {
   async delete(id: string): Promise<void> {
     this.#manager.dispatch(id, { type: "remove" });
     this.#dialers.delete(id);
+    this.#connectedRevisions.delete(id);
     this.publishForms.delete(id);
     await this.profiles.delete(id);
   }
 
   async connect(id: string): Promise<void> {
-    const { settings, tls, subscriptions } = await this.withSecrets(id);
+    const { settings, tls, subscriptions, revision } = await this.withSecrets(id);
     this.#dialers.set(id, await prepareDialer(settings.url, tls));
-    this.#manager.dispatch(id, {
-      type: "connect",
-      settings,
-      subscriptions: this.store.get(id) ? undefined : subscriptions,
-    });
+    this.#connectedRevisions.set(id, revision);
+    this.#manager.dispatch(id, { type: "connect", settings, subscriptions });
   }
 
-  dispatch(id: string, action: Action): void {
+  /** The saved subscriptions change only here, one at a time, and never with what a broker answers. */
+  async dispatch(id: string, action: Action): Promise<void> {
     this.#manager.dispatch(id, action);
+    if (action.type === "subscribe") await this.#saveSubscription(id, action.filter.filter, action.filter);
+    if (action.type === "unsubscribe") await this.#saveSubscription(id, action.filter);
   }
 
   dispose(): void {
     this.#manager.removeAll();
   }
 
-  #report(update: ConnectionUpdate): void {
-    const { id, status } = update;
-    if (status) status.settings.password = "";
-    this.store.apply(update);
+  async #saveSubscription(id: string, filter: string, request?: SubscriptionRequest): Promise<void> {
     const profile = this.profiles.get(id);
-    if (!status || !profile) return;
-    const subscriptions = status.subscriptions
-      .filter(({ outcome }) => outcome?.ok !== false)
-      .map((filter): SubscriptionRequest & { outcome: undefined } => ({ ...filter, outcome: undefined }));
-    if (JSON.stringify(subscriptions) !== JSON.stringify(profile.subscriptions)) {
-      void this.profiles.put({ ...profile, subscriptions });
-    }
+    if (!profile) return;
+    const others = profile.subscriptions.filter((other) => other.filter !== filter);
+    await this.profiles.put({ ...profile, subscriptions: request ? [...others, request] : others });
+  }
+
+  #report(update: ConnectionUpdate): void {
+    if (update.status) update.status.settings.password = "";
+    this.store.apply(update);
   }
 }
 

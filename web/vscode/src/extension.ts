@@ -1,4 +1,4 @@
-import { CancellationError, type ExtensionContext, Uri, commands, window } from "vscode";
+import { CancellationError, type ExtensionContext, Uri, commands } from "vscode";
 import { connectionCommands } from "./commands/connections";
 import type { Command, CommandContext } from "./commands/context";
 import { publishCommands } from "./commands/publish";
@@ -10,7 +10,12 @@ import { ConnectionPanels } from "./panels/connection";
 import { Servers } from "./servers";
 import { connectionView } from "./trees/connections";
 import type { Item } from "./trees/item";
-import { serverItems } from "./trees/servers";
+import { serverItems, serverView } from "./trees/servers";
+
+/** A second click within this time belongs to a double click. */
+const DOUBLE_CLICK_MS = 500;
+/** The commands that make something, and so must not run twice for a double click. */
+const CREATING = ["newConnection", "connect", "connectToBroker"];
 
 export function activate(context: ExtensionContext): void {
   const root = context.extensionUri;
@@ -24,19 +29,26 @@ export function activate(context: ExtensionContext): void {
     servers,
     serverItems: serverItems(servers),
   };
+  const running = new Set<string>();
   const register = ([name, command]: [string, Command]) =>
     commands.registerCommand(`weirmq.${name}`, async (from?: Partial<Item> | Uri) => {
+      const target = from instanceof Uri ? { file: from } : (from?.target ?? {});
+      const key = JSON.stringify([name, target]);
+      if (running.has(key)) return;
+      if (CREATING.includes(name)) running.add(key);
+      const clickEnds = performance.now() + DOUBLE_CLICK_MS;
       try {
-        await command(commandContext, from instanceof Uri ? { file: from } : (from?.target ?? {}));
+        await command(commandContext, target);
       } catch (error) {
         if (!(error instanceof CancellationError)) showError(error);
       }
+      setTimeout(() => running.delete(key), Math.max(0, clickEnds - performance.now()));
     });
   context.subscriptions.push(
     connections,
     followEditors(),
     connectionView(connections),
-    window.registerTreeDataProvider("weirmq.servers", commandContext.serverItems),
+    serverView(commandContext.serverItems),
     servers.saved.onChange(() => commandContext.serverItems.refresh()),
     ...Object.entries({ ...connectionCommands, ...publishCommands, ...serverCommands }).map(register),
   );

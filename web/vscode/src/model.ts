@@ -30,6 +30,8 @@ export interface Profile {
   settings: ConnectionSettings;
   tls: Tls;
   subscriptions: SubscriptionRequest[];
+  /** Changes each time that its settings are saved, in any window. */
+  revision?: string;
   /** The WeirMQ credential that was made for it. */
   credential?: { server: string; broker: string; username: string };
 }
@@ -38,8 +40,8 @@ export type FileField = "caFile" | "certFile" | "keyFile";
 
 export type HostMessage =
   /** The page acknowledges it with `seen`. The host sends no further state until then. */
-  | { type: "state"; profile?: Profile; update?: ConnectionUpdate }
-  | { type: "edit"; profile: Profile }
+  | { type: "state"; profile?: Profile; update?: ConnectionUpdate; isOutdated: boolean }
+  | { type: "edit"; profile: Profile; notice?: string }
   | { type: "saved" }
   | { type: "file"; field: FileField; path: string }
   | { type: "compose"; form: PublishForm }

@@ -5,9 +5,9 @@ import { randomHex } from "@weirmq/client/model";
 import type { ExtensionContext } from "vscode";
 import { newProfile } from "./connections";
 import type { Profile } from "./model";
+import { UNTRUSTED, explain } from "./network/errors";
 import { SavedList } from "./storage";
 
-const REQUEST_TIMEOUT_MS = 10_000;
 /** The most brokers or clients that one request lists. */
 export const MAX_LISTED = 200;
 
@@ -19,6 +19,9 @@ export interface Broker {
 
 export class Servers {
   readonly saved: SavedList<{ id: string }, { token: string }>;
+
+  /** By server: a token that it has refused. Sending that on and on would get this address rate-limited. */
+  readonly #refusedTokens = new Map<string, string>();
 
   constructor(context: ExtensionContext) {
     this.saved = new SavedList(context, "servers");
@@ -32,7 +35,12 @@ export class Servers {
       },
     );
     if (!answer) throw new Error(`${server} does not answer as WeirMQ does. Give the address of its portal.`);
+    this.#refusedTokens.delete(server);
     await this.saved.put({ id: server }, { token });
+  }
+
+  retryRefusedTokens(): void {
+    this.#refusedTokens.clear();
   }
 
   async brokers(server: string, search = "") {
@@ -78,13 +86,33 @@ export class Servers {
   async revoke({ server, ...path }: NonNullable<Profile["credential"]>): Promise<void> {
     const api = await this.#api(server);
     const answer = api.DELETE("/api/v1/brokers/{broker}/credentials/{username}", { params: { path } });
-    if ((await answer).response.status !== 404) await responseBody(answer);
+    if ((await answer).response.status !== 404) return void (await responseBody(answer));
+    // Either the credential is gone already, or the token does not reach its broker.
+    const { response } = await api.GET("/api/v1/brokers/{broker}", {
+      params: { path: { broker: path.broker } },
+    });
+    if (!response.ok) {
+      throw new Error(
+        `The credential was not revoked, so the connection is kept: the token for ${server} does not reach the broker ${path.broker}. Add the server with another token, or choose Delete.`,
+      );
+    }
   }
 
   async #api(server: string): Promise<Api> {
     const { token } = await this.saved.secrets(server);
     if (!token) throw new Error(`There is no token for ${server}. Add the server again.`);
-    return open(server, token);
+    if (this.#refusedTokens.get(server) === token)
+      throw new ApiError(
+        401,
+        "the token is wrong, has expired or has been revoked. Add the server again with a new one",
+      );
+    const api = open(server, token);
+    api.use({
+      onResponse: ({ response }) => {
+        if (response.status === 401) this.#refusedTokens.set(server, token);
+      },
+    });
+    return api;
   }
 }
 
@@ -93,10 +121,15 @@ function open(baseUrl: string, token: string): Api {
     baseUrl,
     headers: { authorization: `Bearer ${token}` },
     fetch: (request) =>
-      fetch(request, { signal: AbortSignal.timeout(REQUEST_TIMEOUT_MS) }).catch((error: Error) => {
-        const { message, code = "" } = (error.cause ?? error) as NodeJS.ErrnoException;
-        const fix = /CERT|VERIFY/.test(code) ? ". Add its CA to this system's trusted ones" : "";
-        throw new ApiError(0, `cannot reach ${baseUrl}: ${message || code}${fix}`);
+      fetch(request).catch((error: Error) => {
+        const { name, advice } =
+          explain((error.cause ?? error) as NodeJS.ErrnoException, new URL(baseUrl)) ?? {};
+        // The advice on certificates is about a connection's settings, which a server does not have.
+        const fix = name === UNTRUSTED ? "Add its CA to this system's trusted ones." : advice;
+        throw new ApiError(
+          0,
+          [`cannot reach ${baseUrl}.`, name && `${name}.`, fix].filter(Boolean).join(" "),
+        );
       }),
   });
 }

@@ -1,16 +1,26 @@
 /** A persistent list. Each entry's secrets are in the editor's secret storage, and none of it is in settings. */
 
-import { EventEmitter, type ExtensionContext } from "vscode";
+import { Disposable, EventEmitter, type ExtensionContext } from "vscode";
+
+/** The editor updates the storage when another window writes to it, but has no event for that. */
+const POLL_MS = 1000;
 
 export class SavedList<Entry extends { id: string }, Secrets> {
   readonly #changes = new EventEmitter<void>();
   readonly onChange = this.#changes.event;
   readonly #context: ExtensionContext;
   readonly #name: string;
+  #lastSeen: string;
 
   constructor(context: ExtensionContext, name: string) {
     this.#context = context;
     this.#name = name;
+    this.#lastSeen = JSON.stringify(this.all());
+    const timer = setInterval(
+      () => JSON.stringify(this.all()) !== this.#lastSeen && this.#announce(),
+      POLL_MS,
+    );
+    context.subscriptions.push(new Disposable(() => clearInterval(timer)));
   }
 
   all(): Entry[] {
@@ -40,6 +50,11 @@ export class SavedList<Entry extends { id: string }, Secrets> {
 
   async #write(all: Entry[]): Promise<void> {
     await this.#context.globalState.update(this.#name, all);
+    this.#announce();
+  }
+
+  #announce(): void {
+    this.#lastSeen = JSON.stringify(this.all());
     this.#changes.fire();
   }
 }

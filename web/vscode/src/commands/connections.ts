@@ -24,7 +24,7 @@ export const connectionCommands: Record<string, Command> = {
   },
 
   async disconnect(context, target) {
-    context.connections.dispatch(await chooseProfile(context, target, "Disconnect"), {
+    await context.connections.dispatch(await chooseProfile(context, target, "Disconnect"), {
       type: "disconnect",
       how: "normally",
     });
@@ -48,8 +48,8 @@ export const connectionCommands: Record<string, Command> = {
     await context.connections.delete(id);
   },
 
-  unsubscribe(context, { profile, topic }) {
-    context.connections.dispatch(orCancel(profile), { type: "unsubscribe", filter: orCancel(topic) });
+  async unsubscribe(context, { profile, topic }) {
+    await context.connections.dispatch(orCancel(profile), { type: "unsubscribe", filter: orCancel(topic) });
     // Open the panel, which shows the UNSUBACK's reason code.
     context.panels.show(orCancel(profile));
   },

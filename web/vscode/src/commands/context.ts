@@ -68,11 +68,12 @@ export async function chooseProfile(
   title: string,
 ): Promise<string> {
   const options = connections.profiles.all().map(({ id, settings }) => {
-    const isOpen = connections.store.get(id)?.status.phase === "connected";
+    const status = connections.store.get(id)?.status;
+    const isOpen = status?.phase === "connected";
     return {
       value: id,
       label: settings.name,
-      description: settings.url + (isOpen ? ", connected" : ""),
+      description: isOpen ? `${status.settings.url}, connected` : settings.url,
       isOpen,
     };
   });

@@ -20,6 +20,8 @@ async function publish(context: CommandContext, bytes: Uint8Array): Promise<void
   const { connections } = context;
   const id = await chooseProfile(context, {}, `Publish ${size(bytes.length)}`);
   const { mode, draft } = connections.publishForms.get(id) ?? { mode: "publish", draft: EMPTY_DRAFT };
+  if (connections.isOutdated(id) && connections.store.get(id)?.status.phase !== "closed")
+    throw new Error("This connection still uses its old settings. Reconnect it in its panel first.");
   const topic = await window.showInputBox({
     title: `Publish ${size(bytes.length)} on ${sanitize(connections.profiles.get(id)?.settings.name ?? "")}`,
     prompt: `The topic. It goes at QoS ${draft.qos}${draft.retain ? ", retained" : ""}, as set in the panel.`,
@@ -36,7 +38,7 @@ async function publish(context: CommandContext, bytes: Uint8Array): Promise<void
         now.phase === "connecting" ? undefined : now,
       );
       if (status.phase === "closed") return orCancel(status.closeReason ?? status.connack);
-      connections.dispatch(id, { type: "publish", draft: { ...form.draft, bytes } });
+      await connections.dispatch(id, { type: "publish", draft: { ...form.draft, bytes } });
       return until(connections.store, id, ({ published }) => published?.outcome);
     },
   );

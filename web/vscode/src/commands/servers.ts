@@ -37,7 +37,10 @@ export const serverCommands: Record<string, Command> = {
     await context.servers.saved.delete(server);
   },
 
-  refresh: ({ serverItems }) => serverItems.refresh(),
+  refresh({ servers, serverItems }) {
+    servers.retryRefusedTokens();
+    serverItems.refresh();
+  },
 
   async connectToBroker(context, target) {
     const profile = await context.servers.makeProfile(await chooseBroker(context, target));

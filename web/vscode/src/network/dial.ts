@@ -1,10 +1,8 @@
 /** TCP, TLS, WebSocket and secure WebSocket, on Node.js. */
 
 import { connect as connectTcp, isIP } from "node:net";
-import { unescape } from "node:querystring";
 import type { Duplex } from "node:stream";
 import { type ConnectionOptions, connect as connectTls } from "node:tls";
-import type { ConnectionSettings } from "@weirmq/client/model";
 import type { Dialer, Transport, TransportEvents } from "@weirmq/client/transport";
 import { WebSocket, createWebSocketStream } from "ws";
 import type { Tls } from "../model";
@@ -26,13 +24,9 @@ function parse(address: string): URL {
   throw new Error("Write the address as mqtt://, mqtts://, ws:// or wss://, a host, and a port if need be.");
 }
 
-/** Moves a username and password out of a URL, so that the password goes to secret storage. */
-export function splitLogin(address: string): Partial<ConnectionSettings> {
-  const url = parse(address);
-  const given = { username: unescape(url.username), password: unescape(url.password) };
-  url.username = "";
-  url.password = "";
-  return { url: url.href, ...Object.fromEntries(Object.entries(given).filter(([, value]) => value)) };
+/** With its scheme. Throws like {@link parse}. */
+export function normalizeAddress(address: string): string {
+  return parse(address).href;
 }
 
 /** Reads the profile's files. If one is invalid, the returned dialer throws that error. */

@@ -4,6 +4,8 @@ import type { Outcome } from "@weirmq/client/model";
 
 type Explanation = [signs: RegExp, name: string, advice: string];
 
+export const UNTRUSTED = "The certificate is not trusted";
+
 /** The first pattern that matches the error's code or message applies. */
 const EXPLANATIONS: Explanation[] = [
   [
@@ -35,7 +37,7 @@ const EXPLANATIONS: Explanation[] = [
   ],
   [
     /SELF_SIGNED|UNABLE_TO_(GET_ISSUER|VERIFY)|CERT_SIGNATURE|INVALID_CA/,
-    "The certificate is not trusted",
+    UNTRUSTED,
     "Give the certificate of the CA that signed it as the CA file in the settings.",
   ],
   [
@@ -56,6 +58,9 @@ export function explain(error: NodeJS.ErrnoException, url: URL): Outcome | undef
   const explanation = EXPLANATIONS.find(([pattern]) => pattern.test(`${error.code} ${error.message}`));
   if (!explanation && /ECONNRESET|EPIPE/.test(error.code ?? "")) return undefined;
   const [, name = "The connection has failed", advice] = explanation ?? [];
-  const cause = (error as { reason?: string }).reason ?? (error.message || error.code);
-  return { ok: false, name, reason: `${url.host}: ${cause}`, advice };
+  // Only a cause that has no explanation is given in the library's own words.
+  const cause = explanation
+    ? undefined
+    : ((error as { reason?: string }).reason ?? (error.message || error.code));
+  return { ok: false, name, reason: [url.host, cause].filter(Boolean).join(": "), advice };
 }

@@ -35,6 +35,7 @@ export function ClientPage() {
               ["Address", client.address ?? "unknown"],
               ["In flight", count(client.in_flight)],
               ["Queued", count(client.queued)],
+              ["Queued in its shared groups", count(client.queued_in_groups)],
             ]}
           />
           <h2>History</h2>

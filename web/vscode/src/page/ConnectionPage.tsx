@@ -1,5 +1,5 @@
 import { Store } from "@weirmq/client/store";
-import { Empty } from "@weirmq/client/ui/Text";
+import { Empty, Notice } from "@weirmq/client/ui/Text";
 import { EMPTY_PUBLISH_FORM, ConnectionView } from "@weirmq/client/views/ConnectionView";
 import { File, Plug, Radio, TextSelect } from "lucide-react";
 import { useState, useSyncExternalStore } from "react";
@@ -13,16 +13,22 @@ export function ConnectionPage() {
   const [connection] = useSyncExternalStore(store.listen, store.all);
   const [profile, setProfile] = useState<Profile>();
   const [editing, setEditing] = useState<Profile>();
+  const [editNotice, setEditNotice] = useState<string>();
+  const [isOutdated, setOutdated] = useState(false);
   const [publishForm, setPublishForm] = useState(EMPTY_PUBLISH_FORM);
   const [topic, setTopic] = useState<string>();
   useHostMessages((message) => {
     if (message.type === "state") {
       setProfile(message.profile);
+      setOutdated(message.isOutdated);
       if (message.update) store.apply(message.update);
       // Acknowledge after the update has been rendered.
       setTimeout(() => send({ type: "seen" }));
     }
-    if (message.type === "edit") setEditing(message.profile);
+    if (message.type === "edit") {
+      setEditing(message.profile);
+      setEditNotice(message.notice);
+    }
     if (message.type === "file")
       setEditing((old) => old && { ...old, tls: { ...old.tls, [message.field]: message.path } });
     if (message.type === "saved") setEditing(undefined);
@@ -35,14 +41,26 @@ export function ConnectionPage() {
   };
   const connect = () => send({ type: "connect" });
   const edit = () => send({ type: "edit" });
-  if (editing) return <ProfileForm profile={editing} onChange={setEditing} onCancel={cancel} />;
-  if (connection) {
+  if (editing)
+    return <ProfileForm profile={editing} notice={editNotice} onChange={setEditing} onCancel={cancel} />;
+  if (connection && profile) {
+    const notice = (
+      <Notice tone="warn">
+        <p className="grow">
+          The settings have changed.{" "}
+          {connection.status.phase === "closed" ? "The last connection used" : "This connection still uses"}{" "}
+          the old ones, and the next goes to {profile.settings.url}.
+        </p>
+        {connection.status.phase !== "closed" && <button onClick={connect}>Reconnect</button>}
+      </Notice>
+    );
     return (
       <ConnectionView
         connection={connection}
         dispatch={(action) => send({ type: "act", action })}
         onConnect={connect}
         onEdit={edit}
+        notice={isOutdated && notice}
         topic={topic}
         publishForm={publishForm}
         onPublishFormChange={(publishForm) => {

@@ -1,4 +1,5 @@
 import { Check, Form, IconButton, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
+import { Notice } from "@weirmq/client/ui/Text";
 import { SettingsFields } from "@weirmq/client/views/SettingsFields";
 import { FolderOpen, Plug } from "lucide-react";
 import type { FileField, Profile, Tls } from "../model";
@@ -12,11 +13,13 @@ const FILES: [FileField, label: string, placeholder: string][] = [
 
 interface Props {
   profile: Profile;
+  /** Why the last attempt to save it was refused. */
+  notice?: string;
   onChange: (profile: Profile) => void;
   onCancel: () => void;
 }
 
-export function ProfileForm({ profile, onChange, onCancel }: Props) {
+export function ProfileForm({ profile, notice, onChange, onCancel }: Props) {
   const bind = fieldBinder(profile, onChange);
   const save = (connects: boolean) => send({ type: "save", profile, connects });
   return (
@@ -29,6 +32,7 @@ export function ProfileForm({ profile, onChange, onCancel }: Props) {
       >
         {/^\s*(mqtts|wss|ssl|tls):/i.test(profile.settings.url) && <TlsFields {...bind("tls")} />}
       </SettingsFields>
+      {notice && <Notice tone="bad">{notice}</Notice>}
       <div className="row">
         <button className="primary">
           <Plug /> Save and connect

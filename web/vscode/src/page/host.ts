@@ -12,7 +12,8 @@ addEventListener("message", ({ data }: MessageEvent<Uint8Array>) => {
   const message = decode(data) as HostMessage;
   if (message.type === "state" && message.update) {
     const { messages = [], topics = [] } = message.update;
-    [...messages, ...topics.map(({ last }) => last)].forEach(detach);
+    const ofTopics = topics.flatMap(({ last, previous }) => (previous ? [last, previous] : last));
+    [...messages, ...ofTopics].forEach(detach);
   }
   hostMessages.dispatchEvent(new CustomEvent("message", { detail: message }));
 });

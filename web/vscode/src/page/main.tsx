@@ -1,5 +1,6 @@
 /// <reference types="vscode-webview" />
 
+import { ignoreRepeatedClicks } from "@weirmq/client/doubleClick";
 import "@weirmq/client/styles/base.css";
 import "@weirmq/client/styles/views.css";
 import { useEffect } from "react";
@@ -20,4 +21,5 @@ function Pages() {
   );
 }
 
+ignoreRepeatedClicks();
 createRoot(document.querySelector("main") as HTMLElement).render(<Pages />);

@@ -1,12 +1,13 @@
 /** The panel of one connection. */
 
+import { changedFields } from "@weirmq/client/changes";
 import { EMPTY_DRAFT } from "@weirmq/client/model";
 import { isText, toHex, toText } from "@weirmq/client/payload";
 import { type SyncCursor, updateSince } from "@weirmq/client/store";
 import { Disposable, type Uri, window } from "vscode";
 import type { Connections } from "../connections";
 import { readFile, readSelection } from "../editor";
-import type { PageMessage } from "../model";
+import type { PageMessage, Profile } from "../model";
 import { Panel } from "./panel";
 
 /** More would make the payload's field slow to type in. */
@@ -14,11 +15,16 @@ const MAX_FILL_BYTES = 256 << 10;
 /** After an update, wait this many times as long as the page took to render it. */
 const PAUSE_FACTOR = 2;
 const MAX_PAUSE_MS = 2000;
+const CHANGED_ELSEWHERE =
+  "Another window has changed these settings, so nothing was saved. The form now shows them with your own changes. Check them, and save again.";
 
 export class ConnectionPanel {
   readonly page: Panel;
   readonly #id: string;
   readonly #connections: Connections;
+  /** The saved profile that the settings form started from. */
+  #editBase?: Profile;
+  #isSaving = false;
   #cursor?: SyncCursor;
   #isStale = false;
   /** Set until the page has acknowledged the last update and the pause after it is over. */
@@ -39,7 +45,26 @@ export class ConnectionPanel {
   }
 
   async edit(): Promise<void> {
-    this.page.send({ type: "edit", profile: await this.#connections.withSecrets(this.#id) });
+    this.#editBase = await this.#connections.withSecrets(this.#id);
+    this.page.send({ type: "edit", profile: this.#editBase });
+  }
+
+  async #save(edited: Profile, connects: boolean): Promise<void> {
+    const base = this.#editBase;
+    const latest = base && (await this.#connections.withSecrets(this.#id));
+    if (base && latest && latest.revision !== base.revision) {
+      const settings = { ...latest.settings, ...changedFields(base.settings, edited.settings) };
+      const tls = { ...latest.tls, ...changedFields(base.tls, edited.tls) };
+      this.#editBase = latest;
+      return this.page.send({
+        type: "edit",
+        profile: { ...latest, settings, tls },
+        notice: CHANGED_ELSEWHERE,
+      });
+    }
+    await this.#connections.save({ ...edited, id: this.#id });
+    this.page.send({ type: "saved" });
+    if (connects) await this.#connections.connect(this.#id);
   }
 
   /** At most one update is in flight, so a flood cannot pile up in the editor's window. */
@@ -52,7 +77,7 @@ export class ConnectionPanel {
     this.#isStale = false;
     this.#sentAt = performance.now();
     if (profile) this.page.panel.title = profile.settings.name;
-    this.page.send({ type: "state", profile, update });
+    this.page.send({ type: "state", profile, update, isOutdated: this.#connections.isOutdated(this.#id) });
   }
 
   #resume(): void {
@@ -87,9 +112,9 @@ export class ConnectionPanel {
         if (!connections.profiles.get(id)) this.page.panel.dispose();
         return;
       case "save":
-        await connections.save({ ...message.profile, id });
-        this.page.send({ type: "saved" });
-        return message.connects ? connections.connect(id) : undefined;
+        if (this.#isSaving) return;
+        this.#isSaving = true;
+        return this.#save(message.profile, message.connects).finally(() => (this.#isSaving = false));
       case "browse": {
         const [file] = (await window.showOpenDialog()) ?? [];
         return file && this.page.send({ type: "file", field: message.field, path: file.fsPath });

@@ -23,8 +23,6 @@ export function showFindings(root: Uri, servers: Servers, target: Broker, id: st
       (client) => ({ client }),
       (error: Error) => {
         const status = error instanceof ApiError ? error.status : 0;
-        // Stop polling, because the server rate-limits an address that keeps sending a wrong token.
-        if (status === 401) clearInterval(timer);
         return { error: status === 404 ? `${error.message} ${UNKNOWN}` : error.message };
       },
     );

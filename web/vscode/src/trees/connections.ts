@@ -18,7 +18,7 @@ const MAX_CHILDREN = 200;
 
 export function connectionView(connections: Connections): Disposable {
   const items = new ItemProvider(() =>
-    connections.profiles.all().map((profile) => profileItem(profile, connections.store.get(profile.id))),
+    connections.profiles.all().map((profile) => profileItem(profile, connections)),
   );
   const view = window.createTreeView("weirmq.connections", {
     treeDataProvider: items,
@@ -37,17 +37,28 @@ export function connectionView(connections: Connections): Disposable {
   return Disposable.from(view, changes, new Disposable(() => clearTimeout(timer)));
 }
 
-function profileItem({ id, settings }: Profile, connection?: ConnectionState): Item {
+function profileItem({ id, settings }: Profile, connections: Connections): Item {
+  const connection = connections.store.get(id);
   const children = connection && (() => [subscriptionsItem(connection), topicsItem(connection)]);
   const options = { key: [id, !connection], click: "weirmq.open", children, isOpen: true };
-  return new Item(settings.name, { profile: id }, { ...options, ...state(settings, connection?.status) });
+  return new Item(
+    settings.name,
+    { profile: id },
+    { ...options, ...state(settings, connection?.status, connections.isOutdated(id)) },
+  );
 }
 
-function state({ name, url }: ConnectionSettings, status?: ConnectionStatus): Partial<ItemOptions> {
+function state(
+  { name, url }: ConnectionSettings,
+  status: ConnectionStatus | undefined,
+  isOutdated: boolean,
+): Partial<ItemOptions> {
+  if (status?.phase === "connected" && isOutdated)
+    return { kind: "open", icon: "warning", tone: "warn", about: `old settings, ${status.settings.url}` };
   if (status?.phase === "connected") return { kind: "open", icon: "circle-filled", tone: "good", about: url };
   if (status?.phase === "connecting") return { kind: "open", icon: "loading~spin", about: "Connecting" };
   const outcome = status?.closeReason ?? status?.connack;
-  if (!outcome || outcome.ok) return { kind: "closed", icon: "circle-outline", about: url };
+  if (!outcome || outcome.ok || isOutdated) return { kind: "closed", icon: "circle-outline", about: url };
   return {
     kind: "closed",
     icon: "error",
@@ -57,7 +68,8 @@ function state({ name, url }: ConnectionSettings, status?: ConnectionStatus): Pa
   };
 }
 
-function subscriptionsItem({ id, status: { subscriptions } }: ConnectionState): Item {
+function subscriptionsItem({ id, status }: ConnectionState): Item {
+  const subscriptions = status.subscriptions.filter(({ purpose }) => purpose === "wanted");
   const item = ({ filter, outcome }: Subscription) =>
     new Item(
       filter,

@@ -69,20 +69,41 @@ export class ItemProvider implements TreeDataProvider<Item> {
   readonly #changes = new EventEmitter<void>();
   readonly onDidChangeTreeData = this.#changes.event;
   readonly #roots: Children;
+  /** The lists that the editor has asked for since the last refresh, each with how it looked. */
+  readonly #shown = new Map<Children, string>();
 
   constructor(roots: Children) {
     this.#roots = roots;
   }
 
   refresh(): void {
+    this.#shown.clear();
     this.#changes.fire();
+  }
+
+  /** A refresh shows a progress bar and can lose a click, so this first looks whether one is needed. */
+  async refreshIfChanged(): Promise<void> {
+    const checks = Array.from(
+      this.#shown,
+      async ([children, looks]) => appearance(await children()) !== looks,
+    );
+    if ((await Promise.all(checks)).includes(true)) this.refresh();
   }
 
   getTreeItem(item: Item): Item {
     return item;
   }
 
-  getChildren(item?: Item): ReturnType<Children> {
-    return (item?.children ?? this.#roots)();
+  async getChildren(item?: Item): Promise<Item[]> {
+    const children = item?.children ?? this.#roots;
+    const items = await children();
+    this.#shown.set(children, appearance(items));
+    return items;
   }
+}
+
+function appearance(items: Item[]): string {
+  return JSON.stringify(
+    items.map(({ id, label, description, iconPath }) => [id, label, description, iconPath]),
+  );
 }

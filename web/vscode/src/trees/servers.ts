@@ -2,8 +2,23 @@
 
 import type { Schema } from "@weirmq/client/api";
 import { plural, humanize } from "@weirmq/client/format";
+import { Disposable, window } from "vscode";
 import { type Broker, MAX_LISTED, type Servers } from "../servers";
 import { Item, ItemProvider, type CommandTarget } from "./item";
+
+const POLL_MS = 3000;
+
+/** While the view is visible, it follows the servers. */
+export function serverView(items: ItemProvider): Disposable {
+  const view = window.createTreeView("weirmq.servers", { treeDataProvider: items });
+  let isPolling = false;
+  const timer = setInterval(() => {
+    if (!view.visible || isPolling) return;
+    isPolling = true;
+    void items.refreshIfChanged().finally(() => (isPolling = false));
+  }, POLL_MS);
+  return Disposable.from(view, new Disposable(() => clearInterval(timer)));
+}
 
 export function serverItems(servers: Servers): ItemProvider {
   const brokerItem = (server: string, { name: broker, plan, connections, suspended }: Schema["Broker"]) => {
@@ -39,7 +54,6 @@ function clientItem(target: Broker, { client_id: client, connected, findings }: 
       key: [target.server, target.broker, client],
       click: "weirmq.showFindings",
       about: findings.map(({ code }) => humanize(code)).join(", "),
-      tooltip: findings[0]?.message,
       ...(findings.length > 0
         ? { icon: "warning", tone: "warn" }
         : { icon: connected ? "circle-filled" : "circle-outline" }),
