@@ -93,6 +93,11 @@ for (const [layout, [viewport, colorScheme]] of Object.entries(LAYOUTS)) {
     await publish(page, { Topic: "lights/north", Payload: "on" });
     await messages(page).filter({ hasText: "celsius" }).first().click();
     await inspect("browser-client", "PUBACK 0x00");
+    await sensors.publishAsync("sensors/seedlings/soil", '{"celsius":22.5,"humidity":64}', { qos: 1 });
+    await fill(page, { "Last change": true });
+    await inspect("changes", "22.5");
+    await page.getByRole("radio", { name: "Plot" }).check();
+    await inspect("plot", "2 values");
     await button(page, "Settings").click();
     await inspect("connection", "Leave a will");
     await visit("Clients", "Window full");

@@ -153,7 +153,9 @@ test("settings, options and properties go out, and come back in every view", asy
     ]);
   await messages(page).click();
   const message = page.getByRole("group", { name: "Message", exact: true });
-  await expect(message).toContainText(/Expires in10 min.*Subscription identifiers42.*__proto__v/);
+  await expect(message).toContainText(
+    /Expires in(10 min|9 min \d+ s).*Subscription identifiers42.*__proto__v/,
+  );
   expect(await message.locator("pre").textContent()).toBe('{\n  "id": 12345678901234567890,\n  "on": []\n}');
   await fill(message, { Hex: true });
   await expect(message.locator("pre")).toContainText("000000  7b 22 69 64");

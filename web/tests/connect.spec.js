@@ -7,6 +7,7 @@ import {
   ROOT,
   button,
   connect,
+  copy,
   expect,
   fill,
   messages,
@@ -15,11 +16,6 @@ import {
   signUp,
   tab,
 } from "./harness.js";
-
-async function copy(page, what) {
-  await button(page, `Copy ${what}`).click();
-  return page.evaluate(() => navigator.clipboard.readText());
-}
 
 test("the copied snippets of a new broker reach the browser client over every transport", async ({
   page,
@@ -71,7 +67,10 @@ test("the copied snippets of a new broker reach the browser client over every tr
   }
 });
 
-test("the ESP32 snippet starts with TLS and a Receive Maximum of 5", async ({ page, server }) => {
+test("the ESP32 snippet starts with TLS, a Receive Maximum of 5 and a larger buffer", async ({
+  page,
+  server,
+}) => {
   await signUp(page, await server.start(), "ada");
   await fill(page, { ESP32: true });
   const code = await copy(page, "mqtt.c");
@@ -79,6 +78,8 @@ test("the ESP32 snippet starts with TLS and a Receive Maximum of 5", async ({ pa
   expect(code).toContain(".broker.verification.certificate = ca_pem");
   expect(code).toContain(`.password = "${await copy(page, "the password")}"`);
   expect(code).toContain(".receive_maximum = 5");
+  expect(code).toContain(".buffer.size = 16384");
+  await expect(region(page, "Send a first message")).toContainText("idf.py add-dependency espressif/mqtt");
 });
 
 test("a credential's rules are made, corrected, reordered and revoked", async ({ page, server }) => {
@@ -99,7 +100,9 @@ test("a credential's rules are made, corrected, reordered and revoked", async ({
   await fill(dialog.getByRole("group", { name: "Rule 2" }), { Filter: "devices/+/secret" });
   await button(dialog, "Create credential").click();
   await expect(region(page, "Credential")).toContainText("it's $(me)@ada");
-  await server.run("sh", ["-c", await copy(page, "Publish")]);
+  expect(await server.run("sh", ["-c", await copy(page, "Publish and receive")])).toContain(
+    "devices/pump/hello Hello",
+  );
 
   const login = { username: await copy(page, "the username"), password: await copy(page, "the password") };
   const pump = await mqtt.connectAsync(server.urls.mqtt, {

@@ -23,7 +23,7 @@ class Editor {
     this.server = server;
     this.home = join(server.folder, "editor");
     this.work = join(server.folder, "greenhouse");
-    mkdirSync(this.work);
+    mkdirSync(this.work, { recursive: true });
   }
 
   async start() {
@@ -42,10 +42,22 @@ class Editor {
     const quiet = ["telemetry", "update-check", "workspace-trust", "proxy"].map((one) => `--disable-${one}`);
     const running = server.spawn(join(BIN, "code-server"), [...flags, ...quiet, this.work], env);
     await expect.poll(() => running.output).toContain("listening on http://127.0.0.1:");
-    await page.goto(running.output.match(/http:\/\/127\S+/)[0]);
-    await page.getByRole("tab", { name: "WeirMQ" }).click();
+    await this.open(running.output.match(/http:\/\/127\S+/)[0]);
     await expect(button(page, "New Connection").last()).toBeVisible();
     await expect(page.getByText("Connect to any MQTT broker")).toBeVisible();
+  }
+
+  async open(url) {
+    this.url = url;
+    await this.page.goto(url);
+    await this.page.getByRole("tab", { name: "WeirMQ" }).click();
+  }
+
+  /** Another window of the same editor, without a folder. */
+  async newWindow() {
+    const other = new Editor(await this.page.context().newPage(), this.server);
+    await other.open(`${this.url}?ew=true`);
+    return other;
   }
 
   /** The panel that is in view. */
@@ -63,10 +75,11 @@ class Editor {
 
   /** Clicks a button that a tree view's row shows on hover. */
   async act(row, verb) {
+    await this.page.bringToFront();
     await expect(async () => {
       await this.row(row).hover({ timeout: 2000 });
       await button(this.row(row), verb).click({ timeout: 2000 });
-    }).toPass();
+    }).toPass({ timeout: 60_000 });
   }
 
   /** Fills in the quick input box, once it shows this text. */

@@ -22,18 +22,21 @@ class Server {
   #clients = [];
 
   /** `listener` is text for each listener's table. */
-  async start(config = "[accounts]\nsign_up = true", listener = "") {
+  async start(config = "[accounts]\nsign_up = true", listener = "", http = "127.0.0.1:0") {
     const tables = SCHEMES.map((scheme) => `[[listeners]]\nurl = "${scheme}://127.0.0.1:0"\n${listener}`);
     writeFileSync(join(this.folder, "c.toml"), [config, ...tables].join("\n"));
-    this.process = this.spawn(BINARY, [
-      "serve",
-      "--config",
-      "c.toml",
-      "--http",
-      "127.0.0.1:0",
-      "--workers",
-      "2",
-    ]);
+    return this.#serve(http);
+  }
+
+  /** Stops it cleanly, and starts it again with the same HTTP address. */
+  async restart() {
+    this.process.kill();
+    await once(this.process, "exit");
+    return this.#serve(new URL(this.url).host);
+  }
+
+  async #serve(http) {
+    this.process = this.spawn(BINARY, ["serve", "--config", "c.toml", "--http", http, "--workers", "2"]);
     await expect.poll(() => this.process.output).toContain("Ready.");
     const urls = this.process.output.match(/\w+:\/\/\S+/g);
     this.urls = Object.fromEntries(urls.toReversed().map((url) => [url.split(":")[0], url]));
@@ -72,9 +75,18 @@ class Server {
     return text && JSON.parse(text);
   }
 
-  /** An MQTT.js client with a credential of its own. */
+  /** Makes `name.pem` and `name.key`, self-signed unless `more` names a CA, and returns the certificate. */
+  async certificate(name, ...more) {
+    const key = `-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout ${name}.key`;
+    await this.run("openssl", [...`req -x509 ${key} -subj /CN=${name} -out ${name}.pem`.split(" "), ...more]);
+    return readFileSync(join(this.folder, `${name}.pem`), "utf8");
+  }
+
+  /** An MQTT.js client with a credential of its own, unless `options` has a login. */
   async device(broker, clientId, options = {}) {
-    const { username, password } = await this.api("POST", `/brokers/${broker}/credentials`, {});
+    const { username, password } = options.username
+      ? options
+      : await this.api("POST", `/brokers/${broker}/credentials`, {});
     const settings = { protocolVersion: 5, reconnectPeriod: 0, clientId, username, password, ...options };
     const client = await mqtt.connectAsync(this.urls.mqtt, settings);
     client.got = [];
@@ -120,6 +132,8 @@ export const portalTest = test.extend({
 
 export const button = (scope, name) => scope.getByRole("button", { name, exact: true });
 export const region = (scope, name) => scope.getByRole("region", { name, exact: true });
+export const group = (scope, name) => scope.getByRole("group", { name, exact: true });
+export const dialog = (page) => page.getByRole("dialog").last();
 export const tab = (page, name) =>
   page.getByRole("navigation").getByRole("link", { name, exact: true }).click();
 
@@ -146,6 +160,31 @@ export async function signInAsOperator(page, server) {
   await fill(page, { "New password": PASSWORD });
   await button(page, "Set password").click();
   await expect(page.getByRole("heading", { name: "Brokers" })).toBeVisible();
+}
+
+/** Returns what a Copy button puts on the clipboard. */
+export async function copy(page, what) {
+  await button(page, `Copy ${what}`).click();
+  return page.evaluate(() => navigator.clipboard.readText());
+}
+
+/** Access rules from texts such as `allow publish a/#`. */
+export const rules = (...texts) =>
+  texts.map((text) => text.split(" ")).map(([effect, action, filter]) => ({ effect, action, filter }));
+
+/** Holds back the page's background reads of these URLs, so that it goes on showing what it has. Returns their release. */
+export async function holdReads(page, pattern) {
+  const { promise, resolve } = deferred();
+  await page.route(pattern, async (route) => {
+    if (route.request().method() === "GET") await promise;
+    await route.continue().catch(() => {});
+  });
+  return resolve;
+}
+
+function deferred() {
+  let resolve;
+  return { promise: new Promise((done) => (resolve = done)), resolve };
 }
 
 /** Connects the browser client with its default settings. */

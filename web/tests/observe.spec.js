@@ -6,6 +6,7 @@ import {
   connectWith,
   expect,
   fill,
+  group,
   messages,
   portalTest as test,
   publish,
@@ -14,8 +15,6 @@ import {
   subscribe,
   tab,
 } from "./harness.js";
-
-const group = (page, name) => page.getByRole("group", { name, exact: true });
 
 test("a burst to a slow device is seen in its window and findings", async ({ page, server }) => {
   await signUp(page, await server.start(), "ada");
@@ -31,13 +30,13 @@ test("a burst to a slow device is seen in its window and findings", async ({ pag
     { Burst: true, Topic: "pump/commands", Payload: "command {n}", Messages: "200" },
     "Send burst",
   );
-  await expect(region(page, "Publish")).toContainText("200 of 200 published");
+  await expect(region(page, "Publish")).toContainText("200 of 200 acknowledged");
 
   await tab(page, "Clients");
   await expect(page.getByRole("row").nth(1)).toContainText(/pump.*Window full/);
   await page.getByRole("link", { name: "pump" }).click();
   await expect(page.getByLabel("Findings")).toContainText(
-    /window_full.*Receive Maximum is 5.*195 are waiting/,
+    /Window full.*Receive Maximum is 5.*195 are waiting/,
   );
   await expect(group(page, "Queue")).toContainText("195 waiting");
   await expect(group(page, "Window")).toContainText("5 of 5 in flight");
@@ -105,7 +104,7 @@ test("markup in a topic, client id and payload stays text on every page", async 
   await sees("3 recipients", topic, shownId);
   await tab(page, "Clients");
   await page.getByRole("link", { name: shownId }).click();
-  await sees("topic_near_miss", topic, shownId);
+  await sees("Topic near miss", topic, shownId);
   await button(page, "Kick").click();
   await button(page.getByRole("dialog"), "Kick").click();
   await expect.poll(() => device.connected).toBe(false);

@@ -3,10 +3,21 @@
 import { execFileSync } from "node:child_process";
 import { once } from "node:events";
 import { readFileSync, writeFileSync } from "node:fs";
-import { createServer } from "node:net";
+import { connect, createServer } from "node:net";
 import { join } from "node:path";
 import { test } from "./editor.js";
-import { ROOT, button, expect, messages, publish, region, subscribe } from "./harness.js";
+import {
+  ROOT,
+  button,
+  expect,
+  fill,
+  group,
+  messages,
+  publish,
+  region,
+  signInAsOperator,
+  subscribe,
+} from "./harness.js";
 
 test.use({ viewport: { width: 1440, height: 900 } });
 test.beforeAll(() =>
@@ -209,7 +220,7 @@ test("with a token it lists brokers, connects in one step, publishes from the ed
   await expect(region(panel, "Publish")).toContainText("200 of 200");
   await editor.act("greenhouse unlimited", "Show a Client's Findings");
   await page.getByRole("option", { name: "pump-7" }).click();
-  await expect(panel.getByLabel("Findings")).toContainText(/window_full.*195 are waiting/);
+  await expect(panel.getByLabel("Findings")).toContainText(/Window full.*195 are waiting/);
   await page.screenshot({ path: info.outputPath("findings.png") });
 
   await editor.command("WeirMQ: Delete Connection");
@@ -243,4 +254,121 @@ test("it can be used during a flood, and shows markup as text", async ({ editor,
   await editor.row("flood/1 (").click();
   await expect(panel.getByRole("group", { name: "Message", exact: true })).toContainText("number 96001");
   await expect(region(panel, "Messages")).toContainText("Only the first 10,000 topics are kept");
+});
+
+test("a profile keeps its subscriptions and its secrets, and says when its connection has old settings", async ({
+  editor,
+  server,
+  page,
+}, info) => {
+  await server.start("");
+  await server.api("POST", "/brokers/default/credentials", { username: "bob", password: "1234#secret" });
+  const { hostname, port, host } = new URL(server.urls.mqtt);
+  // It passes the CONNECT on, and drops the link at the next packet.
+  const cutter = createServer((client) => {
+    const broker = connect(port, hostname);
+    broker.on("error", () => {}).pipe(client.on("error", () => {}));
+    client.once(
+      "data",
+      (bytes) =>
+        broker.write(bytes) && client.once("data", () => [client, broker].forEach((one) => one.destroy())),
+    );
+  });
+  await once(cutter.listen(0, "127.0.0.1").unref(), "listening");
+  await editor.start();
+  const { panel } = editor;
+  await editor.connect({ Name: "Lab", Address: `mqtt://bob:1234#secret@${host}` });
+  await expect(region(panel, "Connection")).toContainText(`at mqtt://${host}`);
+  await subscribe(panel, { Filter: "first" });
+  await expect(region(panel, "Subscribe")).toContainText("SUBACK 0x01");
+  for (const payload of ["20", "21.5"]) await publish(panel, { Topic: "first", Payload: payload });
+  await expect(messages(panel)).toHaveCount(2);
+  await messages(panel).first().click();
+  await fill(group(panel, "Message"), { Plot: true });
+  await expect(panel.getByRole("figure")).toContainText("Now 21.5. 2 values");
+  // The result is in view without any scrolling.
+  const frame = await page.locator("iframe.webview:visible").boundingBox();
+  const result = await region(panel, "Publish").getByText("PUBACK 0x00").boundingBox();
+  const top = await region(panel, "Connection").boundingBox();
+  expect([top.y >= frame.y, result.y + result.height <= frame.y + frame.height]).toEqual([true, true]);
+  await page.screenshot({ path: info.outputPath("extension.png") });
+  await publish(panel, { Request: true, Topic: "nobody" }, "Send request");
+  await expect(region(panel, "Publish")).toContainText("No matching subscribers");
+
+  await button(panel, "Settings").click();
+  await fill(panel, { Address: `127.0.0.1:${cutter.address().port}` });
+  await button(panel, "Save").click();
+  await expect(region(panel, "Connection")).toContainText(/Connected.*still uses the old ones/);
+  await expect(editor.row("Lab")).toContainText(`old settings, mqtt://${host}`);
+  await button(panel, "Reconnect").click();
+  await expect(region(panel, "Subscribe")).toContainText("The connection ended before an answer");
+  await editor.reconnect({ Address: host, "Client id": "" });
+  await expect(region(panel, "Subscribe").getByRole("listitem")).toHaveText([/first.*SUBACK 0x01/]);
+  await expect.poll(() => stored(page)).not.toContain(String(cutter.address().port));
+  expect(await stored(page)).not.toMatch(/1234#secret|responses\//);
+
+  const other = await editor.newWindow();
+  await other.act("Lab", "Connect");
+  await subscribe(other.panel, { Filter: "second" });
+  await expect.poll(() => stored(page)).toContain("second");
+  await button(panel, "Settings").click();
+  await other.reconnect({ Name: "Bench" });
+  await expect(editor.row("Bench")).toBeVisible();
+  await editor.saveAndConnect({ "Keep Alive (s)": "77" });
+  await expect(panel.getByRole("alert")).toContainText("Another window has changed these settings");
+  await expect(panel.getByLabel("Name", { exact: true })).toHaveValue("Bench");
+  await button(panel, "Cancel").click();
+  await subscribe(panel, { Filter: "third" });
+  await button(panel, "Reconnect").click();
+  await expect(region(panel, "Subscribe").getByRole("listitem").filter({ hasText: "SUBACK" })).toContainText([
+    "first",
+    "third",
+    "second",
+  ]);
+});
+
+test("its views follow the server and a new token, and it reports a credential that it cannot revoke", async ({
+  editor,
+  server,
+  page,
+}) => {
+  await server.start("");
+  const operator = await page.context().newPage();
+  await signInAsOperator(operator, server);
+  await operator.close();
+  const headers = { "x-weirmq-portal": "1" };
+  const tokens = `${server.url}/api/v1/account/tokens`;
+  const addServer = async (broker) => {
+    const made = await (
+      await page.request.post(tokens, { headers, data: { name: "editor", broker } })
+    ).json();
+    await editor.command("WeirMQ: Add Server");
+    await editor.answer("address of its portal", server.url);
+    await editor.answer("API token", made.token);
+    return made.id;
+  };
+  await editor.start();
+  const first = await addServer();
+  await expect(editor.row("default unlimited")).toBeVisible();
+  await server.api("POST", "/brokers", { name: "greenhouse" });
+  await editor.row("greenhouse unlimited").hover();
+  await button(editor.row("greenhouse unlimited"), "Connect to a Broker with New Credentials").dblclick();
+  await expect(editor.row("greenhouse unlimited")).toContainText("1 connection");
+  const credentials = async () => (await server.api("GET", "/brokers/greenhouse/credentials")).items;
+  expect(await credentials()).toHaveLength(1);
+
+  await server.device("default", "pump");
+  await editor.act("default unlimited", "Show a Client's Findings");
+  await page.getByRole("option", { name: "pump" }).click();
+  await expect(editor.panel.locator("main")).toContainText("nothing wrong");
+  await page.request.delete(`${tokens}/${first}`, { headers });
+  await expect(editor.panel.getByRole("alert")).toContainText("The token is wrong");
+  await addServer("default");
+  await expect(editor.panel.locator("main")).toContainText("nothing wrong");
+
+  await editor.command("WeirMQ: Delete Connection");
+  await button(page.getByRole("dialog"), "Delete and Revoke").click();
+  await expect(editor.notifications).toContainText("The credential was not revoked");
+  await expect(editor.row(/^greenhouse ws:/)).toBeVisible();
+  expect(await credentials()).toHaveLength(1);
 });

@@ -46,7 +46,7 @@ export function Plot({ messages }: { messages: Message[] }) {
           />
         )}
         <p>
-          {last && <strong>{significant.format(last.value)} </strong>}
+          {last && <strong>Now {significant.format(last.value)}. </strong>}
           <small>
             {plural(points.length, "value")}
             {skipped > 0 && `, and ${plural(skipped, "message")} without one`}
