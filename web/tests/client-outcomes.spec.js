@@ -168,6 +168,14 @@ test("a persistent session shows a QoS 2 message once, survives a reload, and yi
   await expect(messages(page)).toHaveText([/while away/]);
   await expect(listed(page)).toHaveText([/pump\/#.*SUBACK 0x02/]);
 
+  await subscribe(page, { Filter: "brief" });
+  await expect.poll(() => filtersOf(server, "pump")).toContain("brief");
+  await button(page, "Disconnect").click();
+  await listed(page).filter({ hasText: "brief" }).getByRole("button").last().click();
+  await page.reload();
+  await button(page, "Connect").click();
+  await expect.poll(() => filtersOf(server, "pump")).toEqual(["pump/#"]);
+
   const device = await server.device("ada", "pump", {
     clean: false,
     properties: { sessionExpiryInterval: 99 },

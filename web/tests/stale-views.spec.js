@@ -213,3 +213,40 @@ test("a revoked login of the browser client is replaced at the next Connect", as
   await button(page, "Connect").click();
   await expect(region(page, "Connection")).toContainText("CONNACK 0x00");
 });
+
+test("a rule that was added elsewhere is shown, not overwritten, when both have changed the rules", async ({
+  page,
+  server,
+}) => {
+  await signUp(page, await server.start(), "ada");
+  const path = "/brokers/ada/credentials/pump@ada";
+  await server.api("POST", "/brokers/ada/credentials", { username: "pump", acl: rules("allow all a/#") });
+  await tab(page, "Credentials");
+  await button(page, "Edit").click();
+  const filters = dialog(page).getByLabel(/filter/i);
+  await filters.fill("mine/#");
+  await server.api("PATCH", path, { acl: rules("deny all a/secret", "allow all a/#") });
+  await button(dialog(page), "Save").click();
+  await expect(dialog(page)).toContainText("fields that nobody else has changed");
+  await expect(filters.first()).toHaveValue("a/secret");
+});
+
+test("a retained message that has changed is deleted only when that is asked for again", async ({
+  page,
+  server,
+}) => {
+  await signUp(page, await server.start(), "ada");
+  const retain = (payload) =>
+    server.api("POST", "/brokers/ada/publish", { topic: "one", payload, retain: true });
+  const count = async () => (await server.api("GET", "/brokers/ada/retained/count")).count;
+  await retain("seen");
+  await tab(page, "Retained");
+  await page.getByRole("treeitem").click();
+  await button(page, "Delete").click();
+  await retain("unseen");
+  await button(dialog(page), "Delete").click();
+  await expect(dialog(page)).toContainText("has changed");
+  expect(await count()).toBe(1);
+  await button(dialog(page), "Delete whatever is there now").click();
+  await expect.poll(count).toBe(0);
+});

@@ -3,15 +3,16 @@
 import type { IConnackPacket } from "mqtt-packet";
 import { Burst } from "./burst";
 import { Inbox } from "./inbox";
-import type {
-  Action,
-  ConnectionSettings,
-  ConnectionStatus,
-  ConnectionUpdate,
-  Login,
-  MessageDraft,
-  Outcome,
-  SubscriptionRequest,
+import {
+  type Action,
+  type ConnectionSettings,
+  type ConnectionStatus,
+  type ConnectionUpdate,
+  type Login,
+  type MessageDraft,
+  type Outcome,
+  type SubscriptionRequest,
+  asksForPersistence,
 } from "./model";
 import { randomHex } from "./model";
 import { limitsOf, publishPacket, toMessage } from "./packets";
@@ -37,6 +38,8 @@ export class Connection {
   /** The server keeps the last accepted session after its connection. */
   #isPersistent = false;
   /** The response topic of a request that names none. */
+  /** Until then, what is known of the session is from before a reload. */
+  #isFirstConnack = true;
   #responseTopic = "";
   #burst?: Burst;
   #request?: Request;
@@ -62,7 +65,11 @@ export class Connection {
       case "connect":
         return this.#connect(action.settings, action.login, action.subscriptions);
       case "restore":
-        return this.#subscriptions.replace(action.subscriptions);
+        return this.#subscriptions.restore(
+          action.subscriptions,
+          action.removed,
+          asksForPersistence(action.settings),
+        );
       case "disconnect":
         return this.#session?.disconnect(DISCONNECT_CODES[action.how]);
       case "remove":
@@ -148,7 +155,11 @@ export class Connection {
     const isSameSession = this.#sessionState.handleConnack(settings, status.clientId, connack.sessionPresent);
     status.hasUnknownSession = !this.#sessionState.isKnown;
     this.#session.releaseInterrupted();
-    this.#subscriptions.handleConnected(this.#session, isSameSession);
+    this.#subscriptions.handleConnected(
+      this.#session,
+      isSameSession || (this.#isFirstConnack && connack.sessionPresent),
+    );
+    this.#isFirstConnack = false;
   }
 
   #handleClose(outcome?: Outcome): void {

@@ -164,8 +164,13 @@ export interface ConnectionStatus {
 export type Action =
   /** `login` replaces that of the settings. `subscriptions` replace those that are wanted. */
   | { type: "connect"; settings: ConnectionSettings; login?: Login; subscriptions?: SubscriptionRequest[] }
-  /** Lists a connection without connecting it. */
-  | { type: "restore"; settings: ConnectionSettings; subscriptions: SubscriptionRequest[] }
+  /** Lists a connection without connecting it. `removed` are subscriptions that its session may still have. */
+  | {
+      type: "restore";
+      settings: ConnectionSettings;
+      subscriptions: SubscriptionRequest[];
+      removed: SubscriptionRequest[];
+    }
   | { type: "disconnect"; how: "normally" | "with will" | "abruptly" }
   | { type: "remove" }
   | { type: "subscribe"; filter: SubscriptionRequest }
@@ -190,6 +195,11 @@ export interface ConnectionUpdate {
 export function randomHex(bytes: number): string {
   const random = crypto.getRandomValues(new Uint8Array(bytes));
   return Array.from(random, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+/** Whether the session is meant to outlast the connection. */
+export function asksForPersistence(settings: ConnectionSettings): boolean {
+  return settings.version === "5.0" ? !!settings.sessionExpiry : !settings.cleanStart;
 }
 
 export function newSettings(overrides: Partial<ConnectionSettings>): ConnectionSettings {

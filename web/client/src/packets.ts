@@ -13,6 +13,7 @@ const MAX_FIELD_BYTES = 65_535;
 
 export function connectPacket(settings: ConnectionSettings): WithPairs<IConnectPacket> {
   const { will } = settings;
+  if (!settings.clientId && !settings.cleanStart) throw new Error("To resume a session, give its client id.");
   return {
     cmd: "connect",
     protocolVersion: settings.version === "5.0" ? 5 : 4,

@@ -55,6 +55,12 @@ export class SubscriptionList {
     requests.forEach((request) => this.add(request));
   }
 
+  /** Takes the lists of an earlier page, while there is no connection. */
+  restore(wanted: SubscriptionRequest[], removed: SubscriptionRequest[], isSessionKept: boolean): void {
+    for (const request of [...wanted, ...removed]) this.#entry(request).mayBeHeld = isSessionKept;
+    this.replace(wanted);
+  }
+
   /** Subscribes until {@link release}, unless the user has that subscription already. */
   borrow(request: SubscriptionRequest, done: Done): void {
     const entry = this.#entry(request);

@@ -221,7 +221,7 @@ fn describe_client_wait(reason: WaitReason, queued: u64) -> String {
         WaitReason::WindowFull => "Its window is full",
         WaitReason::Backlog => "It is working through its queue",
     };
-    format!("{cause}, so the message waits behind {queued}.")
+    describe_position(cause, queued)
 }
 
 fn describe_group_wait(reason: WaitReason, queued: u64) -> String {
@@ -230,7 +230,14 @@ fn describe_group_wait(reason: WaitReason, queued: u64) -> String {
         WaitReason::Congested | WaitReason::WindowFull => "No member that may read it has room in its window",
         WaitReason::Backlog => "The group is working through its backlog",
     };
-    format!("{cause}, so the message waits behind {queued}.")
+    describe_position(cause, queued)
+}
+
+fn describe_position(cause: &str, queued: u64) -> String {
+    match queued {
+        0 => format!("{cause}, so the message waits, as the first in the queue."),
+        _ => format!("{cause}, so the message waits behind {queued}."),
+    }
 }
 
 fn describe_drop(reason: DropReason) -> Verdict {

@@ -127,6 +127,7 @@ mod tests {
             is_congested: false,
         };
         let mut session = SessionView {
+            denied: None,
             credential: CredentialId::ANONYMOUS,
             peer: None,
             connection: Some(connection),

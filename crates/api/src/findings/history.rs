@@ -391,6 +391,7 @@ fn publish_refused(RefusedTopic { topic, refusal }: &RefusedTopic, when: &str) -
             "quota_exceeded",
             "Have that subscriber take its messages, purge or delete its queue, or raise the limit.",
         ),
+        Refusal::ReservedTopic => ("publish_denied", "Use another topic."),
         _ => fix_for_code(code)
             .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`, giving all the rules that are to stay.")),
     };

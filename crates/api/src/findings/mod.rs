@@ -47,6 +47,10 @@ pub fn examine(client: &ClientView, surroundings: &mut Surroundings, now: Time) 
     let groups = groups.of_member(client);
     let mut findings = Vec::from_iter(flow_control::examine(client, &groups));
     if let Some(session) = &client.session {
+        findings.extend(session.denied.filter(|_| session.connection.is_none()).map(|reason| {
+            let fix = "Its session goes on queueing. Let the client in again, or end the session.";
+            Finding::new("cannot_return", format!("It could not connect as it last did: {reason}. {fix}"))
+        }));
         findings.extend(queue_fill::examine("Its queue", &session.fill));
         let connected = usize::from(session.connection.is_some());
         findings.extend(groups.iter().flat_map(|group| examine_group(group, connected)));

@@ -31,7 +31,8 @@ pub fn routes() -> Routes {
 #[derive(Serialize, ToSchema)]
 struct RetainedCount {
     count: u64,
-    /// For deleting with the same filter. It changes when a matching topic comes or goes, and not with a payload.
+    /// For deleting with the same filter. It changes when a matching topic comes or goes. For a filter without
+    /// wildcards, it also changes with the payload.
     etag: ETag,
 }
 
@@ -100,6 +101,9 @@ impl RetainedCount {
             let mut count = 0;
             for found in broker.retained(parse_filter("filter", &filter)?, b"") {
                 found.message.view().topic.hash(&mut topics);
+                if !filter.contains(['+', '#']) {
+                    found.message.view().payload.hash(&mut topics);
+                }
                 count += 1;
             }
             Ok(Self { count, etag: ETag::of(&(broker.id(), count, topics.finish())) })
@@ -170,7 +174,8 @@ async fn delete_retained(
     parse_filter("filter", &text)?;
     if if_match.is_given() {
         let counted = RetainedCount::new(shards.broker(), text.clone()).await?;
-        if_match.check(&counted.etag, "the set of matching topics")?;
+        let what = if text.contains(['+', '#']) { "the set of matching topics" } else { "the message" };
+        if_match.check(&counted.etag, what)?;
     }
     caller.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
     let mut cursor = Cursor::default();

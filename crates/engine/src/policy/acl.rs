@@ -11,6 +11,8 @@ const MOST_COMPARISONS: usize = 16_384;
 const SHORT_TOPIC_BYTES: usize = 128;
 /// What stands for a wildcard in an example topic.
 const EXAMPLE_LEVEL: &str = "hello";
+/// What is tried in place of `+` and of `#`, in case an earlier rule denies the first.
+const EXAMPLE_WILDCARDS: [[&str; 2]; 3] = [[EXAMPLE_LEVEL; 2], ["test"; 2], ["test", "test/hello"]];
 /// Examples are made from pairs of this many rules for publishing and for subscribing.
 const MAX_EXAMPLE_RULES: usize = 16;
 
@@ -88,10 +90,10 @@ impl ExampleTopics {
         let (to_publish, to_subscribe) = (allowed(Action::Publish), allowed(Action::Subscribe));
         let overlaps = to_publish.iter().flat_map(|a| to_subscribe.iter().filter_map(move |b| overlap(a, b)));
         let both = overlaps
-            .filter_map(|levels| example_topic(&levels))
+            .flat_map(|levels| example_topics(&levels))
             .find(|name| access.may_publish(name.as_bytes()) && access.may_receive(name.as_bytes()));
         let first = |filters: &[Vec<Level>], action| {
-            let mut names = filters.iter().filter_map(|levels| example_topic(levels));
+            let mut names = filters.iter().flat_map(|levels| example_topics(levels));
             both.clone().or_else(|| names.find(|name| access.decide(action, name.as_bytes())))
         };
         Self {
@@ -101,11 +103,16 @@ impl ExampleTopics {
     }
 }
 
-/// A topic that a filter matches, and that clients may publish on.
-fn example_topic(filter: &[Level]) -> Option<String> {
+/// Topics that a filter matches, and that clients may publish on.
+fn example_topics(filter: &[Level]) -> Vec<String> {
+    EXAMPLE_WILDCARDS.into_iter().filter_map(|wildcards| example_topic(filter, wildcards)).collect()
+}
+
+fn example_topic(filter: &[Level], [one, rest]: [&str; 2]) -> Option<String> {
     let text = |level: &Level| match *level {
         Level::Literal(bytes) => Some(String::from_utf8_lossy(bytes).into_owned()),
-        Level::One | Level::Rest => Some(EXAMPLE_LEVEL.into()),
+        Level::One => Some(one.into()),
+        Level::Rest => Some(rest.into()),
         Level::Never => None,
     };
     let name = filter.iter().map(text).collect::<Option<Vec<_>>>()?.join("/");

@@ -35,7 +35,7 @@ pub struct Permissions {
     pub max_in_flight: Option<u16>,
     pub pinned_client_id: Option<Arc<str>>,
     pub is_expired: bool,
-    /// Any other credential may take over its sessions.
+    /// Any other credential may take over its client ids, and starts with a new session unless it yields too.
     pub yields_sessions: bool,
 }
 
@@ -106,6 +106,12 @@ impl Policy {
         let permissions = self.credentials.get(&credential)?;
         let can_return = !permissions.is_expired && permissions.allows_client_id(client_id);
         (can_return && !permissions.yields_sessions).then_some(&permissions.username)
+    }
+
+    /// A session that yields was made to try something out, so a device must not inherit its subscriptions.
+    pub(crate) fn discards_session(&self, owner: CredentialId, newcomer: CredentialId) -> bool {
+        let yields = |id| self.credentials.get(&id).is_some_and(|permissions| permissions.yields_sessions);
+        yields(owner) && !yields(newcomer)
     }
 }
 

@@ -139,7 +139,8 @@ impl Shard {
 
     fn session_to_resume(&mut self, request: &ConnectRequest) -> Option<u32> {
         let slot = self.find_unexpired(&request.client_id)?;
-        if request.clean_start {
+        let owner = self.queues.sessions[slot].credential();
+        if request.clean_start || self.cx.broker.policy.read().discards_session(owner, request.credential) {
             self.end_session(slot);
             return None;
         }

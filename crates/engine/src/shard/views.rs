@@ -15,7 +15,7 @@ use crate::policy::{ClientIdentity, QueueFull};
 use crate::queue::Queue;
 use crate::session::Session;
 use crate::shared::Group;
-use crate::types::{CredentialId, Progress, QueueId, Refusal, Time};
+use crate::types::{CredentialId, DenyReason, Progress, QueueId, Refusal, Time};
 
 /// The slots that one call looks at. A session with many subscriptions or messages in flight counts as several.
 const SLOTS_PER_CALL: u32 = 256;
@@ -53,6 +53,8 @@ pub struct ClientView {
 
 pub struct SessionView {
     pub credential: CredentialId,
+    /// Why its credential could not connect to it now.
+    pub denied: Option<DenyReason>,
     /// Where it last connected from, if that was since the server started.
     pub peer: Option<SocketAddr>,
     pub connection: Option<ConnectionView>,
@@ -306,6 +308,7 @@ impl<'a> ClientRef<'a> {
         let expires = !self.is_connected() && session.ends_at() != Time::NEVER;
         SessionView {
             credential: session.credential(),
+            denied: self.cx.broker.policy.read().authorize(session.identity()).err(),
             peer: session.peer(),
             connection: self.connection(now),
             session_expiry: session.expiry(),

@@ -77,6 +77,22 @@ fn an_anonymous_device_keeps_its_session_when_it_is_given_a_credential() {
 }
 
 #[test]
+fn a_device_does_not_inherit_a_session_that_yields() {
+    on_both(|sim| {
+        for credential in [1, 2] {
+            sim.set_permissions(credential, Permissions { yields_sessions: true, ..Permissions::default() });
+        }
+        sim.set_permissions(3, Permissions::default());
+        sim.connect(request("a").credential(1).persistent()).subscribed("#", 1).disconnect();
+        sim.resume(request("a").credential(2)).disconnect();
+        sim.send_all([msg("door", "unlock").qos(1)]);
+        let device = sim.connect(request("a").credential(3).persistent());
+        assert!(!device.connack.session_present);
+        device.expect_nothing();
+    });
+}
+
+#[test]
 fn a_pinned_credential_has_one_client_id() {
     on_both(|sim| {
         sim.set_permissions(1, Permissions::default());

@@ -25,6 +25,8 @@ interface Props {
 /** One message, or the live history of its topic. */
 export function MessageView({ message, connection, onClose, onReply }: Props) {
   const [view, setView] = useState<(typeof VIEWS)[number][0]>("details");
+  const [hasPlotted, setHasPlotted] = useState(false);
+  if (view === "plot" && !hasPlotted) setHasPlotted(true);
   const history = topicHistory(connection, message.topic);
   const [previous, last] = [history.at(-2), history.at(-1)];
   return (
@@ -46,7 +48,12 @@ export function MessageView({ message, connection, onClose, onReply }: Props) {
       {view === "details" && (
         <Details message={history.find(({ number }) => number === message.number) ?? message} />
       )}
-      {view === "plot" && <Plot key={message.topic} messages={history} />}
+      {/* It stays behind the other views, as it keeps values that the list of messages has dropped. */}
+      {hasPlotted && (
+        <div hidden={view !== "plot"}>
+          <Plot key={message.topic} messages={history} />
+        </div>
+      )}
       {view === "changes" &&
         (previous && last ? (
           <PayloadDiff previous={previous} last={last} />

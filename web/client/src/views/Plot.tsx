@@ -8,7 +8,7 @@ import { Select } from "../ui/Fields";
 const MAX_POINTS = 1000;
 const WIDTH = 600;
 const HEIGHT = 100;
-const significant = new Intl.NumberFormat("en", { maximumSignificantDigits: 10 });
+const exact = new Intl.NumberFormat("en", { maximumSignificantDigits: 17 });
 
 interface Sample {
   number: number;
@@ -46,7 +46,7 @@ export function Plot({ messages }: { messages: Message[] }) {
           />
         )}
         <p>
-          {last && <strong>Now {significant.format(last.value)}. </strong>}
+          {last && <strong>Now {describe(last.value)}. </strong>}
           <small>
             {plural(points.length, "value")}
             {skipped > 0 && `, and ${plural(skipped, "message")} without one`}
@@ -56,6 +56,12 @@ export function Plot({ messages }: { messages: Message[] }) {
       {first && last && <Line points={points} from={first.time} to={last.time} />}
     </figure>
   );
+}
+
+/** With every digit, and with an exponent if it is very large or very small. */
+function describe(value: number): string {
+  const size = Math.abs(value);
+  return size >= 1e16 || (size > 0 && size < 1e-6) ? value.toExponential() : exact.format(value);
 }
 
 function useSamples(messages: Message[]): Sample[] {
@@ -84,8 +90,8 @@ function Line({ points, from, to }: { points: { time: number; value: number }[];
   return (
     <div className="axes">
       <div className="levels">
-        <small>{significant.format(high)}</small>
-        {low < high && <small>{significant.format(low)}</small>}
+        <small>{describe(high)}</small>
+        {low < high && <small>{describe(low)}</small>}
       </div>
       <svg viewBox={`0 0 ${WIDTH} ${HEIGHT}`} preserveAspectRatio="none" aria-hidden>
         <path className="grid" d={`M0 0H${WIDTH}M0 ${HEIGHT}H${WIDTH}`} />

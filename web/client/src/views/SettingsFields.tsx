@@ -1,5 +1,5 @@
 import type { ReactNode } from "react";
-import { EMPTY_DRAFT, type ConnectionSettings } from "../model";
+import { EMPTY_DRAFT, type ConnectionSettings, asksForPersistence } from "../model";
 import { Check, NameField, NumberField, PairsField, Select, TextField, fieldBinder } from "../ui/Fields";
 import { DraftFields, MAX_U32, PropertyFields } from "./DraftFields";
 
@@ -36,7 +36,8 @@ export function SettingsFields({ settings, onChange, urlHint, usernameHint, chil
         <NameField
           label="Client id"
           className="mono"
-          placeholder="assigned by the server"
+          placeholder={settings.cleanStart ? "assigned by the server" : undefined}
+          required={!settings.cleanStart}
           {...bind("clientId")}
         />
         <NumberField
@@ -81,6 +82,12 @@ export function SettingsFields({ settings, onChange, urlHint, usernameHint, chil
         {isV5 && <Check label="Request problem information" {...bind("requestProblemInformation")} />}
         {isV5 && <Check label="Request response information" {...bind("requestResponseInformation")} />}
       </div>
+      {asksForPersistence(settings) && settings.username && (
+        <small>
+          The session outlasts the connection. Until it ends, WeirMQ refuses this client id to a device with
+          another credential.
+        </small>
+      )}
       {isV5 && <PairsField label="User properties" {...bind("userProperties")} />}
       <Check
         label="Leave a will"

@@ -62,6 +62,8 @@ interface ConfirmProps<T> {
   /** Text that the user must type to confirm a very destructive action. */
   mustType?: string;
   call: () => Call<T>;
+  /** It is offered once `call` has been refused as outdated, for something that never stops changing. */
+  regardless?: { verb: string; call: () => Call<T> };
   done?: (answer: T) => void;
   children: ReactNode;
 }
@@ -87,15 +89,18 @@ function ConfirmDialog<T>({
   title,
   mustType,
   call,
+  regardless,
   done,
   onClose,
   children,
 }: ConfirmProps<T> & { onClose: () => void }) {
   const [typed, setTyped] = useState("");
-  const change = useApiMutation(call, (answer) => {
+  const finish = (answer: T) => {
     onClose();
     done?.(answer);
-  });
+  };
+  const change = useApiMutation(call, finish);
+  const forced = useApiMutation(regardless?.call ?? call, finish);
   const isOutdated = change.error?.status === CHANGED_ELSEWHERE;
   return (
     <Dialog title={title} onClose={onClose}>
@@ -111,6 +116,13 @@ function ConfirmDialog<T>({
           {verb}
         </Submit>
       </Form>
+      {isOutdated && regardless && (
+        <Form onSubmit={forced.mutate}>
+          <Submit change={forced} look="danger">
+            {regardless.verb}
+          </Submit>
+        </Form>
+      )}
     </Dialog>
   );
 }

@@ -104,6 +104,8 @@ export function Search({
       spellCheck={false}
       value={typed ?? value}
       onChange={(event) => setTyped(event.target.value)}
+      // So that the next click is not about the earlier search.
+      onBlur={() => typed !== undefined && typed.trim() !== value && onSearch(typed.trim())}
     />
   );
 }

@@ -2,11 +2,13 @@ import { CHANGED_ELSEWHERE } from "@weirmq/client/api";
 import { changedFields } from "@weirmq/client/changes";
 import { useState } from "react";
 
-export const REBASED = "The form now shows it as it is, with your own changes. Check them, and save again.";
+export const REBASED =
+  "The form now shows it as it is, with your own changes to the fields that nobody else has changed. Check it, and save again.";
 
 /**
  * A form's values for something that may change elsewhere meanwhile. `base` is the version that the form shows,
  * and so the one to name in `If-Match`. After `rebase`, that is the latest, with the user's changes on top.
+ * A field that both have changed shows the other's value, which would otherwise be overwritten unseen.
  */
 export function useEdits<Item, Values extends object>(latest: Item, toValues: (item: Item) => Values) {
   const [base, setBase] = useState(latest);
@@ -17,7 +19,12 @@ export function useEdits<Item, Values extends object>(latest: Item, toValues: (i
     changes,
     values: { ...original, ...changes },
     setValues: (values: Values) => setChanges(changedFields(original, values)),
-    rebase: setBase,
+    rebase: (newer: Item) => {
+      const theirs = changedFields(original, toValues(newer));
+      const kept = Object.entries(changes).filter(([field]) => !(field in theirs));
+      setChanges(Object.fromEntries(kept) as Partial<Values>);
+      setBase(newer);
+    },
   };
 }
 

@@ -61,7 +61,7 @@ export function SnippetView({ listeners, certificate, ...target }: Props) {
             {listener.mutual_tls &&
               "Put the device's certificate and key beside it, as client.pem and client.key. "}
             {target.topics.publish === undefined &&
-              "This credential may not publish, so it waits for a message from another."}
+              "No topic was found on which this credential may publish, so it waits for a message from another."}
           </p>
           {listener.own_ca && certificate && <CertificateLink certificate={certificate} />}
           {tool.snippets({ listener, ...target }).map(({ title, note, code }) => (

@@ -13,6 +13,7 @@ interface Saved {
     settings: ConnectionSettings;
     hadPassword: boolean;
     subscriptions: SubscriptionRequest[];
+    removed?: SubscriptionRequest[];
   }[];
 }
 
@@ -23,11 +24,11 @@ export const awaitingPassword = new Set<string>();
 export function keepConnections(account: string): () => void {
   const saved = JSON.parse(sessionStorage.getItem(STORAGE_KEY) ?? "null") as Saved | null;
   sessionStorage.removeItem(STORAGE_KEY);
-  for (const { id, settings, hadPassword, subscriptions } of saved?.account === account
+  for (const { id, settings, hadPassword, subscriptions, removed = [] } of saved?.account === account
     ? saved.connections
     : []) {
     if (hadPassword) awaitingPassword.add(id);
-    connectionManager.dispatch(id, { type: "restore", settings, subscriptions });
+    connectionManager.dispatch(id, { type: "restore", settings, subscriptions, removed });
   }
   const save = () => {
     const connections = store.all().map(({ id, status: { settings, subscriptions } }) => ({
@@ -37,6 +38,7 @@ export function keepConnections(account: string): () => void {
       subscriptions: subscriptions
         .filter(({ purpose }) => purpose === "wanted")
         .map((one) => ({ ...one, outcome: undefined })),
+      removed: subscriptions.filter(({ purpose }) => purpose !== "wanted"),
     }));
     sessionStorage.setItem(STORAGE_KEY, JSON.stringify({ account, connections } satisfies Saved));
   };

@@ -111,12 +111,18 @@ function DeleteMatches(props: {
   matches: Schema["RetainedCount"];
 }) {
   const { verb, broker, filter, matches } = props;
-  const params = { path: { broker }, query: { filter }, ...ifMatch(matches) };
+  const params = { path: { broker }, query: { filter } };
   return (
     <Confirm
       verb={verb}
       title={`Delete ${plural(matches.count, "retained message")}?`}
-      call={() => api.DELETE("/api/v1/brokers/{broker}/retained", { params })}
+      call={() =>
+        api.DELETE("/api/v1/brokers/{broker}/retained", { params: { ...params, ...ifMatch(matches) } })
+      }
+      regardless={{
+        verb: "Delete whatever matches now",
+        call: () => api.DELETE("/api/v1/brokers/{broker}/retained", { params }),
+      }}
     >
       That is every one that matches <Name>{filter}</Name>. Existing subscribers are not notified. It cannot
       be undone.
@@ -170,16 +176,20 @@ function decode({ payload_base64 }: Retained): Uint8Array {
 
 function RetainedMessage({ broker, topic }: { broker: string; topic: string }) {
   const params = { path: { broker }, query: { filter: topic, payload_bytes: SHOWN_BYTES } };
-  const read = useApiQuery(
-    ["retained message", broker, topic],
-    () => api.GET("/api/v1/brokers/{broker}/retained", { params }),
-    refetchMs(),
-  );
-  const found = read.data?.items[0];
+  const read = useQuery({
+    queryKey: ["retained message", broker, topic],
+    // The tag is read first, so that it is never newer than the message that is shown.
+    queryFn: async () => ({
+      tag: await responseBody(countMatches(broker, topic)),
+      page: await responseBody(api.GET("/api/v1/brokers/{broker}/retained", { params })),
+    }),
+    refetchInterval: refetchMs(),
+  });
+  const found = read.data?.page.items[0];
   const payload = useMemo(() => found && decode(found), [found]);
   return (
     <Loaded read={read}>
-      {() =>
+      {({ tag }) =>
         !found || !payload ? (
           <Empty title="This message is gone" />
         ) : (
@@ -191,7 +201,13 @@ function RetainedMessage({ broker, topic }: { broker: string; topic: string }) {
               <Confirm
                 verb="Delete"
                 title="Delete this retained message?"
-                call={() => api.DELETE("/api/v1/brokers/{broker}/retained", { params })}
+                call={() =>
+                  api.DELETE("/api/v1/brokers/{broker}/retained", { params: { ...params, ...ifMatch(tag) } })
+                }
+                regardless={{
+                  verb: "Delete whatever is there now",
+                  call: () => api.DELETE("/api/v1/brokers/{broker}/retained", { params }),
+                }}
               >
                 New subscribers will get nothing on <Name>{topic}</Name>. Existing subscribers are not
                 notified.
