@@ -7,11 +7,13 @@ use weirmq_engine::Partition;
 use weirmq_registry::partition_of;
 use weirmq_store::{DataDir, Disk, LogBuilder, MetadataStore, Options, ScratchDir, Snapshot, Store};
 
-use crate::commit_stream::CommitStream;
+use crate::cluster::ConfigStream;
+use crate::config::{ClusterConfig, Founding};
 use crate::error::{Error, Result};
 use crate::metadata::Record;
 use crate::node::NodeShared;
-use crate::{Cluster, ClusterConfig, NatsAccess, RUNTIME, Secrets};
+use crate::streams::CommitStream;
+use crate::{NatsAccess, RUNTIME};
 
 /// About the size of the commits that a restore writes.
 const COMMIT_BYTES: usize = 400 << 10;
@@ -24,12 +26,13 @@ pub(crate) fn merge_logs(shared: &NodeShared) -> Result<Snapshot> {
         Ok::<_, Error>(LogBuilder::new(
             ScratchDir::create(&shared.folder, stem)?,
             None,
+            None,
             weirmq_store::Stamp::now(shared.clock),
         )?)
     };
     let mut whole = new_log("backup")?;
     let partition = Partition::new(1, |_, _| {});
-    for stream in &shared.cluster.logs {
+    for stream in &shared.cluster.streams.logs {
         let read = || {
             let mut part = new_log("backup-part")?;
             let end = *RUNTIME.block_on(stream.bounds(&|| true))?.end();
@@ -55,19 +58,21 @@ pub(crate) fn merge_logs(shared: &NodeShared) -> Result<Snapshot> {
 }
 
 /// Creates a cluster with all that a single server's data directory holds.
-pub fn restore(data_dir: &Path, access: &NatsAccess, secrets: Secrets) -> Result<()> {
+pub fn restore(data_dir: &Path, access: &NatsAccess, founding: &Founding) -> Result<()> {
     let disk: Arc<dyn Disk> = DataDir::lock(data_dir)?;
     let partition = Partition::new(1, |_, _| {});
     let wall = weirmq_store::wall_clock();
     let (mut store, recovered) = Store::open(Arc::clone(&disk), Options::default(), &partition, wall)?;
-    let mut config = ClusterConfig::new(secrets);
+    let mut config = ClusterConfig::new(founding);
+    config.restored_at = Some(wall);
     config.is_restoring = true;
     config.highest_id = partition.last_recovered_id().0;
     config.clock_offset_ms = recovered.now.0 as i64 - wall as i64;
 
-    let nats = RUNTIME.block_on(access.connect())?;
-    let (mut cluster, (config_stream, config_end)) =
-        RUNTIME.block_on(Cluster::open_or_create(nats, access.replicas, config.clone()))?;
+    let mut cluster = RUNTIME.block_on(async {
+        let stream = ConfigStream::new(access.connect_all().await?).await;
+        stream.open_or_found(config.clone(), founding.replicas).await
+    })?;
     if !cluster.config.is_restoring {
         let fix = "this NATS account has a cluster already. Restore before any node has started, into another account \
                     or after deleting the streams WEIRMQ_*";
@@ -84,14 +89,15 @@ pub fn restore(data_dir: &Path, access: &NatsAccess, secrets: Secrets) -> Result
     let mut metadata = RestoredStream::begin(&cluster.metadata)?;
     metadata.bytes = Record::all(&MetadataStore::open(disk)?)?.encode();
     logs.into_iter().chain([metadata]).try_for_each(RestoredStream::finish)?;
-    config.is_restoring = false;
-    cluster.config = config;
-    RUNTIME.block_on(cluster.write_config(&config_stream, config_end))
+    // A restore that was cut short has already fixed the format and the number of partitions.
+    cluster.config =
+        ClusterConfig { is_restoring: false, format: cluster.config.format, partitions: count, ..config };
+    RUNTIME.block_on(cluster.write_config())
 }
 
 /// A stream that is being restored. What a restore that was cut short has left in it is trimmed off.
 struct RestoredStream {
-    stream: CommitStream,
+    commits: CommitStream,
     first: u64,
     end: u64,
     bytes: Vec<u8>,
@@ -100,11 +106,11 @@ struct RestoredStream {
 impl RestoredStream {
     fn begin(stream: &CommitStream) -> Result<Self> {
         let end = RUNTIME.block_on(stream.fence(&|| true))?;
-        Ok(Self { stream: stream.clone(), first: end + 1, end, bytes: Vec::new() })
+        Ok(Self { commits: stream.clone(), first: end + 1, end, bytes: Vec::new() })
     }
 
     fn send(&mut self) -> Result<()> {
-        self.end = RUNTIME.block_on(self.stream.append(
+        self.end = RUNTIME.block_on(self.commits.append(
             self.end,
             &std::mem::take(&mut self.bytes),
             self.first,
@@ -115,6 +121,6 @@ impl RestoredStream {
 
     fn finish(mut self) -> Result<()> {
         self.send()?;
-        RUNTIME.block_on(self.stream.trim(self.first))
+        RUNTIME.block_on(self.commits.stream.trim(self.first))
     }
 }

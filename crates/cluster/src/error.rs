@@ -1,3 +1,4 @@
+use bytesize::ByteSize;
 use weirmq_engine::Busy;
 
 use crate::FORMAT_VERSION;
@@ -8,6 +9,8 @@ pub enum Error {
     /// It may go away by itself.
     #[error("NATS has not {action}: {why}")]
     Unanswered { action: String, why: String },
+    #[error("the storage of NATS is full ({0}). Raise max_file_store, or the limit of the NATS account")]
+    NatsFull(String),
     /// It goes away once the operator has put it right.
     #[error("nothing persistent is acknowledged: {0}")]
     SyncUnverified(String),
@@ -16,6 +19,13 @@ pub enum Error {
     Unusable(String),
     #[error("another node has written to the stream {0} first")]
     WriteConflict(String),
+    #[error("the stream {0} does not exist")]
+    NoStream(String),
+    /// With the whole message.
+    #[error("{0}")]
+    DataLost(String),
+    #[error("this node has {room} of disk for it, and it needs about {needed}")]
+    NoDiskRoom { needed: ByteSize, room: ByteSize },
     #[error(
         "the stream {stream} lacks its message {sequence}. Repair NATS's replicas, or restore a backup into a new cluster"
     )]
@@ -28,7 +38,7 @@ pub enum Error {
         "the cluster is in format {0}, and this program reads up to format {FORMAT_VERSION}. Run the newer WeirMQ"
     )]
     NewerFormat(u32),
-    #[error("this node's lease has ended")]
+    #[error("this node's lease has lapsed")]
     LeaseLapsed,
     #[error(transparent)]
     Store(#[from] weirmq_store::Error),
@@ -46,6 +56,7 @@ impl Error {
         matches!(
             self,
             Self::Unanswered { .. }
+                | Self::NatsFull(_)
                 | Self::SyncUnverified(_)
                 | Self::WriteConflict(_)
                 | Self::Registry(weirmq_registry::Error::Unavailable(_))
@@ -58,6 +69,7 @@ impl From<Error> for weirmq_registry::Error {
         match error {
             Error::Registry(error) => error,
             Error::Store(error) => error.into(),
+            Error::NatsFull(_) => weirmq_store::Error::StreamsFull(error.to_string()).into(),
             Error::SyncUnverified(_) => Self::Unavailable(Busy::SyncUnverified.to_string()),
             error if error.is_transient() || matches!(error, Error::LeaseLapsed) => {
                 Self::Unavailable(error.to_string())

@@ -15,10 +15,11 @@ use weirmq_registry::rows::USAGE;
 use weirmq_registry::{ReplicatedMetadata, RowChange};
 use weirmq_store::{MetadataChange, MetadataStore};
 
-use crate::RUNTIME;
-use crate::commit_stream::{Commit, CommitStream};
 use crate::error::{Error, Result};
+use crate::storage::NatsStorage;
+use crate::streams::{Commit, CommitStream};
 use crate::sync_check::SyncCheck;
+use crate::{Cluster, RUNTIME};
 
 /// The stream is compacted once its changes weigh twice as much as all rows, and at least this.
 const MIN_COMPACTION_BYTES: u64 = 1 << 20;
@@ -46,8 +47,9 @@ impl Record {
 }
 
 pub(crate) struct SharedMetadata {
-    stream: CommitStream,
+    commits: CommitStream,
     sync_check: SyncCheck,
+    storage: Arc<NatsStorage>,
     local: Arc<MetadataStore>,
     position: Mutex<Position>,
     /// What has been applied to `local`, and not yet taken by the registry.
@@ -67,10 +69,11 @@ struct Position {
 }
 
 impl SharedMetadata {
-    pub fn new(stream: CommitStream, sync_check: SyncCheck, local: Arc<MetadataStore>) -> Self {
+    pub fn new(cluster: &Cluster, local: Arc<MetadataStore>) -> Self {
         Self {
-            stream,
-            sync_check,
+            commits: cluster.streams.metadata.clone(),
+            sync_check: cluster.sync_check.clone(),
+            storage: Arc::clone(&cluster.storage),
             local,
             position: Mutex::default(),
             remote_commits: Mutex::default(),
@@ -92,10 +95,11 @@ impl SharedMetadata {
         self.run(async || {
             self.catch_up(position).await?;
             let bytes = Record::all(&self.local)?.encode();
+            self.storage.check_compaction(bytes.len())?;
             let place = position.end + 1;
-            let end = self.stream.append(position.end, &bytes, place, &|| self.is_connected()).await?;
+            let end = self.commits.append(position.end, &bytes, place, &|| self.is_connected()).await?;
             *position = Position { applied: end, end, all_bytes: bytes.len() as u64, since_bytes: 0 };
-            self.stream.trim(place).await
+            self.commits.stream.trim(place).await
         })
     }
 
@@ -115,21 +119,21 @@ impl SharedMetadata {
     async fn catch_up(&self, position: &mut Position) -> Result<()> {
         let should_retry = || self.is_connected();
         loop {
-            let (start, end) = self.stream.bounds(&should_retry).await?.into_inner();
+            let (start, end) = self.commits.bounds(&should_retry).await?.into_inner();
             if end <= position.end {
                 return Ok(());
             }
             let sequences = start.max(position.applied + 1)..=end;
             match self
-                .stream
+                .commits
                 .read(sequences, &should_retry, |commit| self.apply(position, start, commit))
                 .await
             {
                 // The stream has been trimmed during the read, so start again.
                 Err(Error::MissingMessage { sequence, .. })
-                    if *self.stream.bounds(&should_retry).await?.start() > sequence.max(start) => {}
+                    if *self.commits.bounds(&should_retry).await?.start() > sequence.max(start) => {}
                 Ok(()) if start > position.applied + 1 => {
-                    return Err(self.stream.missing(position.applied + 1));
+                    return Err(self.commits.stream.missing(position.applied + 1));
                 }
                 Ok(()) => {
                     position.end = end;
@@ -143,22 +147,23 @@ impl SharedMetadata {
     /// Applies another node's commit to the local copy. `start` is where the stream began when this read did.
     fn apply(&self, position: &mut Position, start: u64, commit: Commit) -> Result<()> {
         let size = commit.bytes.len() as u64;
-        let changes =
-            match serde_json::from_slice(&commit.bytes).map_err(|_| self.stream.foreign(commit.place))? {
-                Record::Changes(_) if start > position.applied + 1 => {
-                    return Err(self.stream.missing(position.applied + 1));
-                }
-                Record::Changes(changes) => {
-                    position.since_bytes += size.max(MIN_COMMIT_WEIGHT);
-                    changes
-                }
-                Record::All(all) => {
-                    position.all_bytes = size;
-                    position.since_bytes = 0;
-                    let puts = all.into_iter().map(|(key, value)| MetadataChange::Put(key, value));
-                    [MetadataChange::DeleteRange(every_key())].into_iter().chain(puts).collect()
-                }
-            };
+        let changes = match serde_json::from_slice(&commit.bytes)
+            .map_err(|_| self.commits.stream.foreign(commit.place))?
+        {
+            Record::Changes(_) if start > position.applied + 1 => {
+                return Err(self.commits.stream.missing(position.applied + 1));
+            }
+            Record::Changes(changes) => {
+                position.since_bytes += size.max(MIN_COMMIT_WEIGHT);
+                changes
+            }
+            Record::All(all) => {
+                position.all_bytes = size;
+                position.since_bytes = 0;
+                let puts = all.into_iter().map(|(key, value)| MetadataChange::Put(key, value));
+                [MetadataChange::DeleteRange(every_key())].into_iter().chain(puts).collect()
+            }
+        };
         let changed = self.compare(&changes)?;
         self.local.commit(changes)?;
         position.applied = commit.end;
@@ -198,6 +203,9 @@ impl SharedMetadata {
 
     async fn append(&self, position: &mut Position, changes: Vec<MetadataChange>) -> Result<()> {
         let bytes = Record::Changes(changes.clone()).encode();
+        if changes.iter().all(|change| matches!(change, MetadataChange::Put(..))) {
+            self.storage.check_addition(bytes.len())?;
+        }
         self.sync_check.wait(|| self.is_connected() && self.sync_check.fault().is_none()).await?;
         let mut last_move = (position.end, Instant::now());
         loop {
@@ -210,7 +218,7 @@ impl SharedMetadata {
             if position.end > position.applied && last_move.1.elapsed() < UNFINISHED_COMMIT_WAIT {
                 tokio::time::sleep(UNFINISHED_COMMIT_WAIT / 20).await;
             } else {
-                match self.stream.append(position.end, &bytes, 0, &|| self.is_connected()).await {
+                match self.commits.append(position.end, &bytes, 0, &|| self.is_connected()).await {
                     Err(Error::WriteConflict(_)) => {}
                     outcome => {
                         let end = outcome?;

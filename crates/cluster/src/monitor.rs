@@ -64,6 +64,8 @@ pub struct MonitorSettings {
     pub urls: Vec<MonitorUrl>,
     /// For the URLs that need it.
     pub tls: Option<Arc<ClientConfig>>,
+    /// Without it, any sync setting is accepted, and the monitors only tell how much storage is left.
+    pub requires_sync: bool,
 }
 
 pub(crate) struct Monitors {
@@ -80,7 +82,7 @@ pub(crate) struct Answers<T> {
 }
 
 impl Monitors {
-    pub async fn connect(MonitorSettings { urls, tls }: MonitorSettings) -> Result<Self> {
+    pub async fn connect(MonitorSettings { urls, tls, .. }: MonitorSettings) -> Result<Self> {
         let mut http_urls = Vec::new();
         let mut system_urls = Vec::new();
         for url in urls {
@@ -92,9 +94,8 @@ impl Monitors {
         let system = if system_urls.is_empty() {
             None
         } else {
-            let access =
-                NatsAccess { urls: system_urls, credentials: None, tls: tls.clone(), replicas: None };
-            Some(access.connect().await?.client)
+            let access = NatsAccess { urls: system_urls, credentials: None, tls: tls.clone() };
+            Some(access.connect("monitor").await?.client)
         };
         let tls = tls.map_or_else(tls_without_roots, Arc::unwrap_or_clone);
         let connector =

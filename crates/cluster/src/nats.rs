@@ -17,6 +17,8 @@ use crate::error::{Error, Result};
 pub(crate) const OLDEST_VERSION: Version = Version::new(2, 10, 23);
 /// For one request. A longer wait would only delay the retry that finds a new leader.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// It covers TCP, TLS and the login, which are four or five round trips.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// A server that has frozen is left for another after three of these.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -73,8 +75,6 @@ pub struct NatsAccess {
     pub credentials: Option<String>,
     /// With it, TLS is required. Without it, the system's CAs are trusted if a server asks for TLS.
     pub tls: Option<Arc<rustls::ClientConfig>>,
-    /// For a new cluster's streams.
-    pub replicas: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -83,7 +83,24 @@ pub(crate) struct Nats {
     pub jetstream: Context,
 }
 
+/// A node's connections. Each kind of traffic has its own, so that none waits behind another.
+#[derive(Clone)]
+pub(crate) struct Connections {
+    /// For commits.
+    pub data: Nats,
+    /// For leases and the membership.
+    pub control: Nats,
+    /// For reading streams.
+    pub replay: Nats,
+}
+
 impl NatsAccess {
+    pub(crate) async fn connect_all(&self) -> Result<Connections> {
+        let (data, control, replay) =
+            tokio::try_join!(self.connect("data"), self.connect("lease"), self.connect("replay"))?;
+        Ok(Connections { data, control, replay })
+    }
+
     /// Reads the credentials without connecting.
     pub fn check(&self) -> Result<()> {
         self.options().map(drop)
@@ -115,17 +132,21 @@ impl NatsAccess {
     }
 
     /// The connection comes back by itself afterwards, to any of the servers.
-    pub(crate) async fn connect(&self) -> Result<Nats> {
+    pub(crate) async fn connect(&self, purpose: &'static str) -> Result<Nats> {
         let options = self
             .options()?
-            .name("weirmq")
-            .connection_timeout(ANSWER_TIMEOUT)
+            .name(format!("weirmq {purpose}"))
+            .connection_timeout(CONNECT_TIMEOUT)
             .ping_interval(PING_INTERVAL)
             .reconnect_delay_callback(|attempts| RECONNECT_PAUSE * attempts.saturating_sub(1).min(5) as u32)
-            .event_callback(async |event| match event {
-                Event::Disconnected => tracing::warn!("the connection to NATS has ended; reconnecting"),
-                Event::ServerError(error) => tracing::warn!("NATS says: {error}"),
-                event => tracing::debug!("NATS: {event}"),
+            .event_callback(move |event| async move {
+                match event {
+                    Event::Disconnected => {
+                        tracing::warn!("the {purpose} connection to NATS has ended; reconnecting")
+                    }
+                    Event::ServerError(error) => tracing::warn!("NATS says: {error}"),
+                    event => tracing::debug!("NATS: {event}"),
+                }
             });
         let servers = Vec::from_iter(self.urls.iter().map(|url| url.0.clone()));
         let client = options.connect(servers).await.map_err(|error| match error.kind() {

@@ -19,13 +19,17 @@ use weirmq_registry::{Hosting, Metadata, Registry};
 use weirmq_store::{MetadataStore, ScratchDir, Snapshot, Stamp, StoreHandle, StoreStats};
 
 use crate::error::Result;
-use crate::membership::Member;
+use crate::identity::IdentityFile;
+use crate::link::LinkKeys;
 use crate::metadata::SharedMetadata;
-use crate::supervisor::Supervisor;
+use crate::supervisor::{DiskClaims, Member, Supervisor};
 use crate::{Cluster, Peers, RUNTIME, Secrets};
 
 /// How often the shared metadata is fetched. Changes through the API do not wait for it.
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);
+
+/// How often the node writes down how far the streams have come.
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How the others know a node.
 pub struct NodeIdentity {
@@ -68,6 +72,7 @@ pub(crate) struct NodeShared {
     pub clock: Clock,
     pub folder: PathBuf,
     pub max_disk: Mutex<Option<u64>>,
+    pub disk_claims: DiskClaims,
     /// Of the partitions that run here.
     pub stores: Mutex<Vec<StoreHandle>>,
     pub is_leaving: AtomicBool,
@@ -79,6 +84,13 @@ impl NodeShared {
     pub fn now(&self) -> Time {
         self.clock.at(Instant::now())
     }
+
+    /// If it fails, as on a full disk, the file still names the cluster and an earlier state of its streams.
+    pub fn save_identity(&self) {
+        if let Err(error) = self.cluster.identity.save(&self.cluster.streams) {
+            tracing::debug!("{error}");
+        }
+    }
 }
 
 pub struct Node {
@@ -89,20 +101,21 @@ pub struct Node {
 }
 
 impl Node {
+    /// Deletes the working copies that an earlier run has left.
+    pub fn clear_folder(folder: &Path) -> Result<()> {
+        IdentityFile::clear_folder(folder)
+    }
+
     /// Reads the shared metadata, which may take a while. The node is not a member until it starts.
     pub fn new(cluster: Cluster, identity: NodeIdentity, parts: NodeParts) -> Result<Self> {
         let NodeParts { partition, workers, hosting, folder } = parts;
-        let clock = Clock::new(Instant::now(), cluster.config.time_at(weirmq_store::wall_clock()));
+        let clock = Clock::new(Instant::now(), cluster.streams.config.time_at(weirmq_store::wall_clock()));
         partition.resume_after(0, Stamp::now(clock).time);
         let local = Arc::new(MetadataStore::open(ScratchDir::create(&folder, "directory")?)?);
-        let metadata = Arc::new(SharedMetadata::new(
-            cluster.metadata.clone(),
-            cluster.sync_check.clone(),
-            Arc::clone(&local),
-        ));
+        let metadata = Arc::new(SharedMetadata::new(&cluster, Arc::clone(&local)));
         let replicated = Metadata::replicated(local, Arc::clone(&metadata) as _);
         let idle = partition.sibling(IdSpace::part(0, 1, 0), Time(0));
-        let registry = Arc::new(Registry::join(&replicated, &idle, cluster.config.partitions, &hosting)?);
+        let registry = Arc::new(Registry::join(&replicated, &idle, cluster.streams.logs.len(), &hosting)?);
         let shared = Arc::new(NodeShared {
             cluster,
             registry,
@@ -112,19 +125,20 @@ impl Node {
             clock,
             folder,
             max_disk: Mutex::default(),
+            disk_claims: DiskClaims::default(),
             stores: Mutex::default(),
             is_leaving: AtomicBool::new(false),
             changed: Notify::new(),
         });
         let NodeIdentity { name, address, lock } = identity;
         let me = Member {
-            id: NodeId(crate::random()),
+            id: NodeId(0),
             name,
             address,
             version: env!("CARGO_PKG_VERSION").into(),
             lock,
             is_leaving: false,
-            renewals: 0,
+            is_standby: false,
         };
         let (supervisor, status) = Supervisor::new(Arc::clone(&shared), me);
         Ok(Self { shared, status, supervisor: Some(supervisor), running: None })
@@ -143,12 +157,17 @@ impl Node {
     }
 
     pub fn secrets(&self) -> &Secrets {
-        &self.shared.cluster.config.secrets
+        &self.shared.cluster.streams.config.secrets
     }
 
     /// It must be called on the runtime that serves HTTP.
     pub fn peers(&self) -> Result<Peers> {
-        Ok(Peers::new(self.status.clone(), self.secrets().link_keys()?, self.registry()))
+        Ok(Peers::new(
+            self.status.clone(),
+            LinkKeys::new(self.secrets())?,
+            self.registry(),
+            self.shared.workers.clone(),
+        ))
     }
 
     /// Becomes a member of the cluster. The workers must be running.
@@ -160,6 +179,13 @@ impl Node {
             .name("metadata".into())
             .spawn(move || follow_metadata(&shared, &status))
             .expect("a thread can be started");
+        let shared = Arc::downgrade(&self.shared);
+        let keep_saving = move || {
+            while shared.upgrade().inspect(|shared| shared.save_identity()).is_some() {
+                thread::sleep(SAVE_INTERVAL);
+            }
+        };
+        thread::Builder::new().name("identity".into()).spawn(keep_saving).expect("a thread can be started");
     }
 
     /// Has it hand its partitions over. It has done so once [`Self::ended`] is ready.
@@ -168,7 +194,7 @@ impl Node {
         self.shared.changed.notify_one();
     }
 
-    /// Before [`Self::leave`], it ends only if this machine's disk fails.
+    /// Before [`Self::leave`], it ends only if this machine's disk fails or NATS loses data.
     pub async fn ended(&mut self) -> Result<()> {
         let Some(running) = &mut self.running else { return Ok(()) };
         let outcome = running.await.expect("the supervisor does not panic");
@@ -183,7 +209,10 @@ fn follow_metadata(shared: &Weak<NodeShared>, status: &watch::Receiver<Arc<Clust
         let is_coordinator = status.borrow().is_coordinator();
         let outcome = shared.registry.refresh().map_err(crate::Error::from);
         match outcome.and_then(|()| if is_coordinator { shared.metadata.compact() } else { Ok(()) }) {
-            Err(error) if !(error.is_transient() || matches!(error, crate::Error::LeaseLapsed)) => {
+            Err(error)
+                if !(error.is_transient()
+                    || matches!(error, crate::Error::LeaseLapsed | crate::Error::NoStream(_))) =>
+            {
                 tracing::error!("this node's copy of the metadata store is out of date: {error}")
             }
             _ => {}

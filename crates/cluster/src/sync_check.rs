@@ -13,13 +13,13 @@ use serde::Deserialize;
 use tokio::time::sleep;
 
 use crate::error::{Error, Result};
-use crate::monitor::{MonitorSettings, Monitors};
+use crate::monitor::Monitors;
 use crate::nats::{OLDEST_VERSION, is_new_enough};
 
 /// How long a server that has returned can go unnoticed.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// The last check stands for this long while no monitor answers.
-const SILENCE_TIME: Duration = Duration::from_secs(5);
+/// The last check stands for this long while no monitor answers. It outlasts leaving a server that has frozen.
+const SILENCE_TIME: Duration = Duration::from_secs(10);
 const WAIT_STEP: Duration = Duration::from_millis(20);
 
 /// What `/routez` says: one server, and those that it is connected to.
@@ -77,16 +77,19 @@ impl Varz {
     }
 }
 
+#[derive(Default)]
 struct CheckResult {
     /// The ids of the running servers that are known to sync.
     verified: HashSet<String>,
     fault: Option<String>,
+    /// The fault is a server that does not sync, and not one that has yet to answer.
+    is_fault_certain: bool,
     answered_at: Option<Instant>,
 }
 
 struct Checker {
     client: async_nats::Client,
-    monitors: Monitors,
+    monitors: Arc<Monitors>,
     result: Mutex<CheckResult>,
 }
 
@@ -96,13 +99,9 @@ pub(crate) struct SyncCheck(Option<Arc<Checker>>);
 
 impl SyncCheck {
     /// Fails unless every server syncs now. Without `monitors`, any setting is accepted.
-    pub async fn start(client: &async_nats::Client, monitors: Option<MonitorSettings>) -> Result<Self> {
+    pub async fn start(client: &async_nats::Client, monitors: Option<Arc<Monitors>>) -> Result<Self> {
         let Some(monitors) = monitors else { return Ok(Self::default()) };
-        let checker = Arc::new(Checker {
-            client: client.clone(),
-            monitors: Monitors::connect(monitors).await?,
-            result: Mutex::new(CheckResult { verified: HashSet::new(), fault: None, answered_at: None }),
-        });
+        let checker = Arc::new(Checker { client: client.clone(), monitors, result: Mutex::default() });
         checker.check().await;
         let weak = Arc::downgrade(&checker);
         let check = Self(Some(checker));
@@ -119,6 +118,10 @@ impl SyncCheck {
     /// What the last check has found wrong, and how to fix it.
     pub fn fault(&self) -> Option<String> {
         self.0.as_ref()?.result.lock().fault.clone()
+    }
+
+    pub fn has_unsynced_server(&self) -> bool {
+        self.0.as_ref().is_some_and(|checker| checker.result.lock().is_fault_certain)
     }
 
     fn verify(&self) -> Result<()> {
@@ -161,7 +164,8 @@ impl Checker {
         };
         let mut verified = self.result.lock().verified.clone();
         verified.retain(|id| running.remove(id).is_some());
-        let mut fault = None;
+        let mut unsynced = None;
+        let mut unanswered = None;
         if !running.is_empty() {
             let answers = self.monitors.ask::<Varz>("varz").await;
             for (id, name) in running {
@@ -169,12 +173,17 @@ impl Checker {
                     Some(None) => {
                         verified.insert(id);
                     }
-                    Some(wrong) => fault = wrong,
-                    None => fault = fault.or_else(|| Some(unknown(&name, &answers.failures))),
+                    Some(wrong) => unsynced = wrong,
+                    None => unanswered = Some(unknown(&name, &answers.failures)),
                 }
             }
         }
-        *self.result.lock() = CheckResult { verified, fault, answered_at: Some(Instant::now()) };
+        *self.result.lock() = CheckResult {
+            verified,
+            is_fault_certain: unsynced.is_some(),
+            fault: unsynced.or(unanswered),
+            answered_at: Some(Instant::now()),
+        };
     }
 }
 

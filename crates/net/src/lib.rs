@@ -10,9 +10,9 @@
 //!
 //! | Module | Contents |
 //! |---|---|
-//! | `transport` | Listeners, certificates, the budget of file descriptors, and streams over TCP, TLS and WebSocket |
+//! | `transport` | Listeners, certificates, the budget of file descriptors, and streams over TCP, TLS, WebSocket and channels between nodes |
 //! | `admission` | Who may connect: limits for each address, allowed origins, the interface to authentication, and explaining refusals |
-//! | `relay` | The cluster's networking: TLS links between nodes, and forwarding a client's bytes over one |
+//! | `relay` | Forwarding a client's bytes to the node that runs its broker |
 //! | `worker` | The threads: accepting, handshakes, scheduling, I/O for the shards, and hand-over |
 
 mod admission;
@@ -25,12 +25,12 @@ pub use admission::{
     ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, SocketTicket, fix_for_refusal,
     is_loopback,
 };
-pub use relay::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
+pub use relay::{ClusterRouter, NodeId, OpeningChannel};
 pub use transport::{
-    Buffers, CertificateError, CertificateInUse, CertificateRole, ClientCas, FdPermit, InputEnd, Listener,
-    ListenerOptions, ListenerTls, PemError, Received, ServerCas, ServerCertificate, Stream, Transport,
-    Validity, WebRequest, answer_upgrade, bind, crypto, describe_certificate_error, enable_tcp_keepalive,
-    forwarded_client, http_connection_limit, parse_certificates, raise_open_file_limit, read_certificates,
-    read_identity, read_key,
+    Buffers, CertificateError, CertificateInUse, CertificateRole, Channel, ClientCas, FdPermit, InputEnd,
+    Listener, ListenerOptions, ListenerTls, PemError, Received, ServerCas, ServerCertificate, Stream,
+    Transport, Validity, WebRequest, answer_upgrade, bind, crypto, describe_certificate_error,
+    enable_tcp_keepalive, forwarded_client, http_connection_limit, parse_certificates, raise_open_file_limit,
+    read_certificates, read_identity, read_key,
 };
 pub use worker::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};

@@ -47,6 +47,9 @@ pub enum Error {
          Take the backup again, over a faster connection or after freeing space"
     )]
     SnapshotCompacted,
+    /// A cluster's streams have no room for a change. This holds the whole message.
+    #[error("{0}")]
+    StreamsFull(String),
     /// A cluster's stream has not accepted a commit.
     #[error("{0}")]
     Unreplicated(String),

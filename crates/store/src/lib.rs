@@ -59,7 +59,7 @@ mod store;
 
 pub use clock::{Stamp, wall_clock};
 pub use config::{Durability, FORMAT_VERSION, MIN_DISK_BYTES, Options};
-pub use disk::{DataDir, Disk, File, Reserve, ScratchDir, Space, UserFolder};
+pub use disk::{DataDir, Disk, File, Reserve, ScratchDir, Space, StreamRoom, StreamStorage, UserFolder};
 pub use error::{Damage, Error};
 pub use log::{Replica, Snapshot};
 pub use metadata::{MetadataChange, MetadataStore};

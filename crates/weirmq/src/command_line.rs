@@ -141,6 +141,12 @@ fn check_flags_apply(names: &[String], mut matches: &ArgMatches) -> Result<(), C
         ["restore"] if is_typed("data_dir") && is_typed("cluster") => {
             refuse("--data-dir does not apply with --cluster; give one of them")
         }
+        ["cluster", "init"] => {
+            let unused = ["broker", "server", "token", "cafile", "data_dir", "config"]
+                .into_iter()
+                .find(|id| is_typed(id));
+            unused.map_or(Ok(()), |id| Err(does_not_apply(&id.replace('_', "-"), names)))
+        }
         _ if !is_typed("broker") => Ok(()),
         [name, ..] if SERVER_WIDE.contains(&name) => Err(does_not_apply("broker", names)),
         ["broker", "list"] => Err(does_not_apply("broker", names)),

@@ -11,7 +11,7 @@ use axum::response::Response;
 use futures_util::future::BoxFuture;
 use weirmq_engine::BrokerId;
 
-pub use self::status::{ClusterStatus, NodeStatus, PartitionStatus};
+pub use self::status::{ClusterStatus, LeaseStatus, NodeStatus, PartitionStatus, StorageStatus};
 use crate::http::problem::ApiResult;
 use crate::routes::brokers::BrokerView;
 

@@ -1,7 +1,9 @@
 //! The cluster as this node last saw it.
 
+use std::fmt;
 use std::net::SocketAddr;
 
+use bytesize::ByteSize;
 use weirmq_engine::{BrokerId, Busy};
 use weirmq_net::NodeId;
 use weirmq_registry::partition_of;
@@ -11,8 +13,12 @@ pub struct ClusterStatus {
     /// This and `name` are of this node.
     pub me: NodeId,
     pub name: String,
-    /// This node has lately reached a quorum of the NATS servers. If not, the rest is out of date.
-    pub has_lease: bool,
+    /// Unless it is held, the nodes and partitions are out of date.
+    pub lease: LeaseStatus,
+    /// NATS has reached its storage limit, and takes no write at all.
+    pub is_nats_full: bool,
+    /// `None` if the limit is not known.
+    pub storage: Option<StorageStatus>,
     /// Why NATS cannot be trusted with what is to be acknowledged, and how to fix that.
     pub sync_fault: Option<String>,
     pub is_leaving: bool,
@@ -23,6 +29,41 @@ pub struct ClusterStatus {
     pub partitions: Vec<PartitionStatus>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum LeaseStatus {
+    Held,
+    /// The node's brokers are paused, and their clients are still connected.
+    Overdue,
+    None,
+}
+
+/// Of the NATS server or account that has the least room.
+#[derive(Clone, Copy, PartialEq)]
+pub struct StorageStatus {
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+    /// What is left is kept for acknowledgements, deletions and leases.
+    pub is_full: bool,
+}
+
+impl StorageStatus {
+    /// What being full means, and what to do about it.
+    pub fn fault(&self) -> Option<String> {
+        self.is_full.then(|| {
+            format!(
+                "the storage of NATS is full ({self}). New persistent messages, sessions, subscriptions and wills are \
+                 refused with 0x97. Drain or delete backlogs, or raise max_file_store or the NATS account's limit"
+            )
+        })
+    }
+}
+
+impl fmt::Display for StorageStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {}", ByteSize(self.used_bytes), ByteSize(self.limit_bytes))
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub struct NodeStatus {
     pub id: NodeId,
@@ -30,6 +71,10 @@ pub struct NodeStatus {
     pub address: SocketAddr,
     pub version: String,
     pub is_leaving: bool,
+    /// It takes no partition, as it cannot verify that NATS syncs.
+    pub is_standby: bool,
+    /// How many partitions it has tried and could not run.
+    pub failed_partitions: usize,
     /// It has missed some renewals of its lease.
     pub is_silent: bool,
 }
@@ -48,6 +93,10 @@ pub struct PartitionStatus {
 }
 
 impl ClusterStatus {
+    pub fn has_lease(&self) -> bool {
+        self.lease == LeaseStatus::Held
+    }
+
     pub fn node(&self, id: NodeId) -> Option<&NodeStatus> {
         self.nodes.iter().find(|node| node.id == id)
     }
@@ -64,23 +113,23 @@ impl ClusterStatus {
 
     /// The node that takes requests to change the registry, so that they are made one after another.
     pub fn coordinator(&self) -> Option<&NodeStatus> {
-        self.nodes.iter().find(|node| !node.is_leaving)
+        self.nodes.iter().find(|node| !node.is_leaving && !node.is_standby)
     }
 
     pub fn is_coordinator(&self) -> bool {
-        self.has_lease && self.coordinator().is_some_and(|node| node.id == self.me)
+        self.has_lease() && self.coordinator().is_some_and(|node| node.id == self.me)
     }
 
     /// Why this node takes no new clients, if it does not.
     pub fn busy(&self) -> Option<Busy> {
         if self.is_leaving {
             Some(Busy::NodeLeaving)
-        } else if !self.has_lease {
-            Some(Busy::NoQuorum)
-        } else if self.sync_fault.is_some() {
-            Some(Busy::SyncUnverified)
         } else {
-            None
+            self.lease_fault().or(self.sync_fault.as_ref().map(|_| Busy::SyncUnverified))
         }
+    }
+
+    pub fn lease_fault(&self) -> Option<Busy> {
+        (!self.has_lease()).then_some(if self.is_nats_full { Busy::NatsFull } else { Busy::NoQuorum })
     }
 }

@@ -62,7 +62,9 @@ impl From<Error> for Problem {
             Error::Forbidden(_) => (StatusCode::FORBIDDEN, None),
             Error::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field.clone())),
             Error::Outdated | Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
-            Error::Store(weirmq_store::Error::Full(_)) => (StatusCode::INSUFFICIENT_STORAGE, None),
+            Error::Store(weirmq_store::Error::Full(_) | weirmq_store::Error::StreamsFull(_)) => {
+                (StatusCode::INSUFFICIENT_STORAGE, None)
+            }
             Error::Store(_) | Error::Unreadable { .. } => return Self::internal(error),
         };
         Self { field, ..Self::new(status, error) }

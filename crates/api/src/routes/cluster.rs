@@ -21,13 +21,26 @@ pub fn operator_routes() -> Routes {
 struct ClusterView {
     /// The node that answers.
     node: String,
-    /// Whether it reaches a quorum of the NATS servers. If not, the rest is as it last saw it.
+    /// Whether NATS takes its lease renewals. If not, the nodes and owners are as it last saw them.
     in_touch: bool,
+    /// Why it is not in touch.
+    lease_fault: Option<String>,
+    /// Of the NATS server or account with the least room. It is null if no limit is known.
+    storage: Option<StorageView>,
     /// While a NATS server is not known to sync, nothing persistent is acknowledged, and this says how to fix it.
     sync_fault: Option<String>,
     /// Oldest first.
     nodes: Vec<NodeView>,
     partitions: Vec<PartitionView>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = ClusterStorage)]
+struct StorageView {
+    used_bytes: u64,
+    limit_bytes: u64,
+    /// It is set while new persistent state is refused, and says what to do.
+    fault: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -37,11 +50,14 @@ struct NodeView {
     /// Of its link to the other nodes.
     address: String,
     version: String,
-    /// `up`, `leaving`, or `silent` while its lease is running out.
+    /// `up`, `leaving`, `silent` while its lease is running out, or `standby` while only other nodes can verify that
+    /// NATS syncs.
     state: &'static str,
     /// Changes to accounts, brokers and credentials go through it.
     coordinator: bool,
     partitions: usize,
+    /// Those that it could not run. It is not given them again until it restarts, or every other node has failed too.
+    failed_partitions: usize,
     /// Of the brokers that it runs, whichever node they came in by.
     connections: u64,
     lag_bytes: u64,
@@ -52,7 +68,8 @@ struct NodeView {
 struct PartitionView {
     partition: usize,
     node: Option<String>,
-    /// `serving`, `moving`, or `failing` while its node cannot run it.
+    /// `serving`, `moving`, `failing` while its node cannot run it, or `unknown` while the node that answers is not in
+    /// touch.
     state: &'static str,
     /// Why it is failing.
     fault: Option<String>,
@@ -73,10 +90,12 @@ impl NodeView {
             state: match node {
                 NodeStatus { is_silent: true, .. } => "silent",
                 NodeStatus { is_leaving: true, .. } => "leaving",
+                NodeStatus { is_standby: true, .. } => "standby",
                 _ => "up",
             },
             coordinator: status.coordinator() == Some(node),
             partitions: own().count(),
+            failed_partitions: node.failed_partitions,
             connections: own().map(|partition| partition.connections).sum(),
             lag_bytes: own().map(|partition| partition.lag_bytes).sum(),
         }
@@ -91,6 +110,7 @@ impl PartitionView {
             partition: index,
             node: owner.and_then(|id| status.node(id)).map(|node| node.name.clone()),
             state: match (is_serving, &fault) {
+                _ if !status.has_lease() => "unknown",
                 (true, _) => "serving",
                 (false, None) => "moving",
                 (false, Some(_)) => "failing",
@@ -117,7 +137,13 @@ async fn show_cluster(caller: Caller) -> ApiResult<Json<ClusterView>> {
     }
     Ok(Json(ClusterView {
         node: status.name.clone(),
-        in_touch: status.has_lease,
+        in_touch: status.has_lease(),
+        lease_fault: status.lease_fault().map(|busy| busy.to_string()),
+        storage: status.storage.map(|storage| StorageView {
+            used_bytes: storage.used_bytes,
+            limit_bytes: storage.limit_bytes,
+            fault: storage.fault(),
+        }),
         sync_fault: status.sync_fault.clone(),
         nodes: status.nodes.iter().map(|node| NodeView::new(&status, node)).collect(),
         partitions: brokers

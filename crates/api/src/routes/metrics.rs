@@ -161,15 +161,23 @@ impl Metrics {
         self.gauge(
             "cluster_in_touch",
             "Whether this node reaches a quorum of the NATS servers",
-            status.has_lease.into(),
+            status.has_lease().into(),
         );
         self.gauge("cluster_nodes", "Nodes in the cluster", status.nodes.len() as u64);
         self.gauge("cluster_partitions", "Partitions of the cluster", all.len() as u64);
         self.gauge(
             "cluster_partitions_serving",
             "Partitions that any node runs",
-            all.filter(|one| one.is_serving).count() as u64,
+            all.filter(|one| one.is_serving && status.has_lease()).count() as u64,
         );
+        if let Some(storage) = status.storage {
+            self.gauge(
+                "cluster_storage_bytes",
+                "What NATS stores, where it has the least room",
+                storage.used_bytes,
+            );
+            self.gauge("cluster_storage_limit_bytes", "The limit on that", storage.limit_bytes);
+        }
         self.gauge("cluster_partitions_owned", "Partitions that this node has", own.clone().count() as u64);
         self.gauge(
             "cluster_lag_bytes",

@@ -38,10 +38,10 @@ impl ClusterNode for Peers {
 async fn dispatch(peers: &Peers, routing: Routing, request: Request, next: Next) -> ApiResult<Response> {
     // A request is forwarded at most once.
     if request.extensions().get::<Forwarded>().is_none() {
-        let is_decided = peers.until(|status| !status.has_lease || choose_node(status, &routing).is_some());
+        let is_decided = peers.until(|status| !status.has_lease() || choose_node(status, &routing).is_some());
         let _ = timeout(MOVING_TIMEOUT, is_decided).await;
         let status = peers.status();
-        match choose_node(&status, &routing).filter(|_| status.has_lease) {
+        match choose_node(&status, &routing).filter(|_| status.has_lease()) {
             Some(node) if node.id == status.me => {}
             Some(node) => return forward(peers, node, &routing, request).await,
             None => return Err(status.busy().map_or_else(Problem::stopping, Problem::unavailable)),

@@ -1,16 +1,20 @@
 //! The link between nodes: one port on each, which carries HTTP, and relays of MQTT clients.
 
 mod forward;
+mod keys;
 mod peers;
+mod relay;
 mod server;
 
 use serde::{Deserialize, Serialize};
 use weirmq_engine::{BrokerId, RefusedConnect};
 
+pub use self::keys::LINK_NAME;
+pub(crate) use self::keys::LinkKeys;
 pub use self::peers::Peers;
 pub use self::server::serve_link;
 
-/// A connection that starts with this byte carries HTTP. A relay's starts with TLS itself.
+/// A connection that starts with this byte carries API requests. A relay link starts with TLS itself.
 const HTTP_MARK: u8 = b'H';
 
 /// On a forwarded request: the address of its client.

@@ -1,6 +1,5 @@
 //! Reaching the other nodes.
 
-use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,13 +18,14 @@ use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tower::util::ServiceFn;
-use weirmq_api::cluster::{ClusterStatus, NodeStatus};
+use weirmq_api::cluster::{ClusterStatus, LeaseStatus, NodeStatus};
 use weirmq_api::{ApiResult, blocking};
 use weirmq_engine::{Broker, BrokerId, Busy, CredentialId, Refusal, RefusedConnect};
-use weirmq_net::{ClusterRouter, LINK_NAME, LinkKeys, NodeId};
+use weirmq_net::{ClusterRouter, NodeId, OpeningChannel, WorkerPool};
 use weirmq_registry::Registry;
 
-use super::{HTTP_MARK, REFUSAL_PATH, RefusalReport};
+use super::relay::RelayLinks;
+use super::{HTTP_MARK, LinkKeys, REFUSAL_PATH, RefusalReport};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// For a call that the other node answers from memory.
@@ -44,7 +44,8 @@ type Dialer = ServiceFn<fn(Uri) -> Dialing>;
 #[derive(Clone)]
 pub struct Peers {
     status: watch::Receiver<Arc<ClusterStatus>>,
-    keys: LinkKeys,
+    pub(super) keys: LinkKeys,
+    pub(super) relay_links: Arc<RelayLinks>,
     client: Client<HttpsConnector<Dialer>, Body>,
     registry: Arc<Registry>,
     runtime: tokio::runtime::Handle,
@@ -57,8 +58,9 @@ impl Peers {
         status: watch::Receiver<Arc<ClusterStatus>>,
         keys: LinkKeys,
         registry: Arc<Registry>,
+        workers: WorkerPool,
     ) -> Self {
-        let name = FixedServerNameResolver::new(LINK_NAME.try_into().expect("it is a host name"));
+        let name = FixedServerNameResolver::new(LinkKeys::server_name());
         let connector = HttpsConnectorBuilder::new()
             .with_tls_config((*keys.client).clone())
             .https_only()
@@ -71,6 +73,7 @@ impl Peers {
             .build(connector);
         Self {
             status,
+            relay_links: Arc::new(RelayLinks::new(keys.clone(), workers)),
             keys,
             client,
             registry,
@@ -100,7 +103,9 @@ impl Peers {
         let id = node.id;
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         *request.uri_mut() = format!("https://{}{path}", node.address).parse().map_err(io::Error::other)?;
-        let mut has_gone = Box::pin(self.until(move |status| !status.has_lease || status.node(id).is_none()));
+        let mut has_gone = Box::pin(
+            self.until(move |status| status.lease == LeaseStatus::None || status.node(id).is_none()),
+        );
         let response = tokio::select! {
             response = self.client.request(request) => response.map_err(io::Error::other)?,
             () = &mut has_gone => return Err(io::Error::other("it has left the cluster")),
@@ -158,18 +163,15 @@ fn dial(uri: Uri) -> Dialing {
 }
 
 impl ClusterRouter for Peers {
-    fn keys(&self) -> &LinkKeys {
-        &self.keys
-    }
-
     fn check_is_open(&self) -> Result<(), Refusal> {
         self.status.borrow().busy().map_or(Ok(()), |busy| Err(busy.into()))
     }
 
-    fn route(&self, broker: BrokerId) -> Result<(NodeId, SocketAddr), Refusal> {
-        let status = self.status.borrow();
+    fn open_channel(&self, broker: BrokerId) -> Result<(NodeId, OpeningChannel), Refusal> {
+        let status = self.status();
         let node = status.node_running(broker).filter(|node| node.id != status.me);
-        node.map(|node| (node.id, node.address)).ok_or(Busy::BrokerMoving.into())
+        let node = node.ok_or(Busy::BrokerMoving)?;
+        Ok((node.id, self.relay_links.open_channel(node.id, node.address)))
     }
 
     fn broker_for_relayed(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal> {

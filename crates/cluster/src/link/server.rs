@@ -16,14 +16,14 @@ use tokio_rustls::server::TlsStream;
 use weirmq_api::cluster::Forwarded;
 use weirmq_api::{ACCEPT_PAUSE, Api, ApiResult, BrokerView, PeerAddress, blocking, serve_connection};
 use weirmq_engine::BrokerId;
-use weirmq_net::{ClusterRouter, OpenSockets};
+use weirmq_net::{OpenSockets, SocketTicket};
 
 use super::{
     BROKERS_PATH, CLIENT_HEADER, HTTP_MARK, OPERATOR_HEADER, Peers, REFRESH_PATH, REFUSAL_PATH, RefusalReport,
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Connections that have yet to say what they carry, or to finish their TLS handshake for HTTP.
+/// Connections that have yet to say what they carry, or to finish their TLS handshake.
 const MAX_HANDSHAKES_PER_ADDRESS: u64 = 4096;
 
 #[derive(Clone)]
@@ -53,8 +53,7 @@ pub async fn serve_link(api: Arc<Api>, peers: Peers, socket: std::net::TcpListen
         let link = link.clone();
         let routes = routes.clone();
         tokio::spawn(async move {
-            let accepted = timeout(HANDSHAKE_TIMEOUT, link.accept(socket)).await;
-            drop(ticket);
+            let accepted = timeout(HANDSHAKE_TIMEOUT, link.accept(socket, peer, ticket)).await;
             match accepted.unwrap_or_else(|late| Err(late.into())) {
                 Ok(Some(stream)) => serve_connection(stream, peer, routes).await,
                 Ok(None) => {}
@@ -65,18 +64,22 @@ pub async fn serve_link(api: Arc<Api>, peers: Peers, socket: std::net::TcpListen
 }
 
 impl Link {
-    /// Gives a connection that carries HTTP. A relay's is handed to the workers instead.
-    async fn accept(&self, mut socket: TcpStream) -> io::Result<Option<TlsStream<TcpStream>>> {
-        let keys = self.peers.keys();
+    /// Gives a connection that carries API requests. A relay link is handed to its own threads instead.
+    async fn accept(
+        &self,
+        mut socket: TcpStream,
+        peer: SocketAddr,
+        ticket: SocketTicket,
+    ) -> io::Result<Option<TlsStream<TcpStream>>> {
         let mut first = [0];
         socket.peek(&mut first).await?;
         if first != [HTTP_MARK] {
-            self.api.workers.accept_link(socket.into_std()?, keys)?;
+            self.peers.relay_links.accept(socket.into_std()?, peer, ticket);
             return Ok(None);
         }
         socket.read_u8().await?;
         socket.set_nodelay(true)?;
-        TlsAcceptor::from(Arc::clone(&keys.server)).accept(socket).await.map(Some)
+        TlsAcceptor::from(Arc::clone(&self.peers.keys.server)).accept(socket).await.map(Some)
     }
 }
 

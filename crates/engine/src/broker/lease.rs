@@ -4,7 +4,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::types::Time;
 
-/// Once it has lapsed it never holds again: another node may have run the brokers meanwhile.
+const ENDED: u64 = 0;
+
+/// When its time runs out the brokers are paused. They go on if it is renewed, which proves that no other node has
+/// taken them over. Once it has [ended](Self::end) it never holds again.
 pub struct Lease {
     until: AtomicU64,
     is_closing: AtomicBool,
@@ -15,25 +18,19 @@ impl Lease {
         Self { until: AtomicU64::new(until.0), is_closing: AtomicBool::new(false) }
     }
 
+    /// Whether the brokers may run.
     #[inline]
     pub fn holds(&self, now: Time) -> bool {
-        let until = self.until.load(Ordering::SeqCst);
-        now.0 < until || self.lapse(until, now)
+        now.0 < self.until.load(Ordering::SeqCst)
     }
 
-    /// Makes a lapse final, unless a renewal has come first. Returns `true` if the lease holds after all.
-    #[cold]
-    fn lapse(&self, seen: u64, now: Time) -> bool {
-        self.until.compare_exchange(seen, 0, Ordering::SeqCst, Ordering::SeqCst).is_err() && self.holds(now)
+    /// Whether the brokers take new clients and requests. While they are paused, those wait.
+    pub fn is_open(&self) -> bool {
+        !self.has_ended() && !self.is_closing.load(Ordering::SeqCst)
     }
 
-    /// Whether the brokers take new clients and requests.
-    pub fn is_open(&self, now: Time) -> bool {
-        self.holds(now) && !self.is_closing.load(Ordering::SeqCst)
-    }
-
-    pub fn renew(&self, now: Time, until: Time) {
-        let renewed = |old| Some(if now.0 < old { until.0 } else { 0 });
+    pub fn renew(&self, until: Time) {
+        let renewed = |old| (old != ENDED).then_some(until.0);
         let _ = self.until.fetch_update(Ordering::SeqCst, Ordering::SeqCst, renewed);
     }
 
@@ -43,24 +40,21 @@ impl Lease {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.until.load(Ordering::SeqCst) == 0
+        self.until.load(Ordering::SeqCst) == ENDED
     }
 
     pub fn end(&self) {
-        self.until.store(0, Ordering::SeqCst);
+        self.until.store(ENDED, Ordering::SeqCst);
     }
 }
 
 #[test]
-fn a_late_renewal_does_not_revive_a_lease() {
+fn a_late_renewal_resumes_a_lease_unless_it_has_ended() {
     let lease = Lease::new(Time(10));
-    lease.renew(Time(9), Time(20));
-    assert!(lease.holds(Time(19)));
-    lease.renew(Time(20), Time(30));
-    assert!(!lease.holds(Time(19)));
-
-    let lease = Lease::new(Time(10));
-    assert!(!lease.holds(Time(10)));
-    lease.renew(Time(9), Time(20));
-    assert!(!lease.holds(Time(11)));
+    assert!(lease.holds(Time(9)) && !lease.holds(Time(10)) && lease.is_open());
+    lease.renew(Time(30));
+    assert!(lease.holds(Time(29)));
+    lease.end();
+    lease.renew(Time(40));
+    assert!(!lease.holds(Time(29)) && !lease.is_open());
 }

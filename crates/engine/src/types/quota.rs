@@ -30,7 +30,7 @@ pub enum Quota {
     #[error("the broker has used the {0} bytes that its plan allows this month (monthly_traffic)")]
     Traffic(u64),
     #[error(
-        "the disk has no room for new persistent messages, sessions, subscriptions or wills (max_disk, or the free space)"
+        "the disk has no room for new persistent messages, sessions, subscriptions or wills (max_disk, the free space, or a cluster's storage in NATS)"
     )]
     Disk,
     #[error("the server has no memory for more just now (max_memory)")]

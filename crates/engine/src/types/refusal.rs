@@ -124,6 +124,8 @@ pub enum Busy {
     NodeLeaving,
     #[error("this node cannot reach a quorum of the NATS servers")]
     NoQuorum,
+    #[error("the storage of NATS is full, so this node cannot renew its lease (max_file_store)")]
+    NatsFull,
     #[error("a NATS server is not known to sync what it acknowledges (sync_interval)")]
     SyncUnverified,
 }

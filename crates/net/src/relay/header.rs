@@ -1,4 +1,4 @@
-//! The first bytes on a link.
+//! The first bytes on a channel.
 
 use std::net::SocketAddr;
 

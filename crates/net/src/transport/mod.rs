@@ -11,7 +11,7 @@ pub(crate) use self::fd_budget::FdBudget;
 pub use self::fd_budget::{FdPermit, http_connection_limit, raise_open_file_limit};
 pub use self::forwarded::forwarded_client;
 pub use self::listener::{Listener, ListenerOptions, Transport, bind, enable_tcp_keepalive};
-pub use self::stream::{Buffers, InputEnd, Received, Stream, answer_upgrade};
+pub use self::stream::{Buffers, Channel, InputEnd, Received, Stream, answer_upgrade};
 pub(crate) use self::stream::{HttpProxy, ProxyOutcome};
 pub use self::tls::{
     CertificateError, CertificateInUse, CertificateRole, ClientCas, ListenerTls, PemError, ServerCas,

@@ -140,7 +140,7 @@ fn flush(token: Token, cx: &mut Context) {
 
 /// Has an admitted client attached in its broker's next turn on this worker.
 pub(super) fn queue_for_attach(token: Token, admitted: Box<Admitted>, cx: &mut Context) {
-    if !admitted.broker.partition().lease.is_open(cx.now()) {
+    if !admitted.broker.partition().lease.is_open() {
         return cx.refuse(token, Some(admitted.broker), &admitted.client.request, Busy::BrokerMoving.into());
     }
     let task = cx.scheduler.task_for(&admitted.broker);
@@ -158,7 +158,7 @@ fn attach(token: Token, task: TaskId, cx: &mut Context) {
     if cx.is_stopping() {
         return cx.refuse(token, Some(broker), &request, Refusal::ShuttingDown);
     }
-    if !cx.scheduler[task].broker().partition().lease.is_open(now) {
+    if !cx.scheduler[task].broker().partition().lease.is_open() {
         return cx.refuse(token, Some(broker), &request, Busy::BrokerMoving.into());
     }
     if let Some(taken_over) = cx.scheduler[task].shard().connection_of(&request.client_id) {

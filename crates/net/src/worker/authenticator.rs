@@ -83,7 +83,7 @@ impl Authenticator {
     ) {
         match result {
             Err(refusal) => self.refuse(token, &client.request, refusal, relays, cx),
-            Ok(authenticated) if relays.is_remote(&authenticated.broker, cx.now()) => {
+            Ok(authenticated) if relays.is_remote(&authenticated.broker) => {
                 relays.start(token, client, authenticated, cx);
             }
             Ok(authenticated) => move_to_session_worker(token, client, authenticated, cx),
@@ -139,7 +139,7 @@ impl Authenticator {
         let refused = RefusedConnect { peer: source.peer, refusal, identity };
         let key = cx.log_refusal(broker.as_deref(), names.client_id, &refused);
         let Some(broker) = broker else { return };
-        if relays.is_remote(&broker, cx.now()) {
+        if relays.is_remote(&broker) {
             relays.router().report_refusal(broker.id(), &key, refused);
         } else {
             cx.pool().record_refused_connect(broker, key, refused);

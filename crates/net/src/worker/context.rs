@@ -11,6 +11,7 @@ use weirmq_engine::{
 
 use super::connection::{Attached, Closing, Connection, ConnectionTable, Handshake, LINGER_TIME, State};
 use super::pool::WorkerPool;
+use super::ready_channels::ReadyChannels;
 use super::scheduler::Scheduler;
 use super::timers::Timers;
 use crate::transport::Buffers;
@@ -24,6 +25,7 @@ pub(super) struct Context {
     index: usize,
     pool: WorkerPool,
     poll: Poll,
+    ready_channels: Arc<ReadyChannels>,
     clock: Clock,
     now: Time,
     is_stopping: bool,
@@ -37,6 +39,7 @@ impl Context {
             scheduler: Scheduler::new(index),
             timers: Timers::default(),
             buffers: Buffers::default(),
+            ready_channels: ReadyChannels::new(pool.clone(), index),
             index,
             pool,
             poll,
@@ -57,6 +60,10 @@ impl Context {
 
     pub fn registry(&self) -> &Registry {
         self.poll.registry()
+    }
+
+    pub fn ready_channels(&self) -> &Arc<ReadyChannels> {
+        &self.ready_channels
     }
 
     /// Waits for events. It fails only if a signal has interrupted it.
@@ -98,7 +105,11 @@ pub(super) struct Interrupted;
 impl Context {
     /// `None` if the connection cannot be polled, and has been dropped.
     pub fn insert(&mut self, connection: Connection) -> Option<Token> {
-        self.connections.insert(connection, self.poll.registry())
+        let token = self.connections.insert(connection, self.poll.registry())?;
+        if let Some(channel) = self.connections[token].stream.channel() {
+            channel.set_waker(self.ready_channels.waker_for(token));
+        }
+        Some(token)
     }
 
     /// Has a connection served in its broker's next turn, or in that of the unattached connections.

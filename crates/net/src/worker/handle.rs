@@ -36,6 +36,8 @@ pub(super) enum Command {
     Release(Arc<Partition>, CompletionGuard),
     /// End every relay except those to these nodes.
     KeepRelays(Arc<[NodeId]>),
+    /// Its `ReadyChannels` are no longer empty.
+    PollChannels,
     /// The server is at `max_memory`. A worker checks that whenever it wakes, so this only has to wake it.
     CheckMemory,
     Stop,

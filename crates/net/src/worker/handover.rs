@@ -27,7 +27,7 @@ impl Handover {
             self.releasing.insert(task, guard.clone());
             cx.scheduler.wake(task);
         }
-        // If the lease has lapsed, the turns that were just scheduled call `abandon_lapsed` instead.
+        // Otherwise nothing more may be acknowledged, and `abandon_ended` closes them once the lease has ended.
         if partition.lease.holds(cx.now()) {
             for token in connections_of(&tasks, cx) {
                 read_and_disconnect(token, DisconnectReason::HandedOver, cx);
@@ -45,11 +45,10 @@ impl Handover {
         }
     }
 
-    /// Drops every task whose lease has lapsed, with all that it has yet to read or send.
+    /// Drops every task whose lease has ended, with all that it has yet to read or send.
     #[cold]
-    pub fn abandon_lapsed(&mut self, cx: &mut Context) {
-        let now = cx.now();
-        let tasks = cx.scheduler.tasks_where(|task| !task.broker().partition().lease.holds(now));
+    pub fn abandon_ended(&mut self, cx: &mut Context) {
+        let tasks = cx.scheduler.tasks_where(|task| task.broker().partition().lease.has_ended());
         for token in connections_of(&tasks, cx) {
             let output = match cx.take_state(token) {
                 State::Attached(Attached { task, id, .. }) => {

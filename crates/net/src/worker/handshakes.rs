@@ -189,7 +189,7 @@ impl Handshakes {
             return;
         };
         if handshake.stage() == Stage::RelayHeader {
-            return tracing::debug!(peer = %source.peer, "a link from another node has failed: {refusal}");
+            return tracing::debug!(peer = %source.peer, "a channel from another node has failed: {refusal}");
         }
         let certificate = stream.peer_certificate();
         self.authenticator.record_refusal(handshake.names(), *source, certificate, refusal, relays, cx);

@@ -14,6 +14,7 @@ mod handover;
 mod handshakes;
 mod memory;
 mod pool;
+mod ready_channels;
 mod relays;
 mod scheduler;
 mod server;
@@ -46,6 +47,8 @@ use crate::relay::RelayEnd;
 const EVENTS_PER_POLL: usize = 4096;
 /// How long a stop waits for the last acknowledgements, which a failed disk would hold back for ever.
 const STOP_TIMEOUT: Duration = Duration::from_secs(4);
+/// How often a paused task looks whether its lease has been renewed.
+const LEASE_POLL: Duration = Duration::from_millis(50);
 
 struct Worker {
     inbox: mpsc::Receiver<Command>,
@@ -94,7 +97,7 @@ impl Worker {
             match event.token() {
                 WAKER => has_commands = true,
                 LISTENERS => self.acceptor.wake(&mut self.cx),
-                mio::Token(poll_token) => self.handle_socket_event(poll_token, event),
+                mio::Token(poll_token) => self.handle_socket_event(Token(poll_token as u32), event),
             }
         }
         while has_commands && let Ok(command) = self.inbox.try_recv() {
@@ -103,23 +106,33 @@ impl Worker {
     }
 
     #[inline]
-    fn handle_socket_event(&mut self, poll_token: usize, event: &Event) {
-        let token = Token(poll_token as u32);
-        let Some(connection) = self.cx.connections.get_mut(token) else {
-            return self.relays.handle_link_event(poll_token, event, &mut self.cx);
-        };
+    fn handle_socket_event(&mut self, token: Token, event: &Event) {
+        let Some(connection) = self.cx.connections.get_mut(token) else { return };
         let is_unblocked = connection.stream.handle_event(event);
-        if let State::Attached(attached) = &mut connection.state {
-            attached.needs_flush |= is_unblocked;
+        if connection.has_work_after_event(is_unblocked) {
+            self.cx.enqueue(token);
         }
-        if is_unblocked || connection.stream.is_readable() {
+    }
+
+    /// The token may be stale, which costs only a poll that finds nothing.
+    fn handle_channel_event(&mut self, token: Token) {
+        let Some(connection) = self.cx.connections.get_mut(token) else { return };
+        let has_work = if let State::Relayed(relay) = &mut connection.state {
+            relay.poll_channel();
+            true
+        } else {
+            let is_unblocked = connection.stream.poll_channel();
+            connection.has_work_after_event(is_unblocked)
+        };
+        // The input may have to wait for a long time, so it counts toward `max_memory`.
+        connection.update_charge();
+        if has_work {
             self.cx.enqueue(token);
         }
     }
 
     fn handle_command(&mut self, command: Command) {
         let cx = &mut self.cx;
-        let now = cx.now();
         match command {
             Command::RecordHttpFailure(source, failure, connect) => {
                 self.handshakes.record_http_failure(source, failure, &connect, &self.relays, cx)
@@ -133,11 +146,16 @@ impl Worker {
             Command::AuthCompleted(ticket, result) => {
                 self.handshakes.handle_auth_result(ticket, result, &self.relays, cx);
             }
-            Command::RunOnShard(broker, shard_task) => cx.scheduler.submit(&broker, shard_task, now),
+            Command::RunOnShard(broker, shard_task) => cx.scheduler.submit(&broker, shard_task),
             Command::Wake(broker) => cx.scheduler.wake_broker(broker),
             Command::Resume(shards, _guard) => cx.scheduler.add_recovered(shards),
             Command::Release(partition, guard) => self.handover.release(&partition, &guard, cx),
             Command::KeepRelays(nodes) => self.relays.retain(&nodes, cx),
+            Command::PollChannels => {
+                for token in cx.ready_channels().take() {
+                    self.handle_channel_event(token);
+                }
+            }
             Command::CheckMemory => {}
             Command::Stop => self.stop(),
         }
@@ -213,6 +231,10 @@ impl Worker {
     #[inline]
     fn run_broker_turn(&mut self, task: TaskId, slice_end: Instant) -> TurnEnd {
         let now = self.cx.now();
+        if !self.cx.scheduler[task].broker().partition().lease.holds(now) {
+            self.pause_or_abandon(task);
+            return TurnEnd::Idle;
+        }
         self.cx.scheduler.begin_turn(task, now);
         if !self.cx.scheduler.is_contended(now) {
             return self.run_task(task, slice_end);
@@ -227,12 +249,20 @@ impl Worker {
         self.cx.scheduler.record_long_turn(task, end, cpu_time_before, now, &mut self.cx.timers)
     }
 
+    /// For a task whose lease does not hold.
+    #[cold]
+    fn pause_or_abandon(&mut self, task: TaskId) {
+        let cx = &mut self.cx;
+        if cx.scheduler[task].broker().partition().lease.has_ended() {
+            self.handover.abandon_ended(cx);
+        } else {
+            let until = cx.now() + LEASE_POLL;
+            cx.scheduler.postpone_turn(task, until, &mut cx.timers);
+        }
+    }
+
     fn run_task(&mut self, task: TaskId, slice_end: Instant) -> TurnEnd {
         let cx = &mut self.cx;
-        if !cx.scheduler[task].broker().partition().lease.holds(cx.now()) {
-            self.handover.abandon_lapsed(cx);
-            return TurnEnd::Idle;
-        }
         let end = loop {
             let now = cx.now();
             let Some(step) = cx.scheduler[task].next_step(now) else { break TurnEnd::Idle };

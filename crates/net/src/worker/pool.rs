@@ -1,6 +1,7 @@
 //! What other threads can ask of the workers.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
@@ -12,8 +13,8 @@ use super::connection::{Connection, Protocol, Stage};
 use super::handle::{Command, WorkerHandle};
 use super::scheduler::ShardTask;
 use crate::admission::{ConnectionSource, RefusalLog};
-use crate::relay::{LinkKeys, NodeId, accept_link};
-use crate::transport::{FdBudget, FdPermit, Stream, WebRequest};
+use crate::relay::NodeId;
+use crate::transport::{Channel, FdBudget, FdPermit, Stream, WebRequest};
 
 /// A handle to all the workers. Other threads reach the shards through it, and so does each worker.
 #[derive(Clone)]
@@ -79,14 +80,11 @@ impl WorkerPool {
         self.send(0, Command::RecordHttpFailure(source, failure, first_bytes.into()));
     }
 
-    /// Takes a non-blocking connection on which another node relays a client.
-    pub fn accept_link(&self, socket: std::net::TcpStream, keys: &LinkKeys) -> io::Result<()> {
-        let source = ConnectionSource { listener: 0, peer: socket.peer_addr()? };
-        let stream = accept_link(mio::net::TcpStream::from_std(socket), keys, self.fd_budget.acquire()?)?;
-        // Linux gives outgoing connections even ports, so the lowest bit would not spread them.
-        let worker = usize::from(source.peer.port() / 2) % self.workers();
+    /// Gives a worker a channel on which the node at `peer` relays a client.
+    pub fn accept_channel(&self, worker: usize, channel: Channel, peer: SocketAddr) {
+        let source = ConnectionSource { listener: 0, peer };
+        let stream = Stream::over_channel(channel);
         self.start_handshake(worker, Connection::new(stream, source, Stage::RelayHeader, &self.gauge));
-        Ok(())
     }
 
     /// Adds a refusal to the history under its [`RefusedConnect::history_key`].

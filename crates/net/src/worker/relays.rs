@@ -1,38 +1,31 @@
-//! Driving a worker's relays: their sockets, turns and deadlines. [`crate::relay`] moves the bytes.
+//! Driving a worker's relays: their turns and deadlines. [`crate::relay`] moves the bytes.
 
-use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mio::event::Event;
-use weirmq_engine::{Broker, Busy, Refusal, Time, Token};
+use weirmq_engine::{Broker, Refusal, Time, Token};
 
 use super::connection::{Connection, LINGER_TIME, PendingClient, State};
 use super::context::Context;
-use super::tokens::LINK_BIT;
 use crate::admission::Authenticated;
-use crate::relay::{ClusterRouter, NodeId, RELAY_READ_BYTES, Relay, RelayEnd, RelayHeader, open_link};
-use crate::transport::{Buffers, Stream};
+use crate::relay::{ClusterRouter, NodeId, Relay, RelayEnd, RelayHeader};
 
-/// The time allowed for connecting to another node, with the TLS handshake.
-const LINK_TIMEOUT: Duration = Duration::from_secs(5);
+/// The time allowed for opening a channel, and the link for it if there is none.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Relays {
     /// `None` outside a cluster.
     router: Option<Arc<dyn ClusterRouter>>,
-    /// Smaller than the worker's own, because a relay may have to keep all that it reads.
-    buffers: Buffers,
 }
 
 impl Relays {
     pub fn new(router: Option<Arc<dyn ClusterRouter>>) -> Self {
-        Self { router, buffers: Buffers::with_size(RELAY_READ_BYTES) }
+        Self { router }
     }
 
     /// Only for a broker that [is remote](Self::is_remote), or a client that another node has relayed here.
     pub fn router(&self) -> &dyn ClusterRouter {
-        self.router.as_deref().expect("only a cluster's node has remote brokers and links")
+        self.router.as_deref().expect("only a cluster's node has remote brokers and channels")
     }
 
     pub fn check_node_is_open(&self) -> Result<(), Refusal> {
@@ -40,56 +33,34 @@ impl Relays {
     }
 
     /// Whether this is a cluster's node that does not run the broker.
-    pub fn is_remote(&self, broker: &Broker, now: Time) -> bool {
-        self.router.is_some() && !broker.partition().lease.is_open(now)
+    pub fn is_remote(&self, broker: &Broker) -> bool {
+        self.router.is_some() && !broker.partition().lease.is_open()
     }
 
     /// Relays a client to the node that runs its broker, or refuses it if that cannot be reached.
     pub fn start(&self, token: Token, client: PendingClient, authenticated: Authenticated, cx: &mut Context) {
         let PendingClient { request, connect_bytes, later_input, ending } = client;
         let Authenticated { broker, credential, client_id } = authenticated;
-        let (node, address) = match self.router().route(broker.id()) {
-            Ok(route) => route,
+        let (node, opening) = match self.router().open_channel(broker.id()) {
+            Ok(opened) => opened,
             Err(refusal) => return cx.refuse(token, Some(broker), &request, refusal),
         };
-        let link = match self.connect(token, address, cx) {
-            Ok(link) => link,
-            Err(error) => {
-                tracing::warn!("cannot open a link to the node at {address}: {error}");
-                return cx.refuse(token, Some(broker), &request, Busy::NodeUnreachable.into());
-            }
-        };
+        let waker = cx.ready_channels().waker_for(token);
         let connection = &mut cx.connections[token];
         connection.release_socket_ticket();
         let header = RelayHeader { broker: broker.id(), credential, client_id, peer: connection.source.peer };
         let first_bytes = [header.encode(), connect_bytes, later_input].concat();
-        let relay = Relay::new(node, link, request.capabilities, first_bytes, ending);
-        cx.set_state(token, State::Relayed(Box::new(relay)), cx.now() + LINK_TIMEOUT);
-        cx.enqueue(token);
-    }
-
-    fn connect(&self, token: Token, address: SocketAddr, cx: &Context) -> io::Result<Stream> {
-        let mut link = open_link(address, self.router().keys(), cx.pool().fd_budget().acquire()?)?;
-        link.register(cx.registry(), token.0 as usize | LINK_BIT)?;
-        Ok(link)
-    }
-
-    /// Takes an event whose poll token is no client's. It is ignored unless it is for a relay's link.
-    pub fn handle_link_event(&self, poll_token: usize, event: &Event, cx: &mut Context) {
-        let token = Token((poll_token ^ LINK_BIT) as u32);
-        if let Some(Connection { state: State::Relayed(relay), .. }) = cx.connections.get_mut(token) {
-            relay.handle_link_event(event);
-            cx.enqueue(token);
-        }
+        let relay = Relay::new(node, opening, waker, request.capabilities, first_bytes, ending);
+        cx.set_state(token, State::Relayed(Box::new(relay)), cx.now() + OPEN_TIMEOUT);
     }
 
     /// Reads once in each direction, and passes the bytes on.
-    pub fn forward(&mut self, token: Token, cx: &mut Context) {
+    pub fn forward(&self, token: Token, cx: &mut Context) {
         let Connection { stream, state: State::Relayed(relay), .. } = &mut cx.connections[token] else {
             return;
         };
-        let was_connecting = relay.is_connecting();
-        if let Some(end) = relay.forward(stream, &mut self.buffers) {
+        let was_opening = relay.is_opening();
+        if let Some(end) = relay.forward(stream, &mut cx.buffers) {
             return self.end(token, end, cx);
         }
         let has_work = relay.has_work(stream);
@@ -98,7 +69,7 @@ impl Relays {
                 // A client that does not read must not keep a relay whose broker has closed.
                 relay.start_draining();
                 cx.set_deadline(token, cx.now() + LINGER_TIME);
-            } else if was_connecting && !relay.is_connecting() {
+            } else if was_opening && !relay.is_opening() {
                 cx.set_deadline(token, Time::NEVER);
             }
         }
@@ -107,7 +78,7 @@ impl Relays {
         }
     }
 
-    /// Closes the link at once, and the client's connection after its last bytes.
+    /// Closes the channel at once, and the client's connection after its last bytes.
     pub fn end(&self, token: Token, end: RelayEnd, cx: &mut Context) {
         if let State::Relayed(relay) = cx.take_state(token) {
             cx.close(token, relay.into_last_bytes(end).into());

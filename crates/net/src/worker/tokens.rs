@@ -5,8 +5,6 @@
 pub(super) const WAKER: mio::Token = mio::Token(usize::MAX);
 /// All listeners share one token.
 pub(super) const LISTENERS: mio::Token = mio::Token(usize::MAX - 1);
-/// Set in the poll token of a relay's link. The other bits are the token of the relayed client.
-pub(super) const LINK_BIT: usize = 1 << 30;
 
 /// The index of a broker task in the scheduler. It is reused once the task has been removed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -17,6 +17,7 @@ pub(crate) use self::redb_backend::{RedbBackend, ReserveShare};
 pub use self::reserve::Reserve;
 pub use self::scratch::ScratchDir;
 pub(crate) use self::space::{Layout, Room, SpaceWarnings, Usage};
+pub use self::space::{StreamRoom, StreamStorage};
 use crate::error::Error;
 
 /// A data directory. Names are relative to it, with at most one folder.

@@ -24,9 +24,14 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub fn new(disk: &dyn Disk, max_disk: Option<u64>) -> Result<Self, Error> {
+    pub fn new(
+        disk: &dyn Disk,
+        max_disk: Option<u64>,
+        stream: Option<&dyn StreamStorage>,
+    ) -> Result<Self, Error> {
         let Space { used, free } = disk.space().map_err(disk.io_error(""))?;
-        let capacity = (used + free).min(max_disk.unwrap_or(u64::MAX));
+        let limits = max_disk.into_iter().chain(stream.and_then(StreamStorage::even_share));
+        let capacity = limits.fold(used + free, u64::min);
         Ok(Self { segment_bytes: (capacity / 32).clamp(64 << 10, 8 << 20) as u32 })
     }
 
@@ -74,6 +79,10 @@ pub(crate) struct Room {
     pub for_compaction: u64,
     /// What the store could hold if it were empty.
     pub capacity: u64,
+    /// Compaction starts early once this many bytes of the log are dead.
+    pub for_dead_bytes: u64,
+    /// Under a quarter of the capacity is left for new state.
+    pub is_low: bool,
     /// The size that the reserve should have now.
     pub reserve_target: u64,
     percent_used: u64,
@@ -90,12 +99,16 @@ impl Room {
             + usage.unsaved_index
             + usage.largest_segment.saturating_sub(layout.segment_size());
         let percent_of_limit = max_disk.map_or(0, |limit| (files + layout.reserve_bytes()) * 100 / limit);
+        let for_new_state = available.saturating_sub(set_aside + margin + usage.index_rewrite);
+        let for_commits = available.saturating_sub(layout.compaction_floor());
         Self {
-            for_new_state: available.saturating_sub(set_aside + margin + usage.index_rewrite),
+            for_new_state,
             for_draining: available.saturating_sub(set_aside + margin / 2),
-            for_commits: available.saturating_sub(layout.compaction_floor()),
+            for_commits,
             for_compaction: available,
             capacity,
+            for_dead_bytes: for_commits / 2,
+            is_low: for_new_state < capacity / 4,
             reserve_target: layout
                 .reserve_bytes()
                 .min(within_limit.saturating_sub(layout.segment_size() / 2))
@@ -104,10 +117,39 @@ impl Room {
         }
     }
 
-    /// Whether under a quarter of the capacity is left for new state.
-    pub fn is_low(&self) -> bool {
-        self.for_new_state < self.capacity / 4
+    /// The room of a log that must also fit into its replicated stream.
+    pub fn within(self, stream: StreamRoom) -> Self {
+        Self {
+            for_new_state: self.for_new_state.min(stream.for_new_state),
+            for_draining: self.for_draining.min(stream.for_draining),
+            for_commits: self.for_commits.min(stream.for_commits),
+            for_compaction: self.for_compaction.min(stream.for_compaction),
+            capacity: self.capacity.min(stream.capacity),
+            for_dead_bytes: self.for_dead_bytes.min(stream.for_dead_bytes),
+            is_low: self.is_low || stream.is_low,
+            ..self
+        }
     }
+}
+
+/// The storage that a cluster's partition shares with the others.
+pub trait StreamStorage: Send + Sync {
+    /// About what each partition could hold if all were equally full. `None` if it is not known.
+    fn even_share(&self) -> Option<u64>;
+    /// The room for a log of this size. `None` if it is not known.
+    fn room(&self, log_bytes: u64) -> Option<StreamRoom>;
+}
+
+/// By how many bytes a partition's stream may grow. The fields are those of `Room`.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamRoom {
+    pub for_new_state: u64,
+    pub for_draining: u64,
+    pub for_commits: u64,
+    pub for_compaction: u64,
+    pub capacity: u64,
+    pub for_dead_bytes: u64,
+    pub is_low: bool,
 }
 
 /// Logs when the disk is nearly full, when it is full, and when that is over.

@@ -81,5 +81,5 @@ pub(crate) fn has_room_for_checkpoint(index: &Index, room: &Room) -> bool {
 
 /// Read requests wait while the file is compacted, so that is done only when idle or low on space.
 fn should_compact(index: &Index, status: &IndexerStatus) -> bool {
-    (status.is_idle || status.room.is_low()) && index.file().is_worth_compacting(index.needed_index_bytes())
+    (status.is_idle || status.room.is_low) && index.file().is_worth_compacting(index.needed_index_bytes())
 }

@@ -112,7 +112,7 @@ impl Compactor {
         index.forget_segments_before(segment);
         reader.close_segments_before(segment);
         // A backup keeps its segments, but never at the price of refused publishes.
-        let respects_snapshots = !status.room.is_low();
+        let respects_snapshots = !status.room.is_low;
         let first_pinned = if respects_snapshots { self.log.first_pinned() } else { u32::MAX };
         if self.log.segments().oldest_file() < segment.min(first_pinned) {
             jobs.start(Job::DropBefore { segment, respects_snapshots }, status.now);
@@ -212,7 +212,7 @@ impl Compactor {
         // What has yet to be applied is not known to be live, but must not count as dead.
         let dead = size.saturating_sub(live + unapplied_bytes);
         let slack = if status.is_idle { segment_bytes / 16 } else { segment_bytes * BUSY_SLACK_SEGMENTS };
-        let half_room = (status.room.for_commits / 2).max(segment_bytes / 4);
+        let half_room = status.room.for_dead_bytes.max(segment_bytes / 4);
         // Live bytes are an overestimate, which can hide dead ones. But on a full disk, all that is committed
         // either is dead or makes something dead. So the whole log is compacted before the room for draining is
         // gone.
@@ -265,7 +265,7 @@ impl Compactor {
 
         let committed = std::mem::take(&mut self.committed_since_relocation);
         // A large record can take a segment past its size, and compacting that segment then needs more room.
-        let max_bytes = if status.room.is_low() { segment_bytes / 16 } else { segment_bytes };
+        let max_bytes = if status.room.is_low { segment_bytes / 16 } else { segment_bytes };
         let bytes = (2 * committed).max(MIN_RELOCATION_BYTES).min(max_bytes);
         let covers_segment = offset == FIRST_OFFSET && needed <= bytes;
         if covers_segment && let Some(relocation) = Relocation::from_state_records(reader, index, segment)? {

@@ -1,9 +1,11 @@
 //! Measuring the room on the disk, and keeping the reserve at its size.
 
+use std::sync::Arc;
+
 use weirmq_engine::Time;
 
 use super::jobs::{Job, JobQueue};
-use crate::disk::{Room, SpaceWarnings, Usage};
+use crate::disk::{Room, SpaceWarnings, StreamStorage, Usage};
 use crate::error::Error;
 use crate::index::Index;
 use crate::log::Log;
@@ -11,6 +13,8 @@ use crate::log::Log;
 #[derive(Default)]
 pub(crate) struct SpaceMonitor {
     room: Room,
+    /// In a cluster, the room is also limited by this.
+    stream_storage: Option<Arc<dyn StreamStorage>>,
     /// The size of the largest segment. Finding it takes a pass over all, so it is cached.
     largest_segment: u64,
     /// The first and the last segment when `largest_segment` was found.
@@ -19,6 +23,10 @@ pub(crate) struct SpaceMonitor {
 }
 
 impl SpaceMonitor {
+    pub fn new(stream_storage: Option<Arc<dyn StreamStorage>>) -> Self {
+        Self { stream_storage, ..Self::default() }
+    }
+
     /// The room as last measured.
     #[inline]
     pub fn room(&self) -> Room {
@@ -47,7 +55,10 @@ impl SpaceMonitor {
             reserve: log.reserve.allocated(),
         };
         let space = log.disk.space().map_err(log.disk.io_error(""))?;
-        self.room = Room::new(log.layout, &usage, space, max_disk);
+        let on_disk = Room::new(log.layout, &usage, space, max_disk);
+        self.warnings.update(&on_disk, log.layout, &*log.disk);
+        let in_stream = self.stream_storage.as_ref().and_then(|storage| storage.room(log_bytes));
+        self.room = in_stream.map_or(on_disk, |in_stream| on_disk.within(in_stream));
         Ok(Some(log_bytes))
     }
 
@@ -61,9 +72,5 @@ impl SpaceMonitor {
             jobs.start(Job::FillReserve(target), now);
         }
         Ok(())
-    }
-
-    pub fn log_warnings(&mut self, log: &Log) {
-        self.warnings.update(&self.room, log.layout, &*log.disk);
     }
 }

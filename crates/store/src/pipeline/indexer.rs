@@ -84,7 +84,7 @@ impl Indexer {
             jobs: JobQueue::new(flusher),
             checkpointer: Checkpointer::new(log.id, unsaved_log_bytes),
             compactor: Compactor::new(Arc::clone(log)),
-            space: SpaceMonitor::default(),
+            space: SpaceMonitor::new(shared.stream_storage.clone()),
             sync_timer: SyncTimer::new(now),
             shared,
         }
@@ -310,7 +310,6 @@ impl Indexer {
         let limit = log_bytes + for_commits;
         let previous_limit = log.segments().replace_size_limit(limit);
         self.space.adjust_reserve(log, &mut self.jobs, self.now.time)?;
-        self.space.log_warnings(log);
         self.shared.set_disk_stats(log_bytes, self.index.live_bytes(), for_new_state);
         Ok(limit > previous_limit && partition.journal.is_stalled())
     }

@@ -17,6 +17,7 @@ use self::channel::IndexerChannel;
 pub(crate) use self::committer::Committer;
 pub(crate) use self::flusher::Flusher;
 pub(crate) use self::indexer::Indexer;
+use crate::disk::StreamStorage;
 use crate::log::Log;
 
 /// What the three parts, and the store's handles on other threads, have in common.
@@ -24,6 +25,8 @@ pub(crate) struct Shared {
     pub partition: Arc<Partition>,
     pub log: Arc<Log>,
     pub to_indexer: IndexerChannel,
+    /// `None` outside a cluster.
+    stream_storage: Option<Arc<dyn StreamStorage>>,
     /// `u64::MAX` is no limit.
     max_disk: AtomicU64,
     commits: AtomicU64,
@@ -32,10 +35,16 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub fn new(partition: Arc<Partition>, log: Arc<Log>, max_disk: Option<u64>) -> Self {
+    pub fn new(
+        partition: Arc<Partition>,
+        log: Arc<Log>,
+        max_disk: Option<u64>,
+        stream_storage: Option<Arc<dyn StreamStorage>>,
+    ) -> Self {
         Self {
             partition,
             log,
+            stream_storage,
             to_indexer: IndexerChannel::default(),
             max_disk: AtomicU64::new(max_disk.unwrap_or(u64::MAX)),
             commits: AtomicU64::new(0),

@@ -10,7 +10,7 @@ use super::Store;
 use super::replay::Replay;
 use crate::clock::Stamp;
 use crate::config::{FORMAT_VERSION, Options};
-use crate::disk::{Disk, Layout, Reserve, ReserveShare};
+use crate::disk::{Disk, Layout, Reserve, ReserveShare, StreamStorage};
 use crate::error::Error;
 use crate::index::{Index, IndexFile};
 use crate::log::{Log, LogScan};
@@ -39,6 +39,17 @@ impl Store {
         partition: &Arc<Partition>,
         wall: u64,
     ) -> Result<(Self, Recovered), Error> {
+        Self::open_within(None, disk, options, partition, wall)
+    }
+
+    /// With `stream_storage`, the log takes only what also fits there.
+    pub(super) fn open_within(
+        stream_storage: Option<Arc<dyn StreamStorage>>,
+        disk: Arc<dyn Disk>,
+        options: Options,
+        partition: &Arc<Partition>,
+        wall: u64,
+    ) -> Result<(Self, Recovered), Error> {
         let has_format_file = read_format_version(&*disk)?.is_some();
         let mut scan = LogScan::run(&*disk)?;
         // This also covers a first start that crashed while it was creating the first segment.
@@ -47,7 +58,7 @@ impl Store {
             Log::create(&*disk)?;
             scan = LogScan::run(&*disk)?;
         }
-        let layout = Layout::new(&*disk, options.max_disk)?;
+        let layout = Layout::new(&*disk, options.max_disk, stream_storage.as_deref())?;
         let reserve = Reserve::open(Arc::clone(&disk))?;
         let index_file =
             Arc::new(IndexFile::new(&disk, Some(ReserveShare::new(&reserve, layout.compaction_floor()))));
@@ -85,7 +96,7 @@ impl Store {
         index.mark_all_resized();
         let recovered = Recovered { now: now.time, brokers: queues_by_broker(&index), orphaned_copies };
 
-        let shared = Arc::new(Shared::new(Arc::clone(partition), log, options.max_disk));
+        let shared = Arc::new(Shared::new(Arc::clone(partition), log, options.max_disk, stream_storage));
         let (to_flusher, commands) = mpsc::channel();
         let mut indexer = Indexer::new(Arc::clone(&shared), index, to_flusher, unsaved_log_bytes, now);
         indexer.update_room()?;

@@ -9,7 +9,7 @@ use super::Store;
 use super::recovery::Recovered;
 use crate::clock::Stamp;
 use crate::config::{Durability, Options};
-use crate::disk::{Disk, Layout, Reserve};
+use crate::disk::{Disk, Layout, Reserve, StreamStorage};
 use crate::error::Error;
 use crate::log::{Log, LogScan, Replica, WriteKind};
 use crate::maintenance::{Relocation, entries_with_bytes};
@@ -22,21 +22,27 @@ const EXPORT_LOOKUPS: usize = 32_768;
 pub struct LogBuilder {
     log: Log,
     max_disk: Option<u64>,
+    stream_storage: Option<Arc<dyn StreamStorage>>,
     stamp: Stamp,
     /// For each segment but the first, the stream sequence of its first commit.
     sequences: Vec<u64>,
 }
 
 impl LogBuilder {
-    pub fn new(disk: Arc<dyn Disk>, max_disk: Option<u64>, stamp: Stamp) -> Result<Self, Error> {
+    pub fn new(
+        disk: Arc<dyn Disk>,
+        max_disk: Option<u64>,
+        stream_storage: Option<Arc<dyn StreamStorage>>,
+        stamp: Stamp,
+    ) -> Result<Self, Error> {
         Log::create(&*disk)?;
         let scan = LogScan::run(&*disk)?;
-        let layout = Layout::new(&*disk, max_disk)?;
+        let layout = Layout::new(&*disk, max_disk, stream_storage.as_deref())?;
         let end = scan.check(&*disk, None).map_err(Error::Damaged)?;
         let reserve = Reserve::open(Arc::clone(&disk))?;
         let log = Log::open(disk, reserve, &scan, end, layout, Durability::Fsync, stamp)?;
         log.segments().append(&[], stamp, WriteKind::Commit)?;
-        Ok(Self { log, max_disk, stamp, sequences: Vec::new() })
+        Ok(Self { log, max_disk, stream_storage, stamp, sequences: Vec::new() })
     }
 
     /// Appends the entries of the commit with this stream sequence.
@@ -74,7 +80,7 @@ impl LogBuilder {
         wall: u64,
     ) -> Result<(Store, Recovered), Error> {
         let options = Options { durability, max_disk: self.max_disk };
-        Store::open(Arc::clone(&self.log.disk), options, partition, wall)
+        Store::open_within(self.stream_storage, Arc::clone(&self.log.disk), options, partition, wall)
     }
 }
 

@@ -65,7 +65,7 @@ pub struct RestoreArgs {
     /// Found a cluster on these NATS servers instead. The backup is unpacked in $TMPDIR meanwhile
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     cluster: Vec<NatsUrl>,
-    /// With --cluster: a configuration file, for the credentials and certificates in its [cluster]
+    /// With --cluster: a configuration file, for the credentials, certificates and partitions in its [cluster]
     #[arg(long, short, value_name = "FILE", requires = "cluster")]
     config: Option<PathBuf>,
 }
@@ -94,10 +94,12 @@ impl RestoreArgs {
         }
         let settings =
             Settings::load(&Flags::locating(self.config.clone(), None).with_cluster(self.cluster.clone()))?;
-        let access = settings.cluster.expect("there are URLs").access()?;
+        let cluster = settings.cluster.expect("there are URLs");
+        let access = cluster.access()?;
         let folder = tempfile::tempdir()?;
         let manifest = backup::restore(&self.file, folder.path())?;
-        weirmq_cluster::restore(folder.path(), &access, crate::serve::cluster_secrets(folder.path())?)?;
+        let founding = cluster.founding(crate::serve::cluster_secrets(folder.path())?);
+        weirmq_cluster::restore(folder.path(), &access, &founding)?;
         Ok(Restored {
             manifest,
             destination: "a new cluster".into(),

@@ -55,7 +55,7 @@ pub enum Command {
     Retained(WithSubcommands<messages::RetainedCommand>),
     /// Publish a message as the operator, without an MQTT credential
     Publish(WithArgs<messages::PublishArgs>),
-    /// Look at the cluster
+    /// Set up a cluster, or look at it
     Cluster(WithSubcommands<cluster::Command>),
     /// Copy the whole server to a file, while it runs
     Backup(WithArgs<backup::BackupArgs>),
@@ -94,7 +94,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Ledger(server) => diagnose::ledger(&Api::new(server)?),
         Command::Retained(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Publish(WithArgs { args, server }) => args.run(&Api::new(server)?),
-        Command::Cluster(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Cluster(WithSubcommands { command, server }) => command.run(server),
         Command::Backup(WithArgs { args, server }) => args.run(&Api::new(server)?),
     }
 }

@@ -62,6 +62,7 @@ struct ClusterSummary {
     nodes_up: usize,
     partitions: usize,
     partitions_serving: usize,
+    storage_fault: Option<String>,
 }
 
 pub fn run(server: ServerArgs) -> Result<()> {
@@ -195,15 +196,19 @@ impl ClusterSummary {
             nodes_up: all("nodes").filter(|node| node["state"] == "up").count(),
             partitions: all("partitions").count(),
             partitions_serving: all("partitions").filter(|partition| partition["state"] == "serving").count(),
+            storage_fault: cluster["storage"]["fault"].as_str().map(String::from),
         }
     }
 
     fn describe(&self) -> String {
-        let Self { node, in_touch, nodes, nodes_up, partitions, partitions_serving } = self;
-        let when = if *in_touch { "" } else { " when it last reached NATS" };
+        let Self { node, in_touch, nodes, nodes_up, partitions, partitions_serving, storage_fault } = self;
+        if !in_touch {
+            return format!("this is the node {node}; it is out of touch with the cluster");
+        }
         format!(
             "this is the node {node}; {nodes_up} of {nodes} nodes up and {partitions_serving} of {partitions} \
-             partitions serving{when}"
+             partitions serving{}",
+            storage_fault.as_ref().map_or(String::new(), |fault| format!("; {fault}"))
         )
     }
 }

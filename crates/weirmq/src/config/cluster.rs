@@ -10,7 +10,7 @@ use clap::Args;
 use rustls::ClientConfig;
 use serde::Deserialize;
 use toml::Spanned;
-use weirmq_cluster::{MonitorSettings, MonitorUrl, NatsAccess, NatsUrl};
+use weirmq_cluster::{Founding, MAX_PARTITIONS, MonitorSettings, MonitorUrl, NatsAccess, NatsUrl, Secrets};
 use weirmq_store::Durability;
 
 use super::HttpAddress;
@@ -26,7 +26,7 @@ pub struct ClusterFlags {
     /// Be a node of the cluster on these NATS servers: nats://[USER:PASSWORD@]HOST[:PORT], or tls://
     #[arg(long, env = "WEIRMQ_CLUSTER", hide_env_values = true, value_name = "URL", value_delimiter = ',')]
     pub(super) cluster: Vec<NatsUrl>,
-    /// The NATS servers' monitoring addresses, such as http://10.0.0.1:8222, where their sync setting is verified
+    /// The NATS servers' monitoring addresses, such as http://10.0.0.1:8222, which tell their sync setting and storage
     #[arg(
         long,
         env = "WEIRMQ_CLUSTER_MONITOR",
@@ -44,6 +44,9 @@ pub struct ClusterFlags {
     /// Where other nodes find that port, if it is not the same
     #[arg(long, env = "WEIRMQ_CLUSTER_ADVERTISE", value_name = "ADDR")]
     cluster_advertise: Option<HttpAddress>,
+    /// How many partitions a new cluster gets, and so the most nodes that can run brokers [default: 16]
+    #[arg(long, env = "WEIRMQ_CLUSTER_PARTITIONS", value_name = "N")]
+    cluster_partitions: Option<PartitionCount>,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,6 +64,7 @@ pub struct ClusterTable {
     cert: Option<Spanned<PathBuf>>,
     key: Option<Spanned<PathBuf>>,
     replicas: Option<Spanned<usize>>,
+    partitions: Option<PartitionCount>,
 }
 
 impl ClusterTable {
@@ -93,6 +97,7 @@ pub struct ClusterSettings {
     ca: Option<PathBuf>,
     identity: Option<(PathBuf, PathBuf)>,
     replicas: Option<usize>,
+    partitions: Option<usize>,
 }
 
 impl ClusterSettings {
@@ -113,6 +118,7 @@ impl ClusterSettings {
             ca: file.ca,
             identity: file.cert.zip(file.key).map(|(cert, key)| (cert.into_inner(), key.into_inner())),
             replicas: file.replicas.map(Spanned::into_inner),
+            partitions: flags.cluster_partitions.or(file.partitions).map(|count| count.0),
         };
         let wrong = |fix: &str| CommandLineError(fix.into());
         let is_node = settings.node_name.is_some() || settings.listen.or(settings.advertise).is_some();
@@ -142,15 +148,19 @@ impl ClusterSettings {
             urls: self.urls.clone(),
             credentials: self.credentials.as_ref().map(read).transpose()?,
             tls: self.tls(self.urls.iter().any(NatsUrl::is_secure))?,
-            replicas: self.replicas,
         };
         access.check()?;
         Ok(access)
     }
 
-    /// Where NATS's sync setting is verified. `None` if any setting will do.
+    pub fn founding(&self, secrets: Secrets) -> Founding {
+        Founding { secrets, partitions: self.partitions, replicas: self.replicas }
+    }
+
+    /// `None` if there are none, and any sync setting will do.
     pub fn monitors(&self, durability: Durability) -> Result<Option<MonitorSettings>> {
-        if durability == Durability::Os {
+        let requires_sync = durability != Durability::Os;
+        if !requires_sync && self.monitors.is_empty() {
             return Ok(None);
         }
         let fix = "a node verifies that every NATS server has `sync_interval: always`, without which a power cut \
@@ -159,13 +169,34 @@ impl ClusterSettings {
                    --durability os";
         ensure!(!self.monitors.is_empty(), CommandLineError(fix.into()));
         let tls = self.tls(self.monitors.iter().any(MonitorUrl::is_secure))?;
-        Ok(Some(MonitorSettings { urls: self.monitors.clone(), tls }))
+        Ok(Some(MonitorSettings { urls: self.monitors.clone(), tls, requires_sync }))
     }
 
     fn tls(&self, has_secure_url: bool) -> Result<Option<Arc<ClientConfig>>> {
         let identity = self.identity.as_ref().map(|(cert, key)| (cert.as_path(), key.as_path()));
         let is_secure = has_secure_url || self.ca.is_some() || identity.is_some();
         is_secure.then(|| tls_config(self.ca.as_deref(), identity).map(Arc::new)).transpose()
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct PartitionCount(pub usize);
+
+impl TryFrom<i64> for PartitionCount {
+    type Error = String;
+
+    fn try_from(count: i64) -> Result<Self, String> {
+        let count = usize::try_from(count).ok().filter(|count| (1..=MAX_PARTITIONS).contains(count));
+        count.map(Self).ok_or_else(|| format!("a cluster has 1 to {MAX_PARTITIONS} partitions"))
+    }
+}
+
+impl FromStr for PartitionCount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.trim().parse().unwrap_or(0_i64).try_into()
     }
 }
 

@@ -18,9 +18,9 @@ use weirmq_registry::{DEFAULT_BROKER, Hosting, SANDBOX_BROKER};
 use weirmq_store::Durability;
 
 use self::cluster::ClusterFlags;
-pub use self::cluster::ClusterSettings;
+pub use self::cluster::{ClusterSettings, PartitionCount};
 use self::file::File;
-pub use self::values::{HttpAddress, LogFormat, LogLevel, MaxDisk, MaxMemory, WebUrl, WorkerCount};
+pub use self::values::{HttpAddress, LogFormat, LogLevel, MaxDisk, MaxMemory, Size, WebUrl, WorkerCount};
 use crate::CommandLineError;
 use crate::endpoint::Endpoint;
 

@@ -10,8 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use weirmq_cluster::{Cluster, Node, NodeIdentity, NodeParts, Secrets};
-use weirmq_net::{LINK_NAME, ServerBuilder};
+use weirmq_cluster::{Cluster, LINK_NAME, Node, NodeIdentity, NodeParts, Secrets};
+use weirmq_net::ServerBuilder;
 
 use super::ca;
 use super::sockets::{Sockets, bind_error};
@@ -20,7 +20,7 @@ use crate::config::{ClusterSettings, Settings};
 use crate::files::{self, TOKEN_FILE};
 use crate::machine::host_name;
 
-/// In a node's data directory, for its working copies.
+/// In a node's data directory, for its working copies and for what it remembers of its cluster.
 const FOLDER: &str = "cluster";
 /// If joining takes longer, the node starts to tell its clients so.
 const QUIET_TIME: Duration = Duration::from_millis(500);
@@ -77,15 +77,15 @@ async fn keep_trying(
     why: watch::Sender<String>,
 ) -> Result<JoinedNode> {
     let access = own.access()?;
-    let proposal = cluster_secrets(&settings.data_dir)?;
+    let founding = own.founding(cluster_secrets(&settings.data_dir)?);
     let folder = settings.data_dir.join(FOLDER);
     let monitors = own.monitors(settings.store.durability)?;
-    if folder.exists() {
-        fs::remove_dir_all(&folder).with_context(|| format!("cannot empty {}", folder.display()))?;
-    }
+    Node::clear_folder(&folder)?;
     let pause = async |error: weirmq_cluster::Error| {
         let text = match &error {
-            weirmq_cluster::Error::SyncUnverified(_) => error.to_string(),
+            weirmq_cluster::Error::SyncUnverified(_) | weirmq_cluster::Error::NatsFull(_) => {
+                error.to_string()
+            }
             _ => format!("this node is waiting for a quorum of the NATS servers. {error}"),
         };
         ensure!(error.is_transient(), error);
@@ -96,7 +96,14 @@ async fn keep_trying(
         Ok(())
     };
     loop {
-        let cluster = match Cluster::connect(access.clone(), monitors.clone(), proposal.clone()).await {
+        let cluster = match Cluster::connect(
+            access.clone(),
+            monitors.clone(),
+            founding.clone(),
+            folder.clone(),
+        )
+        .await
+        {
             Ok(cluster) => cluster,
             Err(error) => {
                 pause(error).await?;

@@ -132,7 +132,7 @@ fn report_memory(memory: &Memory, was_short: bool) -> bool {
 fn save_usage_at(tick: u64, cluster: Option<&ClusterStatus>) -> SaveUsage {
     match cluster {
         _ if !tick.is_multiple_of(TICKS_PER_SAVE) => SaveUsage::No,
-        Some(status) if !status.has_lease || status.sync_fault.is_some() => SaveUsage::No,
+        Some(status) if !status.has_lease() || status.sync_fault.is_some() => SaveUsage::No,
         // The other nodes show a broker's usage as it was last saved.
         Some(_) => SaveUsage::Yes,
         None if tick.is_multiple_of(TICKS_PER_FULL_SAVE) => SaveUsage::Yes,

@@ -10,10 +10,12 @@ import { api, useApiQuery } from "../queries";
 const STATES: Record<string, ["good" | "warn" | "bad", string] | undefined> = {
   up: ["good", "Up"],
   leaving: ["warn", "Leaving"],
+  standby: ["warn", "Standby"],
   silent: ["bad", "Silent"],
   serving: ["good", "Serving"],
   moving: ["warn", "Moving"],
   failing: ["bad", "Failing"],
+  unknown: ["warn", "Unknown"],
 };
 
 export function Cluster() {
@@ -32,10 +34,11 @@ export function Cluster() {
         {(cluster) => (
           <>
             {cluster.sync_fault && <Notice tone="bad">{cluster.sync_fault}</Notice>}
-            {!cluster.in_touch && (
+            {cluster.storage?.fault && <Notice tone="bad">Warning: {cluster.storage.fault}.</Notice>}
+            {cluster.lease_fault && (
               <Notice tone="bad">
-                This node cannot reach a quorum of the NATS servers, and refuses clients. What follows is its
-                last known state.
+                Out of touch: {cluster.lease_fault}. It refuses clients, and what follows is its last known
+                state.
               </Notice>
             )}
             <Nodes cluster={cluster} />
@@ -52,7 +55,7 @@ function State({ state }: { state: string }) {
   return <Badge tone={tone}>{label}</Badge>;
 }
 
-function Nodes({ cluster: { nodes, partitions } }: { cluster: Schema["Cluster"] }) {
+function Nodes({ cluster: { nodes, partitions, storage } }: { cluster: Schema["Cluster"] }) {
   const serving = partitions.filter(({ state }) => state === "serving").length;
   const sum = (figure: (node: Schema["Node"]) => number) =>
     nodes.reduce((all, node) => all + figure(node), 0);
@@ -66,6 +69,9 @@ function Nodes({ cluster: { nodes, partitions } }: { cluster: Schema["Cluster"] 
         <Figure label="Partitions serving">{`${serving} of ${partitions.length}`}</Figure>
         <Figure label="Connections">{count(sum((node) => node.connections))}</Figure>
         <Figure label="Waiting to be replicated">{bytes(sum((node) => node.lag_bytes))}</Figure>
+        {storage && (
+          <Figure label="Stored in NATS">{`${bytes(storage.used_bytes)} of ${bytes(storage.limit_bytes)}`}</Figure>
+        )}
       </div>
       <Table
         label="Nodes"
@@ -84,6 +90,11 @@ function Nodes({ cluster: { nodes, partitions } }: { cluster: Schema["Cluster"] 
           { name: "Address", cell: (node) => node.address },
           { name: "Version", cell: (node) => node.version },
           { name: "Partitions", kind: "number", cell: (node) => count(node.partitions) },
+          nodes.some((node) => node.failed_partitions) && {
+            name: "Could not run",
+            kind: "number",
+            cell: (node) => count(node.failed_partitions),
+          },
           { name: "Connections", kind: "number", cell: (node) => count(node.connections) },
           { name: "Lag", kind: "number", cell: (node) => bytes(node.lag_bytes) },
         ]}

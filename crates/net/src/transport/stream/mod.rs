@@ -1,20 +1,25 @@
-//! A non-blocking connection that carries MQTT bytes: TCP, with TLS and WebSocket where wanted.
+//! A non-blocking connection that carries MQTT bytes: TCP, with TLS and WebSocket where wanted, or a
+//! channel from another node.
 //!
 //! The layers work on memory alone, so each `read` here is one system call however many records or
 //! frames it brings.
 
+mod channel;
 mod frames;
 mod proxy;
+mod socket;
 mod tls;
 mod websocket;
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
 
 use mio::event::Event;
 use mio::net::TcpStream;
 
+pub use self::channel::Channel;
 pub(crate) use self::proxy::ProxyOutcome;
+use self::socket::Socket;
 use self::tls::Tls;
 pub(crate) use self::websocket::HttpProxy;
 use self::websocket::WebSocket;
@@ -30,7 +35,7 @@ const MAX_SLICES: usize = 64;
 
 /// A socket with its layers. Events are edge-triggered, so it remembers whether it can be read and written.
 pub struct Stream {
-    socket: TcpStream,
+    socket: Socket,
     layers: Option<Box<Layers>>,
     is_readable: bool,
     /// The peer has closed, so even after a short read, another is needed to find the end.
@@ -38,9 +43,7 @@ pub struct Stream {
     is_writable: bool,
     /// A write has failed, and nothing more can be sent.
     is_broken: bool,
-    /// If the socket ends without TLS's `close_notify`, the input ends with [`InputEnd::Truncated`].
-    requires_close_notify: bool,
-    /// `None` on the client's end.
+    /// `None` on the client's end, and for a channel.
     _permit: Option<FdPermit>,
 }
 
@@ -52,19 +55,19 @@ struct Layers {
 /// Scratch space for reading, shared by all the streams of one thread.
 pub struct Buffers {
     raw: Box<[u8]>,
+    from_channel: Vec<u8>,
     decrypted: Vec<u8>,
     unframed: Vec<u8>,
 }
 
 impl Default for Buffers {
     fn default() -> Self {
-        Self::with_size(READ_BYTES)
-    }
-}
-
-impl Buffers {
-    pub(crate) fn with_size(bytes: usize) -> Self {
-        Self { raw: vec![0; bytes].into(), decrypted: Vec::new(), unframed: Vec::new() }
+        Self {
+            raw: vec![0; READ_BYTES].into(),
+            from_channel: Vec::new(),
+            decrypted: Vec::new(),
+            unframed: Vec::new(),
+        }
     }
 }
 
@@ -89,7 +92,7 @@ pub enum InputEnd {
     /// With what has come in place of the upgrade.
     #[error("WebSocket: the client has sent MQTT without an upgrade")]
     MqttBeforeUpgrade(Box<[u8]>),
-    /// A link between nodes has ended without `close_notify`.
+    /// A channel has ended, and neither its client nor its broker has closed it.
     #[error("the node at the other end has gone")]
     Truncated,
 }
@@ -112,14 +115,9 @@ impl Stream {
         Self { _permit: Some(permit), ..Self::new(socket, None, Some(WebSocket::upgraded(request))) }
     }
 
-    /// Either end of a TLS connection on which an orderly close must be told from a failure.
-    pub(crate) fn requiring_close_notify(
-        socket: TcpStream,
-        tls: rustls::Connection,
-        permit: FdPermit,
-    ) -> Self {
-        let stream = Self::new(socket, Some(Tls::new(tls)), None);
-        Self { requires_close_notify: true, _permit: Some(permit), ..stream }
+    /// The broker's end of a relayed client's channel.
+    pub(crate) fn over_channel(channel: Channel) -> Self {
+        Self::over(Socket::Channel(Box::new(channel)), None)
     }
 
     /// The client's end, on a socket that is connected. With a `websocket` URL, nothing can be
@@ -137,6 +135,10 @@ impl Stream {
         // It fails only on a connection that is already dead, which the first read reports.
         let _ = socket.set_nodelay(true);
         let layers = (tls.is_some() || websocket.is_some()).then(|| Box::new(Layers { tls, websocket }));
+        Self::over(Socket::Tcp(socket), layers)
+    }
+
+    fn over(socket: Socket, layers: Option<Box<Layers>>) -> Self {
         Self {
             socket,
             layers,
@@ -144,21 +146,25 @@ impl Stream {
             has_peer_closed: false,
             is_writable: true,
             is_broken: false,
-            requires_close_notify: false,
             _permit: None,
         }
     }
 
+    /// It does nothing for a channel, which needs a waker instead.
     pub fn register(&mut self, registry: &mio::Registry, token: usize) -> io::Result<()> {
-        registry.register(
-            &mut self.socket,
-            mio::Token(token),
-            mio::Interest::READABLE | mio::Interest::WRITABLE,
-        )
+        let interest = mio::Interest::READABLE | mio::Interest::WRITABLE;
+        self.socket.tcp().map_or(Ok(()), |socket| registry.register(socket, mio::Token(token), interest))
     }
 
     pub fn deregister(&mut self, registry: &mio::Registry) -> io::Result<()> {
-        registry.deregister(&mut self.socket)
+        self.socket.tcp().map_or(Ok(()), |socket| registry.deregister(socket))
+    }
+
+    pub(crate) fn channel(&mut self) -> Option<&mut Channel> {
+        match &mut self.socket {
+            Socket::Channel(channel) => Some(channel),
+            Socket::Tcp(_) => None,
+        }
     }
 
     /// The certificate that the peer has proved to be its own, in DER.
@@ -192,24 +198,30 @@ impl Stream {
         self.layers.as_ref().is_some_and(|layers| layers.tls.is_some())
     }
 
-    pub(crate) fn enable_tcp_keepalive(&self) {
+    pub(crate) fn enable_tcp_keepalive(&mut self) {
         // It fails on a connection that is dead, and on a tunnel from the HTTP server, which has set it itself.
-        let _ = enable_tcp_keepalive(&self.socket);
+        let _ = self.socket.tcp().map(|socket| enable_tcp_keepalive(&*socket));
     }
 
     fn websocket(&mut self) -> Option<&mut WebSocket> {
         self.layers.as_mut()?.websocket.as_mut()
     }
 
-    /// The bytes of memory that its layers hold.
+    /// The bytes of memory that its layers or its channel hold.
     #[inline]
     pub fn memory(&self) -> usize {
+        if let Socket::Channel(channel) = &self.socket {
+            return Channel::FIXED_BYTES + channel.buffered_bytes();
+        }
         let Some(layers) = &self.layers else { return 0 };
         size_of::<Layers>() + layers.tls.as_ref().map_or(0, Tls::fixed_bytes) + self.buffered_bytes()
     }
 
     /// The part of [`Self::memory`] that is data on its way in or out.
     pub fn buffered_bytes(&self) -> usize {
+        if let Socket::Channel(channel) = &self.socket {
+            return channel.buffered_bytes();
+        }
         let Some(layers) = &self.layers else { return 0 };
         layers.tls.as_ref().map_or(0, Tls::buffered_bytes)
             + layers.websocket.as_ref().map_or(0, WebSocket::buffered_bytes)
@@ -221,6 +233,17 @@ impl Stream {
         self.has_peer_closed |= event.is_read_closed() || event.is_error();
         self.is_readable |= event.is_readable() || self.has_peer_closed;
         let is_unblocked = event.is_writable() && !self.is_writable && !self.is_broken;
+        self.is_writable |= is_unblocked;
+        is_unblocked
+    }
+
+    /// What [`Self::handle_event`] is for a socket. The event does not say what it is about, so a channel that was
+    /// full counts as having room again.
+    pub(crate) fn poll_channel(&mut self) -> bool {
+        let Socket::Channel(channel) = &mut self.socket else { return false };
+        channel.receive();
+        self.is_readable |= channel.is_readable();
+        let is_unblocked = !self.is_writable && !self.is_broken;
         self.is_writable |= is_unblocked;
         is_unblocked
     }
@@ -241,11 +264,6 @@ impl Stream {
         self.is_broken
     }
 
-    /// Whether the peer has closed. There may still be input to read.
-    pub(crate) fn has_peer_closed(&self) -> bool {
-        self.has_peer_closed
-    }
-
     pub(crate) fn is_tls_handshaking(&self) -> bool {
         self.layers.as_ref().and_then(|layers| layers.tls.as_ref()).is_some_and(Tls::is_handshaking)
     }
@@ -259,15 +277,12 @@ impl Stream {
     /// Also returns the bytes as they came from the socket.
     #[inline]
     pub(crate) fn read_with_raw<'b>(&mut self, buffers: &'b mut Buffers) -> (Received<'b>, &'b [u8]) {
-        let Received { bytes: raw, mut ending } = self.read_socket(&mut buffers.raw);
+        let Received { bytes: raw, mut ending } =
+            self.read_socket(&mut buffers.raw, &mut buffers.from_channel);
         let mut bytes = raw;
         let Some(layers) = &mut self.layers else { return (Received { bytes, ending }, raw) };
         if let Some(tls) = &mut layers.tls {
             buffers.decrypted.clear();
-            if ending.is_some() && self.requires_close_notify {
-                // If these bytes hold a `close_notify`, `decrypt` overrides this.
-                ending = Some(InputEnd::Truncated);
-            }
             ending = tls.decrypt(bytes, &mut buffers.decrypted).err().or(ending);
             bytes = &buffers.decrypted;
         }
@@ -281,12 +296,22 @@ impl Stream {
 
     /// Reads once and throws the bytes away. Returns how the input has ended, if it has.
     pub(crate) fn discard_input(&mut self, buffers: &mut Buffers) -> Option<InputEnd> {
-        self.read_socket(&mut buffers.raw).ending
+        self.read_socket(&mut buffers.raw, &mut buffers.from_channel).ending
     }
 
     #[inline]
-    fn read_socket<'b>(&mut self, buffer: &'b mut [u8]) -> Received<'b> {
-        let (count, ending) = match self.socket.read(buffer) {
+    fn read_socket<'b>(&mut self, buffer: &'b mut [u8], from_channel: &'b mut Vec<u8>) -> Received<'b> {
+        let outcome = match &mut self.socket {
+            Socket::Tcp(socket) => socket.read(buffer),
+            Socket::Channel(channel) => {
+                channel.receive();
+                let (bytes, ending) = channel.read();
+                *from_channel = bytes;
+                self.is_readable = false;
+                return Received { bytes: from_channel, ending };
+            }
+        };
+        let (count, ending) = match outcome {
             Ok(0) => (0, Some(InputEnd::Closed)),
             Ok(count) => (count, None),
             Err(error) if error.kind() == ErrorKind::WouldBlock => (0, None),
@@ -362,15 +387,9 @@ impl Stream {
         }
         let is_done = self.flush();
         if is_done {
-            self.shut_down_writing();
+            self.socket.shut_down_writing();
         }
         is_done
-    }
-
-    /// Closes the sending half at once, without closing the layers.
-    pub(crate) fn shut_down_writing(&mut self) {
-        // It fails only if the peer has gone already.
-        let _ = self.socket.shutdown(Shutdown::Write);
     }
 }
 
@@ -392,7 +411,7 @@ impl Layers {
     }
 
     /// Writes once, if there is anything to write.
-    fn send(&mut self, socket: &mut TcpStream) -> Option<io::Result<usize>> {
+    fn send(&mut self, socket: &mut Socket) -> Option<io::Result<usize>> {
         let framed = self.websocket.as_mut().map(WebSocket::outgoing).filter(|framed| !framed.is_empty());
         let Some(tls) = &mut self.tls else {
             let framed = framed?;

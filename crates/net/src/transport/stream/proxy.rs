@@ -25,7 +25,8 @@ impl Stream {
     /// Takes the header once all of it is there, and leaves what follows it for the other layers.
     pub(crate) fn read_proxy_header(&mut self, buffers: &mut Buffers) -> ProxyOutcome {
         let buffer = &mut buffers.raw[..MAX_HEADER_BYTES];
-        let (outcome, length) = match self.socket.peek(buffer) {
+        let Some(socket) = self.socket.tcp() else { return ProxyOutcome::Invalid };
+        let (outcome, length) = match socket.peek(buffer) {
             Ok(0) => (ProxyOutcome::Closed, 0),
             Ok(count) => parse(&buffer[..count]),
             Err(error) if error.kind() == ErrorKind::WouldBlock => (ProxyOutcome::Incomplete, 0),
@@ -34,7 +35,7 @@ impl Stream {
         self.is_readable = outcome != ProxyOutcome::Incomplete;
         match outcome {
             ProxyOutcome::Incomplete if self.has_peer_closed => ProxyOutcome::Invalid,
-            ProxyOutcome::From(_) if self.socket.read_exact(&mut buffer[..length]).is_err() => {
+            ProxyOutcome::From(_) if socket.read_exact(&mut buffer[..length]).is_err() => {
                 ProxyOutcome::Closed
             }
             outcome => outcome,

@@ -98,6 +98,15 @@ impl Connection {
         self.is_queued = is_queued;
     }
 
+    /// Whether it must be served after an event. `is_unblocked` says that its stream has room again.
+    #[inline]
+    pub fn has_work_after_event(&mut self, is_unblocked: bool) -> bool {
+        if let State::Attached(attached) = &mut self.state {
+            attached.needs_flush |= is_unblocked;
+        }
+        is_unblocked || self.stream.is_readable()
+    }
+
     pub fn charged_bytes(&self) -> usize {
         self.charge.bytes()
     }

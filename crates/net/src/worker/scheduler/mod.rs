@@ -156,8 +156,8 @@ impl Scheduler {
     }
 
     /// `shard_task` is dropped unless the broker's lease is open.
-    pub fn submit(&mut self, broker: &Arc<Broker>, shard_task: ShardTask, now: Time) {
-        if !broker.partition().lease.is_open(now) {
+    pub fn submit(&mut self, broker: &Arc<Broker>, shard_task: ShardTask) {
+        if !broker.partition().lease.is_open() {
             return;
         }
         let id = self.task_for(broker);
@@ -247,6 +247,15 @@ impl Scheduler {
             timers.insert(deadline, Timer::Shard(id));
             entry.shard_deadline = deadline;
         }
+    }
+
+    /// Puts off a turn that has not begun. The task then starts with its reads, so that no keep alive expires
+    /// for a packet that has been waiting.
+    pub fn postpone_turn(&mut self, id: TaskId, until: Time, timers: &mut Timers) {
+        let entry = self.entry(id);
+        entry.task.restart_round();
+        entry.suspended_until = until;
+        timers.insert(until, Timer::ResumeTask(id));
     }
 
     /// Whether more than one broker has had a turn lately.

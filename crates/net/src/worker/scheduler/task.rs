@@ -93,6 +93,10 @@ impl BrokerTask {
         self.is_woken = true;
     }
 
+    pub(super) fn restart_round(&mut self) {
+        self.phase = Phase::Flush(0);
+    }
+
     #[inline]
     pub(super) fn push_ready(&mut self, token: Token) {
         self.ready.push_back(token);

@@ -4,15 +4,18 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use weirmq_engine::{Clock, IdSpace, Partition, Time};
+use bytesize::ByteSize;
+use parking_lot::Mutex;
+use weirmq_engine::{IdSpace, Partition, Time};
 use weirmq_registry::SaveUsage;
-use weirmq_store::{LogBuilder, Replica, ScratchDir, StoreHandle, StoreThread};
+use weirmq_store::{Disk, LogBuilder, MIN_DISK_BYTES, Replica, ScratchDir, StoreHandle, StoreThread};
 
+use super::membership::Stage;
 use crate::RUNTIME;
-use crate::commit_stream::CommitStream;
 use crate::error::{Error, Result};
-use crate::membership::Stage;
 use crate::node::NodeShared;
+use crate::storage::PartitionStorage;
+use crate::streams::{CommitStream, MESSAGE_OVERHEAD_BYTES};
 use crate::sync_check::SyncCheck;
 
 /// How long a hand-over waits for the last acknowledgements.
@@ -27,9 +30,10 @@ pub(crate) struct PartitionRunner {
 }
 
 impl PartitionRunner {
-    /// `until` is when this node's lease ends, unless it is renewed.
-    pub fn start(shared: &Arc<NodeShared>, index: usize, until: Time) -> Self {
-        let config = &shared.cluster.config;
+    /// `until` is when this node's lease runs out, unless it is renewed. With `may_decline`, another node could take
+    /// the partition, so it is not replayed onto a disk that it would fill.
+    pub fn start(shared: &Arc<NodeShared>, index: usize, until: Time, may_decline: bool) -> Self {
+        let config = &shared.cluster.streams.config;
         let partition =
             shared.idle.sibling(IdSpace::part(index, config.partitions, config.highest_id), until);
         let (stop, stopped) = mpsc::channel();
@@ -38,6 +42,7 @@ impl PartitionRunner {
         let run = RunnerThread {
             shared: Arc::clone(shared),
             index,
+            may_decline,
             partition: Arc::clone(&partition),
             store: Arc::clone(&store),
             stop: stop.clone(),
@@ -57,8 +62,8 @@ impl PartitionRunner {
         &self.partition
     }
 
-    pub fn stage(&self, now: Time) -> Stage {
-        match (self.partition.lease.is_open(now), self.store.get()) {
+    pub fn stage(&self) -> Stage {
+        match (self.partition.lease.is_open(), self.store.get()) {
             (false, _) => Stage::Stopping,
             (true, None) => Stage::Opening,
             (true, Some(_)) => Stage::Serving,
@@ -83,6 +88,7 @@ impl PartitionRunner {
 struct RunnerThread {
     shared: Arc<NodeShared>,
     index: usize,
+    may_decline: bool,
     partition: Arc<Partition>,
     store: Arc<OnceLock<StoreHandle>>,
     stop: mpsc::Sender<()>,
@@ -115,12 +121,19 @@ impl RunnerThread {
     fn open(&self) -> Result<StoreThread> {
         let Self { shared, index, partition, .. } = self;
         let began = Instant::now();
-        let stream = &shared.cluster.logs[*index];
-        let is_wanted = || partition.lease.is_open(shared.now());
-        let end = RUNTIME.block_on(stream.fence(&is_wanted))?;
+        let cluster = &shared.cluster;
+        let stream = &cluster.streams.logs[*index];
+        let is_wanted = || partition.lease.is_open();
+        let max_disk = *shared.max_disk.lock();
         let disk = ScratchDir::create(&shared.folder, &format!("partition-{index:02}"))?;
-        let mut builder =
-            LogBuilder::new(disk, *shared.max_disk.lock(), weirmq_store::Stamp::now(shared.clock))?;
+        let size = RUNTIME.block_on(stream.size(&is_wanted));
+        // A fence would hide that the stream has gone back.
+        RUNTIME.block_on(cluster.identity.check_log(&stream.stream))?;
+        let _claim = shared.disk_claims.claim(size?, &*disk, max_disk, self.may_decline)?;
+        let end = RUNTIME.block_on(stream.fence(&is_wanted))?;
+        let storage = cluster.storage.for_partition();
+        let stamp = weirmq_store::Stamp::now(shared.clock);
+        let mut builder = LogBuilder::new(disk, max_disk, Some(Arc::clone(&storage) as _), stamp)?;
         let first = RUNTIME.block_on(stream.replay(end, &is_wanted, |commit| {
             if !is_wanted() {
                 return Err(Error::LeaseLapsed);
@@ -131,13 +144,12 @@ impl RunnerThread {
             }
             Ok(())
         }))?;
-        let sync_check = shared.cluster.sync_check.clone();
         let writer = StreamWriter {
-            stream: stream.clone(),
-            sync_check,
+            commits: stream.clone(),
+            sync_check: cluster.sync_check.clone(),
+            storage,
             end,
             partition: Arc::clone(partition),
-            clock: shared.clock,
         };
         let (mut store, recovered) =
             builder.resume(Box::new(writer), first, partition, weirmq_store::wall_clock())?;
@@ -155,7 +167,7 @@ impl RunnerThread {
         let stop = self.stop.clone();
         // Once the store has ended, nothing that waits for it will ever be answered.
         let on_end = move || {
-            if partition.lease.is_open(Time(0)) {
+            if partition.lease.is_open() {
                 partition.lease.end();
             }
             let _ = stop.send(());
@@ -164,28 +176,65 @@ impl RunnerThread {
     }
 }
 
+/// The disk space that the partitions which are being replayed are about to take.
+#[derive(Default)]
+pub(crate) struct DiskClaims(Mutex<u64>);
+
+struct DiskClaim<'a> {
+    claims: &'a DiskClaims,
+    bytes: u64,
+}
+
+impl DiskClaims {
+    fn claim(
+        &self,
+        log_bytes: u64,
+        disk: &dyn Disk,
+        max_disk: Option<u64>,
+        may_decline: bool,
+    ) -> Result<DiskClaim<'_>> {
+        // Besides the log there are the index and the reserve.
+        let bytes = log_bytes + log_bytes / 4 + MIN_DISK_BYTES / 2;
+        let mut claimed = self.0.lock();
+        let free = disk.space().map_or(u64::MAX, |space| space.free).saturating_sub(*claimed);
+        let limit = max_disk.unwrap_or(u64::MAX);
+        if may_decline && (bytes > free || log_bytes > limit) {
+            return Err(Error::NoDiskRoom { needed: ByteSize(bytes), room: ByteSize(free.min(limit)) });
+        }
+        *claimed += bytes;
+        Ok(DiskClaim { claims: self, bytes })
+    }
+}
+
+impl Drop for DiskClaim<'_> {
+    fn drop(&mut self) {
+        *self.claims.0.lock() -= self.bytes;
+    }
+}
+
 /// The one writer of a partition's stream, until another node fences it.
 struct StreamWriter {
-    stream: CommitStream,
+    commits: CommitStream,
     sync_check: SyncCheck,
+    storage: Arc<PartitionStorage>,
     end: u64,
     partition: Arc<Partition>,
-    clock: Clock,
 }
 
 impl StreamWriter {
-    /// Gives the new end of the stream.
+    /// Gives the new end of the stream. It goes on while the lease is overdue, as a new owner's fence would stop it.
     async fn append(&self, entries: &[u8], first: u64) -> Result<u64> {
-        let now = || self.clock.at(Instant::now());
-        let holds = || self.partition.lease.holds(now());
-        let is_open = || self.partition.lease.is_open(now());
-        self.sync_check.wait(is_open).await?;
-        if !holds() {
+        let lease = &self.partition.lease;
+        self.sync_check.wait(|| lease.is_open()).await?;
+        if lease.has_ended() {
             return Err(Error::LeaseLapsed);
         }
-        let end = self.stream.append(self.end, entries, first, &holds).await?;
+        let bytes = entries.len() as u64 + MESSAGE_OVERHEAD_BYTES;
+        self.storage.record_sent(bytes);
+        let end = self.commits.append(self.end, entries, first, &|| !lease.has_ended()).await?;
+        self.storage.record_stored(bytes);
         // A server may have restarted with another setting while the write was being retried.
-        self.sync_check.wait(|| is_open() && self.sync_check.fault().is_none()).await?;
+        self.sync_check.wait(|| lease.is_open() && !self.sync_check.has_unsynced_server()).await?;
         Ok(end)
     }
 }
@@ -203,7 +252,7 @@ impl Replica for StreamWriter {
 
     fn trim(&mut self, first: u64) {
         // After a failure, the next trim deletes these messages too.
-        if let Err(error) = RUNTIME.block_on(self.stream.trim(first)) {
+        if let Err(error) = RUNTIME.block_on(self.commits.stream.trim(first)) {
             tracing::warn!("{error}");
         }
     }

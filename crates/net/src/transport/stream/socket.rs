@@ -1,0 +1,52 @@
+//! What is under a stream's layers: a TCP socket, or for a client that another node relays, a channel.
+
+use std::io::{self, IoSlice, Write};
+use std::net::Shutdown;
+
+use mio::net::TcpStream;
+
+use super::Channel;
+
+pub(super) enum Socket {
+    Tcp(TcpStream),
+    Channel(Box<Channel>),
+}
+
+impl Socket {
+    pub fn tcp(&mut self) -> Option<&mut TcpStream> {
+        match self {
+            Self::Tcp(socket) => Some(socket),
+            Self::Channel(_) => None,
+        }
+    }
+
+    pub fn shut_down_writing(&mut self) {
+        match self {
+            // It fails only if the peer has gone already.
+            Self::Tcp(socket) => drop(socket.shutdown(Shutdown::Write)),
+            Self::Channel(channel) => channel.finish(),
+        }
+    }
+}
+
+impl Write for Socket {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Tcp(socket) => socket.write(bytes),
+            Self::Channel(channel) => channel.write(&[IoSlice::new(bytes)]),
+        }
+    }
+
+    #[inline]
+    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        match self {
+            Self::Tcp(socket) => socket.write_vectored(slices),
+            Self::Channel(channel) => channel.write(slices),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
