@@ -1,5 +1,5 @@
 import pytest
-from harness.cluster import Cluster, Nats
+from harness.cluster import Cluster, InitializedNats, Nats
 from harness.paho import Paho
 from harness.server import SCHEMES, Process, Server
 
@@ -57,10 +57,12 @@ def serve_config(serve, tmp_path):
 
 @pytest.fixture
 def make_cluster(tmp_path, processes):
-    """Starts this many NATS servers with `extra` in their configuration, and no node yet."""
+    """Starts this many NATS servers, and no node yet. Several get the configuration of `weirmq cluster init`,
+    unless the test has settings of its own."""
 
-    def start(count=1, extra=""):
-        nats = Nats(tmp_path, processes, count, extra).start()
+    def start(count=1, extra="", jetstream=""):
+        kind = InitializedNats if count > 1 and not extra else Nats
+        nats = kind(tmp_path, processes, count, extra, jetstream).start()
         return Cluster(nats.folder / "nodes", processes, nats.wait_until_formed() if count > 1 else nats)
 
     return start

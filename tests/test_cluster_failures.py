@@ -1,5 +1,7 @@
 """Three nodes and three NATS servers under load, and each way to lose some of them."""
 
+import select
+
 import pytest
 from harness.cluster import TcpProxy, frozen
 from harness.load import Load
@@ -73,7 +75,7 @@ def test_an_owner_that_is_frozen_past_its_lease_acknowledges_nothing_afterwards(
 
 def test_an_owner_that_is_cut_off_from_nats_steps_down_and_comes_back(make_cluster):
     cluster = make_cluster(3)
-    proxies = {name: TcpProxy(address) for name, address in zip("abc", cluster.nats.addresses, strict=True)}
+    proxies = dict(zip("abc", (TcpProxy(address, "tls") for address in cluster.nats.addresses), strict=True))
     for node in [cluster.launch(name, proxy.url) for name, proxy in proxies.items()]:
         node.ready()
     with Load(cluster.wait_until_balanced()) as load:
@@ -103,6 +105,7 @@ def test_losing_the_nats_leader_and_then_the_quorum_only_stalls_it(make_cluster)
         late = eventually(lambda: (raw := Raw(node)).try_connect() == 0 and raw)
         second = (leader + 1) % 3
         nats.servers[second].kill()
+        late.sock.settimeout(90)
         assert PUBACK not in packet_types_until_closed(late.send(DURABLE_PUBLISH))
         for one in cluster.live:
             eventually(lambda one=one: "quorum" in readiness(one))
@@ -112,6 +115,71 @@ def test_losing_the_nats_leader_and_then_the_quorum_only_stalls_it(make_cluster)
         nats.start(leader, second)
         load.wait_for_progress()
         cluster.wait_until_balanced()
+
+
+def test_losing_the_nats_server_that_leads_the_leases_disconnects_nobody(make_cluster):
+    cluster = make_cluster(3).start("a", "b", "c")
+    nats = cluster.nats
+    clients = [Raw(node).connect(node.name) for node in cluster.live]
+
+    def everyone_is_served():
+        assert [client.publish_qos1("state", retain=True) for client in clients] == [0x10] * 3
+        # Each node has renewed its lease since.
+        eventually(lambda: all(one["state"] == "up" for one in cluster.live[0].api.get("/cluster")["nodes"]))
+
+    for client in clients:
+        client.sock.settimeout(90)
+    leader = nats.leader_of("WEIRMQ_LEASES")
+    with frozen(nats.servers[leader]):
+        other = (leader + 1) % 3
+        old_name = f"nats-{leader + 1}"
+        eventually(lambda: nats.stream("WEIRMQ_LEASES", other)["cluster"].get("leader", old_name) != old_name)
+        everyone_is_served()
+    nats.wait_until_formed()
+    nats.servers[nats.leader_of("WEIRMQ_LEASES")].kill()
+    everyone_is_served()
+    assert not any("has left the cluster" in node.err for node in cluster.live)
+
+
+def test_an_outage_of_nats_that_outlasts_the_lease_only_pauses_the_clients(make_cluster):
+    cluster = make_cluster().start("a", "b")
+    clients = [Raw(node).connect(node.name, keep_alive=60) for node in cluster.live]
+    cluster.nats.servers[0].kill()
+    # Like a server during an election, this one takes connections and answers for no stream.
+    settings = cluster.nats.files[0].read_text()
+    host = cluster.nats.host
+    member = f"cluster {{ name: x, listen: '{host}:6222', routes: ['nats://{host}:6223'] }}"
+    cluster.nats.files[0].write_text(settings.replace("data-0", "other-data") + member)
+    cluster.nats.start()
+    for node in cluster.live:
+        node.wait_for("its brokers are paused")
+    for client in clients:
+        client.send(publish("nobody/listens", b"x", 1))
+    assert "quorum" in readiness(cluster.live[0])
+    assert {one["state"] for one in cluster.live[0].api.get("/cluster")["partitions"]} == {"unknown"}
+    assert not select.select([client.sock for client in clients], [], [], 0)[0]
+
+    cluster.nats.files[0].write_text(settings)
+    cluster.nats.restart(0)
+    for client in clients:
+        client.expect(PUBACK)
+        assert client.publish_qos1("state", retain=True) == 0x10
+
+
+def test_clients_stay_connected_at_a_round_trip_to_nats_of_600_ms(make_cluster):
+    cluster = make_cluster()
+    far = TcpProxy(cluster.nats.addresses[0], delay=0.3)
+    cluster.start("near").start("far", "further", url=far.url)
+    clients = [Raw(node).connect(node.name) for node in cluster.live]
+
+    def renewals():
+        return cluster.nats.stream("WEIRMQ_LEASES")["state"]["last_seq"]
+
+    # That is more than the time of a lease, for each of three nodes.
+    goal = renewals() + 3 * 12
+    while renewals() < goal:
+        assert [client.publish_qos1("state", retain=True) for client in clients] == [0x10] * 3
+    assert not any("lease" in node.err for node in cluster.live)
 
 
 def test_killing_everything_and_starting_the_nodes_first_loses_nothing(make_cluster):

@@ -2,6 +2,7 @@
 
 import select
 
+from harness.cluster import TcpProxy
 from harness.raw import PUBACK, Raw, publish
 from harness.server import eventually
 
@@ -24,16 +25,16 @@ def test_a_node_without_monitors_says_what_it_needs(make_cluster):
 
 def test_a_node_waits_until_nats_is_configured_to_sync(make_cluster):
     cluster = make_cluster()
-    cluster.nats.restart(0, "2m")
+    cluster.nats.restart(0, sync_interval="2m")
     node = cluster.launch("a").wait_for("`sync_interval: always`")
     assert "Ready." not in node.out
-    cluster.nats.restart(0, "always")
+    cluster.nats.restart(0, sync_interval="always")
     assert Raw(node.ready()).connect("p").publish_qos1("state", retain=True) == 0x10
 
 
 def test_durability_os_accepts_any_setting(make_cluster):
     cluster = make_cluster()
-    cluster.nats.restart(0, "2m")
+    cluster.nats.restart(0, sync_interval="2m")
     node = cluster.launch("a", config='durability = "os"', monitor="").ready()
     assert Raw(node).connect("p").publish_qos1("state", retain=True) == 0x10
 
@@ -41,16 +42,16 @@ def test_durability_os_accepts_any_setting(make_cluster):
 def test_a_nats_server_without_a_monitor_is_named(make_cluster):
     cluster = make_cluster(3)
     node = cluster.launch("a", monitor=cluster.nats.monitor.rsplit(",", 1)[0])
-    node.wait_for('the sync_interval of the NATS server "n2" is unknown')
+    node.wait_for('the sync_interval of the NATS server "nats-3" is unknown')
     assert "Ready." not in node.out
 
 
 def test_a_system_account_serves_in_place_of_monitoring_ports(make_cluster):
     cluster = make_cluster(3, SYSTEM_ACCOUNT)
-    cluster.nats.restart(2, "2m")
+    cluster.nats.restart(2, sync_interval="2m")
     node = cluster.launch("a", monitor=cluster.url.replace("nats://", "nats://sys:secret@"))
-    node.wait_for('the NATS server "n2" acknowledges what a power cut would lose')
-    cluster.nats.restart(2, "always")
+    node.wait_for('the NATS server "nats-3" acknowledges what a power cut would lose')
+    cluster.nats.restart(2, sync_interval="always")
     node.ready()
     assert "secret" not in node.err
 
@@ -58,11 +59,11 @@ def test_a_system_account_serves_in_place_of_monitoring_ports(make_cluster):
 def test_acknowledgements_wait_while_a_server_that_has_returned_does_not_sync(make_cluster):
     cluster = make_cluster(3).start("a")
     node = cluster.nodes["a"]
-    # Avoid the membership stream's leader: an election could make the node lose its lease and its clients.
-    number = (cluster.nats.leader_of("WEIRMQ_ROSTER") + 1) % 3
+    # An election in the stream of leases would add another reason for not being ready.
+    number = (cluster.nats.leader_of("WEIRMQ_LEASES") + 1) % 3
     client = Raw(node).connect("p")
-    cluster.nats.restart(number, "2m")
-    node.wait_for(f'the NATS server "n{number}" acknowledges what a power cut would lose')
+    cluster.nats.restart(number, sync_interval="2m")
+    node.wait_for(f'the NATS server "nats-{number + 1}" acknowledges what a power cut would lose')
     client.send(publish("state", b"on", 1, retain=True))
     assert not is_ready(node)
     assert Raw(node).try_connect("new") == 0x89
@@ -70,6 +71,20 @@ def test_acknowledgements_wait_while_a_server_that_has_returned_does_not_sync(ma
     assert "sync_interval" in node.command("cluster", "status")
     assert not select.select([client.sock], [], [], 0)[0]
 
-    cluster.nats.restart(number, "always")
+    cluster.nats.restart(number, sync_interval="always")
     client.expect(PUBACK)
     eventually(lambda: is_ready(node))
+
+
+def test_a_node_that_alone_cannot_verify_the_setting_gives_its_partitions_to_another(make_cluster):
+    cluster = make_cluster()
+    monitor = TcpProxy((cluster.nats.host, 8222), "http")
+    a, _ = cluster.start("a").start("b", monitor=monitor.url).live
+
+    def nodes():
+        return [(one["state"], one["partitions"]) for one in a.api.get("/cluster")["nodes"]]
+
+    monitor.is_cut = True
+    eventually(lambda: nodes() == [("up", 16), ("standby", 0)], 90)
+    monitor.is_cut = False
+    eventually(lambda: nodes() == [("up", 8), ("up", 8)])
