@@ -258,11 +258,12 @@ def test_a_single_servers_backup_restores_into_a_cluster_and_back(make_cluster, 
         assert Raw(single).connect("new", persistent=True, **login).message()[1] == b"x"
 
 
-def test_streams_in_cluster_format_1_load_completely(tmp_path, processes, paho):
+@pytest.mark.parametrize("version", [1, 2])
+def test_streams_of_each_cluster_format_load_completely(tmp_path, processes, paho, version):
     nats = Nats(tmp_path, processes, 1)
     shutil.unpack_archive(ROOT / "tests/fixtures/format-1.tar.gz", tmp_path)
-    shutil.unpack_archive(ROOT / "tests/fixtures/cluster-format-1.tar.gz", nats.folder)
-    node = Cluster(tmp_path / "nodes", processes, nats.start()).start("a").nodes["a"]
+    shutil.unpack_archive(ROOT / f"tests/fixtures/cluster-format-{version}.tar.gz", nats.folder)
+    node = Cluster(nats.folder / "nodes", processes, nats.start()).start("a").nodes["a"]
     check_format_1(node, paho, json.loads((tmp_path / "logins.json").read_text()))
     assert len(Raw(node).connect().subscribe("large").message()[1]) == 600_000
 
