@@ -73,8 +73,8 @@ def fleet(cluster: LocalCluster) -> str:
 
 
 def nats_failures(cluster: LocalCluster) -> str:
-    """Kills and freezes by turns the server that leads the leases, until every client has had a persistent
-    publish acknowledged."""
+    """Kills and freezes a server by turns, two times in three the one that leads the leases, until every
+    stream has a leader and each node has acknowledged a persistent publish."""
 
     def subscribe(node: int) -> subprocess.Popen[str]:
         session = ["-t", "probe", "-q", "1", "-i", f"watcher-{node}", "-c"]
@@ -92,7 +92,7 @@ def nats_failures(cluster: LocalCluster) -> str:
             "all connect",
         )
         for turn in range(NATS_FAILURES):
-            victim = cluster.leader_of("WEIRMQ_LEASES")
+            victim = (cluster.leader_of("WEIRMQ_LEASES") + (turn % 3 == 2)) % 3
             survivor, is_freeze = (victim + 1) % 3, turn % 2 == 1
             cluster.nats[victim].send_signal(signal.SIGSTOP if is_freeze else signal.SIGKILL)
             began = time.monotonic()

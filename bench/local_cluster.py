@@ -98,7 +98,7 @@ class LocalCluster:
             for number in NUMBERS
             for group in self.stream_groups(number).values()
             if group.get("leader") == f"nats-{number + 1}"
-            and all(one["current"] for one in group["replicas"])
+            and [one["current"] for one in group.get("replicas", [])] == [True, True]
         ]
         shares = sorted(one["partitions"] for one in status["nodes"] if one["state"] == "up")
         return shares == [5, 5, 6] and len(led) == len(self.stream_groups(0))

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 from harness.raw import Raw
-from harness.server import eventually, weirmq
+from harness.server import BINARY, eventually, weirmq
+from test_durability import ANONYMOUS_FLAGS
 
 pytestmark = pytest.mark.timeout(300)
 QUOTA_EXCEEDED = 0x97
@@ -58,6 +59,58 @@ def test_full_storage_refuses_new_state_and_leaves_a_way_out(make_cluster, limit
     a.api.call("DELETE", "/brokers/big", status=204)
     eventually(lambda: a.api.get("/cluster")["storage"]["used_bytes"] < 2 << 20)
     eventually(lambda: Raw(a).connect(**other).publish_qos1("state", retain=True) == 0x10)
+
+
+def test_bursts_in_every_partition_are_slowed_and_not_refused_until_the_storage_is_full(
+    make_cluster, spawn, tmp_path
+):
+    node = make_cluster(jetstream="max_file_store: 64MB").start("a").nodes["a"]
+    logins = [node.api.broker(f"b{number}") for number in range(16)]
+    (tmp_path / "lines").write_text(("x" * 9999 + "\n") * 200)
+
+    def burst(topic):
+        writers = []
+        for login in logins:
+            flags = [
+                *node.flags(),
+                "-u",
+                login["username"],
+                "-P",
+                login["password"],
+                "-t",
+                topic,
+                "-q",
+                1,
+                "-l",
+            ]
+            with (tmp_path / "lines").open() as lines:
+                writers.append(spawn(BINARY, "pub", *flags, stdin=lines))
+        return {writer.popen.wait(120) for writer in writers}
+
+    for login in logins:
+        for topic in "first", "second":
+            Raw(node).connect(topic, persistent=True, **login).subscribe(topic, 1).close()
+    # Each burst is nearly half of the limit.
+    assert burst("first") == {0}
+    assert 1 in burst("second")
+    storage = node.api.get("/cluster")["storage"]
+    assert storage["used_bytes"] < 0.91 * storage["limit_bytes"] and "lease" not in node.err
+
+
+def test_a_restore_that_would_not_fit_says_so_and_can_be_repeated(make_cluster, serve, tmp_path):
+    single = serve(*ANONYMOUS_FLAGS)
+    queue_messages(single, {}, 30, 100_000)
+    single.command("backup", tmp_path / "all.tar")
+    cluster = make_cluster(jetstream="max_file_store: 2MB")
+    (tmp_path / "node.toml").write_text(
+        f"[cluster]\nnats = ['{cluster.url}']\nmonitor = '{cluster.nats.monitor}'"
+    )
+    restore = ("restore", tmp_path / "all.tar", "--config", tmp_path / "node.toml")
+    assert "Raise max_file_store" in weirmq(*restore).stderr
+    cluster.nats.restart(0, max_file_store="32MB")
+    assert weirmq(*restore).returncode == 0
+    returning = Raw(cluster.start("a").nodes["a"]).connect("away", persistent=True)
+    assert [len(returning.message()[1]) for _ in range(30)] == [100_000] * 30
 
 
 def test_a_nats_server_that_starts_over_its_limit_is_named_as_the_cause(make_cluster):

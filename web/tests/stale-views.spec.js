@@ -221,7 +221,7 @@ test("a rule that was added elsewhere is shown, not overwritten, when both have 
   await signUp(page, await server.start(), "ada");
   const path = "/brokers/ada/credentials/pump@ada";
   await server.api("POST", "/brokers/ada/credentials", { username: "pump", acl: rules("allow all a/#") });
-  await tab(page, "Credentials");
+  await tab(page, "Connect");
   await button(page, "Edit").click();
   const filters = dialog(page).getByLabel(/filter/i);
   await filters.fill("mine/#");

@@ -3,15 +3,19 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use bytesize::ByteSize;
 use weirmq_engine::Partition;
 use weirmq_registry::partition_of;
 use weirmq_store::{DataDir, Disk, LogBuilder, MetadataStore, Options, ScratchDir, Snapshot, Store};
 
-use crate::cluster::ConfigStream;
+use crate::cluster::{ClusterStreams, ConfigStream};
 use crate::config::{ClusterConfig, Founding};
 use crate::error::{Error, Result};
 use crate::metadata::Record;
+use crate::monitor::{MonitorSettings, Monitors};
+use crate::nats::Nats;
 use crate::node::NodeShared;
+use crate::storage::NatsStorage;
 use crate::streams::CommitStream;
 use crate::{NatsAccess, RUNTIME};
 
@@ -57,8 +61,14 @@ pub(crate) fn merge_logs(shared: &NodeShared) -> Result<Snapshot> {
         .snapshot(weirmq_store::Stamp::now(shared.clock))?)
 }
 
-/// Creates a cluster with all that a single server's data directory holds.
-pub fn restore(data_dir: &Path, access: &NatsAccess, founding: &Founding) -> Result<()> {
+/// Creates a cluster with all that a single server's data directory holds. With `monitors`, it first makes sure
+/// that NATS has room for it.
+pub fn restore(
+    data_dir: &Path,
+    access: &NatsAccess,
+    monitors: Option<MonitorSettings>,
+    founding: &Founding,
+) -> Result<()> {
     let disk: Arc<dyn Disk> = DataDir::lock(data_dir)?;
     let partition = Partition::new(1, |_, _| {});
     let wall = weirmq_store::wall_clock();
@@ -69,8 +79,9 @@ pub fn restore(data_dir: &Path, access: &NatsAccess, founding: &Founding) -> Res
     config.highest_id = partition.last_recovered_id().0;
     config.clock_offset_ms = recovered.now.0 as i64 - wall as i64;
 
+    let connections = RUNTIME.block_on(access.connect_all())?;
     let mut cluster = RUNTIME.block_on(async {
-        let stream = ConfigStream::new(access.connect_all().await?).await;
+        let stream = ConfigStream::new(connections.clone()).await;
         stream.open_or_found(config.clone(), founding.replicas).await
     })?;
     if !cluster.config.is_restoring {
@@ -78,6 +89,13 @@ pub fn restore(data_dir: &Path, access: &NatsAccess, founding: &Founding) -> Res
                     or after deleting the streams WEIRMQ_*";
         return Err(Error::Unusable(fix.into()));
     }
+    let rows = Record::all(&MetadataStore::open(disk)?)?.encode();
+    let mut size = rows.len();
+    store.export(|_, entry| {
+        size += entry.len();
+        Ok(())
+    })?;
+    RUNTIME.block_on(make_room(&cluster, connections.data, monitors, size))?;
     let mut logs = cluster.logs.iter().map(RestoredStream::begin).collect::<Result<Vec<_>>>()?;
     let count = logs.len();
     store.export(|broker, entry| {
@@ -87,7 +105,7 @@ pub fn restore(data_dir: &Path, access: &NatsAccess, founding: &Founding) -> Res
         sent.map_err(|error| weirmq_store::Error::Unreplicated(error.to_string()))
     })?;
     let mut metadata = RestoredStream::begin(&cluster.metadata)?;
-    metadata.bytes = Record::all(&MetadataStore::open(disk)?)?.encode();
+    metadata.bytes = rows;
     logs.into_iter().chain([metadata]).try_for_each(RestoredStream::finish)?;
     // A restore that was cut short has already fixed the format and the number of partitions.
     cluster.config =
@@ -95,7 +113,24 @@ pub fn restore(data_dir: &Path, access: &NatsAccess, founding: &Founding) -> Res
     RUNTIME.block_on(cluster.write_config())
 }
 
-/// A stream that is being restored. What a restore that was cut short has left in it is trimmed off.
+/// Deletes what a restore that was cut short has left, and fails if there is no room for `size` bytes after that.
+async fn make_room(
+    cluster: &ClusterStreams,
+    nats: Nats,
+    monitors: Option<MonitorSettings>,
+    size: usize,
+) -> Result<()> {
+    for commits in cluster.logs.iter().chain([&cluster.metadata]) {
+        commits.stream.trim(commits.bounds(&|| true).await?.end() + 1).await?;
+    }
+    let monitors = Monitors::connect(monitors).await?;
+    let storage = NatsStorage::start(nats, monitors, cluster.logs.len(), cluster.replicas().await?).await;
+    storage.check_addition(size).map_err(|error| {
+        Error::Unusable(format!("the backup needs {}, and with that {error}", ByteSize(size as u64)))
+    })
+}
+
+/// A stream that is being restored.
 struct RestoredStream {
     commits: CommitStream,
     first: u64,

@@ -70,10 +70,7 @@ impl Cluster {
         let mut identity = IdentityFile::read(folder)?;
         let connections = access.connect_all().await?;
         let requires_sync = monitors.as_ref().is_some_and(|settings| settings.requires_sync);
-        let monitors = match monitors {
-            Some(settings) => Some(Arc::new(Monitors::connect(settings).await?)),
-            None => None,
-        };
+        let monitors = Monitors::connect(monitors).await?;
         let sync_check =
             SyncCheck::start(&connections.data.client, monitors.clone().filter(|_| requires_sync)).await?;
         let config_stream = ConfigStream::new(connections.clone()).await;
@@ -88,7 +85,7 @@ impl Cluster {
             return Err(Error::unanswered("a whole cluster", why));
         }
         identity.adopt(&streams, &founding.secrets).await?;
-        let replicas = streams.membership.stream.info().await?.config.num_replicas;
+        let replicas = streams.replicas().await?;
         if streams.config.format < FORMAT_VERSION {
             upgrade::from_format_1(&mut streams, replicas).await?;
         }
@@ -181,6 +178,10 @@ impl ConfigStream {
 }
 
 impl ClusterStreams {
+    pub async fn replicas(&self) -> Result<usize> {
+        Ok(self.membership.stream.info().await?.config.num_replicas)
+    }
+
     /// Stores [`Self::config`], unless another program has changed it since it was read.
     pub async fn write_config(&mut self) -> Result<()> {
         let bytes = serde_json::to_vec(&self.config).expect("this type always encodes");

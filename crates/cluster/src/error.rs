@@ -38,7 +38,7 @@ pub enum Error {
         "the cluster is in format {0}, and this program reads up to format {FORMAT_VERSION}. Run the newer WeirMQ"
     )]
     NewerFormat(u32),
-    #[error("this node's lease has lapsed")]
+    #[error("this node is out of touch with the cluster")]
     LeaseLapsed,
     #[error(transparent)]
     Store(#[from] weirmq_store::Error),

@@ -183,8 +183,9 @@ impl IdentityFile {
 
     fn lost(&self, what: &str, alternative: &str) -> Error {
         Error::DataLost(format!(
-            "{what}. Check cluster.nats and NATS's store_dir, or delete the streams WEIRMQ_* and run `weirmq restore \
-             FILE --cluster URL`. To {alternative}, stop every node and delete the folder {} on each",
+            "{what}. Check cluster.nats and NATS's store_dir. To restore a backup, empty the store_dir of every NATS \
+             server, or delete the streams WEIRMQ_*, and run `weirmq restore FILE` with this node's --config or \
+             --cluster. To {alternative}, stop every node and delete the folder {} on each",
             self.folder.display()
         ))
     }

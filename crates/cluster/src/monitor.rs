@@ -82,7 +82,8 @@ pub(crate) struct Answers<T> {
 }
 
 impl Monitors {
-    pub async fn connect(MonitorSettings { urls, tls, .. }: MonitorSettings) -> Result<Self> {
+    pub async fn connect(settings: Option<MonitorSettings>) -> Result<Option<Arc<Self>>> {
+        let Some(MonitorSettings { urls, tls, .. }) = settings else { return Ok(None) };
         let mut http_urls = Vec::new();
         let mut system_urls = Vec::new();
         for url in urls {
@@ -100,7 +101,8 @@ impl Monitors {
         let tls = tls.map_or_else(tls_without_roots, Arc::unwrap_or_clone);
         let connector =
             HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
-        Ok(Self { http: Client::builder(TokioExecutor::new()).build(connector), http_urls, system })
+        let http = Client::builder(TokioExecutor::new()).build(connector);
+        Ok(Some(Arc::new(Self { http, http_urls, system })))
     }
 
     /// `endpoint` is one of NATS's monitoring endpoints, such as `varz`.

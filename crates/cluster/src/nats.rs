@@ -17,8 +17,9 @@ use crate::error::{Error, Result};
 pub(crate) const OLDEST_VERSION: Version = Version::new(2, 10, 23);
 /// For one request. A longer wait would only delay the retry that finds a new leader.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
-/// It covers TCP, TLS and the login, which are four or five round trips.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// It covers TCP, TLS and the login, which are four round trips. A node that leaves a frozen server may try that one
+/// again first, and must still be in time to renew its lease.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A server that has frozen is left for another after three of these.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);

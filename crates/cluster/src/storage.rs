@@ -49,7 +49,8 @@ pub(crate) struct NatsStorage {
     measure_now: Arc<Notify>,
 }
 
-/// One partition's part of the room. Between two measurements, all partitions together cannot admit more than is left.
+/// One partition's part of the room. Once it has written that, its publishers wait for the next measurement. So all
+/// partitions together admit no more than is left, and none refuses while there is room.
 pub(crate) struct PartitionStorage {
     storage: Arc<NatsStorage>,
     /// The bytes that it has begun to write, and those that NATS has acknowledged.
@@ -137,7 +138,7 @@ impl NatsStorage {
         share
     }
 
-    /// For a change to the metadata that deletes nothing.
+    /// For a change to the metadata that deletes nothing, and for a restore.
     pub fn check_addition(&self, bytes: usize) -> Result<()> {
         self.check_room(bytes, COMMITS_PERCENT)
     }
@@ -188,7 +189,7 @@ impl PartitionStorage {
 
     pub fn record_stored(&self, bytes: u64) {
         self.stored.fetch_add(bytes, Ordering::Relaxed);
-        if self.room(0).is_some_and(|room| room.for_new_state < self.unmeasured_bytes()) {
+        if self.room(0).is_some_and(|room| room.before_pause < self.unmeasured_bytes()) {
             self.storage.measure_now.notify_one();
         }
     }
@@ -208,12 +209,13 @@ impl StreamStorage for PartitionStorage {
         let fraction = self.allowance.lock().fraction;
         let usage = self.storage.status()?;
         let up_to = |percent| left(usage, percent).saturating_sub(unmeasured);
-        let allowed = if usage.is_full { 0.0 } else { left(usage, NEW_STATE_PERCENT) as f64 * fraction };
+        let allowed = (left(usage, NEW_STATE_PERCENT) as f64 * fraction) as u64;
         let capacity = usage.limit_bytes / 100 * FULL_PERCENT;
         // Like one log on one disk, all logs together tolerate dead bytes up to half of the room.
         let part_of_all = (log_bytes as f64 / usage.used_bytes.max(1) as f64).min(1.0);
         Some(StreamRoom {
-            for_new_state: (allowed as u64).saturating_sub(unmeasured),
+            for_new_state: if usage.is_full { 0 } else { up_to(NEW_STATE_PERCENT) },
+            before_pause: if usage.is_full { u64::MAX } else { allowed.saturating_sub(unmeasured) },
             for_draining: up_to(DRAINING_PERCENT),
             for_commits: up_to(COMMITS_PERCENT),
             for_compaction: up_to(COMPACTION_PERCENT),
@@ -307,7 +309,9 @@ fn the_partitions_together_admit_no_more_than_is_left() {
         shares.iter().filter(|_| random.bool()).for_each(|share| share.record_sent(0));
         storage.share_out(usage(used, LIMIT as i64), &storage.running());
 
-        let admitted = |share: &Arc<PartitionStorage>| share.room(0).unwrap().for_new_state;
+        let admitted = |share: &Arc<PartitionStorage>| {
+            share.room(0).map(|room| room.for_new_state.min(room.before_pause)).unwrap()
+        };
         let total: u64 = shares.iter().map(admitted).sum();
         let expected = if used < 80_000_000 { (82_000_000 - used) * own as u64 / 16 } else { 0 };
         assert!(total.abs_diff(expected) <= 16, "{total} of {expected}");

@@ -141,6 +141,9 @@ fn check_flags_apply(names: &[String], mut matches: &ArgMatches) -> Result<(), C
         ["restore"] if is_typed("data_dir") && is_typed("cluster") => {
             refuse("--data-dir does not apply with --cluster; give one of them")
         }
+        ["restore"] if is_typed("data_dir") && is_typed("config") => refuse(
+            "--config is for restoring into a cluster, and --data-dir for a single server; give one of them",
+        ),
         ["cluster", "init"] => {
             let unused = ["broker", "server", "token", "cafile", "data_dir", "config"]
                 .into_iter()

@@ -141,8 +141,9 @@ impl RelayLinks {
             let pings = connection.ping_pong().expect("it is taken once");
             let _ = opened.send(opener);
             tokio::select! {
-                outcome = connection => Ok(outcome?),
-                error = keep_pinging(pings) => Err::<(), _>(error),
+                // The other node has stopped, which the membership reports.
+                _ = connection => Ok(()),
+                outcome = keep_pinging(pings) => outcome,
             }
         };
         self.runtime.spawn(async move {
@@ -187,7 +188,7 @@ async fn serve(
     };
     tokio::select! {
         outcome = accept_channels => outcome,
-        error = keep_pinging(pings) => Err(error),
+        outcome = keep_pinging(pings) => outcome,
     }
 }
 
@@ -197,14 +198,14 @@ fn buffered(socket: TcpStream) -> std::io::Result<BufReader<TcpStream>> {
     Ok(BufReader::with_capacity(BUFFER_BYTES, socket))
 }
 
-/// It ends when the other node does not answer.
-async fn keep_pinging(mut pings: PingPong) -> BoxError {
+/// It ends with the connection, and fails when the other node does not answer.
+async fn keep_pinging(mut pings: PingPong) -> Result<(), BoxError> {
     loop {
         sleep(PING_INTERVAL).await;
         match timeout(PING_TIMEOUT, pings.ping(Ping::opaque())).await {
             Ok(Ok(_)) => {}
-            Ok(Err(error)) => return error.into(),
-            Err(_) => return format!("it has not answered for {} s", PING_TIMEOUT.as_secs()).into(),
+            Ok(Err(_)) => return Ok(()),
+            Err(_) => return Err(format!("it has not answered for {} s", PING_TIMEOUT.as_secs()).into()),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::iter::successors;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use async_nats::jetstream::context::{PublishError, PublishErrorKind};
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::stream::{self, RawMessageErrorKind, Stream};
 use async_nats::jetstream::{self, ErrorCode};
@@ -96,7 +97,7 @@ impl NatsStream {
     /// Gives the message's sequence. After an error it may still have been stored.
     pub(super) async fn publish(&self, subject: String, message: PublishMessage) -> Result<u64> {
         let acknowledged = async { self.nats.jetstream.send_publish(subject, message).await?.await };
-        let sequence = acknowledged.await.map_err(|error| self.failed("written to", &error))?.sequence;
+        let sequence = acknowledged.await.map_err(|error| self.publish_failed(&error))?.sequence;
         self.record_sequence(sequence);
         Ok(sequence)
     }
@@ -116,6 +117,17 @@ impl NatsStream {
 
     pub(super) fn conflict(&self) -> Error {
         Error::WriteConflict(self.name.clone())
+    }
+
+    fn publish_failed(&self, error: &PublishError) -> Error {
+        match error.kind() {
+            // It only means that nobody listens on the subject.
+            PublishErrorKind::StreamNotFound => Error::unanswered(
+                format_args!("written to the stream {}", self.name),
+                "no server leads it, as during an election, without a quorum, or when the storage is full",
+            ),
+            _ => self.failed("written to", error),
+        }
     }
 
     fn read_failed(&self, error: &stream::RawMessageError) -> Error {

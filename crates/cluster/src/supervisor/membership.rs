@@ -196,8 +196,12 @@ impl Membership {
         chosen
     }
 
+    /// Neighbours are far apart in the result. So brokers that are made one after another go to different nodes.
     fn partitions_where(&self, predicate: impl Fn(&Assignment) -> bool) -> Vec<usize> {
-        (0..self.assignments.len()).filter(|&index| predicate(&self.assignments[index])).collect()
+        let mut found =
+            Vec::from_iter((0..self.assignments.len()).filter(|&index| predicate(&self.assignments[index])));
+        found.sort_by_key(|index| index.reverse_bits());
+        found
     }
 
     fn owned_by(&self, id: NodeId) -> Vec<usize> {

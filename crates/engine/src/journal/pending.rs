@@ -38,6 +38,8 @@ pub struct Journal {
     watchers: Mutex<Vec<(u8, BrokerId)>>,
     /// For each kind of [`Growth`], the position at which the disk has no more room for it.
     limits: [AtomicU64; 2],
+    /// The position from which brokers wait until the room has been measured again.
+    pause_at: AtomicU64,
     capacity: AtomicU64,
     is_stalled: AtomicBool,
 }
@@ -58,6 +60,8 @@ pub struct DiskRoom {
     pub at: u64,
     pub for_new_state: u64,
     pub for_draining: u64,
+    /// Where other logs share the room: what may be logged before it has to be measured again. Otherwise `u64::MAX`.
+    pub before_pause: u64,
     /// What the store could hold if it were empty.
     pub capacity: u64,
 }
@@ -77,6 +81,7 @@ impl Journal {
             unindexed_load: AtomicU64::new(0),
             watchers: Mutex::default(),
             limits: [u64::MAX; 2].map(AtomicU64::new),
+            pause_at: AtomicU64::new(u64::MAX),
             capacity: AtomicU64::new(u64::MAX),
             is_stalled: AtomicBool::new(false),
         }
@@ -154,6 +159,10 @@ impl Journal {
             limit.store(if bytes == 0 { 0 } else { room.at.saturating_add(bytes) }, Ordering::Relaxed);
         }
         self.capacity.store(room.capacity, Ordering::Relaxed);
+        let pause_at = room.at.saturating_add(room.before_pause);
+        if self.pause_at.swap(pause_at, Ordering::Relaxed) < pause_at {
+            self.wake_watchers();
+        }
     }
 
     /// Records whether commits are failing for lack of space, and returns the previous value.
@@ -232,7 +241,8 @@ impl Journal {
     #[inline]
     pub(super) fn is_behind_for(&self, storage: &Storage) -> bool {
         let load = self.load();
-        load >= BEHIND_AT_LOAD && (storage.load() >= SMALL_LOAD || load >= OVERLOAD_AT_LOAD)
+        (load >= BEHIND_AT_LOAD && (storage.load() >= SMALL_LOAD || load >= OVERLOAD_AT_LOAD))
+            || self.submitted_position() >= self.pause_at.load(Ordering::Relaxed)
     }
 
     /// Whether commits are failing for lack of space.

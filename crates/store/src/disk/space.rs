@@ -77,6 +77,8 @@ pub(crate) struct Room {
     /// Any commit or checkpoint, including acknowledgements and deletions.
     pub for_commits: u64,
     pub for_compaction: u64,
+    /// See [`weirmq_engine::journal::DiskRoom::before_pause`].
+    pub before_pause: u64,
     /// What the store could hold if it were empty.
     pub capacity: u64,
     /// Compaction starts early once this many bytes of the log are dead.
@@ -106,6 +108,7 @@ impl Room {
             for_draining: available.saturating_sub(set_aside + margin / 2),
             for_commits,
             for_compaction: available,
+            before_pause: u64::MAX,
             capacity,
             for_dead_bytes: for_commits / 2,
             is_low: for_new_state < capacity / 4,
@@ -124,6 +127,7 @@ impl Room {
             for_draining: self.for_draining.min(stream.for_draining),
             for_commits: self.for_commits.min(stream.for_commits),
             for_compaction: self.for_compaction.min(stream.for_compaction),
+            before_pause: stream.before_pause,
             capacity: self.capacity.min(stream.capacity),
             for_dead_bytes: self.for_dead_bytes.min(stream.for_dead_bytes),
             is_low: self.is_low || stream.is_low,
@@ -147,6 +151,7 @@ pub struct StreamRoom {
     pub for_draining: u64,
     pub for_commits: u64,
     pub for_compaction: u64,
+    pub before_pause: u64,
     pub capacity: u64,
     pub for_dead_bytes: u64,
     pub is_low: bool,

@@ -303,10 +303,10 @@ impl Indexer {
         let Some(log_bytes) = self.space.measure(log, &self.index, self.shared.max_disk())? else {
             return Ok(false);
         };
-        let Room { for_new_state, for_draining, for_commits, capacity, .. } = self.space.room();
+        let Room { for_new_state, for_draining, for_commits, before_pause, capacity, .. } = self.space.room();
         // The log may already hold batches beyond this position. They are then counted twice, which is safe.
         let at = self.received_position();
-        partition.journal.set_room(DiskRoom { at, for_new_state, for_draining, capacity });
+        partition.journal.set_room(DiskRoom { at, for_new_state, for_draining, before_pause, capacity });
         let limit = log_bytes + for_commits;
         let previous_limit = log.segments().replace_size_limit(limit);
         self.space.adjust_reserve(log, &mut self.jobs, self.now.time)?;

@@ -10,6 +10,7 @@ use serde_json::json;
 use ureq::http::Method;
 use weirmq_api::backup::{self, Manifest};
 use weirmq_cluster::NatsUrl;
+use weirmq_store::Durability;
 
 use super::Api;
 use crate::config::{Flags, Settings};
@@ -60,13 +61,13 @@ pub struct RestoreArgs {
     file: PathBuf,
     /// The new server's data directory, which must be empty or absent. When root restores, the files get its
     /// owner, or that of the directory in which it is made
-    #[arg(long, env = "WEIRMQ_DATA_DIR", value_name = "DIR", required_unless_present = "cluster")]
+    #[arg(long, env = "WEIRMQ_DATA_DIR", value_name = "DIR", required_unless_present_any = ["cluster", "config"])]
     data_dir: Option<PathBuf>,
     /// Found a cluster on these NATS servers instead. The backup is unpacked in $TMPDIR meanwhile
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     cluster: Vec<NatsUrl>,
-    /// With --cluster: a configuration file, for the credentials, certificates and partitions in its [cluster]
-    #[arg(long, short, value_name = "FILE", requires = "cluster")]
+    /// Found the cluster that a node's configuration file describes. --cluster replaces its addresses
+    #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
@@ -83,7 +84,7 @@ struct Restored {
 
 impl RestoreArgs {
     fn run(&self) -> Result<Restored> {
-        if let (Some(data_dir), []) = (&self.data_dir, &self.cluster[..]) {
+        if let (Some(data_dir), [], None) = (&self.data_dir, &self.cluster[..], &self.config) {
             let manifest = backup::restore(&self.file, data_dir)?;
             return Ok(Restored {
                 manifest,
@@ -94,16 +95,18 @@ impl RestoreArgs {
         }
         let settings =
             Settings::load(&Flags::locating(self.config.clone(), None).with_cluster(self.cluster.clone()))?;
-        let cluster = settings.cluster.expect("there are URLs");
+        let cluster = settings
+            .cluster
+            .context("that file has no cluster.nats. For a single server, give --data-dir")?;
         let access = cluster.access()?;
         let folder = tempfile::tempdir()?;
         let manifest = backup::restore(&self.file, folder.path())?;
         let founding = cluster.founding(crate::serve::cluster_secrets(folder.path())?);
-        weirmq_cluster::restore(folder.path(), &access, &founding)?;
+        weirmq_cluster::restore(folder.path(), &access, cluster.monitors(Durability::Os)?, &founding)?;
         Ok(Restored {
             manifest,
             destination: "a new cluster".into(),
-            to_start: "its nodes with that --cluster",
+            to_start: "its nodes",
             owner_warning: None,
         })
     }

@@ -131,6 +131,8 @@ impl Status {
 
         if server["node"].is_string() {
             self.cluster = Some(ClusterSummary::new(&api.get("/cluster")?));
+            // A node that runs no partition has no log, and so no room to speak of.
+            self.disk_room_bytes = self.disk_room_bytes.filter(|_| self.log_bytes != Some(0));
         }
         Ok(())
     }

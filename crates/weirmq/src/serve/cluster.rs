@@ -86,6 +86,9 @@ async fn keep_trying(
             weirmq_cluster::Error::SyncUnverified(_) | weirmq_cluster::Error::NatsFull(_) => {
                 error.to_string()
             }
+            weirmq_cluster::Error::WriteConflict(_) => {
+                "another node is setting up the cluster's streams".into()
+            }
             _ => format!("this node is waiting for a quorum of the NATS servers. {error}"),
         };
         ensure!(error.is_transient(), error);

@@ -250,5 +250,7 @@ fn report(layout: &Layout, output: &Path, is_json: bool) {
             print_out(format_args!("  {line}"));
         }
     }
-    print_out("Start them in any order. The files hold secrets, so only their owner can read them.");
+    let status = command("weirmq cluster status", &layout.machines[0], NODE_FILE);
+    print_out(format_args!("Start them in any order, and then on the first host run:\n  {status}"));
+    print_out("The files hold secrets, so only their owner can read them.");
 }
