@@ -221,9 +221,8 @@ test("a rule that was added elsewhere is shown, not overwritten, when both have 
   await signUp(page, await server.start(), "ada");
   const path = "/brokers/ada/credentials/pump@ada";
   await server.api("POST", "/brokers/ada/credentials", { username: "pump", acl: rules("allow all a/#") });
-  await tab(page, "Connect");
-  await button(page, "Edit").click();
-  const filters = dialog(page).getByLabel(/filter/i);
+  await button(page.getByRole("row", { name: "pump@ada" }), "Edit").click();
+  const filters = dialog(page).getByLabel("Filter", { exact: true });
   await filters.fill("mine/#");
   await server.api("PATCH", path, { acl: rules("deny all a/secret", "allow all a/#") });
   await button(dialog(page), "Save").click();

@@ -79,7 +79,8 @@ impl Varz {
 
 #[derive(Default)]
 struct CheckResult {
-    /// The ids of the running servers that are known to sync.
+    /// The ids of the servers that are known to sync. None is forgotten, because a server that one answer leaves out
+    /// may be frozen by the next, and could not be verified again.
     verified: HashSet<String>,
     fault: Option<String>,
     /// The fault is a server that does not sync, and not one that has yet to answer.
@@ -163,7 +164,7 @@ impl Checker {
             return;
         };
         let mut verified = self.result.lock().verified.clone();
-        verified.retain(|id| running.remove(id).is_some());
+        running.retain(|id, _| !verified.contains(id));
         let mut unsynced = None;
         let mut unanswered = None;
         if !running.is_empty() {
