@@ -52,6 +52,10 @@ impl<'a> Properties<'a> {
         if let Value::Number(number) = self.get(property)? { Some(number) } else { None }
     }
 
+    pub fn binary(self, property: Property) -> Option<&'a [u8]> {
+        if let Value::Binary(bytes) = self.get(property)? { Some(bytes) } else { None }
+    }
+
     pub fn text(self, property: Property) -> Option<&'a str> {
         if let Value::Text(text) = self.get(property)? { Some(text) } else { None }
     }

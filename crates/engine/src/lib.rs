@@ -12,7 +12,7 @@
 //! | Module | Contents |
 //! |---|---|
 //! | `types` | Ids, time, messages, the work budget, memory charges, and the reasons for refusing or disconnecting |
-//! | `policy` | Plans, access rules, permissions, bans and rates |
+//! | `policy` | Plans, principals, access rules, permissions, bans and rates |
 //! | `journal` | Entries and read requests on their way to the store, and what recovery gets back |
 //! | `routing` | The subscription trie, the search for a topic's recipients, and retained messages |
 //! | `observe` | The ledger, traffic totals, client histories, traces and forecasts |
@@ -48,8 +48,9 @@ pub use observe::{
     Totals, TraceEvent, TraceKind, Traffic, TrialMessage, WaitReason, Watcher,
 };
 pub use policy::{
-    Action, Bans, BrokerState, Effect, ExampleTopics, Permissions, Plan, Policy, QueueFull, Rate,
-    ReceiveMaximumAction, Rule, RuleError, Rules, Schedule,
+    Action, Bans, BrokerState, CertificateId, Effect, ExampleTopics, Login, Permissions, Plan, Policy,
+    Principal, QueueFull, Rate, ReceiveMaximumAction, Rule, RuleError, RuleList, Rules, Schedule, Subject,
+    SubjectPermissions,
 };
 pub use routing::{Cursor, RetainedMessage, TopicSearch};
 pub use shard::{
@@ -59,5 +60,6 @@ pub use shard::{
 pub use types::{
     BrokerId, Busy, Charge, Clock, ConnectionId, CredentialId, DenyReason, DisconnectReason, Event, Gauge,
     HandshakeFailure, MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message, Output, Progress, QueueId, Quota,
-    Refusal, Sendable, Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
+    Reauthentication, Refusal, Rejection, RejectionCause, Sendable, Stage, SubscriptionIds, Time, Token,
+    block_bytes, table_bytes,
 };

@@ -11,6 +11,7 @@
 mod client;
 mod disk;
 mod fleet;
+mod logins;
 mod operator;
 mod packets;
 mod received;

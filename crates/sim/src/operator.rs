@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use weirmq_engine::{
-    Action, Broker, BrokerState, CredentialId, Effect, Permissions, Plan, Policy, ResourceUsage, Rule, Rules,
-    Shard, Time, Totals,
+    Broker, BrokerState, CredentialId, Permissions, Plan, Policy, ResourceUsage, Shard, SubjectPermissions,
+    Time, Totals,
 };
 
+use crate::logins::parse_rules;
 use crate::{Sim, Work};
 
 impl Sim {
@@ -39,25 +40,21 @@ impl Sim {
         self.change_policy(|policy| policy.set_permissions(CredentialId(credential), permissions));
     }
 
-    /// Makes or changes a credential, whose username is `user`. Rules are written like `allow publish a/#`.
+    /// Makes or changes a credential, whose username is `user`.
     pub fn grant(&self, credential: u64, rules: &[&str]) {
-        let rule = |text: &&str| {
-            let [effect, action, filter] = text.split(' ').collect::<Vec<_>>()[..] else {
-                panic!("three words: {text}")
-            };
-            let effect = if effect == "allow" { Effect::Allow } else { Effect::Deny };
-            let action = match action {
-                "publish" => Action::Publish,
-                "subscribe" => Action::Subscribe,
-                _ => Action::All,
-            };
-            Rule::new(effect, action, filter).expect("a valid rule")
-        };
-        let rules = Rules { username: "user".into(), list: rules.iter().map(rule).collect() };
+        let rules = Some(parse_rules(rules));
         self.set_permissions(
             credential,
-            Permissions { rules: Some(Arc::new(rules)), ..Permissions::default() },
+            Permissions { username: "user".into(), rules, ..Permissions::default() },
         );
+    }
+
+    pub fn set_role(&self, name: &str, rules: &[&str]) {
+        self.change_policy(|policy| policy.set_role(name, parse_rules(rules)));
+    }
+
+    pub fn set_authenticator(&self, id: u64, permissions: SubjectPermissions) {
+        self.change_policy(|policy| policy.set_authenticator(CredentialId(id), permissions));
     }
 
     pub fn revoke(&self, credential: u64) {

@@ -17,6 +17,7 @@ pub struct ConnectBuilder {
     keep_alive: u16,
     will: Option<MessageBuilder>,
     username: Option<String>,
+    password: Option<String>,
     bridge: bool,
 }
 
@@ -60,6 +61,11 @@ impl ConnectBuilder {
         self.username(&id.to_string())
     }
 
+    /// Logs in through an authenticator. `logins.rs` describes the simulated tokens.
+    pub fn token(self, authenticator: u64, token: &str) -> Self {
+        Self { password: Some(token.into()), ..self.credential(authenticator) }
+    }
+
     /// Connects from 10.0.0.`host`.
     pub fn host(self, host: u8) -> Self {
         Self { host, ..self }
@@ -92,6 +98,7 @@ impl ConnectBuilder {
             will,
             properties,
             username,
+            password: self.password.as_deref().map(str::as_bytes),
             ..Connect::new(version, &self.client_id)
         };
         Packet::Connect(Box::new(connect)).to_bytes(version)

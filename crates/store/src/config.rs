@@ -1,7 +1,7 @@
 //! The store's settings, and the version of its format.
 
 /// The version of the data format that this program writes. It also reads all earlier ones.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// The lowest `max_disk` that leaves room for the index, the reserve and a few segments.
 pub const MIN_DISK_BYTES: u64 = 8 << 20;

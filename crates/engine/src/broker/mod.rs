@@ -21,7 +21,7 @@ pub(crate) use self::queue_lengths::{QueueLengths, QueueRoom};
 use crate::journal::{Growth, ReadResponse, Requester, Storage};
 use crate::mail::{Mailboxes, ShardMessage};
 use crate::observe::{Accounting, ReasonCounts, ShardReport, Totals};
-use crate::policy::{Permissions, Policy, Rate, Schedule};
+use crate::policy::{Login, Permissions, Policy, Rate, Schedule};
 use crate::routing::{Cursor, CursorStep, Retained, RetainedMessage, Routes, SearchPermits};
 use crate::types::{BrokerId, CredentialId, DisconnectReason, Gauge, QueueHandle, Refusal, Time};
 
@@ -155,8 +155,9 @@ impl Broker {
 
 /// The policy.
 impl Broker {
-    pub fn has_credential(&self, credential: CredentialId) -> bool {
-        self.policy.read().has_credential(credential)
+    /// Whether it has the credential or authenticator of a login, as that was when the login was checked.
+    pub fn knows(&self, login: &Login) -> bool {
+        self.policy.read().generation(login.principal.id()) == Some(login.generation)
     }
 
     /// The change applies to new connections at once. Each shard then reviews the sessions that it has.

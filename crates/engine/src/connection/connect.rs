@@ -5,11 +5,15 @@ use weirmq_codec::{
 };
 
 use super::ClientCapabilities;
-use crate::types::{CredentialId, Envelope, MAX_CLIENT_ID_BYTES, Message, MessageRef, Refusal, block_bytes};
+use crate::policy::Login;
+use crate::types::{Envelope, MAX_CLIENT_ID_BYTES, Message, MessageRef, Refusal, block_bytes};
 
 /// The most that is read from a client before it is admitted. It fits the largest will payload
 /// together with a long token as the password.
 pub const MAX_CONNECT_BYTES: usize = 128 << 10;
+
+/// The names of the one Authentication Method, in any case. The longer ones are those of Azure Event Grid's devices.
+const JWT_METHODS: [&str; 3] = ["JWT", "OAUTH2-JWT", "CUSTOM-JWT"];
 
 pub struct ConnectRequest {
     pub capabilities: ClientCapabilities,
@@ -17,9 +21,11 @@ pub struct ConnectRequest {
     pub client_id: String,
     /// `None` for an anonymous client, which an empty username also means.
     pub username: Option<String>,
+    /// With an Authentication Method, any Authentication Data takes its place.
     pub password: Option<Vec<u8>>,
-    /// Set by whoever authenticates the client.
-    pub credential: CredentialId,
+    /// If it has one, it must log in with a JWT, and may renew that with AUTH.
+    pub authentication_method: Option<Box<str>>,
+    pub(crate) login: Login,
     /// The bytes of its CONNECT.
     pub(crate) size: usize,
     pub(crate) id_was_assigned: bool,
@@ -91,6 +97,14 @@ impl ConnectRequest {
         }
     }
 
+    /// Records who the client has proved to be. A subject's name replaces its username, which nothing has checked.
+    pub fn set_login(&mut self, login: Login) {
+        if let Some(subject) = login.principal.subject() {
+            self.username = Some(subject.name.to_string());
+        }
+        self.login = login;
+    }
+
     pub fn has_keep_alive(&self) -> bool {
         self.keep_alive > 0
     }
@@ -104,8 +118,13 @@ impl ConnectRequest {
             capabilities,
             client_id: connect.client_id.into(),
             username: connect.username.filter(|name| !name.is_empty()).map(String::from),
-            password: connect.password.map(Vec::from),
-            credential: CredentialId::ANONYMOUS,
+            password: connect
+                .properties
+                .binary(Property::AuthenticationData)
+                .or(connect.password)
+                .map(Vec::from),
+            authentication_method: connect.properties.text(Property::AuthenticationMethod).map(Box::from),
+            login: Login::ANONYMOUS,
             size,
             id_was_assigned: false,
             id_is_random: false,
@@ -182,8 +201,10 @@ fn check(connect: &Connect) -> Result<(), Refusal> {
     if connect.username.is_some_and(|name| name.contains(char::is_control)) {
         return Err(Refusal::ControlCharacterInUsername);
     }
-    if connect.properties.get(Property::AuthenticationMethod).is_some() {
-        return Err(Refusal::EnhancedAuthentication);
+    if let Some(method) = connect.properties.text(Property::AuthenticationMethod)
+        && !JWT_METHODS.iter().any(|name| name.eq_ignore_ascii_case(method))
+    {
+        return Err(Refusal::AuthenticationMethod);
     }
     if let Some(will) = connect.will {
         topic::check_characters(will.topic).map_err(|error| invalid_will(DecodeError::Topic(error)))?;

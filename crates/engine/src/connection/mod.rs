@@ -1,6 +1,7 @@
 //! One client's network connection: its CONNECT, what it can take, and the bytes on their way in and out.
 
 mod aliases;
+mod authentication;
 mod awaiting_sync;
 mod capabilities;
 mod connect;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use weirmq_codec::{Frame, Packet, Property, Publish, Version};
 
 use self::aliases::{AliasUse, InboundAliases, OutboundAliases};
+use self::authentication::Authentication;
 use self::awaiting_sync::AwaitingSync;
 pub use self::capabilities::ClientCapabilities;
 pub(crate) use self::connect::Will;
@@ -35,6 +37,7 @@ pub(crate) struct Connection {
     pub input: Input,
     pub writer: PacketWriter,
     pub window: SendWindow,
+    pub authentication: Authentication,
     negotiated: Negotiated,
     /// Only on a plan that limits publishing.
     throttle: Option<Box<Throttle>>,
@@ -85,6 +88,7 @@ impl Connection {
             input: Input::new(cx.now),
             writer: PacketWriter::new(id, client_id, request.capabilities, alias_limit),
             window: SendWindow::new(request.capabilities.version, request.receive_maximum),
+            authentication: Authentication::new(request, cx.now),
             negotiated: Negotiated {
                 connected_at: cx.now,
                 clean_start: request.clean_start,
@@ -118,7 +122,7 @@ impl Connection {
     /// The heap memory that it holds.
     #[inline]
     pub fn memory(&self) -> usize {
-        self.input.memory() + self.writer.memory()
+        self.input.memory() + self.writer.memory() + self.authentication.memory()
     }
 
     /// When the keep alive ends this connection, if nothing more is received.

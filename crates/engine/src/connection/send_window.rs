@@ -6,7 +6,7 @@
 
 use weirmq_codec::Version;
 
-use crate::policy::{Permissions, Plan};
+use crate::policy::{Authorization, Plan};
 
 /// Mosquitto's default, and so what clients and bridges are built to take.
 pub const INITIAL_WINDOW: u16 = 20;
@@ -58,9 +58,9 @@ impl SendWindow {
     }
 
     /// Applies the `max_in_flight` of the plan and of the credential.
-    pub fn cap(&mut self, plan: &Plan, permissions: &Permissions) {
+    pub fn cap(&mut self, plan: &Plan, authorization: &Authorization) {
         self.max_size =
-            self.receive_maximum.min(plan.max_in_flight).min(permissions.max_in_flight.unwrap_or(u16::MAX));
+            self.receive_maximum.min(plan.max_in_flight).min(authorization.max_in_flight.unwrap_or(u16::MAX));
         let wanted = if self.is_adaptive() { self.size.max(INITIAL_WINDOW) } else { u16::MAX };
         self.size = wanted.min(self.max_size);
     }

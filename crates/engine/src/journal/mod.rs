@@ -25,7 +25,7 @@ pub(crate) use self::read::Requester;
 pub use self::read::{Fetched, IdRanges, ReadKind, ReadRequest, ReadResponse};
 pub use self::recovered::{RecoveredQueue, StateRecord};
 pub use self::state::{HEADER_KEY, is_retained_key, retained_key};
-pub(crate) use self::state::{Header, StateKey, StoredSubscription, StoredWill};
+pub(crate) use self::state::{Header, Owned, StateKey, StoredSubscription, StoredWill, decode_owned};
 pub use self::storage::StoredSize;
 use self::storage::Unindexed;
 pub(crate) use self::storage::{STORED_OVERHEAD_BYTES, Storage};

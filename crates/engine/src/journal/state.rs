@@ -2,12 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Body, encode};
+use super::{Body, Undecodable, encode};
+use crate::policy::Principal;
 use crate::types::{CredentialId, QueueId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum StateKey<'a> {
-    /// For a queue: a [`Header`]. A queue exists in the log while it has one.
+    /// For a queue: a [`Header`], which for a session is [`Owned`]. A queue exists in the log while it has one.
     Header,
     /// For a session, by filter: a [`StoredSubscription`].
     Subscription(&'a str),
@@ -15,7 +16,7 @@ pub(crate) enum StateKey<'a> {
     Replay(&'a str),
     /// For a session: the packet id of a QoS 2 publish that awaits its PUBREL. It has no value.
     Received(u16),
-    /// For a broker, by client id: a [`StoredWill`].
+    /// For a broker, by client id: an [`Owned`] [`StoredWill`].
     Will(&'a str),
     /// For a broker, by topic: a [`Body`].
     Retained(#[serde(with = "serde_bytes")] &'a [u8]),
@@ -33,6 +34,28 @@ pub fn retained_key(topic: &[u8]) -> Vec<u8> {
     let mut key = Vec::with_capacity(topic.len() + 4);
     encode(&StateKey::Retained(topic), &mut key);
     key
+}
+
+/// A value that names a credential or an authenticator, followed by the whole principal where that id does not
+/// say it all. Format 1 had only the value.
+pub(crate) struct Owned<'a, T>(pub T, pub &'a Principal);
+
+impl<T: Serialize> Serialize for Owned<'_, T> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self(value, Principal::Credential(_)) => value.serialize(serializer),
+            Self(value, principal) => (value, principal).serialize(serializer),
+        }
+    }
+}
+
+/// Reads what [`Owned`] has written. The principal is `None` where it is just the credential in the value.
+pub(crate) fn decode_owned<'a, T: Deserialize<'a>>(
+    bytes: &'a [u8],
+) -> Result<(T, Option<Principal>), Undecodable> {
+    let (value, rest) = postcard::take_from_bytes(bytes)?;
+    let principal = if rest.is_empty() { None } else { Some(postcard::from_bytes(rest)?) };
+    Ok((value, principal))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,8 @@ use std::time::Duration;
 use weirmq_codec::{QoS, ReasonCode, Version};
 
 use super::{DropReason, Drops};
-use crate::types::{CredentialId, DisconnectReason, MAX_CLIENT_ID_BYTES, Refusal, Time, block_bytes};
+use crate::policy::Principal;
+use crate::types::{DisconnectReason, MAX_CLIENT_ID_BYTES, Refusal, Time, block_bytes};
 
 const MAX_RECORDS: usize = 24;
 /// A repeat that comes later than this starts a record of its own, so that a count covers one episode.
@@ -21,7 +22,7 @@ pub struct History {
     /// In the order of their last occurrence.
     pub records: Vec<HistoryRecord>,
     /// That of its last session, once that has ended.
-    pub(crate) credential: Option<CredentialId>,
+    principal: Option<Principal>,
     dropped: Option<Box<Drops>>,
     /// The heap memory of the events.
     text_bytes: u32,
@@ -109,6 +110,8 @@ pub enum ClaimedIdentity {
     /// It did not get as far as saying.
     Unstated,
     Anonymous,
+    /// It has sent a token or a certificate, and no username.
+    Unnamed,
     /// No credential has this username.
     UnknownUser(Box<str>),
     /// Its username is not kept, as it looks like a password in the wrong field.
@@ -122,10 +125,15 @@ impl ClaimedIdentity {
         Self::UnknownUser(clip(username.as_bytes()))
     }
 
+    /// The name is cut short if it is long.
+    pub fn user(username: &str) -> Self {
+        Self::User(clip(username.as_bytes()))
+    }
+
     pub fn username(&self) -> Option<&str> {
         match self {
             Self::UnknownUser(name) | Self::User(name) => Some(name),
-            Self::Unstated | Self::Anonymous | Self::MisplacedPassword => None,
+            Self::Unstated | Self::Unnamed | Self::Anonymous | Self::MisplacedPassword => None,
         }
     }
 }
@@ -148,7 +156,7 @@ impl std::fmt::Display for RefusedConnect {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "from {}", self.peer)?;
         match &self.identity {
-            ClaimedIdentity::Unstated => {}
+            ClaimedIdentity::Unstated | ClaimedIdentity::Unnamed => {}
             ClaimedIdentity::Anonymous => write!(f, " without a username")?,
             ClaimedIdentity::UnknownUser(name) => write!(f, " with the unknown username {name:?}")?,
             ClaimedIdentity::MisplacedPassword => write!(f, " with an unknown username")?,
@@ -225,6 +233,14 @@ impl HistoryEvent {
 }
 
 impl History {
+    pub fn principal(&self) -> Option<&Principal> {
+        self.principal.as_ref()
+    }
+
+    pub(crate) fn set_principal(&mut self, principal: Principal) {
+        self.principal = Some(principal);
+    }
+
     pub(crate) fn add(&mut self, event: HistoryEvent, count: u64, now: Time) {
         self.add_within(MAX_RECORDS, event, count, now);
     }
@@ -283,7 +299,12 @@ impl History {
     #[inline]
     pub(crate) fn memory(&self) -> usize {
         let dropped = if self.dropped.is_some() { size_of::<Drops>() } else { 0 };
-        size_of::<Self>() + dropped + block_bytes(size_of_val(&self.records[..])) + self.text_bytes as usize
+        let principal = self.principal.as_ref().map_or(0, Principal::memory);
+        size_of::<Self>()
+            + dropped
+            + principal
+            + block_bytes(size_of_val(&self.records[..]))
+            + self.text_bytes as usize
     }
 }
 

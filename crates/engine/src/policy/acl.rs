@@ -1,9 +1,12 @@
-//! A credential's access rules. The first that matches decides, and no match denies.
+//! Access rules. The first that matches decides, and no match denies.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use weirmq_codec::QoS;
 use weirmq_codec::topic::{self, Filter, TopicError};
+
+use crate::types::{Envelope, block_bytes};
 
 /// Past this many pairs of levels a filter is granted, which is safe because each message is checked too.
 const MOST_COMPARISONS: usize = 16_384;
@@ -15,6 +18,7 @@ const EXAMPLE_LEVEL: &str = "hello";
 const EXAMPLE_WILDCARDS: [[&str; 2]; 3] = [[EXAMPLE_LEVEL; 2], ["test"; 2], ["test", "test/hello"]];
 /// Examples are made from pairs of this many rules for publishing and for subscribing.
 const MAX_EXAMPLE_RULES: usize = 16;
+const EXAMPLE_FLAGS: PublishFlags = PublishFlags { qos: QoS::AtLeastOnce, retain: false };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -42,12 +46,31 @@ pub enum RuleError {
     PartialLevel,
 }
 
-/// One rule, whose filter has been checked.
-#[derive(Clone, Debug)]
+/// One rule, whose filter has been checked. **It is part of a stored format,** within a [`super::Subject`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rule {
     effect: Effect,
     action: Action,
     filter: Box<str>,
+    /// It applies to a publish only at a QoS whose bit is set here, and only with this RETAIN flag, if any.
+    qos_bits: u8,
+    retain: Option<bool>,
+}
+
+pub type RuleList = Arc<[Rule]>;
+
+/// What a rule may ask of a publish, besides its topic.
+#[derive(Clone, Copy)]
+pub(crate) struct PublishFlags {
+    pub qos: QoS,
+    pub retain: bool,
+}
+
+impl From<&Envelope> for PublishFlags {
+    #[inline]
+    fn from(envelope: &Envelope) -> Self {
+        Self { qos: envelope.qos, retain: envelope.retain }
+    }
 }
 
 impl Rule {
@@ -58,15 +81,44 @@ impl Rule {
         if filter.split('/').any(|level| level.len() > 2 && (level.contains("%c") || level.contains("%u"))) {
             return Err(RuleError::PartialLevel);
         }
-        Ok(Self { effect, action, filter: filter.into() })
+        Ok(Self { effect, action, filter: filter.into(), qos_bits: u8::MAX, retain: None })
+    }
+
+    /// Among publishes, it then applies only to those at one of these QoS levels, and with this RETAIN flag.
+    pub fn for_publishes(self, levels: &[QoS], retain: Option<bool>) -> Self {
+        Self { qos_bits: levels.iter().fold(0, |bits, qos| bits | 1 << *qos as u8), retain, ..self }
+    }
+
+    fn applies_to(&self, flags: PublishFlags) -> bool {
+        self.qos_bits & (1 << flags.qos as u8) != 0 && self.retain.is_none_or(|retain| retain == flags.retain)
+    }
+
+    pub(super) fn memory(&self) -> usize {
+        size_of::<Self>() + block_bytes(self.filter.len())
     }
 }
 
-/// All the rules of one credential.
-#[derive(Debug)]
+/// All the rules of one principal: its own, and then its role's.
+#[derive(Clone, Debug)]
 pub struct Rules {
+    /// What `%u` stands for.
     pub username: Arc<str>,
-    pub list: Box<[Rule]>,
+    pub own: Option<RuleList>,
+    pub role: Option<RuleList>,
+}
+
+impl Rules {
+    /// Whether neither list has been replaced.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        let addresses =
+            |rules: &Self| [&rules.own, &rules.role].map(|list| list.as_deref().map(<[_]>::as_ptr));
+        addresses(self) == addresses(other) && self.username == other.username
+    }
+
+    #[inline]
+    fn iter(&self) -> impl Iterator<Item = &Rule> {
+        self.own.as_deref().unwrap_or_default().iter().chain(self.role.as_deref().unwrap_or_default())
+    }
 }
 
 /// Topics to try a credential on. They are the same topic if one was found that allows both.
@@ -78,7 +130,7 @@ pub struct ExampleTopics {
 
 impl ExampleTopics {
     /// With `None`, everything is allowed.
-    pub fn new(rules: Option<Arc<Rules>>, client_id: &str) -> Self {
+    pub fn new(rules: Option<Rules>, client_id: &str) -> Self {
         let Some(rules) = rules else {
             return Self { publish: Some(EXAMPLE_LEVEL.into()), subscribe: Some(EXAMPLE_LEVEL.into()) };
         };
@@ -89,16 +141,16 @@ impl ExampleTopics {
         };
         let (to_publish, to_subscribe) = (allowed(Action::Publish), allowed(Action::Subscribe));
         let overlaps = to_publish.iter().flat_map(|a| to_subscribe.iter().filter_map(move |b| overlap(a, b)));
+        let may_publish = |name: &String| access.may_publish(name.as_bytes(), EXAMPLE_FLAGS);
+        let may_receive = |name: &String| access.may_receive(name.as_bytes());
         let both = overlaps
             .flat_map(|levels| example_topics(&levels))
-            .find(|name| access.may_publish(name.as_bytes()) && access.may_receive(name.as_bytes()));
-        let first = |filters: &[Vec<Level>], action| {
-            let mut names = filters.iter().flat_map(|levels| example_topics(levels));
-            both.clone().or_else(|| names.find(|name| access.decide(action, name.as_bytes())))
-        };
+            .find(|name| may_publish(name) && may_receive(name));
+        let examples =
+            |filters: &[Vec<Level>]| Vec::from_iter(filters.iter().flat_map(|levels| example_topics(levels)));
         Self {
-            publish: first(&to_publish, Action::Publish),
-            subscribe: first(&to_subscribe, Action::Subscribe),
+            publish: both.clone().or_else(|| examples(&to_publish).into_iter().find(may_publish)),
+            subscribe: both.or_else(|| examples(&to_subscribe).into_iter().find(may_receive)),
         }
     }
 }
@@ -119,9 +171,9 @@ fn example_topic(filter: &[Level], [one, rest]: [&str; 2]) -> Option<String> {
     (!topic::is_reserved(name.as_bytes())).then_some(name)
 }
 
-/// A credential's rules, as they apply to one client.
+/// A principal's rules, as they apply to one client.
 pub(crate) struct Access {
-    rules: Arc<Rules>,
+    rules: Rules,
     client_id: Arc<str>,
     /// It holds no `+`, `#` or `/`.
     client_id_is_one_level: bool,
@@ -142,9 +194,9 @@ enum Level<'a> {
 }
 
 impl Access {
-    pub fn new(rules: Arc<Rules>, client_id: Arc<str>) -> Self {
+    pub fn new(rules: Rules, client_id: Arc<str>) -> Self {
         let is_one_level = |identity: &str| !identity.contains(['+', '#', '/']);
-        let cost = rules.list.iter().map(|rule| 32 + 4 * rule.filter.len()).sum();
+        let cost = rules.iter().map(|rule| 32 + 4 * rule.filter.len()).sum();
         Self {
             client_id_is_one_level: is_one_level(&client_id),
             username_is_one_level: is_one_level(&rules.username),
@@ -154,7 +206,7 @@ impl Access {
         }
     }
 
-    pub fn rules(&self) -> &Arc<Rules> {
+    pub fn rules(&self) -> &Rules {
         &self.rules
     }
 
@@ -164,13 +216,13 @@ impl Access {
     }
 
     #[inline(never)]
-    pub fn may_publish(&self, name: &[u8]) -> bool {
-        self.decide(Action::Publish, name)
+    pub fn may_publish(&self, name: &[u8], flags: PublishFlags) -> bool {
+        self.decide(self.rules_for(Action::Publish).filter(|rule| rule.applies_to(flags)), name)
     }
 
     #[inline(never)]
     pub fn may_receive(&self, name: &[u8]) -> bool {
-        self.decide(Action::Subscribe, name)
+        self.decide(self.rules_for(Action::Subscribe), name)
     }
 
     /// Whether some topic that this pattern matches may be received.
@@ -192,8 +244,7 @@ impl Access {
         false
     }
 
-    fn decide(&self, action: Action, name: &[u8]) -> bool {
-        let mut rules = self.rules_for(action);
+    fn decide<'a>(&'a self, mut rules: impl Iterator<Item = &'a Rule>, name: &[u8]) -> bool {
         let first = if name.len() <= SHORT_TOPIC_BYTES {
             rules.find(|rule| matches(self.levels(rule), topic::levels(name)))
         } else {
@@ -204,7 +255,7 @@ impl Access {
     }
 
     fn rules_for(&self, action: Action) -> impl Iterator<Item = &Rule> {
-        self.rules.list.iter().filter(move |rule| rule.action == action || rule.action == Action::All)
+        self.rules.iter().filter(move |rule| rule.action == action || rule.action == Action::All)
     }
 
     /// A rule's levels, with `%c` and `%u` filled in.
@@ -291,8 +342,9 @@ mod tests {
             let effect = if *allows { Effect::Allow } else { Effect::Deny };
             Rule::new(effect, Action::All, AsRef::<str>::as_ref(filter)).unwrap()
         };
-        let rules = Rules { username: username.into(), list: rules.iter().map(rule).collect() };
-        Access::new(Arc::new(rules), client_id.into())
+        let rules =
+            Rules { username: username.into(), own: Some(rules.iter().map(rule).collect()), role: None };
+        Access::new(rules, client_id.into())
     }
 
     proptest! {
@@ -330,20 +382,23 @@ mod tests {
             let with = |rules: &[(bool, String)], identity| access(rules, identity, identity);
             let own = [(true, format!("d/{place}/#")), (true, format!("{place}/x"))];
             let but_own = [(false, format!("d/{place}/set")), (true, "#".into())];
-            assert!(with(&own, "me").may_publish(b"d/me/a") && !with(&own, "me").may_publish(b"d/you/a"));
             assert!(
-                with(&but_own, "me").may_publish(b"d/you/set")
-                    && !with(&but_own, "me").may_publish(b"d/me/set")
+                with(&own, "me").may_publish(b"d/me/a", EXAMPLE_FLAGS)
+                    && !with(&own, "me").may_publish(b"d/you/a", EXAMPLE_FLAGS)
+            );
+            assert!(
+                with(&but_own, "me").may_publish(b"d/you/set", EXAMPLE_FLAGS)
+                    && !with(&but_own, "me").may_publish(b"d/me/set", EXAMPLE_FLAGS)
             );
             for identity in ["+", "#", "you/a", "you/#"] {
                 assert!(!with(&own, identity).may_subscribe("#"), "{identity}");
                 assert!(!with(&own, identity).may_receive(b"d/you/a/b"), "{identity}");
-                assert!(!with(&but_own, identity).may_publish(b"d/you/a/set"), "{identity}");
+                assert!(!with(&but_own, identity).may_publish(b"d/you/a/set", EXAMPLE_FLAGS), "{identity}");
                 assert!(!with(&but_own, identity).may_subscribe("d/+/set"), "{identity}");
             }
             assert!(!with(&own, "$SYS").may_subscribe("$SYS/x"));
         }
         // One identity is not searched for the other's placeholder.
-        assert!(!access(&[(true, "d/%c")], "admin", "%u").may_publish(b"d/admin"));
+        assert!(!access(&[(true, "d/%c")], "admin", "%u").may_publish(b"d/admin", EXAMPLE_FLAGS));
     }
 }

@@ -3,17 +3,20 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
-use super::{Access, Bans, Plan, Rules};
+use super::{Access, Bans, CertificateId, Plan, Principal, PublishFlags, RuleList, Rules, Subject};
 use crate::types::{CredentialId, DenyReason};
 
 #[derive(Clone)]
 pub struct Policy {
     pub plan: Plan,
     pub state: BrokerState,
-    /// A credential that is not here has been revoked.
+    /// A credential that is not here has been revoked. Anonymous clients are here only if they have rules.
     credentials: HashMap<CredentialId, Permissions>,
+    authenticators: HashMap<CredentialId, SubjectPermissions>,
+    /// By name. A role that is not here allows nothing.
+    roles: HashMap<Arc<str>, RuleList>,
     pub bans: Bans,
     pub server_bans: Arc<Bans>,
 }
@@ -30,30 +33,58 @@ pub enum BrokerState {
 #[derive(Clone, Debug, Default)]
 pub struct Permissions {
     pub username: Arc<str>,
-    /// With `None`, everything is allowed.
-    pub rules: Option<Arc<Rules>>,
+    /// They come before those of the role. With neither, everything is allowed.
+    pub rules: Option<RuleList>,
+    pub role: Option<Arc<str>>,
     pub max_in_flight: Option<u16>,
     pub pinned_client_id: Option<Arc<str>>,
+    /// See [`super::Login::generation`].
+    pub generation: u32,
     pub is_expired: bool,
     /// Any other credential may take over its client ids, and starts with a new session unless it yields too.
     pub yields_sessions: bool,
 }
 
+/// What an authenticator lets its subjects do.
+#[derive(Clone, Debug, Default)]
+pub struct SubjectPermissions {
+    /// For subjects without rules of their own. With `None`, those are allowed everything.
+    pub role: Option<Arc<str>>,
+    /// A subject's client id must be its name.
+    pub is_pinned: bool,
+    /// See [`super::Login::generation`].
+    pub generation: u32,
+    pub revoked: Arc<HashSet<CertificateId>>,
+}
+
 /// What a policy needs to know of a client.
 #[derive(Clone, Copy)]
 pub(crate) struct ClientIdentity<'a> {
-    pub credential: CredentialId,
+    pub principal: &'a Principal,
+    /// That of its login. `None` if it is not connected, and so would log in anew.
+    pub generation: Option<u32>,
     pub client_id: &'a str,
     /// `None` if the client has not connected since the server started.
     pub address: Option<IpAddr>,
 }
 
+/// What one client may do.
+#[derive(Default)]
+pub(crate) struct Authorization {
+    /// With `None`, everything is allowed.
+    pub rules: Option<Rules>,
+    pub max_in_flight: Option<u16>,
+}
+
+/// Changing it.
 impl Policy {
     pub fn new(plan: Plan) -> Self {
         Self {
             plan,
             state: BrokerState::Open,
             credentials: HashMap::new(),
+            authenticators: HashMap::new(),
+            roles: HashMap::new(),
             bans: Bans::default(),
             server_bans: Arc::default(),
         }
@@ -63,49 +94,128 @@ impl Policy {
         self.credentials.insert(credential, permissions);
     }
 
-    pub fn revoke(&mut self, credential: CredentialId) {
-        self.credentials.remove(&credential);
+    pub fn set_authenticator(&mut self, id: CredentialId, permissions: SubjectPermissions) {
+        self.authenticators.insert(id, permissions);
     }
 
-    pub(crate) fn has_credential(&self, credential: CredentialId) -> bool {
-        credential == CredentialId::ANONYMOUS || self.credentials.contains_key(&credential)
+    /// Removes a credential or an authenticator.
+    pub fn revoke(&mut self, id: CredentialId) {
+        self.credentials.remove(&id);
+        self.authenticators.remove(&id);
+    }
+
+    pub fn set_role(&mut self, name: &str, rules: RuleList) {
+        self.roles.insert(name.into(), rules);
+    }
+
+    pub fn remove_role(&mut self, name: &str) {
+        self.roles.remove(name);
+    }
+}
+
+/// Deciding.
+impl Policy {
+    /// That of a credential or an authenticator, if the broker has it.
+    pub(crate) fn generation(&self, id: CredentialId) -> Option<u32> {
+        let of_credential = self.credentials.get(&id).map(|permissions| permissions.generation);
+        let of_authenticator = || self.authenticators.get(&id).map(|permissions| permissions.generation);
+        of_credential.or_else(of_authenticator).or((id == CredentialId::ANONYMOUS).then_some(0))
     }
 
     /// Decides whether this client may be connected.
-    pub(crate) fn authorize(&self, client: ClientIdentity) -> Result<Permissions, DenyReason> {
-        let permissions = self.authorize_will(client)?;
+    pub(crate) fn authorize(&self, client: ClientIdentity) -> Result<Authorization, DenyReason> {
+        let authorization = self.authorize_will(client)?;
         if self.state == BrokerState::Suspended {
-            Err(DenyReason::Suspended)
-        } else if permissions.is_expired {
-            Err(DenyReason::Expired)
-        } else if !permissions.allows_client_id(client.client_id) {
-            Err(DenyReason::Pinned)
-        } else {
-            Ok(permissions)
+            return Err(DenyReason::Suspended);
         }
+        self.check_client_id(client.principal, client.client_id)?;
+        if client.generation.is_some() && client.generation != self.generation(client.principal.id()) {
+            return Err(match client.principal.subject() {
+                Some(_) => DenyReason::AuthenticatorChanged,
+                None => DenyReason::SecretChanged,
+            });
+        }
+        Ok(authorization)
     }
 
-    /// Decides whether this client's will may be published. A suspension or an expiry does not prevent that.
-    pub(crate) fn authorize_will(&self, client: ClientIdentity) -> Result<Permissions, DenyReason> {
+    /// Decides whether this client's will may be published. A suspension, an expiry or a new password does not
+    /// prevent that.
+    pub(crate) fn authorize_will(&self, client: ClientIdentity) -> Result<Authorization, DenyReason> {
         if self.state == BrokerState::Deleted {
             return Err(DenyReason::Deleted);
         }
-        let permissions = match self.credentials.get(&client.credential) {
-            Some(permissions) => permissions.clone(),
-            None if client.credential == CredentialId::ANONYMOUS => Permissions::default(),
-            None => return Err(DenyReason::Revoked),
+        let authorization = match client.principal {
+            Principal::Subject(subject) => self.authorize_subject(subject)?,
+            principal => self.authorize_credential(principal)?,
         };
         let is_banned =
             [&self.bans, &self.server_bans].iter().any(|bans| bans.cover(client.client_id, client.address));
-        if is_banned { Err(DenyReason::Banned) } else { Ok(permissions) }
+        if is_banned { Err(DenyReason::Banned) } else { Ok(authorization) }
     }
 
-    /// The username of a credential that could still connect with this client id, and so keeps its session from
+    fn authorize_credential(&self, principal: &Principal) -> Result<Authorization, DenyReason> {
+        let permissions = match self.credentials.get(&principal.id()) {
+            Some(permissions) => permissions,
+            None if principal.id() == CredentialId::ANONYMOUS => return Ok(Authorization::default()),
+            None => return Err(DenyReason::Revoked),
+        };
+        let username = match (principal, permissions.username.rsplit_once('@')) {
+            (Principal::UnqualifiedCredential(_), Some((name, _broker))) => name.into(),
+            _ => Arc::clone(&permissions.username),
+        };
+        let rules = self.rules(username, permissions.rules.clone(), permissions.role.as_deref());
+        Ok(Authorization { rules, max_in_flight: permissions.max_in_flight })
+    }
+
+    fn authorize_subject(&self, subject: &Subject) -> Result<Authorization, DenyReason> {
+        let permissions =
+            self.authenticators.get(&subject.authenticator).ok_or(DenyReason::AuthenticatorRemoved)?;
+        if subject.certificates.iter().any(|id| permissions.revoked.contains(id)) {
+            return Err(DenyReason::CertificateRevoked);
+        }
+        let role = permissions.role.as_deref().filter(|_| subject.rules.is_none());
+        let rules = self.rules(Arc::clone(&subject.name), subject.rules.clone(), role);
+        Ok(Authorization { rules, max_in_flight: None })
+    }
+
+    fn rules(&self, username: Arc<str>, own: Option<RuleList>, role: Option<&str>) -> Option<Rules> {
+        let role = role.map(|name| self.roles.get(name).cloned().unwrap_or_default());
+        (own.is_some() || role.is_some()).then_some(Rules { username, own, role })
+    }
+
+    /// Checks that a principal which the broker has may log in with this client id.
+    fn check_client_id(&self, principal: &Principal, client_id: &str) -> Result<(), DenyReason> {
+        if let Some(subject) = principal.subject() {
+            let is_pinned = self.authenticators.get(&subject.authenticator).is_some_and(|own| own.is_pinned);
+            return if is_pinned && *subject.name != *client_id {
+                Err(DenyReason::PinnedToSubject)
+            } else {
+                Ok(())
+            };
+        }
+        match self.credentials.get(&principal.id()) {
+            Some(permissions) if permissions.is_expired => Err(DenyReason::Expired),
+            Some(Permissions { pinned_client_id: Some(pinned), .. }) if **pinned != *client_id => {
+                Err(DenyReason::Pinned)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The name of a principal that could still connect with this client id, and so keeps its session from
     /// others. An anonymous session is kept from nobody, so a device still has its session after it is given a password.
-    pub(crate) fn owner_that_can_return(&self, credential: CredentialId, client_id: &str) -> Option<&str> {
-        let permissions = self.credentials.get(&credential)?;
-        let can_return = !permissions.is_expired && permissions.allows_client_id(client_id);
-        (can_return && !permissions.yields_sessions).then_some(&permissions.username)
+    pub(crate) fn owner_that_can_return<'a>(
+        &'a self,
+        owner: &'a Principal,
+        client_id: &str,
+    ) -> Option<&'a str> {
+        self.check_client_id(owner, client_id).ok()?;
+        if let Some(subject) = owner.subject() {
+            return self.authenticators.contains_key(&subject.authenticator).then_some(&subject.name);
+        }
+        let permissions = self.credentials.get(&owner.id())?;
+        (owner.id() != CredentialId::ANONYMOUS && !permissions.yields_sessions)
+            .then_some(&permissions.username)
     }
 
     /// A session that yields was made to try something out, so a device must not inherit its subscriptions.
@@ -115,13 +225,9 @@ impl Policy {
     }
 }
 
-impl Permissions {
-    fn allows_client_id(&self, client_id: &str) -> bool {
-        self.pinned_client_id.as_deref().is_none_or(|pinned| pinned == client_id)
-    }
-
+impl Authorization {
     /// For a single check. A session keeps an [`Access`] instead.
-    pub(crate) fn may_publish(&self, client_id: &str, topic: &[u8]) -> bool {
-        self.rules.clone().is_none_or(|rules| Access::new(rules, client_id.into()).may_publish(topic))
+    pub fn may_publish(&self, client_id: &str, topic: &[u8], flags: PublishFlags) -> bool {
+        self.rules.clone().is_none_or(|rules| Access::new(rules, client_id.into()).may_publish(topic, flags))
     }
 }

@@ -2,12 +2,15 @@
 
 use super::Session;
 use crate::connection::Will;
+use crate::policy::Access;
 use crate::types::block_bytes;
 
 /// The session itself, its places in the session table, and its timer.
 const SESSION_BYTES: usize = size_of::<Session>() + 80;
 /// What the network layer holds for any connection. It charges for its own buffers.
 const CONNECTION_BYTES: usize = 256;
+/// Its access rules themselves belong to its credential, role or subject.
+const ACCESS_BYTES: usize = 16 + size_of::<Access>();
 /// A charge changes in steps of this size, so that workers seldom contend for the broker's gauge.
 const GRAIN_BYTES: usize = 128;
 
@@ -26,6 +29,8 @@ impl Session {
     fn memory(&self) -> usize {
         let bytes = SESSION_BYTES
             + block_bytes(self.client_id.len())
+            + self.principal.memory()
+            + self.access.as_ref().map_or(0, |_| ACCESS_BYTES)
             + self.subscriptions.memory()
             + self.history.memory()
             + self.will.as_deref().map_or(0, Will::memory)

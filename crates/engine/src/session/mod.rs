@@ -38,10 +38,10 @@ pub(crate) use self::will::DetachedWill;
 use crate::connection::{ConnectRequest, Connection, Will};
 use crate::context::Context;
 use crate::observe::{DropReason, History, HistoryEvent, QueueLabel};
-use crate::policy::{Access, Permissions};
+use crate::policy::{Access, Authorization, Principal};
 use crate::queue::{Queue, Spill};
 use crate::routing::Persistence;
-use crate::types::{Charge, CredentialId, Flight, QueueHandle, Stage, Time, TimerHandle, TimerKey, Timers};
+use crate::types::{Charge, Flight, QueueHandle, Stage, Time, TimerHandle, TimerKey, Timers};
 
 /// How often a connected session frees the memory that a burst has made it take.
 const SHRINK_INTERVAL: Duration = Duration::from_secs(60);
@@ -53,8 +53,8 @@ const MAX_PREFETCH: usize = 4096;
 pub(crate) struct Session {
     handle: QueueHandle,
     client_id: Arc<str>,
-    credential: CredentialId,
-    /// Its credential's access rules, if that has any. They stay when the credential is revoked.
+    principal: Principal,
+    /// Its principal's access rules, if that has any. They stay when the principal is revoked.
     access: Option<Arc<Access>>,
     /// Where it last connected from, if that was since the server started.
     peer: Option<SocketAddr>,
@@ -98,8 +98,8 @@ impl Session {
         QueueLabel { handle: self.handle, name: &self.client_id }
     }
 
-    pub fn credential(&self) -> CredentialId {
-        self.credential
+    pub fn principal(&self) -> &Principal {
+        &self.principal
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {
@@ -166,7 +166,7 @@ impl Session {
         Self {
             handle,
             client_id,
-            credential: CredentialId::ANONYMOUS,
+            principal: Principal::ANONYMOUS,
             access: None,
             peer: None,
             is_counted: true,
@@ -201,10 +201,10 @@ impl Session {
         &mut self,
         request: &ConnectRequest,
         peer: SocketAddr,
-        permissions: &Permissions,
+        authorization: &Authorization,
         cx: &mut Context,
     ) -> RulesChange {
-        self.credential = request.credential;
+        self.principal = request.login.principal.clone();
         self.peer = Some(peer);
         self.is_counted = true;
         self.expiry = request.session_expiry.min(cx.plan.max_session_expiry);
@@ -213,7 +213,7 @@ impl Session {
             self.log.spill = Spill::ALWAYS;
         }
         self.update_routes(cx);
-        self.set_rules(permissions)
+        self.set_rules(authorization)
     }
 
     /// Takes a connection that has been given its CONNACK, and starts sending on it.
@@ -339,6 +339,7 @@ impl Session {
         if let Some(connection) = &self.connection {
             deadline = deadline
                 .min(connection.keep_alive_deadline())
+                .min(connection.authentication.expires_at())
                 .min(connection.system_topics_at())
                 .min(cx.now + SHRINK_INTERVAL);
             // A publish that its rates now allow may still wait for something else, which then resumes it.

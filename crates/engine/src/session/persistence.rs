@@ -5,10 +5,11 @@ use std::sync::Arc;
 use super::{Session, Source};
 use crate::broker::Broker;
 use crate::context::Context;
-use crate::journal::{Header, RecoveredQueue, StateKey};
+use crate::journal::{Header, Owned, RecoveredQueue, StateKey};
+use crate::policy::Principal;
 use crate::queue::Spill;
 use crate::routing::Persistence;
-use crate::types::{CredentialId, Time};
+use crate::types::Time;
 
 pub(super) struct LogState {
     pub spill: Spill,
@@ -83,11 +84,11 @@ impl Session {
         self.set_has_header(&cx.broker);
         let header = Header::Session {
             client_id: &self.client_id,
-            credential: self.credential,
+            credential: self.principal.id(),
             expiry: self.expiry,
             left_at: self.connection.is_none().then_some(self.left_at),
         };
-        cx.journal.put(self.handle.id, StateKey::Header, &header);
+        cx.journal.put(self.handle.id, StateKey::Header, &Owned(header, &self.principal));
     }
 
     fn set_has_header(&mut self, broker: &Broker) {
@@ -109,12 +110,12 @@ impl Session {
     /// Takes on the fields of its header in the log. `left_at` is `None` if it was connected when the server stopped.
     pub fn recover_header(
         &mut self,
-        credential: CredentialId,
+        principal: Principal,
         expiry: u32,
         left_at: Option<Time>,
         cx: &mut Context,
     ) {
-        self.credential = credential;
+        self.principal = principal;
         self.expiry = expiry;
         self.left_at = left_at.unwrap_or(cx.now);
         self.log.routes = Persistence::Persistent;

@@ -10,14 +10,15 @@ use weirmq_codec::ReasonCode;
 use super::Session;
 use crate::connection::Will;
 use crate::context::Context;
-use crate::journal::{Body, JournalWriter, StateKey, StoredWill};
-use crate::types::{CredentialId, DisconnectReason, QueueId, Time};
+use crate::journal::{Body, JournalWriter, Owned, StateKey, StoredWill};
+use crate::policy::Principal;
+use crate::types::{DisconnectReason, QueueId, Time};
 
 /// A will that has been taken out of its session, or recovered without one.
 pub(crate) struct DetachedWill {
     pub will: Will,
     pub client_id: Arc<str>,
-    pub credential: CredentialId,
+    pub principal: Principal,
     pub address: Option<IpAddr>,
 }
 
@@ -39,7 +40,7 @@ impl Session {
         Some(DetachedWill {
             will,
             client_id: Arc::clone(&self.client_id),
-            credential: self.credential,
+            principal: self.principal.clone(),
             address,
         })
     }
@@ -84,8 +85,14 @@ impl Session {
     fn log_will(&self, will: &Will, is_triggered: bool, journal: &mut JournalWriter) {
         let Will { keep_alive, delay, message_expiry, .. } = *will;
         let body = Body::new(&will.message.view(), None);
-        let stored =
-            StoredWill { credential: self.credential, keep_alive, delay, is_triggered, message_expiry, body };
-        journal.put(QueueId::NONE, StateKey::Will(&self.client_id), &stored);
+        let stored = StoredWill {
+            credential: self.principal.id(),
+            keep_alive,
+            delay,
+            is_triggered,
+            message_expiry,
+            body,
+        };
+        journal.put(QueueId::NONE, StateKey::Will(&self.client_id), &Owned(stored, &self.principal));
     }
 }

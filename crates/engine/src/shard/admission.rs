@@ -10,7 +10,7 @@ use crate::broker::AlreadyCounted;
 use crate::connection::{ConnectRequest, Will};
 use crate::context::Context;
 use crate::journal::Growth;
-use crate::policy::{ClientIdentity, Permissions, Plan};
+use crate::policy::{Authorization, ClientIdentity, Plan};
 use crate::session::Session;
 use crate::types::{Busy, Quota, Refusal};
 
@@ -32,10 +32,10 @@ pub(super) struct Admission<'a> {
 
 impl Admission<'_> {
     /// Checks the client and adds it to the broker's counts. A refusal changes nothing.
-    pub fn admit(&self) -> Result<Permissions, Refusal> {
-        let permissions = self.authorize()?;
+    pub fn admit(&self) -> Result<Authorization, Refusal> {
+        let authorization = self.authorize()?;
         if let Some(will) = &self.request.will {
-            self.check_will(will, &permissions)?;
+            self.check_will(will, &authorization)?;
         }
         self.cx.check_traffic()?;
         self.check_backlogs()?;
@@ -44,26 +44,27 @@ impl Admission<'_> {
         let counted =
             AlreadyCounted { has_session: self.session.is_some(), connection: self.connected_address() };
         self.cx.broker.connection_counts.lock().add_connection(self.address, counted, &self.cx.plan)?;
-        Ok(permissions)
+        Ok(authorization)
     }
 
-    fn authorize(&self) -> Result<Permissions, Refusal> {
-        let ConnectRequest { credential, client_id, .. } = self.request;
+    fn authorize(&self) -> Result<Authorization, Refusal> {
+        let ConnectRequest { login, client_id, .. } = self.request;
         let policy = self.cx.broker.policy.read();
-        let permissions = policy.authorize(ClientIdentity {
-            credential: *credential,
+        let authorization = policy.authorize(ClientIdentity {
+            principal: &login.principal,
+            generation: Some(login.generation),
             client_id,
             address: Some(self.address),
         })?;
-        let owners = [self.session.map(Session::credential), self.wills.orphan_credential(client_id)];
-        let mut others = owners.into_iter().flatten().filter(|owner| owner != credential);
+        let owners = [self.session.map(Session::principal), self.wills.orphan_principal(client_id)];
+        let mut others = owners.into_iter().flatten().filter(|owner| !owner.is_same_owner(&login.principal));
         if let Some(owner) = others.find_map(|owner| policy.owner_that_can_return(owner, client_id)) {
             return Err(Refusal::ClientIdOfOtherCredential { owner: owner.into() });
         }
-        Ok(permissions)
+        Ok(authorization)
     }
 
-    fn check_will(&self, will: &Will, permissions: &Permissions) -> Result<(), Refusal> {
+    fn check_will(&self, will: &Will, authorization: &Authorization) -> Result<(), Refusal> {
         let plan = &self.cx.plan;
         plan.check_features(&will.message.envelope)?;
         plan.check_size(will.message.size())?;
@@ -71,7 +72,11 @@ impl Admission<'_> {
         if size > SMALL_WILL_BYTES && self.cx.broker.storage.bytes() + size > plan.max_storage {
             return Err(Quota::Storage(plan.max_storage).into());
         }
-        if !permissions.may_publish(&self.request.client_id, will.message.view().topic) {
+        if !authorization.may_publish(
+            &self.request.client_id,
+            will.message.view().topic,
+            (&will.message.envelope).into(),
+        ) {
             return Err(Refusal::WillNotAuthorized);
         }
         Ok(())
@@ -141,6 +146,9 @@ pub(super) fn connack_properties(request: &ConnectRequest, plan: &Plan) -> Prope
             properties.push(property, value);
         }
     }
+    if let Some(method) = &request.authentication_method {
+        properties.push(Property::AuthenticationMethod, &**method);
+    }
     if request.id_was_assigned {
         properties.push(Property::AssignedClientId, &*request.client_id);
     }
@@ -162,6 +170,9 @@ pub(super) fn describe_connect(request: &ConnectRequest, peer: SocketAddr) -> St
     if version == Version::V5 {
         let _ = write!(text, "; {}: {}", Property::SessionExpiry, request.session_expiry);
         let _ = write!(text, "; {}: {}", Property::ReceiveMaximum, request.receive_maximum);
+    }
+    if let Some(method) = &request.authentication_method {
+        let _ = write!(text, "; {}: {method:?}", Property::AuthenticationMethod);
     }
     text
 }

@@ -12,7 +12,7 @@ use weirmq_codec::{ConnAck, Packet, ReasonCode};
 use super::{Admission, InputMode, Shard, connack_properties, describe_connect, resume_input};
 use crate::connection::{ConnectRequest, Connection, InputState};
 use crate::observe::{Archive, History, HistoryEvent, RefusedConnect, RefusedTopic, TraceKind};
-use crate::policy::{Permissions, Throttle};
+use crate::policy::{Authorization, Throttle};
 use crate::routing::Persistence;
 use crate::session::RulesChange;
 use crate::types::{ConnectionId, DisconnectReason, QueueId, Refusal, Time, Token};
@@ -42,7 +42,7 @@ impl Shard {
             return Err(DisconnectReason::AnswerTooLarge.into());
         }
         self.cx.accounting.trace(TraceKind::In, &request.client_id, None, || describe_connect(request, peer));
-        let permissions = self.admit(request, peer)?;
+        let authorization = self.admit(request, peer)?;
         self.cx.accounting.count_connect(request.size);
         self.wills.cancel_orphan(&request.client_id, &mut self.cx);
 
@@ -52,7 +52,7 @@ impl Shard {
         let slot = resumed.unwrap_or_else(|| {
             self.begin_session(self.cx.broker.partition().new_queue_id(), &request.client_id)
         });
-        let rules = self.queues.sessions[slot].apply_connect(request, peer, &permissions, &mut self.cx);
+        let rules = self.queues.sessions[slot].apply_connect(request, peer, &authorization, &mut self.cx);
         if rules == RulesChange::New || self.review.is_under_way() {
             self.deferred.review_all(slot, &mut self.queues, &mut self.cx);
         }
@@ -67,7 +67,7 @@ impl Shard {
             throttle,
             &self.cx,
         );
-        connection.window.cap(&self.cx.plan, &permissions);
+        connection.window.cap(&self.cx.plan, &authorization);
         // What the CONNACK says of the session must still be true after a crash.
         if session.is_persistent() || session_present || self.session_ends.contains(&request.client_id) {
             connection.writer.hold_until_synced(&mut self.cx.journal);
@@ -105,15 +105,15 @@ impl Shard {
         }
     }
 
-    fn admit(&mut self, request: &ConnectRequest, peer: SocketAddr) -> Result<Permissions, Refusal> {
+    fn admit(&mut self, request: &ConnectRequest, peer: SocketAddr) -> Result<Authorization, Refusal> {
         let slot = self.find_unexpired(&request.client_id);
         let session = slot.map(|slot| &self.queues.sessions[slot]);
-        let permissions =
+        let authorization =
             Admission { request, address: peer.ip(), session, wills: &self.wills, cx: &self.cx }.admit()?;
         if let Some(slot) = slot {
             self.queues.sessions[slot].stop_counting();
         }
-        Ok(permissions)
+        Ok(authorization)
     }
 
     /// A client's session, after acting on any deadline that has passed without its timer having fired.
@@ -139,8 +139,10 @@ impl Shard {
 
     fn session_to_resume(&mut self, request: &ConnectRequest) -> Option<u32> {
         let slot = self.find_unexpired(&request.client_id)?;
-        let owner = self.queues.sessions[slot].credential();
-        if request.clean_start || self.cx.broker.policy.read().discards_session(owner, request.credential) {
+        let owner = self.queues.sessions[slot].principal().id();
+        if request.clean_start
+            || self.cx.broker.policy.read().discards_session(owner, request.login.principal.id())
+        {
             self.end_session(slot);
             return None;
         }
@@ -202,6 +204,11 @@ impl Shard {
             self.close(id, reason);
             return;
         }
+        if connection.authentication.expires_at() <= now {
+            let id = connection.id();
+            self.close(id, DisconnectReason::LoginExpired);
+            return;
+        }
         if connection.publish_turn() <= now {
             resume_input(connection, &mut self.cx.outbox);
         }
@@ -232,7 +239,7 @@ impl Shard {
         self.queues.record_drops(&mut self.cx);
         let session = self.queues.sessions.remove(slot);
         let mut history = Box::new(session.read_history());
-        history.credential = Some(session.credential());
+        history.set_principal(session.principal().clone());
         self.archive_history(Arc::clone(session.client_id()), history);
     }
 

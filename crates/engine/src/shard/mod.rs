@@ -12,6 +12,7 @@ mod packets;
 mod paused;
 mod queues;
 mod quota_check;
+mod reauthentication;
 mod recovery;
 mod review;
 mod router;

@@ -12,8 +12,9 @@ use crate::broker::Broker;
 use crate::connection::Will;
 use crate::journal::{
     Body, HEADER_KEY, Header, RecoveredQueue, StateKey, StateRecord, StoredSubscription, StoredWill,
-    Undecodable,
+    Undecodable, decode_owned,
 };
+use crate::policy::Principal;
 use crate::routing::{Cursor, Grant};
 use crate::session::{DetachedWill, Source};
 use crate::types::{MessageId, QueueHandle, QueueId, Time};
@@ -47,8 +48,10 @@ impl Recovery {
     /// Queues must come in the order of their ids, and before the broker's own state records.
     pub fn add_queue(&mut self, queue: RecoveredQueue) -> Result<(), Undecodable> {
         let header = queue.records.iter().find(|record| *record.key == *HEADER_KEY);
-        let header = header.map(|record| decode(&record.value)).transpose()?;
-        let Some(Header::Session { client_id, credential, expiry: expiry @ 1.., left_at }) = header else {
+        let header = header.map(|record| decode_owned(&record.value)).transpose()?;
+        let Some((Header::Session { client_id, credential, expiry: expiry @ 1.., left_at }, principal)) =
+            header
+        else {
             self.other_queues.push(RecoveredQueue { records: Vec::new(), ..queue });
             return Ok(());
         };
@@ -60,7 +63,12 @@ impl Recovery {
         let slot = shard.begin_session(queue.id, client_id);
         self.broker.connection_counts.lock().add_recovered_session();
         let Shard { queues, cx, .. } = shard;
-        queues.sessions[slot].recover_header(credential, expiry, left_at, cx);
+        queues.sessions[slot].recover_header(
+            principal.unwrap_or(Principal::Credential(credential)),
+            expiry,
+            left_at,
+            cx,
+        );
         queues.sessions[slot].recover_copies(&queue, cx);
 
         let mut replays = Vec::new();
@@ -91,7 +99,7 @@ impl Recovery {
     /// Adds a will or a retained message.
     pub fn add_state_record(&mut self, key: &[u8], value: &[u8]) -> Result<(), Undecodable> {
         if let StateKey::Will(client_id) = decode(key)? {
-            self.add_will(client_id, decode(value)?);
+            self.add_will(client_id, decode_owned(value)?);
             return Ok(());
         }
         let body = Body::decode(value)?;
@@ -101,7 +109,7 @@ impl Recovery {
         Ok(())
     }
 
-    fn add_will(&mut self, client_id: &str, stored: StoredWill) {
+    fn add_will(&mut self, client_id: &str, (stored, principal): (StoredWill, Option<Principal>)) {
         let StoredWill { credential, keep_alive, delay, is_triggered, message_expiry, body } = stored;
         let will =
             Will { message: body.view(MessageId::NONE).to_message(None), message_expiry, delay, keep_alive };
@@ -109,10 +117,9 @@ impl Recovery {
         if is_triggered && let Some(slot) = queues.sessions.find(client_id) {
             queues.sessions[slot].recover_will(will, cx);
         } else {
-            wills.add_orphan(
-                DetachedWill { will, client_id: client_id.into(), credential, address: None },
-                cx,
-            );
+            let principal = principal.unwrap_or(Principal::Credential(credential));
+            wills
+                .add_orphan(DetachedWill { will, client_id: client_id.into(), principal, address: None }, cx);
         }
     }
 

@@ -11,11 +11,11 @@ use crate::context::Context;
 use crate::observe::{
     Archive, DropReason, Drops, Forecast, History, HistoryRecord, RecentTopic, TrialMessage, WaitReason,
 };
-use crate::policy::{ClientIdentity, QueueFull};
+use crate::policy::{ClientIdentity, Principal, PublishFlags, QueueFull};
 use crate::queue::Queue;
 use crate::session::Session;
 use crate::shared::Group;
-use crate::types::{CredentialId, DenyReason, Progress, QueueId, Refusal, Time};
+use crate::types::{DenyReason, Progress, QueueId, Refusal, Time};
 
 /// The slots that one call looks at. A session with many subscriptions or messages in flight counts as several.
 const SLOTS_PER_CALL: u32 = 256;
@@ -52,8 +52,8 @@ pub struct ClientView {
 }
 
 pub struct SessionView {
-    pub credential: CredentialId,
-    /// Why its credential could not connect to it now.
+    pub principal: Principal,
+    /// Why its principal could not connect to it now.
     pub denied: Option<DenyReason>,
     /// Where it last connected from, if that was since the server started.
     pub peer: Option<SocketAddr>,
@@ -181,17 +181,19 @@ impl<'a> ShardView<'a> {
         Progress::done_if(*next_slot >= self.queues.groups.end_of_slots())
     }
 
-    /// Why a client could not publish on a topic if it connected with this credential now.
+    /// Why a client could not publish this if it connected as this principal now.
     pub fn check_publisher(
         self,
         client_id: &str,
-        credential: CredentialId,
+        principal: &Principal,
         topic: &str,
+        qos: QoS,
+        retain: bool,
     ) -> Result<(), Refusal> {
         let address = self.client(client_id).and_then(|client| client.session?.peer()).map(|peer| peer.ip());
-        let permissions =
-            self.cx.broker.policy.read().authorize(ClientIdentity { credential, client_id, address })?;
-        if permissions.may_publish(client_id, topic.as_bytes()) {
+        let client = ClientIdentity { principal, generation: None, client_id, address };
+        let authorization = self.cx.broker.policy.read().authorize(client)?;
+        if authorization.may_publish(client_id, topic.as_bytes(), PublishFlags { qos, retain }) {
             Ok(())
         } else {
             Err(Refusal::PublishNotAuthorized)
@@ -254,8 +256,8 @@ impl<'a> ClientRef<'a> {
     }
 
     /// That of its present or last session. `None` if it has only been refused.
-    pub fn credential(self) -> Option<CredentialId> {
-        self.session.map(Session::credential).or(self.history.and_then(|history| history.credential))
+    pub fn principal(self) -> Option<Principal> {
+        self.session.map(Session::principal).or(self.history.and_then(History::principal)).cloned()
     }
 
     /// For a message that matches one of its own subscriptions.
@@ -307,7 +309,7 @@ impl<'a> ClientRef<'a> {
     fn session_view(self, session: &Session, now: Time) -> SessionView {
         let expires = !self.is_connected() && session.ends_at() != Time::NEVER;
         SessionView {
-            credential: session.credential(),
+            principal: session.principal().clone(),
             denied: self.cx.broker.policy.read().authorize(session.identity()).err(),
             peer: session.peer(),
             connection: self.connection(now),

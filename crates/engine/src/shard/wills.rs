@@ -12,10 +12,10 @@ use crate::connection::Will;
 use crate::context::Context;
 use crate::journal::StateKey;
 use crate::observe::{Accounting, DropReason, TraceKind};
-use crate::policy::ClientIdentity;
+use crate::policy::{ClientIdentity, Principal};
 use crate::routing::TopicSearch;
 use crate::session::DetachedWill;
-use crate::types::{Charge, CredentialId, Progress, QueueId, Time, TimerHandle, TimerKey, Timers};
+use crate::types::{Charge, Progress, QueueId, Time, TimerHandle, TimerKey, Timers};
 
 /// How long a client without a keep alive has to come back after a restart.
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
@@ -59,14 +59,17 @@ impl Wills {
         cx.timers.schedule_by(&mut timer, TimerKey::OrphanedWill(slot), (cx.now + grace).plus_seconds(delay));
         self.orphan_slots.insert(Arc::clone(&detached.client_id), slot);
         let _charge = Charge::of(
-            detached.will.memory() + detached.client_id.len() + 2 * size_of::<Orphan>(),
+            detached.will.memory()
+                + detached.principal.memory()
+                + detached.client_id.len()
+                + 2 * size_of::<Orphan>(),
             cx.broker.gauge(),
         );
         self.orphans.insert(Orphan { detached: DetachedWill { address: None, ..detached }, timer, _charge });
     }
 
-    pub fn orphan_credential(&self, client_id: &str) -> Option<CredentialId> {
-        self.orphan_slots.get(client_id).map(|&slot| self.orphans[slot as usize].detached.credential)
+    pub fn orphan_principal(&self, client_id: &str) -> Option<&Principal> {
+        self.orphan_slots.get(client_id).map(|&slot| &self.orphans[slot as usize].detached.principal)
     }
 
     /// The slot of any one orphan.
@@ -114,15 +117,17 @@ impl Wills {
         queues: &mut Queues,
         cx: &mut Context,
     ) {
-        let DetachedWill { will, client_id, credential, address } = detached;
+        let DetachedWill { will, client_id, principal, address } = detached;
         let topic = will.message.view().topic;
-        let permissions = cx.broker.policy.read().authorize_will(ClientIdentity {
-            credential,
+        let flags = (&will.message.envelope).into();
+        let authorization = cx.broker.policy.read().authorize_will(ClientIdentity {
+            principal: &principal,
+            generation: None,
             client_id: &client_id,
             address,
         });
         if will.message.view().has_disallowed_character()
-            || !permissions.is_ok_and(|permissions| permissions.may_publish(&client_id, topic))
+            || !authorization.is_ok_and(|authorization| authorization.may_publish(&client_id, topic, flags))
         {
             cx.journal.delete(QueueId::NONE, StateKey::Will(&client_id));
             cx.accounting.trace(TraceKind::Refused, &client_id, Some(topic), || {

@@ -2,7 +2,7 @@
 
 use weirmq_codec::{DecodeError, PacketType, QoS, ReasonCode};
 
-use super::Quota;
+use super::{Quota, RejectionCause};
 
 /// The text is what the client reads as the reason string, and the operator in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -50,6 +50,10 @@ pub enum DisconnectReason {
     RateExceeded(u64, &'static str),
     #[error(transparent)]
     Denied(#[from] DenyReason),
+    #[error("the token, certificate or login with which it connected has expired")]
+    LoginExpired,
+    #[error("re-authentication has failed: {0}")]
+    ReauthenticationFailed(RejectionCause),
     #[error("an operator has ended this connection")]
     Kicked,
     #[error("the broker's plan has changed; connect again to get its limits")]
@@ -83,34 +87,53 @@ pub enum DenyReason {
     Expired,
     #[error("the credential is pinned to another client id")]
     Pinned,
+    #[error("the credential's password or certificate has been changed")]
+    SecretChanged,
+    #[error("its authenticator has been removed")]
+    AuthenticatorRemoved,
+    #[error("its authenticator has been changed; connect again")]
+    AuthenticatorChanged,
+    #[error("its client certificate has been revoked")]
+    CertificateRevoked,
+    #[error("its authenticator allows only the subject as the client id")]
+    PinnedToSubject,
 }
 
 impl DenyReason {
     pub(super) fn connack_code(self) -> ReasonCode {
         match self {
-            Self::Revoked | Self::Expired => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
-            Self::Deleted | Self::Pinned => ReasonCode::NOT_AUTHORIZED,
+            Self::Revoked | Self::Expired | Self::SecretChanged | Self::AuthenticatorRemoved => {
+                ReasonCode::BAD_USER_NAME_OR_PASSWORD
+            }
+            Self::Deleted | Self::Pinned | Self::PinnedToSubject | Self::CertificateRevoked => {
+                ReasonCode::NOT_AUTHORIZED
+            }
+            // Its login was checked just before the change, and may well be right.
+            Self::AuthenticatorChanged => ReasonCode::SERVER_BUSY,
             Self::Banned | Self::Suspended => ReasonCode::BANNED,
         }
     }
 
     fn disconnect_code(self) -> ReasonCode {
         match self {
-            Self::Revoked | Self::Expired | Self::Pinned => ReasonCode::NOT_AUTHORIZED,
-            Self::Deleted | Self::Banned | Self::Suspended => ReasonCode::ADMINISTRATIVE_ACTION,
+            Self::Deleted | Self::Banned | Self::Suspended | Self::AuthenticatorChanged => {
+                ReasonCode::ADMINISTRATIVE_ACTION
+            }
+            _ => ReasonCode::NOT_AUTHORIZED,
         }
     }
 }
 
 impl DisconnectReason {
     /// All that [`Self::name`] can return.
-    pub const NAMES: [&str; 9] = [
+    pub const NAMES: [&str; 10] = [
         "client",
         "lost",
         "keep_alive_timeout",
         "taken_over",
         "shutdown",
         "operator",
+        "login_expired",
         "quota",
         "packet_too_large",
         "protocol_error",
@@ -125,6 +148,7 @@ impl DisconnectReason {
             Self::TakenOver => "taken_over",
             Self::ShuttingDown | Self::HandedOver | Self::LeaseLapsed | Self::NodeLost => "shutdown",
             Self::Denied(_) | Self::Kicked | Self::PlanChanged => "operator",
+            Self::LoginExpired | Self::ReauthenticationFailed(_) => "login_expired",
             Self::RateExceeded(..) => "quota",
             _ if self.reason_code() == Some(ReasonCode::QUOTA_EXCEEDED) => "quota",
             Self::Decode(DecodeError::TooLarge { .. }) => "packet_too_large",
@@ -151,6 +175,8 @@ impl DisconnectReason {
             Self::RetainNotSupported => ReasonCode::RETAIN_NOT_SUPPORTED,
             Self::RateExceeded(..) => ReasonCode::MESSAGE_RATE_TOO_HIGH,
             Self::Denied(reason) => reason.disconnect_code(),
+            Self::ReauthenticationFailed(RejectionCause::BackEndDown) => ReasonCode::SERVER_BUSY,
+            Self::LoginExpired | Self::ReauthenticationFailed(_) => ReasonCode::NOT_AUTHORIZED,
             Self::Kicked | Self::PlanChanged => ReasonCode::ADMINISTRATIVE_ACTION,
             Self::KeepAliveTimeout(_) => ReasonCode::KEEP_ALIVE_TIMEOUT,
             Self::TakenOver => ReasonCode::SESSION_TAKEN_OVER,

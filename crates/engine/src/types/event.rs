@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{BrokerId, DisconnectReason, Output, Token};
+use super::{BrokerId, ConnectionId, CredentialId, DisconnectReason, Output, Token};
 
 /// Something that the owner of a connection must do at once.
 #[derive(Debug)]
@@ -13,6 +13,19 @@ pub enum Event {
     Read(Token),
     /// The engine is done with it. Write `output` and close it.
     Close { token: Token, output: Output, reason: DisconnectReason },
+    /// Have this token checked, and give the result to [`crate::Shard::handle_reauthentication`].
+    Reauthenticate(Reauthentication),
+}
+
+/// A new token, which a connected client has sent in AUTH.
+#[derive(Debug)]
+pub struct Reauthentication {
+    /// The one that admitted the client.
+    pub authenticator: CredentialId,
+    pub client_id: Arc<str>,
+    /// The connection holds the same allocation while it waits, which tells it from a later one with its id.
+    pub token: Arc<[u8]>,
+    pub(crate) connection: ConnectionId,
 }
 
 /// Makes a worker call [`crate::Shard::run`] for a broker. Any thread may use it.

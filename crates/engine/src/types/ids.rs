@@ -32,7 +32,7 @@ pub(crate) struct QueueHandle {
     pub is_group: bool,
 }
 
-/// Identifies the credential that a client logged in with. It is never used again.
+/// Identifies the credential or the authenticator that admitted a client. It is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CredentialId(pub u64);
 

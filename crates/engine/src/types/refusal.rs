@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use weirmq_codec::topic::TopicError;
 use weirmq_codec::{DecodeError, ReasonCode};
 
-use super::{DenyReason, DisconnectReason, HandshakeFailure, MAX_CLIENT_ID_BYTES, Quota};
+use super::{DenyReason, DisconnectReason, HandshakeFailure, MAX_CLIENT_ID_BYTES, Quota, Rejection};
 
 /// Its text is the reason string that the client gets, and what the operator reads in a finding.
 ///
@@ -36,8 +36,8 @@ pub enum Refusal {
     ControlCharacterInClientId,
     #[error("the username holds a control character")]
     ControlCharacterInUsername,
-    #[error("enhanced authentication is not offered; leave out the Authentication Method")]
-    EnhancedAuthentication,
+    #[error("the only Authentication Method is JWT, and only for a broker with a JWT authenticator")]
+    AuthenticationMethod,
 
     // Authentication.
     #[error("unknown username or wrong password")]
@@ -46,6 +46,10 @@ pub enum Refusal {
     CertificateOfOtherUser,
     #[error("no credential has this client certificate")]
     UnknownCertificate,
+    #[error("{}", .0.cause)]
+    Rejected(Box<Rejection>),
+    #[error("there is no broker {0:?}, which the listener or the TLS server name has chosen")]
+    UnknownBroker(Box<str>),
     #[error("this listener does not admit anonymous clients")]
     AnonymousNotAllowed,
     #[error("a page from {0:?} may not connect without a password (allowed_origins)")]
@@ -144,8 +148,10 @@ impl Refusal {
             Self::ControlCharacterInUsername | Self::BadCredentials | Self::CertificateOfOtherUser => {
                 ReasonCode::BAD_USER_NAME_OR_PASSWORD
             }
-            Self::EnhancedAuthentication => ReasonCode::BAD_AUTHENTICATION_METHOD,
+            Self::AuthenticationMethod => ReasonCode::BAD_AUTHENTICATION_METHOD,
+            Self::Rejected(rejection) => rejection.cause.connack_code(),
             Self::UnknownCertificate
+            | Self::UnknownBroker(_)
             | Self::AnonymousNotAllowed
             | Self::OriginNotAllowed(_)
             | Self::ClientIdOfOtherCredential { .. }
@@ -183,9 +189,13 @@ impl Refusal {
     pub(crate) fn memory(&self) -> usize {
         match self {
             Self::Handshake(failure) => failure.memory(),
+            Self::Rejected(rejection) => {
+                size_of::<Rejection>() + rejection.authenticator.len() + rejection.detail.len()
+            }
             Self::InvalidConnect { text, .. }
             | Self::InvalidWill { text, .. }
             | Self::OriginNotAllowed(text)
+            | Self::UnknownBroker(text)
             | Self::ClientIdOfOtherCredential { owner: text }
             | Self::QueueFull { name: text, .. } => text.len(),
             _ => 0,

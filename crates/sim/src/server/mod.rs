@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use weirmq_engine::{
-    Broker, BrokerId, ClaimedIdentity, ConnectRequest, CredentialId, Event, Flow, Ledger, Partition, Plan,
-    Policy, RefusedConnect, Shard, Time, Token,
+    Broker, BrokerId, ClaimedIdentity, ConnectRequest, Event, Flow, Ledger, Partition, Plan, Policy,
+    RefusedConnect, RejectionCause, Shard, Time, Token,
 };
 use weirmq_store::{Error, Options, Store};
 
@@ -22,6 +22,7 @@ use self::network::State;
 use self::tenant::Tenant;
 pub use self::tenant::Work;
 use crate::SimDisk;
+use crate::logins::{log_in, read_token};
 
 /// The most that one read takes from a socket, as in the real server.
 const READ_BYTES: usize = 256 << 10;
@@ -235,9 +236,7 @@ impl Server {
                 }
                 socket.to_server.drain(..used);
                 let capabilities = request.capabilities;
-                // A username that is a number stands for having logged in with that credential.
-                request.credential =
-                    CredentialId(request.username.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0));
+                request.set_login(log_in(&request));
                 let peer = (IpAddr::from([10, 0, 0, socket.address]), 1000).into();
                 let shard = &mut shards[worker];
                 shard.attach(&request, peer, Token(index as u32), self.now).map_err(|refusal| {
@@ -270,6 +269,15 @@ impl Server {
                 Event::Read(Token(index)) => self.network.resume_reading(index as usize),
                 Event::Close { token: Token(index), output, .. } => {
                     self.network.close(index as usize, &output)
+                }
+                Event::Reauthenticate(request) => {
+                    let result = read_token(request.authenticator, &request.token);
+                    let shard = &mut self.tenants[tenant].shards[worker];
+                    shard.handle_reauthentication(
+                        &request,
+                        result.ok_or(RejectionCause::MalformedToken),
+                        self.now,
+                    );
                 }
             }
             was_busy = true;

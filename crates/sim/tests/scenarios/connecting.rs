@@ -118,7 +118,7 @@ fn what_follows_a_refused_connect_is_ignored() {
 
 /// 5.0 [MQTT-4.12.0-1] [MQTT-4.12.0-4]
 #[test]
-fn enhanced_authentication_is_refused() {
+fn an_unknown_authentication_method_is_refused() {
     on_v5(|sim| {
         sim.try_connect(request("a").with(Property::AuthenticationMethod, "SCRAM-SHA-1"))
             .expect_refused_with(Some(0x8C))

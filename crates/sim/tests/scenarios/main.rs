@@ -23,6 +23,7 @@ mod retained;
 mod sessions;
 mod sharing;
 mod statements;
+mod subjects;
 mod subscribing;
 mod syncing;
 mod wills;

@@ -50,7 +50,8 @@ impl Store {
         partition: &Arc<Partition>,
         wall: u64,
     ) -> Result<(Self, Recovered), Error> {
-        let has_format_file = read_format_version(&*disk)?.is_some();
+        let format_version = read_format_version(&*disk)?;
+        let has_format_file = format_version.is_some();
         let mut scan = LogScan::run(&*disk)?;
         // This also covers a first start that crashed while it was creating the first segment.
         let is_new = !has_format_file && scan.last_stamp().is_none() && scan.needed == (1..2);
@@ -67,7 +68,8 @@ impl Store {
         let checkpoint = index_file.read_meta(scan.log_id);
         let checkpoint_position = checkpoint.as_ref().ok().map(|meta| meta.position);
         let end = scan.check(&*disk, checkpoint_position).map_err(Error::Damaged)?;
-        if !has_format_file {
+        // Format 2 only adds to format 1, so this is the whole migration. It keeps earlier releases out.
+        if format_version != Some(FORMAT_VERSION) {
             disk.write_whole(FORMAT_FILE, format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n").as_bytes())?;
         }
         let now = Stamp::resume(scan.last_stamp(), wall);

@@ -6,14 +6,14 @@ mod subscribe;
 use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
-use weirmq_codec::{Ack, Frame, Packet, PacketType, Publish};
+use weirmq_codec::{Ack, Frame, Packet, PacketType, Publish, Status};
 
 use self::publish::PublishOutcome;
 use super::{Client, Flow, PausedConnections, Router};
 use crate::connection::{InputState, READ_AHEAD_BYTES};
 use crate::context::Context;
 use crate::mail::ShardMessage;
-use crate::types::{DisconnectReason, Event, WORK_PER_CALL};
+use crate::types::{DisconnectReason, Event, Reauthentication, WORK_PER_CALL};
 
 /// How far past its work budget a call goes for the last input of a connection. That is about 6 ms.
 const MAX_CLOSING_WORK: isize = 128 * WORK_PER_CALL;
@@ -218,13 +218,28 @@ impl<'a> PacketHandler<'a> {
                 .writer
                 .answer(self.cx, |capabilities, out| capabilities.append(out, &Packet::PingResp)),
             Packet::Disconnect(status) => Err(self.client.session().handle_disconnect(status, &self.cx.plan)),
+            Packet::Auth(auth) => self.handle_auth(auth),
             other => Err(DisconnectReason::Unexpected(other.packet_type())),
         };
         self.cx.accounting.count_packet_in();
         outcome
     }
 
-    /// While a packet waits, acts on the acknowledgements and pings behind it, and cuts them out of the input.
+    /// Until the worker has had the token checked, the client carries on with its present login.
+    fn handle_auth(&mut self, auth: Status) -> Result<(), DisconnectReason> {
+        let token = self.client.connection().authentication.begin_renewal(auth)?;
+        let connection = self.client.id();
+        let session = self.client.session();
+        self.cx.effects.push_event(Event::Reauthenticate(Reauthentication {
+            authenticator: session.principal().id(),
+            client_id: Arc::clone(session.client_id()),
+            token,
+            connection,
+        }));
+        Ok(())
+    }
+
+    /// While a packet waits, acts on the acknowledgements, pings and AUTH behind it, and cuts them out of the input.
     /// Otherwise a paused publisher could receive nothing, and would take the server for dead.
     /// The first `searched` bytes are known to hold none.
     fn read_ahead(&mut self, searched: usize) -> Result<Flow, DisconnectReason> {
@@ -237,7 +252,11 @@ impl<'a> PacketHandler<'a> {
         while let Ok(Some(frame)) = Frame::split(&buffer[next..], self.cx.plan.max_packet_size as usize) {
             let length = frame.bytes().len();
             match frame.packet_type() {
-                PacketType::PubAck | PacketType::PubRec | PacketType::PubComp | PacketType::PingReq => {
+                PacketType::PubAck
+                | PacketType::PubRec
+                | PacketType::PubComp
+                | PacketType::PingReq
+                | PacketType::Auth => {
                     let Ok(packet) = Packet::decode(frame, version) else { break };
                     self.client.connection().trace_input(frame, &mut self.cx.accounting);
                     self.handle_other(packet)?;

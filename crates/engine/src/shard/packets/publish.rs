@@ -116,7 +116,7 @@ impl PacketHandler<'_> {
         if topic::is_reserved(message.topic) {
             return self.handle_reserved_topic(&message, ack);
         }
-        if !session.may_publish(message.topic, &mut self.cx.budget) {
+        if !session.may_publish(&message, &mut self.cx.budget) {
             return self.refuse(&message, ack, &Refusal::PublishNotAuthorized);
         }
 
