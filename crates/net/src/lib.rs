@@ -22,15 +22,17 @@ mod worker;
 
 pub use admission::{
     AddressLimiter, AddressLimits, AllowedOrigins, AuthRequest, AuthResult, AuthService, Authenticated,
-    ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, SocketTicket, fix_for_refusal,
-    is_loopback,
+    ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, ReauthCallback, SocketTicket,
+    fix_for_refusal, is_loopback,
 };
 pub use relay::{ClusterRouter, NodeId, OpeningChannel};
 pub use transport::{
-    Buffers, CertificateError, CertificateInUse, CertificateRole, Channel, ClientCas, FdPermit, InputEnd,
-    Listener, ListenerOptions, ListenerTls, PemError, Received, ServerCas, ServerCertificate, Stream,
-    Transport, Validity, WebRequest, answer_upgrade, bind, crypto, describe_certificate_error,
-    enable_tcp_keepalive, forwarded_client, http_connection_limit, parse_certificates, raise_open_file_limit,
-    read_certificates, read_identity, read_key,
+    Buffers, CertificateError, CertificateInUse, CertificatePolicy, CertificateRole, Channel, ClientCas,
+    Device, DeviceCas, DeviceRefusal, FdBudget, FdPermit, InputEnd, KeyKind, Listener, ListenerOptions,
+    ListenerTls, PemError, PublicKey, Received, Revocations, ServerCas, ServerCertificate, Stream,
+    SubjectField, TlsPeer, Transport, Validity, WebRequest, answer_upgrade, bind, crypto,
+    describe_certificate_error, enable_tcp_keepalive, forwarded_client, http_connection_limit,
+    parse_certificates, parse_key, parse_public_keys, public_pem, raise_open_file_limit, read_certificates,
+    read_identity, read_key,
 };
 pub use worker::{Server, ServerBuilder, ShardTask, Tunnel, WorkerPool};

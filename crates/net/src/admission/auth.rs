@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use weirmq_codec::ConnectNames;
-use weirmq_engine::{Broker, ClaimedIdentity, ConnectRequest, CredentialId, Refusal, Time, Token};
+use weirmq_engine::{
+    Broker, ClaimedIdentity, ConnectRequest, Login, Reauthentication, Refusal, RejectionCause, Time, Token,
+};
 
-use crate::transport::WebRequest;
+use crate::transport::{TlsPeer, WebRequest};
 
 /// Decides which broker a client joins. Every listener and transport goes through it.
 pub trait AuthService: Send + Sync {
@@ -15,21 +17,26 @@ pub trait AuthService: Send + Sync {
     /// [`Poll::Pending`] and gives the result through [`AuthRequest::defer`].
     fn admit(&self, request: &AuthRequest) -> Poll<AuthResult>;
 
+    /// Checks a connected client's new token, and calls `answer` from any thread. It must not block either.
+    fn reauthenticate(&self, broker: &Broker, request: Reauthentication, answer: ReauthCallback);
+
     /// The broker in whose history a refused client belongs, and who it has claimed to be.
     fn attribute_refusal(
         &self,
         names: ConnectNames,
         source: ConnectionSource,
-        certificate: Option<&[u8]>,
+        tls: TlsPeer,
         refusal: &Refusal,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)>;
 }
 
 pub type AuthResult = Result<Authenticated, Refusal>;
 
+pub type ReauthCallback = Box<dyn FnOnce(Reauthentication, Result<Login, RejectionCause>) + Send>;
+
 pub struct Authenticated {
     pub broker: Arc<Broker>,
-    pub credential: CredentialId,
+    pub login: Login,
     /// The id to assign if the client has sent an empty one. With `None`, it gets a random id.
     pub client_id: Option<String>,
 }
@@ -47,8 +54,7 @@ pub struct ConnectionSource {
 pub struct AuthRequest<'a> {
     pub connect: &'a ConnectRequest,
     pub source: ConnectionSource,
-    /// Its certificate in DER, verified against the listener's `client_ca`.
-    pub certificate: Option<&'a [u8]>,
+    pub tls: TlsPeer<'a>,
     /// Its WebSocket upgrade, if that had an `Origin`.
     pub web_request: Option<&'a WebRequest>,
     pub now: Time,

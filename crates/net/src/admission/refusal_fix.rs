@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 
 use weirmq_codec::ReasonCode;
-use weirmq_engine::{ClaimedIdentity, DenyReason, HandshakeFailure, Refusal, RefusedConnect};
+use weirmq_engine::{
+    ClaimedIdentity, DenyReason, HandshakeFailure, Refusal, RefusedConnect, Rejection, RejectionCause,
+};
 
 /// One or more sentences. `broker` and `client_id` are for commands that the operator can copy.
 pub fn fix_for_refusal(refused: &RefusedConnect, broker: &str, client_id: &str) -> Cow<'static, str> {
@@ -18,6 +20,7 @@ pub fn fix_for_refusal(refused: &RefusedConnect, broker: &str, client_id: &str) 
             )
             .into()
         }
+        (Refusal::Rejected(rejection), _) => fix_for_rejection(rejection).into(),
         (Refusal::BadCredentials | Refusal::TooManyFailedLogins(_), identity) => fix_for_login(identity),
         (refusal, _) => fix_for_connect(refusal).into(),
     }
@@ -26,7 +29,7 @@ pub fn fix_for_refusal(refused: &RefusedConnect, broker: &str, client_id: &str) 
 fn fix_for_login(identity: &ClaimedIdentity) -> Cow<'static, str> {
     match identity {
         ClaimedIdentity::User(name) => {
-            format!("The username {name:?} exists. Check its password, or make a new credential.").into()
+            format!("The username {name:?} exists. Check its password, or give it a new one with `weirmq credential update`.").into()
         }
         ClaimedIdentity::UnknownUser(name) => format!(
             "No credential has its username, {name:?}. Check it, with its @broker, against `weirmq credential list`."
@@ -36,6 +39,31 @@ fn fix_for_login(identity: &ClaimedIdentity) -> Cow<'static, str> {
               two are not swapped or joined."
             .into(),
     }
+}
+
+fn fix_for_rejection(Rejection { cause, authenticator, detail }: &Rejection) -> String {
+    let fix = match cause {
+        RejectionCause::MalformedToken => "Have it send the token alone, as its password.",
+        RejectionCause::WrongAlgorithm | RejectionCause::UnknownKey | RejectionCause::WrongSignature => {
+            "Check that the authenticator has the key with which the issuer signs."
+        }
+        RejectionCause::TokenExpired => "Have it get a new token before each connection.",
+        RejectionCause::TokenNotYetValid => "Check the clocks of the issuer and of this server.",
+        RejectionCause::WrongIssuer
+        | RejectionCause::WrongAudience
+        | RejectionCause::UnusableClaim
+        | RejectionCause::OtherSubject => "Correct the token, or the authenticator.",
+        RejectionCause::UnknownCa => {
+            "Add its CA to the authenticator, or have it send its intermediate certificates too."
+        }
+        RejectionCause::InvalidCertificate | RejectionCause::CertificateRevoked => {
+            "Give it a new certificate."
+        }
+        RejectionCause::RefusedByHook => "Look in the back end's own log.",
+        RejectionCause::BackEndDown => "It can connect again once the back end answers.",
+    };
+    let separator = if detail.is_empty() { "" } else { ": " };
+    format!("It was checked by the authenticator {authenticator}{separator}{detail}. {fix}")
 }
 
 fn fix_for_connect(refusal: &Refusal) -> &'static str {
@@ -51,10 +79,12 @@ fn fix_for_connect(refusal: &Refusal) -> &'static str {
         Refusal::ControlCharacterInClientId | Refusal::ControlCharacterInUsername => {
             "Look for a line break or a tab at its end, as a file or a command may leave."
         }
-        Refusal::EnhancedAuthentication => "Have it log in with a username and password, or a certificate.",
+        Refusal::AuthenticationMethod => "Have it leave out the Authentication Method, or use JWT.",
+        Refusal::UnknownBroker(_) => "Correct the host name that it connects to, or make that broker.",
         Refusal::CertificateOfOtherUser => "Have it send its certificate's username, or none.",
         Refusal::UnknownCertificate => {
-            "Register its certificate with `weirmq credential create --certificate`."
+            "Add its CA with `weirmq authenticator set NAME x509`, or register its certificate with `weirmq credential \
+             create --certificate`."
         }
         Refusal::AnonymousNotAllowed => "It sent no username. Give it a credential.",
         Refusal::OriginNotAllowed(_) => {
@@ -66,6 +96,9 @@ fn fix_for_connect(refusal: &Refusal) -> &'static str {
         }
         Refusal::Denied(DenyReason::Pinned) => {
             "Give it the client id that `weirmq credential list` shows, or a credential that is not pinned."
+        }
+        Refusal::Denied(DenyReason::PinnedToSubject) => {
+            "Give it its subject as its client id, or set `pinned` to false in the authenticator."
         }
         Refusal::Denied(DenyReason::Banned) => "`weirmq ban list` shows the ban, which can be lifted.",
         Refusal::Denied(DenyReason::Suspended | DenyReason::Deleted) => "Ask the operator.",

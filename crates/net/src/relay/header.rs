@@ -3,16 +3,16 @@
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
-use weirmq_engine::{BrokerId, CredentialId};
+use weirmq_engine::{BrokerId, Login};
 
-/// Well over the longest client id.
-const MAX_HEADER_BYTES: usize = 16 << 10;
+/// Well over the longest client id, together with the most rules that a subject may have.
+const MAX_HEADER_BYTES: usize = 1 << 20;
 
 /// Says who a relayed client is. It is a line of JSON, so that nodes of different versions can read it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RelayHeader {
     pub broker: BrokerId,
-    pub credential: CredentialId,
+    pub login: Login,
     /// See [`crate::Authenticated::client_id`].
     pub client_id: Option<String>,
     pub peer: SocketAddr,

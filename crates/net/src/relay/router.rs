@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weirmq_engine::{Broker, BrokerId, CredentialId, Refusal, RefusedConnect};
+use weirmq_engine::{Broker, BrokerId, Login, Refusal, RefusedConnect};
 
 use crate::transport::Channel;
 
@@ -22,7 +22,7 @@ pub trait ClusterRouter: Send + Sync {
     /// Starts to open a channel to the node that runs a broker. A worker polls the result, outside any runtime.
     fn open_channel(&self, broker: BrokerId) -> Result<(NodeId, OpeningChannel), Refusal>;
     /// The broker for a client that another node has authenticated and relays here.
-    fn broker_for_relayed(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal>;
+    fn broker_for_relayed(&self, broker: BrokerId, login: &Login) -> Result<Arc<Broker>, Refusal>;
     /// Reports a client that was refused here to the node that runs its broker.
     fn report_refusal(&self, broker: BrokerId, client_id: &str, refused: RefusedConnect);
 }

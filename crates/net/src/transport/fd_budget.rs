@@ -8,9 +8,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 /// Descriptors that no connection may take, so that the log and local commands can always open theirs.
 const SPARE_FILES: usize = 16;
 
-/// The descriptors that MQTT connections may have.
+/// The descriptors that MQTT connections and outbound connections may have.
 #[derive(Default)]
-pub(crate) struct FdBudget {
+pub struct FdBudget {
     /// Each permit holds a clone, so the strong count is one more than the number in use.
     in_use: Arc<()>,
     limit: OnceLock<usize>,

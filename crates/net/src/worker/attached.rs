@@ -1,6 +1,8 @@
 //! Moving bytes between sockets and shards. Every packet of a connected client passes through here.
 
-use weirmq_engine::{Busy, DisconnectReason, Event, Flow, Refusal, Shard, Time, Token};
+use std::sync::Arc;
+
+use weirmq_engine::{Busy, DisconnectReason, Event, Flow, Reauthentication, Refusal, Shard, Time, Token};
 
 use super::connection::{Admitted, Attached, PendingClient, State};
 use super::context::Context;
@@ -41,8 +43,27 @@ fn handle_shard_events(task: TaskId, cx: &mut Context) {
                 cx.scheduler[task].record_detached();
                 cx.close(token, output);
             }
+            Event::Reauthenticate(request) => reauthenticate(request, task, cx),
         }
     }
+}
+
+/// The result comes back to the shard in its broker's turn.
+#[cold]
+fn reauthenticate(request: Reauthentication, task: TaskId, cx: &Context) {
+    let broker = cx.scheduler[task].broker();
+    let (pool, worker, own_broker) = (cx.pool().clone(), cx.index(), Arc::clone(broker));
+    let answer = move |request, result| {
+        let mut result = Some(result);
+        let deliver = move |shard: &mut Shard, now| {
+            if let Some(result) = result.take() {
+                shard.handle_reauthentication(&request, result, now);
+            }
+            true
+        };
+        pool.submit(worker, &own_broker, Box::new(deliver));
+    };
+    cx.auth().reauthenticate(broker, request, Box::new(answer));
 }
 
 /// Does nothing if the token is stale: the connection may have closed, and another may have its token.

@@ -14,6 +14,7 @@ use super::pool::WorkerPool;
 use super::ready_channels::ReadyChannels;
 use super::scheduler::Scheduler;
 use super::timers::Timers;
+use crate::admission::AuthService;
 use crate::transport::Buffers;
 
 /// The public fields are public so that they can be borrowed together. Each guards its own state.
@@ -24,6 +25,7 @@ pub(super) struct Context {
     pub buffers: Buffers,
     index: usize,
     pool: WorkerPool,
+    auth: Arc<dyn AuthService>,
     poll: Poll,
     ready_channels: Arc<ReadyChannels>,
     clock: Clock,
@@ -33,7 +35,7 @@ pub(super) struct Context {
 
 /// The worker's surroundings.
 impl Context {
-    pub fn new(index: usize, poll: Poll, pool: WorkerPool, clock: Clock) -> Self {
+    pub fn new(index: usize, poll: Poll, pool: WorkerPool, auth: Arc<dyn AuthService>, clock: Clock) -> Self {
         Self {
             connections: ConnectionTable::default(),
             scheduler: Scheduler::new(index),
@@ -42,6 +44,7 @@ impl Context {
             ready_channels: ReadyChannels::new(pool.clone(), index),
             index,
             pool,
+            auth,
             poll,
             clock,
             now: clock.at(Instant::now()),
@@ -56,6 +59,10 @@ impl Context {
 
     pub fn pool(&self) -> &WorkerPool {
         &self.pool
+    }
+
+    pub fn auth(&self) -> &dyn AuthService {
+        &*self.auth
     }
 
     pub fn registry(&self) -> &Registry {

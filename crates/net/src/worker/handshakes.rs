@@ -7,21 +7,21 @@ use std::sync::Arc;
 use weirmq_codec::ConnectNames;
 use weirmq_engine::{Busy, HandshakeFailure, Output, Refusal, Time, Token};
 
-use super::authenticator::Authenticator;
 use super::connection::{Connection, HANDSHAKE_TIMEOUT, HandshakeProgress, Stage, State};
 use super::context::Context;
+use super::logins::Logins;
 use super::relays::Relays;
 use crate::admission::{AddressLimiter, AuthResult, AuthTicket, ConnectionSource};
-use crate::transport::ProxyOutcome;
+use crate::transport::{ProxyOutcome, TlsPeer};
 
 pub(super) struct Handshakes {
     limiter: Arc<AddressLimiter>,
-    authenticator: Authenticator,
+    logins: Logins,
 }
 
 impl Handshakes {
-    pub fn new(limiter: Arc<AddressLimiter>, authenticator: Authenticator) -> Self {
-        Self { limiter, authenticator }
+    pub fn new(limiter: Arc<AddressLimiter>, logins: Logins) -> Self {
+        Self { limiter, logins }
     }
 
     /// Takes a new connection. A worker that is stopping drops it.
@@ -64,7 +64,7 @@ impl Handshakes {
             }
             _ => {
                 if let State::Authenticating(_, client) = cx.take_state(token) {
-                    self.authenticator.refuse(token, &client.request, Busy::LoginsBehind.into(), relays, cx);
+                    self.logins.refuse(token, &client.request, Busy::LoginsBehind.into(), relays, cx);
                 }
             }
         }
@@ -79,10 +79,10 @@ impl Handshakes {
         relays: &Relays,
         cx: &Context,
     ) {
-        self.authenticator.record_refusal(
+        self.logins.record_refusal(
             ConnectNames::peek(connect),
             source,
-            None,
+            TlsPeer::default(),
             failure.into(),
             relays,
             cx,
@@ -96,7 +96,7 @@ impl Handshakes {
         relays: &Relays,
         cx: &mut Context,
     ) {
-        self.authenticator.handle_deferred_result(ticket, result, relays, cx);
+        self.logins.handle_deferred_result(ticket, result, relays, cx);
     }
 
     fn read_proxy_header(&self, token: Token, relays: &Relays, cx: &mut Context) {
@@ -164,10 +164,10 @@ impl Handshakes {
                 if !client.request.has_keep_alive() {
                     stream.enable_tcp_keepalive();
                 }
-                self.authenticator.authenticate(token, client, relays, cx);
+                self.logins.authenticate(token, client, relays, cx);
             }
             HandshakeProgress::Complete(client, Some(header)) => {
-                self.authenticator.admit_relayed(token, client, header, relays, cx);
+                self.logins.admit_relayed(token, client, header, relays, cx);
             }
             HandshakeProgress::Refused(refusal, connack) => {
                 source.peer = stream.take_forwarded_client().unwrap_or(source.peer);
@@ -191,8 +191,7 @@ impl Handshakes {
         if handshake.stage() == Stage::RelayHeader {
             return tracing::debug!(peer = %source.peer, "a channel from another node has failed: {refusal}");
         }
-        let certificate = stream.peer_certificate();
-        self.authenticator.record_refusal(handshake.names(), *source, certificate, refusal, relays, cx);
+        self.logins.record_refusal(handshake.names(), *source, stream.tls_peer(), refusal, relays, cx);
     }
 }
 

@@ -1,17 +1,17 @@
 //! The worker threads, each with an event loop.
 //!
 //! [`Worker`] owns the parts and coordinates them. A new connection passes through `acceptor.rs`,
-//! `handshakes.rs` and `authenticator.rs`. From then on `attached.rs` serves it, or `relays.rs` if its broker
+//! `handshakes.rs` and `logins.rs`. From then on `attached.rs` serves it, or `relays.rs` if its broker
 //! runs on another node. `scheduler/` decides who runs when. Other threads come in through `pool.rs`.
 
 mod acceptor;
 mod attached;
-mod authenticator;
 mod connection;
 mod context;
 mod handle;
 mod handover;
 mod handshakes;
+mod logins;
 mod memory;
 mod pool;
 mod ready_channels;

@@ -53,14 +53,19 @@ impl WorkerPool {
     }
 
     /// Takes a client whose WebSocket upgrade the HTTP server has answered. It is admitted like any other.
-    pub fn tunnel(&self, source: ConnectionSource, request: Option<Box<WebRequest>>) -> io::Result<Tunnel> {
+    pub fn tunnel(
+        &self,
+        source: ConnectionSource,
+        request: Option<Box<WebRequest>>,
+        server_name: Option<Box<str>>,
+    ) -> io::Result<Tunnel> {
         let permits = [self.fd_budget.acquire()?, self.fd_budget.acquire()?];
         let (http_end, worker_end) = UnixStream::pair()?;
         http_end.set_nonblocking(true)?;
         worker_end.set_nonblocking(true)?;
         // A `Stream` only reads, writes and shuts down, which work alike on TCP and Unix sockets.
         let worker_end = mio::net::TcpStream::from_std(OwnedFd::from(worker_end).into());
-        let stream = Stream::upgraded(worker_end, request, self.fd_budget.acquire()?);
+        let stream = Stream::upgraded(worker_end, request, server_name, self.fd_budget.acquire()?);
         self.start_handshake(0, Connection::new(stream, source, Stage::Connect, &self.gauge));
         Ok(Tunnel { socket: http_end, permits, charge: Charge::new(&self.gauge) })
     }
@@ -131,7 +136,7 @@ impl WorkerPool {
         self.broadcast(|| Command::KeepRelays(Arc::clone(nodes)));
     }
 
-    pub(super) fn fd_budget(&self) -> &FdBudget {
+    pub fn fd_budget(&self) -> &Arc<FdBudget> {
         &self.fd_budget
     }
 

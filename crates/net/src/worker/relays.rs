@@ -40,7 +40,7 @@ impl Relays {
     /// Relays a client to the node that runs its broker, or refuses it if that cannot be reached.
     pub fn start(&self, token: Token, client: PendingClient, authenticated: Authenticated, cx: &mut Context) {
         let PendingClient { request, connect_bytes, later_input, ending } = client;
-        let Authenticated { broker, credential, client_id } = authenticated;
+        let Authenticated { broker, login, client_id } = authenticated;
         let (node, opening) = match self.router().open_channel(broker.id()) {
             Ok(opened) => opened,
             Err(refusal) => return cx.refuse(token, Some(broker), &request, refusal),
@@ -48,7 +48,7 @@ impl Relays {
         let waker = cx.ready_channels().waker_for(token);
         let connection = &mut cx.connections[token];
         connection.release_socket_ticket();
-        let header = RelayHeader { broker: broker.id(), credential, client_id, peer: connection.source.peer };
+        let header = RelayHeader { broker: broker.id(), login, client_id, peer: connection.source.peer };
         let first_bytes = [header.encode(), connect_bytes, later_input].concat();
         let relay = Relay::new(node, opening, waker, request.capabilities, first_bytes, ending);
         cx.set_state(token, State::Relayed(Box::new(relay)), cx.now() + OPEN_TIMEOUT);

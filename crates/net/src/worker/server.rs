@@ -9,10 +9,10 @@ use weirmq_engine::{Clock, Gauge, Partition, Shard};
 
 use super::Worker;
 use super::acceptor::Acceptor;
-use super::authenticator::Authenticator;
 use super::context::Context;
 use super::handle::{Command, WorkerHandle};
 use super::handshakes::Handshakes;
+use super::logins::Logins;
 use super::memory::MemoryWatch;
 use super::pool::WorkerPool;
 use super::relays::Relays;
@@ -69,15 +69,15 @@ impl ServerBuilder {
         let workers = event_sources.into_iter().zip(pool.group_by_worker(restored));
         let mut threads = Vec::new();
         for (index, ((poll, inbox), shards)) in workers.enumerate() {
-            let authenticator = Authenticator::new(Arc::clone(&auth), pool.clone(), index);
+            let logins = Logins::new(pool.clone(), index);
             let mut worker = Worker {
                 inbox,
                 // The first worker takes all the listeners, and accepts for the others.
                 acceptor: Acceptor::new(std::mem::take(&mut listeners), poll.registry())?,
-                handshakes: Handshakes::new(Arc::clone(&limiter), authenticator),
+                handshakes: Handshakes::new(Arc::clone(&limiter), logins),
                 relays: Relays::new(router.clone()),
                 memory_watch: MemoryWatch::new(Arc::clone(&partition.memory)),
-                cx: Context::new(index, poll, pool.clone(), clock),
+                cx: Context::new(index, poll, pool.clone(), Arc::clone(&auth), clock),
                 handover: Default::default(),
             };
             worker.cx.scheduler.add_recovered(shards);

@@ -24,7 +24,7 @@ use self::tls::Tls;
 pub(crate) use self::websocket::HttpProxy;
 use self::websocket::WebSocket;
 pub use self::websocket::answer_upgrade;
-use super::{FdPermit, ListenerTls, WebRequest, enable_tcp_keepalive};
+use super::{FdPermit, ListenerTls, TlsPeer, WebRequest, enable_tcp_keepalive};
 
 /// The most taken from a socket in one read.
 const READ_BYTES: usize = 256 << 10;
@@ -50,6 +50,8 @@ pub struct Stream {
 struct Layers {
     tls: Option<Tls>,
     websocket: Option<WebSocket>,
+    /// The TLS server name of a WebSocket whose TLS the HTTP server does.
+    server_name: Option<Box<str>>,
 }
 
 /// Scratch space for reading, shared by all the streams of one thread.
@@ -111,8 +113,14 @@ impl Stream {
     }
 
     /// The server's end of a WebSocket whose upgrade has been answered elsewhere.
-    pub(crate) fn upgraded(socket: TcpStream, request: Option<Box<WebRequest>>, permit: FdPermit) -> Self {
-        Self { _permit: Some(permit), ..Self::new(socket, None, Some(WebSocket::upgraded(request))) }
+    pub(crate) fn upgraded(
+        socket: TcpStream,
+        request: Option<Box<WebRequest>>,
+        server_name: Option<Box<str>>,
+        permit: FdPermit,
+    ) -> Self {
+        let layers = Layers { tls: None, websocket: Some(WebSocket::upgraded(request)), server_name };
+        Self { _permit: Some(permit), ..Self::over(Socket::Tcp(socket), Some(Box::new(layers))) }
     }
 
     /// The broker's end of a relayed client's channel.
@@ -134,7 +142,8 @@ impl Stream {
         // Writes are already batched by round, so Nagle's algorithm could only add delay.
         // It fails only on a connection that is already dead, which the first read reports.
         let _ = socket.set_nodelay(true);
-        let layers = (tls.is_some() || websocket.is_some()).then(|| Box::new(Layers { tls, websocket }));
+        let layers = (tls.is_some() || websocket.is_some())
+            .then(|| Box::new(Layers { tls, websocket, server_name: None }));
         Self::over(Socket::Tcp(socket), layers)
     }
 
@@ -167,9 +176,14 @@ impl Stream {
         }
     }
 
-    /// The certificate that the peer has proved to be its own, in DER.
-    pub fn peer_certificate(&self) -> Option<&[u8]> {
-        self.layers.as_ref()?.tls.as_ref()?.peer_certificate()
+    pub(crate) fn tls_peer(&self) -> TlsPeer<'_> {
+        match self.layers.as_deref() {
+            Some(Layers { tls: Some(tls), .. }) => tls.peer(),
+            Some(Layers { server_name, .. }) => {
+                TlsPeer { server_name: server_name.as_deref(), ..TlsPeer::default() }
+            }
+            None => TlsPeer::default(),
+        }
     }
 
     /// Its WebSocket upgrade, if that had an `Origin` header. Later calls return `None`.

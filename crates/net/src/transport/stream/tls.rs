@@ -3,8 +3,8 @@
 use std::io::{self, BufRead, IoSlice, Read, Write};
 
 use super::InputEnd;
-use crate::transport::ListenerTls;
-use crate::transport::tls::{Hello, align_handshake_records, read_hello};
+use crate::transport::tls::{align_handshake_records, read_hello};
+use crate::transport::{ListenerTls, TlsPeer};
 
 /// About what `rustls` holds for a connection that is idle: keys, and a small buffer for reading.
 const IDLE_BYTES: usize = 7 << 10;
@@ -23,6 +23,8 @@ pub(super) struct Tls {
     partial_bytes: usize,
     /// About what it has encrypted and not yet sent.
     unsent_bytes: usize,
+    /// Its listener has `client_ca`.
+    verifies_client: bool,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a connection spends its life in the large one")]
@@ -47,7 +49,8 @@ impl Read for Empty {
 impl Tls {
     /// The server's end of a client's connection.
     pub fn accept(listener: &ListenerTls) -> io::Result<Self> {
-        Ok(Self::in_state(State::AwaitingHello { listener: listener.clone(), received: Vec::new() }))
+        let state = State::AwaitingHello { listener: listener.clone(), received: Vec::new() };
+        Ok(Self { verifies_client: listener.verifies_clients(), ..Self::in_state(state) })
     }
 
     pub fn new(connection: impl Into<rustls::Connection>) -> Self {
@@ -58,7 +61,7 @@ impl Tls {
     }
 
     fn in_state(state: State) -> Self {
-        Self { state, first_answer: Vec::new(), partial_bytes: 0, unsent_bytes: 0 }
+        Self { state, first_answer: Vec::new(), partial_bytes: 0, unsent_bytes: 0, verifies_client: false }
     }
 
     fn connection(&self) -> Option<&rustls::Connection> {
@@ -113,17 +116,12 @@ impl Tls {
         };
         received.reserve_exact(records.len());
         received.extend_from_slice(records);
-        let fragment_bytes = match read_hello(received) {
-            Hello::Incomplete => return Ok(()),
-            Hello::Limit(bytes) => Some(bytes),
-            Hello::NoLimit => None,
-        };
+        let Some(hello) = read_hello(received) else { return Ok(()) };
         let received = std::mem::take(received);
-        let mut connection =
-            rustls::Connection::from(listener.connection(fragment_bytes).map_err(InputEnd::Tls)?);
+        let mut connection = rustls::Connection::from(listener.connection(&hello).map_err(InputEnd::Tls)?);
         connection.set_buffer_limit(None);
         let outcome = read_records(&mut connection, &received, out);
-        if let Some(fragment_bytes) = fragment_bytes {
+        if let Some(fragment_bytes) = hello.fragment_bytes {
             let mut answer = Vec::new();
             while connection.wants_write() && connection.write_tls(&mut answer).is_ok() {}
             self.first_answer = align_handshake_records(&answer, fragment_bytes);
@@ -136,8 +134,17 @@ impl Tls {
         self.connection().is_none_or(|connection| connection.is_handshaking())
     }
 
-    pub fn peer_certificate(&self) -> Option<&[u8]> {
-        Some(self.connection()?.peer_certificates()?.first()?)
+    pub fn peer(&self) -> TlsPeer<'_> {
+        let Some(rustls::Connection::Server(connection)) = self.connection() else {
+            return TlsPeer::default();
+        };
+        // Until the handshake has ended, the client has not proved that a certificate is its own.
+        let chain = connection.peer_certificates().filter(|_| !connection.is_handshaking());
+        TlsPeer {
+            server_name: connection.server_name(),
+            chain: chain.unwrap_or_default(),
+            is_verified: self.verifies_client,
+        }
     }
 
     pub fn encrypt(&mut self, parts: &[IoSlice]) -> usize {

@@ -3,15 +3,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use rustls::server::WebPkiClientVerifier;
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::{DistinguishedName, Error, RootCertStore};
 
 use super::chain::{self, Purpose};
 use super::diagnosis::blame_algorithm;
-use super::{CertificateError, crypto, read_certificates, signatures, x509};
+use super::{CertificateError, crypto, read_certificates, x509};
 
 /// The CAs whose signatures a listener accepts on client certificates, and the devices that it trusts directly.
 #[derive(Debug)]
@@ -26,17 +25,19 @@ pub struct ClientCas {
 
 impl ClientCas {
     pub fn load(path: &Path) -> Result<Self, CertificateError> {
-        let invalid = |error: Error| CertificateError::InvalidCa(path.into(), error);
-        let trusted = read_certificates(path)?;
+        Self::new(read_certificates(path)?).map_err(|error| CertificateError::InvalidCa(path.into(), error))
+    }
+
+    pub(super) fn new(trusted: Vec<CertificateDer<'static>>) -> Result<Self, Error> {
         let mut subjects = Vec::new();
         let mut store = RootCertStore::empty();
         let mut expiries = Vec::new();
         for der in &trusted {
-            let certificate = x509::parse(der).map_err(|error| invalid(error.into()))?;
+            let certificate = x509::parse(der)?;
             subjects.push(certificate.subject().as_raw().to_vec().into());
             // `webpki` would let any of them sign, even a device's certificate.
             if chain::may_be_trusted_ca(&certificate) {
-                store.add(der.clone()).map_err(invalid)?;
+                store.add(der.clone())?;
                 expiries.push(x509::unix_time(certificate.validity().not_after));
             }
         }
@@ -48,7 +49,21 @@ impl ClientCas {
         &self.trusted
     }
 
-    fn verify(
+    pub(super) fn subjects(&self) -> &[DistinguishedName] {
+        &self.subjects
+    }
+
+    pub(super) fn verify(
+        &self,
+        leaf: &CertificateDer,
+        intermediates: &[CertificateDer],
+        now: UnixTime,
+    ) -> Result<(), Error> {
+        self.find_path(leaf, intermediates, now)
+            .map_err(|error| blame_algorithm(error, leaf, intermediates, &self.trusted))
+    }
+
+    fn find_path(
         &self,
         leaf: &CertificateDer,
         intermediates: &[CertificateDer],
@@ -87,45 +102,4 @@ impl ClientCas {
 /// `None` if there are no roots.
 fn webpki_verifier(roots: RootCertStore) -> Option<Arc<dyn ClientCertVerifier>> {
     WebPkiClientVerifier::builder_with_provider(roots.into(), crypto()).build().ok()
-}
-
-impl ClientCertVerifier for ClientCas {
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &self.subjects
-    }
-
-    fn verify_client_cert(
-        &self,
-        leaf: &CertificateDer,
-        intermediates: &[CertificateDer],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        self.verify(leaf, intermediates, now)
-            .map_err(|error| blame_algorithm(error, leaf, intermediates, &self.trusted))?;
-        Ok(ClientCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        signatures::verify_tls12(message, leaf, signed)
-            .map_err(|error| blame_algorithm(error, leaf, &[], &[]))
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        signatures::verify_tls13(message, leaf, signed)
-            .map_err(|error| blame_algorithm(error, leaf, &[], &[]))
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        crypto().signature_verification_algorithms.supported_schemes()
-    }
 }

@@ -52,6 +52,22 @@ pub enum PemError {
          `openssl x509 -clrreject`"
     )]
     Rejected,
+    #[error("is not PEM, which has lines that start with -----BEGIN")]
+    NotPem,
+    #[error(
+        "holds only a private key. Give its certificate, or the public key that `openssl pkey -in FILE -pubout` prints"
+    )]
+    OnlyPrivateKey,
+    #[error("holds no public key. Give PEM text with BEGIN PUBLIC KEY or BEGIN CERTIFICATE in it")]
+    NoPublicKey,
+    #[error("holds a key that cannot verify tokens. Use RSA of 2048 to 8192 bits, P-256, P-384 or Ed25519")]
+    UnsupportedTokenKey,
+    #[error("holds no CRL. Give PEM text with BEGIN X509 CRL in it, as `openssl ca -gencrl` writes")]
+    NoCrl,
+    #[error(
+        "holds a CRL from {0:?} that no certificate in `ca` has signed. Add that CA there, and sign with SHA-256"
+    )]
+    ForeignCrl(String),
     #[error("holds no certificate{0}")]
     NoCertificate(&'static str),
     #[error("holds no private key{0}")]

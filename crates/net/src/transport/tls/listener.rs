@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use rustls::crypto::aws_lc_rs::Ticketer;
+use rustls::pki_types::CertificateDer;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ServerSessionMemoryCache, WebPkiClientVerifier};
 use rustls::{ServerConfig, ServerConnection};
 
 use super::fragments::RECORD_HEADER_BYTES;
+use super::hello::Hello;
 use super::resumption::ExpiringSession;
 use super::{ClientCas, ServerCertificate, crypto};
 
@@ -19,46 +21,81 @@ const CACHED_SESSIONS: usize = 10_000;
 #[derive(Clone)]
 pub struct ListenerTls {
     certificate: Arc<ServerCertificate>,
-    client_cas: Option<Arc<ClientCas>>,
-    /// For connections that need nothing of their own. With `client_cas`, each needs its own.
+    policy: CertificatePolicy,
+    /// For connections that are not asked for a certificate, and need nothing of their own.
     shared: Arc<ServerConfig>,
+    /// The tickets and session cache of the connections that are asked.
+    asked: Arc<ServerConfig>,
+}
+
+/// Which of a listener's clients are asked for a certificate.
+#[derive(Clone)]
+pub enum CertificatePolicy {
+    /// Each must have one that these have signed.
+    Required(Arc<ClientCas>),
+    /// Those for whose TLS server name this is true, except browsers, which would give up. They may send any or none.
+    Optional(Arc<ServerNameTest>),
+}
+
+type ServerNameTest = dyn Fn(Option<&str>) -> bool + Send + Sync;
+
+/// What a client's TLS handshake says about it. It is empty without TLS.
+#[derive(Clone, Copy, Default)]
+pub struct TlsPeer<'a> {
+    /// In lower case.
+    pub server_name: Option<&'a str>,
+    /// Its own certificate first. It has proved that it has that key, if the key is of a supported kind.
+    pub chain: &'a [CertificateDer<'static>],
+    /// The chain has been verified against the listener's `client_ca`.
+    pub is_verified: bool,
+}
+
+impl<'a> TlsPeer<'a> {
+    pub fn verified_certificate(self) -> Option<&'a [u8]> {
+        Some(self.chain.first().filter(|_| self.is_verified)?)
+    }
 }
 
 impl ListenerTls {
-    /// With `client_cas`, each client must have a certificate that they have signed.
-    pub fn new(certificate: Arc<ServerCertificate>, client_cas: Option<Arc<ClientCas>>) -> Self {
-        let verifier = client_cas.clone().map_or_else(WebPkiClientVerifier::no_client_auth, |cas| cas as _);
-        let mut shared = config(&certificate, verifier);
-        shared.ticketer = Ticketer::new().expect("the system has a source of randomness");
-        shared.session_storage = ServerSessionMemoryCache::new(CACHED_SESSIONS);
-        Self { certificate, client_cas, shared: Arc::new(shared) }
+    pub fn new(certificate: Arc<ServerCertificate>, policy: CertificatePolicy) -> Self {
+        let (shared, asked) = (Self::https_config(&certificate), Self::https_config(&certificate));
+        Self { certificate, policy, shared, asked }
     }
 
     /// For HTTPS, which has no client certificates.
-    pub fn https_config(certificate: Arc<ServerCertificate>) -> Arc<ServerConfig> {
-        Self::new(certificate, None).shared
+    pub fn https_config(certificate: &Arc<ServerCertificate>) -> Arc<ServerConfig> {
+        let mut config = config(certificate, WebPkiClientVerifier::no_client_auth());
+        config.ticketer = Ticketer::new().expect("the system has a source of randomness");
+        config.session_storage = ServerSessionMemoryCache::new(CACHED_SESSIONS);
+        Arc::new(config)
     }
 
-    /// The server's end of a connection whose records hold at most `fragment_bytes` of plain text.
-    pub(crate) fn connection(
-        &self,
-        fragment_bytes: Option<usize>,
-    ) -> Result<ServerConnection, rustls::Error> {
-        let mut own = match &self.client_cas {
-            None if fragment_bytes.is_none() => return ServerConnection::new(Arc::clone(&self.shared)),
-            None => ServerConfig::clone(&self.shared),
-            Some(cas) => {
-                let tickets = Arc::clone(&self.shared.ticketer);
-                let cache = Arc::clone(&self.shared.session_storage);
-                let session = Arc::new(ExpiringSession::new(Arc::clone(cas), tickets, cache, fragment_bytes));
-                let mut own = config(&self.certificate, Arc::clone(&session) as _);
-                own.ticketer = Arc::clone(&session) as _;
-                own.session_storage = session;
-                own
+    pub(crate) fn verifies_clients(&self) -> bool {
+        matches!(self.policy, CertificatePolicy::Required(_))
+    }
+
+    /// The server's end of a connection that has begun with this ClientHello.
+    pub(crate) fn connection(&self, hello: &Hello) -> Result<ServerConnection, rustls::Error> {
+        let mut own = match &self.policy {
+            CertificatePolicy::Required(cas) => self.asking_config(Some(Arc::clone(cas)), hello),
+            CertificatePolicy::Optional(asks) if !hello.is_browser && asks(hello.server_name.as_deref()) => {
+                self.asking_config(None, hello)
             }
+            _ if hello.fragment_bytes.is_none() => return ServerConnection::new(Arc::clone(&self.shared)),
+            _ => ServerConfig::clone(&self.shared),
         };
-        own.max_fragment_size = fragment_bytes.map(|bytes| bytes + RECORD_HEADER_BYTES);
+        own.max_fragment_size = hello.fragment_bytes.map(|bytes| bytes + RECORD_HEADER_BYTES);
         ServerConnection::new(Arc::new(own))
+    }
+
+    fn asking_config(&self, cas: Option<Arc<ClientCas>>, hello: &Hello) -> ServerConfig {
+        let tickets = Arc::clone(&self.asked.ticketer);
+        let cache = Arc::clone(&self.asked.session_storage);
+        let session = Arc::new(ExpiringSession::new(cas, tickets, cache, hello.fragment_bytes));
+        let mut own = config(&self.certificate, Arc::clone(&session) as _);
+        own.ticketer = Arc::clone(&session) as _;
+        own.session_storage = session;
+        own
     }
 }
 

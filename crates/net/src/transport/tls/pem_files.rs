@@ -7,10 +7,12 @@ use rustls::pki_types::pem::{PemObject, SectionKind};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use x509_parser::asn1_rs::{Class, FromDer, Tag};
 use x509_parser::certificate::X509Certificate;
+use x509_parser::revocation_list::CertificateRevocationList;
+use x509_parser::x509::SubjectPublicKeyInfo;
 
 use super::{CertificateError, PemError, x509};
 
-const CERTIFICATE_LABELS: [&str; 3] = ["CERTIFICATE", "X509 CERTIFICATE", "TRUSTED CERTIFICATE"];
+pub(super) const CERTIFICATE_LABELS: [&str; 3] = ["CERTIFICATE", "X509 CERTIFICATE", "TRUSTED CERTIFICATE"];
 
 /// Every certificate in a PEM file; at least one.
 pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, CertificateError> {
@@ -25,6 +27,20 @@ pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, CertificateError>
 fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T, PemError>) -> Result<T, CertificateError> {
     let bytes = std::fs::read(path).map_err(|error| CertificateError::Unreadable(path.into(), error))?;
     parse(&bytes).map_err(|error| CertificateError::Content(path.into(), error))
+}
+
+/// PEM text in its plain form, without any private key that stands beside the other blocks.
+pub fn public_pem(text: &[u8]) -> Result<String, PemError> {
+    let (private, public): (Vec<_>, Vec<_>) =
+        blocks(text)?.into_iter().partition(|block| block.tag().ends_with("PRIVATE KEY"));
+    match (&public[..], &private[..]) {
+        ([], []) => Err(PemError::NotPem),
+        ([], _) => Err(PemError::OnlyPrivateKey),
+        _ => Ok(pem::encode_many_config(
+            &public,
+            pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
+        )),
+    }
 }
 
 /// Every certificate in PEM text; at least one. None is skipped: one that is damaged is an error.
@@ -50,7 +66,7 @@ pub fn parse_certificates(text: &[u8]) -> Result<Vec<CertificateDer<'static>>, P
     }))
 }
 
-fn certificate(block: &Pem) -> Result<CertificateDer<'static>, PemError> {
+pub(super) fn certificate(block: &Pem) -> Result<CertificateDer<'static>, PemError> {
     let (trust_settings, certificate) = X509Certificate::from_der(block.contents())
         .map_err(|error| PemError::Damaged(format!("a certificate in it is not X.509: {error}")))?;
     // OpenSSL appends its trust settings to a TRUSTED CERTIFICATE. Their field [0] lists the rejected uses.
@@ -62,7 +78,8 @@ fn certificate(block: &Pem) -> Result<CertificateDer<'static>, PemError> {
     Ok(certificate.as_raw().to_vec().into())
 }
 
-fn parse_key(text: &[u8]) -> Result<PrivateKeyDer<'static>, PemError> {
+/// The first private key in PEM text.
+pub fn parse_key(text: &[u8]) -> Result<PrivateKeyDer<'static>, PemError> {
     let blocks = blocks(text)?;
     let mut unencrypted = blocks.iter().filter(|block| block.headers().get("DEK-Info").is_none());
     let key = unencrypted.find_map(|block| {
@@ -96,7 +113,7 @@ fn parse_key(text: &[u8]) -> Result<PrivateKeyDer<'static>, PemError> {
 }
 
 /// All the blocks of PEM text, whatever stands around them.
-fn blocks(text: &[u8]) -> Result<Vec<Pem>, PemError> {
+pub(super) fn blocks(text: &[u8]) -> Result<Vec<Pem>, PemError> {
     let blocks = match pem::parse_many(text) {
         Ok(blocks) => blocks,
         Err(pem::PemError::InvalidHeader(_)) => blocks_with_blank_lines(text),
@@ -124,6 +141,8 @@ fn blocks_with_blank_lines(text: &[u8]) -> Vec<Pem> {
     let blocks = sections.map(|(kind, der)| {
         let label = match kind {
             SectionKind::Certificate => "CERTIFICATE",
+            SectionKind::Crl => "X509 CRL",
+            SectionKind::PublicKey => "PUBLIC KEY",
             SectionKind::PrivateKey => "PRIVATE KEY",
             SectionKind::RsaPrivateKey => "RSA PRIVATE KEY",
             SectionKind::EcPrivateKey => "EC PRIVATE KEY",
@@ -144,6 +163,8 @@ fn other_format(bytes: &[u8]) -> Option<PemError> {
         (Tag::Integer, _) => PemError::Der("pkey"),
         (Tag::Oid, _) => PemError::Der("pkcs7 -print_certs"),
         _ if x509::parse(bytes).is_ok() => PemError::Der("x509"),
+        _ if CertificateRevocationList::from_der(bytes).is_ok() => PemError::Der("crl"),
+        _ if SubjectPublicKeyInfo::from_der(bytes).is_ok() => PemError::Der("pkey -pubin"),
         _ => return None,
     })
 }

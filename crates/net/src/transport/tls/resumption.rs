@@ -1,4 +1,4 @@
-//! Resumption on a listener that wants client certificates.
+//! The handshake and resumption of a client that is asked for a certificate.
 //!
 //! `rustls` does not verify the certificate of a resumed session again, and each resumption earns a new ticket. So
 //! every stored session here begins with the time at which its certificate expires. After that time it is not
@@ -13,7 +13,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ProducesTickets, StoresServerSessions};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
-use super::{ClientCas, x509};
+use super::diagnosis::{blame_algorithm, unsupported_key};
+use super::{ClientCas, crypto, signatures, x509};
 
 /// A session holds the client's chain. One that is larger than this is neither cached nor made a ticket.
 const MAX_SESSION_BYTES: usize = 8 << 10;
@@ -23,7 +24,8 @@ const TICKET_OVERHEAD_BYTES: usize = 160;
 /// The verifier, tickets and session cache of one connection, which share its certificate's expiry.
 #[derive(Debug)]
 pub struct ExpiringSession {
-    cas: Arc<ClientCas>,
+    /// With `None`, a certificate is optional, and it is left to [`super::DeviceCas`] to verify it.
+    cas: Option<Arc<ClientCas>>,
     tickets: Arc<dyn ProducesTickets>,
     cache: Arc<dyn StoresServerSessions>,
     /// The client's limit on the size of a record.
@@ -34,12 +36,26 @@ pub struct ExpiringSession {
 
 impl ExpiringSession {
     pub fn new(
-        cas: Arc<ClientCas>,
+        cas: Option<Arc<ClientCas>>,
         tickets: Arc<dyn ProducesTickets>,
         cache: Arc<dyn StoresServerSessions>,
         fragment_bytes: Option<usize>,
     ) -> Self {
         Self { cas, tickets, cache, fragment_bytes, expires_at: u64::MAX.into() }
+    }
+
+    /// An optional certificate with an unsupported key must not keep out a device that has a password too. The
+    /// handshake goes on, and [`super::DeviceCas`] refuses such a certificate.
+    fn check_signature(
+        &self,
+        leaf: &CertificateDer,
+        outcome: Result<HandshakeSignatureValid, Error>,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let has_unsupported_key = || x509::parse(leaf).is_ok_and(|leaf| unsupported_key(&leaf).is_some());
+        match outcome {
+            Err(_) if self.cas.is_none() && has_unsupported_key() => Ok(HandshakeSignatureValid::assertion()),
+            outcome => outcome.map_err(|error| blame_algorithm(error, leaf, &[], &[])),
+        }
     }
 
     fn add_expiry(&self, session: &[u8]) -> Option<Vec<u8>> {
@@ -60,13 +76,19 @@ impl ExpiringSession {
 }
 
 impl ClientCertVerifier for ExpiringSession {
+    fn client_auth_mandatory(&self) -> bool {
+        self.cas.is_some()
+    }
+
     fn verify_client_cert(
         &self,
         leaf: &CertificateDer,
         intermediates: &[CertificateDer],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        let verified = self.cas.verify_client_cert(leaf, intermediates, now)?;
+        if let Some(cas) = &self.cas {
+            cas.verify(leaf, intermediates, now)?;
+        }
         let expiry = |der: &CertificateDer| {
             x509::parse(der)
                 .map_or(0, |certificate| certificate.validity().not_after.timestamp().max(0) as u64)
@@ -74,11 +96,12 @@ impl ClientCertVerifier for ExpiringSession {
         // An intermediate that has expired already was not part of the path.
         let current = intermediates.iter().map(expiry).filter(|&seconds| seconds >= now.as_secs());
         self.expires_at.store(current.fold(expiry(leaf), u64::min), Ordering::Relaxed);
-        Ok(verified)
+        Ok(ClientCertVerified::assertion())
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.cas.root_hint_subjects()
+        // The names of one tenant's CAs are not for others to see.
+        self.cas.as_ref().map_or(&[], |cas| cas.subjects())
     }
 
     fn verify_tls12_signature(
@@ -87,7 +110,7 @@ impl ClientCertVerifier for ExpiringSession {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.cas.verify_tls12_signature(message, leaf, signed)
+        self.check_signature(leaf, signatures::verify_tls12(message, leaf, signed))
     }
 
     fn verify_tls13_signature(
@@ -96,11 +119,11 @@ impl ClientCertVerifier for ExpiringSession {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.cas.verify_tls13_signature(message, leaf, signed)
+        self.check_signature(leaf, signatures::verify_tls13(message, leaf, signed))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.cas.supported_verify_schemes()
+        crypto().signature_verification_algorithms.supported_schemes()
     }
 }
 

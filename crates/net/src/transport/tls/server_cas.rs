@@ -1,4 +1,4 @@
-//! Verifying a server's certificate in the program's own MQTT clients, as `mosquitto_pub --cafile` does.
+//! Verifying a server's certificate in the program's own clients, as `mosquitto_pub --cafile` does.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -22,10 +22,14 @@ pub struct ServerCas {
 
 impl ServerCas {
     pub fn load(path: &Path) -> Result<Self, CertificateError> {
-        let trusted = read_certificates(path)?;
+        Self::new(read_certificates(path)?).map_err(|error| CertificateError::InvalidCa(path.into(), error))
+    }
+
+    /// `trusted` must not be empty.
+    pub fn new(trusted: Vec<CertificateDer<'static>>) -> Result<Self, Error> {
         let mut roots = RootCertStore::empty();
         for der in &trusted {
-            roots.add(der.clone()).map_err(|error| CertificateError::InvalidCa(path.into(), error))?;
+            roots.add(der.clone())?;
         }
         let webpki = WebPkiServerVerifier::builder_with_provider(roots.into(), crypto()).build();
         Ok(Self { trusted, webpki: webpki.expect("there is a root, and no revocation list") })

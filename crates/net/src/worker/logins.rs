@@ -12,22 +12,20 @@ use super::context::Context;
 use super::handle::Command;
 use super::pool::WorkerPool;
 use super::relays::Relays;
-use crate::admission::{
-    AuthCallback, AuthRequest, AuthResult, AuthService, AuthTicket, Authenticated, ConnectionSource,
-};
+use crate::admission::{AuthCallback, AuthRequest, AuthResult, AuthTicket, Authenticated, ConnectionSource};
 use crate::relay::RelayHeader;
+use crate::transport::TlsPeer;
 
-pub(super) struct Authenticator {
-    service: Arc<dyn AuthService>,
+pub(super) struct Logins {
     /// Sends a deferred result back to this worker.
     callback: AuthCallback,
     last_serial: u64,
 }
 
-impl Authenticator {
-    pub fn new(service: Arc<dyn AuthService>, pool: WorkerPool, worker: usize) -> Self {
+impl Logins {
+    pub fn new(pool: WorkerPool, worker: usize) -> Self {
         let callback = move |ticket, result| pool.send(worker, Command::AuthCompleted(ticket, result));
-        Self { service, callback: Arc::new(callback), last_serial: 0 }
+        Self { callback: Arc::new(callback), last_serial: 0 }
     }
 
     pub fn authenticate(&mut self, token: Token, client: PendingClient, relays: &Relays, cx: &mut Context) {
@@ -41,13 +39,13 @@ impl Authenticator {
         let request = AuthRequest {
             connect: &client.request,
             source: connection.source,
-            certificate: connection.stream.peer_certificate(),
+            tls: connection.stream.tls_peer(),
             web_request: web_request.as_deref(),
             now: cx.now(),
             callback: &self.callback,
             ticket,
         };
-        match self.service.admit(&request) {
+        match cx.auth().admit(&request) {
             Poll::Ready(result) => self.handle_result(token, client, result, relays, cx),
             Poll::Pending => {
                 let state = State::Authenticating(ticket, Box::new(client));
@@ -99,11 +97,11 @@ impl Authenticator {
         relays: &Relays,
         cx: &mut Context,
     ) {
-        let RelayHeader { broker, credential, client_id, peer } = header;
+        let RelayHeader { broker, login, client_id, peer } = header;
         cx.connections[token].source.peer = peer;
-        match relays.router().broker_for_relayed(broker, credential) {
+        match relays.router().broker_for_relayed(broker, &login) {
             Ok(broker) => {
-                move_to_session_worker(token, client, Authenticated { broker, credential, client_id }, cx)
+                move_to_session_worker(token, client, Authenticated { broker, login, client_id }, cx)
             }
             Err(refusal) => cx.refuse(token, None, &client.request, refusal),
         }
@@ -120,7 +118,7 @@ impl Authenticator {
     ) {
         let connack = request.capabilities.encode_refusal(&refusal);
         let Connection { source, stream, .. } = &cx.connections[token];
-        self.record_refusal(request.names(), *source, stream.peer_certificate(), refusal, relays, cx);
+        self.record_refusal(request.names(), *source, stream.tls_peer(), refusal, relays, cx);
         cx.close(token, connack.into());
     }
 
@@ -129,12 +127,12 @@ impl Authenticator {
         &self,
         names: ConnectNames,
         source: ConnectionSource,
-        certificate: Option<&[u8]>,
+        tls: TlsPeer,
         refusal: Refusal,
         relays: &Relays,
         cx: &Context,
     ) {
-        let (broker, identity) = self.service.attribute_refusal(names, source, certificate, &refusal).unzip();
+        let (broker, identity) = cx.auth().attribute_refusal(names, source, tls, &refusal).unzip();
         let identity = identity.unwrap_or(ClaimedIdentity::Unstated);
         let refused = RefusedConnect { peer: source.peer, refusal, identity };
         let key = cx.log_refusal(broker.as_deref(), names.client_id, &refused);
@@ -154,9 +152,9 @@ fn move_to_session_worker(
     authenticated: Authenticated,
     cx: &mut Context,
 ) {
-    let Authenticated { broker, credential, client_id } = authenticated;
+    let Authenticated { broker, login, client_id } = authenticated;
     let request = &mut client.request;
-    request.credential = credential;
+    request.set_login(login);
     if request.client_id.is_empty() {
         match client_id {
             Some(client_id) => request.assign(client_id),
