@@ -99,6 +99,6 @@ def test_a_node_shows_its_cluster(make_cluster):
     node = cluster.nodes["b"]
     count = len(node.api.get("/cluster")["partitions"])
     summary = {"node": "b", "in_touch": True, "nodes": 2, "nodes_up": 2}
-    summary |= {"partitions": count, "partitions_serving": count}
+    summary |= {"partitions": count, "partitions_serving": count, "storage_fault": None}
     eventually(lambda: status(node)[1]["cluster"] == summary)
     assert "this is the node b; 2 of 2 nodes up" in node.command("status")

@@ -45,7 +45,7 @@ pub struct Site {
     /// Where people reach the portal, without a slash at its end.
     pub url: String,
     pub listeners: Vec<ListenerView>,
-    /// The index of `/mqtt` in [`weirmq_registry::Hosting::anonymous`].
+    /// The index of `/mqtt` in [`weirmq_registry::Hosting::listeners`].
     pub websocket_listener: usize,
     /// The certificate of the server's own CA, if any listener uses that.
     pub ca_file: Option<PathBuf>,

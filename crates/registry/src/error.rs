@@ -29,6 +29,16 @@ impl Error {
         Self::Invalid { field: field.to_string(), message: message.to_string() }
     }
 
+    /// The same error, about a member of the object at `path`.
+    pub fn within(self, path: &str) -> Self {
+        match self {
+            Self::Invalid { field, message } => Self::Invalid { field: format!("{path}.{field}"), message },
+            Self::Conflict { .. } | Self::NotFound(_) => Self::invalid(path, self),
+            Self::Forbidden(message) => Self::Forbidden(format!("{path}: {message}")),
+            other => other,
+        }
+    }
+
     pub fn conflict(field: impl Into<Option<&'static str>>, message: impl ToString) -> Self {
         Self::Conflict { field: field.into(), message: message.to_string() }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ipnet::IpNet;
 use weirmq_engine::{BrokerId, Plan};
 use weirmq_net::OriginPolicy;
 
@@ -15,11 +16,24 @@ pub struct Hosting {
     pub plans: BTreeMap<String, Plan>,
     /// Overrules the stored plan of the broker `default`.
     pub default_plan: Option<String>,
-    /// By listener, with the HTTP port last: the broker that anonymous clients join.
-    pub anonymous: Vec<Option<String>>,
-    /// In the same order: the web pages that may connect without a password.
-    pub origins: Vec<OriginPolicy>,
+    /// With the HTTP port last.
+    pub listeners: Vec<ListenerAccess>,
+    /// In lower case. The TLS server name `NAME.` and this chooses the broker `NAME`.
+    pub broker_domain: Option<String>,
+    /// The ranges that accounts' authenticators may reach besides public addresses.
+    pub egress_allow: Vec<IpNet>,
     pub accounts: AccountRules,
+}
+
+/// Whom one listener admits.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ListenerAccess {
+    /// The broker of all its clients.
+    pub broker: Option<String>,
+    /// The broker that anonymous clients join.
+    pub anonymous: Option<String>,
+    /// The web pages that may connect without a password.
+    pub origins: OriginPolicy,
 }
 
 /// What `[accounts]` in the configuration says.
@@ -63,7 +77,12 @@ impl Hosting {
     }
 
     pub(crate) fn admits_anonymous(&self, broker: &str) -> bool {
-        self.anonymous.iter().flatten().any(|name| name == broker)
+        self.listeners.iter().any(|listener| listener.anonymous.as_deref() == Some(broker))
+    }
+
+    /// Whether a listener sends all its clients to a broker of this name.
+    pub(crate) fn has_own_listener(&self, broker: &str) -> bool {
+        self.listeners.iter().any(|listener| listener.broker.as_deref() == Some(broker))
     }
 
     /// Whether anonymous clients are, or are likely to be, sent to a broker of this name.

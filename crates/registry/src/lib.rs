@@ -8,14 +8,17 @@
 //! |---|---|
 //! | `error`, `timestamp`, `names`, `secrets` | Errors, times, the rules for names, and generated and hashed secrets |
 //! | [`rows`], `metadata` | The format of what is stored, and the metadata store |
+//! | `rules` | Checking access rules |
+//! | `authenticators` | [`Authenticator`]: verifying certificates and tokens, and calling hooks |
 //! | `hosting` | What the configuration says of plans and accounts |
 //! | `meter` | Each broker's usage by hour and by month |
 //! | `state` | [`RegistryState`]: what is in force, in memory, with a part for each kind of thing |
 //! | `writer` | [`RegistryWriter`]: each change is checked, made durable, and then applied |
 //! | `registry` | [`Registry`], and its locks |
-//! | `auth` | [`Authenticator`], which checks each CONNECT |
+//! | `auth` | [`LoginService`], which checks each CONNECT |
 
 mod auth;
+mod authenticators;
 mod error;
 mod hosting;
 mod metadata;
@@ -23,6 +26,7 @@ mod meter;
 mod names;
 mod registry;
 pub mod rows;
+mod rules;
 mod secrets;
 mod state;
 #[cfg(test)]
@@ -30,19 +34,21 @@ mod tests;
 mod timestamp;
 mod writer;
 
-pub use auth::{Authenticator, MAX_PASSWORD_BYTES};
+pub use auth::{LoginService, MAX_PASSWORD_BYTES};
+pub use authenticators::Authenticator;
 pub use error::Error;
-pub use hosting::{AccountRules, Hosting};
+pub use hosting::{AccountRules, Hosting, ListenerAccess};
 pub use metadata::{Metadata, ReplicatedMetadata, RowChange, partition_of};
 pub use names::{
     DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, account_name, check_client_id, check_name, check_text,
-    parse_range,
+    parse_range, unqualify,
 };
 pub use registry::Registry;
+pub use rules::uses_client_id;
 pub use secrets::{Digest, HashedPassword, random_secret};
 pub use state::{AuthIndex, BrokerEntry, Credential, RegistryState, RetiredCounts};
 pub use timestamp::Timestamp;
 pub use writer::{
-    AccountUpdate, CredentialSecret, CredentialUpdate, ExpiredRows, IssuedCredential, IssuedKey,
-    RegistryWriter, SaveUsage,
+    AccountUpdate, ApplyOptions, Author, BrokerSpec, CredentialUpdate, DeviceCertificate, Difference,
+    ExpiredRows, IssuedCredential, IssuedKey, NewPassword, Pin, RegistryWriter, SaveUsage,
 };

@@ -1,5 +1,6 @@
 //! What brokers, plans, accounts, users, clients and address ranges may be called.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 
 use ipnet::{IpNet, Ipv4Net};
@@ -11,7 +12,7 @@ use crate::error::{Error, Result};
 pub const DEFAULT_BROKER: &str = "default";
 /// The broker that is made when a listener first sends anonymous clients to it.
 pub const SANDBOX_BROKER: &str = "sandbox";
-const MAX_USERNAME_BYTES: usize = 256;
+pub(crate) const MAX_USERNAME_BYTES: usize = 256;
 /// The account that sees everything. It always exists.
 pub const OPERATOR: &str = "operator";
 /// An e-mail address fits.
@@ -40,10 +41,27 @@ pub fn check_name(name: &str) -> Result<(), &'static str> {
     }
 }
 
+/// Checks the name of a role or an authenticator.
+pub(crate) fn check_item_name(name: &str) -> Result<()> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if is_plain && name.len() <= 63 && name.starts_with(char::is_alphanumeric) {
+        return Ok(());
+    }
+    Err(Error::invalid("name", "use up to 63 of A-Z, a-z, 0-9 and - _ . beginning with a letter or digit"))
+}
+
 /// Adds `@broker` to a username, unless it has that already or the broker is `default`.
-pub fn qualify(name: &str, broker: &str) -> String {
-    let is_whole = broker == DEFAULT_BROKER || name.rsplit_once('@').is_some_and(|(_, end)| end == broker);
-    if is_whole { name.into() } else { format!("{name}@{broker}") }
+pub fn qualify<'a>(name: &'a str, broker: &str) -> Cow<'a, str> {
+    let is_whole = broker == DEFAULT_BROKER || unqualify(name, broker).len() < name.len();
+    if is_whole { name.into() } else { format!("{name}@{broker}").into() }
+}
+
+/// A username without its `@broker`, if it has that.
+pub fn unqualify<'a>(username: &'a str, broker: &str) -> &'a str {
+    match username.rsplit_once('@') {
+        Some((name, end)) if end == broker && broker != DEFAULT_BROKER => name,
+        _ => username,
+    }
 }
 
 /// Checks a whole username. One in `default` may not look as if it were another broker's.

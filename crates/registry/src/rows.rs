@@ -1,5 +1,6 @@
-//! The rows of the metadata store. **This is a stored format:** see `docs/durability.md`.
+//! The rows of the metadata store. **This is a stored format:** see `docs/formats.md`.
 
+use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 
 use ipnet::IpNet;
@@ -7,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use weirmq_engine::{Action, BrokerId, CredentialId, Effect};
+use weirmq_net::SubjectField;
 use weirmq_store::{MetadataChange, MetadataStore};
 
 use crate::error::{Error, Result};
@@ -17,6 +19,8 @@ pub const SERVER_KEY: &str = "server";
 pub const ACCOUNTS: &str = "account/";
 pub const KEYS: &str = "key/";
 pub const BROKERS: &str = "broker/";
+pub const ROLES: &str = "role/";
+pub const AUTHENTICATORS: &str = "authenticator/";
 pub const CREDENTIALS: &str = "credential/";
 pub const BANS: &str = "ban/";
 /// These sort after all other keys.
@@ -57,7 +61,7 @@ pub struct AccountRow {
 }
 
 /// A secret that stands for an account.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct KeyRow {
     pub account: String,
     pub id: String,
@@ -67,7 +71,7 @@ pub struct KeyRow {
     pub expires_at: Option<Timestamp>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyPurpose {
     /// It is exchanged, once, for a sign-in.
@@ -75,7 +79,12 @@ pub enum KeyPurpose {
     /// A browser's cookie.
     SignIn { by_link: bool },
     /// For programs. With a broker, it reaches no other.
-    Token { name: String, broker: Option<String> },
+    Token {
+        name: String,
+        broker: Option<String>,
+        #[serde(default)]
+        read_only: bool,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -91,6 +100,11 @@ pub struct CredentialRow {
     pub client_id: String,
     pub pinned: bool,
     pub acl: Option<Vec<RuleRow>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    /// How often its password or certificate has been changed.
+    #[serde(default)]
+    pub generation: u32,
     pub max_in_flight: Option<u16>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
@@ -100,6 +114,72 @@ pub struct CredentialRow {
     /// Any other credential may take over its sessions.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub yields_sessions: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RoleRow {
+    pub broker: BrokerId,
+    pub name: String,
+    pub acl: Vec<RuleRow>,
+    pub created_at: Timestamp,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AuthenticatorRow {
+    pub broker: BrokerId,
+    pub id: CredentialId,
+    pub name: String,
+    pub settings: AuthenticatorSettings,
+    /// How often what it accepts has been changed, other than by a CRL.
+    pub generation: u32,
+    /// The operator has chosen its URL, which so may lead to any address.
+    pub is_operators: bool,
+    pub created_at: Timestamp,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum AuthenticatorType {
+    X509,
+    Jwt,
+    Http,
+}
+
+/// Each member says which types it is for.
+#[derive(Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AuthenticatorSettings {
+    #[serde(rename = "type")]
+    pub kind: AuthenticatorType,
+    /// The role of clients that bring no rules of their own. Without one, they may do everything in the broker.
+    pub role: Option<String>,
+    /// Whether a client's id must be its subject. Unless stated, it is `true` for x509 and jwt if the role uses `%c`.
+    pub pinned: Option<bool>,
+    /// In PEM. For x509, the CAs of the devices. For jwt and http, those of the URL's host, in place of the system's.
+    pub ca: Option<String>,
+    /// For x509: CRLs in PEM, which certificates in `ca` have signed.
+    pub crl: Option<String>,
+    /// For x509: the part of a certificate that names its device. `cn` unless given.
+    #[schema(value_type = Option<String>, pattern = "^(cn|san)$")]
+    pub subject: Option<SubjectField>,
+    /// For jwt: what `iss` must be. It is needed with `jwks_url`.
+    pub issuer: Option<String>,
+    /// For jwt: what `aud` must hold. It is needed with `jwks_url`. Without it, a token may have no `aud`.
+    pub audience: Option<String>,
+    /// For jwt, which needs one of this, `public_key` and `secret`.
+    pub jwks_url: Option<String>,
+    /// One or more public keys or certificates in PEM.
+    pub public_key: Option<String>,
+    /// For HS256, HS384 and HS512. It is never shown again.
+    pub secret: Option<String>,
+    /// For jwt: the claim that names the client. `sub` unless given.
+    pub subject_claim: Option<String>,
+    /// For jwt: also admit tokens without `exp`.
+    pub allow_no_expiry: Option<bool>,
+    /// For http: where each login is posted.
+    pub url: Option<String>,
+    /// For http: sent with each request. Their values are never shown again.
+    pub headers: Option<BTreeMap<String, String>>,
 }
 
 /// An access rule. The first that matches decides, and no match denies.
@@ -163,8 +243,12 @@ impl ServerRow {
 }
 
 impl BrokerRow {
+    pub(crate) fn key(&self) -> String {
+        prefix(BROKERS, self.id)
+    }
+
     pub(crate) fn put(&self) -> MetadataChange {
-        put(prefix(BROKERS, self.id), self)
+        put(self.key(), self)
     }
 }
 
@@ -195,6 +279,29 @@ impl KeyRow {
 impl CredentialRow {
     pub fn key(&self) -> String {
         format!("{}{:016x}", prefix(CREDENTIALS, self.broker), self.id.0)
+    }
+}
+
+impl RoleRow {
+    pub fn key(&self) -> String {
+        prefix(ROLES, self.broker) + &self.name
+    }
+}
+
+impl AuthenticatorRow {
+    pub fn key(&self) -> String {
+        prefix(AUTHENTICATORS, self.broker) + &self.name
+    }
+}
+
+impl AuthenticatorSettings {
+    /// Where it sends requests, if anywhere.
+    pub fn address(&self) -> Option<&str> {
+        self.url.as_deref().or(self.jwks_url.as_deref())
+    }
+
+    pub fn without_secrets(&self) -> Self {
+        Self { secret: None, headers: None, ..self.clone() }
     }
 }
 

@@ -1,17 +1,26 @@
 //! Making, storing and checking secrets.
 
+use std::num::NonZeroU32;
+
 use argon2::Argon2;
 use argon2::password_hash::phc::PasswordHash;
 use argon2::password_hash::{PasswordHasher, PasswordVerifier};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::digest::{SHA256, digest};
+use aws_lc_rs::pbkdf2;
 use serde::{Deserialize, Serialize};
+use weirmq_engine::CredentialId;
 
 /// It survives any shell, URL and source file unquoted, and has no letter that looks like a digit.
 const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
 
 /// 160 bits.
 const SECRET_LENGTH: usize = 32;
+
+/// For [`HashedPassword::for_fleet`].
+const FLEET_ITERATIONS: NonZeroU32 = NonZeroU32::new(1000).unwrap();
+/// The shortest header, claims and signature together are longer.
+const MIN_TOKEN_BYTES: usize = 40;
 
 /// Five bits for each character.
 pub fn random_text(length: usize) -> String {
@@ -24,9 +33,24 @@ pub fn random_secret() -> String {
     random_text(SECRET_LENGTH)
 }
 
-/// Whether a text holds something that [`random_secret`] could have made, as passwords and tokens do.
+/// An id for a credential or an authenticator. It is random, so that not even a lost metadata store can give a
+/// session to another.
+pub fn random_id() -> CredentialId {
+    CredentialId(getrandom::u64().expect("the system has a source of randomness").max(1))
+}
+
+/// Whether a text holds a JWT, or something that [`random_secret`] could have made.
 pub fn may_hold_secret(text: &str) -> bool {
     text.as_bytes().split(|byte| !ALPHABET.contains(byte)).any(|run| run.len() >= SECRET_LENGTH)
+        || text.find("eyJ").is_some_and(|start| text.len() - start >= MIN_TOKEN_BYTES)
+}
+
+/// Whether a password has the shape of a JWT: three parts, of which the first is a JSON object in Base64.
+pub fn looks_like_jwt(password: &[u8]) -> bool {
+    let token = password.trim_ascii();
+    (token.starts_with(b"ey") || token.starts_with(b"ew"))
+        && token.len() >= MIN_TOKEN_BYTES
+        && token.split(|&byte| byte == b'.').count() == 3
 }
 
 /// A SHA-256 hash.
@@ -57,6 +81,8 @@ pub enum HashedPassword {
     Sha256(Digest),
     /// A password that a person has chosen, as a PHC string.
     Argon2(String),
+    /// One of a fleet's chosen passwords, by PBKDF2 with HMAC-SHA-256.
+    Pbkdf2 { iterations: NonZeroU32, salt: String, hash: Digest },
 }
 
 impl HashedPassword {
@@ -66,10 +92,33 @@ impl HashedPassword {
         Self::Argon2(hash.expect("the default parameters are valid").to_string())
     }
 
+    /// Takes a fraction of a millisecond. With Argon2, 50,000 devices would need 20 minutes to reconnect.
+    pub fn for_fleet(password: &str) -> Self {
+        let salt = random_secret();
+        let mut hash = [0; 32];
+        pbkdf2::derive(
+            pbkdf2::PBKDF2_HMAC_SHA256,
+            FLEET_ITERATIONS,
+            salt.as_bytes(),
+            password.as_bytes(),
+            &mut hash,
+        );
+        Self::Pbkdf2 { iterations: FLEET_ITERATIONS, salt, hash: Digest(hash) }
+    }
+
+    /// Whether checking it takes too long for a worker.
+    pub(crate) fn is_slow(&self) -> bool {
+        !matches!(self, Self::Sha256(_))
+    }
+
     /// Whether it is the hash of this password. This takes as long as making it did.
     pub fn is_of(&self, password: &[u8]) -> bool {
         match self {
             Self::Sha256(digest) => digest.is_of(password),
+            Self::Pbkdf2 { iterations, salt, hash } => {
+                pbkdf2::verify(pbkdf2::PBKDF2_HMAC_SHA256, *iterations, salt.as_bytes(), password, &hash.0)
+                    .is_ok()
+            }
             Self::Argon2(text) => PasswordHash::new(text)
                 .is_ok_and(|hash| Argon2::default().verify_password(password, &hash).is_ok()),
         }

@@ -20,8 +20,9 @@ fn open(plan: Plan, metadata: impl FnOnce(MetadataStore) -> Metadata) -> (Regist
     let hosting = Hosting {
         plans: [("unlimited".into(), plan)].into(),
         default_plan: None,
-        anonymous: Vec::new(),
-        origins: Vec::new(),
+        listeners: Vec::new(),
+        broker_domain: None,
+        egress_allow: Vec::new(),
         accounts: AccountRules::default(),
     };
     let partition = Partition::new(1, |_, _| {});

@@ -12,7 +12,7 @@ use crate::CommandLineError;
 use crate::admin::ServerArgs;
 
 /// Commands that call the HTTP API about the whole server, and so have no use for `--broker`.
-const SERVER_WIDE: [&str; 5] = ["status", "account", "plan", "cluster", "backup"];
+const SERVER_WIDE: [&str; 6] = ["status", "apply", "account", "plan", "cluster", "backup"];
 /// Commands that speak MQTT to any broker.
 const MQTT_CLIENTS: [&str; 3] = ["pub", "sub", "bench"];
 
@@ -152,7 +152,7 @@ fn check_flags_apply(names: &[String], mut matches: &ArgMatches) -> Result<(), C
         }
         _ if !is_typed("broker") => Ok(()),
         [name, ..] if SERVER_WIDE.contains(&name) => Err(does_not_apply("broker", names)),
-        ["broker", "list"] => Err(does_not_apply("broker", names)),
+        ["broker", "list"] | ["token", "list" | "revoke"] => Err(does_not_apply("broker", names)),
         ["broker", _] if is_typed("name") && text("name") != text("broker") => {
             refuse("two different brokers are named; leave out --broker")
         }

@@ -8,6 +8,7 @@ use weirmq_api::ListenerView;
 use crate::endpoint::Endpoint;
 
 pub struct CredentialSummary {
+    pub broker: String,
     pub username: String,
     /// `None` unless it was generated.
     pub password: Option<String>,
@@ -27,6 +28,7 @@ impl CredentialSummary {
         let parsed = self
             .listeners
             .iter()
+            .filter(|listener| listener.broker.as_ref().is_none_or(|only| *only == self.broker))
             .filter_map(|listener| Some((listener, listener.url.parse::<Endpoint>().ok()?)));
         parsed.min_by_key(|(listener, url)| {
             let is_mismatch = listener.mutual_tls != self.has_certificate;

@@ -8,7 +8,7 @@ use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use weirmq_registry::rows::{BrokerRow, KeyPurpose, KeyRow};
-use weirmq_registry::{Error, OPERATOR, RegistryState, RegistryWriter};
+use weirmq_registry::{Author, Error, OPERATOR, RegistryState, RegistryWriter};
 
 use crate::Api;
 use crate::http::blocking;
@@ -95,6 +95,17 @@ impl Caller {
         forbid_unless(self.scope().is_none(), format_args!("a token for one broker cannot {action}"))
     }
 
+    pub fn require_write_access(&self) -> ApiResult<()> {
+        let is_read_only =
+            self.key().is_some_and(|key| matches!(key.purpose, KeyPurpose::Token { read_only: true, .. }));
+        forbid_unless(!is_read_only, "this token is read-only")
+    }
+
+    /// Where the URLs that it configures may lead.
+    pub fn author(&self) -> Author {
+        if self.is_operator() { Author::Operator } else { Author::Account }
+    }
+
     /// For actions by which a leaked API token could gain access that outlasts it.
     pub fn forbid_api_token(&self, action: &str) -> ApiResult<()> {
         let is_token = self.key.as_ref().is_some_and(|key| matches!(key.purpose, KeyPurpose::Token { .. }));
@@ -141,6 +152,18 @@ impl Caller {
             return Err(Error::NotFound("broker").into());
         }
         Ok(())
+    }
+
+    /// Like [`Self::write`]. It returns once the change has reached the broker's sessions on this node.
+    pub async fn change_policy<T: Send + 'static>(
+        &self,
+        broker: &str,
+        work: impl FnOnce(&mut RegistryWriter, &Self) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let shards = self.shards(broker).await?;
+        let outcome = self.write(work).await?;
+        shards.wait_for_policy().await;
+        Ok(outcome)
     }
 
     pub async fn shards(&self, broker: &str) -> ApiResult<Shards> {

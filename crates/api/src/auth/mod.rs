@@ -46,6 +46,10 @@ impl OperatorToken {
 #[derive(Clone, Copy)]
 pub struct PeerAddress(pub SocketAddr);
 
+/// An extension of each request over HTTPS: the server name that its client has sent.
+#[derive(Clone)]
+pub(crate) struct ServerName(pub Option<Box<str>>);
+
 /// Where a request comes from. Behind a trusted proxy, that is the client that the proxy names.
 #[derive(Clone, Copy)]
 pub(crate) struct ClientAddress(pub IpAddr);
@@ -81,6 +85,9 @@ pub(crate) async fn authenticate(
         }
         _ => by_cookie(&api, &parts, address)?,
     };
+    if !parts.method.is_safe() {
+        caller.require_write_access()?;
+    }
     if !caller.is_operator() {
         api.throttles.count_request(caller.account(), &parts, api.now())?;
         let params = RawPathParams::from_request_parts(&mut parts, &()).await;

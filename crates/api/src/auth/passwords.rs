@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use weirmq_engine::address_key;
-use weirmq_registry::{HashedPassword, MAX_PASSWORD_BYTES, check_text};
+use weirmq_registry::{Credential, HashedPassword, MAX_PASSWORD_BYTES, check_text};
 
 use crate::Api;
 use crate::http::blocking;
@@ -18,6 +19,9 @@ const MIN_ACCOUNT_PASSWORD_CHARS: usize = 8;
 
 /// The most requesters that may wait, and the most passwords of one of them. Either is several seconds of work.
 const MAX_WAITING: usize = 256;
+
+/// How long a list of passwords is worked on before others get their turn.
+const TURN: Duration = Duration::from_millis(50);
 
 /// Its queue holds at most one password of each requester.
 static HASHER: Semaphore = Semaphore::const_new(1);
@@ -62,6 +66,43 @@ pub fn check_account_password(password: &str) -> ApiResult<()> {
 pub async fn hash(requester: Requester, password: String) -> ApiResult<HashedPassword> {
     check_text("password", &password, MAX_PASSWORD_BYTES)?;
     in_turn(requester, move || HashedPassword::chosen(&password)).await
+}
+
+/// A password for a credential that may exist.
+pub struct GivenPassword {
+    text: String,
+    credential: Option<Arc<Credential>>,
+}
+
+impl GivenPassword {
+    pub fn new(text: String, credential: Option<Arc<Credential>>) -> ApiResult<Self> {
+        check_text("password", &text, MAX_PASSWORD_BYTES)?;
+        Ok(Self { text, credential })
+    }
+}
+
+/// Their hashes, in order. One that its credential has already keeps its present hash, and so is no change.
+pub async fn hash_all(
+    account: &str,
+    passwords: Vec<GivenPassword>,
+    hash: fn(&str) -> HashedPassword,
+) -> ApiResult<Vec<HashedPassword>> {
+    let mut hashes = Vec::new();
+    let mut rest = passwords.into_iter();
+    while rest.len() > 0 {
+        let turn = move || {
+            let began = Instant::now();
+            while began.elapsed() < TURN
+                && let Some(GivenPassword { text, credential }) = rest.next()
+            {
+                let same = credential.filter(|credential| credential.check(text.as_bytes()));
+                hashes.push(same.and_then(|same| same.row().password.clone()).unwrap_or_else(|| hash(&text)));
+            }
+            (hashes, rest)
+        };
+        (hashes, rest) = in_turn(Requester::Account(account.into()), turn).await?;
+    }
+    Ok(hashes)
 }
 
 /// The account's hash, if this is its password. It takes as long where there is no such account.

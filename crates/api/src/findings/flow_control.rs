@@ -108,7 +108,7 @@ fn describe_window(
 
 #[cfg(test)]
 mod tests {
-    use weirmq_engine::{CredentialId, QueueFill, QueueFull};
+    use weirmq_engine::{Principal, QueueFill, QueueFull};
 
     use super::*;
 
@@ -128,7 +128,7 @@ mod tests {
         };
         let mut session = SessionView {
             denied: None,
-            credential: CredentialId::ANONYMOUS,
+            principal: Principal::ANONYMOUS,
             peer: None,
             connection: Some(connection),
             session_expiry: 0,

@@ -7,7 +7,7 @@ use weirmq_codec::topic::Filter;
 use weirmq_codec::{QoS, ReasonCode};
 use weirmq_engine::{
     ClientView, DenyReason, DisconnectReason, DropReason, HistoryEvent, HistoryRecord, Quota, RateKey,
-    Refusal, RefusedConnect, RefusedTopic, Time,
+    Refusal, RefusedConnect, RefusedTopic, RejectionCause, Time,
 };
 use weirmq_net::fix_for_refusal;
 
@@ -219,7 +219,24 @@ impl RecordContext<'_> {
             {
                 return None;
             }
-            DisconnectReason::Kicked => ("disconnected_by_server", "It may connect again."),
+            DisconnectReason::LoginExpired | DisconnectReason::ReauthenticationFailed(_)
+                if self.has_returned =>
+            {
+                return None;
+            }
+            DisconnectReason::LoginExpired | DisconnectReason::ReauthenticationFailed(_) => (
+                "login_expired",
+                "Have it connect with a new token or certificate, or renew a token in time with AUTH.",
+            ),
+            DisconnectReason::Denied(DenyReason::CertificateRevoked) => {
+                ("disconnected_by_server", "Give it a new certificate.")
+            }
+            DisconnectReason::Denied(DenyReason::SecretChanged) => {
+                ("disconnected_by_server", "Give it the new one.")
+            }
+            DisconnectReason::Kicked | DisconnectReason::Denied(DenyReason::AuthenticatorChanged) => {
+                ("disconnected_by_server", "It may connect again.")
+            }
             DisconnectReason::Denied(_) => ("disconnected_by_server", "Ask the operator."),
             _ => fix_for_code(code).unwrap_or((
                 "disconnected_by_server",
@@ -353,7 +370,11 @@ fn connect_refused(refused: &RefusedConnect, fix: &str, when: &str) -> (&'static
     let RefusedConnect { peer, refusal, identity } = refused;
     let kind = match refusal {
         Refusal::Handshake(_) => "handshake_failed",
+        Refusal::Rejected(rejection) if rejection.cause == RejectionCause::BackEndDown => {
+            "authenticator_unavailable"
+        }
         Refusal::BadCredentials
+        | Refusal::Rejected(_)
         | Refusal::AnonymousNotAllowed
         | Refusal::CertificateOfOtherUser
         | Refusal::ControlCharacterInUsername
@@ -372,7 +393,7 @@ fn subscription_refused(
 ) -> (&'static str, String) {
     let fix = match refusal.code() {
         ReasonCode::NOT_AUTHORIZED => {
-            "Allow it with `weirmq credential update`, giving all the rules that are to stay, and have it subscribe again."
+            "Allow it with `weirmq credential update` or `weirmq role set`, giving all the rules that are to stay, and have it subscribe again."
         }
         ReasonCode::TOPIC_FILTER_INVALID => "Correct the filter.",
         _ => "Subscribe to less, or move the broker to a plan that allows it.",
@@ -393,7 +414,7 @@ fn publish_refused(RefusedTopic { topic, refusal }: &RefusedTopic, when: &str) -
         ),
         Refusal::ReservedTopic => ("publish_denied", "Use another topic."),
         _ => fix_for_code(code)
-            .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update`, giving all the rules that are to stay.")),
+            .unwrap_or(("publish_denied", "Use another topic, or allow it with `weirmq credential update` or `weirmq role set`, giving all the rules that are to stay.")),
     };
     (
         kind,

@@ -1,5 +1,6 @@
 //! Reading a request's body, query and path, so that each mistake names its field.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -8,18 +9,21 @@ use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use super::blocking;
 use super::problem::{ApiResult, Problem};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+/// A larger body is parsed on another thread, so that other requests do not wait for it.
+const INLINE_BYTES: usize = 64 << 10;
 
 /// A JSON object. An empty body counts as `{}`.
 pub struct Body<T>(pub T);
 pub struct Query<T>(pub T);
 pub struct Path<T>(pub T);
 
-impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+impl<S: Send + Sync, T: DeserializeOwned + Send + 'static> FromRequest<S> for Body<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, state: &S) -> ApiResult<Self> {
@@ -30,13 +34,22 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
             .await
             .map_err(late)?
             .map_err(|no| Problem::new(no.status(), no.body_text()))?;
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
-        let object: serde_json::Map<_, _> =
-            serde_json::from_slice(if text.is_empty() { b"{}" } else { text }).map_err(|error| {
-                Problem::new(StatusCode::BAD_REQUEST, format_args!("the body is not a JSON object: {error}"))
-            })?;
-        parse(serde_json::Value::Object(object)).map(Self)
+        if bytes.len() > INLINE_BYTES {
+            blocking(move || parse_object(&bytes)).await
+        } else {
+            parse_object(&bytes)
+        }
+        .map(Self)
     }
+}
+
+fn parse_object<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+    let object: serde_json::Map<_, _> = serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
+        .map_err(|error| {
+            Problem::new(StatusCode::BAD_REQUEST, format_args!("the body is not a JSON object: {error}"))
+        })?;
+    parse(serde_json::Value::Object(object))
 }
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
@@ -57,6 +70,18 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T>
     }
 }
 
+/// Settings with some of their members replaced, as a `PATCH` asks for.
+pub fn merge<T: Serialize + DeserializeOwned>(
+    old: &T,
+    change: HashMap<String, serde_json::Value>,
+) -> ApiResult<T> {
+    let mut merged = serde_json::to_value(old).map_err(Problem::internal)?;
+    for (member, value) in change {
+        merged[member] = value;
+    }
+    parse(merged)
+}
+
 fn parse<'de, T: Deserialize<'de>>(input: impl Deserializer<'de, Error: Display>) -> ApiResult<T> {
     serde_path_to_error::deserialize(input).map_err(|error| {
         let path = error.path().to_string();
@@ -67,6 +92,12 @@ fn parse<'de, T: Deserialize<'de>>(input: impl Deserializer<'de, Error: Display>
             // The message would repeat the value.
             None if path.ends_with("password") => {
                 Problem::invalid(path, "give a string, where a password is taken at all")
+            }
+            None if path.ends_with("secret") => {
+                Problem::invalid(path, "give a string, where a secret is taken at all")
+            }
+            None if path.split('.').any(|member| member == "headers") => {
+                Problem::invalid(path, "give an object of strings, where headers are taken at all")
             }
             None => Problem::invalid(path, describe_number(&message).unwrap_or(message)),
         }

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::http::Request;
 use axum::routing::get;
+use axum::{Extension, Router};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -22,7 +22,7 @@ use weirmq_net::{ConnectionSource, OpenSockets};
 
 use super::problem::Problem;
 use crate::Api;
-use crate::auth::PeerAddress;
+use crate::auth::{PeerAddress, ServerName};
 
 /// For the first byte, for the TLS handshake, and for the head of each request.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -99,7 +99,15 @@ async fn serve_routes(
             match tls {
                 None => serve_connection(stream, peer, routes).await,
                 Some(tls) => match timeout(HEAD_TIMEOUT, tls.accept(stream)).await {
-                    Ok(Ok(stream)) => serve_connection(stream, peer, routes).await,
+                    Ok(Ok(stream)) => {
+                        let name = ServerName(stream.get_ref().1.server_name().map(Box::from));
+                        serve_connection(
+                            stream,
+                            peer,
+                            Router::new().fallback_service(routes).layer(Extension(name)),
+                        )
+                        .await;
+                    }
                     _ => tracing::debug!(%peer, "did not finish its TLS handshake for HTTP"),
                 },
             }

@@ -36,12 +36,20 @@ impl<T: Serialize> IntoResponse for Tagged<T> {
     }
 }
 
+/// The status of a `PUT`.
+pub fn put_status(has_existed: bool) -> StatusCode {
+    if has_existed { StatusCode::OK } else { StatusCode::CREATED }
+}
+
 #[derive(IntoParams)]
 #[into_params(parameter_in = Header)]
 pub struct IfMatch {
     /// An `etag` that was read earlier. If it is no longer current, nothing is changed and the status is 412.
     #[param(rename = "If-Match")]
     tags: Option<String>,
+    /// With `*`, a `PUT` only creates. If the name is taken, the status is 412.
+    #[param(rename = "If-None-Match")]
+    none_match: Option<String>,
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for IfMatch {
@@ -50,13 +58,30 @@ impl<S: Send + Sync> FromRequestParts<S> for IfMatch {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
         let lines = parts.headers.get_all(header::IF_MATCH).into_iter();
         let lines = lines.map(|line| String::from_utf8_lossy(line.as_bytes()).into_owned());
-        Ok(Self { tags: lines.reduce(|all, line| format!("{all},{line}")) })
+        let none_match =
+            parts.headers.get(header::IF_NONE_MATCH).filter(|value| *value == "*").map(|_| "*".into());
+        Ok(Self { tags: lines.reduce(|all, line| format!("{all},{line}")), none_match })
     }
 }
 
 impl IfMatch {
     pub fn is_given(&self) -> bool {
         self.tags.is_some()
+    }
+
+    /// For a `PUT`, whose target may not exist. Then no tag matches.
+    pub fn check_optional(&self, current: Option<ETag>, subject: &str) -> ApiResult<()> {
+        match current {
+            Some(_) if self.none_match.is_some() => {
+                Err(Problem::new(StatusCode::PRECONDITION_FAILED, format_args!("{subject} exists already")))
+            }
+            Some(current) => self.check(&current, subject),
+            None if self.is_given() => Err(Problem::new(
+                StatusCode::PRECONDITION_FAILED,
+                format_args!("{subject} has been deleted, so nothing was done"),
+            )),
+            None => Ok(()),
+        }
     }
 
     /// `subject` is such as `this credential`.

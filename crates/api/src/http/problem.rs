@@ -40,6 +40,18 @@ impl Problem {
         Self { field: Some(field.into()), ..self }
     }
 
+    /// The same problem, about a member of the object at `path`.
+    pub fn within(self, path: &str) -> Self {
+        match &self.field {
+            Some(field) => Self {
+                field: Some(format!("{path}.{field}")),
+                detail: format!("{path}.{}", self.detail),
+                ..self
+            },
+            None => Self { field: Some(path.into()), detail: format!("{path}: {}", self.detail), ..self },
+        }
+    }
+
     pub fn stopping() -> Self {
         Self::unavailable("the server is stopping, or the broker is moving to another node")
     }

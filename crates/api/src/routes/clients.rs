@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::SubscriptionOptions;
-use weirmq_engine::{ClientView, CredentialId, HistoryEvent, HistoryRecord, KickOutcome, QueueName, Time};
-use weirmq_registry::{Error, Timestamp};
+use weirmq_engine::{
+    BrokerId, ClientView, CredentialId, HistoryEvent, HistoryRecord, KickOutcome, Principal, QueueName, Time,
+};
+use weirmq_registry::{Error, RegistryState, Timestamp};
 
 use super::Routes;
 use super::queues::{Purged, QueueQuery, by_reason, purge};
@@ -44,6 +46,8 @@ struct Client {
     /// its last connection was refused: then it is the username that it tried.
     username: Option<String>,
     anonymous: bool,
+    /// The one that admitted it, unless that has been removed. `username` is then its subject.
+    authenticator: Option<String>,
     /// Where its session last connected from, if that was since the server started. Without a session, where it
     /// was last refused from.
     address: Option<String>,
@@ -116,8 +120,37 @@ struct ClientScope {
     all: bool,
 }
 
+/// What the registry calls a session's principal.
+#[derive(Default)]
+struct Names {
+    username: Option<String>,
+    authenticator: Option<String>,
+}
+
+impl Names {
+    fn of(principal: &Principal, broker: BrokerId, registry: &RegistryState) -> Self {
+        let Some(subject) = principal.subject() else {
+            return Self {
+                username: registry.credentials().username(broker, principal.id()).cloned(),
+                authenticator: None,
+            };
+        };
+        let found =
+            registry.authenticators().of(broker).values().find(|one| one.row().id == subject.authenticator);
+        Self {
+            username: Some(subject.name.to_string()),
+            authenticator: found.map(|one| one.row().name.clone()),
+        }
+    }
+}
+
 impl Client {
-    fn new(view: &ClientView, username: Option<String>, surroundings: &mut Surroundings, now: Time) -> Self {
+    fn new(
+        view: &ClientView,
+        Names { username, authenticator }: Names,
+        surroundings: &mut Surroundings,
+        now: Time,
+    ) -> Self {
         let session = view.session.as_ref();
         let connection = session.and_then(|session| session.connection);
         let (version, keep_alive, receive_maximum, window) =
@@ -140,7 +173,8 @@ impl Client {
             connected: connection.is_some(),
             has_session: session.is_some(),
             username: username.or_else(|| Some(refused?.identity.username()?.into())),
-            anonymous: session.is_some_and(|session| session.credential == CredentialId::ANONYMOUS),
+            anonymous: session.is_some_and(|session| session.principal.id() == CredentialId::ANONYMOUS),
+            authenticator,
             address: peer.map(|peer| peer.to_string()),
             protocol: version.map(|version| version.to_string()),
             keep_alive,
@@ -330,18 +364,15 @@ async fn examine(
     let named = caller.read(move |registry, _| {
         let id = registry.brokers().get(&broker_name)?.id();
         let name = |view: ClientView| {
-            let username = view
-                .session
-                .as_ref()
-                .and_then(|session| registry.credentials().username(id, session.credential));
-            (username.cloned(), view)
+            let names = view.session.as_ref().map(|session| Names::of(&session.principal, id, registry));
+            (names.unwrap_or_default(), view)
         };
         Ok(Vec::from_iter(views.into_iter().map(name)))
     });
     let named = named.await?;
     let now = caller.api().now();
     blocking(move || {
-        let describe = |(username, view)| (Client::new(&view, username, &mut surroundings, now), view);
+        let describe = |(names, view)| (Client::new(&view, names, &mut surroundings, now), view);
         Ok(named.into_iter().map(describe).collect())
     })
     .await

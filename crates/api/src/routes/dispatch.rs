@@ -41,7 +41,9 @@ pub(super) async fn dispatch(
 
 /// `None` if any node can answer from its own copy of the registry.
 fn destination(method: &Method, route: &str) -> Option<Destination> {
-    let is_in_registry = |rest: &str| matches!(rest.split('/').nth(1), None | Some("credentials" | "bans"));
+    let is_in_registry = |rest: &str| {
+        matches!(rest.split('/').nth(1), None | Some("credentials" | "roles" | "authenticators" | "bans"))
+    };
     match route.strip_prefix("/api/v1/brokers/{broker}") {
         Some(rest) if !is_in_registry(rest) => Some(Destination::BrokerNode),
         _ if method.is_safe() => None,

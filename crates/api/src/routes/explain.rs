@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::{MAX_PACKET_BYTES, Properties, QoS, topic};
-use weirmq_engine::{CredentialId, Publication, Refusal, TopicSearch};
+use weirmq_engine::{Principal, Publication, Refusal, TopicSearch};
 
 use super::Routes;
 use crate::auth::caller::Caller;
@@ -82,7 +82,7 @@ async fn explain(
         None => shards.ask(0, |shard, _| shard.plan().max_qos).await?,
     };
     let query = ExplainQuery { topic, qos, payload_bytes: size, publisher };
-    let publisher = check_publisher(&caller, &shards, &query).await?;
+    let publisher = check_publisher(&caller, &shards, &query, retain).await?;
     let Outcomes { pager, mut recipients, survey } =
         Outcomes::collect(&shards, &query, paging.pager()?).await?;
 
@@ -152,6 +152,7 @@ async fn check_publisher(
     caller: &Caller,
     shards: &Shards,
     query: &ExplainQuery,
+    retain: bool,
 ) -> ApiResult<PublisherCheck> {
     let Some(client_id) = query.publisher.clone() else {
         let assumption = "No publisher was named, so no access rules for publishing apply.";
@@ -161,19 +162,20 @@ async fn check_publisher(
     let id = client_id.clone();
     let known = shards.ask(worker, move |shard, _| {
         let client = shard.view().client(&id)?;
-        Some((client.credential()?, client.is_connected()))
+        Some((client.principal()?, client.is_connected()))
     });
-    let (credential, assumption) = match known.await? {
-        Some((credential, true)) => (credential, None),
-        Some((credential, false)) => (credential, Some("is taken to log in as it last did")),
+    let (principal, assumption) = match known.await? {
+        Some((principal, true)) => (principal, None),
+        Some((principal, false)) => (principal, Some("is taken to log in as it last did")),
         None => (
             find_pinned_credential(caller, shards, &client_id).await?,
             Some("is taken to use the credential that is pinned to its id"),
         ),
     };
-    let topic = query.topic.clone();
-    let checked =
-        shards.ask(worker, move |shard, _| shard.view().check_publisher(&client_id, credential, &topic));
+    let (topic, qos) = (query.topic.clone(), query.qos);
+    let checked = shards.ask(worker, move |shard, _| {
+        shard.view().check_publisher(&client_id, &principal, &topic, qos, retain)
+    });
     let refusal = checked.await?.err().map(|refusal| match refusal {
         Refusal::PublishNotAuthorized => "the publisher's access rules do not allow this topic".into(),
         _ => format!("the publisher could not connect: {refusal}"),
@@ -182,17 +184,13 @@ async fn check_publisher(
     Ok(PublisherCheck { refusal, assumption })
 }
 
-async fn find_pinned_credential(
-    caller: &Caller,
-    shards: &Shards,
-    client_id: &str,
-) -> ApiResult<CredentialId> {
+async fn find_pinned_credential(caller: &Caller, shards: &Shards, client_id: &str) -> ApiResult<Principal> {
     let (broker, client_id) = (shards.broker().id(), client_id.to_owned());
     let found = caller.read(move |registry, _| {
         let rows = registry.credentials().of(broker).values().map(|credential| credential.row());
         let mut pinned = rows.filter(|row| row.pinned && row.client_id == client_id);
         match (pinned.next(), pinned.next()) {
-            (Some(row), None) => Ok(row.id),
+            (Some(row), None) => Ok(Principal::Credential(row.id)),
             _ => Err(Problem::invalid(
                 "publisher",
                 format_args!(

@@ -2,10 +2,13 @@
 
 mod account;
 mod accounts;
+mod apply;
+mod authenticators;
 mod bans;
 pub(crate) mod brokers;
 mod clients;
 mod cluster;
+mod credential_spec;
 mod credentials;
 mod dispatch;
 mod explain;
@@ -17,6 +20,7 @@ mod plans;
 pub(crate) mod portal;
 mod queues;
 mod retained;
+mod roles;
 pub(crate) mod server;
 mod sign_in;
 mod tokens;
@@ -56,6 +60,9 @@ impl RouteGroups {
             plans::routes(),
             brokers::routes(),
             credentials::routes(),
+            roles::routes(),
+            authenticators::routes(),
+            apply::routes(),
             bans::routes(),
             clients::routes(),
             groups::routes(),

@@ -12,7 +12,7 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 use weirmq_net::CertificateInUse;
-use weirmq_registry::Timestamp;
+use weirmq_registry::{RegistryState, Timestamp};
 
 use super::Routes;
 use crate::Api;
@@ -43,6 +43,8 @@ struct ServerView {
     /// In a cluster, the name of the node that answers. Workers, listeners and memory are its own.
     node: Option<String>,
     listeners: Vec<ListenerView>,
+    /// With this, the TLS server name `BROKER.DOMAIN` chooses a broker.
+    broker_domain: Option<String>,
     /// In PEM: the certificate that clients of a listener with `own_ca` must trust.
     ca_certificate: Option<String>,
     /// Where that is on the server. This and the next three are for the operator alone.
@@ -86,6 +88,8 @@ impl CertificateView {
 #[schema(as = Listener)]
 pub struct ListenerView {
     pub url: String,
+    /// The broker of all its clients, whose usernames then need no `@broker`.
+    pub broker: Option<String>,
     /// The broker that anonymous clients join.
     pub anonymous: Option<String>,
     /// Its certificate is from the server's own CA.
@@ -130,21 +134,34 @@ fn why_not_ready(api: &Api) -> Option<String> {
 
 /// The server's version, addresses and memory
 #[utoipa::path(get, path = "/api/v1/server", responses((status = OK, body = ServerView)))]
-async fn show_server(caller: Caller) -> Json<ServerView> {
+async fn show_server(caller: Caller) -> ApiResult<Json<ServerView>> {
+    caller.read(|registry, caller| Ok(Json(describe_server(registry, caller)))).await
+}
+
+fn describe_server(registry: &RegistryState, caller: &Caller) -> ServerView {
     let api = caller.api();
     let is_operator = caller.is_operator();
     let site = api.site.read();
-    Json(ServerView {
+    let may_see = |name: &String| {
+        is_operator || registry.brokers().get(name).is_ok_and(|entry| caller.may_see(entry.row()))
+    };
+    ServerView {
         version: env!("CARGO_PKG_VERSION"),
         workers: api.partition.workers(),
         node: api.cluster_status().map(|status| status.name.clone()),
-        listeners: site.listeners.clone(),
+        listeners: site
+            .listeners
+            .iter()
+            .filter(|listener| listener.broker.as_ref().is_none_or(may_see))
+            .cloned()
+            .collect(),
+        broker_domain: registry.hosting().broker_domain.clone(),
         ca_certificate: site.ca_certificate.clone(),
         ca_file: site.ca_file.as_ref().filter(|_| is_operator).map(|path| path.display().to_string()),
         memory: is_operator.then(|| api.partition.memory.used()),
         max_memory: Some(api.partition.memory.budget()).filter(|&bytes| is_operator && bytes != u64::MAX),
         certificates: is_operator.then(|| site.certificates.iter().map(CertificateView::new).collect()),
-    })
+    }
 }
 
 /// A backup of the whole server

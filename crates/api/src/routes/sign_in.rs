@@ -80,10 +80,9 @@ async fn show_entrance(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiRe
         let site = api.site.read();
         let sandbox = registry
             .hosting()
-            .anonymous
+            .listeners
             .last()
-            .cloned()
-            .flatten()
+            .and_then(|http| http.anonymous.clone())
             .filter(|name| registry.brokers().contains(name));
         let listeners =
             site.listeners.iter().filter(|listener| sandbox.is_some() && listener.anonymous == sandbox);

@@ -25,6 +25,7 @@ struct TokenView {
     name: String,
     /// With `null`, it reaches all the account's brokers.
     broker: Option<String>,
+    read_only: bool,
     /// In the answer that makes it, and never again.
     #[serde(skip_serializing_if = "Option::is_none")]
     token: Option<String>,
@@ -34,11 +35,12 @@ struct TokenView {
 
 impl TokenView {
     fn new(key: &KeyRow) -> Option<Self> {
-        let KeyPurpose::Token { name, broker } = &key.purpose else { return None };
+        let KeyPurpose::Token { name, broker, read_only } = &key.purpose else { return None };
         Some(Self {
             id: key.id.clone(),
             name: name.clone(),
             broker: broker.clone(),
+            read_only: *read_only,
             token: None,
             created_at: key.created_at,
             expires_at: key.expires_at,
@@ -50,7 +52,9 @@ impl TokenView {
 #[serde(deny_unknown_fields)]
 struct NewToken {
     /// A note on what it is for.
-    name: String,
+    name: Option<String>,
+    /// It can then change nothing and publish nothing, as suits Prometheus.
+    read_only: Option<bool>,
     /// The one broker that it is to reach.
     broker: Option<String>,
     expires_at: Option<Timestamp>,
@@ -82,8 +86,13 @@ async fn create_token(
     let expires_at = Timestamp::expiry(new.expires_at, new.expires_in)?;
     caller.set_broker(new.broker.clone());
     let made = caller.write(move |registry, caller| {
-        let IssuedKey { secret, key } =
-            registry.issue_token(caller.account(), new.name, new.broker, expires_at)?;
+        let IssuedKey { secret, key } = registry.issue_token(
+            caller.account(),
+            new.name.unwrap_or_else(|| "unnamed".into()),
+            new.broker,
+            new.read_only == Some(true),
+            expires_at,
+        )?;
         let view = TokenView::new(&key).expect("it is a token");
         caller.log(format_args!("created the token {:?}", view.name));
         Ok((StatusCode::CREATED, Json(TokenView { token: Some(secret), ..view })))

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use weirmq_net::{ConnectionSource, Tunnel, WebRequest};
 
 use crate::Api;
-use crate::auth::client_address;
+use crate::auth::{ServerName, client_address};
 use crate::http::problem::{ApiResult, Problem};
 
 /// How long the client has to close its end once the worker has.
@@ -31,13 +31,14 @@ pub(crate) async fn open(State(api): State<Arc<Api>>, mut request: Request) -> A
     };
     let upgrade = hyper::upgrade::on(&mut request);
     let web_request = WebRequest::from_headers(request.headers());
+    let server_name = request.extensions_mut().remove().and_then(|ServerName(name)| name);
     let response = weirmq_net::answer_upgrade(&request.map(drop)).map_err(|why| {
         api.workers.record_failed_upgrade(source, why.clone());
         Problem::new(StatusCode::BAD_REQUEST, format_args!("this path serves MQTT over WebSocket: {why}"))
     })?;
     let tunnel = api
         .workers
-        .tunnel(source, web_request)
+        .tunnel(source, web_request, server_name)
         .map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
     tokio::spawn(async move {
         if let Err(error) = copy_both_ways(upgrade, tunnel).await {

@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use tower::util::ServiceFn;
 use weirmq_api::cluster::{ClusterStatus, LeaseStatus, NodeStatus};
 use weirmq_api::{ApiResult, blocking};
-use weirmq_engine::{Broker, BrokerId, Busy, CredentialId, Refusal, RefusedConnect};
+use weirmq_engine::{Broker, BrokerId, Busy, Login, Refusal, RefusedConnect};
 use weirmq_net::{ClusterRouter, NodeId, OpeningChannel, WorkerPool};
 use weirmq_registry::Registry;
 
@@ -174,9 +174,9 @@ impl ClusterRouter for Peers {
         Ok((node.id, self.relay_links.open_channel(node.id, node.address)))
     }
 
-    fn broker_for_relayed(&self, broker: BrokerId, credential: CredentialId) -> Result<Arc<Broker>, Refusal> {
+    fn broker_for_relayed(&self, broker: BrokerId, login: &Login) -> Result<Arc<Broker>, Refusal> {
         // Whichever node is behind, 0x86 would make a device give up on a password that may be right.
-        let known = self.broker(broker).filter(|broker| broker.has_credential(credential));
+        let known = self.broker(broker).filter(|broker| broker.knows(login));
         known.ok_or(Busy::CredentialNotReplicated.into())
     }
 

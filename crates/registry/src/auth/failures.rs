@@ -1,6 +1,6 @@
 //! Failed logins, counted for each address, and for each username that it has tried.
 //!
-//! Only a chosen password can be guessed, so only those are ever locked. One broken device thus keeps
+//! Only chosen passwords and those for a hook can be guessed, so only those are ever locked. One broken device thus keeps
 //! out no other behind its NAT address, unless they share such a password. Usernames that do not exist are
 //! counted in the same way, so that no answer tells them apart.
 
@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weirmq_engine::{Refusal, Time, address_key};
+use weirmq_engine::{BrokerId, Refusal, Time, address_key};
 use weirmq_net::{AddressLimiter, KeyedRates};
 
 /// One address trying one username.
@@ -31,8 +31,8 @@ impl FailedLogins {
         Self { limiter, hasher: RandomState::new(), rates: Mutex::default() }
     }
 
-    pub fn attempt(&self, address: IpAddr, username: &str) -> Attempt {
-        Attempt { address, username_hash: self.hasher.hash_one(username) }
+    pub fn attempt(&self, address: IpAddr, broker: BrokerId, username: &str) -> Attempt {
+        Attempt { address, username_hash: self.hasher.hash_one((broker, username)) }
     }
 
     /// Refuses an address that has failed too often, and has done so with this username.

@@ -5,16 +5,15 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use parking_lot::RwLock;
-use weirmq_engine::{Broker, BrokerId, CredentialId, ExampleTopics, Permissions, Rule, Rules};
+use weirmq_engine::{Broker, BrokerId, CredentialId, Permissions};
 
 use super::expiries::Expiries;
 use super::{AuthIndex, Credential};
 use crate::error::{Error, Result};
-use crate::names::check_text;
-use crate::rows::{CredentialRow, RuleRow};
+use crate::rows::CredentialRow;
+use crate::rules;
+use crate::secrets::Digest;
 use crate::timestamp::Timestamp;
-
-const MAX_RULE_FILTER_BYTES: usize = 1024;
 
 /// Usernames here are whole, with their `@broker`.
 pub struct Credentials {
@@ -49,16 +48,9 @@ impl Credentials {
         self.by_broker.get(&broker)?.usernames_by_id.get(&id)
     }
 
-    /// A username or a certificate identifies one credential on the whole server.
-    pub(crate) fn check_is_unique(&self, new: &CredentialRow) -> Result<()> {
-        let index = self.auth_index.read();
-        if index.credential(&new.username).is_some() {
-            return Err(Error::conflict("username", "a credential with this username exists"));
-        }
-        if new.certificate.is_some_and(|digest| index.credential_of_certificate(&digest).is_some()) {
-            return Err(Error::conflict("certificate", "another credential has this certificate"));
-        }
-        Ok(())
+    /// A certificate identifies one credential on the whole server.
+    pub(crate) fn holder_of(&self, certificate: &Digest) -> Option<CredentialId> {
+        Some(self.auth_index.read().credential_of_certificate(certificate)?.row().id)
     }
 
     /// Adds or changes one, in the broker's policy too.
@@ -137,30 +129,17 @@ impl Credentials {
 }
 
 /// What a credential allows, in the form in which the engine checks it. Fails if a rule is invalid.
-pub(crate) fn permissions(row: &CredentialRow, now: Timestamp) -> Result<Permissions> {
-    let parse = |(index, rule): (usize, &RuleRow)| {
-        let field = format!("acl[{index}].filter");
-        check_text(&field, &rule.filter, MAX_RULE_FILTER_BYTES)?;
-        Rule::new(rule.effect, rule.action, &rule.filter).map_err(|error| Error::invalid(field, error))
-    };
-    let list =
-        row.acl.as_ref().map(|acl| acl.iter().enumerate().map(parse).collect::<Result<_>>()).transpose()?;
-    let username: Arc<str> = row.username.as_str().into();
+fn permissions(row: &CredentialRow, now: Timestamp) -> Result<Permissions> {
     Ok(Permissions {
-        rules: list.map(|list| Arc::new(Rules { username: Arc::clone(&username), list })),
-        username,
+        username: row.username.as_str().into(),
+        rules: row.acl.as_deref().map(rules::compile).transpose()?,
+        role: row.role.as_deref().map(Arc::from),
         max_in_flight: row.max_in_flight,
         pinned_client_id: row.pinned.then(|| row.client_id.as_str().into()),
+        generation: row.generation,
         is_expired: row.expires_at.is_some_and(|at| at <= now),
         yields_sessions: row.yields_sessions,
     })
-}
-
-impl CredentialRow {
-    /// For a client with its `client_id`.
-    pub fn example_topics(&self) -> Result<ExampleTopics> {
-        Ok(ExampleTopics::new(permissions(self, self.created_at)?.rules, &self.client_id))
-    }
 }
 
 fn expiry_key(row: &CredentialRow) -> (BrokerId, String) {

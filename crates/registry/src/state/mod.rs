@@ -6,6 +6,7 @@ mod accounts;
 mod auth_index;
 mod bans;
 mod brokers;
+mod by_broker;
 mod credentials;
 mod expiries;
 mod keys;
@@ -14,22 +15,26 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use weirmq_engine::{Broker, BrokerId, BrokerState, Partition, Plan, Policy};
+use weirmq_engine::{Broker, BrokerId, BrokerState, ExampleTopics, Partition, Plan, Policy, Rules};
 use weirmq_store::MetadataChange;
 
 use self::accounts::Accounts;
-pub(crate) use self::auth_index::QuickCheck;
 pub use self::auth_index::{AuthIndex, Credential};
+pub(crate) use self::auth_index::{Authenticators, QuickCheck};
 use self::bans::Bans;
 use self::brokers::Brokers;
 pub use self::brokers::{BrokerEntry, RetiredCounts};
+use self::by_broker::ByBroker;
 use self::credentials::Credentials;
-pub(crate) use self::credentials::permissions;
 use self::keys::Keys;
+use crate::authenticators::Authenticator;
 use crate::error::Result;
 use crate::hosting::Hosting;
 use crate::names::qualify;
-use crate::rows::{AccountRow, BanRow, BrokerRow, CredentialRow, KeyRow, ServerRow, WHOLE_SERVER};
+use crate::rows::{
+    AccountRow, AuthenticatorRow, BanRow, BrokerRow, CredentialRow, KeyRow, RoleRow, ServerRow, WHOLE_SERVER,
+};
+use crate::rules;
 use crate::timestamp::Timestamp;
 
 pub struct RegistryState {
@@ -38,6 +43,8 @@ pub struct RegistryState {
     accounts: Accounts,
     keys: Keys,
     brokers: Brokers,
+    roles: ByBroker<RoleRow>,
+    authenticators: ByBroker<Arc<Authenticator>>,
     credentials: Credentials,
     bans: Bans,
     auth_index: Arc<RwLock<AuthIndex>>,
@@ -51,6 +58,8 @@ impl RegistryState {
             accounts: Accounts::new(),
             keys: Keys::new(auth_index),
             brokers: Brokers::new(auth_index),
+            roles: ByBroker::new("role"),
+            authenticators: ByBroker::new("authenticator"),
             credentials: Credentials::new(auth_index),
             bans: Bans::default(),
             auth_index: Arc::clone(auth_index),
@@ -77,6 +86,14 @@ impl RegistryState {
         &self.brokers
     }
 
+    pub fn roles(&self) -> &ByBroker<RoleRow> {
+        &self.roles
+    }
+
+    pub fn authenticators(&self) -> &ByBroker<Arc<Authenticator>> {
+        &self.authenticators
+    }
+
     pub fn credentials(&self) -> &Credentials {
         &self.credentials
     }
@@ -88,6 +105,22 @@ impl RegistryState {
     /// The username may be given with or without its `@broker`.
     pub fn credential(&self, broker: &str, username: &str) -> Result<&Arc<Credential>> {
         self.credentials.get(self.brokers.get(broker)?.id(), &qualify(username, broker))
+    }
+
+    /// For a client with the credential's whole username and its `client_id`.
+    pub fn example_topics(&self, row: &CredentialRow) -> Result<ExampleTopics> {
+        let role = row
+            .role
+            .as_ref()
+            .map(|name| rules::compile(&self.roles.get(row.broker, name)?.acl))
+            .transpose()?;
+        let own = row.acl.as_deref().map(rules::compile).transpose()?;
+        let rules = (own.is_some() || role.is_some()).then(|| Rules {
+            username: row.username.as_str().into(),
+            own,
+            role,
+        });
+        Ok(ExampleTopics::new(rules, &row.client_id))
     }
 
     /// The id under which a broker's bans are kept or, for `None`, those of the whole server.
@@ -139,7 +172,7 @@ impl RegistryState {
         for row in Vec::from_iter(had_no_plan.map(|entry| entry.row().clone())) {
             self.update_broker(row);
         }
-        self.route_anonymous();
+        self.auth_index.write().set_listeners(&self.hosting);
     }
 
     pub(crate) fn set_account(&mut self, row: AccountRow) {
@@ -171,7 +204,6 @@ impl RegistryState {
 
     pub(crate) fn add_broker(&mut self, entry: BrokerEntry) {
         self.brokers.insert(entry);
-        self.route_anonymous();
     }
 
     /// Brings an existing broker's policy into line with its row and its owner's.
@@ -185,14 +217,54 @@ impl RegistryState {
     pub(crate) fn replace_broker(&mut self, broker: &Arc<Broker>) {
         self.brokers.replace(broker);
         self.credentials.move_to(broker);
-        self.route_anonymous();
     }
 
     pub(crate) fn remove_broker(&mut self, id: BrokerId) {
         self.brokers.remove(id);
         self.credentials.remove_broker(id);
+        self.roles.remove_broker(id);
+        self.authenticators.remove_broker(id);
+        self.index_authenticators(id);
         self.bans.remove_broker(id);
-        self.route_anonymous();
+    }
+
+    pub(crate) fn set_role(&mut self, row: RoleRow) -> Result<()> {
+        let rules = rules::compile(&row.acl)?;
+        self.brokers.by_id(row.broker)?.broker().change_policy(|policy| policy.set_role(&row.name, rules));
+        self.roles.insert(row.broker, row.name.clone(), row);
+        Ok(())
+    }
+
+    pub(crate) fn remove_role(&mut self, row: &RoleRow) {
+        if let (Some(_), Ok(entry)) =
+            (self.roles.remove(row.broker, &row.name), self.brokers.by_id(row.broker))
+        {
+            entry.broker().change_policy(|policy| policy.remove_role(&row.name));
+        }
+    }
+
+    pub(crate) fn set_authenticator(&mut self, row: AuthenticatorRow) -> Result<()> {
+        let (broker, id, name) = (row.broker, row.id, row.name.clone());
+        let old = self.authenticators.of(broker).get(&name).cloned();
+        let new = Arc::new(Authenticator::new(row, old.as_deref())?);
+        self.brokers.by_id(broker)?.broker().change_policy(|policy| {
+            if let Some(old) = &old {
+                policy.revoke(old.row().id);
+            }
+            policy.set_authenticator(id, new.permissions());
+        });
+        self.authenticators.insert(broker, name, new);
+        self.index_authenticators(broker);
+        Ok(())
+    }
+
+    pub(crate) fn remove_authenticator(&mut self, row: &AuthenticatorRow) {
+        if let (Some(old), Ok(entry)) =
+            (self.authenticators.remove(row.broker, &row.name), self.brokers.by_id(row.broker))
+        {
+            entry.broker().change_policy(|policy| policy.revoke(old.row().id));
+            self.index_authenticators(row.broker);
+        }
     }
 
     pub(crate) fn set_credential(&mut self, row: CredentialRow) -> Result<()> {
@@ -241,9 +313,8 @@ impl RegistryState {
         }
     }
 
-    fn route_anonymous(&self) {
-        let find = |name: &Option<String>| Some(Arc::clone(self.brokers.get(name.as_ref()?).ok()?.broker()));
-        let brokers = self.hosting.anonymous.iter().map(find).collect();
-        self.auth_index.write().set_listeners(brokers, &self.hosting.origins);
+    fn index_authenticators(&self, broker: BrokerId) {
+        let all = self.authenticators.of(broker).values().cloned().collect();
+        self.auth_index.write().set_authenticators(broker, all);
     }
 }

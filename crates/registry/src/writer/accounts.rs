@@ -6,6 +6,7 @@ use weirmq_engine::Broker;
 use weirmq_store::MetadataChange;
 
 use super::RegistryWriter;
+use super::brokers::is_free_for_accounts;
 use crate::error::{Error, Result};
 use crate::names::OPERATOR;
 use crate::rows::{self, AccountRow, KeyPurpose, KeyRow};
@@ -41,7 +42,7 @@ impl RegistryWriter<'_> {
         let start = name.split('@').next().unwrap_or_default().chars().take(BROKER_STEM_CHARS);
         let stem: String = start.map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
         let mut broker = stem.clone();
-        while !self.is_free_for_accounts(&broker) {
+        while !is_free_for_accounts(self, &broker) {
             broker = format!("{}-{}", stem.replace("recovered", "broker"), random_text(5));
         }
         self.create_broker_with_owner(&broker, None, Some(row))?;

@@ -1,17 +1,19 @@
 //! Making, changing and deleting brokers.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use weirmq_engine::{Broker, BrokerId};
 use weirmq_store::MetadataChange;
 
 use super::RegistryWriter;
+use super::edits::{Edit, Row};
 use crate::error::{Error, Result};
 use crate::metadata::partition_of;
 use crate::meter::Meter;
 use crate::names::{DEFAULT_BROKER, OPERATOR, check_name};
 use crate::rows::{self, AccountRow, BrokerRow, KeyPurpose, KeyRow, Period, ServerRow};
-use crate::state::BrokerEntry;
+use crate::state::{BrokerEntry, RegistryState};
 use crate::timestamp::Timestamp;
 
 impl RegistryWriter<'_> {
@@ -33,27 +35,7 @@ impl RegistryWriter<'_> {
         name: &str,
         plan: Option<&str>,
     ) -> Result<&BrokerEntry> {
-        let row = self.accounts().get(account)?;
-        if !self.is_free_for_accounts(name) {
-            return Err(name_taken());
-        }
-        let plans = self.hosting().plans_of(row);
-        if plans.is_empty() {
-            let fix = "this account has no plan to make a broker on; ask the operator for one";
-            return Err(Error::Forbidden(fix.into()));
-        }
-        let limit = self.hosting().max_brokers_of(row);
-        if self.brokers().owned_by(account).count() >= limit as usize {
-            let fix = "delete one, or ask the operator for more";
-            return Err(Error::Forbidden(format!(
-                "the number of brokers of this account is limited to {limit}; {fix}"
-            )));
-        }
-        if plan.is_some_and(|plan| !plans.iter().any(|allowed| allowed == plan)) {
-            let plans = plans.join(", ");
-            return Err(Error::Forbidden(format!("this account may choose only from the plans {plans}")));
-        }
-        self.create_broker(name, plan, Some(account))
+        self.commit_new_broker(|new| new.add_own(account, name, plan))
     }
 
     /// The owner's row is written with the broker's, so it may be a new one.
@@ -61,42 +43,31 @@ impl RegistryWriter<'_> {
         &mut self,
         name: &str,
         plan: Option<&str>,
-        mut owner: Option<AccountRow>,
+        owner: Option<AccountRow>,
     ) -> Result<&BrokerEntry> {
-        let plan = plan.map_or_else(|| self.default_plan(name, owner.as_ref()), String::from);
-        check_name(name).map_err(|fix| Error::invalid("name", fix))?;
-        self.hosting().check_plan_name("plan", &plan)?;
-        if self.brokers().contains(name) {
-            return Err(name_taken());
+        self.commit_new_broker(|new| new.add(name, plan, owner))
+    }
+
+    fn commit_new_broker(
+        &mut self,
+        add: impl FnOnce(&mut NewBrokers) -> Result<BrokerRow>,
+    ) -> Result<&BrokerEntry> {
+        let mut new = NewBrokers::new(self);
+        let row = add(&mut new)?;
+        let id = row.id;
+        let mut edits = new.finish();
+        edits.push(Edit::put(Row::Broker(row)));
+        self.commit(edits)?;
+        self.brokers().by_id(id)
+    }
+
+    pub(super) fn with_plan(&self, row: &BrokerRow, plan: &str) -> Result<BrokerRow> {
+        self.hosting().check_plan_name("plan", plan)?;
+        if row.name == DEFAULT_BROKER && self.hosting().default_plan.is_some() {
+            let message = "[default_broker] in the configuration sets this plan; change it there";
+            return Err(Error::conflict("plan", message));
         }
-        let server = ServerRow { last_broker_id: self.server().last_broker_id + 1, ..*self.server() };
-        let row = BrokerRow {
-            id: BrokerId(server.last_broker_id),
-            name: name.into(),
-            plan,
-            suspended: false,
-            created_at: Timestamp::now(),
-            owner: owner.as_ref().map(|owner| owner.name.clone()),
-        };
-        let mut changes = vec![row.put(), server.put()];
-        if let Some(owner) = &mut owner {
-            // Otherwise deleting a broker and making it again would reset its monthly traffic.
-            owner.carried.retain(|month| month.start == row.created_at.start_of_month());
-            owner.carried.sort_by_key(|month| month.bytes_in + month.bytes_out);
-            if let Some(month) = owner.carried.pop() {
-                changes.push(rows::put(Period::Month.key(row.id, month.start), &month));
-            }
-            changes.push(rows::put(owner.key(), owner));
-        }
-        self.metadata.commit(changes)?;
-        self.apply(|state| {
-            state.set_server(server);
-            if let Some(owner) = owner {
-                state.set_account(owner);
-            }
-        });
-        self.start_broker(row)?;
-        self.brokers().get(name)
+        Ok(BrokerRow { plan: plan.into(), ..row.clone() })
     }
 
     pub fn update_broker(
@@ -107,12 +78,7 @@ impl RegistryWriter<'_> {
     ) -> Result<&BrokerEntry> {
         let mut row = self.brokers().get(name)?.row().clone();
         if let Some(plan) = plan {
-            self.hosting().check_plan_name("plan", plan)?;
-            if name == DEFAULT_BROKER && self.hosting().default_plan.is_some() {
-                let message = "[default_broker] in the configuration sets this plan; change it there";
-                return Err(Error::conflict("plan", message));
-            }
-            row.plan = plan.into();
+            row = self.with_plan(&row, plan)?;
         }
         row.suspended = suspended.unwrap_or(row.suspended);
         self.metadata.commit([row.put()])?;
@@ -129,7 +95,8 @@ impl RegistryWriter<'_> {
         let broker = Arc::clone(entry.broker());
         let mut owner =
             entry.row().owner.as_ref().map(|owner| self.accounts().get(owner).cloned()).transpose()?;
-        let kinds = [rows::BROKERS, rows::CREDENTIALS, rows::BANS, rows::USAGE];
+        let kinds =
+            [rows::BROKERS, rows::ROLES, rows::AUTHENTICATORS, rows::CREDENTIALS, rows::BANS, rows::USAGE];
         let ranges = kinds.map(|kind| rows::range_under(&rows::prefix(kind, broker.id())));
         let mut changes = Vec::from(ranges.map(MetadataChange::DeleteRange));
         let mut token_holders = vec![OPERATOR.to_owned()];
@@ -166,22 +133,106 @@ impl RegistryWriter<'_> {
         self.apply(|state| state.add_broker(entry));
         Ok(())
     }
+}
 
-    /// Whether an account may give a broker this name.
-    pub(super) fn is_free_for_accounts(&self, name: &str) -> bool {
-        !(self.brokers().contains(name) || self.hosting().is_public(name) || name.starts_with("recovered-"))
+/// Brokers that are to be made in one commit.
+pub(super) struct NewBrokers<'a> {
+    state: &'a RegistryState,
+    server: ServerRow,
+    /// By name, each with the number of its new brokers.
+    owners: BTreeMap<String, (AccountRow, usize)>,
+    first_months: Vec<Row>,
+}
+
+impl<'a> NewBrokers<'a> {
+    pub fn new(state: &'a RegistryState) -> Self {
+        Self { state, server: state.server().clone(), owners: BTreeMap::new(), first_months: Vec::new() }
+    }
+
+    /// Adds one that an account has asked for, and so within that account's limits.
+    pub fn add_own(&mut self, account: &str, name: &str, plan: Option<&str>) -> Result<BrokerRow> {
+        let hosting = self.state.hosting();
+        let row = self.state.accounts().get(account)?;
+        if !is_free_for_accounts(self.state, name) {
+            return Err(name_taken());
+        }
+        let plans = hosting.plans_of(row);
+        if plans.is_empty() {
+            let fix = "this account has no plan to make a broker on; ask the operator for one";
+            return Err(Error::Forbidden(fix.into()));
+        }
+        let limit = hosting.max_brokers_of(row);
+        let added = self.owners.get(account).map_or(0, |(_, count)| *count);
+        if self.state.brokers().owned_by(account).count() + added >= limit as usize {
+            let fix = "delete one, or ask the operator for more";
+            return Err(Error::Forbidden(format!(
+                "the number of brokers of this account is limited to {limit}; {fix}"
+            )));
+        }
+        if plan.is_some_and(|plan| !plans.iter().any(|allowed| allowed == plan)) {
+            let plans = plans.join(", ");
+            return Err(Error::Forbidden(format!("this account may choose only from the plans {plans}")));
+        }
+        self.add(name, plan, Some(row.clone()))
+    }
+
+    /// Adds one whatever its owner's limits. The caller commits the row that it gets.
+    pub fn add(&mut self, name: &str, plan: Option<&str>, owner: Option<AccountRow>) -> Result<BrokerRow> {
+        let plan = plan.map_or_else(|| self.default_plan(name, owner.as_ref()), String::from);
+        check_name(name).map_err(|fix| Error::invalid("name", fix))?;
+        self.state.hosting().check_plan_name("plan", &plan)?;
+        if self.state.brokers().contains(name) {
+            return Err(name_taken());
+        }
+        self.server.last_broker_id += 1;
+        let row = BrokerRow {
+            id: BrokerId(self.server.last_broker_id),
+            name: name.into(),
+            plan,
+            suspended: false,
+            created_at: Timestamp::now(),
+            owner: owner.as_ref().map(|owner| owner.name.clone()),
+        };
+        if let Some(owner) = owner {
+            let (owner, count) = self.owners.entry(owner.name.clone()).or_insert((owner, 0));
+            *count += 1;
+            // Otherwise deleting a broker and making it again would reset its monthly traffic.
+            owner.carried.retain(|month| month.start == row.created_at.start_of_month());
+            owner.carried.sort_by_key(|month| month.bytes_in + month.bytes_out);
+            if let Some(month) = owner.carried.pop() {
+                self.first_months.push(Row::Usage(Period::Month.key(row.id, month.start), month));
+            }
+        }
+        Ok(row)
+    }
+
+    /// The edits that go with the brokers' own rows.
+    pub fn finish(self) -> Vec<Edit> {
+        if self.server.last_broker_id == self.state.server().last_broker_id {
+            return Vec::new();
+        }
+        let owners = self.owners.into_values().map(|(owner, _)| Row::Account(owner));
+        [Row::Server(self.server)].into_iter().chain(owners).chain(self.first_months).map(Edit::put).collect()
     }
 
     /// For a new broker for which none has been asked.
     fn default_plan(&self, broker: &str, owner: Option<&AccountRow>) -> String {
+        let hosting = self.state.hosting();
         match owner {
-            Some(owner) => {
-                self.hosting().plans_of(owner).into_iter().next().unwrap_or_else(|| "serverless".into())
-            }
-            None if self.hosting().is_public(broker) => "sandbox".into(),
+            Some(owner) => hosting.plans_of(owner).into_iter().next().unwrap_or_else(|| "serverless".into()),
+            None if hosting.is_public(broker) => "sandbox".into(),
             None => "unlimited".into(),
         }
     }
+}
+
+/// Whether an account may give a broker this name. One that a listener names would get that listener's clients.
+pub(super) fn is_free_for_accounts(state: &RegistryState, name: &str) -> bool {
+    let hosting = state.hosting();
+    !(state.brokers().contains(name)
+        || hosting.is_public(name)
+        || hosting.has_own_listener(name)
+        || name.starts_with("recovered-"))
 }
 
 fn name_taken() -> Error {

@@ -1,177 +1,203 @@
 //! Making, changing and revoking credentials.
 
-use weirmq_engine::CredentialId;
-use weirmq_store::MetadataChange;
-
 use super::RegistryWriter;
+use super::draft::Draft;
 use crate::error::{Error, Result};
 use crate::names::{DEFAULT_BROKER, check_client_id, check_username, qualify};
-use crate::rows::{self, CredentialRow, RuleRow, ServerRow};
-use crate::secrets::{Digest, HashedPassword, random_secret, random_text};
-use crate::state::permissions;
+use crate::rows::{CredentialRow, RuleRow, ServerRow};
+use crate::rules::{self, uses_client_id};
+use crate::secrets::{Digest, HashedPassword, random_id, random_secret, random_text};
 use crate::timestamp::Timestamp;
 
-/// Each is tried for each message, in both directions.
-const MAX_RULES: usize = 256;
-/// A broker that an account owns may have this many credentials, or ten for each session that its plan allows.
-const OWNED_CREDENTIALS: u64 = 1000;
-/// For such a broker, all its rules together may have this many bytes for each credential that it may have.
-const OWNED_RULE_BYTES: u64 = 1024;
-
-/// A new credential. Only a hash of its password is kept, so this is the one chance to show it.
+/// A credential that has been made or changed. Only a hash of its password is kept, so this is the one chance to
+/// show that.
 pub struct IssuedCredential {
     pub username: String,
-    /// `None` if it was chosen, or if there is only a certificate.
+    /// `None` unless one has just been generated.
     pub password: Option<String>,
     pub client_id: String,
 }
 
-/// How a new credential's clients prove who they are. With neither, it gets a generated password.
-#[derive(Default)]
-pub struct CredentialSecret {
-    pub chosen_password: Option<HashedPassword>,
-    pub certificate: Option<Digest>,
-    pub certificate_expires_at: Option<Timestamp>,
-}
-
-/// What can be changed of a credential. `None` leaves a field as it is.
+/// What can be set of a credential. `None` leaves a field as it is.
 #[derive(Default)]
 pub struct CredentialUpdate {
+    pub password: Option<NewPassword>,
+    pub certificate: Option<Option<DeviceCertificate>>,
     pub client_id: Option<String>,
-    pub pinned: Option<bool>,
+    pub pinned: Option<Pin>,
     pub acl: Option<Option<Vec<RuleRow>>>,
+    pub role: Option<Option<String>>,
     pub max_in_flight: Option<Option<u16>>,
     pub expires_at: Option<Option<Timestamp>>,
     pub temporary: Option<bool>,
     pub yields_sessions: Option<bool>,
 }
 
+pub enum NewPassword {
+    Chosen(HashedPassword),
+    Generated,
+    None,
+}
+
+#[derive(Clone, Copy)]
+pub struct DeviceCertificate {
+    pub digest: Digest,
+    pub expires_at: Option<Timestamp>,
+}
+
+/// Whether a credential allows only its own client id.
+#[derive(Clone, Copy)]
+pub enum Pin {
+    Stated(bool),
+    /// Otherwise any device with the credential could take another's client id, and so its topics.
+    IfRulesUseClientId,
+}
+
 impl RegistryWriter<'_> {
+    /// With neither a password nor a certificate, it gets a generated password.
     pub fn create_credential(
         &mut self,
         broker: &str,
         username: Option<&str>,
-        secret: CredentialSecret,
         update: CredentialUpdate,
     ) -> Result<IssuedCredential> {
-        let broker_id = self.brokers().get(broker)?.id();
         let username = username.map_or_else(|| format!("user-{}", random_text(10)), String::from);
-        let username = qualify(&username, broker);
-        check_username(&username, broker)?;
-        let CredentialSecret { chosen_password, certificate, certificate_expires_at } = secret;
-        let password = (chosen_password.is_none() && certificate.is_none()).then(random_secret);
-        let generated = password.as_ref().map(|text| HashedPassword::Sha256(Digest::of(text.as_bytes())));
-        let row = update.apply(CredentialRow {
-            broker: broker_id,
-            // Random, so that not even a lost metadata store can give a session to another credential.
-            id: CredentialId(getrandom::u64().expect("the system has a source of randomness").max(1)),
-            username: username.clone(),
-            password: chosen_password.or(generated),
-            certificate,
-            certificate_expires_at,
-            client_id: format!("client{}", random_text(12)),
-            pinned: false,
-            acl: None,
-            max_in_flight: None,
-            created_at: Timestamp::now(),
-            expires_at: None,
-            temporary: false,
-            yields_sessions: false,
-        })?;
-        self.credentials().check_is_unique(&row)?;
-        let client_id = row.client_id.clone();
-        self.save_credential(row)?;
-        Ok(IssuedCredential { username, password, client_id })
+        if self.credential(broker, &username).is_ok() {
+            return Err(Error::conflict("username", "a credential with this username exists"));
+        }
+        self.set_credential(broker, &username, update)
     }
 
-    pub fn update_credential(
+    /// Makes or changes one.
+    pub fn set_credential(
         &mut self,
         broker: &str,
         username: &str,
         update: CredentialUpdate,
-    ) -> Result<&CredentialRow> {
-        let row = update.apply(self.credential(broker, username)?.row().clone())?;
-        self.save_credential(row)?;
-        Ok(self.credential(broker, username)?.row())
+    ) -> Result<IssuedCredential> {
+        self.change_broker(broker, |draft| draft.set_credential(username, update))
     }
 
     pub fn revoke_credential(&mut self, broker: &str, username: &str) -> Result<()> {
-        let row = self.credential(broker, username)?.row().clone();
-        self.metadata.commit([MetadataChange::Delete(row.key())])?;
-        self.apply(|state| state.remove_credential(&row));
-        Ok(())
+        let username = self.credential(broker, username)?.row().username.clone();
+        self.change_broker(broker, |draft| {
+            draft.credentials.remove(&username);
+            Ok(())
+        })
     }
 
     pub(crate) fn issue_first_credential(&mut self) -> Result<Option<IssuedCredential>> {
         let default = self.brokers().get(DEFAULT_BROKER)?.id();
-        if self.server().has_made_lan_credential || !self.credentials().of(default).is_empty() {
+        let has_logins =
+            !self.credentials().of(default).is_empty() || !self.authenticators().of(default).is_empty();
+        if self.server().has_made_lan_credential || has_logins {
             return Ok(None);
         }
-        let issued = self.create_credential(
-            DEFAULT_BROKER,
-            None,
-            CredentialSecret::default(),
-            CredentialUpdate::default(),
-        )?;
+        let issued = self.create_credential(DEFAULT_BROKER, None, CredentialUpdate::default())?;
         let server = ServerRow { has_made_lan_credential: true, ..*self.server() };
         self.metadata.commit([server.put()])?;
         self.apply(|state| state.set_server(server));
         Ok(Some(issued))
     }
+}
 
-    fn save_credential(&mut self, row: CredentialRow) -> Result<()> {
-        self.check_credential_limits(&row)?;
-        self.metadata.commit([rows::put(row.key(), &row)])?;
-        self.apply(|state| state.set_credential(row))
+impl Draft<'_> {
+    pub fn set_credential(&mut self, username: &str, update: CredentialUpdate) -> Result<IssuedCredential> {
+        let username = qualify(username, &self.broker.name);
+        if self.credentials.is_changed(&username) {
+            return Err(Error::invalid("username", "it is given twice, with and without its @broker"));
+        }
+        let old = self.credentials.get(&username);
+        let mut row = match old {
+            Some(old) => old.clone(),
+            None => self.new_credential(&username)?,
+        };
+        let password = set_secrets(&mut row, update.password, update.certificate)?;
+        if old.is_some_and(|old| (&old.password, old.certificate) != (&row.password, row.certificate)) {
+            row.generation = row.generation.wrapping_add(1);
+        }
+        let mut row = CredentialRow {
+            client_id: update.client_id.unwrap_or(row.client_id),
+            acl: update.acl.unwrap_or(row.acl),
+            role: update.role.unwrap_or(row.role),
+            max_in_flight: update.max_in_flight.unwrap_or(row.max_in_flight),
+            expires_at: update.expires_at.unwrap_or(row.expires_at),
+            temporary: update.temporary.unwrap_or(row.temporary),
+            yields_sessions: update.yields_sessions.unwrap_or(row.yields_sessions),
+            ..row
+        };
+        let role_rules = self.rules_of(row.role.as_deref())?;
+        row.pinned = match update.pinned {
+            None => row.pinned,
+            Some(Pin::Stated(is_pinned)) => is_pinned,
+            Some(Pin::IfRulesUseClientId) => {
+                uses_client_id(row.acl.as_deref().unwrap_or_default()) || uses_client_id(role_rules)
+            }
+        };
+        check(&row)?;
+        let issued =
+            IssuedCredential { username: row.username.clone(), password, client_id: row.client_id.clone() };
+        self.credentials.set(&username, row);
+        Ok(issued)
     }
 
-    /// Credentials are held in memory, so a tenant may make only so many.
-    fn check_credential_limits(&self, new: &CredentialRow) -> Result<()> {
-        let entry = self.brokers().by_id(new.broker)?;
-        let sessions = self.hosting().plans.get(entry.plan()).map_or(0, |plan| plan.max_sessions);
-        let limit = sessions.saturating_mul(10).max(OWNED_CREDENTIALS);
-        if entry.row().owner.is_none() || limit == u64::MAX {
-            return Ok(());
-        }
-        let rows = self.credentials().of(new.broker).values().map(|credential| credential.row());
-        let others = rows.filter(|row| row.id != new.id);
-        if others.clone().count() as u64 >= limit {
-            return Err(Error::Forbidden(format!("this broker may have {limit} credentials; revoke some")));
-        }
-        let rules = others.chain([new]).flat_map(|row| row.acl.iter().flatten());
-        let rule_bytes: usize = rules.map(|rule| size_of::<RuleRow>() + rule.filter.len()).sum();
-        if rule_bytes as u64 > limit.saturating_mul(OWNED_RULE_BYTES) {
-            let message = "this broker's access rules are too large in all; use wildcards or %c";
-            return Err(Error::Forbidden(message.into()));
-        }
-        Ok(())
+    fn new_credential(&self, username: &str) -> Result<CredentialRow> {
+        check_username(username, &self.broker.name)?;
+        Ok(CredentialRow {
+            broker: self.broker.id,
+            id: random_id(),
+            username: username.into(),
+            password: None,
+            certificate: None,
+            certificate_expires_at: None,
+            client_id: format!("client{}", random_text(12)),
+            pinned: false,
+            acl: None,
+            role: None,
+            generation: 0,
+            max_in_flight: None,
+            created_at: Timestamp::now(),
+            expires_at: None,
+            temporary: false,
+            yields_sessions: false,
+        })
     }
 }
 
-impl CredentialUpdate {
-    /// Gives the changed row, if that is valid.
-    fn apply(self, old: CredentialRow) -> Result<CredentialRow> {
-        let row = CredentialRow {
-            client_id: self.client_id.unwrap_or(old.client_id),
-            pinned: self.pinned.unwrap_or(old.pinned),
-            acl: self.acl.unwrap_or(old.acl),
-            max_in_flight: self.max_in_flight.unwrap_or(old.max_in_flight),
-            expires_at: self.expires_at.unwrap_or(old.expires_at),
-            temporary: self.temporary.unwrap_or(old.temporary),
-            yields_sessions: self.yields_sessions.unwrap_or(old.yields_sessions),
-            ..old
-        };
-        check_client_id(&row.client_id)?;
-        if row.temporary && row.expires_at.is_none() {
-            return Err(Error::invalid("expires_in", "a temporary credential needs this or expires_at"));
-        }
-        if row.max_in_flight == Some(0) {
-            return Err(Error::invalid("max_in_flight", "give a number from 1 to 65535"));
-        }
-        if row.acl.as_ref().is_some_and(|acl| acl.len() > MAX_RULES) {
-            return Err(Error::invalid("acl", format_args!("give at most {MAX_RULES} rules")));
-        }
-        permissions(&row, row.created_at)?;
-        Ok(row)
+/// Gives the password if it has generated one.
+fn set_secrets(
+    row: &mut CredentialRow,
+    password: Option<NewPassword>,
+    certificate: Option<Option<DeviceCertificate>>,
+) -> Result<Option<String>> {
+    let is_new = row.password.is_none() && row.certificate.is_none();
+    if let Some(certificate) = certificate {
+        row.certificate = certificate.map(|certificate| certificate.digest);
+        row.certificate_expires_at = certificate.and_then(|certificate| certificate.expires_at);
     }
+    let mut generated = None;
+    match password.or((is_new && row.certificate.is_none()).then_some(NewPassword::Generated)) {
+        Some(NewPassword::Chosen(hashed)) => row.password = Some(hashed),
+        Some(NewPassword::Generated) => {
+            let text = generated.insert(random_secret());
+            row.password = Some(HashedPassword::Sha256(Digest::of(text.as_bytes())));
+        }
+        Some(NewPassword::None) => row.password = None,
+        None => {}
+    }
+    if row.password.is_none() && row.certificate.is_none() {
+        return Err(Error::invalid("password", "a credential needs a password or a certificate"));
+    }
+    Ok(generated)
+}
+
+fn check(row: &CredentialRow) -> Result<()> {
+    check_client_id(&row.client_id)?;
+    if row.temporary && row.expires_at.is_none() {
+        return Err(Error::invalid("expires_in", "a temporary credential needs this or expires_at"));
+    }
+    if row.max_in_flight == Some(0) {
+        return Err(Error::invalid("max_in_flight", "give a number from 1 to 65535"));
+    }
+    row.acl.as_deref().map_or(Ok(()), |acl| rules::compile(acl).map(drop))
 }

@@ -52,6 +52,7 @@ impl RegistryWriter<'_> {
         account: &str,
         name: String,
         broker: Option<String>,
+        read_only: bool,
         expires_at: Option<Timestamp>,
     ) -> Result<IssuedKey> {
         let name = name.trim().to_owned();
@@ -63,7 +64,7 @@ impl RegistryWriter<'_> {
             return Err(Error::Forbidden(format!("an account may have {MAX_TOKENS} tokens; revoke some")));
         }
         let secret = format!("{TOKEN_PREFIX}{}", random_secret());
-        let key = new_key(account, &secret, KeyPurpose::Token { name, broker }, expires_at);
+        let key = new_key(account, &secret, KeyPurpose::Token { name, broker, read_only }, expires_at);
         self.metadata.commit([rows::put(key.key(), &key)])?;
         self.apply(|state| state.add_key(Arc::clone(&key)));
         Ok(IssuedKey { secret, key })

@@ -9,7 +9,7 @@ use super::RegistryWriter;
 use crate::error::{Error, Result};
 use crate::hosting::Hosting;
 use crate::names::{DEFAULT_BROKER, SANDBOX_BROKER};
-use crate::rows::{self, BanRow, BrokerRow, CredentialRow, ServerRow};
+use crate::rows::{self, AuthenticatorRow, BanRow, BrokerRow, CredentialRow, RoleRow, ServerRow};
 use crate::timestamp::Timestamp;
 
 impl RegistryWriter<'_> {
@@ -28,6 +28,14 @@ impl RegistryWriter<'_> {
         for row in brokers {
             self.hosting().check_has_plan_of(&row)?;
             self.start_broker(row)?;
+        }
+        for row in self.metadata.read::<RoleRow>(rows::ROLES)? {
+            self.check_broker_exists(row.broker, row.key())?;
+            self.apply(|state| state.set_role(row))?;
+        }
+        for row in self.metadata.read::<AuthenticatorRow>(rows::AUTHENTICATORS)? {
+            self.check_broker_exists(row.broker, row.key())?;
+            self.apply(|state| state.set_authenticator(row))?;
         }
         for row in self.metadata.read::<CredentialRow>(rows::CREDENTIALS)? {
             self.check_broker_exists(row.broker, row.key())?;
@@ -55,7 +63,7 @@ impl RegistryWriter<'_> {
             tracing::info!("made the broker {SANDBOX_BROKER}, for anonymous clients");
         }
         self.apply(|state| state.set_hosting(hosting));
-        self.warn_about_anonymous_access();
+        self.warn_about_listeners();
         Ok(())
     }
 
@@ -98,8 +106,16 @@ impl RegistryWriter<'_> {
         }
     }
 
-    fn warn_about_anonymous_access(&self) {
-        for name in BTreeSet::from_iter(self.hosting().anonymous.iter().flatten()) {
+    fn warn_about_listeners(&self) {
+        let listeners = &self.hosting().listeners;
+        for name in BTreeSet::from_iter(listeners.iter().flat_map(|listener| &listener.broker)) {
+            if !self.brokers().contains(name) {
+                tracing::warn!(
+                    "a listener refuses all clients until its broker exists: weirmq broker create {name}"
+                );
+            }
+        }
+        for name in BTreeSet::from_iter(listeners.iter().flat_map(|listener| &listener.anonymous)) {
             match self.brokers().get(name) {
                 Err(_) => tracing::warn!(
                     "a listener refuses anonymous clients until its broker exists: weirmq broker create {name}"

@@ -1,13 +1,17 @@
 //! Making changes. Each has three steps: check it against the state, commit its rows, apply it to the state.
 
 mod accounts;
+mod apply;
+mod authenticators;
 mod bans;
 mod brokers;
 mod credentials;
+mod draft;
+mod edits;
 mod keys;
 mod load;
 mod partitions;
-mod replication;
+mod roles;
 mod usage;
 
 use std::ops::Deref;
@@ -17,7 +21,9 @@ use parking_lot::{MutexGuard, RwLockUpgradableReadGuard};
 use weirmq_engine::Partition;
 
 pub use self::accounts::AccountUpdate;
-pub use self::credentials::{CredentialSecret, CredentialUpdate, IssuedCredential};
+pub use self::apply::{ApplyOptions, BrokerSpec, Difference};
+pub use self::credentials::{CredentialUpdate, DeviceCertificate, IssuedCredential, NewPassword, Pin};
+use self::draft::Draft;
 pub use self::keys::IssuedKey;
 pub use self::usage::SaveUsage;
 use crate::error::Result;
@@ -50,6 +56,13 @@ pub enum ExpiredRows {
     Keep,
 }
 
+/// Who has chosen a URL, which decides where it may lead.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Author {
+    Operator,
+    Account,
+}
+
 impl WriterState {
     pub fn new(partitions: Vec<Arc<Partition>>) -> Self {
         Self { partitions, meters: Meters::default() }
@@ -70,6 +83,15 @@ impl<'a> RegistryWriter<'a> {
     /// Changes the state, which readers see whole or not at all. `change` must not touch the disk.
     fn apply<T>(&mut self, change: impl FnOnce(&mut RegistryState) -> T) -> T {
         self.state.with_upgraded(change)
+    }
+
+    /// Commits whatever `change` does to a draft of one broker.
+    fn change_broker<T>(&mut self, broker: &str, change: impl FnOnce(&mut Draft) -> Result<T>) -> Result<T> {
+        let mut draft = Draft::new(self, self.brokers().get(broker)?.row().clone());
+        let outcome = change(&mut draft)?;
+        let edits = draft.finish()?;
+        self.check_certificates(&edits)?;
+        self.commit(edits).map(|()| outcome)
     }
 
     /// What has expired ends even if its rows cannot be deleted. They then expire again at the next start.

@@ -72,6 +72,8 @@ pub struct Api {
 pub struct Problem {
     pub status: StatusCode,
     detail: String,
+    /// The member of the body that is at fault.
+    pub field: Option<String>,
 }
 
 impl fmt::Display for Problem {
@@ -201,6 +203,10 @@ impl Api {
         self.call(Method::POST, path, Some(body))
     }
 
+    pub fn put(&self, path: &str, body: Value) -> Result<Value> {
+        self.call(Method::PUT, path, Some(body))
+    }
+
     pub fn patch(&self, path: &str, body: Value) -> Result<Value> {
         self.call(Method::PATCH, path, Some(body))
     }
@@ -238,7 +244,7 @@ impl Api {
                 Ok(Readiness::Ready)
             }
             Err(error) => match error.downcast::<Problem>()? {
-                Problem { status: StatusCode::SERVICE_UNAVAILABLE, detail } => {
+                Problem { status: StatusCode::SERVICE_UNAVAILABLE, detail, .. } => {
                     Ok(Readiness::NotReady(detail))
                 }
                 other => bail!("{}/readyz answered {}: {other}", self.url, other.status),
@@ -282,7 +288,11 @@ impl Api {
         }
         let problem: Value = serde_json::from_reader(body.as_reader()).unwrap_or_default();
         match problem["detail"].as_str() {
-            Some(detail) => bail!(Problem { status, detail: detail.into() }),
+            Some(detail) => bail!(Problem {
+                status,
+                detail: detail.into(),
+                field: problem["field"].as_str().map(String::from)
+            }),
             None => {
                 bail!("{} answered {status}. Check that it is the address of WeirMQ's HTTP API", self.url)
             }

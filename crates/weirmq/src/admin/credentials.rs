@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::{ListArgs, path, without_nulls};
+use super::inputs::{read_public_pem, read_secret_line};
+use super::rules::{RULE_SYNTAX, parse_rule, rule_table};
 use super::{Api, output, parse_seconds};
 use crate::CommandLineError;
 use crate::credential_summary::CredentialSummary;
@@ -28,9 +30,14 @@ pub enum Command {
     Update {
         username: String,
         #[command(flatten)]
+        secrets: Secrets,
+        /// Replace its password with a generated one. Like any new password, that disconnects its clients
+        #[arg(long, conflicts_with_all = ["password", "password_stdin"])]
+        generate_password: bool,
+        #[command(flatten)]
         restrictions: Restrictions,
-        /// Take a restriction away. May be repeated
-        #[arg(long, value_name = "WHAT", value_parser = ["rules", "expiry", "max-in-flight", "pin"])]
+        /// Take something away. May be repeated
+        #[arg(long, value_name = "WHAT", value_parser = ["rules", "role", "expiry", "max-in-flight", "pin", "password", "certificate"])]
         remove: Vec<String>,
     },
     /// Revoke a credential, and disconnect its clients. Their sessions stay, for another to take
@@ -42,6 +49,17 @@ pub struct CreateArgs {
     /// Outside the broker default, @ and the broker's name are added
     #[arg(long, short)]
     username: Option<String>,
+    #[command(flatten)]
+    secrets: Secrets,
+    /// Allow any client id although a rule uses %c, so that devices can share the credential
+    #[arg(long, conflicts_with = "pin")]
+    no_pin: bool,
+    #[command(flatten)]
+    restrictions: Restrictions,
+}
+
+#[derive(Args)]
+pub struct Secrets {
     /// Other users of this machine can see it; --password-stdin hides it
     #[arg(long, short = 'P')]
     password: Option<String>,
@@ -51,11 +69,22 @@ pub struct CreateArgs {
     /// Log in with this client certificate, in PEM, on a listener with client_ca
     #[arg(long, value_name = "FILE")]
     certificate: Option<PathBuf>,
-    /// Allow any client id although a rule uses %c, so that devices can share the credential
-    #[arg(long, conflicts_with = "pin")]
-    no_pin: bool,
-    #[command(flatten)]
-    restrictions: Restrictions,
+}
+
+impl Secrets {
+    fn add_to(&self, body: &mut Value) -> Result<()> {
+        if let Some(password) =
+            self.password_stdin.then(read_secret_line).transpose()?.or(self.password.clone())
+        {
+            body["password"] = password.into();
+        }
+        if let Some(path) = &self.certificate {
+            // This names the file if it has no certificate.
+            weirmq_net::read_certificates(path)?;
+            body["certificate"] = read_public_pem(path)?.into();
+        }
+        Ok(())
+    }
 }
 
 #[derive(Args)]
@@ -68,8 +97,11 @@ pub struct Restrictions {
     pin: bool,
     /// An access rule, such as "allow publish devices/%c/#". May be repeated: the first match
     /// decides, and no match denies [default: everything is allowed]
-    #[arg(long, value_name = "allow|deny publish|subscribe|all FILTER", value_parser = parse_rule)]
+    #[arg(long, value_name = RULE_SYNTAX, value_parser = parse_rule)]
     rule: Vec<Value>,
+    /// Give it the rules of this role, after any of its own
+    #[arg(long, value_name = "NAME")]
+    role: Option<String>,
     /// The most QoS 1 and 2 messages that its clients are sent without acknowledging them
     #[arg(long, value_name = "N")]
     max_in_flight: Option<u16>,
@@ -84,6 +116,7 @@ impl Restrictions {
             "client_id": self.client_id,
             "pinned": (self.pin || self.client_id.is_some()).then_some(true),
             "acl": Some(&self.rule).filter(|rules| !rules.is_empty()),
+            "role": self.role,
             "max_in_flight": self.max_in_flight,
             "expires_in": self.expires_in,
         }))
@@ -97,7 +130,7 @@ impl Command {
             Self::List(listing) => {
                 let list = api.list(&api.in_broker(&["credentials"]), &[], &listing)?;
                 let columns =
-                    ["username", "client_id", "pinned", "acl", "created_at", "expires_at", "expired"];
+                    ["username", "client_id", "pinned", "role", "acl", "created_at", "expires_at", "expired"];
                 api.show_list(&list, &columns, "There are no credentials.");
                 Ok(())
             }
@@ -106,16 +139,24 @@ impl Command {
                 print_credential(api, &found);
                 Ok(())
             }
-            Self::Update { username, restrictions, remove } => {
-                let mut change = restrictions.to_json();
+            Self::Update { username, secrets, generate_password, restrictions, remove } => {
+                let mut given = restrictions.to_json();
+                secrets.add_to(&mut given)?;
+                if generate_password {
+                    given["generate_password"] = true.into();
+                }
+                let mut change = given.clone();
                 for what in remove {
                     let (members, value): (&[_], _) = match &*what {
                         "rules" => (&["acl"], Value::Null),
+                        "role" => (&["role"], Value::Null),
+                        "password" => (&["password", "generate_password"], Value::Null),
+                        "certificate" => (&["certificate"], Value::Null),
                         "expiry" => (&["expires_at", "expires_in"], Value::Null),
                         "max-in-flight" => (&["max_in_flight"], Value::Null),
                         _ => (&["pinned"], false.into()),
                     };
-                    let is_set = members.iter().any(|member| restrictions.to_json().get(member).is_some());
+                    let is_set = members.iter().any(|member| given.get(member).is_some());
                     ensure!(
                         !is_set,
                         CommandLineError(format!(
@@ -147,19 +188,9 @@ impl CreateArgs {
     fn run(self, api: &Api) -> Result<()> {
         let mut new = self.restrictions.to_json();
         new["username"] = json!(self.username);
-        new["password"] = json!(self.password);
+        self.secrets.add_to(&mut new)?;
         if self.no_pin {
             new["pinned"] = false.into();
-        }
-        if self.password_stdin {
-            let line = std::io::stdin().lines().next().context("standard input holds no password")?;
-            new["password"] = line.context("cannot read the password")?.trim_start_matches('\u{feff}').into();
-        }
-        if let Some(path) = &self.certificate {
-            // Only certificates are sent, even if the file holds a key too.
-            let chain = weirmq_net::read_certificates(path)?;
-            let blocks: Vec<_> = chain.iter().map(|der| pem::Pem::new("CERTIFICATE", &**der)).collect();
-            new["certificate"] = pem::encode_many(&blocks).into();
         }
         let credential = api.post(&api.in_broker(&["credentials"]), without_nulls(new))?;
         api.report(
@@ -179,7 +210,9 @@ impl CreateArgs {
 pub fn credential_summary(api: &Api, credential: &Value) -> CredentialSummary {
     let mut server = api.get("/server").unwrap_or_else(|_| json!({}));
     let text = |member: &str| credential[member].as_str().map(escaped);
+    let username = credential["username"].as_str().unwrap_or_default();
     CredentialSummary {
+        broker: broker_of(api, username).into(),
         username: text("username").unwrap_or_default(),
         password: text("password"),
         client_id: text("client_id").unwrap_or_default(),
@@ -191,57 +224,21 @@ pub fn credential_summary(api: &Api, credential: &Value) -> CredentialSummary {
 }
 
 fn print_credential(api: &Api, credential: &Value) {
-    api.report(credential, format_args!("{}\n\n{}", output::fields(credential, "-"), rules(credential)));
+    api.report(credential, format_args!("{}\n\n{}", output::fields(credential, "-"), rule_table(credential)));
 }
 
 /// Shows the earlier rules, so that one that was left out by mistake can be given again.
 fn print_replaced_rules(before: &Value) {
-    print_out(format_args!("Replaced all the rules. Before:\n\n{}\n\nNow:\n", rules(before)));
+    print_out(format_args!("Replaced all the rules. Before:\n\n{}\n\nNow:\n", rule_table(before)));
 }
 
-fn rules(credential: &Value) -> String {
-    let otherwise = if credential["acl"].is_null() {
-        "Everything in its broker is allowed."
-    } else {
-        "Nothing is allowed."
-    };
-    output::table(&credential["acl"], &["effect", "action", "filter"]).unwrap_or(otherwise.into())
-}
-
-/// The API path of a credential. Without `--broker`, a username such as `name@acme` says which broker
-/// it is in.
 fn credential_path(api: &Api, username: &str) -> String {
+    path(&["brokers", broker_of(api, username), "credentials", username])
+}
+
+/// Without `--broker`, a username such as `name@acme` says which broker its credential is in.
+fn broker_of<'a>(api: &'a Api, username: &'a str) -> &'a str {
     let from_username =
         username.rsplit_once('@').map(|(_, end)| end).filter(|end| weirmq_registry::check_name(end).is_ok());
-    path(&[
-        "brokers",
-        api.named_broker.as_deref().or(from_username).unwrap_or(api.broker()),
-        "credentials",
-        username,
-    ])
-}
-
-fn parse_rule(text: &str) -> Result<Value, String> {
-    let (effect, rest) = first_word(text.trim());
-    let (verb, filter) = first_word(rest);
-    let mistake = if effect.is_empty() {
-        "the rule is empty".into()
-    } else if !matches!(effect, "allow" | "deny") {
-        format!("{effect:?} is not an effect: a rule begins with allow or deny")
-    } else if verb.is_empty() {
-        format!("the verb is missing: after {effect} comes publish, subscribe or all")
-    } else if !matches!(verb, "publish" | "subscribe" | "all") {
-        format!("{verb:?} is not a verb: after {effect} comes publish, subscribe or all")
-    } else if filter.is_empty() {
-        "the topic filter is missing".into()
-    } else {
-        return Ok(json!({ "effect": effect, "action": verb, "filter": filter }));
-    };
-    Err(format!("{mistake}. Write a rule in quotes, like 'allow publish devices/%c/#' or 'deny all admin/#'"))
-}
-
-/// The first word, and the text from the second word on.
-fn first_word(text: &str) -> (&str, &str) {
-    let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
-    (word, rest.trim_start())
+    api.named_broker.as_deref().or(from_username).unwrap_or(api.broker())
 }

@@ -2,16 +2,23 @@
 
 mod accounts;
 mod api;
+mod apply;
+mod authenticators;
 mod backup;
 mod bans;
 mod brokers;
 mod cluster;
 mod credentials;
+mod description;
 mod diagnose;
+mod inputs;
 mod messages;
 mod output;
 mod queues;
+mod roles;
+mod rules;
 mod status;
+mod tokens;
 
 use std::io::{IsTerminal, stdin};
 
@@ -37,6 +44,16 @@ pub enum Command {
     Usage(WithArgs<brokers::UsageArgs>),
     /// Make, change and revoke credentials
     Credential(WithSubcommands<credentials::Command>),
+    /// Keep one list of access rules for many credentials and authenticators
+    Role(WithSubcommands<roles::Command>),
+    /// Admit a fleet by its CA, by tokens or by an HTTP hook, with no credential for each device
+    Authenticator(WithSubcommands<authenticators::Command>),
+    /// Make brokers, roles, credentials and authenticators match a TOML file
+    Apply(WithArgs<apply::ApplyArgs>),
+    /// Print brokers, roles, credentials and authenticators as a file for `apply`, without their secrets
+    Export(ServerArgs),
+    /// Make and revoke tokens for the HTTP API
+    Token(WithSubcommands<tokens::Command>),
     /// Keep out addresses and client ids
     Ban(WithSubcommands<bans::Command>),
     /// Look at clients, and kick, purge or delete them
@@ -85,6 +102,11 @@ pub fn run(command: Command) -> Result<()> {
         Command::Plan(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Usage(WithArgs { args, server }) => args.run(&Api::new(server)?),
         Command::Credential(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Role(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Authenticator(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Apply(WithArgs { args, server }) => args.run(&Api::new(server)?),
+        Command::Export(server) => apply::export(&Api::new(server)?),
+        Command::Token(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Ban(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Client(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Group(WithSubcommands { command, server }) => command.run(&Api::new(server)?),

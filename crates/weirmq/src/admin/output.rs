@@ -84,6 +84,11 @@ pub fn fields(object: &Value, absent: &str) -> String {
     }))
 }
 
+/// The items of a list of strings.
+pub fn strings(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
 /// Rows of cells, in aligned columns.
 pub fn layout(rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
@@ -111,7 +116,7 @@ fn cell(name: &str, value: &Value) -> String {
             codes.dedup();
             list(codes.into_iter())
         }
-        (Value::Array(plans), _) if name == "plans" => list(plans.iter().map(|plan| cell("plan", plan))),
+        (Value::Array(_), _) if name == "plans" || name == "warnings" => list(strings(value).map(escaped)),
         (Value::Object(counts), _) => {
             list(counts.iter().map(|(reason, count)| escaped(&format!("{count} {reason}"))))
         }

@@ -217,9 +217,11 @@ impl ClusterSummary {
 
 fn describe(listener: &ListenerView) -> String {
     let certificate = if listener.mutual_tls { ", and needs a client certificate" } else { "" };
+    let only =
+        listener.broker.as_ref().map(|name| format!("is for the broker {name}, and ")).unwrap_or_default();
     match &listener.anonymous {
-        Some(broker) => format!("{} admits anonymous clients to {broker}{certificate}", listener.url),
-        None => format!("{} needs a credential{certificate}", listener.url),
+        Some(broker) => format!("{} {only}admits anonymous clients to {broker}{certificate}", listener.url),
+        None => format!("{} {only}needs a credential{certificate}", listener.url),
     }
 }
 

@@ -14,7 +14,7 @@ use weirmq_net::AddressLimits;
 use weirmq_registry::AccountRules;
 
 use super::origins::OriginList;
-use super::values::{AddressRange, Limit, MaxBrokers, MaxMemory};
+use super::values::{AddressRange, Domain, Limit, MaxBrokers, MaxMemory};
 use super::{
     HttpAddress, IdentityFiles, ListenerSettings, LogFormat, LogLevel, MaxDisk, WebUrl, WorkerCount, plans,
 };
@@ -34,6 +34,9 @@ pub struct File {
     pub durability: Option<weirmq_store::Durability>,
     pub max_disk: Option<MaxDisk>,
     pub max_memory: Option<MaxMemory>,
+    broker_domain: Option<Domain>,
+    #[serde(default)]
+    pub egress: Egress,
     #[serde(default)]
     per_address: PerAddress,
     #[serde(default)]
@@ -62,6 +65,13 @@ pub struct Http {
     anonymous: Option<BrokerName>,
     #[serde(default)]
     pub allowed_origins: OriginList,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [egress]")]
+pub struct Egress {
+    #[serde(default)]
+    pub allow: Vec<AddressRange>,
 }
 
 #[derive(Default, Deserialize)]
@@ -96,6 +106,7 @@ struct Listener {
     cert: Option<Paths>,
     key: Option<Paths>,
     client_ca: Option<PathBuf>,
+    broker: Option<BrokerName>,
     anonymous: Option<BrokerName>,
     #[serde(default)]
     allowed_origins: OriginList,
@@ -193,6 +204,10 @@ impl File {
         }
     }
 
+    pub fn broker_domain(&self) -> Option<String> {
+        self.broker_domain.as_ref().map(|domain| domain.0.clone())
+    }
+
     pub fn http_anonymous(&self) -> Option<String> {
         self.http.anonymous.as_ref().map(|name| name.0.clone())
     }
@@ -234,6 +249,7 @@ impl File {
                 .zip(listener.key.clone())
                 .map(|(cert, key)| IdentityFiles { certs: cert.0, keys: key.0 }),
             client_ca: listener.client_ca.clone(),
+            broker: listener.broker.as_ref().map(|name| name.0.clone()),
             anonymous: listener.anonymous.as_ref().map(|name| name.0.clone()),
             allowed_origins: listener.allowed_origins.0.clone(),
             trusted_proxies: ranges(&listener.trusted_proxies),
@@ -263,6 +279,16 @@ impl Listener {
         }
         if self.client_ca.is_some() && !url.transport.is_secure() {
             return wrong("this listener has `client_ca` but no TLS; use mqtts:// or wss://");
+        }
+        if self
+            .broker
+            .as_ref()
+            .zip(self.anonymous.as_ref())
+            .is_some_and(|(broker, anonymous)| broker.0 != anonymous.0)
+        {
+            return wrong(
+                "all clients of this listener belong to its `broker`, so `anonymous` must name the same",
+            );
         }
         if url.port != 0
             && earlier
@@ -300,9 +326,9 @@ impl TryFrom<toml::Value> for BrokerName {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        let name = value.as_str().ok_or(
-            "name the broker that anonymous clients join, such as \"default\", or leave this key out",
-        )?;
+        let name = value
+            .as_str()
+            .ok_or("name the broker that these clients join, such as \"default\", or leave this key out")?;
         weirmq_registry::check_name(name.trim())
             .map_err(|fix| format!("in a broker's name, such as \"default\", {fix}"))?;
         Ok(Self(name.trim().into()))

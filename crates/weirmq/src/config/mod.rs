@@ -14,7 +14,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use ipnet::IpNet;
 use weirmq_net::{AddressLimits, AllowedOrigins, Transport};
-use weirmq_registry::{DEFAULT_BROKER, Hosting, SANDBOX_BROKER};
+use weirmq_registry::{DEFAULT_BROKER, Hosting, ListenerAccess, SANDBOX_BROKER};
 use weirmq_store::Durability;
 
 use self::cluster::ClusterFlags;
@@ -112,6 +112,8 @@ pub struct ListenerSettings {
     /// Without them, a TLS listener gets a certificate from the server's own CA.
     pub files: Option<IdentityFiles>,
     pub client_ca: Option<PathBuf>,
+    /// The broker of all its clients.
+    pub broker: Option<String>,
     /// The broker that anonymous clients join.
     pub anonymous: Option<String>,
     pub allowed_origins: AllowedOrigins,
@@ -125,6 +127,7 @@ impl ListenerSettings {
             public_url: None,
             files: None,
             client_ca: None,
+            broker: None,
             anonymous: None,
             allowed_origins: AllowedOrigins::Own,
             trusted_proxies: Vec::new(),
@@ -170,12 +173,18 @@ impl Settings {
             file.http.public_url.as_ref(),
             file.http.allowed_origins.0.clone(),
         );
+        let brokers = listeners.iter().map(|listener| listener.broker.clone()).chain([None]);
+        let access = brokers
+            .zip(anonymous)
+            .zip(origins)
+            .map(|((broker, anonymous), origins)| ListenerAccess { broker, anonymous, origins });
         Ok(Self {
             hosting: Hosting {
                 plans: file.plans(),
                 default_plan: file.default_plan(),
-                anonymous,
-                origins,
+                listeners: access.collect(),
+                broker_domain: file.broker_domain(),
+                egress_allow: file::ranges(&file.egress.allow),
                 accounts,
             },
             address_limits: file.address_limits(),
@@ -242,7 +251,9 @@ fn listeners(flags: &Flags, file: &File) -> Vec<ListenerSettings> {
     }
     if allows_anonymous {
         for listener in &mut listeners {
-            listener.anonymous.get_or_insert_with(|| DEFAULT_BROKER.into());
+            listener
+                .anonymous
+                .get_or_insert_with(|| listener.broker.clone().unwrap_or(DEFAULT_BROKER.into()));
         }
     }
     listeners

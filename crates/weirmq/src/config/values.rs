@@ -24,7 +24,7 @@ macro_rules! from_string {
     )+};
 }
 
-from_string!(HttpAddress, WebUrl, AddressRange);
+from_string!(HttpAddress, WebUrl, AddressRange, Domain);
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
@@ -130,6 +130,25 @@ impl FromStr for AddressRange {
 
     fn from_str(text: &str) -> Result<Self, String> {
         Ok(Self(weirmq_registry::parse_range(text)?))
+    }
+}
+
+/// A DNS name in lower case.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Domain(pub String);
+
+impl FromStr for Domain {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim().trim_end_matches('.').to_ascii_lowercase();
+        match rustls::pki_types::DnsName::try_from(name.as_str()) {
+            Ok(_) => Ok(Self(name)),
+            Err(_) => {
+                Err(format!("{text:?} is not a domain; write it like mqtt.example.com, without * or a port"))
+            }
+        }
     }
 }
 

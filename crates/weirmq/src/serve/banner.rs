@@ -43,7 +43,12 @@ fn banner(running: &Running, first: Option<IssuedCredential>, link: Option<Strin
             None if settings.lan => "needs a credential (see weirmq credential create)".into(),
             None => "needs a credential (see weirmq credential create, or --allow-anonymous)".into(),
         };
-        lines.push(format!("  {:<28} {access}", listener.url));
+        let only = listener
+            .broker
+            .as_ref()
+            .map(|name| format!("is for the broker {name}, and "))
+            .unwrap_or_default();
+        lines.push(format!("  {:<28} {only}{access}", listener.url));
     }
     let token = token_from_environment()
         .map_or_else(|| settings.data_dir.join(TOKEN_FILE).display().to_string(), |_| TOKEN_VARIABLE.into());
@@ -69,6 +74,7 @@ fn banner(running: &Running, first: Option<IssuedCredential>, link: Option<Strin
     });
     if let Some(IssuedCredential { username, password, client_id }) = first {
         let credential_summary = CredentialSummary {
+            broker: DEFAULT_BROKER.into(),
             username,
             password,
             client_id,

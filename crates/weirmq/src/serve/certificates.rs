@@ -9,7 +9,9 @@ use anyhow::Result;
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 use time::OffsetDateTime;
-use weirmq_net::{CertificateInUse, CertificateRole, ClientCas, ListenerTls, ServerCertificate, Validity};
+use weirmq_net::{
+    CertificateInUse, CertificatePolicy, CertificateRole, ClientCas, ListenerTls, ServerCertificate, Validity,
+};
 
 use super::ca::{self, LocalCa, ServerKeys};
 use crate::config::{IdentityFiles, ListenerSettings, Settings};
@@ -48,6 +50,8 @@ enum Source {
     },
     Issued {
         listener: ListenerSettings,
+        /// `broker_domain`
+        domain: Option<String>,
         at: SystemTime,
     },
 }
@@ -60,12 +64,17 @@ impl Certificates {
         let open_ca =
             || anyhow::Ok((LocalCa::open(&settings.data_dir)?, ServerKeys::open(&settings.data_dir)?));
         let ca = settings.listeners.iter().any(uses_local_ca).then(open_ca).transpose()?;
+        let domain = settings.hosting.broker_domain.as_deref();
         let served = settings.listeners.iter().map(|listener| {
             let served = match (&listener.files, &ca) {
                 (Some(files), _) => ServedCertificate::from_files(files)?,
                 (None, Some((ca, keys))) if uses_local_ca(listener) => ServedCertificate {
-                    certificate: Arc::new(ca.issue(&names(listener)?, keys)?),
-                    source: Source::Issued { listener: listener.clone(), at: SystemTime::now() },
+                    certificate: Arc::new(ca.issue(&names(listener, domain)?, keys)?),
+                    source: Source::Issued {
+                        listener: listener.clone(),
+                        domain: domain.map(String::from),
+                        at: SystemTime::now(),
+                    },
                     clients: None,
                 },
                 _ => return Ok(None),
@@ -100,14 +109,22 @@ impl Certificates {
         Ok(warnings(&distinct(in_use.iter())))
     }
 
-    pub fn for_listener(&self, listener: usize) -> Option<ListenerTls> {
+    /// Without `client_ca`, it asks for a certificate where `asks` is true of the TLS server name.
+    pub fn for_listener(
+        &self,
+        listener: usize,
+        asks: impl Fn(Option<&str>) -> bool + Send + Sync + 'static,
+    ) -> Option<ListenerTls> {
         let served = self.served[listener].as_ref()?;
-        let cas = served.clients.as_ref().map(|clients| Arc::clone(&clients.cas));
-        Some(ListenerTls::new(Arc::clone(&served.certificate), cas))
+        let policy = match &served.clients {
+            Some(clients) => CertificatePolicy::Required(Arc::clone(&clients.cas)),
+            None => CertificatePolicy::Optional(Arc::new(asks)),
+        };
+        Some(ListenerTls::new(Arc::clone(&served.certificate), policy))
     }
 
     pub fn for_http(&self) -> Option<Arc<ServerConfig>> {
-        Some(ListenerTls::https_config(Arc::clone(&self.served.last()?.as_ref()?.certificate)))
+        Some(ListenerTls::https_config(&self.served.last()?.as_ref()?.certificate))
     }
 
     /// The file that clients must trust, if any listener uses the server's own CA.
@@ -209,9 +226,9 @@ impl Source {
                 Ok(Some(certificate))
             }
             Self::Issued { at, .. } if is_within_a_day(*at) => Ok(None),
-            Self::Issued { listener, at } => {
+            Self::Issued { listener, domain, at } => {
                 *at = SystemTime::now();
-                ca.map(|(ca, keys)| ca.issue(&names(listener)?, keys)).transpose()
+                ca.map(|(ca, keys)| ca.issue(&names(listener, domain.as_deref())?, keys)).transpose()
             }
         }
     }
@@ -259,13 +276,14 @@ fn read(files: &IdentityFiles) -> Option<Contents> {
 }
 
 /// All the names by which clients may reach a listener, the public one first.
-fn names(listener: &ListenerSettings) -> Result<Vec<String>> {
+fn names(listener: &ListenerSettings, broker_domain: Option<&str>) -> Result<Vec<String>> {
     let bound = listener.url.resolve()?[0].ip();
     let public = listener.public_url.iter().map(|url| url.host.clone());
     let written = (!bound.is_unspecified()).then(|| listener.url.host.clone());
     let addresses = reachable_at(bound).into_iter().map(|ip| ip.to_string());
+    let for_brokers = broker_domain.into_iter().flat_map(|domain| [domain.into(), format!("*.{domain}")]);
     let mut names: Vec<String> = Vec::new();
-    for name in public.chain(["localhost".into()]).chain(written).chain(addresses) {
+    for name in public.chain(["localhost".into()]).chain(written).chain(addresses).chain(for_brokers) {
         if !names.contains(&name) {
             names.push(name);
         }

@@ -23,7 +23,8 @@ use tokio::task::JoinSet;
 use weirmq_api::{Api, OperatorToken, backup};
 use weirmq_cluster::Peers;
 use weirmq_net::{AddressLimiter, Listener, Server, ServerBuilder};
-use weirmq_registry::Authenticator;
+use weirmq_outbound::Dialler;
+use weirmq_registry::LoginService;
 use weirmq_store::{DataDir, Reserve};
 
 use self::certificates::Certificates;
@@ -160,8 +161,9 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     }
 
     let limiter = Arc::<AddressLimiter>::default();
-    let authenticator =
-        Authenticator::new(Arc::clone(&registry), Arc::clone(&limiter)).context("cannot start a thread")?;
+    let dialler = Arc::new(Dialler::new(workers.pool().fd_budget()));
+    let logins = LoginService::new(Arc::clone(&registry), Arc::clone(&limiter), Arc::clone(&dialler))
+        .context("cannot start a thread")?;
     let peers = link.as_ref().map(|(peers, _)| peers.clone());
     let api = Arc::new(Api {
         registry,
@@ -184,13 +186,19 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
         ports.push((socket.local_addr()?, Arc::clone(&options)));
         listeners.push(Listener { socket, websocket: listener.url.transport.is_websocket(), options });
     }
-    let mut running =
-        Running { settings, certificates, api: Arc::clone(&api), http: sockets.http.local_addr()?, ports };
+    let mut running = Running {
+        settings,
+        certificates,
+        api: Arc::clone(&api),
+        dialler,
+        http: sockets.http.local_addr()?,
+        ports,
+    };
     running.apply();
     running.watch_certificates();
     let router = peers.clone().map(|peers| Arc::new(peers) as _);
     let server = workers
-        .start(listeners, Arc::new(authenticator), router, Arc::clone(&api.limiter), clock, shards)
+        .start(listeners, Arc::new(logins), router, Arc::clone(&api.limiter), clock, shards)
         .context("cannot start the workers")?;
 
     if let Storage::Cluster(node) = &mut storage {

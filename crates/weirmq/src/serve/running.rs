@@ -12,6 +12,7 @@ use weirmq_api::cluster::ClusterStatus;
 use weirmq_api::{Api, ListenerView, Site};
 use weirmq_engine::Memory;
 use weirmq_net::ListenerOptions;
+use weirmq_outbound::Dialler;
 use weirmq_registry::{ExpiredRows, SaveUsage};
 
 use super::certificates::Certificates;
@@ -30,6 +31,7 @@ pub struct Running {
     pub settings: Settings,
     pub certificates: Certificates,
     pub api: Arc<Api>,
+    pub dialler: Arc<Dialler>,
     pub http: SocketAddr,
     /// By listener.
     pub ports: Vec<(SocketAddr, Arc<RwLock<ListenerOptions>>)>,
@@ -61,17 +63,21 @@ impl Running {
 
     /// Hands the settings to the parts that go by them.
     pub fn apply(&self) {
-        let Self { settings, certificates, api, http, ports } = self;
+        let Self { settings, certificates, api, dialler, http, ports } = self;
+        dialler.set_allowed(&settings.hosting.egress_allow);
         api.stores.set_max_disk(settings.store.max_disk);
         api.partition.memory.set_budget(settings.max_memory);
         api.limiter.set_limits(settings.address_limits);
         let mut listeners = Vec::new();
         for (index, (listener, (bound, options))) in settings.listeners.iter().zip(ports).enumerate() {
-            let tls = certificates.for_listener(index);
+            let registry = Arc::clone(&api.registry);
+            let tls = certificates
+                .for_listener(index, move |name| registry.auth_index().wants_certificate(index, name));
             let own_ca = tls.is_some() && listener.files.is_none();
             *options.write() = ListenerOptions { tls, trusted_proxies: listener.trusted_proxies.clone() };
             listeners.extend(public_urls(listener, *bound).into_iter().map(|url| ListenerView {
                 url: url.to_string(),
+                broker: listener.broker.clone(),
                 anonymous: listener.anonymous.clone(),
                 own_ca,
                 mutual_tls: listener.client_ca.is_some(),

@@ -9,9 +9,10 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use weirmq_codec::ConnectNames;
-use weirmq_engine::{Broker, Busy, ClaimedIdentity, Clock, Refusal, Time};
+use weirmq_engine::{Broker, Busy, ClaimedIdentity, Clock, Reauthentication, Refusal, Time};
 use weirmq_net::{
-    AuthRequest, AuthResult, AuthService, ConnectionSource, Listener, ListenerOptions, Server, ServerBuilder,
+    AuthRequest, AuthResult, AuthService, ConnectionSource, Listener, ListenerOptions, ReauthCallback,
+    Server, ServerBuilder, TlsPeer,
 };
 
 use super::ca;
@@ -36,7 +37,7 @@ impl UnreadyServer {
         let mut listeners = Vec::new();
         for (index, (socket, listener)) in mqtt.into_iter().zip(settings.listeners).enumerate() {
             let options = ListenerOptions {
-                tls: certificates.for_listener(index),
+                tls: certificates.for_listener(index, |_| false),
                 trusted_proxies: listener.trusted_proxies,
             };
             let websocket = listener.url.transport.is_websocket();
@@ -76,11 +77,14 @@ impl AuthService for RefuseAll {
         Poll::Ready(Err(Busy::NodeJoining.into()))
     }
 
+    /// No client is connected.
+    fn reauthenticate(&self, _: &Broker, _: Reauthentication, _: ReauthCallback) {}
+
     fn attribute_refusal(
         &self,
         _: ConnectNames,
         _: ConnectionSource,
-        _: Option<&[u8]>,
+        _: TlsPeer,
         _: &Refusal,
     ) -> Option<(Arc<Broker>, ClaimedIdentity)> {
         None
