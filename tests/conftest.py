@@ -1,6 +1,7 @@
 import pytest
 from harness.cluster import Cluster, InitializedNats, Nats
 from harness.paho import Paho
+from harness.receiver import Receiver
 from harness.server import SCHEMES, Process, Server
 
 EVERY_TRANSPORT = [word for scheme in SCHEMES for word in ("--listen", f"{scheme}://127.0.0.1:0")]
@@ -66,6 +67,13 @@ def make_cluster(tmp_path, processes):
         return Cluster(nats.folder / "nodes", processes, nats.wait_until_formed() if count > 1 else nats)
 
     return start
+
+
+@pytest.fixture
+def receiver():
+    started = Receiver()
+    yield started
+    started.close()
 
 
 @pytest.fixture(params=SCHEMES)

@@ -70,7 +70,8 @@ def test_a_bridge_carries_both_directions_and_its_state_reaches_no_subscriber(
 
 def test_a_bridge_loses_and_repeats_nothing_through_an_outage(server, start_bridge, network, paho):
     central = paho(server).subscribe("up/#", 2).subscribe(STATE_FILTER)
-    edge = paho(start_bridge()).subscribe("down/#", 2)
+    # Mosquitto 2.0 lets a new message overtake those that wait for a subscriber's window, so none is to wait.
+    edge = paho(start_bridge(), ReceiveMaximum=1000).subscribe("down/#", 2)
     network.cut()
     eventually(lambda: not bridge(server)["connected"])
     publish_numbers(edge, "up/n")

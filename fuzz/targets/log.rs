@@ -16,7 +16,7 @@ const SEGMENT: &str = "log/0000000001.log";
 
 fn write(disk: &Arc<dyn Disk>, records: &[&[u8]]) -> LogBuilder {
     let mut builder =
-        LogBuilder::new(Arc::clone(disk), None, Stamp { time: Time(WALL), wall: WALL }).unwrap();
+        LogBuilder::new(Arc::clone(disk), None, None, Stamp { time: Time(WALL), wall: WALL }).unwrap();
     for entries in records {
         builder.add(0, entries).unwrap();
     }

@@ -36,6 +36,9 @@ class Api:
     def post(self, path, **body):
         return self.call("POST", path, body)
 
+    def put(self, path, **body):
+        return self.call("PUT", path, body)
+
     def patch(self, path, **body):
         return self.call("PATCH", path, body)
 

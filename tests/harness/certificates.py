@@ -68,3 +68,30 @@ def der(cert):
 
 def pem(label, content):
     return f"-----BEGIN {label}-----\n{base64.encodebytes(content).decode()}-----END {label}-----\n"
+
+
+class Authority:
+    """A CA that issues devices' certificates, and revokes them with `openssl ca`."""
+
+    def __init__(self, folder, name, parent=None):
+        self.folder = folder / name
+        self.folder.mkdir()
+        extensions = "basicConstraints=critical,CA:TRUE keyUsage=keyCertSign,cRLSign"
+        self.pair = issue(self.folder, "ca", parent and parent.pair, extensions, subject=name)
+        self.pem = self.pair[0].read_text()
+        (self.folder / "index.txt").touch()
+        (self.folder / "ca.conf").write_text(
+            "[ca]\ndefault_ca = own\n[own]\ndatabase = index.txt\ncertificate = ca.crt\n"
+            "private_key = ca.key\ndefault_md = sha256\ndefault_crl_days = 30\nunique_subject = no\n"
+        )
+        self._count = 0
+
+    def issue(self, subject, extensions="extendedKeyUsage=clientAuth", **options):
+        self._count += 1
+        return issue(self.folder, f"device-{self._count}", self.pair, extensions, subject=subject, **options)
+
+    def revoke(self, *pairs):
+        """Returns the CRL with all that it has revoked."""
+        for cert, _ in pairs:
+            openssl("ca -config ca.conf -revoke", cert, cwd=self.folder)
+        return openssl("ca -config ca.conf -gencrl", cwd=self.folder).decode()

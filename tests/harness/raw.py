@@ -16,6 +16,7 @@ PUBCOMP = 7
 SUBACK = 9
 PINGRESP = 13
 DISCONNECT = 14
+AUTH = 15
 PING = b"\xc0\0"
 
 
@@ -66,7 +67,7 @@ def ack(kind, packet_id):
     return packet(kind << 4 | (2 if kind == PUBREL else 0), packet_id.to_bytes(2, "big"))
 
 
-def open_socket(server, scheme, host="127.0.0.1", *, source=None, preamble=b"", pair=None):
+def open_socket(server, scheme, host="127.0.0.1", *, source=None, preamble=b"", pair=None, server_name=None):
     """A TCP or TLS socket to a listener. `source` is the loopback address to bind, `preamble` is sent
     first, and `pair` is a client certificate and its key."""
     sock = socket.create_connection((host, server.ports[scheme]), TIMEOUT_SECONDS, source and (source, 0))
@@ -77,7 +78,7 @@ def open_socket(server, scheme, host="127.0.0.1", *, source=None, preamble=b"", 
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         if pair:
             context.load_cert_chain(*pair)
-        sock = context.wrap_socket(sock, server_hostname=host)
+        sock = context.wrap_socket(sock, server_hostname=server_name or host)
     return sock
 
 
