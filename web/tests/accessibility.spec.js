@@ -9,6 +9,7 @@ import {
   messages,
   portalTest as test,
   publish,
+  rules,
   signInAsOperator,
   signUp,
   tab,
@@ -88,10 +89,16 @@ for (const [layout, [viewport, colorScheme]] of Object.entries(LAYOUTS)) {
     await button(page, "New credential").click();
     await fill(page, { "Limit it with access rules": true });
     await inspect("credential", "Add a rule");
+    await server.api("PUT", "/brokers/greenhouse/roles/device", { acl: rules("allow all devices/%u/#") });
+    const fleet = { type: "x509", ca: await server.certificate("fleet"), role: "device" };
+    await server.api("PUT", "/brokers/greenhouse/authenticators/fleet", fleet);
+    await visit("Access", "Certificates from");
+    await button(page, "New authenticator").click();
+    await inspect("authenticator", "CRL");
     await connect(page);
     const sensors = await populate(server);
     await publish(page, { Topic: "lights/north", Payload: "on" });
-    await messages(page).filter({ hasText: "celsius" }).first().click();
+    await messages(page).filter({ hasText: "sensors/seedlings/soil" }).click();
     await inspect("browser-client", "PUBACK 0x00");
     await sensors.publishAsync("sensors/seedlings/soil", '{"celsius":22.5,"humidity":64}', { qos: 1 });
     await fill(page, { "Last change": true });

@@ -70,7 +70,7 @@ test("they use a topic that the rules allow and the pinned id, and follow an edi
     );
 
   const acl = rules(
-    "deny publish up/hello",
+    "deny publish up/#",
     "allow publish up/+",
     "allow publish readings/%u",
     "allow subscribe down/#",

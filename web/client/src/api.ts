@@ -29,6 +29,9 @@ export function ifMatch({ etag }: { etag: string }) {
   return { header: { "If-Match": etag } };
 }
 
+/** The parameters that make a `PUT` fail if its name is taken. */
+export const ONLY_IF_NEW = { header: { "If-None-Match": "*" } };
+
 export function createApi({ fetch: send = (request) => fetch(request), ...options }: ClientOptions): Api {
   const api = createClient<paths>({ ...options, fetch: (request) => sendWithTimeout(send, request) });
   api.use({

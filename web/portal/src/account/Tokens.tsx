@@ -2,8 +2,8 @@ import type { Schema } from "@weirmq/client/api";
 import { date } from "@weirmq/client/format";
 import { Copyable } from "@weirmq/client/ui/Copy";
 import { Dialog } from "@weirmq/client/ui/Dialog";
-import { Form, NameField, Select, fieldBinder } from "@weirmq/client/ui/Fields";
-import { Empty, Name, Notice } from "@weirmq/client/ui/Text";
+import { Check, Form, NameField, Select, fieldBinder } from "@weirmq/client/ui/Fields";
+import { Badge, Empty, Name, Notice } from "@weirmq/client/ui/Text";
 import { KeyRound, Plus } from "lucide-react";
 import { useState } from "react";
 import { Confirm, LIFETIMES, Submit } from "../common/Forms";
@@ -40,7 +40,14 @@ export function Tokens({ account }: { account: Schema["Account"] }) {
             paging={paging}
             empty={<Empty icon={<KeyRound />} title="No tokens yet" />}
             columns={[
-              { name: "Name", cell: (token) => <Name>{token.name}</Name> },
+              {
+                name: "Name",
+                cell: (token) => (
+                  <>
+                    <Name>{token.name}</Name> {token.read_only && <Badge>read-only</Badge>}
+                  </>
+                ),
+              },
               { name: "Scope", cell: (token) => token.broker ?? fullScope(account) },
               { name: "Created", cell: (token) => date(token.created_at) },
               { name: "Expires", cell: (token) => (token.expires_at ? date(token.expires_at) : "Never") },
@@ -68,7 +75,12 @@ export function Tokens({ account }: { account: Schema["Account"] }) {
 }
 
 function NewToken({ account, onClose }: { account: Schema["Account"]; onClose: () => void }) {
-  const [values, setValues] = useState<{ name: string; broker?: string; expires_in?: number }>({ name: "" });
+  const [values, setValues] = useState<{
+    name: string;
+    broker?: string;
+    expires_in?: number;
+    read_only?: boolean;
+  }>({ name: "" });
   const bind = fieldBinder(values, setValues);
   const brokers = useApiQuery(["broker names"], () =>
     api.GET("/api/v1/brokers", { params: { query: { limit: 1000 } } }),
@@ -102,10 +114,11 @@ function NewToken({ account, onClose }: { account: Schema["Account"]; onClose: (
           <Select
             label="Scope"
             options={[[undefined, fullScope(account)], ...names]}
-            hint={!values.broker && power}
+            hint={!values.broker && !values.read_only && power}
             {...bind("broker")}
           />
           <Select<number | undefined> label="Expires" options={LIFETIMES} {...bind("expires_in")} />
+          <Check label="Read-only: it can change nothing and publish nothing" {...bind("read_only")} />
           <Submit change={change} fields={["name"]} onCancel={onClose}>
             Create token
           </Submit>

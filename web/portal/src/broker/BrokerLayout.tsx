@@ -1,6 +1,7 @@
 import type { Schema } from "@weirmq/client/api";
 import { Badge, Notice } from "@weirmq/client/ui/Text";
 import { Route, Switch, useLocation } from "wouter";
+import { Access } from "../access/Access";
 import { Connect } from "../connect/Connect";
 import { BrokerConsole } from "../console/BrokerConsole";
 import { useReadings } from "../common/Chart";
@@ -19,6 +20,7 @@ import { Settings } from "./Settings";
 const TABS = [
   ["/", "Overview"],
   ["/connect", "Connect"],
+  ["/access", "Access"],
   ["/console", "Browser client"],
   ["/clients", "Clients"],
   ["/groups", "Shared groups"],
@@ -82,7 +84,10 @@ function Pages({
           <Overview broker={broker} readings={readings} />
         </Route>
         <Route path="/connect">
-          <Connect broker={broker} />
+          <Connect broker={broker} isOperator={account.operator} />
+        </Route>
+        <Route path="/access">
+          <Access broker={name} />
         </Route>
         <Route path="/console">
           <BrokerConsole broker={broker} />

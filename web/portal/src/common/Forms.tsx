@@ -17,6 +17,8 @@ interface SubmitProps {
   change: { error: ApiError | null; isPending: boolean };
   /** The fields that show their own errors. */
   fields?: string[];
+  /** An error begins with the name of the member that it is about. */
+  namesField?: boolean;
   /** What to do if the change was refused because of one made elsewhere. */
   ifOutdated?: string;
   onCancel?: () => void;
@@ -29,17 +31,19 @@ interface SubmitProps {
 export function Submit({
   change: { error, isPending },
   fields = [],
+  namesField,
   ifOutdated = "Close this, look at it as it is now, and decide again.",
   onCancel,
   look = "primary",
   disabled,
   children,
 }: SubmitProps) {
+  const prefix = namesField && error?.field ? `In "${error.field}": ` : "";
   return (
     <>
       {error && !fields.includes(error.field ?? "") && (
         <Notice tone="bad">
-          {error.status === CHANGED_ELSEWHERE ? `${error.message} ${ifOutdated}` : error.message}
+          {error.status === CHANGED_ELSEWHERE ? `${error.message} ${ifOutdated}` : prefix + error.message}
         </Notice>
       )}
       <div className={onCancel ? "row last" : "row submit"}>

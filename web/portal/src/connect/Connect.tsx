@@ -5,6 +5,8 @@ import { CopyButton, Copyable } from "@weirmq/client/ui/Copy";
 import { Badge, Notice } from "@weirmq/client/ui/Text";
 import { KeyRound } from "lucide-react";
 import { Link } from "wouter";
+import { useRoles } from "../access/RoleSelect";
+import { usesClientId } from "../access/Rules";
 import { ownAddress } from "../console/address";
 import { Card, Loaded } from "../common/Page";
 import { freshCredentials } from "../tabState";
@@ -39,7 +41,7 @@ function useShownCredential(broker: string): Credential | undefined {
   return { ...current, password: isFresh ? fresh.password : undefined };
 }
 
-function toTarget(credential: Credential): Omit<Target, "listener"> {
+function toTarget(credential: Credential, roles: Schema["Role"][]): Omit<Target, "listener"> {
   const {
     username,
     password,
@@ -49,14 +51,14 @@ function toTarget(credential: Credential): Omit<Target, "listener"> {
     certificate_sha256,
     example_topics,
   } = credential;
-  const usesClientId = acl?.some(({ filter }) => filter.split("/").includes("%c")) ?? false;
+  const role = roles.find(({ name }) => name === credential.role);
   const hasCertificate = !!certificate_sha256;
   return {
     login: {
       username,
       password: password ?? "PASSWORD",
       clientId,
-      needsClientId: pinned || usesClientId,
+      needsClientId: pinned || usesClientId(acl) || usesClientId(role?.acl),
       hasCertificate,
     },
     topics: {
@@ -66,8 +68,11 @@ function toTarget(credential: Credential): Omit<Target, "listener"> {
   };
 }
 
-export function Connect({ broker: { name, messages_published } }: { broker: Schema["Broker"] }) {
+export function Connect({ broker, isOperator }: { broker: Schema["Broker"]; isOperator: boolean }) {
+  const { name, messages_published } = broker;
   const read = useApiQuery(["server"], () => api.GET("/api/v1/server"));
+  const listeners = read.data?.listeners.filter((listener) => (listener.broker ?? name) === name) ?? [];
+  const roles = useRoles(name);
   const shown = useShownCredential(name);
   const choose = (username: string) => {
     setUrlParameters({ credential: username }, { replace: true });
@@ -89,7 +94,7 @@ export function Connect({ broker: { name, messages_published } }: { broker: Sche
     );
   return (
     <Loaded read={read}>
-      {({ listeners, ca_certificate }) => (
+      {({ ca_certificate }) => (
         <>
           <div className="halves">
             <Card
@@ -133,10 +138,10 @@ export function Connect({ broker: { name, messages_published } }: { broker: Sche
             <SnippetView
               listeners={[...listeners, ownListener()]}
               certificate={ca_certificate}
-              {...(shown ? toTarget(shown) : WITHOUT_CREDENTIAL)}
+              {...(shown ? toTarget(shown, roles) : WITHOUT_CREDENTIAL)}
             />
           </Card>
-          <Credentials broker={name} onCreated={show} onChoose={choose} />
+          <Credentials broker={name} isOperator={isOperator} onCreated={show} onChoose={choose} />
         </>
       )}
     </Loaded>
@@ -180,11 +185,12 @@ function Addresses({
   return (
     <Card title="Addresses">
       <ul className="entries values">
-        {[...easiestFirst(listeners), own].map(({ url, own_ca, mutual_tls }) => (
+        {[...easiestFirst(listeners), own].map(({ url, own_ca, mutual_tls, broker }) => (
           <li key={url}>
             <small>{url === own.url ? "The portal's port" : KINDS[url.split(":")[0] ?? ""]}</small>
             <Copyable what={url} text={url} />
             {own_ca && <Badge>own CA</Badge>}
+            {broker && <Badge>only this broker</Badge>}
             {mutual_tls && <Badge tone="warn">client certificate</Badge>}
           </li>
         ))}

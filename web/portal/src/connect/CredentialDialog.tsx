@@ -5,38 +5,31 @@ import { Dialog } from "@weirmq/client/ui/Dialog";
 import {
   Check,
   Form,
-  IconButton,
   NameField,
   NumberField,
   Select,
   TextField,
   fieldBinder,
 } from "@weirmq/client/ui/Fields";
-import { ArrowUp, Plus, X } from "lucide-react";
+import { RoleSelect, useRoles } from "../access/RoleSelect";
+import { FIRST_RULE, Rules, ruleFields, usesClientId } from "../access/Rules";
+import { PemField } from "../common/PemField";
 import { LIFETIMES, Submit } from "../common/Forms";
 import { REBASED, rebasingOnConflict, useEdits } from "../common/useEdits";
 import { api, useApiMutation } from "../queries";
 
 type Credential = Schema["Credential"];
-type Rule = Schema["Rule"];
 
 /** The `lifetime` option that leaves the credential's expiry unchanged. */
 const KEEP_EXPIRY = 0;
-const EFFECTS = [
-  ["allow", "Allow"],
-  ["deny", "Deny"],
-] as const;
-const ACTIONS = [
-  ["all", "Both"],
-  ["publish", "Publish"],
-  ["subscribe", "Subscribe"],
-] as const;
-const FIRST_RULE: Rule = { effect: "allow", action: "all", filter: "devices/%c/#" };
 
 interface Props {
   broker: string;
   /** The credential to edit. Without it, the dialog creates one. */
   credential?: Credential;
+  /** Only the operator may tie a certificate to a credential. */
+  isOperator: boolean;
+  /** It is also called when a credential has been given another password. */
   onCreated: (credential: Credential) => void;
   onClose: () => void;
 }
@@ -47,6 +40,9 @@ function toValues(credential?: Credential) {
   return {
     username: "",
     password: "",
+    generatesPassword: false,
+    certificate: "",
+    role: credential?.role ?? undefined,
     clientId: credential?.pinned ? credential.client_id : "",
     isShared: credential !== undefined && !credential.pinned,
     maxInFlight: credential?.max_in_flight ?? undefined,
@@ -57,14 +53,17 @@ function toValues(credential?: Credential) {
   };
 }
 
-function usesClientId({ hasRules, rules }: Values): boolean {
-  return hasRules && rules.some((rule) => rule.filter.split("/").includes("%c"));
+function dependsOnClientId({ hasRules, rules, role }: Values, roles: Schema["Role"][]): boolean {
+  return (hasRules && usesClientId(rules)) || usesClientId(roles.find(({ name }) => name === role)?.acl);
 }
 
-function toFields(values: Values) {
+function toFields(values: Values, roles: Schema["Role"][]) {
   return {
+    password: values.generatesPassword ? undefined : values.password || undefined,
+    certificate: values.certificate || undefined,
+    role: values.role ?? null,
     client_id: values.clientId || undefined,
-    pinned: values.clientId !== "" || (usesClientId(values) && !values.isShared),
+    pinned: values.clientId !== "" || (dependsOnClientId(values, roles) && !values.isShared),
     max_in_flight: values.maxInFlight ?? null,
     acl: values.hasRules ? values.rules : null,
     expires_in: values.lifetime || undefined,
@@ -72,22 +71,23 @@ function toFields(values: Values) {
   };
 }
 
-export function CredentialDialog({ broker, onCreated, onClose, ...props }: Props) {
+export function CredentialDialog({ broker, isOperator, onCreated, onClose, ...props }: Props) {
   const { base: credential, values, setValues, rebase } = useEdits(props.credential, toValues);
   const bind = fieldBinder(values, setValues);
-  const isPinnedByRules = usesClientId(values) && !values.isShared;
+  const roles = useRoles(broker);
+  const isPinnedByRules = dependsOnClientId(values, roles) && !values.isShared;
   const create = () =>
     api.POST("/api/v1/brokers/{broker}/credentials", {
       params: { path: { broker } },
       body: {
         username: values.username || undefined,
-        password: values.password || undefined,
-        ...toFields(values),
+        ...toFields(values, roles),
       },
     });
   const update = (shown: Credential) => {
     const path = { broker, username: shown.username };
-    const body = changedFields(toFields(toValues(shown)), toFields(values));
+    const changed = changedFields(toFields(toValues(shown), roles), toFields(values, roles));
+    const body = { ...changed, generate_password: values.generatesPassword || undefined };
     return rebasingOnConflict(
       api.PATCH("/api/v1/brokers/{broker}/credentials/{username}", {
         params: { path, ...ifMatch(shown) },
@@ -101,11 +101,11 @@ export function CredentialDialog({ broker, onCreated, onClose, ...props }: Props
     () => (credential ? update(credential) : create()),
     (saved) => {
       onClose();
-      if (!credential) onCreated({ ...saved, password: saved.password ?? values.password });
+      const password = saved.password ?? values.password;
+      if (!credential || password) onCreated({ ...saved, password });
     },
   );
   const present = credential?.expires_at ? [[KEEP_EXPIRY, date(credential.expires_at)] as const] : [];
-  const ruleFields = values.rules.map((_, index) => `acl[${index}].filter`);
   return (
     <Dialog wide title={credential ? "Edit credential" : "New credential"} onClose={onClose}>
       <Form onSubmit={change.mutate}>
@@ -149,24 +149,46 @@ export function CredentialDialog({ broker, onCreated, onClose, ...props }: Props
             hint="Like Receive Maximum, for MQTT 3.1.1 devices."
             {...bind("maxInFlight")}
           />
+          <RoleSelect roles={roles} hint="Its rules come after those below." {...bind("role")} />
         </div>
         <Check label="Limit it with access rules" {...bind("hasRules")} />
         {values.hasRules && (
           <Rules
             rules={values.rules}
             onChange={bind("rules").onChange}
-            errors={ruleFields.map(change.errorAt)}
+            errors={ruleFields(values.rules).map(change.errorAt)}
           />
         )}
-        {usesClientId(values) && values.clientId === "" && (
+        {dependsOnClientId(values, roles) && values.clientId === "" && (
           <Check
             label="Share it between devices. Each can then take another's client id, and so its topics"
             {...bind("isShared")}
           />
         )}
+        {credential && (
+          <details>
+            <summary>Change how it logs in</summary>
+            <div className="stack">
+              <small>Its clients are disconnected, and keep their sessions.</small>
+              <Check label="Generate a new password" {...bind("generatesPassword")} />
+              {!values.generatesPassword && (
+                <TextField
+                  label="New password"
+                  type="password"
+                  autoComplete="new-password"
+                  placeholder="unchanged"
+                  {...bind("password")}
+                />
+              )}
+              {isOperator && (
+                <PemField label="New certificate" placeholder="unchanged" {...bind("certificate")} />
+              )}
+            </div>
+          </details>
+        )}
         <Submit
           change={change}
-          fields={["username", "password", "client_id", ...ruleFields]}
+          fields={[...(credential ? [] : ["username", "password"]), "client_id", ...ruleFields(values.rules)]}
           ifOutdated={REBASED}
           onCancel={onClose}
         >
@@ -174,52 +196,5 @@ export function CredentialDialog({ broker, onCreated, onClose, ...props }: Props
         </Submit>
       </Form>
     </Dialog>
-  );
-}
-
-function Rules({
-  rules,
-  onChange,
-  errors,
-}: {
-  rules: Rule[];
-  onChange: (rules: Rule[]) => void;
-  errors: (string | undefined)[];
-}) {
-  return (
-    <div className="stack tight">
-      <small>
-        The first rule that matches decides, and no match denies. A level <code>%c</code> stands for the
-        client id, and <code>%u</code> for the username.
-      </small>
-      {rules.map((rule, index) => {
-        const bind = fieldBinder(rule, (changed) => onChange(rules.with(index, changed)));
-        const without = rules.toSpliced(index, 1);
-        return (
-          <fieldset key={index} className="rule" aria-label={`Rule ${index + 1}`}>
-            <Select<string> label="Effect" options={EFFECTS} {...bind("effect")} />
-            <Select<string> label="Action" options={ACTIONS} {...bind("action")} />
-            <NameField label="Filter" className="mono" required error={errors[index]} {...bind("filter")} />
-            <IconButton
-              label="Move up"
-              disabled={index === 0}
-              onClick={() => onChange(without.toSpliced(index - 1, 0, rule))}
-            >
-              <ArrowUp />
-            </IconButton>
-            <IconButton label="Remove" onClick={() => onChange(without)}>
-              <X />
-            </IconButton>
-          </fieldset>
-        );
-      })}
-      <button
-        type="button"
-        className="quiet start"
-        onClick={() => onChange([...rules, { ...FIRST_RULE, filter: "" }])}
-      >
-        <Plus /> Add a rule
-      </button>
-    </div>
   );
 }

@@ -13,6 +13,7 @@ type Credential = Schema["Credential"];
 
 interface Props {
   broker: string;
+  isOperator: boolean;
   onCreated: (credential: Credential) => void;
   /** For showing the snippets of this credential. */
   onChoose: (username: string) => void;
@@ -27,7 +28,12 @@ function expiry({ expired, expires_at, certificate_expires_at }: Credential) {
   return certificate_expires_at ? `${date(certificate_expires_at)} (certificate)` : "Never";
 }
 
-export function Credentials({ broker, onCreated, onChoose }: Props) {
+function access({ acl, role }: Credential): string {
+  const parts = [acl && plural(acl.length, "rule"), role && `Role ${role}`].filter(Boolean);
+  return parts.join(", ") || "Everything";
+}
+
+export function Credentials({ broker, isOperator, onCreated, onChoose }: Props) {
   const [open, setOpen] = useState<{ credential?: Credential }>();
   const { read, paging } = usePagedQuery(["credentials", broker], (query) =>
     api.GET("/api/v1/brokers/{broker}/credentials", { params: { path: { broker }, query } }),
@@ -82,7 +88,7 @@ export function Credentials({ broker, onCreated, onChoose }: Props) {
                 ),
               },
               { name: "Client id", cell: (one) => (one.pinned ? <Name>{one.client_id}</Name> : "Any") },
-              { name: "Access", cell: ({ acl }) => (acl ? plural(acl.length, "rule") : "Everything") },
+              { name: "Access", cell: access },
               {
                 name: "Expires",
                 cell: expiry,
@@ -95,6 +101,7 @@ export function Credentials({ broker, onCreated, onChoose }: Props) {
       {open && (
         <CredentialDialog
           broker={broker}
+          isOperator={isOperator}
           credential={open.credential}
           onCreated={onCreated}
           onClose={() => setOpen(undefined)}

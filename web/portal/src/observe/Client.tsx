@@ -68,6 +68,7 @@ function sessionDetails(client: Client): [string, string][] {
   const { session_expiry: expiry, expires_in: left, keep_alive: keepAlive } = client;
   const all: [string, string | false | null | undefined][] = [
     ["Username", client.anonymous ? "anonymous" : client.username],
+    ["Authenticator", client.authenticator],
     ["Address", client.address],
     ["MQTT", client.protocol],
     ["Keep Alive", keepAlive != null && (keepAlive ? exactDuration(keepAlive) : "off")],
