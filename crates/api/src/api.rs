@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use ipnet::IpNet;
 use parking_lot::RwLock;
+use weirmq_connectors::Supervisor;
 use weirmq_engine::{Broker, Clock, Partition, Time};
 use weirmq_net::{AddressLimiter, CertificateInUse, WorkerPool};
 use weirmq_registry::rows::KeyRow;
@@ -27,6 +28,7 @@ pub struct Api {
     /// A single server's only partition. A node's partitions share their memory budget and workers with it.
     pub partition: Arc<Partition>,
     pub workers: WorkerPool,
+    pub connectors: Arc<Supervisor>,
     pub stores: Arc<dyn Stores>,
     /// `None` on a single server.
     pub cluster: Option<Arc<dyn ClusterNode>>,
@@ -76,6 +78,12 @@ impl Api {
         for broker in brokers {
             Shards::new(&self.workers, broker).wait_for_policy().await;
         }
+    }
+
+    /// Has this node run the connectors that the registry now has for it. Gives the brokers of those that are new or
+    /// have changed.
+    pub fn update_connectors(&self) -> Vec<Arc<Broker>> {
+        self.connectors.update(self.registry.read().connectors_to_run())
     }
 
     pub(crate) fn now(&self) -> Time {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::task::Poll;
 
-use tokio::sync::oneshot;
 use weirmq_engine::{Broker, Progress, Shard, Time};
 use weirmq_net::WorkerPool;
 
@@ -41,20 +40,9 @@ impl Shards {
     pub async fn until<T: Send + 'static>(
         &self,
         worker: usize,
-        mut step: impl FnMut(&mut Shard, Time) -> Option<T> + Send + 'static,
+        step: impl FnMut(&mut Shard, Time) -> Option<T> + Send + 'static,
     ) -> ApiResult<T> {
-        let (sender, outcome) = oneshot::channel();
-        let mut sender = Some(sender);
-        let task = move |shard: &mut Shard, now| {
-            let Some(value) = step(shard, now) else { return false };
-            if let Some(sender) = sender.take() {
-                // The handler may have gone.
-                let _ = sender.send(value);
-            }
-            true
-        };
-        self.pool.submit(worker, &self.broker, Box::new(task));
-        outcome.await.map_err(|_| Problem::stopping())
+        self.pool.run_until(worker, &self.broker, step).await.ok_or_else(Problem::stopping)
     }
 
     /// Calls `question` once, on one shard.
@@ -89,13 +77,7 @@ impl Shards {
 
     /// Waits until all that this shard has logged is durable.
     pub async fn wait_for_sync(&self, worker: usize) -> ApiResult<()> {
-        let (sender, synced) = oneshot::channel();
-        let notify = || {
-            // The handler may have gone.
-            let _ = sender.send(());
-        };
-        self.ask(worker, |shard, now| shard.admin(now).after_sync(notify)).await?;
-        synced.await.map_err(|_| Problem::stopping())
+        self.pool.wait_for_sync(worker, &self.broker).await.ok_or_else(Problem::stopping)
     }
 
     /// Waits until the broker's present policy has reached every session on this node.

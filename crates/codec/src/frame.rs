@@ -34,6 +34,11 @@ impl<'a> Frame<'a> {
         self.bytes
     }
 
+    /// What follows the fixed header.
+    pub fn body(&self) -> &'a [u8] {
+        self.body
+    }
+
     #[inline]
     pub fn packet_type(&self) -> PacketType {
         PacketType::of(self.first_byte)

@@ -107,7 +107,12 @@ pub fn starts_with_dollar(name: &[u8]) -> bool {
 /// Whether the server uses the name's first level itself, so that no client may publish there.
 #[inline]
 pub fn is_reserved(name: &[u8]) -> bool {
-    starts_with_dollar(name) && matches!(levels(name).next(), Some(b"$SYS" | b"$share"))
+    starts_with_dollar(name) && matches!(levels(name).next(), Some(b"$SYS" | b"$share" | b"$events"))
+}
+
+/// Whether a name or a filter is under `$events`, where the server reports on clients and connectors.
+pub fn is_event(name: &[u8]) -> bool {
+    levels(name).next() == Some(b"$events")
 }
 
 /// Whether a Mosquitto bridge reports its connection state on this name. It does so by default, also with its will.

@@ -12,7 +12,7 @@
 //! | Module | Contents |
 //! |---|---|
 //! | `types` | Ids, time, messages, the work budget, memory charges, and the reasons for refusing or disconnecting |
-//! | `policy` | Plans, principals, access rules, permissions, bans and rates |
+//! | `policy` | Plans, principals, access rules, permissions, bans, rates, and connectors' subscriptions |
 //! | `journal` | Entries and read requests on their way to the store, and what recovery gets back |
 //! | `routing` | The subscription trie, the search for a topic's recipients, and retained messages |
 //! | `observe` | The ledger, traffic totals, client histories, traces and forecasts |
@@ -48,9 +48,9 @@ pub use observe::{
     Totals, TraceEvent, TraceKind, Traffic, TrialMessage, WaitReason, Watcher,
 };
 pub use policy::{
-    Action, Bans, BrokerState, CertificateId, Effect, ExampleTopics, Login, Permissions, Plan, Policy,
-    Principal, QueueFull, Rate, ReceiveMaximumAction, Rule, RuleError, RuleList, Rules, Schedule, Subject,
-    SubjectPermissions,
+    Action, Bans, BrokerState, CertificateId, ConnectorSession, Effect, ExampleTopics, Login, Permissions,
+    Plan, Policy, Principal, QueueFull, QueuedQos0, Rate, ReceiveMaximumAction, Rule, RuleError, RuleList,
+    Rules, Schedule, Subject, SubjectPermissions,
 };
 pub use routing::{Cursor, RetainedMessage, TopicSearch};
 pub use shard::{
@@ -58,8 +58,8 @@ pub use shard::{
     Publication, QueueFill, QueueName, Recovery, SessionView, Shard, ShardView,
 };
 pub use types::{
-    BrokerId, Busy, Charge, Clock, ConnectionId, CredentialId, DenyReason, DisconnectReason, Event, Gauge,
-    HandshakeFailure, MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message, Output, Progress, QueueId, Quota,
-    Reauthentication, Refusal, Rejection, RejectionCause, Sendable, Stage, SubscriptionIds, Time, Token,
-    block_bytes, table_bytes,
+    BrokerId, Busy, CONNECTOR_PREFIX, Charge, Clock, ConnectionId, CredentialId, DenyReason,
+    DisconnectReason, Event, Gauge, HandshakeFailure, MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message,
+    Output, Progress, Provenance, QueueId, Quota, Reauthentication, Refusal, Rejection, RejectionCause,
+    Sendable, Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
 };

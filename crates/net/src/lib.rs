@@ -27,11 +27,11 @@ pub use admission::{
 };
 pub use relay::{ClusterRouter, NodeId, OpeningChannel};
 pub use transport::{
-    Buffers, CertificateError, CertificateInUse, CertificatePolicy, CertificateRole, Channel, ClientCas,
-    Device, DeviceCas, DeviceRefusal, FdBudget, FdPermit, InputEnd, KeyKind, Listener, ListenerOptions,
-    ListenerTls, PemError, PublicKey, Received, Revocations, ServerCas, ServerCertificate, Stream,
-    SubjectField, TlsPeer, Transport, Validity, WebRequest, answer_upgrade, bind, crypto,
-    describe_certificate_error, enable_tcp_keepalive, forwarded_client, http_connection_limit,
+    AnyServer, Buffers, CertificateError, CertificateInUse, CertificatePolicy, CertificateRole, Channel,
+    ClientCas, Device, DeviceCas, DeviceRefusal, FdBudget, FdPermit, InputEnd, KeyKind, Listener,
+    ListenerOptions, ListenerTls, PemError, PublicKey, Received, Revocations, ServerCas, ServerCertificate,
+    Stream, SubjectField, TlsPeer, Transport, Validity, WebRequest, answer_upgrade, bind, crypto,
+    describe_certificate_error, enable_tcp_keepalive, forwarded_client, http_connection_limit, identity,
     parse_certificates, parse_key, parse_public_keys, public_pem, raise_open_file_limit, read_certificates,
     read_identity, read_key,
 };

@@ -22,19 +22,21 @@ pub use self::dialler::{DialError, Dialler, Reach, Socket};
 pub use self::tls::{ClientTls, Stream};
 pub use self::web::{HttpClient, HttpError, parse_headers, parse_web_url};
 
-/// The most threads for outbound work. It waits far more than it computes.
+/// The most threads of one runtime. Outbound work waits far more than it computes.
 const MAX_THREADS: usize = 4;
 
-/// The runtime of all outbound work. Its threads start at the first use, and last as long as the process.
+/// The runtime of hooks and of fetching keys. Its threads start at the first use, and last as long as the process.
 pub fn runtime() -> &'static Runtime {
-    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-        let threads =
-            std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, MAX_THREADS));
-        let built =
-            Builder::new_multi_thread().worker_threads(threads).thread_name("outbound").enable_all().build();
-        built.expect("a thread can be started")
-    });
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| new_runtime("outbound"));
     &RUNTIME
+}
+
+pub fn new_runtime(thread_name: &str) -> Runtime {
+    let threads =
+        std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, MAX_THREADS));
+    let built =
+        Builder::new_multi_thread().worker_threads(threads).thread_name(thread_name).enable_all().build();
+    built.expect("a thread can be started")
 }
 
 /// An error with all its causes, in one line.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Request, Response, Uri};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use http_body_util::{BodyExt, Full};
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{Connected, Connection};
@@ -61,23 +61,47 @@ impl HttpClient {
     pub async fn send(
         &self,
         dialler: &Arc<Dialler>,
-        mut request: Request<Bytes>,
+        request: Request<Bytes>,
         timeout: Duration,
         max_body_bytes: usize,
+    ) -> Result<Response<Bytes>, HttpError> {
+        let answer = self.send_and_peek(dialler, request, timeout, max_body_bytes + 1).await?;
+        if answer.body().len() > max_body_bytes {
+            Err(HttpError::TooLong(max_body_bytes))
+        } else {
+            Ok(answer)
+        }
+    }
+
+    /// Sends a request, and reads no more than `body_bytes` of the answer's body.
+    pub async fn send_and_peek(
+        &self,
+        dialler: &Arc<Dialler>,
+        mut request: Request<Bytes>,
+        timeout: Duration,
+        body_bytes: usize,
     ) -> Result<Response<Bytes>, HttpError> {
         request.headers_mut().entry(header::USER_AGENT).or_insert(HeaderValue::from_static("WeirMQ"));
         let exchange = async {
             let response = self.pool(dialler).request(request.map(Full::new)).await.map_err(|error| {
                 HttpError::Failed(describe_error(std::error::Error::source(&error).unwrap_or(&error)))
             })?;
-            let (head, body) = response.into_parts();
-            match Limited::new(body, max_body_bytes).collect().await {
-                Ok(body) => Ok(Response::from_parts(head, body.to_bytes())),
-                Err(error) if error.is::<LengthLimitError>() => Err(HttpError::TooLong(max_body_bytes)),
-                Err(error) => Err(HttpError::Failed(describe_error(&*error))),
+            let (head, mut body) = response.into_parts();
+            let mut read = Vec::new();
+            while read.len() < body_bytes
+                && let Some(frame) = body.frame().await
+            {
+                let frame = frame.map_err(|error| HttpError::Failed(describe_error(&error)))?;
+                read.extend(frame.into_data().unwrap_or_default().iter().take(body_bytes - read.len()));
             }
+            Ok(Response::from_parts(head, read.into()))
         };
         tokio::time::timeout(timeout, exchange).await.map_err(|_| HttpError::Timeout(timeout))?
+    }
+
+    /// Connects to the URL's host, with any TLS, and sends nothing.
+    pub async fn probe(&self, dialler: &Dialler, url: &Uri) -> Result<(), DialError> {
+        connect(url, dialler, &self.reach, &self.tls).await.map(drop)
     }
 
     fn pool(&self, dialler: &Arc<Dialler>) -> Pool {
@@ -91,10 +115,7 @@ impl HttpClient {
         let parts = (Arc::clone(dialler), self.reach.clone(), self.tls.clone());
         let connector = tower::service_fn(move |url: Uri| {
             let (dialler, reach, tls) = parts.clone();
-            async move {
-                let connecting = tokio::time::timeout(CONNECT_TIMEOUT, connect(&url, &dialler, &reach, &tls));
-                connecting.await.map_err(|_| DialError::Timeout(url.host().unwrap_or_default().into()))?
-            }
+            async move { connect(&url, &dialler, &reach, &tls).await }
         });
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
@@ -105,13 +126,16 @@ impl HttpClient {
 async fn connect(url: &Uri, dialler: &Dialler, reach: &Reach, tls: &ClientTls) -> Result<Io, DialError> {
     let host = url.host().unwrap_or_default();
     let is_secure = url.scheme_str() == Some("https");
-    let socket =
-        dialler.connect(host, url.port_u16().unwrap_or(if is_secure { 443 } else { 80 }), reach).await?;
-    Ok(Io(TokioIo::new(if is_secure {
-        Box::new(tls.handshake(host, socket).await?)
-    } else {
-        Box::new(socket)
-    })))
+    let connecting = async {
+        let socket =
+            dialler.connect(host, url.port_u16().unwrap_or(if is_secure { 443 } else { 80 }), reach).await?;
+        Ok(Io(TokioIo::new(if is_secure {
+            Box::new(tls.handshake(host, socket).await?)
+        } else {
+            Box::new(socket)
+        })))
+    };
+    tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.map_err(|_| DialError::Timeout(host.into()))?
 }
 
 /// The error says what to give instead.

@@ -1,3 +1,5 @@
+use weirmq_connectors::InvalidSetting;
+
 /// Why a change to the registry was not made.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -41,6 +43,12 @@ impl Error {
 
     pub fn conflict(field: impl Into<Option<&'static str>>, message: impl ToString) -> Self {
         Self::Conflict { field: field.into(), message: message.to_string() }
+    }
+}
+
+impl From<InvalidSetting> for Error {
+    fn from(InvalidSetting { field, message }: InvalidSetting) -> Self {
+        Self::Invalid { field, message }
     }
 }
 

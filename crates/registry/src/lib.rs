@@ -46,7 +46,7 @@ pub use names::{
 pub use registry::Registry;
 pub use rules::uses_client_id;
 pub use secrets::{Digest, HashedPassword, random_secret};
-pub use state::{AuthIndex, BrokerEntry, Credential, RegistryState, RetiredCounts};
+pub use state::{AuthIndex, BrokerEntry, ConnectorEntry, Credential, RegistryState, RetiredCounts};
 pub use timestamp::Timestamp;
 pub use writer::{
     AccountUpdate, ApplyOptions, Author, BrokerSpec, CredentialUpdate, DeviceCertificate, Difference,

@@ -21,6 +21,7 @@ pub const KEYS: &str = "key/";
 pub const BROKERS: &str = "broker/";
 pub const ROLES: &str = "role/";
 pub const AUTHENTICATORS: &str = "authenticator/";
+pub const CONNECTORS: &str = "connector/";
 pub const CREDENTIALS: &str = "credential/";
 pub const BANS: &str = "ban/";
 /// These sort after all other keys.
@@ -133,6 +134,21 @@ pub struct AuthenticatorRow {
     /// How often what it accepts has been changed, other than by a CRL.
     pub generation: u32,
     /// The operator has chosen its URL, which so may lead to any address.
+    pub is_operators: bool,
+    pub created_at: Timestamp,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ConnectorRow {
+    pub broker: BrokerId,
+    pub id: CredentialId,
+    pub name: String,
+    pub settings: weirmq_connectors::Settings,
+    /// The subscriptions that a bridge has had at the far broker and no longer wants, oldest first.
+    pub former_filters: Vec<String>,
+    /// It goes up with each change.
+    pub generation: u32,
+    /// The operator has chosen its hosts, which so may have any address.
     pub is_operators: bool,
     pub created_at: Timestamp,
 }
@@ -285,6 +301,12 @@ impl CredentialRow {
 impl RoleRow {
     pub fn key(&self) -> String {
         prefix(ROLES, self.broker) + &self.name
+    }
+}
+
+impl ConnectorRow {
+    pub fn key(&self) -> String {
+        prefix(CONNECTORS, self.broker) + &self.name
     }
 }
 

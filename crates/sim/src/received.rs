@@ -28,7 +28,7 @@ impl Received {
             Packet::Publish(publish) => (publish.packet_id, Vec::new(), publish.properties),
             Packet::Ack(ack) => (ack.packet_id, vec![ack.status.code], ack.status.properties),
             Packet::SubAck(ack) => (ack.packet_id, ack.codes.clone(), ack.properties),
-            Packet::Disconnect(status) => (0, vec![status.code], status.properties),
+            Packet::Disconnect(status) | Packet::Auth(status) => (0, vec![status.code], status.properties),
             Packet::PingResp => (0, Vec::new(), Properties::NONE),
             other => panic!("a server may not send {other:?}"),
         };

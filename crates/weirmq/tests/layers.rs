@@ -12,7 +12,7 @@ fn source_files(path: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn each_module_imports_only_those_above_it() {
-    for name in ["engine", "store", "net"] {
+    for name in ["engine", "store", "net", "connectors"] {
         check_layers(&Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name).join("src"));
     }
 }

@@ -14,6 +14,7 @@ use super::near_miss::difference;
 pub struct ExplainQuery {
     pub topic: String,
     pub qos: QoS,
+    pub retain: bool,
     pub payload_bytes: Option<usize>,
     /// The client id that would publish it, for No Local.
     pub publisher: Option<String>,
@@ -87,14 +88,20 @@ impl ExplainQuery {
         }
         let outcome = |filter: &str, verdict| ExplainOutcome::new(client.client_id, false, filter, verdict);
         if let Some((filter, granted)) = best {
-            let message = self.at(granted);
+            let mut message = self.at(granted);
+            if client.queued_qos0().is_some_and(|kind| kind.includes(self.retain)) {
+                message.qos = QoS::AtLeastOnce;
+            }
             let forecast = client.forecast(message);
             if message.qos.needs_ack() {
                 survey.waiting_message_size = survey.waiting_message_size.max(client.mean_message_size());
             }
             let wait = |reason| describe_client_wait(reason, client.queued());
             let verdict = judge(forecast, "It is connected, and has room.", wait);
-            return Some(self.with_qos(outcome(filter, verdict), forecast, message.qos));
+            // A connector has the highest QoS that it needs.
+            let qos =
+                if client.queued_qos0().is_some() && granted.needs_ack() { self.qos } else { message.qos };
+            return Some(self.with_qos(outcome(filter, verdict), forecast, qos));
         }
         if let Some(filter) = hidden {
             return Some(outcome(filter, describe_drop(DropReason::NoLocal)));

@@ -1,5 +1,6 @@
 //! Turning a client's history and live state into sentences with numbers and a fix.
 
+pub(crate) mod connectors;
 pub(crate) mod events;
 pub(crate) mod explain;
 mod flow_control;
@@ -9,10 +10,12 @@ mod history;
 pub(crate) mod near_miss;
 mod queue_fill;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use weirmq_engine::{ClientView, Time};
+use weirmq_connectors::Supervisor;
+use weirmq_engine::{CONNECTOR_PREFIX, ClientView, Time};
 
 pub use self::groups::{GroupBacklog, GroupBacklogs, examine_group};
 use self::near_miss::RecentTopics;
@@ -25,6 +28,7 @@ pub struct Surroundings {
     pub broker: String,
     pub recent: RecentTopics,
     pub groups: GroupBacklogs,
+    pub connectors: Arc<Supervisor>,
 }
 
 /// Something that is keeping messages from a client, or the client from the broker.
@@ -43,7 +47,14 @@ impl Finding {
 
 /// What is wrong now comes first, and then what has gone wrong, latest first. A healthy client has none.
 pub fn examine(client: &ClientView, surroundings: &mut Surroundings, now: Time) -> Vec<Finding> {
-    let Surroundings { broker, recent, groups } = surroundings;
+    let Surroundings { broker, recent, groups, connectors } = surroundings;
+    if let Some(session) = client.session.as_ref().filter(|session| session.principal.is_connector()) {
+        let status = connectors.status(session.principal.id()).unwrap_or_default();
+        let mut findings =
+            connectors::examine(&client.client_id[CONNECTOR_PREFIX.len()..], &status, Some(client));
+        findings.extend(near_miss::examine(client, recent, now));
+        return findings;
+    }
     let groups = groups.of_member(client);
     let mut findings = Vec::from_iter(flow_control::examine(client, &groups));
     if let Some(session) = &client.session {

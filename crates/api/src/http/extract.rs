@@ -93,7 +93,7 @@ fn parse<'de, T: Deserialize<'de>>(input: impl Deserializer<'de, Error: Display>
             None if path.ends_with("password") => {
                 Problem::invalid(path, "give a string, where a password is taken at all")
             }
-            None if path.ends_with("secret") => {
+            None if path.ends_with("secret") || path.ends_with("key") => {
                 Problem::invalid(path, "give a string, where a secret is taken at all")
             }
             None if path.split('.').any(|member| member == "headers") => {

@@ -8,6 +8,7 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Request};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
+use weirmq_connectors::Settings as ConnectorSettings;
 use weirmq_registry::rows::{AuthenticatorSettings, CredentialRow};
 use weirmq_registry::{
     ApplyOptions, BrokerEntry, BrokerSpec, Difference, Digest, Error, HashedPassword, RegistryState,
@@ -51,6 +52,8 @@ struct BrokerDescription {
     /// One that exists keeps its `secret` and its `headers` unless they are given.
     authenticators: BTreeMap<String, AuthenticatorSettings>,
     credentials: BTreeMap<String, CredentialSpec>,
+    /// One that exists keeps its secrets and its `paused` unless they are given.
+    connectors: BTreeMap<String, ConnectorSettings>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -79,7 +82,7 @@ struct ExportQuery {
     broker: Option<String>,
 }
 
-/// Make brokers, roles, credentials and authenticators match a description
+/// Make brokers, roles, credentials, authenticators and connectors match a description
 ///
 /// All of it takes effect, or nothing.
 #[utoipa::path(post, path = "/api/v1/apply", params(ApplyQuery), request_body = Description, responses((status = OK, body = Applied)))]
@@ -130,6 +133,7 @@ async fn apply(
     });
     let (changes, changed) = applied.await?;
     caller.api().wait_for_policy(changed).await;
+    caller.api().update_connectors();
     Ok(Json(Applied { dry_run, changes, fleets }))
 }
 
@@ -170,7 +174,7 @@ fn broker_spec(
 ) -> ApiResult<BrokerSpec> {
     check_may_describe(broker, registry, caller)
         .map_err(|problem| problem.within(&format!("brokers.{broker}")))?;
-    let BrokerDescription { plan, owner, roles, authenticators, credentials } = description;
+    let BrokerDescription { plan, owner, roles, authenticators, credentials, connectors } = description;
     let update = |(username, spec): (String, CredentialSpec)| {
         let old = registry.credential(broker, &username).ok().map(|old| old.row());
         let update = if spec.username.is_some() {
@@ -185,7 +189,7 @@ fn broker_spec(
     };
     let credentials = credentials.into_iter().map(update).collect::<ApiResult<_>>()?;
     let roles = roles.into_iter().map(|(name, role)| (name, role.acl)).collect();
-    Ok(BrokerSpec { plan, owner, roles, credentials, authenticators })
+    Ok(BrokerSpec { plan, owner, roles, credentials, authenticators, connectors })
 }
 
 fn in_credential(broker: &str, username: &str) -> impl FnOnce(Problem) -> Problem {
@@ -213,6 +217,7 @@ fn describe_broker(entry: &BrokerEntry, registry: &RegistryState) -> BrokerDescr
     let roles = registry.roles().of(entry.id()).iter();
     let authenticators = registry.authenticators().of(entry.id()).iter();
     let credentials = registry.credentials().of(entry.id()).values().map(|credential| credential.row());
+    let connectors = registry.connectors().of(entry.id()).iter();
     let short_name = |row: &CredentialRow| {
         let name = unqualify(&row.username, &entry.row().name);
         // Such as `a@acme@acme`, whose short name would stand for another credential.
@@ -224,6 +229,9 @@ fn describe_broker(entry: &BrokerEntry, registry: &RegistryState) -> BrokerDescr
         roles: roles.map(|(name, row)| (name.clone(), RoleSpec { acl: row.acl.clone() })).collect(),
         authenticators: authenticators
             .map(|(name, one)| (name.clone(), one.row().settings.without_secrets()))
+            .collect(),
+        connectors: connectors
+            .map(|(name, one)| (name.clone(), one.row.settings.without_secrets()))
             .collect(),
         credentials: credentials
             .filter(|row| !row.temporary)

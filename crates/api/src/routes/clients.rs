@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -9,7 +11,8 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::SubscriptionOptions;
 use weirmq_engine::{
-    BrokerId, ClientView, CredentialId, HistoryEvent, HistoryRecord, KickOutcome, Principal, QueueName, Time,
+    BrokerId, CONNECTOR_PREFIX, ClientView, CredentialId, HistoryEvent, HistoryRecord, KickOutcome,
+    Principal, QueueName, Time,
 };
 use weirmq_registry::{Error, RegistryState, Timestamp};
 
@@ -167,7 +170,8 @@ impl Client {
             Some(HistoryEvent::Refused(refused)) if session.is_none() => Some(refused),
             _ => None,
         };
-        let peer = session.and_then(|session| session.peer).or(refused.map(|refused| refused.peer));
+        let of_device = session.filter(|session| !session.principal.is_connector());
+        let peer = of_device.and_then(|session| session.peer).or(refused.map(|refused| refused.peer));
         Self {
             client_id: view.client_id.to_string(),
             connected: connection.is_some(),
@@ -240,7 +244,7 @@ async fn list_clients(
 ) -> ApiResult<Json<Page<Client>>> {
     let shards = caller.shards(&broker).await?;
     let pager = paging.pager()?;
-    let mut surroundings = read_surroundings(&shards).await?;
+    let mut surroundings = read_surroundings(caller.api(), &shards).await?;
     let Page { items, next } = if selection.is_by_trouble() {
         let mut ranking = TroubleRanking { pager, surroundings };
         for worker in shards.workers() {
@@ -315,7 +319,7 @@ impl TroubleRanking {
     }
 }
 
-async fn read_surroundings(shards: &Shards) -> ApiResult<Surroundings> {
+async fn read_surroundings(api: &Api, shards: &Shards) -> ApiResult<Surroundings> {
     let mut samples = Vec::new();
     for worker in shards.workers() {
         samples.push(shards.ask(worker, |shard, now| shard.view().recent_topics(now)).await?);
@@ -325,8 +329,16 @@ async fn read_surroundings(shards: &Shards) -> ApiResult<Surroundings> {
     });
     let groups = groups.await?;
     let broker = shards.broker().name().into();
-    blocking(|| Ok(Surroundings { broker, recent: RecentTopics::new(samples.into_iter().flatten()), groups }))
-        .await
+    let connectors = Arc::clone(&api.connectors);
+    blocking(|| {
+        Ok(Surroundings {
+            broker,
+            connectors,
+            recent: RecentTopics::new(samples.into_iter().flatten()),
+            groups,
+        })
+    })
+    .await
 }
 
 /// Show a client, with its history and findings
@@ -342,7 +354,7 @@ async fn show_client(
         Some(shard.view().client(&client_id)?.view(now))
     });
     let views = Vec::from_iter(found.await?);
-    let (client, view) = examine(&caller, views, read_surroundings(&shards).await?)
+    let (client, view) = examine(&caller, views, read_surroundings(caller.api(), &shards).await?)
         .await?
         .pop()
         .ok_or(Error::NotFound("client"))?;
@@ -414,6 +426,13 @@ async fn delete_client(
     Path((broker, client_id)): Path<(String, String)>,
 ) -> ApiResult<StatusCode> {
     let shards = caller.shards(&broker).await?;
+    if client_id.starts_with(CONNECTOR_PREFIX) {
+        return Err(Error::conflict(
+            None,
+            "this is a connector's session; purge it, or delete the connector",
+        )
+        .into());
+    }
     caller.log(format_args!("is deleting the client {client_id:?} from the broker {broker}"));
     let worker = shards.broker().worker_of(&client_id);
     if !shards.ask(worker, move |shard, now| shard.admin(now).delete_session(&client_id)).await? {

@@ -41,8 +41,11 @@ pub(super) async fn dispatch(
 
 /// `None` if any node can answer from its own copy of the registry.
 fn destination(method: &Method, route: &str) -> Option<Destination> {
-    let is_in_registry = |rest: &str| {
-        matches!(rest.split('/').nth(1), None | Some("credentials" | "roles" | "authenticators" | "bans"))
+    let is_in_registry = |rest: &str| match rest.split('/').nth(1) {
+        None | Some("credentials" | "roles" | "authenticators" | "bans") => true,
+        // Only the node that runs one knows its state, and can test it.
+        Some("connectors") => !matches!(*method, Method::GET | Method::HEAD | Method::POST),
+        Some(_) => false,
     };
     match route.strip_prefix("/api/v1/brokers/{broker}") {
         Some(rest) if !is_in_registry(rest) => Some(Destination::BrokerNode),

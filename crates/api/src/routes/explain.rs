@@ -81,8 +81,8 @@ async fn explain(
         Some(qos) => QoS::new(qos).ok_or_else(|| Problem::invalid("qos", "give 0, 1 or 2"))?,
         None => shards.ask(0, |shard, _| shard.plan().max_qos).await?,
     };
-    let query = ExplainQuery { topic, qos, payload_bytes: size, publisher };
-    let publisher = check_publisher(&caller, &shards, &query, retain).await?;
+    let query = ExplainQuery { topic, qos, retain, payload_bytes: size, publisher };
+    let publisher = check_publisher(&caller, &shards, &query).await?;
     let Outcomes { pager, mut recipients, survey } =
         Outcomes::collect(&shards, &query, paging.pager()?).await?;
 
@@ -90,9 +90,7 @@ async fn explain(
     let payload_bytes = size.unwrap_or(survey.waiting_message_size.saturating_sub(query.topic.len()).max(1));
     let refusal = match publisher.refusal {
         Some(refusal) => Some(refusal),
-        None => {
-            check_message(&shards, &query, retain, payload_bytes).await?.map(|refusal| refusal.to_string())
-        }
+        None => check_message(&shards, &query, payload_bytes).await?.map(|refusal| refusal.to_string()),
     };
     let Page { mut items, next } = pager.finish();
     if refusal.is_some() {
@@ -152,7 +150,6 @@ async fn check_publisher(
     caller: &Caller,
     shards: &Shards,
     query: &ExplainQuery,
-    retain: bool,
 ) -> ApiResult<PublisherCheck> {
     let Some(client_id) = query.publisher.clone() else {
         let assumption = "No publisher was named, so no access rules for publishing apply.";
@@ -172,7 +169,7 @@ async fn check_publisher(
             Some("is taken to use the credential that is pinned to its id"),
         ),
     };
-    let (topic, qos) = (query.topic.clone(), query.qos);
+    let ExplainQuery { topic, qos, retain, .. } = query.clone();
     let checked = shards.ask(worker, move |shard, _| {
         shard.view().check_publisher(&client_id, &principal, &topic, qos, retain)
     });
@@ -207,10 +204,9 @@ async fn find_pinned_credential(caller: &Caller, shards: &Shards, client_id: &st
 async fn check_message(
     shards: &Shards,
     query: &ExplainQuery,
-    retain: bool,
     payload_bytes: usize,
 ) -> ApiResult<Option<Refusal>> {
-    let (topic, qos) = (query.topic.clone(), query.qos);
+    let ExplainQuery { topic, qos, retain, .. } = query.clone();
     // Only its length is read, so the system never has to provide these pages.
     let payload = vec![0; payload_bytes];
     let mut search = TopicSearch::default();

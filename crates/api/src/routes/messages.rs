@@ -99,11 +99,7 @@ async fn publish(
     let qos = QoS::new(new.qos).ok_or_else(|| Problem::invalid("qos", "give 0, 1 or 2"))?;
     let properties = new.properties()?;
     let NewMessage { topic, payload, payload_base64, retain, message_expiry: expiry, .. } = new;
-    let payload = match (payload, payload_base64) {
-        (text, None) => text.unwrap_or_default().into_bytes(),
-        (None, Some(text)) => decode("payload_base64", &text)?,
-        (Some(_), Some(_)) => return Err(Problem::invalid("payload_base64", "give either this or payload")),
-    };
+    let payload = read_payload(payload, payload_base64)?;
     caller.log(format_args!("is publishing {} bytes on {topic:?} in the broker {broker}", payload.len()));
     // Always from one worker, so that an operator's messages keep their order.
     let worker = shards.broker().worker_of("");
@@ -124,6 +120,15 @@ pub(crate) fn parse_filter<'a>(field: &str, text: &'a str) -> ApiResult<Filter<'
     match Filter::parse(text) {
         Ok(filter) if filter.is_shared() => Err(Problem::invalid(field, "leave out $share/GROUP/")),
         filter => filter.map_err(|error| Problem::invalid(field, error)),
+    }
+}
+
+/// From the members `payload` and `payload_base64`.
+pub(super) fn read_payload(text: Option<String>, base64: Option<String>) -> ApiResult<Vec<u8>> {
+    match (text, base64) {
+        (text, None) => Ok(text.unwrap_or_default().into_bytes()),
+        (None, Some(base64)) => decode("payload_base64", &base64),
+        (Some(_), Some(_)) => Err(Problem::invalid("payload_base64", "give either this or payload")),
     }
 }
 

@@ -9,6 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use utoipa_axum::routes;
+use weirmq_connectors::{Counts, State, Status};
 use weirmq_engine::{Broker, ReasonCounts, ResourceUsage, Totals};
 use weirmq_net::CertificateInUse;
 use weirmq_registry::RetiredCounts;
@@ -50,6 +51,7 @@ async fn server_metrics(caller: Caller) -> ApiResult<impl IntoResponse> {
     metrics.gauge("log_live_bytes", "The part of the log that is still needed", store.live_bytes);
     metrics.gauge("disk_room_bytes", "What can still be stored before publishes are refused", store.room);
     metrics.counter("commits", "Group commits that an acknowledgement has waited for", store.commits);
+    metrics.add_connectors(api.connectors.statuses().iter().map(|(_, status)| &**status));
     metrics.add_certificates(&api.site.read().certificates);
     if let Some(status) = api.cluster_status() {
         metrics.add_cluster(&status);
@@ -61,7 +63,12 @@ async fn server_metrics(caller: Caller) -> ApiResult<impl IntoResponse> {
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
 async fn broker_metrics(caller: Caller, Path(broker): Path<String>) -> ApiResult<impl IntoResponse> {
     let shards = caller.shards(&broker).await?;
-    Metrics::of([&**shards.broker()].into_iter(), RetiredCounts::default()).finish()
+    let mut metrics = Metrics::of([&**shards.broker()].into_iter(), RetiredCounts::default());
+    let statuses = caller.api().connectors.statuses();
+    metrics.add_connectors(
+        statuses.iter().filter(|(id, _)| *id == shards.broker().id()).map(|(_, status)| &**status),
+    );
+    metrics.finish()
 }
 
 fn by_code(counts: BTreeMap<u8, u64>) -> impl Iterator<Item = (String, u64)> {
@@ -136,6 +143,38 @@ impl Metrics {
             reason_counts.closed_connections.into_iter(),
         );
         metrics
+    }
+
+    fn add_connectors<'a>(&mut self, statuses: impl Iterator<Item = &'a Status> + Clone) {
+        let by_state = Family::<[(&str, &str); 1], Gauge>::default();
+        for state in State::ALL {
+            let count = statuses.clone().filter(|status| status.state() == state).count();
+            by_state.get_or_create(&[("state", state.name())]).set(count as i64);
+        }
+        self.0.register("connectors", "Connectors", by_state);
+        let queued = statuses.clone().map(Status::queued).sum();
+        self.gauge("connector_messages_queued", "Messages that connectors have yet to deliver", queued);
+        let sum = |count: fn(Counts) -> u64| statuses.clone().map(|status| count(status.counts())).sum();
+        self.counter(
+            "connector_messages_delivered",
+            "Messages that far sides have taken",
+            sum(|one| one.delivered),
+        );
+        self.counter(
+            "connector_messages_received",
+            "Messages that bridges have brought in",
+            sum(|one| one.received),
+        );
+        self.counter(
+            "connector_dead_letters",
+            "Messages that connectors have given up",
+            sum(|one| one.dead_letters),
+        );
+        self.counter(
+            "connector_failures",
+            "Times that a connector has had to try again",
+            sum(|one| one.failures),
+        );
     }
 
     fn add_certificates(&mut self, certificates: &[CertificateInUse]) {

@@ -8,6 +8,8 @@ mod bans;
 pub(crate) mod brokers;
 mod clients;
 mod cluster;
+mod connector_trials;
+mod connectors;
 mod credential_spec;
 mod credentials;
 mod dispatch;
@@ -62,6 +64,8 @@ impl RouteGroups {
             credentials::routes(),
             roles::routes(),
             authenticators::routes(),
+            connectors::routes(),
+            connector_trials::routes(),
             apply::routes(),
             bans::routes(),
             clients::routes(),

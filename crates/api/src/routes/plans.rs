@@ -43,6 +43,7 @@ struct PlanView {
     #[schema(value_type = String, pattern = "^(drop-oldest|reject)$")]
     queue_full: QueueFull,
     max_retained_messages: Option<u64>,
+    max_connectors: Option<u64>,
     max_retained_age: Option<u32>,
     max_storage: Option<u64>,
     messages_per_second: Option<u64>,
@@ -75,6 +76,7 @@ impl PlanView {
                 .max_queued_bytes
                 .map_or(amount(plan.max_storage).map(|bytes| bytes / 2), amount),
             queue_full: plan.queue_full,
+            max_connectors: amount(plan.max_connectors),
             max_retained_messages: amount(plan.max_retained_messages),
             max_retained_age: seconds(plan.max_retained_age),
             max_storage: amount(plan.max_storage),

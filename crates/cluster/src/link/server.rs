@@ -101,7 +101,8 @@ async fn refresh(State(link): State<Link>, Json(broker): Json<Option<BrokerId>>)
     // The change may be its deletion.
     let before = find();
     link.peers.refresh_registry().await?;
-    link.api.wait_for_policy(find().or(before)).await;
+    let with_new_connectors = link.api.update_connectors();
+    link.api.wait_for_policy(find().or(before).into_iter().chain(with_new_connectors)).await;
     Ok(Json(()))
 }
 

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hashbrown::hash_map::{Entry, HashMap};
+use weirmq_codec::topic::{self, Filter};
 
 use crate::policy::Plan;
 use crate::types::Quota;
@@ -94,8 +95,8 @@ impl ConnectionCounts {
         debug_assert_eq!(self.connections == 0, self.by_address.is_empty());
     }
 
-    /// Counts a session from the log, whatever the plan allows.
-    pub fn add_recovered_session(&mut self) {
+    /// Counts a session from the log or a connector's, whatever the plan allows.
+    pub fn add_session(&mut self) {
         self.sessions += 1;
     }
 
@@ -110,6 +111,8 @@ pub(crate) struct SubscriptionCounts {
     count: AtomicU64,
     /// What they count for against `max_storage`.
     bytes: AtomicU64,
+    /// Those under `$events`.
+    to_events: AtomicU64,
 }
 
 impl SubscriptionCounts {
@@ -121,14 +124,30 @@ impl SubscriptionCounts {
         self.bytes.load(Relaxed)
     }
 
-    pub fn add(&self, bytes: u64) {
+    pub fn has_any_to_events(&self) -> bool {
+        self.to_events.load(Relaxed) > 0
+    }
+
+    pub fn add(&self, filter: &str, bytes: u64) {
+        if is_to_events(filter) {
+            self.to_events.fetch_add(1, Relaxed);
+        }
         self.count.fetch_add(1, Relaxed);
         self.bytes.fetch_add(bytes, Relaxed);
     }
 
-    pub fn remove(&self, bytes: u64) {
+    pub fn remove(&self, filter: &str, bytes: u64) {
+        if is_to_events(filter) {
+            self.to_events.fetch_sub(1, Relaxed);
+        }
         let count_before = self.count.fetch_sub(1, Relaxed);
         let bytes_before = self.bytes.fetch_sub(bytes, Relaxed);
         debug_assert!(count_before > 0 && bytes_before >= bytes, "only what was added is removed");
     }
+}
+
+/// Whether a subscription, shared or not, is to topics under `$events`.
+pub(crate) fn is_to_events(filter: &str) -> bool {
+    filter.starts_with('$')
+        && Filter::parse(filter).is_ok_and(|filter| topic::is_event(filter.pattern().as_bytes()))
 }

@@ -14,14 +14,14 @@ use parking_lot::{Mutex, RwLock};
 use weirmq_codec::topic::Filter;
 
 pub use self::counts::address_key;
-pub(crate) use self::counts::{AlreadyCounted, ConnectionCounts, SubscriptionCounts};
+pub(crate) use self::counts::{AlreadyCounted, ConnectionCounts, SubscriptionCounts, is_to_events};
 pub use self::lease::Lease;
 pub use self::partition::{IdSpace, Partition};
 pub(crate) use self::queue_lengths::{QueueLengths, QueueRoom};
 use crate::journal::{Growth, ReadResponse, Requester, Storage};
 use crate::mail::{Mailboxes, ShardMessage};
 use crate::observe::{Accounting, ReasonCounts, ShardReport, Totals};
-use crate::policy::{Login, Permissions, Policy, Rate, Schedule};
+use crate::policy::{Login, Permissions, Plan, Policy, Rate, Schedule};
 use crate::routing::{Cursor, CursorStep, Retained, RetainedMessage, Routes, SearchPermits};
 use crate::types::{BrokerId, CredentialId, DisconnectReason, Gauge, QueueHandle, Refusal, Time};
 
@@ -155,6 +155,11 @@ impl Broker {
 
 /// The policy.
 impl Broker {
+    /// The limits that are in force.
+    pub fn plan(&self) -> Plan {
+        self.policy.read().plan.clone()
+    }
+
     /// Whether it has the credential or authenticator of a login, as that was when the login was checked.
     pub fn knows(&self, login: &Login) -> bool {
         self.policy.read().generation(login.principal.id()) == Some(login.generation)

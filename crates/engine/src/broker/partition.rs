@@ -9,7 +9,7 @@ use parking_lot::RwLock;
 
 use super::Lease;
 use crate::journal::{Journal, Storage, StoredSize};
-use crate::types::{BrokerId, MAX_WORKERS, Memory, MessageId, QueueId, ShardWaker, Time};
+use crate::types::{BrokerId, MAX_WORKERS, Memory, MessageId, QueueId, ShardWaker, Time, WallClock};
 
 /// A single server has one partition for all its brokers. A cluster's node runs several, on the same workers
 /// and with the same memory budget.
@@ -17,6 +17,7 @@ pub struct Partition {
     pub journal: Arc<Journal>,
     pub lease: Lease,
     pub memory: Arc<Memory>,
+    pub wall_clock: Arc<WallClock>,
     /// For each broker that exists.
     storage: RwLock<HashMap<BrokerId, Arc<Storage>>>,
     workers: usize,
@@ -48,18 +49,33 @@ impl Partition {
     /// `wake(worker, broker)` must lead that worker to call [`crate::Shard::run`] for the broker.
     pub fn new(workers: usize, wake: impl Fn(usize, BrokerId) + Send + Sync + 'static) -> Arc<Self> {
         assert!((1..=MAX_WORKERS).contains(&workers), "the configuration bounds the number of workers");
-        Self::build(workers, ShardWaker::new(wake), Arc::default(), IdSpace::part(0, 1, 0), Time::NEVER)
+        Self::build(
+            workers,
+            ShardWaker::new(wake),
+            Arc::default(),
+            Arc::default(),
+            IdSpace::part(0, 1, 0),
+            Time::NEVER,
+        )
     }
 
     /// Another partition on the same workers and memory, whose lease lasts until `lease_until`.
     pub fn sibling(&self, ids: IdSpace, lease_until: Time) -> Arc<Self> {
-        Self::build(self.workers, self.waker.clone(), Arc::clone(&self.memory), ids, lease_until)
+        Self::build(
+            self.workers,
+            self.waker.clone(),
+            Arc::clone(&self.memory),
+            Arc::clone(&self.wall_clock),
+            ids,
+            lease_until,
+        )
     }
 
     fn build(
         workers: usize,
         waker: ShardWaker,
         memory: Arc<Memory>,
+        wall_clock: Arc<WallClock>,
         ids: IdSpace,
         lease_until: Time,
     ) -> Arc<Self> {
@@ -67,6 +83,7 @@ impl Partition {
             journal: Arc::new(Journal::new(waker.clone())),
             lease: Lease::new(lease_until),
             memory,
+            wall_clock,
             storage: RwLock::default(),
             workers,
             waker,

@@ -5,8 +5,8 @@ use weirmq_codec::{
 };
 
 use super::ClientCapabilities;
-use crate::policy::Login;
-use crate::types::{Envelope, MAX_CLIENT_ID_BYTES, Message, MessageRef, Refusal, block_bytes};
+use crate::policy::{Login, Principal};
+use crate::types::{CredentialId, Envelope, MAX_CLIENT_ID_BYTES, Message, MessageRef, Refusal, block_bytes};
 
 /// The most that is read from a client before it is admitted. It fits the largest will payload
 /// together with a long token as the password.
@@ -73,6 +73,17 @@ impl ConnectRequest {
         check(&connect).map_err(|refusal| (capabilities, refusal))?;
         let size = frame.bytes().len();
         Ok(Some((Self::new(&connect, capabilities, size), size)))
+    }
+
+    /// For a connector, which resumes its session with MQTT 5.0 and takes `receive_maximum` messages at a time.
+    pub fn for_connector(id: CredentialId, client_id: &str, receive_maximum: u16) -> Self {
+        let connect = Connect { clean_start: false, keep_alive: 0, ..Connect::new(Version::V5, client_id) };
+        Self {
+            login: Login { principal: Principal::Connector(id), ..Login::ANONYMOUS },
+            session_expiry: u32::MAX,
+            receive_maximum,
+            ..Self::new(&connect, ClientCapabilities::new(Version::V5, Properties::NONE), 0)
+        }
     }
 
     /// Gives a client that sent no id one of 23 characters. Whoever knows an id can take over its

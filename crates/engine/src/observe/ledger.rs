@@ -23,6 +23,10 @@ impl Drops {
     }
 
     /// Each reason's name, with its count.
+    pub fn get(&self, reason: DropReason) -> u64 {
+        self.0[reason as usize]
+    }
+
     pub fn by_name(self) -> impl Iterator<Item = (&'static str, u64)> {
         DropReason::ALL.map(DropReason::name).into_iter().zip(self.0)
     }

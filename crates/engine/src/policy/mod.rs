@@ -2,6 +2,7 @@
 
 mod acl;
 mod bans;
+mod connectors;
 mod permissions;
 mod plan;
 mod principal;
@@ -10,6 +11,7 @@ mod rate;
 pub(crate) use self::acl::{Access, PublishFlags};
 pub use self::acl::{Action, Effect, ExampleTopics, Rule, RuleError, RuleList, Rules};
 pub use self::bans::Bans;
+pub use self::connectors::{ConnectorSession, QueuedQos0};
 pub(crate) use self::permissions::{Authorization, ClientIdentity};
 pub use self::permissions::{BrokerState, Permissions, Policy, SubjectPermissions};
 pub(crate) use self::plan::ActivePlan;

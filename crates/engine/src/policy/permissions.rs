@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{Access, Bans, CertificateId, Plan, Principal, PublishFlags, RuleList, Rules, Subject};
-use crate::types::{CredentialId, DenyReason};
+use super::{
+    Access, Bans, CertificateId, ConnectorSession, Plan, Principal, PublishFlags, RuleList, Rules, Subject,
+};
+use crate::types::{CONNECTOR_PREFIX, CredentialId, DenyReason};
 
 #[derive(Clone)]
 pub struct Policy {
@@ -17,6 +19,8 @@ pub struct Policy {
     authenticators: HashMap<CredentialId, SubjectPermissions>,
     /// By name. A role that is not here allows nothing.
     roles: HashMap<Arc<str>, RuleList>,
+    /// It is another allocation after each change, once a shard has taken it.
+    pub(crate) connectors: Arc<HashMap<CredentialId, ConnectorSession>>,
     pub bans: Bans,
     pub server_bans: Arc<Bans>,
 }
@@ -85,6 +89,7 @@ impl Policy {
             credentials: HashMap::new(),
             authenticators: HashMap::new(),
             roles: HashMap::new(),
+            connectors: Arc::default(),
             bans: Bans::default(),
             server_bans: Arc::default(),
         }
@@ -102,6 +107,15 @@ impl Policy {
     pub fn revoke(&mut self, id: CredentialId) {
         self.credentials.remove(&id);
         self.authenticators.remove(&id);
+    }
+
+    pub fn set_connector(&mut self, id: CredentialId, session: ConnectorSession) {
+        Arc::make_mut(&mut self.connectors).insert(id, session);
+    }
+
+    /// Its session ends, with all that it has queued.
+    pub fn remove_connector(&mut self, id: CredentialId) {
+        Arc::make_mut(&mut self.connectors).remove(&id);
     }
 
     pub fn set_role(&mut self, name: &str, rules: RuleList) {
@@ -122,11 +136,26 @@ impl Policy {
         of_credential.or_else(of_authenticator).or((id == CredentialId::ANONYMOUS).then_some(0))
     }
 
+    /// `None` for an anonymous client, and for a credential that has been revoked.
+    pub(crate) fn username<'a>(&'a self, principal: &'a Principal) -> Option<&'a str> {
+        if let Some(subject) = principal.subject() {
+            return Some(&subject.name);
+        }
+        let id = Some(principal.id()).filter(|id| *id != CredentialId::ANONYMOUS)?;
+        Some(&self.credentials.get(&id)?.username)
+    }
+
     /// Decides whether this client may be connected.
     pub(crate) fn authorize(&self, client: ClientIdentity) -> Result<Authorization, DenyReason> {
         let authorization = self.authorize_will(client)?;
         if self.state == BrokerState::Suspended {
             return Err(DenyReason::Suspended);
+        }
+        if client.principal.is_connector() {
+            return Ok(authorization);
+        }
+        if client.client_id.starts_with(CONNECTOR_PREFIX) {
+            return Err(DenyReason::ReservedClientId);
         }
         self.check_client_id(client.principal, client.client_id)?;
         if client.generation.is_some() && client.generation != self.generation(client.principal.id()) {
@@ -146,6 +175,11 @@ impl Policy {
         }
         let authorization = match client.principal {
             Principal::Subject(subject) => self.authorize_subject(subject)?,
+            // Neither access rules nor bans apply to it.
+            Principal::Connector(id) if self.connectors.contains_key(id) => {
+                return Ok(Authorization::default());
+            }
+            Principal::Connector(_) => return Err(DenyReason::ConnectorDeleted),
             principal => self.authorize_credential(principal)?,
         };
         let is_banned =

@@ -45,6 +45,7 @@ pub struct Plan {
     pub client_messages_per_second: u64,
     /// MQTT bytes in both directions, in a calendar month.
     pub monthly_traffic: u64,
+    pub max_connectors: u64,
 }
 
 /// What happens to a client that has more publishes unacknowledged than `receive_maximum`.
@@ -90,6 +91,7 @@ impl Plan {
         messages_per_second: u64::MAX,
         client_messages_per_second: u64::MAX,
         monthly_traffic: u64::MAX,
+        max_connectors: u64::MAX,
     };
 
     /// The free plan. It fits a large home: Zigbee2MQTT retains a device list of over 1 MB and
@@ -107,6 +109,7 @@ impl Plan {
         messages_per_second: 1000,
         client_messages_per_second: 500,
         monthly_traffic: 10 << 30,
+        max_connectors: 3,
         ..Self::UNLIMITED
     };
 
@@ -128,6 +131,7 @@ impl Plan {
         max_storage: 512 << 20,
         messages_per_second: 5000,
         client_messages_per_second: 50,
+        max_connectors: 0,
         ..Self::UNLIMITED
     };
 

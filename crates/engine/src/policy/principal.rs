@@ -16,6 +16,7 @@ pub enum Principal {
     /// A credential's client that has left the `@broker` out of its username. So does its `%u`.
     UnqualifiedCredential(CredentialId),
     Subject(Arc<Subject>),
+    Connector(CredentialId),
 }
 
 /// A client that an authenticator has admitted, and that has no record of its own.
@@ -48,10 +49,10 @@ pub struct Login {
 impl Principal {
     pub const ANONYMOUS: Self = Self::Credential(CredentialId::ANONYMOUS);
 
-    /// The id of its credential or authenticator.
+    /// The id of its credential, authenticator or connector.
     pub fn id(&self) -> CredentialId {
         match self {
-            Self::Credential(id) | Self::UnqualifiedCredential(id) => *id,
+            Self::Credential(id) | Self::UnqualifiedCredential(id) | Self::Connector(id) => *id,
             Self::Subject(subject) => subject.authenticator,
         }
     }
@@ -59,8 +60,13 @@ impl Principal {
     pub fn subject(&self) -> Option<&Subject> {
         match self {
             Self::Subject(subject) => Some(subject),
-            Self::Credential(_) | Self::UnqualifiedCredential(_) => None,
+            Self::Credential(_) | Self::UnqualifiedCredential(_) | Self::Connector(_) => None,
         }
+    }
+
+    #[inline]
+    pub fn is_connector(&self) -> bool {
+        matches!(self, Self::Connector(_))
     }
 
     /// Whether both are one owner of sessions. A renewed token or certificate makes no other owner.

@@ -2,7 +2,7 @@
 
 use hashbrown::hash_map::{Entry, HashMap};
 
-use super::{Recipient, Recipients, Route, Routes, SearchState};
+use super::{CopySet, Recipient, Recipients, Route, Routes, SearchState};
 use crate::types::{MessageRef, Progress, QueueId, Time, WorkBudget, table_bytes};
 
 /// Scratch space for up to this many recipients is kept however little of it is used.
@@ -116,6 +116,11 @@ impl Matcher {
             self.forget();
         }
         count
+    }
+
+    /// See [`Recipients::set_of_one`].
+    pub fn set_of_one(&mut self, copy: Recipient) -> &CopySet {
+        self.recipients.set_of_one(copy)
     }
 
     /// A session gets one copy for each Subscription Identifier, and one for all its subscriptions that have none.

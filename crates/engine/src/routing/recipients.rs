@@ -2,7 +2,10 @@
 
 use super::{Persistence, Route};
 use crate::journal::{StoredCopy, encode};
-use crate::types::{DeliveryOptions, Envelope, MessageRef, QueueHandle, QueueId, WorkBudget};
+use crate::policy::QueuedQos0;
+use crate::types::{
+    DeliveryOptions, Envelope, MessageRef, QueueHandle, QueueId, SubscriptionIds, WorkBudget,
+};
 
 /// Most sessions get one copy. One whose matching subscriptions have different Subscription Identifiers gets a
 /// copy for each, because some clients cannot read two identifiers in one packet.
@@ -11,6 +14,12 @@ pub(crate) struct Recipients {
     first: CopySet,
     /// Each session's second copy, then each one's third, and so on.
     further: Vec<CopySet>,
+    /// They are in no set, because each gets a message of its own, with its provenance.
+    connectors: Vec<Recipient>,
+    /// During a search, whether there is one among the first copies.
+    has_found_connector: bool,
+    /// For [`Self::set_of_one`].
+    single: CopySet,
     logged_count: u64,
     persistent: Vec<QueueHandle>,
     is_hidden_by_no_local: bool,
@@ -34,6 +43,8 @@ pub(crate) struct Recipient {
     pub to: QueueHandle,
     /// The most that the subscriptions behind this copy grant between them.
     pub options: DeliveryOptions,
+    /// Only for a connector.
+    pub queued_qos0: Option<QueuedQos0>,
     is_persistent: bool,
 }
 
@@ -41,8 +52,16 @@ impl Recipient {
     #[inline]
     pub(super) fn new(route: &Route) -> Self {
         let is_logged = route.grant.options.qos.needs_ack() && route.persistence != Persistence::Memory;
-        let options = DeliveryOptions { is_logged, ..route.grant.delivery_options() };
-        Self { to: route.to, options, is_persistent: route.persistence == Persistence::Persistent }
+        let mut options = DeliveryOptions { is_logged, ..route.grant.delivery_options() };
+        if route.queued_qos0.is_some() {
+            options.ids = SubscriptionIds::None;
+        }
+        Self {
+            to: route.to,
+            options,
+            queued_qos0: route.queued_qos0,
+            is_persistent: route.persistence == Persistence::Persistent,
+        }
     }
 
     /// The copy gets the higher QoS, and RETAIN if either subscription asks for that.
@@ -96,14 +115,24 @@ impl Recipients {
         &self.further
     }
 
+    #[inline]
+    pub fn connectors(&self) -> &[Recipient] {
+        &self.connectors
+    }
+
+    /// How many times the message is stored, at most.
+    pub fn entry_count(&self) -> usize {
+        usize::from(!self.first.list.is_empty()) + self.further.len() + self.connectors.len()
+    }
+
     /// How many sessions and groups get the message.
     #[inline]
     pub fn count(&self) -> usize {
-        self.first.list.len()
+        self.first.list.len() + self.connectors.len()
     }
 
     pub fn copies(&self) -> impl Iterator<Item = &Recipient> {
-        self.sets().flat_map(|set| &set.list)
+        self.sets().flat_map(|set| &set.list).chain(&self.connectors)
     }
 
     /// How many copies a message with this envelope has in the log.
@@ -115,7 +144,8 @@ impl Recipients {
     /// About the bytes of the entries that log the copies of this message.
     pub fn entry_bytes(&self, message: &MessageRef) -> usize {
         let further = self.further.iter().filter(|set| !set.logged_copies(&message.envelope).is_empty());
-        message.size() * (1 + further.count()) + self.sets().map(|set| set.encoded.len()).sum::<usize>()
+        message.size() * (1 + further.count() + self.connectors.len())
+            + self.sets().map(|set| set.encoded.len()).sum::<usize>()
     }
 
     /// Whether a message with this envelope must be durable before it is acknowledged, because a recipient is persistent.
@@ -158,6 +188,7 @@ impl Recipients {
         self.first.list.clear();
         self.first.workers = 0;
         self.further.clear();
+        self.connectors.clear();
         self.includes_publisher = false;
         self.is_hidden_by_no_local = false;
     }
@@ -174,6 +205,7 @@ impl Recipients {
     #[inline]
     pub(super) fn add_first_copy(&mut self, recipient: Recipient, is_publisher: bool) {
         self.includes_publisher |= is_publisher;
+        self.has_found_connector |= recipient.queued_qos0.is_some();
         self.first.push(recipient);
     }
 
@@ -213,15 +245,44 @@ impl Recipients {
     #[inline]
     pub(super) fn finish(&mut self, budget: &mut WorkBudget) {
         self.is_hidden_by_no_local &= !self.includes_publisher;
+        if self.has_found_connector {
+            self.separate_connectors();
+        }
         self.encode();
         budget.consume_units(self.logged_count as isize);
     }
 
+    #[cold]
+    fn separate_connectors(&mut self) {
+        self.has_found_connector = false;
+        self.connectors.extend(self.first.list.extract_if(.., |copy| copy.queued_qos0.is_some()));
+        self.first.workers = self.first.list.iter().fold(0, |workers, copy| workers | 1 << copy.to.worker);
+    }
+
+    /// A set with only this copy, until the next call.
+    pub(super) fn set_of_one(&mut self, copy: Recipient) -> &CopySet {
+        let set = &mut self.single;
+        // With the same serial, a run of messages to another worker names its recipient once.
+        if !set.list.first().is_some_and(|old| old.to == copy.to && old.options == copy.options) {
+            self.last_serial += 1;
+            set.serial = self.last_serial;
+            set.workers = 0;
+            set.list.clear();
+            set.encoded.clear();
+            if copy.options.is_logged {
+                encode(&StoredCopy::new(copy.to.id, &copy.options, None), &mut set.encoded);
+            }
+            set.push(copy);
+        }
+        set
+    }
+
     pub(super) fn exclude(&mut self, is_excluded: impl Fn(QueueId) -> bool) -> u64 {
         let mut count = 0;
-        for set in std::iter::once(&mut self.first).chain(&mut self.further) {
+        let sets = std::iter::once(&mut self.first).chain(&mut self.further);
+        for list in sets.map(|set| &mut set.list).chain([&mut self.connectors]) {
             let excluded =
-                set.list.extract_if(.., |copy| copy.options.qos.needs_ack() && is_excluded(copy.to.id));
+                list.extract_if(.., |copy| copy.options.qos.needs_ack() && is_excluded(copy.to.id));
             count += excluded.count() as u64;
         }
         if count > 0 {
@@ -246,6 +307,10 @@ impl Recipients {
                 }
             }
         }
+        for copy in self.connectors.iter().filter(|copy| copy.options.is_logged) {
+            self.logged_count += 1;
+            self.persistent.push(copy.to);
+        }
     }
 
     /// For one that takes the place of `earlier` in its shard.
@@ -262,6 +327,8 @@ impl Recipients {
     pub(super) fn memory(&self) -> usize {
         let sets =
             self.sets().map(|set| set.list.capacity() * size_of::<Recipient>() + set.encoded.capacity());
-        sets.sum::<usize>() + self.persistent.capacity() * size_of::<QueueHandle>()
+        sets.sum::<usize>()
+            + self.connectors.capacity() * size_of::<Recipient>()
+            + self.persistent.capacity() * size_of::<QueueHandle>()
     }
 }

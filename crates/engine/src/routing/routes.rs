@@ -7,6 +7,7 @@ use hashbrown::HashMap;
 use weirmq_codec::{QoS, SubscriptionOptions};
 
 use super::{Trie, TrieHandle};
+use crate::policy::QueuedQos0;
 use crate::types::{Charge, DeliveryOptions, Gauge, QueueHandle, SubscriptionIds, table_bytes};
 
 pub(crate) struct Routes {
@@ -24,6 +25,8 @@ pub(crate) struct Route {
     pub to: QueueHandle,
     pub grant: Grant,
     pub persistence: Persistence,
+    /// Only for a connector.
+    pub queued_qos0: Option<QueuedQos0>,
 }
 
 /// What a publisher must do about a recipient's QoS 1 and 2 copies.
@@ -173,8 +176,10 @@ impl Routes {
         }
         let members = MemberCounts(Arc::new(Counts { all: 1.into(), persistent: 0.into() }));
         let queue = create(members.clone());
-        let route =
-            self.add(pattern, Route { to: queue, grant: Grant::GROUP, persistence: Persistence::Memory });
+        let route = self.add(
+            pattern,
+            Route { to: queue, grant: Grant::GROUP, persistence: Persistence::Memory, queued_qos0: None },
+        );
         let group = GroupEntry { queue, route, members, is_logged: false, has_header: false };
         self.groups.insert(filter.into(), group);
         self.update_charge();

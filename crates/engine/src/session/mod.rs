@@ -38,10 +38,10 @@ pub(crate) use self::will::DetachedWill;
 use crate::connection::{ConnectRequest, Connection, Will};
 use crate::context::Context;
 use crate::observe::{DropReason, History, HistoryEvent, QueueLabel};
-use crate::policy::{Access, Authorization, Principal};
+use crate::policy::{Access, Authorization, Plan, Principal};
 use crate::queue::{Queue, Spill};
 use crate::routing::Persistence;
-use crate::types::{Charge, Flight, QueueHandle, Stage, Time, TimerHandle, TimerKey, Timers};
+use crate::types::{Charge, CredentialId, Flight, QueueHandle, Stage, Time, TimerHandle, TimerKey, Timers};
 
 /// How often a connected session frees the memory that a burst has made it take.
 const SHRINK_INTERVAL: Duration = Duration::from_secs(60);
@@ -102,6 +102,15 @@ impl Session {
         &self.principal
     }
 
+    pub fn is_anonymous(&self) -> bool {
+        self.principal.id() == CredentialId::ANONYMOUS
+    }
+
+    #[inline]
+    pub fn is_connector(&self) -> bool {
+        self.principal.is_connector()
+    }
+
     pub fn peer(&self) -> Option<SocketAddr> {
         self.peer
     }
@@ -146,6 +155,10 @@ impl Session {
     /// When it ends, if it is offline and stays so.
     pub fn ends_at(&self) -> Time {
         if self.expiry == u32::MAX { Time::NEVER } else { self.left_at.plus_seconds(self.expiry) }
+    }
+
+    fn max_expiry(&self, plan: &Plan) -> u32 {
+        if self.is_connector() { u32::MAX } else { plan.max_session_expiry }
     }
 
     fn prefetch(&self) -> usize {
@@ -207,7 +220,7 @@ impl Session {
         self.principal = request.login.principal.clone();
         self.peer = Some(peer);
         self.is_counted = true;
-        self.expiry = request.session_expiry.min(cx.plan.max_session_expiry);
+        self.expiry = request.session_expiry.min(self.max_expiry(&cx.plan));
         self.replace_will(request.will.clone(), cx);
         if self.is_persistent() {
             self.log.spill = Spill::ALWAYS;

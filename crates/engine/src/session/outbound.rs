@@ -308,7 +308,10 @@ impl ConnectedSession<'_> {
         if options.qos.needs_ack() {
             send.packet_id = self.in_flight.next_id();
             // After a crash it must be sent again under the same packet id, and to nobody else.
-            if options.qos == QoS::ExactlyOnce && survives_restart {
+            // A connector must not pass on a QoS 2 publish that a crash could undo, as its publisher would repeat it.
+            let is_exactly_once = options.qos == QoS::ExactlyOnce
+                || (message.view.envelope.qos == QoS::ExactlyOnce && self.is_connector());
+            if is_exactly_once && survives_restart {
                 self.connection().writer.hold_until_synced(&mut cx.journal);
             }
         }
@@ -316,7 +319,7 @@ impl ConnectedSession<'_> {
             self.drop_unsent(&message.view, options, DropReason::TooLarge, cx);
             return None;
         }
-        if options.qos < message.view.envelope.qos {
+        if options.qos < message.view.envelope.qos && !self.is_connector() {
             self.record_lowered(&message.view, options.qos, cx.now);
         }
         let stage = match options.qos {

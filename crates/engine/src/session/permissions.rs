@@ -72,7 +72,7 @@ impl Session {
     pub fn apply_policy(&mut self, authorization: Option<&Authorization>, cx: &mut Context) -> RulesChange {
         let rules = authorization.map_or(RulesChange::Same, |authorization| self.set_rules(authorization));
         // A connected session cannot stop being persistent, so it is left one second.
-        let max_expiry = cx.plan.max_session_expiry.max(1);
+        let max_expiry = self.max_expiry(&cx.plan).max(1);
         if self.expiry > max_expiry {
             self.expiry = max_expiry;
             self.log_header(cx);

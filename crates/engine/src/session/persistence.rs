@@ -107,7 +107,8 @@ impl Session {
         }
     }
 
-    /// Takes on the fields of its header in the log. `left_at` is `None` if it was connected when the server stopped.
+    /// Takes on the fields of its header in the log. `left_at` is `None` if it was connected when the server stopped,
+    /// and for a connector's session that is new.
     pub fn recover_header(
         &mut self,
         principal: Principal,

@@ -6,7 +6,7 @@ use std::task::Poll;
 use weirmq_codec::topic::{self, Filter};
 use weirmq_codec::{Properties, QoS};
 
-use super::{PublishBlocked, Sender, Shard, WaitPolicy};
+use super::{DueKind, DueMessage, PublishBlocked, Sender, Shard, WaitPolicy};
 use crate::context::Context;
 use crate::journal::SyncWaiter;
 use crate::observe::{TooManyWatchers, Watcher};
@@ -19,7 +19,7 @@ use crate::types::{
 /// From [`Shard::admin`]. It has the work budget of one call, so a method that returns [`Progress`] is called
 /// on a new one until it is done.
 pub struct Admin<'a> {
-    shard: &'a mut Shard,
+    pub(super) shard: &'a mut Shard,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub enum QueueName<'a> {
     Group(&'a str),
 }
 
-/// A message from an operator.
+/// A message from an operator or a connector.
 pub struct Publication<'a> {
     /// A valid topic name.
     pub topic: &'a str,
@@ -51,7 +51,7 @@ pub struct Publication<'a> {
 }
 
 impl Publication<'_> {
-    fn message(&self, now: Time) -> MessageRef<'_> {
+    pub(super) fn message(&self, now: Time) -> MessageRef<'_> {
         let Self { topic, payload, qos, retain, expiry, properties } = *self;
         let expires = expiry.map_or(Time::NEVER, |seconds| now.plus_seconds(seconds));
         let envelope = Envelope { expires, ..Envelope::new(qos, retain) };
@@ -87,7 +87,7 @@ impl<'a> Admin<'a> {
         }
     }
 
-    /// Ends a client's connection and its session. Returns `false` if it had no session.
+    /// Ends a client's connection and its session. It must not be a connector's. Returns `false` if it had no session.
     pub fn delete_session(mut self, client_id: &str) -> bool {
         if let Some(slot) = self.shard.queues.sessions.find(client_id) {
             self.shard.queues.sessions[slot].mark_deleted();
@@ -135,11 +135,13 @@ impl<'a> Admin<'a> {
         Progress::done_if(*next_slot >= shard.queues.sessions.end_of_slots())
     }
 
-    /// Deletes the retained messages that match, from the cursor on, and adds them to `count`. Subscribers are not told.
+    /// Deletes the retained messages that match, from the cursor on, and adds them to `count`. Of the subscribers,
+    /// only connectors are told.
     pub fn delete_retained(self, filter: Filter, cursor: &mut Cursor, count: &mut u64) -> Progress {
-        let Shard { router, cx, .. } = self.shard;
+        let shard = self.shard;
+        let has_connectors = !shard.cx.broker.policy.read().connectors.is_empty();
         let mut is_done = false;
-        while !is_done && !cx.budget.is_exhausted() {
+        while !is_done && !shard.cx.budget.is_exhausted() {
             let next_match = |retained: &Retained| match retained.step(filter, cursor) {
                 CursorStep::Match(found) => Some(found.message.view().topic.into()),
                 CursorStep::Miss => None,
@@ -148,7 +150,19 @@ impl<'a> Admin<'a> {
                     None
                 }
             };
-            *count += u64::from(router.delete_retained(next_match, cx));
+            let Some(topic) = shard.router.delete_retained(next_match, &mut shard.cx) else { continue };
+            *count += 1;
+            if has_connectors {
+                let envelope = Envelope::new(QoS::AtLeastOnce, true);
+                let deletion =
+                    MessageRef { envelope, topic: &topic, properties: Properties::NONE, payload: &[] };
+                shard.publish_due(DueMessage {
+                    message: deletion.to_message(None),
+                    kind: DueKind::RetainedDeletion,
+                    client_id: Arc::default(),
+                    publisher: QueueId::NONE,
+                });
+            }
         }
         Progress::done_if(is_done)
     }
@@ -156,7 +170,17 @@ impl<'a> Admin<'a> {
     /// Publishes within the plan's limits, and returns how many sessions and groups get a copy. While it is
     /// pending, it must be called again with the same `search`.
     pub fn publish(
-        self,
+        mut self,
+        publication: &Publication,
+        search: &mut TopicSearch,
+    ) -> Poll<Result<usize, Refusal>> {
+        self.publish_from(Arc::default(), QueueId::NONE, publication, search)
+    }
+
+    pub(super) fn publish_from(
+        &mut self,
+        client_id: Arc<str>,
+        publisher: QueueId,
         publication: &Publication,
         search: &mut TopicSearch,
     ) -> Poll<Result<usize, Refusal>> {
@@ -165,17 +189,13 @@ impl<'a> Admin<'a> {
         check_publication(&message, cx)?;
         let broker = Arc::clone(&cx.broker);
         let routes = broker.routes.read();
-        if !router.find_recipients(&message, QueueId::NONE, &routes, search, cx).is_done() {
+        if !router.find_recipients(&message, publisher, &routes, search, cx).is_done() {
             return Poll::Pending;
         }
         broker.book_immediate_publish(cx.plan.messages_per_second, cx.now)?;
         router.quota_check(&message, WaitPolicy::Never, cx).check_new_message()?;
-        let sender = Sender {
-            client_id: Arc::default(),
-            trace_prefix: "from an operator, ",
-            exchange: None,
-            wait: WaitPolicy::Never,
-        };
+        let trace_prefix = if client_id.is_empty() { "from an operator, " } else { "from the far broker, " };
+        let sender = Sender { client_id, trace_prefix, exchange: None, wait: WaitPolicy::Never };
         router.distribute(message, sender, queues, cx).map_err(refusal_for)?;
         cx.accounting.count_bytes_in(message.size());
         Poll::Ready(Ok(router.recipients().count()))

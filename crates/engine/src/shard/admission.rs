@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use weirmq_codec::{Property, PropertyList, QoS, Version};
 
-use super::Wills;
+use super::{DueMessages, Wills};
 use crate::broker::AlreadyCounted;
 use crate::connection::{ConnectRequest, Will};
 use crate::context::Context;
@@ -16,7 +16,7 @@ use crate::types::{Busy, Quota, Refusal};
 
 /// A will up to this size is taken whatever the broker has stored, so that devices can come to drain their queues.
 const SMALL_WILL_BYTES: u64 = 4 << 10;
-/// Wills are taken while fewer than this many wait for a search of costly filters.
+/// Connections that may cause a will or an event are taken while fewer than this many wait for a search of costly filters.
 const MAX_SEARCHING_WILLS: usize = 1024;
 /// The largest Remaining Length. A packet can be five bytes larger, but paho refuses a CONNACK that says so.
 const MAX_ANNOUNCED_PACKET_BYTES: u32 = 268_435_455;
@@ -27,6 +27,7 @@ pub(super) struct Admission<'a> {
     pub address: IpAddr,
     pub session: Option<&'a Session>,
     pub wills: &'a Wills,
+    pub due: &'a DueMessages,
     pub cx: &'a Context,
 }
 
@@ -43,7 +44,10 @@ impl Admission<'_> {
         self.check_memory()?;
         let counted =
             AlreadyCounted { has_session: self.session.is_some(), connection: self.connected_address() };
-        self.cx.broker.connection_counts.lock().add_connection(self.address, counted, &self.cx.plan)?;
+        // Devices must not keep a connector out.
+        let plan =
+            if self.request.login.principal.is_connector() { &Plan::UNLIMITED } else { &*self.cx.plan };
+        self.cx.broker.connection_counts.lock().add_connection(self.address, counted, plan)?;
         Ok(authorization)
     }
 
@@ -86,7 +90,9 @@ impl Admission<'_> {
         let has_will = self.request.will.is_some();
         if (self.request.session_expiry > 0 || has_will) && self.cx.journal.is_overloaded() {
             Err(Busy::DiskBehind)
-        } else if has_will && self.wills.searching_count() >= MAX_SEARCHING_WILLS {
+        } else if (has_will || self.cx.broker.subscription_counts.has_any_to_events())
+            && self.due.searching_count() >= MAX_SEARCHING_WILLS
+        {
             Err(Busy::WillsBehind)
         } else {
             Ok(())

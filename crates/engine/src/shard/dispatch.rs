@@ -56,7 +56,7 @@ impl Shard {
 
     #[inline]
     pub(super) fn has_deferred_work(&self) -> bool {
-        !self.deferred.is_empty() || self.wills.searching_count() > 0
+        !self.deferred.is_empty() || self.due.searching_count() > 0
     }
 
     /// Each task gets a quarter of a whole budget, however little is left.
@@ -65,7 +65,7 @@ impl Shard {
         let tasks: [fn(&mut Self); 3] = [
             |shard| shard.deferred.continue_removing(&mut shard.cx),
             |shard| shard.deferred.continue_reviewing(&mut shard.queues, &mut shard.cx),
-            |shard| shard.wills.continue_searching(&mut shard.router, &mut shard.queues, &mut shard.cx),
+            |shard| shard.due.continue_searching(&mut shard.router, &mut shard.queues, &mut shard.cx),
         ];
         let mut left = self.cx.budget.left();
         for task in tasks {

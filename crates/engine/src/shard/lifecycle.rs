@@ -9,13 +9,16 @@ use std::sync::Arc;
 
 use weirmq_codec::{ConnAck, Packet, ReasonCode};
 
-use super::{Admission, InputMode, Shard, connack_properties, describe_connect, resume_input};
+use super::{
+    Admission, InputMode, Shard, check_due_will, connack_properties, describe_connect, resume_input,
+};
+use crate::broker::is_to_events;
 use crate::connection::{ConnectRequest, Connection, InputState};
 use crate::observe::{Archive, History, HistoryEvent, RefusedConnect, RefusedTopic, TraceKind};
 use crate::policy::{Authorization, Throttle};
 use crate::routing::Persistence;
 use crate::session::RulesChange;
-use crate::types::{ConnectionId, DisconnectReason, QueueId, Refusal, Time, Token};
+use crate::types::{ConnectionId, CredentialId, DisconnectReason, QueueId, Refusal, Time, Token};
 
 /// Beginning.
 impl Shard {
@@ -81,6 +84,7 @@ impl Shard {
             let refused = RefusedTopic::new(topic.as_bytes(), &Refusal::ReservedWillTopic);
             session.record(HistoryEvent::PublishRefused(refused), now);
         }
+        self.report_presence(slot, None);
         Ok(id)
     }
 
@@ -108,8 +112,15 @@ impl Shard {
     fn admit(&mut self, request: &ConnectRequest, peer: SocketAddr) -> Result<Authorization, Refusal> {
         let slot = self.find_unexpired(&request.client_id);
         let session = slot.map(|slot| &self.queues.sessions[slot]);
-        let authorization =
-            Admission { request, address: peer.ip(), session, wills: &self.wills, cx: &self.cx }.admit()?;
+        let authorization = Admission {
+            request,
+            address: peer.ip(),
+            session,
+            wills: &self.wills,
+            due: &self.due,
+            cx: &self.cx,
+        }
+        .admit()?;
         if let Some(slot) = slot {
             self.queues.sessions[slot].stop_counting();
         }
@@ -139,9 +150,14 @@ impl Shard {
 
     fn session_to_resume(&mut self, request: &ConnectRequest) -> Option<u32> {
         let slot = self.find_unexpired(&request.client_id)?;
-        let owner = self.queues.sessions[slot].principal().id();
+        let session = &self.queues.sessions[slot];
+        let (old_owner, new_owner) = (session.principal().id(), request.login.principal.id());
+        let would_leak_events = new_owner == CredentialId::ANONYMOUS
+            && old_owner != new_owner
+            && session.subscriptions().iter().any(|(filter, _)| is_to_events(filter));
         if request.clean_start
-            || self.cx.broker.policy.read().discards_session(owner, request.login.principal.id())
+            || would_leak_events
+            || self.cx.broker.policy.read().discards_session(old_owner, new_owner)
         {
             self.end_session(slot);
             return None;
@@ -181,6 +197,7 @@ impl Shard {
     pub(super) fn close(&mut self, id: ConnectionId, reason: DisconnectReason) -> Option<Box<Throttle>> {
         self.queues.record_drops(&mut self.cx);
         let throttle = self.queues.sessions.connected(id)?.disconnect(reason, &mut self.cx);
+        self.report_presence(id.slot, Some(reason));
         if let Some(orphan) = self.queues.sessions[id.slot].settle_will(reason, &mut self.cx) {
             self.wills.add_orphan(orphan, &mut self.cx);
         }
@@ -244,14 +261,17 @@ impl Shard {
     }
 
     fn publish_will(&mut self, slot: u32) {
-        if let Some(will) = self.queues.sessions[slot].take_will() {
-            self.wills.publish(will, &mut self.router, &mut self.queues, &mut self.cx);
+        let will = self.queues.sessions[slot].take_will();
+        if let Some(due) = will.and_then(|will| check_due_will(will, &self.queues, &mut self.cx)) {
+            self.publish_due(due);
         }
     }
 
     pub(super) fn publish_orphaned_will(&mut self, slot: u32) {
         let will = self.wills.take_orphan(slot, &mut self.cx.timers);
-        self.wills.publish(will, &mut self.router, &mut self.queues, &mut self.cx);
+        if let Some(due) = check_due_will(will, &self.queues, &mut self.cx) {
+            self.publish_due(due);
+        }
     }
 
     fn archive_history(&mut self, client_id: Arc<str>, history: Box<History>) {

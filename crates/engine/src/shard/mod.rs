@@ -5,11 +5,15 @@
 
 mod admin;
 mod admission;
+mod connector_copies;
+mod connectors;
 mod deferred;
 mod dispatch;
+mod due;
 mod lifecycle;
 mod packets;
 mod paused;
+mod presence;
 mod queues;
 mod quota_check;
 mod reauthentication;
@@ -24,9 +28,12 @@ mod wills;
 
 use std::sync::Arc;
 
+use hashbrown::HashMap;
+
 pub use self::admin::{Admin, KickOutcome, Publication, QueueName};
 use self::admission::{Admission, connack_properties, describe_connect};
 use self::deferred::DeferredSubscriptions;
+use self::due::{DueKind, DueMessage, DueMessages};
 use self::packets::{InputMode, PacketHandler};
 use self::paused::{PausedConnections, resume_input};
 use self::queues::{Client, GroupTable, Queues, SessionTable, change_group};
@@ -40,15 +47,16 @@ use self::subscriber::{Subscriber, remove_route};
 pub use self::views::{
     ClientRef, ClientView, ConnectionView, GroupRef, GroupView, MemberView, QueueFill, SessionView, ShardView,
 };
-use self::wills::Wills;
+use self::wills::{Wills, check_due_will};
 use crate::broker::Broker;
 use crate::connection::{Connection, InputState};
 use crate::context::Context;
 use crate::observe::{Archive, Ledger};
-use crate::policy::Plan;
+use crate::policy::{ConnectorSession, Plan};
 use crate::session::Session;
 use crate::types::{
-    Charge, ConnectionId, DisconnectReason, Event, Sendable, Time, Token, WORK_PER_CALL, WorkBudget,
+    Charge, ConnectionId, CredentialId, DisconnectReason, Event, Sendable, Time, Token, WORK_PER_CALL,
+    WorkBudget,
 };
 
 /// The sessions and shared groups of one broker that live on one worker.
@@ -67,6 +75,9 @@ pub struct Shard {
     queues: Queues,
     router: Router,
     wills: Wills,
+    due: DueMessages,
+    /// The policy's connectors, as their sessions were last updated.
+    connectors: Option<Arc<HashMap<CredentialId, ConnectorSession>>>,
     paused: PausedConnections,
     session_ends: UnsyncedSessionEnds,
     deferred: DeferredSubscriptions,
@@ -92,6 +103,8 @@ impl Shard {
             queues: Queues::default(),
             router: Router::new(),
             wills: Wills::default(),
+            due: DueMessages::default(),
+            connectors: None,
             paused: PausedConnections::default(),
             session_ends: UnsyncedSessionEnds::default(),
             deferred: DeferredSubscriptions::default(),
@@ -187,6 +200,10 @@ impl Shard {
         if version != self.review.version() {
             self.begin_review(version);
         }
+    }
+
+    fn publish_due(&mut self, due: DueMessage) {
+        self.due.publish(due, &mut self.router, &mut self.queues, &mut self.cx);
     }
 
     /// The journal comes first, so that the log has every cause before its effects on other workers.

@@ -36,7 +36,7 @@ pub(super) enum WaitPolicy {
     /// It can wait, but has waited for the store's sizes already.
     NotForSizes,
     Never,
-    /// It is a will, so nobody is there to be refused. See [`Router::skip_overfull_queues`].
+    /// It is a will or an event, so nobody is there to be refused. See [`Router::skip_overfull_queues`].
     Will,
 }
 
@@ -84,7 +84,7 @@ impl QuotaCheck<'_> {
             return Ok(0);
         }
         // Each queue is charged for its copy, but the queues share the stored bytes, so only those have to fit.
-        let entries = 1 + self.recipients.further_sets().len() as u64;
+        let entries = self.recipients.entry_count() as u64;
         let needed =
             retained_growth + if self.has_persistent_copies() { entries * self.copy_bytes() } else { 0 };
         if needed == 0 || self.cx.broker.storage.bytes() + needed <= limit {

@@ -61,7 +61,7 @@ impl Recovery {
             shard.end_session(older);
         }
         let slot = shard.begin_session(queue.id, client_id);
-        self.broker.connection_counts.lock().add_recovered_session();
+        self.broker.connection_counts.lock().add_session();
         let Shard { queues, cx, .. } = shard;
         queues.sessions[slot].recover_header(
             principal.unwrap_or(Principal::Credential(credential)),

@@ -78,7 +78,9 @@ impl Shard {
         self.router.schedule_retained_expiry(&mut self.cx);
         if self.review.is_deleted {
             self.archive.close();
-            self.wills.start_discarding();
+            self.due.start_discarding();
+        } else {
+            self.update_connectors();
         }
     }
 
@@ -101,7 +103,7 @@ impl Shard {
     fn discard_one(&mut self) -> bool {
         self.router.recent_topics_mut().clear();
         if self.archive.forget_one(&mut self.cx.budget)
-            || self.router.delete_retained(Retained::first_topic, &mut self.cx)
+            || self.router.delete_retained(Retained::first_topic, &mut self.cx).is_some()
         {
             return true;
         }
@@ -126,7 +128,7 @@ impl Shard {
         if self.queues.sessions.at(slot).is_none() {
             return;
         }
-        if let Err(DenyReason::Deleted) = authorization {
+        if let Err(DenyReason::Deleted | DenyReason::ConnectorDeleted) = authorization {
             return self.end_session(slot);
         }
         let rules = self.queues.sessions[slot].apply_policy(authorization.as_ref().ok(), &mut self.cx);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use weirmq_codec::PropertyList;
 
+use super::connector_copies::{ConnectorCopies, queue_if_wanted};
 use super::{PublishBlocked, Queues, QuotaCheck, WaitPolicy};
 use crate::broker::QueueRoom;
 use crate::context::Context;
@@ -13,8 +14,8 @@ use crate::observe::{RecentTopics, TraceKind};
 use crate::policy::QueueFull;
 use crate::routing::{CopySet, Matcher, Recipients, Retained, Routes, SuspendedSearch, TopicSearch};
 use crate::types::{
-    Charge, Envelope, MessageCow, MessageRef, Progress, QueueId, TimerHandle, TimerKey, WORK_PER_CALL,
-    WorkBudget,
+    Charge, Envelope, MessageCow, MessageId, MessageRef, Progress, QueueId, TimerHandle, TimerKey,
+    WORK_PER_CALL, WorkBudget,
 };
 
 /// What leaving a copy for later costs, as bytes moved. One call can then leave some 32,000, which the
@@ -28,6 +29,7 @@ pub(super) struct Router {
     matcher: Matcher,
     recent: RecentTopics,
     retained_timer: TimerHandle,
+    connector_copies: ConnectorCopies,
     /// Scratch space for the forwarded properties of one incoming PUBLISH.
     properties: PropertyList,
 }
@@ -50,6 +52,7 @@ impl Router {
             matcher: Matcher::default(),
             recent: RecentTopics::new(),
             retained_timer: TimerHandle::OFF,
+            connector_copies: ConnectorCopies::default(),
             properties: PropertyList::default(),
         }
     }
@@ -136,8 +139,8 @@ impl Router {
         progress
     }
 
-    /// For a will, which may take a queue a quarter past its limits. Takes any fuller queue out of the recipients,
-    /// so that the will still goes to the others. Returns how many it has taken out.
+    /// For a will or an event, which may take a queue a quarter past its limits. Takes any fuller queue out of the recipients,
+    /// so that the message still goes to the others. Returns how many it has taken out.
     pub fn skip_overfull_queues(&mut self, envelope: &Envelope, cx: &Context) -> u64 {
         if cx.plan.queue_full != QueueFull::Reject || !envelope.qos.needs_ack() {
             return 0;
@@ -205,6 +208,10 @@ impl Router {
             cx.journal.put(session, StateKey::Received(packet_id), &());
         }
         cx.accounting.count_published();
+        if !recipients.connectors().is_empty() {
+            self.send_to_connectors(message, &sender.client_id, queues, cx);
+        }
+        let recipients = self.matcher.recipients();
         // The first set comes last, because storing a retained message submits all that has been logged with it.
         for copies in recipients.further_sets() {
             log_and_route(message, copies, queues, cx);
@@ -220,7 +227,33 @@ impl Router {
         Ok(())
     }
 
-    /// The short path, for a message that needs neither the log nor any check.
+    /// Logs and routes the copies for the connectors among the recipients. It checks no quota.
+    #[inline(never)]
+    pub fn send_to_connectors(
+        &mut self,
+        message: MessageRef,
+        publisher: &str,
+        queues: &mut Queues,
+        cx: &mut Context,
+    ) {
+        for index in 0..self.recipients().connectors().len() {
+            let mut copy = self.recipients().connectors()[index].clone();
+            let mut message = self.connector_copies.stamp(message, publisher, cx);
+            queue_if_wanted(&mut message, &mut copy, cx);
+            let copies = self.matcher.set_of_one(copy);
+            let logged = copies.logged_copies(&message.envelope);
+            cx.budget.consume(256 + message.size());
+            if logged.is_empty() {
+                message.envelope.id = MessageId::NONE;
+            } else {
+                cx.journal.log_message(message.envelope.id, &Body::new(&message, None), false, logged);
+            }
+            route_copies(&MessageCow::borrowed(message), copies, queues, cx);
+        }
+        self.connector_copies.shrink();
+    }
+
+    /// The short path, for a message that needs neither the log nor any check, and goes to no connector.
     #[inline(always)]
     pub fn route(&self, message: &MessageCow, queues: &mut Queues, cx: &mut Context) {
         cx.accounting.count_published();
@@ -302,19 +335,19 @@ impl Router {
         cx.journal.submit();
     }
 
-    /// Deletes the retained message on the topic that `choose` returns. Returns `false` if that chose none.
+    /// Deletes the retained message on the topic that `choose` returns, and returns that topic.
     pub fn delete_retained(
         &mut self,
         choose: impl FnOnce(&Retained) -> Option<Box<[u8]>>,
         cx: &mut Context,
-    ) -> bool {
+    ) -> Option<Box<[u8]>> {
         cx.budget.consume(1024);
         let mut retained = cx.broker.retained.write();
-        let Some(topic) = choose(&retained) else { return false };
+        let topic = choose(&retained)?;
         retained.remove(&topic);
         cx.journal.delete(QueueId::NONE, StateKey::Retained(&topic));
         cx.journal.submit();
-        true
+        Some(topic)
     }
 
     /// Deletes one retained message that has expired.

@@ -10,6 +10,7 @@ use crate::context::Context;
 use crate::journal::Growth;
 use crate::mail::GroupMessage;
 use crate::observe::{HistoryEvent, RefusedTopic, clip};
+use crate::policy::QueuedQos0;
 use crate::routing::{Cursor, Grant, Persistence, Route, Routes};
 use crate::session::{Session, Source};
 use crate::types::{QueueId, Quota, Refusal};
@@ -34,6 +35,9 @@ impl<'a> Subscriber<'a> {
 
     /// Whether the plan and the session's access rules allow a filter.
     pub fn check_filter(&mut self, filter: Filter) -> Result<(), Refusal> {
+        if self.session.is_anonymous() && topic::is_event(filter.pattern().as_bytes()) {
+            return Err(Refusal::EventsNeedLogin);
+        }
         if filter.is_shared() && !self.cx.plan.shared_subscriptions {
             return Err(Refusal::SharedSubscriptionsNotInPlan);
         }
@@ -80,7 +84,7 @@ impl<'a> Subscriber<'a> {
             if old.is_some()
                 && let Source::Route(handle) = source
             {
-                routes.change(handle).grant = grant;
+                *routes.change(handle) = self.route(grant);
             }
             self.session.log_subscription(text, grant, source, &mut self.cx.journal);
         }
@@ -118,24 +122,26 @@ impl<'a> Subscriber<'a> {
         group_id: Option<QueueId>,
         routes: &mut Routes,
     ) -> Source {
-        let persistence = self.session.route_persistence();
         let source = if filter.is_shared() {
             let group = routes.join(text, filter.pattern(), |members| {
                 let id = group_id.unwrap_or_else(|| self.cx.broker.partition().new_queue_id());
                 self.groups.insert(id, text, members, self.cx)
             });
-            if persistence == Persistence::Persistent {
+            if self.session.route_persistence() == Persistence::Persistent {
                 change_group(text, routes, &mut self.cx.journal, |entry| entry.members.add_persistent());
             }
             Source::Group(group)
         } else {
-            Source::Route(
-                routes.add(filter.pattern(), Route { to: self.session.handle(), grant, persistence }),
-            )
+            Source::Route(routes.add(filter.pattern(), self.route(grant)))
         };
         self.session.add_subscription(text, grant, source);
-        self.cx.broker.subscription_counts.add(counted_bytes(text));
+        self.cx.broker.subscription_counts.add(text, counted_bytes(text));
         source
+    }
+
+    fn route(&self, grant: Grant) -> Route {
+        let queued_qos0 = self.session.is_connector().then(|| QueuedQos0::from_subscription_id(grant.id));
+        Route { to: self.session.handle(), grant, persistence: self.session.route_persistence(), queued_qos0 }
     }
 
     /// Returns `true` if there was such a subscription.
@@ -147,6 +153,9 @@ impl<'a> Subscriber<'a> {
 
     /// Ends the subscription at this index if it would now be refused, or lowers it to the plan's QoS.
     pub fn review(&mut self, index: usize) {
+        if self.session.is_connector() {
+            return;
+        }
         let (text, subscription) =
             self.session.subscriptions().get_index(index).expect("the caller has checked the index");
         let text: Box<str> = text.into();
@@ -175,7 +184,7 @@ impl<'a> Subscriber<'a> {
 /// The part of removing a subscription that lies outside its session. `persistence` is that of the session's routes.
 pub(super) fn remove_route(text: &str, source: Source, persistence: Persistence, cx: &mut Context) {
     cx.budget.consume(change_cost(text));
-    cx.broker.subscription_counts.remove(counted_bytes(text));
+    cx.broker.subscription_counts.remove(text, counted_bytes(text));
     let mut routes = cx.broker.routes.write();
     match source {
         Source::Route(handle) => routes.remove(handle),

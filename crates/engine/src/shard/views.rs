@@ -11,7 +11,7 @@ use crate::context::Context;
 use crate::observe::{
     Archive, DropReason, Drops, Forecast, History, HistoryRecord, RecentTopic, TrialMessage, WaitReason,
 };
-use crate::policy::{ClientIdentity, Principal, PublishFlags, QueueFull};
+use crate::policy::{ClientIdentity, Principal, PublishFlags, QueueFull, QueuedQos0};
 use crate::queue::Queue;
 use crate::session::Session;
 use crate::shared::Group;
@@ -236,6 +236,13 @@ impl<'a> ClientRef<'a> {
         all.map(|(filter, subscription)| (filter, subscription.grant.options))
     }
 
+    /// For a connector: which of its copies at QoS 0 are queued.
+    pub fn queued_qos0(self) -> Option<QueuedQos0> {
+        let (_, subscription) =
+            self.session.filter(|session| session.is_connector())?.subscriptions().get_index(0)?;
+        Some(QueuedQos0::from_subscription_id(subscription.grant.id))
+    }
+
     /// Its history, which is empty if nothing has happened besides its present connection.
     pub fn records(self) -> &'a [HistoryRecord] {
         self.history.map_or(&[], |history| &history.records)
@@ -247,6 +254,11 @@ impl<'a> ClientRef<'a> {
 
     pub fn queued(self) -> u64 {
         self.session.map_or(0, Session::queued)
+    }
+
+    /// Those that are queued or in flight.
+    pub fn pending(self) -> u64 {
+        self.session.map_or(0, Session::pending)
     }
 
     pub fn storage(self) -> u64 {

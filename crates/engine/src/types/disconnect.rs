@@ -97,6 +97,10 @@ pub enum DenyReason {
     CertificateRevoked,
     #[error("its authenticator allows only the subject as the client id")]
     PinnedToSubject,
+    #[error("client ids that begin with $connector/ are reserved for connectors")]
+    ReservedClientId,
+    #[error("the connector has been deleted")]
+    ConnectorDeleted,
 }
 
 impl DenyReason {
@@ -105,9 +109,12 @@ impl DenyReason {
             Self::Revoked | Self::Expired | Self::SecretChanged | Self::AuthenticatorRemoved => {
                 ReasonCode::BAD_USER_NAME_OR_PASSWORD
             }
-            Self::Deleted | Self::Pinned | Self::PinnedToSubject | Self::CertificateRevoked => {
-                ReasonCode::NOT_AUTHORIZED
-            }
+            Self::ReservedClientId => ReasonCode::CLIENT_ID_NOT_VALID,
+            Self::Deleted
+            | Self::ConnectorDeleted
+            | Self::Pinned
+            | Self::PinnedToSubject
+            | Self::CertificateRevoked => ReasonCode::NOT_AUTHORIZED,
             // Its login was checked just before the change, and may well be right.
             Self::AuthenticatorChanged => ReasonCode::SERVER_BUSY,
             Self::Banned | Self::Suspended => ReasonCode::BANNED,

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 /// The most worker threads in one server.
 pub const MAX_WORKERS: usize = 128;
 pub const MAX_CLIENT_ID_BYTES: usize = 1024;
+/// A connector's client id is this and its name.
+pub const CONNECTOR_PREFIX: &str = "$connector/";
 
 /// Identifies a broker. It is never used again, unlike the broker's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -32,7 +34,7 @@ pub(crate) struct QueueHandle {
     pub is_group: bool,
 }
 
-/// Identifies the credential or the authenticator that admitted a client. It is never used again.
+/// Identifies the credential or the authenticator that admitted a client, or a connector. It is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CredentialId(pub u64);
 

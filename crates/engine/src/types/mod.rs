@@ -10,6 +10,7 @@ mod ids;
 mod memory;
 mod message;
 mod output;
+mod provenance;
 mod quota;
 mod refusal;
 mod rejection;
@@ -26,6 +27,7 @@ pub(crate) use self::event::ShardWaker;
 pub use self::event::{Event, Reauthentication};
 pub use self::exchange::{Flight, Stage};
 pub use self::handshake::HandshakeFailure;
+pub use self::ids::CONNECTOR_PREFIX;
 pub(crate) use self::ids::QueueHandle;
 pub use self::ids::{
     BrokerId, ConnectionId, CredentialId, MAX_CLIENT_ID_BYTES, MAX_WORKERS, MessageId, QueueId, Token,
@@ -38,8 +40,10 @@ pub(crate) use self::message::{
 pub use self::message::{Message, SubscriptionIds};
 pub use self::output::{Output, Sendable};
 pub(crate) use self::output::{borrow_buffer, return_buffer};
+pub use self::provenance::Provenance;
 pub use self::quota::Quota;
 pub use self::refusal::{Busy, Refusal};
 pub use self::rejection::{Rejection, RejectionCause};
+pub use self::time::WallClock;
 pub use self::time::{Clock, Time};
 pub(crate) use self::timers::{TimerHandle, TimerKey, Timers};

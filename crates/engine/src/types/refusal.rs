@@ -73,9 +73,13 @@ pub enum Refusal {
     PublishNotAuthorized,
     #[error("the credential's access rules do not allow subscribing to this filter")]
     SubscribeNotAuthorized,
-    #[error("topics under $SYS and $share are reserved for the server")]
+    #[error("anonymous clients may not subscribe to $events")]
+    EventsNeedLogin,
+    #[error("topics under $SYS, $share and $events are reserved for the server")]
     ReservedTopic,
-    #[error("its will is never published, because topics under $SYS and $share are reserved for the server")]
+    #[error(
+        "its will is never published, because topics under $SYS, $share and $events are reserved for the server"
+    )]
     ReservedWillTopic,
 
     // Limits.
@@ -158,6 +162,7 @@ impl Refusal {
             | Self::WillNotAuthorized
             | Self::PublishNotAuthorized
             | Self::SubscribeNotAuthorized
+            | Self::EventsNeedLogin
             | Self::ReservedTopic
             | Self::ReservedWillTopic => ReasonCode::NOT_AUTHORIZED,
             Self::TooManyFailedLogins(_) | Self::TooManyConnects(_) => ReasonCode::CONNECTION_RATE_EXCEEDED,

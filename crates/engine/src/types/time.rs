@@ -1,6 +1,7 @@
 //! The engine's time. The caller reads the clock and passes the time in.
 
 use std::ops::Add;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
 /// Milliseconds on a clock that never goes back, even across restarts.
@@ -49,5 +50,29 @@ impl Clock {
     pub fn at(&self, instant: Instant) -> Time {
         let elapsed = instant.duration_since(self.origin);
         Time(self.at_origin.0 + elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis()))
+    }
+}
+
+/// How far the wall clock is from [`Time`]. The owner of the workers keeps it up to date.
+#[derive(Default)]
+pub struct WallClock {
+    ahead_ms: AtomicI64,
+}
+
+impl WallClock {
+    /// A smaller difference may only be the time between two readings, and would make the wall clock jitter.
+    const MIN_STEP_MS: u64 = 100;
+
+    /// `now` and `unix_ms` are the same instant.
+    pub fn adjust(&self, now: Time, unix_ms: u64) {
+        let ahead_ms = unix_ms.wrapping_sub(now.0) as i64;
+        if ahead_ms.abs_diff(self.ahead_ms.load(Ordering::Relaxed)) >= Self::MIN_STEP_MS {
+            self.ahead_ms.store(ahead_ms, Ordering::Relaxed);
+        }
+    }
+
+    /// Milliseconds since 1970.
+    pub(crate) fn at(&self, time: Time) -> u64 {
+        time.0.saturating_add_signed(self.ahead_ms.load(Ordering::Relaxed))
     }
 }

@@ -10,12 +10,13 @@ mod web_request;
 pub use self::fd_budget::{FdBudget, FdPermit, http_connection_limit, raise_open_file_limit};
 pub use self::forwarded::forwarded_client;
 pub use self::listener::{Listener, ListenerOptions, Transport, bind, enable_tcp_keepalive};
+pub(crate) use self::stream::Pipe;
 pub use self::stream::{Buffers, Channel, InputEnd, Received, Stream, answer_upgrade};
 pub(crate) use self::stream::{HttpProxy, ProxyOutcome};
 pub use self::tls::{
-    CertificateError, CertificateInUse, CertificatePolicy, CertificateRole, ClientCas, Device, DeviceCas,
-    DeviceRefusal, KeyKind, ListenerTls, PemError, PublicKey, Revocations, ServerCas, ServerCertificate,
-    SubjectField, TlsPeer, Validity, crypto, describe_certificate_error, parse_certificates, parse_key,
-    parse_public_keys, public_pem, read_certificates, read_identity, read_key,
+    AnyServer, CertificateError, CertificateInUse, CertificatePolicy, CertificateRole, ClientCas, Device,
+    DeviceCas, DeviceRefusal, KeyKind, ListenerTls, PemError, PublicKey, Revocations, ServerCas,
+    ServerCertificate, SubjectField, TlsPeer, Validity, crypto, describe_certificate_error, identity,
+    parse_certificates, parse_key, parse_public_keys, public_pem, read_certificates, read_identity, read_key,
 };
 pub use self::web_request::WebRequest;

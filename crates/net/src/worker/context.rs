@@ -113,9 +113,7 @@ impl Context {
     /// `None` if the connection cannot be polled, and has been dropped.
     pub fn insert(&mut self, connection: Connection) -> Option<Token> {
         let token = self.connections.insert(connection, self.poll.registry())?;
-        if let Some(channel) = self.connections[token].stream.channel() {
-            channel.set_waker(self.ready_channels.waker_for(token));
-        }
+        self.connections[token].stream.set_waker(|| self.ready_channels.waker_for(token));
         Some(token)
     }
 

@@ -1,20 +1,24 @@
 //! What other threads can ask of the workers.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use weirmq_engine::{Broker, Charge, Gauge, HandshakeFailure, Partition, RefusedConnect, Shard};
+use tokio::io::DuplexStream;
+use tokio::sync::oneshot;
+use weirmq_engine::{
+    Broker, Charge, ConnectRequest, Gauge, HandshakeFailure, Partition, RefusedConnect, Shard, Time,
+};
 
-use super::connection::{Connection, Protocol, Stage};
+use super::connection::{Admitted, Connection, PendingClient, Protocol, Stage};
 use super::handle::{Command, WorkerHandle};
 use super::scheduler::ShardTask;
 use crate::admission::{ConnectionSource, RefusalLog};
 use crate::relay::NodeId;
-use crate::transport::{Channel, FdBudget, FdPermit, Stream, WebRequest};
+use crate::transport::{Channel, FdBudget, FdPermit, Pipe, Stream, WebRequest};
 
 /// A handle to all the workers. Other threads reach the shards through it, and so does each worker.
 #[derive(Clone)]
@@ -50,6 +54,41 @@ impl WorkerPool {
     /// lease is not open.
     pub fn submit(&self, worker: usize, broker: &Arc<Broker>, task: ShardTask) {
         self.send(worker, Command::RunOnShard(Arc::clone(broker), task));
+    }
+
+    /// Calls `step` on one of a broker's shards until it gives something. `None` if the task has been dropped.
+    pub async fn run_until<T: Send + 'static>(
+        &self,
+        worker: usize,
+        broker: &Arc<Broker>,
+        mut step: impl FnMut(&mut Shard, Time) -> Option<T> + Send + 'static,
+    ) -> Option<T> {
+        let (sender, outcome) = oneshot::channel();
+        let mut sender = Some(sender);
+        let task = move |shard: &mut Shard, now| {
+            let Some(value) = step(shard, now) else { return false };
+            if let Some(sender) = sender.take() {
+                // The caller may have gone.
+                let _ = sender.send(value);
+            }
+            true
+        };
+        self.submit(worker, broker, Box::new(task));
+        outcome.await.ok()
+    }
+
+    /// Waits until all that a shard has logged is durable. `None` if that shard has stopped.
+    pub async fn wait_for_sync(&self, worker: usize, broker: &Arc<Broker>) -> Option<()> {
+        let (sender, synced) = oneshot::channel();
+        let mut notify = Some(|| {
+            // The caller may have gone.
+            let _ = sender.send(());
+        });
+        self.run_until(worker, broker, move |shard, now| {
+            notify.take().map(|notify| shard.admin(now).after_sync(notify))
+        })
+        .await?;
+        synced.await.ok()
     }
 
     /// Takes a client whose WebSocket upgrade the HTTP server has answered. It is admitted like any other.
@@ -90,6 +129,19 @@ impl WorkerPool {
         let source = ConnectionSource { listener: 0, peer };
         let stream = Stream::over_channel(channel);
         self.start_handshake(worker, Connection::new(stream, source, Stage::RelayHeader, &self.gauge));
+    }
+
+    /// Connects a connector to its session, and gives its end of the connection. The CONNACK comes first.
+    pub fn attach_connector(&self, broker: &Arc<Broker>, request: ConnectRequest) -> DuplexStream {
+        let (pipe, other_end) = Pipe::new();
+        let source = ConnectionSource { listener: 0, peer: (Ipv4Addr::UNSPECIFIED, 0).into() };
+        let connection = Connection::new(Stream::over_pipe(pipe), source, Stage::Connect, &self.gauge);
+        let worker = broker.worker_of(&request.client_id);
+        let client =
+            PendingClient { request, connect_bytes: Vec::new(), later_input: Vec::new(), ending: None };
+        let admitted = Admitted { broker: Arc::clone(broker), client };
+        self.send(worker, Command::Adopt(Box::new(connection), Box::new(admitted)));
+        other_end
     }
 
     /// Adds a refusal to the history under its [`RefusedConnect::history_key`].

@@ -1,4 +1,4 @@
-//! Events of channels, which have no descriptor to poll. They come from the threads that run the links.
+//! Events of channels and pipes, which have no descriptor to poll. They come from the threads of links and connectors.
 
 use std::sync::Arc;
 use std::task::{Wake, Waker};

@@ -28,6 +28,10 @@ impl<T> ByBroker<T> {
         self.of(broker).get(name).ok_or(Error::NotFound(self.kind))
     }
 
+    pub(super) fn all(&self) -> impl Iterator<Item = &T> {
+        self.brokers.values().flat_map(BTreeMap::values)
+    }
+
     /// Gives the one that it replaces.
     pub(super) fn insert(&mut self, broker: BrokerId, name: String, item: T) -> Option<T> {
         self.brokers.entry(broker).or_default().insert(name, item)

@@ -7,6 +7,7 @@ mod auth_index;
 mod bans;
 mod brokers;
 mod by_broker;
+mod connectors;
 mod credentials;
 mod expiries;
 mod keys;
@@ -15,6 +16,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+use weirmq_connectors::Connector;
 use weirmq_engine::{Broker, BrokerId, BrokerState, ExampleTopics, Partition, Plan, Policy, Rules};
 use weirmq_store::MetadataChange;
 
@@ -25,6 +27,7 @@ use self::bans::Bans;
 use self::brokers::Brokers;
 pub use self::brokers::{BrokerEntry, RetiredCounts};
 use self::by_broker::ByBroker;
+pub use self::connectors::ConnectorEntry;
 use self::credentials::Credentials;
 use self::keys::Keys;
 use crate::authenticators::Authenticator;
@@ -32,7 +35,8 @@ use crate::error::Result;
 use crate::hosting::Hosting;
 use crate::names::qualify;
 use crate::rows::{
-    AccountRow, AuthenticatorRow, BanRow, BrokerRow, CredentialRow, KeyRow, RoleRow, ServerRow, WHOLE_SERVER,
+    AccountRow, AuthenticatorRow, BanRow, BrokerRow, ConnectorRow, CredentialRow, KeyRow, RoleRow, ServerRow,
+    WHOLE_SERVER,
 };
 use crate::rules;
 use crate::timestamp::Timestamp;
@@ -45,6 +49,7 @@ pub struct RegistryState {
     brokers: Brokers,
     roles: ByBroker<RoleRow>,
     authenticators: ByBroker<Arc<Authenticator>>,
+    connectors: ByBroker<ConnectorEntry>,
     credentials: Credentials,
     bans: Bans,
     auth_index: Arc<RwLock<AuthIndex>>,
@@ -60,6 +65,7 @@ impl RegistryState {
             brokers: Brokers::new(auth_index),
             roles: ByBroker::new("role"),
             authenticators: ByBroker::new("authenticator"),
+            connectors: ByBroker::new("connector"),
             credentials: Credentials::new(auth_index),
             bans: Bans::default(),
             auth_index: Arc::clone(auth_index),
@@ -92,6 +98,19 @@ impl RegistryState {
 
     pub fn authenticators(&self) -> &ByBroker<Arc<Authenticator>> {
         &self.authenticators
+    }
+
+    pub fn connectors(&self) -> &ByBroker<ConnectorEntry> {
+        &self.connectors
+    }
+
+    /// Those whose brokers run on this node and are not suspended, each with its broker.
+    pub fn connectors_to_run(&self) -> impl Iterator<Item = (&Arc<Broker>, &Arc<Connector>)> {
+        self.connectors.all().filter_map(|ConnectorEntry { row, connector }| {
+            let entry = self.brokers.by_id(row.broker).ok()?;
+            (entry.broker().partition().lease.is_open() && !entry.is_suspended())
+                .then_some((entry.broker(), connector))
+        })
     }
 
     pub fn credentials(&self) -> &Credentials {
@@ -225,6 +244,7 @@ impl RegistryState {
         self.roles.remove_broker(id);
         self.authenticators.remove_broker(id);
         self.index_authenticators(id);
+        self.connectors.remove_broker(id);
         self.bans.remove_broker(id);
     }
 
@@ -264,6 +284,28 @@ impl RegistryState {
         {
             entry.broker().change_policy(|policy| policy.revoke(old.row().id));
             self.index_authenticators(row.broker);
+        }
+    }
+
+    pub(crate) fn set_connector(&mut self, row: ConnectorRow) -> Result<()> {
+        let entry = ConnectorEntry::new(row)?;
+        let ConnectorRow { broker, id, ref name, .. } = entry.row;
+        let old_id = self.connectors.of(broker).get(name).map(|old| old.row.id);
+        self.brokers.by_id(broker)?.broker().change_policy(|policy| {
+            if let Some(old_id) = old_id {
+                policy.remove_connector(old_id);
+            }
+            policy.set_connector(id, entry.connector.session().clone());
+        });
+        self.connectors.insert(broker, name.clone(), entry);
+        Ok(())
+    }
+
+    pub(crate) fn remove_connector(&mut self, row: &ConnectorRow) {
+        if let (Some(old), Ok(entry)) =
+            (self.connectors.remove(row.broker, &row.name), self.brokers.by_id(row.broker))
+        {
+            entry.broker().change_policy(|policy| policy.remove_connector(old.row.id));
         }
     }
 

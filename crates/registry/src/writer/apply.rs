@@ -15,7 +15,8 @@ use crate::names::OPERATOR;
 use crate::rows::{AuthenticatorSettings, BrokerRow, RuleRow};
 
 /// Members of rows that users do not set.
-const INTERNAL_MEMBERS: [&str; 8] = [
+const INTERNAL_MEMBERS: [&str; 9] = [
+    "former_filters",
     "broker",
     "id",
     "name",
@@ -26,7 +27,7 @@ const INTERNAL_MEMBERS: [&str; 8] = [
     "certificate_expires_at",
 ];
 /// Members whose values are secret, or too long to show.
-const UNSHOWN_MEMBERS: [&str; 6] = ["password", "secret", "headers", "ca", "crl", "public_key"];
+const UNSHOWN_MEMBERS: [&str; 7] = ["key", "password", "secret", "headers", "ca", "crl", "public_key"];
 
 /// What one broker is to have.
 #[derive(Default)]
@@ -37,12 +38,13 @@ pub struct BrokerSpec {
     pub roles: BTreeMap<String, Vec<RuleRow>>,
     pub credentials: Vec<(String, CredentialUpdate)>,
     pub authenticators: BTreeMap<String, AuthenticatorSettings>,
+    pub connectors: BTreeMap<String, weirmq_connectors::Settings>,
 }
 
 pub struct ApplyOptions<'a> {
     /// The account on whose behalf it is done, and within whose limits. `None` for the operator.
     pub account: Option<&'a str>,
-    /// Delete the roles, credentials and authenticators that a described broker has besides those described.
+    /// Delete the roles, credentials, authenticators and connectors that a described broker has besides those described.
     pub prune: bool,
     pub dry_run: bool,
 }
@@ -51,7 +53,7 @@ pub struct ApplyOptions<'a> {
 #[derive(Serialize, ToSchema)]
 pub struct Difference {
     pub broker: String,
-    /// `broker`, `role`, `credential` or `authenticator`.
+    /// `broker`, `role`, `credential`, `authenticator` or `connector`.
     pub kind: &'static str,
     pub name: String,
     /// `create`, `update` or `delete`.
@@ -137,6 +139,15 @@ impl RegistryWriter<'_> {
             let outcome = draft.set_authenticator(&name, settings, author);
             outcome.map_err(|error| error.within(&format!("authenticators.{name}")))?;
         }
+        for (name, mut settings) in spec.connectors {
+            if let Some(old) = draft.connectors.get(&name) {
+                settings.keep_secrets_of(&old.settings);
+                // A pause is the operator's answer to some event, which a file that is silent about it must not undo.
+                settings.paused = settings.paused.or(old.settings.paused);
+            }
+            let outcome = draft.set_connector(&name, settings, author);
+            outcome.map_err(|error| error.within(&format!("connectors.{name}")))?;
+        }
         let mut passwords = BTreeMap::new();
         for (name, update) in spec.credentials {
             let issued = draft
@@ -146,6 +157,7 @@ impl RegistryWriter<'_> {
         }
         if options.prune {
             draft.authenticators.prune(|_| false);
+            draft.connectors.prune(|_| false);
             draft.credentials.prune(|row| row.temporary);
         }
         edits.extend(draft.finish()?);
@@ -205,6 +217,7 @@ impl Difference {
             Row::Role(row) => ("role", &row.name),
             Row::Credential(row) => ("credential", &row.username),
             Row::Authenticator(row) => ("authenticator", &row.name),
+            Row::Connector(row) => ("connector", &row.name),
             _ => return None,
         };
         let (action, fields) = match (&edit.old, &edit.new) {

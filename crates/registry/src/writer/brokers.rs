@@ -95,8 +95,15 @@ impl RegistryWriter<'_> {
         let broker = Arc::clone(entry.broker());
         let mut owner =
             entry.row().owner.as_ref().map(|owner| self.accounts().get(owner).cloned()).transpose()?;
-        let kinds =
-            [rows::BROKERS, rows::ROLES, rows::AUTHENTICATORS, rows::CREDENTIALS, rows::BANS, rows::USAGE];
+        let kinds = [
+            rows::BROKERS,
+            rows::ROLES,
+            rows::AUTHENTICATORS,
+            rows::CONNECTORS,
+            rows::CREDENTIALS,
+            rows::BANS,
+            rows::USAGE,
+        ];
         let ranges = kinds.map(|kind| rows::range_under(&rows::prefix(kind, broker.id())));
         let mut changes = Vec::from(ranges.map(MetadataChange::DeleteRange));
         let mut token_holders = vec![OPERATOR.to_owned()];

@@ -1,15 +1,19 @@
-//! Changes to one broker's roles, credentials and authenticators that have been checked, and not yet committed.
+//! Changes to one broker's roles, credentials, authenticators and connectors that have been checked, and not yet committed.
 
 use std::collections::BTreeMap;
 
 use super::edits::{Edit, Row};
 use crate::error::{Error, Result};
-use crate::rows::{AuthenticatorRow, AuthenticatorType, BrokerRow, CredentialRow, RoleRow, RuleRow};
+use crate::rows::{
+    AuthenticatorRow, AuthenticatorType, BrokerRow, ConnectorRow, CredentialRow, RoleRow, RuleRow,
+};
 use crate::state::RegistryState;
 
 const MAX_ROLES: usize = 10_000;
 /// A login may be tried with each.
 const MAX_AUTHENTICATORS: usize = 16;
+/// Whatever the plan allows. Each has a task, and a copy of each of its messages.
+const MAX_CONNECTORS: u64 = 100;
 /// A broker that an account owns may have this many credentials, or ten for each session that its plan allows.
 const OWNED_CREDENTIALS: u64 = 1000;
 /// For such a broker, all its rules together may have this many bytes for each credential that it may have.
@@ -25,6 +29,7 @@ pub(super) struct Draft<'a> {
     pub roles: Changes<'a, RoleRow>,
     pub credentials: Changes<'a, CredentialRow>,
     pub authenticators: Changes<'a, AuthenticatorRow>,
+    pub connectors: Changes<'a, ConnectorRow>,
 }
 
 type Find<'a, T> = dyn Fn(&str) -> Option<&'a T> + 'a;
@@ -105,6 +110,7 @@ impl<'a> Draft<'a> {
             authenticators: Changes::new(state.authenticators().of(broker.id), |authenticator| {
                 authenticator.row()
             }),
+            connectors: Changes::new(state.connectors().of(broker.id), |entry| &entry.row),
             state,
             broker,
         }
@@ -122,6 +128,7 @@ impl<'a> Draft<'a> {
     pub fn finish(self) -> Result<Vec<Edit>> {
         self.check_removed_roles()?;
         self.check_counts()?;
+        self.check_connector_count()?;
         if self.broker.owner.is_some()
             && (self.roles.has_puts() || self.credentials.has_puts() || self.authenticators.has_puts())
         {
@@ -132,6 +139,7 @@ impl<'a> Draft<'a> {
             .roles
             .into_edits(Row::Role)
             .chain(authenticators)
+            .chain(self.connectors.into_edits(|row| Row::Connector(Box::new(row))))
             .chain(self.credentials.into_edits(Row::Credential))
             .collect())
     }
@@ -166,6 +174,21 @@ impl<'a> Draft<'a> {
                 "type",
                 "a broker may have one http authenticator; change or delete the other",
             ));
+        }
+        Ok(())
+    }
+
+    /// A broker that has moved to a smaller plan keeps those that it has.
+    fn check_connector_count(&self) -> Result<()> {
+        let hosting = self.state.hosting();
+        let of_plan =
+            hosting.plans.get(hosting.plan_name(&self.broker)).map_or(0, |plan| plan.max_connectors);
+        let limit = of_plan.min(MAX_CONNECTORS);
+        let present = self.state.connectors().of(self.broker.id).len() as u64;
+        if self.connectors.all().count() as u64 > limit.max(present) {
+            return Err(Error::Forbidden(format!(
+                "this broker may have {limit} connectors (max_connectors)"
+            )));
         }
         Ok(())
     }

@@ -9,8 +9,8 @@ use weirmq_store::MetadataChange;
 use super::RegistryWriter;
 use crate::error::{Error, Result};
 use crate::rows::{
-    self, AccountRow, AuthenticatorRow, BanRow, BrokerRow, CredentialRow, KeyRow, RoleRow, ServerRow,
-    UsageRow,
+    self, AccountRow, AuthenticatorRow, BanRow, BrokerRow, ConnectorRow, CredentialRow, KeyRow, RoleRow,
+    ServerRow, UsageRow,
 };
 
 /// A row of any kind. One may refer to rows of the kinds before its own.
@@ -22,6 +22,7 @@ pub(crate) enum Row {
     Broker(BrokerRow),
     Role(RoleRow),
     Authenticator(Box<AuthenticatorRow>),
+    Connector(Box<ConnectorRow>),
     Credential(CredentialRow),
     Ban(BanRow),
     Key(KeyRow),
@@ -42,6 +43,7 @@ impl Row {
             rows::BROKERS => serde_json::from_str(json).map(Self::Broker),
             rows::ROLES => serde_json::from_str(json).map(Self::Role),
             rows::AUTHENTICATORS => serde_json::from_str(json).map(Self::Authenticator),
+            rows::CONNECTORS => serde_json::from_str(json).map(Self::Connector),
             rows::CREDENTIALS => serde_json::from_str(json).map(Self::Credential),
             rows::BANS => serde_json::from_str(json).map(Self::Ban),
             rows::KEYS => serde_json::from_str(json).map(Self::Key),
@@ -58,6 +60,7 @@ impl Row {
             Self::Broker(row) => row.key(),
             Self::Role(row) => row.key(),
             Self::Authenticator(row) => row.key(),
+            Self::Connector(row) => row.key(),
             Self::Credential(row) => row.key(),
             Self::Ban(row) => row.key(),
             Self::Key(row) => row.key(),
@@ -76,6 +79,7 @@ impl Row {
             Self::Broker(row) => serde_json::to_string(row),
             Self::Role(row) => serde_json::to_string(row),
             Self::Authenticator(row) => serde_json::to_string(row),
+            Self::Connector(row) => serde_json::to_string(row),
             Self::Credential(row) => serde_json::to_string(row),
             Self::Ban(row) => serde_json::to_string(row),
             Self::Key(row) => serde_json::to_string(row),
@@ -88,7 +92,11 @@ impl Row {
             Self::Server(_) | Self::Account(_) | Self::Usage(..) => 1,
             Self::Broker(_) => 2,
             Self::Role(_) => 3,
-            Self::Authenticator(_) | Self::Credential(_) | Self::Ban(_) | Self::Key(_) => 4,
+            Self::Authenticator(_)
+            | Self::Connector(_)
+            | Self::Credential(_)
+            | Self::Ban(_)
+            | Self::Key(_) => 4,
         }
     }
 
@@ -97,6 +105,7 @@ impl Row {
         match self {
             Self::Role(row) => Some(row.broker),
             Self::Authenticator(row) => Some(row.broker),
+            Self::Connector(row) => Some(row.broker),
             Self::Credential(row) => Some(row.broker),
             Self::Ban(row) => Some(row.broker).filter(|scope| *scope != rows::WHOLE_SERVER),
             _ => None,
@@ -206,6 +215,7 @@ impl RegistryWriter<'_> {
             Row::Broker(row) => self.start_broker(row)?,
             Row::Role(row) => self.apply(|state| state.set_role(row))?,
             Row::Authenticator(row) => self.apply(|state| state.set_authenticator(*row))?,
+            Row::Connector(row) => self.apply(|state| state.set_connector(*row))?,
             Row::Credential(row) => self.apply(|state| state.set_credential(row))?,
             Row::Ban(row) => self.apply(|state| state.add_bans(row.broker, [row])),
             Row::Key(row) => self.apply(|state| state.add_key(Arc::new(row))),
@@ -224,6 +234,7 @@ impl RegistryWriter<'_> {
             }
             Row::Role(row) => self.apply(|state| state.remove_role(&row)),
             Row::Authenticator(row) => self.apply(|state| state.remove_authenticator(&row)),
+            Row::Connector(row) => self.apply(|state| state.remove_connector(&row)),
             Row::Credential(row) => self.apply(|state| state.remove_credential(&row)),
             Row::Ban(row) => self.apply(|state| state.remove_ban(row.broker, &row.id())),
             Row::Key(row) => self.apply(|state| state.remove_keys(&row.account, |key| key.id == row.id)),

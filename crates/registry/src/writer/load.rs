@@ -9,7 +9,9 @@ use super::RegistryWriter;
 use crate::error::{Error, Result};
 use crate::hosting::Hosting;
 use crate::names::{DEFAULT_BROKER, SANDBOX_BROKER};
-use crate::rows::{self, AuthenticatorRow, BanRow, BrokerRow, CredentialRow, RoleRow, ServerRow};
+use crate::rows::{
+    self, AuthenticatorRow, BanRow, BrokerRow, ConnectorRow, CredentialRow, RoleRow, ServerRow,
+};
 use crate::timestamp::Timestamp;
 
 impl RegistryWriter<'_> {
@@ -36,6 +38,10 @@ impl RegistryWriter<'_> {
         for row in self.metadata.read::<AuthenticatorRow>(rows::AUTHENTICATORS)? {
             self.check_broker_exists(row.broker, row.key())?;
             self.apply(|state| state.set_authenticator(row))?;
+        }
+        for row in self.metadata.read::<ConnectorRow>(rows::CONNECTORS)? {
+            self.check_broker_exists(row.broker, row.key())?;
+            self.apply(|state| state.set_connector(row))?;
         }
         for row in self.metadata.read::<CredentialRow>(rows::CREDENTIALS)? {
             self.check_broker_exists(row.broker, row.key())?;

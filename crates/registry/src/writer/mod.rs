@@ -5,6 +5,7 @@ mod apply;
 mod authenticators;
 mod bans;
 mod brokers;
+mod connectors;
 mod credentials;
 mod draft;
 mod edits;

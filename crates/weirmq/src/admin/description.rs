@@ -11,13 +11,13 @@ use super::rules::{format_rule, parse_rule};
 
 /// The keys whose value may be `{ file = "PATH" }` or `{ env = "NAME" }`, as may that of each header.
 const PEM_KEYS: [&str; 4] = ["certificate", "ca", "crl", "public_key"];
-const SECRET_KEYS: [&str; 4] = ["password", "secret", "url", "jwks_url"];
+const SECRET_KEYS: [&str; 5] = ["key", "password", "secret", "url", "jwks_url"];
 /// The number of keys in `brokers.BROKER.KIND.NAME`.
 const ITEM_DEPTH: usize = 4;
 
 const EXPORT_HEADING: &str = "\
 # For `weirmq apply`. Secrets are not exported, and a server that has them keeps them. For another
-# server, add each `password`, `secret` and `headers`, as text or as { env = \"NAME\" } or { file = \"PATH\" }.
+# server, add each `password`, `secret`, `key` and `headers`, as text or as { env = \"NAME\" } or { file = \"PATH\" }.
 ";
 
 pub struct DescriptionFile {

@@ -8,6 +8,8 @@ mod backup;
 mod bans;
 mod brokers;
 mod cluster;
+mod connector_flags;
+mod connectors;
 mod credentials;
 mod description;
 mod diagnose;
@@ -48,9 +50,11 @@ pub enum Command {
     Role(WithSubcommands<roles::Command>),
     /// Admit a fleet by its CA, by tokens or by an HTTP hook, with no credential for each device
     Authenticator(WithSubcommands<authenticators::Command>),
-    /// Make brokers, roles, credentials and authenticators match a TOML file
+    /// Forward messages to another broker, PostgreSQL or a web service
+    Connector(WithSubcommands<connectors::Command>),
+    /// Make brokers, roles, credentials, authenticators and connectors match a TOML file
     Apply(WithArgs<apply::ApplyArgs>),
-    /// Print brokers, roles, credentials and authenticators as a file for `apply`, without their secrets
+    /// Print all of those as a file for `apply`, without their secrets
     Export(ServerArgs),
     /// Make and revoke tokens for the HTTP API
     Token(WithSubcommands<tokens::Command>),
@@ -104,6 +108,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Credential(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Role(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Authenticator(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
+        Command::Connector(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Apply(WithArgs { args, server }) => args.run(&Api::new(server)?),
         Command::Export(server) => apply::export(&Api::new(server)?),
         Command::Token(WithSubcommands { command, server }) => command.run(&Api::new(server)?),

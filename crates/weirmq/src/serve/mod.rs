@@ -22,6 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use weirmq_api::{Api, OperatorToken, backup};
 use weirmq_cluster::Peers;
+use weirmq_connectors::Supervisor;
 use weirmq_net::{AddressLimiter, Listener, Server, ServerBuilder};
 use weirmq_outbound::Dialler;
 use weirmq_registry::LoginService;
@@ -123,6 +124,7 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
         http.abort_all();
     }
     maintenance.abort();
+    running.api.connectors.stop();
     storage.stop(server, &running.api.registry).await?;
     outcome
 }
@@ -169,6 +171,7 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
         registry,
         partition,
         workers: workers.pool(),
+        connectors: Arc::new(Supervisor::new(workers.pool(), Arc::clone(&dialler))),
         stores,
         cluster: peers.clone().map(|peers| Arc::new(peers) as _),
         limiter,
@@ -194,6 +197,7 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
         http: sockets.http.local_addr()?,
         ports,
     };
+    running::adjust_wall_clock(&api);
     running.apply();
     running.watch_certificates();
     let router = peers.clone().map(|peers| Arc::new(peers) as _);

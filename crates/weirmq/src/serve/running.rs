@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::absolute;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
@@ -97,15 +97,19 @@ impl Running {
     }
 }
 
-/// Ends what has expired, meters usage and reports a shortage of memory, until it is dropped.
+/// Ends what has expired, meters usage, keeps the right connectors running and reports a shortage of memory,
+/// until it is dropped.
 pub async fn run_maintenance(api: Arc<Api>) {
     let mut is_short_of_memory = false;
     for tick in 1.. {
         tokio::time::sleep(TICK).await;
         is_short_of_memory = report_memory(&api.partition.memory, is_short_of_memory);
-        let registry = Arc::clone(&api.registry);
+        adjust_wall_clock(&api);
         let cluster = api.cluster_status();
+        let api = Arc::clone(&api);
         let work = move || {
+            api.update_connectors();
+            let registry = &api.registry;
             let deletes_rows = cluster.as_ref().is_none_or(|status| status.is_coordinator());
             registry.expire(if deletes_rows { ExpiredRows::Delete } else { ExpiredRows::Keep })?;
             if tick % TICKS_PER_READING == 0 {
@@ -118,6 +122,11 @@ pub async fn run_maintenance(api: Arc<Api>) {
             tracing::error!("{error}");
         }
     }
+}
+
+/// The system's clock may be set while the server runs, as on a board without a battery.
+pub fn adjust_wall_clock(api: &Api) {
+    api.partition.wall_clock.adjust(api.clock.at(Instant::now()), weirmq_store::wall_clock());
 }
 
 /// Logs when the memory budget is used up, and when a tenth of it is free again. Gives whether memory is short now.

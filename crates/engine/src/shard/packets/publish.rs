@@ -130,8 +130,11 @@ impl PacketHandler<'_> {
             self.check_closing_work()?;
         }
 
-        let needs_log =
-            self.router.recipients().logged_count(&message.envelope) > 0 || logs_packet_id || retain;
+        let recipients = self.router.recipients();
+        let needs_log = recipients.logged_count(&message.envelope) > 0
+            || logs_packet_id
+            || retain
+            || !recipients.connectors().is_empty();
         if !needs_log && !self.cx.plan.is_strict() && !self.cx.accounting.is_traced() {
             self.router.route(&MessageCow::borrowed(message), self.client.queues(), self.cx);
         } else if let Err(blocked) = self.distribute(message, logs_packet_id.then_some(packet_id), needs_log)

@@ -1,11 +1,12 @@
-//! A non-blocking connection that carries MQTT bytes: TCP, with TLS and WebSocket where wanted, or a
-//! channel from another node.
+//! A non-blocking connection that carries MQTT bytes: TCP, with TLS and WebSocket where wanted, a
+//! channel from another node, or a connector's pipe.
 //!
 //! The layers work on memory alone, so each `read` here is one system call however many records or
 //! frames it brings.
 
 mod channel;
 mod frames;
+mod pipe;
 mod proxy;
 mod socket;
 mod tls;
@@ -13,11 +14,13 @@ mod websocket;
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::SocketAddr;
+use std::task::Waker;
 
 use mio::event::Event;
 use mio::net::TcpStream;
 
 pub use self::channel::Channel;
+pub(crate) use self::pipe::Pipe;
 pub(crate) use self::proxy::ProxyOutcome;
 use self::socket::Socket;
 use self::tls::Tls;
@@ -128,6 +131,11 @@ impl Stream {
         Self::over(Socket::Channel(Box::new(channel)), None)
     }
 
+    /// The broker's end of a connector's pipe.
+    pub(crate) fn over_pipe(pipe: Pipe) -> Self {
+        Self::over(Socket::Pipe(Box::new(pipe)), None)
+    }
+
     /// The client's end, on a socket that is connected. With a `websocket` URL, nothing can be
     /// written until the server's answer has been read.
     pub fn connect(
@@ -159,7 +167,7 @@ impl Stream {
         }
     }
 
-    /// It does nothing for a channel, which needs a waker instead.
+    /// It does nothing for a channel or a pipe, which needs a waker instead.
     pub fn register(&mut self, registry: &mio::Registry, token: usize) -> io::Result<()> {
         let interest = mio::Interest::READABLE | mio::Interest::WRITABLE;
         self.socket.tcp().map_or(Ok(()), |socket| registry.register(socket, mio::Token(token), interest))
@@ -169,10 +177,12 @@ impl Stream {
         self.socket.tcp().map_or(Ok(()), |socket| registry.deregister(socket))
     }
 
-    pub(crate) fn channel(&mut self) -> Option<&mut Channel> {
+    /// The waker must lead to [`Self::poll_channel`]. None is made for a socket.
+    pub(crate) fn set_waker(&mut self, waker: impl FnOnce() -> Waker) {
         match &mut self.socket {
-            Socket::Channel(channel) => Some(channel),
-            Socket::Tcp(_) => None,
+            Socket::Channel(channel) => channel.set_waker(waker()),
+            Socket::Pipe(pipe) => pipe.set_waker(waker()),
+            Socket::Tcp(_) => {}
         }
     }
 
@@ -251,12 +261,17 @@ impl Stream {
         is_unblocked
     }
 
-    /// What [`Self::handle_event`] is for a socket. The event does not say what it is about, so a channel that was
-    /// full counts as having room again.
+    /// What [`Self::handle_event`] is for a socket. The event does not say what it is about, so a channel or a
+    /// pipe that was full counts as having room again.
     pub(crate) fn poll_channel(&mut self) -> bool {
-        let Socket::Channel(channel) = &mut self.socket else { return false };
-        channel.receive();
-        self.is_readable |= channel.is_readable();
+        match &mut self.socket {
+            Socket::Tcp(_) => return false,
+            Socket::Channel(channel) => {
+                channel.receive();
+                self.is_readable |= channel.is_readable();
+            }
+            Socket::Pipe(_) => self.is_readable = true,
+        }
         let is_unblocked = !self.is_writable && !self.is_broken;
         self.is_writable |= is_unblocked;
         is_unblocked
@@ -317,6 +332,7 @@ impl Stream {
     fn read_socket<'b>(&mut self, buffer: &'b mut [u8], from_channel: &'b mut Vec<u8>) -> Received<'b> {
         let outcome = match &mut self.socket {
             Socket::Tcp(socket) => socket.read(buffer),
+            Socket::Pipe(pipe) => pipe.read(buffer),
             Socket::Channel(channel) => {
                 channel.receive();
                 let (bytes, ending) = channel.read();

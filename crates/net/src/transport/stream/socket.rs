@@ -1,22 +1,23 @@
-//! What is under a stream's layers: a TCP socket, or for a client that another node relays, a channel.
+//! What is under a stream's layers: a TCP socket, the channel of a client that another node relays, or a connector's pipe.
 
 use std::io::{self, IoSlice, Write};
 use std::net::Shutdown;
 
 use mio::net::TcpStream;
 
-use super::Channel;
+use super::{Channel, Pipe};
 
 pub(super) enum Socket {
     Tcp(TcpStream),
     Channel(Box<Channel>),
+    Pipe(Box<Pipe>),
 }
 
 impl Socket {
     pub fn tcp(&mut self) -> Option<&mut TcpStream> {
         match self {
             Self::Tcp(socket) => Some(socket),
-            Self::Channel(_) => None,
+            Self::Channel(_) | Self::Pipe(_) => None,
         }
     }
 
@@ -25,6 +26,7 @@ impl Socket {
             // It fails only if the peer has gone already.
             Self::Tcp(socket) => drop(socket.shutdown(Shutdown::Write)),
             Self::Channel(channel) => channel.finish(),
+            Self::Pipe(pipe) => pipe.finish(),
         }
     }
 }
@@ -35,6 +37,7 @@ impl Write for Socket {
         match self {
             Self::Tcp(socket) => socket.write(bytes),
             Self::Channel(channel) => channel.write(&[IoSlice::new(bytes)]),
+            Self::Pipe(pipe) => pipe.write(&[IoSlice::new(bytes)]),
         }
     }
 
@@ -43,6 +46,7 @@ impl Write for Socket {
         match self {
             Self::Tcp(socket) => socket.write_vectored(slices),
             Self::Channel(channel) => channel.write(slices),
+            Self::Pipe(pipe) => pipe.write(slices),
         }
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use rustls::pki_types::CertificateDer;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{NamedGroup, SignatureScheme};
@@ -55,8 +55,17 @@ fn has_curve_for(hello: &ClientHello, scheme: SignatureScheme) -> bool {
 
 /// Reads a certificate chain of any X.509 version and its key, and checks that they belong together.
 pub fn read_identity(cert: &Path, key: &Path) -> Result<CertifiedKey, CertificateError> {
-    let chain = read_certificates(cert)?;
-    let private_key = crypto().key_provider.load_private_key(read_key(key)?);
+    identity(read_certificates(cert)?, read_key(key)?, cert, key)
+}
+
+/// Checks that a chain and a key belong together. `cert` and `key` are what an error calls them.
+pub fn identity(
+    chain: Vec<CertificateDer<'static>>,
+    private_key: PrivateKeyDer<'static>,
+    cert: &Path,
+    key: &Path,
+) -> Result<CertifiedKey, CertificateError> {
+    let private_key = crypto().key_provider.load_private_key(private_key);
     let (cert, key) = (cert.into(), key.into());
     let unsupported = x509::parse(&chain[0]).ok().and_then(|leaf| unsupported_key(&leaf));
     let Ok(private_key) = private_key else {

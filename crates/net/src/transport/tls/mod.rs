@@ -29,12 +29,12 @@ pub use self::error::{CertificateError, PemError};
 pub use self::expiry::{CertificateInUse, CertificateRole, Validity};
 pub(super) use self::fragments::align_handshake_records;
 pub(super) use self::hello::read_hello;
-pub use self::identity::{ServerCertificate, read_identity};
+pub use self::identity::{ServerCertificate, identity, read_identity};
 pub use self::listener::{CertificatePolicy, ListenerTls, TlsPeer};
 pub use self::pem_files::{parse_certificates, parse_key, public_pem, read_certificates, read_key};
 pub use self::public_keys::{KeyKind, PublicKey, parse_public_keys};
 pub use self::revocation::Revocations;
-pub use self::server_cas::ServerCas;
+pub use self::server_cas::{AnyServer, ServerCas};
 
 /// The one provider of cryptography for all TLS in the program.
 pub fn crypto() -> Arc<CryptoProvider> {
