@@ -1,5 +1,6 @@
 import pytest
 from harness.cluster import Cluster, InitializedNats, Nats
+from harness.far_sides import Mosquitto, Postgres
 from harness.paho import Paho
 from harness.receiver import Receiver
 from harness.server import SCHEMES, Process, Server
@@ -74,6 +75,26 @@ def receiver():
     started = Receiver()
     yield started
     started.close()
+
+
+@pytest.fixture
+def start_mosquitto(spawn, tmp_path):
+    return lambda *args, **kwargs: Mosquitto(spawn, tmp_path, *args, **kwargs)
+
+
+@pytest.fixture(scope="session")
+def shared_postgres():
+    started = Postgres()
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def postgres(shared_postgres):
+    """It is running, and has no tables."""
+    shared_postgres.start()
+    shared_postgres.query("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    return shared_postgres
 
 
 @pytest.fixture(params=SCHEMES)

@@ -53,9 +53,11 @@ def test_no_route_treats_an_empty_or_invalid_broker_name_as_a_wildcard(server):
     server.api.credential(username="x")
     server.api.broker("other")
     bodies = {"/publish": {"topic": "x"}, "/bans": {"client_id": "x"}}
+    replacements = {"authenticators": {"type": "jwt"}, "roles": {"acl": []}, "credentials": {}, "connectors": {}}
     for method, path in [operation for operation in operations(server)[1] if "{broker}" in operation[1]]:
-        body = bodies.get(path.split("}")[-1], {})
-        names = ["", "*", "%23", "all", "0", "Default"] + (["other"] if path.count("{") > 1 else [])
+        body = replacements[path.split("/")[5]] if method == "PUT" else bodies.get(path.split("}")[-1], {})
+        needs_item = path.count("{") > 1 and method != "PUT"
+        names = ["", "*", "%23", "all", "0", "Default"] + (["other"] if needs_item else [])
         for name in names:
             url = re.sub(r"\{\w+\}", "x", path.replace("{broker}", name))
             assert server.api.request(method, url, body)[0] == 404, (method, url)

@@ -220,7 +220,7 @@ def test_restore_writes_nothing_from_a_bad_backup(server, tmp_path):
         (b"", "no manifest"),
         (b"hello\n" * 1000, "not a whole, uncompressed tar"),
         (escape.getvalue()[:512] + good, "does not belong"),
-        (good.replace(b'"format": 1', b'"format": 9'), "newer WeirMQ"),
+        (good.replace(b'"format": 2', b'"format": 9'), "newer WeirMQ"),
     ]:
         (tmp_path / "bad.tar").write_bytes(content)
         assert expected_error in server.command("restore", "bad.tar", "--data-dir", "copy", status=1)

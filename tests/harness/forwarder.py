@@ -14,6 +14,8 @@ class Forwarder:
         self._lock = threading.Lock()
         self._clients = []
         self._is_cut = False
+        # Given bytes from a client, it may return an answer, with which that connection then ends.
+        self.refuse = lambda _data: None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -50,4 +52,6 @@ class Forwarder:
                 for source in select.select([client, target], [], [])[0]:
                     if not (data := source.recv(1 << 16)):
                         return
+                    if source is client and (answer := self.refuse(data)):
+                        return client.sendall(answer)
                     (target if source is client else client).sendall(data)

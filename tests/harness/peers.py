@@ -1,26 +1,35 @@
 """Finds the other servers that tests run. scripts/install-peers provides them."""
 
+import contextlib
 import os
 import shutil
 import socket
+from pathlib import Path
 
 from .server import ROOT
 
 UNPACKED = ROOT / "target/peers"
 # For a program that was unpacked together with its libraries.
 PEER_ENV = {"LD_LIBRARY_PATH": ":".join(map(str, UNPACKED.glob("**/lib/*-linux-gnu*")))}
+_FIRST_PORT = 11_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
+_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 1000))
 
 
 def peer_program(name):
-    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:{UNPACKED}/usr/sbin")
+    patterns = ["usr/sbin", "usr/bin", "usr/lib/postgresql/*/bin"]
+    folders = [folder for root in (Path("/"), UNPACKED) for one in patterns for folder in root.glob(one)]
+    found = shutil.which(name, path=":".join(map(str, [os.environ["PATH"], *folders])))
     assert found, f"{name} is missing; run scripts/install-peers"
     return found
 
 
 def free_port():
-    """For a program that cannot be given port 0."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """For a program that cannot be given port 0. It is below the ports that the system gives to connections, so
+    it is still free when the program restarts, and no other of pytest's workers gets it."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("this worker's ports are used up")
 
 
 def is_listening(port):

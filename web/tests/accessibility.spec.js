@@ -98,6 +98,8 @@ for (const [layout, [viewport, colorScheme]] of Object.entries(LAYOUTS)) {
     await connect(page);
     const sensors = await populate(server);
     await publish(page, { Topic: "lights/north", Payload: "on" });
+    // Its arrival moves the rows.
+    await expect(messages(page).first()).toContainText("lights/north");
     await messages(page).filter({ hasText: "sensors/seedlings/soil" }).click();
     await inspect("browser-client", "PUBACK 0x00");
     await sensors.publishAsync("sensors/seedlings/soil", '{"celsius":22.5,"humidity":64}', { qos: 1 });

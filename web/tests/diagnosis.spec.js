@@ -122,7 +122,7 @@ test("a client's page gives the real cause in words, without codes or backticks"
     "QoS downgraded",
     "session expiry 2 min 30 s",
     '"`b`"',
-    "with weirmq credential update,",
+    "with weirmq credential update or weirmq role set,",
   ])
     await expect(main).toContainText(text);
   await expect(main).not.toContainText(/Connect without Clean Start|too_large|session_ended/);

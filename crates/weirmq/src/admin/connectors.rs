@@ -125,7 +125,7 @@ fn preview(api: &Api, name: &str, given: Option<(String, String)>) -> Result<()>
     for member in ["topic", "payload", "payload_base64", "client_id"] {
         request[member] = message[member].clone();
     }
-    report(api, &api.post(&api.in_broker(&["connector-preview"]), request)?)
+    report(api, &api.post(&format!("{}/connector-preview", api.in_broker(&[])), request)?)
 }
 
 fn report(api: &Api, trial: &Value) -> Result<()> {
