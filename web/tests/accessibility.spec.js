@@ -116,6 +116,17 @@ for (const [layout, [viewport, colorScheme]] of Object.entries(LAYOUTS)) {
     await tab(page, "Retained");
     await page.getByRole("treeitem", { name: "air" }).first().click();
     await inspect("retained", "Set by");
+    const bridge = {
+      type: "mqtt",
+      url: "mqtt://localhost:1",
+      out: [{ filter: "#", local_prefix: "sensors/" }],
+    };
+    await server.api("PUT", "/brokers/greenhouse/connectors/uplink", bridge);
+    await tab(page, "Connectors");
+    await page.getByRole("link", { name: "uplink" }).click();
+    await inspect("connector", "It is failing");
+    await button(page, "Edit").click();
+    await inspect("connector-form", "at QoS 1 or below");
     await tab(page, "Trace");
     await expect(async () => {
       await sensors.publishAsync("sensors/north/air", "{}", { qos: 1 });

@@ -185,7 +185,8 @@ export function PairsField({
   label,
   value = [],
   onChange,
-}: Omit<Bound<Pair[]>, "value"> & { value?: Pair[] }) {
+  noun = "property",
+}: Omit<Bound<Pair[]>, "value"> & { value?: Pair[]; noun?: string }) {
   return (
     <fieldset className="stack tight">
       <legend>{label}</legend>
@@ -201,13 +202,13 @@ export function PairsField({
               onChange={(event) => onChange(value.with(row, pair.with(column, event.target.value) as Pair))}
             />
           ))}
-          <IconButton label={`Remove property ${row + 1}`} onClick={() => onChange(value.toSpliced(row, 1))}>
+          <IconButton label={`Remove ${noun} ${row + 1}`} onClick={() => onChange(value.toSpliced(row, 1))}>
             <X />
           </IconButton>
         </div>
       ))}
       <button type="button" className="quiet start" onClick={() => onChange([...value, ["", ""]])}>
-        <Plus /> Add a property
+        <Plus /> Add a {noun}
       </button>
     </fieldset>
   );

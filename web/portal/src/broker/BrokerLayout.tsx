@@ -3,6 +3,8 @@ import { Badge, Notice } from "@weirmq/client/ui/Text";
 import { Route, Switch, useLocation } from "wouter";
 import { Access } from "../access/Access";
 import { Connect } from "../connect/Connect";
+import { ConnectorPage } from "../connectors/ConnectorPage";
+import { Connectors } from "../connectors/Connectors";
 import { BrokerConsole } from "../console/BrokerConsole";
 import { useReadings } from "../common/Chart";
 import { Tab } from "../common/Header";
@@ -25,6 +27,7 @@ const TABS = [
   ["/clients", "Clients"],
   ["/groups", "Shared groups"],
   ["/retained", "Retained"],
+  ["/connectors", "Connectors"],
   ["/trace", "Trace"],
   ["/explain", "Explain"],
   ["/settings", "Settings"],
@@ -103,6 +106,12 @@ function Pages({
         </Route>
         <Route path="/retained">
           <Retained broker={broker} />
+        </Route>
+        <Route path="/connectors">
+          <Connectors broker={name} />
+        </Route>
+        <Route path="/connectors/:connector">
+          {({ connector }) => <ConnectorPage key={connector} broker={name} name={connector} />}
         </Route>
         <Route path="/trace">
           <Trace broker={name} />

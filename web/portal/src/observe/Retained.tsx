@@ -124,8 +124,8 @@ function DeleteMatches(props: {
         call: () => api.DELETE("/api/v1/brokers/{broker}/retained", { params }),
       }}
     >
-      That is every one that matches <Name>{filter}</Name>. Existing subscribers are not notified. It cannot
-      be undone.
+      That is every one that matches <Name>{filter}</Name>. Of the subscribers, only connectors are notified.
+      It cannot be undone.
     </Confirm>
   );
 }
