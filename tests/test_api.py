@@ -53,7 +53,12 @@ def test_no_route_treats_an_empty_or_invalid_broker_name_as_a_wildcard(server):
     server.api.credential(username="x")
     server.api.broker("other")
     bodies = {"/publish": {"topic": "x"}, "/bans": {"client_id": "x"}}
-    replacements = {"authenticators": {"type": "jwt"}, "roles": {"acl": []}, "credentials": {}, "connectors": {}}
+    replacements = {
+        "authenticators": {"type": "jwt"},
+        "roles": {"acl": []},
+        "credentials": {},
+        "connectors": {},
+    }
     for method, path in [operation for operation in operations(server)[1] if "{broker}" in operation[1]]:
         body = replacements[path.split("/")[5]] if method == "PUT" else bodies.get(path.split("}")[-1], {})
         needs_item = path.count("{") > 1 and method != "PUT"

@@ -27,6 +27,7 @@ EVERY_KEY = {
     "max_queued_bytes": ("3 KiB", 3072),
     "queue_full": ("reject", "reject"),
     "max_retained_messages": (8, 8),
+    "max_connectors": (2, 2),
     "max_retained_age": ("7d", 7 * 86400),
     "max_storage": ("100MB", 100_000_000),
     "messages_per_second": (9, 9),

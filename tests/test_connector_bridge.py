@@ -69,7 +69,9 @@ def test_prefixes_are_mapped_and_properties_cross(server, far, paho):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_retained_messages_cross_once_and_their_deletions_cross_an_outage(server, far, network, paho, protocol):
+def test_retained_messages_cross_once_and_their_deletions_cross_an_outage(
+    server, far, network, paho, protocol
+):
     here, there = paho(server), paho(far)
     for name in "abc":
         here.publish(f"up/{name}", name, retain=True)
@@ -91,7 +93,11 @@ def test_retained_messages_cross_once_and_their_deletions_cross_an_outage(server
     network.restore()
     connector.connected()
     here.publish("up/last", "last"), there.publish("down/last", "last")
-    assert [(got.topic, got.payload) for got in there.take(3)] == [("up/a", b""), ("up/b", b""), ("up/last", b"last")]
+    assert [(got.topic, got.payload) for got in there.take(3)] == [
+        ("up/a", b""),
+        ("up/b", b""),
+        ("up/last", b"last"),
+    ]
     topics = iter(lambda: here.take(1)[0].topic, "down/last")
     assert [topic for topic in topics if topic != "down/sync"] == ["down/a"]
     assert retained(server) == {"down/b": "b", "down/c": "c", "up/c": "c"}
@@ -131,10 +137,14 @@ def test_a_fallback_serves_while_the_first_address_is_down(server, far, paho):
         ("3.1.1", "max_packet_size 2000", "closes the connection"),
     ],
 )
-def test_a_message_that_is_too_large_there_becomes_a_dead_letter(server, start_mosquitto, paho, protocol, limit, words):
+def test_a_message_that_is_too_large_there_becomes_a_dead_letter(
+    server, start_mosquitto, paho, protocol, limit, words
+):
     far = start_mosquitto(limit)
     letters, there = Events(server), paho(far).subscribe("t")
-    connector = Connector(server, type="mqtt", url=far.url(), protocol=protocol, out=[{"filter": "t"}], paused=True)
+    connector = Connector(
+        server, type="mqtt", url=far.url(), protocol=protocol, out=[{"filter": "t"}], paused=True
+    )
     publish_all(server, "t", ["x" * 5000, "small"])
     connector.change(paused=False)
     assert there.texts(1) == ["small"]
@@ -143,7 +153,8 @@ def test_a_message_that_is_too_large_there_becomes_a_dead_letter(server, start_m
 
 def test_the_limits_and_refusals_of_another_weirmq_are_obeyed(serve_config):
     server = serve_config(
-        'allow_anonymous = true\n[plans.strict]\nreceive_maximum = 3\nreceive_maximum_exceeded = "disconnect"\n'
+        "allow_anonymous = true\n[plans.strict]\nreceive_maximum = 3\n"
+        'receive_maximum_exceeded = "disconnect"\n'
         "max_qos = 1\nretain = false\nmax_queued_messages = 20",
         schemes=["mqtt"],
     )
@@ -174,7 +185,9 @@ def test_what_comes_in_waits_at_the_far_broker_while_this_one_is_full(serve_conf
     server = serve_config("[plans.small]\nmax_queued_messages = 5", schemes=["mqtt"])
     reader = server.api.broker("acme", "small")
     Raw(server).connect("reader", persistent=True, **reader).subscribe("t", 1).send(packet(0xE0)).has_ended()
-    connector = Connector(server, broker="acme", type="mqtt", url=far.url(), **{"in": [{"filter": "t"}]}).connected()
+    connector = Connector(
+        server, broker="acme", type="mqtt", url=far.url(), **{"in": [{"filter": "t"}]}
+    ).connected()
     publish_all(far, "t", range(30))
     connector.finding("connector_failing", "max_queued_messages")
     here = Raw(server).connect("reader", persistent=True, **reader)

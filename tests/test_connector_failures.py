@@ -1,4 +1,4 @@
-"""Every acknowledged message reaches Mosquitto, PostgreSQL and InfluxDB, in order, through each kind of failure."""
+"""Every acknowledged message reaches Mosquitto, PostgreSQL and InfluxDB, in order, whatever fails."""
 
 from types import SimpleNamespace
 

@@ -126,13 +126,17 @@ def test_influxdb_gets_a_point_for_each_message(server, spawn, tmp_path):
     fields = [{"air_celsius": 21, "on": True, "note, =": nested["note, ="], "time_": 5}, {"value": 21.5}]
     fields += [{"text": "open"}, {"value": 22}]
     points = influx.query("SELECT * FROM mqtt")
-    assert [{**point, "time": 0} for point in points] == [{"time": 0, "topic": "t/a b,c=d", **one} for one in fields]
+    assert [{**point, "time": 0} for point in points] == [
+        {"time": 0, "topic": "t/a b,c=d", **one} for one in fields
+    ]
     assert "type conflict" in letters.take(1)[0]["reason"]
 
     connector.change(measurement="${topic.2}", tags={"by": "${client_id}"}, fields={"c": "${payload/c}"})
     publish_all(server, "t/air", ['{"c": 1, "other": 2}'], client_id="pump")
     connector.wait_for(delivered=5)
-    assert [{**point, "time": 0} for point in influx.query("SELECT * FROM air")] == [{"time": 0, "by": "pump", "c": 1}]
+    assert [{**point, "time": 0} for point in influx.query("SELECT * FROM air")] == [
+        {"time": 0, "by": "pump", "c": 1}
+    ]
 
 
 def test_its_queue_counts_against_the_plan_and_lasts_until_it_is_purged_or_deleted(serve_config, receiver):
@@ -170,7 +174,12 @@ def test_an_account_s_connector_reaches_no_private_address_and_no_secret_follows
     for settings in [
         {"type": "http", "url": receiver.url, "filter": "#"},
         {"type": "postgres", "url": f"postgres://u@[::1]:{receiver.port}/d", "filter": "#"},
-        {"type": "mqtt", "url": "mqtt://localhost:1", "fallback_urls": [server.url()], "out": [{"filter": "#"}]},
+        {
+            "type": "mqtt",
+            "url": "mqtt://localhost:1",
+            "fallback_urls": [server.url()],
+            "out": [{"filter": "#"}],
+        },
     ]:
         assert "egress.allow" in ada.call("PUT", path, settings, status=400)["detail"]
     ada.put(path, type="http", url=f"http://localhost:{receiver.port}", filter="#", password="its password")
@@ -191,8 +200,14 @@ def test_an_account_s_connector_reaches_no_private_address_and_no_secret_follows
         ("table", {"table": "readings"}),
         ("tags.a", {"format": "influx", "tags": {"a": "${topik}"}}),
         ("certificate", {"key": "a key alone"}),
-        ("out[0].qos", {"type": "mqtt", "url": "mqtt://127.0.0.1:1", "filter": None, "out": [{"filter": "a", "qos": 3}]}),
-        ("in[0].filter", {"type": "mqtt", "url": "mqtt://127.0.0.1:1", "filter": None, "in": [{"filter": "$SYS/#"}]}),
+        (
+            "out[0].qos",
+            {"type": "mqtt", "url": "mqtt://127.0.0.1:1", "filter": None, "out": [{"filter": "a", "qos": 3}]},
+        ),
+        (
+            "in[0].filter",
+            {"type": "mqtt", "url": "mqtt://127.0.0.1:1", "filter": None, "in": [{"filter": "$SYS/#"}]},
+        ),
     ],
 )
 def test_a_bad_setting_is_named(server, field, settings):

@@ -55,12 +55,19 @@ def test_templates_fill_an_existing_table_and_what_does_not_fit_becomes_a_dead_l
     )
     assert "no second row" in connector.test()["text"]
     good = ['{"celsius": 21.5, "battery": 80}', '{"celsius": "19"}']
-    bad = {"not JSON": "warm", "no such value": "{}", "22P02": '{"celsius": true}', "23514": '{"celsius": 150}'}
+    bad = {
+        "not JSON": "warm",
+        "no such value": "{}",
+        "22P02": '{"celsius": true}',
+        "23514": '{"celsius": 150}',
+    }
     publish_all(server, "t/kitchen", [good[0], *bad.values()])
     publish_all(server, "t/conservatory", good[:1])
     publish_all(server, "t/hall", good[1:])
     connector.change(paused=False).wait_for(delivered=2, dead_letters=5, queued=0, dropped={"refused": 5})
-    rows = postgres.query('SELECT "Room name", celsius, battery, whole, raw FROM "Odd ""name""; --" ORDER BY serial')
+    rows = postgres.query(
+        'SELECT "Room name", celsius, battery, whole, raw FROM "Odd ""name""; --" ORDER BY serial'
+    )
     assert rows == [
         ("kitchen", 21.5, 80, json.loads(good[0]), good[0].encode()),
         ("hall", 19, None, json.loads(good[1]), good[1].encode()),
@@ -74,7 +81,9 @@ def test_templates_fill_an_existing_table_and_what_does_not_fit_becomes_a_dead_l
 def test_a_conflict_in_another_key_is_not_taken_for_a_repeat(server, postgres):
     postgres.query("CREATE TABLE latest (id uuid PRIMARY KEY, topic text UNIQUE)")
     columns = {"id": "${id}", "topic": "${topic}"}
-    connector = Connector(server, type="postgres", url=postgres.url, filter="t", table="latest", columns=columns)
+    connector = Connector(
+        server, type="postgres", url=postgres.url, filter="t", table="latest", columns=columns
+    )
     publish_all(server, "t", range(2))
     connector.wait_for(delivered=1, dead_letters=1)
 
@@ -94,7 +103,9 @@ def test_a_row_that_was_committed_without_an_answer_is_not_inserted_again(server
 
 def test_a_mistake_in_the_settings_keeps_the_messages_until_it_is_mended(server, postgres):
     columns = {"valeu": "${payload}"}
-    connector = Connector(server, type="postgres", url=postgres.url, filter="t", table="later", columns=columns)
+    connector = Connector(
+        server, type="postgres", url=postgres.url, filter="t", table="later", columns=columns
+    )
     publish_all(server, "t", range(3))
     connector.finding("connector_failing", 'relation "later" does not exist')
     postgres.query("CREATE TABLE later (value int)")
@@ -109,14 +120,21 @@ def test_a_mistake_in_the_settings_keeps_the_messages_until_it_is_mended(server,
 
 def test_tls_is_verified_where_that_is_asked_for(server, postgres, tmp_path):
     def is_encrypted():
-        sql = "SELECT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'weirmq'"
+        sql = (
+            "SELECT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'weirmq'"
+        )
         return postgres.query(sql)
 
-    connector = Connector(server, type="postgres", url=postgres.url + "?sslmode=disable", filter="t").connected()
+    connector = Connector(
+        server, type="postgres", url=postgres.url + "?sslmode=disable", filter="t"
+    ).connected()
     assert is_encrypted() == [(False,)]
     connector.change(url=postgres.url).connected()
     eventually(lambda: is_encrypted() == [(True,)])
-    for change in [{"url": postgres.url + "?sslmode=verify-full"}, {"ca": make_pair(tmp_path, "x")[0].read_text()}]:
+    for change in [
+        {"url": postgres.url + "?sslmode=verify-full"},
+        {"ca": make_pair(tmp_path, "x")[0].read_text()},
+    ]:
         connector.change(**change).finding("connector_failing", "certificate")
     connector.change(ca=postgres.authority[0].read_text()).connected()
 

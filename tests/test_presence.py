@@ -13,7 +13,12 @@ def test_events_say_who_came_and_why_it_went(server):
     first = Raw(server).connect("pump", **login)
     (came,) = events.take(1)
     address = "{}:{}".format(*first.sock.getsockname())
-    assert came == {"client_id": "pump", "username": login["username"], "address": address, "time": came["time"]}
+    assert came == {
+        "client_id": "pump",
+        "username": login["username"],
+        "address": address,
+        "time": came["time"],
+    }
     assert abs(datetime.now(UTC) - datetime.fromisoformat(came["time"])) < timedelta(minutes=5)
     Raw(server).connect("pump", **login).send(packet(0xE0)).has_ended()
     assert [event.get("reason") for event in events.take(3)] == ["taken_over", None, "client"]
@@ -29,7 +34,10 @@ def test_only_those_who_may_get_them_and_nobody_can_forge_one(server):
         assert [client.try_subscribe(name, 1) for name in ("$events/#", "$share/g/$events/#")] == [0x87] * 2
     events = Events(server, "client/connected")
     Raw(server).connect(**server.api.broker("other"))
-    assert Raw(server).connect("forger", **server.api.credential()).publish_qos1("$events/client/connected") == 0x87
+    assert (
+        Raw(server).connect("forger", **server.api.credential()).publish_qos1("$events/client/connected")
+        == 0x87
+    )
     assert [event["client_id"] for event in events.take(1)] == ["forger"]
     events.expect_nothing()
     anonymous.ping()

@@ -37,7 +37,9 @@ class Connector:
     def finding(self, code, containing=""):
         def found():
             findings = self.get()["findings"]
-            return [one["message"] for one in findings if one["code"] == code and containing in one["message"]]
+            return [
+                one["message"] for one in findings if one["code"] == code and containing in one["message"]
+            ]
 
         assert f"`{code}`" in (ROOT / "docs/troubleshooting.md").read_text()
         return eventually(found)[0]
@@ -64,5 +66,7 @@ class Events:
 def publish_all(server, topic, payloads, **login):
     client = Raw(server).connect(**login)
     for payload in payloads:
-        assert client.publish_qos1(topic, payload if isinstance(payload, bytes) else str(payload).encode()) == 0
+        assert (
+            client.publish_qos1(topic, payload if isinstance(payload, bytes) else str(payload).encode()) == 0
+        )
     client.close()

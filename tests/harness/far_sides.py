@@ -1,4 +1,4 @@
-"""Real servers for connectors to reach. Each can be stopped, and started again on the same port with its data."""
+"""Real servers for connectors to reach. Each can be stopped, and started again with its port and data."""
 
 import contextlib
 import json
@@ -42,7 +42,9 @@ class Mosquitto:
         return f"{scheme}://127.0.0.1:{self.ports[scheme]}"
 
     def start(self):
-        self.process = self._spawn(peer_program("mosquitto"), "-c", self.folder / "mosquitto.conf", env=PEER_ENV)
+        self.process = self._spawn(
+            peer_program("mosquitto"), "-c", self.folder / "mosquitto.conf", env=PEER_ENV
+        )
         self.process.wait_for(" running")
 
     def stop(self):
@@ -115,7 +117,8 @@ class Influx:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}/write?db=home"
         (folder / "influxdb.conf").write_text(
-            f'reporting-enabled = false\nreporting-disabled = true\nbind-address = "127.0.0.1:{free_port()}"\n'
+            "reporting-enabled = false\nreporting-disabled = true\n"
+            f'bind-address = "127.0.0.1:{free_port()}"\n'
             '[meta]\ndir = "influx/meta"\n[data]\ndir = "influx/data"\nwal-dir = "influx/wal"\n'
             f'[monitor]\nstore-enabled = false\n[http]\nbind-address = "127.0.0.1:{self.port}"\n'
         )

@@ -24,8 +24,8 @@ def peer_program(name):
 
 
 def free_port():
-    """For a program that cannot be given port 0. It is below the ports that the system gives to connections, so
-    it is still free when the program restarts, and no other of pytest's workers gets it."""
+    """For a program that cannot be given port 0. It is below the ports that the system gives to connections,
+    so it is still free when the program restarts, and no other of pytest's workers gets it."""
     for port in _PORTS:
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port

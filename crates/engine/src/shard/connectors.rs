@@ -40,6 +40,8 @@ impl Shard {
                 self.end_session(slot);
             }
         }
+        // Its counts start from nothing.
+        self.archive.take(client_id);
         let slot =
             self.queues.sessions.insert(self.cx.broker.partition().new_queue_id(), client_id, None, &self.cx);
         self.cx.broker.connection_counts.lock().add_session();

@@ -84,7 +84,9 @@ impl Shard {
             let refused = RefusedTopic::new(topic.as_bytes(), &Refusal::ReservedWillTopic);
             session.record(HistoryEvent::PublishRefused(refused), now);
         }
-        self.report_presence(slot, None);
+        if let Some(event) = self.presence_event(slot, None) {
+            self.publish_due(event);
+        }
         Ok(id)
     }
 
@@ -197,11 +199,14 @@ impl Shard {
     pub(super) fn close(&mut self, id: ConnectionId, reason: DisconnectReason) -> Option<Box<Throttle>> {
         self.queues.record_drops(&mut self.cx);
         let throttle = self.queues.sessions.connected(id)?.disconnect(reason, &mut self.cx);
-        self.report_presence(id.slot, Some(reason));
+        let event = self.presence_event(id.slot, Some(reason));
         if let Some(orphan) = self.queues.sessions[id.slot].settle_will(reason, &mut self.cx) {
             self.wills.add_orphan(orphan, &mut self.cx);
         }
         self.check_offline_session(id.slot);
+        if let Some(event) = event {
+            self.publish_due(event);
+        }
         throttle
     }
 

@@ -11,17 +11,20 @@ use crate::types::{DisconnectReason, Envelope, MessageRef, QueueId};
 
 impl Shard {
     /// `reason` is why its connection has ended, or `None` if that has begun.
+    /// There is no event while nobody subscribes, and none for a connector.
     #[inline]
-    pub(super) fn report_presence(&mut self, slot: u32, reason: Option<DisconnectReason>) {
-        if self.cx.broker.subscription_counts.has_any_to_events()
-            && !self.queues.sessions[slot].is_connector()
-        {
-            self.publish_presence(slot, reason);
-        }
+    pub(super) fn presence_event(
+        &mut self,
+        slot: u32,
+        reason: Option<DisconnectReason>,
+    ) -> Option<DueMessage> {
+        let is_wanted = self.cx.broker.subscription_counts.has_any_to_events()
+            && !self.queues.sessions[slot].is_connector();
+        is_wanted.then(|| self.describe_presence(slot, reason))
     }
 
     #[cold]
-    fn publish_presence(&mut self, slot: u32, reason: Option<DisconnectReason>) {
+    fn describe_presence(&mut self, slot: u32, reason: Option<DisconnectReason>) -> DueMessage {
         let session = &self.queues.sessions[slot];
         let unix_ms = self.cx.broker.partition().wall_clock.at(self.cx.now);
         let time = UNIX_EPOCH + Duration::from_millis(unix_ms);
@@ -44,11 +47,11 @@ impl Shard {
             properties: Properties::NONE,
             payload: payload.as_bytes(),
         };
-        self.publish_due(DueMessage {
+        DueMessage {
             message: message.to_message(None),
             kind: DueKind::Event,
             client_id: Arc::clone(session.client_id()),
             publisher: QueueId::NONE,
-        });
+        }
     }
 }

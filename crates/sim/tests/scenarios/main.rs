@@ -3,6 +3,7 @@
 mod access;
 mod backlogs;
 mod connecting;
+mod connectors;
 mod corruption;
 mod delivery;
 mod devices;
