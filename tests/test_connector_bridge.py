@@ -151,6 +151,64 @@ def test_a_message_that_is_too_large_there_becomes_a_dead_letter(
     assert words in letters.take(1)[0]["reason"]
 
 
+def test_a_message_that_only_the_far_broker_allows_holds_up_no_other(server, far, paho):
+    letters, here = Events(server), paho(server).subscribe("#", 1)
+    routes = [{"filter": "t/#"}, {"filter": "t/+"}]
+    connector = Connector(server, type="mqtt", url=far.url(), **{"in": routes}).connected()
+    there = paho(far)
+    there.publish("t" + "/a" * 130, "too deep", qos=1)
+    there.publish("t/a", "wildcard", qos=1, ResponseTopic="a/+")
+    there.publish("t/a", "once", qos=1), there.publish("t/a", "last", qos=1)
+    assert here.texts(2) == ["once", "last"]
+    assert [letter["payload"] for letter in letters.take(2)] == ["too deep", "wildcard"]
+    connector.wait_for(state="connected", received=2, last_error=None)
+
+
+def test_queued_messages_cross_by_the_routes_that_they_had(server, far, paho):
+    def routes(name):
+        return {way: [{"filter": f"{name}/{way}", "remote_prefix": f"{name}-site/"}] for way in ("in", "out")}
+
+    connector = Connector(server, type="mqtt", url=far.url(), **routes("old")).connected().change(paused=True)
+    here, there = paho(server).subscribe("+/in", 1), paho(far).subscribe("+/+/out", 1)
+    there.publish("old-site/old/in", "in", qos=1), here.publish("old/out", "out", qos=1)
+    connector.change(**routes("new")).change(paused=False)
+    assert (here.take(1)[0].topic, there.take(1)[0].topic) == ("old/in", "old-site/old/out")
+
+
+def test_a_prefix_that_the_far_broker_forbids_loses_nothing(server, start_mosquitto, paho, tmp_path):
+    (tmp_path / "rules").write_text("topic right/#\n")
+    far = start_mosquitto(f"acl_file {tmp_path / 'rules'}\nmax_queued_messages 1000")
+    there = paho(far).subscribe("right/t", 1)
+    connector = Connector(
+        server, type="mqtt", url=far.url(), out=[{"filter": "t", "remote_prefix": "rihgt/"}]
+    )
+    publish_all(server, "t", range(3))
+    connector.finding("connector_failing", "0x87")
+    connector.change(out=[{"filter": "t", "remote_prefix": "right/"}, {"filter": "wrong"}])
+    assert there.texts(3) == list("012")
+    connector.change(paused=True)
+    publish_all(server, "wrong", ["refused"]), publish_all(server, "t", ["accepted"])
+    connector.change(paused=False).wait_for(state="connected", queued=0, delivered=4, dead_letters=1)
+
+
+def test_a_refusal_counts_although_the_far_broker_then_closes(server, start_mosquitto, paho, tmp_path):
+    """Mosquitto 2.0.11 does that if `max_queued_messages` is 0."""
+    (tmp_path / "rules").write_text("topic right\n")
+    far = start_mosquitto(f"acl_file {tmp_path / 'rules'}")
+    letters, there = Events(server), paho(far).subscribe("right", 1)
+    Connector(server, type="mqtt", url=far.url(), out=[{"filter": "#"}])
+    publish_all(server, "wrong", ["refused"]), publish_all(server, "right", ["accepted"])
+    assert (there.texts(1), letters.take(1)[0]["payload"]) == (["accepted"], "refused")
+
+
+def test_a_far_broker_without_acknowledgements_is_reported(server, start_mosquitto):
+    far = start_mosquitto(tls_extra="max_qos 0")
+    connector = Connector(
+        server, type="mqtt", url=far.url("mqtts"), ca=far.ca.read_text(), out=[{"filter": "t"}]
+    )
+    connector.finding("connector_unacknowledged")
+
+
 def test_the_limits_and_refusals_of_another_weirmq_are_obeyed(serve_config):
     server = serve_config(
         "allow_anonymous = true\n[plans.strict]\nreceive_maximum = 3\n"

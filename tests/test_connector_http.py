@@ -94,6 +94,31 @@ def test_a_refused_message_becomes_a_dead_letter_and_holds_up_no_other(server, r
     assert server.api.get("/brokers/default/ledger")["dropped"]["refused"] == 1
 
 
+def test_dead_letters_wait_for_room_in_the_queue_that_keeps_them(serve_config, receiver):
+    server = serve_config("[plans.small]\nmax_queued_messages = 5", schemes=["mqtt"])
+    login = server.api.broker("home", "small")
+    receiver.answer = lambda request: 400 if request.json[0]["topic"] == "t" else 200
+    settings = {"broker": "home", "type": "http", "url": receiver.url}
+    keeper = Connector(server, "keeper", filter="$events/dead-letter/#", paused=True, **settings)
+    connector = Connector(server, filter="t", **settings)
+    publish_all(server, "t", range(5), **login)
+    connector.wait_for(dead_letters=5, queued=0)
+    publish_all(server, "t", range(5), **login)
+    connector.finding("connector_failing", "no room")
+    keeper.change(paused=False).wait_for(delivered=10)
+
+
+def test_a_login_is_neither_quoted_nor_dropped_by_accident(server, receiver):
+    receiver.answer = lambda request: (401, request.headers["authorization"].encode())
+    settings = {"username": "ada", "password": "its password", "paused": True}
+    connector = Connector(server, type="http", url=receiver.url, filter="t", **settings)
+    assert connector.test()["text"].endswith("Basic (secret)")
+    again = ["connector", "set", "out", "http", "--filter", "t", "--url"]
+    assert "`password`" in server.command(*again, receiver.url, status=1)
+    server.command(*again, receiver.url.replace("//", "//ada:another@"))
+    connector.wait_for(state="paused", secrets=["password"])
+
+
 def test_qos_0_is_forwarded_or_counted_or_else_queued(server, receiver):
     def publish_qos0(text):
         Raw(server).connect().send(publish("t", text)).ping()

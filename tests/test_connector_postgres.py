@@ -118,6 +118,20 @@ def test_a_mistake_in_the_settings_keeps_the_messages_until_it_is_mended(server,
     assert "would make a second row" in server.command("connector", "test", "out")
 
 
+def test_a_wrong_column_type_loses_nothing_while_nobody_gets_the_dead_letters(server, postgres):
+    postgres.query("CREATE TABLE typed (id bigint, value int)")
+    columns = {"id": "${id}", "value": "${payload}"}
+    connector = Connector(
+        server, type="postgres", url=postgres.url, filter="t", table="typed", columns=columns
+    )
+    publish_all(server, "t", ["no number", *range(150)])
+    connector.finding("connector_failing", "22P02")
+    connector.wait_for(queued=151, dead_letters=0)
+    connector.change(columns={"value": "${payload}"})
+    connector.wait_for(state="connected", queued=0, delivered=150, dead_letters=1)
+    assert postgres.query("SELECT value FROM typed") == [(number,) for number in range(150)]
+
+
 def test_tls_is_verified_where_that_is_asked_for(server, postgres, tmp_path):
     def is_encrypted():
         sql = (

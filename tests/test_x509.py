@@ -55,6 +55,7 @@ def test_a_new_crl_disconnects_and_refuses_only_those_on_it(server, ca, tmp_path
     thief, bystander = device(server, stolen).connect("a"), device(server, other).connect("b")
     (tmp_path / "crl.pem").write_text(ca.revoke(stolen))
     server.command("authenticator", "update", "fleet", "--crl", "crl.pem")
+    assert "`crl`" in server.command("authenticator", "set", "fleet", "x509", status=1)
     assert thief.disconnect_code() == 0x87
     bystander.ping()
     assert device(server, stolen).try_connect("c", **server.api.credential()) == 0x87

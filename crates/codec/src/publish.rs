@@ -63,6 +63,21 @@ impl<'a> Publish<'a> {
         })
     }
 
+    /// What is left of a PUBLISH that [`Self::decode`] refuses for its topic or properties, so that it can be reported
+    /// and acknowledged. The topic may be any bytes, and the properties are left out.
+    pub fn decode_unchecked(frame: Frame<'a>, version: Version) -> Result<Self, DecodeError> {
+        let qos = QoS::new(frame.first_byte >> 1 & 3).ok_or(Malformed("QoS is 3"))?;
+        let mut reader = Reader(frame.body);
+        let topic = reader.binary()?;
+        let packet_id = if qos.needs_ack() { reader.packet_id()? } else { 0 };
+        if version == Version::V5 {
+            let length = reader.varint()?;
+            reader.take(length as usize)?;
+        }
+        let retain = frame.first_byte & 1 != 0;
+        Ok(Self { qos, retain, topic, packet_id, payload: reader.0, ..Self::default() })
+    }
+
     pub fn encode(&self, version: Version, out: &mut Vec<u8>) {
         let Self { dup, qos, retain, topic, packet_id, properties, payload } = *self;
         let shared = if version == Version::V5 { properties.as_bytes() } else { &[] };

@@ -8,7 +8,7 @@ use weirmq_codec::topic::Filter;
 use weirmq_engine::{Broker, CONNECTOR_PREFIX, ConnectorSession, CredentialId, QueuedQos0};
 use weirmq_outbound::{Dialler, Reach};
 
-use crate::bridge::Bridge;
+use crate::bridge::{Bridge, FormerRoutes};
 use crate::local::Local;
 use crate::message::Message;
 use crate::settings::{Checked, ConnectorType, Settings, check_local_filter, invalid};
@@ -30,19 +30,16 @@ enum Target {
 }
 
 impl Connector {
-    /// `former_filters` are subscriptions that a bridge has had at the far broker, and is to remove there.
     pub fn new(
         id: CredentialId,
         name: &str,
         settings: &Settings,
-        former_filters: &[String],
+        former_routes: &FormerRoutes,
         reach: Reach,
     ) -> Checked<Self> {
         settings.check_members()?;
         let target = match settings.kind {
-            ConnectorType::Mqtt => {
-                Target::Mqtt(Box::new(Bridge::new(settings, id.0, former_filters, reach)?))
-            }
+            ConnectorType::Mqtt => Target::Mqtt(Box::new(Bridge::new(settings, id.0, former_routes, reach)?)),
             ConnectorType::Http => Target::Http(Box::new(WebTarget::new(settings, reach)?)),
             ConnectorType::Postgres => Target::Postgres(Box::new(PostgresTarget::new(settings, reach)?)),
         };
@@ -74,7 +71,7 @@ impl Connector {
     pub fn for_preview(settings: Settings) -> Checked<Self> {
         let mut settings = Settings { certificate: None, ..settings.without_secrets() };
         settings.normalize()?;
-        Self::new(CredentialId::ANONYMOUS, "preview", &settings, &[], Reach::new(false))
+        Self::new(CredentialId::ANONYMOUS, "preview", &settings, &FormerRoutes::default(), Reach::new(false))
     }
 
     pub fn id(&self) -> CredentialId {
@@ -83,14 +80,6 @@ impl Connector {
 
     pub fn session(&self) -> &ConnectorSession {
         &self.session
-    }
-
-    /// A bridge's subscriptions at the far broker.
-    pub fn far_filters(&self) -> Vec<String> {
-        match &self.target {
-            Target::Mqtt(bridge) => bridge.far_filters().map(String::from).collect(),
-            Target::Http(_) | Target::Postgres(_) => Vec::new(),
-        }
     }
 
     /// What it would send for this message, or why it would not.

@@ -32,6 +32,7 @@ mod status;
 mod supervisor;
 mod template;
 
+pub use self::bridge::FormerRoutes;
 pub use self::connector::Connector;
 pub use self::message::{Message, Record};
 pub use self::settings::{ConnectorType, InvalidSetting, Settings};

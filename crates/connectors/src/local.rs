@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Poll;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
@@ -22,6 +23,11 @@ use crate::packets::{PacketReader, decode, read_packets};
 use crate::status::{Failure, Status};
 
 const DEAD_LETTER_PREFIX: &str = "$events/dead-letter/";
+/// A connector that has had nothing to send for this long counts as connected, unless it holds refused messages.
+pub(crate) const IDLE_TIME: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// Once this many refused messages are held, no later one is tried.
+const MAX_HELD: usize = 100;
 const STOPPED: &str = "its broker is stopping or moving";
 
 #[derive(Clone)]
@@ -47,6 +53,8 @@ pub(crate) struct Receipts<'a> {
     writer: WriteHalf<DuplexStream>,
     unsent: Vec<u8>,
     qos0: Arc<UnfinishedQos0>,
+    /// Why each message has been refused that [`Self::dead_letter`] has left in the queue.
+    held: Vec<String>,
 }
 
 /// Those that are left when the session is detached count as lost.
@@ -76,7 +84,7 @@ impl Local {
         }
         let qos0 = Arc::new(UnfinishedQos0 { count: 0.into(), status: Arc::clone(&self.status) });
         let inbox = Inbox { packets, connector_id: self.id.0, qos0: Arc::clone(&qos0) };
-        Ok((inbox, Receipts { local: self, writer, unsent: Vec::new(), qos0 }))
+        Ok((inbox, Receipts { local: self, writer, unsent: Vec::new(), qos0, held: Vec::new() }))
     }
 
     /// Publishes messages in order, from `first` on, until one is refused. Gives the index of the first that has not
@@ -119,30 +127,50 @@ impl Local {
         Ok(self.pool.wait_for_sync(self.worker(), &self.broker).await.ok_or(STOPPED)?)
     }
 
-    /// It is logged before any acknowledgement that follows, so a crash cannot lose both it and the message.
-    pub async fn publish_dead_letter(&self, message: &Message, why: &str) -> Result<(), Failure> {
-        self.status.record_dead_letter(&message.topic, why);
+    /// Returns whether anyone gets it, and waits while such a one has no room. It is logged before any
+    /// acknowledgement that follows, so a crash cannot lose both it and the message.
+    pub async fn publish_dead_letter(&self, message: &Message, why: &str) -> Result<bool, Failure> {
         // Two connectors would otherwise pass each other's dead letters back and forth.
         if message.topic.starts_with(DEAD_LETTER_PREFIX) {
-            return Ok(());
+            return Ok(false);
         }
         let name = &self.client_id[CONNECTOR_PREFIX.len()..];
         let letter =
             DeadLetter { connector: name, reason: &self.status.presentable(why), message: message.record() };
-        let payload = serde_json::to_vec(&letter)?;
-        let (topic, client_id) = (format!("{DEAD_LETTER_PREFIX}{name}"), Arc::clone(&self.client_id));
+        let payload = Bytes::from(serde_json::to_vec(&letter)?);
+        let mut has_waited = false;
+        loop {
+            match self.publish_event(format!("{DEAD_LETTER_PREFIX}{name}"), payload.clone()).await? {
+                Ok(recipients) => {
+                    if has_waited {
+                        self.status.set_connected();
+                    }
+                    return Ok(recipients > 0);
+                }
+                Err(_) if has_waited => {}
+                Err(refusal) => self.status.record_failure(&format!("a dead letter has no room: {refusal}")),
+            }
+            has_waited = true;
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn publish_event(&self, topic: String, payload: Bytes) -> Result<Result<usize, Refusal>, Failure> {
+        let client_id = Arc::clone(&self.client_id);
+        let mut search = TopicSearch::default();
         self.on_shard(move |shard, now| {
-            let (qos, properties) = (QoS::AtLeastOnce, Properties::NONE);
             let publication = Publication {
                 topic: &topic,
                 payload: &payload,
-                qos,
+                qos: QoS::AtLeastOnce,
                 retain: false,
                 expiry: None,
-                properties,
+                properties: Properties::NONE,
             };
-            shard.admin(now).publish_event(&client_id, &publication);
-            Some(())
+            match shard.admin(now).publish_event(&client_id, &publication, &mut search) {
+                Poll::Ready(outcome) => Some(outcome),
+                Poll::Pending => None,
+            }
         })
         .await
     }
@@ -189,15 +217,46 @@ impl Inbox {
 impl Receipts<'_> {
     /// The far side has it.
     pub fn delivered(&mut self, message: &Message) {
-        self.local.status.counts.delivered.fetch_add(1, Relaxed);
+        self.local.status.record_delivery();
         self.acknowledge(message, ReasonCode::SUCCESS);
     }
 
-    /// It can never be delivered. The ledger counts it as refused.
+    /// It can never be delivered, and the ledger counts it as refused.
+    ///
+    /// Until the far side has accepted a message, the fault may lie in the settings. So one whose dead letter nobody
+    /// would get stays in the queue, and [`Self::check_held`] fails.
     pub async fn dead_letter(&mut self, message: &Message, why: &str) -> Result<(), Failure> {
-        self.local.publish_dead_letter(message, why).await?;
-        self.acknowledge(message, ReasonCode::IMPLEMENTATION_SPECIFIC);
+        let is_received = self.local.publish_dead_letter(message, why).await?;
+        if is_received || message.packet_id == 0 || self.local.status.has_delivered() {
+            self.local.status.record_dead_letter(&message.topic, why);
+            self.acknowledge(message, ReasonCode::IMPLEMENTATION_SPECIFIC);
+            return Ok(());
+        }
+        self.held.push(why.into());
         Ok(())
+    }
+
+    /// It is false once enough messages are held, or these can be released.
+    pub fn may_try_more(&self) -> bool {
+        self.held.len() < MAX_HELD && !self.can_release_held()
+    }
+
+    /// Call it when nothing else is left to send. After the failure, the messages that are held come again.
+    pub fn check_held(&self) -> Result<(), Failure> {
+        self.held.first().map_or(Ok(()), |why| {
+            Err(format!("no message has been accepted since it started, so the refused ones wait: {why}")
+                .into())
+        })
+    }
+
+    /// Whether a delivery has shown that the messages that are held are themselves at fault. A new attachment then
+    /// makes them dead letters.
+    pub fn can_release_held(&self) -> bool {
+        !self.held.is_empty() && self.local.status.has_delivered()
+    }
+
+    pub fn holds_any(&self) -> bool {
+        !self.held.is_empty()
     }
 
     /// It has come from the far side, which must not get it again.

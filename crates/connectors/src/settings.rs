@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -236,7 +238,16 @@ impl Settings {
         let headers = self.headers.iter().flat_map(|headers| headers.values());
         // In `Bearer TOKEN`, only the last word may come back.
         let tokens = headers.filter_map(|value| value.split_whitespace().next_back());
-        tokens.chain(self.password.as_deref()).filter(|secret| secret.len() >= 6).map(String::from).collect()
+        let all =
+            self.basic_login().into_iter().chain(tokens.chain(self.password.as_deref()).map(String::from));
+        all.filter(|secret| secret.len() >= 6).collect()
+    }
+
+    /// The username and password, as HTTP's basic authentication encodes them.
+    pub(crate) fn basic_login(&self) -> Option<String> {
+        self.username.as_ref().or(self.password.as_ref())?;
+        let [username, password] = [&self.username, &self.password].map(|text| text.as_deref().unwrap_or(""));
+        Some(BASE64_STANDARD.encode(format!("{username}:{password}")))
     }
 
     fn take_login_from_url(&mut self) -> Checked<()> {
@@ -258,7 +269,9 @@ impl Settings {
                 _ => kept.push((name, value)),
             }
         }
-        if kept.len() < original.query_pairs().count() {
+        if kept.is_empty() {
+            url.set_query(None);
+        } else if kept.len() < original.query_pairs().count() {
             url.query_pairs_mut().clear().extend_pairs(kept);
         }
         if self.kind != ConnectorType::Postgres && !url.username().is_empty() {

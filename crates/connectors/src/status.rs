@@ -1,6 +1,6 @@
 //! What a running connector reports, and how it waits after a failure.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -33,6 +33,8 @@ pub struct Status {
     label: String,
     pub(crate) counts: Counts<AtomicU64>,
     pub(crate) queued: AtomicU64,
+    /// With its present settings.
+    has_delivered: AtomicBool,
     facts: Mutex<Facts>,
 }
 
@@ -55,6 +57,7 @@ struct Facts {
     last_error: Option<Incident>,
     last_dead_letter: Option<Incident>,
     refused_filters: Option<String>,
+    lacks_acknowledgements: bool,
     last_message: Option<Message>,
     secrets: Vec<String>,
 }
@@ -138,6 +141,11 @@ impl Status {
         self.facts.lock().refused_filters.clone()
     }
 
+    /// Whether a bridge's far broker has announced a Maximum QoS of 0.
+    pub fn lacks_acknowledgements(&self) -> bool {
+        self.facts.lock().lacks_acknowledgements
+    }
+
     /// For a sink, one that it has lately taken from its queue.
     pub fn last_message(&self) -> Option<Message> {
         self.facts.lock().last_message.clone()
@@ -149,7 +157,22 @@ impl Status {
         facts.state = state;
         facts.is_failing = false;
         facts.refused_filters = None;
+        facts.lacks_acknowledgements = false;
         facts.secrets = secrets;
+        self.has_delivered.store(false, Relaxed);
+    }
+
+    pub(crate) fn has_delivered(&self) -> bool {
+        self.has_delivered.load(Relaxed)
+    }
+
+    pub(crate) fn record_delivery(&self) {
+        self.counts.delivered.fetch_add(1, Relaxed);
+        self.has_delivered.store(true, Relaxed);
+    }
+
+    pub(crate) fn set_lacks_acknowledgements(&self, lacks: bool) {
+        self.facts.lock().lacks_acknowledgements = lacks;
     }
 
     pub(crate) fn set_connected(&self) {

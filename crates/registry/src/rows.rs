@@ -144,8 +144,7 @@ pub struct ConnectorRow {
     pub id: CredentialId,
     pub name: String,
     pub settings: weirmq_connectors::Settings,
-    /// The subscriptions that a bridge has had at the far broker and no longer wants, oldest first.
-    pub former_filters: Vec<String>,
+    pub former_routes: weirmq_connectors::FormerRoutes,
     /// It goes up with each change.
     pub generation: u32,
     /// The operator has chosen its hosts, which so may have any address.

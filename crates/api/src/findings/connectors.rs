@@ -29,6 +29,11 @@ pub fn examine(name: &str, status: &Status, client: Option<&ClientView>) -> Vec<
             format_args!("The far broker has refused its subscription to {filters}. Allow that there.");
         Finding::new("subscription_refused", message)
     }));
+    if status.lacks_acknowledgements() {
+        let message = "The far broker allows only QoS 0, so it acknowledges nothing. Messages that are under way when \
+                       the connection breaks are lost. Allow QoS 1 there.";
+        findings.push(Finding::new("connector_unacknowledged", message));
+    }
     findings.extend(session.and_then(|session| queue_fill::examine("Its queue", &session.fill)));
     if let Some(Incident { message, at }) = status.last_dead_letter() {
         let count = messages(status.counts().dead_letters, "has", "have");

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashSet;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use weirmq_codec::topic::{self, Filter};
-use weirmq_codec::{PacketType, QoS, ReasonCode, Version};
+use weirmq_codec::{DecodeError, PacketType, QoS, ReasonCode, Version};
 use weirmq_engine::{Refusal, Time};
 
 use super::Link;
@@ -21,8 +21,14 @@ const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A refusal that lasts this long is reported. A shorter one may only be the plan's rate.
 const REPORT_AFTER: Duration = Duration::from_secs(2);
 
-/// A message from the far broker, with its share of the bytes that may wait.
-pub(super) type Arrival = (Message, OwnedSemaphorePermit);
+/// A message from the far broker.
+pub(super) struct Arrival {
+    pub message: Message,
+    /// Why this server would not take it from a client either.
+    pub defect: Option<DecodeError>,
+    /// Its share of the bytes that may wait.
+    pub permit: OwnedSemaphorePermit,
+}
 
 pub(super) struct Inbound<'a> {
     link: &'a Link<'a>,
@@ -56,10 +62,18 @@ impl<'a> Inbound<'a> {
                 // The reader has failed, and says why.
                 return std::future::pending().await;
             }
-            let (messages, _permits): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-            let acks = Vec::from_iter(
-                messages.iter().filter(|one| one.qos.needs_ack()).map(|one| (one.qos, one.packet_id)),
-            );
+            let acknowledged = batch.iter().map(|arrival| &arrival.message).filter(|one| one.qos.needs_ack());
+            let acks = Vec::from_iter(acknowledged.map(|one| (one.qos, one.packet_id)));
+            let (mut messages, mut permits) = (Vec::new(), Vec::new());
+            for Arrival { message, defect, permit } in batch {
+                permits.push(permit);
+                match defect {
+                    Some(defect) => {
+                        self.give_up(&message, &format!("it is not valid here: {defect}")).await?
+                    }
+                    None => messages.push(message),
+                }
+            }
             let mapped = self.map_all(messages).await?;
             self.publish_all(mapped.into()).await?;
             if !acks.is_empty() {
@@ -74,18 +88,20 @@ impl<'a> Inbound<'a> {
 
     /// Those that are to be published, with their local topics.
     async fn map_all(&mut self, messages: Vec<Message>) -> Result<Vec<Message>, Failure> {
-        let Link { bridge, terms, local, echoes, .. } = self.link;
+        let Link { bridge, terms, echoes, .. } = self.link;
         let mut mapped = Vec::new();
         let mut retained_topics = HashSet::new();
         for mut message in messages {
-            // Without a route, it is from a subscription that is being removed.
-            let Some((topic, _)) = bridge.inbound.map(&message.topic) else { continue };
+            let Some((topic, _)) = bridge.map_inbound(&message.topic) else {
+                self.give_up(&message, "no inbound route matches its topic").await?;
+                continue;
+            };
             if !terms.has_no_local && echoes.lock().take(&message.topic, &message.payload) {
                 continue;
             }
             message.topic = topic;
             if let Err(error) = topic::check_name(&message.topic) {
-                local.publish_dead_letter(&message, &format!("its topic is not valid here: {error}")).await?;
+                self.give_up(&message, &format!("its topic is not valid here: {error}")).await?;
                 continue;
             }
             // An earlier message of this batch may be about to change the retained one.
@@ -95,6 +111,12 @@ impl<'a> Inbound<'a> {
             }
         }
         Ok(mapped)
+    }
+
+    async fn give_up(&self, message: &Message, why: &str) -> Result<(), Failure> {
+        self.link.local.publish_dead_letter(message, why).await?;
+        self.link.local.status.record_dead_letter(&message.topic, why);
+        Ok(())
     }
 
     fn is_replayed(&mut self, message: &Message) -> bool {
@@ -119,7 +141,7 @@ impl<'a> Inbound<'a> {
             let Some(refusal) = refusal else { break };
             let message = &messages[next];
             if is_final(&refusal) {
-                local.publish_dead_letter(message, &format!("this broker refuses it: {refusal}")).await?;
+                self.give_up(message, &format!("this broker refuses it: {refusal}")).await?;
                 next += 1;
             } else if !message.qos.needs_ack() && refusal.code() == ReasonCode::QUOTA_EXCEEDED {
                 local.status.counts.lost_qos0.fetch_add(1, Relaxed);

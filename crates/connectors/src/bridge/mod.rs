@@ -14,6 +14,7 @@ mod routes;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
@@ -33,12 +34,14 @@ use self::inbound::{Inbound, RECEIVE_MAXIMUM};
 use self::outbound::{MAX_WINDOW, Outbound, QOS2_IDS};
 use self::output::Output;
 use self::reader::Reader;
+pub use self::routes::FormerRoutes;
 use self::routes::Routes;
 use crate::local::Local;
 use crate::message::Message;
 use crate::settings::{Checked, Protocol, Settings, invalid};
 use crate::status::{Backoff, Failure};
 
+const LAST_ANSWERS_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_FALLBACKS: usize = 8;
 /// Where the far broker announces none. It is the limit of AWS IoT Core.
 const DEFAULT_WINDOW: u16 = 100;
@@ -60,8 +63,8 @@ pub(crate) struct Bridge {
     status_topic: Option<String>,
     outbound: Routes,
     inbound: Routes,
-    /// The inbound filters that it has had before. The far broker's session may still have them.
-    former_filters: Vec<String>,
+    former_outbound: Routes,
+    former_inbound: Routes,
 }
 
 /// One connection, as its reader and its two directions share it.
@@ -76,7 +79,7 @@ struct Link<'a> {
 
 impl Bridge {
     /// `id` is the connector's.
-    pub fn new(settings: &Settings, id: u64, former_filters: &[String], reach: Reach) -> Checked<Self> {
+    pub fn new(settings: &Settings, id: u64, former: &FormerRoutes, reach: Reach) -> Checked<Self> {
         if settings.urls().count() > 1 + MAX_FALLBACKS {
             return Err(invalid("fallback_urls", format_args!("give at most {MAX_FALLBACKS}")));
         }
@@ -126,7 +129,8 @@ impl Bridge {
             status_topic: settings.status_topic.clone(),
             outbound: Routes::outbound(settings.out.as_deref())?,
             inbound: Routes::inbound(settings.r#in.as_deref())?,
-            former_filters: former_filters.into(),
+            former_outbound: Routes::outbound(Some(&former.out))?,
+            former_inbound: Routes::inbound(Some(&former.r#in))?,
         };
         if bridge.outbound.is_empty() && bridge.inbound.is_empty() {
             return Err(invalid("out", "give at least one route in out or in"));
@@ -139,9 +143,18 @@ impl Bridge {
         self.outbound.filters().map(|(filter, qos)| (filter.into(), qos.min(QoS::AtLeastOnce))).collect()
     }
 
-    /// Its subscriptions at the far broker.
-    pub fn far_filters(&self) -> impl Iterator<Item = &str> {
-        self.inbound.filters().map(|(filter, _)| filter)
+    fn map_outbound(&self, topic: &str) -> Option<(String, QoS)> {
+        self.outbound.map(topic).or_else(|| self.former_outbound.map(topic))
+    }
+
+    fn map_inbound(&self, topic: &str) -> Option<(String, QoS)> {
+        self.inbound.map(topic).or_else(|| self.former_inbound.map(topic))
+    }
+
+    /// Those that the far broker's session may have from earlier settings.
+    fn unwanted_far_filters(&self) -> Vec<&str> {
+        let known = self.former_inbound.all_filters().chain(self.inbound.all_filters());
+        known.filter(|filter| self.inbound.filters().all(|(wanted, _)| wanted != *filter)).collect()
     }
 
     pub fn preview(&self, message: &Message) -> Result<String, String> {
@@ -182,22 +195,27 @@ impl Bridge {
         let link =
             Link { bridge: self, local, terms, max_packet_bytes, output: Output::new(terms.version), echoes };
         link.send_opening_packets();
+        local.status.set_lacks_acknowledgements(!terms.max_qos.needs_ack() && !self.outbound.is_empty());
 
         let is_alive = Arc::clone(&packets.decoder().has_input);
         let (answer_sender, mut answers) = mpsc::channel(4 * usize::from(MAX_WINDOW));
         let (arrival_sender, arrivals) = mpsc::unbounded_channel();
         let reader = Reader { link: &link, answers: answer_sender, arrivals: arrival_sender };
         let mut outbound = Outbound::new(&link, caution);
+        let mut forwarding = Box::pin(outbound.run(attached, &mut answers));
         // Each comes after those that give it work, so one poll takes a packet as far as it can go.
         let ending = tokio::select! {
             biased;
             ending = reader.run(packets) => ending,
-            failure = outbound.run(attached, &mut answers) => return failure,
+            Err(failure) = &mut forwarding => return Err(failure),
             failure = Inbound::new(&link, now).run(arrivals) => return failure,
             failure = link.keep_alive(&is_alive) => return failure,
             failure = link.output.write_to(writer, &is_alive) => return failure,
         };
+        // A broker may refuse a message and close at once.
+        let last_answers = tokio::time::timeout(LAST_ANSWERS_TIMEOUT, forwarding).await;
         outbound.blame(ending.code);
+        last_answers.unwrap_or(Ok(()))?;
         Err(ending.failure)
     }
 
@@ -229,7 +247,12 @@ impl Bridge {
                     }
                 }
             }
-            failures.push(format!("{}: {}", address.name(), last_failure.trim_end()));
+            let (name, why) = (address.name(), last_failure.trim_end());
+            failures.push(if why.contains(&name.to_string()) {
+                why.into()
+            } else {
+                format!("{name}: {why}")
+            });
         }
         Err(failures.join("; ").into())
     }
@@ -305,8 +328,8 @@ impl Link<'_> {
         if terms.session_present && bridge.outbound.filters().any(|(_, qos)| qos == QoS::ExactlyOnce) {
             (1..=QOS2_IDS).for_each(|packet_id| output.add_ack(PacketType::PubRel, packet_id));
         }
-        if terms.session_present && !bridge.former_filters.is_empty() {
-            let filters = bridge.former_filters.iter().map(String::as_str).collect();
+        let filters = bridge.unwanted_far_filters();
+        if terms.session_present && !filters.is_empty() {
             output.add(&Packet::Unsubscribe(Unsubscribe { packet_id: u16::MAX - 1, properties, filters }));
         }
         if bridge.inbound.is_empty() {

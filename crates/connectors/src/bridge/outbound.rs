@@ -1,7 +1,6 @@
 //! Publishing the session's messages at the far broker, within its limits.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::time::Duration;
 
 use hashbrown::{HashMap, HashSet};
@@ -11,7 +10,7 @@ use weirmq_engine::Charge;
 
 use super::Link;
 use super::caution::Caution;
-use crate::local::{Inbox, Receipts};
+use crate::local::{IDLE_TIME, Inbox, Receipts};
 use crate::message::Message;
 use crate::status::{Backoff, Failure};
 
@@ -56,18 +55,24 @@ impl<'a> Outbound<'a> {
         Self { link, caution, in_flight: HashMap::new(), free_ids, charge, next: None, stall: None }
     }
 
-    /// `attached` is the session, for the first time round.
+    /// `attached` is the session, for the first time round. It ends well once the reader has ended, and its last answers
+    /// have been handled.
     pub async fn run(
         &mut self,
         mut attached: (Inbox, Receipts<'a>),
         answers: &mut mpsc::Receiver<Answer>,
-    ) -> Result<Infallible, Failure> {
+    ) -> Result<(), Failure> {
         let mut backoff = Backoff::default();
         loop {
-            let why = self.forward(attached, answers).await?;
+            let failure = self.forward(attached, answers).await?;
+            if answers.is_closed() {
+                return failure.map_or(Ok(()), Err);
+            }
+            if let Some(failure) = failure {
+                self.caution.narrow();
+                backoff.wait(failure, &self.link.local.status).await;
+            }
             self.next = None;
-            self.caution.narrow();
-            backoff.wait(why.into(), &self.link.local.status).await;
             attached = self.link.local.attach(2 * MAX_WINDOW).await?;
         }
     }
@@ -78,17 +83,21 @@ impl<'a> Outbound<'a> {
         self.caution.handle_close(&in_flight, self.next.as_ref(), code);
     }
 
-    /// It ends well only with a stall, and gives the reason for that.
+    /// It ends well when the session must start again, and gives the failure that is the reason for that, if any.
     async fn forward(
         &mut self,
         (mut inbox, mut receipts): (Inbox, Receipts<'_>),
         answers: &mut mpsc::Receiver<Answer>,
-    ) -> Result<String, Failure> {
+    ) -> Result<Option<Failure>, Failure> {
         loop {
             while let Ok(answer) = answers.try_recv() {
                 self.handle_answer(answer, &mut receipts).await?;
             }
-            while self.has_room() {
+            if answers.is_closed() {
+                receipts.flush().await?;
+                return Ok(receipts.check_held().err());
+            }
+            while self.has_room() && receipts.may_try_more() {
                 let Some(message) =
                     self.next.take().map_or_else(|| inbox.try_next(), |next| Ok(Some(next)))?
                 else {
@@ -101,13 +110,21 @@ impl<'a> Outbound<'a> {
             }
             receipts.flush().await?;
             if let Some(stall) = self.stall.take_if(|_| self.in_flight.is_empty()) {
-                return Ok(stall.why);
+                return Ok(Some(stall.why.into()));
+            }
+            if self.in_flight.is_empty() && receipts.can_release_held() {
+                return Ok(None);
             }
             tokio::select! {
                 biased;
-                Some(answer) = answers.recv() => self.handle_answer(answer, &mut receipts).await?,
+                answer = answers.recv() => if let Some(answer) = answer {
+                    self.handle_answer(answer, &mut receipts).await?;
+                },
                 message = inbox.next(), if self.next.is_none() => self.next = Some(message?),
                 () = self.link.output.has_shrunk(), if self.link.output.is_congested() => {}
+                () = tokio::time::sleep(IDLE_TIME), if self.in_flight.is_empty() && receipts.holds_any() => {
+                    return Ok(receipts.check_held().err());
+                }
                 () = tokio::time::sleep(ANSWER_TIMEOUT), if !self.in_flight.is_empty() && !self.link.output.is_congested() => {
                     return Err("the far broker has not acknowledged a message within 60 s".into());
                 }
@@ -153,7 +170,7 @@ impl<'a> Outbound<'a> {
             properties: message.properties.properties(),
             payload: &message.payload,
         }));
-        if !terms.has_no_local && bridge.inbound.map(&topic).is_some() {
+        if !terms.has_no_local && bridge.map_inbound(&topic).is_some() {
             self.link.echoes.lock().expect(&topic, &message.payload);
         }
         if qos.needs_ack() {
@@ -173,7 +190,7 @@ impl<'a> Outbound<'a> {
             return Err(why);
         }
         let (topic, route_qos) =
-            bridge.outbound.map_queued(&message.topic).ok_or("no route matches its topic any more")?;
+            bridge.map_outbound(&message.topic).ok_or("no route matches its topic any more")?;
         topic::check_name(&topic)
             .map_err(|error| format!("its topic at the far broker is not valid: {error}"))?;
         // One that has been queued is not given up before the far broker has it.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::{Semaphore, mpsc};
-use weirmq_codec::{Ack, Packet, PacketType, Property, ReasonCode, SubAck};
+use weirmq_codec::{Ack, Packet, PacketType, Property, Publish, ReasonCode, SubAck};
 
 use super::Link;
 use super::inbound::Arrival;
@@ -51,7 +51,7 @@ impl Reader<'_> {
     }
 
     async fn handle(&self, packet: &Bytes, room: &Arc<Semaphore>) -> Result<Option<Ending>, Failure> {
-        let Link { local, terms, output, .. } = self.link;
+        let Link { terms, output, .. } = self.link;
         if let kind @ (PacketType::PubAck | PacketType::PubRec | PacketType::PubComp) =
             frame(packet).packet_type()
         {
@@ -59,17 +59,25 @@ impl Reader<'_> {
             let _ = self.answers.send(self.read_answer(kind, packet)?).await;
             return Ok(None);
         }
-        match decode(packet, terms.version)? {
+        let (decoded, defect) = match decode(packet, terms.version) {
+            // The far broker would send it again on every new connection.
+            Err(defect) if frame(packet).packet_type() == PacketType::Publish => {
+                (Packet::Publish(Publish::decode_unchecked(frame(packet), terms.version)?), Some(defect))
+            }
+            decoded => (decoded?, None),
+        };
+        match decoded {
             Packet::Publish(publish) if publish.properties.get(Property::TopicAlias).is_some() => {
                 return Err("it has sent a Topic Alias".into());
             }
             Packet::Publish(publish) => {
+                let local = self.link.local;
                 let mut message = Message::new(&publish, packet, local.id.0, &local.client_id);
                 // This decides how it is acknowledged, whatever its properties claim.
                 message.qos = publish.qos;
                 let bytes = (size_of::<Message>() + packet.len()).min(WAITING_BYTES);
                 let permit = Arc::clone(room).acquire_many_owned(bytes as u32).await?;
-                let _ = self.arrivals.send((message, permit));
+                let _ = self.arrivals.send(Arrival { message, defect, permit });
             }
             Packet::Ack(Ack { packet_id, .. }) => output.add_ack(PacketType::PubComp, packet_id),
             Packet::SubAck(suback @ SubAck { kind: PacketType::SubAck, .. }) => self.handle_suback(&suback),

@@ -1,14 +1,36 @@
 //! Which topics cross a bridge in one direction, and what they are called on the other side.
 
+use serde::{Deserialize, Serialize};
 use weirmq_codec::QoS;
 use weirmq_codec::topic::{self, Filter};
 
-use crate::settings::{Checked, Route, check_local_filter, invalid, parse_filter};
+use crate::settings::{Checked, Route, Settings, check_local_filter, invalid, parse_filter};
 
 const MAX_ROUTES: usize = 100;
 const MAX_FILTER_BYTES: usize = 1024;
 
 pub(super) struct Routes(Vec<Mapping>);
+
+/// The routes that a bridge has had and no longer has, newest first. Messages that were queued under them still
+/// cross by them, and their subscriptions are removed at the far broker. **It is a stored format.**
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct FormerRoutes {
+    pub(super) out: Vec<Route>,
+    pub(super) r#in: Vec<Route>,
+}
+
+impl FormerRoutes {
+    pub fn after_change(&self, old: &Settings, new: &Settings) -> Self {
+        let left = |earlier: &[Route], old: &Option<Vec<Route>>, new: &Option<Vec<Route>>| {
+            let all = old.iter().flatten().chain(earlier);
+            all.filter(|route| !new.iter().flatten().any(|kept| kept == *route))
+                .take(MAX_ROUTES)
+                .cloned()
+                .collect()
+        };
+        Self { out: left(&self.out, &old.out, &new.out), r#in: left(&self.r#in, &old.r#in, &new.r#in) }
+    }
+}
 
 struct Mapping {
     /// With `from` before it.
@@ -79,12 +101,16 @@ impl Routes {
         self.0.is_empty()
     }
 
-    /// What to subscribe to at the source. Of two routes with one filter, only the first counts.
+    /// What to subscribe to at the source. A route that an earlier one covers never applies, and would bring copies.
     pub fn filters(&self) -> impl Iterator<Item = (&str, QoS)> {
         let is_first = |(index, mapping): &(usize, &Mapping)| {
-            self.0[..*index].iter().all(|earlier| earlier.filter != mapping.filter)
+            self.0[..*index].iter().all(|earlier| !covers(&earlier.filter, &mapping.filter))
         };
         self.0.iter().enumerate().filter(is_first).map(|(_, mapping)| (&*mapping.filter, mapping.qos))
+    }
+
+    pub fn all_filters(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|mapping| &*mapping.filter)
     }
 
     /// The topic at the destination and the highest QoS, by the first route that matches.
@@ -94,14 +120,21 @@ impl Routes {
         };
         self.0.iter().find(matches).map(|mapping| mapping.apply(topic))
     }
+}
 
-    /// Like [`Self::map`], for a message that may have been queued under an earlier filter.
-    pub fn map_queued(&self, topic: &str) -> Option<(String, QoS)> {
-        let by_prefix = || {
-            self.0.iter().find(|mapping| topic.starts_with(&mapping.from)).map(|mapping| mapping.apply(topic))
-        };
-        self.map(topic).or_else(by_prefix)
+/// Whether `wide` matches every topic that `narrow` does.
+fn covers(wide: &str, narrow: &str) -> bool {
+    let mut narrow_levels = narrow.split('/');
+    let is_hidden = narrow.starts_with('$') && wide.starts_with(['+', '#']);
+    for level in wide.split('/') {
+        match (level, narrow_levels.next()) {
+            ("#", _) => return !is_hidden,
+            ("+", Some(other)) if other != "#" => {}
+            (_, Some(other)) if other == level => {}
+            _ => return false,
+        }
     }
+    !is_hidden && narrow_levels.next().is_none()
 }
 
 impl Mapping {

@@ -6,22 +6,20 @@ mod postgres_url;
 mod web;
 
 use std::convert::Infallible;
-use std::time::Duration;
 
 use weirmq_engine::Charge;
 
 pub(crate) use self::postgres::PostgresTarget;
 pub(crate) use self::web::WebTarget;
-use crate::local::{Inbox, Local, Receipts};
+use crate::local::{IDLE_TIME, Inbox, Local, Receipts};
 use crate::message::Message;
 use crate::settings::{Checked, Settings, invalid};
 use crate::status::Failure;
 
 const MAX_BATCH_SIZE: u16 = 10_000;
+const MIN_WINDOW: u16 = 128;
 /// A batch ends once its messages have this many bytes.
 const BATCH_BYTES: usize = 1 << 20;
-/// After a failure, a sink counts as connected once a batch has gone, or it has had nothing to send for this long.
-const IDLE_TIME: Duration = Duration::from_secs(1);
 
 /// An open connection to the far side.
 pub(crate) trait Sink: Sync {
@@ -60,18 +58,26 @@ pub(crate) async fn deliver<S: Sink>(
     batch_size: u16,
     local: &Local,
 ) -> Result<Infallible, Failure> {
-    let (mut inbox, mut receipts) = local.attach((2 * batch_size).max(64)).await?;
+    loop {
+        deliver_until_released(sink, batch_size, local).await?;
+    }
+}
+
+/// See [`Receipts::can_release_held`].
+async fn deliver_until_released<S: Sink>(sink: &S, batch_size: u16, local: &Local) -> Result<(), Failure> {
+    let (mut inbox, mut receipts) = local.attach((2 * batch_size).max(MIN_WINDOW)).await?;
     if !local.status.is_failing() {
         local.status.set_connected();
     }
     let new_batch =
         || Batch { items: Vec::new(), misfits: Vec::new(), charge: Charge::new(local.broker.gauge()) };
     let mut next = new_batch();
-    loop {
+    while receipts.may_try_more() {
         if next.len() == 0 {
             match tokio::time::timeout(IDLE_TIME, inbox.next()).await {
                 Ok(message) => next.add(message?, sink),
                 Err(_) => {
+                    receipts.check_held()?;
                     local.status.set_connected();
                     continue;
                 }
@@ -88,6 +94,7 @@ pub(crate) async fn deliver<S: Sink>(
             Err(failure) = next.fill(&mut inbox, sink, batch_size) => return Err(failure),
         }
     }
+    if receipts.can_release_held() { Ok(()) } else { receipts.check_held() }
 }
 
 impl<Item> Batch<Item> {
@@ -146,8 +153,13 @@ impl<Item> Batch<Item> {
                     parts.extend([newer, older]);
                 }
             }
-            local.status.set_connected();
+            if local.status.has_delivered() {
+                local.status.set_connected();
+            }
             receipts.flush().await?;
+            if !local.status.has_delivered() && !receipts.may_try_more() {
+                break;
+            }
         }
         Ok(())
     }

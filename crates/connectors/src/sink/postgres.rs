@@ -86,7 +86,7 @@ impl PostgresTarget {
             table: Vec::from_iter(table.into_iter().map(quote)).join("."),
             columns: Template::parse_all("columns", columns)?,
             creates_table: settings.columns.is_none(),
-            batch_size: batch_size(settings, 2000)?,
+            batch_size: batch_size(settings, 5000)?,
         })
     }
 
@@ -94,7 +94,11 @@ impl PostgresTarget {
         let (sink, driver) = self.open(dialler).await?;
         tokio::select! {
             biased;
-            failure = deliver(&sink, self.batch_size, local) => failure,
+            failure = deliver(&sink, self.batch_size, local) => {
+                // Only after a timeout is there a statement to cancel, and then the server may be gone.
+                let _ = self.server.cancel(dialler, sink.client.cancel_token()).await;
+                failure
+            }
             why = driver => Err(why?.into()),
         }
     }
@@ -141,27 +145,22 @@ impl PostgresTarget {
                         .iter()
                         .map(|(name, definition, _)| format!("{} {definition}", quote(name))),
                 );
-                client
+                let created = client
                     .batch_execute(&format!("CREATE TABLE IF NOT EXISTS {} ({columns})", self.table))
-                    .await?;
-                client.prepare(&one_row).await?
+                    .await;
+                // That fails if another connection creates it at the same time.
+                client.prepare(&one_row).await.map_err(|error| created.err().unwrap_or(error))?
             }
             prepared => prepared?,
         };
         let types = one_row.params().to_vec();
         // A cast to a type without its length cuts no value short. The column then refuses one that is too long.
-        let cast = |(number, kind): (usize, &Type)| {
-            format!("c{number}::{}.{}", quote(kind.schema()), quote(kind.name()))
+        // Arrays that are unnested in the select list are read in step, and are not first copied to temporary tables.
+        let value = |(number, kind): (usize, &Type)| {
+            let element = if *kind == Type::BYTEA { "bytea" } else { "text" };
+            format!("unnest(${number}::{element}[])::{}.{}", quote(kind.schema()), quote(kind.name()))
         };
-        let array = |(number, kind): (usize, &Type)| {
-            format!("${number}::{}[]", if *kind == Type::BYTEA { "bytea" } else { "text" })
-        };
-        let insert = format!(
-            "{insert_into} SELECT {} FROM unnest({}) AS batch({})",
-            list(numbers.clone().zip(&types).map(cast)),
-            list(numbers.clone().zip(&types).map(array)),
-            list(numbers.map(|number| format!("c{number}"))),
-        );
+        let insert = format!("{insert_into} SELECT {}", list(numbers.zip(&types).map(value)));
         let insert_new = match self.key_with_id(&client).await? {
             Some(key) => Some(client.prepare(&format!("{insert} ON CONFLICT ({key}) DO NOTHING")).await?),
             None => None,
@@ -199,7 +198,7 @@ impl PostgresSink<'_> {
             if *kind == Type::BYTEA {
                 return Box::new(Vec::from_iter(values));
             }
-            Box::new(Vec::from_iter(values.map(|value| value.map(String::from_utf8_lossy))))
+            Box::new(Vec::from_iter(values.map(|value| value.and_then(|text| str::from_utf8(text).ok()))))
         };
         let arrays = Vec::from_iter(self.types.iter().enumerate().map(array));
         let parameters = Vec::from_iter(arrays.iter().map(|array| &**array as &(dyn ToSql + Sync)));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 use tokio_postgres::config::{ChannelBinding, SslMode};
 use tokio_postgres::tls::MakeTlsConnect;
-use tokio_postgres::{Client, Config};
+use tokio_postgres::{CancelToken, Client, Config};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 use weirmq_outbound::{ClientTls, Dialler, Reach, Socket, describe_error};
@@ -25,6 +25,8 @@ pub(super) struct PostgresServer {
 
 /// It does the connection's I/O, and ends with the reason why that has closed.
 pub(super) type Driver = AbortOnDropHandle<String>;
+
+type Tls = <MakeRustlsConnect as MakeTlsConnect<Socket>>::TlsConnect;
 
 impl PostgresServer {
     pub fn new(settings: &Settings, reach: Reach) -> Checked<Self> {
@@ -66,7 +68,7 @@ impl PostgresServer {
                 ("options", _) => config.options(value),
                 ("application_name", _) => config.application_name(value),
                 _ => {
-                    let known = "sslmode (disable, prefer, require or verify-full), channel_binding, user, dbname, options \
+                    let known = "sslmode (disable, prefer, require, verify-ca or verify-full), channel_binding, user, dbname, options \
                                  and application_name";
                     return Err(invalid(
                         "url",
@@ -89,12 +91,7 @@ impl PostgresServer {
 
     pub async fn connect(&self, dialler: &Dialler) -> Result<(Client, Driver), Failure> {
         let connecting = async {
-            let socket = dialler.connect(&self.host, self.port, &self.reach).await?;
-            let mut connector = MakeRustlsConnect::new(self.tls.config());
-            let tls = MakeTlsConnect::<Socket>::make_tls_connect(
-                &mut connector,
-                self.host.trim_matches(['[', ']']),
-            )?;
+            let (socket, tls) = self.dial(dialler).await?;
             let (client, connection) =
                 self.config.connect_raw(socket, tls).await.map_err(|error| describe(&error))?;
             let closed = async {
@@ -105,6 +102,19 @@ impl PostgresServer {
         tokio::time::timeout(CONNECT_TIMEOUT, connecting)
             .await
             .map_err(|_| "PostgreSQL has not answered within 10 s")?
+    }
+
+    /// Closing the connection would not end a statement that waits for a lock.
+    pub async fn cancel(&self, dialler: &Dialler, token: CancelToken) -> Result<(), Failure> {
+        let (socket, tls) = self.dial(dialler).await?;
+        Ok(tokio::time::timeout(CONNECT_TIMEOUT, token.cancel_query_raw(socket, tls)).await??)
+    }
+
+    async fn dial(&self, dialler: &Dialler) -> Result<(Socket, Tls), Failure> {
+        let socket = dialler.connect(&self.host, self.port, &self.reach).await?;
+        let mut connector = MakeRustlsConnect::new(self.tls.config());
+        let name = self.host.trim_matches(['[', ']']);
+        Ok((socket, MakeTlsConnect::<Socket>::make_tls_connect(&mut connector, name)?))
     }
 }
 

@@ -52,10 +52,7 @@ impl WebTarget {
     pub fn new(settings: &Settings, reach: Reach) -> Checked<Self> {
         let headers = settings.headers.as_ref().map(parse_headers).transpose();
         let mut headers = headers.map_err(|fix| invalid("headers", fix))?.unwrap_or_default();
-        if settings.username.is_some() || settings.password.is_some() {
-            let [username, password] =
-                [&settings.username, &settings.password].map(|text| text.as_deref().unwrap_or(""));
-            let login = BASE64_STANDARD.encode(format!("{username}:{password}"));
+        if let Some(login) = settings.basic_login() {
             headers.entry(AUTHORIZATION).or_insert(header_value(&format!("Basic {login}")));
         }
         let (body, batch_size) = match settings.format.unwrap_or_default() {

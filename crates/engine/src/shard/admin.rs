@@ -243,7 +243,7 @@ fn check_publication(message: &MessageRef, cx: &Context) -> Result<(), Refusal> 
     Ok(())
 }
 
-fn refusal_for(blocked: PublishBlocked) -> Refusal {
+pub(super) fn refusal_for(blocked: PublishBlocked) -> Refusal {
     match blocked {
         PublishBlocked::Refused(_, refusal) => *refusal,
         _ => unreachable!("an operator's message never waits"),

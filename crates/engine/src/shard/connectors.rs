@@ -6,7 +6,8 @@ use std::task::Poll;
 use weirmq_codec::topic::Filter;
 use weirmq_codec::{RetainHandling, SubscriptionOptions};
 
-use super::{Admin, DueKind, DueMessage, Publication, Shard};
+use super::admin::refusal_for;
+use super::{Admin, Publication, Sender, Shard, WaitPolicy};
 use crate::policy::{ConnectorSession, Principal};
 use crate::routing::{Grant, TopicSearch};
 use crate::types::{CredentialId, DenyReason, QueueId, Refusal};
@@ -91,14 +92,26 @@ impl Admin<'_> {
         self.publish_from(Arc::clone(client_id), self.queue_of(client_id), publication, search)
     }
 
-    /// Publishes on a topic under `$events`. Like a will, it may go a little beyond the limit of a queue.
-    pub fn publish_event(&mut self, client_id: &Arc<str>, publication: &Publication) {
-        self.shard.publish_due(DueMessage {
-            message: publication.message(self.shard.cx.now).to_message(None),
-            kind: DueKind::Event,
-            client_id: Arc::clone(client_id),
-            publisher: self.queue_of(client_id),
-        });
+    /// Like [`Self::publish`], under `$events`. Only a recipient's lack of room refuses it.
+    pub fn publish_event(
+        &mut self,
+        client_id: &Arc<str>,
+        publication: &Publication,
+        search: &mut TopicSearch,
+    ) -> Poll<Result<usize, Refusal>> {
+        let publisher = self.queue_of(client_id);
+        let Shard { router, queues, cx, .. } = self.shard;
+        let message = publication.message(cx.now);
+        let broker = Arc::clone(&cx.broker);
+        let routes = broker.routes.read();
+        if !router.find_recipients(&message, publisher, &routes, search, cx).is_done() {
+            return Poll::Pending;
+        }
+        let client_id = Arc::clone(client_id);
+        let sender =
+            Sender { client_id, trace_prefix: "an event, ", exchange: None, wait: WaitPolicy::Never };
+        router.distribute(message, sender, queues, cx).map_err(refusal_for)?;
+        Poll::Ready(Ok(router.recipients().count()))
     }
 
     fn queue_of(&self, client_id: &str) -> QueueId {

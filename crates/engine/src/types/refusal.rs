@@ -67,11 +67,11 @@ pub enum Refusal {
     /// The owner's username is for the operator, and is not told to the client.
     #[error("this client id belongs to another credential")]
     ClientIdOfOtherCredential { owner: Box<str> },
-    #[error("the credential's access rules do not allow publishing to the will's topic")]
+    #[error("the client's access rules do not allow publishing to the will's topic")]
     WillNotAuthorized,
-    #[error("the credential's access rules do not allow publishing to this topic")]
+    #[error("the client's access rules do not allow publishing to this topic")]
     PublishNotAuthorized,
-    #[error("the credential's access rules do not allow subscribing to this filter")]
+    #[error("the client's access rules do not allow subscribing to this filter")]
     SubscribeNotAuthorized,
     #[error("anonymous clients may not subscribe to $events")]
     EventsNeedLogin,

@@ -106,7 +106,7 @@ impl LoginService {
             return Ok((applicant, Step::VerifyCertificate(request.tls.chain.into())));
         }
         match self.step_without_certificate(&applicant) {
-            Step::Done(Err(Refusal::AnonymousNotAllowed)) if certificate.is_some() => {
+            Step::Done(Err(Refusal::AnonymousNotAllowed)) if !request.tls.chain.is_empty() => {
                 Err(Refusal::UnknownCertificate)
             }
             step => Ok((applicant, step)),

@@ -21,7 +21,7 @@ impl ConnectorEntry {
             row.id,
             &row.name,
             &row.settings,
-            &row.former_filters,
+            &row.former_routes,
             Reach::new(row.is_operators),
         )?;
         Ok(Self { row, connector: Arc::new(connector) })

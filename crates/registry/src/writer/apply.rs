@@ -16,7 +16,7 @@ use crate::rows::{AuthenticatorSettings, BrokerRow, RuleRow};
 
 /// Members of rows that users do not set.
 const INTERNAL_MEMBERS: [&str; 9] = [
-    "former_filters",
+    "former_routes",
     "broker",
     "id",
     "name",

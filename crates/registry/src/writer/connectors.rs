@@ -12,9 +12,6 @@ use crate::secrets::random_id;
 use crate::state::ConnectorEntry;
 use crate::timestamp::Timestamp;
 
-/// A bridge remembers this many subscriptions to remove at the far broker.
-const MAX_FORMER_FILTERS: usize = 200;
-
 impl RegistryWriter<'_> {
     pub fn set_connector(
         &mut self,
@@ -41,8 +38,7 @@ impl Draft<'_> {
     pub fn set_connector(&mut self, name: &str, mut settings: Settings, author: Author) -> Result<()> {
         check_item_name(name)?;
         settings.normalize()?;
-        let old = self.state.connectors().of(self.broker.id).get(name);
-        let old_row = old.map(|old| &old.row);
+        let old_row = self.state.connectors().of(self.broker.id).get(name).map(|old| &old.row);
         if let Some(same) = old_row.filter(|old| old.settings == settings) {
             self.connectors.set(name, same.clone());
             return Ok(());
@@ -65,22 +61,17 @@ impl Draft<'_> {
                     .map_err(|error| Error::invalid("url", error))?;
             }
         }
-        let ConnectorEntry { mut row, connector } = ConnectorEntry::new(ConnectorRow {
+        let former_routes = old_row.map(|old| old.former_routes.after_change(&old.settings, &settings));
+        let ConnectorEntry { row, .. } = ConnectorEntry::new(ConnectorRow {
             broker: self.broker.id,
             id: old_row.map_or_else(random_id, |old| old.id),
             name: name.into(),
             settings,
-            former_filters: Vec::new(),
+            former_routes: former_routes.unwrap_or_default(),
             generation: old_row.map_or(0, |old| old.generation.wrapping_add(1)),
             is_operators,
             created_at: old_row.map_or_else(Timestamp::now, |old| old.created_at),
         })?;
-        if let Some(old) = old {
-            let wanted = connector.far_filters();
-            row.former_filters = [old.row.former_filters.clone(), old.connector.far_filters()].concat();
-            row.former_filters.retain(|filter| !wanted.contains(filter));
-            row.former_filters.drain(..row.former_filters.len().saturating_sub(MAX_FORMER_FILTERS));
-        }
         self.connectors.set(name, row);
         Ok(())
     }

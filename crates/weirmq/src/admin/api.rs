@@ -84,6 +84,10 @@ impl fmt::Display for Problem {
 
 impl std::error::Error for Problem {}
 
+pub fn is_not_found(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Problem>().is_some_and(|problem| problem.status == StatusCode::NOT_FOUND)
+}
+
 /// The error for a data directory that has no server's URL in it.
 #[derive(Debug)]
 pub struct NotRunning {
@@ -255,6 +259,14 @@ impl Api {
     /// The whole server's metrics, as text.
     pub fn metrics(&self) -> Result<Body> {
         self.send(Method::GET, "/metrics", None)
+    }
+
+    /// `None` if there is no such thing.
+    pub fn get_optional(&self, path: &str) -> Result<Option<Value>> {
+        match self.get(path) {
+            Err(error) if is_not_found(&error) => Ok(None),
+            found => found.map(Some),
+        }
     }
 
     /// Sends a request. Returns the body of a successful response, or else the server's [`Problem`].

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use serde_json::{Map, Value, json};
 
@@ -115,6 +115,10 @@ impl Command {
             Self::Set { name, kind, settings } => {
                 let mut body = settings.to_json()?;
                 body["type"] = kind.into();
+                if let Some(old) = api.get_optional(&path(&name))? {
+                    let guards = ["crl", "role"].into_iter().filter(|member| !old[member].is_null());
+                    check_nothing_is_dropped("authenticator", guards, &body)?;
+                }
                 print(api, &api.put(&path(&name), body)?);
             }
             Self::Update { name, settings, remove } => {
@@ -139,6 +143,24 @@ impl Command {
             }
         }
         Ok(())
+    }
+}
+
+/// An earlier `set` that is run again must not undo a revocation, or take a secret away. `members` are such settings.
+pub fn check_nothing_is_dropped<'a>(
+    command: &str,
+    mut members: impl Iterator<Item = &'a str>,
+    body: &Value,
+) -> Result<()> {
+    // The server takes a password out of the URL.
+    let url = body["url"].as_str().unwrap_or_default();
+    let url_has_password = ["@", "password=", "p="].iter().any(|mark| url.contains(mark));
+    match members.find(|member| body[member].is_null() && !(*member == "password" && url_has_password)) {
+        Some(member) => bail!(
+            "this would drop its setting `{member}`. Give that again, or use `weirmq {command} update`, which keeps \
+             it unless you add --remove {member}"
+        ),
+        None => Ok(()),
     }
 }
 

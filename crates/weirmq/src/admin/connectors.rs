@@ -6,13 +6,14 @@ use serde_json::{Value, json};
 use weirmq_engine::CONNECTOR_PREFIX;
 
 use super::api::{ListArgs, with_query, without_nulls};
+use super::authenticators::check_nothing_is_dropped;
 use super::connector_flags::{Settings, format_route};
 use super::{Api, output};
 use crate::terminal::escaped;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make or replace a connector. One that is replaced keeps its queue
+    /// Make or replace a connector. One that is replaced keeps its queue, and stays paused
     Set {
         name: String,
         /// mqtt is a bridge to another broker, http posts to a web service or InfluxDB, and postgres inserts rows
@@ -67,6 +68,10 @@ impl Command {
             Self::Set { name, kind, settings } => {
                 let mut body = settings.to_json()?;
                 body["type"] = kind.into();
+                if let Some(old) = api.get_optional(&path(&name))? {
+                    check_nothing_is_dropped("connector", output::strings(&old["secrets"]), &body)?;
+                    body["paused"] = old["paused"].clone();
+                }
                 let answer = api.put(&path(&name), body)?;
                 api.confirm(
                     &answer,
@@ -81,7 +86,8 @@ impl Command {
                 api.confirm(&api.patch(&path(&name), change)?, format_args!("Changed the connector {name}."));
             }
             Self::List(listing) => {
-                let columns = ["name", "type", "state", "queued", "delivered", "dead_letters", "url"];
+                let columns =
+                    ["name", "type", "state", "queued", "delivered", "received", "dead_letters", "url"];
                 api.show_list(
                     &api.list(&api.in_broker(&["connectors"]), &[], &listing)?,
                     &columns,
@@ -102,8 +108,9 @@ impl Command {
                 api.confirm(&answer, format_args!("Dropped {} of its messages.", answer["purged"]));
             }
             Self::Delete { name } => {
+                let queued = api.get(&path(&name))?["queued"].take();
                 let answer = api.delete(&path(&name))?;
-                api.confirm(&answer, format_args!("Deleted the connector {name}."));
+                api.confirm(&answer, format_args!("Deleted the connector {name}, with {queued} queued."));
             }
         }
         Ok(())

@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use serde_json::Value;
-use ureq::http::{Method, StatusCode};
+use ureq::http::Method;
 
-use super::api::{ListArgs, Problem, with_query};
+use super::api::{ListArgs, is_not_found, with_query};
 use super::{Api, output};
 use crate::terminal::{escaped, print_err};
 
@@ -51,7 +51,9 @@ impl WhyArgs {
             outcome => outcome?,
         };
         let has_session = client["has_session"] == true;
-        let state = if client["connected"] == true {
+        let state = if client["connected"] == true && client["address"].is_null() {
+            "is attached inside the server".into()
+        } else if client["connected"] == true {
             format!("is connected from {} with MQTT {}", text(&client["address"]), text(&client["protocol"]))
         } else if has_session {
             "is offline, and has a session".into()
@@ -76,10 +78,6 @@ impl WhyArgs {
         );
         Ok(())
     }
-}
-
-fn is_not_found(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<Problem>().is_some_and(|problem| problem.status == StatusCode::NOT_FOUND)
 }
 
 /// Each finding's code, with its sentences below.
