@@ -102,14 +102,18 @@ impl Message {
     }
 
     /// A UUID of version 7, which sorts by time.
-    pub(crate) fn id(&self) -> String {
+    pub(crate) fn uuid(&self) -> uuid::Uuid {
         let fraction = self.unix_nanos % NANOS_PER_MILLISECOND;
         // The version and the variant take the place of the first four bits, and of two in the third byte.
         let mut rest = [(fraction >> 16) as u8, (fraction >> 8) as u8, 0, fraction as u8, 0, 0, 0, 0, 0, 0];
         rest[4..].copy_from_slice(&self.serial.to_be_bytes()[2..]);
         let builder =
             uuid::Builder::from_unix_timestamp_millis(self.unix_nanos / NANOS_PER_MILLISECOND, &rest);
-        builder.into_uuid().hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()).to_owned()
+        builder.into_uuid()
+    }
+
+    pub(crate) fn id(&self) -> String {
+        self.uuid().hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()).to_owned()
     }
 
     /// In RFC 3339.

@@ -3,6 +3,7 @@
 mod influx;
 mod postgres;
 mod postgres_url;
+mod postgres_values;
 mod web;
 
 use std::convert::Infallible;

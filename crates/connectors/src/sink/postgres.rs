@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
@@ -12,12 +11,13 @@ use tokio_postgres::{Client, Statement};
 use weirmq_outbound::{Dialler, Reach};
 
 use super::postgres_url::{Driver, PostgresServer, describe};
+use super::postgres_values::{Encoded, Encoding, Row};
 use super::{SendError, Sink, batch_size, deliver};
 use crate::local::Local;
 use crate::message::Message;
 use crate::settings::{Checked, Settings, invalid};
 use crate::status::Failure;
-use crate::template::{Field, Source, Template, Value};
+use crate::template::{Field, Source, Template};
 
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(60);
 const TOO_SLOW: &str = "PostgreSQL has not answered within 60 s";
@@ -56,15 +56,12 @@ pub(crate) struct PostgresTarget {
 
 struct PostgresSink<'a> {
     columns: &'a [(String, Template)],
-    types: Vec<Type>,
+    encodings: Vec<Encoding>,
     client: Client,
     insert: Statement,
     /// The same, but it passes over repeats. `None` unless the message's id is in a unique key.
     insert_new: Option<Statement>,
 }
-
-/// A value for each column. It is UTF-8, except for `bytea`.
-type Row = Vec<Option<Bytes>>;
 
 impl PostgresTarget {
     pub fn new(settings: &Settings, reach: Reach) -> Checked<Self> {
@@ -153,20 +150,23 @@ impl PostgresTarget {
             }
             prepared => prepared?,
         };
-        let types = one_row.params().to_vec();
+        let types = one_row.params();
+        let encodings = Vec::from_iter(
+            self.columns.iter().zip(types).map(|((_, template), kind)| Encoding::of(template, kind)),
+        );
         // A cast to a type without its length cuts no value short. The column then refuses one that is too long.
         // Arrays that are unnested in the select list are read in step, and are not first copied to temporary tables.
         let value = |(number, kind): (usize, &Type)| {
-            let element = if *kind == Type::BYTEA { "bytea" } else { "text" };
+            let element = encodings[number - 1].type_name();
             format!("unnest(${number}::{element}[])::{}.{}", quote(kind.schema()), quote(kind.name()))
         };
-        let insert = format!("{insert_into} SELECT {}", list(numbers.zip(&types).map(value)));
+        let insert = format!("{insert_into} SELECT {}", list(numbers.zip(types).map(value)));
         let insert_new = match self.key_with_id(&client).await? {
             Some(key) => Some(client.prepare(&format!("{insert} ON CONFLICT ({key}) DO NOTHING")).await?),
             None => None,
         };
         let insert = client.prepare(&insert).await?;
-        let sink = PostgresSink { columns: &self.columns, types, client, insert, insert_new };
+        let sink = PostgresSink { columns: &self.columns, encodings, client, insert, insert_new };
         // With no rows, this only checks the privileges.
         sink.execute(sink.insert_new.as_ref().unwrap_or(&sink.insert), &[]).await?;
         Ok(sink)
@@ -193,15 +193,9 @@ impl PostgresSink<'_> {
         statement: &Statement,
         batch: &[(Message, Row)],
     ) -> Result<(), tokio_postgres::Error> {
-        let array = |(index, kind): (usize, &Type)| -> Box<dyn ToSql + Send + Sync> {
-            let values = batch.iter().map(|(_, row)| row[index].as_deref());
-            if *kind == Type::BYTEA {
-                return Box::new(Vec::from_iter(values));
-            }
-            Box::new(Vec::from_iter(values.map(|value| value.and_then(|text| str::from_utf8(text).ok()))))
-        };
-        let arrays = Vec::from_iter(self.types.iter().enumerate().map(array));
-        let parameters = Vec::from_iter(arrays.iter().map(|array| &**array as &(dyn ToSql + Sync)));
+        let array = |index: usize| Vec::from_iter(batch.iter().map(|(_, row)| row[index].as_ref()));
+        let arrays = Vec::from_iter((0..self.columns.len()).map(array));
+        let parameters = Vec::from_iter(arrays.iter().map(|array| array as &(dyn ToSql + Sync)));
         self.client.execute(statement, &parameters).await.map(drop)
     }
 }
@@ -211,22 +205,10 @@ impl Sink for PostgresSink<'_> {
 
     fn prepare(&self, message: &Message) -> Result<Row, String> {
         let source = Source::new(message);
-        let value = |((_, template), kind): (&(String, Template), &Type)| {
-            let is_payload = template.is_only(&Field::Payload);
-            if is_payload && *kind == Type::BYTEA {
-                source.spend(message.payload.len())?;
-                return Ok(Some(message.payload.clone()));
-            }
-            let text = match template.fill(&source)? {
-                // A JSON column takes the whole payload as it is, and any other text as a string.
-                Value::Text(text) if !is_payload && matches!(*kind, Type::JSON | Type::JSONB) => {
-                    Some(serde_json::Value::from(text).to_string().into())
-                }
-                value => value.into_text(),
-            };
-            Ok(text.map(|text| text.into_owned().into()))
+        let value = |((_, template), encoding): (&(String, Template), &Encoding)| {
+            Ok(encoding.encode(template, &source)?.map(Encoded))
         };
-        self.columns.iter().zip(&self.types).map(value).collect()
+        self.columns.iter().zip(&self.encodings).map(value).collect()
     }
 
     /// Looking for conflicts first would slow every batch, and repeats are rare.
