@@ -28,6 +28,7 @@ EVERY_KEY = {
     "queue_full": ("reject", "reject"),
     "max_retained_messages": (8, 8),
     "max_connectors": (2, 2),
+    "outside_rules": ("accept", "accept"),
     "max_retained_age": ("7d", 7 * 86400),
     "max_storage": ("100MB", 100_000_000),
     "messages_per_second": (9, 9),

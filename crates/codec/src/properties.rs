@@ -60,6 +60,11 @@ impl<'a> Properties<'a> {
         if let Value::Text(text) = self.get(property)? { Some(text) } else { None }
     }
 
+    /// Decodes the properties of a PUBLISH, which begin with their length.
+    pub fn of_publish(bytes: &'a [u8]) -> Result<Self, DecodeError> {
+        Self::decode(&mut Reader(bytes), Version::V5, Location::Packet(PacketType::Publish))
+    }
+
     #[inline(always)]
     pub(crate) fn decode(
         reader: &mut Reader<'a>,

@@ -104,6 +104,27 @@ pub fn starts_with_dollar(name: &[u8]) -> bool {
     name.first() == Some(&b'$')
 }
 
+/// The filter that matches just the topics that both of these match, if there are any.
+pub fn overlap(a: &str, b: &str) -> Option<String> {
+    let excludes = |wide: &str, other: &str| wide.starts_with(['+', '#']) && other.starts_with('$');
+    if excludes(a, b) || excludes(b, a) {
+        return None;
+    }
+    let (mut a, mut b) = (a.split('/'), b.split('/'));
+    let mut both = Vec::new();
+    loop {
+        match (a.next(), b.next()) {
+            (Some("#"), level) => break both.extend(level.into_iter().chain(b)),
+            (level, Some("#")) => break both.extend(level.into_iter().chain(a)),
+            (None, None) => break,
+            (Some("+"), Some(level)) | (Some(level), Some("+")) => both.push(level),
+            (Some(left), Some(right)) if left == right => both.push(left),
+            _ => return None,
+        }
+    }
+    Some(both.join("/"))
+}
+
 /// Whether the server uses the name's first level itself, so that no client may publish there.
 #[inline]
 pub fn is_reserved(name: &[u8]) -> bool {

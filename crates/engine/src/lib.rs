@@ -48,9 +48,9 @@ pub use observe::{
     Totals, TraceEvent, TraceKind, Traffic, TrialMessage, WaitReason, Watcher,
 };
 pub use policy::{
-    Action, Bans, BrokerState, CertificateId, ConnectorSession, Effect, ExampleTopics, Login, Permissions,
-    Plan, Policy, Principal, QueueFull, QueuedQos0, Rate, ReceiveMaximumAction, Rule, RuleError, RuleList,
-    Rules, Schedule, Subject, SubjectPermissions,
+    Action, Bans, BrokerState, CertificateId, ConnectorSession, Effect, ExampleTopics, Login, OutsideRules,
+    Permissions, Plan, Policy, Principal, QueueFull, QueuedQos0, Rate, ReceiveMaximumAction, Rule, RuleError,
+    RuleList, Rules, Schedule, Subject, SubjectPermissions,
 };
 pub use routing::{Cursor, RetainedMessage, TopicSearch};
 pub use shard::{

@@ -22,8 +22,8 @@ mod worker;
 
 pub use admission::{
     AddressLimiter, AddressLimits, AllowedOrigins, AuthRequest, AuthResult, AuthService, Authenticated,
-    ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, ReauthCallback, SocketTicket,
-    fix_for_refusal, is_loopback,
+    ChosenClientId, ConnectionSource, KeyedRates, OpenSockets, Origin, OriginPolicy, ReauthCallback,
+    SocketTicket, fix_for_refusal, is_loopback,
 };
 pub use relay::{ClusterRouter, NodeId, OpeningChannel};
 pub use transport::{

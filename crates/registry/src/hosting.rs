@@ -1,6 +1,7 @@
 //! What the configuration says about brokers and accounts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use weirmq_engine::{BrokerId, Plan};
@@ -32,8 +33,35 @@ pub struct ListenerAccess {
     pub broker: Option<String>,
     /// The broker that anonymous clients join.
     pub anonymous: Option<String>,
+    pub logins: LoginRules,
     /// The web pages that may connect without a password.
     pub origins: OriginPolicy,
+}
+
+/// How one listener treats logins.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LoginRules {
+    /// Without one, anonymous clients may do everything in their broker.
+    pub anonymous_role: Option<Arc<String>>,
+    pub unknown_users: UnknownUsers,
+    /// If given, only the credentials and authenticators with one of these roles count here.
+    pub roles: Option<Arc<BTreeSet<String>>>,
+    pub username_as_client_id: bool,
+}
+
+/// What happens to a username that no credential has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum UnknownUsers {
+    #[default]
+    Refuse,
+    Anonymous,
+}
+
+impl LoginRules {
+    pub fn admits_role(&self, role: Option<&String>) -> bool {
+        self.roles.as_ref().is_none_or(|roles| role.is_some_and(|role| roles.contains(role)))
+    }
 }
 
 /// What `[accounts]` in the configuration says.

@@ -6,7 +6,7 @@
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | `error`, `timestamp`, `names`, `secrets` | Errors, times, the rules for names, and generated and hashed secrets |
+//! | `error`, `timestamp`, `names`, `mosquitto_hash`, `secrets` | Errors, times, the rules for names, and generated and hashed secrets |
 //! | [`rows`], `metadata` | The format of what is stored, and the metadata store |
 //! | `rules` | Checking access rules |
 //! | `authenticators` | [`Authenticator`]: verifying certificates and tokens, and calling hooks |
@@ -23,6 +23,7 @@ mod error;
 mod hosting;
 mod metadata;
 mod meter;
+mod mosquitto_hash;
 mod names;
 mod registry;
 pub mod rows;
@@ -37,15 +38,16 @@ mod writer;
 pub use auth::{LoginService, MAX_PASSWORD_BYTES};
 pub use authenticators::Authenticator;
 pub use error::Error;
-pub use hosting::{AccountRules, Hosting, ListenerAccess};
+pub use hosting::{AccountRules, Hosting, ListenerAccess, LoginRules, UnknownUsers};
 pub use metadata::{Metadata, ReplicatedMetadata, RowChange, partition_of};
+pub use mosquitto_hash::MosquittoHash;
 pub use names::{
     DEFAULT_BROKER, OPERATOR, SANDBOX_BROKER, account_name, check_client_id, check_name, check_text,
     parse_range, unqualify,
 };
 pub use registry::Registry;
-pub use rules::uses_client_id;
-pub use secrets::{Digest, HashedPassword, random_secret};
+pub use rules::{MAX_RULES, check_rule, uses_client_id};
+pub use secrets::{Digest, FLEET_PASSWORDS, HashedPassword, random_secret};
 pub use state::{AuthIndex, BrokerEntry, ConnectorEntry, Credential, RegistryState, RetiredCounts};
 pub use timestamp::Timestamp;
 pub use writer::{

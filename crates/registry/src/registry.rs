@@ -135,7 +135,7 @@ impl Registry {
     }
 
     /// Repeats a change for as long as another node commits first.
-    fn retry<T>(&self, change: impl Fn(&mut RegistryWriter) -> Result<T>) -> Result<T> {
+    pub(crate) fn retry<T>(&self, change: impl Fn(&mut RegistryWriter) -> Result<T>) -> Result<T> {
         loop {
             match change(&mut self.write()) {
                 Err(Error::Outdated) => {}

@@ -177,6 +177,8 @@ pub struct AuthenticatorSettings {
     /// For x509: the part of a certificate that names its device. `cn` unless given.
     #[schema(value_type = Option<String>, pattern = "^(cn|san)$")]
     pub subject: Option<SubjectField>,
+    /// For x509: the roles that some subjects have in place of `role`, by subject.
+    pub subject_roles: Option<BTreeMap<String, String>>,
     /// For jwt: what `iss` must be. It is needed with `jwks_url`.
     pub issuer: Option<String>,
     /// For jwt: what `aud` must hold. It is needed with `jwks_url`. Without it, a token may have no `aud`.
@@ -198,7 +200,7 @@ pub struct AuthenticatorSettings {
 }
 
 /// An access rule. The first that matches decides, and no match denies.
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(as = Rule)]
 pub struct RuleRow {
@@ -316,6 +318,10 @@ impl AuthenticatorRow {
 }
 
 impl AuthenticatorSettings {
+    pub(crate) fn roles(&self) -> impl Iterator<Item = &String> {
+        self.role.iter().chain(self.subject_roles.iter().flat_map(BTreeMap::values))
+    }
+
     /// Where it sends requests, if anywhere.
     pub fn address(&self) -> Option<&str> {
         self.url.as_deref().or(self.jwks_url.as_deref())

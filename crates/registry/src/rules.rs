@@ -7,7 +7,7 @@ use crate::names::check_text;
 use crate::rows::RuleRow;
 
 /// In one list. Each is tried for each message, in both directions.
-pub(crate) const MAX_RULES: usize = 256;
+pub const MAX_RULES: usize = 256;
 pub(crate) const MAX_FILTER_BYTES: usize = 1024;
 
 pub(crate) fn compile(acl: &[RuleRow]) -> Result<RuleList> {
@@ -20,6 +20,10 @@ pub(crate) fn compile(acl: &[RuleRow]) -> Result<RuleList> {
         Rule::new(rule.effect, rule.action, &rule.filter).map_err(|error| Error::invalid(field, error))
     };
     acl.iter().enumerate().map(parse).collect()
+}
+
+pub fn check_rule(rule: &RuleRow) -> Result<()> {
+    compile(std::slice::from_ref(rule)).map(drop)
 }
 
 /// Such rules keep devices apart only if none can take another's client id.

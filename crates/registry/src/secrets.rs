@@ -11,12 +11,18 @@ use aws_lc_rs::pbkdf2;
 use serde::{Deserialize, Serialize};
 use weirmq_engine::CredentialId;
 
+use crate::mosquitto_hash::MosquittoHash;
+
 /// It survives any shell, URL and source file unquoted, and has no letter that looks like a digit.
 const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
 
 /// 160 bits.
 const SECRET_LENGTH: usize = 32;
 
+/// A broker with more passwords than this is a fleet, whose passwords get [`HashedPassword::for_fleet`].
+pub const FLEET_PASSWORDS: usize = 200;
+/// What OWASP advises for PBKDF2 with HMAC-SHA-512, as an equal of Argon2.
+const STRONG_ITERATIONS: u32 = 210_000;
 /// For [`HashedPassword::for_fleet`].
 const FLEET_ITERATIONS: NonZeroU32 = NonZeroU32::new(1000).unwrap();
 /// The shortest header, claims and signature together are longer.
@@ -83,6 +89,8 @@ pub enum HashedPassword {
     Argon2(String),
     /// One of a fleet's chosen passwords, by PBKDF2 with HMAC-SHA-256.
     Pbkdf2 { iterations: NonZeroU32, salt: String, hash: Digest },
+    /// An imported one, as in Mosquitto's password file.
+    Mosquitto(String),
 }
 
 impl HashedPassword {
@@ -106,6 +114,17 @@ impl HashedPassword {
         Self::Pbkdf2 { iterations: FLEET_ITERATIONS, salt, hash: Digest(hash) }
     }
 
+    /// A stronger hash of the same password, if this one is an imported one that is weak.
+    pub(crate) fn strengthened(&self, password: &str, is_fleet: bool) -> Option<Self> {
+        let Self::Mosquitto(text) = self else { return None };
+        let hash = MosquittoHash::parse(text)?;
+        if is_fleet {
+            hash.is_weaker_than(FLEET_ITERATIONS.get()).then(|| Self::for_fleet(password))
+        } else {
+            hash.is_weaker_than(STRONG_ITERATIONS).then(|| Self::chosen(password))
+        }
+    }
+
     /// Whether checking it takes too long for a worker.
     pub(crate) fn is_slow(&self) -> bool {
         !matches!(self, Self::Sha256(_))
@@ -119,6 +138,7 @@ impl HashedPassword {
                 pbkdf2::verify(pbkdf2::PBKDF2_HMAC_SHA256, *iterations, salt.as_bytes(), password, &hash.0)
                     .is_ok()
             }
+            Self::Mosquitto(text) => MosquittoHash::parse(text).is_some_and(|hash| hash.is_of(password)),
             Self::Argon2(text) => PasswordHash::new(text)
                 .is_ok_and(|hash| Argon2::default().verify_password(password, &hash).is_ok()),
         }

@@ -11,8 +11,8 @@ use utoipa_axum::routes;
 use weirmq_connectors::Settings as ConnectorSettings;
 use weirmq_registry::rows::{AuthenticatorSettings, CredentialRow};
 use weirmq_registry::{
-    ApplyOptions, BrokerEntry, BrokerSpec, Difference, Digest, Error, HashedPassword, RegistryState,
-    random_secret, unqualify, uses_client_id,
+    ApplyOptions, BrokerEntry, BrokerSpec, Difference, Digest, Error, FLEET_PASSWORDS, HashedPassword,
+    RegistryState, random_secret, unqualify, uses_client_id,
 };
 
 use super::Routes;
@@ -26,8 +26,6 @@ use crate::http::problem::{ApiResult, Problem};
 /// The operator's fits about 400,000 credentials.
 const MAX_OPERATOR_BYTES: usize = 64 << 20;
 const MAX_ACCOUNT_BYTES: usize = 8 << 20;
-/// A broker with more passwords than this is a fleet, whose passwords get [`HashedPassword::for_fleet`].
-const MAX_SLOW_HASHES: usize = 200;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(apply)).routes(routes!(export))
@@ -101,7 +99,7 @@ async fn apply(
         let (description, given) = caller
             .read(move |registry, caller| take_passwords(&broker, description, registry, caller))
             .await?;
-        let is_fleet = given.len() > MAX_SLOW_HASHES;
+        let is_fleet = given.len() > FLEET_PASSWORDS;
         fleets.extend(is_fleet.then(|| name.clone()));
         let hash = match (dry_run, is_fleet) {
             // It only has to differ from the present one.

@@ -4,7 +4,7 @@ use axum::Json;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use weirmq_engine::{Plan, QueueFull, ReceiveMaximumAction};
+use weirmq_engine::{OutsideRules, Plan, QueueFull, ReceiveMaximumAction};
 use weirmq_registry::{Error, RegistryState};
 
 use super::Routes;
@@ -44,6 +44,8 @@ struct PlanView {
     queue_full: QueueFull,
     max_retained_messages: Option<u64>,
     max_connectors: Option<u64>,
+    #[schema(value_type = String, pattern = "^(refuse|accept)$")]
+    outside_rules: OutsideRules,
     max_retained_age: Option<u32>,
     max_storage: Option<u64>,
     messages_per_second: Option<u64>,
@@ -76,6 +78,7 @@ impl PlanView {
                 .max_queued_bytes
                 .map_or(amount(plan.max_storage).map(|bytes| bytes / 2), amount),
             queue_full: plan.queue_full,
+            outside_rules: plan.outside_rules,
             max_connectors: amount(plan.max_connectors),
             max_retained_messages: amount(plan.max_retained_messages),
             max_retained_age: seconds(plan.max_retained_age),

@@ -104,7 +104,9 @@ impl Routes {
     /// What to subscribe to at the source. A route that an earlier one covers never applies, and would bring copies.
     pub fn filters(&self) -> impl Iterator<Item = (&str, QoS)> {
         let is_first = |(index, mapping): &(usize, &Mapping)| {
-            self.0[..*index].iter().all(|earlier| !covers(&earlier.filter, &mapping.filter))
+            self.0[..*index].iter().all(|earlier| {
+                topic::overlap(&earlier.filter, &mapping.filter).as_ref() != Some(&mapping.filter)
+            })
         };
         self.0.iter().enumerate().filter(is_first).map(|(_, mapping)| (&*mapping.filter, mapping.qos))
     }
@@ -120,21 +122,6 @@ impl Routes {
         };
         self.0.iter().find(matches).map(|mapping| mapping.apply(topic))
     }
-}
-
-/// Whether `wide` matches every topic that `narrow` does.
-fn covers(wide: &str, narrow: &str) -> bool {
-    let mut narrow_levels = narrow.split('/');
-    let is_hidden = narrow.starts_with('$') && wide.starts_with(['+', '#']);
-    for level in wide.split('/') {
-        match (level, narrow_levels.next()) {
-            ("#", _) => return !is_hidden,
-            ("+", Some(other)) if other != "#" => {}
-            (_, Some(other)) if other == level => {}
-            _ => return false,
-        }
-    }
-    !is_hidden && narrow_levels.next().is_none()
 }
 
 impl Mapping {

@@ -9,6 +9,7 @@
 
 mod batch;
 mod entry;
+mod import;
 mod pending;
 mod read;
 mod recovered;
@@ -19,6 +20,7 @@ mod writer;
 use self::batch::Submission;
 pub use self::batch::{Batch, Confirmation, Settlement, Urgency};
 pub use self::entry::{Body, Entries, Entry, Origin, StoredCopy, Undecodable, encode};
+pub use self::import::{ImportedSession, Importer};
 pub(crate) use self::pending::Growth;
 pub use self::pending::{DiskRoom, Journal};
 pub(crate) use self::read::Requester;

@@ -62,8 +62,12 @@ pub struct Fetched {
 impl Fetched {
     pub(crate) fn into_delivery(self) -> Delivery {
         let StoredCopy { qos, retain, subscription_ids: ids, .. } = self.copy;
+        // An import can log a copy at QoS 0.
         let granted = DeliveryOptions { qos, retain, is_logged: true, ids };
-        Delivery { options: granted.for_message(&self.message.envelope), message: self.message }
+        Delivery {
+            options: DeliveryOptions { is_logged: true, ..granted.for_message(&self.message.envelope) },
+            message: self.message,
+        }
     }
 }
 

@@ -20,14 +20,14 @@ const EXAMPLE_WILDCARDS: [[&str; 2]; 3] = [[EXAMPLE_LEVEL; 2], ["test"; 2], ["te
 const MAX_EXAMPLE_RULES: usize = 16;
 const EXAMPLE_FLAGS: PublishFlags = PublishFlags { qos: QoS::AtLeastOnce, retain: false };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
     Allow,
     Deny,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
     Publish,
@@ -101,7 +101,7 @@ impl Rule {
 /// All the rules of one principal: its own, and then its role's.
 #[derive(Clone, Debug)]
 pub struct Rules {
-    /// What `%u` stands for.
+    /// What `%u` stands for. It is empty for an anonymous client.
     pub username: Arc<str>,
     pub own: Option<RuleList>,
     pub role: Option<RuleList>,
@@ -175,7 +175,7 @@ fn example_topic(filter: &[Level], [one, rest]: [&str; 2]) -> Option<String> {
 pub(crate) struct Access {
     rules: Rules,
     client_id: Arc<str>,
-    /// It holds no `+`, `#` or `/`.
+    /// It is not empty, and holds no `+`, `#` or `/`.
     client_id_is_one_level: bool,
     username_is_one_level: bool,
     cost: usize,
@@ -195,7 +195,7 @@ enum Level<'a> {
 
 impl Access {
     pub fn new(rules: Rules, client_id: Arc<str>) -> Self {
-        let is_one_level = |identity: &str| !identity.contains(['+', '#', '/']);
+        let is_one_level = |identity: &str| !identity.is_empty() && !identity.contains(['+', '#', '/']);
         let cost = rules.iter().map(|rule| 32 + 4 * rule.filter.len()).sum();
         Self {
             client_id_is_one_level: is_one_level(&client_id),

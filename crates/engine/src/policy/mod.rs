@@ -15,7 +15,7 @@ pub use self::connectors::{ConnectorSession, QueuedQos0};
 pub(crate) use self::permissions::{Authorization, ClientIdentity};
 pub use self::permissions::{BrokerState, Permissions, Policy, SubjectPermissions};
 pub(crate) use self::plan::ActivePlan;
-pub use self::plan::{Plan, QueueFull, ReceiveMaximumAction};
+pub use self::plan::{OutsideRules, Plan, QueueFull, ReceiveMaximumAction};
 pub use self::principal::{CertificateId, Login, Principal, Subject};
 pub(crate) use self::rate::Throttle;
 pub use self::rate::{Rate, Schedule};

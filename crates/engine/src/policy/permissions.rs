@@ -14,7 +14,7 @@ use crate::types::{CONNECTOR_PREFIX, CredentialId, DenyReason};
 pub struct Policy {
     pub plan: Plan,
     pub state: BrokerState,
-    /// A credential that is not here has been revoked. Anonymous clients are here only if they have rules.
+    /// A credential that is not here has been revoked.
     credentials: HashMap<CredentialId, Permissions>,
     authenticators: HashMap<CredentialId, SubjectPermissions>,
     /// By name. A role that is not here allows nothing.
@@ -54,6 +54,8 @@ pub struct Permissions {
 pub struct SubjectPermissions {
     /// For subjects without rules of their own. With `None`, those are allowed everything.
     pub role: Option<Arc<str>>,
+    /// The roles that some subjects have in place of that, by their names.
+    pub subject_roles: HashMap<Arc<str>, Arc<str>>,
     /// A subject's client id must be its name.
     pub is_pinned: bool,
     /// See [`super::Login::generation`].
@@ -180,6 +182,9 @@ impl Policy {
                 return Ok(Authorization::default());
             }
             Principal::Connector(_) => return Err(DenyReason::ConnectorDeleted),
+            Principal::AnonymousWithRole(role) => {
+                Authorization { rules: self.rules(Arc::default(), None, Some(role)), max_in_flight: None }
+            }
             principal => self.authorize_credential(principal)?,
         };
         let is_banned =
@@ -207,7 +212,8 @@ impl Policy {
         if subject.certificates.iter().any(|id| permissions.revoked.contains(id)) {
             return Err(DenyReason::CertificateRevoked);
         }
-        let role = permissions.role.as_deref().filter(|_| subject.rules.is_none());
+        let role = permissions.subject_roles.get(&subject.name).or(permissions.role.as_ref());
+        let role = role.map(|role| &**role).filter(|_| subject.rules.is_none());
         let rules = self.rules(Arc::clone(&subject.name), subject.rules.clone(), role);
         Ok(Authorization { rules, max_in_flight: None })
     }

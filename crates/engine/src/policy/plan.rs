@@ -46,6 +46,16 @@ pub struct Plan {
     /// MQTT bytes in both directions, in a calendar month.
     pub monthly_traffic: u64,
     pub max_connectors: u64,
+    pub outside_rules: OutsideRules,
+}
+
+/// What happens to a subscription or a will that a client's access rules do not allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OutsideRules {
+    Refuse,
+    /// The client is not told. The rules still apply to each message.
+    Accept,
 }
 
 /// What happens to a client that has more publishes unacknowledged than `receive_maximum`.
@@ -92,6 +102,7 @@ impl Plan {
         client_messages_per_second: u64::MAX,
         monthly_traffic: u64::MAX,
         max_connectors: u64::MAX,
+        outside_rules: OutsideRules::Refuse,
     };
 
     /// The free plan. It fits a large home: Zigbee2MQTT retains a device list of over 1 MB and

@@ -17,6 +17,8 @@ pub enum Principal {
     UnqualifiedCredential(CredentialId),
     Subject(Arc<Subject>),
     Connector(CredentialId),
+    /// An anonymous client that has the rules of the role with this name.
+    AnonymousWithRole(Arc<String>),
 }
 
 /// A client that an authenticator has admitted, and that has no record of its own.
@@ -54,13 +56,14 @@ impl Principal {
         match self {
             Self::Credential(id) | Self::UnqualifiedCredential(id) | Self::Connector(id) => *id,
             Self::Subject(subject) => subject.authenticator,
+            Self::AnonymousWithRole(_) => CredentialId::ANONYMOUS,
         }
     }
 
     pub fn subject(&self) -> Option<&Subject> {
         match self {
             Self::Subject(subject) => Some(subject),
-            Self::Credential(_) | Self::UnqualifiedCredential(_) | Self::Connector(_) => None,
+            _ => None,
         }
     }
 

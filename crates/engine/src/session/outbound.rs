@@ -260,7 +260,9 @@ impl ConnectedSession<'_> {
             cx.budget.consume_step();
             cx.drop_copy(self.label(), &delivery, DropReason::Expired);
             None
-        } else if delivery.options.qos > cx.plan.max_qos {
+        } else if delivery.options.qos > cx.plan.max_qos
+            || (delivery.options.is_logged && !delivery.options.qos.needs_ack())
+        {
             self.send_lowered(&delivery, send, shared, cx)
         } else {
             self.send(&MessageCow::from_owned(&delivery.message), &delivery.options, send, shared, cx)
@@ -273,7 +275,7 @@ impl ConnectedSession<'_> {
         }
     }
 
-    /// For a message that was queued under a plan with a higher `max_qos`.
+    /// For a message that was queued under a plan with a higher `max_qos`, or has been imported at QoS 0.
     #[cold]
     fn send_lowered(
         &mut self,
@@ -282,7 +284,8 @@ impl ConnectedSession<'_> {
         shared: Option<SharedTag>,
         cx: &mut Context,
     ) -> Option<NewExchange> {
-        let granted = DeliveryOptions { qos: cx.plan.max_qos, ..delivery.options.clone() };
+        let granted =
+            DeliveryOptions { qos: delivery.options.qos.min(cx.plan.max_qos), ..delivery.options.clone() };
         let options = granted.for_message(&delivery.message.envelope);
         if !options.is_logged {
             cx.journal.log_done(self.handle.id, delivery.logged_id());

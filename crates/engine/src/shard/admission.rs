@@ -10,7 +10,7 @@ use crate::broker::AlreadyCounted;
 use crate::connection::{ConnectRequest, Will};
 use crate::context::Context;
 use crate::journal::Growth;
-use crate::policy::{Authorization, ClientIdentity, Plan};
+use crate::policy::{Authorization, ClientIdentity, OutsideRules, Plan};
 use crate::session::Session;
 use crate::types::{Busy, Quota, Refusal};
 
@@ -76,11 +76,13 @@ impl Admission<'_> {
         if size > SMALL_WILL_BYTES && self.cx.broker.storage.bytes() + size > plan.max_storage {
             return Err(Quota::Storage(plan.max_storage).into());
         }
-        if !authorization.may_publish(
-            &self.request.client_id,
-            will.message.view().topic,
-            (&will.message.envelope).into(),
-        ) {
+        if plan.outside_rules == OutsideRules::Refuse
+            && !authorization.may_publish(
+                &self.request.client_id,
+                will.message.view().topic,
+                (&will.message.envelope).into(),
+            )
+        {
             return Err(Refusal::WillNotAuthorized);
         }
         Ok(())

@@ -10,6 +10,7 @@ use crate::context::Context;
 use crate::journal::Growth;
 use crate::mail::GroupMessage;
 use crate::observe::{HistoryEvent, RefusedTopic, clip};
+use crate::policy::OutsideRules;
 use crate::policy::QueuedQos0;
 use crate::routing::{Cursor, Grant, Persistence, Route, Routes};
 use crate::session::{Session, Source};
@@ -44,7 +45,8 @@ impl<'a> Subscriber<'a> {
         if !self.cx.plan.wildcards && filter.pattern().contains(['+', '#']) {
             return Err(Refusal::WildcardsNotInPlan);
         }
-        let Some(access) = self.session.access() else { return Ok(()) };
+        let is_checked = self.cx.plan.outside_rules == OutsideRules::Refuse;
+        let Some(access) = self.session.access().filter(|_| is_checked) else { return Ok(()) };
         self.cx.budget.consume(access.cost(filter.pattern().as_bytes()) * 16);
         if access.may_subscribe(filter.pattern()) { Ok(()) } else { Err(Refusal::SubscribeNotAuthorized) }
     }

@@ -37,8 +37,16 @@ pub type ReauthCallback = Box<dyn FnOnce(Reauthentication, Result<Login, Rejecti
 pub struct Authenticated {
     pub broker: Arc<Broker>,
     pub login: Login,
-    /// The id to assign if the client has sent an empty one. With `None`, it gets a random id.
-    pub client_id: Option<String>,
+    /// With `None`, a client that has sent an empty id gets a random one.
+    pub client_id: Option<ChosenClientId>,
+}
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub enum ChosenClientId {
+    /// For a client that has sent an empty one.
+    IfEmpty(String),
+    /// In place of the one that it has sent.
+    Always(String),
 }
 
 /// Where a connection came from.

@@ -9,7 +9,9 @@ mod refusal_log;
 mod sockets;
 
 pub(crate) use self::auth::{AuthCallback, AuthTicket};
-pub use self::auth::{AuthRequest, AuthResult, AuthService, Authenticated, ConnectionSource, ReauthCallback};
+pub use self::auth::{
+    AuthRequest, AuthResult, AuthService, Authenticated, ChosenClientId, ConnectionSource, ReauthCallback,
+};
 pub use self::limits::{AddressLimiter, AddressLimits};
 pub use self::origin::{AllowedOrigins, Origin, OriginPolicy, is_loopback};
 pub use self::rates::KeyedRates;

@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 use weirmq_engine::{BrokerId, Login};
 
+use crate::admission::ChosenClientId;
+
 /// Well over the longest client id, together with the most rules that a subject may have.
 const MAX_HEADER_BYTES: usize = 1 << 20;
 
@@ -14,7 +16,7 @@ pub(crate) struct RelayHeader {
     pub broker: BrokerId,
     pub login: Login,
     /// See [`crate::Authenticated::client_id`].
-    pub client_id: Option<String>,
+    pub client_id: Option<ChosenClientId>,
     pub peer: SocketAddr,
 }
 

@@ -12,7 +12,9 @@ use super::context::Context;
 use super::handle::Command;
 use super::pool::WorkerPool;
 use super::relays::Relays;
-use crate::admission::{AuthCallback, AuthRequest, AuthResult, AuthTicket, Authenticated, ConnectionSource};
+use crate::admission::{
+    AuthCallback, AuthRequest, AuthResult, AuthTicket, Authenticated, ChosenClientId, ConnectionSource,
+};
 use crate::relay::RelayHeader;
 use crate::transport::TlsPeer;
 
@@ -155,11 +157,13 @@ fn move_to_session_worker(
     let Authenticated { broker, login, client_id } = authenticated;
     let request = &mut client.request;
     request.set_login(login);
-    if request.client_id.is_empty() {
-        match client_id {
-            Some(client_id) => request.assign(client_id),
-            None => request.assign_client_id(random_u128()),
+    match (client_id, request.client_id.is_empty()) {
+        (Some(ChosenClientId::IfEmpty(chosen) | ChosenClientId::Always(chosen)), true) => {
+            request.assign(chosen)
         }
+        (Some(ChosenClientId::Always(chosen)), false) => request.client_id = chosen,
+        (None, true) => request.assign_client_id(random_u128()),
+        (_, false) => {}
     }
     let worker = broker.worker_of(&request.client_id);
     let admitted = Box::new(Admitted { broker, client });

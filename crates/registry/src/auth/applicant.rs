@@ -5,10 +5,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use weirmq_codec::ConnectNames;
-use weirmq_engine::{Broker, ClaimedIdentity, DenyReason, Login, Principal, Refusal, Time};
-use weirmq_net::{AllowedOrigins, AuthRequest, AuthResult, Authenticated, TlsPeer, WebRequest};
+use weirmq_engine::{
+    Broker, ClaimedIdentity, DenyReason, Login, MAX_CLIENT_ID_BYTES, Principal, Refusal, Time,
+};
+use weirmq_net::{
+    AllowedOrigins, AuthRequest, AuthResult, Authenticated, ChosenClientId, TlsPeer, WebRequest,
+};
 
 use crate::authenticators::Authenticator;
+use crate::hosting::LoginRules;
 use crate::names::{SANDBOX_BROKER, qualify, unqualify};
 use crate::secrets::{Digest, looks_like_jwt, may_hold_secret};
 use crate::state::{AuthIndex, Authenticators, Credential};
@@ -22,6 +27,7 @@ pub(super) struct Applicant {
     pub password: Option<Vec<u8>>,
     pub client_id: String,
     pub address: IpAddr,
+    pub rules: LoginRules,
     /// The listener or the TLS server name has chosen its broker, so it may join no other.
     is_confined: bool,
     listener: usize,
@@ -41,9 +47,19 @@ impl Applicant {
             Some(name) => index.broker(name).ok_or_else(|| Refusal::UnknownBroker(name.into()))?,
             None => unchosen_broker(index, listener, username),
         };
+        let rules = index.listener(listener).logins.clone();
+        let mut authenticators = index.authenticators(broker.id()).cloned().unwrap_or_default();
+        if rules.roles.is_some() {
+            let counts = |one: &&Arc<Authenticator>| rules.admits_role(one.row().settings.role.as_ref());
+            authenticators = authenticators.iter().filter(counts).cloned().collect();
+        }
+        if rules.username_as_client_id && username.is_some_and(|name| name.len() > MAX_CLIENT_ID_BYTES) {
+            return Err(Refusal::BadCredentials);
+        }
         Ok(Self {
+            rules,
             broker: Arc::clone(broker),
-            authenticators: index.authenticators(broker.id()).cloned().unwrap_or_default(),
+            authenticators,
             username: username.map(String::from),
             password: request.connect.password.clone(),
             client_id: request.connect.client_id.clone(),
@@ -95,24 +111,42 @@ impl Applicant {
         Ok(Authenticated {
             broker: Arc::clone(credential.broker()),
             login: Login { principal, generation: row.generation, lifetime: None },
-            client_id: row.pinned.then(|| row.client_id.clone()),
+            client_id: self.choose_client_id(
+                self.username.as_ref().unwrap_or(&row.username),
+                row.pinned.then_some(&row.client_id),
+            ),
         })
     }
 
     pub fn admit_by(&self, authenticator: &Authenticator, login: Login) -> Authenticated {
-        let pinned_to = login.principal.subject().filter(|_| authenticator.is_pinned());
-        Authenticated {
-            broker: Arc::clone(&self.broker),
-            client_id: pinned_to.map(|subject| subject.name.to_string()),
-            login,
+        let name = login.principal.subject().map_or("", |subject| &subject.name);
+        let client_id = self.choose_client_id(name, authenticator.is_pinned().then_some(name));
+        Authenticated { broker: Arc::clone(&self.broker), client_id, login }
+    }
+
+    fn choose_client_id(&self, username: &str, pinned_to: Option<&str>) -> Option<ChosenClientId> {
+        if self.rules.username_as_client_id {
+            return Some(ChosenClientId::Always(username.into()));
         }
+        pinned_to.map(|client_id| ChosenClientId::IfEmpty(client_id.into()))
     }
 
     pub fn admit_anonymously(&self, index: &AuthIndex) -> AuthResult {
         let broker = index.anonymous_broker(self.listener).filter(|broker| self.may_join(broker));
         let broker = broker.ok_or(Refusal::AnonymousNotAllowed)?;
         self.check_origin(index, broker.name() == SANDBOX_BROKER)?;
-        Ok(Authenticated { broker: Arc::clone(broker), login: Login::ANONYMOUS, client_id: None })
+        let client_id = match &self.username {
+            Some(username) => self.choose_client_id(username, None),
+            None if self.rules.username_as_client_id => return Err(Refusal::AnonymousNotAllowed),
+            None => None,
+        };
+        let principal =
+            self.rules.anonymous_role.clone().map_or(Principal::ANONYMOUS, Principal::AnonymousWithRole);
+        Ok(Authenticated {
+            broker: Arc::clone(broker),
+            login: Login { principal, ..Login::ANONYMOUS },
+            client_id,
+        })
     }
 
     /// For a client that is about to be let in without a password.

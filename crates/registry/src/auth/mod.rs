@@ -10,6 +10,7 @@
 mod applicant;
 mod failures;
 mod passwords;
+mod rehash;
 mod round_robin;
 mod threads;
 mod tokens;
@@ -33,10 +34,12 @@ use self::applicant::{Applicant, attribute_refusal};
 use self::failures::FailedLogins;
 pub use self::passwords::MAX_PASSWORD_BYTES;
 use self::passwords::Passwords;
+use self::rehash::Rehasher;
 use self::threads::{CheckThreads, Turn};
 use self::tokens::{TokenCheck, TokenResult, Tokens};
 use crate::Registry;
 use crate::authenticators::{Authenticator, Hook, HookRequest, MAX_TOKEN_BYTES, Method};
+use crate::hosting::UnknownUsers;
 use crate::rows::AuthenticatorType;
 use crate::secrets::{Digest, looks_like_jwt};
 use crate::state::Credential;
@@ -72,7 +75,7 @@ impl LoginService {
         dialler: Arc<Dialler>,
     ) -> io::Result<Self> {
         let failures = Arc::new(FailedLogins::new(limiter));
-        let passwords = Passwords::start(Arc::clone(&failures))?;
+        let passwords = Passwords::start(Arc::clone(&failures), Rehasher::start(&registry)?)?;
         Ok(Self {
             registry,
             failures,
@@ -97,6 +100,7 @@ impl LoginService {
         if let Some(credential) =
             certificate.and_then(|der| index.credential_of_certificate(&Digest::of(der)))
             && applicant.may_join(credential.broker())
+            && applicant.rules.admits_role(credential.row().role.as_ref())
         {
             let result = applicant.admit_by_certificate(credential, &index);
             return Ok((applicant, Step::Done(result)));
@@ -123,11 +127,19 @@ impl LoginService {
 
     fn step_by_username(&self, applicant: &Applicant) -> Step {
         let index = self.registry.auth_index();
-        // A client that gives a name expects it to be checked, so it is never let in as anonymous.
         let Some(username) = &applicant.username else {
             return Step::Done(applicant.admit_anonymously(&index));
         };
-        let credential = index.credential(&applicant.broker, username).cloned();
+        let credential = index.credential(&applicant.broker, username);
+        let credential =
+            credential.filter(|found| applicant.rules.admits_role(found.row().role.as_ref())).cloned();
+        // A client that gives a name expects it to be checked, so it is anonymous only where the listener says so.
+        if credential.is_none()
+            && hook_of(applicant).is_none()
+            && applicant.rules.unknown_users == UnknownUsers::Anonymous
+        {
+            return Step::Done(applicant.admit_anonymously(&index));
+        }
         let has_chosen_passwords = index.has_chosen_passwords();
         drop(index);
         if credential.is_none()

@@ -13,6 +13,7 @@ use weirmq_net::AuthResult;
 use super::Answer;
 use super::applicant::Applicant;
 use super::failures::{Attempt, FailedLogins};
+use super::rehash::Rehasher;
 use super::threads::{CheckThreads, Turn};
 use crate::secrets::{Digest, HashedPassword};
 use crate::state::{Credential, QuickCheck};
@@ -25,14 +26,16 @@ const TIMING_LIFETIME: Duration = Duration::from_secs(1);
 pub(super) struct Passwords {
     failures: Arc<FailedLogins>,
     threads: Arc<CheckThreads>,
+    rehasher: Rehasher,
     /// When a hash last ended, and how long it took.
     last_hash: Mutex<Option<(Instant, Duration)>>,
 }
 
 impl Passwords {
-    pub fn start(failures: Arc<FailedLogins>) -> io::Result<Arc<Self>> {
+    pub fn start(failures: Arc<FailedLogins>, rehasher: Rehasher) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             failures,
+            rehasher,
             threads: CheckThreads::start("passwords")?,
             last_hash: Mutex::default(),
         }))
@@ -81,10 +84,10 @@ impl Passwords {
         let own = Arc::clone(self);
         let (broker, address) = (applicant.broker.id(), applicant.address);
         self.threads
-            .add(broker, address, move |turn| answer(own.decide(&applicant, credential.as_deref(), turn)));
+            .add(broker, address, move |turn| answer(own.decide(&applicant, credential.as_ref(), turn)));
     }
 
-    fn decide(&self, applicant: &Applicant, credential: Option<&Credential>, turn: Turn) -> AuthResult {
+    fn decide(&self, applicant: &Applicant, credential: Option<&Arc<Credential>>, turn: Turn) -> AuthResult {
         let (attempt, now) = (self.attempt(applicant), applicant.now());
         let password = password_of(applicant).unwrap_or_default();
         // Failures may have added up while it waited, and another client may have given the same password.
@@ -96,7 +99,13 @@ impl Passwords {
                 self.failures.check_address(attempt.address, now)?;
                 return Err(Busy::LoginsBehind.into());
             }
-            (QuickCheck::NeedsHash, Some(credential)) => self.timed(|| credential.check(password)),
+            (QuickCheck::NeedsHash, Some(credential)) => {
+                let is_right = self.timed(|| credential.check(password));
+                if is_right {
+                    self.rehasher.offer(credential, password);
+                }
+                is_right
+            }
             _ => {
                 self.take_as_long_as_a_hash();
                 false

@@ -90,7 +90,11 @@ impl Authenticator {
     }
 
     pub(crate) fn permissions(&self) -> SubjectPermissions {
+        let subject_roles = self.row.settings.subject_roles.iter().flatten();
         SubjectPermissions {
+            subject_roles: subject_roles
+                .map(|(name, role)| (name.as_str().into(), role.as_str().into()))
+                .collect(),
             role: self.row.settings.role.as_deref().map(Arc::from),
             is_pinned: self.is_pinned(),
             generation: self.row.generation,
@@ -121,7 +125,7 @@ impl Authenticator {
 /// Refuses a member that is for another type.
 fn check_members(settings: &AuthenticatorSettings) -> Result<()> {
     let (name, own): (_, &[&str]) = match settings.kind {
-        AuthenticatorType::X509 => ("x509", &["crl", "subject"]),
+        AuthenticatorType::X509 => ("x509", &["crl", "subject", "subject_roles"]),
         AuthenticatorType::Jwt => (
             "jwt",
             &["issuer", "audience", "jwks_url", "public_key", "secret", "subject_claim", "allow_no_expiry"],

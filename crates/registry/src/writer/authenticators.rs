@@ -46,6 +46,7 @@ impl Draft<'_> {
         // A hook is told the client id, and so can refuse one that is not the device's own.
         let needs_pin = uses_client_id(self.rules_of(settings.role.as_deref())?)
             && settings.kind != AuthenticatorType::Http;
+        settings.roles().try_for_each(|role| self.rules_of(Some(role)).map(drop))?;
         settings.pinned.get_or_insert(needs_pin);
 
         let old = self.authenticators.get(name);
@@ -117,6 +118,7 @@ fn normalize(settings: &mut AuthenticatorSettings) -> Result<()> {
     for text in texts.into_iter().flatten() {
         *text = text.trim().into();
     }
+    settings.subject_roles.take_if(|roles| roles.is_empty());
     settings.headers.take_if(|headers| headers.is_empty());
     settings
         .subject
@@ -127,5 +129,5 @@ fn normalize(settings: &mut AuthenticatorSettings) -> Result<()> {
 
 /// Without what the broker's policy applies to connected clients by itself.
 fn what_is_accepted(settings: &AuthenticatorSettings) -> AuthenticatorSettings {
-    AuthenticatorSettings { role: None, pinned: None, crl: None, ..settings.clone() }
+    AuthenticatorSettings { role: None, subject_roles: None, pinned: None, crl: None, ..settings.clone() }
 }

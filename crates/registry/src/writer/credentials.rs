@@ -31,6 +31,15 @@ pub struct CredentialUpdate {
     pub expires_at: Option<Option<Timestamp>>,
     pub temporary: Option<bool>,
     pub yields_sessions: Option<bool>,
+    /// Devices already have its username, which so need not follow the rules for new ones.
+    pub is_imported: bool,
+}
+
+/// Two hashes of one password.
+pub(crate) struct Rehashed {
+    pub username: String,
+    pub old: HashedPassword,
+    pub new: HashedPassword,
 }
 
 pub enum NewPassword {
@@ -86,6 +95,21 @@ impl RegistryWriter<'_> {
         })
     }
 
+    /// No client is disconnected. A credential whose password has been changed meanwhile stays as it is.
+    pub(crate) fn replace_hashes(&mut self, broker: &str, all: &[Rehashed]) -> Result<()> {
+        self.change_broker(broker, |draft| {
+            for Rehashed { username, old, new } in all {
+                if let Some(row) =
+                    draft.credentials.get(username).filter(|row| row.password.as_ref() == Some(old))
+                {
+                    let row = CredentialRow { password: Some(new.clone()), ..row.clone() };
+                    draft.credentials.set(username, row);
+                }
+            }
+            Ok(())
+        })
+    }
+
     pub(crate) fn issue_first_credential(&mut self) -> Result<Option<IssuedCredential>> {
         let default = self.brokers().get(DEFAULT_BROKER)?.id();
         let has_logins =
@@ -110,7 +134,8 @@ impl Draft<'_> {
         let old = self.credentials.get(&username);
         let mut row = match old {
             Some(old) => old.clone(),
-            None => self.new_credential(&username)?,
+            None if update.is_imported => self.new_credential(&username),
+            None => check_username(&username, &self.broker.name).map(|()| self.new_credential(&username))?,
         };
         let password = set_secrets(&mut row, update.password, update.certificate)?;
         if old.is_some_and(|old| (&old.password, old.certificate) != (&row.password, row.certificate)) {
@@ -141,9 +166,8 @@ impl Draft<'_> {
         Ok(issued)
     }
 
-    fn new_credential(&self, username: &str) -> Result<CredentialRow> {
-        check_username(username, &self.broker.name)?;
-        Ok(CredentialRow {
+    fn new_credential(&self, username: &str) -> CredentialRow {
+        CredentialRow {
             broker: self.broker.id,
             id: random_id(),
             username: username.into(),
@@ -160,7 +184,7 @@ impl Draft<'_> {
             expires_at: None,
             temporary: false,
             yields_sessions: false,
-        })
+        }
     }
 }
 

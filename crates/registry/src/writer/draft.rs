@@ -146,11 +146,12 @@ impl<'a> Draft<'a> {
 
     fn check_removed_roles(&self) -> Result<()> {
         for role in self.roles.removed() {
-            let credentials = self.credentials.all().map(|row| ("credential", &row.username, &row.role));
+            let credentials = self.credentials.all().filter(|row| row.role.as_ref() == Some(role));
             let authenticators =
-                self.authenticators.all().map(|row| ("authenticator", &row.name, &row.settings.role));
-            if let Some((kind, name, _)) =
-                authenticators.chain(credentials).find(|(.., own)| own.as_ref() == Some(role))
+                self.authenticators.all().filter(|row| row.settings.roles().any(|own| own == role));
+            let authenticators = authenticators.map(|row| ("authenticator", &row.name));
+            if let Some((kind, name)) =
+                authenticators.chain(credentials.map(|row| ("credential", &row.username))).next()
             {
                 let message = format_args!("the {kind} {name:?} has the role {role}; give it another first");
                 return Err(Error::conflict(None, message));
@@ -199,8 +200,12 @@ impl<'a> Draft<'a> {
             .authenticators
             .all()
             .flat_map(|row| [&row.settings.ca, &row.settings.crl, &row.settings.public_key]);
-        if texts.flatten().map(String::len).sum::<usize>() > OWNED_AUTHENTICATOR_BYTES {
-            return Err(Error::Forbidden("this broker's CAs, CRLs and keys may have 4 MiB in all".into()));
+        let subjects = self.authenticators.all().flat_map(|row| row.settings.subject_roles.iter().flatten());
+        let subject_bytes: usize = subjects.map(|(name, role)| 64 + name.len() + role.len()).sum();
+        if subject_bytes + texts.flatten().map(String::len).sum::<usize>() > OWNED_AUTHENTICATOR_BYTES {
+            return Err(Error::Forbidden(
+                "this broker's CAs, CRLs, keys and subject_roles may have 4 MiB in all".into(),
+            ));
         }
         let hosting = self.state.hosting();
         let sessions = hosting.plans.get(hosting.plan_name(&self.broker)).map_or(0, |plan| plan.max_sessions);

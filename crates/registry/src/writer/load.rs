@@ -121,6 +121,15 @@ impl RegistryWriter<'_> {
                 );
             }
         }
+        for listener in listeners {
+            if let (Some(broker), Some(role)) = (&listener.anonymous, &listener.logins.anonymous_role)
+                && self.brokers().get(broker).is_ok_and(|entry| self.roles().get(entry.id(), role).is_err())
+            {
+                tracing::warn!(
+                    "anonymous clients may do nothing until their role exists: weirmq role set {role}"
+                );
+            }
+        }
         for name in BTreeSet::from_iter(listeners.iter().flat_map(|listener| &listener.anonymous)) {
             match self.brokers().get(name) {
                 Err(_) => tracing::warn!(

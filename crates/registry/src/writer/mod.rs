@@ -23,6 +23,7 @@ use weirmq_engine::Partition;
 
 pub use self::accounts::AccountUpdate;
 pub use self::apply::{ApplyOptions, BrokerSpec, Difference};
+pub(crate) use self::credentials::Rehashed;
 pub use self::credentials::{CredentialUpdate, DeviceCertificate, IssuedCredential, NewPassword, Pin};
 use self::draft::Draft;
 pub use self::keys::IssuedKey;

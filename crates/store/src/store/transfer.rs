@@ -54,6 +54,11 @@ impl LogBuilder {
         self.log.segments().append(entries, self.stamp, WriteKind::Commit).map(drop)
     }
 
+    /// Makes it durable, and leaves it to the first start to build the index.
+    pub fn close(self, now: Stamp) -> Result<(), Error> {
+        self.log.sync_and_mark(now)
+    }
+
     /// Opens it as a single server's store.
     pub fn open(self, partition: &Arc<Partition>, wall: u64) -> Result<(Store, Recovered), Error> {
         self.open_with(Durability::Fsync, partition, wall)

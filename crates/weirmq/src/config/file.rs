@@ -1,9 +1,10 @@
 //! The configuration file. Every error names the file, the line and the fix.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use ipnet::IpNet;
@@ -11,7 +12,7 @@ use serde::Deserialize;
 use toml::Spanned;
 use weirmq_engine::Plan;
 use weirmq_net::AddressLimits;
-use weirmq_registry::AccountRules;
+use weirmq_registry::{AccountRules, LoginRules, UnknownUsers};
 
 use super::origins::OriginList;
 use super::values::{AddressRange, Domain, Limit, MaxBrokers, MaxMemory};
@@ -108,6 +109,12 @@ struct Listener {
     client_ca: Option<PathBuf>,
     broker: Option<BrokerName>,
     anonymous: Option<BrokerName>,
+    anonymous_role: Option<String>,
+    #[serde(default)]
+    unknown_users: UnknownUsers,
+    roles: Option<BTreeSet<String>>,
+    #[serde(default)]
+    username_as_client_id: bool,
     #[serde(default)]
     allowed_origins: OriginList,
     #[serde(default)]
@@ -251,6 +258,12 @@ impl File {
             client_ca: listener.client_ca.clone(),
             broker: listener.broker.as_ref().map(|name| name.0.clone()),
             anonymous: listener.anonymous.as_ref().map(|name| name.0.clone()),
+            logins: LoginRules {
+                anonymous_role: listener.anonymous_role.clone().map(Arc::new),
+                unknown_users: listener.unknown_users,
+                roles: listener.roles.clone().map(Arc::new),
+                username_as_client_id: listener.username_as_client_id,
+            },
             allowed_origins: listener.allowed_origins.0.clone(),
             trusted_proxies: ranges(&listener.trusted_proxies),
         });

@@ -14,7 +14,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use ipnet::IpNet;
 use weirmq_net::{AddressLimits, AllowedOrigins, Transport};
-use weirmq_registry::{DEFAULT_BROKER, Hosting, ListenerAccess, SANDBOX_BROKER};
+use weirmq_registry::{DEFAULT_BROKER, Hosting, ListenerAccess, LoginRules, SANDBOX_BROKER};
 use weirmq_store::Durability;
 
 use self::cluster::ClusterFlags;
@@ -116,6 +116,7 @@ pub struct ListenerSettings {
     pub broker: Option<String>,
     /// The broker that anonymous clients join.
     pub anonymous: Option<String>,
+    pub logins: LoginRules,
     pub allowed_origins: AllowedOrigins,
     pub trusted_proxies: Vec<IpNet>,
 }
@@ -129,6 +130,7 @@ impl ListenerSettings {
             client_ca: None,
             broker: None,
             anonymous: None,
+            logins: LoginRules::default(),
             allowed_origins: AllowedOrigins::Own,
             trusted_proxies: Vec::new(),
         }
@@ -173,11 +175,10 @@ impl Settings {
             file.http.public_url.as_ref(),
             file.http.allowed_origins.0.clone(),
         );
-        let brokers = listeners.iter().map(|listener| listener.broker.clone()).chain([None]);
-        let access = brokers
-            .zip(anonymous)
-            .zip(origins)
-            .map(|((broker, anonymous), origins)| ListenerAccess { broker, anonymous, origins });
+        let own = listeners.iter().map(|listener| (listener.broker.clone(), listener.logins.clone()));
+        let access = own.chain([Default::default()]).zip(anonymous).zip(origins).map(
+            |(((broker, logins), anonymous), origins)| ListenerAccess { broker, anonymous, logins, origins },
+        );
         Ok(Self {
             hosting: Hosting {
                 plans: file.plans(),

@@ -20,7 +20,7 @@ const POSITIVE: RangeInclusive<u64> = 1..=u64::MAX;
 
 /// Each key of a plan, and how to set it. `"unlimited"` gives the end of its range, which fits the
 /// field's type, so the casts lose nothing.
-const KEYS: [(&str, Setter); 24] = [
+const KEYS: [(&str, Setter); 25] = [
     ("max_connections", |plan, value| count(value, ANY).map(|n| plan.max_connections = n)),
     ("max_connections_per_address", |plan, value| {
         count(value, ANY).map(|n| plan.max_connections_per_address = n)
@@ -46,6 +46,7 @@ const KEYS: [(&str, Setter); 24] = [
     ("max_queued_messages", |plan, value| count(value, POSITIVE).map(|n| plan.max_queued_messages = n)),
     ("max_queued_bytes", |plan, value| size(value, POSITIVE).map(|n| plan.max_queued_bytes = Some(n))),
     ("queue_full", |plan, value| choice(value).map(|how| plan.queue_full = how)),
+    ("outside_rules", |plan, value| choice(value).map(|how| plan.outside_rules = how)),
     ("max_connectors", |plan, value| count(value, ANY).map(|n| plan.max_connectors = n)),
     ("max_retained_messages", |plan, value| count(value, ANY).map(|n| plan.max_retained_messages = n)),
     ("max_retained_age", |plan, value| seconds(value, 1).map(|n| plan.max_retained_age = n)),

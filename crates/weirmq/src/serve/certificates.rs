@@ -49,7 +49,7 @@ enum Source {
         in_use: Vec<CertificateInUse>,
     },
     Issued {
-        listener: ListenerSettings,
+        listener: Box<ListenerSettings>,
         /// `broker_domain`
         domain: Option<String>,
         at: SystemTime,
@@ -71,7 +71,7 @@ impl Certificates {
                 (None, Some((ca, keys))) if uses_local_ca(listener) => ServedCertificate {
                     certificate: Arc::new(ca.issue(&names(listener, domain)?, keys)?),
                     source: Source::Issued {
-                        listener: listener.clone(),
+                        listener: Box::new(listener.clone()),
                         domain: domain.map(String::from),
                         at: SystemTime::now(),
                     },
