@@ -1,6 +1,7 @@
 import pytest
 from harness.cluster import Cluster, InitializedNats, Nats
 from harness.far_sides import Mosquitto, Postgres
+from harness.old_broker import OldBroker
 from harness.paho import Paho
 from harness.receiver import Receiver
 from harness.server import SCHEMES, Process, Server
@@ -80,6 +81,11 @@ def receiver():
 @pytest.fixture
 def start_mosquitto(spawn, tmp_path):
     return lambda *args, **kwargs: Mosquitto(spawn, tmp_path, *args, **kwargs)
+
+
+@pytest.fixture
+def old(tmp_path, spawn, serve):
+    return OldBroker(tmp_path, spawn, serve)
 
 
 @pytest.fixture(scope="session")

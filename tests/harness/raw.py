@@ -52,7 +52,7 @@ def connect(
     properties += b"\x21" + receive_maximum.to_bytes(2, "big") if receive_maximum else b""
     head = field("MQTT") + bytes([version, flags]) + keep_alive.to_bytes(2, "big")
     head += varint(len(properties)) + properties if version == 5 else b""
-    will_fields = b"\0" + field(will) + field("gone") if will else b""
+    will_fields = b"\0" * (version == 5) + field(will) + field("gone") if will else b""
     return packet(0x10, head, field(client_id), will_fields, *(field(text) for _, text in login))
 
 

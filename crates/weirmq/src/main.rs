@@ -9,6 +9,7 @@ mod config;
 mod credential_summary;
 mod endpoint;
 mod files;
+mod import;
 mod machine;
 mod repair;
 mod serve;
@@ -36,6 +37,9 @@ enum Command {
     Admin(admin::Command),
     /// Fill an empty data directory, or a new cluster, from a backup
     Restore(admin::RestoreArgs),
+    /// Make a data directory and a configuration from those of another broker
+    #[command(subcommand)]
+    Import(import::Command),
     /// Make a damaged data directory usable again, and report what is lost
     Repair(repair::RepairArgs),
     /// Publish messages to any MQTT broker
@@ -85,6 +89,7 @@ fn run() -> anyhow::Result<()> {
         Command::Bench(args) => bench::run(&args),
         Command::Admin(command) => admin::run(command),
         Command::Restore(args) => admin::restore(&args),
+        Command::Import(command) => import::run(&command),
         Command::Openapi => openapi(),
         Command::Completions { shell } => completions(shell),
         Command::Man { folder } => manual(&folder),

@@ -50,6 +50,11 @@ pub struct CheckArgs {
     config: PathBuf,
 }
 
+/// Reads the certificates that the settings name, and gives the warnings about them.
+pub fn check_certificates(settings: &Settings) -> Result<Vec<String>> {
+    Certificates::check(settings)
+}
+
 /// Does all that a start would, short of opening ports and writing files.
 pub fn check(args: &CheckArgs) -> Result<()> {
     let settings = Settings::load(&Flags::locating(Some(args.config.clone()), None))?;
@@ -142,7 +147,8 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     cluster::check_data_dir(&settings)?;
     ensure!(
         !settings.data_dir.join(backup::RESTORING_FILE).exists(),
-        "a restore into {} was not finished. Empty that directory, and run `weirmq restore` again",
+        "a restore or an import into {} was not finished. Empty that directory, and run `weirmq restore` or \
+         `weirmq import` again",
         settings.data_dir.display()
     );
     let sockets = Sockets::open(&settings)?;
