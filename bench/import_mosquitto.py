@@ -48,15 +48,14 @@ def main() -> None:
             assert importing.stdout
             moved = json.load(importing.stdout)["moved"]["retained_messages"]
             peak = os.wait4(importing.pid, 0)[2].ru_maxrss / 1024
-        print(
-            f"Imported {moved:,} messages of {args.bytes} B in {time.monotonic() - began:.1f} s and {peak:.0f} MiB"
-        )
+        seconds = time.monotonic() - began
+        print(f"Imported {moved:,} messages of {args.bytes} B in {seconds:.1f} s and {peak:.0f} MiB")
         began = time.monotonic()
-        serve = f"{weirmq_binary()} serve --data-dir {old.folder}/new --listen mqtt://127.0.0.1:$port --http 127.0.0.1:0"
-        with running(Broker("WeirMQ", f"{serve} --allow-anonymous", ""), len(CORES)) as new, client(new):
-            print(
-                f"The first start took {time.monotonic() - began:.1f} s and {mebibytes(new, 'VmHWM'):.0f} MiB"
-            )
+        flags = "--listen mqtt://127.0.0.1:$port --http 127.0.0.1:0 --allow-anonymous"
+        serve = Broker("WeirMQ", f"{weirmq_binary()} serve --data-dir {old.folder}/new {flags}", "")
+        with running(serve, len(CORES)) as new, client(new):
+            seconds = time.monotonic() - began
+            print(f"The first start took {seconds:.1f} s and {mebibytes(new, 'VmHWM'):.0f} MiB")
 
 
 if __name__ == "__main__":

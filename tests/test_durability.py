@@ -168,6 +168,31 @@ def test_data_in_format_1_loads_completely(serve, paho, tmp_path, source):
     server = serve(*ANONYMOUS_FLAGS)
     assert ("rebuilding the index" in server.err) or source != "directory without its index"
     check_format_1(server, paho, json.loads((tmp_path / "logins.json").read_text()))
+    assert (server.data / "format").read_text() == "WeirMQ data format 2\n"
+
+
+def test_data_in_format_2_loads_completely(serve_config, receiver, tmp_path):
+    """`fixtures/README.md` says what it holds."""
+    shutil.unpack_archive(ROOT / "tests/fixtures/format-2.tar.gz", tmp_path)
+    logins = json.loads((tmp_path / "logins.json").read_text())
+    server = serve_config("allow_anonymous = true", schemes=["mqtt"])
+    Raw(server).connect(username="imported", password="example-pass")
+    assert Raw(server).try_connect("subject", persistent=True) == 0x87
+    assert server.api.get("/brokers/default/roles/reader")["acl"][0]["filter"] == "t"
+    for client_id, login, payload in [
+        ("subject", {"username": "any", "password": logins["token"]}, b"queued"),
+        ("anonymous", {}, b"queued"),
+        ("unqualified", {"username": "short@acme", "password": logins["short"]}, b"private"),
+    ]:
+        assert Raw(server).connect(client_id, persistent=True, **login).message()[1] == payload
+    connectors = "/brokers/default/connectors"
+    assert server.api.get(f"{connectors}/hook")["secrets"] == ["headers"]
+    server.api.patch(f"{connectors}/hook", url=receiver.url, headers=None, paused=False)
+    (record,) = eventually(lambda: receiver.requests)[0].json
+    assert (record["client_id"], record["payload"], record["time"][:4]) == ("sensor", "queued", "2026")
+    far_side = Raw(server).connect().subscribe("old/t")
+    server.api.patch(f"{connectors}/bridge", url=server.url(), paused=False)
+    assert far_side.message()[1] == b"queued"
 
 
 def check_format_1(server, paho, logins):
