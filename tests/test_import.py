@@ -176,6 +176,25 @@ def test_properties_deadlines_options_and_order_move(old, paho):
     Raw(old.serve_again()).connect("casual", persistent=True).ping()
 
 
+def test_anonymous_sessions_that_follow_a_users_stay_anonymous(old):
+    """Mosquitto 2.0.11 stores each of them with the username of the session before it."""
+    old.configure(ANONYMOUS, f"password_file {old.passwords('bob', 'ada')}").start()
+    owners = ["bob", None, None, "bob", None, "ada", "ada"]
+    for number, username in enumerate(owners):
+        leave(Raw(old).connect(f"c{number}", persistent=True, **login(username)).subscribe("t", 1))
+    publish_all(old, "t", ["queued"])
+    old.stop().move()
+    assert [Raw(old).try_connect(f"c{number}", persistent=True) for number in (0, 5, 6)] == [0x87] * 3
+    for number, username in enumerate(owners):
+        assert Raw(old).connect(f"c{number}", persistent=True, **login(username)).message()[1] == b"queued"
+
+
+def test_an_import_beside_a_running_mosquitto_says_so(old):
+    old.configure(ANONYMOUS).start().stop().start()
+    report = old.report("--data-dir", "new", "--output", "new.toml")
+    assert "still runs" in notes(report, "danger")["mosquitto.conf", 5]
+
+
 def test_hashes_work_and_weak_ones_are_replaced_at_a_login(old, tmp_path):
     argon2 = Argon2id(salt=bytes(range(64)), length=64, iterations=1, lanes=1, memory_cost=47104)
     strong = argon2.derive_phc_encoded(b"example-pass")
@@ -240,7 +259,7 @@ def test_the_report_names_each_place_and_a_dry_run_writes_nothing(old, tmp_path)
         ("acl", b"# caf\xe9\nuser caf\xe9", "acl:2: this is not UTF-8"),
         ("acl", b"topic read a # why", "acl:1: + and #"),
         ("acl", b"topic raed a", "acl:1: the word before"),
-        ("acl", None, "acl: cannot read it"),
+        ("acl", None, "mosquitto.conf:7: cannot read"),
         ("mosquitto.db", b"SQLite format 3\0", "not a Mosquitto database"),
         ("mosquitto.db", b"\0\xb5\0mosquitto db\0\0\0\0\0\0\0\4", "format 4"),
         ("key.pem", b"no key", "key.pem"),

@@ -219,10 +219,13 @@ def test_each_listener_keeps_its_own_users_and_rules(old, tmp_path):
     leave(connect("devices", None, pump, "pump-1", persistent=True).subscribe("own/pump", 1))
     leave(connect("staff", "boss", client_id="any", persistent=True).subscribe("own/pump", 1))
     connect("open").publish_qos1("own/pump", b"queued")
-    old.stop().move()
+    server = old.stop().move()
     assert connect("devices", "junk", pump, "pump-1", persistent=True).message()[1] == b"queued"
     assert connect("staff", "boss", client_id="other", persistent=True).message()[1] == b"queued"
     assert {way: writable(*way) for way in ways} == expected
+    with pytest.raises(AssertionError):
+        connect("guests", "boss", client_id="outsider")
+    assert "not among this listener's `roles`" in " ".join(server.command("why", "outsider").split())
 
 
 @pytest.mark.parametrize(
@@ -232,6 +235,21 @@ def test_a_listener_whose_guard_cannot_move_admits_nobody(old, line):
     server = old.configure("allow_anonymous true", f"password_file {old.passwords('a')}", line).move()
     assert Raw(server).try_connect() == 0x87 and Raw(server).try_connect(**login("a")) == 0x86
     assert "admits nobody" in notes(old.moved, "not_moved")["mosquitto.conf", 8]
+
+
+def test_an_empty_password_stays_refused(old):
+    old.run("mosquitto_passwd", "-b", path := old.passwords(), "empty", "")
+    old.configure(f"password_file {path}").start()
+    assert Raw(old).try_connect(username="empty", password="") == 0x87
+    assert Raw(old.stop().move()).try_connect(username="empty", password="") == 0x86
+
+
+def test_the_http_port_gives_anonymous_clients_the_listeners_role(serve_config):
+    server = serve_config(listener='anonymous = "sandbox"\nanonymous_role = "guest"', schemes=["mqtt"])
+    server.command("role", "set", "guest", "--rule", "allow publish open", "--broker", "sandbox")
+    server.ports["ws"] = server.ports["http"]
+    for client in (Raw(server).connect(), Raw(server, "ws").connect()):
+        assert [client.publish_qos1(topic) for topic in ("open", "closed")] == [0x10, 0x87]
 
 
 def test_limits_become_a_plan(old):

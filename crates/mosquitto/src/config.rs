@@ -142,6 +142,12 @@ impl Setting {
         split_word(&self.value).0.parse().map_err(wrong)
     }
 
+    /// Its path, once that has been found to exist.
+    pub fn existing_path(&self) -> Result<&Path, Error> {
+        let found = self.path().metadata().map(|_| self.path());
+        found.map_err(|error| self.place.error(format_args!("cannot read {}: {error}", self.value)))
+    }
+
     pub fn path(&self) -> &Path {
         Path::new(&self.value)
     }
@@ -149,9 +155,7 @@ impl Setting {
 
 fn read_settings(path: &Path) -> Result<Vec<Setting>, Error> {
     let parse = |(place, text): (Place, String)| match split_word(&text) {
-        (key, "") => {
-            Err(place.error(format_args!("{:?} has no value", key.split('=').next().unwrap_or(key))))
-        }
+        (_, "") => Err(place.error("a line must have a setting's name, a space and a value")),
         (key, value) => Ok(Setting { place, key: key.into(), value: value.into(), options: Vec::new() }),
     };
     read_lines(path, begins_with_hash)?.into_iter().map(parse).collect()

@@ -45,8 +45,11 @@ impl MosquittoHash {
         (digest.len() == SHA512_OUTPUT_LEN).then_some(Self { method, salt, digest })
     }
 
-    /// As in Mosquitto, the bytes from a NUL on do not count.
+    /// As in Mosquitto, an empty password is never right, and the bytes from a NUL on do not count.
     pub(crate) fn is_of(&self, password: &[u8]) -> bool {
+        if password.is_empty() {
+            return false;
+        }
         let password = password.split(|byte| *byte == 0).next().unwrap_or_default();
         let mut found = [0; SHA512_OUTPUT_LEN];
         match &self.method {

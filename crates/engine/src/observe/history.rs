@@ -117,6 +117,8 @@ pub enum ClaimedIdentity {
     /// Its username is not kept, as it looks like a password in the wrong field.
     MisplacedPassword,
     User(Box<str>),
+    /// Its credential's role is not among those of the listener.
+    UserOfOtherListener(Box<str>),
 }
 
 impl ClaimedIdentity {
@@ -132,7 +134,7 @@ impl ClaimedIdentity {
 
     pub fn username(&self) -> Option<&str> {
         match self {
-            Self::UnknownUser(name) | Self::User(name) => Some(name),
+            Self::UnknownUser(name) | Self::User(name) | Self::UserOfOtherListener(name) => Some(name),
             Self::Unstated | Self::Unnamed | Self::Anonymous | Self::MisplacedPassword => None,
         }
     }
@@ -160,7 +162,9 @@ impl std::fmt::Display for RefusedConnect {
             ClaimedIdentity::Anonymous => write!(f, " without a username")?,
             ClaimedIdentity::UnknownUser(name) => write!(f, " with the unknown username {name:?}")?,
             ClaimedIdentity::MisplacedPassword => write!(f, " with an unknown username")?,
-            ClaimedIdentity::User(name) => write!(f, " as {name:?}")?,
+            ClaimedIdentity::User(name) | ClaimedIdentity::UserOfOtherListener(name) => {
+                write!(f, " as {name:?}")?
+            }
         }
         if let Some(code) = self.code() {
             write!(f, ": {code}")?;

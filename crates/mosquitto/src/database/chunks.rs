@@ -20,6 +20,8 @@ pub struct Message<'a> {
 pub struct Client {
     pub id: String,
     pub username: Option<String>,
+    /// The username may be that of the session before it, and this one may have none.
+    pub is_username_uncertain: bool,
     /// Of its last listener. Some versions store none for a client that is offline.
     pub port: Option<u16>,
     /// In seconds.
@@ -56,6 +58,15 @@ pub enum Exchange {
     Received,
     /// The client has published it, and has had no answer, so it will do so again.
     Unanswered,
+}
+
+/// What a session's chunk had in the two fields that Mosquitto 2.0.11 does not clear between chunks. If the next session
+/// has no username or no listener, its chunk has the same name, and the same number with its bytes exchanged.
+#[derive(Default)]
+pub(super) struct LastClient {
+    username: Vec<u8>,
+    username_len: u16,
+    port: u16,
 }
 
 /// The largest Subscription Identifier.
@@ -123,7 +134,7 @@ impl<'a> Message<'a> {
 }
 
 impl Client {
-    pub(super) fn parse(chunk: &[u8], version: u32) -> Option<Self> {
+    pub(super) fn parse(chunk: &[u8], version: u32, last: &mut LastClient) -> Option<Self> {
         let mut fields = Fields(chunk);
         let (expires_at, expiry_interval) = (fields.u64()?, fields.u32()?);
         let (_last_packet_id, id_len) = (fields.u16()?, fields.u16()?);
@@ -131,10 +142,18 @@ impl Client {
         // There is none on x86 with 32 bits.
         let padding = fields.0.len().checked_sub(usize::from(id_len) + usize::from(username_len));
         fields.bytes(padding.filter(|bytes| matches!(bytes, 0 | 4))?)?;
+        let id = fields.text(id_len).filter(|id| !id.is_empty())?.into();
+        let username = fields.bytes(username_len)?.split(|byte| *byte == 0).next()?;
+        let is_username_uncertain = username_len != 0
+            && username_len == last.username_len.swap_bytes()
+            && (username.starts_with(&last.username) || last.username.starts_with(username));
+        let is_port_known = port != 0 && port != last.port.swap_bytes();
+        *last = LastClient { username: username.into(), username_len, port };
         Some(Self {
-            id: fields.text(id_len).filter(|id| !id.is_empty())?.into(),
-            username: Some(fields.text(username_len)?).filter(|name| !name.is_empty()).map(String::from),
-            port: Some(port).filter(|port| *port != 0),
+            id,
+            username: (!username.is_empty()).then(|| String::from_utf8_lossy(username).into()),
+            is_username_uncertain,
+            port: is_port_known.then_some(port),
             expiry_interval,
             expires_at: Some(expires_at).filter(|at| *at != 0),
         })

@@ -75,6 +75,7 @@ struct Contents {
     sessions: Vec<Session>,
     sessions_by_id: HashMap<Vec<u8>, usize>,
     retained: Vec<MessageKey>,
+    last_client: chunks::LastClient,
 }
 
 impl<R: Read + Seek> Database<R> {
@@ -187,7 +188,8 @@ impl Contents {
                 }
             }
             6 => {
-                let client = Client::parse(chunk, version).ok_or("a session is malformed")?;
+                let client =
+                    Client::parse(chunk, version, &mut self.last_client).ok_or("a session is malformed")?;
                 if self.sessions_by_id.insert(client.id.clone().into(), self.sessions.len()).is_some() {
                     return Err("two sessions have the same client id");
                 }

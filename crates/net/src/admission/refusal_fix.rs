@@ -31,6 +31,9 @@ fn fix_for_login(identity: &ClaimedIdentity) -> Cow<'static, str> {
         ClaimedIdentity::User(name) => {
             format!("The username {name:?} exists. Check its password, or give it a new one with `weirmq credential update`.").into()
         }
+        ClaimedIdentity::UserOfOtherListener(name) => {
+            format!("The role of {name:?} is not among this listener's `roles`. Use another listener, or add it there.").into()
+        }
         ClaimedIdentity::UnknownUser(name) => format!(
             "No credential has its username, {name:?}. Check it, with its @broker, against `weirmq credential list`."
         )

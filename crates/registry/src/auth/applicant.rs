@@ -186,7 +186,10 @@ pub(super) fn attribute_refusal<'a>(
     let by_certificate =
         by_certificate.filter(|found| chosen.is_none_or(|broker| broker.id() == found.broker().id()));
     if let Some(credential) = by_certificate.or_else(|| find(names.username?)) {
-        return (credential.broker(), ClaimedIdentity::User(credential.row().username.as_str().into()));
+        let row = credential.row();
+        let counts_here = index.listener(listener).logins.admits_role(row.role.as_ref());
+        let identity = if counts_here { ClaimedIdentity::User } else { ClaimedIdentity::UserOfOtherListener };
+        return (credential.broker(), identity(row.username.as_str().into()));
     }
     let by_password = names.password.and_then(|text| find(str::from_utf8(text).ok()?));
     // As in `name:password`.

@@ -176,9 +176,19 @@ impl Settings {
             file.http.allowed_origins.0.clone(),
         );
         let own = listeners.iter().map(|listener| (listener.broker.clone(), listener.logins.clone()));
-        let access = own.chain([Default::default()]).zip(anonymous).zip(origins).map(
-            |(((broker, logins), anonymous), origins)| ListenerAccess { broker, anonymous, logins, origins },
-        );
+        // Anonymous clients must not get around a listener's role by using the HTTP port.
+        let mut alike = listeners.iter().filter(|listener| Some(&listener.anonymous) == anonymous.last());
+        let anonymous_role = alike.find_map(|listener| listener.logins.anonymous_role.clone());
+        let access = own
+            .chain([(None, LoginRules { anonymous_role, ..LoginRules::default() })])
+            .zip(anonymous)
+            .zip(origins)
+            .map(|(((broker, logins), anonymous), origins)| ListenerAccess {
+                broker,
+                anonymous,
+                logins,
+                origins,
+            });
         Ok(Self {
             hosting: Hosting {
                 plans: file.plans(),

@@ -168,7 +168,7 @@ fn status_topic(
     }
     report.differs(
         &line.place,
-        "the bridge's state is not published here. `weirmq connector show` and /metrics have it.",
+        "the bridge's state is not published at this broker, only at the far one. `weirmq connector show` and /metrics have it.",
     );
     Ok((!is_local_only).then(|| topic.unwrap_or(format!("$SYS/broker/connection/{client_id}/state"))))
 }

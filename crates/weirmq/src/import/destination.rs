@@ -31,7 +31,7 @@ impl Destination {
     pub fn open(data_dir: &Path, output: &Path) -> Result<Self> {
         ensure!(
             output.symlink_metadata().is_err(),
-            "{} exists. Remove it, or give another --output",
+            "{} exists. Give a new file as --output",
             output.display()
         );
         ensure!(

@@ -45,7 +45,17 @@ pub fn rights(
     let mut rules = list(of_type("publishClientSend"), Action::Publish, file.defaults.publish_client_send);
     let receiving =
         list(of_type("publishClientReceive"), Action::Subscribe, file.defaults.publish_client_receive);
-    let subscribing = list(subscription_rules(&roles), Action::Subscribe, file.defaults.subscribe);
+    let subscription_rules = subscription_rules(&roles);
+    let denials =
+        Vec::from_iter(subscription_rules.iter().filter(|rule| !rule.allow).map(|rule| &rule.topic));
+    let subscribing = list(subscription_rules, Action::Subscribe, file.defaults.subscribe);
+    for filter in denials {
+        let message = format_args!(
+            "a role denies subscribing to {filter:?}. Its clients now get those topics through no wider filter either. \
+             If they need them, remove that rule."
+        );
+        report.differs(place, message);
+    }
     rules.extend(allowed_by_both(&receiving, &subscribing));
     Rights { own: Vec::new(), shared: rules }
 }

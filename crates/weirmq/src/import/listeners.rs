@@ -1,5 +1,6 @@
 //! Mosquitto's listeners.
 
+use std::io::ErrorKind;
 use std::net::{Ipv6Addr, TcpListener};
 
 use anyhow::{Context, Result};
@@ -66,6 +67,14 @@ pub fn take(config: &mut Config, origin: &Place, report: &mut Report) -> Result<
         let unsupported = id_prefix.iter().chain(&security.unknown_plugin).cloned().collect();
         listeners.extend(Listener::new(address, section, security, unsupported, report)?);
     }
+    for (index, Listener { place, url, .. }) in listeners.iter().enumerate() {
+        if listeners[..index]
+            .iter()
+            .any(|earlier| (&earlier.url.host, earlier.url.port) == (&url.host, url.port))
+        {
+            return Err(place.error("an earlier listener has the same address").into());
+        }
+    }
     if listeners.is_empty() {
         return Err(origin.error("none of its listeners can be imported. Add one for MQTT over TCP").into());
     }
@@ -129,8 +138,7 @@ impl Listener {
     ) -> Result<Option<Self>> {
         let protocol = section.take("protocol").map_or("mqtt".into(), |setting| setting.value);
         if address.port == 0 || !matches!(&*protocol, "mqtt" | "websockets") {
-            let message =
-                "listeners are for MQTT over TCP, TLS or WebSocket. Move this one's clients to such a one.";
+            let message = "there is no listener on a Unix socket, and none for another protocol than MQTT. Use TCP on loopback.";
             report.not_moved(&address.place, message);
             return Ok(None);
         }
@@ -197,12 +205,18 @@ impl Listener {
         self.admits_anonymous() && !self.security.checks_passwords()
     }
 
+    /// Whether some program on this machine has its port.
+    pub fn is_in_use(&self) -> bool {
+        let host = if matches!(&*self.url.host, "::" | "0.0.0.0") { "127.0.0.1" } else { &self.url.host };
+        TcpListener::bind((host, self.url.port)).is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+    }
+
     pub fn to_table(&self, logins: &Logins, destination: &Destination) -> Result<Table> {
         let mut table = Table::new();
         let mut set = |key: &str, value: toml::Value| drop(table.insert(key.into(), value));
         set("url", self.url.to_string().into());
         for (key, file) in ["cert", "key"].into_iter().zip(self.files.iter().flatten()) {
-            set(key, absolute_text(file.path())?.into());
+            set(key, absolute_text(file.existing_path()?)?.into());
         }
         if let Some(cas) = &self.client_cas {
             set("client_ca", cas.to_path(self.url.port, destination)?.into());
@@ -255,7 +269,7 @@ impl Listener {
             );
             report.danger(place, message);
         }
-        if self.takes_any_username() {
+        if self.takes_any_username() && self.security.has_acl_file() {
             let message = "a client with any username is anonymous here, so %u gives it nothing. Give devices credentials.";
             report.differs(place, message);
         }

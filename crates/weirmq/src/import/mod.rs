@@ -88,6 +88,14 @@ fn import(args: &MosquittoArgs) -> Result<Report> {
     report.add_unused(config.global);
     report.count_settings(listeners.len(), &spec);
 
+    if let Some(Listener { place, .. }) =
+        listeners.iter().find(|listener| !args.dry_run && listener.is_in_use())
+    {
+        let message = "this port is in use. If Mosquitto still runs, its latest sessions and messages have not moved. Stop it, \
+                       and import again.";
+        report.danger(place, message);
+    }
+
     let destination = match args.data_dir.as_deref().zip(args.output.as_deref()).filter(|_| !args.dry_run) {
         Some((data_dir, output)) => Destination::open(data_dir, output)?,
         None => Destination::temporary()?,

@@ -25,6 +25,10 @@ impl Owners<'_> {
         if let Some(entry) = self.bridge_names.get(&client.id).and_then(|name| connectors.get(name)) {
             return (format!("{CONNECTOR_PREFIX}{}", entry.row.name), Principal::Connector(entry.row.id));
         }
+        // Any login may take over an anonymous session, and its own rules then apply. So no device is locked out.
+        if client.is_username_uncertain {
+            return (client.id.clone(), Principal::ANONYMOUS);
+        }
         let listeners =
             self.listeners.iter().filter(|one| client.port.is_none_or(|port| port == one.url.port));
         let mut candidates =
@@ -33,7 +37,6 @@ impl Owners<'_> {
             Principal::AnonymousWithRole(role) => (CredentialId::ANONYMOUS, Some(Arc::clone(role))),
             other => (other.id(), None),
         });
-        // Any login may take over an anonymous session, and its own rules then apply. So no device is locked out.
         let owner = <[_; 1]>::try_from(candidates).map_or(Principal::ANONYMOUS, |[only]| only);
         (client.id.clone(), owner)
     }

@@ -79,6 +79,10 @@ impl Security {
         self.password_file.is_some() || self.dynamic_file.is_some()
     }
 
+    pub fn has_acl_file(&self) -> bool {
+        self.acl_file.is_some()
+    }
+
     pub fn has_same_files(&self, other: &Self) -> bool {
         self.paths() == other.paths()
     }
@@ -89,7 +93,7 @@ impl Security {
             files.passwords = read_passwords(setting, report)?;
         }
         if let Some(setting) = &self.acl_file {
-            let file = weirmq_mosquitto::acl::read(setting.path())?;
+            let file = weirmq_mosquitto::acl::read(setting.existing_path()?)?;
             acl::examine(&file, report);
             if !self.checks_passwords() && !file.users.is_empty() {
                 let message = "no password guards the `user` lines of this file, so they apply only to certificates. Give \
@@ -99,7 +103,8 @@ impl Security {
             files.acl = Some((file, Place::file(setting.path())));
         }
         if let Some(setting) = &self.dynamic_file {
-            files.dynamic = Some((DynamicSecurity::read(setting.path())?, Place::file(setting.path())));
+            files.dynamic =
+                Some((DynamicSecurity::read(setting.existing_path()?)?, Place::file(setting.path())));
             let message = "there is no $CONTROL API: use `weirmq credential` and `weirmq role`. Each subscription is granted, \
                            and the rules for subscribing apply to each message. Users in this file get no rules from an ACL file.";
             report.differs(&setting.place, message);
@@ -171,7 +176,7 @@ impl Files {
 
 fn read_passwords(setting: &Setting, report: &mut Report) -> Result<BTreeMap<String, (String, Place)>> {
     let mut all = BTreeMap::new();
-    for passwords::PasswordLine { place, login } in passwords::read(setting.path())? {
+    for passwords::PasswordLine { place, login } in passwords::read(setting.existing_path()?)? {
         let Some((name, hash)) = login.filter(|(name, _)| !name.is_empty()) else {
             report.not_moved(&place, "this line is not USERNAME:HASH, so Mosquitto too passes over it.");
             continue;

@@ -61,14 +61,19 @@ pub fn open(global: &mut Section, origin: &Place, report: &mut Report) -> Result
     let place = Place::file(&Path::new(&folder).join(name));
     let file = match File::open(&place.file) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            let message =
-                "there is no such file, so no session or message has moved. Mosquitto writes it as it stops.";
+            let message = "there is no such file, so no session or message has moved. Stop Mosquitto, which then writes it. \
+                           If it ran in a container, set persistence_location to the folder outside.";
             report.not_moved(&place, message);
             return Ok(None);
         }
         opened => opened.map_err(|error| place.error(format_args!("cannot read it: {error}")))?,
     };
-    let database = Database::read(file).map_err(|error| place.error(error))?;
+    let unreadable = |error| {
+        place.error(format_args!(
+            "{error}. To import all but the sessions and messages, set `persistence false`"
+        ))
+    };
+    let database = Database::read(file).map_err(unreadable)?;
     if !database.is_final {
         let message = "Mosquitto is running or was killed, so this file lacks its latest changes. Stop it before the import.";
         report.danger(&place, message);
