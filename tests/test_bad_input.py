@@ -27,6 +27,8 @@ def test_the_code_arrives_although_the_client_keeps_sending(server, scheme, pack
 
 def test_unfinished_packets_cost_little_memory_and_an_unfinished_connect_times_out(server):
     Raw(server, "wss").connect().ping()
+    # The API's routes are built while MQTT is already being served, and must not count as growth.
+    server.api.get("/server")
     memory = server.status("VmRSS")
     assert Raw(server).send(b"\x10\xff\xff\xff\x7f").has_ended()
     silent = [socket.create_connection(("127.0.0.1", server.ports[scheme]), 30) for scheme in SCHEMES]

@@ -27,13 +27,13 @@ EVERY_KEY = {
     "max_queued_bytes": ("3 KiB", 3072),
     "queue_full": ("reject", "reject"),
     "max_retained_messages": (8, 8),
-    "max_connectors": (2, 2),
-    "outside_rules": ("accept", "accept"),
     "max_retained_age": ("7d", 7 * 86400),
     "max_storage": ("100MB", 100_000_000),
     "messages_per_second": (9, 9),
     "client_messages_per_second": (10, 10),
     "monthly_traffic": ("10 GiB", 10 << 30),
+    "outside_rules": ("accept", "accept"),
+    "max_connectors": (2, 2),
 }
 
 

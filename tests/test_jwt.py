@@ -139,7 +139,8 @@ def test_why_gives_the_real_cause_and_never_the_token(server):
 def test_a_public_key_admits_its_own_algorithms_and_no_hmac(server, tmp_path, kind, algorithm):
     private = openssl(KEYS[kind][0])
     (tmp_path / "key.pem").write_bytes(openssl("pkey -pubout", input=private))
-    server.command("authenticator", "set", "tokens", "jwt", "--public-key", "key.pem", "--audience", AUDIENCE)
+    flags = ["--public-key", "key.pem", "--audience", AUDIENCE, "--role", "device"]
+    server.command("authenticator", "set", "tokens", "jwt", *flags)
     Raw(server).connect(password=token(private, algorithm))
     assert Raw(server).try_connect("a", password=token()) == 0x86
     wait_for_finding(server, "a", "bad_credentials", "algorithm")
