@@ -114,7 +114,8 @@ def test_a_login_is_neither_quoted_nor_dropped_by_accident(server, receiver):
     connector = Connector(server, type="http", url=receiver.url, filter="t", **settings)
     assert connector.test()["text"].endswith("Basic (secret)")
     again = ["connector", "set", "out", "http", "--filter", "t", "--url"]
-    assert "`password`" in server.command(*again, receiver.url, status=1)
+    for url in (receiver.url, receiver.url.replace("//", "//ada@"), receiver.url + "?group=1"):
+        assert "`password`" in server.command(*again, url, status=1)
     server.command(*again, receiver.url.replace("//", "//ada:another@"))
     connector.wait_for(state="paused", secrets=["password"])
 

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::{Map, Value, json};
 
 use super::api::{ListArgs, without_nulls};
-use super::inputs::{read_public_pem, read_secret};
+use super::inputs::{read_public_pem, read_secret, refuse_to_drop};
 use super::{Api, output};
 use crate::terminal::escaped;
 
@@ -116,8 +116,8 @@ impl Command {
                 let mut body = settings.to_json()?;
                 body["type"] = kind.into();
                 if let Some(old) = api.get_optional(&path(&name))? {
-                    let guards = ["crl", "role"].into_iter().filter(|member| !old[member].is_null());
-                    check_nothing_is_dropped("authenticator", guards, &body)?;
+                    let is_dropped = |member: &&str| !old[*member].is_null() && body[*member].is_null();
+                    refuse_to_drop("authenticator", ["crl", "role"].into_iter().find(is_dropped))?;
                 }
                 print(api, &api.put(&path(&name), body)?);
             }
@@ -143,24 +143,6 @@ impl Command {
             }
         }
         Ok(())
-    }
-}
-
-/// An earlier `set` that is run again must not undo a revocation, or take a secret away. `members` are such settings.
-pub fn check_nothing_is_dropped<'a>(
-    command: &str,
-    mut members: impl Iterator<Item = &'a str>,
-    body: &Value,
-) -> Result<()> {
-    // The server takes a password out of the URL.
-    let url = body["url"].as_str().unwrap_or_default();
-    let url_has_password = ["@", "password=", "p="].iter().any(|mark| url.contains(mark));
-    match members.find(|member| body[member].is_null() && !(*member == "password" && url_has_password)) {
-        Some(member) => bail!(
-            "this would drop its setting `{member}`. Give that again, or use `weirmq {command} update`, which keeps \
-             it unless you add --remove {member}"
-        ),
-        None => Ok(()),
     }
 }
 

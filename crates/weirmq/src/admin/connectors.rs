@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use weirmq_engine::CONNECTOR_PREFIX;
 
 use super::api::{ListArgs, with_query, without_nulls};
-use super::authenticators::check_nothing_is_dropped;
 use super::connector_flags::{Settings, format_route};
+use super::inputs::refuse_to_drop;
 use super::{Api, output};
 use crate::terminal::escaped;
 
@@ -69,7 +69,7 @@ impl Command {
                 let mut body = settings.to_json()?;
                 body["type"] = kind.into();
                 if let Some(old) = api.get_optional(&path(&name))? {
-                    check_nothing_is_dropped("connector", output::strings(&old["secrets"]), &body)?;
+                    refuse_to_drop("connector", dropped_secret(&old, &body))?;
                     body["paused"] = old["paused"].clone();
                 }
                 let answer = api.put(&path(&name), body)?;
@@ -115,6 +115,14 @@ impl Command {
         }
         Ok(())
     }
+}
+
+/// The name of a secret that `old` has and `new` lacks. `None` also if `new` is not valid, which the server reports.
+fn dropped_secret<'a>(old: &'a Value, new: &Value) -> Option<&'a str> {
+    let mut settings: weirmq_connectors::Settings = serde_json::from_value(new.clone()).ok()?;
+    // This takes a password out of the URL.
+    settings.normalize().ok()?;
+    output::strings(&old["secrets"]).find(|name| !settings.secret_names().contains(name))
 }
 
 /// `given` is a topic and a payload.

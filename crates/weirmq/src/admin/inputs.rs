@@ -32,3 +32,12 @@ pub fn read_text(path: &Path) -> Result<String> {
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     text.ok_or_else(|| anyhow!("{} is not UTF-8 text. Save it as UTF-8", path.display()))
 }
+
+/// An earlier `set` that is run again must not undo a revocation, or take a secret away.
+pub fn refuse_to_drop(command: &str, dropped: Option<&str>) -> Result<()> {
+    let Some(setting) = dropped else { return Ok(()) };
+    anyhow::bail!(
+        "this would drop its setting `{setting}`. Give that again, or use `weirmq {command} update`, which keeps it \
+         unless you add --remove {setting}"
+    )
+}
