@@ -1,6 +1,8 @@
 import pytest
+from harness.acme import Pebble
 from harness.cluster import Cluster, InitializedNats, Nats
 from harness.far_sides import Mosquitto, Postgres
+from harness.mailbox import Mailbox
 from harness.old_broker import OldBroker
 from harness.paho import Paho
 from harness.receiver import Receiver
@@ -76,6 +78,19 @@ def receiver():
     started = Receiver()
     yield started
     started.close()
+
+
+@pytest.fixture
+def mailbox(tmp_path):
+    """It has not been started."""
+    made = Mailbox(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def pebble(spawn, tmp_path):
+    return Pebble(spawn, tmp_path).start()
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from harness.server import ROOT, eventually, weirmq
 from openapi_spec_validator import validate
 
 CREDENTIALS, PUBLISH, BANS = (f"/brokers/default/{rest}" for rest in ["credentials", "publish", "bans"])
+OPEN_ROUTES = r"/api/v1/(sign-in|sign-up|verify-email|invitation-preview|(password-reset|sso)(/finish)?)"
 
 
 def operations(server):
@@ -42,7 +43,7 @@ def test_every_route_but_the_open_ones_needs_the_token(serve_config):
     ]
     found = operations(server)[1]
     assert len(found) > 30
-    for method, path in [one for one in found if not one[1].endswith(("/sign-in", "/sign-up"))]:
+    for method, path in [one for one in found if not re.fullmatch(OPEN_ROUTES, one[1])]:
         for headers in [{}, *({"Authorization": value} for value in wrong)]:
             status = server.api.request(method, re.sub(r"\{\w+\}", "default", path), headers=headers)[0]
             assert status == (200 if path in ("/healthz", "/readyz") else 401), (method, path, headers)
@@ -52,12 +53,13 @@ def test_no_route_treats_an_empty_or_invalid_broker_name_as_a_wildcard(server):
     Raw(server).connect("x", persistent=True).publish_qos1("x", retain=True)
     server.api.credential(username="x")
     server.api.broker("other")
-    bodies = {"/publish": {"topic": "x"}, "/bans": {"client_id": "x"}}
+    bodies = {"/publish": {"topic": "x"}, "/bans": {"client_id": "x"}, "/invitations": {"role": "viewer"}}
     replacements = {
         "authenticators": {"type": "jwt"},
         "roles": {"acl": []},
         "credentials": {},
         "connectors": {},
+        "members": {"role": "viewer"},
     }
     for method, path in [operation for operation in operations(server)[1] if "{broker}" in operation[1]]:
         body = replacements[path.split("/")[5]] if method == "PUT" else bodies.get(path.split("}")[-1], {})

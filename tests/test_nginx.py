@@ -4,38 +4,31 @@ from types import SimpleNamespace
 
 import pytest
 import websocket
-from harness import raw
+from harness import peers, raw
 from harness.observe import wait_for_finding
-from harness.peers import PEER_ENV, free_port, is_listening, peer_program
+from harness.peers import free_port
 from harness.raw import Raw
-from harness.server import TIMEOUT_SECONDS, eventually
+from harness.server import TIMEOUT_SECONDS
 
 TRUSTING = 'anonymous = "default"\ntrusted_proxies = ["127.0.0.1"]'
-TEMPORARY_FILES = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
 
 
 @pytest.fixture
 def start_nginx(spawn, tmp_path):
     def start(upstream, forwarded_for="$proxy_add_x_forwarded_for"):
         port = free_port()
-        folders = "".join(f"{kind}_temp_path .;" for kind in TEMPORARY_FILES)
-        (tmp_path / "nginx.conf").write_text(f"""
-            daemon off; master_process off; pid nginx.pid; events {{}}
-            http {{
-                access_log off; {folders}
-                server {{
-                    listen 127.0.0.1:{port};
-                    location / {{
-                        proxy_pass {upstream.replace("ws", "http")};
-                        proxy_http_version 1.1;
-                        proxy_set_header Upgrade $http_upgrade;
-                        proxy_set_header Connection upgrade;
-                        proxy_set_header X-Forwarded-For "{forwarded_for}";
-                    }}
+        site = f"""
+            server {{
+                listen 127.0.0.1:{port};
+                location / {{
+                    proxy_pass {upstream.replace("ws", "http")};
+                    proxy_http_version 1.1;
+                    proxy_set_header Upgrade $http_upgrade;
+                    proxy_set_header Connection upgrade;
+                    proxy_set_header X-Forwarded-For "{forwarded_for}";
                 }}
-            }}""")
-        spawn(peer_program("nginx"), "-e", "stderr", "-p", tmp_path, "-c", "nginx.conf", env=PEER_ENV)
-        eventually(lambda: is_listening(port))
+            }}"""
+        peers.start_nginx(spawn, tmp_path, site, port)
         return SimpleNamespace(ports={"ws": port}, url=lambda _: f"ws://127.0.0.1:{port}")
 
     return start

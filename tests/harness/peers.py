@@ -6,7 +6,7 @@ import shutil
 import socket
 from pathlib import Path
 
-from .server import ROOT
+from .server import ROOT, eventually
 
 UNPACKED = ROOT / "target/peers"
 # For a program that was unpacked together with its libraries.
@@ -35,3 +35,12 @@ def free_port():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def start_nginx(spawn, folder, site, port):
+    """`site` goes into its `http` block, and listens on `port`."""
+    folders = "".join(f"{kind}_temp_path .;" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"])
+    head = "daemon off; master_process off; pid nginx.pid; events {}"
+    (folder / "nginx.conf").write_text(f"{head} http {{ access_log off; {folders}\n{site}\n}}")
+    spawn(peer_program("nginx"), "-e", "stderr", "-p", folder, "-c", "nginx.conf", env=PEER_ENV)
+    eventually(lambda: is_listening(port))

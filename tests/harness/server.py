@@ -88,7 +88,8 @@ class Server(Process):
 
     @property
     def api(self):
-        return Api(self.ports["http"], (self.data / "admin-token").read_text().strip())
+        port = self.ports.get("http") or int((self.data / "local-url").read_text().rsplit(":", 1)[1])
+        return Api(port, (self.data / "admin-token").read_text().strip())
 
     def command(self, *args, status=0, **kwargs):
         """Runs a command that has to find this server by itself, and returns what it printed."""

@@ -10,8 +10,9 @@ use parking_lot::RwLock;
 use weirmq_connectors::Supervisor;
 use weirmq_engine::{Broker, Clock, Partition, Time};
 use weirmq_net::{AddressLimiter, CertificateInUse, WorkerPool};
+use weirmq_outbound::Outbox;
 use weirmq_registry::rows::KeyRow;
-use weirmq_registry::{Digest, Registry, Timestamp};
+use weirmq_registry::{Digest, OidcProvider, Registry, RegistryState, Timestamp};
 
 use crate::cluster::{ClusterNode, ClusterStatus};
 use crate::routes::portal;
@@ -37,6 +38,7 @@ pub struct Api {
     pub token: OperatorToken,
     pub data_dir: PathBuf,
     pub site: RwLock<Site>,
+    pub outbox: Arc<Outbox>,
     pub throttles: Throttles,
     pub portal: portal::PortalFiles,
 }
@@ -54,12 +56,18 @@ pub struct Site {
     pub ca_certificate: Option<String>,
     pub certificates: Vec<CertificateInUse>,
     pub trusted_proxies: Vec<IpNet>,
+    pub oidc: Option<Arc<OidcProvider>>,
+    pub has_acme: bool,
 }
 
 impl Site {
-    /// The secret is in the fragment, which no proxy logs and no link preview uses up.
     pub fn login_link(&self, secret: &str) -> String {
-        format!("{}/login#{secret}", self.url)
+        self.link("login", secret)
+    }
+
+    /// The secret is in the fragment, which no proxy logs and no link preview uses up.
+    pub(crate) fn link(&self, page: &str, secret: &str) -> String {
+        format!("{}/{page}#{secret}", self.url)
     }
 
     pub(crate) fn is_https(&self) -> bool {
@@ -84,6 +92,21 @@ impl Api {
     /// have changed.
     pub fn update_connectors(&self) -> Vec<Arc<Broker>> {
         self.connectors.update(self.registry.read().connectors_to_run())
+    }
+
+    /// Why automatic certificates are not being issued, if that is so.
+    pub(crate) fn acme_failure(&self, registry: &RegistryState) -> Option<String> {
+        let failure = registry.acme().failure.as_ref().filter(|_| self.site.read().has_acme)?;
+        Some(format!("a certificate could not be got by ACME, which will be tried again: {}", failure.why))
+    }
+
+    /// Writes the audit entries that wait. After a failure they go on waiting, and so the change still succeeds.
+    pub fn save_audit_log(&self) {
+        if self.registry.audit_log().has_unsaved()
+            && let Err(error) = self.registry.save_audit_log()
+        {
+            tracing::warn!("the latest audit entries are only in memory: {error}");
+        }
     }
 
     pub(crate) fn now(&self) -> Time {

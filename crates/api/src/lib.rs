@@ -8,6 +8,7 @@
 //! | `auth` | Who is calling, and what they may see |
 //! | `findings` | What is wrong with a client, in sentences |
 //! | `http` | Connections, reading requests, paging and errors |
+//! | [`mail`] | The text of each mail |
 //! | `shards` | Running a handler's work on the workers |
 //! | [`backup`] | Writing and restoring backups |
 //! | [`cluster`], `stores` | The two traits through which the API knows a cluster |
@@ -18,6 +19,7 @@ pub mod backup;
 pub mod cluster;
 mod findings;
 mod http;
+pub mod mail;
 mod routes;
 mod shards;
 mod stores;
@@ -26,7 +28,7 @@ pub use api::{ACTION_LOG, Api, Site};
 pub use auth::throttles::Throttles;
 pub use auth::{OperatorToken, PeerAddress};
 pub use http::blocking;
-pub use http::listener::{ACCEPT_PAUSE, serve, serve_connection, serve_unready};
+pub use http::listener::{ACCEPT_PAUSE, serve, serve_challenges, serve_connection, serve_unready};
 pub use http::problem::{ApiResult, Problem};
 pub use routes::brokers::{BrokerView, describe_brokers};
 pub use routes::openapi::document;

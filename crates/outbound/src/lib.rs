@@ -8,9 +8,11 @@
 //! | `dialler` | Resolving a host, checking its addresses, and connecting |
 //! | `tls` | The client's end of TLS |
 //! | `web` | HTTP requests |
+//! | `mail` | Sending mail through the operator's SMTP server, which needs no check of its address |
 
 mod addresses;
 mod dialler;
+mod mail;
 mod tls;
 mod web;
 
@@ -19,6 +21,7 @@ use std::sync::LazyLock;
 use tokio::runtime::{Builder, Runtime};
 
 pub use self::dialler::{DialError, Dialler, Reach, Socket};
+pub use self::mail::{MailSecurity, MailServer, MailSettings, Outbox, parse_email_address};
 pub use self::tls::{ClientTls, Stream};
 pub use self::web::{HttpClient, HttpError, parse_headers, parse_web_url};
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use weirmq_engine::{BrokerId, Plan};
@@ -24,6 +25,7 @@ pub struct Hosting {
     /// The ranges that accounts' authenticators may reach besides public addresses.
     pub egress_allow: Vec<IpNet>,
     pub accounts: AccountRules,
+    pub audit_max_age: Duration,
 }
 
 /// Whom one listener admits.
@@ -73,11 +75,19 @@ pub struct AccountRules {
     pub max_brokers: u32,
     /// A new broker has the first, unless another is asked for.
     pub plans: Vec<String>,
+    /// How people reach the operator.
+    pub contact: Option<String>,
 }
 
 impl Default for AccountRules {
     fn default() -> Self {
-        Self { sign_up: false, invite_code: None, max_brokers: 3, plans: vec!["serverless".into()] }
+        Self {
+            sign_up: false,
+            invite_code: None,
+            max_brokers: 3,
+            plans: vec!["serverless".into()],
+            contact: None,
+        }
     }
 }
 

@@ -6,10 +6,12 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use weirmq_engine::{Partition, Shard, Time};
 use weirmq_store::{Recovered, Store};
 
+use crate::audit::AuditLog;
 use crate::error::{Error, Result};
 use crate::hosting::Hosting;
 use crate::metadata::Metadata;
 use crate::names::OPERATOR;
+use crate::rows::AcmeRow;
 use crate::state::{AuthIndex, RegistryState};
 use crate::timestamp::Timestamp;
 use crate::writer::{ExpiredRows, IssuedCredential, RegistryWriter, SaveUsage, WriterState};
@@ -24,6 +26,7 @@ pub struct Registry {
     state: RwLock<RegistryState>,
     /// It has a lock of its own so that workers, which read it, never queue behind a long API request.
     auth_index: Arc<RwLock<AuthIndex>>,
+    audit_log: AuditLog,
     metadata: Metadata,
 }
 
@@ -71,6 +74,7 @@ impl Registry {
             writer: Mutex::new(WriterState::new(partitions)),
             state: RwLock::new(RegistryState::new(hosting, &auth_index)),
             auth_index,
+            audit_log: AuditLog::new(metadata.clone()),
             metadata,
         }
     }
@@ -92,6 +96,32 @@ impl Registry {
 
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
+    }
+
+    pub fn audit_log(&self) -> &AuditLog {
+        &self.audit_log
+    }
+
+    /// If it fails, the entries stay in memory for the next call.
+    pub fn save_audit_log(&self) -> Result<()> {
+        self.retry(|_| self.audit_log.save())
+    }
+
+    /// Deletes the audit entries and the deleted brokers' hours that are too old. Of a cluster's nodes, one does so.
+    pub fn delete_old_records(&self, now: Timestamp) -> Result<()> {
+        while self
+            .retry(|writer| self.audit_log.delete_before(now.earlier(writer.hosting().audit_max_age)))?
+        {
+        }
+        self.retry(|writer| writer.forget_hours_of_deleted(now))
+    }
+
+    pub fn update_acme(&self, change: impl Fn(&mut AcmeRow)) -> Result<()> {
+        self.retry(|writer| {
+            let mut row = AcmeRow::clone(writer.acme());
+            change(&mut row);
+            writer.set_acme(row)
+        })
     }
 
     /// In a cluster, puts into effect all that other nodes have changed so far.

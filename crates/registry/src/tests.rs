@@ -1,18 +1,19 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tempfile::TempDir;
 use weirmq_codec::{Properties, QoS};
-use weirmq_engine::{Partition, Plan, Publication, Shard, Time};
+use weirmq_engine::{BrokerId, Partition, Plan, Publication, Shard, Time};
 use weirmq_store::{DataDir, MetadataChange, MetadataStore, Store};
 
 use crate::error::Result;
 use crate::rows::Period;
 use crate::{
-    AccountRules, Hosting, Metadata, Registry, RegistryWriter, ReplicatedMetadata, RowChange, SaveUsage,
-    Timestamp,
+    AccountRules, AuditEntry, AuditPart, AuditedBroker, Hosting, Metadata, Registry, RegistryWriter,
+    ReplicatedMetadata, RowChange, SaveUsage, Timestamp,
 };
 
 fn open(plan: Plan, metadata: impl FnOnce(MetadataStore) -> Metadata) -> (Registry, Store, TempDir) {
@@ -24,6 +25,7 @@ fn open(plan: Plan, metadata: impl FnOnce(MetadataStore) -> Metadata) -> (Regist
         broker_domain: None,
         egress_allow: Vec::new(),
         accounts: AccountRules::default(),
+        audit_max_age: Duration::from_secs(90 * 24 * 60 * 60),
     };
     let partition = Partition::new(1, |_, _| {});
     let disk = DataDir::lock(folder.path()).unwrap();
@@ -117,10 +119,10 @@ fn a_new_month_starts_from_nothing_and_old_hours_are_forgotten() {
     let at = |text: &str| serde_json::from_value::<Timestamp>(text.into()).unwrap();
     let used = |writer: &mut RegistryWriter, period, now| -> Vec<_> {
         writer
-            .usage("default", period, at(now))
+            .usage(BrokerId::DEFAULT, period, at(now))
             .unwrap()
             .iter()
-            .map(|row| (row.start, row.bytes_in))
+            .map(|row| (row.total.start, row.total.bytes_in))
             .collect()
     };
 
@@ -140,4 +142,58 @@ fn a_new_month_starts_from_nothing_and_old_hours_are_forgotten() {
     writer.record_usage(at(later), SaveUsage::Yes).unwrap();
     assert_eq!(used(&mut writer, Period::Hour, later), [(at(later), 0)]);
     assert_eq!(used(&mut writer, Period::Month, later).len(), 3);
+}
+
+#[test]
+fn the_audit_log_is_bounded_by_age_and_for_each_account() {
+    let (registry, _store, _folder) = open(Plan::UNLIMITED, Metadata::single);
+    let now = Timestamp::now();
+    for (days, account) in [(91, "ada"), (89, "bob"), (3, "ada"), (2, "ada"), (1, "ada")] {
+        registry.audit_log().record(AuditEntry {
+            time: now.days_earlier(days),
+            account: account.into(),
+            token: None,
+            address: [127, 0, 0, 1].into(),
+            broker: Some(AuditedBroker { id: BrokerId::DEFAULT, name: "default".into() }),
+            action: days.to_string(),
+        });
+    }
+    let kept = || {
+        let all =
+            registry.audit_log().read(&[AuditPart::Broker(BrokerId::DEFAULT)], "", Timestamp::EARLIEST, 9);
+        Vec::from_iter(all.unwrap().into_iter().map(|(_, entry)| entry.action))
+    };
+    assert_eq!(kept(), ["1", "2", "3", "89", "91"]);
+    registry.save_audit_log().unwrap();
+    registry.delete_old_records(now).unwrap();
+    assert_eq!(kept(), ["1", "2", "3", "89"]);
+    registry.audit_log().keep_newest_of("ada", 2).unwrap();
+    assert_eq!(kept(), ["1", "2", "89"]);
+
+    registry.delete_old_records(now.days_earlier(-90)).unwrap();
+    assert!(registry.metadata().read::<serde_json::Value>(crate::rows::AUDIT).unwrap().is_empty());
+}
+
+#[test]
+fn an_idle_month_of_an_owned_broker_is_recorded_and_outlives_it_with_its_hours_ending_in_time() {
+    let (registry, _store, _folder) = open(Plan::UNLIMITED, Metadata::single);
+    let mut writer = registry.write();
+    writer.create_account("ada", Default::default()).unwrap();
+    let id = writer.create_broker("idle", Some("unlimited"), Some("ada")).unwrap().id();
+    let now = Timestamp::now();
+    writer.record_usage(now.days_earlier(40), SaveUsage::IfNotable).unwrap();
+    writer.delete_account("ada").unwrap();
+
+    let owners = |writer: &mut RegistryWriter, period| -> Vec<_> {
+        let rows = writer.usage(id, period, now).unwrap();
+        rows.iter()
+            .map(|row| row.parts().first().map(|part| part.terms.owner.clone().unwrap().name))
+            .collect()
+    };
+    assert_eq!(owners(&mut writer, Period::Month), [Some("ada".into()), Some("ada".into())]);
+    writer.forget_hours_of_deleted(now.days_earlier(-61)).unwrap();
+    assert!(!owners(&mut writer, Period::Hour).is_empty());
+    writer.forget_hours_of_deleted(now.days_earlier(-63)).unwrap();
+    assert!(owners(&mut writer, Period::Hour).is_empty());
+    assert_eq!(owners(&mut writer, Period::Month).len(), 2);
 }

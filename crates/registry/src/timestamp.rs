@@ -14,6 +14,8 @@ const MAX_EXPIRY_SECONDS: u64 = 100 * 366 * 24 * 60 * 60;
 pub struct Timestamp(#[serde(with = "time::serde::rfc3339")] pub OffsetDateTime);
 
 impl Timestamp {
+    pub const EARLIEST: Self = Self(OffsetDateTime::UNIX_EPOCH);
+
     /// To the millisecond.
     pub fn now() -> Self {
         let now = OffsetDateTime::now_utc();

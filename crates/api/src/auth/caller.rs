@@ -7,13 +7,19 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
+use weirmq_engine::BrokerId;
 use weirmq_registry::rows::{BrokerRow, KeyPurpose, KeyRow};
-use weirmq_registry::{Author, Error, OPERATOR, RegistryState, RegistryWriter};
+use weirmq_registry::{
+    Access, AuditEntry, AuditedBroker, Author, Error, OPERATOR, RegistryState, RegistryWriter, Timestamp,
+};
 
 use crate::Api;
 use crate::http::blocking;
 use crate::http::problem::{ApiResult, Problem};
 use crate::shards::Shards;
+
+/// A longer one is cut. It may hold a client id or a filter.
+const MAX_ACTION_BYTES: usize = 1024;
 
 #[derive(Clone)]
 pub(crate) struct Caller {
@@ -21,8 +27,8 @@ pub(crate) struct Caller {
     address: IpAddr,
     account: String,
     key: Option<Arc<KeyRow>>,
-    /// A broker that the request is about, and that the caller must be allowed to see.
-    broker: Option<String>,
+    /// A broker that the request is about, and the access to it that the request needs.
+    broker: Option<(String, Access)>,
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Caller {
@@ -43,6 +49,11 @@ impl Caller {
         Self { api: Arc::clone(api), address, account, key: key.cloned(), broker: None }
     }
 
+    /// For the holder of an account, who has proved that in another way than by a key.
+    pub fn of_account(api: &Arc<Api>, address: IpAddr, account: &str) -> Self {
+        Self { account: account.into(), ..Self::new(api, address, None) }
+    }
+
     pub fn api(&self) -> &Arc<Api> {
         &self.api
     }
@@ -60,16 +71,16 @@ impl Caller {
         self.key.as_deref()
     }
 
-    /// From now on, [`Self::read`] and [`Self::write`] fail unless the caller may see this broker.
-    pub fn set_broker(&mut self, broker: Option<String>) {
-        self.broker = broker;
+    /// From now on, [`Self::read`] and [`Self::write`] fail unless the caller has this access to this broker.
+    pub fn set_broker(&mut self, broker: Option<String>, needed: Access) {
+        self.broker = broker.map(|name| (name, needed));
     }
 
     /// The one broker that its token is for.
     pub fn scope(&self) -> Option<&str> {
         match &self.key.as_ref()?.purpose {
             KeyPurpose::Token { broker, .. } => broker.as_deref(),
-            KeyPurpose::Link | KeyPurpose::SignIn { .. } => None,
+            _ => None,
         }
     }
 
@@ -77,14 +88,39 @@ impl Caller {
         self.account == OPERATOR && self.scope().is_none()
     }
 
+    pub fn access_to(&self, broker: &BrokerRow) -> Option<Access> {
+        broker.access_of(&self.account).filter(|_| self.scope().is_none_or(|name| name == broker.name))
+    }
+
     pub fn may_see(&self, broker: &BrokerRow) -> bool {
-        self.scope().is_none_or(|name| name == broker.name)
-            && (self.account == OPERATOR || broker.owner.as_ref() == Some(&self.account))
+        self.access_to(broker).is_some()
+    }
+
+    /// To a caller who may not see it, the broker does not exist.
+    pub fn require_access(&self, broker: &BrokerRow, needed: Access) -> ApiResult<()> {
+        let held = self.access_to(broker).ok_or(Error::NotFound("broker"))?;
+        let why = match held {
+            Access::Viewer => "a viewer can change nothing, and publish nothing",
+            Access::Admin | Access::Owner => "only the broker's owner may do this",
+        };
+        forbid_unless(held >= needed, why)
     }
 
     /// Whether its key has not been ended since the request began.
-    pub fn is_current(&self) -> bool {
+    fn is_current(&self) -> bool {
         self.key.as_ref().is_none_or(|key| self.api.registry.auth_index().key(&key.digest).is_some())
+    }
+
+    /// For a request that goes on: whether its key has ended, or its broker is no longer for it to see. The broker's
+    /// deletion does not count.
+    pub async fn has_lost_access(&self) -> bool {
+        let name = self.broker.as_ref().map(|(name, _)| name.clone());
+        let caller = Self { broker: None, ..self.clone() };
+        let is_hidden = caller.read(move |registry, caller| {
+            let entry = name.and_then(|name| registry.brokers().get(&name).ok());
+            Ok(entry.is_some_and(|entry| !caller.may_see(entry.row())))
+        });
+        is_hidden.await.unwrap_or(true)
     }
 
     pub fn require_operator(&self, action: &str) -> ApiResult<()> {
@@ -146,12 +182,8 @@ impl Caller {
         if !self.is_current() {
             return Err(Problem::new(StatusCode::UNAUTHORIZED, "this sign-in or token has ended"));
         }
-        if let Some(name) = &self.broker
-            && !self.may_see(registry.brokers().get(name)?.row())
-        {
-            return Err(Error::NotFound("broker").into());
-        }
-        Ok(())
+        let Some((name, needed)) = &self.broker else { return Ok(()) };
+        self.require_access(registry.brokers().get(name)?.row(), *needed)
     }
 
     /// Like [`Self::write`]. It returns once the change has reached the broker's sessions on this node.
@@ -173,7 +205,34 @@ impl Caller {
         Ok(Shards::new(&self.api.workers, broker))
     }
 
-    /// Records what the caller has done. Text of theirs in it must be written with `{:?}`.
+    /// Records a change in the audit log, under the broker that the request is about. Text of the caller's in it must
+    /// be written with `{:?}`.
+    pub fn audit(&self, action: impl Display) {
+        let broker = self.broker.as_ref().and_then(|(name, _)| {
+            let id = self.api.registry.auth_index().broker(name)?.id();
+            Some(AuditedBroker { id, name: name.clone() })
+        });
+        self.record(broker, action.to_string());
+    }
+
+    /// The same for a broker that the path does not name, or that is gone.
+    pub fn audit_in(&self, id: BrokerId, name: &str, action: impl Display) {
+        self.record(Some(AuditedBroker { id, name: name.into() }), action.to_string());
+    }
+
+    fn record(&self, broker: Option<AuditedBroker>, mut action: String) {
+        action.truncate(action.floor_char_boundary(MAX_ACTION_BYTES));
+        self.log(&action);
+        let token = self.key().and_then(|key| match &key.purpose {
+            KeyPurpose::Token { name, .. } => Some(name.clone()),
+            _ => None,
+        });
+        let (account, address) = (self.account.clone(), self.address);
+        let entry = AuditEntry { time: Timestamp::now(), account, token, address, broker, action };
+        self.api.registry.audit_log().record(entry);
+    }
+
+    /// Records what the caller has done in the server's log alone.
     pub fn log(&self, action: impl Display) {
         let Self { account, address, .. } = self;
         if account == OPERATOR {

@@ -16,33 +16,53 @@ const PORTAL_HEADER: &str = "x-weirmq-portal";
 /// The account that the page shows. All the windows of a browser share one cookie.
 const ACCOUNT_HEADER: &str = "x-weirmq-account";
 
+const SIGN_IN: &str = "weirmq";
+const SSO: &str = "weirmq-sso";
+/// How long a user may take at the provider.
+const SSO_LIFETIME: Duration = Duration::minutes(30);
+
 pub type SetCookie = [(HeaderName, String); 1];
 
 /// The sign-in whose cookie a request has.
 pub fn sign_in(api: &Api, headers: &HeaderMap) -> Option<Arc<KeyRow>> {
+    api.find_key(&value(api, headers, SIGN_IN)?)
+        .filter(|key| matches!(key.purpose, KeyPurpose::SignIn { .. }))
+}
+
+/// The secret of the single sign-on that this browser has begun.
+pub fn sso_secret(api: &Api, headers: &HeaderMap) -> Option<String> {
+    value(api, headers, SSO)
+}
+
+pub fn set_sso_secret(api: &Api, secret: String) -> SetCookie {
+    build(api, SSO, secret, SSO_LIFETIME)
+}
+
+fn value(api: &Api, headers: &HeaderMap, base_name: &str) -> Option<String> {
+    let name = name(api, base_name);
     let lines =
         headers.get_all(header::COOKIE).into_iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
-    let cookie = lines.flat_map(Cookie::split_parse).flatten().find(|cookie| cookie.name() == name(api))?;
-    api.find_key(cookie.value()).filter(|key| matches!(key.purpose, KeyPurpose::SignIn { .. }))
+    Some(lines.flat_map(Cookie::split_parse).flatten().find(|cookie| cookie.name() == name)?.value().into())
 }
 
 pub fn set(api: &Api, IssuedKey { secret, key }: IssuedKey) -> SetCookie {
-    build(api, secret, key.expires_at.map_or(Duration::ZERO, |at| at.0 - Timestamp::now().0))
+    build(api, SIGN_IN, secret, key.expires_at.map_or(Duration::ZERO, |at| at.0 - Timestamp::now().0))
 }
 
 pub fn clear(api: &Api) -> SetCookie {
-    build(api, String::new(), Duration::ZERO)
+    build(api, SIGN_IN, String::new(), Duration::ZERO)
 }
 
-fn build(api: &Api, value: String, age: Duration) -> SetCookie {
-    let cookie = Cookie::build((name(api), value)).path("/").http_only(true).same_site(SameSite::Strict);
+fn build(api: &Api, base_name: &str, value: String, age: Duration) -> SetCookie {
+    let cookie =
+        Cookie::build((name(api, base_name), value)).path("/").http_only(true).same_site(SameSite::Strict);
     let is_https = api.site.read().is_https();
     [(header::SET_COOKIE, cookie.secure(is_https).max_age(age).to_string())]
 }
 
 /// With the prefix `__Host-`, a browser lets no other host of the same domain set the cookie.
-fn name(api: &Api) -> &'static str {
-    if api.site.read().is_https() { "__Host-weirmq" } else { "weirmq" }
+fn name(api: &Api, base_name: &str) -> String {
+    if api.site.read().is_https() { format!("__Host-{base_name}") } else { base_name.into() }
 }
 
 /// Refuses what a browser says has come from a page elsewhere. SameSite alone would let through

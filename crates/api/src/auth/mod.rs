@@ -13,8 +13,8 @@ use axum::http::request::Parts;
 use axum::http::{Extensions, HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use weirmq_registry::Digest;
 use weirmq_registry::rows::KeyPurpose;
+use weirmq_registry::{Access, Digest};
 
 use self::caller::Caller;
 use crate::Api;
@@ -68,7 +68,7 @@ pub(crate) fn client_address(api: &Api, extensions: &Extensions, headers: &Heade
     weirmq_net::forwarded_client(peer, headers, |address| api.is_trusted_proxy(address))
 }
 
-/// Finds the caller. Where the path names a broker that is not theirs, the request ends here.
+/// Finds the caller. Where the path names a broker to which they lack the access, the request ends here.
 pub(crate) async fn authenticate(
     State(api): State<Arc<Api>>,
     ClientAddress(address): ClientAddress,
@@ -88,12 +88,13 @@ pub(crate) async fn authenticate(
     if !parts.method.is_safe() {
         caller.require_write_access()?;
     }
+    let params = RawPathParams::from_request_parts(&mut parts, &()).await;
+    let params = params.map_err(|no| Problem::new(no.status(), no.body_text()))?;
+    let broker = params.iter().find(|(name, _)| *name == "broker").map(|(_, value)| value.into());
+    caller.set_broker(broker, if parts.method.is_safe() { Access::Viewer } else { Access::Admin });
     if !caller.is_operator() {
         api.throttles.count_request(caller.account(), &parts, api.now())?;
-        let params = RawPathParams::from_request_parts(&mut parts, &()).await;
-        let params = params.map_err(|no| Problem::new(no.status(), no.body_text()))?;
-        caller.set_broker(params.iter().find(|(name, _)| *name == "broker").map(|(_, value)| value.into()));
-        // Any read checks that the caller may see that broker.
+        // Any read checks the caller's access to that broker.
         caller.read(|_, _| Ok(())).await?;
     }
     parts.extensions.insert(caller);

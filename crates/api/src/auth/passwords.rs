@@ -27,7 +27,7 @@ const TURN: Duration = Duration::from_millis(50);
 static HASHER: Semaphore = Semaphore::const_new(1);
 static QUEUES: Mutex<BTreeMap<Requester, Weak<Semaphore>>> = Mutex::new(BTreeMap::new());
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Requester {
     Account(String),
     Address(IpAddr),

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use weirmq_engine::{Time, address_key};
 use weirmq_net::KeyedRates;
 
+use super::passwords::Requester;
 use crate::Api;
 use crate::http::problem::{ApiResult, Problem};
 
@@ -21,6 +22,15 @@ const REQUESTS_PER_MINUTE: u64 = 6000;
 /// Most take a sync of the metadata store, which all brokers share.
 const CHANGES_PER_MINUTE: u64 = 1200;
 
+/// To one e-mail address, and at the request of one IP address or account.
+const MAILS_TO_ONE_PER_HOUR: u64 = 5;
+const MAILS_BY_ONE_PER_HOUR: u64 = 20;
+/// From one address. Each has this server call the provider.
+const SSO_STEPS_PER_MINUTE: u64 = 120;
+/// For one account. Each leaves billing records that are kept for ever.
+const DELETIONS_PER_DAY: u64 = 1000;
+const HOUR: Duration = Duration::from_secs(60 * 60);
+
 pub struct Throttles {
     failures: Mutex<KeyedRates<IpAddr>>,
     /// By account, from one address and from all.
@@ -28,6 +38,10 @@ pub struct Throttles {
     sign_ups: Mutex<KeyedRates<IpAddr>>,
     /// By account, and by whether they are changes.
     requests: Mutex<KeyedRates<(String, bool)>>,
+    mails_to: Mutex<KeyedRates<String>>,
+    mails_by: Mutex<KeyedRates<Requester>>,
+    sso_steps: Mutex<KeyedRates<IpAddr>>,
+    deletions: Mutex<KeyedRates<String>>,
 }
 
 impl Default for Throttles {
@@ -36,7 +50,11 @@ impl Default for Throttles {
             failures: Mutex::default(),
             guesses: Mutex::default(),
             requests: Mutex::default(),
-            sign_ups: Mutex::new(KeyedRates::with_period(Duration::from_secs(60 * 60))),
+            sign_ups: Mutex::new(KeyedRates::with_period(HOUR)),
+            mails_to: Mutex::new(KeyedRates::with_period(HOUR)),
+            mails_by: Mutex::new(KeyedRates::with_period(HOUR)),
+            sso_steps: Mutex::default(),
+            deletions: Mutex::new(KeyedRates::with_period(24 * HOUR)),
         }
     }
 }
@@ -93,6 +111,31 @@ impl Api {
         let limit = self.limiter.limits().failed_logins_per_minute;
         self.throttles.guesses.lock().refund(&(Some(key), account.into()), GUESSES_PER_MINUTE);
         self.throttles.failures.lock().refund(&key, limit);
+    }
+
+    pub(crate) fn count_mail_request(&self, requester: Requester) -> ApiResult<()> {
+        let now = self.now();
+        let turn = self.throttles.mails_by.lock().book(requester, MAILS_BY_ONE_PER_HOUR, now, now);
+        turn.map(drop).ok_or_else(|| too_many("you have asked for too much mail; try in an hour"))
+    }
+
+    pub(crate) fn count_mail_to(&self, email_address: &str) -> ApiResult<()> {
+        let now = self.now();
+        let turn = self.throttles.mails_to.lock().book(email_address.into(), MAILS_TO_ONE_PER_HOUR, now, now);
+        turn.map(drop).ok_or_else(|| too_many("this address has had too much mail; try in an hour"))
+    }
+
+    pub(crate) fn count_sso_step(&self, address: IpAddr) -> ApiResult<()> {
+        let now = self.now();
+        let turn = self.throttles.sso_steps.lock().book(address_key(address), SSO_STEPS_PER_MINUTE, now, now);
+        turn.map(drop).ok_or_else(|| too_many("too many sign-ins from this address; wait a minute"))
+    }
+
+    pub(crate) fn count_broker_deletion(&self, account: &str) -> ApiResult<()> {
+        let now = self.now();
+        let turn = self.throttles.deletions.lock().book(account.into(), DELETIONS_PER_DAY, now, now);
+        turn.map(drop)
+            .ok_or_else(|| too_many(format_args!("an account may delete {DELETIONS_PER_DAY} brokers a day")))
     }
 
     pub(crate) fn count_sign_up(&self, address: IpAddr) -> ApiResult<()> {

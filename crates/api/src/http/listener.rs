@@ -32,6 +32,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Enough of a misdirected CONNECT to name its client.
 const PEEK_BYTES: usize = 512;
+const CHALLENGE_CONNECTIONS: usize = 64;
 /// After a failure to accept, as when the process has no file descriptor left.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -44,6 +45,11 @@ pub async fn serve(
     max_connections: usize,
 ) -> io::Result<()> {
     serve_routes(crate::routes::router(&api), Some(api), socket, tls, max_connections).await
+}
+
+/// The same for the port on which a CA checks the server's names. It sends all else to the portal.
+pub async fn serve_challenges(api: Arc<Api>, socket: std::net::TcpListener) -> io::Result<()> {
+    serve_routes(crate::routes::acme::router(&api), Some(api), socket, None, CHALLENGE_CONNECTIONS).await
 }
 
 /// The same for a node that is yet to join its cluster. It is healthy, and gives `why` for all else.

@@ -97,6 +97,11 @@ impl<T> Pager<T> {
         self.after.as_ref().map_or("", |(_, name)| name)
     }
 
+    /// How many more items it takes to know the page, and whether there is another.
+    pub fn wanted(&self) -> usize {
+        self.limit + 1 - self.first.len()
+    }
+
     pub fn is_full(&self) -> bool {
         self.first.len() > self.limit
     }

@@ -33,6 +33,12 @@ pub struct AccountView {
     has_password: bool,
     /// Whether this caller can set a password without giving the present one.
     may_reset_password: bool,
+    /// It has been verified.
+    email: Option<String>,
+    /// An address that has been sent a link, which has not been followed yet.
+    pending_email: Option<String>,
+    /// It can sign in through the OpenID provider.
+    has_sso: bool,
     /// How many it owns.
     brokers: usize,
     /// `null` is no limit.
@@ -52,6 +58,12 @@ impl AccountView {
             suspended: row.suspended,
             has_password: row.password.is_some(),
             may_reset_password: false,
+            email: row.email.clone(),
+            pending_email: registry.keys().of(&row.name).find_map(|key| match &key.purpose {
+                KeyPurpose::EmailVerification { address } => Some(address.clone()),
+                _ => None,
+            }),
+            has_sso: row.sso.is_some(),
             brokers: registry.brokers().owned_by(&row.name).count(),
             max_brokers: Some(registry.hosting().max_brokers_of(row)).filter(|&limit| limit != u32::MAX),
             plans: registry.hosting().plans_of(row),
@@ -70,7 +82,7 @@ impl AccountView {
             KeyPurpose::SignIn { by_link } => {
                 !view.has_password || (by_link && Timestamp::now() < key.created_at.later(RESET_TIME))
             }
-            KeyPurpose::Link | KeyPurpose::Token { .. } => false,
+            _ => false,
         };
         Ok(Self { may_reset_password, ..view })
     }
@@ -132,8 +144,8 @@ async fn change_password(
     confirm_password(&caller, change.current_password).await?;
     let password = passwords::hash(Requester::Account(caller.account().into()), change.password).await?;
     let changed = caller.write(move |registry, caller| {
-        registry.set_password(caller.account(), Some(password))?;
-        caller.log("set a new password");
+        registry.set_password(caller.account(), password)?;
+        caller.audit("set a new password");
         Ok((StatusCode::NO_CONTENT, cookies::set(caller.api(), registry.sign_in(caller.account(), false)?)))
     });
     changed.await
@@ -157,7 +169,7 @@ async fn delete_own_account(
             caller.require_operator(&format!("delete an account whose broker {name} is suspended"))?;
         }
         let brokers = registry.delete_account(caller.account())?;
-        caller.log("deleted itself");
+        caller.audit("deleted its account");
         Ok(brokers)
     });
     caller.api().wait_for_policy(deleted.await?).await;
@@ -166,7 +178,7 @@ async fn delete_own_account(
 
 /// Makes sure that it is the account's holder who sits at this browser. A password that is given is checked even
 /// where none is needed, because a wrong one suggests that another account was meant.
-async fn confirm_password(caller: &Caller, password: Option<String>) -> ApiResult<()> {
+pub(super) async fn confirm_password(caller: &Caller, password: Option<String>) -> ApiResult<()> {
     let account = AccountView::of_caller(caller).await?;
     let is_given = password.as_ref().is_some_and(|password| !password.is_empty());
     if account.may_reset_password && !(is_given && account.has_password) {

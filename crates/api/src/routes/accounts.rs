@@ -49,7 +49,7 @@ struct AccountChange {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct NewLoginLink {
-    /// Also end the account's password, sign-ins and tokens now.
+    /// Also end the account's password, e-mail address, single sign-on, sign-ins and tokens now.
     reset_password: Option<bool>,
 }
 
@@ -88,7 +88,7 @@ async fn create_account(
         AccountUpdate { suspended: None, max_brokers: Some(new.max_brokers), plans: Some(new.plans) };
     let made = caller.write(move |registry, caller| {
         registry.create_account(&name, update)?;
-        caller.log(format_args!("created the account {name}"));
+        caller.audit(format_args!("created the account {name}"));
         Ok((StatusCode::CREATED, Json(AccountView::new(registry, registry.accounts().get(&name)?))))
     });
     made.await
@@ -115,7 +115,7 @@ async fn update_account(
         check_unchanged(registry, &name, &if_match)?;
         let brokers = registry.update_account(&name, AccountUpdate { suspended, max_brokers, plans })?;
         let state = if registry.accounts().get(&name)?.suspended { "suspended" } else { "open" };
-        caller.log(format_args!("changed the account {name}: it is {state}"));
+        caller.audit(format_args!("changed the account {name}: it is {state}"));
         Ok(brokers)
     });
     caller.api().wait_for_policy(changed.await?).await;
@@ -132,7 +132,7 @@ async fn delete_account(
     let deleted = caller.write(move |registry, caller| {
         check_unchanged(registry, &account, &if_match)?;
         let brokers = registry.delete_account(&account)?;
-        caller.log(format_args!("deleted the account {account}"));
+        caller.audit(format_args!("deleted the account {account}"));
         Ok(brokers)
     });
     caller.api().wait_for_policy(deleted.await?).await;
@@ -154,7 +154,7 @@ async fn make_login_link(
         check_unchanged(registry, &account, &if_match)?;
         let resets = new.reset_password.unwrap_or_default();
         let IssuedKey { secret, key } = registry.issue_link(&account, resets)?;
-        caller.log(format_args!(
+        caller.audit(format_args!(
             "made a login link for {account}{}",
             if resets { ", and reset its password" } else { "" }
         ));

@@ -11,8 +11,8 @@ use utoipa_axum::routes;
 use weirmq_connectors::Settings as ConnectorSettings;
 use weirmq_registry::rows::{AuthenticatorSettings, CredentialRow};
 use weirmq_registry::{
-    ApplyOptions, BrokerEntry, BrokerSpec, Difference, Digest, Error, FLEET_PASSWORDS, HashedPassword,
-    RegistryState, random_secret, unqualify, uses_client_id,
+    Access, ApplyOptions, BrokerEntry, BrokerSpec, Difference, Digest, Error, FLEET_PASSWORDS,
+    HashedPassword, RegistryState, random_secret, unqualify, uses_client_id,
 };
 
 use super::Routes;
@@ -121,10 +121,11 @@ async fn apply(
         let changes = registry.apply_specs(specs, &ApplyOptions { account, prune, dry_run })?;
         let mut changed = Vec::new();
         for name in names.iter().filter(|_| !dry_run) {
-            let count = changes.iter().filter(|change| change.broker == *name).count();
-            if count > 0 {
-                caller.log(format_args!("applied {count} changes to the broker {name}"));
-                changed.push(Arc::clone(registry.brokers().get(name)?.broker()));
+            let own = Vec::from_iter(changes.iter().filter(|change| change.broker == *name));
+            if !own.is_empty() {
+                let entry = registry.brokers().get(name)?;
+                caller.audit_in(entry.id(), name, describe_changes(name, &own));
+                changed.push(Arc::clone(entry.broker()));
             }
         }
         Ok((changes, changed))
@@ -135,9 +136,15 @@ async fn apply(
     Ok(Json(Applied { dry_run, changes, fleets }))
 }
 
+/// It names the first few.
+fn describe_changes(broker: &str, changes: &[&Difference]) -> String {
+    let named = changes.iter().take(10).map(|one| format!("{} {} {:?}", one.action, one.kind, one.name));
+    format!("applied {} changes to the broker {broker}: {}", changes.len(), Vec::from_iter(named).join(", "))
+}
+
 fn check_may_describe(name: &str, registry: &RegistryState, caller: &Caller) -> ApiResult<()> {
     match registry.brokers().get(name) {
-        Ok(entry) if caller.may_see(entry.row()) => Ok(()),
+        Ok(entry) if caller.may_see(entry.row()) => caller.require_access(entry.row(), Access::Admin),
         found => {
             caller.require_whole_account("change other brokers")?;
             found.map_or(Ok(()), |_| Err(Error::conflict(None, "a broker with this name exists").into()))
@@ -200,7 +207,7 @@ async fn export(
     mut caller: Caller,
     Query(ExportQuery { broker }): Query<ExportQuery>,
 ) -> ApiResult<Json<Description>> {
-    caller.set_broker(broker.clone());
+    caller.set_broker(broker.clone(), Access::Viewer);
     let described = caller.read(move |registry, caller| {
         let is_wanted = |entry: &&BrokerEntry| {
             caller.may_see(entry.row()) && broker.as_ref().is_none_or(|name| *name == entry.row().name)

@@ -138,7 +138,7 @@ async fn put_authenticator(
             let status = put_status(old.is_some());
             if_match.check_optional(old, "this authenticator")?;
             registry.set_authenticator(&broker, &name, settings, caller.author())?;
-            caller.log(format_args!("set the authenticator {name} in the broker {broker}"));
+            caller.audit(format_args!("set the authenticator {name} in the broker {broker}"));
             Ok((status, AuthenticatorView::tagged(find(registry, &broker, &name)?)))
         })
         .await
@@ -167,7 +167,7 @@ async fn update_authenticator(
                 ));
             }
             registry.set_authenticator(&broker, &name, settings, caller.author())?;
-            caller.log(format_args!("changed the authenticator {name} in the broker {broker}"));
+            caller.audit(format_args!("changed the authenticator {name} in the broker {broker}"));
             Ok(AuthenticatorView::tagged(find(registry, &broker, &name)?))
         })
         .await
@@ -186,7 +186,7 @@ async fn delete_authenticator(
         .change_policy(&broker.clone(), move |registry, caller| {
             if_match.check(&etag(find(registry, &broker, &name)?.row()), "this authenticator")?;
             registry.delete_authenticator(&broker, &name)?;
-            caller.log(format_args!("deleted the authenticator {name} in the broker {broker}"));
+            caller.audit(format_args!("deleted the authenticator {name} in the broker {broker}"));
             Ok(StatusCode::NO_CONTENT)
         })
         .await

@@ -137,7 +137,7 @@ async fn add(caller: &Caller, broker: Option<String>, new: NewBan) -> Created {
     caller
         .write(move |registry, caller| {
             let view = BanView::new(&registry.add_ban(broker.as_deref(), target, new.reason, expires_at)?);
-            caller.log(format_args!("banned {:?} from {}", view.id, describe_scope(broker)));
+            caller.audit(format_args!("banned {:?} from {}", view.id, describe_scope(broker)));
             Ok((StatusCode::CREATED, Json(view)))
         })
         .await
@@ -149,7 +149,7 @@ async fn remove(caller: &Caller, broker: Option<String>, id: String) -> ApiResul
     caller
         .write(move |registry, caller| {
             registry.remove_ban(broker.as_deref(), &id)?;
-            caller.log(format_args!("lifted the ban on {id:?} from {}", describe_scope(broker)));
+            caller.audit(format_args!("lifted the ban on {id:?} from {}", describe_scope(broker)));
             Ok(StatusCode::NO_CONTENT)
         })
         .await

@@ -6,11 +6,10 @@ use axum::Json;
 use axum::http::StatusCode;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 use utoipa_axum::routes;
 use weirmq_engine::{Ledger, ResourceUsage, Totals};
-use weirmq_registry::rows::{Period, UsageRow};
-use weirmq_registry::{BrokerEntry, OPERATOR, RegistryState, Timestamp};
+use weirmq_registry::{Access, BrokerEntry, BrokerUpdate, OPERATOR, RegistryState, Timestamp, account_name};
 
 use super::Routes;
 use crate::Api;
@@ -19,13 +18,12 @@ use crate::cluster::{ClusterNode, NodeStatus};
 use crate::http::extract::{Body, Path, Query};
 use crate::http::page::{Page, Paging, Search};
 use crate::http::precondition::{ETag, IfMatch, Tagged};
-use crate::http::problem::ApiResult;
+use crate::http::problem::{ApiResult, Problem};
 
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_brokers, create_broker))
         .routes(routes!(show_broker, update_broker, delete_broker))
-        .routes(routes!(list_usage))
         .routes(routes!(show_ledger))
 }
 
@@ -36,6 +34,10 @@ pub struct BrokerView {
     plan: String,
     /// The account that it belongs to. With `null`, it is the operator's alone.
     owner: Option<String>,
+    /// What the caller is to it. The operator counts as the owner.
+    #[serde(default)]
+    #[schema(required)]
+    access: Access,
     /// For either of the next two reasons.
     suspended: bool,
     /// The operator has suspended this broker. This is what `PATCH` sets.
@@ -70,6 +72,10 @@ pub struct BrokerView {
 }
 
 impl BrokerView {
+    fn for_caller(registry: &RegistryState, entry: &BrokerEntry, caller: &Caller) -> Self {
+        Self { access: caller.access_to(entry.row()).unwrap_or_default(), ..Self::new(registry, entry) }
+    }
+
     fn new(registry: &RegistryState, entry: &BrokerEntry) -> Self {
         let row = entry.row();
         let owner = row.owner.as_ref().and_then(|name| registry.accounts().get(name).ok());
@@ -87,6 +93,7 @@ impl BrokerView {
             name: row.name.clone(),
             plan: entry.plan().into(),
             owner: row.owner.clone(),
+            access: Access::default(),
             suspended: entry.is_suspended(),
             self_suspended: row.suspended,
             owner_suspended: owner.is_some_and(|owner| owner.suspended),
@@ -109,7 +116,8 @@ impl BrokerView {
 }
 
 fn broker_etag(entry: &BrokerEntry) -> ETag {
-    ETag::of(&(entry.row(), entry.plan()))
+    let row = entry.row();
+    ETag::of(&(row.id, row.created_at, &row.owner, row.suspended, entry.plan()))
 }
 
 /// In a cluster, gets each broker's figures from the node that runs it.
@@ -141,6 +149,8 @@ async fn fetch_figures(cluster: &dyn ClusterNode, node: &NodeStatus, brokers: Ve
         *local = BrokerView {
             node: Some(node.name.clone()),
             plan: local.plan.clone(),
+            owner: local.owner.clone(),
+            access: local.access,
             suspended: local.suspended,
             self_suspended: local.self_suspended,
             owner_suspended: local.owner_suspended,
@@ -176,14 +186,9 @@ struct BrokerChange {
     plan: Option<String>,
     /// A suspended broker has no connections, and keeps its data.
     suspended: Option<bool>,
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-struct UsageQuery {
-    /// `month` unless given.
-    #[param(inline)]
-    period: Option<Period>,
+    /// The operator may name any account, and the former owner then loses all access. The owner may name a member
+    /// who may have another broker on its plan, and then becomes an admin.
+    owner: Option<String>,
 }
 
 /// What has become of each copy of a message since the server started.
@@ -210,7 +215,9 @@ async fn list_brokers(
             caller.may_see(row)
                 && (search.finds(name) || row.owner.as_ref().is_some_and(|owner| search.finds(owner)))
         };
-        paging.of_some(registry.brokers().all(), is_shown, |_, entry| BrokerView::new(registry, entry))
+        paging.of_some(registry.brokers().all(), is_shown, |_, entry| {
+            BrokerView::for_caller(registry, entry, caller)
+        })
     });
     let mut page = listed.await?;
     add_figures(caller.api(), &mut page.items).await;
@@ -239,8 +246,12 @@ async fn create_broker(
             registry.create_own_broker(caller.account(), &new.name, plan)?;
         }
         let entry = registry.brokers().get(&new.name)?;
-        let view = BrokerView::new(registry, entry);
-        caller.log(format_args!("created the broker {} on the plan {}", view.name, view.plan));
+        let view = BrokerView::for_caller(registry, entry, caller);
+        caller.audit_in(
+            entry.id(),
+            &view.name,
+            format_args!("created the broker {} on the plan {}", view.name, view.plan),
+        );
         let status = caller.api().cluster_status();
         let node = status.and_then(|status| Some(status.node_running(entry.id())?.name.clone()));
         Ok((StatusCode::CREATED, Json(BrokerView { node, ..view })))
@@ -252,13 +263,15 @@ async fn create_broker(
 #[utoipa::path(get, path = "/api/v1/brokers/{broker}", responses((status = OK, body = BrokerView)))]
 async fn show_broker(caller: Caller, Path(broker): Path<String>) -> ApiResult<Tagged<BrokerView>> {
     let mut view = caller
-        .read(move |registry, _| Ok(BrokerView::new(registry, registry.brokers().get(&broker)?)))
+        .read(move |registry, caller| {
+            Ok(BrokerView::for_caller(registry, registry.brokers().get(&broker)?, caller))
+        })
         .await?;
     add_figures(caller.api(), std::slice::from_mut(&mut view)).await;
     Ok(Tagged(view.etag.clone(), view))
 }
 
-/// Change a broker's plan, suspend it or resume it
+/// Change a broker's plan or owner, suspend it or resume it
 #[utoipa::path(patch, path = "/api/v1/brokers/{broker}", params(IfMatch), request_body = BrokerChange, responses((status = OK, body = BrokerView)))]
 async fn update_broker(
     caller: Caller,
@@ -266,15 +279,30 @@ async fn update_broker(
     if_match: IfMatch,
     Body(change): Body<BrokerChange>,
 ) -> ApiResult<Tagged<BrokerView>> {
-    caller.require_operator("change a broker's plan, suspend it or resume it")?;
+    let BrokerChange { plan, suspended, owner } = change;
+    let owner = owner
+        .map(|typed| account_name(&typed).map_err(|_| Problem::invalid("owner", "there is no such account")))
+        .transpose()?;
+    if plan.is_some() || suspended.is_some() || owner.is_none() {
+        caller.require_operator("change a broker's plan, suspend it or resume it")?;
+    }
+    caller.require_whole_account("change its owner")?;
     let shards = caller.shards(&broker).await?;
     let name = broker.clone();
     let changed = caller.write(move |registry, caller| {
-        if_match.check(&broker_etag(registry.brokers().get(&name)?), "this broker")?;
-        let entry = registry.update_broker(&name, change.plan.as_deref(), change.suspended)?;
-        let plan = entry.plan();
+        let entry = registry.brokers().get(&name)?;
+        caller.require_access(entry.row(), Access::Owner)?;
+        if_match.check(&broker_etag(entry), "this broker")?;
+        match owner {
+            Some(owner) if !caller.is_operator() => registry.hand_over(&name, &owner)?,
+            owner => registry.update_broker(&name, BrokerUpdate { plan, suspended, owner })?,
+        }
+        let entry = registry.brokers().get(&name)?;
+        let (plan, owner) = (entry.plan(), entry.row().owner.as_deref().unwrap_or(OPERATOR));
         let state = if entry.row().suspended { "suspended" } else { "open" };
-        caller.log(format_args!("changed the broker {name}: it is {state}, on the plan {plan}"));
+        caller.audit(format_args!(
+            "changed the broker {name}: it is {state}, on the plan {plan}, owned by {owner}"
+        ));
         Ok(())
     });
     changed.await?;
@@ -292,36 +320,21 @@ async fn delete_broker(
     caller.require_whole_account("delete it")?;
     let deleted = caller.write(move |registry, caller| {
         let entry = registry.brokers().get(&broker)?;
+        caller.require_access(entry.row(), Access::Owner)?;
         if_match.check(&broker_etag(entry), "this broker")?;
         // Or else its owner could make it again, and so lift the suspension.
         if entry.is_suspended() {
             caller.require_operator("delete a suspended broker")?;
         }
+        if !caller.is_operator() {
+            caller.api().count_broker_deletion(caller.account())?;
+        }
         let deleted = registry.delete_broker(&broker)?;
-        caller.log(format_args!("deleted the broker {broker}"));
+        caller.audit_in(deleted.id(), &broker, format_args!("deleted the broker {broker}"));
         Ok(deleted)
     });
     caller.api().wait_for_policy([deleted.await?]).await;
     Ok(StatusCode::NO_CONTENT)
-}
-
-/// List what a broker has used, newest first
-#[utoipa::path(get, path = "/api/v1/brokers/{broker}/usage", params(UsageQuery, Paging), responses((status = OK, body = Page<UsageRow>)))]
-async fn list_usage(
-    caller: Caller,
-    Path(broker): Path<String>,
-    Query(query): Query<UsageQuery>,
-    Query(paging): Query<Paging>,
-) -> ApiResult<Json<Page<UsageRow>>> {
-    let mut pager = paging.pager()?;
-    let period = query.period.unwrap_or_default();
-    let rows =
-        caller.write(move |registry, _| Ok(registry.usage(&broker, period, Timestamp::now())?)).await?;
-    for row in rows {
-        // Inverted, so that the newest has the lowest rank.
-        pager.offer(!row.start.seconds(), "", || row);
-    }
-    Ok(Json(pager.finish()))
 }
 
 /// Show a broker's ledger

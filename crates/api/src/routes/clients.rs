@@ -397,7 +397,7 @@ async fn kick_client(
     Path((broker, client_id)): Path<(String, String)>,
 ) -> ApiResult<Json<Kicked>> {
     let shards = caller.shards(&broker).await?;
-    caller.log(format_args!("is kicking the client {client_id:?} from the broker {broker}"));
+    caller.audit(format_args!("asked to kick the client {client_id:?} from the broker {broker}"));
     let kicked = shards
         .ask(shards.broker().worker_of(&client_id), move |shard, now| shard.admin(now).kick(&client_id));
     match kicked.await? {
@@ -413,7 +413,7 @@ async fn purge_client(
     Path((broker, client_id)): Path<(String, String)>,
 ) -> ApiResult<Json<Purged>> {
     let shards = caller.shards(&broker).await?;
-    caller.log(format_args!("is purging the client {client_id:?} in the broker {broker}"));
+    caller.audit(format_args!("asked to purge the client {client_id:?} in the broker {broker}"));
     Ok(purge(&shards, client_id.into(), |name| QueueName::Client(name))
         .await?
         .ok_or(Error::NotFound("session"))?)
@@ -433,7 +433,7 @@ async fn delete_client(
         )
         .into());
     }
-    caller.log(format_args!("is deleting the client {client_id:?} from the broker {broker}"));
+    caller.audit(format_args!("asked to delete the client {client_id:?} from the broker {broker}"));
     let worker = shards.broker().worker_of(&client_id);
     if !shards.ask(worker, move |shard, now| shard.admin(now).delete_session(&client_id)).await? {
         return Err(Error::NotFound("session").into());

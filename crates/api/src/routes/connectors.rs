@@ -181,7 +181,7 @@ async fn put_connector(
         let status = put_status(old.is_some());
         if_match.check_optional(old, "this connector")?;
         registry.set_connector(&broker, &name, settings, caller.author())?;
-        caller.log(format_args!("set the connector {name} in the broker {broker}"));
+        caller.audit(format_args!("set the connector {name} in the broker {broker}"));
         Ok((status, find(registry, &broker, &name)?.row.clone()))
     });
     let (status, row) = changed.await?;
@@ -204,7 +204,7 @@ async fn update_connector(
         if_match.check(&etag(old), "this connector")?;
         let settings = patch(&old.settings, members)?;
         registry.set_connector(&broker, &name, settings, caller.author())?;
-        caller.log(format_args!("changed the connector {name} in the broker {broker}"));
+        caller.audit(format_args!("changed the connector {name} in the broker {broker}"));
         Ok(find(registry, &broker, &name)?.row.clone())
     });
     Ok(ConnectorView::read(&caller, &shards, changed.await?).await.tagged())
@@ -236,7 +236,7 @@ async fn delete_connector(
     change(&caller, &broker.clone(), move |registry, caller| {
         if_match.check(&etag(&find(registry, &broker, &name)?.row), "this connector")?;
         registry.delete_connector(&broker, &name)?;
-        caller.log(format_args!("deleted the connector {name} in the broker {broker}"));
+        caller.audit(format_args!("deleted the connector {name} in the broker {broker}"));
         Ok(StatusCode::NO_CONTENT)
     })
     .await

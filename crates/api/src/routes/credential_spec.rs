@@ -113,6 +113,7 @@ impl CredentialSpec {
             expires_at: Some(self.expires_at),
             temporary: Some(self.temporary.unwrap_or_default()),
             yields_sessions: Some(self.yields_sessions.unwrap_or_default()),
+            made_by: Some(caller.account().into()),
             is_imported: false,
         })
     }

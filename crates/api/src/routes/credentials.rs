@@ -159,7 +159,7 @@ async fn create_credential(
                 username.as_deref(),
                 spec.into_update(hashed, None, caller)?,
             )?;
-            caller.log(format_args!("created the credential {:?} in the broker {broker}", issued.username));
+            caller.audit(format_args!("created the credential {:?} in the broker {broker}", issued.username));
             Ok((StatusCode::CREATED, Json(CredentialView::issued(registry, &broker, issued)?)))
         })
         .await
@@ -186,7 +186,7 @@ async fn put_credential(
             let status = put_status(old.is_some());
             let update = spec.into_update(hashed, old, caller)?;
             let issued = registry.set_credential(&broker, &username, update)?;
-            caller.log(format_args!("set the credential {:?} in the broker {broker}", issued.username));
+            caller.audit(format_args!("set the credential {:?} in the broker {broker}", issued.username));
             Ok((status, CredentialView::issued(registry, &broker, issued)?.tagged()))
         })
         .await
@@ -233,7 +233,7 @@ async fn update_credential(
             if_match.check(&credential_etag(old), "this credential")?;
             let update = change.into_update(hashed, old, caller)?;
             let issued = registry.set_credential(&broker, &username, update)?;
-            caller.log(format_args!("changed the credential {:?} in the broker {broker}", issued.username));
+            caller.audit(format_args!("changed the credential {:?} in the broker {broker}", issued.username));
             Ok(CredentialView::issued(registry, &broker, issued)?.tagged())
         })
         .await
@@ -253,7 +253,7 @@ async fn revoke_credential(
             if_match
                 .check(&credential_etag(registry.credential(&broker, &username)?.row()), "this credential")?;
             registry.revoke_credential(&broker, &username)?;
-            caller.log(format_args!("revoked the credential {username:?} in the broker {broker}"));
+            caller.audit(format_args!("revoked the credential {username:?} in the broker {broker}"));
             Ok(StatusCode::NO_CONTENT)
         })
         .await

@@ -42,7 +42,10 @@ pub(super) async fn dispatch(
 /// `None` if any node can answer from its own copy of the registry.
 fn destination(method: &Method, route: &str) -> Option<Destination> {
     let is_in_registry = |rest: &str| match rest.split('/').nth(1) {
-        None | Some("credentials" | "roles" | "authenticators" | "bans") => true,
+        None
+        | Some("credentials" | "roles" | "authenticators" | "bans" | "members" | "invitations" | "audit") => {
+            true
+        }
         // Only the node that runs one knows its state, and can test it.
         Some("connectors") => !matches!(*method, Method::GET | Method::HEAD | Method::POST),
         Some(_) => false,

@@ -173,7 +173,7 @@ async fn purge_group(
     Path((broker, group)): Path<(String, String)>,
 ) -> ApiResult<Json<Purged>> {
     let shards = caller.shards(&broker).await?;
-    caller.log(format_args!("is purging the group {group:?} in the broker {broker}"));
+    caller.audit(format_args!("asked to purge the group {group:?} in the broker {broker}"));
     Ok(purge(&shards, group.into(), |name| QueueName::Group(name)).await?.ok_or(Error::NotFound("group"))?)
 }
 
@@ -186,7 +186,7 @@ async fn delete_group(
     Path((broker, group)): Path<(String, String)>,
 ) -> ApiResult<StatusCode> {
     let shards = caller.shards(&broker).await?;
-    caller.log(format_args!("is deleting the group {group:?} from the broker {broker}"));
+    caller.audit(format_args!("asked to delete the group {group:?} from the broker {broker}"));
     if !group.starts_with("$share/") {
         return Err(Error::NotFound("group").into());
     }

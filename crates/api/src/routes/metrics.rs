@@ -15,6 +15,7 @@ use weirmq_net::CertificateInUse;
 use weirmq_registry::RetiredCounts;
 
 use super::Routes;
+use super::server::why_not_ready;
 use crate::auth::caller::Caller;
 use crate::cluster::ClusterStatus;
 use crate::http::extract::Path;
@@ -35,22 +36,31 @@ pub fn operator_routes() -> Routes {
 /// In a cluster they are of the node that answers, and of the brokers that it runs.
 #[utoipa::path(get, path = "/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
 async fn server_metrics(caller: Caller) -> ApiResult<impl IntoResponse> {
-    let gathered = caller.read(|registry, _| {
+    let gathered = caller.read(|registry, caller| {
         let brokers = registry.brokers();
         let mut metrics =
             Metrics::of(brokers.all().values().map(|entry| &**entry.broker()), brokers.retired().clone());
         metrics.gauge("brokers", "Brokers on this server", brokers.all().len() as u64);
+        let is_failing = caller.api().acme_failure(registry).is_some();
+        metrics.gauge(
+            "acme_failing",
+            "Whether the last attempt to get a certificate has failed",
+            is_failing.into(),
+        );
         Ok(metrics)
     });
     let mut metrics = gathered.await?;
     let api = caller.api();
     let store = api.stores.stats();
     metrics.gauge("uptime_seconds", "Time since the start", api.partition.uptime(api.now()).as_secs());
+    metrics.gauge("ready", "Whether the server takes new clients", why_not_ready(api).is_none().into());
     metrics.gauge("memory_limit_bytes", "The setting max_memory", api.partition.memory.budget());
     metrics.gauge("log_bytes", "The size of the log", store.log_bytes);
     metrics.gauge("log_live_bytes", "The part of the log that is still needed", store.live_bytes);
     metrics.gauge("disk_room_bytes", "What can still be stored before publishes are refused", store.room);
     metrics.counter("commits", "Group commits that an acknowledgement has waited for", store.commits);
+    metrics.counter("mail_sent", "Messages that the SMTP server has taken", api.outbox.sent());
+    metrics.counter("mail_failures", "Attempts to send mail that have failed", api.outbox.failures());
     metrics.add_connectors(api.connectors.statuses().iter().map(|(_, status)| &**status));
     metrics.add_certificates(&api.site.read().certificates);
     if let Some(status) = api.cluster_status() {

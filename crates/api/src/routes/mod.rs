@@ -2,7 +2,9 @@
 
 mod account;
 mod accounts;
+pub(crate) mod acme;
 mod apply;
+mod audit;
 mod authenticators;
 mod bans;
 pub(crate) mod brokers;
@@ -13,8 +15,11 @@ mod connectors;
 mod credential_spec;
 mod credentials;
 mod dispatch;
+mod email;
 mod explain;
 mod groups;
+mod invitations;
+mod members;
 mod messages;
 mod metrics;
 pub(crate) mod openapi;
@@ -25,8 +30,11 @@ mod retained;
 mod roles;
 pub(crate) mod server;
 mod sign_in;
+mod sign_up;
+mod sso;
 mod tokens;
 mod trace;
+mod usage;
 mod websocket;
 
 use std::sync::Arc;
@@ -47,7 +55,8 @@ const MAX_BODY_BYTES: usize = 1 << 20;
 /// Routes by who may call them.
 struct RouteGroups {
     open: Routes,
-    /// Any account. One with `{broker}` in its path is for those who may see that broker.
+    /// Any account. One with `{broker}` in its path is for those who may see that broker, and
+    /// for a change its owner and admins.
     authenticated: Routes,
     operator: Routes,
 }
@@ -58,9 +67,15 @@ impl RouteGroups {
         let authenticated = vec![
             server::routes(),
             account::routes(),
+            email::routes(),
+            sso::routes(),
             tokens::routes(),
             plans::routes(),
             brokers::routes(),
+            members::routes(),
+            invitations::routes(),
+            usage::routes(),
+            audit::routes(),
             credentials::routes(),
             roles::routes(),
             authenticators::routes(),
@@ -83,11 +98,15 @@ impl RouteGroups {
             cluster::operator_routes(),
             metrics::operator_routes(),
         ];
-        Self {
-            open: server::open_routes().merge(sign_in::open_routes()),
-            authenticated: join(authenticated),
-            operator: join(operator),
-        }
+        let open = vec![
+            server::open_routes(),
+            sign_in::open_routes(),
+            sign_up::open_routes(),
+            email::open_routes(),
+            sso::open_routes(),
+            invitations::open_routes(),
+        ];
+        Self { open: join(open), authenticated: join(authenticated), operator: join(operator) }
     }
 }
 
@@ -96,14 +115,17 @@ pub fn router(api: &Arc<Api>) -> Router {
     let RouteGroups { open, authenticated, operator } = RouteGroups::new();
     let document = Json(Arc::new(openapi::document()));
     let dispatch = middleware::from_fn_with_state(Arc::clone(api), dispatch::dispatch);
+    let save_audit_log = middleware::from_fn_with_state(Arc::clone(api), audit::save_before_answering);
     Router::from(operator)
         .route_layer(middleware::from_fn(auth::require_operator))
         .merge(authenticated)
+        .route_layer(save_audit_log.clone())
         .route_layer(dispatch.clone())
         .route_layer(middleware::from_fn_with_state(Arc::clone(api), auth::authenticate))
-        .merge(Router::from(open).route_layer(dispatch))
+        .merge(Router::from(open).route_layer(save_audit_log).route_layer(dispatch))
         .route("/api/v1/openapi.json", get(async || document))
         .route("/mqtt", get(websocket::open))
+        .route(acme::PATH, get(acme::answer))
         .fallback(fallback)
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route has no such method")

@@ -118,6 +118,10 @@ async fn show_plan(caller: Caller, Path(plan): Path<String>) -> ApiResult<Json<P
 fn may_see_plan(registry: &RegistryState, caller: &Caller, plan: &str) -> bool {
     registry.accounts().get(caller.account()).is_ok_and(|account| {
         registry.hosting().plans_of(account).iter().any(|name| name == plan)
-            || registry.brokers().owned_by(&account.name).any(|entry| entry.plan() == plan)
+            || registry
+                .brokers()
+                .all()
+                .values()
+                .any(|entry| entry.plan() == plan && entry.row().access_of(&account.name).is_some())
     })
 }

@@ -177,7 +177,7 @@ async fn delete_retained(
         let what = if text.contains(['+', '#']) { "the set of matching topics" } else { "the message" };
         if_match.check(&counted.etag, what)?;
     }
-    caller.log(format_args!("is deleting the retained messages on {text:?} in the broker {broker}"));
+    caller.audit(format_args!("asked to delete the retained messages on {text:?} in the broker {broker}"));
     let mut cursor = Cursor::default();
     let mut count = 0;
     let deleted = shards.until(0, move |shard, now| {

@@ -85,7 +85,7 @@ async fn put_role(
             let status = put_status(old.is_some());
             if_match.check_optional(old.map(|old| old.etag), "this role")?;
             registry.set_role(&broker, &name, spec.acl)?;
-            caller.log(format_args!("set the role {name} in the broker {broker}"));
+            caller.audit(format_args!("set the role {name} in the broker {broker}"));
             Ok((status, RoleView::find(registry, &broker, &name)?.tagged()))
         })
         .await
@@ -102,7 +102,7 @@ async fn delete_role(
         .write(move |registry, caller| {
             if_match.check(&RoleView::find(registry, &broker, &name)?.etag, "this role")?;
             registry.delete_role(&broker, &name)?;
-            caller.log(format_args!("deleted the role {name} in the broker {broker}"));
+            caller.audit(format_args!("deleted the role {name} in the broker {broker}"));
             Ok(StatusCode::NO_CONTENT)
         })
         .await

@@ -52,15 +52,18 @@ struct ServerView {
     /// The bytes held for clients, which count against `max_memory`.
     memory: Option<u64>,
     max_memory: Option<u64>,
-    /// The certificates that the server has loaded from files.
+    /// The certificates that the server has loaded from files, or has got by ACME.
     certificates: Option<Vec<CertificateView>>,
+    /// For the operator: why the last attempt to get a certificate by ACME has failed, if it has.
+    acme_failure: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Certificate)]
 struct CertificateView {
-    #[schema(pattern = "^(server|client_ca|own_ca)$")]
+    #[schema(pattern = "^(server|client_ca|own_ca|acme)$")]
     role: &'static str,
+    /// For `acme`, the type of its key.
     file: String,
     subject: String,
     expires_at: Timestamp,
@@ -113,7 +116,7 @@ async fn readiness(State(api): State<Arc<Api>>) -> ApiResult<&'static str> {
     }
 }
 
-fn why_not_ready(api: &Api) -> Option<String> {
+pub(super) fn why_not_ready(api: &Api) -> Option<String> {
     let cluster = api.cluster_status();
     if let Some(busy) = cluster.as_ref().and_then(|status| status.busy()) {
         return Some(busy.to_string());
@@ -141,6 +144,7 @@ async fn show_server(caller: Caller) -> ApiResult<Json<ServerView>> {
 fn describe_server(registry: &RegistryState, caller: &Caller) -> ServerView {
     let api = caller.api();
     let is_operator = caller.is_operator();
+    let acme_failure = api.acme_failure(registry).filter(|_| is_operator);
     let site = api.site.read();
     let may_see = |name: &String| {
         is_operator || registry.brokers().get(name).is_ok_and(|entry| caller.may_see(entry.row()))
@@ -156,6 +160,7 @@ fn describe_server(registry: &RegistryState, caller: &Caller) -> ServerView {
             .cloned()
             .collect(),
         broker_domain: registry.hosting().broker_domain.clone(),
+        acme_failure,
         ca_certificate: site.ca_certificate.clone(),
         ca_file: site.ca_file.as_ref().filter(|_| is_operator).map(|path| path.display().to_string()),
         memory: is_operator.then(|| api.partition.memory.used()),
@@ -171,7 +176,7 @@ fn describe_server(registry: &RegistryState, caller: &Caller) -> ServerView {
 async fn back_up(caller: Caller) -> ApiResult<impl IntoResponse> {
     // A backup holds the operator's own token.
     caller.forbid_api_token("take a backup")?;
-    caller.log("began a backup");
+    caller.audit("began a backup");
     let api = Arc::clone(caller.api());
     let backup =
         blocking(move || Backup::take(&api.registry, &*api.stores).map_err(Problem::internal)).await?;

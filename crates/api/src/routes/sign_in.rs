@@ -1,4 +1,4 @@
-//! Signing in to the portal, signing out and signing up. These routes are open.
+//! Signing in to the portal, and signing out. These routes are open.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,24 +10,21 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 use weirmq_registry::rows::KeyPurpose;
-use weirmq_registry::{Digest, RegistryState, RegistryWriter, account_name};
+use weirmq_registry::{RegistryWriter, account_name};
 
 use super::Routes;
 use super::account::AccountView;
 use crate::auth::ClientAddress;
 use crate::auth::caller::Caller;
 use crate::auth::cookies::{self, SetCookie};
-use crate::auth::passwords::{self, Requester};
+use crate::auth::passwords;
 use crate::http::blocking;
 use crate::http::extract::Body;
 use crate::http::problem::{ApiResult, Problem};
 use crate::{Api, ListenerView};
 
-/// What guesses at the invite code are counted under. No account can have this name.
-const INVITE_CODE: &str = "";
-
 pub fn open_routes() -> Routes {
-    Routes::new().routes(routes!(show_entrance, sign_in, sign_out)).routes(routes!(sign_up))
+    Routes::new().routes(routes!(show_entrance, sign_in, sign_out))
 }
 
 /// What a visitor can do here.
@@ -38,6 +35,12 @@ struct SignInOptions {
     account: Option<AccountView>,
     sign_up: bool,
     needs_invite_code: bool,
+    /// The server sends mail, so a password can be reset, and sign-up needs an address.
+    mail: bool,
+    /// The name of the OpenID provider, if there is single sign-on.
+    sso: Option<String>,
+    /// How to reach the operator.
+    contact: Option<String>,
     /// The broker that anonymous clients join at `/mqtt`.
     sandbox: Option<String>,
     /// The other ways into that broker.
@@ -56,19 +59,11 @@ struct SignIn {
     link: Option<String>,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct SignUp {
-    name: String,
-    password: String,
-    invite_code: Option<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct SignedUp {
-    account: AccountView,
-    /// Its first broker, unless accounts may have none.
-    broker: Option<String>,
+/// How a user has shown that an account is theirs.
+pub(super) enum Proof {
+    Password,
+    Link,
+    Sso,
 }
 
 /// Show who is signed in, and whether there is sign-up or a sandbox
@@ -94,6 +89,9 @@ async fn show_entrance(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiRe
             account: key.and_then(|key| AccountView::of_holder(&registry, &key).ok()),
             sign_up: rules.sign_up,
             needs_invite_code: rules.sign_up && rules.invite_code.is_some(),
+            mail: api.outbox.has_server(),
+            sso: site.oidc.as_ref().map(|provider| provider.settings.name.clone()),
+            contact: rules.contact.clone(),
             sandbox_listeners: listeners.cloned().collect(),
             sandbox_rate: rate.filter(|&rate| rate != u64::MAX),
             sandbox,
@@ -115,12 +113,15 @@ async fn sign_in(
         SignIn { name: None, password: None, link: Some(link) } => {
             blocking(move || {
                 let mut registry = api.registry.write();
-                let Some(key) = api.find_key(link.trim()).filter(|key| matches!(key.purpose, KeyPurpose::Link)) else {
-                    let fix = "this link has been used, replaced or has expired. `weirmq account login-link` makes a new one";
+                let Some(key) =
+                    api.find_key(link.trim()).filter(|key| matches!(key.purpose, KeyPurpose::Link))
+                else {
+                    let fix =
+                        "this link has been used, replaced or has expired; the operator can make a new one";
                     api.count_failure(address)?;
                     return Err(Problem::new(StatusCode::UNAUTHORIZED, fix));
                 };
-                start_sign_in(&api, &mut registry, address, &key.account, true)
+                start_sign_in(&api, &mut registry, address, &key.account, Proof::Link)
             })
             .await?
         }
@@ -134,7 +135,7 @@ async fn sign_in(
                 if !registry.accounts().get(&name).is_ok_and(|account| account.password == Some(checked)) {
                     return Err(wrong());
                 }
-                start_sign_in(&api, &mut registry, address, &name, false)
+                start_sign_in(&api, &mut registry, address, &name, Proof::Password)
             })
             .await?
         }
@@ -155,66 +156,18 @@ async fn sign_out(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiResult<
     Ok((StatusCode::NO_CONTENT, cleared))
 }
 
-/// Make an account with a broker, and sign in to it
-#[utoipa::path(post, path = "/api/v1/sign-up", request_body = SignUp, responses((status = CREATED, body = SignedUp)))]
-async fn sign_up(
-    State(api): State<Arc<Api>>,
-    ClientAddress(address): ClientAddress,
-    headers: HeaderMap,
-    Body(SignUp { name, password, invite_code }): Body<SignUp>,
-) -> ApiResult<(StatusCode, SetCookie, Json<SignedUp>)> {
-    cookies::check_origin(&api, &headers)?;
-    let own = Arc::clone(&api);
-    let name = blocking(move || {
-        let registry = own.registry.read();
-        check_invitation(&own, &registry, address, invite_code.as_deref().unwrap_or_default())?;
-        let name = account_name(&name)?;
-        registry.accounts().check_name_is_free(&name)?;
-        Ok(name)
-    });
-    let name = name.await?;
-    passwords::check_account_password(&password)?;
-    api.count_sign_up(address)?;
-    let password = passwords::hash(Requester::at(address), password).await?;
-    blocking(move || {
-        let mut registry = api.registry.write();
-        let broker = registry.sign_up(&name, password)?;
-        tracing::info!("{address} signed up as {name}");
-        let (cookie, account) = start_sign_in(&api, &mut registry, address, &name, false)?;
-        Ok((StatusCode::CREATED, cookie, Json(SignedUp { account, broker })))
-    })
-    .await
-}
-
-fn check_invitation(api: &Api, registry: &RegistryState, address: IpAddr, given: &str) -> ApiResult<()> {
-    let rules = &registry.hosting().accounts;
-    if !rules.sign_up {
-        return Err(Problem::new(
-            StatusCode::FORBIDDEN,
-            "sign-up is off here; ask the operator for an account",
-        ));
-    }
-    let Some(code) = &rules.invite_code else { return Ok(()) };
-    api.count_guess(address, INVITE_CODE)?;
-    if !Digest::of(code.as_bytes()).is_of(given.trim().as_bytes()) {
-        return Err(Problem::new(StatusCode::FORBIDDEN, "the invite code is wrong").about("invite_code"));
-    }
-    api.refund_guess(address, INVITE_CODE);
-    Ok(())
-}
-
-fn start_sign_in(
+pub(super) fn start_sign_in(
     api: &Arc<Api>,
     registry: &mut RegistryWriter,
     address: IpAddr,
     account: &str,
-    by_link: bool,
+    proof: Proof,
 ) -> ApiResult<(SetCookie, AccountView)> {
-    let issued = registry.sign_in(account, by_link)?;
-    Caller::new(api, address, Some(&issued.key)).log(if by_link {
-        "signed in with a link"
-    } else {
-        "signed in"
+    let issued = registry.sign_in(account, matches!(proof, Proof::Link))?;
+    Caller::new(api, address, Some(&issued.key)).audit(match proof {
+        Proof::Password => "signed in",
+        Proof::Link => "signed in with a link",
+        Proof::Sso => "signed in by single sign-on",
     });
     let view = AccountView::of_holder(registry, &issued.key)?;
     Ok((cookies::set(api, issued), view))

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 use weirmq_registry::rows::{KeyPurpose, KeyRow};
-use weirmq_registry::{Error, IssuedKey, Timestamp};
+use weirmq_registry::{Access, Error, IssuedKey, Timestamp};
 
 use super::Routes;
 use crate::auth::caller::Caller;
@@ -84,7 +84,7 @@ async fn create_token(
 ) -> ApiResult<(StatusCode, Json<TokenView>)> {
     caller.forbid_api_token("make tokens")?;
     let expires_at = Timestamp::expiry(new.expires_at, new.expires_in)?;
-    caller.set_broker(new.broker.clone());
+    caller.set_broker(new.broker.clone(), Access::Viewer);
     let made = caller.write(move |registry, caller| {
         let IssuedKey { secret, key } = registry.issue_token(
             caller.account(),
@@ -94,7 +94,7 @@ async fn create_token(
             expires_at,
         )?;
         let view = TokenView::new(&key).expect("it is a token");
-        caller.log(format_args!("created the token {:?}", view.name));
+        caller.audit(format_args!("created the token {:?}", view.name));
         Ok((StatusCode::CREATED, Json(TokenView { token: Some(secret), ..view })))
     });
     made.await
@@ -108,7 +108,7 @@ async fn revoke_token(caller: Caller, Path(id): Path<String>) -> ApiResult<Statu
         let key = registry.keys().of(caller.account()).find(|key| key.id == id);
         let token = key.and_then(TokenView::new).ok_or(Error::NotFound("token"))?;
         registry.revoke_key(caller.account(), &id)?;
-        caller.log(format_args!("revoked the token {:?}", token.name));
+        caller.audit(format_args!("revoked the token {:?}", token.name));
         Ok(StatusCode::NO_CONTENT)
     });
     revoked.await

@@ -81,7 +81,7 @@ impl TraceStream {
         Ok(())
     }
 
-    /// `None` once the broker has been deleted, the caller's key has ended, or the server stops.
+    /// `None` once the broker has been deleted, the caller's key or membership has ended, or the server stops.
     async fn next_lines(&mut self) -> Option<Vec<TraceLine>> {
         if !self.has_started {
             self.has_started = true;
@@ -90,7 +90,7 @@ impl TraceStream {
         let silent_since = Instant::now();
         loop {
             tokio::time::sleep(BATCH_INTERVAL).await;
-            if !self.caller.is_current() {
+            if self.caller.has_lost_access().await {
                 return None;
             }
             // The shards drop the watcher when they end. This is read first, so that no event can follow unseen.

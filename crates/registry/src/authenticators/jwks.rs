@@ -58,7 +58,7 @@ struct Document {
 }
 
 impl Jwks {
-    pub(super) fn new(url: Uri, client: HttpClient) -> Self {
+    pub fn new(url: Uri, client: HttpClient) -> Self {
         let clock = Clock::new(Instant::now(), Time(0) + STALE_TIME);
         Self { url, client, cache: Mutex::default(), fetching: Default::default(), clock }
     }

@@ -1,13 +1,14 @@
 //! Admitting clients by JSON Web Token.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, Validation};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use weirmq_engine::RejectionCause;
+use weirmq_outbound::Dialler;
 
 use super::jwks::{CachedKeys, Jwks};
 use super::keys::{Key, MAX_KEYS};
@@ -75,6 +76,35 @@ impl Jwt {
             subject_claim: settings.subject_claim.clone().unwrap_or_else(|| "sub".into()),
             needs_expiry: settings.allow_no_expiry != Some(true),
         })
+    }
+
+    /// The claims of an OpenID Connect ID token, once its signature, issuer, audience and times are right.
+    pub async fn id_token_claims(
+        token: &str,
+        keys: Jwks,
+        issuer: &str,
+        client_id: &str,
+        dialler: &Arc<Dialler>,
+    ) -> Result<Claims, String> {
+        keys.refresh(dialler, Instant::now()).await;
+        let CachedKeys { keys, failure, .. } = keys.cached();
+        failure.map_or(Ok(()), Err)?;
+        let verifier = Self {
+            keys: KeySource::Fixed(Arc::clone(&keys)),
+            issuer: Some(issuer.into()),
+            audience: Some(client_id.into()),
+            subject_claim: "sub".into(),
+            needs_expiry: true,
+        };
+        let refused = |Rejected(cause, detail)| format!("its ID token is refused ({cause:?}) {detail}");
+        let mut claims = verifier.decode(token.as_bytes(), &keys).map_err(refused)?;
+        if claims.get("iss").and_then(Value::as_str) != Some(issuer) {
+            return Err("its ID token is from another issuer".into());
+        }
+        // Access rules mean nothing here, whatever form they have.
+        claims.remove("acl");
+        verifier.admit(&claims, "").map_err(refused)?;
+        Ok(claims)
     }
 
     pub fn jwks(&self) -> Option<&Jwks> {

@@ -19,6 +19,7 @@ use weirmq_net::{DeviceCas, PemError};
 use weirmq_outbound::{ClientTls, HttpClient, Reach, parse_web_url};
 
 pub(crate) use self::hook::{Hook, HookRequest};
+pub(crate) use self::jwks::Jwks;
 pub(crate) use self::jwt::{Jwt, KeyRefresh, TokenOutcome, issuer_of};
 pub(crate) use self::x509::X509;
 use crate::error::{Error, Result};

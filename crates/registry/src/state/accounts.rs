@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::error::{Error, Result};
 use crate::names::OPERATOR;
-use crate::rows::AccountRow;
+use crate::rows::{AccountRow, SsoIdentity};
 
 pub struct Accounts {
     by_name: BTreeMap<String, AccountRow>,
@@ -23,6 +23,10 @@ impl Accounts {
 
     pub fn get(&self, name: &str) -> Result<&AccountRow> {
         self.by_name.get(name).ok_or(Error::NotFound("account"))
+    }
+
+    pub fn with_identity(&self, identity: &SsoIdentity) -> Option<&AccountRow> {
+        self.by_name.values().find(|row| row.sso.as_ref() == Some(identity))
     }
 
     pub fn check_name_is_free(&self, name: &str) -> Result<()> {

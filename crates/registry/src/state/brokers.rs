@@ -15,10 +15,13 @@ use crate::rows::BrokerRow;
 pub struct Brokers {
     by_name: BTreeMap<String, BrokerEntry>,
     names_by_id: HashMap<BrokerId, String>,
-    names_by_owner: HashMap<String, BTreeSet<String>>,
+    names_by_owner: NamesByOwner,
     retired: RetiredCounts,
     auth_index: Arc<RwLock<AuthIndex>>,
 }
+
+#[derive(Default)]
+struct NamesByOwner(HashMap<String, BTreeSet<String>>);
 
 /// A broker's row, and the engine's broker that runs according to it.
 pub struct BrokerEntry {
@@ -40,7 +43,7 @@ impl Brokers {
         Self {
             by_name: BTreeMap::new(),
             names_by_id: HashMap::new(),
-            names_by_owner: HashMap::new(),
+            names_by_owner: NamesByOwner::default(),
             retired: RetiredCounts::default(),
             auth_index: Arc::clone(auth_index),
         }
@@ -59,12 +62,12 @@ impl Brokers {
         self.by_name.contains_key(name)
     }
 
-    pub(crate) fn by_id(&self, id: BrokerId) -> Result<&BrokerEntry> {
+    pub fn by_id(&self, id: BrokerId) -> Result<&BrokerEntry> {
         self.get(self.names_by_id.get(&id).ok_or(Error::NotFound("broker"))?)
     }
 
     pub fn owned_by(&self, account: &str) -> impl Iterator<Item = &BrokerEntry> + use<'_> {
-        self.names_by_owner.get(account).into_iter().flatten().map(|name| &self.by_name[name])
+        self.names_by_owner.0.get(account).into_iter().flatten().map(|name| &self.by_name[name])
     }
 
     pub fn retired(&self) -> &RetiredCounts {
@@ -74,18 +77,18 @@ impl Brokers {
     pub(super) fn insert(&mut self, entry: BrokerEntry) {
         let name = entry.row.name.clone();
         self.auth_index.write().add_broker(&name, &entry.broker);
-        if let Some(owner) = &entry.row.owner {
-            self.names_by_owner.entry_ref(owner).or_default().insert(name.clone());
-        }
+        self.names_by_owner.insert(&entry.row);
         self.names_by_id.insert(entry.id(), name.clone());
         self.by_name.insert(name, entry);
         debug_assert_eq!(self.by_name.len(), self.names_by_id.len());
     }
 
-    /// A broker's id, name and owner never change.
+    /// A broker's id and name never change.
     pub(super) fn update(&mut self, row: BrokerRow, plan_name: String, plan: Plan, state: BrokerState) {
         let entry = self.by_name.get_mut(&row.name).expect("the caller has found it");
-        debug_assert!(entry.row.id == row.id && entry.row.owner == row.owner);
+        debug_assert!(entry.row.id == row.id);
+        self.names_by_owner.remove(&entry.row);
+        self.names_by_owner.insert(&row);
         entry.row = row;
         entry.plan = plan_name;
         entry.state = state;
@@ -118,17 +121,29 @@ impl Brokers {
     pub(super) fn remove(&mut self, id: BrokerId) {
         let Some(name) = self.names_by_id.remove(&id) else { return };
         let entry = self.by_name.remove(&name).expect("each id has its entry");
-        if let Some(owner) = &entry.row.owner
-            && let Some(names) = self.names_by_owner.get_mut(owner)
-        {
-            names.remove(&name);
-            if names.is_empty() {
-                self.names_by_owner.remove(owner);
-            }
-        }
+        self.names_by_owner.remove(&entry.row);
         entry.broker.change_policy(|policy| policy.state = BrokerState::Deleted);
         self.auth_index.write().remove_broker(&name);
         self.retired.add(&entry.broker);
+    }
+}
+
+impl NamesByOwner {
+    fn insert(&mut self, row: &BrokerRow) {
+        if let Some(owner) = &row.owner {
+            self.0.entry_ref(owner).or_default().insert(row.name.clone());
+        }
+    }
+
+    fn remove(&mut self, row: &BrokerRow) {
+        if let Some(owner) = &row.owner
+            && let Some(names) = self.0.get_mut(owner)
+        {
+            names.remove(&row.name);
+            if names.is_empty() {
+                self.0.remove(owner);
+            }
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Each part keeps one kind of thing, with its indexes. What spans several parts is in this file.
 
+mod access;
 mod accounts;
 mod auth_index;
 mod bans;
@@ -20,6 +21,7 @@ use weirmq_connectors::Connector;
 use weirmq_engine::{Broker, BrokerId, BrokerState, ExampleTopics, Partition, Plan, Policy, Rules};
 use weirmq_store::MetadataChange;
 
+pub use self::access::Access;
 use self::accounts::Accounts;
 pub use self::auth_index::{AuthIndex, Credential};
 pub(crate) use self::auth_index::{Authenticators, QuickCheck};
@@ -35,8 +37,8 @@ use crate::error::Result;
 use crate::hosting::Hosting;
 use crate::names::qualify;
 use crate::rows::{
-    AccountRow, AuthenticatorRow, BanRow, BrokerRow, ConnectorRow, CredentialRow, KeyRow, RoleRow, ServerRow,
-    WHOLE_SERVER,
+    AccountRow, AcmeRow, AuthenticatorRow, BanRow, BrokerRow, ConnectorRow, CredentialRow, KeyRow, Owner,
+    RoleRow, ServerRow, Terms, WHOLE_SERVER,
 };
 use crate::rules;
 use crate::timestamp::Timestamp;
@@ -44,6 +46,7 @@ use crate::timestamp::Timestamp;
 pub struct RegistryState {
     hosting: Hosting,
     server: ServerRow,
+    acme: Arc<AcmeRow>,
     accounts: Accounts,
     keys: Keys,
     brokers: Brokers,
@@ -60,6 +63,7 @@ impl RegistryState {
         Self {
             hosting,
             server: ServerRow::default(),
+            acme: Arc::default(),
             accounts: Accounts::new(),
             keys: Keys::new(auth_index),
             brokers: Brokers::new(auth_index),
@@ -78,6 +82,10 @@ impl RegistryState {
 
     pub fn server(&self) -> &ServerRow {
         &self.server
+    }
+
+    pub fn acme(&self) -> &Arc<AcmeRow> {
+        &self.acme
     }
 
     pub fn accounts(&self) -> &Accounts {
@@ -147,6 +155,16 @@ impl RegistryState {
         broker.map_or(Ok(WHOLE_SERVER), |name| Ok(self.brokers.get(name)?.id()))
     }
 
+    /// The plan and owner to which a broker's usage is put down.
+    pub(crate) fn terms_of(&self, row: &BrokerRow) -> Terms {
+        let account = row.owner.as_ref().and_then(|name| self.accounts.get(name).ok());
+        Terms {
+            plan: self.hosting.plan_name(row).into(),
+            owner: account
+                .map(|account| Owner { name: account.name.clone(), created_at: account.created_at }),
+        }
+    }
+
     /// An entry for a new broker, which is not in force until [`Self::add_broker`].
     pub(crate) fn prepare_broker(&self, row: BrokerRow, partition: &Arc<Partition>) -> BrokerEntry {
         let (plan, state) = self.plan_and_state(&row);
@@ -178,6 +196,10 @@ impl RegistryState {
 impl RegistryState {
     pub(crate) fn set_server(&mut self, row: ServerRow) {
         self.server = row;
+    }
+
+    pub(crate) fn set_acme(&mut self, row: AcmeRow) {
+        self.acme = Arc::new(row);
     }
 
     /// It must have the plan of every broker.

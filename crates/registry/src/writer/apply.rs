@@ -15,7 +15,8 @@ use crate::names::OPERATOR;
 use crate::rows::{AuthenticatorSettings, BrokerRow, RuleRow};
 
 /// Members of rows that users do not set.
-const INTERNAL_MEMBERS: [&str; 9] = [
+const INTERNAL_MEMBERS: [&str; 10] = [
+    "made_by",
     "former_routes",
     "broker",
     "id",
@@ -120,11 +121,13 @@ impl RegistryWriter<'_> {
         let row = self.plan_broker_row(name, &spec, options, new_brokers)?;
         let mut edits = Vec::new();
         if old.as_ref().is_none_or(|old| old.plan != row.plan) {
+            edits.extend(old.as_ref().map(|old| self.usage_upgrades(old)).transpose()?.unwrap_or_default());
             edits.push(Edit { old: old.map(Row::Broker), new: Some(Row::Broker(row.clone())) });
         }
         // An exported file has the URLs that accounts chose, and applying it must not vouch for those.
+        let is_operators_alone = row.owner.is_none() && row.members.is_empty();
         let author =
-            if options.account.is_none() && row.owner.is_none() { Author::Operator } else { Author::Account };
+            if options.account.is_none() && is_operators_alone { Author::Operator } else { Author::Account };
         let mut draft = Draft::new(self, row);
         for (name, acl) in spec.roles {
             draft.set_role(&name, acl).map_err(|error| error.within(&format!("roles.{name}")))?;

@@ -12,9 +12,17 @@ use crate::error::{Error, Result};
 use crate::metadata::partition_of;
 use crate::meter::Meter;
 use crate::names::{DEFAULT_BROKER, OPERATOR, check_name};
-use crate::rows::{self, AccountRow, BrokerRow, KeyPurpose, KeyRow, Period, ServerRow};
+use crate::rows::{self, AccountRow, BrokerRow, DeletedBrokerRow, KeyRow, Period, PeriodRow, ServerRow};
 use crate::state::{BrokerEntry, RegistryState};
 use crate::timestamp::Timestamp;
+
+/// What the operator can change of a broker. `None` leaves a field as it is.
+pub struct BrokerUpdate {
+    pub plan: Option<String>,
+    pub suspended: Option<bool>,
+    /// The former owner loses all access.
+    pub owner: Option<String>,
+}
 
 impl RegistryWriter<'_> {
     /// Makes a broker for the operator, whatever its owner's limits.
@@ -70,31 +78,34 @@ impl RegistryWriter<'_> {
         Ok(BrokerRow { plan: plan.into(), ..row.clone() })
     }
 
-    pub fn update_broker(
-        &mut self,
-        name: &str,
-        plan: Option<&str>,
-        suspended: Option<bool>,
-    ) -> Result<&BrokerEntry> {
+    pub fn update_broker(&mut self, name: &str, update: BrokerUpdate) -> Result<()> {
         let mut row = self.brokers().get(name)?.row().clone();
-        if let Some(plan) = plan {
+        if let Some(plan) = &update.plan {
             row = self.with_plan(&row, plan)?;
         }
-        row.suspended = suspended.unwrap_or(row.suspended);
-        self.metadata.commit([row.put()])?;
-        self.apply(|state| state.update_broker(row));
-        self.brokers().get(name)
+        if let Some(owner) = &update.owner {
+            if name == DEFAULT_BROKER && owner != OPERATOR {
+                return Err(Error::conflict(
+                    "owner",
+                    "the broker default is the operator's; give it members",
+                ));
+            }
+            row = self.with_owner(row, owner)?;
+        }
+        row.suspended = update.suspended.unwrap_or(row.suspended);
+        self.commit_team(row)
     }
 
-    /// Its shards go on to free what they hold. Its owner's row keeps what it has used this month.
+    /// Its shards go on to free what they hold. Its usage stays, and this month's also counts against its owner's
+    /// next broker.
     pub fn delete_broker(&mut self, name: &str) -> Result<Arc<Broker>> {
         let entry = self.brokers().get(name)?;
         if name == DEFAULT_BROKER {
             return Err(Error::conflict(None, "the broker default cannot be deleted, only suspended"));
         }
         let broker = Arc::clone(entry.broker());
-        let mut owner =
-            entry.row().owner.as_ref().map(|owner| self.accounts().get(owner).cloned()).transpose()?;
+        let row = entry.row().clone();
+        let mut owner = row.owner.as_ref().map(|owner| self.accounts().get(owner).cloned()).transpose()?;
         let kinds = [
             rows::BROKERS,
             rows::ROLES,
@@ -102,18 +113,24 @@ impl RegistryWriter<'_> {
             rows::CONNECTORS,
             rows::CREDENTIALS,
             rows::BANS,
-            rows::USAGE,
         ];
         let ranges = kinds.map(|kind| rows::range_under(&rows::prefix(kind, broker.id())));
         let mut changes = Vec::from(ranges.map(MetadataChange::DeleteRange));
-        let mut token_holders = vec![OPERATOR.to_owned()];
+        let now = Timestamp::now();
+        changes.extend(self.usage_upgrades(&row)?.iter().flat_map(|edit| &edit.new).map(Row::put));
+        let meter = self.own.meters.get_mut(row.id);
+        let month = meter.present(self.metadata, Period::Month, now)?;
+        changes.extend(meter.unsaved_changes());
         if let Some(owner) = &mut owner {
-            owner.carried.push(self.present_usage(name, Period::Month, Timestamp::now())?);
+            owner.carried.push(month.total);
             changes.push(rows::put(owner.key(), owner));
-            token_holders.push(owner.name.clone());
         }
+        let owners = row.former_owners.iter().chain(&row.owner).cloned().collect();
+        let deleted = DeletedBrokerRow { id: row.id, name: name.into(), owners, deleted_at: now };
+        changes.push(rows::put(deleted.key(), &deleted));
         // A token for it must not reach a later broker of the same name.
-        let is_its_token = |key: &KeyRow| matches!(&key.purpose, KeyPurpose::Token { broker: Some(scope), .. } if scope == name);
+        let is_its_token = |key: &KeyRow| key.is_token_for(name);
+        let token_holders = Vec::from_iter(row.members.into_keys().chain(row.owner).chain([OPERATOR.into()]));
         for holder in &token_holders {
             changes.extend(self.key_deletions(holder, is_its_token));
         }
@@ -134,8 +151,9 @@ impl RegistryWriter<'_> {
     /// Starts to serve a broker that is in the metadata store.
     pub(super) fn start_broker(&mut self, row: BrokerRow) -> Result<()> {
         let partition = &self.own.partitions[partition_of(row.id, self.own.partitions.len())];
+        let terms = self.terms_of(&row);
         let entry = self.prepare_broker(row, partition);
-        let meter = Meter::open(self.metadata, entry.broker(), Timestamp::now())?;
+        let meter = Meter::open(self.metadata, entry.broker(), terms, Timestamp::now())?;
         self.own.meters.insert(meter);
         self.apply(|state| state.add_broker(entry));
         Ok(())
@@ -193,21 +211,18 @@ impl<'a> NewBrokers<'a> {
         }
         self.server.last_broker_id += 1;
         let row = BrokerRow {
-            id: BrokerId(self.server.last_broker_id),
-            name: name.into(),
-            plan,
-            suspended: false,
-            created_at: Timestamp::now(),
             owner: owner.as_ref().map(|owner| owner.name.clone()),
+            ..BrokerRow::new(BrokerId(self.server.last_broker_id), name, &plan)
         };
         if let Some(owner) = owner {
             let (owner, count) = self.owners.entry(owner.name.clone()).or_insert((owner, 0));
             *count += 1;
             // Otherwise deleting a broker and making it again would reset its monthly traffic.
             owner.carried.retain(|month| month.start == row.created_at.start_of_month());
-            owner.carried.sort_by_key(|month| month.bytes_in + month.bytes_out);
+            owner.carried.sort_by_key(|month| month.traffic());
             if let Some(month) = owner.carried.pop() {
-                self.first_months.push(Row::Usage(Period::Month.key(row.id, month.start), month));
+                let key = Period::Month.key(row.id, month.start);
+                self.first_months.push(Row::Usage(key, PeriodRow::starting_from(month)));
             }
         }
         Ok(row)

@@ -31,6 +31,8 @@ pub struct CredentialUpdate {
     pub expires_at: Option<Option<Timestamp>>,
     pub temporary: Option<bool>,
     pub yields_sessions: Option<bool>,
+    /// The account that makes it temporary.
+    pub made_by: Option<String>,
     /// Devices already have its username, which so need not follow the rules for new ones.
     pub is_imported: bool,
 }
@@ -151,6 +153,7 @@ impl Draft<'_> {
             yields_sessions: update.yields_sessions.unwrap_or(row.yields_sessions),
             ..row
         };
+        row.made_by = update.made_by.or(row.made_by).filter(|_| row.temporary);
         let role_rules = self.rules_of(row.role.as_deref())?;
         row.pinned = match update.pinned {
             None => row.pinned,
@@ -184,6 +187,7 @@ impl Draft<'_> {
             expires_at: None,
             temporary: false,
             yields_sessions: false,
+            made_by: None,
         }
     }
 }

@@ -9,16 +9,17 @@ use weirmq_store::MetadataChange;
 use super::RegistryWriter;
 use crate::error::{Error, Result};
 use crate::rows::{
-    self, AccountRow, AuthenticatorRow, BanRow, BrokerRow, ConnectorRow, CredentialRow, KeyRow, RoleRow,
-    ServerRow, UsageRow,
+    self, AccountRow, AcmeRow, AuthenticatorRow, BanRow, BrokerRow, ConnectorRow, CredentialRow, KeyRow,
+    PeriodRow, RoleRow, ServerRow,
 };
 
 /// A row of any kind. One may refer to rows of the kinds before its own.
 pub(crate) enum Row {
     Server(ServerRow),
+    Acme(AcmeRow),
     Account(AccountRow),
-    /// The month that a new broker starts with, under its key.
-    Usage(String, UsageRow),
+    /// With its key.
+    Usage(String, PeriodRow),
     Broker(BrokerRow),
     Role(RoleRow),
     Authenticator(Box<AuthenticatorRow>),
@@ -39,6 +40,7 @@ impl Row {
     fn parse(key: &str, json: &str) -> Result<Option<Self>> {
         let parsed = match key.split_inclusive('/').next().unwrap_or_default() {
             rows::SERVER_KEY => serde_json::from_str(json).map(Self::Server),
+            rows::ACME_KEY => serde_json::from_str(json).map(Self::Acme),
             rows::ACCOUNTS => serde_json::from_str(json).map(Self::Account),
             rows::BROKERS => serde_json::from_str(json).map(Self::Broker),
             rows::ROLES => serde_json::from_str(json).map(Self::Role),
@@ -55,6 +57,7 @@ impl Row {
     fn key(&self) -> String {
         match self {
             Self::Server(_) => rows::SERVER_KEY.into(),
+            Self::Acme(_) => rows::ACME_KEY.into(),
             Self::Account(row) => row.key(),
             Self::Usage(key, _) => key.clone(),
             Self::Broker(row) => row.key(),
@@ -67,13 +70,14 @@ impl Row {
         }
     }
 
-    fn put(&self) -> MetadataChange {
+    pub fn put(&self) -> MetadataChange {
         MetadataChange::Put(self.key(), self.to_json())
     }
 
     pub fn to_json(&self) -> String {
         let json = match self {
             Self::Server(row) => serde_json::to_string(row),
+            Self::Acme(row) => serde_json::to_string(row),
             Self::Account(row) => serde_json::to_string(row),
             Self::Usage(_, row) => serde_json::to_string(row),
             Self::Broker(row) => serde_json::to_string(row),
@@ -89,7 +93,7 @@ impl Row {
 
     fn rank(&self) -> i8 {
         match self {
-            Self::Server(_) | Self::Account(_) | Self::Usage(..) => 1,
+            Self::Server(_) | Self::Acme(_) | Self::Account(_) | Self::Usage(..) => 1,
             Self::Broker(_) => 2,
             Self::Role(_) => 3,
             Self::Authenticator(_)
@@ -118,6 +122,10 @@ impl Edit {
         Self { old: None, new: Some(row) }
     }
 
+    pub fn delete(row: Row) -> Self {
+        Self { old: Some(row), new: None }
+    }
+
     /// Deletions come first, which frees names. But a role goes last, when nothing refers to it any more.
     fn order(&self) -> i8 {
         match (&self.old, &self.new) {
@@ -131,13 +139,24 @@ impl Edit {
 impl RegistryWriter<'_> {
     /// Makes all the edits durable or none, and puts them into effect.
     pub(super) fn commit(&mut self, edits: Vec<Edit>) -> Result<()> {
+        self.commit_after(None, edits)
+    }
+
+    /// The same for edits that take access away, which must work on a full disk.
+    pub(super) fn commit_revocation(&mut self, edits: Vec<Edit>) -> Result<()> {
+        let rewritten = edits.iter().find_map(|edit| edit.new.as_ref());
+        self.commit_after(rewritten.map(|row| MetadataChange::Delete(row.key())), edits)
+    }
+
+    fn commit_after(&mut self, first: Option<MetadataChange>, edits: Vec<Edit>) -> Result<()> {
         if edits.is_empty() {
             return Ok(());
         }
         // A commit that begins with a deletion may use the disk's reserve.
         let puts = edits.iter().filter_map(|edit| edit.new.as_ref()).map(Row::put);
         let deleted = edits.iter().filter(|edit| edit.new.is_none()).filter_map(|edit| edit.old.as_ref());
-        self.metadata.commit(puts.chain(deleted.map(|row| MetadataChange::Delete(row.key()))))?;
+        let deletions = deleted.map(|row| MetadataChange::Delete(row.key()));
+        self.metadata.commit(first.into_iter().chain(puts).chain(deletions))?;
         in_order(edits).try_for_each(|edit| self.apply_edit(edit))
     }
 
@@ -167,7 +186,7 @@ impl RegistryWriter<'_> {
                 let row = Row::parse(&change.key, change.new.as_ref().or(change.old.as_ref())?)
                     .map_err(log_failure)
                     .ok()??;
-                Some(if change.new.is_some() { Edit::put(row) } else { Edit { old: Some(row), new: None } })
+                Some(if change.new.is_some() { Edit::put(row) } else { Edit::delete(row) })
             });
             for edit in in_order(edits.collect()) {
                 let applied = match self.is_of_deleted_broker(&edit) {
@@ -200,6 +219,7 @@ impl RegistryWriter<'_> {
     fn apply_put(&mut self, row: Row) -> Result<()> {
         match row {
             Row::Server(row) => self.apply(|state| state.set_server(row)),
+            Row::Acme(row) => self.apply(|state| state.set_acme(row)),
             Row::Account(row) => self.apply(|state| {
                 let (name, is_suspended) = (row.name.clone(), row.suspended);
                 let was_suspended = state.accounts().get(&name).is_ok_and(|old| old.suspended);
@@ -210,7 +230,9 @@ impl RegistryWriter<'_> {
             }),
             Row::Usage(..) => {}
             Row::Broker(row) if self.brokers().contains(&row.name) => {
-                self.apply(|state| state.update_broker(row))
+                let id = row.id;
+                self.apply(|state| state.update_broker(row));
+                self.update_terms(id)?;
             }
             Row::Broker(row) => self.start_broker(row)?,
             Row::Role(row) => self.apply(|state| state.set_role(row))?,
@@ -226,10 +248,10 @@ impl RegistryWriter<'_> {
     /// Each node ends for itself what expires, so what a deleted row stood for may be gone already.
     fn apply_deletion(&mut self, row: Row) {
         match row {
-            Row::Server(_) | Row::Usage(..) => {}
+            Row::Server(_) | Row::Acme(_) | Row::Usage(..) => {}
             Row::Account(row) => self.apply(|state| state.remove_account(&row.name)),
             Row::Broker(row) => {
-                self.own.meters.remove(row.id);
+                self.own.meters.retire(row.id);
                 self.apply(|state| state.remove_broker(row.id));
             }
             Row::Role(row) => self.apply(|state| state.remove_role(&row)),

@@ -1,5 +1,6 @@
 //! Issuing and revoking the secrets that stand for an account: login links, sign-ins and API tokens.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use crate::secrets::{Digest, random_secret, random_text};
 use crate::timestamp::Timestamp;
 
 const LINK_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
+const RESET_LIFETIME: Duration = Duration::from_secs(60 * 60);
 const SIGN_IN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 /// For each account. One more ends the oldest.
 const MAX_SIGN_INS: usize = 50;
@@ -28,11 +30,11 @@ pub struct IssuedKey {
 }
 
 impl RegistryWriter<'_> {
-    /// It replaces any earlier link. With `reset_password`, the password, sign-ins and tokens end at once.
+    /// It replaces any earlier link. With `reset_password`, every other way into the account ends at once.
     pub fn issue_link(&mut self, account: &str, reset_password: bool) -> Result<IssuedKey> {
         self.check_is_not_suspended(account)?;
         if reset_password {
-            self.set_password(account, None)?;
+            self.lock_out(account)?;
         }
         self.issue_portal_key(account, KeyPurpose::Link, LINK_LIFETIME, is_link)
     }
@@ -45,6 +47,15 @@ impl RegistryWriter<'_> {
         let oldest = sign_ins.min_by_key(|key| key.created_at).map(|key| key.digest);
         let replaces = |key: &KeyRow| (is_full && Some(key.digest) == oldest) || (by_link && is_link(key));
         self.issue_portal_key(account, KeyPurpose::SignIn { by_link }, SIGN_IN_LIFETIME, replaces)
+    }
+
+    /// For a key that is used once, other than a login link. It replaces any earlier one of its kind.
+    pub fn issue_one_time_key(&mut self, account: &str, purpose: KeyPurpose) -> Result<IssuedKey> {
+        self.check_is_not_suspended(account)?;
+        let is_verification = matches!(purpose, KeyPurpose::EmailVerification { .. });
+        let lifetime = if is_verification { LINK_LIFETIME } else { RESET_LIFETIME };
+        let kind = discriminant(&purpose);
+        self.issue_portal_key(account, purpose, lifetime, |key| discriminant(&key.purpose) == kind)
     }
 
     pub fn issue_token(
@@ -89,7 +100,7 @@ impl RegistryWriter<'_> {
             .collect()
     }
 
-    /// Issues a link or a sign-in. The keys that it replaces stop working even if the commit fails.
+    /// Issues a link or a sign-in.
     ///
     /// A full disk must not lock out those who could free it, so a single server's key may live in memory alone.
     fn issue_portal_key(
@@ -104,14 +115,16 @@ impl RegistryWriter<'_> {
         let mut changes = self.key_deletions(account, &replaces);
         changes.push(rows::put(key.key(), &key));
         let committed = self.metadata.commit(changes);
-        self.apply(|state| state.remove_keys(account, replaces));
         if let Err(error) = committed {
             if self.metadata.is_replicated() {
                 return Err(error);
             }
             tracing::warn!("a sign-in or link of {account} will not outlast a restart: {error}");
         }
-        self.apply(|state| state.add_key(Arc::clone(&key)));
+        self.apply(|state| {
+            state.remove_keys(account, replaces);
+            state.add_key(Arc::clone(&key));
+        });
         Ok(IssuedKey { secret, key })
     }
 

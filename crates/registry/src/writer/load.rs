@@ -12,13 +12,14 @@ use crate::names::{DEFAULT_BROKER, SANDBOX_BROKER};
 use crate::rows::{
     self, AuthenticatorRow, BanRow, BrokerRow, ConnectorRow, CredentialRow, RoleRow, ServerRow,
 };
-use crate::timestamp::Timestamp;
 
 impl RegistryWriter<'_> {
     /// Fills an empty state. `in_log` are the brokers that have anything in the log, in ascending order.
     pub(crate) fn load(&mut self, in_log: impl IntoIterator<Item = BrokerId>) -> Result<()> {
         let server = self.metadata.read(rows::SERVER_KEY)?.pop().unwrap_or_default();
         self.apply(|state| state.set_server(server));
+        let acme = self.metadata.read(rows::ACME_KEY)?.pop().unwrap_or_default();
+        self.apply(|state| state.set_acme(acme));
         for row in self.metadata.read(rows::ACCOUNTS)? {
             self.apply(|state| state.set_account(row));
         }
@@ -69,24 +70,18 @@ impl RegistryWriter<'_> {
             tracing::info!("made the broker {SANDBOX_BROKER}, for anonymous clients");
         }
         self.apply(|state| state.set_hosting(hosting));
+        // The configuration may overrule the plan of this broker alone.
+        self.update_terms(BrokerId::DEFAULT)?;
         self.warn_about_listeners();
         Ok(())
     }
 
     /// Writes rows for `default` at the first start, and for brokers that only the log knows. Gives those rows.
     fn add_missing_brokers(&mut self, in_log: impl IntoIterator<Item = BrokerId>) -> Result<Vec<BrokerRow>> {
-        let new_row = |id, name, suspended| BrokerRow {
-            id,
-            name,
-            plan: "unlimited".into(),
-            suspended,
-            created_at: Timestamp::now(),
-            owner: None,
-        };
         let last_id = self.server().last_broker_id;
         let mut missing = Vec::new();
         if last_id == 0 {
-            missing.push(new_row(BrokerId::DEFAULT, DEFAULT_BROKER.into(), false));
+            missing.push(BrokerRow::new(BrokerId::DEFAULT, DEFAULT_BROKER, "unlimited"));
         }
         for id in in_log.into_iter().filter(|id| id.0 > last_id.max(BrokerId::DEFAULT.0)) {
             let name = format!("recovered-{}", id.0);
@@ -94,7 +89,7 @@ impl RegistryWriter<'_> {
                 "the log holds a broker that directory.redb does not know, so that file has been lost or replaced. \
                  Its sessions and messages are kept as the suspended broker {name}, without credentials"
             );
-            missing.push(new_row(id, name, true));
+            missing.push(BrokerRow { suspended: true, ..BrokerRow::new(id, &name, "unlimited") });
         }
         if let Some(newest) = missing.last() {
             let server = ServerRow { last_broker_id: newest.id.0, ..*self.server() };

@@ -11,6 +11,8 @@ mod draft;
 mod edits;
 mod keys;
 mod load;
+mod members;
+mod notices;
 mod partitions;
 mod roles;
 mod usage;
@@ -23,14 +25,19 @@ use weirmq_engine::Partition;
 
 pub use self::accounts::AccountUpdate;
 pub use self::apply::{ApplyOptions, BrokerSpec, Difference};
+pub use self::brokers::BrokerUpdate;
 pub(crate) use self::credentials::Rehashed;
 pub use self::credentials::{CredentialUpdate, DeviceCertificate, IssuedCredential, NewPassword, Pin};
 use self::draft::Draft;
+use self::edits::{Edit, Row};
 pub use self::keys::IssuedKey;
+pub use self::members::IssuedInvitation;
+pub use self::notices::QuotaNotice;
 pub use self::usage::SaveUsage;
 use crate::error::Result;
 use crate::metadata::Metadata;
 use crate::meter::Meters;
+use crate::rows::AcmeRow;
 use crate::state::RegistryState;
 use crate::timestamp::Timestamp;
 
@@ -94,6 +101,10 @@ impl<'a> RegistryWriter<'a> {
         let edits = draft.finish()?;
         self.check_certificates(&edits)?;
         self.commit(edits).map(|()| outcome)
+    }
+
+    pub(crate) fn set_acme(&mut self, row: AcmeRow) -> Result<()> {
+        self.commit(vec![Edit::put(Row::Acme(row))])
     }
 
     /// What has expired ends even if its rows cannot be deleted. They then expire again at the next start.

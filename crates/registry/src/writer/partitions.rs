@@ -65,7 +65,10 @@ impl RegistryWriter<'_> {
         let count = self.own.partitions.len();
         let entries = self.brokers().all().values().filter(|entry| partition_of(entry.id(), count) == index);
         entries
-            .map(|entry| Meter::open(self.metadata, &entry.broker().successor(partition), Timestamp::now()))
+            .map(|entry| {
+                let successor = entry.broker().successor(partition);
+                Meter::open(self.metadata, &successor, self.terms_of(entry.row()), Timestamp::now())
+            })
             .collect()
     }
 

@@ -41,7 +41,7 @@ pub enum Command {
     LoginLink {
         #[arg(default_value = OPERATOR)]
         name: String,
-        /// Also end its password, sign-ins and tokens now
+        /// Also end its password, e-mail address, single sign-on, sign-ins and tokens now
         #[arg(long)]
         reset_password: bool,
     },
@@ -67,7 +67,7 @@ impl Command {
         match self {
             Self::List(listing) => {
                 let list = api.list("/accounts", &[], &listing)?;
-                let columns = ["name", "suspended", "brokers", "max_brokers", "plans", "created_at"];
+                let columns = ["name", "suspended", "brokers", "max_brokers", "plans", "email", "created_at"];
                 api.show_list(&list, &columns, "There are no accounts.");
                 Ok(())
             }

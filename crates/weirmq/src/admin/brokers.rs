@@ -1,4 +1,4 @@
-//! `weirmq broker`, `weirmq plan` and `weirmq usage`.
+//! `weirmq broker` and `weirmq plan`.
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
@@ -28,12 +28,15 @@ pub enum BrokerCommand {
     List(ListArgs),
     /// Show a broker
     Show(BrokerName),
-    /// Move a broker to another plan, while it runs
+    /// Move a broker to another plan or owner, while it runs
     Update {
         #[command(flatten)]
         selected: BrokerName,
-        #[arg(long)]
-        plan: String,
+        #[arg(long, required_unless_present = "owner")]
+        plan: Option<String>,
+        /// The account that is to have it, or operator
+        #[arg(long, value_name = "ACCOUNT")]
+        owner: Option<String>,
     },
     /// End a broker's connections and refuse new ones, keeping its data
     Suspend(BrokerName),
@@ -107,8 +110,15 @@ impl BrokerCommand {
                 api.report(&broker, output::fields(&broker, "-"));
                 Ok(())
             }
-            Self::Update { selected, plan } => {
-                change(selected, json!({ "plan": plan }), &format!("on the plan {plan}"))
+            Self::Update { selected, plan, owner } => {
+                let on_plan = plan.iter().map(|plan| format!("on the plan {plan}"));
+                let outcome =
+                    Vec::from_iter(on_plan.chain(owner.iter().map(|owner| format!("owned by {owner}"))));
+                change(
+                    selected,
+                    without_nulls(json!({ "plan": plan, "owner": owner })),
+                    &outcome.join(", and "),
+                )
             }
             Self::Suspend(selected) => change(selected, json!({ "suspended": true }), "suspended"),
             Self::Resume(selected) => change(selected, json!({ "suspended": false }), "open"),
@@ -172,32 +182,5 @@ impl PlanCommand {
                 Ok(())
             }
         }
-    }
-}
-
-#[derive(Args)]
-pub struct UsageArgs {
-    /// Hours and months are those of UTC
-    #[arg(long, default_value = "month", value_parser = ["month", "hour"])]
-    period: String,
-    #[command(flatten)]
-    listing: ListArgs,
-}
-
-impl UsageArgs {
-    pub fn run(self, api: &Api) -> Result<()> {
-        let list = api.list(&api.in_broker(&["usage"]), &[("period", Some(&self.period))], &self.listing)?;
-        let columns = [
-            "start",
-            "connections",
-            "peak_connections",
-            "messages_published",
-            "messages_delivered",
-            "bytes_in",
-            "bytes_out",
-            "peak_storage",
-        ];
-        api.show_list(&list, &columns, "Nothing has been used.");
-        Ok(())
     }
 }

@@ -14,9 +14,11 @@ mod credentials;
 mod description;
 mod diagnose;
 mod inputs;
+mod members;
 mod messages;
 mod output;
 mod queues;
+mod records;
 mod roles;
 mod rules;
 mod status;
@@ -42,8 +44,12 @@ pub enum Command {
     Account(WithSubcommands<accounts::Command>),
     /// Show the plans
     Plan(WithSubcommands<brokers::PlanCommand>),
-    /// Show what a broker has used, by month or by hour
-    Usage(WithArgs<brokers::UsageArgs>),
+    /// Show what a broker has used by month or by hour, or export the billing records of all
+    Usage(WithArgs<records::UsageArgs>),
+    /// Show who has changed what, newest first. With --broker, in that broker alone
+    Audit(WithArgs<api::ListArgs>),
+    /// Let other accounts manage or watch a broker
+    Member(WithSubcommands<members::Command>),
     /// Make, change and revoke credentials
     Credential(WithSubcommands<credentials::Command>),
     /// Keep one list of access rules for many credentials and authenticators
@@ -105,6 +111,8 @@ pub fn run(command: Command) -> Result<()> {
         Command::Account(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Plan(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Usage(WithArgs { args, server }) => args.run(&Api::new(server)?),
+        Command::Audit(WithArgs { args, server }) => records::audit(&Api::new(server)?, &args),
+        Command::Member(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Credential(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Role(WithSubcommands { command, server }) => command.run(&Api::new(server)?),
         Command::Authenticator(WithSubcommands { command, server }) => command.run(&Api::new(server)?),

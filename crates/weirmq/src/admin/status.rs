@@ -36,7 +36,7 @@ struct Status {
     max_memory: Option<u64>,
     log_bytes: Option<u64>,
     disk_room_bytes: Option<u64>,
-    /// One for each certificate that has expired, soon will, or is not valid yet.
+    /// One for each certificate that has expired, soon will, or is not valid yet, and one if ACME is failing.
     certificate_warnings: Option<Vec<String>>,
     /// Also `null` for a single server.
     cluster: Option<ClusterSummary>,
@@ -116,7 +116,8 @@ impl Status {
         self.memory = server["memory"].as_u64();
         self.max_memory = server["max_memory"].as_u64();
         self.certificate_warnings = server["certificates"].as_array().map(|certificates| {
-            certificates.iter().filter_map(|one| one["warning"].as_str()).map(String::from).collect()
+            let warnings = certificates.iter().map(|one| &one["warning"]).chain([&server["acme_failure"]]);
+            warnings.filter_map(|text| text.as_str()).map(String::from).collect()
         });
 
         let mut metrics = String::new();

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use ipnet::IpNet;
@@ -15,12 +16,16 @@ use weirmq_net::AddressLimits;
 use weirmq_registry::{AccountRules, LoginRules, UnknownUsers};
 
 use super::origins::OriginList;
-use super::values::{AddressRange, Domain, Limit, MaxBrokers, MaxMemory};
+use super::services::{AcmeTable, MailTable, OidcTable, Services};
+use super::values::{AddressRange, Domain, Limit, MaxAge, MaxBrokers, MaxMemory};
 use super::{
     HttpAddress, IdentityFiles, ListenerSettings, LogFormat, LogLevel, MaxDisk, WebUrl, WorkerCount, plans,
 };
 use crate::endpoint::Endpoint;
 
+/// A line with one of these is not repeated in an error.
+const SECRET_KEYS: [&str; 2] = ["passw", "secret"];
+const AUDIT_MAX_AGE: Duration = Duration::from_secs(90 * 24 * 60 * 60);
 const UNPAIRED_FILES: &str =
     "`cert` and `key` must list as many files, with each key in its certificate's place";
 
@@ -52,6 +57,20 @@ pub struct File {
     pub cluster: super::cluster::ClusterTable,
     #[serde(default)]
     listeners: Vec<Listener>,
+    #[serde(default)]
+    audit: Audit,
+    acme: Option<AcmeTable>,
+    mail: Option<MailTable>,
+    oidc: Option<OidcTable>,
+    /// What those three say, with the files that they name.
+    #[serde(skip)]
+    pub services: Services,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [audit]")]
+struct Audit {
+    max_age: Option<MaxAge>,
 }
 
 #[derive(Default, Deserialize)]
@@ -82,6 +101,7 @@ struct Accounts {
     invite_code: Option<Spanned<String>>,
     max_brokers: Option<MaxBrokers>,
     plans: Option<Vec<Spanned<String>>>,
+    contact: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -107,6 +127,7 @@ struct Listener {
     cert: Option<Paths>,
     key: Option<Paths>,
     client_ca: Option<PathBuf>,
+    acme: Option<bool>,
     broker: Option<BrokerName>,
     anonymous: Option<BrokerName>,
     anonymous_role: Option<String>,
@@ -141,11 +162,17 @@ impl File {
             ErrorKind::InvalidData => anyhow!("{} is not UTF-8 text. Save it as UTF-8", path.display()),
             _ => anyhow!("cannot read {}: {error}. Check the path given to --config", path.display()),
         })?;
-        let mut file = Self::parse(&text).map_err(|FileError { span, message }| {
-            let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-            let source = text.lines().nth(line - 1).unwrap_or_default().trim_start_matches('\u{feff}').trim();
-            anyhow!("{}:{line}: {message} (line {line} is `{source}`)", path.display())
-        })?;
+        let mut file =
+            Self::parse(&text, &path.with_file_name("")).map_err(|FileError { span, message }| {
+                let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
+                let source =
+                    text.lines().nth(line - 1).unwrap_or_default().trim_start_matches('\u{feff}').trim();
+                if SECRET_KEYS.iter().any(|key| source.contains(key)) {
+                    anyhow!("{}:{line}: {message}", path.display())
+                } else {
+                    anyhow!("{}:{line}: {message} (line {line} is `{source}`)", path.display())
+                }
+            })?;
         let listeners = file.listeners.iter_mut().flat_map(|listener| {
             let identity = [&mut listener.cert, &mut listener.key].into_iter().flatten();
             identity.flat_map(|paths| &mut paths.0).chain(&mut listener.client_ca)
@@ -158,8 +185,8 @@ impl File {
         Ok(file)
     }
 
-    fn parse(text: &str) -> Result<Self, FileError> {
-        let file: Self = toml::from_str(text).map_err(|error| {
+    fn parse(text: &str, folder: &Path) -> Result<Self, FileError> {
+        let mut file: Self = toml::from_str(text).map_err(|error| {
             let message = error
                 .message()
                 .replace("unknown field", "unknown key")
@@ -196,7 +223,16 @@ impl File {
                 "an invite code cannot be empty; to ask for none, leave this key out",
             ));
         }
+        file.services = Services {
+            acme: file.acme.as_ref().map(|table| table.read(folder)).transpose()?,
+            mail: file.mail.as_ref().map(|table| table.read(folder)).transpose()?,
+            oidc: file.oidc.as_ref().map(|table| table.read(folder)).transpose()?,
+        };
         Ok(file)
+    }
+
+    pub fn audit_max_age(&self) -> Duration {
+        self.audit.max_age.map_or(AUDIT_MAX_AGE, |age| age.0)
     }
 
     pub fn account_rules(&self) -> AccountRules {
@@ -208,6 +244,12 @@ impl File {
             invite_code: given.invite_code.as_ref().map(text),
             max_brokers: given.max_brokers.map_or(default.max_brokers, |max| max.0),
             plans: given.plans.as_ref().map_or(default.plans, |plans| plans.iter().map(text).collect()),
+            contact: given
+                .contact
+                .as_deref()
+                .map(str::trim)
+                .filter(|text| !text.is_empty())
+                .map(String::from),
         }
     }
 
@@ -256,6 +298,7 @@ impl File {
                 .zip(listener.key.clone())
                 .map(|(cert, key)| IdentityFiles { certs: cert.0, keys: key.0 }),
             client_ca: listener.client_ca.clone(),
+            uses_acme: listener.acme.unwrap_or(true),
             broker: listener.broker.as_ref().map(|name| name.0.clone()),
             anonymous: listener.anonymous.as_ref().map(|name| name.0.clone()),
             logins: LoginRules {

@@ -4,6 +4,7 @@ mod cluster;
 mod file;
 mod origins;
 mod plans;
+mod services;
 mod values;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -20,6 +21,7 @@ use weirmq_store::Durability;
 use self::cluster::ClusterFlags;
 pub use self::cluster::{ClusterSettings, PartitionCount};
 use self::file::File;
+pub use self::services::{AcmeSettings, Services};
 pub use self::values::{HttpAddress, LogFormat, LogLevel, MaxDisk, MaxMemory, Size, WebUrl, WorkerCount};
 use crate::CommandLineError;
 use crate::endpoint::Endpoint;
@@ -103,14 +105,16 @@ pub struct Settings {
     pub hosting: Hosting,
     pub listeners: Vec<ListenerSettings>,
     pub cluster: Option<ClusterSettings>,
+    pub services: Services,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ListenerSettings {
     pub url: Endpoint,
     pub public_url: Option<Endpoint>,
-    /// Without them, a TLS listener gets a certificate from the server's own CA.
+    /// Without them, a TLS listener gets its certificates by ACME, or else from the server's own CA.
     pub files: Option<IdentityFiles>,
+    pub uses_acme: bool,
     pub client_ca: Option<PathBuf>,
     /// The broker of all its clients.
     pub broker: Option<String>,
@@ -127,6 +131,7 @@ impl ListenerSettings {
             url,
             public_url: None,
             files: None,
+            uses_acme: true,
             client_ca: None,
             broker: None,
             anonymous: None,
@@ -174,6 +179,7 @@ impl Settings {
             http,
             file.http.public_url.as_ref(),
             file.http.allowed_origins.0.clone(),
+            file.services.acme.as_ref().map_or(&[], |acme| &acme.domains),
         );
         let own = listeners.iter().map(|listener| (listener.broker.clone(), listener.logins.clone()));
         // Anonymous clients must not get around a listener's role by using the HTTP port.
@@ -197,6 +203,7 @@ impl Settings {
                 broker_domain: file.broker_domain(),
                 egress_allow: file::ranges(&file.egress.allow),
                 accounts,
+                audit_max_age: file.audit_max_age(),
             },
             address_limits: file.address_limits(),
             http_files: file.http_files(),
@@ -222,7 +229,16 @@ impl Settings {
             http_public_url: file.http.public_url,
             listeners,
             cluster,
+            services: file.services,
         })
+    }
+
+    pub fn http_uses_acme(&self) -> bool {
+        self.http_files.is_none() && self.services.acme.as_ref().is_some_and(|acme| acme.portal)
+    }
+
+    pub fn http_has_tls(&self) -> bool {
+        self.http_files.is_some() || self.http_uses_acme()
     }
 
     /// The first setting that differs in `new` and that a running server cannot change.
@@ -230,6 +246,7 @@ impl Settings {
         let urls = |settings: &Self| {
             settings.listeners.iter().map(|listener| listener.url.clone()).collect::<Vec<_>>()
         };
+        let challenges = |settings: &Self| settings.services.acme.as_ref().map(|acme| acme.listen);
         let differences = [
             ("data_dir", self.data_dir != new.data_dir),
             ("workers", self.workers != new.workers),
@@ -238,7 +255,8 @@ impl Settings {
             ("log_format", self.log_format != new.log_format),
             ("[cluster]", self.cluster != new.cluster),
             ("http.listen", self.http != new.http),
-            ("whether HTTP has TLS", self.http_files.is_some() != new.http_files.is_some()),
+            ("whether HTTP has TLS", self.http_has_tls() != new.http_has_tls()),
+            ("whether there is [acme], or its listen", challenges(self) != challenges(new)),
             ("the listeners' urls", urls(self) != urls(new)),
         ];
         differences.into_iter().find(|(_, differs)| *differs).map(|(name, _)| name)
@@ -259,6 +277,10 @@ fn listeners(flags: &Flags, file: &File) -> Vec<ListenerSettings> {
         for transport in Transport::ALL {
             listeners.push(ListenerSettings::new(Endpoint::new(transport, host, transport.default_port())));
         }
+    }
+    for listener in &mut listeners {
+        listener.uses_acme &=
+            file.services.acme.is_some() && listener.url.transport.is_secure() && listener.files.is_none();
     }
     if allows_anonymous {
         for listener in &mut listeners {

@@ -29,8 +29,9 @@ pub fn policies(
     http: SocketAddr,
     http_public_url: Option<&WebUrl>,
     http_allowed: AllowedOrigins,
+    acme_domains: &[String],
 ) -> Vec<OriginPolicy> {
-    let own_names = own_names(listeners, http, http_public_url);
+    let own_names = [&own_names(listeners, http, http_public_url), acme_domains].concat();
     let policy = |allowed, is_loopback| OriginPolicy { allowed, own_names: own_names.clone(), is_loopback };
     let for_listeners = listeners
         .iter()

@@ -3,6 +3,7 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use ipnet::IpNet;
@@ -186,6 +187,18 @@ impl TryFrom<Value> for Limit {
 
     fn try_from(value: Value) -> Result<Self, String> {
         count(&value, 1..=u64::MAX).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct MaxAge(pub Duration);
+
+impl TryFrom<Value> for MaxAge {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        seconds(&value, 1).map(|seconds| Self(Duration::from_secs(seconds.into())))
     }
 }
 

@@ -12,7 +12,9 @@ use time::OffsetDateTime;
 use weirmq_net::{
     CertificateInUse, CertificatePolicy, CertificateRole, ClientCas, ListenerTls, ServerCertificate, Validity,
 };
+use weirmq_registry::rows::AcmeCertificate;
 
+use super::acme;
 use super::ca::{self, LocalCa, ServerKeys};
 use crate::config::{IdentityFiles, ListenerSettings, Settings};
 use crate::machine::reachable_at;
@@ -54,13 +56,18 @@ enum Source {
         domain: Option<String>,
         at: SystemTime,
     },
+    Acme {
+        issued: Vec<AcmeCertificate>,
+        in_use: Vec<CertificateInUse>,
+    },
 }
 
 /// The certificates and keys, as they stand on disk.
 type Contents = Vec<Vec<u8>>;
 
 impl Certificates {
-    pub fn load(settings: &Settings) -> Result<Self> {
+    /// `issued` is what has been got by ACME so far.
+    pub fn load(settings: &Settings, issued: &[AcmeCertificate]) -> Result<Self> {
         let open_ca =
             || anyhow::Ok((LocalCa::open(&settings.data_dir)?, ServerKeys::open(&settings.data_dir)?));
         let ca = settings.listeners.iter().any(uses_local_ca).then(open_ca).transpose()?;
@@ -68,6 +75,7 @@ impl Certificates {
         let served = settings.listeners.iter().map(|listener| {
             let served = match (&listener.files, &ca) {
                 (Some(files), _) => ServedCertificate::from_files(files)?,
+                _ if listener.uses_acme => ServedCertificate::from_acme(issued)?,
                 (None, Some((ca, keys))) if uses_local_ca(listener) => ServedCertificate {
                     certificate: Arc::new(ca.issue(&names(listener, domain)?, keys)?),
                     source: Source::Issued {
@@ -84,7 +92,10 @@ impl Certificates {
                 ..served
             }))
         });
-        let http = settings.http_files.as_ref().map(ServedCertificate::from_files).transpose();
+        let http = match &settings.http_files {
+            Some(files) => ServedCertificate::from_files(files).map(Some),
+            None => settings.http_uses_acme().then(|| ServedCertificate::from_acme(issued)).transpose(),
+        };
         Ok(Self { served: served.chain([http]).collect::<Result<_>>()?, ca, logged: None })
     }
 
@@ -132,7 +143,7 @@ impl Certificates {
         self.ca.as_ref().map(|(ca, _)| ca.file.as_path())
     }
 
-    /// Every certificate that was loaded from a file. Those that the server issues itself never come near their end.
+    /// Every certificate that was loaded from a file or got by ACME. Those that the server issues itself never come near their end.
     pub fn in_use(&self) -> Vec<CertificateInUse> {
         let own = self.ca.as_ref().map(|(ca, _)| CertificateInUse {
             role: CertificateRole::OwnCa,
@@ -141,7 +152,7 @@ impl Certificates {
         });
         let served = self.served.iter().flatten().flat_map(|served| {
             let chains = match &served.source {
-                Source::Files { in_use, .. } => &in_use[..],
+                Source::Files { in_use, .. } | Source::Acme { in_use, .. } => &in_use[..],
                 Source::Issued { .. } => &[],
             };
             chains.iter().chain(served.clients.iter().flat_map(|clients| &clients.in_use))
@@ -171,10 +182,10 @@ impl Certificates {
 
     /// Takes up certificates that have changed or are due, and says whether there were any. A failure leaves the
     /// old one serving.
-    pub fn renew(&mut self) -> bool {
+    pub fn renew(&mut self, issued: &[AcmeCertificate]) -> bool {
         let mut has_changed = false;
         for served in self.served.iter_mut().flatten() {
-            match served.source.renewal(self.ca.as_ref()) {
+            match served.source.renewal(self.ca.as_ref(), issued) {
                 Ok(Some(certificate)) => {
                     served.certificate.replace(certificate);
                     has_changed = true;
@@ -188,6 +199,12 @@ impl Certificates {
 }
 
 impl ServedCertificate {
+    fn from_acme(issued: &[AcmeCertificate]) -> Result<Self> {
+        let (certificate, in_use) = acme::load(issued)?;
+        let source = Source::Acme { issued: issued.into(), in_use };
+        Ok(Self { certificate: Arc::new(certificate), source, clients: None })
+    }
+
     fn from_files(files: &IdentityFiles) -> Result<Self> {
         let tried = read(files);
         let (certificate, in_use) = load_files(files)?;
@@ -207,8 +224,19 @@ impl Clients {
 }
 
 impl Source {
-    fn renewal(&mut self, ca: Option<&(LocalCa, ServerKeys)>) -> Result<Option<ServerCertificate>> {
+    fn renewal(
+        &mut self,
+        ca: Option<&(LocalCa, ServerKeys)>,
+        latest: &[AcmeCertificate],
+    ) -> Result<Option<ServerCertificate>> {
         match self {
+            Self::Acme { issued, .. } if issued == latest => Ok(None),
+            Self::Acme { issued, in_use } => {
+                *issued = latest.into();
+                let (certificate, loaded) = acme::load(latest)?;
+                *in_use = loaded;
+                Ok(Some(certificate))
+            }
             Self::Files { files, tried, seen, in_use } => {
                 // A chain cut short between two certificates would load, so wait for it to hold still.
                 let contents = read(files);
@@ -268,7 +296,7 @@ fn is_within_a_day(since: SystemTime) -> bool {
 
 /// Whether its certificate is from the server's own CA.
 pub fn uses_local_ca(listener: &ListenerSettings) -> bool {
-    listener.url.transport.is_secure() && listener.files.is_none()
+    listener.url.transport.is_secure() && listener.files.is_none() && !listener.uses_acme
 }
 
 fn read(files: &IdentityFiles) -> Option<Contents> {

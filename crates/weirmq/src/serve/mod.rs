@@ -1,5 +1,6 @@
 //! `weirmq serve` and `weirmq check`.
 
+mod acme;
 mod banner;
 mod ca;
 mod certificates;
@@ -99,6 +100,13 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
             peers.until(|status| status.has_settled).await;
         }
     });
+    let renewal = running.acme.as_ref().map(|settings| {
+        tokio::spawn(acme::keep_renewing(
+            Arc::clone(&running.api),
+            Arc::clone(&running.dialler),
+            settings.subscribe(),
+        ))
+    });
     let mut is_announced = false;
     tokio::spawn(logging::report_omissions());
     let mut watch = tokio::time::interval(WATCH_INTERVAL);
@@ -128,7 +136,10 @@ async fn serve(flags: &Flags, settings: Settings) -> Result<()> {
     if peers.is_none() {
         http.abort_all();
     }
-    maintenance.abort();
+    for task in renewal.into_iter().chain([maintenance]) {
+        task.abort();
+    }
+    running.api.save_audit_log();
     running.api.connectors.stop();
     storage.stop(server, &running.api.registry).await?;
     outcome
@@ -158,7 +169,7 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
         Some(own) => Some(cluster::join(&settings, own, &sockets, &workers).await?),
         None => None,
     };
-    let certificates = Certificates::load(&settings)?;
+    let certificates = Certificates::load(&settings, &[])?;
     let OpenedStorage { mut storage, registry, stores, clock, shards, link, reserve } = match joined {
         Some(joined) => OpenedStorage::cluster(joined)?,
         None => OpenedStorage::store(folder, &settings, &partition)?,
@@ -185,6 +196,7 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
         token,
         data_dir: settings.data_dir.clone(),
         site: Default::default(),
+        outbox: Default::default(),
         throttles: Default::default(),
         portal: weirmq_portal::file,
     });
@@ -195,7 +207,9 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
         ports.push((socket.local_addr()?, Arc::clone(&options)));
         listeners.push(Listener { socket, websocket: listener.url.transport.is_websocket(), options });
     }
+    let acme = settings.services.acme.clone().map(tokio::sync::watch::Sender::new);
     let mut running = Running {
+        acme,
         settings,
         certificates,
         api: Arc::clone(&api),
@@ -219,6 +233,9 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     http.spawn(weirmq_api::serve(Arc::clone(&api), sockets.http, tls, weirmq_net::http_connection_limit()));
     if let Some((peers, socket)) = link {
         http.spawn(weirmq_cluster::serve_link(Arc::clone(&api), peers, socket));
+    }
+    if let Some(socket) = sockets.challenges {
+        http.spawn(weirmq_api::serve_challenges(Arc::clone(&api), socket));
     }
     if let Some(socket) = sockets.local {
         http.spawn(weirmq_api::serve(api, socket, None, LOCAL_CONNECTIONS));

@@ -8,16 +8,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use parking_lot::RwLock;
+use tokio::sync::watch;
 use weirmq_api::cluster::ClusterStatus;
-use weirmq_api::{Api, ListenerView, Site};
+use weirmq_api::{Api, ListenerView, Site, mail};
 use weirmq_engine::Memory;
 use weirmq_net::ListenerOptions;
-use weirmq_outbound::Dialler;
-use weirmq_registry::{ExpiredRows, SaveUsage};
+use weirmq_outbound::{Dialler, MailServer};
+use weirmq_registry::{ExpiredRows, OidcProvider, SaveUsage, Timestamp};
 
-use super::certificates::Certificates;
+use super::certificates::{Certificates, uses_local_ca};
 use super::sockets::{public_urls, web_urls};
-use crate::config::{Flags, Settings};
+use crate::config::{AcmeSettings, Flags, Settings};
 
 /// How often credentials, bans and keys are looked at for their expiry.
 const TICK: Duration = Duration::from_millis(200);
@@ -26,6 +27,8 @@ const TICKS_PER_READING: u64 = 5;
 const TICKS_PER_SAVE: u64 = 25;
 /// The same for any usage.
 const TICKS_PER_FULL_SAVE: u64 = 60 * TICKS_PER_SAVE;
+/// How often records that have grown too old are deleted. They are hidden as soon as they are.
+const TICKS_PER_CLEANING: u64 = 12 * TICKS_PER_FULL_SAVE;
 
 pub struct Running {
     pub settings: Settings,
@@ -33,6 +36,8 @@ pub struct Running {
     pub api: Arc<Api>,
     pub dialler: Arc<Dialler>,
     pub http: SocketAddr,
+    /// For the task that renews certificates.
+    pub acme: Option<watch::Sender<AcmeSettings>>,
     /// By listener.
     pub ports: Vec<(SocketAddr, Arc<RwLock<ListenerOptions>>)>,
 }
@@ -44,7 +49,8 @@ impl Running {
         if let Some(name) = self.settings.needs_restart_for(&settings) {
             bail!("a change to {name} needs a restart");
         }
-        let certificates = Certificates::load(&settings)?;
+        let acme = Arc::clone(self.api.registry.read().acme());
+        let certificates = Certificates::load(&settings, &acme.certificates)?;
         self.api.registry.configure(settings.hosting.clone())?;
         self.certificates.replace(certificates);
         self.settings = settings;
@@ -55,7 +61,8 @@ impl Running {
 
     /// Takes up renewed certificates, and warns of those that have expired or soon will.
     pub fn watch_certificates(&mut self) {
-        if self.certificates.renew() {
+        let acme = Arc::clone(self.api.registry.read().acme());
+        if self.certificates.renew(&acme.certificates) {
             self.api.site.write().certificates = self.certificates.in_use();
         }
         self.certificates.log_expiries(&self.api.site.read().certificates);
@@ -63,7 +70,13 @@ impl Running {
 
     /// Hands the settings to the parts that go by them.
     pub fn apply(&self) {
-        let Self { settings, certificates, api, dialler, http, ports } = self;
+        let Self { settings, certificates, api, dialler, http, ports, acme } = self;
+        let services = &settings.services;
+        if let Some((sender, new)) = acme.as_ref().zip(services.acme.clone()) {
+            sender.send_replace(new);
+        }
+        const CHECKED: &str = "it was checked when the configuration was read";
+        api.outbox.set_server(services.mail.as_ref().map(|mail| MailServer::new(mail).expect(CHECKED)));
         dialler.set_allowed(&settings.hosting.egress_allow);
         api.stores.set_max_disk(settings.store.max_disk);
         api.partition.memory.set_budget(settings.max_memory);
@@ -73,9 +86,9 @@ impl Running {
             let registry = Arc::clone(&api.registry);
             let tls = certificates
                 .for_listener(index, move |name| registry.auth_index().wants_certificate(index, name));
-            let own_ca = tls.is_some() && listener.files.is_none();
+            let own_ca = uses_local_ca(listener);
             *options.write() = ListenerOptions { tls, trusted_proxies: listener.trusted_proxies.clone() };
-            listeners.extend(public_urls(listener, *bound).into_iter().map(|url| ListenerView {
+            listeners.extend(public_urls(settings, listener, *bound).into_iter().map(|url| ListenerView {
                 url: url.to_string(),
                 broker: listener.broker.clone(),
                 anonymous: listener.anonymous.clone(),
@@ -92,6 +105,11 @@ impl Running {
             ca_file,
             certificates: certificates.in_use(),
             trusted_proxies: settings.http_trusted_proxies.clone(),
+            oidc: services
+                .oidc
+                .clone()
+                .map(|oidc| Arc::new(OidcProvider::new(oidc, Arc::clone(dialler)).expect(CHECKED))),
+            has_acme: services.acme.is_some(),
         };
         *api.site.write() = site;
     }
@@ -107,21 +125,33 @@ pub async fn run_maintenance(api: Arc<Api>) {
         adjust_wall_clock(&api);
         let cluster = api.cluster_status();
         let api = Arc::clone(&api);
-        let work = move || {
-            api.update_connectors();
-            let registry = &api.registry;
-            let deletes_rows = cluster.as_ref().is_none_or(|status| status.is_coordinator());
-            registry.expire(if deletes_rows { ExpiredRows::Delete } else { ExpiredRows::Keep })?;
-            if tick % TICKS_PER_READING == 0 {
-                registry.record_usage(save_usage_at(tick, cluster.as_deref()))
-            } else {
-                Ok(())
-            }
-        };
+        let work = move || maintain(&api, tick, cluster.as_deref());
         if let Ok(Err(error)) = tokio::task::spawn_blocking(work).await {
             tracing::error!("{error}");
         }
     }
+}
+
+fn maintain(api: &Api, tick: u64, cluster: Option<&ClusterStatus>) -> Result<(), weirmq_registry::Error> {
+    api.update_connectors();
+    let registry = &api.registry;
+    let deletes_rows = cluster.is_none_or(ClusterStatus::is_coordinator);
+    registry.expire(if deletes_rows { ExpiredRows::Delete } else { ExpiredRows::Keep })?;
+    if !tick.is_multiple_of(TICKS_PER_READING) {
+        return Ok(());
+    }
+    if api.outbox.has_server() {
+        let notices = registry.write().take_quota_notices();
+        notices.iter().for_each(|notice| mail::send_quota_notice(api, notice));
+    }
+    if tick.is_multiple_of(TICKS_PER_SAVE) {
+        api.save_audit_log();
+    }
+    registry.record_usage(save_usage_at(tick, cluster))?;
+    if deletes_rows && tick % TICKS_PER_CLEANING == TICKS_PER_SAVE {
+        registry.delete_old_records(Timestamp::now())?;
+    }
+    Ok(())
 }
 
 /// The system's clock may be set while the server runs, as on a board without a battery.

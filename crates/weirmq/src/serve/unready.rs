@@ -26,14 +26,15 @@ pub struct UnreadyServer {
 }
 
 impl UnreadyServer {
-    /// A listener whose certificate would be from a CA that the node has yet to get stays silent.
+    /// A listener whose certificate the node has yet to get from its cluster stays silent.
     pub fn start(settings: &Settings, sockets: &Sockets, why: watch::Receiver<String>) -> Result<Self> {
         let has_ca = ca::files(&settings.data_dir)[0].exists();
         let usable = sockets.mqtt.iter().zip(settings.listeners.iter().cloned());
-        let (mqtt, listeners): (Vec<_>, _) =
-            usable.filter(|(_, listener)| has_ca || !uses_local_ca(listener)).unzip();
+        let (mqtt, listeners): (Vec<_>, _) = usable
+            .filter(|(_, listener)| !listener.uses_acme && (has_ca || !uses_local_ca(listener)))
+            .unzip();
         let settings = Settings { listeners, ..settings.clone() };
-        let certificates = Certificates::load(&settings)?;
+        let certificates = Certificates::load(&settings, &[])?;
         let mut listeners = Vec::new();
         for (index, (socket, listener)) in mqtt.into_iter().zip(settings.listeners).enumerate() {
             let options = ListenerOptions {

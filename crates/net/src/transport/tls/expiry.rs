@@ -54,10 +54,11 @@ impl Validity {
     }
 }
 
-/// A certificate that the server has loaded from a file.
+/// A certificate that the server has loaded from a file, or has got by ACME.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CertificateInUse {
     pub role: CertificateRole,
+    /// For [`CertificateRole::Acme`], the type of its key.
     pub file: PathBuf,
     pub validity: Validity,
 }
@@ -68,6 +69,8 @@ pub enum CertificateRole {
     Server,
     ClientCa,
     OwnCa,
+    /// One that a listener presents, and that the server renews itself.
+    Acme,
 }
 
 impl CertificateRole {
@@ -77,6 +80,7 @@ impl CertificateRole {
             Self::Server => "server",
             Self::ClientCa => "client_ca",
             Self::OwnCa => "own_ca",
+            Self::Acme => "acme",
         }
     }
 }
@@ -90,8 +94,14 @@ impl CertificateInUse {
             }
             CertificateRole::ClientCa => ("client CA", "Renew it, and reload the server"),
             CertificateRole::OwnCa => ("server's own CA", "Renew it, or delete its folder to get a new one"),
+            // It is renewed when the warning would begin, and a renewal that fails has its own.
+            CertificateRole::Acme if !self.validity.is_expired(now) => return None,
+            CertificateRole::Acme => ("automatic certificate", "Its renewal has failed; see the log"),
         };
-        let name = format!("the {what} {:?} in {}", self.validity.subject, self.file.display());
+        let name = match self.role {
+            CertificateRole::Acme => format!("the {what} for {}", self.file.display()),
+            _ => format!("the {what} {:?} in {}", self.validity.subject, self.file.display()),
+        };
         let Some(problem) = self.validity.problem(now) else {
             return self.validity.unsupported.as_ref().map(|problem| format!("{name} {problem}"));
         };

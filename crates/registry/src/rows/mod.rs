@@ -1,6 +1,11 @@
 //! The rows of the metadata store. **This is a stored format:** see `docs/formats.md`.
 
-use std::collections::BTreeMap;
+mod accounts;
+mod acme;
+mod members;
+mod usage;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
 
 use ipnet::IpNet;
@@ -11,11 +16,16 @@ use weirmq_engine::{Action, BrokerId, CredentialId, Effect};
 use weirmq_net::SubjectField;
 use weirmq_store::{MetadataChange, MetadataStore};
 
+pub use self::accounts::{AccountRow, KeyPurpose, KeyRow, SsoIdentity};
+pub use self::acme::{AcmeAccount, AcmeCertificate, AcmeFailure, AcmeRow};
+pub use self::members::{Invitation, Member, MemberRole};
+pub use self::usage::{DeletedBrokerRow, Owner, Period, PeriodRow, Terms, UsagePart, UsageRow};
 use crate::error::{Error, Result};
 use crate::secrets::{Digest, HashedPassword};
 use crate::timestamp::Timestamp;
 
 pub const SERVER_KEY: &str = "server";
+pub const ACME_KEY: &str = "acme";
 pub const ACCOUNTS: &str = "account/";
 pub const KEYS: &str = "key/";
 pub const BROKERS: &str = "broker/";
@@ -24,8 +34,10 @@ pub const AUTHENTICATORS: &str = "authenticator/";
 pub const CONNECTORS: &str = "connector/";
 pub const CREDENTIALS: &str = "credential/";
 pub const BANS: &str = "ban/";
-/// These sort after all other keys.
+/// Rows whose keys sort from here on are not held in memory.
 pub const USAGE: &str = "usage/";
+pub const DELETED_BROKERS: &str = "usage_of_deleted/";
+pub const AUDIT: &str = "~audit/";
 /// Server-wide bans are filed under this id, which no broker has.
 pub const WHOLE_SERVER: BrokerId = BrokerId(0);
 
@@ -46,46 +58,15 @@ pub struct BrokerRow {
     /// An account's name. Without one, it is the operator's alone.
     #[serde(default)]
     pub owner: Option<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct AccountRow {
-    pub name: String,
-    pub password: Option<HashedPassword>,
-    pub suspended: bool,
-    /// This and `plans` overrule `[accounts]` in the configuration.
-    pub max_brokers: Option<u32>,
-    pub plans: Option<Vec<String>>,
-    pub created_at: Timestamp,
-    /// What its deleted brokers had used in their last month. A new broker starts from the largest of this month.
-    pub carried: Vec<UsageRow>,
-}
-
-/// A secret that stands for an account.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct KeyRow {
-    pub account: String,
-    pub id: String,
-    pub digest: Digest,
-    pub purpose: KeyPurpose,
-    pub created_at: Timestamp,
-    pub expires_at: Option<Timestamp>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum KeyPurpose {
-    /// It is exchanged, once, for a sign-in.
-    Link,
-    /// A browser's cookie.
-    SignIn { by_link: bool },
-    /// For programs. With a broker, it reaches no other.
-    Token {
-        name: String,
-        broker: Option<String>,
-        #[serde(default)]
-        read_only: bool,
-    },
+    /// By account. The owner is not among them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub members: BTreeMap<String, Member>,
+    /// Those that have expired stay until the next change of these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub invitations: Vec<Invitation>,
+    /// They can still see what it used while it was theirs.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub former_owners: BTreeSet<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -115,6 +96,9 @@ pub struct CredentialRow {
     /// Any other credential may take over its sessions.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub yields_sessions: bool,
+    /// For a temporary one: the account that has made it, with whose right to publish it ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_by: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -228,31 +212,6 @@ pub enum BanTarget {
     ClientId(String),
 }
 
-/// What a broker used in one hour or month of UTC.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
-#[schema(as = Usage)]
-pub struct UsageRow {
-    pub start: Timestamp,
-    /// Connections accepted.
-    pub connections: u64,
-    pub peak_connections: u64,
-    pub messages_published: u64,
-    pub messages_delivered: u64,
-    /// MQTT bytes received. With `bytes_out`, they count against `monthly_traffic`.
-    pub bytes_in: u64,
-    pub bytes_out: u64,
-    /// In bytes, sampled once a second.
-    pub peak_storage: u64,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Period {
-    Hour,
-    #[default]
-    Month,
-}
-
 impl ServerRow {
     pub(crate) fn put(&self) -> MetadataChange {
         put(SERVER_KEY.into(), self)
@@ -260,36 +219,35 @@ impl ServerRow {
 }
 
 impl BrokerRow {
+    pub(crate) fn new(id: BrokerId, name: &str, plan: &str) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            plan: plan.into(),
+            suspended: false,
+            created_at: Timestamp::now(),
+            owner: None,
+            members: BTreeMap::new(),
+            invitations: Vec::new(),
+            former_owners: BTreeSet::new(),
+        }
+    }
+
+    pub fn is_owned_by(&self, account: &str) -> bool {
+        self.owner.as_deref() == Some(account)
+    }
+
+    pub fn open_invitations(&self) -> impl Iterator<Item = &Invitation> {
+        let now = Timestamp::now();
+        self.invitations.iter().filter(move |invitation| invitation.expires_at > now)
+    }
+
     pub(crate) fn key(&self) -> String {
         prefix(BROKERS, self.id)
     }
 
     pub(crate) fn put(&self) -> MetadataChange {
         put(self.key(), self)
-    }
-}
-
-impl AccountRow {
-    pub fn new(name: &str, password: Option<HashedPassword>) -> Self {
-        Self {
-            name: name.into(),
-            password,
-            suspended: false,
-            max_brokers: None,
-            plans: None,
-            created_at: Timestamp::now(),
-            carried: Vec::new(),
-        }
-    }
-
-    pub fn key(&self) -> String {
-        format!("{ACCOUNTS}{}", self.name)
-    }
-}
-
-impl KeyRow {
-    pub fn key(&self) -> String {
-        format!("{KEYS}{}/{}", self.account, self.id)
     }
 }
 
@@ -343,20 +301,6 @@ impl BanRow {
 
     pub fn key(&self) -> String {
         prefix(BANS, self.broker) + &self.id()
-    }
-}
-
-impl Period {
-    pub fn start_of(self, now: Timestamp) -> Timestamp {
-        if self == Self::Hour { now.start_of_hour() } else { now.start_of_month() }
-    }
-
-    pub fn prefix(self, broker: BrokerId) -> String {
-        prefix(USAGE, broker) + if self == Self::Hour { "hour/" } else { "month/" }
-    }
-
-    pub fn key(self, broker: BrokerId, start: Timestamp) -> String {
-        format!("{}{:012}", self.prefix(broker), start.seconds())
     }
 }
 
