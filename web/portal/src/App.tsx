@@ -4,9 +4,13 @@ import { useEffect, useState } from "react";
 import { Redirect, Route, Switch } from "wouter";
 import { Account } from "./account/Account";
 import { Accounts } from "./account/Accounts";
+import { UnconfirmedEmail, VerifyEmail } from "./account/Email";
+import { Join } from "./account/Join";
 import { SetPassword } from "./account/Password";
+import { ForgotPassword, ResetPassword } from "./account/PasswordReset";
 import { SignIn } from "./account/SignIn";
 import { SignUp } from "./account/SignUp";
+import { SsoReturn } from "./account/Sso";
 import { BrokerLayout } from "./broker/BrokerLayout";
 import { Brokers } from "./broker/Brokers";
 import { Cluster } from "./cluster/Cluster";
@@ -15,6 +19,8 @@ import { CertificateWarnings } from "./common/CertificateWarnings";
 import { Header } from "./common/Header";
 import { Loaded, NotFound } from "./common/Page";
 import { keepConnections } from "./console/savedConnections";
+import { Audit } from "./records/Audit";
+import { Usage } from "./records/Usage";
 import { forgetAll, hasSignedInHere } from "./tabState";
 import { useSignInState } from "./queries";
 
@@ -44,6 +50,21 @@ export function App() {
               </Route>
               <Route path="/sign-up">
                 <SignUp signInState={signInState} />
+              </Route>
+              <Route path="/sso">
+                <SsoReturn signInState={signInState} />
+              </Route>
+              <Route path="/join">
+                <Join signInState={signInState} />
+              </Route>
+              <Route path="/verify-email">
+                <VerifyEmail />
+              </Route>
+              <Route path="/forgot-password">
+                <ForgotPassword />
+              </Route>
+              <Route path="/reset-password">
+                <ResetPassword signInState={signInState} />
               </Route>
               <Route path="/sandbox">
                 <Sandbox signInState={signInState} />
@@ -75,10 +96,11 @@ function AccountChange({ name }: { name: string }) {
 }
 
 function SignedInRoutes({ account }: { account: Schema["Account"] }) {
-  if (!account.has_password) return <SetPassword account={account} />;
+  if (!account.has_password && !account.has_sso) return <SetPassword account={account} />;
   return (
     <Switch>
       <Route path="/">
+        <UnconfirmedEmail account={account} />
         <Brokers account={account} />
       </Route>
       <Route path="/brokers">
@@ -89,6 +111,12 @@ function SignedInRoutes({ account }: { account: Schema["Account"] }) {
       </Route>
       <Route path="/account">
         <Account account={account} />
+      </Route>
+      <Route path="/usage">
+        <Usage />
+      </Route>
+      <Route path="/audit">
+        <Audit account={account} />
       </Route>
       <Route path="/accounts">{account.operator ? <Accounts /> : <NotFound />}</Route>
       <Route path="/cluster">{account.operator ? <Cluster /> : <NotFound />}</Route>

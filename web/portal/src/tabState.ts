@@ -31,6 +31,18 @@ export function showAccount(signInState: Schema["Entrance"], account: Schema["Ac
   queries.setQueryData(SIGN_IN_STATE_KEY, { ...signInState, account });
 }
 
+/** For an account that may be new. Gives the page to go to. */
+export async function welcome(
+  signInState: Schema["Entrance"],
+  { account, broker }: Schema["SignedUp"],
+  isInvited: boolean,
+): Promise<string> {
+  if (broker && !isInvited) await makeFirstCredential(broker);
+  showAccount(signInState, account);
+  if (!broker) return "/";
+  return isInvited ? `/brokers/${broker}` : `/brokers/${broker}/connect`;
+}
+
 export function hasSignedInHere(name: string): boolean {
   return lastSignedIn === name;
 }

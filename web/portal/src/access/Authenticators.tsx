@@ -5,6 +5,7 @@ import { Plus, ShieldCheck } from "lucide-react";
 import { useState } from "react";
 import { Confirm } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
+import { ChangeButton } from "../common/permission";
 import { Table } from "../common/Table";
 import { api, usePagedQuery } from "../queries";
 import { AuthenticatorDialog } from "./AuthenticatorDialog";
@@ -24,17 +25,17 @@ export function Authenticators({ broker }: { broker: string }) {
     api.GET("/api/v1/brokers/{broker}/authenticators", { params: { path: { broker }, query } }),
   );
   const button = (
-    <button onClick={() => setOpen({})}>
+    <ChangeButton onClick={() => setOpen({})}>
       <Plus /> New authenticator
-    </button>
+    </ChangeButton>
   );
   const actions = (authenticator: Authenticator) => {
     const params = { path: { broker, name: authenticator.name }, ...ifMatch(authenticator) };
     return (
       <>
-        <button className="quiet" onClick={() => setOpen({ authenticator })}>
+        <ChangeButton className="quiet" onClick={() => setOpen({ authenticator })}>
           Edit
-        </button>
+        </ChangeButton>
         <Confirm
           quiet
           verb="Delete"

@@ -6,6 +6,7 @@ import { ListChecks, Plus } from "lucide-react";
 import { useState } from "react";
 import { Confirm, Submit } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
+import { ChangeButton } from "../common/permission";
 import { Table } from "../common/Table";
 import { REBASED, rebasingOnConflict, useEdits } from "../common/useEdits";
 import { api, useApiMutation } from "../queries";
@@ -20,15 +21,15 @@ export function Roles({ broker }: { broker: string }) {
   const [open, setOpen] = useState<{ role?: Role }>();
   const read = useRolesQuery(broker);
   const button = (
-    <button onClick={() => setOpen({})}>
+    <ChangeButton onClick={() => setOpen({})}>
       <Plus /> New role
-    </button>
+    </ChangeButton>
   );
   const actions = (role: Role) => (
     <>
-      <button className="quiet" onClick={() => setOpen({ role })}>
+      <ChangeButton className="quiet" onClick={() => setOpen({ role })}>
         Edit
-      </button>
+      </ChangeButton>
       <Confirm
         quiet
         verb="Delete"

@@ -6,12 +6,15 @@ import { useState } from "react";
 import { useLocation } from "wouter";
 import { Submit } from "../common/Forms";
 import { Card, PageHead } from "../common/Page";
-import { api, useApiMutation } from "../queries";
+import { api, useApiMutation, useSignInState } from "../queries";
+import { EmailCard } from "./Email";
 import { CurrentPasswordField, PasswordForm } from "./Password";
+import { SsoCard } from "./Sso";
 import { Tokens } from "./Tokens";
 
 export function Account({ account }: { account: Schema["Account"] }) {
   const [isDeleting, setDeleting] = useState(false);
+  const { mail, sso } = useSignInState().data ?? {};
   const button = (
     <button className="danger" onClick={() => setDeleting(true)}>
       Delete account
@@ -23,6 +26,8 @@ export function Account({ account }: { account: Schema["Account"] }) {
       <Card title="Password">
         <PasswordForm account={account} className="stack narrow" />
       </Card>
+      {mail && <EmailCard account={account} />}
+      {sso && <SsoCard account={account} provider={sso} />}
       <Tokens account={account} />
       {!account.operator && (
         <Card

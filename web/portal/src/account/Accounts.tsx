@@ -43,6 +43,7 @@ export function Accounts() {
               empty={<Empty title="No account has that in its name" />}
               columns={[
                 { name: "Name", cell: ({ name }) => <strong>{name}</strong> },
+                items.some(({ email }) => email) && { name: "E-mail", cell: ({ email }) => email },
                 { name: "State", cell: (account) => <State account={account} /> },
                 {
                   name: "Brokers",
@@ -80,7 +81,11 @@ function describeBrokers({ operator, brokers, max_brokers, plans }: Account): st
 
 function State({ account }: { account: Account }) {
   if (account.suspended) return <Badge tone="bad">Suspended</Badge>;
-  return account.has_password ? <Badge tone="good">Active</Badge> : <Badge>No password yet</Badge>;
+  return account.has_password || account.has_sso ? (
+    <Badge tone="good">Active</Badge>
+  ) : (
+    <Badge>No password yet</Badge>
+  );
 }
 
 function NewAccount({ onClose }: { onClose: () => void }) {

@@ -4,7 +4,7 @@ import { Notice } from "@weirmq/client/ui/Text";
 import { type ComponentProps, useState } from "react";
 import { Submit } from "../common/Forms";
 import { api, useApiMutation } from "../queries";
-import { SignInLayout } from "./SignIn";
+import { SignInLayout } from "./SignInLayout";
 
 const BLANK = { current_password: "", password: "" };
 

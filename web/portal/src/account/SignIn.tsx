@@ -1,34 +1,20 @@
 import type { Schema } from "@weirmq/client/api";
 import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
-import { type ReactNode, useEffect, useEffectEvent, useState } from "react";
+import { useEffect, useEffectEvent, useState } from "react";
 import { Link, Redirect, useLocation } from "wouter";
 import { Submit } from "../common/Forms";
-import { useTitle } from "../common/Page";
 import { api, useApiMutation } from "../queries";
 import { showAccount } from "../tabState";
+import { SignInLayout } from "./SignInLayout";
+import { SsoButton } from "./Sso";
 
-export function SignInLayout({
-  title,
-  about,
-  children,
-}: {
-  title: string;
-  about?: string;
-  children: ReactNode;
-}) {
-  useTitle(title);
-  return (
-    <div className="sign-in stack">
-      <div>
-        <h1>{title}</h1>
-        {about && <p className="muted">{about}</p>}
-      </div>
-      {children}
-    </div>
-  );
+interface Props {
+  signInState: Schema["Entrance"];
+  /** The secret of an invitation that the user is about to accept. */
+  invitation?: string;
 }
 
-export function SignIn({ signInState }: { signInState: Schema["Entrance"] }) {
+export function SignIn({ signInState, invitation }: Props) {
   const [location, navigate] = useLocation();
   const [values, setValues] = useState({ name: "", password: "" });
   const bind = fieldBinder(values, setValues);
@@ -56,7 +42,7 @@ export function SignIn({ signInState }: { signInState: Schema["Entrance"] }) {
   }, []);
   if (signInState.account && !hasLink && signIn.isIdle) return <Redirect to="/" replace />;
   return (
-    <SignInLayout title="Sign in" about="to your MQTT brokers">
+    <SignInLayout title="Sign in" about={invitation ? "to accept your invitation" : "to your MQTT brokers"}>
       <Form className="card stack" onSubmit={() => mutate(values)}>
         <TextField label="Name" required autoFocus autoComplete="username" {...bind("name")} />
         <TextField
@@ -68,7 +54,8 @@ export function SignIn({ signInState }: { signInState: Schema["Entrance"] }) {
         />
         <Submit change={signIn}>Sign in</Submit>
       </Form>
-      {signInState.sign_up && (
+      <SsoButton signInState={signInState} invitation={invitation} />
+      {signInState.sign_up && !invitation && (
         <p>
           New here? <Link href="/sign-up">Create an account</Link> and get a broker at once.
         </p>
@@ -78,12 +65,41 @@ export function SignIn({ signInState }: { signInState: Schema["Entrance"] }) {
           Or <Link href="/sandbox">try the public sandbox</Link>, without an account.
         </p>
       )}
-      <small>
-        No password, or forgotten it? The operator can make you a link with{" "}
-        <code>weirmq account login-link</code>.
-      </small>
+      <Help signInState={signInState} />
     </SignInLayout>
   );
+}
+
+function Help({ signInState: { mail, contact } }: Props) {
+  const isOnServer = ["localhost", "127.0.0.1", "[::1]"].includes(location.hostname);
+  return (
+    <small>
+      {mail ? (
+        <>
+          <Link href="/forgot-password">Forgotten your password?</Link>{" "}
+        </>
+      ) : (
+        "No password, or forgotten it? "
+      )}
+      {contact ? (
+        <>
+          For help, contact <Contact contact={contact} />.
+        </>
+      ) : mail ? null : isOnServer ? (
+        <>
+          On this machine, <code>weirmq account login-link</code> makes you a link.
+        </>
+      ) : (
+        "Ask this server's operator for a link."
+      )}
+    </small>
+  );
+}
+
+function Contact({ contact }: { contact: string }) {
+  if (/^https?:\/\/\S+$/.test(contact)) return <a href={contact}>{contact}</a>;
+  if (/^[^\s@:]+@[^\s@]+$/.test(contact)) return <a href={`mailto:${contact}`}>{contact}</a>;
+  return contact;
 }
 
 function linkSecret(): string {

@@ -3,24 +3,21 @@ import { Form, TextField, fieldBinder } from "@weirmq/client/ui/Fields";
 import { useState } from "react";
 import { Link, Redirect, useLocation } from "wouter";
 import { Submit } from "../common/Forms";
-import { makeFirstCredential, showAccount } from "../tabState";
 import { api, useApiMutation } from "../queries";
+import { welcome } from "../tabState";
 import { NewPasswordField } from "./Password";
-import { SignInLayout } from "./SignIn";
+import { SignInLayout } from "./SignInLayout";
+import { SsoButton } from "./Sso";
 
-export function SignUp({ signInState }: { signInState: Schema["Entrance"] }) {
-  const [, navigate] = useLocation();
-  const [values, setValues] = useState({ name: "", password: "", invite_code: "" });
-  const bind = fieldBinder(values, setValues);
-  const signUp = useApiMutation(
-    () => api.POST("/api/v1/sign-up", { body: values }),
-    async ({ account, broker }) => {
-      if (broker) await makeFirstCredential(broker);
-      showAccount(signInState, account);
-      navigate(broker ? `/brokers/${broker}/connect` : "/", { replace: true });
-    },
-  );
-  if (signInState.account && signUp.isIdle) return <Redirect to="/" replace />;
+interface Props {
+  signInState: Schema["Entrance"];
+  /** The secret of an invitation to a broker. */
+  invitation?: string;
+}
+
+export function SignUp({ signInState }: Props) {
+  const [wasSignedIn] = useState(!!signInState.account);
+  if (wasSignedIn) return <Redirect to="/" replace />;
   return (
     <SignInLayout
       title="Create an account"
@@ -30,34 +27,59 @@ export function SignUp({ signInState }: { signInState: Schema["Entrance"] }) {
           : "Sign-up is off here. Ask the operator for an account."
       }
     >
-      {signInState.sign_up && (
-        <Form className="card stack" onSubmit={signUp.mutate}>
-          <TextField
-            label="Name"
-            required
-            autoFocus
-            autoComplete="username"
-            hint="A short name, or your e-mail address."
-            error={signUp.errorAt("name")}
-            {...bind("name")}
-          />
-          <NewPasswordField label="Password" error={signUp.errorAt("password")} {...bind("password")} />
-          {signInState.needs_invite_code && (
-            <TextField
-              label="Invite code"
-              required
-              error={signUp.errorAt("invite_code")}
-              {...bind("invite_code")}
-            />
-          )}
-          <Submit change={signUp} fields={["name", "password", "invite_code"]}>
-            Create account
-          </Submit>
-        </Form>
-      )}
+      {signInState.sign_up && <SignUpForm signInState={signInState} />}
       <p>
         Have an account? <Link href="/login">Sign in</Link>
       </p>
     </SignInLayout>
+  );
+}
+
+export function SignUpForm({ signInState, invitation }: Props) {
+  const [, navigate] = useLocation();
+  const [values, setValues] = useState({ name: "", email: "", password: "", invite_code: "" });
+  const bind = fieldBinder(values, setValues);
+  const signUp = useApiMutation(
+    () => api.POST("/api/v1/sign-up", { body: { ...values, invitation } }),
+    async (signedUp) => navigate(await welcome(signInState, signedUp, !!invitation), { replace: true }),
+  );
+  return (
+    <>
+      <Form className="card stack" onSubmit={signUp.mutate}>
+        <TextField
+          label="Name"
+          required
+          autoFocus
+          autoComplete="username"
+          hint={signInState.mail ? "A short name to sign in with." : "A short name, or your e-mail address."}
+          error={signUp.errorAt("name")}
+          {...bind("name")}
+        />
+        {signInState.mail && (
+          <TextField
+            label="E-mail address"
+            type="email"
+            required
+            autoComplete="email"
+            hint="For resetting your password, and for notices about quotas."
+            error={signUp.errorAt("email")}
+            {...bind("email")}
+          />
+        )}
+        <NewPasswordField label="Password" error={signUp.errorAt("password")} {...bind("password")} />
+        {signInState.needs_invite_code && !invitation && (
+          <TextField
+            label="Invite code"
+            required
+            error={signUp.errorAt("invite_code")}
+            {...bind("invite_code")}
+          />
+        )}
+        <Submit change={signUp} fields={Object.keys(values)}>
+          Create account
+        </Submit>
+      </Form>
+      <SsoButton signInState={signInState} invitation={invitation} />
+    </>
   );
 }

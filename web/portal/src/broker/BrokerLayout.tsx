@@ -9,6 +9,8 @@ import { BrokerConsole } from "../console/BrokerConsole";
 import { useReadings } from "../common/Chart";
 import { Tab } from "../common/Header";
 import { Loaded, NotFound, useTitle } from "../common/Page";
+import { MayChange } from "../common/permission";
+import { BrokerAudit } from "../records/Audit";
 import { api, useApiQuery } from "../queries";
 import { Client } from "../observe/Client";
 import { Clients } from "../observe/Clients";
@@ -16,6 +18,7 @@ import { Explain } from "../observe/Explain";
 import { Groups } from "../observe/Groups";
 import { Retained } from "../observe/Retained";
 import { Trace } from "../observe/Trace";
+import { Members } from "./Members";
 import { LIVE_SECONDS, Overview } from "./Overview";
 import { Settings } from "./Settings";
 
@@ -30,6 +33,8 @@ const TABS = [
   ["/connectors", "Connectors"],
   ["/trace", "Trace"],
   ["/explain", "Explain"],
+  ["/members", "Members"],
+  ["/audit", "Audit log"],
   ["/settings", "Settings"],
 ] as const;
 
@@ -63,15 +68,17 @@ function Pages({
   const current = TABS.findLast(([path]) => location.startsWith(path)) ?? TABS[0];
   const { name } = broker;
   useTitle(`${current[1]} \u00B7 ${name}`);
+  const mayChange = broker.access !== "viewer";
   return (
-    <>
+    <MayChange value={mayChange}>
       <div className="row">
         <h1>{name}</h1>
         <Badge tone="info">{broker.plan}</Badge>
-        {account.operator && broker.owner && <small>owned by {broker.owner}</small>}
+        {!mayChange && <Badge>You can only view it</Badge>}
+        {broker.owner && broker.owner !== account.name && <small>owned by {broker.owner}</small>}
       </div>
       <nav className="tabs" aria-label="Broker">
-        {TABS.map(([path, label]) => (
+        {TABS.filter(([path]) => mayChange || path !== "/console").map(([path, label]) => (
           <Tab key={path} href={path} isCurrent={path === current[0]}>
             {label}
           </Tab>
@@ -93,7 +100,11 @@ function Pages({
           <Access broker={name} />
         </Route>
         <Route path="/console">
-          <BrokerConsole broker={broker} />
+          {mayChange ? (
+            <BrokerConsole broker={broker} />
+          ) : (
+            <NotFound title="A viewer cannot connect a client" />
+          )}
         </Route>
         <Route path="/clients">
           <Clients broker={broker} />
@@ -119,6 +130,12 @@ function Pages({
         <Route path="/explain">
           <Explain broker={name} />
         </Route>
+        <Route path="/members">
+          <Members broker={broker} account={account} />
+        </Route>
+        <Route path="/audit">
+          <BrokerAudit broker={name} />
+        </Route>
         <Route path="/settings">
           <Settings broker={broker} account={account} />
         </Route>
@@ -126,6 +143,6 @@ function Pages({
           <NotFound />
         </Route>
       </Switch>
-    </>
+    </MayChange>
   );
 }

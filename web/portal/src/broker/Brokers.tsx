@@ -36,7 +36,11 @@ export function Brokers({ account }: { account: Schema["Account"] }) {
   return (
     <>
       <PageHead title="Brokers" about={describeAllowance(account)}>
-        <button className="primary" disabled={account.plans.length === 0} onClick={() => setCreating(true)}>
+        <button
+          className="primary"
+          disabled={account.plans.length === 0 || account.max_brokers === 0}
+          onClick={() => setCreating(true)}
+        >
           <Plus /> New broker
         </button>
       </PageHead>
@@ -66,7 +70,10 @@ export function Brokers({ account }: { account: Schema["Account"] }) {
                     </span>
                   ),
                 },
-                operator && { name: "Owner", cell: ({ owner }) => owner ?? "operator" },
+                items.some(({ owner }) => operator || owner !== account.name) && {
+                  name: "Owner",
+                  cell: ({ owner }) => owner ?? "operator",
+                },
                 { name: "Plan", cell: ({ plan }) => plan },
                 { name: "Connections", kind: "number", cell: ({ connections }) => count(connections) },
                 {
@@ -89,6 +96,8 @@ function describeAllowance({ operator, brokers, max_brokers, plans }: Schema["Ac
   if (operator) return "Every broker (tenant) on this server.";
   if (plans.length === 0)
     return "Your account has no plan to make a new broker on. Ask the operator for one.";
+  if (max_brokers === 0)
+    return "Your account can be a member of brokers. To make your own, ask the operator.";
   return max_brokers != null && `You have ${brokers} of the ${max_brokers} that your account may have.`;
 }
 

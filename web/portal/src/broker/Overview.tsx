@@ -41,14 +41,15 @@ export function Overview({ broker, readings }: { broker: Broker; readings: Readi
   const dropped = { name: "Dropped", tone: "third", values: rates(readings, "messages_dropped") } as const;
   return (
     <>
-      {broker.sessions + broker.messages_published + broker.retained_messages === 0 && (
-        <Notice>
-          <p>
-            Nothing is connected yet. <Link href="/connect">Connect a device</Link>, or{" "}
-            <Link href="/console">try the browser client</Link>.
-          </p>
-        </Notice>
-      )}
+      {broker.access !== "viewer" &&
+        broker.sessions + broker.messages_published + broker.retained_messages === 0 && (
+          <Notice>
+            <p>
+              Nothing is connected yet. <Link href="/connect">Connect a device</Link>, or{" "}
+              <Link href="/console">try the browser client</Link>.
+            </p>
+          </Notice>
+        )}
       <div className="card figures">
         <Figure label="Connections">{count(broker.connections)}</Figure>
         <Figure label="Subscriptions">{count(broker.subscriptions)}</Figure>

@@ -9,6 +9,7 @@ import { Card } from "../common/Page";
 import { forgetBroker } from "../tabState";
 import { api, useApiMutation, usePlans } from "../queries";
 import { summarise } from "./Limits";
+import { Ownership } from "./Ownership";
 
 export function Settings({ broker, account }: { broker: Schema["Broker"]; account: Schema["Account"] }) {
   const [, navigate] = useLocation();
@@ -88,7 +89,8 @@ export function Settings({ broker, account }: { broker: Schema["Broker"]; accoun
           {resume.error && <Notice tone="bad">{resume.error.message}</Notice>}
         </Card>
       )}
-      {name !== "default" && (
+      {name !== "default" && broker.access === "owner" && <Ownership broker={broker} account={account} />}
+      {name !== "default" && broker.access === "owner" && (
         <Card
           title="Delete this broker"
           about={

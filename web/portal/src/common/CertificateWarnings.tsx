@@ -3,10 +3,11 @@ import { api, useApiQuery } from "../queries";
 
 const REFETCH_MS = 60_000;
 
-/** For the operator: the server's certificates and client CAs that have expired, or soon will. */
+/** For the operator: the server's certificates and client CAs that have expired, or soon will, and a failure to renew. */
 export function CertificateWarnings() {
   const server = useApiQuery(["server"], () => api.GET("/api/v1/server"), REFETCH_MS).data;
-  return server?.certificates?.map(
+  const acme = { warning: server?.acme_failure, expired: false };
+  return [...(server?.certificates ?? []), acme].map(
     ({ warning, expired }, index) =>
       warning && (
         <Notice key={index} tone={expired ? "bad" : "warn"}>

@@ -2,8 +2,9 @@ import { type ApiError, CHANGED_ELSEWHERE } from "@weirmq/client/api";
 import { Dialog } from "@weirmq/client/ui/Dialog";
 import { Form, TextField } from "@weirmq/client/ui/Fields";
 import { Notice } from "@weirmq/client/ui/Text";
-import { type ReactNode, useState } from "react";
+import { type ReactNode, use, useState } from "react";
 import { type Call, useApiMutation } from "../queries";
+import { MayChange } from "./permission";
 
 export const DAY_SECONDS = 86_400;
 export const LIFETIMES = [
@@ -78,6 +79,7 @@ interface ConfirmProps<T> {
  */
 export function Confirm<T>(props: ConfirmProps<T> & { quiet?: boolean }) {
   const [opened, setOpened] = useState<ConfirmProps<T>>();
+  if (!use(MayChange)) return null;
   return (
     <>
       <button type="button" className={props.quiet ? "quiet" : "danger"} onClick={() => setOpened(props)}>

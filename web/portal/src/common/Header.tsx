@@ -26,6 +26,8 @@ export function Header({ signInState }: { signInState?: Schema["Entrance"] }) {
         )}
         {account?.operator && <Tab href="/accounts">Accounts</Tab>}
         {account?.operator && <ClusterTab />}
+        {account && <Tab href="/usage">Usage</Tab>}
+        {account && <Tab href="/audit">Audit</Tab>}
         {signInState?.sandbox && <Tab href="/sandbox">Sandbox</Tab>}
       </nav>
       {signOut.error && <small role="alert">{signOut.error.message}</small>}

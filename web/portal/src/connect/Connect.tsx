@@ -9,6 +9,7 @@ import { useRoles } from "../access/RoleSelect";
 import { usesClientId } from "../access/Rules";
 import { ownAddress } from "../console/address";
 import { Card, Loaded } from "../common/Page";
+import { ChangeButton } from "../common/permission";
 import { freshCredentials } from "../tabState";
 import { api, useApiMutation, useApiQuery } from "../queries";
 import { setUrlParameters, useUrlParameters } from "../urlState";
@@ -114,13 +115,13 @@ export function Connect({ broker, isOperator }: { broker: Schema["Broker"]; isOp
                     are.
                   </p>
                   {generate.error && <Notice tone="bad">{generate.error.message}</Notice>}
-                  <button
+                  <ChangeButton
                     className="primary start"
                     disabled={generate.isPending}
                     onClick={() => generate.mutate()}
                   >
                     <KeyRound /> Generate a credential
-                  </button>
+                  </ChangeButton>
                 </>
               )}
             </Card>

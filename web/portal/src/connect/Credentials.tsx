@@ -5,6 +5,7 @@ import { KeyRound, Plus } from "lucide-react";
 import { useState } from "react";
 import { Confirm } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
+import { ChangeButton } from "../common/permission";
 import { Table } from "../common/Table";
 import { api, usePagedQuery } from "../queries";
 import { CredentialDialog } from "./CredentialDialog";
@@ -39,9 +40,9 @@ export function Credentials({ broker, isOperator, onCreated, onChoose }: Props) 
     api.GET("/api/v1/brokers/{broker}/credentials", { params: { path: { broker }, query } }),
   );
   const button = (
-    <button onClick={() => setOpen({})}>
+    <ChangeButton onClick={() => setOpen({})}>
       <Plus /> New credential
-    </button>
+    </ChangeButton>
   );
   const actions = (credential: Credential) => {
     const { username } = credential;
@@ -54,9 +55,9 @@ export function Credentials({ broker, isOperator, onCreated, onChoose }: Props) 
         <button className="quiet" onClick={() => onChoose(username)}>
           Snippets
         </button>
-        <button className="quiet" onClick={() => setOpen({ credential })}>
+        <ChangeButton className="quiet" onClick={() => setOpen({ credential })}>
           Edit
-        </button>
+        </ChangeButton>
         <Confirm quiet verb="Revoke" title="Revoke this credential?" call={revoke}>
           Clients that use <Name>{username}</Name> are disconnected. Their sessions stay, for another
           credential to take.

@@ -7,6 +7,7 @@ import { useState } from "react";
 import { Link, useLocation } from "wouter";
 import { Confirm } from "../common/Forms";
 import { Card, Loaded } from "../common/Page";
+import { ChangeButton } from "../common/permission";
 import { api, useApiMutation, useApiQuery } from "../queries";
 import { ConnectorDialog, TYPE_NAMES } from "./ConnectorDialog";
 import { REFRESH_MS, StateBadge } from "./Connectors";
@@ -65,11 +66,13 @@ function Heading({ broker, connector }: { broker: string; connector: Connector }
           <StateBadge connector={connector} />
         </div>
         <div className="row">
-          <button disabled={test.isPending} onClick={() => test.mutate()}>
+          <ChangeButton disabled={test.isPending} onClick={() => test.mutate()}>
             Test
-          </button>
-          <button onClick={() => pause.mutate()}>{state === "paused" ? "Resume" : "Pause"}</button>
-          <button onClick={() => setEditing(true)}>Edit</button>
+          </ChangeButton>
+          <ChangeButton onClick={() => pause.mutate()}>
+            {state === "paused" ? "Resume" : "Pause"}
+          </ChangeButton>
+          <ChangeButton onClick={() => setEditing(true)}>Edit</ChangeButton>
           <Link className="button" href={`/trace?${new URLSearchParams({ client: clientId })}`}>
             Trace
           </Link>

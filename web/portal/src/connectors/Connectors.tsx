@@ -5,6 +5,7 @@ import { Cable, Plus } from "lucide-react";
 import { useState } from "react";
 import { Link, useLocation } from "wouter";
 import { Card, Loaded } from "../common/Page";
+import { ChangeButton } from "../common/permission";
 import { Table } from "../common/Table";
 import { api, usePagedQuery } from "../queries";
 import { ConnectorDialog, TYPE_NAMES } from "./ConnectorDialog";
@@ -27,9 +28,9 @@ export function Connectors({ broker }: { broker: string }) {
     REFRESH_MS,
   );
   const button = (
-    <button onClick={() => setCreating(true)}>
+    <ChangeButton onClick={() => setCreating(true)}>
       <Plus /> New connector
-    </button>
+    </ChangeButton>
   );
   return (
     <Card
