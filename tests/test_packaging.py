@@ -1,18 +1,21 @@
 """The .deb, the tarball, and the configurations that ship in them."""
 
+import json
 import os
 import re
 import shutil
-import socket
 import ssl
 import subprocess
 import tarfile
 import urllib.request
 
 import pytest
+import websocket
+from harness import raw, tls
 from harness.accounts import PASSWORD
-from harness.certificates import make_pair, make_signed_pair, openssl
+from harness.certificates import issue, make_pair, make_signed_pair, openssl
 from harness.cluster import unique_loopback_address
+from harness.peers import free_port, start_nginx
 from harness.raw import Raw
 from harness.server import BINARY, ROOT, eventually, weirmq
 
@@ -71,7 +74,62 @@ def test_the_package_installs_runs_and_keeps_its_configuration_through_an_upgrad
     assert not config.exists() and (root / "var/lib/weirmq/log").exists()
 
 
-def test_the_public_configuration_serves_sign_up_and_a_sandbox_and_takes_a_renewal(tmp_path, serve):
+def public_configuration(pebble, https_port, challenge_port=None):
+    """`public.toml` on loopback, with the test's CA and with ports that need no privilege."""
+    text = (ROOT / "packaging/public.toml").read_text().replace("mqtt.example.com", "localhost")
+    text = text.replace("[acme]\n", f"[acme]\n{pebble.keys(challenge_port)}").replace(
+        ":443", f":{https_port}"
+    )
+    return re.sub(r":(1883|8883|8084)", ":0", text.replace("[::]", "127.0.0.1"))
+
+
+def sign_up_and_use_the_sandbox(server, pebble, site, context):
+    eventually(lambda: len(server.api.get("/server")["certificates"]) == 2, 60)
+    assert f"{site}/login#" in server.out
+    body = json.dumps({"name": "ada", "password": PASSWORD}).encode()
+    assert "Secure" in fetch(f"{site}/api/v1/sign-up", context, body)[0]["set-cookie"]
+    created = server.command("credential", "create", "--broker", "ada", "--data-dir", "data")
+    assert f"mqtts://localhost:{server.ports['mqtts']}" in created
+    assert tls.Visit(server.ports["mqtts"], tls.context(trust=pebble.root)).code == 0
+    url = f"{site.replace('https', 'wss')}/mqtt"
+    link = websocket.create_connection(url, 30, subprotocols=["mqtt"], sslopt={"context": context})
+    link.send_binary(raw.connect("page"))
+    assert link.recv()[3] == 0
+
+
+def test_the_public_configuration_serves_sign_up_and_a_sandbox(tmp_path, serve, pebble):
+    assert weirmq("check", "--config", ROOT / "packaging/public.toml").returncode == 0
+    port = free_port()
+    (tmp_path / "c.toml").write_text(public_configuration(pebble, port))
+    server = serve("--config", "c.toml", "--data-dir", "data", http=None)
+    context = ssl.create_default_context(cafile=pebble.root)
+    sign_up_and_use_the_sandbox(server, pebble, f"https://localhost:{port}", context)
+
+
+def test_the_guides_variant_works_behind_the_shipped_nginx_configuration(tmp_path, serve, spawn, pebble):
+    inner, outer = free_port(), free_port()
+    cert, key = issue(tmp_path, "localhost", None, "subjectAltName=DNS:localhost")
+    site = re.sub(r".*listen \[::\].*", "", (ROOT / "packaging/nginx.conf").read_text())
+    site = re.sub(r"/etc/\S+/privkey.pem", str(key), re.sub(r"/etc/\S+/fullchain.pem", str(cert), site))
+    for old, port in [("listen 80", pebble.challenge_port), ("listen 443", outer)]:
+        site = site.replace(old, f"listen 127.0.0.1:{port}")
+    start_nginx(spawn, tmp_path, site.replace("8080", str(inner)), outer)
+
+    variant = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/guide-service.md").read_text(), re.S)[-1]
+    variant = variant.replace("8080", str(inner)).replace(
+        "https://mqtt.example.com", f"https://localhost:{outer}"
+    )
+    variant = variant.replace("mqtt.example.com", "localhost")
+    variant = variant.replace("[acme]\n", f"[acme]\n{pebble.keys().rsplit('listen', 1)[0]}")
+    rest = public_configuration(pebble, 0)
+    (tmp_path / "c.toml").write_text(variant + rest[rest.index("[accounts]") :])
+    server = serve("--config", "c.toml", "--data-dir", "data", http=None)
+    server.ports["http"] = inner
+    context = ssl.create_default_context(cafile=cert)
+    sign_up_and_use_the_sandbox(server, pebble, f"https://localhost:{outer}", context)
+
+
+def test_the_certbot_hook_hands_the_server_each_renewal(tmp_path, serve_config):
     ca = make_pair(tmp_path, "ca")
     live = tmp_path / "live"
     live.mkdir()
@@ -85,27 +143,9 @@ def test_the_public_configuration_serves_sign_up_and_a_sandbox_and_takes_a_renew
         return openssl("x509 -outform DER -in", cert)
 
     first = renew("first")
-    text = (ROOT / "packaging/public.toml").read_text()
-    (tmp_path / "c.toml").write_text(text)
-    assert weirmq("check", "--config", tmp_path / "c.toml").returncode == 0
-    # The same on loopback, with ports that need no privilege.
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-        ports = {"443": one.getsockname()[1], "8883": two.getsockname()[1]}
-    text = re.sub(r"\[::\]:(\d+)", lambda found: f"127.0.0.1:{ports.get(found[1], 0)}", text)
-    (tmp_path / "c.toml").write_text(text)
-    server = serve("--config", "c.toml", "--data-dir", "data", http=None)
-    assert "https://mqtt.example.com/login#" in server.out
+    listener = 'cert = "tls/fullchain.pem"\nkey = "tls/privkey.pem"\nanonymous = "default"'
+    server = serve_config(listener=listener, schemes=["mqtts", "wss"])
     server.ca = ca[0]
-    server.ports = {"mqtts": ports["8883"], "wss": ports["443"]}
-    context = ssl.create_default_context(cafile=ca[0])
-    site = f"https://127.0.0.1:{ports['443']}"
-
-    headers, _ = fetch(
-        f"{site}/api/v1/sign-up", context, f'{{"name": "ada", "password": "{PASSWORD}"}}'.encode()
-    )
-    assert "Secure" in headers["set-cookie"]
-    created = server.command("credential", "create", "--broker", "ada", "--data-dir", "data")
-    assert "mqtts://mqtt.example.com:8883" in created
     visitor = Raw(server, "mqtts").connect().subscribe("hello")
     assert visitor.sock.getpeercert(binary_form=True) == first
 
