@@ -89,7 +89,7 @@ def test_a_failed_renewal_keeps_the_old_ones_alerts_and_is_tried_again(
 
     pebble.process.kill()
     clock.set_ahead(61 * tls.DAY)
-    assert pebble.directory in mailbox.take("ops@example.com", "could not be renewed")
+    assert pebble.directory in mailbox.take("ops@example.com", "could not be issued")
     eventually(lambda: metrics(server)[("weirmq_acme_failing",)] == 1)
     assert "by ACME" in server.command("status")
     assert wait_for_certificates(server, pebble) == old

@@ -14,7 +14,7 @@ from harness.accounts import PASSWORD, Browser
 from harness.observe import metrics
 from harness.peers import peer_program
 from harness.raw import Raw
-from harness.server import ROOT, eventually
+from harness.server import BINARY, ROOT, eventually
 
 SIGN_UP = "[accounts]\nsign_up = true\n"
 
@@ -84,9 +84,25 @@ def test_the_csv_file_has_every_record_and_its_names_stay_text(server):
 
     month = items[0]["start"][:7]
     assert server.command("usage", "--all-brokers", "--csv", "--month", month).count("\n") == 7
+    assert server.command("usage", "--broker", "3m", "--csv").count("\n") == 2
+    assert server.api.get("/usage", period="hour") == server.api.get("/usage", period="hour")
     assert server.api.get("/usage", month="2001-01")["items"] == []
     assert server.api.get("/usage", month="May", status=400)["field"] == "month"
     assert "unlimited" in server.command("usage", "--all-brokers")
+
+
+def test_a_backup_has_the_audit_log_and_the_records_of_deleted_brokers(server, serve, tmp_path_factory):
+    Browser(server).sign_up("ada")
+    publish(server, "ada", 3)
+    server.command("account", "delete", "ada")
+    entries = server.api.get("/audit")["items"]
+    folder = tmp_path_factory.mktemp("restored")
+    server.command("backup", str(folder / "all.tar"))
+    server.stop()
+    subprocess.run([BINARY, "restore", folder / "all.tar", "--data-dir", folder / "data"], check=True)
+    server = serve("--listen", "mqtt://127.0.0.1:0", "--data-dir", folder / "data")
+    assert records(server.api) == [("ada", "ada", "serverless", 3)]
+    assert server.api.get("/audit")["items"][-len(entries) :] == entries
 
 
 def test_usage_in_format_1_stays_on_the_terms_that_it_was_used_on(serve, tmp_path):
@@ -120,7 +136,7 @@ def test_each_change_is_in_the_audit_log_before_its_answer(server, serve_config)
     ada = Browser(server).sign_in("ada")
     entries = ada.get("/brokers/ada/audit")["items"]
     assert [(one["account"], one["token"], one["address"], one["action"]) for one in entries] == [
-        ("operator", None, None, "changed the broker ada: it is open, on the plan unlimited, owned by ada"),
+        ("operator", None, None, 'changed the broker ada: plan from "serverless" to "unlimited"'),
         ("ada", "a test", "127.0.0.1", 'created the credential "pump@ada" in the broker ada'),
         ("ada", None, "127.0.0.7", 'created the token "a test"'),
         ("ada", None, "127.0.0.7", "got its first broker"),

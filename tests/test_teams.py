@@ -158,18 +158,27 @@ def test_without_sign_up_an_invitation_makes_an_account_that_can_have_no_broker(
     guest.call("POST", "/brokers", {"name": "mine"}, status=403)
 
 
-def test_an_owner_hands_over_only_to_a_member_with_room_and_the_operator_to_anyone(
+def test_an_owner_offers_its_broker_to_an_admin_and_the_operator_gives_it_to_anyone(
     server, serve_config, ada, bob
 ):
     device = Raw(server).connect("device", **ada.credential("ada"))
-    assert "member" in ada.call("PATCH", ACME, {"owner": "bob"}, status=403)["detail"]
-    server.command("member", "set", "bob", "--role", "viewer", "--broker", "ada")
+    assert "admin" in ada.call("PATCH", ACME, {"owner": "bob"}, status=403)["detail"]
+    server.command("member", "set", "bob", "--role", "admin", "--broker", "ada")
+    for withdraw in [lambda: ada.patch(ACME, owner="ada"), lambda: ada.delete(f"{ACME}/members/bob")]:
+        offered = ada.call("PATCH", ACME, {"owner": "bob"}, status=202)
+        assert (offered["owner"], offered["offered_to"]) == ("ada", "bob")
+        withdraw()
+        ada.put(f"{ACME}/members/bob", role="admin")
+        bob.call("PATCH", ACME, {"owner": "bob"}, status=403)
+    ada.post(f"{ACME}/publish", topic="t", payload="x")
+    ada.call("PATCH", ACME, {"owner": "bob"}, status=202)
     server.api.patch("/accounts/bob", max_brokers=1)
-    ada.call("PATCH", ACME, {"owner": "bob"}, status=403)
+    bob.call("PATCH", ACME, {"owner": "bob"}, status=403)
     server.api.patch("/accounts/bob", max_brokers=2)
-    handed = ada.patch(ACME, owner="bob")
-    assert (handed["owner"], handed["access"]) == ("bob", "admin")
+    assert (bob.patch(ACME, owner="bob")["owner"], ada.get(ACME)["access"]) == ("bob", "admin")
     assert [one.get("/account")["brokers"] for one in (ada, bob)] == [0, 2]
+    ada.post("/brokers", name="next")
+    assert ada.get("/brokers/next/usage")["items"][0]["messages_published"] == 1
 
     token = bob.with_token(broker="ada")
     server.api.post("/accounts", name="cy", max_brokers=0)
@@ -178,6 +187,10 @@ def test_an_owner_hands_over_only_to_a_member_with_room_and_the_operator_to_anyo
     server.command("broker", "update", "ada", "--owner", "cy")
     bob.get(ACME, status=404)
     token.get(ACME, status=401)
+    assert [one["action"] for one in bob.get("/audit")["items"] if one["account"] == "operator"][:2] == [
+        'changed the broker ada: owner from "bob" to "cy"',
+        "changed the account bob: max_brokers from 1 to 2",
+    ]
     server.command("account", "delete", "bob")
     device.ping()
 

@@ -148,10 +148,16 @@ test("an invited viewer is offered no change, and the owner sees it all in the r
     ).toHaveCount(0);
   }
 
+  await button(page, "Make admin").click();
+  await button(dialog(page), "Make admin").click();
+  await expect(guest.getByText("You can only view it")).toBeHidden();
   await tab(page, "Settings");
   await fill(page, { "New owner": "bob" });
   await button(page, "Change owner").click();
   await button(dialog(page), "Change owner").click();
+  await expect(page.getByText("who can accept under Settings")).toBeVisible();
+  await button(guest, "Become its owner").click();
+  await button(dialog(guest), "Become its owner").click();
   await expect(page.getByText("owned by bob")).toBeVisible();
   await tab(page, "Audit log");
   await expect(

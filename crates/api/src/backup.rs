@@ -65,8 +65,9 @@ pub(crate) struct Backup {
     log: Snapshot,
     rows: Rows,
     metadata: Arc<MetadataStore>,
-    /// Usage can be large and need not be of the same moment, so it is read only as the archive is written.
-    usage_keys: Range<String>,
+    /// Usage and the audit log can be large and need not be of the same moment, so they are read only as the
+    /// archive is written. Brokers that have been made since are left out.
+    record_keys: [Range<String>; 3],
     brokers: usize,
 }
 
@@ -83,12 +84,17 @@ impl Backup {
         let log = cluster_log.map_or_else(|| stores.snapshot(), Ok)?;
         let metadata = Arc::clone(registry.metadata().local());
         let rows = read_rows(&metadata, ""..rows::USAGE, usize::MAX)?;
-        let usage_end = rows::prefix(rows::USAGE, BrokerId(writer.server().last_broker_id + 1));
+        let next_id = BrokerId(writer.server().last_broker_id + 1);
+        let of_brokers = |kind: &str| kind.into()..rows::prefix(kind, next_id);
         Ok(Self {
             log,
             rows,
             metadata,
-            usage_keys: rows::USAGE.into()..usage_end,
+            record_keys: [
+                of_brokers(rows::USAGE),
+                of_brokers(rows::DELETED_BROKERS),
+                rows::range_under(rows::AUDIT),
+            ],
             brokers: writer.brokers().all().len(),
         })
     }
@@ -107,12 +113,13 @@ impl Backup {
             }
         }
         self.rows.chunks(ROWS_PER_PART).try_for_each(|rows| archive.add_rows(rows))?;
-        let mut keys = self.usage_keys;
-        while let rows @ [.., (last, _)] =
-            &read_rows(&self.metadata, &keys.start..&keys.end, ROWS_PER_PART)?[..]
-        {
-            keys.start = format!("{last}\0");
-            archive.add_rows(rows)?;
+        for mut keys in self.record_keys {
+            while let rows @ [.., (last, _)] =
+                &read_rows(&self.metadata, &keys.start..&keys.end, ROWS_PER_PART)?[..]
+            {
+                keys.start = format!("{last}\0");
+                archive.add_rows(rows)?;
+            }
         }
         let created_at =
             now.0.format(&time::format_description::well_known::Rfc3339).map_err(io::Error::other)?;

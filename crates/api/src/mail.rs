@@ -35,11 +35,16 @@ pub fn send_quota_notice(api: &Api, notice: &QuotaNotice) {
         "monthly_traffic" | "max_storage" => ByteSize(number).to_string(),
         _ => number.to_string(),
     };
+    let consequence = if *quota == "monthly_traffic" {
+        "At the limit, publishes and subscriptions are refused until the month ends (UTC) or the plan is changed."
+    } else {
+        "At the limit, more is refused until some is freed or the plan is changed."
+    };
     let subject =
         format!("The broker {broker} {} its {quota}", if used < limit { "is near" } else { "has reached" });
     let text = format!(
         "The broker {broker} has used {} of the {} that its plan {plan} allows ({quota}).\n\
-         At the limit, more is refused.\n\n{}/brokers/{broker}\n",
+         {consequence}\n\n{}/brokers/{broker}\n",
         amount(*used),
         amount(*limit),
         api.site.read().url
@@ -52,8 +57,8 @@ pub fn send_quota_notice(api: &Api, notice: &QuotaNotice) {
 pub fn send_acme_failure(api: &Api, address: &str, why: &str) {
     let text = format!(
         "The server at {} could not get a certificate:\n\n{why}\n\n\
-         It goes on serving the ones that it has, and tries again. A reload makes it try at once.\n",
+         It keeps any that it has, and tries again. A reload makes it try at once.\n",
         api.site.read().url
     );
-    api.outbox.send(address, "A certificate could not be renewed", text);
+    api.outbox.send(address, "A certificate could not be issued", text);
 }

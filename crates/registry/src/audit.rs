@@ -1,7 +1,7 @@
 //! The audit log: who has changed what, when, and from where. **Its rows are a stored format.**
 //!
-//! An entry's id falls as time goes on, so a scan gives the newest first. Two indexes list the ids by broker and
-//! by account.
+//! An entry's id falls as time goes on, so a scan gives the newest first. Indexes list the ids by broker, by
+//! account, and by the account that they concern.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -34,6 +34,9 @@ pub struct AuditEntry {
     pub token: Option<String>,
     pub address: IpAddr,
     pub broker: Option<AuditedBroker>,
+    /// Another account that it concerns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub about: Option<String>,
     /// It follows the account's name in a sentence.
     pub action: String,
 }
@@ -48,6 +51,11 @@ pub struct AuditedBroker {
 pub enum AuditPart {
     All,
     Broker(BrokerId),
+    /// What concerns an account, since that was made.
+    About {
+        name: String,
+        since: Timestamp,
+    },
     /// What an account has done since it was made, except in the brokers that are `hidden`.
     Account {
         name: String,
@@ -178,6 +186,7 @@ impl AuditLog {
         let (prefix, since, hidden) = match part {
             AuditPart::All => (entry_key(""), since, None),
             AuditPart::Broker(id) => (broker_prefix(*id), since, None),
+            AuditPart::About { name, since: made } => (about_prefix(name), since.max(*made), None),
             AuditPart::Account { name, since: made, hidden } => {
                 (account_prefix(name), since.max(*made), Some(hidden).filter(|hidden| !hidden.is_empty()))
             }
@@ -202,6 +211,7 @@ impl AuditPart {
         match self {
             Self::All => true,
             Self::Broker(id) => broker == Some(*id),
+            Self::About { name, since } => entry.about.as_ref() == Some(name) && entry.time >= *since,
             Self::Account { name, since, hidden } => {
                 entry.account == *name
                     && entry.time >= *since
@@ -232,7 +242,15 @@ fn account_prefix(name: &str) -> String {
     format!("{AUDIT}account/{name}/")
 }
 
+fn about_prefix(name: &str) -> String {
+    format!("{AUDIT}about/{name}/")
+}
+
 fn index_keys(id: &str, entry: &AuditEntry) -> impl Iterator<Item = String> {
     let of_broker = entry.broker.as_ref().map(|broker| broker_prefix(broker.id));
-    [account_prefix(&entry.account)].into_iter().chain(of_broker).map(move |prefix| prefix + id)
+    [account_prefix(&entry.account)]
+        .into_iter()
+        .chain(of_broker)
+        .chain(entry.about.as_deref().map(about_prefix))
+        .map(move |prefix| prefix + id)
 }

@@ -28,6 +28,7 @@ pub(crate) struct Meters {
 pub(crate) struct Meter {
     broker: Arc<Broker>,
     terms: Terms,
+    terms_since: Timestamp,
     hour: PeriodRow,
     month: PeriodRow,
     /// Rows of hours and months that have ended, and have yet to be saved.
@@ -94,13 +95,25 @@ impl Meters {
 
 impl Meter {
     /// Carries on from what the metadata store has for this hour and month.
-    pub fn open(metadata: &Metadata, broker: &Arc<Broker>, terms: Terms, now: Timestamp) -> Result<Self> {
+    pub fn open(
+        metadata: &Metadata,
+        broker: &Arc<Broker>,
+        terms: Terms,
+        created_at: Timestamp,
+    ) -> Result<Self> {
+        let now = Timestamp::now();
         let hour = stored(metadata, Period::Hour, broker.id(), now)?.upgraded(&terms);
         let month = stored(metadata, Period::Month, broker.id(), now)?.upgraded(&terms);
         broker.set_month_bytes(month.total.traffic());
+        let terms_since = match month.parts().iter().find(|part| part.terms == terms) {
+            Some(part) => part.since,
+            None if month.parts().is_empty() => created_at,
+            None => now,
+        };
         Ok(Self {
             broker: Arc::clone(broker),
             terms,
+            terms_since,
             hour,
             month,
             closed: Vec::new(),
@@ -137,6 +150,7 @@ impl Meter {
             parts.pop_if(|part| part.usage.is_empty() && now < part.since.later(BRIEF_TERMS));
         }
         self.terms = terms;
+        self.terms_since = now;
     }
 
     /// The present hour or month, up to now.
@@ -151,7 +165,7 @@ impl Meter {
     /// The present hour or month and all earlier ones, newest first.
     pub fn history(&mut self, metadata: &Metadata, period: Period, now: Timestamp) -> Result<Vec<PeriodRow>> {
         let mut present = self.present(metadata, period, now)?;
-        present.part_mut(&self.terms, now);
+        present.part_mut(&self.terms, self.terms_since);
         let mut all = vec![present];
         all.extend(self.unsaved_rows().filter(|(kind, _)| *kind == period).map(|(_, row)| row.clone()));
         let saved = metadata.read::<PeriodRow>(&period.prefix(self.broker.id()))?;
@@ -194,7 +208,7 @@ impl Meter {
             && self.runs_here()
             && !self.month.parts().iter().any(|part| part.terms == self.terms)
         {
-            self.month.part_mut(&self.terms, now);
+            self.month.part_mut(&self.terms, self.terms_since);
             self.is_unsaved = true;
         }
         Ok(())
@@ -220,7 +234,7 @@ impl Meter {
         self.unsaved_bytes += used.traffic();
         for row in [&mut self.hour, &mut self.month] {
             row.total.add(&used);
-            let part = &mut row.part_mut(&self.terms, now).usage;
+            let part = &mut row.part_mut(&self.terms, self.terms_since).usage;
             let before = *part;
             part.add(&used);
             self.is_unsaved |= *part != before;

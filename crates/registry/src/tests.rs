@@ -150,6 +150,7 @@ fn the_audit_log_is_bounded_by_age_and_for_each_account() {
     let now = Timestamp::now();
     for (days, account) in [(91, "ada"), (89, "bob"), (3, "ada"), (2, "ada"), (1, "ada")] {
         registry.audit_log().record(AuditEntry {
+            about: None,
             time: now.days_earlier(days),
             account: account.into(),
             token: None,

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use weirmq_engine::BrokerId;
 use weirmq_registry::rows::{BrokerRow, KeyPurpose, KeyRow};
 use weirmq_registry::{
     Access, AuditEntry, AuditedBroker, Author, Error, OPERATOR, RegistryState, RegistryWriter, Timestamp,
@@ -212,15 +211,21 @@ impl Caller {
             let id = self.api.registry.auth_index().broker(name)?.id();
             Some(AuditedBroker { id, name: name.clone() })
         });
-        self.record(broker, action.to_string());
+        self.record(broker, None, action.to_string());
     }
 
     /// The same for a broker that the path does not name, or that is gone.
-    pub fn audit_in(&self, id: BrokerId, name: &str, action: impl Display) {
-        self.record(Some(AuditedBroker { id, name: name.into() }), action.to_string());
+    pub fn audit_in(&self, broker: &BrokerRow, action: impl Display) {
+        self.audit_about(None, Some(broker), action);
     }
 
-    fn record(&self, broker: Option<AuditedBroker>, mut action: String) {
+    /// The same for a change that the account `about` is to see, even if it can no longer see the broker.
+    pub fn audit_about(&self, about: Option<&str>, broker: Option<&BrokerRow>, action: impl Display) {
+        let broker = broker.map(|row| AuditedBroker { id: row.id, name: row.name.clone() });
+        self.record(broker, about.map(String::from), action.to_string());
+    }
+
+    fn record(&self, broker: Option<AuditedBroker>, about: Option<String>, mut action: String) {
         action.truncate(action.floor_char_boundary(MAX_ACTION_BYTES));
         self.log(&action);
         let token = self.key().and_then(|key| match &key.purpose {
@@ -228,7 +233,7 @@ impl Caller {
             _ => None,
         });
         let (account, address) = (self.account.clone(), self.address);
-        let entry = AuditEntry { time: Timestamp::now(), account, token, address, broker, action };
+        let entry = AuditEntry { time: Timestamp::now(), account, token, address, broker, about, action };
         self.api.registry.audit_log().record(entry);
     }
 

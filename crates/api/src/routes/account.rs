@@ -168,7 +168,7 @@ async fn delete_own_account(
             let name = &entry.row().name;
             caller.require_operator(&format!("delete an account whose broker {name} is suspended"))?;
         }
-        let brokers = registry.delete_account(caller.account())?;
+        let brokers = super::accounts::delete_with_memberships(registry, caller, caller.account())?;
         caller.audit("deleted its account");
         Ok(brokers)
     });

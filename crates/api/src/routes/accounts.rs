@@ -1,11 +1,16 @@
 //! All accounts, as the operator sees them.
 
+use super::audit::describe_changes;
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
+use std::sync::Arc;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
+use weirmq_engine::Broker;
 use weirmq_registry::{AccountUpdate, IssuedKey, OPERATOR, Timestamp, account_name};
+use weirmq_registry::{RegistryState, RegistryWriter};
 
 use super::Routes;
 use super::account::{AccountView, check_unchanged};
@@ -113,13 +118,38 @@ async fn update_account(
     let name = account.clone();
     let changed = caller.write(move |registry, caller| {
         check_unchanged(registry, &name, &if_match)?;
+        let settings = |registry: &RegistryState| {
+            let row = registry.accounts().get(&name)?;
+            ApiResult::Ok(
+                json!({ "suspended": row.suspended, "max_brokers": row.max_brokers, "plans": row.plans }),
+            )
+        };
+        let old = settings(registry)?;
         let brokers = registry.update_account(&name, AccountUpdate { suspended, max_brokers, plans })?;
-        let state = if registry.accounts().get(&name)?.suspended { "suspended" } else { "open" };
-        caller.audit(format_args!("changed the account {name}: it is {state}"));
+        let changes = describe_changes(&old, &settings(registry)?);
+        caller.audit_about(Some(&name), None, format_args!("changed the account {name}: {changes}"));
         Ok(brokers)
     });
     caller.api().wait_for_policy(changed.await?).await;
     show_account(caller, Path(account)).await
+}
+
+/// Deletes an account, and says so in the audit log of each broker of which it was a member.
+pub(super) fn delete_with_memberships(
+    registry: &mut RegistryWriter,
+    caller: &Caller,
+    account: &str,
+) -> ApiResult<Vec<Arc<Broker>>> {
+    let rows = registry.brokers().all().values().map(|entry| entry.row());
+    let joined = Vec::from_iter(rows.filter(|row| row.members.contains_key(account)).cloned());
+    let brokers = registry.delete_account(account)?;
+    for row in joined {
+        caller.audit_in(
+            &row,
+            format_args!("removed the member {account} from the broker {}, with its account", row.name),
+        );
+    }
+    Ok(brokers)
 }
 
 /// Delete an account, with its brokers and all that they hold
@@ -131,7 +161,7 @@ async fn delete_account(
 ) -> ApiResult<StatusCode> {
     let deleted = caller.write(move |registry, caller| {
         check_unchanged(registry, &account, &if_match)?;
-        let brokers = registry.delete_account(&account)?;
+        let brokers = delete_with_memberships(registry, caller, &account)?;
         caller.audit(format_args!("deleted the account {account}"));
         Ok(brokers)
     });

@@ -124,7 +124,7 @@ async fn apply(
             let own = Vec::from_iter(changes.iter().filter(|change| change.broker == *name));
             if !own.is_empty() {
                 let entry = registry.brokers().get(name)?;
-                caller.audit_in(entry.id(), name, describe_changes(name, &own));
+                caller.audit_in(entry.row(), describe_changes(name, &own));
                 changed.push(Arc::clone(entry.broker()));
             }
         }

@@ -7,6 +7,7 @@ use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
 use serde::Serialize;
+use serde_json::Value;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 use weirmq_registry::{AuditEntry, AuditPart, OPERATOR, RegistryState, Timestamp};
@@ -53,6 +54,13 @@ impl EntryView {
     }
 }
 
+/// Says which members of two JSON objects differ, and how.
+pub(super) fn describe_changes(old: &Value, new: &Value) -> String {
+    let changed = new.as_object().into_iter().flatten().filter(|(key, value)| old[key] != **value);
+    let changes = Vec::from_iter(changed.map(|(key, value)| format!("{key} from {} to {value}", old[key])));
+    if changes.is_empty() { "all is as before".into() } else { changes.join(", ") }
+}
+
 /// Middleware by which a change's entry is durable before its answer leaves.
 pub(super) async fn save_before_answering(
     State(api): State<Arc<Api>>,
@@ -82,7 +90,7 @@ async fn list_broker_audit_entries(
 
 /// List what has been changed, newest first
 ///
-/// The operator sees all. Another account sees what it has done, and what has been done in its brokers.
+/// The operator sees all. Another account sees what it has done, and what has been done to it and in its brokers.
 #[utoipa::path(get, path = "/api/v1/audit", params(Paging), responses((status = OK, body = Page<EntryView>)))]
 async fn list_audit_entries(
     caller: Caller,
@@ -101,6 +109,7 @@ fn visible_parts(registry: &RegistryState, caller: &Caller) -> ApiResult<Vec<Aud
     if caller.scope().is_none() {
         let account = registry.accounts().get(caller.account())?;
         let hidden = hidden.iter().map(|entry| entry.id()).collect();
+        parts.push(AuditPart::About { name: account.name.clone(), since: account.created_at });
         parts.push(AuditPart::Account { name: account.name.clone(), since: account.created_at, hidden });
     }
     Ok(parts)

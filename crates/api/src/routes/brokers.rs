@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use super::audit::describe_changes;
 use axum::Json;
 use axum::http::StatusCode;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 use weirmq_engine::{Ledger, ResourceUsage, Totals};
+use weirmq_registry::rows::BrokerRow;
 use weirmq_registry::{Access, BrokerEntry, BrokerUpdate, OPERATOR, RegistryState, Timestamp, account_name};
 
 use super::Routes;
@@ -34,6 +37,10 @@ pub struct BrokerView {
     plan: String,
     /// The account that it belongs to. With `null`, it is the operator's alone.
     owner: Option<String>,
+    /// The admin who becomes its owner on setting `owner` to their own name.
+    #[serde(default)]
+    #[schema(required)]
+    offered_to: Option<String>,
     /// What the caller is to it. The operator counts as the owner.
     #[serde(default)]
     #[schema(required)]
@@ -93,6 +100,7 @@ impl BrokerView {
             name: row.name.clone(),
             plan: entry.plan().into(),
             owner: row.owner.clone(),
+            offered_to: row.offered_to.clone(),
             access: Access::default(),
             suspended: entry.is_suspended(),
             self_suspended: row.suspended,
@@ -248,8 +256,7 @@ async fn create_broker(
         let entry = registry.brokers().get(&new.name)?;
         let view = BrokerView::for_caller(registry, entry, caller);
         caller.audit_in(
-            entry.id(),
-            &view.name,
+            entry.row(),
             format_args!("created the broker {} on the plan {}", view.name, view.plan),
         );
         let status = caller.api().cluster_status();
@@ -272,13 +279,15 @@ async fn show_broker(caller: Caller, Path(broker): Path<String>) -> ApiResult<Ta
 }
 
 /// Change a broker's plan or owner, suspend it or resume it
-#[utoipa::path(patch, path = "/api/v1/brokers/{broker}", params(IfMatch), request_body = BrokerChange, responses((status = OK, body = BrokerView)))]
+///
+/// The operator changes `owner` at once. An owner only offers the broker, to an admin, who accepts with the same request.
+#[utoipa::path(patch, path = "/api/v1/brokers/{broker}", params(IfMatch), request_body = BrokerChange, responses((status = OK, body = BrokerView), (status = ACCEPTED, body = BrokerView)))]
 async fn update_broker(
     caller: Caller,
     Path(broker): Path<String>,
     if_match: IfMatch,
     Body(change): Body<BrokerChange>,
-) -> ApiResult<Tagged<BrokerView>> {
+) -> ApiResult<(StatusCode, Tagged<BrokerView>)> {
     let BrokerChange { plan, suspended, owner } = change;
     let owner = owner
         .map(|typed| account_name(&typed).map_err(|_| Problem::invalid("owner", "there is no such account")))
@@ -291,23 +300,30 @@ async fn update_broker(
     let name = broker.clone();
     let changed = caller.write(move |registry, caller| {
         let entry = registry.brokers().get(&name)?;
-        caller.require_access(entry.row(), Access::Owner)?;
+        let old = entry.row().clone();
+        let accepts = owner.as_deref() == Some(caller.account()) && owner == old.offered_to;
+        if !accepts {
+            caller.require_access(&old, Access::Owner)?;
+        }
         if_match.check(&broker_etag(entry), "this broker")?;
+        let is_offer = !accepts && !caller.is_operator();
         match owner {
-            Some(owner) if !caller.is_operator() => registry.hand_over(&name, &owner)?,
+            Some(owner) if is_offer => registry.offer_broker(&name, &owner)?,
+            _ if accepts => registry.accept_broker(&name)?,
             owner => registry.update_broker(&name, BrokerUpdate { plan, suspended, owner })?,
         }
-        let entry = registry.brokers().get(&name)?;
-        let (plan, owner) = (entry.plan(), entry.row().owner.as_deref().unwrap_or(OPERATOR));
-        let state = if entry.row().suspended { "suspended" } else { "open" };
-        caller.audit(format_args!(
-            "changed the broker {name}: it is {state}, on the plan {plan}, owned by {owner}"
-        ));
-        Ok(())
+        let new = registry.brokers().get(&name)?.row();
+        let settings = |row: &BrokerRow| {
+            let owner = row.owner.as_deref().unwrap_or(OPERATOR);
+            json!({ "plan": row.plan, "owner": owner, "offered_to": row.offered_to, "suspended": row.suspended })
+        };
+        let changes = describe_changes(&settings(&old), &settings(new));
+        caller.audit_about(old.owner.as_deref(), Some(&old), format_args!("changed the broker {name}: {changes}"));
+        Ok(if is_offer && new.offered_to.is_some() { StatusCode::ACCEPTED } else { StatusCode::OK })
     });
-    changed.await?;
+    let status = changed.await?;
     shards.wait_for_policy().await;
-    show_broker(caller, Path(broker)).await
+    Ok((status, show_broker(caller, Path(broker)).await?))
 }
 
 /// Delete a broker with all that it holds
@@ -329,8 +345,9 @@ async fn delete_broker(
         if !caller.is_operator() {
             caller.api().count_broker_deletion(caller.account())?;
         }
+        let row = entry.row().clone();
         let deleted = registry.delete_broker(&broker)?;
-        caller.audit_in(deleted.id(), &broker, format_args!("deleted the broker {broker}"));
+        caller.audit_about(row.owner.as_deref(), Some(&row), format_args!("deleted the broker {broker}"));
         Ok(deleted)
     });
     caller.api().wait_for_policy([deleted.await?]).await;

@@ -132,9 +132,9 @@ async fn accept_invitation(
     let accepted = caller.write(move |registry, caller| {
         let secret = given.invitation.trim();
         let (row, invitation) = registry.invitation(secret)?;
-        let (id, view) = (row.id, InvitationView::new(&row.name, invitation));
+        let (row, view) = (row.clone(), InvitationView::new(&row.name, invitation));
         registry.accept_invitation(secret, caller.account())?;
-        caller.audit_in(id, &view.broker, describe_joining(&view.broker, &view.id, view.role));
+        caller.audit_in(&row, describe_joining(&view.broker, &view.id, view.role));
         Ok((StatusCode::CREATED, Json(view)))
     });
     accepted.await

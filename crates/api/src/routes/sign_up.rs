@@ -103,7 +103,7 @@ pub(super) fn create_account(
     };
     caller.audit("signed up");
     if let Some(name) = &broker {
-        caller.audit_in(registry.brokers().get(name)?.id(), name, action);
+        caller.audit_in(registry.brokers().get(name)?.row(), action);
     }
     Ok(broker)
 }

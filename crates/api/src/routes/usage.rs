@@ -60,6 +60,8 @@ struct RecordQuery {
     period: Option<Period>,
     /// Only the records of this month, written like `2026-12`.
     month: Option<String>,
+    /// Only the records of the brokers that have had this name.
+    broker: Option<String>,
     /// `csv` gives all records at once.
     #[param(inline)]
     format: Option<Format>,
@@ -152,7 +154,8 @@ async fn list_usage_records(
 ) -> ApiResult<Response> {
     let month = query.month.as_deref().map(parse_month).transpose()?;
     let selection = Selection { period: query.period.unwrap_or_default(), month };
-    let sources = caller.write(|registry, caller| find_sources(registry, caller)).await?;
+    let mut sources = caller.write(|registry, caller| find_sources(registry, caller)).await?;
+    sources.retain(|source| query.broker.as_ref().is_none_or(|name| source.name == *name));
     if let Some(Format::Csv) = query.format {
         return Ok(csv_response(caller, sources, selection));
     }

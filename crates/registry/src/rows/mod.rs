@@ -64,6 +64,9 @@ pub struct BrokerRow {
     /// Those that have expired stay until the next change of these.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invitations: Vec<Invitation>,
+    /// The admin to whom its owner has offered it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offered_to: Option<String>,
     /// They can still see what it used while it was theirs.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_owners: BTreeSet<String>,
@@ -229,6 +232,7 @@ impl BrokerRow {
             owner: None,
             members: BTreeMap::new(),
             invitations: Vec::new(),
+            offered_to: None,
             former_owners: BTreeSet::new(),
         }
     }
@@ -310,7 +314,7 @@ pub fn prefix(kind: &str, broker: BrokerId) -> String {
 }
 
 /// The range of the keys that begin with `prefix`. The byte after it is always ASCII.
-pub(crate) fn range_under(prefix: &str) -> Range<String> {
+pub fn range_under(prefix: &str) -> Range<String> {
     prefix.into()..format!("{prefix}\u{7f}")
 }
 

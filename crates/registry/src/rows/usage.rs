@@ -131,13 +131,13 @@ impl PeriodRow {
         self.parts.as_deref().unwrap_or_default()
     }
 
-    /// The part on these terms, which begins at `now` if there is none yet.
-    pub(crate) fn part_mut(&mut self, terms: &Terms, now: Timestamp) -> &mut UsagePart {
+    /// The part on these terms, which is added if there is none yet.
+    pub(crate) fn part_mut(&mut self, terms: &Terms, terms_since: Timestamp) -> &mut UsagePart {
         let parts = self.parts.get_or_insert_default();
         let index = parts.iter().position(|part| part.terms == *terms).unwrap_or_else(|| {
             parts.push(UsagePart {
                 terms: terms.clone(),
-                since: now,
+                since: terms_since.max(self.total.start),
                 usage: UsageRow::empty(self.total.start),
             });
             parts.len() - 1

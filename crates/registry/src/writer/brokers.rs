@@ -153,7 +153,7 @@ impl RegistryWriter<'_> {
         let partition = &self.own.partitions[partition_of(row.id, self.own.partitions.len())];
         let terms = self.terms_of(&row);
         let entry = self.prepare_broker(row, partition);
-        let meter = Meter::open(self.metadata, entry.broker(), terms, Timestamp::now())?;
+        let meter = Meter::open(self.metadata, entry.broker(), terms, entry.row().created_at)?;
         self.own.meters.insert(meter);
         self.apply(|state| state.add_broker(entry));
         Ok(())

@@ -9,7 +9,7 @@ use super::RegistryWriter;
 use super::edits::{Edit, Row};
 use crate::error::{Error, Result};
 use crate::names::OPERATOR;
-use crate::rows::{BrokerRow, Invitation, Member, MemberRole};
+use crate::rows::{BrokerRow, Invitation, Member, MemberRole, Period};
 use crate::secrets::{Digest, random_secret, random_text};
 use crate::state::{Access, RegistryState};
 use crate::timestamp::Timestamp;
@@ -105,34 +105,48 @@ impl RegistryWriter<'_> {
             row.former_owners.extend(std::mem::replace(&mut row.owner, owner));
             row.members.remove(account);
         }
+        row.offered_to = None;
         Ok(row)
     }
 
-    /// Changes the owner as the present owner asks: to a member, and within that member's limits. The present owner
+    /// Offers a broker to one of its admins, who is to be billed for it and so must agree. Naming the present owner
+    /// withdraws the offer.
+    pub fn offer_broker(&mut self, broker: &str, account: &str) -> Result<()> {
+        let mut row = self.brokers().get(broker)?.row().clone();
+        row.offered_to = (!row.is_owned_by(account)).then(|| account.into());
+        if row.access_of(account) < Some(Access::Admin) {
+            return Err(Error::Forbidden(
+                "the new owner must be an admin of this broker; invite them first".into(),
+            ));
+        }
+        self.commit_team(row)
+    }
+
+    /// Makes the account to which a broker is offered its owner, within that account's limits. The former owner
     /// becomes an admin.
-    pub fn hand_over(&mut self, broker: &str, account: &str) -> Result<()> {
+    pub fn accept_broker(&mut self, broker: &str) -> Result<()> {
         let entry = self.brokers().get(broker)?;
         let old = entry.row().clone();
-        if old.is_owned_by(account) {
-            return Ok(());
-        }
+        let account = old.offered_to.as_deref().ok_or(Error::NotFound("offer"))?;
         let refuse = |why: &str| Err(Error::Forbidden(why.into()));
         if entry.is_suspended() {
             return refuse("only the operator may change the owner of a suspended broker");
-        }
-        if !old.members.contains_key(account) {
-            return refuse("the new owner must be a member of this broker; invite them first");
         }
         let new_owner = self.accounts().get(account)?;
         if new_owner.suspended
             || self.brokers().owned_by(account).count() >= self.hosting().max_brokers_of(new_owner) as usize
             || !self.hosting().plans_of(new_owner).iter().any(|plan| plan == entry.plan())
         {
-            return refuse("that account may not have another broker on this plan; ask the operator");
+            return refuse("this account may not have another broker on this plan; ask the operator");
         }
         let mut row = self.with_owner(old.clone(), account)?;
         if let Some(former) = &old.owner {
             add_member(&mut row, former, MemberRole::Admin)?;
+            // As with a deletion, its next broker must not start the month from zero.
+            let mut former = self.accounts().get(former)?.clone();
+            let meter = self.own.meters.get_mut(row.id);
+            former.carried.push(meter.present(self.metadata, Period::Month, Timestamp::now())?.total);
+            return self.commit_team_with(row, vec![Edit::put(Row::Account(former))]);
         }
         self.commit_team(row)
     }
@@ -145,6 +159,7 @@ impl RegistryWriter<'_> {
         for entry in self.brokers().all().values().filter(|entry| entry.row().members.contains_key(account)) {
             let mut row = entry.row().clone();
             row.invitations.retain(|invitation| invitation.invited_by != account);
+            row.offered_to.take_if(|admin| admin == account);
             if leaves {
                 row.members.remove(account);
             }
@@ -156,10 +171,15 @@ impl RegistryWriter<'_> {
     }
 
     /// Commits a broker's new row, together with the end of all that rested on access which that row no longer gives.
-    pub(super) fn commit_team(&mut self, mut row: BrokerRow) -> Result<()> {
+    pub(super) fn commit_team(&mut self, row: BrokerRow) -> Result<()> {
+        self.commit_team_with(row, Vec::new())
+    }
+
+    fn commit_team_with(&mut self, mut row: BrokerRow, mut edits: Vec<Edit>) -> Result<()> {
         let old = self.brokers().by_id(row.id)?.row();
         let may_change = |account: &str| row.access_of(account) >= Some(Access::Admin);
-        let mut edits = self.temporary_credential_deletions(&row, |maker| !may_change(maker));
+        edits.extend(self.temporary_credential_deletions(&row, |maker| !may_change(maker)));
+        let offered_to = row.offered_to.clone().filter(|admin| may_change(admin));
         for account in old.owner.iter().chain(old.members.keys()).filter(|name| row.access_of(name).is_none())
         {
             let tokens = self.keys().of(account).filter(|key| key.is_token_for(&row.name));
@@ -167,6 +187,7 @@ impl RegistryWriter<'_> {
         }
         row.invitations =
             row.open_invitations().filter(|open| may_change(&open.invited_by)).cloned().collect();
+        row.offered_to = offered_to;
         if self.terms_of(old) != self.terms_of(&row) {
             edits.extend(self.usage_upgrades(old)?);
         }

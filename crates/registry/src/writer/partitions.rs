@@ -14,7 +14,6 @@ use super::RegistryWriter;
 use crate::error::{Error, Result};
 use crate::metadata::partition_of;
 use crate::meter::Meter;
-use crate::timestamp::Timestamp;
 
 impl RegistryWriter<'_> {
     /// Runs the brokers of the partition `index` here, with what its log holds. The registry must have been
@@ -67,7 +66,7 @@ impl RegistryWriter<'_> {
         entries
             .map(|entry| {
                 let successor = entry.broker().successor(partition);
-                Meter::open(self.metadata, &successor, self.terms_of(entry.row()), Timestamp::now())
+                Meter::open(self.metadata, &successor, self.terms_of(entry.row()), entry.row().created_at)
             })
             .collect()
     }

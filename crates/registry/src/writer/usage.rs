@@ -49,7 +49,10 @@ impl RegistryWriter<'_> {
     }
 
     pub fn deleted_brokers(&self) -> Result<Vec<DeletedBrokerRow>> {
-        self.metadata.read(rows::DELETED_BROKERS)
+        let mut deleted: Vec<DeletedBrokerRow> = self.metadata.read(rows::DELETED_BROKERS)?;
+        // A backup has a broker that was deleted while it was being written as both.
+        deleted.retain(|row| self.brokers().by_id(row.id).is_err());
+        Ok(deleted)
     }
 
     /// Deletes the hours of the brokers that were deleted so long ago that all those are too old.

@@ -75,11 +75,18 @@ impl BrokerCommand {
     pub fn run(self, api: &Api) -> Result<()> {
         let change = |selected: BrokerName, body: Value, outcome: &str| {
             let (name, path) = selected.path(api)?;
+            let names_owner = body["owner"].is_string();
             let broker = api.patch(&path, body)?;
             if broker["owner_suspended"] == true && broker["self_suspended"] == false {
                 let owner = broker["owner"].as_str().unwrap_or_default();
                 let rest = format!("stays suspended with its owner until `weirmq account resume {owner}`");
                 api.confirm(&broker, format_args!("The broker {name} has been changed, and {rest}."));
+            } else if let Some(admin) = broker["offered_to"].as_str().filter(|_| names_owner) {
+                let accept = format!("weirmq broker update {name} --owner {admin}");
+                api.confirm(
+                    &broker,
+                    format_args!("The broker {name} is offered to {admin}, who accepts with `{accept}`."),
+                );
             } else {
                 api.confirm(&broker, format_args!("The broker {name} is {outcome}."));
             }

@@ -187,7 +187,9 @@ impl TraceArgs {
                 return Ok(());
             }
         }
-        bail!("the trace has ended: the server has stopped, or the broker has been deleted")
+        bail!(
+            "the trace has ended: the server has stopped, the broker has been deleted, or your access to it has ended"
+        )
     }
 }
 

@@ -26,11 +26,11 @@ pub struct UsageArgs {
     /// The billing records of all brokers, deleted ones too, each with its plan and owner
     #[arg(long)]
     all_brokers: bool,
-    /// Only this month's records, such as 2026-12
-    #[arg(long, requires = "all_brokers")]
+    /// Only this month's billing records, such as 2026-12
+    #[arg(long)]
     month: Option<String>,
-    /// Print the records as CSV
-    #[arg(long, requires = "all_brokers", conflicts_with = "limit")]
+    /// Print the billing records as CSV
+    #[arg(long, conflicts_with = "limit")]
     csv: bool,
     #[command(flatten)]
     listing: ListArgs,
@@ -38,7 +38,14 @@ pub struct UsageArgs {
 
 impl UsageArgs {
     pub fn run(self, api: &Api) -> Result<()> {
-        let query = [("period", Some(&*self.period)), ("month", self.month.as_deref())];
+        if self.all_brokers && api.named_broker.is_some() {
+            return Err(
+                CommandLineError("give --all-brokers or --broker (WEIRMQ_BROKER), not both".into()).into()
+            );
+        }
+        let shows_records = self.all_brokers || self.csv || self.month.is_some();
+        let broker = (shows_records && !self.all_brokers).then(|| api.broker());
+        let query = [("period", Some(&*self.period)), ("month", self.month.as_deref()), ("broker", broker)];
         if self.csv && api.json {
             return Err(CommandLineError("give --csv or --json, not both".into()).into());
         }
@@ -49,7 +56,7 @@ impl UsageArgs {
                 .map(drop)
                 .context("the export is incomplete");
         }
-        let (path, names): (_, &[_]) = match self.all_brokers {
+        let (path, names): (_, &[_]) = match shows_records {
             true => ("/usage".into(), &["start", "broker", "owner", "plan"]),
             false => (api.in_broker(&["usage"]), &["start"]),
         };

@@ -47,7 +47,7 @@ export function ManageAccount({ account, onClose }: { account: Account; onClose:
                 call={resetPassword}
                 done={({ url }) => setLink(url)}
               >
-                Its password, sign-ins and tokens end now, and you get a link to pass on. Its devices stay
+                Its password, e-mail address, single sign-on, sign-ins and tokens end now, and you get a link to pass on. Its devices stay
                 connected.
               </Confirm>
               <Confirm

@@ -89,7 +89,7 @@ export function Settings({ broker, account }: { broker: Schema["Broker"]; accoun
           {resume.error && <Notice tone="bad">{resume.error.message}</Notice>}
         </Card>
       )}
-      {name !== "default" && broker.access === "owner" && <Ownership broker={broker} account={account} />}
+      {name !== "default" && <Ownership broker={broker} account={account} />}
       {name !== "default" && broker.access === "owner" && (
         <Card
           title="Delete this broker"

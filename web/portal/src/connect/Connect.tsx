@@ -9,7 +9,8 @@ import { useRoles } from "../access/RoleSelect";
 import { usesClientId } from "../access/Rules";
 import { ownAddress } from "../console/address";
 import { Card, Loaded } from "../common/Page";
-import { ChangeButton } from "../common/permission";
+import { use } from "react";
+import { ChangeButton, MayChange } from "../common/permission";
 import { freshCredentials } from "../tabState";
 import { api, useApiMutation, useApiQuery } from "../queries";
 import { setUrlParameters, useUrlParameters } from "../urlState";
@@ -70,6 +71,7 @@ function toTarget(credential: Credential, roles: Schema["Role"][]): Omit<Target,
 }
 
 export function Connect({ broker, isOperator }: { broker: Schema["Broker"]; isOperator: boolean }) {
+  const mayChange = use(MayChange);
   const { name, messages_published } = broker;
   const read = useApiQuery(["server"], () => api.GET("/api/v1/server"));
   const listeners = read.data?.listeners.filter((listener) => (listener.broker ?? name) === name) ?? [];
@@ -111,8 +113,7 @@ export function Connect({ broker, isOperator }: { broker: Schema["Broker"]; isOp
               ) : (
                 <>
                   <p>
-                    Passwords are shown only once. Make a new credential to get snippets that work as they
-                    are.
+                    Passwords are shown only once. {mayChange ? "Make" : "Ask an admin for"} a new credential to get snippets that work as they are.
                   </p>
                   {generate.error && <Notice tone="bad">{generate.error.message}</Notice>}
                   <ChangeButton
@@ -130,7 +131,7 @@ export function Connect({ broker, isOperator }: { broker: Schema["Broker"]; isOp
           <Card
             title="Send a first message"
             about={
-              <>
+              mayChange && <>
                 Open the <Link href="/console">browser client</Link> to see it arrive.
               </>
             }
