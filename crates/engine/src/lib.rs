@@ -52,7 +52,7 @@ pub use policy::{
     Permissions, Plan, Policy, Principal, QueueFull, QueuedQos0, Rate, ReceiveMaximumAction, Rule, RuleError,
     RuleList, Rules, Schedule, Subject, SubjectPermissions,
 };
-pub use routing::{Cursor, RetainedMessage, TopicSearch};
+pub use routing::{Cursor, RetainedEntry, TopicSearch};
 pub use shard::{
     Admin, ClientRef, ClientView, ConnectionView, Flow, GroupRef, GroupView, KickOutcome, MemberView,
     Publication, QueueFill, QueueName, Recovery, SessionView, Shard, ShardView,
@@ -61,5 +61,5 @@ pub use types::{
     BrokerId, Busy, CONNECTOR_PREFIX, Charge, Clock, ConnectionId, CredentialId, DenyReason,
     DisconnectReason, Event, Gauge, HandshakeFailure, MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message,
     Output, Progress, Provenance, QueueId, Quota, Reauthentication, Refusal, Rejection, RejectionCause,
-    Sendable, Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
+    RetainedMessage, Sendable, Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
 };

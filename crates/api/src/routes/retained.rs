@@ -3,10 +3,13 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use std::time::Duration;
+
 use axum::Json;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use weirmq_codec::topic::Filter;
@@ -23,6 +26,7 @@ use crate::http::problem::{ApiResult, Problem};
 
 /// A page of retained messages ends early once its payloads come to this.
 const PAGE_BYTES: usize = 4 << 20;
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_retained, delete_retained)).routes(routes!(count_retained))
@@ -100,9 +104,9 @@ impl RetainedCount {
             let mut topics = DefaultHasher::new();
             let mut count = 0;
             for found in broker.retained(parse_filter("filter", &filter)?, b"") {
-                found.message.view().topic.hash(&mut topics);
+                found.topic.hash(&mut topics);
                 if !filter.contains(['+', '#']) {
-                    found.message.view().payload.hash(&mut topics);
+                    found.payload_digest().hash(&mut topics);
                 }
                 count += 1;
             }
@@ -135,16 +139,15 @@ async fn list_retained(
 ) -> ApiResult<Json<Page<Retained>>> {
     let broker = Arc::clone(caller.shards(&broker).await?.broker());
     let now = caller.api().now();
-    blocking(move || {
+    let searched = Arc::clone(&broker);
+    let page = blocking(move || {
         let mut pager = paging.pager()?;
         let mut bytes = 0;
-        for found in broker.retained(
-            parse_filter("filter", matching.filter.as_deref().unwrap_or("#"))?,
-            pager.start().as_bytes(),
-        ) {
-            pager.offer(0, &String::from_utf8_lossy(found.message.view().topic), || {
-                bytes += found.message.size();
-                Retained::new(&found, payload_bytes.unwrap_or(usize::MAX), now)
+        let filter = parse_filter("filter", matching.filter.as_deref().unwrap_or("#"))?;
+        for entry in searched.retained(filter, pager.start().as_bytes()) {
+            pager.offer(0, &String::from_utf8_lossy(&entry.topic), || {
+                bytes += entry.size();
+                entry.clone()
             });
             if pager.is_full() {
                 break;
@@ -152,9 +155,18 @@ async fn list_retained(
                 pager.cut();
             }
         }
-        Ok(Json(pager.finish()))
-    })
-    .await
+        Ok(pager.finish())
+    });
+    let Page { items, next } = page.await?;
+    let (answer, answered) = oneshot::channel();
+    broker.read_retained(items, |found| drop(answer.send(found)));
+    let Ok(Ok(found)) = tokio::time::timeout(READ_TIMEOUT, answered).await else {
+        return Err(Problem::unavailable(
+            "the messages cannot be read just now, as the disk is full or slow",
+        ));
+    };
+    let view = move |found| Retained::new(&found, payload_bytes.unwrap_or(usize::MAX), now);
+    blocking(move || Ok(Json(Page { items: found.into_iter().map(view).collect(), next }))).await
 }
 
 /// Delete the retained messages that match a filter

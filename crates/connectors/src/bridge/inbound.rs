@@ -124,7 +124,7 @@ impl<'a> Inbound<'a> {
         let topic = &message.topic;
         let stored = self.link.local.broker.retained(Filter::from_pattern(topic), topic.as_bytes()).next();
         stored.is_some_and(|stored| {
-            stored.stored_at <= replay.connected_at && stored.message.view().payload == message.payload
+            stored.stored_at <= replay.connected_at && stored.has_payload(&message.payload)
         }) && replay.passed_over.insert(replay.hasher.hash_one(topic))
     }
 

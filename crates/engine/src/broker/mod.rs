@@ -4,6 +4,7 @@ mod counts;
 mod lease;
 mod partition;
 mod queue_lengths;
+mod reads;
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -11,19 +12,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use weirmq_codec::topic::Filter;
 
 pub use self::counts::address_key;
 pub(crate) use self::counts::{AlreadyCounted, ConnectionCounts, SubscriptionCounts, is_to_events};
 pub use self::lease::Lease;
 pub use self::partition::{IdSpace, Partition};
 pub(crate) use self::queue_lengths::{QueueLengths, QueueRoom};
-use crate::journal::{Growth, ReadResponse, Requester, Storage};
-use crate::mail::{Mailboxes, ShardMessage};
+use crate::journal::{Growth, Storage};
+use crate::mail::Mailboxes;
 use crate::observe::{Accounting, ReasonCounts, ShardReport, Totals};
 use crate::policy::{Login, Permissions, Plan, Policy, Rate, Schedule};
-use crate::routing::{Cursor, CursorStep, Retained, RetainedMessage, Routes, SearchPermits};
-use crate::types::{BrokerId, CredentialId, DisconnectReason, Gauge, QueueHandle, Refusal, Time};
+use crate::routing::{Retained, Routes, SearchPermits};
+use crate::types::{BrokerId, CredentialId, DisconnectReason, Gauge, Refusal, Time};
 
 /// How far ahead of `messages_per_second` a publish that cannot wait may go. Others then wait that much longer.
 const MAX_RATE_DEBT: Duration = Duration::from_secs(2);
@@ -128,28 +128,6 @@ impl Broker {
     pub fn worker_of(&self, client_id: &str) -> usize {
         let hash = foldhash::quality::FixedState::with_seed(self.id.0).hash_one(client_id);
         (hash % self.partition.workers() as u64) as usize
-    }
-
-    /// The retained messages that match, in the order of their topics, from `first` on.
-    pub fn retained<'a>(
-        &'a self,
-        filter: Filter<'a>,
-        first: &[u8],
-    ) -> impl Iterator<Item = RetainedMessage> + 'a {
-        let mut cursor = Cursor(first.into());
-        // It is locked for one step at a time, so a long search holds up no publisher.
-        std::iter::from_fn(move || {
-            loop {
-                match self.retained.read().step(filter, &mut cursor) {
-                    CursorStep::Match(found) => {
-                        cursor.move_past(found.message.view().topic);
-                        return Some(found.clone());
-                    }
-                    CursorStep::Miss => {}
-                    CursorStep::End => return None,
-                }
-            }
-        })
     }
 }
 
@@ -303,20 +281,6 @@ impl Broker {
 
     pub fn retained_count(&self) -> usize {
         self.retained.read().len()
-    }
-}
-
-impl Requester for Broker {
-    fn broker_id(&self) -> BrokerId {
-        self.id
-    }
-
-    fn memory_gauge(&self) -> &Arc<Gauge> {
-        &self.gauge
-    }
-
-    fn receive(&self, queue: QueueHandle, response: ReadResponse) {
-        self.mailboxes.deliver(queue.worker, [ShardMessage::ReadResponse(queue, Box::new(response))]);
     }
 }
 

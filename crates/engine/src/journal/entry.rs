@@ -84,6 +84,11 @@ impl<'a> Body<'a> {
         Ok(postcard::from_bytes(bytes)?)
     }
 
+    pub(crate) fn decode_retained(bytes: &'a [u8]) -> Result<(Self, Origin<'a>), Undecodable> {
+        let body = Self::decode(bytes)?;
+        Ok((body, body.origin.ok_or(postcard::Error::DeserializeBadEncoding)?))
+    }
+
     pub fn view(&self, id: MessageId) -> MessageRef<'a> {
         let envelope = Envelope {
             expires: self.expires.unwrap_or(Time::NEVER),

@@ -24,7 +24,7 @@ pub use self::import::{ImportedSession, Importer};
 pub(crate) use self::pending::Growth;
 pub use self::pending::{DiskRoom, Journal};
 pub(crate) use self::read::Requester;
-pub use self::read::{Fetched, IdRanges, ReadKind, ReadRequest, ReadResponse};
+pub use self::read::{Fetched, IdRanges, ReadKind, ReadRequest, ReadResponse, WantedRetained};
 pub use self::recovered::{RecoveredQueue, StateRecord};
 pub use self::state::{HEADER_KEY, is_retained_key, retained_key};
 pub(crate) use self::state::{Header, Owned, StateKey, StoredSubscription, StoredWill, decode_owned};

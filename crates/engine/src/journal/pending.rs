@@ -1,12 +1,15 @@
 //! What shards have submitted and the store has yet to finish with.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::Waker;
 
 use parking_lot::Mutex;
 
-use super::{Batch, Confirmation, Settlement, Storage, Submission, Urgency};
-use crate::types::{BrokerId, ShardWaker};
+use super::{
+    Batch, Confirmation, ReadKind, ReadRequest, Requester, Settlement, Storage, Submission, Urgency,
+};
+use crate::types::{BrokerId, QueueHandle, QueueId, ShardWaker};
 
 /// The store is behind once its load is this much. *Load* is the bytes that wait to be written or
 /// indexed, and a fixed amount for each copy among them.
@@ -208,6 +211,13 @@ impl Journal {
             self.committer.lock().wake_by_ref();
         }
         end
+    }
+
+    /// For a request that no shard has made. It ignores the limit on its broker's memory.
+    pub(crate) fn request(&self, kind: ReadKind, requester: Arc<dyn Requester>) {
+        let queue = QueueHandle { id: QueueId::NONE, slot: 0, worker: 0, is_group: false };
+        let requests = &mut vec![ReadRequest { kind, requester, queue, max_memory: u64::MAX }];
+        self.submit(Submission { entries: &[], requests, waiter: None, charge: None });
     }
 
     /// Wakes this shard once, after the store's next step. The caller must then check again what it

@@ -1,17 +1,18 @@
-//! How a queue gets its messages back from the store.
+//! How messages are read back from the store.
 
 use std::sync::Arc;
 
-use super::{Body, StoredCopy};
+use super::{Body, StoredCopy, Undecodable};
 use crate::types::{
-    BrokerId, Delivery, DeliveryOptions, Gauge, Message, MessageId, QueueHandle, QueueId, Time,
+    BrokerId, Delivery, DeliveryOptions, Gauge, Message, MessageId, QueueHandle, QueueId, RetainedMessage,
+    Time,
 };
 
 pub struct ReadRequest {
     pub kind: ReadKind,
     pub(super) requester: Arc<dyn Requester>,
     pub(super) queue: QueueHandle,
-    /// No tail is read while the broker holds this much memory. Resends ignore it.
+    /// No tail and no retained message is read while the broker holds this much memory. Resends ignore it.
     pub(super) max_memory: u64,
 }
 
@@ -22,6 +23,8 @@ pub(crate) trait Requester: Send + Sync {
     /// Messages that are read back are charged here.
     fn memory_gauge(&self) -> &Arc<Gauge>;
 
+    fn cached_retained(&self, wanted: &WantedRetained) -> Option<RetainedMessage>;
+    fn cache_retained(&self, read: &[RetainedMessage]);
     fn receive(&self, queue: QueueHandle, response: ReadResponse);
 }
 
@@ -39,6 +42,13 @@ pub enum ReadKind {
     },
     /// Reads these copies, in order, stopping once they come to `bytes`.
     InFlight { ids: Vec<MessageId>, bytes: usize },
+    /// Reads the retained messages that these topics have now.
+    Retained(Vec<WantedRetained>),
+}
+
+pub struct WantedRetained {
+    pub topic: Box<[u8]>,
+    pub(crate) version: u64,
 }
 
 pub enum ReadResponse {
@@ -52,6 +62,12 @@ pub enum ReadResponse {
         is_deferred: bool,
     },
     InFlight(Vec<Fetched>),
+    Retained {
+        /// In any order.
+        found: Vec<RetainedMessage>,
+        /// It has only what was cached, as the broker holds too much already.
+        is_deferred: bool,
+    },
 }
 
 pub struct Fetched {
@@ -88,6 +104,29 @@ impl ReadRequest {
 
     pub fn message(&self, body: &Body, id: MessageId) -> Message {
         body.view(id).to_message(Some(self.requester.memory_gauge()))
+    }
+
+    /// Another request may have had it read since this one was made.
+    pub fn cached_retained(&self, wanted: &WantedRetained) -> Option<RetainedMessage> {
+        self.requester.cached_retained(wanted)
+    }
+
+    pub fn decode_retained(
+        &self,
+        wanted: &WantedRetained,
+        body: &[u8],
+    ) -> Result<RetainedMessage, Undecodable> {
+        let (body, origin) = Body::decode_retained(body)?;
+        Ok(RetainedMessage {
+            message: self.message(&body, MessageId::NONE),
+            publisher: origin.client_id.into(),
+            stored_at: origin.at,
+            version: wanted.version,
+        })
+    }
+
+    pub fn cache_retained(&self, read: &[RetainedMessage]) {
+        self.requester.cache_retained(read);
     }
 
     pub fn respond(self, response: ReadResponse) {

@@ -11,7 +11,7 @@ mod trie;
 use self::arena::Arena;
 pub(crate) use self::matcher::Matcher;
 pub(crate) use self::recipients::{CopySet, Recipient, Recipients};
-pub use self::retained::{Cursor, RetainedMessage};
+pub use self::retained::{Cursor, RetainedEntry};
 pub(crate) use self::retained::{CursorStep, Retained};
 pub(crate) use self::routes::{Grant, GroupEntry, MemberCounts, Persistence, Route, Routes};
 pub use self::suspended::TopicSearch;

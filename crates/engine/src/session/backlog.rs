@@ -28,6 +28,8 @@ pub(super) enum Next {
     Queued(Delivery),
     /// Some work was done that gave nothing to send. Ask again.
     Again,
+    /// A retained message is being read, which later messages must not overtake.
+    Wait,
 }
 
 impl Backlog {
@@ -70,7 +72,7 @@ impl Backlog {
     }
 
     pub fn deadline(&self) -> Time {
-        self.queue.sweep_at().min(self.shared.return_at())
+        self.queue.sweep_at().min(self.shared.return_at()).min(self.replays.retry_at())
     }
 
     /// Takes what is to be sent next. Without room in the window, that can only be at QoS 0.
@@ -97,6 +99,6 @@ impl Backlog {
     pub fn handle_offline(&mut self, cx: &mut Context) {
         self.resends.clear();
         self.queue.set_prefetch(0, cx);
-        self.replays.count_loss();
+        self.replays.handle_offline();
     }
 }

@@ -52,7 +52,8 @@ impl Session {
         let shared = self.memberships.as_ref().map_or(0, |memberships| memberships.held_bytes());
         let exchanges =
             if self.is_persistent() { 0 } else { self.in_flight.memory() + self.received.memory() };
-        buffers + queued + shared + exchanges
+        let retained = self.backlog.as_ref().map_or(0, |backlog| backlog.replays.held_bytes());
+        buffers + queued + retained + shared + exchanges
     }
 
     /// Frees the memory that its parts do not need just now.

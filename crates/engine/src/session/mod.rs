@@ -11,6 +11,7 @@ mod memory;
 mod outbound;
 mod permissions;
 mod persistence;
+mod read_ahead;
 mod replay;
 mod resend;
 mod subscriptions;
@@ -332,7 +333,8 @@ impl Session {
         cx.timers.cancel(&mut self.timer, TimerKey::Session(self.handle.slot));
         if let Some(backlog) = &mut self.backlog {
             backlog.queue.sweep(cx);
-            // A replay may have been waiting for the next month's traffic.
+            backlog.replays.handle_timer(cx.now);
+            // A replay may have been waiting for memory, or for the next month's traffic.
             self.resume_sending_later(cx);
         }
         self.return_stuck_shared(cx);

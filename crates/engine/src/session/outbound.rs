@@ -229,7 +229,7 @@ impl ConnectedSession<'_> {
         };
         let label = QueueLabel { handle: *handle, name: client_id };
         match backlog.next(window_has_room, label, is_persistent, cx) {
-            None => return ControlFlow::Break(()),
+            None | Some(Next::Wait) => return ControlFlow::Break(()),
             Some(Next::Resend) => return self.resend_first(cx),
             Some(Next::Shared(tag, delivery)) => {
                 self.send_delivery(delivery, SendOptions::default(), Some(tag), cx)

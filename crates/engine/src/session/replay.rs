@@ -7,15 +7,13 @@ use serde_bytes::Bytes;
 use weirmq_codec::QoS;
 use weirmq_codec::topic::Filter;
 
+use super::read_ahead::{ReadAhead, STEP_BYTES};
 use super::{Next, Session};
 use crate::context::Context;
 use crate::journal::{Growth, StateKey};
 use crate::observe::{DropReason, QueueLabel};
-use crate::routing::{Cursor, CursorStep, Grant, RetainedMessage};
-use crate::types::{ByQoS, Delivery, DeliveryOptions, tree_bytes};
-
-/// Looking up one retained topic costs about as much as moving this many bytes.
-const STEP_BYTES: usize = 512;
+use crate::routing::{Cursor, CursorStep, Grant};
+use crate::types::{ByQoS, Delivery, DeliveryOptions, Message, RetainedMessage, Time, tree_bytes};
 
 /// A session's unfinished replays.
 #[derive(Default)]
@@ -26,6 +24,7 @@ pub(super) struct Replays {
     losses: u64,
     /// What their filters and cursors take.
     text_memory: usize,
+    read_ahead: ReadAhead,
 }
 
 /// A later replay has a higher key.
@@ -38,9 +37,18 @@ struct Replay {
     cursor: Cursor,
     /// The end of the session's queue when it began. Messages from before that are sent first.
     position: u64,
-    /// Messages retained after this version reach the subscription live. They are left out, unless there has been a loss.
+    began: Moment,
+    /// When it first asked the store for messages after the last loss. Without this, it could wait for ever for a topic that keeps changing.
+    requested: Option<Moment>,
+}
+
+/// Messages that are retained after it reach the subscription live. A replay leaves them out, unless there has
+/// been a loss since.
+#[derive(Clone, Copy)]
+struct Moment {
+    /// That of the broker's retained messages.
     version: u64,
-    /// [`Replays::losses`] when it began.
+    /// See [`Replays::losses`].
     losses: u64,
 }
 
@@ -58,10 +66,10 @@ impl Session {
         }
         let backlog = self.ensure_backlog();
         let position = backlog.queue.end();
-        let losses = backlog.replays.losses;
+        let began = Moment { version, losses: backlog.replays.losses };
         backlog
             .replays
-            .insert(key, Replay { filter: filter.into(), grant, cursor, position, version, losses });
+            .insert(key, Replay { filter: filter.into(), grant, cursor, position, began, requested: None });
     }
 
     pub fn stop_replay(&mut self, filter: &str, cx: &mut Context) {
@@ -101,7 +109,37 @@ impl Replays {
     #[inline]
     pub fn memory(&self) -> usize {
         let count = self.running.both().iter().map(BTreeMap::len).sum();
-        self.text_memory + tree_bytes::<(ReplayKey, Replay)>(count)
+        self.text_memory + tree_bytes::<(ReplayKey, Replay)>(count) + self.read_ahead.memory()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.read_ahead.held_bytes()
+    }
+
+    pub fn retry_at(&self) -> Time {
+        self.read_ahead.retry_at()
+    }
+
+    pub fn handle_timer(&mut self, now: Time) {
+        self.read_ahead.handle_timer(now);
+    }
+
+    pub fn handle_offline(&mut self) {
+        self.count_loss();
+        self.read_ahead.clear();
+    }
+
+    pub fn handle_response(
+        &mut self,
+        found: Vec<RetainedMessage>,
+        is_deferred: bool,
+        is_connected: bool,
+        now: Time,
+    ) {
+        self.read_ahead.handle_response(found, is_deferred, now);
+        if self.is_empty() || !is_connected {
+            self.read_ahead.clear();
+        }
     }
 
     /// The QoS of the oldest replay's subscription, among those at QoS 1 or 2.
@@ -122,7 +160,10 @@ impl Replays {
     fn remove(&mut self, key: ReplayKey) -> Option<Replay> {
         let replay = self.running.both_mut().iter_mut().find_map(|running| running.remove(&key))?;
         self.text_memory -= replay.text_memory();
-        debug_assert!(!self.is_empty() || self.text_memory == 0);
+        if self.is_empty() {
+            debug_assert_eq!(self.text_memory, 0);
+            self.read_ahead.clear();
+        }
         Some(replay)
     }
 
@@ -144,12 +185,13 @@ impl Replays {
         }
         cx.budget.consume(STEP_BYTES + 8 * replay.text_memory());
         self.text_memory -= replay.text_memory();
-        let step = replay.step(is_persistent, cx);
+        let step = replay.step(self.losses, &mut self.read_ahead, session, is_persistent, cx);
         self.text_memory += replay.text_memory();
-        let found = match step {
-            ReplayStep::Found(found) => found,
+        let message = match step {
+            ReplayStep::Found(message) => message,
             ReplayStep::Miss => return Some(Next::Again),
             ReplayStep::NoRoom => return None,
+            ReplayStep::NotInMemory => return replay.request(self.losses, &mut self.read_ahead, session, cx),
             ReplayStep::End => {
                 if is_persistent {
                     cx.journal.delete(session.handle.id, StateKey::Replay(&replay.filter));
@@ -158,18 +200,10 @@ impl Replays {
                 return Some(Next::Again);
             }
         };
-        let arrives_live = found.version > replay.version && replay.losses == self.losses;
-        if arrives_live
-            || found.message.envelope.expires < cx.now
-            || found.message.view().has_disallowed_character()
-        {
+        if message.view().has_disallowed_character() {
             return Some(Next::Again);
         }
         cx.accounting.count_routed(1);
-        if replay.grant.options.no_local && *found.publisher == *session.name {
-            cx.accounting.count_dropped(session, Some(found.message.view().topic), DropReason::NoLocal, 1);
-            return Some(Next::Again);
-        }
         if is_persistent {
             cx.journal.put(
                 session.handle.id,
@@ -179,18 +213,20 @@ impl Replays {
         }
         let options = DeliveryOptions {
             retain: true,
-            ..replay.grant.delivery_options().for_message(&found.message.envelope)
+            ..replay.grant.delivery_options().for_message(&message.envelope)
         };
-        Some(Next::Retained(Delivery { message: found.message, options }))
+        Some(Next::Retained(Delivery { message, options }))
     }
 }
 
 enum ReplayStep {
     /// The cursor has moved past it.
-    Found(RetainedMessage),
+    Found(Message),
     Miss,
     /// The next message matches, but the disk has no room for the session's copy of it.
     NoRoom,
+    /// The next message matches, and has to be read from the log.
+    NotInMemory,
     End,
 }
 
@@ -199,20 +235,65 @@ impl Replay {
         self.filter.len() + self.cursor.0.capacity()
     }
 
-    /// Each message is read just as it is sent, so an older value never follows a newer one.
-    fn step(&mut self, is_persistent: bool, cx: &Context) -> ReplayStep {
-        let filter = Filter::parse(&self.filter).expect("it was parsed when subscribing");
+    fn filter(filter: &str) -> Filter<'_> {
+        Filter::parse(filter).expect("it was parsed when subscribing")
+    }
+
+    /// Each topic is looked up just as its message is sent, so an older value never follows a newer one.
+    fn step(
+        &mut self,
+        losses: u64,
+        read_ahead: &mut ReadAhead,
+        session: QueueLabel,
+        is_persistent: bool,
+        cx: &mut Context,
+    ) -> ReplayStep {
         let retained = cx.broker.retained.read();
-        let found = match retained.step(filter, &mut self.cursor) {
-            CursorStep::Match(found) => found,
+        let entry = match retained.step(Self::filter(&self.filter), &mut self.cursor) {
+            CursorStep::Match(entry) => entry,
             CursorStep::Miss => return ReplayStep::Miss,
             CursorStep::End => return ReplayStep::End,
         };
-        let needs_copy = is_persistent && self.grant.options.qos.min(found.message.envelope.qos).needs_ack();
-        if needs_copy && !cx.journal.has_room_for(found.message.size(), Growth::Draining) {
+        let is_live_since = |moment: Moment| entry.version > moment.version && moment.losses == losses;
+        let needs_copy = is_persistent && self.grant.options.qos.min(entry.qos).needs_ack();
+        let step = if is_live_since(self.began)
+            || self.requested.is_some_and(is_live_since)
+            || entry.expires < cx.now
+        {
+            ReplayStep::Miss
+        } else if self.grant.options.no_local && *entry.publisher == *session.name {
+            cx.accounting.count_routed(1);
+            cx.accounting.count_dropped(session, Some(&entry.topic), DropReason::NoLocal, 1);
+            ReplayStep::Miss
+        } else if needs_copy && !cx.journal.has_room_for(entry.size(), Growth::Draining) {
             return ReplayStep::NoRoom;
+        } else if let Some(message) =
+            read_ahead.take(entry.version).or_else(|| retained.cached(entry).cloned())
+        {
+            ReplayStep::Found(message)
+        } else {
+            return ReplayStep::NotInMemory;
+        };
+        self.cursor.move_past(&entry.topic);
+        step
+    }
+
+    /// Has the message under the cursor read. Live messages pass it only if that may take long.
+    fn request(
+        &mut self,
+        losses: u64,
+        read_ahead: &mut ReadAhead,
+        session: QueueLabel,
+        cx: &mut Context,
+    ) -> Option<Next> {
+        if read_ahead.may_request() {
+            if self.requested.is_none_or(|moment| moment.losses != losses) {
+                self.requested = Some(Moment { version: cx.broker.retained.read().version(), losses });
+            }
+            if !read_ahead.request(Self::filter(&self.filter), self.cursor.clone(), session.handle, cx) {
+                return Some(Next::Again);
+            }
         }
-        self.cursor.move_past(found.message.view().topic);
-        ReplayStep::Found(found.clone())
+        (read_ahead.is_requested() && !cx.journal.is_overloaded()).then_some(Next::Wait)
     }
 }

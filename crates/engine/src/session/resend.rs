@@ -105,23 +105,27 @@ impl ConnectedSession<'_> {
 }
 
 impl Session {
-    /// Takes messages back from the store, for resending or for the queue.
+    /// Takes messages back from the store, for resending, for a replay or for the queue.
     pub fn handle_response(&mut self, response: ReadResponse, cx: &mut Context) {
         let Some(backlog) = &mut self.backlog else { return };
-        if let ReadResponse::InFlight(fetched) = response {
-            backlog.resends.is_requested = false;
-            for found in fetched {
-                if self.connection.is_some()
-                    && let Some(flight) = found.copy.flight
-                {
-                    self.in_flight.keep_for_resend(flight.packet_id, found.into_delivery());
+        match response {
+            ReadResponse::InFlight(fetched) => {
+                backlog.resends.is_requested = false;
+                for found in fetched {
+                    if self.connection.is_some()
+                        && let Some(flight) = found.copy.flight
+                    {
+                        self.in_flight.keep_for_resend(flight.packet_id, found.into_delivery());
+                    }
                 }
             }
-        } else {
-            backlog.queue.handle_response(response, cx);
-            let sweep_at = backlog.queue.sweep_at();
-            self.schedule_by(sweep_at, &mut cx.timers);
+            ReadResponse::Retained { found, is_deferred } => {
+                backlog.replays.handle_response(found, is_deferred, self.connection.is_some(), cx.now);
+            }
+            ReadResponse::Tail { .. } => backlog.queue.handle_response(response, cx),
         }
+        let deadline = backlog.deadline();
+        self.schedule_by(deadline, &mut cx.timers);
         self.resume_sending(cx);
     }
 }

@@ -143,7 +143,7 @@ impl<'a> Admin<'a> {
         let mut is_done = false;
         while !is_done && !shard.cx.budget.is_exhausted() {
             let next_match = |retained: &Retained| match retained.step(filter, cursor) {
-                CursorStep::Match(found) => Some(found.message.view().topic.into()),
+                CursorStep::Match(found) => Some(found.topic.clone()),
                 CursorStep::Miss => None,
                 CursorStep::End => {
                     is_done = true;

@@ -105,7 +105,7 @@ impl QuotaCheck<'_> {
         let limit = self.cx.plan.max_retained_messages;
         let retained = self.cx.broker.retained.read();
         let growth = match retained.get(self.message.topic) {
-            Some(old) => size.saturating_sub(old.message.size() as u64),
+            Some(old) => size.saturating_sub(old.size() as u64),
             None if retained.len() as u64 >= limit => return Err(Quota::Retained(limit)),
             None => self.copy_bytes(),
         };

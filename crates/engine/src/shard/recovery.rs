@@ -17,7 +17,7 @@ use crate::journal::{
 use crate::policy::Principal;
 use crate::routing::{Cursor, Grant};
 use crate::session::{DetachedWill, Source};
-use crate::types::{MessageId, QueueHandle, QueueId, Time};
+use crate::types::{MessageCow, MessageId, QueueHandle, QueueId, Time};
 
 /// Makes a broker's shards, one for each worker, with all that it had when the server last stopped.
 ///
@@ -31,6 +31,8 @@ pub struct Recovery {
     groups: HashMap<QueueId, QueueHandle>,
     /// Groups, and sessions that were not persistent.
     other_queues: Vec<RecoveredQueue>,
+    /// Consecutive retained messages of one client share its id.
+    last_publisher: Arc<str>,
     now: Time,
 }
 
@@ -42,7 +44,14 @@ impl Recovery {
             shard
         };
         let shards = (0..broker.partition().workers()).map(new_shard).collect();
-        Self { broker: Arc::clone(broker), shards, groups: HashMap::new(), other_queues: Vec::new(), now }
+        Self {
+            broker: Arc::clone(broker),
+            shards,
+            groups: HashMap::new(),
+            other_queues: Vec::new(),
+            last_publisher: Arc::default(),
+            now,
+        }
     }
 
     /// Queues must come in the order of their ids, and before the broker's own state records.
@@ -102,10 +111,12 @@ impl Recovery {
             self.add_will(client_id, decode_owned(value)?);
             return Ok(());
         }
-        let body = Body::decode(value)?;
-        let origin = body.origin.ok_or(postcard::Error::DeserializeBadEncoding)?;
-        let message = body.view(MessageId::NONE).to_message(Some(self.broker.gauge()));
-        self.broker.retained.write().set(message, origin.client_id.into(), origin.at);
+        let (body, origin) = Body::decode_retained(value)?;
+        if *self.last_publisher != *origin.client_id {
+            self.last_publisher = origin.client_id.into();
+        }
+        let message = MessageCow::borrowed(body.view(MessageId::NONE));
+        self.broker.retained.write().set(&message, Arc::clone(&self.last_publisher), origin.at);
         Ok(())
     }
 

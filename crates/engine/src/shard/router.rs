@@ -326,7 +326,7 @@ impl Router {
         }
         let mut retained = cx.broker.retained.write();
         if is_stored {
-            retained.set(message.to_owned(cx.broker.gauge()).clone(), publisher, cx.now);
+            retained.set(message, publisher, cx.now);
             cx.timers.schedule_by(&mut self.retained_timer, TimerKey::Retained, retained.next_expired());
         } else if retained.remove(view.topic) {
             cx.journal.delete(QueueId::NONE, StateKey::Retained(view.topic));

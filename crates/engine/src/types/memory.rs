@@ -1,22 +1,29 @@
 //! The memory that is held for clients: the server's budget, each broker's gauge, and charges to those.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// The memory that all brokers have been charged for. Unlike the resident size of the process, it goes
 /// down as soon as they free something.
 pub struct Memory {
     used: AtomicI64,
     budget: AtomicU64,
+    retained_cache: AtomicUsize,
 }
 
 impl Default for Memory {
     fn default() -> Self {
-        Self { used: AtomicI64::new(0), budget: AtomicU64::new(u64::MAX) }
+        Self {
+            used: AtomicI64::new(0),
+            budget: AtomicU64::new(u64::MAX),
+            retained_cache: Self::DEFAULT_RETAINED_CACHE.into(),
+        }
     }
 }
 
 impl Memory {
+    pub const DEFAULT_RETAINED_CACHE: usize = 32 << 20;
+
     pub fn used(&self) -> u64 {
         self.used.load(Relaxed).max(0) as u64
     }
@@ -27,6 +34,15 @@ impl Memory {
 
     pub fn set_budget(&self, bytes: u64) {
         self.budget.store(bytes, Relaxed);
+    }
+
+    /// The most bytes of retained messages that one broker keeps in memory.
+    pub(crate) fn retained_cache(&self) -> usize {
+        self.retained_cache.load(Relaxed)
+    }
+
+    pub fn set_retained_cache(&self, bytes: usize) {
+        self.retained_cache.store(bytes, Relaxed);
     }
 
     /// From here on, new clients, subscriptions and retained messages are refused.
@@ -64,6 +80,10 @@ impl Gauge {
         self.bytes.load(Relaxed).max(0) as u64
     }
 
+    pub(crate) fn server(&self) -> &Memory {
+        &self.server
+    }
+
     #[inline]
     fn add(&self, bytes: i64) {
         let old = self.bytes.fetch_add(bytes, Relaxed);
@@ -96,6 +116,10 @@ impl Charge {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    pub(crate) fn gauge(&self) -> &Arc<Gauge> {
+        &self.gauge
     }
 
     #[inline]

@@ -144,6 +144,16 @@ impl Message {
     }
 }
 
+/// A retained message that has been read from the log or the cache.
+pub struct RetainedMessage {
+    pub message: Message,
+    /// The client id that published it.
+    pub publisher: Arc<str>,
+    pub stored_at: Time,
+    /// The version that was asked for. If the topic has changed since, the message may be a later one.
+    pub(crate) version: u64,
+}
+
 /// A message on its way to recipients. It stays borrowed until one of them keeps it, and is then copied once.
 pub(crate) struct MessageCow<'a> {
     pub view: MessageRef<'a>,

@@ -37,7 +37,7 @@ pub use self::memory::{Charge, Gauge, Memory, block_bytes, table_bytes};
 pub(crate) use self::message::{
     Delivery, DeliveryOptions, Envelope, Layout, MessageCow, MessageRef, SHARE_FROM_BYTES,
 };
-pub use self::message::{Message, SubscriptionIds};
+pub use self::message::{Message, RetainedMessage, SubscriptionIds};
 pub use self::output::{Output, Sendable};
 pub(crate) use self::output::{borrow_buffer, return_buffer};
 pub use self::provenance::Provenance;

@@ -74,6 +74,7 @@ pub fn simulate(seed: u64, durability: Durability, stops: &[Stop]) -> usize {
     let config = RunConfig::new(&mut random);
     let sim = Sim::new(V5, 1, Plan::UNLIMITED);
     sim.server().options.durability = durability;
+    sim.server().retained_cache = [0, 10_000, 1 << 20][seed as usize % 3];
     sim.server().options.max_disk = config.may_refuse.then_some(MIN_DISK_BYTES);
     let mut fleet = Fleet::new(sim, config, random, stops);
     for _ in 0..STEPS {
@@ -208,7 +209,11 @@ impl<'a> Fleet<'a> {
             .unacked()
             .into_iter()
             .map(|received| (publisher(&received.topic), read_payload(&received.text)));
-        self.model.check_retained(&found.collect());
+        let found = found.collect();
+        // A server that has died again meanwhile could not read what was not cached.
+        if !self.sim.server().failure.as_ref().is_some_and(|error| is_injected(&error.to_string())) {
+            self.model.check_retained(&found);
+        }
         probe.disconnect();
     }
 

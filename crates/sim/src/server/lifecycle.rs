@@ -31,6 +31,7 @@ impl Server {
         let partition = Partition::new(workers, move |worker, broker| {
             woken.lock().expect("no holder panics").insert((worker, broker));
         });
+        partition.memory.set_retained_cache(self.retained_cache);
         let max_disk = self.options.max_disk.or(Some(LIMIT_FOR_SMALL_SEGMENTS));
         let (mut store, mut recovered) =
             Store::open(self.disk.mount(), Options { max_disk, ..self.options }, &partition, self.wall)?;

@@ -36,6 +36,8 @@ pub struct Server {
     pub network: Network,
     /// For the next start.
     pub options: Options,
+    /// For the next start too.
+    pub retained_cache: usize,
     /// The error that ended the store.
     pub failure: Option<Error>,
     /// While this is set the store is given no turn, like a disk that hangs.
@@ -60,6 +62,7 @@ impl Server {
             disk: SimDisk::default(),
             network: Network::default(),
             options: Options::default(),
+            retained_cache: weirmq_engine::Memory::DEFAULT_RETAINED_CACHE,
             failure: None,
             is_store_frozen: false,
             frozen_workers: Vec::new(),

@@ -1,6 +1,24 @@
 //! Retained messages, Retain As Published and Retain Handling.
 
+use weirmq_codec::Version;
+
 use crate::prelude::*;
+
+/// Runs a scenario with all retained messages cached, with a few, and with none.
+fn with_each_cache(versions: &[Version], scenario: impl Fn(&Sim)) {
+    for bytes in [1 << 20, 1000, 0] {
+        println!("with a cache of {bytes} bytes");
+        run(versions, &Plan::UNLIMITED, |sim| {
+            set_cache(sim, bytes);
+            scenario(sim);
+        });
+    }
+}
+
+fn set_cache(sim: &Sim, bytes: usize) {
+    sim.server().retained_cache = bytes;
+    sim.server().partition.memory.set_retained_cache(bytes);
+}
 
 fn retain(sim: &Sim, pairs: &[(&str, &str)]) {
     sim.send_all(pairs.iter().map(|(topic, payload)| msg(topic, payload).qos(1).retain()));
@@ -17,7 +35,7 @@ fn retain_numbered(sim: &Sim, count: usize) -> Vec<String> {
 /// 3.1.1 [MQTT-3.3.1-12]
 #[test]
 fn the_latest_retained_message_reaches_a_new_subscriber_at_the_lower_qos() {
-    on_both(|sim| {
+    with_each_cache(&[V5, V3_1_1], |sim| {
         for published in [2, 1, 0] {
             let latest = published.to_string();
             sim.send_all([msg("t", &latest).qos(published).retain(), msg("t", "plain"), msg("t", "")]);
@@ -33,7 +51,7 @@ fn the_latest_retained_message_reaches_a_new_subscriber_at_the_lower_qos() {
 /// 3.1.1 [MQTT-3.3.1-9] [MQTT-3.3.1-10] [MQTT-3.3.1-11]
 #[test]
 fn an_empty_retained_message_is_forwarded_and_clears() {
-    on_both(|sim| {
+    with_each_cache(&[V5, V3_1_1], |sim| {
         let live = sim.subscriber("t", 1);
         retain(sim, &[("t", "stored"), ("t", "")]);
         assert!(live.receives(&["stored", ""]).iter().all(|received| !received.retain));
@@ -44,7 +62,7 @@ fn an_empty_retained_message_is_forwarded_and_clears() {
 /// 5.0 [MQTT-3.3.1-13]
 #[test]
 fn retain_as_published_keeps_the_flag() {
-    on_v5(|sim| {
+    with_each_cache(&[V5], |sim| {
         let clients = ["t", "$share/g/t"].map(|filter| sim.subscriber(filter, RETAIN_AS_PUBLISHED));
         sim.send_all([msg("t", "set").retain(), msg("t", "unset")]);
         for client in clients {
@@ -59,7 +77,7 @@ fn retain_as_published_keeps_the_flag() {
 /// 5.0 [MQTT-3.3.1-10] [MQTT-3.3.1-11] [MQTT-3.8.4-4]
 #[test]
 fn retain_handling_decides_when_retained_messages_are_sent() {
-    on_v5(|sim| {
+    with_each_cache(&[V5], |sim| {
         retain(sim, &[("t", "stored")]);
         for (option, expected) in [(0, [1, 1, 1, 1]), (RETAINED_IF_NEW, [1, 0, 0, 1]), (NO_RETAINED, [0; 4])]
         {
@@ -80,7 +98,7 @@ fn retain_handling_decides_when_retained_messages_are_sent() {
 
 #[test]
 fn any_number_arrives_at_the_subscribers_pace_and_across_connections() {
-    on_v5(|sim| {
+    with_each_cache(&[V5], |sim| {
         let topics = retain_numbered(sim, 3000);
         let client = sim.connect(request("a").persistent().window(2)).subscribed("r/#", 1);
         client.receives_unacked(&topics[..2]);
@@ -93,7 +111,7 @@ fn any_number_arrives_at_the_subscribers_pace_and_across_connections() {
 
 #[test]
 fn a_replay_never_follows_a_newer_value() {
-    on_v5(|sim| {
+    with_each_cache(&[V5], |sim| {
         retain(sim, &[("a", "a1"), ("b", "b1"), ("c", "c1"), ("d", "d1")]);
         let client = sim.connect(request("a").window(1)).subscribed("+", 1);
         retain(sim, &[("a", "a2"), ("c", "c2"), ("d", "")]);
@@ -103,7 +121,7 @@ fn a_replay_never_follows_a_newer_value() {
 
 #[test]
 fn a_replay_makes_up_for_a_value_that_was_missed_offline() {
-    on_v5(|sim| {
+    with_each_cache(&[V5], |sim| {
         retain(sim, &[("a", "a1"), ("b", "b1")]);
         sim.connect(request("a").persistent().window(1)).subscribed("+", 1).drop_connection();
         sim.send_all([msg("b", "b2").retain()]);
@@ -113,7 +131,7 @@ fn a_replay_makes_up_for_a_value_that_was_missed_offline() {
 
 #[test]
 fn unsubscribing_ends_a_replay() {
-    on_v5(|sim| {
+    with_each_cache(&[V5], |sim| {
         let topics = retain_numbered(sim, 5);
         let client = sim.connect(request("a").window(1)).subscribed("r/#", 1);
         client.unsubscribe(&["r/#"]);
@@ -123,9 +141,60 @@ fn unsubscribing_ends_a_replay() {
 
 #[test]
 fn no_local_applies_to_retained_messages_too() {
-    on_v5(|sim| {
+    with_each_cache(&[V5], |sim| {
         sim.connect(request("me")).publish(msg("a", "mine").retain());
         retain(sim, &[("b", "theirs")]);
         sim.connect(request("me")).subscribed("+", NO_LOCAL).receives(&["theirs"]);
+    });
+}
+
+#[test]
+fn payloads_stay_on_disk_and_are_read_back_after_a_restart() {
+    on_each_stop(|sim, how| {
+        set_cache(sim, 100_000);
+        let payloads = Vec::from_iter((0..2000).map(|n| format!("{n:01000}")));
+        sim.send_all(
+            payloads.iter().map(|payload| msg(&format!("r/{}", &payload[995..]), payload).qos(1).retain()),
+        );
+        for _ in 0..2 {
+            sim.subscriber("r/+", 1).receives(&payloads);
+            let used = sim.server().partition.memory.used();
+            assert!(used < 1_000_000, "{used} bytes are held for 2 MB of payloads");
+            sim.restart(how, 1);
+        }
+    });
+}
+
+#[test]
+fn later_messages_wait_for_a_read_and_its_outdated_answer_is_not_sent() {
+    on_v5(|sim| {
+        set_cache(sim, 0);
+        retain(sim, &[("a", "a1"), ("b", "b1"), ("c", "c1"), ("d", "d1")]);
+        sim.server().is_store_frozen = true;
+        let client = sim.subscriber("+", 0);
+        sim.send_all([msg("x", "live"), msg("b", "b2").retain(), msg("c", "").retain()]);
+        client.expect_nothing();
+        sim.server().is_store_frozen = false;
+        sim.server().run_until_idle();
+        client.receives(&["a1", "d1", "live", "b2", ""]);
+    });
+}
+
+#[test]
+fn subscribers_of_a_large_message_that_is_not_cached_wait_for_memory() {
+    let plan = Plan { max_storage: 4 << 20, max_packet_size: 2 << 20, ..Plan::UNLIMITED };
+    run(&[V5], &plan, |sim| {
+        set_cache(sim, 0);
+        let payload = "x".repeat(1 << 20);
+        retain(sim, &[("firmware", &payload)]);
+        sim.server().is_store_frozen = true;
+        let clients = Vec::from_iter((0..60).map(|_| sim.subscriber("firmware", 0)));
+        sim.server().is_store_frozen = false;
+        let mut served = Vec::new();
+        for _ in 0..5 {
+            sim.advance(0.2);
+            served.push(clients.iter().flat_map(Client::drain).count());
+        }
+        assert!(served[0] < 30 && served.iter().sum::<usize>() == 60, "{served:?}");
     });
 }

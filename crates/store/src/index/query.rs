@@ -1,14 +1,15 @@
-//! Serving one [`ReadRequest`]: a queue's request for messages that it has left in the log.
+//! Serving one [`ReadRequest`]: for messages that a queue has left in the log, or for retained ones.
 
 use std::ops::ControlFlow::{Break, Continue};
 
 use weirmq_engine::journal::{
-    Body, Entry, Fetched, IdRanges, MessageId, ReadKind, ReadRequest, ReadResponse, encode,
+    Body, Entry, Fetched, IdRanges, MessageId, ReadKind, ReadRequest, ReadResponse, WantedRetained, encode,
+    retained_key,
 };
 use weirmq_engine::{QueueId, Time};
 
-use super::Index;
 use super::copies::{ChunkAction, ChunkSummary, CopyRef};
+use super::{Index, NamespaceId};
 use crate::error::Error;
 use crate::log::LogReader;
 
@@ -44,6 +45,7 @@ pub(crate) fn run_query(
             }
             ReadResponse::InFlight(selection.read(reader, request)?)
         }
+        ReadKind::Retained(ref wanted) => read_retained(index, reader, request, wanted)?,
         ReadKind::Tail { ref ranges, sweep, discard, count, bytes } => {
             let is_deferred = count > 0 && !request.has_memory();
             let mut selection = Selection::new(if is_deferred { 0 } else { count }, bytes);
@@ -73,6 +75,35 @@ pub(crate) fn run_query(
         }
     };
     Ok(QueryResult { response, deletions })
+}
+
+fn read_retained(
+    index: &Index,
+    reader: &mut LogReader,
+    request: &ReadRequest,
+    wanted: &[WantedRetained],
+) -> Result<ReadResponse, Error> {
+    let namespace = NamespaceId::new(request.broker(), QueueId::NONE);
+    let mut found = Vec::with_capacity(wanted.len());
+    let mut to_read = Vec::new();
+    for one in wanted {
+        match request.cached_retained(one) {
+            Some(cached) => found.push(cached),
+            None => to_read.extend(index.state_record(namespace, &retained_key(&one.topic)).zip(Some(one))),
+        }
+    }
+    let is_deferred = !to_read.is_empty() && !request.has_memory();
+    if !is_deferred {
+        to_read.sort_unstable_by_key(|(pointer, _)| pointer.at);
+        let (pointers, wanted): (Vec<_>, Vec<_>) = to_read.into_iter().unzip();
+        let cached = found.len();
+        reader.read_values(&pointers, |body| {
+            found.push(request.decode_retained(wanted[found.len() - cached], body)?);
+            Ok(())
+        })?;
+        request.cache_retained(&found[cached..]);
+    }
+    Ok(ReadResponse::Retained { found, is_deferred })
 }
 
 /// Goes through the waiting copies that have not expired, oldest first. Returns the ids of the first

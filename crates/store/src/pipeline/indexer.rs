@@ -7,8 +7,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use weirmq_engine::Message;
 use weirmq_engine::Time;
-use weirmq_engine::journal::{DiskRoom, Entries, ReadRequest, ReadResponse, Settlement};
+use weirmq_engine::journal::{DiskRoom, Entries, Fetched, ReadRequest, ReadResponse, Settlement};
 
 use super::Shared;
 use super::channel::{AppendedRecord, WorkItem};
@@ -353,10 +354,15 @@ impl Indexer {
 
 /// What a response counts against [`ANSWER_BUDGET`].
 fn work_for(response: &ReadResponse) -> usize {
-    let (fetched, deleted) = match response {
-        ReadResponse::Tail { fetched, expired, discarded, .. } => (fetched, expired + discarded),
-        ReadResponse::InFlight(fetched) => (fetched, 0),
-    };
-    let read: usize = fetched.iter().map(|found| 1 + found.message.size() / 1024).sum();
-    REQUEST_WORK + deleted as usize + read
+    let read = |message: &Message| 1 + message.size() / 1024;
+    let copies = |fetched: &[Fetched]| fetched.iter().map(|found| read(&found.message)).sum::<usize>();
+    REQUEST_WORK
+        + match response {
+            ReadResponse::Tail { fetched, expired, discarded, .. } => {
+                copies(fetched) + (expired + discarded) as usize
+            }
+            ReadResponse::InFlight(fetched) => copies(fetched),
+            // Each may take a system call of its own.
+            ReadResponse::Retained { found, .. } => found.iter().map(|found| 4 + read(&found.message)).sum(),
+        }
 }

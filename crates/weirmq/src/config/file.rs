@@ -40,6 +40,7 @@ pub struct File {
     pub durability: Option<weirmq_store::Durability>,
     pub max_disk: Option<MaxDisk>,
     pub max_memory: Option<MaxMemory>,
+    pub retained_cache: Option<super::values::Size<0>>,
     broker_domain: Option<Domain>,
     #[serde(default)]
     pub egress: Egress,

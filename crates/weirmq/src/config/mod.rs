@@ -101,6 +101,7 @@ pub struct Settings {
     pub http_trusted_proxies: Vec<IpNet>,
     pub lan: bool,
     pub max_memory: u64,
+    pub retained_cache: usize,
     pub address_limits: AddressLimits,
     pub hosting: Hosting,
     pub listeners: Vec<ListenerSettings>,
@@ -213,6 +214,9 @@ impl Settings {
                 Some(limit) => limit.0,
                 None => crate::machine::memory_limit()? / 2,
             },
+            retained_cache: file
+                .retained_cache
+                .map_or(weirmq_engine::Memory::DEFAULT_RETAINED_CACHE, |size| size.0 as usize),
             data_dir: flags.data_dir.clone().or(file.data_dir).unwrap_or_else(|| DATA_DIR.into()),
             workers: flags.workers.or(file.workers).unwrap_or_default().0,
             log_level: flags.log_level.or(file.log_level).unwrap_or_default(),

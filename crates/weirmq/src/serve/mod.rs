@@ -165,6 +165,7 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     let sockets = Sockets::open(&settings)?;
     let workers = ServerBuilder::new(settings.workers).context("cannot set up the workers")?;
     let partition = Arc::clone(workers.partition());
+    partition.memory.set_retained_cache(settings.retained_cache);
     let joined = match &settings.cluster {
         Some(own) => Some(cluster::join(&settings, own, &sockets, &workers).await?),
         None => None,

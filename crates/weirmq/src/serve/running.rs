@@ -80,6 +80,7 @@ impl Running {
         dialler.set_allowed(&settings.hosting.egress_allow);
         api.stores.set_max_disk(settings.store.max_disk);
         api.partition.memory.set_budget(settings.max_memory);
+        api.partition.memory.set_retained_cache(settings.retained_cache);
         api.limiter.set_limits(settings.address_limits);
         let mut listeners = Vec::new();
         for (index, (listener, (bound, options))) in settings.listeners.iter().zip(ports).enumerate() {

@@ -1,0 +1,73 @@
+//! The retained messages that are in memory as well as in the log.
+
+use foldhash::fast::FixedState;
+use indexmap::IndexMap;
+
+use crate::types::{Memory, Message, block_bytes};
+
+/// A message's place in the map, with spare capacity, and the header of its allocation.
+const OVERHEAD_BYTES: usize = size_of::<(u64, u64, Message)>() + 48;
+/// Up to this size, a new message is cached while there is any room.
+const SMALL_BYTES: usize = 256;
+
+/// By version. When it is full, messages leave at random, so that a replay of more than fits still finds some.
+#[derive(Default)]
+pub(super) struct Cache {
+    messages: IndexMap<u64, Message, FixedState>,
+    bytes: usize,
+}
+
+impl Cache {
+    /// Without the messages, which have their own charges.
+    pub fn memory(&self) -> usize {
+        self.messages.capacity() * (size_of::<(u64, u64, Message)>() + 10)
+    }
+
+    pub fn get(&self, version: u64) -> Option<&Message> {
+        self.messages.get(&version)
+    }
+
+    /// Whether to keep a message that nobody has asked for yet. Most of the room is left for those that are read.
+    pub fn has_room_for_new(&self, size: usize, server: &Memory) -> bool {
+        let limit = limit(server);
+        self.bytes + weight(size) <= if size <= SMALL_BYTES { limit } else { limit / 8 }
+    }
+
+    /// Others leave to make room for it.
+    pub fn insert(&mut self, version: u64, message: &Message, server: &Memory) {
+        let (limit, weight) = (limit(server), weight(message.size()));
+        if weight > server.retained_cache() || self.messages.contains_key(&version) {
+            return;
+        }
+        // Once the limit has fallen, it shrinks a little with each call.
+        let target = limit.max(self.bytes.saturating_sub(weight));
+        while self.bytes + weight > target && !self.messages.is_empty() {
+            let random = version.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
+            let (&evicted, _) =
+                self.messages.get_index(random as usize % self.messages.len()).expect("it is in range");
+            self.remove(evicted);
+        }
+        if self.bytes + weight <= target {
+            self.bytes += weight;
+            self.messages.insert(version, message.clone());
+        }
+    }
+
+    /// Returns `true` if it had the message.
+    pub fn remove(&mut self, version: u64) -> bool {
+        let Some(message) = self.messages.swap_remove(&version) else { return false };
+        self.bytes -= weight(message.size());
+        if self.messages.len() * 8 < self.messages.capacity() {
+            self.messages.shrink_to(self.messages.len() * 2);
+        }
+        true
+    }
+}
+
+fn limit(server: &Memory) -> usize {
+    if server.is_tight() { 0 } else { server.retained_cache() }
+}
+
+fn weight(size: usize) -> usize {
+    OVERHEAD_BYTES + block_bytes(size)
+}

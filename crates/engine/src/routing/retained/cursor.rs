@@ -1,0 +1,50 @@
+//! Where a search through the retained messages stands.
+
+use weirmq_codec::topic;
+
+/// A position among the retained messages: the lowest topic that has yet to be looked at.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Cursor(pub Vec<u8>);
+
+impl Cursor {
+    /// Moves just beyond `name`.
+    pub(crate) fn move_past(&mut self, name: &[u8]) {
+        self.set(&[name, b"\0"]);
+    }
+
+    /// Moves beyond `name`, which does not match, and beyond all others that fail in the same way.
+    /// Returns `false` if no later topic can match.
+    pub(super) fn skip_mismatches(&mut self, pattern: &[u8], name: &[u8]) -> bool {
+        let mut wanted_levels = topic::levels(pattern);
+        // The levels in `name[..matched]` fit the pattern. That text is empty or ends with a slash.
+        let mut matched = 0;
+        for level in topic::levels(name) {
+            let (parent, rest) = name.split_at(matched);
+            match wanted_levels.next() {
+                Some(b"+" | b"#") if matched == 0 && topic::starts_with_dollar(name) => self.set(&[b"%"]),
+                Some(wanted) if wanted == b"+" || wanted == level => {
+                    matched += level.len() + 1;
+                    continue;
+                }
+                Some(wanted) if rest < wanted => self.set(&[parent, wanted]),
+                // Names such as `a!` sort between `a` and `a/`.
+                Some(wanted) if rest.iter().lt(wanted.iter().chain(b"/")) => {
+                    self.set(&[parent, wanted, b"/"])
+                }
+                _ => match parent.strip_suffix(b"/") {
+                    // `0` follows `/`, so this is the first text that does not start with `parent`.
+                    Some(stem) => self.set(&[stem, b"0"]),
+                    None => return false,
+                },
+            }
+            return true;
+        }
+        self.move_past(name);
+        true
+    }
+
+    pub(super) fn set(&mut self, parts: &[&[u8]]) {
+        self.0.clear();
+        parts.iter().for_each(|part| self.0.extend_from_slice(part));
+    }
+}
