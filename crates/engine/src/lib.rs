@@ -58,7 +58,7 @@ pub use shard::{
     Publication, QueueFill, QueueName, Recovery, SessionView, Shard, ShardView,
 };
 pub use types::{
-    BrokerId, Busy, CONNECTOR_PREFIX, Charge, Clock, ConnectionId, CredentialId, DenyReason,
+    BrokerId, Busy, CONNECTOR_PREFIX, Charge, Clock, CompactMap, ConnectionId, CredentialId, DenyReason,
     DisconnectReason, Event, Gauge, HandshakeFailure, MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message,
     Output, Progress, Provenance, QueueId, Quota, Reauthentication, Refusal, Rejection, RejectionCause,
     RetainedMessage, Sendable, Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,

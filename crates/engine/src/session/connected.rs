@@ -7,7 +7,6 @@ use weirmq_codec::{Property, QoS, Status};
 use super::Session;
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::observe::HistoryEvent;
 use crate::policy::{Plan, Throttle};
 use crate::types::DisconnectReason;
 
@@ -31,7 +30,7 @@ impl Session {
 impl<'a> ConnectedSession<'a> {
     pub(super) fn new(session: &'a mut Session, connection: Connection) -> Self {
         debug_assert!(session.connection.is_none(), "an earlier connection is closed first");
-        session.connection = Some(connection);
+        session.connection = Some(Box::new(connection));
         Self(session)
     }
 
@@ -60,7 +59,7 @@ impl<'a> ConnectedSession<'a> {
     pub fn disconnect(mut self, reason: DisconnectReason, cx: &mut Context) -> Option<Box<Throttle>> {
         // A takeover has been recorded with its addresses.
         if reason != DisconnectReason::TakenOver {
-            self.record(HistoryEvent::Disconnected(reason), cx.now);
+            self.record_disconnection(reason, cx.now);
         }
         let session = self.0;
         let mut connection = session.connection.take().expect("this type exists only while there is one");

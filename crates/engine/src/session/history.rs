@@ -8,28 +8,38 @@ use crate::observe::{
     Accounting, ConnectionParams, DropReason, History, HistoryEvent, RefusedTopic, TraceKind, clip,
 };
 use crate::routing::Recipients;
-use crate::types::{MessageRef, Refusal, Time};
+use crate::types::{DisconnectReason, MessageRef, Refusal, Time};
 
 /// A window up to this size was chosen to protect a small device. The Mosquitto clients state 20 by default.
 const SMALL_WINDOW: u16 = 16;
 
 pub(super) struct SessionHistory {
-    /// `None` until something happens besides its present connection, so that idle sessions cost nothing.
+    /// `None` until something happens besides its first connection, so that quiet sessions cost little.
     recorded: Option<Box<History>>,
+    /// That connection, once it has ended and while nothing is recorded.
+    first_visit: Option<Box<Visit>>,
     /// The low bits of the second in which [`HistoryEvent::MessageLowered`] was last recorded.
     lowered_second: u32,
     /// How many more messages have been lowered in that second.
     lowered_unrecorded: u32,
 }
 
+/// A connection that has ended. The session has its address, and the time of its end.
+struct Visit {
+    params: ConnectionParams,
+    connected_at: Time,
+    reason: DisconnectReason,
+}
+
 impl SessionHistory {
     pub fn new(recorded: Option<Box<History>>) -> Self {
-        Self { recorded, lowered_second: 0, lowered_unrecorded: 0 }
+        Self { recorded, first_visit: None, lowered_second: 0, lowered_unrecorded: 0 }
     }
 
     #[inline]
     pub fn memory(&self) -> usize {
         self.recorded.as_ref().map_or(0, |history| history.memory())
+            + self.first_visit.as_ref().map_or(0, |_| size_of::<Visit>())
     }
 
     pub fn forget_if_stale(&mut self, now: Time) {
@@ -44,6 +54,7 @@ impl Session {
 
     pub fn record_many(&mut self, event: HistoryEvent, count: u64, now: Time) {
         let history = self.history.recorded.take().unwrap_or_else(|| Box::new(self.read_history()));
+        self.history.first_visit = None;
         let history = self.history.recorded.insert(history);
         if self.charge.is_budget_spent() {
             history.add_without_growing(event, count, now);
@@ -53,7 +64,7 @@ impl Session {
         self.update_charge();
     }
 
-    /// `None` if nothing has happened besides its present connection.
+    /// `None` if nothing has happened besides its first connection.
     pub fn recorded_history(&self) -> Option<&History> {
         self.history.recorded.as_deref()
     }
@@ -62,7 +73,10 @@ impl Session {
     pub fn read_history(&self) -> History {
         let Some(recorded) = self.recorded_history() else {
             let mut history = History::default();
-            if let Some((event, at)) = self.connection_event() {
+            if let (Some(visit), Some(peer)) = (&self.history.first_visit, self.peer) {
+                history.add(HistoryEvent::Connected(peer, visit.params), 1, visit.connected_at);
+                history.add(HistoryEvent::Disconnected(visit.reason), 1, self.left_at);
+            } else if let Some((event, at)) = self.connection_event() {
                 history.add(event, 1, at);
             }
             return history;
@@ -111,6 +125,22 @@ impl Session {
         }
     }
 
+    /// Must come before a new connection replaces the address of the last.
+    pub(super) fn record_first_visit(&mut self) {
+        if self.history.first_visit.is_some() {
+            self.history = SessionHistory::new(Some(Box::new(self.read_history())));
+        }
+    }
+
+    pub(super) fn record_disconnection(&mut self, reason: DisconnectReason, now: Time) {
+        match self.connection_event().filter(|_| self.history.recorded.is_none()) {
+            Some((HistoryEvent::Connected(_, params), connected_at)) => {
+                self.history.first_visit = Some(Box::new(Visit { params, connected_at, reason }));
+            }
+            _ => self.record(HistoryEvent::Disconnected(reason), now),
+        }
+    }
+
     /// This can happen with every message, so it is recorded once a second and only counted in between.
     #[inline]
     pub(super) fn record_lowered(&mut self, message: &MessageRef, qos: QoS, now: Time) {
@@ -124,8 +154,8 @@ impl Session {
 
     #[cold]
     fn record_first_lowered(&mut self, message: &MessageRef, qos: QoS, second: u32, now: Time) {
-        let recorded = Some(Box::new(self.read_history()));
-        self.history = SessionHistory { recorded, lowered_second: second, lowered_unrecorded: 0 };
+        let history = SessionHistory::new(Some(Box::new(self.read_history())));
+        self.history = SessionHistory { lowered_second: second, ..history };
         self.record(HistoryEvent::MessageLowered(clip(message.topic), message.envelope.qos, qos), now);
     }
 

@@ -25,33 +25,39 @@ pub(crate) enum Readiness {
     Wait,
 }
 
-/// The packet ids of a client's QoS 2 publishes that await their PUBREL.
+/// The packet ids of a client's QoS 2 publishes that await their PUBREL. Most sessions never have any.
 #[derive(Default)]
-pub(super) struct ReceivedIds(HashTable<u16>);
+pub(super) struct ReceivedIds(Option<Box<HashTable<u16>>>);
 
 impl ReceivedIds {
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.0.as_ref().map_or(0, |ids| ids.len())
     }
 
     #[inline]
     pub fn memory(&self) -> usize {
-        table_bytes::<u16>(self.0.capacity())
+        self.0.as_ref().map_or(0, |ids| size_of_val(&**ids) + table_bytes::<u16>(ids.capacity()))
     }
 
     pub fn shrink(&mut self) {
-        self.0.shrink_to_fit(|&id| hash_packet_id(id));
+        self.0.take_if(|ids| ids.is_empty());
+        if let Some(ids) = &mut self.0 {
+            ids.shrink_to_fit(|&id| hash_packet_id(id));
+        }
     }
 
     #[inline]
     fn contains(&self, packet_id: u16) -> bool {
-        self.0.find(hash_packet_id(packet_id), |&id| id == packet_id).is_some()
+        self.0
+            .as_ref()
+            .is_some_and(|ids| ids.find(hash_packet_id(packet_id), |&id| id == packet_id).is_some())
     }
 
     #[inline]
     fn insert(&mut self, packet_id: u16) {
         self.0
+            .get_or_insert_default()
             .entry(hash_packet_id(packet_id), |&id| id == packet_id, |&id| hash_packet_id(id))
             .or_insert(packet_id);
     }
@@ -59,10 +65,8 @@ impl ReceivedIds {
     /// Returns `true` if it was there.
     #[inline]
     fn remove(&mut self, packet_id: u16) -> bool {
-        self.0
-            .find_entry(hash_packet_id(packet_id), |&id| id == packet_id)
-            .map(|entry| entry.remove())
-            .is_ok()
+        let Some(ids) = &mut self.0 else { return false };
+        ids.find_entry(hash_packet_id(packet_id), |&id| id == packet_id).map(|entry| entry.remove()).is_ok()
     }
 }
 

@@ -1,14 +1,14 @@
 //! What a session holds in memory. It is measured from the capacities of its parts.
 
 use super::Session;
-use crate::connection::Will;
+use crate::connection::{Connection, Will};
 use crate::policy::Access;
 use crate::types::block_bytes;
 
 /// The session itself, its places in the session table, and its timer.
 const SESSION_BYTES: usize = size_of::<Session>() + 80;
-/// What the network layer holds for any connection. It charges for its own buffers.
-const CONNECTION_BYTES: usize = 256;
+/// The connection itself, and what the network layer holds for any. That charges for its own buffers.
+const CONNECTION_BYTES: usize = block_bytes(size_of::<Connection>()) + 256;
 /// Its access rules themselves belong to its credential, role or subject.
 const ACCESS_BYTES: usize = 16 + size_of::<Access>();
 /// A charge changes in steps of this size, so that workers seldom contend for the broker's gauge.
@@ -61,7 +61,6 @@ impl Session {
         self.backlog.take_if(|backlog| backlog.is_empty());
         self.in_flight.shrink();
         self.received.shrink();
-        self.subscriptions.shrink();
         self.update_charge();
     }
 }

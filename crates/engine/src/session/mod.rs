@@ -65,7 +65,7 @@ pub(crate) struct Session {
     is_deleted: bool,
     /// The Session Expiry Interval, in seconds; `u32::MAX` is for ever.
     expiry: u32,
-    connection: Option<Connection>,
+    connection: Option<Box<Connection>>,
     /// When its last connection ended.
     left_at: Time,
     will: Option<Box<Will>>,
@@ -128,7 +128,7 @@ impl Session {
     /// `None` while it is offline.
     #[inline]
     pub fn current_connection(&self) -> Option<&Connection> {
-        self.connection.as_ref()
+        self.connection.as_deref()
     }
 
     pub fn subscriptions(&self) -> &Subscriptions {
@@ -218,6 +218,7 @@ impl Session {
         authorization: &Authorization,
         cx: &mut Context,
     ) -> RulesChange {
+        self.record_first_visit();
         self.principal = request.login.principal.clone();
         self.peer = Some(peer);
         self.is_counted = true;

@@ -1,17 +1,14 @@
 //! A session's own record of its subscriptions. `shard/subscriber.rs` keeps the broker's routes in step with it.
 
-use foldhash::fast::RandomState;
-use indexmap::IndexMap;
-
 use super::{ReplayKey, Session};
 use crate::context::Context;
 use crate::journal::{JournalWriter, StateKey, StoredSubscription};
 use crate::routing::{Grant, TrieHandle};
-use crate::types::{QueueHandle, QueueId, block_bytes, table_bytes};
+use crate::types::{CompactMap, QueueHandle, QueueId, block_bytes};
 
 #[derive(Default)]
 pub(crate) struct Subscriptions {
-    by_filter: IndexMap<Box<str>, Subscription, RandomState>,
+    by_filter: CompactMap<Box<str>, Subscription>,
     /// What the filters take.
     filter_memory: usize,
 }
@@ -55,10 +52,7 @@ impl Subscriptions {
 
     #[inline]
     pub fn memory(&self) -> usize {
-        let capacity = self.by_filter.capacity();
-        self.filter_memory
-            + capacity * size_of::<(u64, Box<str>, Subscription)>()
-            + table_bytes::<usize>(capacity)
+        self.filter_memory + self.by_filter.memory()
     }
 
     pub fn pop(&mut self) -> Option<(Box<str>, Subscription)> {
@@ -71,24 +65,13 @@ impl Subscriptions {
         self.by_filter.get_mut(filter)
     }
 
-    pub(super) fn shrink(&mut self) {
-        if self.by_filter.len() * 4 < self.by_filter.capacity() {
-            self.by_filter.shrink_to_fit();
-        }
-    }
-
     fn insert(&mut self, filter: &str, subscription: Subscription) {
-        // Many devices have only one.
-        if self.by_filter.is_empty() {
-            self.by_filter.reserve_exact(1);
-        }
-        let replaced = self.by_filter.insert(filter.into(), subscription);
-        debug_assert!(replaced.is_none());
+        self.by_filter.insert_new(filter.into(), subscription);
         self.filter_memory += block_bytes(filter.len());
     }
 
     fn remove(&mut self, filter: &str) -> Option<Subscription> {
-        let subscription = self.by_filter.swap_remove(filter)?;
+        let (_, subscription) = self.by_filter.remove(filter)?;
         self.filter_memory -= block_bytes(filter.len());
         debug_assert!(!self.is_empty() || self.filter_memory == 0);
         Some(subscription)

@@ -243,7 +243,7 @@ impl<'a> ClientRef<'a> {
         Some(QueuedQos0::from_subscription_id(subscription.grant.id))
     }
 
-    /// Its history, which is empty if nothing has happened besides its present connection.
+    /// Its history, which is empty if nothing has happened besides its first connection.
     pub fn records(self) -> &'a [HistoryRecord] {
         self.history.map_or(&[], |history| &history.records)
     }

@@ -2,6 +2,7 @@
 
 mod budget;
 mod by_qos;
+mod compact_map;
 mod disconnect;
 mod event;
 mod exchange;
@@ -22,6 +23,7 @@ mod timers;
 pub use self::budget::Progress;
 pub(crate) use self::budget::{WORK_PER_CALL, WorkBudget};
 pub(crate) use self::by_qos::ByQoS;
+pub use self::compact_map::CompactMap;
 pub use self::disconnect::{DenyReason, DisconnectReason};
 pub(crate) use self::event::ShardWaker;
 pub use self::event::{Event, Reauthentication};

@@ -20,7 +20,7 @@ mod sizes;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use self::namespace::Namespaces;
 use weirmq_engine::journal::MessageId;
 use weirmq_engine::{BrokerId, QueueId, StoredSize};
 
@@ -52,7 +52,7 @@ pub(crate) struct LiveStateRecord<'a> {
 }
 
 pub(crate) struct Index {
-    namespaces: HashMap<NamespaceId, Namespace>,
+    namespaces: Namespaces,
     /// The highest queue or message id in the log. The engine carries on above it after a restart.
     highest_id: u64,
     /// During replay, a copy may come before its queue's header, because compaction moves headers forward.
@@ -71,7 +71,7 @@ impl Index {
     /// An empty index, ready for replay. Call [`Self::finish_replay`] once the whole log has been applied.
     pub fn new(file: Arc<IndexFile>) -> Self {
         Self {
-            namespaces: HashMap::new(),
+            namespaces: Namespaces::default(),
             highest_id: 0,
             is_replaying: true,
             live: LiveBytes::default(),
@@ -195,7 +195,7 @@ impl Index {
                 }
             }
             Some(_) => {
-                self.namespaces.remove(&id);
+                self.namespaces.swap_remove(&id);
                 self.ended.pop();
             }
             // Replay has put the queue's header back for now: the checkpoint was taken partway through a

@@ -1,8 +1,7 @@
 //! The state records and copies that belong to one queue or one broker.
 
-use hashbrown::hash_map::{EntryRef, HashMap};
 use weirmq_engine::journal::HEADER_KEY;
-use weirmq_engine::{BrokerId, QueueId, block_bytes, table_bytes};
+use weirmq_engine::{BrokerId, CompactMap, QueueId, block_bytes};
 
 use super::copies::CopyList;
 use super::file::{Checkpoint, Table};
@@ -10,7 +9,9 @@ use super::live::ENTRY_OVERHEAD_BYTES;
 use crate::log::ValuePointer;
 
 /// A namespace's slot in the index's table, plus the engine's note of its size, with spare capacity.
-const NAMESPACE_BYTES: usize = (size_of::<(NamespaceId, Namespace)>() + 48) * 3 / 2;
+const NAMESPACE_BYTES: usize = (size_of::<(u64, NamespaceId, Namespace)>() + 64) * 3 / 2;
+
+pub(super) type Namespaces = indexmap::IndexMap<NamespaceId, Namespace, hashbrown::DefaultHashBuilder>;
 
 /// A queue's or a broker's id, shifted left. The lowest bit is set for a broker. It keys the index file's
 /// rows.
@@ -41,7 +42,7 @@ pub(crate) struct Namespace {
     broker: Option<BrokerId>,
     is_open: bool,
     pub copies: CopyList,
-    state_records: HashMap<Box<[u8]>, StateRecordRef>,
+    state_records: CompactMap<Box<[u8]>, StateRecordRef>,
     /// The live bytes of all its state records.
     state_record_bytes: u64,
     /// The memory that their keys take.
@@ -90,10 +91,7 @@ impl Namespace {
         if self.is_empty() {
             return 0;
         }
-        NAMESPACE_BYTES
-            + table_bytes::<(Box<[u8]>, StateRecordRef)>(self.state_records.capacity())
-            + self.key_memory
-            + self.copies.memory()
+        NAMESPACE_BYTES + self.state_records.memory() + self.key_memory + self.copies.memory()
     }
 
     pub fn state_record(&self, key: &[u8]) -> Option<ValuePointer> {
@@ -114,27 +112,20 @@ impl Namespace {
         self.broker = Some(broker);
         self.is_open |= key == HEADER_KEY;
         self.state_record_bytes += u64::from(state_record_live_bytes(key, state_record.pointer));
-        match self.state_records.entry_ref(key) {
-            EntryRef::Occupied(mut entry) => {
-                state_record.is_in_file |= entry.get().is_in_file;
-                self.state_record_bytes -= u64::from(state_record_live_bytes(key, entry.get().pointer));
-                Some(entry.insert(state_record))
-            }
-            EntryRef::Vacant(entry) => {
-                entry.insert_with_key(key.into(), state_record);
-                self.key_memory += block_bytes(key.len());
-                None
-            }
-        }
+        let Some(old) = self.state_records.get_mut(key) else {
+            self.state_records.insert_new(key.into(), state_record);
+            self.key_memory += block_bytes(key.len());
+            return None;
+        };
+        state_record.is_in_file |= old.is_in_file;
+        self.state_record_bytes -= u64::from(state_record_live_bytes(key, old.pointer));
+        Some(std::mem::replace(old, state_record))
     }
 
     pub(super) fn remove_state_record(&mut self, key: &[u8]) -> Option<(Box<[u8]>, StateRecordRef)> {
-        let (key, state_record) = self.state_records.remove_entry(key)?;
+        let (key, state_record) = self.state_records.remove(key)?;
         self.state_record_bytes -= u64::from(state_record_live_bytes(&key, state_record.pointer));
         self.key_memory -= block_bytes(key.len());
-        if self.state_records.len() * 8 < self.state_records.capacity() {
-            self.state_records.shrink_to(self.state_records.len() * 2);
-        }
         Some((key, state_record))
     }
 
@@ -149,13 +140,16 @@ impl Namespace {
         self.is_open = false;
         self.state_record_bytes = 0;
         self.key_memory = 0;
-        std::mem::take(&mut self.state_records).into_iter()
+        let mut state_records = std::mem::take(&mut self.state_records);
+        std::iter::from_fn(move || state_records.pop())
     }
 
     pub(super) fn save_state_records(&mut self, id: NamespaceId, checkpoint: &mut Checkpoint) {
         let Some(broker) = self.broker else { return };
-        let dirty = self.state_records.iter_mut().filter(|(_, state_record)| state_record.is_dirty);
-        for (key, state_record) in dirty {
+        for index in 0..self.state_records.len() {
+            let dirty =
+                self.state_records.get_index_mut(index).filter(|(_, state_record)| state_record.is_dirty);
+            let Some((key, state_record)) = dirty else { continue };
             checkpoint.set(Table::StateRecords, id.0, key, &(broker, state_record.pointer));
             state_record.is_in_file = true;
             state_record.is_dirty = false;

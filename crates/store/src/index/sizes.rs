@@ -1,6 +1,6 @@
 //! The sizes of queues and brokers, which the engine needs for its storage quotas.
 
-use hashbrown::HashMap;
+use super::namespace::Namespaces;
 use weirmq_engine::{BrokerId, QueueId, StoredSize};
 
 use super::namespace::{Namespace, NamespaceId};
@@ -27,7 +27,7 @@ impl SizeChanges {
     }
 
     /// Replaces the changes with a full report: every namespace, and no ended queue.
-    pub fn mark_all_resized(&mut self, namespaces: &mut HashMap<NamespaceId, Namespace>) {
+    pub fn mark_all_resized(&mut self, namespaces: &mut Namespaces) {
         self.ended = Vec::new();
         self.resized = namespaces.keys().copied().collect();
         for namespace in namespaces.values_mut() {
@@ -35,10 +35,7 @@ impl SizeChanges {
         }
     }
 
-    pub fn take(
-        &mut self,
-        namespaces: &mut HashMap<NamespaceId, Namespace>,
-    ) -> impl Iterator<Item = StoredSize> {
+    pub fn take(&mut self, namespaces: &mut Namespaces) -> impl Iterator<Item = StoredSize> {
         let resized = self.resized.drain(..).filter_map(|id| {
             let namespace = namespaces.get_mut(&id)?;
             namespace.is_resized = false;
