@@ -191,3 +191,15 @@ def test_resumption_never_skips_the_check_of_a_certificate(serve_config, tmp_pat
     server.reload()
     with pytest.raises(ssl.SSLError, match="UNKNOWN_CA"):
         Visit(port, client, session)
+
+
+@pytest.mark.parametrize("version", ["-tls1_2", "-tls1_3"])
+@pytest.mark.parametrize(
+    ("groups", "chosen"),
+    [("X25519:P-256:P-384", "X25519"), ("P-256:P-384", "prime256v1"), ("P-384:P-256", "secp384r1")],
+)
+def test_the_key_exchange_is_on_the_curve_that_the_device_lists_first(server, version, groups, chosen):
+    shown = openssl(
+        f"s_client -connect 127.0.0.1:{server.ports['mqtts']} {version} -groups {groups}", input=b""
+    )
+    assert re.search(f"Temp Key: .*{chosen}", shown.decode())

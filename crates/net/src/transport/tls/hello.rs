@@ -1,5 +1,6 @@
 //! Reading a ClientHello, on which the settings of the server's end depend.
 
+use rustls::NamedGroup;
 use tls_parser::{
     SNIType, TlsExtension, TlsExtensionType, TlsRecordType, parse_tls_extension_alpn_content,
     parse_tls_extension_sni_content, parse_tls_extension_unknown, parse_tls_handshake_client_hello,
@@ -23,6 +24,8 @@ pub struct Hello {
     pub server_name: Option<String>,
     /// It names HTTP in ALPN, as browsers do and MQTT libraries do not.
     pub is_browser: bool,
+    /// It lists P-384 before X25519 and P-256, or without them.
+    pub prefers_p384: bool,
 }
 
 /// Looks at the first bytes from a client. `None` if more are needed.
@@ -61,6 +64,14 @@ fn read_extensions(message: &[u8]) -> Option<Hello> {
                 if let bytes @ 64.. = usize::from(u16::from_be_bytes([high, low])) {
                     limit = limit.min(bytes - 1);
                 }
+            }
+            (TlsExtensionType::SupportedGroups, [_, _, list @ ..]) => {
+                let mut groups =
+                    list.as_chunks().0.iter().map(|&id| NamedGroup::from(u16::from_be_bytes(id)));
+                let first = groups.find(|group| {
+                    matches!(group, NamedGroup::X25519 | NamedGroup::secp256r1 | NamedGroup::secp384r1)
+                });
+                hello.prefers_p384 = first == Some(NamedGroup::secp384r1);
             }
             (TlsExtensionType::ServerName, _) => {
                 if let Ok((_, TlsExtension::SNI(names))) = parse_tls_extension_sni_content(content)

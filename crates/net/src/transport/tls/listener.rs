@@ -1,12 +1,13 @@
 //! How a listener does TLS.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::Ticketer;
 use rustls::pki_types::CertificateDer;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ServerSessionMemoryCache, WebPkiClientVerifier};
-use rustls::{ServerConfig, ServerConnection};
+use rustls::{NamedGroup, ServerConfig, ServerConnection};
 
 use super::fragments::RECORD_HEADER_BYTES;
 use super::hello::Hello;
@@ -58,16 +59,13 @@ impl<'a> TlsPeer<'a> {
 
 impl ListenerTls {
     pub fn new(certificate: Arc<ServerCertificate>, policy: CertificatePolicy) -> Self {
-        let (shared, asked) = (Self::https_config(&certificate), Self::https_config(&certificate));
+        let [shared, asked] = [(); 2].map(|()| Arc::new(resuming(device_config(&certificate, None, false))));
         Self { certificate, policy, shared, asked }
     }
 
     /// For HTTPS, which has no client certificates.
     pub fn https_config(certificate: &Arc<ServerCertificate>) -> Arc<ServerConfig> {
-        let mut config = config(certificate, WebPkiClientVerifier::no_client_auth());
-        config.ticketer = Ticketer::new().expect("the system has a source of randomness");
-        config.session_storage = ServerSessionMemoryCache::new(CACHED_SESSIONS);
-        Arc::new(config)
+        Arc::new(resuming(config(certificate, None, crypto())))
     }
 
     pub(crate) fn verifies_clients(&self) -> bool {
@@ -81,8 +79,15 @@ impl ListenerTls {
             CertificatePolicy::Optional(asks) if !hello.is_browser && asks(hello.server_name.as_deref()) => {
                 self.asking_config(None, hello)
             }
-            _ if hello.fragment_bytes.is_none() => return ServerConnection::new(Arc::clone(&self.shared)),
-            _ => ServerConfig::clone(&self.shared),
+            _ if hello.fragment_bytes.is_none() && !hello.prefers_p384 => {
+                return ServerConnection::new(Arc::clone(&self.shared));
+            }
+            _ => {
+                let mut own = device_config(&self.certificate, None, hello.prefers_p384);
+                own.ticketer = Arc::clone(&self.shared.ticketer);
+                own.session_storage = Arc::clone(&self.shared.session_storage);
+                own
+            }
         };
         own.max_fragment_size = hello.fragment_bytes.map(|bytes| bytes + RECORD_HEADER_BYTES);
         ServerConnection::new(Arc::new(own))
@@ -92,15 +97,46 @@ impl ListenerTls {
         let tickets = Arc::clone(&self.asked.ticketer);
         let cache = Arc::clone(&self.asked.session_storage);
         let session = Arc::new(ExpiringSession::new(cas, tickets, cache, hello.fragment_bytes));
-        let mut own = config(&self.certificate, Arc::clone(&session) as _);
+        let mut own = device_config(&self.certificate, Some(Arc::clone(&session) as _), hello.prefers_p384);
         own.ticketer = Arc::clone(&session) as _;
         own.session_storage = session;
         own
     }
 }
 
-fn config(certificate: &Arc<ServerCertificate>, verifier: Arc<dyn ClientCertVerifier>) -> ServerConfig {
-    let builder = ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
+/// `rustls` chooses P-384 whenever both sides have it. Most devices list it last, and would pay for it with a second
+/// ClientHello and several times the arithmetic. So it is left out unless the client prefers it.
+fn device_config(
+    certificate: &Arc<ServerCertificate>,
+    verifier: Option<Arc<dyn ClientCertVerifier>>,
+    prefers_p384: bool,
+) -> ServerConfig {
+    static WITHOUT_P384: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        let mut provider = CryptoProvider::clone(&crypto());
+        provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+        Arc::new(provider)
+    });
+    let mut config =
+        config(certificate, verifier, if prefers_p384 { crypto() } else { Arc::clone(&WITHOUT_P384) });
+    // A device has one connection at a time.
+    config.send_tls13_tickets = 1;
+    config
+}
+
+fn config(
+    certificate: &Arc<ServerCertificate>,
+    verifier: Option<Arc<dyn ClientCertVerifier>>,
+    provider: Arc<CryptoProvider>,
+) -> ServerConfig {
+    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let builder = builder.expect("the default provider supports the default versions");
+    let verifier = verifier.unwrap_or_else(WebPkiClientVerifier::no_client_auth);
     builder.with_client_cert_verifier(verifier).with_cert_resolver(Arc::clone(certificate) as _)
+}
+
+/// Gives it ticket keys and a session cache of its own.
+fn resuming(mut config: ServerConfig) -> ServerConfig {
+    config.ticketer = Ticketer::new().expect("the system has a source of randomness");
+    config.session_storage = ServerSessionMemoryCache::new(CACHED_SESSIONS);
+    config
 }
