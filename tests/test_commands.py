@@ -9,7 +9,7 @@ import threading
 import pytest
 from harness import raw
 from harness.raw import Raw
-from harness.server import BINARY, weirmq
+from harness.server import BINARY, eventually, weirmq
 
 
 def pub(server, words, scheme="mqtt", **kwargs):
@@ -139,6 +139,23 @@ def test_bench_reports_no_faults(server, scenario):
         result.returncode == 0
         and report["delivered"] == report["sent"] * (3 if scenario == "fanout" else 1) > 0
     )
+
+
+@pytest.mark.parametrize("scenario", ["suite-fanout", "suite-pairs", "suite-fanin"])
+def test_bench_runs_the_suites_scenarios_at_their_rates(server, scenario):
+    result = bench(scenario, *server.flags(), "--json", "--pid", server.popen.pid)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["protocol"], report["payload_bytes"]) == (0, "3.1.1", 16)
+    assert report["delivered"] == report["sent"] * (3 if scenario == "suite-fanout" else 1) > 0
+    assert None not in (report["latency_p90_us"], report["cpu_percent"])
+
+
+@pytest.mark.parametrize(("flags", "resumed"), [([], 100), (["--no-resume"], 0)])
+def test_bench_reconnects_devices_and_leaves_no_session(server, flags, resumed):
+    result = weirmq("bench", "reconnect", *server.flags("mqtts"), "--subscribers", 100, "--json", *flags)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["resumed"], report["lost_sessions"]) == (0, resumed, 0)
+    eventually(lambda: server.api.get("/brokers/default")["sessions"] == 0)
 
 
 def test_bench_prints_a_table_over_any_transport(server, scheme):

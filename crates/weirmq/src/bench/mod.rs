@@ -4,17 +4,21 @@ mod checker;
 mod pacer;
 mod pool;
 mod publisher;
+mod reconnect;
 mod report;
 mod sample;
 mod scenario;
 mod stats;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::kx_group;
 use weirmq_codec::QoS;
 
 use self::checker::PayloadHeader;
@@ -22,6 +26,7 @@ use self::pool::ClientPool;
 use self::report::{Report, Samples};
 use self::sample::Sample;
 use self::scenario::{Scenario, Workload};
+use crate::CommandLineError;
 use crate::client::{Target, TargetArgs, parse_qos, parse_seconds};
 use crate::terminal::print_out;
 
@@ -49,12 +54,15 @@ pub struct BenchArgs {
     /// At least 16
     #[arg(long, value_name = "BYTES", value_parser = between(PayloadHeader::BYTES as u64, 128 << 20))]
     payload: Option<usize>,
-    /// Messages that a publisher may have undelivered or unacknowledged
+    /// Messages that a publisher may have undelivered or unacknowledged. In `reconnect`, devices that may be connecting
     #[arg(long, value_name = "N", value_parser = between(1, 32_768))]
     window: Option<usize>,
     /// Send this many messages a second in all, and measure their latency
     #[arg(long, value_name = "N", value_parser = between(1, 100_000_000))]
     rate: Option<usize>,
+    /// In `reconnect`, make full TLS handshakes in place of resumed ones
+    #[arg(long)]
+    no_resume: bool,
     /// The broker's process on this Linux machine, to measure its CPU time and memory
     #[arg(long)]
     pid: Option<u32>,
@@ -70,9 +78,15 @@ fn between(low: u64, high: u64) -> RangedU64ValueParser<usize> {
 }
 
 pub fn run(args: &BenchArgs) -> Result<()> {
-    let target = Target::new(&args.target)?;
+    let target = Target::with_defaults(&args.target, args.scenario.default_version(), device_crypto())?;
     let workload = Workload::new(args);
     weirmq_net::raise_open_file_limit();
+    if args.scenario == Scenario::Reconnect {
+        return reconnect::run(args, &target, &workload);
+    }
+    if args.no_resume {
+        return Err(CommandLineError("--no-resume is only for the scenario reconnect".into()).into());
+    }
     let style = ProgressStyle::with_template("{prefix:>10} [{wide_bar}] {msg:<24}")?.progress_chars("=> ");
     let bar = ProgressBar::new(0).with_style(style);
     let outcome = measure(args, &target, &workload, &bar);
@@ -80,6 +94,12 @@ pub fn run(args: &BenchArgs) -> Result<()> {
     let report = outcome?;
     print_out(if args.json { serde_json::to_string(&report)? } else { report.table() });
     if report.is_correct() { Ok(()) } else { bail!("not every message arrived once and in order") }
+}
+
+/// Devices offer no post-quantum key exchange, and a broker that has one would otherwise do more work than another.
+fn device_crypto() -> Arc<CryptoProvider> {
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    Arc::new(CryptoProvider { kx_groups, ..CryptoProvider::clone(&weirmq_net::crypto()) })
 }
 
 fn measure(args: &BenchArgs, target: &Target, workload: &Workload, bar: &ProgressBar) -> Result<Report> {

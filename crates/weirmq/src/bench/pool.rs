@@ -20,11 +20,13 @@ use super::stats::Stats;
 use crate::client::{PacketStream, Target, refusal};
 
 /// Stays below the listen backlog of common brokers.
-const PARALLEL_HANDSHAKES: usize = 64;
+pub const PARALLEL_HANDSHAKES: usize = 64;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// A run that has fallen behind its rate still reads this often.
+const MAX_SENDING_TIME: Duration = Duration::from_millis(1);
 /// Long enough for brokers to treat the session as persistent, and short enough to clean up after a
 /// killed run.
-const SESSION_EXPIRY: u32 = 300;
+pub const SESSION_EXPIRY: u32 = 300;
 
 pub struct ClientPool<'a> {
     target: &'a Target,
@@ -75,7 +77,6 @@ impl<'a> ClientPool<'a> {
             pending_handshakes: 0,
             pacer: Pacer::new(),
             woken: Vec::new(),
-
             publishers: Vec::new(),
             checker: DeliveryChecker::new(workload),
             stats: Stats::default(),
@@ -333,21 +334,22 @@ impl<'a> ClientPool<'a> {
     /// socket holds back keeps its due time, so the wait counts as latency. Returns whether the run
     /// is sending at a fixed rate.
     fn send_paced(&mut self) -> bool {
-        let Some(due) = self.workload.rate.and_then(|rate| self.pacer.next_due(rate)) else { return false };
-        if self.publishers.is_empty() {
-            return false;
-        }
-        let publisher = &self.publishers[self.pacer.next_publisher(self.publishers.len())];
-        let is_flushed =
-            self.clients[publisher.token].as_ref().is_none_or(|(packets, _)| packets.output.is_empty());
-        if due <= Instant::now()
-            && is_flushed
-            && publisher.unanswered(self.workload) < publisher.receive_maximum
-        {
+        let Some(rate) = self.workload.rate.filter(|_| !self.publishers.is_empty()) else { return false };
+        let now = Instant::now();
+        while let Some(due) = self.pacer.next_due(rate).filter(|due| *due <= now) {
+            let publisher = &self.publishers[self.pacer.next_publisher(self.publishers.len())];
+            let is_flushed =
+                self.clients[publisher.token].as_ref().is_none_or(|(packets, _)| packets.output.is_empty());
+            if !is_flushed || publisher.unanswered(self.workload) >= publisher.receive_maximum {
+                break;
+            }
             self.send(publisher.number as usize, 1, self.pacer.timestamp(due));
             self.pacer.record_sent();
+            if now.elapsed() > MAX_SENDING_TIME {
+                break;
+            }
         }
-        true
+        self.pacer.is_sending()
     }
 
     fn send(&mut self, number: usize, count: u32, due: u64) {
@@ -369,7 +371,7 @@ impl<'a> ClientPool<'a> {
     }
 }
 
-fn subscribe(filters: &[String], qos: QoS, version: Version, out: &mut Vec<u8>) {
+pub fn subscribe(filters: &[String], qos: QoS, version: Version, out: &mut Vec<u8>) {
     let filters = filters.iter().map(|filter| (filter.as_str(), qos.into())).collect();
     Subscribe { packet_id: 1, properties: Properties::NONE, filters }.encode(version, out);
 }

@@ -25,9 +25,13 @@ pub struct Report {
     /// Deliveries in the measured time. The counts below cover the whole run.
     msgs_per_s: u64,
     msgs_per_cpu_s: Option<u64>,
+    /// Of one core.
+    cpu_percent: Option<u64>,
     subscriptions_per_s: Option<u64>,
     rss_bytes_per_connection: Option<u64>,
+    latency_mean_us: Option<u64>,
     latency_p50_us: Option<u64>,
+    latency_p90_us: Option<u64>,
     latency_p99_us: Option<u64>,
     latency_max_us: Option<u64>,
     sent: u64,
@@ -62,14 +66,14 @@ impl Report {
         let Samples { unloaded, connected, start, end } = samples;
         let seconds = (end.at - start.at).as_secs_f64();
         let connections = pool.connections() as f64;
-        let cpu_seconds =
-            start.process.zip(end.process).map(|(start, end)| end.cpu_seconds - start.cpu_seconds);
+        let cpu_seconds = end.cpu_seconds_since(&start);
         let growth = unloaded
             .process
             .zip(end.process)
             .map(|(before, after)| after.resident_bytes - before.resident_bytes);
-        let [latency_p50_us, latency_p99_us, latency_max_us] =
-            pool.stats().latency_percentiles([50, 99, 100]);
+        let [latency_p50_us, latency_p90_us, latency_p99_us, latency_max_us] =
+            pool.stats().latency_percentiles([50, 90, 99, 100]);
+        let latency_mean_us = pool.stats().mean_latency();
         let subscriptions = pool.stats().subscriptions();
         let disconnects = pool.stats().disconnects();
         let counts = pool.counts();
@@ -88,11 +92,14 @@ impl Report {
             msgs_per_cpu_s: cpu_seconds
                 .filter(|cpu| *cpu > 0.0 && measured > 0)
                 .map(|cpu| (measured as f64 / cpu) as u64),
+            cpu_percent: cpu_seconds.map(|cpu| (100.0 * cpu / seconds).round() as u64),
             subscriptions_per_s: (subscriptions > 0).then(|| (subscriptions as f64 / seconds) as u64),
             rss_bytes_per_connection: growth
                 .filter(|_| workload.scenario == Scenario::Idle)
                 .map(|bytes| (bytes / connections) as u64),
+            latency_mean_us,
             latency_p50_us,
+            latency_p90_us,
             latency_p99_us,
             latency_max_us,
             sent: total(&|publisher| publisher.sent.into()),
@@ -115,9 +122,12 @@ impl Report {
             ("Connections a second", Some(self.connects_per_s)),
             ("Messages a second", Some(self.msgs_per_s)),
             ("Messages a CPU-second", self.msgs_per_cpu_s),
+            ("CPU, % of one core", self.cpu_percent),
             ("Subscriptions a second", self.subscriptions_per_s),
             ("Bytes a connection", self.rss_bytes_per_connection),
+            ("Mean latency, µs", self.latency_mean_us),
             ("Median latency, µs", self.latency_p50_us),
+            ("90th percentile, µs", self.latency_p90_us),
             ("99th percentile, µs", self.latency_p99_us),
             ("Highest latency, µs", self.latency_max_us),
             ("Sent", Some(self.sent)),
@@ -129,19 +139,24 @@ impl Report {
             ("Stray", Some(self.stray)),
             ("Disconnects", Some(self.disconnects)),
         ];
-        let mut table = Table::new();
-        table.load_preset(presets::NOTHING);
-        table.add_rows(
-            rows.into_iter().filter_map(|(name, value)| Some([name.into(), HumanCount(value?).to_string()])),
-        );
-        for column in table.column_iter_mut().skip(1) {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
         let Self { url, protocol, publishers, subscribers, qos, payload_bytes, seconds, .. } = self;
         format!(
             "{url}, MQTT {protocol}: {publishers} publishing, {subscribers} subscribing, QoS {qos}, \
              {payload_bytes} B, {seconds:.1} s\n{}",
-            table.trim_fmt()
+            figure_table(&rows)
         )
     }
+}
+
+/// Figures that were not measured are left out.
+pub fn figure_table(rows: &[(&str, Option<u64>)]) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING);
+    table.add_rows(
+        rows.iter().filter_map(|&(name, value)| Some([name.into(), HumanCount(value?).to_string()])),
+    );
+    for column in table.column_iter_mut().skip(1) {
+        column.set_cell_alignment(CellAlignment::Right);
+    }
+    table.trim_fmt()
 }

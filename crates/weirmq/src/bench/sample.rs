@@ -18,6 +18,10 @@ pub struct Usage {
 }
 
 impl Sample {
+    pub fn cpu_seconds_since(&self, start: &Self) -> Option<f64> {
+        Some(self.process?.cpu_seconds - start.process?.cpu_seconds)
+    }
+
     pub fn take(pid: Option<u32>) -> Result<Self> {
         let read = |pid| {
             usage(pid)

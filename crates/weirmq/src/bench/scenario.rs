@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use serde::Serialize;
-use weirmq_codec::QoS;
+use weirmq_codec::{QoS, Version};
 
 use super::BenchArgs;
 
@@ -33,6 +33,42 @@ pub enum Scenario {
     Latency,
     /// 10,000 subscribers and no traffic
     Idle,
+    /// 15,000 devices with persistent sessions lose their connections, and all come back at once
+    Reconnect,
+    /// Open MQTT Benchmark Suite: 5 publishers at 50 messages a second each, to 1,000 subscribers
+    SuiteFanout,
+    /// From the same: 1,000 pairs at one message a second each
+    SuitePairs,
+    /// From the same: 1,000 publishers at one message a second each, to a shared group of 5
+    SuiteFanin,
+}
+
+impl Scenario {
+    /// The suite sends 16 bytes at QoS 1 on MQTT 3.1.1.
+    fn is_from_suite(self) -> bool {
+        matches!(self, Self::SuiteFanout | Self::SuitePairs | Self::SuiteFanin)
+    }
+
+    pub fn default_version(self) -> Version {
+        if self.is_from_suite() { Version::V3_1_1 } else { Version::V5 }
+    }
+
+    fn default_payload(self) -> usize {
+        match self {
+            Self::Large => 64 << 10,
+            _ if self.is_from_suite() => 16,
+            _ => 64,
+        }
+    }
+
+    fn default_rate(self) -> Option<usize> {
+        match self {
+            Self::Latency => Some(10_000),
+            Self::SuiteFanout => Some(250),
+            Self::SuitePairs | Self::SuiteFanin => Some(1000),
+            _ => None,
+        }
+    }
 }
 
 /// Which subscribers should get a publisher's message.
@@ -88,6 +124,10 @@ impl Workload {
             Scenario::Fleet => (Broadcast, 5000, 1, AtLeastOnce, 1),
             Scenario::Latency => (Pairs, 10, 10, AtLeastOnce, 128),
             Scenario::Idle => (Pairs, 0, 10_000, AtLeastOnce, 1),
+            Scenario::Reconnect => (Pairs, 0, 15_000, AtLeastOnce, 1),
+            Scenario::SuiteFanout => (Broadcast, 5, 1000, AtLeastOnce, 128),
+            Scenario::SuitePairs => (Pairs, 1000, 1000, AtLeastOnce, 128),
+            Scenario::SuiteFanin => (SharedGroup, 1000, 5, AtLeastOnce, 128),
         };
         let pairs = args.publishers.or(args.subscribers).filter(|_| topology == Pairs);
         Self {
@@ -96,9 +136,9 @@ impl Workload {
             publishers: if publishers == 0 { 0 } else { pairs.or(args.publishers).unwrap_or(publishers) },
             subscribers: pairs.or(args.subscribers).unwrap_or(subscribers),
             qos: args.qos.unwrap_or(qos),
-            payload: args.payload.unwrap_or(if args.scenario == Scenario::Large { 64 << 10 } else { 64 }),
+            payload: args.payload.unwrap_or(args.scenario.default_payload()),
             window: args.window.unwrap_or(window) as u32,
-            rate: args.rate.or((args.scenario == Scenario::Latency).then_some(10_000)),
+            rate: args.rate.or(args.scenario.default_rate()),
             tag: format!("bench{:06x}", fastrand::u32(..1 << 24)),
         }
     }
@@ -119,10 +159,8 @@ impl Workload {
         let decoys = decoys
             .chunks(100)
             .map(|filters| ClientSpec::Subscriber { number: None, filters: filters.into() });
-        let subscribers = (0..self.subscribers).map(|number| ClientSpec::Subscriber {
-            number: Some(number),
-            filters: vec![self.filter(number)],
-        });
+        let subscribers = (0..self.subscribers)
+            .map(|number| ClientSpec::Subscriber { number: Some(number), filters: self.filters(number) });
         let publishers =
             (0..self.publishers).map(|publisher| ClientSpec::Publisher { topics: self.topics(publisher) });
         let churners =
@@ -137,6 +175,15 @@ impl Workload {
                 .map(|n| format!("{tag}/{publisher}/{}/{}/data", n % 50, n / 50))
                 .collect(),
             _ => vec![format!("{tag}/{publisher}/data")],
+        }
+    }
+
+    pub fn filters(&self, number: usize) -> Vec<String> {
+        match self.scenario {
+            Scenario::SuiteFanout => {
+                (0..self.publishers).flat_map(|publisher| self.topics(publisher)).collect()
+            }
+            _ => vec![self.filter(number)],
         }
     }
 

@@ -42,6 +42,15 @@ impl Stats {
         self.subscriptions
     }
 
+    /// In microseconds.
+    pub fn mean_latency(&self) -> Option<u64> {
+        self.latencies
+            .iter()
+            .map(|nanoseconds| nanoseconds / 1000)
+            .sum::<u64>()
+            .checked_div(self.latencies.len() as u64)
+    }
+
     /// These percentiles of the latency, in microseconds. Each is `None` if there are no samples.
     pub fn latency_percentiles<const N: usize>(&mut self, percents: [usize; N]) -> [Option<u64>; N] {
         self.latencies.sort_unstable();

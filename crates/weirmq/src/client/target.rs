@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args};
+use rustls::client::Resumption;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
@@ -36,9 +38,9 @@ pub struct TargetArgs {
     username: Option<String>,
     #[arg(short = 'P', long, visible_alias = "pw", env = "WEIRMQ_PASSWORD", hide_env_values = true, value_parser = parse_field)]
     password: Option<String>,
-    /// 5, 311 or 31
-    #[arg(short = 'V', long, value_name = "VERSION", default_value = "5", value_parser = parse_version)]
-    protocol_version: Version,
+    /// 5, 311 or 31 [default: 5]
+    #[arg(short = 'V', long, value_name = "VERSION", value_parser = parse_version)]
+    protocol_version: Option<Version>,
     /// Use TLS, and trust the CAs in this PEM file [default for TLS: the system's]
     #[arg(long, value_name = "FILE")]
     cafile: Option<PathBuf>,
@@ -73,6 +75,12 @@ pub struct Target {
 
 impl Target {
     pub fn new(args: &TargetArgs) -> Result<Self> {
+        Self::with_defaults(args, Version::V5, weirmq_net::crypto())
+    }
+
+    /// `version` applies unless the arguments name one.
+    pub fn with_defaults(args: &TargetArgs, version: Version, crypto: Arc<CryptoProvider>) -> Result<Self> {
+        let version = args.protocol_version.unwrap_or(version);
         let wants_tls = args.cafile.is_some() || args.cert.is_some();
         let transport = if wants_tls || args.port == Some(8883) { Transport::Tls } else { Transport::Tcp };
         let named = || Endpoint::new(transport, &args.host, args.port.unwrap_or(transport.default_port()));
@@ -83,13 +91,13 @@ impl Target {
             )
             .into());
         }
-        if args.password.is_some() && args.username.is_none() && args.protocol_version != Version::V5 {
+        if args.password.is_some() && args.username.is_none() && version != Version::V5 {
             return Err(CommandLineError("before MQTT 5 a password needs a username".into()).into());
         }
         Ok(Self {
-            version: args.protocol_version,
+            version,
             addresses: endpoint.resolve()?,
-            tls: endpoint.transport.is_secure().then(|| mqtt_tls_config(args)).transpose()?,
+            tls: endpoint.transport.is_secure().then(|| mqtt_tls_config(args, crypto)).transpose()?,
             username: args.username.clone(),
             password: args.password.clone(),
             endpoint,
@@ -110,22 +118,48 @@ impl Target {
 
     /// Opens a connection and registers it. Its handshakes go on as it is read and written.
     pub fn connect(&self, registry: &mio::Registry, token: usize) -> Result<PacketStream> {
+        let socket = self.open_socket()?;
+        socket.set_nonblocking(true)?;
+        self.begin(mio::net::TcpStream::from_std(socket), self.tls.clone(), registry, token)
+    }
+
+    /// TLS settings for one device, which resumes only its own sessions, or none.
+    pub fn device_tls(&self, resumes: bool) -> Option<Arc<ClientConfig>> {
+        let mut config = ClientConfig::clone(self.tls.as_ref()?);
+        config.resumption = if resumes { Resumption::in_memory_sessions(16) } else { Resumption::disabled() };
+        Some(Arc::new(config))
+    }
+
+    /// The first of its addresses that takes a connection.
+    pub fn working_address(&self) -> Result<SocketAddr> {
+        Ok(self.open_socket()?.peer_addr()?)
+    }
+
+    /// The socket need not be connected yet.
+    pub fn begin(
+        &self,
+        socket: mio::net::TcpStream,
+        tls: Option<Arc<ClientConfig>>,
+        registry: &mio::Registry,
+        token: usize,
+    ) -> Result<PacketStream> {
+        let tls = tls.map(|config| -> Result<_> {
+            Ok(ClientConnection::new(config, ServerName::try_from(self.endpoint.host.clone())?)?)
+        });
+        let path = if self.endpoint.path.is_empty() { "/mqtt" } else { "" };
+        let websocket = self.endpoint.transport.is_websocket().then(|| format!("{}{path}", self.endpoint));
+        let mut stream = Stream::connect(socket, tls.transpose()?, websocket.as_deref())?;
+        stream.register(registry, token)?;
+        Ok(PacketStream::new(stream))
+    }
+
+    fn open_socket(&self) -> Result<TcpStream> {
         let mut attempt = TcpStream::connect_timeout(&self.addresses[0], CONNECT_TIMEOUT);
         for address in &self.addresses[1..] {
             attempt =
                 attempt.or_else(|first| TcpStream::connect_timeout(address, CONNECT_TIMEOUT).or(Err(first)));
         }
-        let socket = attempt.with_context(|| format!("cannot connect to {}", self.endpoint))?;
-        socket.set_nonblocking(true)?;
-        let tls = self.tls.clone().map(|config| -> Result<_> {
-            Ok(ClientConnection::new(config, ServerName::try_from(self.endpoint.host.clone())?)?)
-        });
-        let path = if self.endpoint.path.is_empty() { "/mqtt" } else { "" };
-        let websocket = self.endpoint.transport.is_websocket().then(|| format!("{}{path}", self.endpoint));
-        let mut stream =
-            Stream::connect(mio::net::TcpStream::from_std(socket), tls.transpose()?, websocket.as_deref())?;
-        stream.register(registry, token)?;
-        Ok(PacketStream::new(stream))
+        attempt.with_context(|| format!("cannot connect to {}", self.endpoint))
     }
 }
 
@@ -140,11 +174,14 @@ pub fn trusted_cas(cafile: Option<&Path>) -> Result<Vec<CertificateDer<'static>>
 }
 
 /// `identity` is a certificate and its key.
-pub fn tls_config(cafile: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<ClientConfig> {
+pub fn tls_config(
+    cafile: Option<&Path>,
+    identity: Option<(&Path, &Path)>,
+    crypto: Arc<CryptoProvider>,
+) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted_cas(cafile)?);
-    let builder =
-        ClientConfig::builder_with_provider(weirmq_net::crypto()).with_safe_default_protocol_versions()?;
+    let builder = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions()?;
     let builder = builder.with_root_certificates(roots);
     Ok(match identity {
         Some((cert, key)) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
@@ -154,8 +191,9 @@ pub fn tls_config(cafile: Option<&Path>, identity: Option<(&Path, &Path)>) -> Re
     })
 }
 
-fn mqtt_tls_config(args: &TargetArgs) -> Result<Arc<ClientConfig>> {
-    let mut config = tls_config(args.cafile.as_deref(), args.cert.as_deref().zip(args.key.as_deref()))?;
+fn mqtt_tls_config(args: &TargetArgs, crypto: Arc<CryptoProvider>) -> Result<Arc<ClientConfig>> {
+    let mut config =
+        tls_config(args.cafile.as_deref(), args.cert.as_deref().zip(args.key.as_deref()), crypto)?;
     if let Some(cafile) = &args.cafile {
         config.dangerous().set_certificate_verifier(Arc::new(weirmq_net::ServerCas::load(cafile)?));
     }

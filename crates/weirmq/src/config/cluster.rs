@@ -175,7 +175,9 @@ impl ClusterSettings {
     fn tls(&self, has_secure_url: bool) -> Result<Option<Arc<ClientConfig>>> {
         let identity = self.identity.as_ref().map(|(cert, key)| (cert.as_path(), key.as_path()));
         let is_secure = has_secure_url || self.ca.is_some() || identity.is_some();
-        is_secure.then(|| tls_config(self.ca.as_deref(), identity).map(Arc::new)).transpose()
+        is_secure
+            .then(|| tls_config(self.ca.as_deref(), identity, weirmq_net::crypto()).map(Arc::new))
+            .transpose()
     }
 }
 

@@ -293,6 +293,10 @@ impl Stream {
         self.is_broken
     }
 
+    pub fn has_resumed_tls(&self) -> bool {
+        self.layers.as_ref().and_then(|layers| layers.tls.as_ref()).is_some_and(Tls::is_resumed)
+    }
+
     pub(crate) fn is_tls_handshaking(&self) -> bool {
         self.layers.as_ref().and_then(|layers| layers.tls.as_ref()).is_some_and(Tls::is_handshaking)
     }

@@ -134,6 +134,11 @@ impl Tls {
         self.connection().is_none_or(|connection| connection.is_handshaking())
     }
 
+    pub fn is_resumed(&self) -> bool {
+        self.connection().and_then(|connection| connection.handshake_kind())
+            == Some(rustls::HandshakeKind::Resumed)
+    }
+
     pub fn peer(&self) -> TlsPeer<'_> {
         let Some(rustls::Connection::Server(connection)) = self.connection() else {
             return TlsPeer::default();
