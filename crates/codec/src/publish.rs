@@ -184,7 +184,12 @@ impl<'a> Ack<'a> {
         frame.check_header(version)?;
         let kind = frame.packet_type();
         let mut reader = Reader(frame.body);
-        Ok(Self { kind, packet_id: reader.packet_id()?, status: Status::decode(reader, version, kind)? })
+        let packet_id = reader.packet_id()?;
+        // Nearly all end here.
+        if reader.is_empty() {
+            return Ok(Self::new(kind, packet_id));
+        }
+        Ok(Self { kind, packet_id, status: Status::decode(reader, version, kind)? })
     }
 
     #[inline(always)]

@@ -73,13 +73,26 @@ pub(crate) fn check_field(
     field: &[u8],
     check: impl Fn(&str) -> Result<(), TopicError>,
 ) -> Result<(), DecodeError> {
-    // Nearly every topic is short and made of printable ASCII above `+`, and so has no wildcard, no control character
-    // and no bad UTF-8. One vectorised pass checks that.
-    let is_simple = field.iter().fold(true, |is_simple, &byte| is_simple & (b','..=b'~').contains(&byte));
-    if is_simple && field.len() < MAX_LEVELS {
+    // Nearly every topic is short and simple.
+    if field.len() < MAX_LEVELS && is_simple(field) {
         return Ok(());
     }
     check(wire::text(field)?).map_err(DecodeError::Topic)
+}
+
+/// Whether it is made of printable ASCII above `+`, and so has no wildcard, no control character and no bad UTF-8.
+#[inline(always)]
+pub fn is_simple(text: &[u8]) -> bool {
+    // It looks at 16 or 8 bytes at once. The last of those chunks overlaps the one before it.
+    let all =
+        |bytes: &[u8]| bytes.iter().fold(true, |is_simple, byte| is_simple & (b','..=b'~').contains(byte));
+    if let Some(last) = text.last_chunk::<16>() {
+        all(last) && text[..text.len() - 1].as_chunks::<16>().0.iter().all(|chunk| all(chunk))
+    } else if let (Some(first), Some(last)) = (text.first_chunk::<8>(), text.last_chunk::<8>()) {
+        all(first) & all(last)
+    } else {
+        all(text)
+    }
 }
 
 fn check_size(text: &str) -> Result<(), TopicError> {
@@ -185,6 +198,7 @@ impl<'a> Filter<'a> {
         self.group.is_some()
     }
 
+    #[inline]
     pub fn matches(&self, name: &[u8]) -> bool {
         if starts_with_dollar(name) && self.pattern.starts_with(['+', '#']) {
             return false;

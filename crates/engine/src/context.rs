@@ -113,6 +113,8 @@ pub(crate) struct Effects {
     dirty: VecDeque<ConnectionId>,
     /// The bytes of PUBLISH packets that have been encoded since [`Self::begin_flush`].
     unflushed_bytes: usize,
+    /// How many connections those are for.
+    recipients: usize,
     /// Scratch space for the properties of the PUBLISH that is being encoded.
     properties: PropertyList,
 }
@@ -150,8 +152,18 @@ impl Effects {
         self.unflushed_bytes
     }
 
+    #[inline]
+    pub fn add_recipients(&mut self, count: usize) {
+        self.recipients += count;
+    }
+
+    pub fn recipients(&self) -> usize {
+        self.recipients
+    }
+
     pub fn begin_flush(&mut self) {
         self.unflushed_bytes = 0;
+        self.recipients = 0;
     }
 
     /// An empty list, whose memory is used again for each packet.

@@ -1,7 +1,7 @@
 //! A set of brokers that share one journal, one lease and one sequence of ids.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use hashbrown::HashMap;
@@ -21,6 +21,8 @@ pub struct Partition {
     /// For each broker that exists.
     storage: RwLock<HashMap<BrokerId, Arc<Storage>>>,
     workers: usize,
+    /// How many of them have more to do than their last time slice allowed.
+    busy_workers: Arc<AtomicUsize>,
     waker: ShardWaker,
     /// Ids of queues and messages come from one sequence.
     ids: IdSpace,
@@ -51,6 +53,7 @@ impl Partition {
         assert!((1..=MAX_WORKERS).contains(&workers), "the configuration bounds the number of workers");
         Self::build(
             workers,
+            Arc::default(),
             ShardWaker::new(wake),
             Arc::default(),
             Arc::default(),
@@ -63,6 +66,7 @@ impl Partition {
     pub fn sibling(&self, ids: IdSpace, lease_until: Time) -> Arc<Self> {
         Self::build(
             self.workers,
+            Arc::clone(&self.busy_workers),
             self.waker.clone(),
             Arc::clone(&self.memory),
             Arc::clone(&self.wall_clock),
@@ -73,6 +77,7 @@ impl Partition {
 
     fn build(
         workers: usize,
+        busy_workers: Arc<AtomicUsize>,
         waker: ShardWaker,
         memory: Arc<Memory>,
         wall_clock: Arc<WallClock>,
@@ -86,12 +91,26 @@ impl Partition {
             wall_clock,
             storage: RwLock::default(),
             workers,
+            busy_workers,
             waker,
             ids,
             last_id: AtomicU64::new(ids.first),
             recovered_id: AtomicU64::new(0),
             started_at: AtomicU64::new(0),
         })
+    }
+
+    /// A worker calls this each time that it becomes busy, or stops being so.
+    pub fn report_busy(&self, is_busy: bool) {
+        if is_busy {
+            self.busy_workers.fetch_add(1, Ordering::Relaxed);
+        } else {
+            self.busy_workers.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+
+    pub fn are_all_workers_busy(&self) -> bool {
+        self.busy_workers.load(Ordering::Relaxed) == self.workers
     }
 
     pub fn workers(&self) -> usize {

@@ -33,6 +33,8 @@ pub(crate) struct PacketWriter {
     alias_limit: u16,
     /// It is listed in [`Effects`] as having output.
     is_dirty: bool,
+    /// It has been given a PUBLISH since the end of the last round.
+    has_publish: bool,
     /// Bytes of answers that were added to a congested output and have not been written.
     unread_answer_bytes: u32,
     /// PUBACKs that the client cannot have seen yet.
@@ -126,6 +128,7 @@ impl PacketWriter {
             aliases: None,
             alias_limit,
             is_dirty: false,
+            has_publish: false,
             unread_answer_bytes: 0,
             unseen_pubacks: 0,
         }
@@ -133,6 +136,7 @@ impl PacketWriter {
 
     pub fn clear_dirty(&mut self) {
         self.is_dirty = false;
+        self.has_publish = false;
     }
 
     /// `open_qos2` is the number of the client's QoS 2 publishes that await their PUBREL.
@@ -248,8 +252,18 @@ impl PacketWriter {
 
     #[inline]
     pub fn pubrel(&mut self, packet_id: u16, cx: &mut Context) -> Result<(), DisconnectReason> {
+        self.plain_ack(PacketType::PubRel, packet_id, cx)
+    }
+
+    #[inline]
+    fn plain_ack(
+        &mut self,
+        kind: PacketType,
+        packet_id: u16,
+        cx: &mut Context,
+    ) -> Result<(), DisconnectReason> {
         self.answer(cx, |capabilities, out| {
-            Ack::new(PacketType::PubRel, packet_id).encode(capabilities.version, out);
+            Ack::new(kind, packet_id).encode(capabilities.version, out);
             true
         })
     }
@@ -260,6 +274,16 @@ impl PacketWriter {
     pub fn acknowledge(&mut self, answer: PublishAck, cx: &mut Context) -> Result<(), DisconnectReason> {
         let PublishAck { kind, packet_id, outcome, awaits_sync } = answer;
         self.unseen_pubacks += u32::from(kind == PacketType::PubAck);
+        if matches!(outcome, Ok(ReasonCode::SUCCESS)) && !awaits_sync && self.awaiting_sync.is_none() {
+            self.plain_ack(kind, packet_id, cx)
+        } else {
+            self.acknowledge_in_turn(answer, cx)
+        }
+    }
+
+    #[inline(never)]
+    fn acknowledge_in_turn(&mut self, answer: PublishAck, cx: &mut Context) -> Result<(), DisconnectReason> {
+        let PublishAck { kind, packet_id, outcome, awaits_sync } = answer;
         let encode = |capabilities: ClientCapabilities, out: &mut Vec<u8>| match outcome {
             // It is smaller than the CONNACK that the client has already taken.
             Ok(code) => {
@@ -284,7 +308,7 @@ impl PacketWriter {
     }
 
     /// Appends a PUBLISH. Returns `false` if it is over the client's Maximum Packet Size.
-    #[inline]
+    #[inline(always)]
     pub fn publish(
         &mut self,
         message: &MessageCow,
@@ -292,18 +316,26 @@ impl PacketWriter {
         send: SendOptions,
         cx: &mut Context,
     ) -> bool {
-        if self.alias_limit > 0 && !send.skip_alias {
-            let topic = message.view.topic;
-            let alias = self.aliases.get_or_insert_default().choose(topic, self.alias_limit);
-            // The three bytes of a new alias may be all that puts the packet over the limit.
-            if alias.is_some() && self.append_publish(message, options, send, alias, cx) {
-                if let Some(AliasUse::New(alias)) = alias {
-                    self.aliases.get_or_insert_default().set(alias, topic);
-                }
-                return true;
-            }
+        (self.alias_limit > 0 && !send.skip_alias && self.append_with_alias(message, options, send, cx))
+            || self.append_publish(message, options, send, None, cx)
+    }
+
+    /// Returns `false` if the topic gets no alias, or if the three bytes of a new one put the packet over the limit.
+    #[inline(never)]
+    fn append_with_alias(
+        &mut self,
+        message: &MessageCow,
+        options: &DeliveryOptions,
+        send: SendOptions,
+        cx: &mut Context,
+    ) -> bool {
+        let topic = message.view.topic;
+        let alias = self.aliases.get_or_insert_default().choose(topic, self.alias_limit);
+        let is_appended = alias.is_some() && self.append_publish(message, options, send, alias, cx);
+        if is_appended && let Some(AliasUse::New(alias)) = alias {
+            self.aliases.get_or_insert_default().set(alias, topic);
         }
-        self.append_publish(message, options, send, None, cx)
+        is_appended
     }
 
     #[inline(always)]
@@ -365,6 +397,8 @@ impl PacketWriter {
             cx.effects.add_unflushed(size);
         }
         cx.budget.consume(size);
+        cx.effects.add_recipients(usize::from(!self.has_publish));
+        self.has_publish = true;
         self.request_flush(len_before, &mut cx.effects);
         cx.accounting.count_publish_out();
         true

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use hashbrown::HashTable;
 use slab::Slab;
 
+use super::exchanges::Exchanges;
 use crate::mail::SharedTag;
 use crate::types::{Delivery, Flight, MessageId, Stage, Time};
 
@@ -17,7 +17,7 @@ pub(super) const SMALL_TABLE_LEN: usize = 28;
 
 #[derive(Default)]
 pub(crate) struct InFlightWindow {
-    entries: HashTable<InFlight>,
+    entries: Exchanges,
     /// It is boxed because most sessions never keep a message.
     kept: Option<Box<Slab<KeptMessage>>>,
     /// How many entries have been sent on the present connection.
@@ -54,6 +54,11 @@ pub(super) struct KeptMessage {
 }
 
 impl InFlight {
+    #[inline]
+    pub fn packet_id(&self) -> u16 {
+        self.packet_id
+    }
+
     pub fn stage(&self) -> Stage {
         self.stage
     }
@@ -110,18 +115,18 @@ impl InFlightWindow {
     /// Whether another entry would make a large table larger.
     #[inline]
     pub(super) fn must_grow(&self) -> bool {
-        self.entries.len() == self.entries.capacity() && self.entries.len() >= SMALL_TABLE_LEN
+        self.entries.is_full() && self.entries.len() >= SMALL_TABLE_LEN
     }
 
     #[inline]
     pub(super) fn memory(&self) -> usize {
-        self.entries.allocation_size()
+        self.entries.memory()
             + self.kept.as_ref().map_or(0, |kept| kept.capacity() * size_of::<KeptMessage>())
     }
 
     #[inline]
     pub(super) fn get(&self, packet_id: u16) -> Option<&InFlight> {
-        self.entries.find(hash_packet_id(packet_id), |entry| entry.packet_id == packet_id)
+        self.entries.get(packet_id)
     }
 
     pub(super) fn kept_message(&self, entry: &InFlight) -> Option<&KeptMessage> {
@@ -162,7 +167,7 @@ impl InFlightWindow {
         while self.get(self.last_id + 1).is_some() {
             self.last_id = (self.last_id + 1) % u16::MAX;
         }
-        if self.entries.capacity() > MAX_SEARCHED_CAPACITY {
+        if self.entries.search_cost() > MAX_SEARCHED_CAPACITY {
             self.free_ahead = 1;
             return;
         }
@@ -181,7 +186,7 @@ impl InFlightWindow {
     }
 
     /// The packet id must be from [`Self::next_id`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, flight: Flight, logged: MessageId, kept: Option<KeptMessage>, now: Time) {
         let Flight { packet_id, stage } = flight;
         self.occupied += 1;
@@ -196,14 +201,13 @@ impl InFlightWindow {
             logged,
             kept: kept.map(|kept| keep(&mut self.kept, kept)),
         };
-        self.entries.insert_unique(hash_packet_id(packet_id), entry, |other| hash_packet_id(other.packet_id));
+        self.entries.insert(entry);
     }
 
     /// Ends the exchange with this id, if it is at this stage.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, packet_id: u16, stage: Stage) -> Option<(InFlight, Option<KeptMessage>)> {
-        let matches = |entry: &InFlight| entry.packet_id == packet_id && entry.stage == stage;
-        let (mut entry, _) = self.entries.find_entry(hash_packet_id(packet_id), matches).ok()?.remove();
+        let mut entry = self.entries.remove_if(packet_id, |entry| entry.stage == stage)?;
         self.occupied -= u16::from(!entry.needs_resend);
         self.qos2_count -= u16::from(stage != Stage::AtLeastOnce);
         debug_assert!(usize::from(self.occupied.max(self.qos2_count)) <= self.entries.len());
@@ -240,8 +244,7 @@ impl InFlightWindow {
     /// If this PUBREC calls for a PUBREL, returns the id of the copy in the log.
     #[inline]
     pub(super) fn handle_pubrec(&mut self, packet_id: u16, now: Time) -> Option<MessageId> {
-        let matches = |entry: &InFlight| entry.packet_id == packet_id && entry.stage != Stage::AtLeastOnce;
-        let entry = self.entries.find_mut(hash_packet_id(packet_id), matches)?;
+        let entry = self.entries.get_mut(packet_id).filter(|entry| entry.stage != Stage::AtLeastOnce)?;
         self.last_order += 1;
         entry.order = self.last_order;
         entry.stage = Stage::Released;
@@ -252,10 +255,9 @@ impl InFlightWindow {
 
     /// Keeps a message that has been read back from the log, until it has been resent.
     pub(super) fn keep_for_resend(&mut self, packet_id: u16, delivery: Delivery) {
-        let matches = |entry: &InFlight| {
-            entry.packet_id == packet_id && entry.needs_resend && entry.logged == delivery.logged_id()
-        };
-        if let Some(entry) = self.entries.find_mut(hash_packet_id(packet_id), matches) {
+        let entry = self.entries.get_mut(packet_id);
+        if let Some(entry) = entry.filter(|entry| entry.needs_resend && entry.logged == delivery.logged_id())
+        {
             entry.kept.get_or_insert_with(|| keep(&mut self.kept, KeptMessage { delivery, shared: None }));
         }
     }
@@ -263,9 +265,7 @@ impl InFlightWindow {
     /// Records that an exchange has been taken up on the present connection.
     #[inline]
     pub(super) fn mark_sent(&mut self, packet_id: u16, now: Time) {
-        let Some(entry) =
-            self.entries.find_mut(hash_packet_id(packet_id), |entry| entry.packet_id == packet_id)
-        else {
+        let Some(entry) = self.entries.get_mut(packet_id) else {
             return;
         };
         if entry.needs_resend {
@@ -292,7 +292,7 @@ impl InFlightWindow {
     }
 
     pub(super) fn shrink(&mut self) {
-        self.entries.shrink_to_fit(|entry| hash_packet_id(entry.packet_id));
+        self.entries.shrink();
         self.kept.take_if(|kept| kept.is_empty());
         if let Some(kept) = &mut self.kept {
             kept.shrink_to_fit();
@@ -304,12 +304,6 @@ impl InFlightWindow {
 #[inline]
 fn keep(all: &mut Option<Box<Slab<KeptMessage>>>, kept: KeptMessage) -> u16 {
     all.get_or_insert_default().insert(kept) as u16
-}
-
-/// Gives consecutive ids different buckets. With 65,535 keys in all, few can collide.
-#[inline]
-pub(super) fn hash_packet_id(packet_id: u16) -> u64 {
-    u64::from(packet_id).wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod connected;
+mod exchanges;
 mod forecast;
 mod history;
 mod in_flight;
@@ -24,8 +25,10 @@ use std::time::Duration;
 
 use self::backlog::{Backlog, Next};
 pub(crate) use self::connected::ConnectedSession;
+use self::exchanges::hash_packet_id;
 use self::history::SessionHistory;
-use self::in_flight::{InFlightWindow, KeptMessage, SMALL_TABLE_LEN, hash_packet_id};
+use self::in_flight::InFlight;
+use self::in_flight::{InFlightWindow, KeptMessage, SMALL_TABLE_LEN};
 pub(crate) use self::inbound::Readiness;
 use self::inbound::ReceivedIds;
 use self::membership::{Memberships, WaitingShared};

@@ -71,6 +71,7 @@ impl Session {
         }
     }
 
+    #[inline(never)]
     fn enqueue(&mut self, message: &MessageCow, options: &DeliveryOptions, cx: &mut Context) {
         if self.connection.is_none() && !options.qos.needs_ack() {
             return self.drop_unsent(&message.view, options, DropReason::Offline, cx);
@@ -153,7 +154,7 @@ impl Session {
     }
 
     /// Ends an exchange, if it is at this stage. Unless it was `dropped`, its message counts as delivered.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_exchange(
         &mut self,
         packet_id: u16,
@@ -294,7 +295,7 @@ impl ConnectedSession<'_> {
     }
 
     /// Sends a message for the first time. It returns `None` at QoS 0, and if the message had to be dropped.
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         message: &MessageCow,

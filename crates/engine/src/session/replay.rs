@@ -235,10 +235,6 @@ impl Replay {
         self.filter.len() + self.cursor.0.capacity()
     }
 
-    fn filter(filter: &str) -> Filter<'_> {
-        Filter::parse(filter).expect("it was parsed when subscribing")
-    }
-
     /// Each topic is looked up just as its message is sent, so an older value never follows a newer one.
     fn step(
         &mut self,
@@ -249,7 +245,7 @@ impl Replay {
         cx: &mut Context,
     ) -> ReplayStep {
         let retained = cx.broker.retained.read();
-        let entry = match retained.step(Self::filter(&self.filter), &mut self.cursor) {
+        let entry = match retained.step(Filter::from_pattern(&self.filter), &mut self.cursor) {
             CursorStep::Match(entry) => entry,
             CursorStep::Miss => return ReplayStep::Miss,
             CursorStep::End => return ReplayStep::End,
@@ -290,7 +286,12 @@ impl Replay {
             if self.requested.is_none_or(|moment| moment.losses != losses) {
                 self.requested = Some(Moment { version: cx.broker.retained.read().version(), losses });
             }
-            if !read_ahead.request(Self::filter(&self.filter), self.cursor.clone(), session.handle, cx) {
+            if !read_ahead.request(
+                Filter::from_pattern(&self.filter),
+                self.cursor.clone(),
+                session.handle,
+                cx,
+            ) {
                 return Some(Next::Again);
             }
         }

@@ -252,6 +252,11 @@ impl Shard {
         self.cx.effects.unflushed_bytes()
     }
 
+    /// How many connections have been given a PUBLISH since [`Self::begin_flush`].
+    pub fn unflushed_recipients(&self) -> usize {
+        self.cx.effects.recipients()
+    }
+
     /// Returns [`Self::dirty_count`].
     pub fn begin_flush(&mut self) -> usize {
         self.cx.effects.begin_flush();
@@ -294,10 +299,11 @@ impl Shard {
         }
     }
 
-    pub fn handle_written(&mut self, id: ConnectionId, count: usize) {
-        if let Some(mut session) = self.queues.sessions.connected(id) {
-            session.handle_written(count, &mut self.cx);
-        }
+    /// Returns how many messages the client now has in flight.
+    pub fn handle_written(&mut self, id: ConnectionId, count: usize) -> u16 {
+        let Some(mut session) = self.queues.sessions.connected(id) else { return 0 };
+        session.handle_written(count, &mut self.cx);
+        session.in_flight().occupied()
     }
 
     /// For a connection that takes no more of its output for now.

@@ -171,6 +171,7 @@ impl Group {
     }
 
     /// Takes a published message.
+    #[inline(never)]
     pub fn deliver(&mut self, message: &MessageCow, options: &DeliveryOptions, cx: &mut Context) {
         if !options.qos.needs_ack() && self.members.is_empty() {
             cx.accounting.count_dropped(self.label(), Some(message.view.topic), DropReason::Offline, 1);
@@ -180,7 +181,7 @@ impl Group {
             self.spill.schedule_recheck(self.handle, &mut self.timer, cx);
         }
         if self.queue.is_empty() && self.returned.is_empty() && self.members.has_credit(options.qos) {
-            let shared = self.tag(message.to_owned(cx.broker.gauge()).clone(), options, cx.now);
+            let shared = self.tag(message.to_kept(cx.broker.gauge()), options, cx.now);
             if !self.assign(shared, cx).is_done() {
                 self.dispatch(cx);
             }

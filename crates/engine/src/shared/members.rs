@@ -1,20 +1,26 @@
 //! The connected members of a shared group, and whose turn it is.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
+use indexmap::IndexMap;
 use weirmq_codec::QoS;
 
 use super::FormerMembers;
 use crate::mail::{Credit, MemberOffer, SharedMessage};
 use crate::types::{ByQoS, Message, QueueHandle, QueueId, WorkBudget, tree_bytes};
 
+type Connected = IndexMap<QueueId, GroupMember, FixedState>;
+
 pub(super) struct Members {
-    connected: BTreeMap<QueueId, GroupMember>,
+    connected: Connected,
     /// The members with credit for a message, by the QoS at which that was published.
     ready: ByQoS<BTreeSet<QueueId>>,
     last_served: QueueId,
+    /// Some member has had access rules.
+    are_rules_possible: bool,
     denials: Denials,
     former: FormerMembers,
 }
@@ -50,9 +56,10 @@ enum Search {
 impl Members {
     pub fn new() -> Self {
         Self {
-            connected: BTreeMap::new(),
+            connected: Connected::default(),
             ready: ByQoS::default(),
             last_served: QueueId::NONE,
+            are_rules_possible: false,
             denials: Denials::default(),
             former: FormerMembers::default(),
         }
@@ -73,7 +80,9 @@ impl Members {
 
     #[inline]
     pub fn memory(&self) -> usize {
-        tree_bytes::<(GroupMember, [QueueId; 3])>(self.connected.len()) + self.former.memory()
+        self.connected.capacity() * size_of::<(GroupMember, [u64; 4])>()
+            + tree_bytes::<[QueueId; 2]>(self.connected.len())
+            + self.former.memory()
     }
 
     /// Each member's client id, whether it is connected, and how many messages it has been given.
@@ -85,13 +94,15 @@ impl Members {
 
     /// Whether a member that may read this topic has credit for a message that was published at this QoS.
     pub fn can_take(&self, topic: &[u8], qos: QoS) -> bool {
-        let may_read =
-            |id| self.connected[id].offer.access.as_ref().is_none_or(|access| access.may_receive(topic));
+        let may_read = |id: &QueueId| {
+            self.connected[id].offer.access.as_ref().is_none_or(|access| access.may_receive(topic))
+        };
         self.ready[qos].iter().any(may_read)
     }
 
     pub fn handle_offer(&mut self, offer: MemberOffer) {
         let id = offer.session.id;
+        self.are_rules_possible |= offer.access.is_some();
         // Its access rules may be new.
         self.denials.members.remove(&id);
         let assigned = match self.connected.get(&id) {
@@ -111,7 +122,7 @@ impl Members {
     }
 
     pub fn remove(&mut self, id: QueueId) {
-        if let Some(member) = self.connected.remove(&id) {
+        if let Some(member) = self.connected.swap_remove(&id) {
             self.former.add(member.offer.client_id, member.assigned);
         }
         self.update_ready(id);
@@ -128,6 +139,13 @@ impl Members {
     /// member that may not read the topic could have the whole backlog dropped.
     pub fn assign(&mut self, shared: &SharedMessage, subscribed: u32, budget: &mut WorkBudget) -> Assignment {
         let qos = shared.message.envelope.qos;
+        if !self.are_rules_possible {
+            let ready = &self.ready[qos];
+            let next = ready.range(QueueId(self.last_served.0 + 1)..).next().or_else(|| ready.first());
+            if let Some(&id) = next {
+                return Assignment::To(self.take_credit(id, &shared.message));
+            }
+        }
         let Self { connected, ready, denials, last_served, .. } = self;
         let after = ready[qos].range((Bound::Excluded(*last_served), Bound::Unbounded));
         let before = std::iter::once_with(|| ready[qos].range(..=*last_served)).flatten();
@@ -171,7 +189,7 @@ impl Denials {
     fn first_allowed<'a>(
         &mut self,
         candidates: impl Iterator<Item = &'a QueueId>,
-        members: &BTreeMap<QueueId, GroupMember>,
+        members: &Connected,
         shared: &SharedMessage,
         budget: &mut WorkBudget,
     ) -> Search {

@@ -9,6 +9,8 @@ use super::{BrokerId, ConnectionId, CredentialId, DisconnectReason, Output, Toke
 pub enum Event {
     /// Write its output now: there is too much to keep until the round ends.
     Flush(Token),
+    /// The same for a SUBACK or UNSUBACK. Its client waits for that, and may send its next request at once.
+    Answer(Token),
     /// Read from it again, after [`crate::Flow::Hold`].
     Read(Token),
     /// The engine is done with it. Write `output` and close it.

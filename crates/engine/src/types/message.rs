@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use triomphe::HeaderSlice;
-use weirmq_codec::topic::DisallowedCharacter;
+use weirmq_codec::topic::{self, DisallowedCharacter};
 use weirmq_codec::{Properties, QoS};
 
 use super::{Charge, Gauge, MessageId, Time, block_bytes};
 
 /// What a message's allocation holds besides its bytes.
 const OVERHEAD_BYTES: usize = 24;
+static ZEROS: [u8; 1024] = [0; 1024];
 /// From this size, recipients share one copy of a message's bytes. Below it, copying is cheaper.
 pub(crate) const SHARE_FROM_BYTES: usize = 8 << 10;
 
@@ -53,7 +54,8 @@ impl MessageRef<'_> {
 
     /// Only a message in the log of an earlier release can have a [`DisallowedCharacter`].
     pub(crate) fn has_disallowed_character(&self) -> bool {
-        DisallowedCharacter::find(&String::from_utf8_lossy(self.topic)).is_some()
+        (!topic::is_simple(self.topic)
+            && DisallowedCharacter::find(&String::from_utf8_lossy(self.topic)).is_some())
             || self.properties.check_characters().is_err()
     }
 
@@ -76,7 +78,11 @@ impl MessageRef<'_> {
     pub(crate) fn to_message(self, gauge: Option<&Arc<Gauge>>) -> Message {
         let charge = gauge.map(|gauge| Charge::of(block_bytes(OVERHEAD_BYTES + self.size()), gauge));
         let layout = self.layout();
-        let mut body = triomphe::Arc::from_header_and_iter(charge, std::iter::repeat_n(0, self.size()));
+        // It cannot be made without content. Copying zeros is faster for a few than iterating over them.
+        let mut body = match ZEROS.get(..self.size()) {
+            Some(zeros) => triomphe::Arc::from_header_and_slice(charge, zeros),
+            None => triomphe::Arc::from_header_and_iter(charge, std::iter::repeat_n(0, self.size())),
+        };
         let bytes = &mut triomphe::Arc::get_mut(&mut body).expect("it has just been made").slice;
         let (head, payload) = bytes.split_at_mut(layout.properties_end as usize);
         let (topic, properties) = head.split_at_mut(layout.topic_end as usize);
@@ -170,6 +176,17 @@ impl<'a> MessageCow<'a> {
     #[inline]
     pub fn from_owned(message: &'a Message) -> Self {
         Self { original: Some(message), ..Self::borrowed(message.view()) }
+    }
+
+    /// For a recipient that is probably the only one to keep it. A small message is then not shared, which saves
+    /// counting references.
+    #[inline]
+    pub fn to_kept(&self, gauge: &Arc<Gauge>) -> Message {
+        if self.original.is_none() && self.view.size() <= 256 {
+            self.view.to_message(Some(gauge))
+        } else {
+            self.to_owned(gauge).clone()
+        }
     }
 
     pub fn to_owned(&self, gauge: &Arc<Gauge>) -> &Message {

@@ -12,6 +12,9 @@ use crate::transport::{InputEnd, Received};
 
 /// While brokers contend for a worker, one step writes at most this much to a connection.
 const CONTENDED_WRITE_BYTES: usize = 256 << 10;
+/// A client with this many messages in flight is read ahead of others. Their memory is then freed, and used again,
+/// while it is still in the CPU's cache.
+const MANY_IN_FLIGHT: u16 = 64;
 
 /// Does the I/O for one step of a task's round, and whatever the shard asks for after it.
 #[inline]
@@ -29,6 +32,12 @@ fn handle_shard_events(task: TaskId, cx: &mut Context) {
     while let Some(event) = cx.scheduler[task].shard_mut().poll_event() {
         match event {
             Event::Flush(token) => flush(token, cx),
+            Event::Answer(token) => {
+                if let State::Attached(attached) = &mut cx.connections[token].state {
+                    attached.is_subscribing = true;
+                }
+                flush(token, cx);
+            }
             Event::Read(token) => {
                 let connection = &mut cx.connections[token];
                 if let State::Attached(attached) = &mut connection.state {
@@ -73,6 +82,7 @@ fn serve(token: Token, task: TaskId, cx: &mut Context) {
     match &mut connection.state {
         State::Attached(attached) if attached.task == task => {
             let needs_flush = std::mem::take(&mut attached.needs_flush);
+            attached.is_subscribing = false;
             connection.set_queued(false);
             if needs_flush {
                 flush(token, cx);
@@ -143,7 +153,7 @@ fn flush(token: Token, cx: &mut Context) {
             shard.handle_blocked(id);
             break;
         }
-        shard.handle_written(id, count);
+        attached.owes_many_acks = shard.handle_written(id, count) >= MANY_IN_FLIGHT;
         allowed -= count;
         if count == length {
             break;

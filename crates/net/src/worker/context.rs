@@ -126,8 +126,9 @@ impl Context {
         }
         connection.set_queued(true);
         match connection.state {
-            State::Admitted(task, _) | State::Attached(Attached { task, .. }) => {
-                self.scheduler.enqueue_for_task(task, token);
+            State::Admitted(task, _) => self.scheduler.enqueue_for_task(task, token, false),
+            State::Attached(Attached { task, is_subscribing, owes_many_acks, .. }) => {
+                self.scheduler.enqueue_for_task(task, token, is_subscribing || owes_many_acks);
             }
             State::Handshake(_) | State::Relayed(_) | State::Closing(_) => {
                 self.scheduler.enqueue_unattached(token);

@@ -21,12 +21,12 @@ mod server;
 mod timers;
 mod tokens;
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use mio::Events;
 use mio::event::Event;
-use weirmq_engine::{DisconnectReason, Token};
+use weirmq_engine::{DisconnectReason, Partition, Token};
 
 use self::acceptor::Acceptor;
 use self::connection::{ClosingProgress, Connection, State};
@@ -56,6 +56,8 @@ struct Worker {
     handshakes: Handshakes,
     relays: Relays,
     memory_watch: MemoryWatch,
+    /// The first partition, with which all others share their count of busy workers.
+    partition: Arc<Partition>,
     cx: Context,
     /// It is dropped after the shards in `cx`, since other threads wait on it for those to be gone.
     handover: Handover,
@@ -66,8 +68,12 @@ impl Worker {
     fn run(mut self) {
         let mut events = Events::with_capacity(EVENTS_PER_POLL);
         let mut preempted = None;
+        let mut was_busy = false;
         while !self.has_stopped() {
             let is_busy = preempted.is_some() || self.cx.scheduler.has_turns();
+            if std::mem::replace(&mut was_busy, is_busy) != is_busy {
+                self.partition.report_busy(is_busy);
+            }
             let timeout =
                 if is_busy { Some(Duration::ZERO) } else { self.cx.timers.time_until_next(self.cx.now()) };
             if let Err(Interrupted) = self.cx.poll(&mut events, timeout) {

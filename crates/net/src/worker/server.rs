@@ -77,6 +77,7 @@ impl ServerBuilder {
                 handshakes: Handshakes::new(Arc::clone(&limiter), logins),
                 relays: Relays::new(router.clone()),
                 memory_watch: MemoryWatch::new(Arc::clone(&partition.memory)),
+                partition: Arc::clone(&partition),
                 cx: Context::new(index, poll, pool.clone(), Arc::clone(&auth), clock),
                 handover: Default::default(),
             };

@@ -25,6 +25,9 @@ const COMMIT_RETRY_DELAY: Duration = Duration::from_millis(20);
 /// syncs and wake-ups.
 const BUSY_COMMIT_BYTES: u64 = 8 << 10;
 const BUSY_PAUSE: Duration = Duration::from_micros(500);
+/// While no worker runs out of work, acknowledgements that come later lower no throughput, and syncs cost CPU time.
+/// The committer then makes up to this many further pauses.
+const SATURATED_PAUSES: usize = 6;
 /// How long entries that nothing waits for are left to gather into a larger batch.
 const GATHER_TIME: Duration = Duration::from_millis(2);
 
@@ -129,6 +132,16 @@ impl StoreHandle {
             let before = committer.committed_bytes();
             committer.commit(Stamp::now(self.clock))?;
             if committer.committed_bytes() - before >= BUSY_COMMIT_BYTES {
+                thread::sleep(BUSY_PAUSE);
+            }
+            for _ in 0..SATURATED_PAUSES {
+                // A client that waits alone has sent nothing new yet, and is not held up.
+                if journal.backlog() == 0
+                    || journal.is_watched()
+                    || !self.shared.partition.are_all_workers_busy()
+                {
+                    break;
+                }
                 thread::sleep(BUSY_PAUSE);
             }
         }

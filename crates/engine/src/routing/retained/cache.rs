@@ -1,6 +1,7 @@
 //! The retained messages that are in memory as well as in the log.
 
-use foldhash::fast::FixedState;
+use std::hash::{BuildHasher, BuildHasherDefault, Hasher};
+
 use indexmap::IndexMap;
 
 use crate::types::{Memory, Message, block_bytes};
@@ -13,7 +14,7 @@ const SMALL_BYTES: usize = 256;
 /// By version. When it is full, messages leave at random, so that a replay of more than fits still finds some.
 #[derive(Default)]
 pub(super) struct Cache {
-    messages: IndexMap<u64, Message, FixedState>,
+    messages: IndexMap<u64, Message, BuildHasherDefault<VersionHasher>>,
     bytes: usize,
 }
 
@@ -30,7 +31,7 @@ impl Cache {
     /// Whether to keep a message that nobody has asked for yet. Most of the room is left for those that are read.
     pub fn has_room_for_new(&self, size: usize, server: &Memory) -> bool {
         let limit = limit(server);
-        self.bytes + weight(size) <= if size <= SMALL_BYTES { limit } else { limit / 8 }
+        self.bytes + weight(size) <= if size <= SMALL_BYTES { limit } else { limit / 16 }
     }
 
     /// Others leave to make room for it.
@@ -61,6 +62,29 @@ impl Cache {
             self.messages.shrink_to(self.messages.len() * 2);
         }
         true
+    }
+}
+
+/// Neighbouring topics mostly have neighbouring versions. It puts each eight of those into neighbouring buckets, which
+/// saves a replay most of its cache misses.
+#[derive(Default)]
+struct VersionHasher(u64);
+
+impl Hasher for VersionHasher {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a version is a u64");
+    }
+
+    #[inline]
+    fn write_u64(&mut self, version: u64) {
+        // The table takes its buckets from the low bits, and its tags from the high ones.
+        let place = version % 8;
+        self.0 = (foldhash::fast::FixedState::default().hash_one(version / 8) << 3 | place) ^ (place << 61);
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
     }
 }
 

@@ -37,6 +37,7 @@ impl PacketHandler<'_> {
     }
 
     /// Applies and removes the properties that are not forwarded to subscribers.
+    #[inline(never)]
     fn accept_with_properties(
         &mut self,
         packet_id: u16,
@@ -82,7 +83,7 @@ impl PacketHandler<'_> {
     }
 
     /// The steps are flow control, QoS 2 duplicates, authorization, the search, routing, and the acknowledgement.
-    #[inline]
+    #[inline(always)]
     fn accept(
         &mut self,
         packet_id: u16,
@@ -162,7 +163,7 @@ impl PacketHandler<'_> {
     }
 
     /// Applies the plan's features and rates, the server's Receive Maximum, and back pressure from other workers.
-    #[inline]
+    #[inline(always)]
     fn check_flow(&mut self, envelope: &Envelope, packet_id: u16) -> Result<Readiness, DisconnectReason> {
         let cx = &mut *self.cx;
         if cx.plan.is_strict() {

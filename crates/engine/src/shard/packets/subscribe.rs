@@ -8,7 +8,7 @@ use crate::connection::FilterRequest;
 use crate::observe::{HistoryEvent, RefusedTopic, clip};
 use crate::routing::Grant;
 use crate::session::is_system_filter;
-use crate::types::{DisconnectReason, Refusal};
+use crate::types::{DisconnectReason, Event, Refusal};
 
 /// Finding that it must wait for a search, and coming back, costs about as much as moving this many bytes.
 const WAIT_BYTES: usize = 4096;
@@ -129,6 +129,7 @@ impl PacketHandler<'_> {
             .answer(self.cx, |capabilities, out| request.append_answer(capabilities, out))?;
         session.send_system_topics(&request.into_system_filters(), true, self.cx);
         session.resume_sending(self.cx);
+        self.cx.effects.push_event(Event::Answer(self.client.id().token));
         Ok(())
     }
 }

@@ -65,6 +65,10 @@ pub(super) struct Attached {
     pub has_input_ended: bool,
     /// Its socket has room again, or its last write stopped at the limit for one step.
     pub needs_flush: bool,
+    /// Its last input has been answered with a SUBACK or UNSUBACK.
+    pub is_subscribing: bool,
+    /// It had many messages in flight after its last write.
+    pub owes_many_acks: bool,
 }
 
 impl Connection {
@@ -150,6 +154,14 @@ impl State {
 
 impl Attached {
     pub fn new(task: TaskId, id: ConnectionId) -> Self {
-        Self { task, id, is_read_paused: false, has_input_ended: false, needs_flush: false }
+        Self {
+            task,
+            id,
+            is_read_paused: false,
+            has_input_ended: false,
+            needs_flush: false,
+            is_subscribing: false,
+            owes_many_acks: false,
+        }
     }
 }

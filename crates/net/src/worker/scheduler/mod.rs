@@ -166,8 +166,8 @@ impl Scheduler {
     }
 
     #[inline]
-    pub fn enqueue_for_task(&mut self, id: TaskId, token: Token) {
-        self[id].push_ready(token);
+    pub fn enqueue_for_task(&mut self, id: TaskId, token: Token, is_urgent: bool) {
+        self[id].push_ready(token, is_urgent);
         self.schedule(id);
     }
 
@@ -249,11 +249,9 @@ impl Scheduler {
         }
     }
 
-    /// Puts off a turn that has not begun. The task then starts with its reads, so that no keep alive expires
-    /// for a packet that has been waiting.
+    /// Puts off a turn that has not begun.
     pub fn postpone_turn(&mut self, id: TaskId, until: Time, timers: &mut Timers) {
         let entry = self.entry(id);
-        entry.task.restart_round();
         entry.suspended_until = until;
         timers.insert(until, Timer::ResumeTask(id));
     }

@@ -1,10 +1,12 @@
 //! One broker's work on one worker. It goes in rounds: read, route, flush.
 //!
 //! A round may span many slices. It writes to each connection once, at its end, so the busier the
-//! broker is, the more each system call carries.
+//! broker is, the more each system call carries. A client that is busy subscribing, or owes many
+//! acknowledgements, is read without waiting for a round.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use weirmq_engine::{Broker, Shard, Time, Token};
 
@@ -14,6 +16,13 @@ const RUNS_PER_ROUND: usize = 128;
 /// A round skips to its writes once it has made this much output, which is not yet charged to anyone.
 const MAX_UNFLUSHED_BYTES: usize = 16 << 20;
 
+/// A round may stop reading after this many connections, if it has no more recipients to write to than that. Going on
+/// could then save few writes, and its sockets would leave the CPU's cache before they are written to.
+const SHORT_ROUND_READS: usize = 64;
+
+/// After this long without a step, a round reads all that waits, so that no keep alive expires for a packet that has come.
+const LONG_PAUSE: Duration = Duration::from_millis(100);
+
 /// Work that another thread wants done on a shard, in its broker's turn. It is called until it returns `true`.
 pub type ShardTask = Box<dyn FnMut(&mut Shard, Time) -> bool + Send>;
 
@@ -22,8 +31,15 @@ pub(in crate::worker) struct BrokerTask {
     shard: Shard,
     /// Connections that have input, have room for output again, or wait to be attached.
     ready: VecDeque<Token>,
+    /// Like `ready`, for those that are served between any two steps of a round.
+    urgent: VecDeque<Token>,
+    was_last_step_urgent: bool,
     shard_tasks: VecDeque<ShardTask>,
     phase: Phase,
+    /// How many connections the round has read, and after how many it may stop.
+    reads: usize,
+    min_reads: usize,
+    last_step: Time,
     /// The shard has work from another thread, or its deadline has come.
     is_woken: bool,
     attached_count: u32,
@@ -52,6 +68,11 @@ impl BrokerTask {
         Self {
             shard,
             ready: VecDeque::new(),
+            urgent: VecDeque::new(),
+            was_last_step_urgent: false,
+            reads: 0,
+            min_reads: 0,
+            last_step: Time(0),
             shard_tasks: VecDeque::new(),
             phase: Phase::Flush(0),
             is_woken: false,
@@ -93,13 +114,9 @@ impl BrokerTask {
         self.is_woken = true;
     }
 
-    pub(super) fn restart_round(&mut self) {
-        self.phase = Phase::Flush(0);
-    }
-
     #[inline]
-    pub(super) fn push_ready(&mut self, token: Token) {
-        self.ready.push_back(token);
+    pub(super) fn push_ready(&mut self, token: Token, is_urgent: bool) {
+        if is_urgent { &mut self.urgent } else { &mut self.ready }.push_back(token);
     }
 
     pub(super) fn push_shard_task(&mut self, shard_task: ShardTask) {
@@ -109,13 +126,28 @@ impl BrokerTask {
     /// Advances the round by one step. `None` if there is nothing to do.
     #[inline]
     pub fn next_step(&mut self, now: Time) -> Option<Step> {
+        if std::mem::replace(&mut self.last_step, now) + LONG_PAUSE <= now && !self.ready.is_empty() {
+            self.phase = Phase::Read(self.ready.len());
+            (self.reads, self.min_reads) = (0, usize::MAX);
+        }
+        // Urgent connections take at most every other step, so that they cannot stop the round.
+        self.was_last_step_urgent = !self.was_last_step_urgent && !self.urgent.is_empty();
+        let step = if self.was_last_step_urgent { None } else { self.next_step_of_round(now) };
+        step.or_else(|| self.urgent.pop_front().map(Step::Serve))
+    }
+
+    #[inline]
+    fn next_step_of_round(&mut self, now: Time) -> Option<Step> {
         loop {
             let must_run = self.is_woken || self.shard.has_work() || !self.shard_tasks.is_empty();
             match self.phase {
                 Phase::Read(_) | Phase::Route(_) if self.shard.unflushed_bytes() >= MAX_UNFLUSHED_BYTES => {
                     self.phase = Phase::Flush(self.shard.begin_flush());
                 }
-                Phase::Read(left @ 1..) => {
+                Phase::Read(left @ 1..)
+                    if self.reads < self.min_reads.max(self.shard.unflushed_recipients()) =>
+                {
+                    self.reads += 1;
                     self.phase = Phase::Read(left - 1);
                     return Some(Step::Serve(
                         self.ready.pop_front().expect("the round began with this many"),
@@ -134,6 +166,8 @@ impl BrokerTask {
                 }
                 Phase::Flush(_) if must_run || !self.ready.is_empty() || self.shard.dirty_count() > 0 => {
                     self.phase = Phase::Read(self.ready.len());
+                    self.reads = 0;
+                    self.min_reads = SHORT_ROUND_READS;
                 }
                 Phase::Flush(_) => return None,
             }
