@@ -4,8 +4,8 @@ from html import escape
 
 COLORS = ["#0e7384", "#a8b3bd", "#d08a2e", "#7a5ea8", "#5b9150"]
 WIDTH = 760
-LEFT = 110
-LONGEST = 570
+LEFT = 120
+LONGEST = 560
 BAR = 13
 GAP = 12
 TOP = 62

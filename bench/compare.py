@@ -16,6 +16,8 @@ import chart
 from servers import CORES, ROOT, Broker, Result, Running, bench, rounded, running, table, weirmq_binary
 
 RATE = "msgs_per_cpu_s"
+AT_SET_RATE = ("msgs_per_s", "cpu_percent", "latency_mean_us", "latency_p99_us")
+RECONNECTS = ("reconnects_per_s", "reconnects_per_cpu_s")
 # Only the last rule matches the traffic.
 RULES = [f"deny all other{number}/+/%c/#" for number in range(9)] + ["allow all +/+/data"]
 
@@ -28,11 +30,13 @@ class Row:
     scheme: str = "mqtt"
     threads: int = 1
     has_rules: bool = False
+    flags: str = ""
 
 
 BASIC_SCENARIOS = "pairs-q0 pairs-q1 pairs-q2 fanout fanin-shared wildcards fleet large durable-q1"
 ROWS = [
     *(Row(name, name) for name in BASIC_SCENARIOS.split()),
+    Row("durable-devices", "durable-q1", flags="--publishers 2000 --window 1"),
     Row("churn", "churn", (RATE, "subscriptions_per_s")),
     Row("tls", "pairs-q1", scheme="mqtts"),
     Row("websocket", "pairs-q1", scheme="ws"),
@@ -40,6 +44,10 @@ ROWS = [
     Row("ten-rules", "pairs-q1", has_rules=True),
     Row("latency", "latency", ("latency_p50_us", "latency_p99_us")),
     Row("idle", "idle", ("rss_bytes_per_connection",)),
+    # With more at once, Mosquitto's listen backlog overflows, and the run measures the kernel's retries.
+    Row("reconnect", "reconnect", RECONNECTS, "mqtts", flags="--window 64"),
+    Row("reconnect-no-resume", "reconnect", RECONNECTS, "mqtts", flags="--window 64 --no-resume"),
+    *(Row(name, name, AT_SET_RATE) for name in ["suite-fanout", "suite-pairs", "suite-fanin"]),
 ]
 
 
@@ -103,6 +111,7 @@ def measure(broker: Broker, row: Row, seconds: float) -> Result:
             server.process.pid,
             "--seconds",
             seconds,
+            *row.flags.split(),
         ]
         flags += ["--cafile", server.folder / "cert.pem"] if row.scheme == "mqtts" else []
         return bench([*flags, *(login(server) if row.has_rules else [])])

@@ -1,45 +1,25 @@
 #!/usr/bin/env python3
-"""Measures logins by token against generated passwords, `weirmq apply`, and a hook that hangs."""
+"""Measures logins by password, by token and without any, `weirmq apply`, and a hook that hangs."""
 
 import argparse
-import json
 import os
 import resource
 import secrets
 import selectors
-import shlex
 import socket
 import statistics
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from packets import connect, receive
-from servers import CORES, ROOT, Broker, Running, rounded, running, table, weirmq_binary
+from servers import Running, apply, one_worker, rounded, table
 
 DEVICES = 15_000
 CREDENTIALS = 50_000
 # Connections that await their CONNACK at any time.
 WINDOW = 500
-
-
-@contextmanager
-def server() -> Iterator[Running]:
-    command = f"{shlex.quote(weirmq_binary())} serve --config $config --workers 1"
-    config = (ROOT / "bench/weirmq.toml").read_text()
-    with running(Broker("WeirMQ", command, config), len(CORES)) as started:
-        yield started
-
-
-def apply(target: Running, description: str) -> list[dict[str, str]]:
-    (target.folder / "fleet.toml").write_text(description)
-    command = [weirmq_binary(), "apply", "fleet.toml", "--json"]
-    changes: list[dict[str, str]] = json.loads(subprocess.check_output(command, cwd=target.folder))["changes"]
-    return changes
 
 
 def cpu_seconds(target: Running) -> float:
@@ -72,8 +52,13 @@ def storm(target: Running, connects: list[bytes]) -> tuple[float, float]:
     return len(socks) / seconds, cpu * 1e6 / len(socks)
 
 
+def anonymously() -> tuple[float, float]:
+    with one_worker() as target:
+        return storm(target, [connect(f"d{n}") for n in range(DEVICES)])
+
+
 def by_password() -> tuple[float, float]:
-    with server() as target:
+    with one_worker() as target:
         made = apply(target, "".join(f"[brokers.default.credentials.d{n}]\n" for n in range(DEVICES)))
         return storm(target, [connect(one["name"], one["name"], one["password"]) for one in made])
 
@@ -84,21 +69,20 @@ def by_token() -> tuple[float, float]:
     claims = {"iss": "fleet", "aud": "mqtt", "exp": int(time.time()) + 3600}
     tokens = {f"d{n}": jwt.encode({**claims, "sub": f"d{n}"}, key, "ES256") for n in range(DEVICES)}
     settings = f'type = "jwt"\nissuer = "fleet"\naudience = "mqtt"\npublic_key = """{pem}"""'
-    with server() as target:
+    with one_worker() as target:
         apply(target, f"[brokers.default.authenticators.tokens]\n{settings}")
         return storm(target, [connect(name, name, token) for name, token in tokens.items()])
 
 
 def logins(rounds: int) -> None:
-    runs = [(by_password(), by_token()) for _ in range(rounds)]
+    runs = [(anonymously(), by_password(), by_token()) for _ in range(rounds)]
     rows = [
         [name, *(rounded([run[kind][figure] for run in runs]) for figure in (0, 1))]
-        for kind, name in enumerate(["Generated password", "ES256 token"])
+        for kind, name in enumerate(["Anonymous", "Generated password", "ES256 token"])
     ]
     print(table([f"{DEVICES:,} devices", "Logins a second", "Server's CPU time for each, µs"], rows))
-    print(
-        f"Tokens over passwords: {statistics.median(token[0] / password[0] for password, token in runs):.2f}"
-    )
+    print(f"Passwords over anonymous: {statistics.median(run[1][0] / run[0][0] for run in runs):.2f}")
+    print(f"Tokens over passwords: {statistics.median(run[2][0] / run[1][0] for run in runs):.2f}")
 
 
 def large_apply(_rounds: int) -> None:
@@ -106,7 +90,7 @@ def large_apply(_rounds: int) -> None:
     for number in range(CREDENTIALS):
         lines.append(f'[brokers.default.credentials.d{number}]\nrole = "device"')
         lines.append(f'password = "{secrets.token_hex()}"')
-    with server() as target:
+    with one_worker() as target:
         for run in ("first", "second"):
             began = time.monotonic()
             changes = apply(target, "\n".join(lines))
@@ -128,7 +112,7 @@ def hanging_hook(_rounds: int) -> None:
             times.append(time.perf_counter() - began)
         return statistics.quantiles(times, n=100)[-1] * 1000
 
-    with socket.create_server(("127.0.0.1", 0), backlog=128) as hook, server() as target:
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as hook, one_worker() as target:
         secret = secrets.token_hex()
         made = apply(
             target,

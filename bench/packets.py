@@ -19,12 +19,11 @@ def packet(first: int, *parts: bytes) -> bytes:
     return bytes([first]) + varint(len(body)) + body
 
 
-def connect(client_id: str, username: str, password: str, is_persistent: bool = False) -> bytes:
-    """A CONNECT with Clean Start set."""
+def connect(client_id: str, username: str = "", password: str = "", is_persistent: bool = False) -> bytes:
+    """A CONNECT with Clean Start set. Without a username it is anonymous."""
     properties = b"\5\x11\0\0\x0e\x10" if is_persistent else b"\0"
-    return packet(
-        0x10, field("MQTT"), b"\5\xc2\0\0", properties, *map(field, [client_id, username, password])
-    )
+    flags, login = (b"\xc2", [username, password]) if username else (b"\x02", [])
+    return packet(0x10, field("MQTT"), b"\5", flags, b"\0\0", properties, *map(field, [client_id, *login]))
 
 
 def publish(topic: str, payload: bytes, qos: int = 0, retain: bool = False, properties: bytes = b"") -> bytes:

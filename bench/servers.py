@@ -95,6 +95,22 @@ def running(broker: Broker, threads: int = 1) -> Iterator[Running]:
             process.wait()
 
 
+@contextmanager
+def one_worker() -> Iterator[Running]:
+    """WeirMQ with one worker, whose other threads may use every core."""
+    command = f"{shlex.quote(weirmq_binary())} serve --config $config --workers 1"
+    config = (ROOT / "bench/weirmq.toml").read_text()
+    with running(Broker("WeirMQ", command, config), len(CORES)) as started:
+        yield started
+
+
+def apply(target: Running, description: str) -> list[dict[str, str]]:
+    (target.folder / "fleet.toml").write_text(description)
+    command = [weirmq_binary(), "apply", "fleet.toml", "--json"]
+    changes: list[dict[str, str]] = json.loads(subprocess.check_output(command, cwd=target.folder))["changes"]
+    return changes
+
+
 def bench(flags: Sequence[object], is_pinned: bool = True) -> Result:
     """Runs `weirmq bench`, and exits if a message was lost, repeated or reordered."""
     pin = ["taskset", "-c", str(CORES[-1])] if is_pinned else []

@@ -1,4 +1,4 @@
-"""Slow, stalled and malformed clients across many brokers for a long time. See docs/testing.md."""
+"""Slow, stalled and malformed clients for a long time, in brokers with connectors and authenticators."""
 
 import collections
 import contextlib
@@ -9,8 +9,10 @@ import statistics
 import threading
 import time
 
+import jwt
 import pytest
 import websocket
+from harness.connectors import Connector
 from harness.raw import PUBACK, PUBCOMP, PUBLISH, PUBREC, PUBREL, Raw, ack, connect, packet, publish
 from harness.server import eventually
 
@@ -26,15 +28,45 @@ queue_full = "drop-oldest"
 max_session_expiry = "60s"
 max_storage = "8 MiB"
 """
+SECRET = "thirty-two bytes or more, as HS256 wants"
 FILTERS = ["#", "t/+/1", "t/3/#", "$share/g/t/#"]
 
 
 class Workload:
-    def __init__(self, server):
+    def __init__(self, server, receiver):
         self.server = server
+        self.receiver = receiver
+        self.connectors = {}
+        # Only the latest request is kept. One in fifty fails, be it a login or a batch of messages.
+        receiver.requests = collections.deque(maxlen=1)
+        receiver.answer = lambda _request: 503 if random.random() < 0.02 else 200
+        self.far_side = server.api.broker("far")
         self.done = collections.Counter()
         self.stalled = collections.deque()
-        self.logins = {name: server.api.broker(name, "soak") for name in BROKERS}
+        self.logins = {name: self.make_broker(name) for name in BROKERS}
+
+    def make_broker(self, name):
+        """Of every ten, one has tokens, one a hook, one an HTTP connector and one a bridge. Gives a login."""
+        login = self.server.api.broker(name, "soak")
+        authenticator = f"/brokers/{name}/authenticators/devices"
+        kind = BROKERS.index(name) % 10
+        if kind == 0:
+            self.server.api.put(authenticator, type="jwt", secret=SECRET)
+            token = jwt.encode({"sub": "device", "exp": time.time() + SECONDS + 600}, SECRET)
+            return {"username": f"device@{name}", "password": token}
+        if kind == 1:
+            self.server.api.put(authenticator, type="http", url=self.receiver.url)
+            return {"username": f"device@{name}", "password": "for the hook"}
+        if kind == 2:
+            self.connectors[name] = Connector(
+                self.server, broker=name, type="http", url=self.receiver.url, filter="t/#"
+            )
+        if kind == 3:
+            far = {"url": f"mqtt://127.0.0.1:{self.server.port}", "client_id": name, **self.far_side}
+            self.connectors[name] = Connector(
+                self.server, broker=name, type="mqtt", out=[{"filter": "t/#"}], **far
+            )
+        return login
 
     def join(self, rng, client_id="", **kwargs):
         raw = Raw(self.server, rng.choice(["mqtt", "mqtt", "mqtt", "ws"]))
@@ -83,7 +115,7 @@ class Workload:
     def replaces_a_broker(self, rng):
         time.sleep(10)
         self.server.api.delete(f"/brokers/{(name := rng.choice(BROKERS[:5]))}")
-        self.logins[name] = self.server.api.broker(name, "soak")
+        self.logins[name] = self.make_broker(name)
 
     def subscribe(self, raw, rng):
         name = rng.choice(FILTERS).encode()
@@ -121,9 +153,9 @@ def folder_bytes(folder):
 
 @pytest.mark.timeout(SECONDS + 300)
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-def test_memory_and_disk_level_off_and_the_ledger_balances(serve_config):
+def test_memory_and_disk_level_off_and_the_ledger_balances(serve_config, receiver):
     server = serve_config(CONFIG, schemes=["mqtt", "ws"])
-    workload = Workload(server)
+    workload = Workload(server, receiver)
     until = time.monotonic() + SECONDS
     samples = []
     files = server.open_files()
@@ -148,6 +180,10 @@ def test_memory_and_disk_level_off_and_the_ledger_balances(serve_config):
     print(f"\nMiB by quarter: memory {memory}, disk {disk}")
     print(f"Copies routed: {sum(one['routed'] for one in ledgers):,}")
     print(dict(workload.done))
+    sent = {name: connector.get()["delivered"] for name, connector in workload.connectors.items()}
+    print(f"Delivered by connectors: {sum(sent.values()):,}")
+    assert all(count > 0 for name, count in sent.items() if name not in BROKERS[:5])
+    assert all(one["routed"] > 0 for one in ledgers[5:])
 
     def balances(name):
         ledger = server.api.get(f"/brokers/{name}/ledger")
@@ -158,6 +194,6 @@ def test_memory_and_disk_level_off_and_the_ledger_balances(serve_config):
     # A WebSocket client that failed with an error closes its socket only when it is garbage-collected.
     gc.collect()
     eventually(lambda: all(map(balances, BROKERS)))
-    eventually(lambda: server.open_files() < files + 10)
+    eventually(lambda: server.open_files() < files + 10 + 4 * len(sent))
     assert all(workload.done[behaviour.__name__] for behaviour in behaviours)
     assert memory[3] <= 1.1 * memory[2] and disk[3] <= 1.2 * disk[2]
