@@ -126,7 +126,8 @@ impl BrokerTask {
     /// Advances the round by one step. `None` if there is nothing to do.
     #[inline]
     pub fn next_step(&mut self, now: Time) -> Option<Step> {
-        if std::mem::replace(&mut self.last_step, now) + LONG_PAUSE <= now && !self.ready.is_empty() {
+        if std::mem::replace(&mut self.last_step, now) + LONG_PAUSE <= now {
+            self.ready.append(&mut self.urgent);
             self.phase = Phase::Read(self.ready.len());
             (self.reads, self.min_reads) = (0, usize::MAX);
         }
