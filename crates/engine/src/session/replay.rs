@@ -12,6 +12,7 @@ use super::{Next, Session};
 use crate::context::Context;
 use crate::journal::{Growth, StateKey};
 use crate::observe::{DropReason, QueueLabel};
+use crate::queue::Queue;
 use crate::routing::{Cursor, CursorStep, Grant};
 use crate::types::{ByQoS, Delivery, DeliveryOptions, Message, RetainedMessage, Time, tree_bytes};
 
@@ -61,11 +62,17 @@ impl Session {
         let Some(subscription) = self.subscriptions.get_mut(filter) else { return };
         subscription.replay = Some(key);
         let grant = subscription.grant;
+        // A restart loses the position. A replay that has begun must still come before the whole queue.
+        let cursor = if !cursor.has_begun() && self.queue().is_none_or(Queue::is_empty) {
+            Cursor::begun()
+        } else {
+            cursor
+        };
         if self.is_persistent() {
             cx.journal.put(self.handle.id, StateKey::Replay(filter), &Bytes::new(&cursor.0));
         }
         let backlog = self.ensure_backlog();
-        let position = backlog.queue.end();
+        let position = if cursor.has_begun() { backlog.queue.front() } else { backlog.queue.end() };
         let began = Moment { version, losses: backlog.replays.losses };
         backlog
             .replays

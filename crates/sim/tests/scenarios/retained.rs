@@ -198,3 +198,14 @@ fn subscribers_of_a_large_message_that_is_not_cached_wait_for_memory() {
         assert!(served[0] < 30 && served.iter().sum::<usize>() == 60, "{served:?}");
     });
 }
+
+#[test]
+fn a_replay_comes_before_later_messages_also_after_a_restart() {
+    on_each_stop(|sim, how| {
+        retain(sim, &[("a", "a1"), ("b", "b1"), ("c", "c1")]);
+        sim.connect(request("a").persistent().window(1)).subscribed("+", 1).drop_connection();
+        sim.send("c", 1, &["newer"]);
+        sim.restart(how, 1);
+        sim.resume(request("a")).receives(&["a1", "b1", "c1", "newer"]);
+    });
+}

@@ -43,15 +43,27 @@ impl Cache {
         // Once the limit has fallen, it shrinks a little with each call.
         let target = limit.max(self.bytes.saturating_sub(weight));
         while self.bytes + weight > target && !self.messages.is_empty() {
-            let random = version.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
-            let (&evicted, _) =
-                self.messages.get_index(random as usize % self.messages.len()).expect("it is in range");
-            self.remove(evicted);
+            self.evict_one(version);
         }
         if self.bytes + weight <= target {
             self.bytes += weight;
             self.messages.insert(version, message.clone());
         }
+    }
+
+    /// Gives up a message if it is over its limit, as when the server has become short of memory.
+    pub fn trim(&mut self, seed: u64, server: &Memory) {
+        if self.bytes > limit(server) {
+            self.evict_one(seed);
+        }
+    }
+
+    /// It must not be empty.
+    fn evict_one(&mut self, seed: u64) {
+        let random = seed.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
+        let (&version, _) =
+            self.messages.get_index(random as usize % self.messages.len()).expect("it is in range");
+        self.remove(version);
     }
 
     /// Returns `true` if it had the message.

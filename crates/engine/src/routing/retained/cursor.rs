@@ -7,6 +7,15 @@ use weirmq_codec::topic;
 pub struct Cursor(pub Vec<u8>);
 
 impl Cursor {
+    /// Like the default, it is before every topic. It tells a replay that no queued message comes before it.
+    pub(crate) fn begun() -> Self {
+        Self(vec![0])
+    }
+
+    pub(crate) fn has_begun(&self) -> bool {
+        !self.0.is_empty()
+    }
+
     /// Moves just beyond `name`.
     pub(crate) fn move_past(&mut self, name: &[u8]) {
         self.set(&[name, b"\0"]);

@@ -185,6 +185,7 @@ impl Retained {
             self.expiries.insert((last_valid, view.topic.into()));
         }
         let gauge = self.charge.gauge();
+        self.cache.trim(self.version, gauge.server());
         if was_cached || self.cache.has_room_for_new(view.size(), gauge.server()) {
             self.cache.insert(self.version, message.to_owned(gauge), gauge.server());
         }
