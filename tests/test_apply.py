@@ -116,6 +116,20 @@ def test_an_account_applies_and_exports_only_its_own_brokers(serve_config):
     assert len(server.api.get("/brokers/acme/credentials")["items"]) == 1
 
 
+# They ignore a token.
+PUBLIC_ROUTES = {
+    "sign-in",
+    "sign-up",
+    "sign-out",
+    "sso",
+    "sso/finish",
+    "invitation-preview",
+    "verify-email",
+    "password-reset",
+    "password-reset/finish",
+}
+
+
 def test_a_read_only_token_reads_metrics_and_can_change_nothing(server):
     created = json.loads(server.command("token", "create", "--read-only", "--json"))
     reader = Api(server.ports["http"], created["token"])
@@ -124,7 +138,7 @@ def test_a_read_only_token_reads_metrics_and_can_change_nothing(server):
     reader.get("/backup", status=403)
     for path, methods in reader.get("/openapi.json")["paths"].items():
         filled = path.replace("{broker}", "default").replace("{", "").replace("}", "")
-        is_public = path.rsplit("/", 1)[1] in ("sign-in", "sign-up", "sign-out")
+        is_public = path.removeprefix("/api/v1/") in PUBLIC_ROUTES
         for method in set() if is_public else methods.keys() - {"get"}:
             assert reader.request(method.upper(), filled, {})[0] == 403, (method, path)
     server.command("token", "revoke", created["id"])

@@ -65,6 +65,9 @@ def test_a_deleted_broker_frees_everything_and_its_name_starts_empty(serve):
     client = Raw(server).connect("here", will="will", **login)
     for number in range(20):
         client.publish_qos1(f"t/{number}", b"x" * 500_000, retain=True)
+    # Reading them brings them into the cache.
+    reader = Raw(server).connect("reader", **login).subscribe("t/#")
+    assert all(reader.message() for _ in range(20))
     server.api.post("/brokers/acme/bans", client_id="away")
     assert server.api.get("/server")["memory"] > 9_900_000
 

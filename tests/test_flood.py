@@ -9,7 +9,7 @@ import pytest
 import websocket
 from harness import raw
 from harness.api import quote_segment
-from harness.raw import Raw
+from harness.raw import Raw, fill_memory
 from harness.server import eventually
 
 ANONYMOUS_KEY = 'anonymous = "default"'
@@ -111,7 +111,7 @@ def test_more_logins_than_can_be_checked_get_busy_and_hold_up_no_one_else(serve_
 
 def test_connections_get_server_busy_at_max_memory(serve_config):
     server = serve_config('max_memory = "1 MiB"', ANONYMOUS_KEY)
-    assert Raw(server).connect().publish_qos1("big", b"x" * (1 << 20), retain=True) == 0x10
+    fill_memory(server)
     eventually(lambda: Raw(server).try_connect() == 0x89)
     assert server.api.request("GET", "/readyz")[0] == 503
     server.api.delete("/brokers/default/retained", filter="#")

@@ -53,7 +53,9 @@ def test_retained_messages_stay_within_the_bound_across_a_restart(serve):
     client = Raw(server).connect()
     kept = 0
     for batch in range(100):
-        messages = [publish(f"state/{batch}/{n}", bytes(5000), 1, n + 1, retain=True) for n in range(200)]
+        messages = [
+            publish(f"{batch}/{n}/{'x' * 2500}", bytes(5000), 1, n + 1, retain=True) for n in range(200)
+        ]
         client.send(b"".join(messages))
         kept += sum(client.expect(PUBACK)[2] == 0x10 for _ in messages)
     assert 8000 < kept < 20_000

@@ -6,7 +6,7 @@ import threading
 
 from harness.accounts import Browser
 from harness.cluster import frozen
-from harness.raw import Raw
+from harness.raw import Raw, fill_memory
 from harness.server import eventually, weirmq
 
 
@@ -44,7 +44,7 @@ def test_a_ready_server_is_shown_with_what_it_holds(serve_config):
 
 def test_a_server_that_is_not_ready_gives_its_reason(serve_config):
     server = serve_config('allow_anonymous = true\nmax_memory = "1 MiB"')
-    Raw(server).connect().publish_qos1("big", b"x" * (1 << 20), retain=True)
+    fill_memory(server)
     eventually(lambda: status(server)[0] == 1)
     found = status(server)[1]
     assert found["state"] == "not_ready" and found["memory"] >= found["max_memory"]

@@ -175,3 +175,9 @@ class Raw:
 
     def close(self):
         self.sock.close()
+
+
+def fill_memory(server):
+    """Retains messages until one is refused. It is their topics that take the memory."""
+    client = Raw(server).connect()
+    assert any(client.publish_qos1(f"{n}/{'x' * 1000}", retain=True) == 0x97 for n in range(2000))

@@ -104,12 +104,7 @@ async fn remove_member(
     caller
         .change_policy(&broker.clone(), move |registry, caller| {
             registry.remove_member(&broker, &account)?;
-            let row = registry.brokers().get(&broker)?.row();
-            caller.audit_about(
-                Some(&account),
-                Some(row),
-                format_args!("removed the member {account} from the broker {broker}"),
-            );
+            caller.audit(format_args!("removed the member {account} from the broker {broker}"));
             Ok(StatusCode::NO_CONTENT)
         })
         .await

@@ -44,11 +44,13 @@ pub struct BenchArgs {
     /// How long to send before that
     #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = parse_seconds)]
     warmup: Duration,
+    /// How many clients publish
     #[arg(long, value_name = "N", value_parser = between(1, 1_000_000))]
     publishers: Option<usize>,
-    /// Where each publisher has its own subscriber, this is the number of pairs too
+    /// Where each publisher has its own subscriber, this is the number of pairs too. In `reconnect`, that of the devices
     #[arg(long, value_name = "N", value_parser = between(1, 1_000_000))]
     subscribers: Option<usize>,
+    /// 0, 1 or 2
     #[arg(short, long, value_parser = parse_qos)]
     qos: Option<QoS>,
     /// At least 16
@@ -81,11 +83,17 @@ pub fn run(args: &BenchArgs) -> Result<()> {
     let target = Target::with_defaults(&args.target, args.scenario.default_version(), device_crypto())?;
     let workload = Workload::new(args);
     weirmq_net::raise_open_file_limit();
-    if args.scenario == Scenario::Reconnect {
-        return reconnect::run(args, &target, &workload);
+    if args.no_resume && !(args.scenario == Scenario::Reconnect && target.endpoint.transport.is_secure()) {
+        return Err(CommandLineError("--no-resume is only for the scenario reconnect over TLS".into()).into());
     }
-    if args.no_resume {
-        return Err(CommandLineError("--no-resume is only for the scenario reconnect".into()).into());
+    if args.scenario == Scenario::Reconnect {
+        if args.rate.is_some() || args.payload.is_some() {
+            return Err(CommandLineError(
+                "reconnect publishes nothing, so it takes no --rate or --payload".into(),
+            )
+            .into());
+        }
+        return reconnect::run(args, &target, &workload);
     }
     let style = ProgressStyle::with_template("{prefix:>10} [{wide_bar}] {msg:<24}")?.progress_chars("=> ");
     let bar = ProgressBar::new(0).with_style(style);

@@ -35,7 +35,7 @@ pub enum Scenario {
     Idle,
     /// 15,000 devices with persistent sessions lose their connections, and all come back at once
     Reconnect,
-    /// Open MQTT Benchmark Suite: 5 publishers at 50 messages a second each, to 1,000 subscribers
+    /// Open MQTT Benchmark Suite, on MQTT 3.1.1: 5 publishers at 50 messages a second each, to 1,000 subscribers
     SuiteFanout,
     /// From the same: 1,000 pairs at one message a second each
     SuitePairs,
@@ -61,11 +61,11 @@ impl Scenario {
         }
     }
 
-    fn default_rate(self) -> Option<usize> {
+    fn default_rate(self, publishers: usize) -> Option<usize> {
         match self {
             Self::Latency => Some(10_000),
-            Self::SuiteFanout => Some(250),
-            Self::SuitePairs | Self::SuiteFanin => Some(1000),
+            Self::SuiteFanout => Some(50 * publishers),
+            Self::SuitePairs | Self::SuiteFanin => Some(publishers),
             _ => None,
         }
     }
@@ -130,15 +130,16 @@ impl Workload {
             Scenario::SuiteFanin => (SharedGroup, 1000, 5, AtLeastOnce, 128),
         };
         let pairs = args.publishers.or(args.subscribers).filter(|_| topology == Pairs);
+        let publishers = if publishers == 0 { 0 } else { pairs.or(args.publishers).unwrap_or(publishers) };
         Self {
             scenario: args.scenario,
             topology,
-            publishers: if publishers == 0 { 0 } else { pairs.or(args.publishers).unwrap_or(publishers) },
+            publishers,
             subscribers: pairs.or(args.subscribers).unwrap_or(subscribers),
             qos: args.qos.unwrap_or(qos),
             payload: args.payload.unwrap_or(args.scenario.default_payload()),
             window: args.window.unwrap_or(window) as u32,
-            rate: args.rate.or(args.scenario.default_rate()),
+            rate: args.rate.or(args.scenario.default_rate(publishers)),
             tag: format!("bench{:06x}", fastrand::u32(..1 << 24)),
         }
     }
