@@ -58,6 +58,9 @@ pub fn check_name(name: &str) -> Result<(), TopicError> {
 
 /// Refuses a name or filter with a [`DisallowedCharacter`].
 pub fn check_characters(text: &str) -> Result<(), TopicError> {
+    if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        return Ok(());
+    }
     DisallowedCharacter::find(text).map_or(Ok(()), |found| Err(TopicError::Character(found.0)))
 }
 

@@ -16,6 +16,8 @@ const EDGE_TABLES: usize = 32;
 /// Looking at a node takes this many units of work, and as many again for each 32 bytes of the level.
 const NODE_WORK: usize = 2;
 const LEVEL_BYTES_PER_NODE: usize = 32;
+/// The work budget is checked once for this many nodes, so that their cache misses can overlap.
+const NODES_PER_GROUP: usize = 8;
 
 /// Values stored under topic filters.
 ///
@@ -100,7 +102,11 @@ impl SearchState {
     /// Begins a search for `name`, from the last level that it shares with the previous name.
     #[inline]
     pub fn begin(&mut self, name: &[u8]) {
-        let shared = self.name.iter().zip(name).take_while(|(old, new)| old == new).count();
+        // Whole words first, which is faster.
+        let words = self.name.as_chunks::<8>().0.iter().zip(name.as_chunks::<8>().0);
+        let whole = 8 * words.take_while(|(old, new)| old == new).count();
+        let shared =
+            whole + self.name[whole..].iter().zip(&name[whole..]).take_while(|(old, new)| old == new).count();
         while self.steps.pop_if(|step| step.next > shared).is_some() {}
         self.step = self.steps.last().copied().unwrap_or(Step { next: 0, frontier: (0, 1), passed: 0 });
         self.at = self.step.frontier.0;
@@ -213,21 +219,24 @@ impl<T> Trie<T> {
                 if budget.is_exhausted() {
                     return Progress::Unfinished;
                 }
-                budget.consume_units(node_work);
-                let index = reached[*at];
-                let node = self.node(index);
-                if node.hints & hint(level_hash) != 0
-                    && let Some(child) = self.literal_child(index, level, level_hash)
-                {
-                    reached.push(child);
+                let group = *at..end.min(*at + NODES_PER_GROUP);
+                budget.consume_units(node_work * group.len() as isize);
+                *at = group.end;
+                for position in group {
+                    let index = reached[position];
+                    let node = self.node(index);
+                    if node.hints & hint(level_hash) != 0
+                        && let Some(child) = self.literal_child(index, level, level_hash)
+                    {
+                        reached.push(child);
+                    }
+                    if wildcards_apply && node.hash != ROOT {
+                        passed.push(node.hash);
+                    }
+                    if wildcards_apply && node.plus != ROOT {
+                        reached.push(node.plus);
+                    }
                 }
-                if wildcards_apply && node.hash != ROOT {
-                    passed.push(node.hash);
-                }
-                if wildcards_apply && node.plus != ROOT {
-                    reached.push(node.plus);
-                }
-                *at += 1;
             }
             *step = Step {
                 next: step.next + level.len() + 1,
@@ -259,10 +268,11 @@ impl<T> Trie<T> {
         &self.nodes[index]
     }
 
-    #[inline]
+    #[inline(always)]
     fn literal_child(&self, parent: u32, level: &[u8], level_hash: u64) -> Option<u32> {
         let is_it = |&child: &u32| {
-            self.node(child).parent == parent && self.node(child).level.as_bytes().iter().eq(level)
+            let child = self.node(child);
+            child.parent == parent && child.level.as_bytes().iter().eq(level)
         };
         let hash = hash_edge(parent, level_hash);
         self.edges[edge_table(hash)].find(hash, is_it).copied()
