@@ -47,8 +47,8 @@ export function ManageAccount({ account, onClose }: { account: Account; onClose:
                 call={resetPassword}
                 done={({ url }) => setLink(url)}
               >
-                Its password, e-mail address, single sign-on, sign-ins and tokens end now, and you get a link to pass on. Its devices stay
-                connected.
+                Its password, e-mail address, single sign-on, sign-ins and tokens end now, and you get a link
+                to pass on. Its devices stay connected.
               </Confirm>
               <Confirm
                 verb="Suspend"

@@ -34,7 +34,11 @@ export function Ownership({ broker, account }: { broker: Schema["Broker"]; accou
             <span>
               It is offered to <Name>{offeredTo}</Name>, who can accept under Settings.
             </span>
-            <Confirm verb="Withdraw offer" title="Withdraw the offer?" call={setTo(broker.owner ?? "operator")}>
+            <Confirm
+              verb="Withdraw offer"
+              title="Withdraw the offer?"
+              call={setTo(broker.owner ?? "operator")}
+            >
               Its owner stays the same.
             </Confirm>
           </div>
@@ -54,8 +58,10 @@ export function Ownership({ broker, account }: { broker: Schema["Broker"]; accou
               done={() => setOwner("")}
             >
               <Name>{owner}</Name> becomes its owner{" "}
-              {account.operator ? "now, and the present one loses all access" : "on accepting, and you become an admin"}. Its clients
-              stay connected.
+              {account.operator
+                ? "now, and the present one loses all access"
+                : "on accepting, and you become an admin"}
+              . Its clients stay connected.
             </Confirm>
           </div>
         )}

@@ -113,7 +113,8 @@ export function Connect({ broker, isOperator }: { broker: Schema["Broker"]; isOp
               ) : (
                 <>
                   <p>
-                    Passwords are shown only once. {mayChange ? "Make" : "Ask an admin for"} a new credential to get snippets that work as they are.
+                    Passwords are shown only once. {mayChange ? "Make" : "Ask an admin for"} a new credential
+                    to get snippets that work as they are.
                   </p>
                   {generate.error && <Notice tone="bad">{generate.error.message}</Notice>}
                   <ChangeButton
@@ -131,9 +132,11 @@ export function Connect({ broker, isOperator }: { broker: Schema["Broker"]; isOp
           <Card
             title="Send a first message"
             about={
-              mayChange && <>
-                Open the <Link href="/console">browser client</Link> to see it arrive.
-              </>
+              mayChange && (
+                <>
+                  Open the <Link href="/console">browser client</Link> to see it arrive.
+                </>
+              )
             }
             actions={progress}
           >
