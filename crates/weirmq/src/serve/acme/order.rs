@@ -48,14 +48,7 @@ pub fn thumbprint(key: &KeyPair) -> String {
 pub async fn order(account: &Account, domains: &[String], key: &KeyPair) -> Result<String> {
     let identifiers = Vec::from_iter(domains.iter().cloned().map(Identifier::Dns));
     let mut order = account.new_order(&NewOrder::new(&identifiers)).await?;
-    let mut authorizations = order.authorizations();
-    while let Some(mut authorization) = authorizations.next().await.transpose()? {
-        if authorization.status == AuthorizationStatus::Pending {
-            let challenge = authorization.challenge(ChallengeType::Http01);
-            challenge.context("the CA offers no HTTP-01 challenge")?.set_ready().await?;
-        }
-    }
-    let status = order.poll_ready(&POLLING).await;
+    let status = answer_challenges(&mut order).await;
     if !matches!(status, Ok(OrderStatus::Ready)) {
         check_challenges(&mut order).await?;
         bail!("the order is {:?}", status?);
@@ -64,6 +57,18 @@ pub async fn order(account: &Account, domains: &[String], key: &KeyPair) -> Resu
     params.distinguished_name = DistinguishedName::new();
     order.finalize_csr(params.serialize_request(key)?.der()).await?;
     Ok(order.poll_certificate(&POLLING).await?)
+}
+
+/// A challenge can fail so soon that the CA's first answer about it has the error.
+async fn answer_challenges(order: &mut Order) -> Result<OrderStatus> {
+    let mut authorizations = order.authorizations();
+    while let Some(mut authorization) = authorizations.next().await.transpose()? {
+        if authorization.status == AuthorizationStatus::Pending {
+            let challenge = authorization.challenge(ChallengeType::Http01);
+            challenge.context("the CA offers no HTTP-01 challenge")?.set_ready().await?;
+        }
+    }
+    Ok(order.poll_ready(&POLLING).await?)
 }
 
 /// Fails with what the CA says about the first challenge that has failed.
