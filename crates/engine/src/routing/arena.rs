@@ -25,7 +25,8 @@ impl<T> Arena<T> {
             return index;
         }
         if self.blocks.last().is_none_or(|last| last.len() == BLOCK_LEN) {
-            self.blocks.push(Vec::new());
+            // Only the first starts small.
+            self.blocks.push(Vec::with_capacity(if self.blocks.is_empty() { 0 } else { BLOCK_LEN }));
         }
         let full = self.blocks.len() - 1;
         self.blocks[full].push(value);

@@ -83,15 +83,15 @@ impl Matcher {
 
     #[inline(never)]
     pub fn search(&mut self, routes: &Routes, budget: &mut WorkBudget) -> Progress {
-        if !routes.trie().descend(&mut self.search, budget).is_done() {
+        if !routes.trie().search(&mut self.search, budget).is_done() {
             return Progress::Unfinished;
         }
         let publisher = self.query.map_or(QueueId::NONE, |query| query.publisher);
-        while self.search.has_candidates() {
+        while self.search.has_matches() {
             if budget.is_exhausted() {
                 return Progress::Unfinished;
             }
-            let found = routes.trie().next_candidate(&mut self.search);
+            let found = routes.trie().next_match(&mut self.search);
             budget.consume_units(1 + found.len() as isize);
             // A session has at most one subscription with each filter, so the first filter has no duplicates.
             let may_overlap = self.recipients.count() > 0;
@@ -126,12 +126,13 @@ impl Matcher {
     /// A session gets one copy for each Subscription Identifier, and one for all its subscriptions that have none.
     #[inline]
     fn add(&mut self, route: &Route, publisher: QueueId, may_overlap: bool) {
-        let is_publisher = route.to.id == publisher;
+        let id = route.to.id;
+        let is_publisher = id == publisher;
         if is_publisher && route.grant.options.no_local {
             return self.recipients.hide_publisher();
         }
         let recipient = Recipient::new(route);
-        match if may_overlap { self.index_of(route.to.id) } else { None } {
+        match if may_overlap { self.index_of(id) } else { None } {
             None => self.recipients.add_first_copy(recipient, is_publisher),
             Some(index) if self.recipients.first_copies()[index].options.ids == recipient.options.ids => {
                 self.recipients.merge_into_first_copy(index, &recipient);

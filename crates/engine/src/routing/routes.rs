@@ -19,8 +19,9 @@ pub(crate) struct Routes {
     charge: Charge,
 }
 
-/// One subscription of a session, or one shared group.
+/// One subscription of a session, or one shared group. Packed, it takes 32 bytes in the trie instead of 48.
 #[derive(Clone, Copy)]
+#[repr(Rust, packed(4))]
 pub(crate) struct Route {
     pub to: QueueHandle,
     pub grant: Grant,

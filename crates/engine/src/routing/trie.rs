@@ -1,6 +1,7 @@
 //! Finds the filters that match a topic name.
 
 use std::hash::{BuildHasher, Hasher};
+use std::ops::Range;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
@@ -68,12 +69,12 @@ pub(crate) struct SearchState {
     steps: Vec<Step>,
     /// The nodes that match the name's first level, then those that match its first two, and so on.
     reached: Vec<u32>,
-    /// The `#` nodes that were passed.
-    passed: Vec<u32>,
+    /// The nodes of the filters that match: those with `#` level by level, and last those that end with the name.
+    matches: Vec<u32>,
     /// Where the search stands, and the next node of that step's frontier to look at.
     step: Step,
     at: usize,
-    /// How many of the nodes that may hold matching filters have been given out.
+    /// How many of the matches have been given out.
     given: usize,
 }
 
@@ -84,7 +85,8 @@ struct Step {
     next: usize,
     /// The part of [`SearchState::reached`] that matches all levels so far.
     frontier: (usize, usize),
-    passed: usize,
+    /// The length of [`SearchState::matches`].
+    matches: usize,
 }
 
 impl SearchState {
@@ -108,26 +110,25 @@ impl SearchState {
         let shared =
             whole + self.name[whole..].iter().zip(&name[whole..]).take_while(|(old, new)| old == new).count();
         while self.steps.pop_if(|step| step.next > shared).is_some() {}
-        self.step = self.steps.last().copied().unwrap_or(Step { next: 0, frontier: (0, 1), passed: 0 });
+        self.step = self.steps.last().copied().unwrap_or(Step { next: 0, frontier: (0, 1), matches: 0 });
         self.at = self.step.frontier.0;
         self.given = 0;
         self.reached.resize(self.step.frontier.1, ROOT);
-        self.passed.truncate(self.step.passed);
+        self.matches.truncate(self.step.matches);
         self.name.clear();
         self.name.extend_from_slice(name);
     }
 
-    /// Whether [`Trie::next_candidate`] has more to give. Each node at the end has its own filter, and that
-    /// with `#` added.
+    /// Whether [`Trie::next_match`] has more to give.
     #[inline]
-    pub fn has_candidates(&self) -> bool {
-        self.given < self.passed.len() + 2 * (self.reached.len() - self.step.frontier.0)
+    pub fn has_matches(&self) -> bool {
+        self.given < self.matches.len()
     }
 
     pub fn memory(&self) -> usize {
         self.name.capacity()
             + self.steps.capacity() * size_of::<Step>()
-            + (self.reached.capacity() + self.passed.capacity()) * size_of::<u32>()
+            + (self.reached.capacity() + self.matches.capacity()) * size_of::<u32>()
     }
 }
 
@@ -201,11 +202,26 @@ impl<T> Trie<T> {
         &mut self.nodes[node].values[index as usize].1
     }
 
-    /// Follows the search's name down the trie, for as long as the budget lasts.
+    /// Finds the filters that match the search's name, for as long as the budget lasts.
     /// The trie must not have changed since the search's first step.
     #[inline]
-    pub fn descend(&self, state: &mut SearchState, budget: &mut WorkBudget) -> Progress {
-        let SearchState { name, steps, reached, passed, step, at, .. } = state;
+    pub fn search(&self, state: &mut SearchState, budget: &mut WorkBudget) -> Progress {
+        Progress::done_if(
+            self.descend(state, budget).is_done() && self.add_last_matches(state, budget).is_done(),
+        )
+    }
+
+    /// After [`Self::search`]: the values of the next filter that matches.
+    #[inline]
+    pub fn next_match(&self, state: &mut SearchState) -> &[(TrieHandle, T)] {
+        state.given += 1;
+        &self.node(state.matches[state.given - 1]).values
+    }
+
+    /// Follows the name down the trie, level by level.
+    #[inline]
+    fn descend(&self, state: &mut SearchState, budget: &mut WorkBudget) -> Progress {
+        let SearchState { name, steps, reached, matches, step, at, .. } = state;
         let Some(rest) = name.get(step.next..) else { return Progress::Done };
         for level in topic::levels(rest) {
             let end = step.frontier.1;
@@ -214,14 +230,9 @@ impl<T> Trie<T> {
             }
             let level_hash = hash_level(&self.hasher, level);
             let wildcards_apply = step.next > 0 || !topic::starts_with_dollar(name);
-            let node_work = (NODE_WORK * (1 + level.len() / LEVEL_BYTES_PER_NODE)) as isize;
+            let node_work = NODE_WORK * (1 + level.len() / LEVEL_BYTES_PER_NODE);
             while *at < end {
-                if budget.is_exhausted() {
-                    return Progress::Unfinished;
-                }
-                let group = *at..end.min(*at + NODES_PER_GROUP);
-                budget.consume_units(node_work * group.len() as isize);
-                *at = group.end;
+                let Some(group) = next_group(at, end, node_work, budget) else { return Progress::Unfinished };
                 for position in group {
                     let index = reached[position];
                     let node = self.node(index);
@@ -231,7 +242,7 @@ impl<T> Trie<T> {
                         reached.push(child);
                     }
                     if wildcards_apply && node.hash != ROOT {
-                        passed.push(node.hash);
+                        matches.push(node.hash);
                     }
                     if wildcards_apply && node.plus != ROOT {
                         reached.push(node.plus);
@@ -241,26 +252,32 @@ impl<T> Trie<T> {
             *step = Step {
                 next: step.next + level.len() + 1,
                 frontier: (end, reached.len()),
-                passed: passed.len(),
+                matches: matches.len(),
             };
             steps.push(*step);
         }
         Progress::Done
     }
 
-    /// After [`Self::descend`]: the values of the next filter that matches the search's name. There may be none.
+    /// A node that the whole name has reached matches, and so does its `#` child.
     #[inline]
-    pub fn next_candidate(&self, state: &mut SearchState) -> &[(TrieHandle, T)] {
-        let node = match state.given.checked_sub(state.passed.len()) {
-            None => state.passed[state.given],
-            Some(number) => {
-                let whole = state.reached[state.step.frontier.0 + number / 2];
-                if number.is_multiple_of(2) { whole } else { self.node(whole).hash }
+    fn add_last_matches(&self, state: &mut SearchState, budget: &mut WorkBudget) -> Progress {
+        let SearchState { reached, matches, at, .. } = state;
+        while *at < reached.len() {
+            let Some(group) = next_group(at, reached.len(), NODE_WORK, budget) else {
+                return Progress::Unfinished;
+            };
+            for &index in &reached[group] {
+                let node = self.node(index);
+                if !node.values.is_empty() {
+                    matches.push(index);
+                }
+                if node.hash != ROOT {
+                    matches.push(node.hash);
+                }
             }
-        };
-        state.given += 1;
-        // The root has no values.
-        &self.node(node).values
+        }
+        Progress::Done
     }
 
     #[inline]
@@ -349,6 +366,18 @@ impl<T> Node<T> {
     }
 }
 
+/// Pays for the next positions before `end`, and moves `at` past them. `None` if the budget has run out.
+#[inline]
+fn next_group(at: &mut usize, end: usize, node_work: usize, budget: &mut WorkBudget) -> Option<Range<usize>> {
+    if budget.is_exhausted() {
+        return None;
+    }
+    let group = *at..end.min(*at + NODES_PER_GROUP);
+    budget.consume_units((node_work * group.len()) as isize);
+    *at = group.end;
+    Some(group)
+}
+
 #[inline]
 fn hash_level(hasher: &RandomState, level: &[u8]) -> u64 {
     let mut hasher = hasher.build_hasher();
@@ -419,10 +448,10 @@ mod tests {
     fn search(trie: &Trie<usize>, state: &mut SearchState, name: &str) -> Vec<usize> {
         let mut found = Vec::new();
         state.begin(name.as_bytes());
-        // With so small a budget, it stops after every node.
-        while !trie.descend(state, &mut WorkBudget::new(1)).is_done() {}
-        while state.has_candidates() {
-            found.extend(trie.next_candidate(state).iter().map(|pair| pair.1));
+        // With so small a budget, it stops after every group of nodes.
+        while !trie.search(state, &mut WorkBudget::new(1)).is_done() {}
+        while state.has_matches() {
+            found.extend(trie.next_match(state).iter().map(|pair| pair.1));
         }
         found.sort();
         found
