@@ -67,6 +67,19 @@ def test_retained_messages_stay_within_the_bound_across_a_restart(serve):
     assert again.status("VmHWM") < BOUND_KIB
 
 
+def test_an_idle_broker_gives_up_its_retained_cache_when_memory_is_short(serve):
+    server = serve(*FLAGS)
+    login = server.api.broker("idle")
+    idle = Raw(server).connect("filler", **login)
+    idle.send(b"".join(publish(f"t/{n}", b"%240d" % n, retain=True) for n in range(30_000))).ping()
+    eventually(lambda: server.api.get("/server")["memory"] > 12 << 20)
+    cached = server.api.get("/brokers/idle")["memory"]
+    other = Raw(server).connect()
+    other.send(b"".join(publish(f"{n}/{'x' * 2500}", bytes(300), retain=True) for n in range(5000))).ping()
+    eventually(lambda: server.api.get("/brokers/idle")["memory"] < cached - (8 << 20))
+    assert idle.subscribe("t/7").message()[1] == b"%240d" % 7
+
+
 @pytest.fixture
 def cgroup():
     """A cgroup inside this process's own, whose parent has a memory limit of 600 MiB."""

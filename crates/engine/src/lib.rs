@@ -39,7 +39,7 @@ mod shard;
 mod shared;
 mod types;
 
-pub use broker::{Broker, IdSpace, Lease, Partition, ResourceUsage, address_key};
+pub use broker::{Broker, IdSpace, Lease, Partition, ResourceUsage, address_key, free_retained_caches};
 pub use connection::{ClientCapabilities, ConnectRequest, INITIAL_WINDOW, MAX_CONNECT_BYTES};
 pub use journal::StoredSize;
 pub use observe::{
@@ -59,7 +59,7 @@ pub use shard::{
 };
 pub use types::{
     BrokerId, Busy, CONNECTOR_PREFIX, Charge, Clock, CompactMap, ConnectionId, CredentialId, DenyReason,
-    DisconnectReason, Event, Gauge, HandshakeFailure, MAX_CLIENT_ID_BYTES, MAX_WORKERS, Memory, Message,
-    Output, Progress, Provenance, QueueId, Quota, Reauthentication, Refusal, Rejection, RejectionCause,
-    RetainedMessage, Sendable, Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
+    DisconnectReason, Empty, Event, Gauge, HandshakeFailure, LazyBox, MAX_CLIENT_ID_BYTES, MAX_WORKERS,
+    Memory, Message, Output, Progress, Provenance, QueueId, Quota, Reauthentication, Refusal, Rejection,
+    RejectionCause, RetainedMessage, Sendable, Stage, SubscriptionIds, Time, Token, block_bytes, table_bytes,
 };

@@ -18,6 +18,7 @@ pub(crate) use self::counts::{AlreadyCounted, ConnectionCounts, SubscriptionCoun
 pub use self::lease::Lease;
 pub use self::partition::{IdSpace, Partition};
 pub(crate) use self::queue_lengths::{QueueLengths, QueueRoom};
+pub use self::reads::free_retained_caches;
 use crate::journal::{Growth, Storage};
 use crate::mail::Mailboxes;
 use crate::observe::{Accounting, ReasonCounts, ShardReport, Totals};

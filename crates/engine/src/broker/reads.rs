@@ -1,5 +1,6 @@
 //! Reading a broker's messages back from the store: for its shards, and retained ones for its operator.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -12,13 +13,17 @@ use crate::routing::{Cursor, CursorStep, RetainedEntry};
 use crate::types::{BrokerId, Gauge, QueueHandle, RetainedMessage};
 
 impl Broker {
+    fn cached_retained_bytes(&self) -> usize {
+        self.retained.read().cached_bytes()
+    }
+
     /// The retained messages that match, in the order of their topics, from `first` on.
     pub fn retained<'a>(
         &'a self,
         filter: Filter<'a>,
         first: &[u8],
     ) -> impl Iterator<Item = RetainedEntry> + 'a {
-        let mut cursor = Cursor(first.into());
+        let mut cursor = Cursor::at(first);
         // It is locked for one step at a time, so a long search holds up no publisher.
         std::iter::from_fn(move || {
             loop {
@@ -50,6 +55,18 @@ impl Broker {
         }
         let reader = Callback { broker: Arc::clone(self), answer: Mutex::new(Some(answer)) };
         self.partition.journal.request(ReadKind::Retained(wanted), Arc::new(reader));
+    }
+}
+
+/// While the server is short of memory, empties the retained caches of these brokers, the largest first. A cache
+/// that is in use shrinks by itself, but that of an idle broker would not.
+pub fn free_retained_caches(brokers: impl IntoIterator<Item = Arc<Broker>>) {
+    let sizes = brokers.into_iter().map(|broker| (broker.cached_retained_bytes(), broker));
+    let mut sizes: Vec<_> = sizes.filter(|(bytes, _)| *bytes > 0).collect();
+    sizes.sort_unstable_by_key(|(bytes, _)| Reverse(*bytes));
+    for (_, broker) in sizes.iter().take_while(|(_, broker)| broker.partition.memory.is_tight()) {
+        let cache = broker.retained.write().take_cache();
+        drop(cache);
     }
 }
 

@@ -55,7 +55,7 @@ impl ReadAhead {
     }
 
     pub fn take(&mut self, version: u64) -> Option<Message> {
-        self.messages.remove(&version)
+        if self.messages.is_empty() { None } else { self.messages.remove(&version) }
     }
 
     pub fn clear(&mut self) {
@@ -76,7 +76,7 @@ impl ReadAhead {
         let mut bytes_left = head_budget(cx) / 4;
         let retained = cx.broker.retained.read();
         for _ in 0..STEPS_PER_REQUEST {
-            cx.budget.consume(STEP_BYTES + 8 * cursor.0.len());
+            cx.budget.consume(STEP_BYTES + 8 * cursor.topic().len());
             let entry = match retained.step(filter, &mut cursor) {
                 CursorStep::Match(entry) => entry,
                 CursorStep::Miss => continue,

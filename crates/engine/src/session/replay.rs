@@ -69,7 +69,7 @@ impl Session {
             cursor
         };
         if self.is_persistent() {
-            cx.journal.put(self.handle.id, StateKey::Replay(filter), &Bytes::new(&cursor.0));
+            cx.journal.put(self.handle.id, StateKey::Replay(filter), &Bytes::new(cursor.topic()));
         }
         let backlog = self.ensure_backlog();
         let position = if cursor.has_begun() { backlog.queue.front() } else { backlog.queue.end() };
@@ -215,7 +215,7 @@ impl Replays {
             cx.journal.put(
                 session.handle.id,
                 StateKey::Replay(&replay.filter),
-                &Bytes::new(&replay.cursor.0),
+                &Bytes::new(replay.cursor.topic()),
             );
         }
         let options = DeliveryOptions {
@@ -239,7 +239,7 @@ enum ReplayStep {
 
 impl Replay {
     fn text_memory(&self) -> usize {
-        self.filter.len() + self.cursor.0.capacity()
+        self.filter.len() + self.cursor.memory()
     }
 
     /// Each topic is looked up just as its message is sent, so an older value never follows a newer one.

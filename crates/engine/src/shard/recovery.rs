@@ -90,7 +90,7 @@ impl Recovery {
                         self.groups.insert(group.id, group);
                     }
                 }
-                StateKey::Replay(text) => replays.push((text, Cursor(decode::<&[u8]>(value)?.into()))),
+                StateKey::Replay(text) => replays.push((text, Cursor::at(decode(value)?))),
                 StateKey::Received(packet_id) => queues.sessions[slot].add_received(packet_id),
                 StateKey::Header | StateKey::Will(_) | StateKey::Retained(_) => {}
             }

@@ -56,7 +56,7 @@ impl Memory {
     }
 
     /// From here on, queues keep as little in memory as they can, so that they alone never spend the budget.
-    pub(crate) fn is_tight(&self) -> bool {
+    pub fn is_tight(&self) -> bool {
         self.used() >= self.budget() / 2
     }
 }

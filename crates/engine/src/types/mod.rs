@@ -8,6 +8,7 @@ mod event;
 mod exchange;
 mod handshake;
 mod ids;
+mod lazy_box;
 mod memory;
 mod message;
 mod output;
@@ -34,6 +35,7 @@ pub(crate) use self::ids::QueueHandle;
 pub use self::ids::{
     BrokerId, ConnectionId, CredentialId, MAX_CLIENT_ID_BYTES, MAX_WORKERS, MessageId, QueueId, Token,
 };
+pub use self::lazy_box::{Empty, LazyBox};
 pub(crate) use self::memory::tree_bytes;
 pub use self::memory::{Charge, Gauge, Memory, block_bytes, table_bytes};
 pub(crate) use self::message::{

@@ -11,7 +11,7 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 use weirmq_api::cluster::ClusterStatus;
 use weirmq_api::{Api, ListenerView, Site, mail};
-use weirmq_engine::Memory;
+use weirmq_engine::{Memory, free_retained_caches};
 use weirmq_net::ListenerOptions;
 use weirmq_outbound::{Dialler, MailServer};
 use weirmq_registry::{ExpiredRows, OidcProvider, SaveUsage, Timestamp};
@@ -116,7 +116,7 @@ impl Running {
     }
 }
 
-/// Ends what has expired, meters usage, keeps the right connectors running and reports a shortage of memory,
+/// Ends what has expired, meters usage, keeps the right connectors running and acts on a shortage of memory,
 /// until it is dropped.
 pub async fn run_maintenance(api: Arc<Api>) {
     let mut is_short_of_memory = false;
@@ -136,6 +136,11 @@ pub async fn run_maintenance(api: Arc<Api>) {
 fn maintain(api: &Api, tick: u64, cluster: Option<&ClusterStatus>) -> Result<(), weirmq_registry::Error> {
     api.update_connectors();
     let registry = &api.registry;
+    if api.partition.memory.is_tight() {
+        let brokers =
+            Vec::from_iter(registry.read().brokers().all().values().map(|entry| Arc::clone(entry.broker())));
+        free_retained_caches(brokers);
+    }
     let deletes_rows = cluster.is_none_or(ClusterStatus::is_coordinator);
     registry.expire(if deletes_rows { ExpiredRows::Delete } else { ExpiredRows::Keep })?;
     if !tick.is_multiple_of(TICKS_PER_READING) {

@@ -24,6 +24,11 @@ impl Cache {
         self.messages.capacity() * (size_of::<(u64, u64, Message)>() + 10)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
     pub fn get(&self, version: u64) -> Option<&Message> {
         self.messages.get(&version)
     }

@@ -3,20 +3,50 @@
 use weirmq_codec::topic;
 
 /// A position among the retained messages: the lowest topic that has yet to be looked at.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Cursor(pub Vec<u8>);
+#[derive(Clone, Default)]
+pub struct Cursor {
+    topic: Vec<u8>,
+    /// Where its last step found an entry. The table may have changed since.
+    pub(super) last_found: Place,
+}
+
+/// Where an entry is in the table.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place {
+    pub block: usize,
+    pub index: usize,
+}
 
 impl Cursor {
+    pub(crate) fn at(topic: &[u8]) -> Self {
+        Self { topic: topic.into(), last_found: Place::default() }
+    }
+
+    pub(crate) fn topic(&self) -> &[u8] {
+        &self.topic
+    }
+
+    pub(crate) fn memory(&self) -> usize {
+        self.topic.capacity()
+    }
+
+    /// Whether [`Self::move_past`] this name leads here.
+    #[inline]
+    pub(super) fn is_just_past(&self, name: &[u8]) -> bool {
+        self.topic.strip_suffix(b"\0") == Some(name)
+    }
+
     /// Like the default, it is before every topic. It tells a replay that no queued message comes before it.
     pub(crate) fn begun() -> Self {
-        Self(vec![0])
+        Self::at(b"\0")
     }
 
     pub(crate) fn has_begun(&self) -> bool {
-        !self.0.is_empty()
+        !self.topic.is_empty()
     }
 
     /// Moves just beyond `name`.
+    #[inline]
     pub(crate) fn move_past(&mut self, name: &[u8]) {
         self.set(&[name, b"\0"]);
     }
@@ -52,8 +82,9 @@ impl Cursor {
         true
     }
 
+    #[inline]
     pub(super) fn set(&mut self, parts: &[&[u8]]) {
-        self.0.clear();
-        parts.iter().for_each(|part| self.0.extend_from_slice(part));
+        self.topic.clear();
+        parts.iter().for_each(|part| self.topic.extend_from_slice(part));
     }
 }

@@ -111,6 +111,10 @@ impl Retained {
         })
     }
 
+    pub fn cached_bytes(&self) -> usize {
+        self.cache.bytes()
+    }
+
     pub fn first_topic(&self) -> Option<Box<[u8]>> {
         self.entries.iter().next().map(|entry| entry.topic.clone())
     }
@@ -209,6 +213,13 @@ impl Retained {
         }
     }
 
+    /// Empties the cache. Dropping the result frees the messages, which is best done without the lock.
+    pub fn take_cache(&mut self) -> impl Sized + use<> {
+        let cache = std::mem::take(&mut self.cache);
+        self.update_charge();
+        cache
+    }
+
     /// For an entry that has left the table. Returns `true` if its message was cached.
     fn forget(&mut self, old: RetainedEntry) -> bool {
         self.entry_memory -= old.memory(self.max_age);
@@ -302,6 +313,35 @@ mod tests {
                 assert_eq!(replay(&retained, &filter).0, expected, "{filter}");
             }
         }
+    }
+
+    #[test]
+    fn a_cursor_finds_the_next_topic_whatever_has_changed_since_its_last_step() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut names: BTreeSet<_> = (0..1000).map(|n| format!("{n:04}")).collect();
+        let mut retained = store(&names);
+        let (mut cursor, mut last) = (Cursor::default(), String::new());
+        while let CursorStep::Match(entry) = retained.step(Filter::from_pattern("#"), &mut cursor) {
+            cursor.move_past(&entry.topic);
+            let expected = names.iter().find(|name| **name > last).unwrap();
+            assert_eq!(*entry.topic, *expected.as_bytes());
+            last = expected.clone();
+            let near = last[..4].parse::<usize>().unwrap();
+            for _ in 0..random.usize(..4) {
+                let name = format!(
+                    "{:04}{}",
+                    random.usize(near.saturating_sub(3)..near + 3).min(999),
+                    ["", "a"][random.usize(..2)]
+                );
+                if names.remove(&name) {
+                    retained.remove(name.as_bytes());
+                } else {
+                    add(&mut retained, &name);
+                    names.insert(name);
+                }
+            }
+        }
+        assert!(names.iter().all(|name| *name <= last));
     }
 
     #[test]

@@ -4,8 +4,10 @@
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
+use slab::Slab;
 use weirmq_codec::topic::Filter;
 
+use super::cursor::Place;
 use super::summary::{Probe, Summary};
 use super::{Cursor, CursorStep, RetainedEntry};
 use crate::types::{block_bytes, tree_bytes};
@@ -19,8 +21,10 @@ const BLOCKS_PER_STEP: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Table {
-    /// A block has the topics from its key up to the next block's key, and is never empty.
-    blocks: BTreeMap<Box<[u8]>, Box<Block>>,
+    /// The index of each block by its key. A block has the topics from its key up to the next block's key.
+    order: BTreeMap<Box<[u8]>, usize>,
+    /// None is empty.
+    blocks: Slab<Box<Block>>,
     len: usize,
     /// What the blocks and their keys take.
     block_memory: usize,
@@ -41,25 +45,28 @@ impl Table {
 
     /// Without what the entries point to.
     pub fn memory(&self) -> usize {
-        self.block_memory + tree_bytes::<(Box<[u8]>, Box<Block>)>(self.blocks.len())
+        self.block_memory
+            + tree_bytes::<(Box<[u8]>, usize)>(self.order.len())
+            + self.blocks.capacity() * 2 * size_of::<usize>()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &RetainedEntry> {
-        self.blocks.values().flat_map(|block| &block.entries)
+        self.order.values().flat_map(|&block| &self.blocks[block].entries)
     }
 
     pub fn get(&self, topic: &[u8]) -> Option<&RetainedEntry> {
-        let (_, block) = self.block_of(topic)?;
+        let block = &self.blocks[self.block_of(topic)?.1];
         Some(&block.entries[block.find(topic).ok()?])
     }
 
     /// Returns the entry that it replaces.
     pub fn insert(&mut self, entry: RetainedEntry) -> Option<RetainedEntry> {
-        let Some(block) = block_of_mut(&mut self.blocks, &entry.topic) else {
+        let Some((_, block)) = self.block_of(&entry.topic) else {
             self.len += 1;
             self.add_block(Box::default(), vec![entry]);
             return None;
         };
+        let block = &mut self.blocks[block];
         let index = match block.find(&entry.topic) {
             Ok(index) => return Some(std::mem::replace(&mut block.entries[index], entry)),
             Err(index) => index,
@@ -80,19 +87,27 @@ impl Table {
     }
 
     pub fn remove(&mut self, topic: &[u8]) -> Option<RetainedEntry> {
-        let block = block_of_mut(&mut self.blocks, topic)?;
+        let (_, block) = self.block_of(topic)?;
+        let block = &mut self.blocks[block];
         let entry = block.entries.remove(block.find(topic).ok()?);
         self.len -= 1;
         block.removed += 1;
         if block.removed > block.entries.len() {
             self.rebuild_block_of(topic);
         }
+        if self.len == 0 {
+            self.blocks = Slab::new();
+        }
         Some(entry)
     }
 
     /// Looks at one topic. After a mismatch it also passes over blocks in which nothing can match.
     pub fn step(&self, filter: Filter, cursor: &mut Cursor) -> CursorStep<'_> {
-        let Some(entry) = self.first_from(&cursor.0) else { return CursorStep::End };
+        let Some(place) = self.next_in_block(cursor).or_else(|| self.first_from(cursor.topic())) else {
+            return CursorStep::End;
+        };
+        cursor.last_found = place;
+        let entry = &self.blocks[place.block].entries[place.index];
         if filter.matches(&entry.topic) {
             return CursorStep::Match(entry);
         }
@@ -105,28 +120,40 @@ impl Table {
     /// Returns `false` if no block is left.
     fn skip_blocks(&self, filter: Filter, cursor: &mut Cursor) -> bool {
         let probe = Probe::new(filter);
-        let start = self.block_of(&cursor.0).map_or(Unbounded, |(key, _)| Included(key));
-        let mut blocks = self.blocks.range::<[u8], _>((start, Unbounded)).enumerate();
-        let found =
-            blocks.find(|(passed, (_, block))| *passed == BLOCKS_PER_STEP || block.summary.may_match(&probe));
+        let start = self.block_of(cursor.topic()).map_or(Unbounded, |(key, _)| Included(key));
+        let mut blocks = self.order.range::<[u8], _>((start, Unbounded)).enumerate();
+        let found = blocks.find(|(passed, (_, block))| {
+            *passed == BLOCKS_PER_STEP || self.blocks[**block].summary.may_match(&probe)
+        });
         let Some((_, (key, _))) = found else { return false };
-        if **key > *cursor.0 {
+        if **key > *cursor.topic() {
             cursor.set(&[key]);
         }
         true
     }
 
-    fn first_from(&self, topic: &[u8]) -> Option<&RetainedEntry> {
-        let in_own_block = self.block_of(topic).and_then(|(_, block)| {
-            let (Ok(index) | Err(index)) = block.find(topic);
-            block.entries.get(index)
-        });
-        in_own_block
-            .or_else(|| self.blocks.range::<[u8], _>((Excluded(topic), Unbounded)).next()?.1.entries.first())
+    /// Saves the search, while the cursor has only moved past its last entry and that is still in its place.
+    #[inline]
+    fn next_in_block(&self, cursor: &Cursor) -> Option<Place> {
+        let Place { block, index } = cursor.last_found;
+        let [last, _next, ..] = self.blocks.get(block)?.entries.get(index..)? else { return None };
+        cursor.is_just_past(&last.topic).then_some(Place { block, index: index + 1 })
     }
 
-    fn block_of(&self, topic: &[u8]) -> Option<(&[u8], &Block)> {
-        let (key, block) = self.blocks.range::<[u8], _>((Unbounded, Included(topic))).next_back()?;
+    fn first_from(&self, topic: &[u8]) -> Option<Place> {
+        if let Some((_, block)) = self.block_of(topic) {
+            let (Ok(index) | Err(index)) = self.blocks[block].find(topic);
+            if index < self.blocks[block].entries.len() {
+                return Some(Place { block, index });
+            }
+        }
+        let (_, &block) = self.order.range::<[u8], _>((Excluded(topic), Unbounded)).next()?;
+        Some(Place { block, index: 0 })
+    }
+
+    /// The key and the index of the block to which a topic belongs.
+    fn block_of(&self, topic: &[u8]) -> Option<(&[u8], usize)> {
+        let (key, &block) = self.order.range::<[u8], _>((Unbounded, Included(topic))).next_back()?;
         Some((key, block))
     }
 
@@ -147,8 +174,10 @@ impl Table {
 
     /// Takes out the block to which a topic belongs, unless that has more than `max_len` entries.
     fn take_block_if(&mut self, topic: &[u8], max_len: usize) -> Option<(Box<[u8]>, Vec<RetainedEntry>)> {
-        let (key, _) = self.block_of(topic).filter(|(_, block)| block.entries.len() <= max_len)?;
-        let (key, block) = self.blocks.remove_entry(&Box::<[u8]>::from(key))?;
+        let (key, _) =
+            self.block_of(topic).filter(|&(_, block)| self.blocks[block].entries.len() <= max_len)?;
+        let (key, block) = self.order.remove_entry(&Box::<[u8]>::from(key))?;
+        let block = self.blocks.remove(block);
         self.block_memory -= block.memory() + block_bytes(key.len());
         Some((key, block.entries))
     }
@@ -156,12 +185,8 @@ impl Table {
     fn add_block(&mut self, key: Box<[u8]>, entries: Vec<RetainedEntry>) {
         let block = Box::new(Block::new(entries));
         self.block_memory += block.memory() + block_bytes(key.len());
-        self.blocks.insert(key, block);
+        self.order.insert(key, self.blocks.insert(block));
     }
-}
-
-fn block_of_mut<'a>(blocks: &'a mut BTreeMap<Box<[u8]>, Box<Block>>, topic: &[u8]) -> Option<&'a mut Block> {
-    Some(blocks.range_mut::<[u8], _>((Unbounded, Included(topic))).next_back()?.1)
 }
 
 impl Block {
