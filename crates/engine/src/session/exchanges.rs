@@ -15,6 +15,8 @@ pub(super) struct Exchanges {
 }
 
 impl Exchanges {
+    pub const NONE: Self = Self { run: VecDeque::new(), others: None };
+
     #[inline]
     pub fn len(&self) -> usize {
         self.run.len() + self.others.as_ref().map_or(0, |others| others.len())

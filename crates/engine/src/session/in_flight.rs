@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::exchanges::Exchanges;
 use crate::mail::SharedTag;
-use crate::types::{Delivery, Flight, MessageId, Stage, Time};
+use crate::types::{Delivery, Empty, Flight, MessageId, Stage, Time};
 
 /// A larger table is not searched for a run of free ids. A client that left every other id unanswered
 /// could make that costly.
@@ -53,6 +53,19 @@ pub(super) struct KeptMessage {
     pub shared: Option<SharedTag>,
 }
 
+impl Empty for InFlightWindow {
+    const EMPTY: &'static Self = &Self {
+        entries: Exchanges::NONE,
+        kept: None,
+        occupied: 0,
+        qos2_count: 0,
+        last_id: 0,
+        free_ahead: 0,
+        last_order: 0,
+        ack_time: 0,
+    };
+}
+
 impl InFlight {
     #[inline]
     pub fn packet_id(&self) -> u16 {
@@ -88,6 +101,11 @@ impl InFlight {
 impl InFlightWindow {
     pub fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    /// Whether it has never had an entry.
+    pub(super) fn is_unused(&self) -> bool {
+        self.last_order == 0
     }
 
     /// How many messages have been sent on the present connection and not acknowledged.
@@ -185,9 +203,15 @@ impl InFlightWindow {
         self.insert(flight, logged, None, now);
     }
 
-    /// The packet id must be from [`Self::next_id`].
+    /// Holds a message for the entry that is inserted next.
+    #[inline]
+    pub(super) fn keep(&mut self, message: KeptMessage) -> u16 {
+        keep(&mut self.kept, message)
+    }
+
+    /// The packet id must be from [`Self::next_id`], and `kept` from [`Self::keep`].
     #[inline(always)]
-    pub(super) fn insert(&mut self, flight: Flight, logged: MessageId, kept: Option<KeptMessage>, now: Time) {
+    pub(super) fn insert(&mut self, flight: Flight, logged: MessageId, kept: Option<u16>, now: Time) {
         let Flight { packet_id, stage } = flight;
         self.occupied += 1;
         self.qos2_count += u16::from(stage != Stage::AtLeastOnce);
@@ -199,7 +223,7 @@ impl InFlightWindow {
             sent_at: now.0 as u32,
             order: self.last_order,
             logged,
-            kept: kept.map(|kept| keep(&mut self.kept, kept)),
+            kept,
         };
         self.entries.insert(entry);
     }

@@ -173,6 +173,7 @@ impl Session {
     }
 
     /// Takes a message that a group has assigned to it.
+    #[inline]
     pub fn handle_shared(&mut self, shared: SharedMessage, cx: &mut Context) {
         let is_connected = self.connection.is_some();
         let Some(membership) = self.membership_in(shared.tag.group).filter(|_| is_connected) else {

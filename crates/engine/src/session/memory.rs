@@ -34,6 +34,7 @@ impl Session {
             + self.subscriptions.memory()
             + self.history.memory()
             + self.will.as_deref().map_or(0, Will::memory)
+            + self.in_flight.box_memory()
             + self.in_flight.memory()
             + self.received.memory()
             + self.backlog.as_ref().map_or(0, |backlog| backlog.memory())
@@ -60,6 +61,9 @@ impl Session {
     pub(super) fn shrink(&mut self) {
         self.backlog.take_if(|backlog| backlog.is_empty());
         self.in_flight.shrink();
+        // Within a connection its packet ids must go on from the last.
+        self.in_flight
+            .reset_if(|window| window.is_unused() || (window.len() == 0 && self.connection.is_none()));
         self.received.shrink();
         self.update_charge();
     }

@@ -45,7 +45,9 @@ use crate::observe::{DropReason, History, HistoryEvent, QueueLabel};
 use crate::policy::{Access, Authorization, Plan, Principal};
 use crate::queue::{Queue, Spill};
 use crate::routing::Persistence;
-use crate::types::{Charge, CredentialId, Flight, QueueHandle, Stage, Time, TimerHandle, TimerKey, Timers};
+use crate::types::{
+    Charge, CredentialId, Flight, LazyBox, QueueHandle, Stage, Time, TimerHandle, TimerKey, Timers,
+};
 
 /// How often a connected session frees the memory that a burst has made it take.
 const SHRINK_INTERVAL: Duration = Duration::from_secs(60);
@@ -74,7 +76,7 @@ pub(crate) struct Session {
     will: Option<Box<Will>>,
     subscriptions: Subscriptions,
     received: ReceivedIds,
-    in_flight: InFlightWindow,
+    in_flight: LazyBox<InFlightWindow>,
     /// `None` when nothing waits. Only then may a new message be sent at once.
     backlog: Option<Box<Backlog>>,
     memberships: Option<Box<Memberships>>,
@@ -194,7 +196,7 @@ impl Session {
             will: None,
             subscriptions: Subscriptions::default(),
             received: ReceivedIds::default(),
-            in_flight: InFlightWindow::default(),
+            in_flight: LazyBox::default(),
             backlog: None,
             memberships: None,
             log: LogState::NEW,

@@ -268,11 +268,16 @@ impl ConnectedSession<'_> {
         } else {
             self.send(&MessageCow::from_owned(&delivery.message), &delivery.options, send, shared, cx)
         };
-        if let Some(NewExchange { flight, logged }) = exchange {
-            let kept = shared.is_some().then_some(KeptMessage { delivery, shared });
-            self.in_flight.insert(flight, logged, kept, cx.now);
-        } else if let Some(tag) = shared {
-            self.finish_shared(tag, &delivery, cx);
+        match (exchange, shared) {
+            (Some(NewExchange { flight, logged }), Some(_)) => {
+                let kept = self.in_flight.keep(KeptMessage { delivery, shared });
+                self.in_flight.insert(flight, logged, Some(kept), cx.now);
+            }
+            (Some(NewExchange { flight, logged }), None) => {
+                self.in_flight.insert(flight, logged, None, cx.now)
+            }
+            (None, Some(tag)) => self.finish_shared(tag, &delivery, cx),
+            (None, None) => {}
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Session, Source};
+use super::{InFlightWindow, Session, Source};
 use crate::broker::Broker;
 use crate::context::Context;
 use crate::journal::{Header, Owned, RecoveredQueue, StateKey};
@@ -134,6 +134,7 @@ impl Session {
             self.in_flight.recover(flight, id, cx.now);
         }
         self.in_flight.handle_disconnect();
+        self.in_flight.reset_if(InFlightWindow::is_unused);
         cx.accounting.count_routed(self.in_flight.len() as u64);
         if recovered.waiting > 0 {
             self.ensure_backlog().queue.recover(recovered, cx);

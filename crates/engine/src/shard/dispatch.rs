@@ -104,10 +104,7 @@ impl Shard {
                 self.paused.resume_after_receipt(&mut queues.sessions, &mut cx.outbox);
             }
             ShardMessage::ToGroup(group, message) => queues.groups.handle_message(group, message, cx),
-            ShardMessage::ToMember(member, shared) => match queues.sessions.get(member) {
-                Some(session) => session.handle_shared(shared, cx),
-                None => cx.outbox.return_to_group(shared),
-            },
+            ShardMessage::ToMember(member, shared) => queues.deliver_to_member(member, shared, cx),
             ShardMessage::ReadResponse(queue, response) => {
                 if let Some(session) = queues.sessions.get(queue) {
                     session.handle_response(*response, cx);

@@ -10,13 +10,13 @@ use super::{Slots, Subscriber};
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::journal::{Header, JournalWriter, StateKey};
-use crate::mail::GroupMessage;
+use crate::mail::{GroupMessage, SharedMessage};
 use crate::observe::{DropReason, History, HistoryEvent};
 use crate::queue::{Queue, Spill};
 use crate::routing::{GroupEntry, MemberCounts, Recipient, Routes};
 use crate::session::{ConnectedSession, Session};
 use crate::shared::Group;
-use crate::types::{ConnectionId, MessageCow, QueueHandle, QueueId};
+use crate::types::{ConnectionId, DeliveryOptions, MessageCow, QueueHandle, QueueId};
 
 #[derive(Default)]
 pub(super) struct Queues {
@@ -59,14 +59,39 @@ impl Queues {
         cx.accounting.count_routed(1);
         if let Some(session) = self.sessions.get(recipient.to) {
             session.deliver(message, &options, cx);
-        } else if let Some(group) = self.groups.get(recipient.to) {
-            group.deliver(message, &options, cx);
         } else {
-            cx.budget.consume_step();
-            cx.accounting.count_dropped_elsewhere(DropReason::SessionEnded, 1);
+            self.deliver_to_group(message, recipient.to, &options, cx);
         }
         if message.view.envelope.is_reserved && recipient.options.qos.needs_ack() {
             cx.broker.queue_lengths.lock().release(recipient.to.id);
+        }
+    }
+
+    /// Drops the message if the group has ended, or if `to` is a session that has.
+    #[inline(never)]
+    fn deliver_to_group(
+        &mut self,
+        message: &MessageCow,
+        to: QueueHandle,
+        options: &DeliveryOptions,
+        cx: &mut Context,
+    ) {
+        let Some(group) = self.groups.get(to) else {
+            cx.budget.consume_step();
+            return cx.accounting.count_dropped_elsewhere(DropReason::SessionEnded, 1);
+        };
+        if let Some((member, shared)) = group.deliver(message, options, cx) {
+            cx.budget.consume_step();
+            self.deliver_to_member(member, shared, cx);
+        }
+    }
+
+    /// Gives a group's message to the member on this worker that the group has chosen.
+    #[inline]
+    pub fn deliver_to_member(&mut self, member: QueueHandle, shared: SharedMessage, cx: &mut Context) {
+        match self.sessions.get(member) {
+            Some(session) => session.handle_shared(shared, cx),
+            None => cx.outbox.return_to_group(shared),
         }
     }
 

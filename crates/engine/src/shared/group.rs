@@ -170,23 +170,42 @@ impl Group {
         self.update_charge();
     }
 
-    /// Takes a published message.
-    #[inline(never)]
-    pub fn deliver(&mut self, message: &MessageCow, options: &DeliveryOptions, cx: &mut Context) {
+    /// Takes a published message. If it can go at once to a member on this worker, the caller must give it to that.
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        message: &MessageCow,
+        options: &DeliveryOptions,
+        cx: &mut Context,
+    ) -> Option<(QueueHandle, SharedMessage)> {
         if !options.qos.needs_ack() && self.members.is_empty() {
             cx.accounting.count_dropped(self.label(), Some(message.view.topic), DropReason::Offline, 1);
-            return;
+            return None;
         }
         if options.is_logged {
             self.spill.schedule_recheck(self.handle, &mut self.timer, cx);
         }
-        if self.queue.is_empty() && self.returned.is_empty() && self.members.has_credit(options.qos) {
-            let shared = self.tag(message.to_kept(cx.broker.gauge()), options, cx.now);
-            if !self.assign(shared, cx).is_done() {
-                self.dispatch(cx);
-            }
-            return;
+        if !(self.queue.is_empty() && self.returned.is_empty() && self.members.has_credit(options.qos)) {
+            self.enqueue(message, options, cx);
+            return None;
         }
+        let shared = self.tag(message.to_kept(cx.broker.gauge()), options, cx.now);
+        match self.members.assign(&shared, self.member_counts.count(), &mut cx.budget) {
+            // It must not overtake one that waits in the inbox.
+            Assignment::To(member) if member.worker == cx.worker && !cx.outbox.has_incoming() => {
+                return Some((member, shared));
+            }
+            assignment => {
+                if !self.carry_out(assignment, shared, cx).is_done() {
+                    self.dispatch(cx);
+                }
+            }
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self, message: &MessageCow, options: &DeliveryOptions, cx: &mut Context) {
         self.queue.push(message, options.clone(), &mut self.spill, cx);
         self.schedule_by(self.queue.sweep_at(), &mut cx.timers);
         self.dispatch(cx);
@@ -300,7 +319,12 @@ impl Group {
 
     /// Sends a message to a member, or drops it if no member may read it. It is unfinished if it has to wait.
     fn assign(&mut self, shared: SharedMessage, cx: &mut Context) -> Progress {
-        match self.members.assign(&shared, self.member_counts.count(), &mut cx.budget) {
+        let assignment = self.members.assign(&shared, self.member_counts.count(), &mut cx.budget);
+        self.carry_out(assignment, shared, cx)
+    }
+
+    fn carry_out(&mut self, assignment: Assignment, shared: SharedMessage, cx: &mut Context) -> Progress {
+        match assignment {
             Assignment::To(member) => {
                 cx.budget.consume_step();
                 cx.outbox.send(member.worker, ShardMessage::ToMember(member, shared));
