@@ -10,7 +10,7 @@ use weirmq_engine::BrokerId;
 use weirmq_engine::journal::MessageId;
 
 use super::Index;
-use super::copies::{ChunkSummary, CopyRef};
+use super::copies::{ChunkSummary, CopyList, CopyRef};
 use super::file::{Checkpoint, CheckpointMeta, IndexFile, Table};
 use super::live::LiveBytes;
 use super::namespace::{Namespace, NamespaceId, StateRecordRef};
@@ -161,6 +161,7 @@ impl Index {
             namespace.is_touched = false;
             namespace.save_state_records(id, &mut checkpoint);
             namespace.copies.save(id, &mut checkpoint, &mut self.loader);
+            namespace.copies.reset_if(CopyList::is_empty);
             if namespace.copies.short_chunks().is_some() {
                 self.fragmented.push(id);
             }

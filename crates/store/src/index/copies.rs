@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 
 use serde::{Deserialize, Serialize};
-use weirmq_engine::Time;
 use weirmq_engine::journal::{MessageId, StoredCopy};
+use weirmq_engine::{Empty, Time};
 
 use super::file::{Checkpoint, Table};
 use super::live::ENTRY_OVERHEAD_BYTES;
@@ -95,6 +95,10 @@ pub(crate) enum ChunkAction {
 pub(crate) struct CopyList {
     chunks: VecDeque<Chunk>,
     bytes: u64,
+}
+
+impl Empty for CopyList {
+    const EMPTY: &'static Self = &Self { chunks: VecDeque::new(), bytes: 0 };
 }
 
 impl CopyList {

@@ -53,6 +53,8 @@ pub(crate) struct LiveStateRecord<'a> {
 
 pub(crate) struct Index {
     namespaces: Namespaces,
+    /// The index in `namespaces` of the last queue that was looked up. Entries for one queue often come in a row.
+    last_queue: usize,
     /// The highest queue or message id in the log. The engine carries on above it after a restart.
     highest_id: u64,
     /// During replay, a copy may come before its queue's header, because compaction moves headers forward.
@@ -72,6 +74,7 @@ impl Index {
     pub fn new(file: Arc<IndexFile>) -> Self {
         Self {
             namespaces: Namespaces::default(),
+            last_queue: 0,
             highest_id: 0,
             is_replaying: true,
             live: LiveBytes::default(),
@@ -224,8 +227,13 @@ impl Index {
     #[inline]
     fn copies_of(&mut self, queue: QueueId) -> Option<(NamespaceId, &mut CopyList, &mut ChunkLoader)> {
         let id = NamespaceId::of_queue(queue);
-        let namespace =
-            self.namespaces.get_mut(&id).filter(|namespace| namespace.is_open() || self.is_replaying)?;
+        if self.namespaces.get_index(self.last_queue).is_none_or(|(&last, _)| last != id) {
+            self.last_queue = self.namespaces.get_index_of(&id)?;
+        }
+        let namespace = &mut self.namespaces[self.last_queue];
+        if !namespace.is_open() && !self.is_replaying {
+            return None;
+        }
         self.unsaved.touch(id, namespace);
         self.sizes.mark_resized(id, namespace);
         Some((id, &mut namespace.copies, &mut self.loader))

@@ -1,7 +1,7 @@
 //! The state records and copies that belong to one queue or one broker.
 
 use weirmq_engine::journal::HEADER_KEY;
-use weirmq_engine::{BrokerId, CompactMap, QueueId, block_bytes};
+use weirmq_engine::{BrokerId, CompactMap, LazyBox, QueueId, block_bytes};
 
 use super::copies::CopyList;
 use super::file::{Checkpoint, Table};
@@ -40,12 +40,13 @@ impl NamespaceId {
 pub(crate) struct Namespace {
     /// `None` until its first state record has been applied.
     broker: Option<BrokerId>,
-    is_open: bool,
-    pub copies: CopyList,
+    /// It is apart from the other state records, which saves memory.
+    header: Option<StateRecordRef>,
+    pub copies: LazyBox<CopyList>,
     state_records: CompactMap<Box<[u8]>, StateRecordRef>,
     /// The live bytes of all its state records.
     state_record_bytes: u64,
-    /// The memory that their keys take.
+    /// The memory that the keys in `state_records` take.
     key_memory: usize,
     /// It is listed in `UnsavedChanges`.
     pub(super) is_touched: bool,
@@ -75,10 +76,10 @@ impl Namespace {
 
     /// Whether it is a queue that has a header and has not ended.
     pub fn is_open(&self) -> bool {
-        self.is_open
+        self.header.is_some()
     }
     pub fn is_empty(&self) -> bool {
-        self.state_records.is_empty() && self.copies.is_empty()
+        self.header.is_none() && self.state_records.is_empty() && self.copies.is_empty()
     }
 
     /// Its live bytes in the log.
@@ -91,15 +92,18 @@ impl Namespace {
         if self.is_empty() {
             return 0;
         }
-        NAMESPACE_BYTES + self.state_records.memory() + self.key_memory + self.copies.memory()
+        let copies = self.copies.box_memory() + self.copies.memory();
+        NAMESPACE_BYTES + self.state_records.memory() + self.key_memory + copies
     }
 
     pub fn state_record(&self, key: &[u8]) -> Option<ValuePointer> {
-        self.state_records.get(key).map(|state_record| state_record.pointer)
+        let state_record = if key == HEADER_KEY { self.header.as_ref() } else { self.state_records.get(key) };
+        Some(state_record?.pointer)
     }
 
     pub fn state_records(&self) -> impl Iterator<Item = (&[u8], ValuePointer)> {
-        self.state_records.iter().map(|(key, state_record)| (&**key, state_record.pointer))
+        let others = self.state_records.iter().map(|(key, state_record)| (&**key, state_record.pointer));
+        self.header.map(|header| (HEADER_KEY, header.pointer)).into_iter().chain(others)
     }
 
     /// Returns the state record that it replaces.
@@ -110,18 +114,23 @@ impl Namespace {
         mut state_record: StateRecordRef,
     ) -> Option<StateRecordRef> {
         self.broker = Some(broker);
-        self.is_open |= key == HEADER_KEY;
         self.state_record_bytes += u64::from(state_record_live_bytes(key, state_record.pointer));
-        let Some(old) = self.state_records.get_mut(key) else {
+        let old = if key == HEADER_KEY { self.header.as_mut() } else { self.state_records.get_mut(key) };
+        if let Some(old) = old {
+            state_record.is_in_file |= old.is_in_file;
+            self.state_record_bytes -= u64::from(state_record_live_bytes(key, old.pointer));
+            return Some(std::mem::replace(old, state_record));
+        }
+        if key == HEADER_KEY {
+            self.header = Some(state_record);
+        } else {
             self.state_records.insert_new(key.into(), state_record);
             self.key_memory += block_bytes(key.len());
-            return None;
-        };
-        state_record.is_in_file |= old.is_in_file;
-        self.state_record_bytes -= u64::from(state_record_live_bytes(key, old.pointer));
-        Some(std::mem::replace(old, state_record))
+        }
+        None
     }
 
+    /// A header is removed only by [`Self::close`].
     pub(super) fn remove_state_record(&mut self, key: &[u8]) -> Option<(Box<[u8]>, StateRecordRef)> {
         let (key, state_record) = self.state_records.remove(key)?;
         self.state_record_bytes -= u64::from(state_record_live_bytes(&key, state_record.pointer));
@@ -137,22 +146,28 @@ impl Namespace {
                 .map(|(key, pointer)| u64::from(state_record_live_bytes(key, pointer)))
                 .sum::<u64>()
         );
-        self.is_open = false;
         self.state_record_bytes = 0;
         self.key_memory = 0;
         let mut state_records = std::mem::take(&mut self.state_records);
-        std::iter::from_fn(move || state_records.pop())
+        let header = self.header.take().map(|header| (HEADER_KEY.into(), header));
+        header.into_iter().chain(std::iter::from_fn(move || state_records.pop()))
     }
 
     pub(super) fn save_state_records(&mut self, id: NamespaceId, checkpoint: &mut Checkpoint) {
         let Some(broker) = self.broker else { return };
+        let mut save = |key: &[u8], state_record: &mut StateRecordRef| {
+            if state_record.is_dirty {
+                checkpoint.set(Table::StateRecords, id.0, key, &(broker, state_record.pointer));
+                state_record.is_in_file = true;
+                state_record.is_dirty = false;
+            }
+        };
+        if let Some(header) = &mut self.header {
+            save(HEADER_KEY, header);
+        }
         for index in 0..self.state_records.len() {
-            let dirty =
-                self.state_records.get_index_mut(index).filter(|(_, state_record)| state_record.is_dirty);
-            let Some((key, state_record)) = dirty else { continue };
-            checkpoint.set(Table::StateRecords, id.0, key, &(broker, state_record.pointer));
-            state_record.is_in_file = true;
-            state_record.is_dirty = false;
+            let (key, state_record) = self.state_records.get_index_mut(index).expect("it is in range");
+            save(key, state_record);
         }
     }
 }
