@@ -27,7 +27,7 @@ const BUSY_COMMIT_BYTES: u64 = 8 << 10;
 const BUSY_PAUSE: Duration = Duration::from_micros(500);
 /// While no worker runs out of work, acknowledgements that come later lower no throughput, and syncs cost CPU time.
 /// The committer then makes up to this many further pauses.
-const SATURATED_PAUSES: usize = 6;
+const SATURATED_PAUSES: u32 = 7;
 /// How long entries that nothing waits for are left to gather into a larger batch.
 const GATHER_TIME: Duration = Duration::from_millis(2);
 
@@ -122,6 +122,7 @@ impl StoreHandle {
     fn run_committer(&self, committer: &mut Committer) -> Result<(), Error> {
         let journal = &self.shared.partition.journal;
         journal.set_committer(Waker::from(Arc::new(Unparker(thread::current()))));
+        let mut is_saturated = false;
         while self.is_running() {
             if committer.has_uncommitted() {
                 thread::sleep(COMMIT_RETRY_DELAY);
@@ -131,21 +132,27 @@ impl StoreHandle {
             committer.collect();
             let before = committer.committed_bytes();
             committer.commit(Stamp::now(self.clock))?;
-            if committer.committed_bytes() - before >= BUSY_COMMIT_BYTES {
-                thread::sleep(BUSY_PAUSE);
-            }
-            for _ in 0..SATURATED_PAUSES {
-                // A client that waits alone has sent nothing new yet, and is not held up.
-                if journal.backlog() == 0
-                    || journal.is_watched()
-                    || !self.shared.partition.are_all_workers_busy()
-                {
-                    break;
+            if is_saturated && self.can_commit_wait() {
+                // One long pause interrupts a worker less often than several short ones.
+                thread::sleep(BUSY_PAUSE * (1 + SATURATED_PAUSES));
+            } else {
+                if committer.committed_bytes() - before >= BUSY_COMMIT_BYTES {
+                    thread::sleep(BUSY_PAUSE);
                 }
-                thread::sleep(BUSY_PAUSE);
+                for _ in (0..SATURATED_PAUSES).take_while(|_| self.can_commit_wait()) {
+                    thread::sleep(BUSY_PAUSE);
+                }
             }
+            is_saturated = self.can_commit_wait();
         }
         Ok(())
+    }
+
+    /// Whether every worker has other work. A client that waits alone has sent nothing since the last commit, and
+    /// is not held up.
+    fn can_commit_wait(&self) -> bool {
+        let partition = &self.shared.partition;
+        partition.journal.backlog() > 0 && !partition.journal.is_watched() && partition.are_all_workers_busy()
     }
 
     fn run_indexer(&self, indexer: &mut Indexer) -> Result<(), Error> {
