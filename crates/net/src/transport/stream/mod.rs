@@ -12,7 +12,7 @@ mod socket;
 mod tls;
 mod websocket;
 
-use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, Write};
 use std::net::SocketAddr;
 use std::task::Waker;
 
@@ -335,7 +335,7 @@ impl Stream {
     #[inline]
     fn read_socket<'b>(&mut self, buffer: &'b mut [u8], from_channel: &'b mut Vec<u8>) -> Received<'b> {
         let outcome = match &mut self.socket {
-            Socket::Tcp(socket) => socket.read(buffer),
+            Socket::Tcp(socket) => socket::receive(socket, buffer),
             Socket::Pipe(pipe) => pipe.read(buffer),
             Socket::Channel(channel) => {
                 channel.receive();
