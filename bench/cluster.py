@@ -13,13 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from local_cluster import (
     NUMBERS,
     LocalCluster,
-    cpu_seconds,
     resident_bytes,
     running_cluster,
     wait_until,
     weirmq,
 )
-from servers import bench, rounded, table, weirmq_binary
+from servers import bench, cpu_seconds, rounded, table, weirmq_binary
 
 ROUNDS = 3
 FLEET = 15_000

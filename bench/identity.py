@@ -2,7 +2,6 @@
 """Measures logins by password, by token and without any, `weirmq apply`, and a hook that hangs."""
 
 import argparse
-import os
 import resource
 import secrets
 import selectors
@@ -14,7 +13,7 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from packets import connect, receive
-from servers import Running, apply, one_worker, rounded, table
+from servers import Running, apply, cpu_seconds, one_worker, rounded, table
 
 DEVICES = 15_000
 CREDENTIALS = 50_000
@@ -22,16 +21,11 @@ CREDENTIALS = 50_000
 WINDOW = 500
 
 
-def cpu_seconds(target: Running) -> float:
-    with open(f"/proc/{target.process.pid}/stat") as stat:
-        return sum(map(int, stat.read().split()[13:15])) / os.sysconf("SC_CLK_TCK")
-
-
 def storm(target: Running, connects: list[bytes]) -> tuple[float, float]:
     """Logins a second, and the server's CPU time for each in microseconds. All of them stay connected."""
     socks: list[socket.socket] = []
     waiting = selectors.DefaultSelector()
-    began, cpu_before = time.monotonic(), cpu_seconds(target)
+    began, cpu_before = time.monotonic(), cpu_seconds(target.process)
     while len(socks) < len(connects) or waiting.get_map():
         while len(socks) < len(connects) and len(waiting.get_map()) < WINDOW:
             sock = socket.socket()
@@ -43,7 +37,7 @@ def storm(target: Running, connects: list[bytes]) -> tuple[float, float]:
             if code := key.data.recv(1024)[3]:
                 raise SystemExit(f"A device was refused with {code:#x}.")
             waiting.unregister(key.data)
-    seconds, cpu = time.monotonic() - began, cpu_seconds(target) - cpu_before
+    seconds, cpu = time.monotonic() - began, cpu_seconds(target.process) - cpu_before
     # With the server's end closed first, this machine's ports are free again at once.
     target.process.kill()
     target.process.wait()

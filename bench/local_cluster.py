@@ -29,12 +29,6 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
         time.sleep(0.05)
 
 
-def cpu_seconds(process: subprocess.Popen[bytes]) -> float:
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rsplit(")")[-1].split()
-    user_ticks, system_ticks = map(int, fields[11:13])
-    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
-
-
 def resident_bytes(process: subprocess.Popen[bytes]) -> int:
     return int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

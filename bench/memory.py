@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from packets import connect, packet, publish, receive, subscribe
-from servers import Running, apply, one_worker
+from servers import Running, apply, cpu_seconds, one_worker
 
 SESSIONS = 100_000
 RETAINED = 1_000_000
@@ -18,11 +18,6 @@ BATCH = 500
 def resident_bytes(server: Running) -> int:
     lines = Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS:")) * 1024
-
-
-def cpu_seconds(server: Running) -> float:
-    threads = Path(f"/proc/{server.process.pid}/task").iterdir()
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 def open_socket(server: Running, first: bytes, number: int = 0) -> socket.socket:
@@ -89,9 +84,9 @@ def idle_brokers(server: Running) -> None:
     logins = [connect("a", f"device@{one['broker']}", one["password"]) for one in made if "password" in one]
     visit_all(server, [login + subscribe(["t"]) for login in logins])
     print(f"Once each has had a client: {(resident_bytes(server) - before) / BROKERS:,.0f} B")
-    cpu_before = cpu_seconds(server)
+    cpu_before = cpu_seconds(server.process)
     time.sleep(10)
-    print(f"While all are idle: {(cpu_seconds(server) - cpu_before) * 10:.1f}% of a core")
+    print(f"While all are idle: {(cpu_seconds(server.process) - cpu_before) * 10:.1f}% of a core")
 
 
 def main() -> None:

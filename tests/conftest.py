@@ -1,4 +1,5 @@
 import pytest
+from harness.accounts import Browser
 from harness.acme import Pebble
 from harness.cluster import Cluster, InitializedNats, Nats
 from harness.far_sides import Mosquitto, Postgres
@@ -58,6 +59,12 @@ def serve_config(serve, tmp_path):
         return serve("--config", "c.toml", "--workers", 2, **kwargs)
 
     return start
+
+
+@pytest.fixture
+def ada(server):
+    """A browser that has signed up, for modules whose `server` allows that."""
+    return Browser(server).sign_up("ada")
 
 
 @pytest.fixture

@@ -6,22 +6,15 @@ import re
 import shutil
 
 import pytest
-from harness.accounts import PASSWORD, Browser
+from harness.accounts import PASSWORD, SIGN_UP, Browser
 from harness.api import Api, quote_segment
 from harness.raw import Raw
 from harness.server import ROOT, eventually, weirmq
-
-SIGN_UP = "[accounts]\nsign_up = true\n"
 
 
 @pytest.fixture
 def server(serve_config):
     return serve_config(SIGN_UP, schemes=["mqtt"])
-
-
-@pytest.fixture
-def ada(server):
-    return Browser(server).sign_up("ada")
 
 
 def names(page):

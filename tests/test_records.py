@@ -10,13 +10,11 @@ from datetime import datetime
 
 import pytest
 from harness import tls
-from harness.accounts import PASSWORD, Browser
+from harness.accounts import PASSWORD, SIGN_UP, Browser
 from harness.observe import metrics
 from harness.peers import peer_program
 from harness.raw import Raw
 from harness.server import BINARY, ROOT, eventually
-
-SIGN_UP = "[accounts]\nsign_up = true\n"
 
 
 @pytest.fixture

@@ -4,22 +4,16 @@ import http.client
 import re
 
 import pytest
-from harness.accounts import PASSWORD, Browser
+from harness.accounts import PASSWORD, SIGN_UP, Browser
 from harness.raw import Raw
 from harness.server import eventually
 
-SIGN_UP = "[accounts]\nsign_up = true\n"
 ACME = "/brokers/ada"
 
 
 @pytest.fixture
 def server(serve_config):
     return serve_config(SIGN_UP, schemes=["mqtt"])
-
-
-@pytest.fixture
-def ada(server):
-    return Browser(server).sign_up("ada")
 
 
 @pytest.fixture

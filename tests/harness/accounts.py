@@ -2,6 +2,7 @@
 
 from .api import Api
 
+SIGN_UP = "[accounts]\nsign_up = true\n"
 PASSWORD = "correct horse battery"
 
 

@@ -1,5 +1,5 @@
 import type { ReactNode } from "react";
-import { useTitle } from "../common/Page";
+import { Title } from "../common/Page";
 
 export function SignInLayout({
   title,
@@ -10,13 +10,9 @@ export function SignInLayout({
   about?: string;
   children: ReactNode;
 }) {
-  useTitle(title);
   return (
     <div className="sign-in stack">
-      <div>
-        <h1>{title}</h1>
-        {about && <p className="muted">{about}</p>}
-      </div>
+      <Title title={title} about={about} />
       {children}
     </div>
   );

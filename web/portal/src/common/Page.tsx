@@ -11,6 +11,17 @@ export function useTitle(title: string): void {
   }, [title]);
 }
 
+/** The page's heading, which is also the document's title. */
+export function Title({ title, about }: { title: string; about?: ReactNode }) {
+  useTitle(title);
+  return (
+    <div>
+      <h1>{title}</h1>
+      {about && <p className="muted">{about}</p>}
+    </div>
+  );
+}
+
 export function PageHead({
   title,
   about,
@@ -20,13 +31,9 @@ export function PageHead({
   about?: ReactNode;
   children?: ReactNode;
 }) {
-  useTitle(title);
   return (
     <div className="row spread">
-      <div>
-        <h1>{title}</h1>
-        {about && <p className="muted">{about}</p>}
-      </div>
+      <Title title={title} about={about} />
       {children}
     </div>
   );
