@@ -11,6 +11,7 @@ from datetime import datetime
 import pytest
 from harness import tls
 from harness.accounts import PASSWORD, SIGN_UP, Browser
+from harness.api import Api
 from harness.observe import metrics
 from harness.peers import peer_program
 from harness.raw import Raw
@@ -119,6 +120,29 @@ def test_usage_in_format_1_stays_on_the_terms_that_it_was_used_on(serve, tmp_pat
     server.api.patch(f"/brokers/{name}", plan="sandbox")
     server.api.delete(f"/brokers/{name}")
     assert used() == before
+
+
+def test_teams_and_records_in_format_2_load_completely(serve_config, tmp_path):
+    """`fixtures/README.md` says what it holds."""
+    shutil.unpack_archive(ROOT / "tests/fixtures/format-2-accounts.tar.gz", tmp_path)
+    server = serve_config('[audit]\nmax_age = "36500d"', schemes=["mqtt"])
+    ada = Browser(server).sign_in("ada")
+    assert ada.get("/account")["email"] == "ada@example.com"
+    assert ada.get("/brokers/ada")["offered_to"] == "bob"
+    members = {one["account"]: one["role"] for one in ada.get("/brokers/ada/members")["items"]}
+    assert members == {"bob": "admin", "cy": "viewer"}
+    assert [one for one in records(server.api, month="2026-12") if one[3]] == [
+        ("bob", "cy", "unlimited", 4),
+        ("bob", "bob", "unlimited", 2),
+        ("bob", "bob", "serverless", 1),
+        ("cy", "cy", "serverless", 8),
+    ]
+    assert "cy" not in [one["name"] for one in server.api.get("/brokers")["items"]]
+    oldest = ada.get("/audit")["items"][-1]
+    assert (oldest["action"], oldest["address"], oldest["time"][:7]) == ("signed up", "127.0.0.1", "2026-12")
+    token = Api(ada.port, json.loads((tmp_path / "logins.json").read_text())["read_only_token"])
+    token.get("/brokers/ada")
+    token.call("POST", "/brokers/ada/credentials", {}, status=403)
 
 
 def test_each_change_is_in_the_audit_log_before_its_answer(server, serve_config):
