@@ -1,6 +1,7 @@
 """`weirmq pub`, `sub` and `bench`."""
 
 import contextlib
+import itertools
 import json
 import shlex
 import socket
@@ -195,3 +196,12 @@ def test_bench_counts_a_faulty_brokers_faults(server):
         result = weirmq(*words.split())
     report = json.loads(result.stdout)
     assert (result.returncode, report["lost"], report["repeated"], report["reordered"]) == (1, 1, 1, 1)
+
+
+@pytest.mark.parametrize("command", [["pub", "-t", "t", "-m", "x"], ["bench", "latency"]])
+def test_the_wrong_kind_of_port_is_named_as_the_likely_cause(server, command):
+    for scheme, port in itertools.product(["mqtt", "mqtts", "ws"], ["mqtt", "mqtts", "ws", "http"]):
+        if scheme != port and (scheme, port) != ("ws", "http"):
+            url = f"{scheme}://127.0.0.1:{server.ports[port]}"
+            done = weirmq(*command, "-L", url)
+            assert done.returncode == 1 and "Check the port" in done.stderr, (scheme, port, done.stderr)

@@ -230,7 +230,9 @@ impl<'a> ClientPool<'a> {
         }
         let Some(ending) = ending else { return Ok(ConnectionState::Open) };
         if self.pending_handshakes > 0 {
-            bail!("connection {} failed: {ending}", self.clients.len());
+            return Err(packets
+                .explain(ending)
+                .context(format!("after opening {} connections", self.clients.len())));
         }
         self.stats.record_disconnect();
         Ok(ConnectionState::Ended)

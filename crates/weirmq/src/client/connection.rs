@@ -191,14 +191,7 @@ impl Connection {
     pub fn turn(&mut self, deadline: Option<Instant>) -> Result<Option<Vec<u8>>> {
         if self.arrived.is_empty() {
             match self.ending.take() {
-                Some(InputEnd::Closed) => bail!("the broker closed the connection"),
-                Some(InputEnd::Tls(rustls::Error::InvalidCertificate(error))) => {
-                    let why = weirmq_net::describe_certificate_error(&error);
-                    bail!(
-                        "cannot trust the broker's certificate: {why}. Check the host name, and name its CA with --cafile"
-                    );
-                }
-                Some(ending) => bail!("the connection failed: {ending}"),
+                Some(ending) => return Err(self.packets.explain(ending)),
                 None => self.poll_socket(deadline)?,
             }
         }

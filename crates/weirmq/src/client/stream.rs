@@ -1,8 +1,11 @@
 //! A client's connection, with the bytes on their way in and out.
 
-use anyhow::Result;
-use weirmq_codec::{Frame, MAX_PACKET_BYTES};
+use anyhow::{Error, Result, anyhow, bail};
+use weirmq_codec::{Frame, MAX_PACKET_BYTES, PacketType};
 use weirmq_net::{Buffers, InputEnd, Received, Stream};
+
+const CHECK_PORT: &str =
+    "Check the port, and whether it is for mqtt://, mqtts://, ws:// or wss:// (--url takes each)";
 
 pub struct PacketStream {
     pub stream: Stream,
@@ -11,11 +14,13 @@ pub struct PacketStream {
     written: usize,
     /// The start of a packet whose rest has yet to arrive.
     partial: Vec<u8>,
+    /// A CONNACK has begun to arrive.
+    is_answered: bool,
 }
 
 impl PacketStream {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, output: Vec::new(), written: 0, partial: Vec::new() }
+        Self { stream, output: Vec::new(), written: 0, partial: Vec::new(), is_answered: false }
     }
 
     /// Writes as much as the socket takes, and returns whether that was everything.
@@ -39,6 +44,14 @@ impl PacketStream {
         mut handle: impl FnMut(Frame, &mut Vec<u8>) -> Result<()>,
     ) -> Result<Option<InputEnd>> {
         let Received { bytes, ending } = self.stream.read(buffers);
+        if !self.is_answered
+            && let Some(&first) = bytes.first()
+        {
+            if first != (PacketType::ConnAck as u8) << 4 {
+                bail!("the answer to CONNECT is not a CONNACK. {CHECK_PORT}");
+            }
+            self.is_answered = true;
+        }
         let is_joined = !self.partial.is_empty();
         if is_joined {
             self.partial.extend_from_slice(bytes);
@@ -55,5 +68,27 @@ impl PacketStream {
             self.partial.extend_from_slice(&bytes[bytes.len() - left..]);
         }
         Ok(ending)
+    }
+
+    /// The error for an ending that [`Self::receive`] has returned, with the likely fix.
+    pub fn explain(&self, ending: InputEnd) -> Error {
+        match ending {
+            InputEnd::Tls(rustls::Error::InvalidCertificate(error)) => {
+                let why = weirmq_net::describe_certificate_error(&error);
+                anyhow!(
+                    "cannot trust the broker's certificate: {why}. Check the host name, and name its CA with --cafile"
+                )
+            }
+            InputEnd::Closed if self.is_answered => anyhow!("the broker closed the connection"),
+            InputEnd::Closed => anyhow!("the broker closed the connection without a CONNACK. {CHECK_PORT}"),
+            InputEnd::Socket(_)
+            | InputEnd::WebSocket(_)
+            | InputEnd::Tls(rustls::Error::InvalidMessage(_))
+                if !self.is_answered =>
+            {
+                anyhow!("the connection failed: {ending}. {CHECK_PORT}")
+            }
+            _ => anyhow!("the connection failed: {ending}"),
+        }
     }
 }
