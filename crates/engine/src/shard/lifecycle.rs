@@ -18,7 +18,7 @@ use crate::observe::{Archive, History, HistoryEvent, RefusedConnect, RefusedTopi
 use crate::policy::{Authorization, Throttle};
 use crate::routing::Persistence;
 use crate::session::RulesChange;
-use crate::types::{ConnectionId, CredentialId, DisconnectReason, QueueId, Refusal, Time, Token};
+use crate::types::{ConnectionId, CredentialId, DisconnectReason, Event, QueueId, Refusal, Time, Token};
 
 /// Beginning.
 impl Shard {
@@ -180,6 +180,18 @@ impl Shard {
         self.evict(id, reason);
     }
 
+    /// After [`Event::KeepAliveDue`]: closes the connection, unless a packet has come since.
+    pub fn check_keep_alive(&mut self, id: ConnectionId, now: Time) {
+        self.begin(now);
+        let Some(connection) = self.queues.sessions.connection(id) else { return };
+        if connection.input.state() == InputState::Open && connection.keep_alive_deadline() <= now {
+            let reason = DisconnectReason::KeepAliveTimeout(connection.negotiated().keep_alive);
+            self.close(id, reason);
+        } else {
+            self.handle_session_timer(id.slot);
+        }
+    }
+
     /// Like [`Self::close`], but it acts on the stored input first. That may hold a reason of its own, such as a DISCONNECT.
     pub(super) fn evict(&mut self, id: ConnectionId, reason: DisconnectReason) {
         // Acting on the input could take more memory.
@@ -221,10 +233,7 @@ impl Shard {
             connection.input.restart_keep_alive(now);
         }
         if connection.keep_alive_deadline() <= now {
-            let id = connection.id();
-            let reason = DisconnectReason::KeepAliveTimeout(connection.negotiated().keep_alive);
-            self.close(id, reason);
-            return;
+            return self.cx.effects.push_event(Event::KeepAliveDue(connection.id().token));
         }
         if connection.authentication.expires_at() <= now {
             let id = connection.id();

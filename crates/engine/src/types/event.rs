@@ -10,9 +10,12 @@ pub enum Event {
     /// Write its output now: there is too much to keep until the round ends.
     Flush(Token),
     /// The same for a SUBACK or UNSUBACK. Its client waits for that, and may send its next request at once.
-    Answer(Token),
+    FlushSubscribeAck(Token),
     /// Read from it again, after [`crate::Flow::Hold`].
     Read(Token),
+    /// Nothing has been handled within its keep alive. Read from it once, as a packet may be waiting, and then call
+    /// [`crate::Shard::check_keep_alive`].
+    KeepAliveDue(Token),
     /// The engine is done with it. Write `output` and close it.
     Close { token: Token, output: Output, reason: DisconnectReason },
     /// Have this token checked, and give the result to [`crate::Shard::handle_reauthentication`].

@@ -32,7 +32,7 @@ fn handle_shard_events(task: TaskId, cx: &mut Context) {
     while let Some(event) = cx.scheduler[task].shard_mut().poll_event() {
         match event {
             Event::Flush(token) => flush(token, cx),
-            Event::Answer(token) => {
+            Event::FlushSubscribeAck(token) => {
                 if let State::Attached(attached) = &mut cx.connections[token].state {
                     attached.is_subscribing = true;
                 }
@@ -47,6 +47,7 @@ fn handle_shard_events(task: TaskId, cx: &mut Context) {
                     cx.enqueue(token);
                 }
             }
+            Event::KeepAliveDue(token) => check_keep_alive(token, cx),
             Event::Close { token, output, reason } => {
                 tracing::debug!(peer = %cx.connections[token].source.peer, "disconnected: {reason}");
                 cx.scheduler[task].record_detached();
@@ -55,6 +56,15 @@ fn handle_shard_events(task: TaskId, cx: &mut Context) {
             Event::Reauthenticate(request) => reauthenticate(request, task, cx),
         }
     }
+}
+
+/// A busy or stalled server must not disconnect a client whose packet it has yet to read.
+#[cold]
+fn check_keep_alive(token: Token, cx: &mut Context) {
+    let State::Attached(Attached { task, id, .. }) = cx.connections[token].state else { return };
+    read_before_disconnect(token, cx);
+    let now = cx.now();
+    cx.scheduler[task].shard_mut().check_keep_alive(id, now);
 }
 
 /// The result comes back to the shard in its broker's turn.
@@ -214,7 +224,7 @@ fn attach(token: Token, task: TaskId, cx: &mut Context) {
     }
 }
 
-/// Reads once more from a connection that is about to be closed, in case its last acknowledgements have
+/// Reads once more from a connection that is about to be closed, in case its last packets have
 /// arrived since the last poll.
 fn read_before_disconnect(token: Token, cx: &mut Context) {
     let connection = &mut cx.connections[token];

@@ -268,10 +268,15 @@ impl Server {
         let next = |shard: &mut Shard| shard.poll_event().or_else(|| shard.poll_dirty().map(Event::Flush));
         while let Some(event) = next(&mut self.tenants[tenant].shards[worker]) {
             match event {
-                Event::Flush(Token(index)) | Event::Answer(Token(index)) => {
+                Event::Flush(Token(index)) | Event::FlushSubscribeAck(Token(index)) => {
                     written += self.flush(index as usize)
                 }
                 Event::Read(Token(index)) => self.network.resume_reading(index as usize),
+                Event::KeepAliveDue(Token(index)) => {
+                    if let State::Attached { connection, .. } = self.network.socket(index as usize).state {
+                        self.tenants[tenant].shards[worker].check_keep_alive(connection, self.now);
+                    }
+                }
                 Event::Close { token: Token(index), output, .. } => {
                     self.network.close(index as usize, &output)
                 }

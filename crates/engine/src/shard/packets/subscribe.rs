@@ -129,7 +129,7 @@ impl PacketHandler<'_> {
             .answer(self.cx, |capabilities, out| request.append_answer(capabilities, out))?;
         session.send_system_topics(&request.into_system_filters(), true, self.cx);
         session.resume_sending(self.cx);
-        self.cx.effects.push_event(Event::Answer(self.client.id().token));
+        self.cx.effects.push_event(Event::FlushSubscribeAck(self.client.id().token));
         Ok(())
     }
 }

@@ -6,7 +6,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use weirmq_engine::{Broker, Shard, Time, Token};
 
@@ -19,9 +18,6 @@ const MAX_UNFLUSHED_BYTES: usize = 16 << 20;
 /// A round may stop reading after this many connections, if it has no more recipients to write to than that. Going on
 /// could then save few writes, and its sockets would leave the CPU's cache before they are written to.
 const SHORT_ROUND_READS: usize = 64;
-
-/// After this long without a step, a round reads all that waits, so that no keep alive expires for a packet that has come.
-const LONG_PAUSE: Duration = Duration::from_millis(100);
 
 /// Work that another thread wants done on a shard, in its broker's turn. It is called until it returns `true`.
 pub type ShardTask = Box<dyn FnMut(&mut Shard, Time) -> bool + Send>;
@@ -36,10 +32,8 @@ pub(in crate::worker) struct BrokerTask {
     was_last_step_urgent: bool,
     shard_tasks: VecDeque<ShardTask>,
     phase: Phase,
-    /// How many connections the round has read, and after how many it may stop.
+    /// How many connections the round has read.
     reads: usize,
-    min_reads: usize,
-    last_step: Time,
     /// The shard has work from another thread, or its deadline has come.
     is_woken: bool,
     attached_count: u32,
@@ -71,8 +65,6 @@ impl BrokerTask {
             urgent: VecDeque::new(),
             was_last_step_urgent: false,
             reads: 0,
-            min_reads: 0,
-            last_step: Time(0),
             shard_tasks: VecDeque::new(),
             phase: Phase::Flush(0),
             is_woken: false,
@@ -126,11 +118,6 @@ impl BrokerTask {
     /// Advances the round by one step. `None` if there is nothing to do.
     #[inline]
     pub fn next_step(&mut self, now: Time) -> Option<Step> {
-        if std::mem::replace(&mut self.last_step, now) + LONG_PAUSE <= now {
-            self.ready.append(&mut self.urgent);
-            self.phase = Phase::Read(self.ready.len());
-            (self.reads, self.min_reads) = (0, usize::MAX);
-        }
         // Urgent connections take at most every other step, so that they cannot stop the round.
         self.was_last_step_urgent = !self.was_last_step_urgent && !self.urgent.is_empty();
         let step = if self.was_last_step_urgent { None } else { self.next_step_of_round(now) };
@@ -146,7 +133,7 @@ impl BrokerTask {
                     self.phase = Phase::Flush(self.shard.begin_flush());
                 }
                 Phase::Read(left @ 1..)
-                    if self.reads < self.min_reads.max(self.shard.unflushed_recipients()) =>
+                    if self.reads < SHORT_ROUND_READS.max(self.shard.unflushed_recipients()) =>
                 {
                     self.reads += 1;
                     self.phase = Phase::Read(left - 1);
@@ -168,7 +155,6 @@ impl BrokerTask {
                 Phase::Flush(_) if must_run || !self.ready.is_empty() || self.shard.dirty_count() > 0 => {
                     self.phase = Phase::Read(self.ready.len());
                     self.reads = 0;
-                    self.min_reads = SHORT_ROUND_READS;
                 }
                 Phase::Flush(_) => return None,
             }
