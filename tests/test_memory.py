@@ -67,6 +67,19 @@ def test_retained_messages_stay_within_the_bound_across_a_restart(serve):
     assert again.status("VmHWM") < BOUND_KIB
 
 
+def test_a_restart_does_not_fill_the_memory_with_cached_messages(serve):
+    flags = [*FLAGS[:-1], "8MiB"]
+    server = serve(*flags)
+    client = Raw(server).connect()
+    client.send(b"".join(publish(f"t/{n}", bytes(200), retain=True) for n in range(25_000)))
+    assert client.publish_qos1("last", retain=True) == 0x10
+    server.stop()
+    server = serve(*flags)
+    Raw(server).connect()
+    assert server.api.get("/server")["memory"] < 6 << 20
+    assert "at max_memory" not in server.err
+
+
 def test_an_idle_broker_gives_up_its_retained_cache_when_memory_is_short(serve):
     server = serve(*FLAGS)
     login = server.api.broker("idle")

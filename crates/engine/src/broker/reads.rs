@@ -54,7 +54,7 @@ impl Broker {
             return answer(cached);
         }
         let reader = Callback { broker: Arc::clone(self), answer: Mutex::new(Some(answer)) };
-        self.partition.journal.request(ReadKind::Retained(wanted), Arc::new(reader));
+        self.partition.journal.request(ReadKind::retained(wanted, &self.gauge), Arc::new(reader));
     }
 }
 

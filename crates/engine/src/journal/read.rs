@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Body, StoredCopy, Undecodable};
 use crate::types::{
-    BrokerId, Delivery, DeliveryOptions, Gauge, Message, MessageId, QueueHandle, QueueId, RetainedMessage,
-    Time,
+    BrokerId, Charge, Delivery, DeliveryOptions, Gauge, Message, MessageId, QueueHandle, QueueId,
+    RetainedMessage, Time, block_bytes,
 };
 
 pub struct ReadRequest {
@@ -42,8 +42,16 @@ pub enum ReadKind {
     },
     /// Reads these copies, in order, stopping once they come to `bytes`.
     InFlight { ids: Vec<MessageId>, bytes: usize },
-    /// Reads the retained messages that these topics have now.
-    Retained(Vec<WantedRetained>),
+    /// Reads the retained messages that these topics have now. It is charged, as it may have to wait for long.
+    Retained(Vec<WantedRetained>, Charge),
+}
+
+impl ReadKind {
+    pub(crate) fn retained(wanted: Vec<WantedRetained>, gauge: &Arc<Gauge>) -> Self {
+        let topics: usize = wanted.iter().map(|one| block_bytes(one.topic.len())).sum();
+        let bytes = size_of::<ReadRequest>() + wanted.capacity() * size_of::<WantedRetained>() + topics;
+        Self::Retained(wanted, Charge::of(bytes, gauge))
+    }
 }
 
 pub struct WantedRetained {

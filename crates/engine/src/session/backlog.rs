@@ -52,6 +52,7 @@ impl Backlog {
             && self.shared.len() == 0
             && self.resends.first().is_none()
             && self.replays.is_empty()
+            && !self.replays.is_reading()
     }
 
     #[inline]

@@ -93,7 +93,7 @@ impl ReadAhead {
         }
         self.is_requested = !wanted.is_empty();
         if self.is_requested {
-            cx.journal.request(session, ReadKind::Retained(wanted), cx.plan.max_memory());
+            cx.journal.request(session, ReadKind::retained(wanted, cx.broker.gauge()), cx.plan.max_memory());
         }
         self.is_requested
     }

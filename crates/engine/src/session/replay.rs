@@ -21,12 +21,14 @@ use crate::types::{ByQoS, Delivery, DeliveryOptions, Message, RetainedMessage, T
 pub(super) struct Replays {
     /// By the QoS of the subscription, as those at QoS 0 can pass a full window.
     running: ByQoS<BTreeMap<ReplayKey, Replay>>,
-    /// How often a live message may have failed to reach the session.
-    losses: u64,
+    losses: Losses,
     /// What their filters and cursors take.
     text_memory: usize,
     read_ahead: ReadAhead,
 }
+
+/// How often a live message may have failed to reach the session, by the QoS at which it would have been sent.
+type Losses = ByQoS<u32>;
 
 /// A later replay has a higher key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,19 +40,19 @@ struct Replay {
     cursor: Cursor,
     /// The end of the session's queue when it began. Messages from before that are sent first.
     position: u64,
-    began: Moment,
-    /// When it first asked the store for messages after the last loss. Without this, it could wait for ever for a topic that keeps changing.
-    requested: Option<Moment>,
+    began: LiveSince,
+    /// From when it first asked the store for messages after the last loss. Without this, it could wait for ever for
+    /// a topic that keeps changing.
+    first_read_since_loss: Option<LiveSince>,
 }
 
 /// Messages that are retained after it reach the subscription live. A replay leaves them out, unless there has
 /// been a loss since.
 #[derive(Clone, Copy)]
-struct Moment {
+struct LiveSince {
     /// That of the broker's retained messages.
     version: u64,
-    /// See [`Replays::losses`].
-    losses: u64,
+    losses: Losses,
 }
 
 impl Session {
@@ -62,9 +64,9 @@ impl Session {
         let Some(subscription) = self.subscriptions.get_mut(filter) else { return };
         subscription.replay = Some(key);
         let grant = subscription.grant;
-        // A restart loses the position. A replay that has begun must still come before the whole queue.
-        let cursor = if !cursor.has_begun() && self.queue().is_none_or(Queue::is_empty) {
-            Cursor::begun()
+        // A restart loses the position. A replay that is ahead of the queue must still come before the whole queue.
+        let cursor = if !cursor.is_ahead_of_queue() && self.queue().is_none_or(Queue::is_empty) {
+            Cursor::ahead_of_queue()
         } else {
             cursor
         };
@@ -72,11 +74,12 @@ impl Session {
             cx.journal.put(self.handle.id, StateKey::Replay(filter), &Bytes::new(cursor.topic()));
         }
         let backlog = self.ensure_backlog();
-        let position = if cursor.has_begun() { backlog.queue.front() } else { backlog.queue.end() };
-        let began = Moment { version, losses: backlog.replays.losses };
-        backlog
-            .replays
-            .insert(key, Replay { filter: filter.into(), grant, cursor, position, began, requested: None });
+        let position = if cursor.is_ahead_of_queue() { backlog.queue.front() } else { backlog.queue.end() };
+        let began = LiveSince { version, losses: backlog.replays.losses };
+        backlog.replays.insert(
+            key,
+            Replay { filter: filter.into(), grant, cursor, position, began, first_read_since_loss: None },
+        );
     }
 
     pub fn stop_replay(&mut self, filter: &str, cx: &mut Context) {
@@ -109,6 +112,11 @@ impl Session {
 }
 
 impl Replays {
+    /// Whether the store has yet to answer a request of theirs.
+    pub fn is_reading(&self) -> bool {
+        self.read_ahead.is_requested()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.running.both().iter().all(BTreeMap::is_empty)
     }
@@ -132,7 +140,8 @@ impl Replays {
     }
 
     pub fn handle_offline(&mut self) {
-        self.count_loss();
+        // Messages at QoS 1 and 2 are queued meanwhile.
+        self.losses[QoS::AtMostOnce] = self.losses[QoS::AtMostOnce].wrapping_add(1);
         self.read_ahead.clear();
     }
 
@@ -154,9 +163,9 @@ impl Replays {
         self.running[QoS::AtLeastOnce].values().next().map(|replay| replay.grant.options.qos)
     }
 
-    /// Records that a live message did not, or may not, reach the session.
+    /// Records that a live message has been dropped.
     pub fn count_loss(&mut self) {
-        self.losses += 1;
+        self.losses = ByQoS::from_fn(|qos| self.losses[qos].wrapping_add(1));
     }
 
     fn insert(&mut self, key: ReplayKey, replay: Replay) {
@@ -242,10 +251,10 @@ impl Replay {
         self.filter.len() + self.cursor.memory()
     }
 
-    /// Each topic is looked up just as its message is sent, so an older value never follows a newer one.
+    /// Each topic is looked up just as its message is sent, so a replay gives only current values.
     fn step(
         &mut self,
-        losses: u64,
+        losses: Losses,
         read_ahead: &mut ReadAhead,
         session: QueueLabel,
         is_persistent: bool,
@@ -257,10 +266,12 @@ impl Replay {
             CursorStep::Miss => return ReplayStep::Miss,
             CursorStep::End => return ReplayStep::End,
         };
-        let is_live_since = |moment: Moment| entry.version > moment.version && moment.losses == losses;
-        let needs_copy = is_persistent && self.grant.options.qos.min(entry.qos).needs_ack();
+        let qos = self.grant.options.qos.min(entry.qos);
+        let is_live_since =
+            |since: LiveSince| entry.version > since.version && since.losses[qos] == losses[qos];
+        let needs_copy = is_persistent && qos.needs_ack();
         let step = if is_live_since(self.began)
-            || self.requested.is_some_and(is_live_since)
+            || self.first_read_since_loss.is_some_and(is_live_since)
             || entry.expires < cx.now
         {
             ReplayStep::Miss
@@ -284,14 +295,15 @@ impl Replay {
     /// Has the message under the cursor read. Live messages pass it only if that may take long.
     fn request(
         &mut self,
-        losses: u64,
+        losses: Losses,
         read_ahead: &mut ReadAhead,
         session: QueueLabel,
         cx: &mut Context,
     ) -> Option<Next> {
         if read_ahead.may_request() {
-            if self.requested.is_none_or(|moment| moment.losses != losses) {
-                self.requested = Some(Moment { version: cx.broker.retained.read().version(), losses });
+            if self.first_read_since_loss.is_none_or(|since| since.losses != losses) {
+                self.first_read_since_loss =
+                    Some(LiveSince { version: cx.broker.retained.read().version(), losses });
             }
             if !read_ahead.request(
                 Filter::from_pattern(&self.filter),

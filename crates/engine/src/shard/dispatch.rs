@@ -4,7 +4,7 @@
 
 use super::{InputMode, Shard, resume_input};
 use crate::connection::Connection;
-use crate::journal::SyncWaiter;
+use crate::journal::{ReadResponse, SyncWaiter};
 use crate::mail::ShardMessage;
 use crate::queue::Spill;
 use crate::types::{Progress, TimerKey, WORK_PER_CALL, WorkBudget};
@@ -106,6 +106,9 @@ impl Shard {
             ShardMessage::ToGroup(group, message) => queues.groups.handle_message(group, message, cx),
             ShardMessage::ToMember(member, shared) => queues.deliver_to_member(member, shared, cx),
             ShardMessage::ReadResponse(queue, response) => {
+                if let ReadResponse::Retained { .. } = *response {
+                    self.router.schedule_retained_timer(cx);
+                }
                 if let Some(session) = queues.sessions.get(queue) {
                     session.handle_response(*response, cx);
                 } else if let Some(group) = queues.groups.get(queue) {

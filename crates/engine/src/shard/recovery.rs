@@ -116,7 +116,7 @@ impl Recovery {
             self.last_publisher = origin.client_id.into();
         }
         let message = MessageCow::borrowed(body.view(MessageId::NONE));
-        self.broker.retained.write().set(&message, Arc::clone(&self.last_publisher), origin.at);
+        self.broker.retained.write().recover(&message, Arc::clone(&self.last_publisher), origin.at);
         Ok(())
     }
 

@@ -75,7 +75,7 @@ impl Shard {
         self.review.restart(version, policy.state, plan != *self.cx.plan, self.queues.end_of_slots());
         drop(policy);
         self.cx.plan.replace(plan);
-        self.router.schedule_retained_expiry(&mut self.cx);
+        self.router.schedule_retained_timer(&mut self.cx);
         if self.review.is_deleted {
             self.archive.close();
             self.due.start_discarding();

@@ -327,7 +327,11 @@ impl Router {
         let mut retained = cx.broker.retained.write();
         if is_stored {
             retained.set(message, publisher, cx.now);
-            cx.timers.schedule_by(&mut self.retained_timer, TimerKey::Retained, retained.next_expired());
+            cx.timers.schedule_by(
+                &mut self.retained_timer,
+                TimerKey::Retained,
+                retained.next_deadline(cx.now),
+            );
         } else if retained.remove(view.topic) {
             cx.journal.delete(QueueId::NONE, StateKey::Retained(view.topic));
         }
@@ -350,19 +354,20 @@ impl Router {
         Some(topic)
     }
 
-    /// Deletes one retained message that has expired.
+    /// Deletes one retained message that has expired, and frees those that were kept only for their subscribers.
     pub fn handle_retained_timer(&mut self, cx: &mut Context) {
         let now = cx.now;
         self.delete_retained(|retained| retained.expired(now), cx);
+        cx.broker.retained.write().release_unused();
         cx.timers.cancel(&mut self.retained_timer, TimerKey::Retained);
-        self.schedule_retained_expiry(cx);
+        self.schedule_retained_timer(cx);
     }
 
-    pub fn schedule_retained_expiry(&mut self, cx: &mut Context) {
+    pub fn schedule_retained_timer(&mut self, cx: &mut Context) {
         cx.timers.schedule_by(
             &mut self.retained_timer,
             TimerKey::Retained,
-            cx.broker.retained.read().next_expired(),
+            cx.broker.retained.read().next_deadline(cx.now),
         );
     }
 }

@@ -170,7 +170,7 @@ impl Group {
         self.update_charge();
     }
 
-    /// Takes a published message. If it can go at once to a member on this worker, the caller must give it to that.
+    /// Takes a published message. Returns it with its member if the caller must deliver it on this worker.
     #[inline]
     pub fn deliver(
         &mut self,
@@ -189,7 +189,7 @@ impl Group {
             self.enqueue(message, options, cx);
             return None;
         }
-        let shared = self.tag(message.to_kept(cx.broker.gauge()), options, cx.now);
+        let shared = self.tag(message.to_owned_for_one(cx.broker.gauge()), options, cx.now);
         match self.members.assign(&shared, self.member_counts.count(), &mut cx.budget) {
             // It must not overtake one that waits in the inbox.
             Assignment::To(member) if member.worker == cx.worker && !cx.outbox.has_incoming() => {

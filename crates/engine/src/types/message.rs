@@ -78,7 +78,7 @@ impl MessageRef<'_> {
     pub(crate) fn to_message(self, gauge: Option<&Arc<Gauge>>) -> Message {
         let charge = gauge.map(|gauge| Charge::of(block_bytes(OVERHEAD_BYTES + self.size()), gauge));
         let layout = self.layout();
-        // It cannot be made without content. Copying zeros is faster for a few than iterating over them.
+        // The `Arc` needs initial bytes. For a small message, copying zeros is faster than an iterator.
         let mut body = match ZEROS.get(..self.size()) {
             Some(zeros) => triomphe::Arc::from_header_and_slice(charge, zeros),
             None => triomphe::Arc::from_header_and_iter(charge, std::iter::repeat_n(0, self.size())),
@@ -144,6 +144,11 @@ impl Message {
         self.body.as_ref().len()
     }
 
+    /// Whether it has a clone.
+    pub(crate) fn is_shared(&self) -> bool {
+        !self.body.0.is_unique()
+    }
+
     /// The last `length` bytes of the body, without copying them.
     pub(crate) fn tail(&self, length: usize) -> Bytes {
         Bytes::from_owner(self.body.clone()).slice(self.size() - length..)
@@ -181,7 +186,7 @@ impl<'a> MessageCow<'a> {
     /// For a recipient that is probably the only one to keep it. A small message is then not shared, which saves
     /// counting references.
     #[inline]
-    pub fn to_kept(&self, gauge: &Arc<Gauge>) -> Message {
+    pub fn to_owned_for_one(&self, gauge: &Arc<Gauge>) -> Message {
         if self.original.is_none() && self.view.size() <= 256 {
             self.view.to_message(Some(gauge))
         } else {

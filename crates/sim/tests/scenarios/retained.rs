@@ -130,6 +130,16 @@ fn a_replay_makes_up_for_a_value_that_was_missed_offline() {
 }
 
 #[test]
+fn a_replay_leaves_out_a_topic_whose_values_were_queued_offline() {
+    with_each_cache(&[V5], |sim| {
+        retain(sim, &[("a", "a1"), ("b", "b1")]);
+        sim.connect(request("a").persistent().window(1)).subscribed("+", 1).drop_connection();
+        retain(sim, &[("b", "b2"), ("b", "b3")]);
+        sim.connect(request("a").persistent()).receives(&["a1", "b2", "b3"]);
+    });
+}
+
+#[test]
 fn unsubscribing_ends_a_replay() {
     with_each_cache(&[V5], |sim| {
         let topics = retain_numbered(sim, 5);
@@ -181,21 +191,64 @@ fn later_messages_wait_for_a_read_and_its_outdated_answer_is_not_sent() {
 }
 
 #[test]
-fn subscribers_of_a_large_message_that_is_not_cached_wait_for_memory() {
-    let plan = Plan { max_storage: 4 << 20, max_packet_size: 2 << 20, ..Plan::UNLIMITED };
-    run(&[V5], &plan, |sim| {
+fn subscribers_share_a_large_message_that_is_not_cached_until_the_last_has_it() {
+    on_v5(|sim| {
         set_cache(sim, 0);
         let payload = "x".repeat(1 << 20);
         retain(sim, &[("firmware", &payload)]);
+        let used = || sim.server().partition.memory.used();
+        let clients = Vec::from_iter((0..60).map(|n| sim.connect(request(&format!("device{n}")))));
+        for client in &clients {
+            client.stall(true);
+            client.send_subscribe(&[("firmware", 0)], None);
+        }
+        sim.advance(2.0);
+        assert!((1 << 20..3 << 20).contains(&used()), "{} bytes are held", used());
+        for client in &clients {
+            client.stall(false);
+            client.expect(weirmq_codec::PacketType::SubAck);
+            assert_eq!(client.drain().len(), 1);
+        }
+        sim.advance(2.0);
+        assert!(used() < 1 << 20, "{} bytes are still held", used());
+    });
+}
+
+#[test]
+fn subscribers_of_messages_that_are_not_cached_wait_for_memory() {
+    run(&[V5], &Plan { max_storage: 4 << 20, ..Plan::UNLIMITED }, |sim| {
+        set_cache(sim, 0);
+        let payload = "x".repeat(7000);
+        sim.send_all((0..40).map(|n| msg(&format!("r/{n}"), &payload).qos(1).retain()));
         sim.server().is_store_frozen = true;
-        let clients = Vec::from_iter((0..60).map(|_| sim.subscriber("firmware", 0)));
+        let clients = Vec::from_iter((0..300).map(|_| sim.subscriber("r/+", 0)));
         sim.server().is_store_frozen = false;
         let mut served = Vec::new();
-        for _ in 0..5 {
-            sim.advance(0.2);
+        for _ in 0..10 {
+            sim.advance(0.05);
             served.push(clients.iter().flat_map(Client::drain).count());
         }
-        assert!(served[0] < 30 && served.iter().sum::<usize>() == 60, "{served:?}");
+        assert!(served[0] < 12_000 && served.iter().sum::<usize>() == 12_000, "{served:?}");
+    });
+}
+
+#[test]
+fn subscribing_again_and_again_leaves_one_request_with_the_store() {
+    on_v5(|sim| {
+        set_cache(sim, 0);
+        let topics = retain_numbered(sim, 200);
+        sim.server().is_store_frozen = true;
+        let used = || sim.server().partition.memory.used();
+        let before = used();
+        let client = sim.subscriber("r/#", 0);
+        for _ in 0..100 {
+            client.unsubscribe(&["r/#"]);
+            client.subscribe("r/#", 0);
+        }
+        assert!((4000..40_000).contains(&(used() - before)), "{} bytes are held", used() - before);
+        sim.server().is_store_frozen = false;
+        sim.server().run_until_idle();
+        client.receives(&topics);
     });
 }
 

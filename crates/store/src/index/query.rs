@@ -45,7 +45,7 @@ pub(crate) fn run_query(
             }
             ReadResponse::InFlight(selection.read(reader, request)?)
         }
-        ReadKind::Retained(ref wanted) => read_retained(index, reader, request, wanted)?,
+        ReadKind::Retained(ref wanted, _) => read_retained(index, reader, request, wanted)?,
         ReadKind::Tail { ref ranges, sweep, discard, count, bytes } => {
             let is_deferred = count > 0 && !request.has_memory();
             let mut selection = Selection::new(if is_deferred { 0 } else { count }, bytes);

@@ -148,8 +148,8 @@ impl StoreHandle {
         Ok(())
     }
 
-    /// Whether every worker has other work. A client that waits alone has sent nothing since the last commit, and
-    /// is not held up.
+    /// Whether more entries have come, no shard waits for the store to catch up, and every worker is busy. So a single
+    /// client that waits for each acknowledgement is not held up.
     fn can_commit_wait(&self) -> bool {
         let partition = &self.shared.partition;
         partition.journal.backlog() > 0 && !partition.journal.is_watched() && partition.are_all_workers_busy()

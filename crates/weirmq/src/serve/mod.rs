@@ -165,6 +165,8 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     let sockets = Sockets::open(&settings)?;
     let workers = ServerBuilder::new(settings.workers).context("cannot set up the workers")?;
     let partition = Arc::clone(workers.partition());
+    // Recovery goes by these.
+    partition.memory.set_budget(settings.max_memory);
     partition.memory.set_retained_cache(settings.retained_cache);
     let joined = match &settings.cluster {
         Some(own) => Some(cluster::join(&settings, own, &sockets, &workers).await?),
@@ -221,6 +223,7 @@ async fn start(settings: Settings, folder: &Arc<DataDir>) -> Result<Started> {
     running::adjust_wall_clock(&api);
     running.apply();
     running.watch_certificates();
+    running::free_caches_if_short(&api);
     let router = peers.clone().map(|peers| Arc::new(peers) as _);
     let server = workers
         .start(listeners, Arc::new(logins), router, Arc::clone(&api.limiter), clock, shards)

@@ -136,11 +136,7 @@ pub async fn run_maintenance(api: Arc<Api>) {
 fn maintain(api: &Api, tick: u64, cluster: Option<&ClusterStatus>) -> Result<(), weirmq_registry::Error> {
     api.update_connectors();
     let registry = &api.registry;
-    if api.partition.memory.is_tight() {
-        let brokers =
-            Vec::from_iter(registry.read().brokers().all().values().map(|entry| Arc::clone(entry.broker())));
-        free_retained_caches(brokers);
-    }
+    free_caches_if_short(api);
     let deletes_rows = cluster.is_none_or(ClusterStatus::is_coordinator);
     registry.expire(if deletes_rows { ExpiredRows::Delete } else { ExpiredRows::Keep })?;
     if !tick.is_multiple_of(TICKS_PER_READING) {
@@ -158,6 +154,16 @@ fn maintain(api: &Api, tick: u64, cluster: Option<&ClusterStatus>) -> Result<(),
         registry.delete_old_records(Timestamp::now())?;
     }
     Ok(())
+}
+
+pub fn free_caches_if_short(api: &Api) {
+    if api.partition.memory.is_tight() {
+        // The registry's lock is released before anything is freed.
+        let brokers = Vec::from_iter(
+            api.registry.read().brokers().all().values().map(|entry| Arc::clone(entry.broker())),
+        );
+        free_retained_caches(brokers);
+    }
 }
 
 /// The system's clock may be set while the server runs, as on a board without a battery.

@@ -36,12 +36,13 @@ impl Cursor {
         self.topic.strip_suffix(b"\0") == Some(name)
     }
 
-    /// Like the default, it is before every topic. It tells a replay that no queued message comes before it.
-    pub(crate) fn begun() -> Self {
+    /// Like the default, it is before every topic. But like any that has moved, it puts its replay before all
+    /// queued messages.
+    pub(crate) fn ahead_of_queue() -> Self {
         Self::at(b"\0")
     }
 
-    pub(crate) fn has_begun(&self) -> bool {
+    pub(crate) fn is_ahead_of_queue(&self) -> bool {
         !self.topic.is_empty()
     }
 

@@ -2,6 +2,7 @@
 
 mod cache;
 mod cursor;
+mod in_use;
 mod summary;
 mod table;
 
@@ -14,13 +15,15 @@ use weirmq_codec::topic::Filter;
 
 use self::cache::Cache;
 pub use self::cursor::Cursor;
+use self::in_use::InUse;
 use self::table::Table;
-use crate::types::{Charge, Gauge, Message, MessageCow, RetainedMessage, Time, block_bytes};
+use crate::types::{Charge, Gauge, Message, MessageCow, MessageRef, RetainedMessage, Time, block_bytes};
 
 /// Sorted by topic, so that a position is just a topic and stays valid through any change.
 pub(crate) struct Retained {
     entries: Table,
     cache: Cache,
+    in_use: InUse,
     /// The last valid time and the topic of each message that expires or will reach `max_age`.
     expiries: BTreeSet<(Time, Box<[u8]>)>,
     /// In seconds; `u32::MAX` is for ever.
@@ -96,12 +99,17 @@ impl Retained {
 
     #[inline]
     pub fn cached(&self, entry: &RetainedEntry) -> Option<&Message> {
-        self.cache.get(entry.version)
+        self.in_memory(entry.version)
+    }
+
+    #[inline]
+    fn in_memory(&self, version: u64) -> Option<&Message> {
+        self.cache.get(version).or_else(|| self.in_use.get(version))
     }
 
     /// The message on a topic, if it is cached and has this version.
     pub fn cached_version(&self, topic: &[u8], version: u64) -> Option<RetainedMessage> {
-        let message = self.cache.get(version)?.clone();
+        let message = self.in_memory(version)?.clone();
         let entry = self.get(topic)?;
         Some(RetainedMessage {
             message,
@@ -133,9 +141,10 @@ impl Retained {
         self.expiries.first().filter(|(expires, _)| *expires < now).map(|(_, topic)| topic.clone())
     }
 
-    /// When [`Self::expired`] will next find something.
-    pub fn next_expired(&self) -> Time {
-        self.expiries.first().map_or(Time::NEVER, |(expires, _)| expires.next_millisecond())
+    /// When [`Self::expired`] will next find something, or [`Self::release_unused`] may.
+    pub fn next_deadline(&self, now: Time) -> Time {
+        let expiry = self.expiries.first().map_or(Time::NEVER, |(expires, _)| expires.next_millisecond());
+        if self.in_use.is_empty() { expiry } else { expiry.min(now.plus_seconds(1)) }
     }
 
     /// Does a bounded part of a search. A match stays under the cursor until [`Cursor::move_past`] is called.
@@ -150,6 +159,7 @@ impl Retained {
         Self {
             entries: Table::default(),
             cache: Cache::default(),
+            in_use: InUse::default(),
             expiries: BTreeSet::new(),
             max_age,
             version: 0,
@@ -170,7 +180,22 @@ impl Retained {
 
     /// The message must be in the journal before the caller lets anyone else see this change.
     pub fn set(&mut self, message: &MessageCow, publisher: Arc<str>, stored_at: Time) {
-        let view = &message.view;
+        let was_cached = self.set_entry(&message.view, publisher, stored_at);
+        self.cache_newest(message, was_cached);
+    }
+
+    /// For a message from the log. It is cached only while most memory is free, as it is not yet known how much the
+    /// rest of the log will take.
+    pub fn recover(&mut self, message: &MessageCow, publisher: Arc<str>, stored_at: Time) {
+        self.set_entry(&message.view, publisher, stored_at);
+        let server = self.charge.gauge().server();
+        if server.used() < server.budget() / 8 {
+            self.cache_newest(message, false);
+        }
+    }
+
+    /// Returns `true` if it replaces a message that was cached.
+    fn set_entry(&mut self, view: &MessageRef, publisher: Arc<str>, stored_at: Time) -> bool {
         self.version += 1;
         let entry = RetainedEntry {
             topic: view.topic.into(),
@@ -188,9 +213,14 @@ impl Retained {
         if last_valid != Time::NEVER {
             self.expiries.insert((last_valid, view.topic.into()));
         }
+        self.update_charge();
+        was_cached
+    }
+
+    fn cache_newest(&mut self, message: &MessageCow, was_cached: bool) {
         let gauge = self.charge.gauge();
         self.cache.trim(self.version, gauge.server());
-        if was_cached || self.cache.has_room_for_new(view.size(), gauge.server()) {
+        if was_cached || self.cache.has_room_for_new(message.view.size(), gauge.server()) {
             self.cache.insert(self.version, message.to_owned(gauge), gauge.server());
         }
         self.update_charge();
@@ -209,8 +239,16 @@ impl Retained {
     pub fn add_to_cache(&mut self, read: &RetainedMessage) {
         if self.get(read.message.view().topic).is_some_and(|entry| entry.version == read.version) {
             self.cache.insert(read.version, &read.message, self.charge.gauge().server());
+            if self.in_memory(read.version).is_none() {
+                self.in_use.insert(read.version, &read.message);
+            }
             self.update_charge();
         }
+    }
+
+    /// Frees the messages outside the cache that no subscriber holds any more.
+    pub fn release_unused(&mut self) {
+        self.in_use.remove_unused();
     }
 
     /// Empties the cache. Dropping the result frees the messages, which is best done without the lock.
@@ -238,8 +276,8 @@ mod tests {
     use weirmq_codec::Properties;
 
     use super::*;
+    use crate::types::Envelope;
     use crate::types::testing::{FILTER, NAME, config, naive_match};
-    use crate::types::{Envelope, MessageRef};
 
     fn store<'a>(names: impl IntoIterator<Item = &'a String>) -> Retained {
         let mut retained = Retained::new(u32::MAX, &Gauge::new(&Arc::default()));
