@@ -225,3 +225,14 @@ def test_restore_writes_nothing_from_a_bad_backup(server, tmp_path):
         (tmp_path / "bad.tar").write_bytes(content)
         assert expected_error in server.command("restore", "bad.tar", "--data-dir", "copy", status=1)
         assert not (tmp_path / "copy").exists() and not (tmp_path / "escaped").exists()
+
+
+def test_common_mistakes_are_named(server, tmp_path):
+    assert "'$share/GROUP/FILTER'" in weirmq("group", "show", "g").stderr
+    other = tmp_path / "other"
+    assert "no such directory" in weirmq("client", "list", "--data-dir", other).stderr
+    other.mkdir()
+    assert "has stopped, or is still starting" in weirmq("client", "list", "--data-dir", other).stderr
+    (other / "admin-token").write_text("x" * 43)
+    url = f"http://127.0.0.1:{server.ports['http']}"
+    assert f"read from {other}" in weirmq("client", "list", "--data-dir", other, "--server", url).stderr

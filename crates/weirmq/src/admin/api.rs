@@ -1,6 +1,7 @@
 //! Finding the server, and calling it.
 
 use std::fmt;
+use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -64,6 +65,8 @@ pub struct Api {
     url: String,
     /// The token, or why there is none.
     token: Result<String, String>,
+    /// The data directory from which the token was read, if none was given.
+    token_source: Option<PathBuf>,
     agent: Agent,
 }
 
@@ -97,12 +100,18 @@ pub struct NotRunning {
 
 impl fmt::Display for NotRunning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = match self.error.kind() {
+            ErrorKind::NotFound if self.data_dir.is_dir() => {
+                "its server has stopped, or is still starting".into()
+            }
+            ErrorKind::NotFound => "there is no such directory".into(),
+            _ => self.error.to_string(),
+        };
         write!(
             f,
-            "cannot find a running server with the data directory {} ({}). Start `weirmq serve` or wait until it \
+            "cannot find a running server with the data directory {}: {cause}. Start `weirmq serve` or wait until it \
              has started, or give its --data-dir, or --server and --token",
             self.data_dir.display(),
-            self.error
         )
     }
 }
@@ -154,16 +163,20 @@ impl Api {
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
         let is_loopback =
             host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-        let token = match token {
-            Some(token) => Ok(token),
-            None if is_loopback => files::read_token(&local_settings()?.data_dir).map_err(|error| {
+        let token_source = (token.is_none() && is_loopback)
+            .then(local_settings)
+            .transpose()?
+            .map(|settings| settings.data_dir);
+        let token = match (token, &token_source) {
+            (Some(token), _) => Ok(token),
+            (None, Some(data_dir)) => files::read_token(data_dir).map_err(|error| {
                 format!(
                     "give the operator's token with --token or WEIRMQ_ADMIN_TOKEN, or the server's --data-dir: \
                      {error:#}"
                 )
             }),
             // Never send this machine's token to another server.
-            None => Err("give that server's token with --token or WEIRMQ_ADMIN_TOKEN".into()),
+            (None, None) => Err("give that server's token with --token or WEIRMQ_ADMIN_TOKEN".into()),
         };
         let mut config = Agent::config_builder().http_status_as_error(false).max_redirects(0);
         config = config.timeout_connect(Some(CONNECT_TIMEOUT)).timeout_recv_response(Some(RESPONSE_TIMEOUT));
@@ -183,7 +196,14 @@ impl Api {
                 "--cafile does not apply to {url}. Give a --server that starts with https://, or leave it out"
             )));
         }
-        Ok(Self { json: args.json, named_broker: args.broker, url, token, agent: config.build().into() })
+        Ok(Self {
+            json: args.json,
+            named_broker: args.broker,
+            url,
+            token,
+            token_source,
+            agent: config.build().into(),
+        })
     }
 
     pub fn url(&self) -> &str {
@@ -299,10 +319,17 @@ impl Api {
             return Ok(body);
         }
         let problem: Value = serde_json::from_reader(body.as_reader()).unwrap_or_default();
+        let advice =
+            self.token_source.as_ref().filter(|_| status == StatusCode::UNAUTHORIZED).map(|data_dir| {
+                format!(
+                    ". It was read from {}. Give this server's --data-dir, or --token",
+                    data_dir.display()
+                )
+            });
         match problem["detail"].as_str() {
             Some(detail) => bail!(Problem {
                 status,
-                detail: detail.into(),
+                detail: format!("{detail}{}", advice.unwrap_or_default()),
                 field: problem["field"].as_str().map(String::from)
             }),
             None => {

@@ -42,7 +42,18 @@ pub enum GroupCommand {
 #[derive(Args)]
 pub struct GroupName {
     /// Its whole filter, in single quotes: '$share/GROUP/FILTER'
+    #[arg(value_parser = parse_group)]
     group: String,
+}
+
+fn parse_group(text: &str) -> Result<String, &'static str> {
+    if text.starts_with("$share/") {
+        Ok(text.into())
+    } else {
+        Err(
+            "give its whole filter in single quotes, as '$share/GROUP/FILTER'. `weirmq group list` shows them",
+        )
+    }
 }
 
 #[derive(Args)]

@@ -62,7 +62,7 @@ impl FromStr for WebUrl {
         let url = text.trim().trim_end_matches('/');
         match url.parse::<http::Uri>() {
             Ok(uri) if matches!(uri.scheme_str(), Some("http" | "https")) => Ok(Self(url.into())),
-            _ => Err(format!("{text:?} is not a web address; write it like https://app.example.com")),
+            _ => Err(format!("{text:?} is not a web address; it must start with http:// or https://")),
         }
     }
 }
