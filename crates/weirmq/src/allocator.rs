@@ -16,18 +16,6 @@ static ALLOCATOR: BySize = BySize;
 
 struct BySize;
 
-/// By default glibc gives freed memory back in steps so small that large messages lose a fifth of their speed to
-/// page faults. Once it has freed one large block, such as a password hash's, it keeps tens of MiB for each thread.
-/// Fixed thresholds avoid both. It must be called before any thread starts.
-#[cfg(target_env = "gnu")]
-pub fn set_thresholds() {
-    const THRESHOLD_BYTES: libc::c_int = 4 << 20;
-    for parameter in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-        // SAFETY: It takes no pointer, and no other thread is allocating.
-        unsafe { libc::mallopt(parameter, THRESHOLD_BYTES) };
-    }
-}
-
 #[inline(always)]
 fn allocator_for(size: usize) -> &'static dyn GlobalAlloc {
     if size < LARGE_BYTES { &MiMalloc } else { &System }

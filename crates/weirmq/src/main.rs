@@ -69,8 +69,6 @@ impl std::fmt::Display for CommandLineError {
 impl std::error::Error for CommandLineError {}
 
 fn main() -> ExitCode {
-    #[cfg(target_env = "gnu")]
-    allocator::set_thresholds();
     let Err(error) = run() else { return ExitCode::SUCCESS };
     terminal::print_err(format_args!("weirmq: {error:#}"));
     ExitCode::from(if error.is::<CommandLineError>() { 2 } else { 1 })
