@@ -1,6 +1,6 @@
 //! What a session records in its client's history.
 
-use weirmq_codec::{QoS, Version};
+use weirmq_codec::{QoS, ReasonCode, Version};
 
 use super::{ConnectedSession, Session};
 use crate::context::Context;
@@ -28,7 +28,36 @@ pub(super) struct SessionHistory {
 struct Visit {
     params: ConnectionParams,
     connected_at: Time,
-    reason: DisconnectReason,
+    ending: Ending,
+}
+
+/// The usual reasons for which a connection ends, which take far less memory than a [`DisconnectReason`].
+#[derive(Clone, Copy)]
+enum Ending {
+    Disconnected(ReasonCode),
+    ConnectionLost,
+    KeepAliveTimeout,
+}
+
+impl Visit {
+    /// `None` if the reason is not a usual one.
+    fn new(params: ConnectionParams, connected_at: Time, reason: DisconnectReason) -> Option<Self> {
+        let ending = match reason {
+            DisconnectReason::Disconnected(code) => Ending::Disconnected(code),
+            DisconnectReason::ConnectionLost => Ending::ConnectionLost,
+            DisconnectReason::KeepAliveTimeout(_) => Ending::KeepAliveTimeout,
+            _ => return None,
+        };
+        Some(Self { params, connected_at, ending })
+    }
+
+    fn reason(&self) -> DisconnectReason {
+        match self.ending {
+            Ending::Disconnected(code) => DisconnectReason::Disconnected(code),
+            Ending::ConnectionLost => DisconnectReason::ConnectionLost,
+            Ending::KeepAliveTimeout => DisconnectReason::KeepAliveTimeout(self.params.keep_alive),
+        }
+    }
 }
 
 impl SessionHistory {
@@ -75,7 +104,7 @@ impl Session {
             let mut history = History::default();
             if let (Some(visit), Some(peer)) = (&self.history.first_visit, self.peer) {
                 history.add(HistoryEvent::Connected(peer, visit.params), 1, visit.connected_at);
-                history.add(HistoryEvent::Disconnected(visit.reason), 1, self.left_at);
+                history.add(HistoryEvent::Disconnected(visit.reason()), 1, self.left_at);
             } else if let Some((event, at)) = self.connection_event() {
                 history.add(event, 1, at);
             }
@@ -134,8 +163,10 @@ impl Session {
 
     pub(super) fn record_disconnection(&mut self, reason: DisconnectReason, now: Time) {
         match self.connection_event().filter(|_| self.history.recorded.is_none()) {
-            Some((HistoryEvent::Connected(_, params), connected_at)) => {
-                self.history.first_visit = Some(Box::new(Visit { params, connected_at, reason }));
+            Some((HistoryEvent::Connected(_, params), at))
+                if let Some(visit) = Visit::new(params, at, reason) =>
+            {
+                self.history.first_visit = Some(Box::new(visit));
             }
             _ => self.record(HistoryEvent::Disconnected(reason), now),
         }

@@ -72,40 +72,50 @@ pub(crate) struct Checkpoint {
     bytes: Vec<u8>,
 }
 
-/// Its ranges are within [`Checkpoint::bytes`].
+/// Its name is followed by its value in [`Checkpoint::bytes`].
 struct Row {
     namespace: u64,
-    name: Range<usize>,
+    start: usize,
+    name_len: u32,
+    value_len: u32,
+}
+
+impl Row {
+    fn name(&self) -> Range<usize> {
+        self.start..self.start + self.name_len as usize
+    }
+
     /// Empty for a row that is removed.
-    value: Range<usize>,
+    fn value(&self) -> Range<usize> {
+        self.name().end..self.name().end + self.value_len as usize
+    }
 }
 
 impl Checkpoint {
     pub fn set(&mut self, table: Table, namespace: u64, name: &[u8], value: &impl Serialize) {
-        let name = self.push_name(name);
-        encode(value, &mut self.bytes);
-        let value = name.end..self.bytes.len();
-        self.rows[table as usize].push(Row { namespace, name, value });
+        self.push(table, namespace, name, |bytes| encode(value, bytes));
     }
 
     pub fn remove(&mut self, table: Table, namespace: u64, name: &[u8]) {
-        let name = self.push_name(name);
-        let value = name.end..name.end;
-        self.rows[table as usize].push(Row { namespace, name, value });
+        self.push(table, namespace, name, |_| {});
     }
 
-    fn push_name(&mut self, name: &[u8]) -> Range<usize> {
+    fn push(&mut self, table: Table, namespace: u64, name: &[u8], add_value: impl FnOnce(&mut Vec<u8>)) {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(name);
-        start..self.bytes.len()
+        add_value(&mut self.bytes);
+        let value_len = (self.bytes.len() - start - name.len()) as u32;
+        self.rows[table as usize].push(Row { namespace, start, name_len: name.len() as u32, value_len });
     }
 
-    /// Adds the meta row, and sorts the rows by key. The sort is stable, so the last change to a row still
-    /// wins.
+    /// Adds the meta row, and sorts the rows by key. Changes to one row keep their order, so the last
+    /// still wins.
     pub fn finish(mut self, meta: &CheckpointMeta) -> Self {
         self.set(Table::Meta, 0, &[], meta);
         for rows in &mut self.rows {
-            rows.sort_by_key(|row| (row.namespace, &self.bytes[row.name.clone()]));
+            rows.sort_unstable_by_key(|row| {
+                (row.namespace, &self.bytes[row.name()], row.start, row.value_len)
+            });
         }
         self
     }
@@ -118,10 +128,10 @@ impl Checkpoint {
         name: &[u8],
     ) -> Result<Option<T>, Error> {
         let rows = &self.rows[table as usize];
-        let key = |row: &Row| (row.namespace, &self.bytes[row.name.clone()]);
+        let key = |row: &Row| (row.namespace, &self.bytes[row.name()]);
         let last = rows[..rows.partition_point(|row| key(row) <= (namespace, name))].last();
-        let found = last.filter(|row| key(row) == (namespace, name) && !row.value.is_empty());
-        Ok(found.map(|row| decode(&self.bytes[row.value.clone()])).transpose()?)
+        let found = last.filter(|row| key(row) == (namespace, name) && !row.value().is_empty());
+        Ok(found.map(|row| decode(&self.bytes[row.value()])).transpose()?)
     }
 
     /// A generous estimate of what it adds to the index file.
@@ -221,11 +231,11 @@ impl IndexFile {
             for kind in [Table::StateRecords, Table::Summaries, Table::Chunks, Table::Meta] {
                 let mut table = transaction.open_table(kind.definition())?;
                 for row in &checkpoint.rows[kind as usize] {
-                    let key = (row.namespace, &checkpoint.bytes[row.name.clone()]);
-                    if row.value.is_empty() {
+                    let key = (row.namespace, &checkpoint.bytes[row.name()]);
+                    if row.value().is_empty() {
                         table.remove(key)?;
                     } else {
-                        table.insert(key, &checkpoint.bytes[row.value.clone()])?;
+                        table.insert(key, &checkpoint.bytes[row.value()])?;
                     }
                 }
             }
