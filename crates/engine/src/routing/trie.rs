@@ -249,12 +249,13 @@ impl<T> Trie<T> {
                     }
                 }
             }
-            *step = Step {
+            let finished = Step {
                 next: step.next + level.len() + 1,
                 frontier: (end, reached.len()),
                 matches: matches.len(),
             };
-            steps.push(*step);
+            steps.push(finished);
+            *step = finished;
         }
         Progress::Done
     }
